@@ -1,0 +1,33 @@
+"""A sparse engine for graph neural networks. The names in `__all__` are the whole public API."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+__all__ = ["Graph", "configure", "patch", "report", "spmm", "unpatch"]
+
+if TYPE_CHECKING:
+    from edgefuse.core.report import report
+    from edgefuse.graph.graph import Graph
+    from edgefuse.ops.spmm import spmm
+    from edgefuse.pyg.patching import patch, unpatch
+    from edgefuse.tuning.controls import configure
+else:
+    # Names load on first use, so that `edgefuse run` starts its script before torch is imported.
+    _HOMES = {
+        "Graph": "graph.graph",
+        "configure": "tuning.controls",
+        "patch": "pyg.patching",
+        "report": "core.report",
+        "spmm": "ops.spmm",
+        "unpatch": "pyg.patching",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'edgefuse' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"edgefuse.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Back ends: each runs any program of the IR."""

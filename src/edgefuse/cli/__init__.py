@@ -1,0 +1,1 @@
+"""The `edgefuse` command: one file a subcommand."""

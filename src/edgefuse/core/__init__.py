@@ -1,0 +1,1 @@
+"""Settings, errors, stored files and the decision log. Imports neither torch nor LLVM."""

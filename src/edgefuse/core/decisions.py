@@ -1,0 +1,82 @@
+"""The log behind `report()`: what each caller ran, and why."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from edgefuse.core import settings
+
+_MOST_CALLERS = 4096
+_MOST_REASONS = 16
+
+
+@dataclass
+class Choice:
+    """The schedule that one kernel uses on one graph. The tuner updates it in place."""
+
+    schedule: str
+    origin: str
+    beat: dict[str, float] = field(default_factory=dict)  # schedule -> its time over the winner's
+
+
+@dataclass(eq=False)
+class Caller:
+    """A layer, or a function that the user calls directly."""
+
+    name: str
+    kind: str
+    accelerated: int = 0
+    method: str = ""
+    fallbacks: Counter[str] = field(default_factory=Counter)
+    choices: dict[tuple[str, int, str, int], Choice] = field(default_factory=dict)  # op, width, dtype, threads
+    listed: bool = False
+
+    def ran(self, method: str) -> None:
+        if method != self.method:
+            settings.debug(settings.DECISIONS, f"{self.name}: {method}")
+        self.accelerated += 1
+        self.method = method
+        self._list()
+
+    def fell_back(self, reason: str) -> None:
+        if reason not in self.fallbacks:
+            settings.debug(settings.DECISIONS, f"{self.name}: not accelerated: {reason}")
+            if len(self.fallbacks) >= _MOST_REASONS:
+                reason = "other reasons"
+        self.fallbacks[reason] += 1
+        self._list()
+
+    def _list(self) -> None:
+        if not self.listed:
+            if len(callers) >= _MOST_CALLERS:
+                callers.popleft().listed = False
+            self.listed = True
+            callers.append(self)
+
+
+callers: deque[Caller] = deque()
+_current: ContextVar[Caller | None] = ContextVar("edgefuse caller", default=None)
+
+
+def current() -> Caller | None:
+    return _current.get()
+
+
+@contextmanager
+def calling(caller: Caller | None) -> Iterator[None]:
+    """Credit the kernels that run inside the block to `caller`."""
+    token = _current.set(caller)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def clear() -> None:
+    while callers:
+        caller = callers.pop()
+        caller.accelerated, caller.method, caller.listed = 0, "", False
+        caller.fallbacks.clear()
+        caller.choices.clear()

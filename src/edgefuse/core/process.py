@@ -1,0 +1,24 @@
+"""The one lock that guards shared state, and what a fork does to it."""
+
+import os
+import threading
+
+# Held to compile, to build a layout and to change a cache; never while a sparse product runs.
+lock = threading.RLock()
+_forked = False
+
+
+def is_forked() -> bool:
+    """Whether this process is a forked child, in which the parent's thread pools are dead."""
+    return _forked
+
+
+def _enter_child() -> None:
+    global _forked
+    _forked = True
+    lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    # Holding the lock across the fork means that the child never inherits half a compile.
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_enter_child)

@@ -1,0 +1,58 @@
+"""Every environment variable, and the values that `configure` lays over them."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import psutil
+
+DECISIONS, TIMINGS, LLVM_IR, ASSEMBLY = 1, 2, 3, 4
+
+VARIABLES = ("EDGEFUSE_BACKEND", "EDGEFUSE_CACHE_DIR", "EDGEFUSE_DEBUG", "EDGEFUSE_SCHEDULE", "EDGEFUSE_TUNE")
+
+configured: dict[str, Any] = {}
+
+_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+_BACKENDS = {name: name for name in ("auto", "cpu", "reference")}
+_LEVELS = {str(level): level for level in range(5)}
+_MEMORY = int(psutil.virtual_memory().total)
+
+
+def _one_of(variable: str, choices: dict[str, Any], default: str) -> Any:
+    text = os.environ.get(variable) or default
+    try:
+        return choices[text.lower()]
+    except KeyError:
+        raise ValueError(f"{variable} is {text!r}; unset it or use one of {', '.join(choices)}") from None
+
+
+def backend() -> str:
+    return _one_of("EDGEFUSE_BACKEND", _BACKENDS, "auto")
+
+
+def tune() -> bool:
+    return configured["tune"] if "tune" in configured else _one_of("EDGEFUSE_TUNE", _SWITCH, "1")
+
+
+def schedule() -> str:
+    """The pinned schedule as text, or "auto"."""
+    return configured.get("schedule") or os.environ.get("EDGEFUSE_SCHEDULE") or "auto"
+
+
+def cache_bytes() -> int:
+    return configured.get("cache_bytes", _MEMORY // 4)
+
+
+def cache_dir() -> Path:
+    return Path(os.path.expanduser(os.environ.get("EDGEFUSE_CACHE_DIR") or platformdirs.user_cache_dir("edgefuse")))
+
+
+def debugging(level: int) -> bool:
+    return _one_of("EDGEFUSE_DEBUG", _LEVELS, "0") >= level
+
+
+def debug(level: int, message: str) -> None:
+    if debugging(level):
+        sys.stderr.write(f"edgefuse: {message}\n")

@@ -1,0 +1,1 @@
+"""Graphs, their layouts, and look-up by content."""

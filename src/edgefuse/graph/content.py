@@ -1,0 +1,64 @@
+"""Tensors told apart by what they hold. Addresses are reused, and `_version` misses NumPy and `.data` writes."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BLOCK = 1 << 18
+
+
+class Owned:
+    """Values that only we can reach, so they need no hashing.
+
+    They live in NumPy: a cached tensor made under `inference_mode` or `torch.func` breaks later calls.
+    """
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array, self._token = np.ascontiguousarray(array), object()
+
+    @classmethod
+    def copy_of(cls, values: Tensor) -> "Owned":
+        array = (values.detach().float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+        return cls(array.astype(np.float64 if array.dtype == np.float64 else np.float32))
+
+    @property
+    def nbytes(self) -> int:
+        return self._array.nbytes
+
+    def tensor(self) -> Tensor:
+        """The values, not copied. Never hand this to the user."""
+        tensor = torch.from_numpy(self._array)
+        tensor.__dict__["_edgefuse_token"] = self._token
+        return tensor
+
+
+def is_owned(tensor: Tensor) -> bool:
+    return "_edgefuse_token" in tensor.__dict__
+
+
+def fingerprint(tensor: Tensor) -> Hashable:
+    """Equal for two CPU tensors only if their type, shape and values are."""
+    if is_owned(tensor):
+        return tensor.__dict__["_edgefuse_token"]
+    array = tensor.detach().resolve_neg().view(_SAME_SIZE[tensor.element_size()]).numpy()
+    order = "C"
+    if array.ndim == 2 and array.flags.f_contiguous and not array.flags.c_contiguous:
+        array, order = array.T, "F"
+    digest = xxhash.xxh3_128()
+    if array.flags.c_contiguous:
+        digest.update(array.reshape(-1).data)
+    else:
+        for row in np.atleast_2d(array):
+            for start in range(0, len(row), _BLOCK):
+                digest.update(np.ascontiguousarray(row[start : start + _BLOCK]).data)
+    return (digest.digest(), tensor.dtype, tuple(tensor.shape), order)
+
+
+def location(tensor: Tensor) -> Hashable:
+    """Stands in for a fingerprint while the storage lives, if the user promises not to write around torch."""
+    version = 0 if tensor.is_inference() else tensor._version
+    return (tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype, version)

@@ -1,0 +1,106 @@
+"""`Graph`: what users hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgefuse.graph.content import Owned
+from edgefuse.graph.indices import as_count, as_integers
+from edgefuse.graph.matrices import as_matrix
+from edgefuse.graph.topology import Topology
+
+
+class Graph:
+    """A fixed list of directed edges. Build it once, and pass it to every op.
+
+    `edge_index` is [2, edges] with the sources in row 0, as in PyG. `num_nodes` is a count, or
+    `(sources, targets)` for a bipartite graph; without it the largest id decides. The edges are checked
+    and copied. Duplicates stay separate, and per-edge values follow the order given here.
+    """
+
+    def __init__(self, edge_index: Any, num_nodes: int | tuple[int, int] | None = None) -> None:
+        edges = as_integers(edge_index, "edge_index")
+        if edges.ndim != 2 or len(edges) != 2:
+            hint = "; transpose it" if edges.ndim == 2 and edges.shape[1] == 2 else ""
+            raise ValueError(f"edge_index must have shape [2, edges], but has {list(edges.shape)}{hint}")
+        if num_nodes is None:
+            num_nodes = max(int(edges.max()) + 1, 0) if edges.size else 0
+        sizes = tuple(num_nodes) if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
+        if len(sizes) != 2:
+            raise ValueError(f"num_nodes must be a count or (sources, targets), but is {num_nodes!r}")
+        self._topology = Topology(edges[0], edges[1], *(as_count(size, "num_nodes") for size in sizes))
+        self._weight: Tensor | None = None
+
+    @classmethod
+    def from_sparse(cls, matrix: Any) -> Graph:
+        """The graph for which `spmm(graph, x)` is `matrix @ x`: entry (i, j) is an edge from j to i.
+
+        Takes a torch COO, CSR or CSC tensor, a SciPy sparse matrix or a torch-sparse `SparseTensor`.
+        A copy of its values becomes the default weights, and the edges keep its storage order.
+        """
+        entries = as_matrix(matrix)
+        if entries.values is not None and entries.values.is_complex():
+            raise TypeError("the matrix is complex, but edge weights must be real")
+        graph = cls.__new__(cls)
+        graph._topology, graph._weight = entries.topology(), None
+        if entries.values is not None:
+            with torch.inference_mode(False):
+                graph._weight = entries.values.clone(memory_format=torch.contiguous_format)
+        return graph
+
+    @property
+    def num_sources(self) -> int:
+        return self._topology.num_sources
+
+    @property
+    def num_targets(self) -> int:
+        return self._topology.num_targets
+
+    @property
+    def num_nodes(self) -> int | tuple[int, int]:
+        """A count, or `(sources, targets)` where the two differ."""
+        return self.num_sources if self.num_sources == self.num_targets else (self.num_sources, self.num_targets)
+
+    @property
+    def num_edges(self) -> int:
+        return self._topology.num_edges
+
+    @property
+    def edge_index(self) -> Tensor:
+        """A copy of the edges on the CPU, in the order that per-edge values follow."""
+        return torch.from_numpy(self._topology.edges())
+
+    @property
+    def weight(self) -> Tensor | None:
+        """A copy of the default weights, if there are any."""
+        return None if self._weight is None else self._weight.clone()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Layouts and tuning belong to this process, and loading must validate the edges again.
+        weight = None if self._weight is None else self._weight.detach()
+        return Graph, (self.edge_index, self.num_nodes), {"_weight": weight}
+
+    def __repr__(self) -> str:
+        weighted = "" if self._weight is None else ", weighted"
+        return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges}{weighted})"
+
+
+def topology_of(graph: Graph) -> Topology:
+    if not isinstance(graph, Graph):
+        raise TypeError(
+            f"expected an edgefuse.Graph, but got {type(graph).__name__}; "
+            "build one with Graph(edge_index, num_nodes) or Graph.from_sparse(matrix)"
+        )
+    return graph._topology
+
+
+def default_weight(graph: Graph, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+    weight = graph._weight
+    if weight is None:
+        return None
+    if weight.requires_grad or device.type != "cpu":
+        return weight.to(device, dtype)
+    return graph._topology.memo.once(("weight", dtype), lambda: Owned.copy_of(weight.to(dtype))).tensor()

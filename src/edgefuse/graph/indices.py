@@ -1,0 +1,82 @@
+"""Validated copies of a caller's indices: the only indices that generated code ever follows."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+from edgefuse.core.errors import GraphError
+
+# Graphs with this many nodes or edges store 64-bit indices. Offsets into features always take 64 bits.
+INT32_LIMIT = 2**31 - 1
+# Zeros after the last index, so that a kernel can look ahead without a bounds check.
+LOOKAHEAD = 64
+
+_BLOCK = 1 << 16
+
+
+def index_dtype(*counts: int) -> np.dtype:
+    return np.dtype(np.int32 if max(counts) + LOOKAHEAD < INT32_LIMIT else np.int64)
+
+
+def padded(count: int, dtype: Any) -> np.ndarray:
+    """Room for `count` indices, with `LOOKAHEAD` zeros behind them."""
+    buffer = np.empty(count + LOOKAHEAD, dtype)
+    buffer[count:] = 0
+    return buffer[:count]
+
+
+def as_integers(indices: Any, name: str) -> np.ndarray:
+    """A view of `indices` on the host, where that is possible."""
+    if isinstance(indices, torch.Tensor):
+        if indices.layout != torch.strided:
+            raise TypeError(f"{name} is a sparse tensor; build its graph with Graph.from_sparse")
+        if indices.is_floating_point() or indices.is_complex():
+            indices = indices.detach().to(torch.complex128 if indices.is_complex() else torch.float64)
+        as_plain_tensor = getattr(indices, "as_tensor", None)  # PyG's EdgeIndex
+        indices = (as_plain_tensor() if as_plain_tensor else indices).numpy(force=True)
+    array = np.asarray(indices)
+    if array.size == 0:
+        return array.astype(np.int64)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, but starts with {array.flat[0].item()!r}; convert it with .long()")
+    return array
+
+
+def as_count(value: Any, name: str) -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, but is {value!r}") from None
+    if count < 0:
+        raise GraphError(f"{name} must not be negative, but is {count}")
+    return count
+
+
+def checked_copy(nodes: np.ndarray, count: int, role: str, dtype: np.dtype) -> np.ndarray:
+    """A copy of `nodes`, every one of which is in range(count)."""
+    copy = padded(len(nodes), dtype)
+    for start in range(0, len(nodes), _BLOCK):
+        block = nodes[start : start + _BLOCK].copy()  # what is checked is what is kept
+        if block.min() < 0 or block.max() >= count:
+            edge = int(np.flatnonzero((block < 0) | (block >= count))[0])
+            raise GraphError(
+                f"edge {start + edge} has {role} node {block[edge]}, but there are {count} {role} nodes, "
+                "numbered from 0; check the edges and num_nodes"
+            )
+        copy[start : start + _BLOCK] = block
+    return copy
+
+
+def expand_pointers(pointers: np.ndarray, rows: int, edges: int) -> np.ndarray:
+    """The row of each entry of a compressed matrix."""
+    if len(pointers) != rows + 1:
+        raise GraphError(f"a compressed matrix of {rows} rows needs {rows + 1} pointers, but has {len(pointers)}")
+    lengths = np.diff(pointers.astype(np.int64))
+    if pointers[0] != 0 or pointers[-1] != edges:
+        raise GraphError(f"the pointers run from {pointers[0]} to {pointers[-1]}, but should from 0 to {edges}")
+    if (lengths < 0).any():
+        row = int(np.argmax(lengths < 0))
+        raise GraphError(f"the pointers fall from {pointers[row]} to {pointers[row + 1]} at row {row}")
+    return np.repeat(np.arange(rows, dtype=index_dtype(rows)), lengths)

@@ -1,0 +1,93 @@
+"""One view of the sparse matrices of torch, SciPy and torch-sparse."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.core.errors import GraphError
+from edgefuse.graph.indices import as_integers, expand_pointers
+from edgefuse.graph.topology import Topology
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The stored entries, not copied or checked. An entry at (row, column) is an edge from column to row."""
+
+    rows: Any
+    columns: Any
+    values: Tensor | None
+    shape: tuple[int, int]
+    compressed: str = ""  # "rows" or "columns" if that field holds pointers
+
+    def topology(self) -> Topology:
+        rows, columns = as_integers(self.rows, "the row indices"), as_integers(self.columns, "the column indices")
+        if self.compressed == "rows":
+            rows = expand_pointers(rows, self.shape[0], len(columns))
+        elif self.compressed == "columns":
+            columns = expand_pointers(columns, self.shape[1], len(rows))
+        lengths = {len(rows), len(columns), len(rows if self.values is None else self.values)}
+        if len(lengths) > 1:
+            raise GraphError(f"the matrix's indices and values differ in length: {sorted(lengths)}")
+        return Topology(columns, rows, self.shape[1], self.shape[0])
+
+
+def is_sparse_tensor(matrix: Any) -> bool:
+    """Whether this is torch-sparse's SparseTensor. If that package is not imported, it cannot be."""
+    kind = getattr(sys.modules.get("torch_sparse"), "SparseTensor", None)
+    return isinstance(kind, type) and isinstance(matrix, kind)
+
+
+def as_matrix(matrix: Any) -> Matrix:
+    if is_sparse_tensor(matrix):
+        pointers, columns, values = matrix.csr()
+        return Matrix(pointers, columns, values, _shape(matrix.sizes()), "rows")
+    if isinstance(matrix, Tensor) and matrix.layout != torch.strided:
+        return _from_torch(matrix)
+    scipy_sparse = sys.modules.get("scipy.sparse")
+    if scipy_sparse and scipy_sparse.issparse(matrix):
+        return _from_scipy(matrix)
+    raise TypeError(
+        "expected a torch COO, CSR or CSC tensor, a SciPy sparse matrix or a torch-sparse SparseTensor, "
+        f"but got {'a dense tensor' if isinstance(matrix, Tensor) else type(matrix).__name__}; "
+        "for an edge_index use Graph(edge_index, num_nodes)"
+    )
+
+
+def _shape(sizes: Any) -> tuple[int, int]:
+    if len(sizes) != 2:
+        raise ValueError(f"expected a matrix with one number in each entry, but its shape is {tuple(sizes)}")
+    return int(sizes[0]), int(sizes[1])
+
+
+def _from_torch(matrix: Tensor) -> Matrix:
+    shape = _shape(matrix.shape)
+    if matrix.dense_dim():
+        raise ValueError("expected a matrix with two sparse dimensions, but one is dense; use .to_dense().to_sparse()")
+    if matrix.layout == torch.sparse_csr:
+        return Matrix(matrix.crow_indices(), matrix.col_indices(), matrix.values(), shape, "rows")
+    if matrix.layout == torch.sparse_csc:
+        return Matrix(matrix.row_indices(), matrix.ccol_indices(), matrix.values(), shape, "columns")
+    if matrix.layout != torch.sparse_coo:
+        raise TypeError(f"the layout {matrix.layout} is not supported; convert it with .to_sparse_coo()")
+    if matrix.requires_grad:  # torch differentiates only the values of a coalesced matrix
+        matrix = matrix.coalesce()
+    rows, columns = matrix._indices()
+    return Matrix(rows, columns, matrix.values() if matrix.is_coalesced() else matrix._values(), shape)
+
+
+def _from_scipy(matrix: Any) -> Matrix:
+    shape = _shape(matrix.shape)
+    if matrix.format not in ("csr", "csc"):
+        matrix = matrix.tocoo()
+    kept = matrix.dtype.kind == "c" or matrix.dtype == np.float32
+    values = torch.from_numpy(np.array(matrix.data, matrix.dtype if kept else np.float64))
+    if matrix.format == "coo":
+        return Matrix(matrix.row, matrix.col, values, shape)
+    stored = int(matrix.indptr[-1])  # SciPy may keep spare room behind the entries
+    if matrix.format == "csr":
+        return Matrix(matrix.indptr, matrix.indices[:stored], values[:stored], shape, "rows")
+    return Matrix(matrix.indices[:stored], matrix.indptr, values[:stored], shape, "columns")

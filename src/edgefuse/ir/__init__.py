@@ -1,0 +1,1 @@
+"""Edge expressions, their derivatives, and their FLOP and byte counts."""

@@ -1,0 +1,38 @@
+"""What a task must compute and move, whichever back end runs it."""
+
+from dataclasses import dataclass
+
+from edgefuse.ir.expressions import Apply, Expr, FeatureSum, Place, walk
+from edgefuse.ir.program import Task
+
+_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: int
+    bytes: int  # each tensor and index once: the traffic with a perfect cache
+
+
+def cost(task: Task, sources: int, targets: int, edges: int, index_bytes: int = 4) -> Cost:
+    program = task.program
+    rows = {Place.SOURCE: sources, Place.TARGET: targets, Place.EDGE: edges, Place.SHARED: 1}
+    flops = edges * _operations(program.message, task.width)
+    if program.place is not Place.EDGE:
+        flops += edges * task.result_width
+    if program.finish is not None:
+        flops += rows[program.place] * _operations(program.finish, task.width)
+
+    moved = rows[program.place] * task.result_width * _BYTES[task.result]
+    for read, dtype in zip(program.inputs, task.dtypes, strict=True):
+        moved += rows[read.place] * (task.width if read.wide else 1) * _BYTES[dtype]
+    nodes = sources if program.place is Place.SOURCE else targets
+    return Cost(flops, moved + (edges + nodes + 1) * index_bytes)
+
+
+def _operations(expr: Expr, width: int) -> int:
+    return sum(
+        width if node.wide or isinstance(node, FeatureSum) else 1
+        for node in walk(expr)
+        if isinstance(node, Apply | FeatureSum)
+    )

@@ -1,0 +1,119 @@
+"""Reverse-mode derivatives. The gradient of a program is again a program, so any order can be taken."""
+
+import functools
+from collections.abc import Callable
+
+from edgefuse.ir.expressions import (
+    Apply,
+    Const,
+    Expr,
+    FeatureSum,
+    Place,
+    Read,
+    Round,
+    Total,
+    if_equal,
+    walk,
+)
+from edgefuse.ir.program import Program
+
+ZERO, ONE = Const(0.0), Const(1.0)
+
+# op -> (gradient of the result, *operands) -> gradient of each operand, None where there is none
+_RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
+    "add": lambda g, a, b: (g, g),
+    "mul": lambda g, a, b: (g * b, g * a),
+    # A reciprocal is one scalar division an edge, where g / b would divide every feature.
+    "div": lambda g, a, b: (g * (ONE / b), -g * (a / b) / b),
+    "neg": lambda g, a: (-g,),
+    "if_equal": lambda g, a, b, *_: (None, None, if_equal(a, b, g, ZERO), if_equal(a, b, ZERO, g)),
+}
+
+
+def adjoints(root: Expr, seed: Expr) -> dict[Expr, Expr]:
+    """The gradient of each subexpression of `root`, given that of `root` itself."""
+    found = {root: seed}
+    for node in reversed(list(walk(root))):
+        if node not in found or not node.operands:
+            continue
+        shares = _RULES[node.op](found[node], *node.operands) if isinstance(node, Apply) else (found[node],)
+        for operand, share in zip(node.operands, shares, strict=True):
+            if share is None:
+                continue
+            if node.wide and not operand.wide:  # it was broadcast
+                share = FeatureSum(_widened(share, node))
+            found[operand] = found[operand] + share if operand in found else share
+    return found
+
+
+def _widened(expr: Expr, like: Expr) -> Expr:
+    """`expr` once for each feature of `like`."""
+    return expr if expr.wide or not like.wide else if_equal(like, like, expr, expr)
+
+
+def extra(program: Program, role: str) -> Read:
+    """A further input shaped like the program's result, under a name that the program does not use."""
+    while any(read.name == role for read in program.inputs):
+        role += "_"
+    return Read(role, program.place, program.wide)
+
+
+def _gradient(program: Program, seed: Expr, read: Read) -> Program | None:
+    message = adjoints(program.message, seed).get(read)
+    if message is None:
+        return None
+    place = Place.TARGET if read.place is Place.SHARED else read.place  # the caller sums a shared one's rows
+    return Program(f"{program.name}, gradient of {read.name}", _widened(message, read), place)
+
+
+@functools.cache
+def finish_gradient(program: Program, leaf: Expr) -> Expr | None:
+    """The gradient that reaches `leaf` through the finish, as an expression on one node."""
+    gradient = adjoints(program.finish or Total(program.wide), extra(program, "gradient")).get(leaf)
+    if gradient is not None and Total(program.wide) in walk(gradient):
+        raise NotImplementedError(f"the gradient of {leaf} needs the total before {program.finish}")
+    return gradient
+
+
+@functools.cache
+def sum_gradient(program: Program, read: Read) -> Program | None:
+    """The gradient of an input of a summed or kept message. It reads `extra(program, "gradient")`."""
+    seed = finish_gradient(program, Total(program.wide))
+    return seed and _gradient(program, seed, read)
+
+
+def _if_extreme(program: Program, dtype: str, then: Expr, otherwise: Expr) -> Expr:
+    """Tells the edges that gave a max or min. They are compared as the result was stored."""
+    message = program.message
+    if dtype != "float64":
+        message = Round(message, dtype)
+    return if_equal(message, extra(program, "result"), then, otherwise)
+
+
+@functools.cache
+def tie_count(program: Program, dtype: str) -> Program:
+    """How many edges share each max or min. It reads `extra(program, "result")`."""
+    return Program(f"{program.name}, ties", _if_extreme(program, dtype, ONE, ZERO), program.place)
+
+
+@functools.cache
+def shared_gradient(program: Program, dtype: str, read: Read) -> Program | None:
+    """Gives every tied edge the gradient, which the caller has divided by `tie_count`."""
+    # A product and not a choice, so that a NaN result has a NaN gradient, as in torch.
+    return _gradient(program, _if_extreme(program, dtype, ONE, ZERO) * extra(program, "gradient"), read)
+
+
+RANK = Read("rank", Place.EDGE, wide=False)
+
+
+@functools.cache
+def first_rank(program: Program, dtype: str) -> Program:
+    """The lowest `RANK` among the edges that share each max or min."""
+    message = _if_extreme(program, dtype, RANK, Const(float("inf")))
+    return Program(f"{program.name}, first tie", message, program.place, "min")
+
+
+@functools.cache
+def first_gradient(program: Program, read: Read) -> Program | None:
+    """Gives the gradient to one edge: `extra(program, "first")` holds the result of `first_rank`."""
+    return _gradient(program, if_equal(RANK, extra(program, "first"), extra(program, "gradient"), ZERO), read)

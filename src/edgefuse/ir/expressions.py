@@ -1,0 +1,167 @@
+"""Edge expressions: what is computed on each edge, from values on its two ends and on itself.
+
+An expression is *wide* (one value for each feature) or a scalar, which broadcasts over the features.
+The width itself is not part of it, so one expression serves every width.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+
+class Place(enum.Enum):
+    """What a tensor has one row for. A SHARED tensor, such as a bias, is a single row."""
+
+    SOURCE = "source"
+    TARGET = "target"
+    EDGE = "edge"
+    SHARED = "shared"
+
+    @property
+    def opposite(self) -> Place:
+        return {Place.SOURCE: Place.TARGET, Place.TARGET: Place.SOURCE}.get(self, self)
+
+
+class Expr:
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return ()
+
+    @property
+    def wide(self) -> bool:
+        return any(operand.wide for operand in self.operands)
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return self
+
+    def __add__(self, other: Expr) -> Expr:
+        return Apply("add", (self, other))
+
+    def __mul__(self, other: Expr) -> Expr:
+        return Apply("mul", (self, other))
+
+    def __truediv__(self, other: Expr) -> Expr:
+        return Apply("div", (self, other))
+
+    def __neg__(self) -> Expr:
+        return Apply("neg", (self,))
+
+
+@dataclass(frozen=True)
+class Read(Expr):
+    """This edge's row of the tensor called `name`: [rows, width] if wide, else [rows]."""
+
+    name: str
+    place: Place
+    wide: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.name}[{self.place.value}{', :' if self.wide else ''}]"
+
+
+@dataclass(frozen=True)
+class Total(Expr):
+    """The reduced messages of one node. Only a program's `finish` may hold it."""
+
+    wide: bool = True
+
+    def __str__(self) -> str:
+        return "total"
+
+
+@dataclass(frozen=True)
+class Const(Expr):
+    value: float
+
+    def __str__(self) -> str:
+        return repr(self.value)
+
+
+@dataclass(frozen=True)
+class Apply(Expr):
+    """An elementwise operation. Each back end, and `derivatives`, has a table keyed by `op`."""
+
+    op: str
+    arguments: tuple[Expr, ...]
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.arguments
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return Apply(self.op, operands)
+
+    def __str__(self) -> str:
+        return f"{self.op}({', '.join(map(str, self.arguments))})"
+
+
+@dataclass(frozen=True)
+class Round(Expr):
+    """The nearest value that `dtype` can hold."""
+
+    operand: Expr
+    dtype: str
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.operand,)
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return Round(operands[0], self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}({self.operand})"
+
+
+@dataclass(frozen=True)
+class FeatureSum(Expr):
+    """The sum of a wide expression over its features: with a product inside, a dot product."""
+
+    operand: Expr
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.operand,)
+
+    @property
+    def wide(self) -> bool:
+        return False
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return FeatureSum(operands[0])
+
+    def __str__(self) -> str:
+        return f"feature_sum({self.operand})"
+
+
+def if_equal(left: Expr, right: Expr, then: Expr, otherwise: Expr) -> Expr:
+    return Apply("if_equal", (left, right, then, otherwise))
+
+
+def walk(expr: Expr) -> Iterator[Expr]:
+    """Each distinct subexpression once, operands before their users."""
+    seen: set[Expr] = set()
+
+    def visit(node: Expr) -> Iterator[Expr]:
+        if node not in seen:
+            seen.add(node)
+            for operand in node.operands:
+                yield from visit(operand)
+            yield node
+
+    return visit(expr)
+
+
+def reads(expr: Expr) -> list[Read]:
+    return [node for node in walk(expr) if isinstance(node, Read)]
+
+
+def places(expr: Expr) -> set[Place]:
+    return {read.place for read in reads(expr)}
+
+
+def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
+    """Replace each outermost subexpression for which `rule` returns one."""
+    return rule(expr) or expr.with_operands(tuple(rewrite(operand, rule) for operand in expr.operands))

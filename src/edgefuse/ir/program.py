@@ -1,0 +1,91 @@
+"""A program: an edge expression and where its values go."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+from edgefuse.ir.expressions import Expr, FeatureSum, Place, Read, Total, places, reads, rewrite, walk
+
+IDENTITY = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Evaluate `message` on every edge, then keep it there or reduce it to one of the edge's ends.
+
+    A node with no edges reduces to 0. `finish` maps a node's `Total` to its result, and may read
+    that node's own rows and shared ones; it is how a mean's divisor or a bias joins the store.
+
+    Programs compare by identity, which keeps look-ups cheap: build each once and keep it.
+    """
+
+    name: str
+    message: Expr
+    place: Place = Place.TARGET
+    reduce: str = "sum"
+    finish: Expr | None = None
+
+    def __post_init__(self) -> None:
+        if self.place is Place.SHARED or self.reduce not in IDENTITY:
+            raise ValueError(f"a program cannot {self.reduce} into a {self.place.value} tensor")
+        if any(isinstance(node, Total) for node in walk(self.message)):
+            raise ValueError("only a program's finish may use the total")
+        if self.finish is not None and (
+            self.place is Place.EDGE
+            or self.reduce != "sum"
+            or self.finish.wide != self.message.wide
+            or not places(self.finish) <= {self.place, Place.SHARED}
+        ):
+            raise ValueError(f"{self.finish} cannot finish a {self.reduce} on each {self.place.value}")
+        if len({read.name for read in self.inputs}) != len(self.inputs):
+            raise ValueError(f"{self} reads one name in two ways")
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Read, ...]:
+        return tuple(dict.fromkeys(reads(self.message) + (reads(self.finish) if self.finish else [])))
+
+    @functools.cached_property
+    def wide(self) -> bool:
+        return self.message.wide
+
+    @functools.cached_property
+    def sums_features(self) -> bool:
+        roots = (self.message, self.finish or self.message)
+        return any(isinstance(node, FeatureSum) for root in roots for node in walk(root))
+
+    @functools.cached_property
+    def toward_targets(self) -> Program:
+        """The same program, to run on the reversed graph if it reduces to sources."""
+        if self.place is not Place.SOURCE:
+            return self
+
+        def swap(node: Expr) -> Expr | None:
+            return replace(node, place=node.place.opposite) if isinstance(node, Read) else None
+
+        finish = self.finish and rewrite(self.finish, swap)
+        return Program(self.name, rewrite(self.message, swap), Place.TARGET, self.reduce, finish)
+
+    def __str__(self) -> str:
+        if self.place is Place.EDGE:
+            return f"keep {self.message}"
+        return f"{self.reduce} {self.message} to {self.place.value}" + (f", then {self.finish}" if self.finish else "")
+
+
+@dataclass(frozen=True)
+class Task:
+    """A program with the types of one call: all that a back end needs to generate code."""
+
+    program: Program
+    width: int
+    dtypes: tuple[str, ...]  # one for each of program.inputs
+    result: str
+
+    @property
+    def arithmetic(self) -> str:
+        """Half precision is computed and summed in float32."""
+        return "float64" if "float64" in (self.result, *self.dtypes) else "float32"
+
+    @property
+    def result_width(self) -> int:
+        return self.width if self.program.wide else 1

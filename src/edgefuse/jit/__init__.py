@@ -1,0 +1,1 @@
+"""Loops and vectors over llvmlite: build, compile, launch. Knows nothing of graphs."""

@@ -1,0 +1,112 @@
+"""Kernels as Python that reads like the loops it emits.
+
+A kernel is `void f(int64 *block)`, run by every thread of a launch. `block[0]` is the counter through
+which the threads claim work; the rest are the arguments, in the order that they were declared.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from llvmlite import ir
+
+from edgefuse.core.errors import CompileError
+from edgefuse.jit.target import Target
+from edgefuse.jit.values import I64, POINTER, STORAGE, Array, Value
+
+
+class Variable:
+    """A value that changes inside a loop. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._code, self._type = initial.code, initial.raw.type
+        with self._code.goto_entry_block():
+            self._slot = self._code.alloca(self._type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(self._code, self._code.load(self._slot, typ=self._type))
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._code.store(value.raw, self._slot)
+
+
+class Builder:
+    def __init__(self, name: str, target: Target) -> None:
+        self.name, self.target = name, target
+        self.arguments: list[str] = []
+        self._module = ir.Module(name)
+        self._module.triple = target.triple
+        function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), [POINTER]), name)
+        function.attributes.add("nounwind")
+        self._block = function.args[0]
+        self._code = ir.IRBuilder(function.append_basic_block("arguments"))
+        body = function.append_basic_block("body")
+        self._code.branch(body)
+        self._code.position_at_end(body)
+
+    def _argument(self, name: str, kind: ir.Type) -> ir.Value:
+        self.arguments.append(name)
+        with self._code.goto_entry_block():
+            slot = self._code.gep(self._block, [I64(len(self.arguments))], source_etype=I64)
+            return self._code.load(slot, name=name, typ=kind)
+
+    def integer(self, name: str) -> Value:
+        """Declare an integer argument."""
+        return Value(self._code, self._argument(name, I64))
+
+    def array(self, name: str, dtype: str) -> Array:
+        """Declare an address argument."""
+        if dtype == "float16" and not self.target.converts_float16:
+            raise CompileError(f"this CPU ({self.target.cpu}) has no float16 conversions")
+        return Array(self._code, self._argument(name, POINTER), dtype)
+
+    def constant(self, number: float, dtype: str = "int64") -> Value:
+        return Value(self._code, STORAGE[dtype](number))
+
+    def variable(self, initial: Value) -> Variable:
+        return Variable(initial)
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """while condition(): ..."""
+        test, body, after = (self._code.append_basic_block(name) for name in ("test", "loop", "after"))
+        self._code.branch(test)
+        self._code.position_at_end(test)
+        self._code.cbranch(condition().raw, body, after)
+        self._code.position_at_end(body)
+        yield
+        self._code.branch(test)
+        self._code.position_at_end(after)
+
+    @contextmanager
+    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        """for index in range(start, stop, step): ..."""
+        counter = Variable(start if isinstance(start, Value) else self.constant(start))
+        with self.repeat(lambda: counter.value < stop):
+            index = counter.value
+            yield index
+            counter.value = index + step
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self._code.if_then(condition.raw):
+            yield
+
+    @contextmanager
+    def claim(self, count: Value) -> Iterator[Value]:
+        """A loop over range(count) that the threads share: each index goes to whichever asks next."""
+        claimed = Variable(count)
+
+        def claim_next() -> Value:
+            claimed.value = Value(self._code, self._code.atomic_rmw("add", self._block, I64(1), "monotonic"))
+            return claimed.value < count
+
+        with self.repeat(claim_next):
+            yield claimed.value
+
+    def finish(self) -> str:
+        """End the kernel and return its LLVM IR."""
+        self._code.ret_void()
+        return str(self._module)

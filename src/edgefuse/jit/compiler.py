@@ -1,0 +1,108 @@
+"""From a generator function to machine code, once for each set of parameters.
+
+Machine code stays in memory: a kernel compiles in milliseconds, and a damaged object file on disk would
+compute wrong values. One engine serves the process, because each further one leaks about a megabyte.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+from edgefuse.core import process, settings
+from edgefuse.core.errors import CompileError
+from edgefuse.jit.launch import Kernel
+from edgefuse.jit.target import Target, host
+
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder
+
+Generator = Callable[..., None]  # called with a Builder, then its parameters
+
+_kernels: dict[Hashable, Kernel | str] = {}  # a string is why that kernel does not compile
+_serial = itertools.count()
+
+
+def compiled(generator: Generator, *parameters: Hashable) -> Kernel:
+    """The kernel that `generator(builder, *parameters)` describes. Raises CompileError."""
+    key = (generator, *parameters)
+    if key not in _kernels:
+        with process.lock:
+            if key not in _kernels:
+                try:
+                    _kernels[key] = _compile(generator, parameters)
+                except (ImportError, OSError, RuntimeError, MemoryError) as error:
+                    _kernels[key] = str(error) or type(error).__name__
+    kernel = _kernels[key]
+    if isinstance(kernel, str):
+        raise CompileError(kernel)
+    return kernel
+
+
+def assembly(target: Target, generator: Generator, *parameters: Hashable) -> str:
+    """The kernel's assembly for any CPU that LLVM knows."""
+    _, module = _optimised(target, generator, parameters)
+    return _machine(target).emit_assembly(module)
+
+
+def _compile(generator: Generator, parameters: tuple[Hashable, ...]) -> Kernel:
+    started = time.perf_counter()
+    builder, module = _optimised(host(), generator, parameters)
+    if settings.debugging(settings.LLVM_IR):
+        settings.debug(settings.LLVM_IR, str(module))
+    if settings.debugging(settings.ASSEMBLY):
+        settings.debug(settings.ASSEMBLY, _machine(host()).emit_assembly(module.clone()))
+    engine = _engine()
+    engine.add_module(module)
+    engine.finalize_object()
+    address = engine.get_function_address(builder.name)
+    if not address:
+        raise CompileError(f"LLVM produced no code for {builder.name}")
+    settings.debug(settings.TIMINGS, f"compiled {builder.name} in {(time.perf_counter() - started) * 1e3:.1f} ms")
+    return Kernel(address, tuple(builder.arguments))
+
+
+def _optimised(target: Target, generator: Generator, parameters: tuple[Hashable, ...]) -> tuple[Builder, Any]:
+    import llvmlite.binding as llvm
+
+    from edgefuse.jit.builder import Builder
+
+    builder = Builder(f"{generator.__name__.lstrip('_')}_{next(_serial)}", target)
+    generator(builder, *parameters)
+    machine = _machine(target)
+    module = llvm.parse_assembly(builder.finish())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    # The generators vectorise and hoist by themselves, so these few passes do as well as -O3.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return builder, module
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = [f"+{name}" for name in sorted(target.features)]
+    if target.features and target == host():
+        # A virtual machine may hide features that the CPU's name implies.
+        features = llvm.get_host_cpu_features().flatten().split(",")
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=",".join(features), opt=2, jit=True
+    )
+
+
+@functools.cache
+def _engine() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.check_jit_execution()
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host()))

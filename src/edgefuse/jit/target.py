@@ -1,0 +1,49 @@
+"""The CPU that code is generated for."""
+
+import functools
+from dataclasses import dataclass
+
+from edgefuse.core.errors import CompileError
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: frozenset[str]
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and "avx512f" not in self.features else 32
+
+    @property
+    def vector_name(self) -> str:
+        names = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "sse2": "SSE2", "neon": "NEON"}
+        fallback = "NEON" if self.triple.startswith(("aarch64", "arm64")) else "generic"
+        return next((name for feature, name in names.items() if feature in self.features), fallback)
+
+    @property
+    def converts_float16(self) -> bool:
+        """Without the instructions LLVM calls helper functions that the process may not have."""
+        return "f16c" in self.features or self.vector_name == "NEON"
+
+
+@functools.cache
+def host() -> Target:
+    try:
+        import llvmlite.binding as llvm
+    except (ImportError, OSError) as error:
+        raise CompileError(f"llvmlite does not load: {error}") from error
+    try:
+        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    except RuntimeError:  # LLVM cannot list them on some systems; the CPU's name then implies them
+        features = frozenset()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

@@ -1,0 +1,216 @@
+"""Scalars, vectors and arrays with Python's operators. Every integer is 64 bits wide once loaded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+POINTER = ir.PointerType()
+
+# bfloat16 is stored as bits and converted by hand: few CPUs have instructions that round it as torch does.
+STORAGE = {
+    "float64": ir.DoubleType(),
+    "float32": ir.FloatType(),
+    "float16": ir.HalfType(),
+    "bfloat16": I16,
+    "uint16": I16,
+    "int32": I32,
+    "int64": I64,
+}
+_ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "uint16": 2, "int32": 4, "int64": 8}
+
+
+def _element(kind: ir.Type) -> ir.Type:
+    return kind.element if isinstance(kind, ir.VectorType) else kind
+
+
+def _shaped(element: ir.Type, like: ir.Type) -> ir.Type:
+    return ir.VectorType(element, like.count) if isinstance(like, ir.VectorType) else element
+
+
+def _filled(kind: ir.Type, number: float) -> ir.Constant:
+    return kind([number] * kind.count) if isinstance(kind, ir.VectorType) else kind(number)
+
+
+def _suffix(kind: ir.Type) -> str:
+    return f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
+
+
+def _intrinsic(code: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    function = code.module.globals.get(name) or ir.Function(
+        code.module, ir.FunctionType(result, [argument.type for argument in arguments]), name
+    )
+    return code.call(function, arguments)
+
+
+def _operator(on_integers: str, on_floats: str) -> Any:
+    def apply(self: Value, other: Value | float) -> Value:
+        left, right = self._align(other)
+        return self._new(getattr(self.code, on_floats if self.is_float else on_integers)(left, right))
+
+    return apply
+
+
+def _comparison(relation: str) -> Any:
+    def apply(self: Value, other: Value | float) -> Value:
+        compare = self.code.fcmp_ordered if self.is_float else self.code.icmp_signed
+        return self._new(compare(relation, *self._align(other)))
+
+    return apply
+
+
+class Value:
+    """A scalar or a vector. A scalar or a Python number is broadcast where it meets a vector."""
+
+    def __init__(self, code: ir.IRBuilder, raw: ir.Value) -> None:
+        self.code, self.raw = code, raw
+
+    __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
+    __truediv__ = __floordiv__ = _operator("sdiv", "fdiv")
+    __and__, __rshift__ = _operator("and_", "and_"), _operator("ashr", "ashr")
+    __lt__, __le__, __gt__, equals = map(_comparison, ("<", "<=", ">", "=="))
+
+    @property
+    def lanes(self) -> int:
+        """0 for a scalar."""
+        return self.raw.type.count if isinstance(self.raw.type, ir.VectorType) else 0
+
+    @property
+    def is_float(self) -> bool:
+        return not isinstance(_element(self.raw.type), ir.IntType)
+
+    def _new(self, raw: ir.Value) -> Value:
+        return Value(self.code, raw)
+
+    def _align(self, *others: Value | float) -> list[ir.Value]:
+        values = [self, *(other if isinstance(other, Value) else self.like(other) for other in others)]
+        lanes = max(value.lanes for value in values)
+        return [value.broadcast(lanes).raw for value in values]
+
+    def _pick(self, lanes: list[int]) -> Value:
+        return self._new(self.code.shuffle_vector(self.raw, self.raw, ir.VectorType(I32, len(lanes))(lanes)))
+
+    def like(self, number: float) -> Value:
+        return self._new(_filled(self.raw.type, number))
+
+    def broadcast(self, lanes: int) -> Value:
+        if self.lanes or not lanes:
+            return self
+        single = self.code.insert_element(ir.VectorType(self.raw.type, 1)(ir.Undefined), self.raw, I32(0))
+        return self._new(single)._pick([0] * lanes)
+
+    def __neg__(self) -> Value:
+        return self._new(self.code.fneg(self.raw))
+
+    def __abs__(self) -> Value:
+        return self._new(_intrinsic(self.code, f"llvm.fabs.{_suffix(self.raw.type)}", self.raw.type, self.raw))
+
+    def is_nan(self) -> Value:
+        return self._new(self.code.fcmp_unordered("uno", self.raw, self.raw))
+
+    def select(self, chosen: Value, otherwise: Value | float) -> Value:
+        """`chosen` where this condition holds."""
+        return self._new(self.code.select(self.raw, *chosen.broadcast(self.lanes)._align(otherwise)))
+
+    def plus_product(self, left: Value, right: Value) -> Value:
+        """self + left * right, rounded once."""
+        total, *factors = self._align(left, right)
+        return self._new(_intrinsic(self.code, f"llvm.fma.{_suffix(total.type)}", total.type, *factors, total))
+
+    def first_lanes(self, count: int, rest: Value) -> Value:
+        """This vector up to lane `count`, and `rest` from there on."""
+        return self if count == self.lanes else self._new(_mask(self.lanes, count)).select(self, rest)
+
+    def sum_lanes(self) -> Value:
+        """Add the upper half to the lower until one lane is left: the same tree on every CPU."""
+        value = self
+        while value.lanes > 1:
+            half = value.lanes // 2
+            value = value._pick(list(range(half))) + value._pick(list(range(half, 2 * half)))
+        return self._new(self.code.extract_element(value.raw, I32(0)))
+
+    def to(self, dtype: str) -> Value:
+        """This float as float32 or float64."""
+        wanted = _shaped(STORAGE[dtype], self.raw.type)
+        if wanted == self.raw.type:
+            return self
+        narrows = isinstance(_element(self.raw.type), ir.DoubleType)
+        return self._new((self.code.fptrunc if narrows else self.code.fpext)(self.raw, wanted))
+
+    def rounded(self, dtype: str) -> Value:
+        """What comes back after storing this value as `dtype`."""
+        return decode(self.code, self.encode(dtype), dtype)
+
+    def encode(self, dtype: str) -> ir.Value:
+        """The bits that an array of `dtype` stores for this value."""
+        code, stored = self.code, _shaped(STORAGE[dtype], self.raw.type)
+        if not self.is_float:
+            return self.raw if dtype == "int64" else code.trunc(self.raw, stored)
+        if dtype in ("float32", "float64"):
+            return self.to(dtype).raw
+        single = self.to("float32")
+        if dtype == "float16":
+            return code.fptrunc(single.raw, stored)
+        bits = self._new(code.bitcast(single.raw, _shaped(I32, stored)))
+        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return code.trunc(single.is_nan().select(bits.like(0x7FC0), nearest_even).raw, stored)
+
+
+def decode(code: ir.IRBuilder, raw: ir.Value, dtype: str) -> Value:
+    """The value of stored bits: half precision becomes float32, and integers 64 bits."""
+    if dtype == "bfloat16":
+        wide = _shaped(I32, raw.type)
+        raw = code.bitcast(code.shl(code.zext(raw, wide), _filled(wide, 16)), _shaped(STORAGE["float32"], wide))
+    elif dtype == "float16":
+        raw = code.fpext(raw, _shaped(STORAGE["float32"], raw.type))
+    elif dtype in ("uint16", "int32"):
+        raw = (code.zext if dtype == "uint16" else code.sext)(raw, I64)
+    return Value(code, raw)
+
+
+def _mask(lanes: int, count: int) -> ir.Constant:
+    return ir.VectorType(I1, lanes)([int(lane < count) for lane in range(lanes)])
+
+
+class Array:
+    """A typed address. Nothing checks an index, so pass only indices that were validated."""
+
+    def __init__(self, code: ir.IRBuilder, address: ir.Value, dtype: str) -> None:
+        self.code, self.address, self.dtype, self.item_bytes = code, address, dtype, _ITEM_BYTES[dtype]
+
+    def __add__(self, offset: Value | int) -> Array:
+        if isinstance(offset, int) and offset == 0:
+            return self
+        index = offset.raw if isinstance(offset, Value) else I64(offset)
+        return Array(self.code, self.code.gep(self.address, [index], source_etype=STORAGE[self.dtype]), self.dtype)
+
+    def __getitem__(self, index: Value | int) -> Value:
+        return decode(self.code, self.code.load((self + index).address, typ=STORAGE[self.dtype]), self.dtype)
+
+    def __setitem__(self, index: Value | int, value: Value) -> None:
+        self.code.store(value.encode(self.dtype), (self + index).address)
+
+    def load(self, lanes: int, count: int) -> Value:
+        """A vector of the first `count` elements, then zeros. Memory past them is not touched."""
+        kind, align = ir.VectorType(STORAGE[self.dtype], lanes), self.item_bytes
+        if count == lanes:
+            raw = self.code.load(self.address, typ=kind, align=align)
+        else:
+            name = f"llvm.masked.load.{_suffix(kind)}.p0"
+            raw = _intrinsic(self.code, name, kind, self.address, I32(align), _mask(lanes, count), kind(None))
+        return decode(self.code, raw, self.dtype)
+
+    def store(self, value: Value, count: int) -> None:
+        """Write the first `count` lanes of a vector."""
+        raw, align = value.encode(self.dtype), self.item_bytes
+        if count == value.lanes:
+            self.code.store(raw, self.address, align=align)
+        else:
+            name = f"llvm.masked.store.{_suffix(raw.type)}.p0"
+            _intrinsic(self.code, name, ir.VoidType(), raw, self.address, I32(align), _mask(value.lanes, count))
+
+    def prefetch(self) -> None:
+        read, keep_close, data = I32(0), I32(3), I32(1)
+        _intrinsic(self.code, "llvm.prefetch.p0", ir.VoidType(), self.address, read, keep_close, data)

@@ -1,0 +1,1 @@
+"""Differentiable ops: argument checks, autograd, and the choice of back end."""

@@ -1,0 +1,75 @@
+"""Neighbourhood aggregation as an edge expression: the op behind `spmm` and the PyG fast paths."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from edgefuse.graph.content import Owned
+from edgefuse.graph.topology import Topology
+from edgefuse.ir.expressions import Expr, Place, Read, Total
+from edgefuse.ir.program import Program
+from edgefuse.ops.autograd import Ties, execute
+
+REDUCTIONS = ("sum", "mean", "max", "min")
+
+
+@dataclass(frozen=True)
+class Adjacency:
+    """A graph and its weights: one for each edge, or `scale[source] * scale[target]`, or none."""
+
+    topology: Topology
+    weight: Tensor | Owned | None = None
+    scale: Owned | None = None  # for sums only
+    dtype: torch.dtype | None = None  # that the weights stand for; the result is promoted with it
+    ties: Ties = Ties.SHARE
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.weight, self.scale) if isinstance(part, Owned))
+
+    def result_dtype(self, x: Tensor) -> torch.dtype:
+        return x.dtype if self.dtype is None else torch.promote_types(x.dtype, self.dtype)
+
+
+@functools.cache
+def _program(reduce: str, weighted: bool, scaled: bool, offset: Place | None) -> Program:
+    message: Expr = Read("x", Place.SOURCE)
+    total: Expr = Total()
+    if weighted:
+        message *= Read("weight", Place.EDGE, wide=False)
+    if scaled:
+        message *= Read("source scale", Place.SOURCE, wide=False)
+        total *= Read("target scale", Place.TARGET, wide=False)
+    if reduce == "mean":
+        total /= Read("count", Place.TARGET, wide=False)
+    if offset:
+        total += Read("offset", offset)
+    name = f"{'weighted ' if weighted else 'normalised ' if scaled else ''}{reduce}"
+    return Program(name, message, Place.TARGET, "sum" if reduce == "mean" else reduce, None if total == Total() else total)
+
+
+def aggregate(adjacency: Adjacency, x: Tensor, reduce: str, offset: Tensor | None = None) -> Tensor:
+    """Reduce `weight * x[source]` into each target, then add `offset`. `x` is [..., sources, width]."""
+    topology, dtype = adjacency.topology, adjacency.result_dtype(x)
+    if x.dim() > 2:  # a batch shares the graph, so it is just more features
+        out = aggregate(adjacency, x.movedim(-2, 0).flatten(1), reduce)
+        out = out.view(topology.num_targets, *x.shape[:-2], x.shape[-1]).movedim(0, -2)
+        out = out.clone(memory_format=torch.contiguous_format)
+        return out if offset is None else out + offset
+
+    tensors, weight, place = {"x": x}, adjacency.weight, None
+    if weight is not None:
+        tensors["weight"] = weight.tensor() if isinstance(weight, Owned) else weight
+    if adjacency.scale is not None:
+        tensors["source scale"] = tensors["target scale"] = adjacency.scale.tensor()
+    if reduce == "mean":
+        tensors["count"] = topology.divisors("float64" if dtype == torch.float64 else "float32").tensor()
+    if offset is not None and offset.dtype == dtype and reduce in ("sum", "mean"):
+        shapes = {x.shape[1:]: Place.SHARED, (topology.num_targets, x.shape[1]): Place.TARGET}
+        if place := shapes.get(offset.shape):
+            tensors["offset"], offset = offset, None
+    program = _program(reduce, weight is not None, adjacency.scale is not None, place)
+    out = execute(program, topology, tensors, dtype, adjacency.ties)
+    return out if offset is None else out + offset

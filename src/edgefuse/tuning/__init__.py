@@ -1,0 +1,1 @@
+"""The schedule space, the race between schedules, and stored choices."""

@@ -1,0 +1,113 @@
+"""The schedules worth trying for a task on a graph, and the rule that picks the first."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from edgefuse.backends.cpu.lowering import native_lanes
+from edgefuse.backends.cpu.runner import needs_edge_ids, packed_panels
+from edgefuse.backends.cpu.schedule import LARGEST_TILE, Schedule
+from edgefuse.graph.layouts import Rows
+from edgefuse.graph.topology import Topology
+from edgefuse.ir.expressions import Place
+from edgefuse.ir.program import Task
+from edgefuse.jit.target import host
+
+# What a tile of packed sources may fill of a typical last-level, second-level and first-level cache.
+# The race corrects for the real ones.
+_CACHE_BYTES = (8 << 20, 512 << 10, 64 << 10)
+_FEWEST_EDGES_A_TILE = 4  # in a row, on average: below that, loading and storing partial sums costs more
+_PREFETCH = 16
+_NEAR, _SAMPLE = 4096, 512
+
+
+@dataclass(frozen=True)
+class Space:
+    task: Task
+    rows: int
+    columns: int
+    edges: int
+    local: bool  # most sources lie near their targets, and are in cache without any help
+
+    @classmethod
+    def of(cls, task: Task, topology: Topology) -> "Space":
+        reverse = task.program.place is Place.SOURCE
+        rows = topology.rows(reverse)
+        local = topology.memo.once(("local", reverse), lambda: _is_local(rows))
+        return cls(task, rows.num_rows, rows.num_columns, topology.num_edges, local)
+
+    @property
+    def _degree(self) -> float:
+        return self.edges / max(self.rows, 1)
+
+    @property
+    def _lanes(self) -> int:
+        return native_lanes(host(), self.task.arithmetic)
+
+    @property
+    def _widest_panel(self) -> int:
+        """Half the registers hold sums. A max needs two for each vector."""
+        return self._lanes * host().registers // (2 if self.task.program.reduce == "sum" else 4)
+
+    def _row_bytes(self, panel: int) -> int:
+        width = min(panel, self.task.result_width) * max(1, len(packed_panels(self.task.program)))
+        return max(1, width) * host().vector_bytes // self._lanes
+
+    def _tiles(self, tile: int) -> int:
+        return -(-self.columns // tile) if tile else 1
+
+    def fit(self, schedule: Schedule) -> Schedule:
+        """The nearest schedule that can run here. Equal behaviour gets equal fields."""
+        tile = schedule.tile
+        while 0 < tile <= LARGEST_TILE and self._tiles(tile) * self.rows > 4 * self.edges + (1 << 16):
+            tile *= 2  # its row pointers would outweigh the edges
+        if tile >= self.columns or tile > LARGEST_TILE or needs_edge_ids(self.task.program):
+            tile = 0
+        panel = max(1, min(schedule.panel, self.task.result_width))
+        return Schedule(panel, tile, schedule.pack if packed_panels(self.task.program) else 0, schedule.prefetch)
+
+    def _tiled(self, cache_bytes: int) -> Schedule:
+        panel = min(256 // (host().vector_bytes // self._lanes), self._widest_panel)
+        tile = 1 << max(6, int(math.log2(cache_bytes / max(self._row_bytes(panel), 256))))
+        return self.fit(Schedule(panel, tile, 1, _PREFETCH if cache_bytes == _CACHE_BYTES[0] else 0))
+
+    def _worth_tiling(self, tile: int, fewest: float = _FEWEST_EDGES_A_TILE) -> bool:
+        return self._degree / self._tiles(tile) >= fewest
+
+    def rule(self) -> Schedule:
+        width, tiled = self.task.result_width, self._tiled(_CACHE_BYTES[0])
+        spills = self.columns * self._row_bytes(width) > _CACHE_BYTES[0] and not self.local
+        if spills and self._worth_tiling(tiled.tile):
+            return tiled
+        ragged = width % self._lanes != 0 and width > self._lanes // 2
+        pack = self._degree >= 16 and (ragged or self.task.result != self.task.arithmetic)
+        return self.fit(Schedule(self._widest_panel, 0, int(pack), _PREFETCH))
+
+    def challengers(self, best: Schedule) -> list[Schedule]:
+        """Other kinds of schedule first, then the neighbours of the best so far."""
+        line = 64 * self._lanes // host().vector_bytes
+        kinds = [Schedule(self._widest_panel, 0, 0, _PREFETCH), *map(self._tiled, _CACHE_BYTES)]
+        if self.columns * self._row_bytes(self.task.result_width) > _CACHE_BYTES[0]:
+            kinds.append(Schedule(line * (1 if self.columns * 128 > _CACHE_BYTES[0] else 2), 0, 1, _PREFETCH))
+        neighbours = [replace(best, pack=1 - best.pack), replace(best, prefetch=0 if best.prefetch else _PREFETCH)]
+        narrower = 1 << max(0, (best.panel - 1).bit_length() - 1)
+        panels = [panel for panel in (narrower, 2 * best.panel) if line <= panel <= self._widest_panel]
+        neighbours += [replace(best, panel=panel) for panel in panels]
+        neighbours += [replace(best, tile=tile) for tile in (best.tile * 2, best.tile // 2)]
+        fitted = dict.fromkeys(map(self.fit, kinds + neighbours))
+        return [s for s in fitted if s != best and (not s.tile or self._worth_tiling(s.tile, _FEWEST_EDGES_A_TILE / 2))]
+
+    def likeness(self) -> dict[str, int | bool]:
+        """Graphs that agree on this share their stored choices."""
+        sizes = {"rows": self.rows, "columns": self.columns, "degree": self._degree}
+        return {name: 1 << round(math.log2(max(size, 1))) for name, size in sizes.items()} | {"local": self.local}
+
+
+def _is_local(rows: Rows) -> bool:
+    if rows.num_columns <= 4 * _NEAR or not len(rows.columns):
+        return False
+    positions = np.linspace(0, len(rows.columns) - 1, _SAMPLE).astype(rows.pointers.dtype)
+    positions = np.minimum(positions, len(rows.columns) - 1)
+    diagonal = (np.searchsorted(rows.pointers, positions, "right") - 1) * (rows.num_columns / rows.num_rows)
+    return bool((abs(rows.columns[positions] - diagonal) < _NEAR).mean() > 0.45)

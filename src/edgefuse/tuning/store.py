@@ -1,0 +1,69 @@
+"""Tuning choices on disk: one JSON file for each kernel, kind of graph and CPU.
+
+Nothing here can change a result. A file that cannot be read is a miss, and one that cannot be written is skipped.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from edgefuse.backends.cpu.schedule import Schedule, parse_fields
+from edgefuse.core import files, settings
+from edgefuse.jit.target import host
+from edgefuse.tuning.space import Space
+
+FORMAT, VERSION = "edgefuse tuning choice", 1
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How far a race has come."""
+
+    best: Schedule
+    beat: dict[Schedule, float]  # the time of each loser over that of the best
+    finished: bool
+
+
+def folder() -> Path:
+    return settings.cache_dir() / "tuning"
+
+
+def key_for(space: Space, threads: int) -> dict[str, Any]:
+    task = space.task
+    return {
+        "cpu": f"{host().cpu} {host().vector_name}",
+        "threads": threads,
+        "program": str(task.program.toward_targets),
+        "width": task.width,
+        "dtypes": [*task.dtypes, task.result],
+        "graph": space.likeness(),
+    }
+
+
+def _path(key: dict[str, Any]) -> Path:
+    return folder() / f"{xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True).encode())}.json"
+
+
+def load(key: dict[str, Any]) -> Standing | None:
+    record = files.read_record(_path(key), FORMAT, VERSION)
+    if record is None or record.get("key") != key:
+        return None
+    try:
+        best = Schedule(**parse_fields(record["schedule"]))
+        beat = {Schedule(**parse_fields(text)): float(ratio) for text, ratio in record["beat"].items()}
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        return None
+    return Standing(best, beat, record.get("finished") is True) if all(map(math.isfinite, beat.values())) else None
+
+
+def save(key: dict[str, Any], standing: Standing) -> None:
+    beat = {str(schedule): round(ratio, 3) for schedule, ratio in standing.beat.items()}
+    body = {"key": key, "schedule": str(standing.best), "beat": beat, "finished": standing.finished}
+    try:
+        files.write_record(_path(key), FORMAT, VERSION, body)
+    except OSError as error:
+        settings.debug(settings.DECISIONS, f"the tuning choice was not stored: {error}")
