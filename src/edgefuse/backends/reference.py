@@ -83,4 +83,6 @@ def _reduce(messages: Tensor, index: Tensor, nodes: int, reduce: str) -> Tensor:
     # torch counts the starting value as a tie when it shares out the gradient. NaN ties with nothing.
     empty = torch.ones(nodes, dtype=torch.bool, device=index.device).index_fill(0, index, False).unsqueeze(1)
     start = torch.where(empty, 0.0, messages.new_full(shape, float("nan")))
-    return start.scatter_reduce(0, index.unsqueeze(1).expand_as(messages), messages, f"a{reduce}", include_self=False)
+    return start.scatter_reduce(
+        0, index.unsqueeze(1).expand_as(messages), messages, f"a{reduce}", include_self=False
+    )

@@ -30,7 +30,9 @@ class Caller:
     accelerated: int = 0
     method: str = ""
     fallbacks: Counter[str] = field(default_factory=Counter)
-    choices: dict[tuple[str, int, str, int], Choice] = field(default_factory=dict)  # op, width, dtype, threads
+    choices: dict[tuple[str, int, str, int], Choice] = field(
+        default_factory=dict
+    )  # op, width, dtype, threads
     listed: bool = False
 
     def ran(self, method: str) -> None:

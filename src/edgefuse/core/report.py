@@ -21,7 +21,9 @@ class KernelReport:
         text = f"{self.op}, width {self.width}, {self.dtype}, {threads}: {self.schedule} ({self.origin})"
         if self.beat:
             rivals = sorted(self.beat.items(), key=lambda rival: rival[1])
-            text += "\n  beat " + ", ".join(f"{self._difference(other)} ({ratio:.2f}x)" for other, ratio in rivals)
+            text += "\n  beat " + ", ".join(
+                f"{self._difference(other)} ({ratio:.2f}x)" for other, ratio in rivals
+            )
         return text
 
     def _difference(self, other: str) -> str:

@@ -46,7 +46,9 @@ def cache_bytes() -> int:
 
 
 def cache_dir() -> Path:
-    return Path(os.path.expanduser(os.environ.get("EDGEFUSE_CACHE_DIR") or platformdirs.user_cache_dir("edgefuse")))
+    return Path(
+        os.path.expanduser(os.environ.get("EDGEFUSE_CACHE_DIR") or platformdirs.user_cache_dir("edgefuse"))
+    )
 
 
 def debugging(level: int) -> bool:

@@ -70,7 +70,9 @@ class GraphCache:
         spare = list(self._entries.items())[:-1]  # the last one is in use
         if sweep:
             orphans = [(key, entry) for key, entry in spare if self._is_orphan(key, entry)]
-            self._evict(orphans, len(orphans) - _MOST_ORPHANS, sum(e.nbytes for _, e in orphans) - _ORPHAN_BYTES)
+            self._evict(
+                orphans, len(orphans) - _MOST_ORPHANS, sum(e.nbytes for _, e in orphans) - _ORPHAN_BYTES
+            )
         excess = sum(entry.nbytes for entry in self._entries.values()) - settings.cache_bytes()
         self._evict(spare, len(self._entries) - _MOST_GRAPHS, excess)
 

@@ -41,21 +41,14 @@ def is_owned(tensor: Tensor) -> bool:
 
 
 def fingerprint(tensor: Tensor) -> Hashable:
-    """Equal for two CPU tensors only if their type, shape and values are."""
+    """Equal for two CPU vectors only if their type, shape and values are."""
     if is_owned(tensor):
         return tensor.__dict__["_edgefuse_token"]
     array = tensor.detach().resolve_neg().view(_SAME_SIZE[tensor.element_size()]).numpy()
-    order = "C"
-    if array.ndim == 2 and array.flags.f_contiguous and not array.flags.c_contiguous:
-        array, order = array.T, "F"
     digest = xxhash.xxh3_128()
-    if array.flags.c_contiguous:
-        digest.update(array.reshape(-1).data)
-    else:
-        for row in np.atleast_2d(array):
-            for start in range(0, len(row), _BLOCK):
-                digest.update(np.ascontiguousarray(row[start : start + _BLOCK]).data)
-    return (digest.digest(), tensor.dtype, tuple(tensor.shape), order)
+    for start in range(0, len(array), _BLOCK):  # in blocks, so that a strided tensor is never copied whole
+        digest.update(np.ascontiguousarray(array[start : start + _BLOCK]).data)
+    return (digest.digest(), tensor.dtype, tuple(tensor.shape))
 
 
 def location(tensor: Tensor) -> Hashable:

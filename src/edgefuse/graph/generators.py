@@ -18,7 +18,9 @@ class Labelled:
     y: Tensor
 
 
-def communities(nodes: int, edges: int, inside: float, features: int, classes: int, seed: int = 0) -> Labelled:
+def communities(
+    nodes: int, edges: int, inside: float, features: int, classes: int, seed: int = 0
+) -> Labelled:
     """An undirected graph with heavy-tailed degrees, planted communities as labels, and shuffled ids.
 
     It stores `edges` edges, each pair both ways and sorted by source, with no loops or duplicates.
@@ -68,5 +70,5 @@ def communities(nodes: int, edges: int, inside: float, features: int, classes: i
     y = np.empty(nodes, np.int64)
     y[ids] = labels
     x = random.standard_normal((nodes, features), np.float32)
-    x += (random.standard_normal((classes, features)) * 0.6 / np.sqrt(features)).astype(np.float32)[y]
+    x += (random.standard_normal((classes, features)) / np.sqrt(features)).astype(np.float32)[y]
     return Labelled(torch.from_numpy(x), torch.from_numpy(edge_index), torch.from_numpy(y))

@@ -62,7 +62,9 @@ class Graph:
     @property
     def num_nodes(self) -> int | tuple[int, int]:
         """A count, or `(sources, targets)` where the two differ."""
-        return self.num_sources if self.num_sources == self.num_targets else (self.num_sources, self.num_targets)
+        return (
+            self.num_sources if self.num_sources == self.num_targets else (self.num_sources, self.num_targets)
+        )
 
     @property
     def num_edges(self) -> int:

@@ -40,7 +40,9 @@ def as_integers(indices: Any, name: str) -> np.ndarray:
     if array.size == 0:
         return array.astype(np.int64)
     if array.dtype.kind not in "iu":
-        raise TypeError(f"{name} must hold integers, but starts with {array.flat[0].item()!r}; convert it with .long()")
+        raise TypeError(
+            f"{name} must hold integers, but starts with {array.flat[0].item()!r}; convert it with .long()"
+        )
     return array
 
 
@@ -72,10 +74,14 @@ def checked_copy(nodes: np.ndarray, count: int, role: str, dtype: np.dtype) -> n
 def expand_pointers(pointers: np.ndarray, rows: int, edges: int) -> np.ndarray:
     """The row of each entry of a compressed matrix."""
     if len(pointers) != rows + 1:
-        raise GraphError(f"a compressed matrix of {rows} rows needs {rows + 1} pointers, but has {len(pointers)}")
+        raise GraphError(
+            f"a compressed matrix of {rows} rows needs {rows + 1} pointers, but has {len(pointers)}"
+        )
     lengths = np.diff(pointers.astype(np.int64))
     if pointers[0] != 0 or pointers[-1] != edges:
-        raise GraphError(f"the pointers run from {pointers[0]} to {pointers[-1]}, but should from 0 to {edges}")
+        raise GraphError(
+            f"the pointers run from {pointers[0]} to {pointers[-1]}, but should from 0 to {edges}"
+        )
     if (lengths < 0).any():
         row = int(np.argmax(lengths < 0))
         raise GraphError(f"the pointers fall from {pointers[row]} to {pointers[row + 1]} at row {row}")

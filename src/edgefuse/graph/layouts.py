@@ -132,7 +132,8 @@ def _sort(keys: np.ndarray, buckets: int, values: np.ndarray | Rows, num_values:
     arrays = {"keys": keys, "values": source, "ids": ids, "columns": columns, "new_ids": new_ids}
     arrays |= {"cursors": cursors, "bounds": bounds}
     compiled(_scatter, keys.dtype.name, isinstance(values, Rows), ids is not None).launch(
-        _threads(parts), {name: address(a) for name, a in arrays.items()} | {"parts": parts, "buckets": buckets}
+        _threads(parts),
+        {name: address(a) for name, a in arrays.items()} | {"parts": parts, "buckets": buckets},
     )
     return Rows(pointers, columns, new_ids, num_values)
 
@@ -179,7 +180,13 @@ def _cut(k: Builder, index: str, write: str, item: str = "", has_ids: bool = Fal
 def _walk_tiles(rows: Rows, size: int, starts: np.ndarray, *mode: Hashable, **buffers: int) -> None:
     parts = _parts(len(rows.columns))
     bounds = _row_bounds(rows.pointers, parts)
-    arrays = {"pointers": rows.pointers, "columns": rows.columns, "ids": rows.ids, "starts": starts, "bounds": bounds}
+    arrays = {
+        "pointers": rows.pointers,
+        "columns": rows.columns,
+        "ids": rows.ids,
+        "starts": starts,
+        "bounds": bounds,
+    }
     numbers = {"size": size, "num_rows": rows.num_rows, "parts": parts, **buffers}
     compiled(_cut, starts.dtype.name, *mode).launch(
         _threads(parts), {name: address(array) for name, array in arrays.items()} | numbers
@@ -200,5 +207,7 @@ def arranged(layout: Rows | Tiles, values: int, item_bytes: int) -> np.ndarray:
     rows, size = (layout.rows, layout.size) if isinstance(layout, Tiles) else (layout, layout.num_columns)
     item = {2: "uint16", 4: "int32", 8: "int64"}[item_bytes]
     out = np.empty(len(rows.columns), item)
-    _walk_tiles(rows, size, layout.pointers, "values", item, rows.ids is not None, values=values, out=address(out))
+    _walk_tiles(
+        rows, size, layout.pointers, "values", item, rows.ids is not None, values=values, out=address(out)
+    )
     return out

@@ -23,8 +23,12 @@ class Matrix:
     shape: tuple[int, int]
     compressed: str = ""  # "rows" or "columns" if that field holds pointers
 
-    def topology(self) -> Topology:
-        rows, columns = as_integers(self.rows, "the row indices"), as_integers(self.columns, "the column indices")
+    def coordinates(self) -> tuple[np.ndarray, np.ndarray]:
+        """The source and the target of each entry."""
+        rows, columns = (
+            as_integers(self.rows, "the row indices"),
+            as_integers(self.columns, "the column indices"),
+        )
         if self.compressed == "rows":
             rows = expand_pointers(rows, self.shape[0], len(columns))
         elif self.compressed == "columns":
@@ -32,7 +36,10 @@ class Matrix:
         lengths = {len(rows), len(columns), len(rows if self.values is None else self.values)}
         if len(lengths) > 1:
             raise GraphError(f"the matrix's indices and values differ in length: {sorted(lengths)}")
-        return Topology(columns, rows, self.shape[1], self.shape[0])
+        return columns, rows
+
+    def topology(self) -> Topology:
+        return Topology(*self.coordinates(), self.shape[1], self.shape[0])
 
 
 def is_sparse_tensor(matrix: Any) -> bool:
@@ -66,7 +73,9 @@ def _shape(sizes: Any) -> tuple[int, int]:
 def _from_torch(matrix: Tensor) -> Matrix:
     shape = _shape(matrix.shape)
     if matrix.dense_dim():
-        raise ValueError("expected a matrix with two sparse dimensions, but one is dense; use .to_dense().to_sparse()")
+        raise ValueError(
+            "expected a matrix with two sparse dimensions, but one is dense; use .to_dense().to_sparse()"
+        )
     if matrix.layout == torch.sparse_csr:
         return Matrix(matrix.crow_indices(), matrix.col_indices(), matrix.values(), shape, "rows")
     if matrix.layout == torch.sparse_csc:

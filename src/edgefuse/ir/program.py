@@ -69,7 +69,9 @@ class Program:
     def __str__(self) -> str:
         if self.place is Place.EDGE:
             return f"keep {self.message}"
-        return f"{self.reduce} {self.message} to {self.place.value}" + (f", then {self.finish}" if self.finish else "")
+        return f"{self.reduce} {self.message} to {self.place.value}" + (
+            f", then {self.finish}" if self.finish else ""
+        )
 
 
 @dataclass(frozen=True)

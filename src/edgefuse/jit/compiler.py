@@ -61,7 +61,9 @@ def _compile(generator: Generator, parameters: tuple[Hashable, ...]) -> Kernel:
     address = engine.get_function_address(builder.name)
     if not address:
         raise CompileError(f"LLVM produced no code for {builder.name}")
-    settings.debug(settings.TIMINGS, f"compiled {builder.name} in {(time.perf_counter() - started) * 1e3:.1f} ms")
+    settings.debug(
+        settings.TIMINGS, f"compiled {builder.name} in {(time.perf_counter() - started) * 1e3:.1f} ms"
+    )
     return Kernel(address, tuple(builder.arguments))
 
 

@@ -35,7 +35,11 @@ def _filled(kind: ir.Type, number: float) -> ir.Constant:
 
 
 def _suffix(kind: ir.Type) -> str:
-    return f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
+    return (
+        f"v{kind.count}{kind.element.intrinsic_name}"
+        if isinstance(kind, ir.VectorType)
+        else kind.intrinsic_name
+    )
 
 
 def _intrinsic(code: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
@@ -105,7 +109,9 @@ class Value:
         return self._new(self.code.fneg(self.raw))
 
     def __abs__(self) -> Value:
-        return self._new(_intrinsic(self.code, f"llvm.fabs.{_suffix(self.raw.type)}", self.raw.type, self.raw))
+        return self._new(
+            _intrinsic(self.code, f"llvm.fabs.{_suffix(self.raw.type)}", self.raw.type, self.raw)
+        )
 
     def is_nan(self) -> Value:
         return self._new(self.code.fcmp_unordered("uno", self.raw, self.raw))
@@ -117,7 +123,9 @@ class Value:
     def plus_product(self, left: Value, right: Value) -> Value:
         """self + left * right, rounded once."""
         total, *factors = self._align(left, right)
-        return self._new(_intrinsic(self.code, f"llvm.fma.{_suffix(total.type)}", total.type, *factors, total))
+        return self._new(
+            _intrinsic(self.code, f"llvm.fma.{_suffix(total.type)}", total.type, *factors, total)
+        )
 
     def first_lanes(self, count: int, rest: Value) -> Value:
         """This vector up to lane `count`, and `rest` from there on."""
@@ -162,7 +170,9 @@ def decode(code: ir.IRBuilder, raw: ir.Value, dtype: str) -> Value:
     """The value of stored bits: half precision becomes float32, and integers 64 bits."""
     if dtype == "bfloat16":
         wide = _shaped(I32, raw.type)
-        raw = code.bitcast(code.shl(code.zext(raw, wide), _filled(wide, 16)), _shaped(STORAGE["float32"], wide))
+        raw = code.bitcast(
+            code.shl(code.zext(raw, wide), _filled(wide, 16)), _shaped(STORAGE["float32"], wide)
+        )
     elif dtype == "float16":
         raw = code.fpext(raw, _shaped(STORAGE["float32"], raw.type))
     elif dtype in ("uint16", "int32"):
@@ -184,7 +194,9 @@ class Array:
         if isinstance(offset, int) and offset == 0:
             return self
         index = offset.raw if isinstance(offset, Value) else I64(offset)
-        return Array(self.code, self.code.gep(self.address, [index], source_etype=STORAGE[self.dtype]), self.dtype)
+        return Array(
+            self.code, self.code.gep(self.address, [index], source_etype=STORAGE[self.dtype]), self.dtype
+        )
 
     def __getitem__(self, index: Value | int) -> Value:
         return decode(self.code, self.code.load((self + index).address, typ=STORAGE[self.dtype]), self.dtype)
@@ -209,7 +221,9 @@ class Array:
             self.code.store(raw, self.address, align=align)
         else:
             name = f"llvm.masked.store.{_suffix(raw.type)}.p0"
-            _intrinsic(self.code, name, ir.VoidType(), raw, self.address, I32(align), _mask(value.lanes, count))
+            _intrinsic(
+                self.code, name, ir.VoidType(), raw, self.address, I32(align), _mask(value.lanes, count)
+            )
 
     def prefetch(self) -> None:
         read, keep_close, data = I32(0), I32(3), I32(1)

@@ -24,6 +24,7 @@ class Adjacency:
     scale: Owned | None = None  # for sums only
     dtype: torch.dtype | None = None  # that the weights stand for; the result is promoted with it
     ties: Ties = Ties.SHARE
+    finite: bool = True  # of owned weights
 
     @property
     def nbytes(self) -> int:
@@ -47,7 +48,13 @@ def _program(reduce: str, weighted: bool, scaled: bool, offset: Place | None) ->
     if offset:
         total += Read("offset", offset)
     name = f"{'weighted ' if weighted else 'normalised ' if scaled else ''}{reduce}"
-    return Program(name, message, Place.TARGET, "sum" if reduce == "mean" else reduce, None if total == Total() else total)
+    return Program(
+        name,
+        message,
+        Place.TARGET,
+        "sum" if reduce == "mean" else reduce,
+        None if total == Total() else total,
+    )
 
 
 def aggregate(adjacency: Adjacency, x: Tensor, reduce: str, offset: Tensor | None = None) -> Tensor:

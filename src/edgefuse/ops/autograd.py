@@ -29,14 +29,23 @@ class Ties(enum.Enum):
 
 
 def execute(
-    program: Program, topology: Topology, tensors: Mapping[str, Tensor], dtype: torch.dtype, ties: Ties = Ties.SHARE
+    program: Program,
+    topology: Topology,
+    tensors: Mapping[str, Tensor],
+    dtype: torch.dtype,
+    ties: Ties = Ties.SHARE,
 ) -> Tensor:
     """Run `program` differentiably. Node features may be changed in place afterwards, as after a gather."""
     return _execute(program, topology, tensors, dtype, ties, snapshot=True)
 
 
 def _execute(
-    program: Program, topology: Topology, given: Mapping[str, Tensor], dtype: torch.dtype, ties: Ties, snapshot: bool
+    program: Program,
+    topology: Topology,
+    given: Mapping[str, Tensor],
+    dtype: torch.dtype,
+    ties: Ties,
+    snapshot: bool,
 ) -> Tensor:
     if torch.compiler.is_compiling():
         return _untraced(program, topology, given, dtype, ties, snapshot)
@@ -44,7 +53,9 @@ def _execute(
     task = dispatch.task_for(program, topology, tensors, dtype)
     watcher = active_transform()
     if watcher or not all(map(holds_plain_values, tensors.values())):
-        return dispatch.run_reference(task, topology, tensors, watcher or "a tensor is a subclass or a wrapper")
+        return dispatch.run_reference(
+            task, topology, tensors, watcher or "a tensor is a subclass or a wrapper"
+        )
     wanted = tuple(read for read in program.inputs if tensors[read.name].requires_grad)
     if not (wanted and torch.is_grad_enabled()):
         return dispatch.run(task, topology, tensors)
@@ -79,7 +90,9 @@ def _saved_inputs(program: Program, result: str, ties: Ties, wanted: tuple[Read,
 
 class _Execute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, task: Task, topology: Topology, ties: Ties, saved: tuple[Read, ...], *inputs: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, task: Task, topology: Topology, ties: Ties, saved: tuple[Read, ...], *inputs: Tensor
+    ) -> Tensor:
         program = task.program
         tensors = {read.name: tensor for read, tensor in zip(program.inputs, inputs, strict=True)}
         out = dispatch.run(task, topology, tensors)
@@ -89,10 +102,18 @@ class _Execute(torch.autograd.Function):
             if ties is Ties.FIRST:
                 kept[derivatives.RANK.name] = topology.ranks().tensor()
                 finder = derivatives.first_rank(program, task.result)
-                kept[extra(program, "first").name] = _run(finder, topology, tensors | kept | result, torch.float32)
+                kept[extra(program, "first").name] = _run(
+                    finder, topology, tensors | kept | result, torch.float32
+                )
             else:
                 kept |= result
-        ctx.task, ctx.topology, ctx.ties, ctx.names, ctx.caller = task, topology, ties, tuple(kept), decisions.current()
+        ctx.task, ctx.topology, ctx.ties, ctx.names, ctx.caller = (
+            task,
+            topology,
+            ties,
+            tuple(kept),
+            decisions.current(),
+        )
         ctx.save_for_backward(*kept.values())
         return out
 
@@ -105,8 +126,12 @@ class _Execute(torch.autograd.Function):
                 gradient = gradient / _count_ties(task, ctx.topology, ctx.ties, tensors)
             tensors[extra(program, "gradient").name] = gradient
             gradients = [
-                _gradient(task, ctx.topology, ctx.ties, tensors, read, getattr(torch, dtype)) if wanted else None
-                for read, dtype, wanted in zip(program.inputs, task.dtypes, ctx.needs_input_grad[4:], strict=True)
+                _gradient(task, ctx.topology, ctx.ties, tensors, read, getattr(torch, dtype))
+                if wanted
+                else None
+                for read, dtype, wanted in zip(
+                    program.inputs, task.dtypes, ctx.needs_input_grad[4:], strict=True
+                )
             ]
         return (None, None, None, None, *gradients)
 
@@ -120,7 +145,12 @@ def _count_ties(task: Task, topology: Topology, ties: Ties, tensors: dict[str, T
     name = extra(task.program, "result").name
     result = tensors[name] = tensors[name].detach()
     with torch.no_grad():
-        count = _run(derivatives.tie_count(task.program, task.result), topology, tensors, getattr(torch, task.arithmetic))
+        count = _run(
+            derivatives.tie_count(task.program, task.result),
+            topology,
+            tensors,
+            getattr(torch, task.arithmetic),
+        )
         # An empty row has a zero and no ties. A NaN has none either, and keeps its count of 0, as in torch.
         return count.add_(result == 0 if ties is Ties.SHARE_WITH_ZERO else (result == 0) & (count == 0))
 

@@ -22,14 +22,22 @@ DTYPES = {getattr(torch, name): name for name in ("float32", "float64", "bfloat1
 
 def task_for(program: Program, topology: Topology, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Task:
     """The last check before generated code: every tensor has a row for each index that can reach it."""
-    rows = {Place.SOURCE: topology.num_sources, Place.TARGET: topology.num_targets, Place.EDGE: topology.num_edges}
+    rows = {
+        Place.SOURCE: topology.num_sources,
+        Place.TARGET: topology.num_targets,
+        Place.EDGE: topology.num_edges,
+    }
     width = next((int(tensors[read.name].shape[-1]) for read in program.inputs if read.wide), 1)
     for read in program.inputs:
         expected = [] if read.place is Place.SHARED else [rows[read.place]]
         expected += [width] if read.wide else [] if expected else [1]
         if list(tensors[read.name].shape) != expected:
-            raise ValueError(f"{read.name} must have shape {expected}, but has {list(tensors[read.name].shape)}")
-    return Task(program, width, tuple(DTYPES[tensors[read.name].dtype] for read in program.inputs), DTYPES[dtype])
+            raise ValueError(
+                f"{read.name} must have shape {expected}, but has {list(tensors[read.name].shape)}"
+            )
+    return Task(
+        program, width, tuple(DTYPES[tensors[read.name].dtype] for read in program.inputs), DTYPES[dtype]
+    )
 
 
 def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
@@ -37,7 +45,9 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
     backend = settings.backend()
     if not all(tensor.is_cpu for tensor in tensors.values()):
         if backend == "cpu":
-            raise RuntimeError("EDGEFUSE_BACKEND is cpu, but the tensors are on another device; move them or unset it")
+            raise RuntimeError(
+                "EDGEFUSE_BACKEND is cpu, but the tensors are on another device; move them or unset it"
+            )
         return run_reference(task, topology, tensors, "the tensors are not on the CPU")
     if backend == "reference":
         return run_reference(task, topology, tensors, "EDGEFUSE_BACKEND is reference")
@@ -53,11 +63,15 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
         seconds = time.perf_counter() - started
         counts = cost(task, topology.num_sources, topology.num_targets, topology.num_edges)
         rates = f"{counts.flops / seconds / 1e9:.1f} GFLOP/s, {counts.bytes / seconds / 1e9:.1f} GB/s"
-        settings.debug(settings.TIMINGS, f"{task.program.name}, width {task.width}: {seconds * 1e3:.2f} ms, {rates}")
+        settings.debug(
+            settings.TIMINGS, f"{task.program.name}, width {task.width}: {seconds * 1e3:.2f} ms, {rates}"
+        )
     return out
 
 
 def run_reference(task: Task, topology: Topology, tensors: Mapping[str, Tensor], reason: str) -> Tensor:
     if caller := decisions.current():
-        caller.choices[task.program.name, task.width, task.result, thread_count()] = Choice("reference", reason)
+        caller.choices[task.program.name, task.width, task.result, thread_count()] = Choice(
+            "reference", reason
+        )
     return reference.run(task, topology, tensors)

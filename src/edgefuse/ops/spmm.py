@@ -41,7 +41,7 @@ def _spmm(graph: Graph, x: Tensor, weight: Tensor | None, reduce: str) -> Tensor
     if weight is None:
         adjacency = Adjacency(topology, default_weight(graph, x.dtype, x.device))
     else:
-        weight = _checked_weight(weight, x, topology.num_edges)
+        weight = checked_weight(weight, x, topology.num_edges)
         adjacency = Adjacency(topology, weight, dtype=weight.dtype)
     with decisions.calling(_direct):
         out = aggregate(adjacency, x.unsqueeze(1) if x.dim() == 1 else x, reduce)
@@ -59,10 +59,12 @@ def _check_dense(tensor: object, name: str) -> None:
         raise TypeError(f"{name} must be dense, but is {tensor.layout}; use .to_dense()")
 
 
-def _checked_weight(weight: Tensor, x: Tensor, edges: int) -> Tensor:
+def checked_weight(weight: Tensor, x: Tensor, edges: int) -> Tensor:
     _check_dense(weight, "weight")
     if weight.shape not in ((edges,), (edges, 1)):
-        raise ValueError(f"weight has shape {list(weight.shape)}, but the graph has {edges} edges and needs [{edges}]")
+        raise ValueError(
+            f"weight has shape {list(weight.shape)}, but the graph has {edges} edges and needs [{edges}]"
+        )
     if weight.device != x.device:
         raise ValueError(f"weight is on {weight.device} and x on {x.device}; move them to one device")
     if not (weight.is_floating_point() or weight.is_complex()):

@@ -14,7 +14,7 @@ def configure(
 
     tune: False runs the built-in rule's schedule, and neither reads nor writes stored choices.
     schedule: pins fields, as `report()` prints them ("panel=32 tile=0"); "auto" lets go again.
-    cache_bytes: the bound on the graphs that `patch()` remembers; a quarter of the machine's memory by default.
+    cache_bytes: the bound on the graphs that `patch()` remembers; by default a quarter of memory.
     """
     if tune is not None and not isinstance(tune, bool):
         raise TypeError(f"tune must be True or False, but is {tune!r}")

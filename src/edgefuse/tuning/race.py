@@ -88,12 +88,12 @@ class Race:
         return out
 
     def _judge(self, challenger: Runner, ratio: float) -> None:
-        settings.debug(
-            settings.DECISIONS,
-            f"{self._space.task.program.name}: {challenger.schedule} took {ratio:.2f}x the time of {self._best.schedule}",
-        )
+        verdict = f"{challenger.schedule} took {ratio:.2f}x the time of {self._best.schedule}"
+        settings.debug(settings.DECISIONS, f"{self._space.task.program.name}: {verdict}")
         if ratio < _MARGIN:
-            self._beat = {loser: past / ratio for loser, past in (self._beat | {self._best.schedule: 1.0}).items()}
+            self._beat = {
+                loser: past / ratio for loser, past in (self._beat | {self._best.schedule: 1.0}).items()
+            }
             self._best = challenger
         else:
             self._beat[challenger.schedule] = ratio
@@ -105,7 +105,11 @@ class Race:
     def _untried(self) -> list[Schedule]:
         if len(self._beat) >= _MOST_CHALLENGERS:
             return []
-        return [schedule for schedule in self._space.challengers(self._best.schedule) if schedule not in self._beat]
+        return [
+            schedule
+            for schedule in self._space.challengers(self._best.schedule)
+            if schedule not in self._beat
+        ]
 
     def _next_heat(self, topology: Topology) -> _Heat | None:
         untried = self._untried()
@@ -135,10 +139,14 @@ class Race:
         holders = [
             race
             for race in self._rivals
-            if wanted and (heat := race._heat) and race._layout(heat.challenger.schedule) not in (None, wanted)
+            if wanted
+            and (heat := race._heat)
+            and race._layout(heat.challenger.schedule) not in (None, wanted)
         ]
         self._waited = self._waited + 1 if holders else 0
-        if self._waited > _PATIENCE:  # their calls have stopped coming; they start that heat anew if they return
+        if (
+            self._waited > _PATIENCE
+        ):  # their calls have stopped coming; they start that heat anew if they return
             for race in holders:
                 race._heat = None
             self._waited = 0

@@ -65,7 +65,9 @@ class Space:
         if tile >= self.columns or tile > LARGEST_TILE or needs_edge_ids(self.task.program):
             tile = 0
         panel = max(1, min(schedule.panel, self.task.result_width))
-        return Schedule(panel, tile, schedule.pack if packed_panels(self.task.program) else 0, schedule.prefetch)
+        return Schedule(
+            panel, tile, schedule.pack if packed_panels(self.task.program) else 0, schedule.prefetch
+        )
 
     def _tiled(self, cache_bytes: int) -> Schedule:
         panel = min(256 // (host().vector_bytes // self._lanes), self._widest_panel)
@@ -90,18 +92,27 @@ class Space:
         kinds = [Schedule(self._widest_panel, 0, 0, _PREFETCH), *map(self._tiled, _CACHE_BYTES)]
         if self.columns * self._row_bytes(self.task.result_width) > _CACHE_BYTES[0]:
             kinds.append(Schedule(line * (1 if self.columns * 128 > _CACHE_BYTES[0] else 2), 0, 1, _PREFETCH))
-        neighbours = [replace(best, pack=1 - best.pack), replace(best, prefetch=0 if best.prefetch else _PREFETCH)]
+        neighbours = [
+            replace(best, pack=1 - best.pack),
+            replace(best, prefetch=0 if best.prefetch else _PREFETCH),
+        ]
         narrower = 1 << max(0, (best.panel - 1).bit_length() - 1)
         panels = [panel for panel in (narrower, 2 * best.panel) if line <= panel <= self._widest_panel]
         neighbours += [replace(best, panel=panel) for panel in panels]
         neighbours += [replace(best, tile=tile) for tile in (best.tile * 2, best.tile // 2)]
         fitted = dict.fromkeys(map(self.fit, kinds + neighbours))
-        return [s for s in fitted if s != best and (not s.tile or self._worth_tiling(s.tile, _FEWEST_EDGES_A_TILE / 2))]
+        return [
+            s
+            for s in fitted
+            if s != best and (not s.tile or self._worth_tiling(s.tile, _FEWEST_EDGES_A_TILE / 2))
+        ]
 
     def likeness(self) -> dict[str, int | bool]:
         """Graphs that agree on this share their stored choices."""
         sizes = {"rows": self.rows, "columns": self.columns, "degree": self._degree}
-        return {name: 1 << round(math.log2(max(size, 1))) for name, size in sizes.items()} | {"local": self.local}
+        return {name: 1 << round(math.log2(max(size, 1))) for name, size in sizes.items()} | {
+            "local": self.local
+        }
 
 
 def _is_local(rows: Rows) -> bool:

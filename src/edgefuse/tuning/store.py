@@ -1,10 +1,12 @@
 """Tuning choices on disk: one JSON file for each kernel, kind of graph and CPU.
 
-Nothing here can change a result. A file that cannot be read is a miss, and one that cannot be written is skipped.
+Nothing here can change a result. A file that cannot be read is a miss; a failed write is skipped.
 """
 
+import glob
 import json
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,7 +59,11 @@ def load(key: dict[str, Any]) -> Standing | None:
         beat = {Schedule(**parse_fields(text)): float(ratio) for text, ratio in record["beat"].items()}
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         return None
-    return Standing(best, beat, record.get("finished") is True) if all(map(math.isfinite, beat.values())) else None
+    return (
+        Standing(best, beat, record.get("finished") is True)
+        if all(map(math.isfinite, beat.values()))
+        else None
+    )
 
 
 def save(key: dict[str, Any], standing: Standing) -> None:
@@ -67,3 +73,20 @@ def save(key: dict[str, Any], standing: Standing) -> None:
         files.write_record(_path(key), FORMAT, VERSION, body)
     except OSError as error:
         settings.debug(settings.DECISIONS, f"the tuning choice was not stored: {error}")
+
+
+def state() -> dict[str, Any]:
+    """Whether choices can be stored, and how many are."""
+    records = [
+        files.read_record(Path(path), FORMAT, VERSION)
+        for path in glob.glob(f"{glob.escape(str(folder()))}/*.json")
+    ]
+    nearest = next(
+        path for path in (folder().absolute(), *folder().absolute().parents) if os.path.exists(path)
+    )
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    return {
+        "writable": writable,
+        "tuning_choices": len(records) - records.count(None),
+        "unreadable": records.count(None),
+    }

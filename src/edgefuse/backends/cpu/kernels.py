@@ -53,7 +53,10 @@ def pack_panel(k: Builder, task: Task, features: int) -> None:
     operands = declare_inputs(k, task) | _packed_operands(k, task, panels, features)
     outer = Scope(k, task, operands, k.integer("column"))
     sources, chunks = k.integer("sources"), k.integer("chunks")
-    with k.claim(chunks) as chunk, k.loop(sources * chunk // chunks, sources * (chunk + 1) // chunks) as source:
+    with (
+        k.claim(chunks) as chunk,
+        k.loop(sources * chunk // chunks, sources * (chunk + 1) // chunks) as source,
+    ):
         scope = outer.at({Place.SOURCE: source})
         for read, expr in panels.items():
             for span in spans(features, native_lanes(k.target, task.arithmetic)):
@@ -84,7 +87,10 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
         row = Scope(k, task, operands, column, {Place.TARGET: target})
         if program.place is Place.EDGE:
             with each_edge(row) as edge:
-                _store(out + edge.rows[Place.EDGE] * out_stride, {span: edge.value(message, span) for span in panel})
+                _store(
+                    out + edge.rows[Place.EDGE] * out_stride,
+                    {span: edge.value(message, span) for span in panel},
+                )
             return
 
         totals = {span: _Accumulator(k, task, span) for span in panel}
@@ -146,7 +152,11 @@ class _Accumulator:
 
     def result(self) -> Value:
         total = self._total.value
-        return total if self._reduce == "sum" else self._magnitude.value.is_nan().select(total.like(float("nan")), total)
+        return (
+            total
+            if self._reduce == "sum"
+            else self._magnitude.value.is_nan().select(total.like(float("nan")), total)
+        )
 
 
 def _finish(row: Scope, totals: dict[Span, Value], index: str) -> dict[Span, Value]:
@@ -158,7 +168,9 @@ def _finish(row: Scope, totals: dict[Span, Value], index: str) -> dict[Span, Val
     if program.finish is None:
         return totals
     scope = row.at({})
-    scope.known.update({(Total(program.wide), span if program.wide else None): totals[span] for span in totals})
+    scope.known.update(
+        {(Total(program.wide), span if program.wide else None): totals[span] for span in totals}
+    )
     return {span: scope.value(program.finish, span) for span in totals}
 
 

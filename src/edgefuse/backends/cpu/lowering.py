@@ -79,7 +79,9 @@ class Operand:
 
 def declare_inputs(k: Builder, task: Task) -> dict[Read, Operand]:
     return {
-        read: Operand(k.array(f"input {read.name}", dtype), k.integer(f"stride {read.name}") if read.wide else 1)
+        read: Operand(
+            k.array(f"input {read.name}", dtype), k.integer(f"stride {read.name}") if read.wide else 1
+        )
         for read, dtype in zip(task.program.inputs, task.dtypes, strict=True)
     }
 
@@ -151,7 +153,9 @@ class Scope:
 
         def add(column: Value | int, count: int) -> None:
             scope = replace(self, column=column, known=dict(scalars))
-            total.value = scope.add_to(total.value, expr, Span(0, _SUM_LANES, count)).first_lanes(count, total.value)
+            total.value = scope.add_to(total.value, expr, Span(0, _SUM_LANES, count)).first_lanes(
+                count, total.value
+            )
 
         rest = self.task.width % _SUM_LANES
         whole = self.task.width - rest

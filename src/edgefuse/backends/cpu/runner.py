@@ -23,7 +23,9 @@ from edgefuse.jit.compiler import compiled
 from edgefuse.jit.launch import Kernel
 from edgefuse.jit.target import host
 
-_SERIAL_WORK = 1 << 17  # features times (edges + rows), below which waking the threads costs more than it saves
+_SERIAL_WORK = (
+    1 << 17
+)  # features times (edges + rows), below which waking the threads costs more than it saves
 _CHUNKS_A_THREAD = 12
 
 
@@ -43,7 +45,9 @@ def packed_panels(program: Program) -> tuple[Read, ...]:
 
 def needs_edge_ids(program: Program) -> bool:
     """Such a program cannot run on tiles, which do not keep the caller's edge numbers."""
-    return program.place is Place.EDGE or any(read.place is Place.EDGE and read.wide for read in program.inputs)
+    return program.place is Place.EDGE or any(
+        read.place is Place.EDGE and read.wide for read in program.inputs
+    )
 
 
 def _with_contiguous_rows(tensor: Tensor) -> Tensor:
@@ -68,7 +72,11 @@ class Runner:
         self._tiles = self._layout.count if isinstance(self._layout, Tiles) else 1
         self._packed = packed_panels(task.program) if schedule.pack else ()
         self._item_bytes = 8 if task.arithmetic == "float64" else 4
-        self._panel_bytes = self._tile * self._item_bytes * packed_stride(schedule.panel, native_lanes(host(), task.arithmetic))
+        self._panel_bytes = (
+            self._tile
+            * self._item_bytes
+            * packed_stride(schedule.panel, native_lanes(host(), task.arithmetic))
+        )
         self._panel_bytes += -self._panel_bytes % 64
         self._serial = is_small(task, topology)
         count = topology.num_edges if task.program.place is Place.EDGE else rows.num_rows
@@ -91,8 +99,17 @@ class Runner:
         if not task.program.sums_features:
             task = replace(task, width=0)  # then only the panel matters, and widths share their kernels
         has_ids = needs_edge_ids(task.program) and self._rows.ids is not None
-        shape = Pass(features, self._rows.pointers.dtype.name, bool(schedule.tile), bool(self._packed), schedule.prefetch, has_ids)
-        return compiled(pack_panel, task, features) if self._packed else None, compiled(walk_edges, task, shape)
+        shape = Pass(
+            features,
+            self._rows.pointers.dtype.name,
+            bool(schedule.tile),
+            bool(self._packed),
+            schedule.prefetch,
+            has_ids,
+        )
+        return compiled(pack_panel, task, features) if self._packed else None, compiled(
+            walk_edges, task, shape
+        )
 
     def bind(self, tensors: Mapping[str, Tensor]) -> Bound:
         """The caller has checked each tensor's shape and type against the task and the graph."""

@@ -26,10 +26,14 @@ def parse_fields(text: str) -> dict[str, int]:
     for part in text.replace(",", " ").split():
         name, _, value = part.partition("=")
         if name not in _RANGES:
-            raise ValueError(f"the schedule {text!r} has {part!r}; write name=number with {', '.join(_RANGES)}")
+            raise ValueError(
+                f"the schedule {text!r} has {part!r}; write name=number with {', '.join(_RANGES)}"
+            )
         low, high = _RANGES[name]
         if not (value.isascii() and value.isdigit() and low <= int(value) <= high):
-            raise ValueError(f"the schedule {text!r} has {part!r}; {name} takes a whole number from {low} to {high}")
+            raise ValueError(
+                f"the schedule {text!r} has {part!r}; {name} takes a whole number from {low} to {high}"
+            )
         fields[name] = int(value)
     if not fields:
         raise ValueError('the schedule is empty; write fields such as "panel=32 prefetch=0", or "auto"')

@@ -1,0 +1,67 @@
+"""The graphs of the suites: generated ones, and real ones under $EDGEFUSE_DATA."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+import scipy.sparse
+import torch
+
+from edgefuse.graph.generators import Labelled, communities
+
+# nodes, stored edges, share of edges inside a community, features, classes
+GENERATED = {
+    "arxiv-like": (169_343, 2_300_000, 0.65, 128, 40),
+    "proteins-like": (132_534, 18_000_000, 0.90, 8, 8),
+    "reddit-like": (232_965, 25_000_000, 0.76, 602, 41),
+    "reddit-size": (232_965, 114_000_000, 0.76, 602, 41),
+    "reddit-tenth": (23_297, 11_400_000, 0.25, 602, 41),
+}
+MATRICES = ("road-NE", "cnr-2000", "ogbl-ddi", "com-dblp", "arxivai", "blogcatalog")
+_FOLDERS = {
+    "Computers": "pyg/Computers",
+    "Tolokers": "pyg/tolokers",
+    **{name: f"planetoid/{name}" for name in ("Cora", "CiteSeer", "PubMed")},
+}
+_WORK = Path(platformdirs.user_cache_dir("edgefuse-benchmarks"))
+
+
+def _data() -> Path:
+    return Path(os.environ.get("EDGEFUSE_DATA", "data"))
+
+
+def dataset_root(name: str) -> Path:
+    """A writable root for PyG, holding a copy of the raw files if we have them. Otherwise PyG downloads them."""
+    source, copy = _data() / _FOLDERS[name] / "raw", _WORK / _FOLDERS[name] / "raw"
+    if source.is_dir() and not copy.is_dir():
+        shutil.copytree(source, copy, copy_function=shutil.copyfile)
+    return copy.parent.parent
+
+
+def labelled(name: str) -> Labelled:
+    if name not in GENERATED:
+        from edgefuse.cli.training import datasets
+
+        return datasets.load(name, dataset_root(name))[0]
+    path = _WORK / f"{name}-{'-'.join(map(str, GENERATED[name]))}.npz"
+    if not path.exists():
+        _WORK.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(".draft.npz")
+        np.savez(
+            draft, **{field: tensor.numpy() for field, tensor in vars(communities(*GENERATED[name])).items()}
+        )
+        draft.rename(path)
+    with np.load(path) as arrays:
+        return Labelled(**{field: torch.from_numpy(arrays[field]).clone() for field in arrays})
+
+
+def adjacency(name: str) -> scipy.sparse.csr_array | None:
+    """A matrix with a row for each source, or None if its file is missing."""
+    if name in MATRICES:
+        path = _data() / "graphs" / f"{name}.npz"
+        return scipy.sparse.csr_array(scipy.sparse.load_npz(path)) if path.exists() else None
+    data = labelled(name)
+    ones = np.ones(data.edge_index.shape[1], np.float32)
+    return scipy.sparse.csr_array((ones, tuple(data.edge_index.numpy())), shape=(len(data.y),) * 2)

@@ -1,0 +1,124 @@
+"""Kernel suite: weighted float32 SpMM against the faster of torch's two CSR products."""
+
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+
+import edgefuse
+from benchmarks import graphs, results
+
+_MOST_TUNING_CALLS = 80
+_SECONDS_A_CASE, _FEWEST_ROUNDS = 4.0, 5
+
+
+def _seconds(call: Callable[[], torch.Tensor]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def _tuned(call: Callable[[], torch.Tensor]) -> None:
+    edgefuse.report(reset=True)
+    for count in range(_MOST_TUNING_CALLS):
+        call()
+        if count > 3 and not results.is_tuning():
+            break
+
+
+def _case(by_source: scipy.sparse.csr_array, width: int) -> dict[str, Any]:
+    matrix = by_source.T.tocsr()
+    pointers, columns = (torch.from_numpy(array).int() for array in (matrix.indptr, matrix.indices))
+    csr = torch.sparse_csr_tensor(pointers, columns, torch.from_numpy(matrix.data), matrix.shape)
+    x = torch.randn(matrix.shape[1], width)
+
+    started = time.perf_counter()
+    graph = edgefuse.Graph.from_sparse(csr)
+    out = edgefuse.spmm(graph, x)
+    first = time.perf_counter() - started
+
+    # The same product as a PyG program holds it: edges sorted by source, and weights passed at each call.
+    listed, weight = (
+        edgefuse.Graph(np.stack(by_source.tocoo().coords), matrix.shape[0]),
+        torch.from_numpy(by_source.data),
+    )
+    exact = torch.from_numpy(matrix.astype(np.float64) @ x[:, -4:].double().numpy())
+    expected = torch.sparse.mm(csr, x, "sum")
+    assert (out[:, -4:] - exact).abs().max() <= 2 * (expected[:, -4:] - exact).abs().max() + 1e-5
+    assert torch.allclose(out, expected, rtol=1e-4, atol=1e-3)
+    assert torch.equal(edgefuse.spmm(listed, x, weight), out)
+    for reduce, name in (("mean", "mean"), ("max", "amax")):
+        assert torch.allclose(
+            edgefuse.spmm(graph, x, reduce=reduce), torch.sparse.mm(csr, x, name), atol=1e-4
+        )
+    del out, expected
+
+    calls: dict[str, Callable[[], torch.Tensor]] = {
+        "mean": lambda: edgefuse.spmm(graph, x, reduce="mean"),
+        "max": lambda: edgefuse.spmm(graph, x, reduce="max"),
+        "sum": lambda: edgefuse.spmm(graph, x),
+        "weight argument": lambda: edgefuse.spmm(listed, x, weight),
+    }
+    for call in calls.values():
+        _tuned(call)
+    schedule = edgefuse.report().layers[0].kernels[0].schedule
+    calls |= {"csr @ x": lambda: csr @ x, "sparse.mm": lambda: torch.sparse.mm(csr, x, "sum")}
+
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    deadline = time.perf_counter() + _SECONDS_A_CASE
+    while len(times["sum"]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        for name, call in calls.items():
+            call()  # so that no contender inherits another's cache or heap
+            times[name].append(_seconds(call))
+    seconds = {name: statistics.median(taken) for name, taken in times.items()}
+    seconds["torch"] = min(seconds["csr @ x"], seconds["sparse.mm"])
+    return {"seconds": seconds, "first": first, "schedule": schedule}
+
+
+def main() -> None:
+    parser = results.parser(__doc__, (*graphs.MATRICES, "reddit-like"))
+    parser.add_argument("--widths", nargs="+", type=int, default=[32, 47, 128])
+    options, cases = parser.parse_args(), []
+    warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")
+    results.print_heading(
+        "Graph", "Width", "Torch ms", "Ours ms", "Speed-up", "Mean/sum", "Max/sum", "First call ms"
+    )
+    with tempfile.TemporaryDirectory() as os.environ["EDGEFUSE_CACHE_DIR"]:
+        for name in options.graphs:
+            matrix = graphs.adjacency(name)
+            if matrix is None:
+                results.print_row(name, "left out: no such file under $EDGEFUSE_DATA/graphs")
+                continue
+            matrix.data = np.random.default_rng(0).random(matrix.nnz, np.float32)
+            for width in options.widths:
+                cases.append({"graph": name, "width": width, **_case(matrix, width)})
+                t = cases[-1]["seconds"]
+                ratios = (
+                    f"{t['torch'] / t['sum']:.1f}x",
+                    f"{t['mean'] / t['sum']:.2f}",
+                    f"{t['max'] / t['sum']:.2f}",
+                )
+                first = f"{cases[-1]['first'] * 1e3:.0f}"
+                results.print_row(
+                    name, width, f"{t['torch'] * 1e3:.1f}", f"{t['sum'] * 1e3:.1f}", *ratios, first
+                )
+    print()
+    for title, slow, fast in (
+        ("Speed-up over torch's best", "torch", "sum"),
+        ("The same with weight= and edges sorted by source", "torch", "weight argument"),
+        ("Mean's time over sum's", "mean", "sum"),
+        ("Max's time over sum's", "max", "sum"),
+    ):
+        results.summarise(title, (case["seconds"][slow] / case["seconds"][fast] for case in cases))
+    results.save(options.json, cases)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""Scale: memory of the whole process and time per edge, on reddit-size and on a tenth of its nodes and edges."""
+
+from benchmarks import graphs, results
+from benchmarks.contender import measure
+
+
+def main() -> None:
+    parser = results.parser(__doc__, ("reddit-tenth", "reddit-size"))
+    parser.add_argument("--hidden", type=int, default=128)
+    options, cases = parser.parse_args(), []
+    for name in options.graphs:
+        graphs.labelled(name)
+    results.print_heading("Graph", "Model", "Epoch s", "ns an edge", "First epoch s", "Process peak GB")
+    for model in ("gcn", "sage"):
+        for graph in options.graphs:
+            run = measure("edgefuse", graph, model, options.hidden)
+            cases.append({"graph": graph, "model": model, "run": run})
+            cells = ["out of memory"]
+            if run is not None:
+                cells = [f"{run['seconds']:.2f}", f"{run['seconds'] / run['edges'] * 1e9:.1f}"]
+                cells += [f"{run['warm_up'][0]:.1f}", f"{run['process_peak'] / 1e9:.1f}"]
+            results.print_row(graph, f"{model} {options.hidden}", *cells)
+    results.save(options.json, cases)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""`edgefuse demo`: one model trained stock and patched, side by side."""
+
+import enum
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+
+
+class Model(enum.StrEnum):
+    gcn = "gcn"
+    sage = "sage"
+    gin = "gin"
+    graphconv = "graphconv"
+
+
+def demo(
+    dataset: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="A PyG data set, such as Cora. Without it a graph is generated."),
+    ] = None,
+    root: Annotated[
+        Path, typer.Option(metavar="DIR", file_okay=False, help="Where PyG keeps the data set.")
+    ] = Path("data"),
+    model: Annotated[Model, typer.Option(case_sensitive=False, help="The kind of layer.")] = Model.gcn,
+    hidden: Annotated[int, typer.Option(min=1, help="Width between the two layers.")] = 32,
+    epochs: Annotated[int, typer.Option(min=1, help="Epochs for each side.")] = 30,
+    dropout: Annotated[float, typer.Option(min=0, max=1, help="Dropout between the layers.")] = 0.5,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed of the weights and of dropout.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Train one model with stock PyG and with edgefuse, and compare time, memory, loss and accuracy."""
+    options = {
+        "dataset": dataset,
+        "model": model.value,
+        "hidden": hidden,
+        "epochs": epochs,
+        "dropout": dropout,
+        "seed": seed,
+    }
+    sides, errors = {}, Console(stderr=True)
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=errors, redirect_stdout=False) as progress:
+        for side, label in (("patched", "edgefuse"), ("stock", "stock PyG")):
+            task = progress.add_task(label, total=epochs)
+            job = options | {"root": str(root), "patched": side == "patched"}
+            sides[side] = _train(job, lambda task=task: progress.advance(task))  # type: ignore[misc]
+            if "error" in sides["patched"]:
+                break
+    patched = sides["patched"]
+    if "error" in patched:
+        print(f"edgefuse demo: {patched['error']}", file=sys.stderr)
+        raise typer.Exit(1)
+    stock = sides["stock"]
+    result = options | {name: patched[name] for name in ("graph", "threads", "report")}
+    result |= {side: {k: v for k, v in facts.items() if k not in result} for side, facts in sides.items()}
+    result["speedup"] = None if "error" in stock else stock["epoch_seconds"] / patched["epoch_seconds"]
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        _show(result)
+
+
+def _train(job: dict[str, Any], on_epoch: Callable[[], None]) -> dict[str, Any]:
+    command = [sys.executable, "-P", "-m", "edgefuse.cli.training.worker", json.dumps(job)]
+    outcome = None
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as worker:
+            try:
+                for line in worker.stdout or ():
+                    event = json.loads(line) if line.startswith("{") else {}
+                    if "epoch" in event:
+                        on_epoch()
+                    elif event:
+                        outcome = event.get("result", event)
+            except BaseException:
+                worker.kill()
+                raise
+        log.seek(0)
+        sys.stderr.write(log.read())
+    cause = (
+        "was killed, probably for lack of memory"
+        if worker.returncode == -9
+        else f"ended with code {worker.returncode}"
+    )
+    return outcome or {"error": f"the training process {cause}"}
+
+
+def _show(result: dict[str, Any]) -> None:
+    graph, stock, patched = result["graph"], result["stock"], result["patched"]
+    print(
+        f"\n{result['model']}, hidden {result['hidden']}, on {result['dataset'] or 'a generated graph'}: "
+        f"{graph['nodes']:,} nodes, {graph['edges']:,} edges, {graph['features']} features; {result['threads']} threads"
+    )
+    rows: list[tuple[str, str, Callable[[float], str], tuple[str, str] | None]] = [
+        ("Epoch (median)", "epoch_seconds", lambda s: f"{s * 1e3:,.1f} ms", ("faster", "slower")),
+        ("First epoch", "first_epoch_seconds", lambda s: f"{s * 1e3:,.1f} ms", None),
+        (f"All {result['epochs']} epochs", "total_seconds", lambda s: f"{s:,.2f} s", ("faster", "slower")),
+        ("Peak memory", "peak_memory_bytes", lambda b: f"{b / 1e6:,.0f} MB", ("less", "more")),
+        ("Final loss", "loss", lambda loss: f"{loss:.5f}", None),
+        ("Test accuracy", "accuracy", lambda share: f"{share:.1%}", None),
+    ]
+    table = Table("")
+    for heading in ("stock PyG", "edgefuse", ""):
+        table.add_column(heading, justify="right" if heading else "left")
+    for title, key, text, words in rows:
+        gain = ""
+        if words and stock.get(key) and patched[key]:
+            ratio = stock[key] / patched[key]
+            gain = f"{ratio:.1f}x {words[0]}" if ratio >= 1 else f"{1 / ratio:.1f}x {words[1]}"
+        table.add_row(title, text(stock[key]) if key in stock else "failed", text(patched[key]), gain)
+    Console().print(table)
+    if "error" in stock:
+        print(f"Stock PyG failed: {stock['error']}")
+    print("For your own program: edgefuse run train.py, or call edgefuse.patch() in it.")

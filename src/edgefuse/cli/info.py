@@ -1,0 +1,77 @@
+"""`edgefuse info`: what a bug report needs."""
+
+import importlib.metadata
+import json
+import os
+import platform
+from typing import Annotated, Any
+
+import psutil
+import typer
+
+from edgefuse import __version__
+from edgefuse.core import settings
+from edgefuse.core.errors import CompileError
+
+_PACKAGES = ("torch", "torch-geometric", "torch-sparse", "llvmlite", "numpy", "scipy")
+_FEATURES = ("avx", "fma", "f16c", "sse4", "neon", "sve", "bf16", "fullfp16")
+
+
+def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Print versions, CPU features, threads and cache state, for a bug report."""
+    sections = {"versions": _versions(), "cpu": _cpu(), "threads": _threads(), "cache": _cache()}
+    sections["environment"] = {
+        name: os.environ[name] for name in (*settings.VARIABLES, "OMP_NUM_THREADS") if name in os.environ
+    }
+    if as_json:
+        print(json.dumps(sections, indent=2))
+        return
+    for title, facts in sections.items():
+        if facts:
+            print(title)
+        for name, value in facts.items():
+            text = " ".join(value) if isinstance(value, list) else "not installed" if value is None else value
+            print(f"  {name.replace('_', ' ') if name.islower() else name:<18} {text}")
+
+
+def _versions() -> dict[str, Any]:
+    versions: dict[str, Any] = {"edgefuse": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            versions[package] = None
+    return versions | {"system": platform.platform()}
+
+
+def _cpu() -> dict[str, Any]:
+    from edgefuse.graph.graph import Graph, topology_of
+    from edgefuse.jit.target import host
+
+    facts: dict[str, Any] = {
+        "cores": psutil.cpu_count(),
+        "memory_gb": round(psutil.virtual_memory().total / 1e9, 1),
+    }
+    try:
+        features = sorted(name for name in host().features if name.startswith(_FEATURES))
+        facts |= {"name": host().cpu, "vectors": host().vector_name, "features": features}
+        topology_of(Graph([[1, 0, 1], [0, 1, 1]])).rows()  # compiles and runs the sorting kernels
+    except CompileError as error:
+        return facts | {"kernels": f"do not compile: {error}"}
+    return facts | {"kernels": "compile"}
+
+
+def _threads() -> dict[str, Any]:
+    from edgefuse.jit.launch import pool_name, thread_count
+
+    return {"count": thread_count(), "pool": pool_name()}
+
+
+def _cache() -> dict[str, Any]:
+    from edgefuse.tuning import store
+
+    return {
+        "folder": str(settings.cache_dir()),
+        **store.state(),
+        "graph_bound_gb": round(settings.cache_bytes() / 1e9, 1),
+    }

@@ -1,0 +1,1 @@
+"""The training runs that the demo and the benchmarks measure."""

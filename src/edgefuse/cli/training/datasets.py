@@ -1,0 +1,87 @@
+"""PyG's node classification data sets by name."""
+
+import contextlib
+import pickle
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric import datasets
+
+from edgefuse.graph.generators import Labelled
+
+_FAMILIES = {
+    "Planetoid": ("Cora", "CiteSeer", "PubMed"),
+    "Amazon": ("Computers", "Photo"),
+    "Coauthor": ("CS", "Physics"),
+    "HeterophilousGraphDataset": ("Roman-empire", "Amazon-ratings", "Minesweeper", "Tolokers", "Questions"),
+    "CitationFull": ("Cora_ML", "DBLP"),
+}
+_SINGLES = ("Flickr", "Reddit", "Reddit2", "WikiCS", "Actor")  # these keep `raw/` directly under their root
+NAMES = (*(name for names in _FAMILIES.values() for name in names), *_SINGLES)
+
+# Some of PyG's readers unpickle. Nothing but these containers and array types may be named in their files.
+_DATA_TYPES = {
+    "list",
+    "dict",
+    "set",
+    "object",
+    "int",
+    "defaultdict",
+    "OrderedDict",
+    "_reconstructor",
+    "encode",
+}
+_ARRAY_TYPES = {"ndarray", "dtype", "_reconstruct", "scalar", "csr_matrix"}
+_guarded: list[bool] = []
+
+
+def _refuse_code(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "pickle.find_class" and _guarded[-1]:
+        package, name = arguments[0].partition(".")[0], arguments[1]
+        containers = package in ("builtins", "__builtin__", "collections", "copyreg", "copy_reg", "_codecs")
+        if not (
+            (containers and name in _DATA_TYPES) or (package in ("numpy", "scipy") and name in _ARRAY_TYPES)
+        ):
+            raise pickle.UnpicklingError(
+                f"a data file asks to run {arguments[0]}.{name}, so it was not loaded"
+            )
+
+
+@contextlib.contextmanager
+def _data_only() -> Iterator[None]:
+    if not _guarded:
+        _guarded.append(False)
+        sys.addaudithook(_refuse_code)  # cannot be removed again, so it is switched
+    _guarded.append(True)
+    try:
+        yield
+    finally:
+        _guarded.pop()
+
+
+def load(name: str, root: Path) -> tuple[Labelled, tuple[Tensor, Tensor] | None]:
+    """The data set, and its first training and test masks if it has any. PyG downloads it if need be."""
+    known = next((known for known in NAMES if known.lower() == name.lower()), None)
+    if known is None:
+        raise ValueError(f"there is no data set {name!r}; use one of {', '.join(NAMES)}")
+    family = next((family for family, names in _FAMILIES.items() if known in names), None)
+    with _data_only():
+        if family is None:
+            data = getattr(datasets, known)(str(root if (root / "raw").is_dir() else root / known))[0]
+        else:
+            data = getattr(datasets, family)(str(root), known)[0]
+    problem = Labelled(data.x, data.edge_index, data.y)
+    if "train_mask" not in data:
+        return problem, None
+    train, test = (mask.view(len(mask), -1)[:, 0] for mask in (data.train_mask, data.test_mask))
+    return problem, (train, test)
+
+
+def random_split(nodes: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Half of the nodes to train on, and the rest to test on."""
+    train = torch.randperm(nodes, generator=torch.Generator().manual_seed(seed)) < nodes / 2
+    return train, ~train

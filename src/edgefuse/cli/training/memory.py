@@ -1,0 +1,25 @@
+"""Peak resident memory of this process."""
+
+import contextlib
+import re
+import sys
+from pathlib import Path
+
+import psutil
+
+
+def restart_peak() -> int:
+    """Forget earlier peaks, where the system allows it. Returns the bytes resident now."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+    return int(psutil.Process().memory_info().rss)
+
+
+def peak() -> int:
+    if sys.platform == "linux":
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

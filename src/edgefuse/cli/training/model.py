@@ -1,0 +1,54 @@
+"""The textbook two-layer node classifier, written as any PyG user would."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch_geometric.nn import GCNConv, GINConv, GraphConv, SAGEConv
+
+
+def _gin(inputs: int, outputs: int) -> nn.Module:
+    return GINConv(
+        nn.Sequential(
+            nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.ReLU(), nn.Linear(outputs, outputs)
+        )
+    )
+
+
+LAYERS: dict[str, Callable[..., nn.Module]] = {
+    "gcn": GCNConv,
+    "sage": SAGEConv,
+    "gin": _gin,
+    "graphconv": lambda inputs, outputs: GraphConv(inputs, outputs, aggr="mean"),
+}
+
+
+class Net(nn.Module):
+    def __init__(
+        self, layer: Callable[..., nn.Module], features: int, hidden: int, classes: int, dropout: float
+    ) -> None:
+        super().__init__()
+        self.conv1, self.conv2, self.dropout = layer(features, hidden), layer(hidden, classes), dropout
+
+    def forward(self, x: Tensor, edge_index: Any) -> Tensor:
+        x = self.conv1(x, edge_index).relu()
+        return self.conv2(functional.dropout(x, self.dropout, self.training), edge_index)
+
+
+def step(
+    model: nn.Module,
+    optimiser: torch.optim.Optimizer,
+    x: Tensor,
+    graph: Any,
+    y: Tensor,
+    mask: Tensor | None = None,
+) -> float:
+    """One full-batch epoch. Returns its loss."""
+    optimiser.zero_grad()
+    out = model(x, graph)
+    loss = functional.cross_entropy(out, y) if mask is None else functional.cross_entropy(out[mask], y[mask])
+    loss.backward()
+    optimiser.step()
+    return loss.item()

@@ -1,0 +1,44 @@
+"""Each layer's entry in the decision log. It is kept beside the layer, so copies hold nothing of ours."""
+
+import functools
+import sys
+import weakref
+from types import FrameType
+from typing import Any
+
+import torch
+
+from edgefuse.core.decisions import Caller
+
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_callers: dict[int, Caller] = {}  # by identity, since a layer may define its own equality
+
+
+def caller_for(layer: Any) -> Caller:
+    caller = _callers.get(id(layer))
+    if caller is None:
+        channels = [getattr(layer, name, None) for name in ("in_channels", "out_channels")]
+        kind = type(layer).__name__ + ("" if None in channels else f"({channels[0]}, {channels[1]})")
+        caller = _callers[id(layer)] = Caller(_path_to(layer) or kind, kind)
+        weakref.finalize(layer, _callers.pop, id(layer), None)
+    return caller
+
+
+@functools.cache
+def caller_named(name: str) -> Caller:
+    return Caller(name, name)
+
+
+def _path_to(layer: Any) -> str | None:
+    """Such as "Net.conv1": the layer's name in the outermost running module that holds it."""
+    running = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            running.append(frame.f_locals["self"])
+        frame = frame.f_back
+    for model in reversed(running):
+        for name, module in model.named_modules():
+            if module is layer and name:
+                return f"{type(model).__name__}.{name}"
+    return None

@@ -1,0 +1,106 @@
+"""What must hold for a call to leave the stock path. Each failed check says why."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as torch_module
+from torch_geometric.nn import Linear
+from torch_geometric.nn.aggr import (
+    MaxAggregation,
+    MeanAggregation,
+    MinAggregation,
+    MultiAggregation,
+    SumAggregation,
+)
+
+from edgefuse.ops.dispatch import DTYPES
+from edgefuse.ops.tracing import active_transform, holds_plain_values
+
+_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+LAYER_HOOKS = tuple(
+    f"_{step}_forward_{kind}"
+    for step in ("propagate", "message", "aggregate", "message_and_aggregate")
+    for kind in ("pre_hooks", "hooks")
+)
+LAYER_METHODS = ("forward", "propagate", "message", "aggregate", "message_and_aggregate", "update")
+
+_REDUCTIONS = {SumAggregation: "sum", MeanAggregation: "mean", MaxAggregation: "max", MinAggregation: "min"}
+
+
+class Unsupported(Exception):
+    """Run the stock code. Raised only before the call has had any effect that stock's would not."""
+
+
+def _is_stock(module: Any, method: str) -> bool:
+    bound = getattr(module, method)
+    home = getattr(getattr(bound, "__func__", None), "__globals__", {}).get("__name__", "")
+    return home.startswith(("torch_geometric.", "torch.nn.")) and bound.__self__ is module
+
+
+def is_untouched(module: Any) -> bool:
+    """Whether calling `module` does nothing but run the forward that its class came with."""
+    state = vars(module)
+    watched = any(state[name] for name in _MODULE_HOOKS) or module._compiled_call_impl is not None
+    return not watched and _is_stock(module, "forward")
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Whether `module` can be replaced by a product with its weight. A lazy one has a hook until its first call."""
+    return (
+        type(module) in (Linear, torch.nn.Linear)
+        and is_untouched(module)
+        and holds_plain_values(module.weight)
+    )
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """May also say no when finite values overflow in their sum."""
+    return math.isfinite(tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32)))
+
+
+def check_untraced() -> None:
+    if watcher := active_transform():
+        raise Unsupported(watcher)
+
+
+def check_layer(layer: Any) -> None:
+    if layer.explain:
+        raise Unsupported("an explainer is masking its edges")
+    for method in LAYER_METHODS:
+        if not _is_stock(layer, method):
+            raise Unsupported(f"its {method} method was replaced")
+    state = vars(layer)
+    if any(state[name] for name in LAYER_HOOKS) or not is_untouched(layer):
+        raise Unsupported("it has hooks, or was compiled")
+    if any(getattr(torch_module, f"_global{name}") for name in _MODULE_HOOKS):
+        raise Unsupported("hooks are registered for all modules")
+
+
+def check_tensor(tensor: Any, name: str) -> None:
+    if not isinstance(tensor, Tensor) or not holds_plain_values(tensor):
+        kind = tensor.layout if type(tensor) is Tensor else type(tensor).__name__
+        raise Unsupported(f"{name} is not a plain dense tensor ({kind})")
+    if not tensor.is_cpu:
+        raise Unsupported(f"{name} is on {tensor.device.type}, and there are kernels only for the CPU")
+
+
+def check_features(x: Any, node_dim: int = -2) -> None:
+    check_tensor(x, "x")
+    if x.dtype not in DTYPES:
+        raise Unsupported(f"x is {x.dtype}")
+    if x.dim() < 2 or node_dim not in (-2, x.dim() - 2):
+        raise Unsupported(f"x has {x.dim()} dimensions, with nodes in dimension {node_dim}")
+
+
+def reductions(layer: Any) -> list[str]:
+    """The layer's aggregation: one reduction, or those that a MultiAggregation combines."""
+    module = layer.aggr_module
+    parts = list(module.aggrs) if type(module) is MultiAggregation else [module]
+    for part in parts:
+        if type(part) not in _REDUCTIONS:
+            raise Unsupported(f"there is no kernel for {type(part).__name__}")
+    if not all(map(is_untouched, {module, *parts})):
+        raise Unsupported("its aggregation has hooks")
+    return [_REDUCTIONS[type(part)] for part in parts]

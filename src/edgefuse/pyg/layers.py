@@ -1,0 +1,165 @@
+"""Fast paths: each takes the arguments of one stock layer's `forward`, and also says what it did."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch_geometric.nn import MLP, GCNConv, GINConv, GraphConv, SAGEConv
+
+from edgefuse.ops.aggregate import Adjacency, aggregate
+from edgefuse.pyg import ordering
+from edgefuse.pyg.edges import for_layer
+from edgefuse.pyg.guards import Unsupported, check_features, is_plain_linear, is_untouched, reductions
+from edgefuse.pyg.normalisation import normalised
+from edgefuse.pyg.recognition import adjacency_of
+
+Outcome = tuple[Tensor, str]
+
+
+def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome:
+    check_features(x, layer.node_dim)
+    names, lin = reductions(layer), layer.lin
+    if layer.normalize:
+        adjacency = normalised(layer, x, edge_index, edge_weight)
+    else:
+        adjacency = adjacency_of(for_layer(layer, edge_index, edge_weight, (x, x), None, weighted=True), x)
+    if (
+        ordering.commutes(adjacency, x, lin, names)
+        and lin.bias is None
+        and not ordering.is_cheaper_first(adjacency, lin)
+        and ordering.stays_finite(adjacency, x, lin.weight)
+    ):
+        return functional.linear(
+            aggregate(adjacency, x, names[0]), lin.weight, layer.bias
+        ), _aggregated_first(x)
+    projected = lin(x)
+    return _reduce(layer, adjacency, projected, names, layer.bias), _projected_first(projected)
+
+
+def sage(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
+    sources, targets = pair = _pair(layer, x)
+    edges = for_layer(layer, edge_index, None, pair, size, weighted=False)
+    adjacency = adjacency_of(edges, sources)
+    if layer.project and hasattr(layer, "lin"):
+        sources = layer.lin(sources).relu()
+    root = layer.lin_r if layer.root_weight and targets is not None else None
+    out, method = _neighbours_and_root(
+        layer, adjacency, edges.reductions, (sources, targets), layer.lin_l, root
+    )
+    return functional.normalize(out, p=2.0, dim=-1) if layer.normalize else out, method
+
+
+def graph_conv(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None, size: Any = None) -> Outcome:
+    sources, targets = pair = _pair(layer, x)
+    edges = for_layer(layer, edge_index, edge_weight, pair, size, weighted=True)
+    root = None if targets is None else layer.lin_root
+    return _neighbours_and_root(
+        layer, adjacency_of(edges, sources), edges.reductions, pair, layer.lin_rel, root
+    )
+
+
+def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
+    sources, targets = pair = _pair(layer, x)
+    edges = for_layer(layer, edge_index, None, pair, size, weighted=False)
+    adjacency, names = adjacency_of(edges, sources), edges.reductions
+    first = _first_module(layer.nn)
+    if sources is targets and layer.eps.dtype == sources.dtype:
+        projected = ordering.project_early(
+            adjacency, sources, first, names, x_is_saved=layer.eps.requires_grad
+        )
+        if projected is not None:
+            own = (1 + layer.eps) * projected
+            out = aggregate(
+                adjacency, projected, names[0], own if first.bias is None else own.add_(first.bias)
+            )
+            return _after_first(layer.nn, out), _projected_first(projected)
+    own = None if targets is None else (1 + layer.eps) * targets
+    return layer.nn(_reduce(layer, adjacency, sources, names, own)), _aggregated_first(sources)
+
+
+FAST_PATHS: dict[type, Callable[..., Outcome]] = {
+    GCNConv: gcn,
+    SAGEConv: sage,
+    GraphConv: graph_conv,
+    GINConv: gin,
+}
+
+
+def _aggregated_first(x: Tensor) -> str:
+    return f"aggregates at width {x.shape[-1]}, then projects"
+
+
+def _projected_first(projected: Tensor) -> str:
+    return f"projects, then aggregates at width {projected.shape[-1]}"
+
+
+def _pair(layer: Any, x: Any) -> tuple[Tensor, Tensor | None]:
+    if isinstance(x, Tensor):
+        x = (x, x)
+    if not isinstance(x, tuple | list) or len(x) != 2:
+        raise Unsupported(f"x is {type(x).__name__}, not a tensor or a pair")
+    check_features(x[0], layer.node_dim)
+    if x[1] is not None and x[1] is not x[0]:
+        check_features(x[1], layer.node_dim)
+    return x[0], x[1]
+
+
+def _reduce(
+    layer: Any, adjacency: Adjacency, x: Tensor, names: list[str], offset: Tensor | None = None
+) -> Tensor:
+    if len(names) == 1:
+        return aggregate(adjacency, x, names[0], offset)
+    out = layer.aggr_module.combine([aggregate(adjacency, x, name) for name in names])
+    return out if offset is None else out + offset
+
+
+def _neighbours_and_root(
+    layer: Any, adjacency: Adjacency, names: list[str], x: tuple[Tensor, Any], lin: Any, root: Any
+) -> Outcome:
+    """lin(aggregate(sources)) + root(targets), in as few passes over memory as the two modules allow."""
+    sources, targets = x
+    plain_root = is_plain_linear(root) and root.bias is None
+    saved = plain_root and root.weight.requires_grad and _base(sources) is _base(targets)
+    projected = (
+        ordering.project_early(adjacency, sources, lin, names, saved) if plain_root or root is None else None
+    )
+    if projected is not None:
+        offset = lin.bias if root is None else functional.linear(targets, root.weight, lin.bias)
+        return aggregate(adjacency, projected, names[0], offset), _projected_first(projected)
+
+    plain = (
+        plain_root
+        and ordering.commutes(adjacency, targets, lin, ["sum"])
+        and sources.dim() == targets.dim() == 2
+    )
+    out = lin(_reduce(layer, adjacency, sources, names))
+    if root is not None:
+        out = out.addmm_(targets, root.weight.t()) if plain else out + root(targets)
+    return out, _aggregated_first(sources)
+
+
+def _base(tensor: Tensor) -> Tensor:
+    """Views of one base share the counter by which autograd notices a change."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def _first_module(network: Any) -> Any:
+    """The module that sees the network's input, if that can be known."""
+    if type(network) in (torch.nn.Sequential, MLP) and is_untouched(network):
+        return next(iter(network.lins if type(network) is MLP else network), None)
+    return network
+
+
+def _after_first(network: Any, x: Tensor) -> Tensor:
+    if type(network) is MLP:
+        rest = copy.copy(network)  # shares every parameter and buffer
+        rest._modules = network._modules | {
+            "lins": torch.nn.ModuleList([torch.nn.Identity(), *network.lins[1:]])
+        }
+        return rest(x)
+    for module in list(network)[1:] if type(network) is torch.nn.Sequential else ():
+        x = module(x)
+    return x

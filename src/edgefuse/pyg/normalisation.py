@@ -1,0 +1,97 @@
+"""GCNConv's self loops and symmetric normalisation, kept across steps."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
+
+from edgefuse.graph.content import Owned
+from edgefuse.graph.indices import checked_copy, index_dtype
+from edgefuse.graph.matrices import Matrix, is_sparse_tensor
+from edgefuse.graph.topology import Topology
+from edgefuse.ops.aggregate import Adjacency
+from edgefuse.pyg import recognition
+from edgefuse.pyg.edges import Edges, for_layer, is_sparse
+from edgefuse.pyg.guards import Unsupported
+
+
+def normalised(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> Adjacency:
+    def edges_of(graph: Any, weight: Any) -> Edges:
+        return for_layer(layer, graph, weight, (x, x), None, weighted=True)
+
+    def stock() -> tuple[Any, Any]:
+        flags = (layer.improved, layer.add_self_loops, layer.flow)
+        result = gcn_norm(edge_index, edge_weight, x.shape[-2], *flags, x.dtype)
+        return (result, edge_weight) if is_sparse_tensor(edge_index) else result
+
+    # `cached=True` lives in the layer as in stock, so that it survives copying, pickling and `unpatch`.
+    if is_sparse_tensor(edge_index):
+        if layer._cached_adj_t is None and layer.cached:
+            layer._cached_adj_t = stock()[0]
+        cached = None if layer._cached_adj_t is None else (layer._cached_adj_t, edge_weight)
+    elif isinstance(edge_index, Tensor):
+        if layer._cached_edge_index is None and layer.cached:
+            layer._cached_edge_index = stock()
+        cached = layer._cached_edge_index
+    else:
+        raise Unsupported(f"edge_index is {type(edge_index).__name__}")
+    if cached is not None:
+        return recognition.adjacency_of(edges_of(*cached), x)
+
+    is_torch_coo = isinstance(edge_index, Tensor) and edge_index.layout == torch.sparse_coo
+    if (is_sparse(edge_index) and not layer.fuse) or (is_torch_coo and not edge_index.is_coalesced()):
+        return recognition.adjacency_of(
+            edges_of(*stock()), x
+        )  # these see more of the input than `given` would
+    given = edges_of(edge_index, edge_weight)
+    values = given.matrix.values
+    if values is not None and (values.requires_grad or not _is_as_given(values, edge_weight)):
+        return recognition.adjacency_of(edges_of(*stock()), x)
+
+    memo = recognition.memo_of(given)
+    structure = ("gcn", layer.add_self_loops, is_sparse(edge_index), is_sparse_tensor(edge_index))
+
+    def without_weights() -> Adjacency:
+        # Stock ignores `improved` here: it makes the weights only after adding the loops.
+        topology = memo.once(
+            structure, lambda: recognition.validated(given, lambda: _looped(given.matrix, layer))
+        )
+        scale = Owned(recognition.symmetric_scale(topology, x.dtype))
+        return Adjacency(topology, scale=scale, dtype=x.dtype)
+
+    def with_weights() -> Adjacency:
+        if is_sparse(edge_index):
+            recognition.validated(given, given.matrix.topology)  # before stock's code follows them
+        edges = edges_of(*stock())
+        topology = memo.once(structure, lambda: recognition.validated(edges, edges.matrix.topology))
+        return recognition.prepared(edges, topology, x)
+
+    factors = values is None and given.reductions == ["sum"] and not is_sparse(edge_index)
+    key = (structure, layer.improved, recognition.values_key(given), x.dtype)
+    return memo.recent(key, without_weights if factors else with_weights)
+
+
+def _is_as_given(values: Tensor, edge_weight: Any) -> bool:
+    """Stock's normalisation, unlike its message, depends on the weights' own shape and type."""
+    return not isinstance(edge_weight, Tensor) or (edge_weight.shape, edge_weight.dtype) == (
+        values.shape,
+        values.dtype,
+    )
+
+
+def _looped(matrix: Matrix, layer: Any) -> Topology:
+    """The edges in stock's order: all that are not loops, then one loop for each node."""
+    if not layer.add_self_loops:
+        return matrix.topology()
+    nodes = matrix.shape[0]
+    dtype = index_dtype(nodes)
+    ends = [
+        checked_copy(end, nodes, role, dtype)
+        for end, role in zip(matrix.coordinates(), ("source", "target"), strict=True)
+    ]
+    keep = ends[0] != ends[1]
+    for side in range(2):
+        ends[side] = np.concatenate([ends[side][keep], np.arange(nodes, dtype=dtype)])
+    return Topology(ends[0], ends[1], nodes, nodes)

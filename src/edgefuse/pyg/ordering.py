@@ -1,0 +1,59 @@
+"""Whether a layer's projection comes before or after its aggregation.
+
+The order changes rounding, so it follows a fixed rule on shapes and never a timer or the grad mode.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from edgefuse.ops.aggregate import Adjacency
+from edgefuse.pyg.guards import is_finite, is_plain_linear
+
+_EDGE_COST = 8  # one feature of one edge takes about as long as this many dense multiply-adds
+
+
+def commutes(adjacency: Adjacency, x: Tensor, projection: Any, reductions: list[str]) -> bool:
+    """Whether both orders are equally accurate. Half precision rounds and overflows between the two steps."""
+    return (
+        reductions in (["sum"], ["mean"])
+        and is_plain_linear(projection)
+        and x.dtype in (torch.float32, torch.float64)
+        and x.dtype == projection.weight.dtype == adjacency.result_dtype(x)
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def is_cheaper_first(adjacency: Adjacency, projection: Any) -> bool:
+    """Whether to project first. A tie aggregates first: on input features that needs no sparse backward."""
+    graph, (outputs, inputs) = adjacency.topology, projection.weight.shape
+    sparse = (graph.num_edges + graph.num_targets) * _EDGE_COST
+    return (sparse + graph.num_sources * inputs) * outputs < (sparse + graph.num_targets * outputs) * inputs
+
+
+def stays_finite(adjacency: Adjacency, *tensors: Tensor) -> bool:
+    """The two orders spread a NaN or an infinity differently, so only finite values may change order."""
+    weights = [adjacency.weight] if isinstance(adjacency.weight, Tensor) else []
+    return adjacency.finite and all(map(is_finite, (*tensors, *weights)))
+
+
+def project_early(
+    adjacency: Adjacency, x: Tensor, projection: Any, reductions: list[str], x_is_saved: bool
+) -> Tensor | None:
+    """`x` times the projection's weight, for a layer that projects last in stock; None to keep stock's order.
+
+    Stock then holds on to a gathered copy, and its caller may change x in place. Unless `x_is_saved`
+    by stock for another reason, backward gets a copy here too.
+    """
+    if not (
+        commutes(adjacency, x, projection, reductions)
+        and is_cheaper_first(adjacency, projection)
+        and x.numel()
+    ):
+        return None
+    if not x_is_saved and projection.weight.requires_grad and torch.is_grad_enabled():
+        x = x.clone()
+    projected = linear(x, projection.weight)
+    return projected if stays_finite(adjacency, projected) else None

@@ -1,0 +1,93 @@
+"""From a call's edges to a prepared graph, through the cache."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.core.errors import GraphError
+from edgefuse.graph.cache import graphs
+from edgefuse.graph.content import Owned
+from edgefuse.graph.memo import Memo
+from edgefuse.graph.topology import Topology
+from edgefuse.ops.aggregate import Adjacency
+from edgefuse.ops.autograd import Ties
+from edgefuse.pyg.edges import Edges
+from edgefuse.pyg.guards import Unsupported, is_finite
+
+_BLOCK = 1 << 16
+_MOST_RANKS = 1 << 24  # the order of tied edges is counted in float32
+
+static_graphs = False  # set by `patch`
+
+
+def memo_of(edges: Edges) -> Memo:
+    matrix = edges.matrix
+    return graphs.recognise((matrix.rows, matrix.columns), (matrix.shape, matrix.compressed), static_graphs)
+
+
+def values_key(edges: Edges) -> Hashable:
+    """Stands for the weights, and for all that decides how they are prepared."""
+    values = edges.matrix.values
+    content = None if values is None else graphs.content(values, static_graphs)
+    return (content, tuple(edges.reductions), edges.ties, edges.promotes)
+
+
+def validated(edges: Edges, build: Callable[[], Topology]) -> Topology:
+    try:
+        return build()
+    except GraphError as error:
+        if edges.stock_checks_indices:
+            raise Unsupported(str(error)) from None
+        raise
+
+
+def adjacency_of(edges: Edges, x: Tensor) -> Adjacency:
+    memo, values = memo_of(edges), edges.matrix.values
+    topology = memo.once("as given", lambda: validated(edges, edges.matrix.topology))
+    if values is None or values.requires_grad:
+        return prepared(edges, topology, x)
+    return memo.recent((values_key(edges), x.dtype), lambda: prepared(edges, topology, x))
+
+
+def prepared(edges: Edges, topology: Topology, x: Tensor) -> Adjacency:
+    """Weights that are learned pass through. Others are copied, or dropped where the graph implies them."""
+    values = edges.matrix.values
+    ranked = edges.ties is Ties.FIRST and edges.reductions[0] in ("max", "min")
+    if ranked and topology.num_edges >= _MOST_RANKS and topology.degrees().max() >= _MOST_RANKS:
+        raise Unsupported(f"a node has more than {_MOST_RANKS} edges")
+    if values is None:
+        return Adjacency(topology, ties=edges.ties)
+    if not edges.promotes:
+        values = values.to(x.dtype)
+    plain = Adjacency(topology, dtype=values.dtype if edges.promotes else None, ties=edges.ties)
+    if values.requires_grad:
+        return replace(plain, weight=values)
+    if values[:1].eq(1).all() and values.eq(1).all():
+        return plain
+    if edges.reductions == ["sum"] and (scale := _node_scale(edges, values, topology)):
+        return replace(plain, scale=scale)
+    return replace(plain, weight=Owned.copy_of(values), finite=is_finite(values))
+
+
+def symmetric_scale(topology: Topology, dtype: torch.dtype) -> np.ndarray:
+    """degree ** -0.5, and 0 for a node with no edges."""
+    degrees = topology.degrees()
+    scale = np.where(degrees > 0, 1 / np.sqrt(np.maximum(degrees, 1)), 0)
+    return scale.astype(np.float64 if dtype == torch.float64 else np.float32)
+
+
+def _node_scale(edges: Edges, values: Tensor, topology: Topology) -> Owned | None:
+    """If the weights are GCN's normalisation of an unweighted graph, one number a node replaces them."""
+    if topology.num_sources != topology.num_targets or values.element_size() < 4:
+        return None
+    scale, weights = symmetric_scale(topology, values.dtype), values.numpy(force=True)
+    sources, targets = edges.matrix.coordinates()
+    for start in range(0, len(weights), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        expected = scale[sources[block]] * scale[targets[block]]
+        if not (abs(weights[block] - expected) <= 4 * np.finfo(scale.dtype).eps * expected).all():
+            return None
+    return Owned(scale)
