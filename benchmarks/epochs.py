@@ -1,4 +1,4 @@
-"""Epoch suite: full-batch training of two-layer models, patched against stock PyG on edge_index and on CSR."""
+"""Epoch suite: full-batch training, patched against stock PyG on edge_index and on CSR."""
 
 import itertools
 import math

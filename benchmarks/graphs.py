@@ -33,7 +33,7 @@ def _data() -> Path:
 
 
 def dataset_root(name: str) -> Path:
-    """A writable root for PyG, holding a copy of the raw files if we have them. Otherwise PyG downloads them."""
+    """A writable root for PyG, with a copy of the files if we have them; otherwise PyG downloads them."""
     source, copy = _data() / _FOLDERS[name] / "raw", _WORK / _FOLDERS[name] / "raw"
     if source.is_dir() and not copy.is_dir():
         shutil.copytree(source, copy, copy_function=shutil.copyfile)

@@ -34,9 +34,7 @@ def summarise(title: str, ratios: Iterable[float | None]) -> None:
     known = [ratio for ratio in ratios if ratio is not None]
     if known:
         mean = statistics.geometric_mean(known)
-        print(
-            f"{title}: geometric mean {mean:.2f}, from {min(known):.2f} to {max(known):.2f}, over {len(known)} cases"
-        )
+        print(f"{title}: geometric mean {mean:.2f}, {min(known):.2f} to {max(known):.2f}, {len(known)} cases")
 
 
 def save(path: Path | None, cases: list[dict[str, Any]]) -> None:

@@ -1,4 +1,4 @@
-"""Scale: memory of the whole process and time per edge, on reddit-size and on a tenth of its nodes and edges."""
+"""Scale: peak memory and time per edge, on reddit-size and on a tenth of its nodes and edges."""
 
 from benchmarks import graphs, results
 from benchmarks.contender import measure

@@ -1,6 +1,5 @@
 """Programs in plain torch: any device, any transform, and an edges-by-features tensor as in stock PyG."""
 
-import functools
 import operator
 from collections.abc import Callable, Mapping
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, Place, Read, Round, Total
+from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, Place, Read, Round, Total, walk
 from edgefuse.ir.program import Task
 
 _OPS: dict[str, Callable[..., Tensor]] = {
@@ -22,26 +21,21 @@ _OPS: dict[str, Callable[..., Tensor]] = {
 
 def evaluate(expr: Expr, leaf: Callable[[Read | Total], Tensor], dtype: torch.dtype) -> Tensor:
     """The value of `expr`. `leaf` gives [rows, width] for a wide leaf and [rows, 1] for a scalar one."""
-
-    @functools.cache
-    def value(node: Expr) -> Tensor:
+    values: dict[Expr, Tensor] = {}
+    for node in walk(expr):
+        operands = [values[operand] for operand in node.operands]
         match node:
             case Read() | Total():
-                return leaf(node).to(dtype)
+                values[node] = leaf(node).to(dtype)
             case Const(number):
-                return torch.tensor(number, dtype=dtype, device="cpu")
-            case Round(operand, name):
-                return value(operand).to(getattr(torch, name)).to(dtype)
-            case FeatureSum(operand):
-                return value(operand).sum(-1, keepdim=True)
-            case Apply(op, arguments):
-                return _OPS[op](*map(value, arguments))
-        raise TypeError(f"not an expression: {node!r}")
-
-    try:
-        return value(expr)
-    finally:
-        value.cache_clear()  # the closure is a cycle, and would keep every intermediate alive
+                values[node] = torch.tensor(number, dtype=dtype, device="cpu")
+            case Round(dtype=name):
+                values[node] = operands[0].to(getattr(torch, name)).to(dtype)
+            case FeatureSum():
+                values[node] = operands[0].sum(-1, keepdim=True)
+            case Apply(op):
+                values[node] = _OPS[op](*operands)
+    return values[expr]
 
 
 def as_rows(read: Read, tensor: Tensor) -> Tensor:

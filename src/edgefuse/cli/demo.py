@@ -98,7 +98,8 @@ def _show(result: dict[str, Any]) -> None:
     graph, stock, patched = result["graph"], result["stock"], result["patched"]
     print(
         f"\n{result['model']}, hidden {result['hidden']}, on {result['dataset'] or 'a generated graph'}: "
-        f"{graph['nodes']:,} nodes, {graph['edges']:,} edges, {graph['features']} features; {result['threads']} threads"
+        f"{graph['nodes']:,} nodes, {graph['edges']:,} edges, {graph['features']} features; "
+        f"{result['threads']} threads"
     )
     rows: list[tuple[str, str, Callable[[float], str], tuple[str, str] | None]] = [
         ("Epoch (median)", "epoch_seconds", lambda s: f"{s * 1e3:,.1f} ms", ("faster", "slower")),

@@ -33,9 +33,13 @@ class Caller:
     choices: dict[tuple[str, int, str, int], Choice] = field(
         default_factory=dict
     )  # op, width, dtype, threads
+    detour: str = ""  # why the reference back end ran in the current call, if it did
     listed: bool = False
 
     def ran(self, method: str) -> None:
+        if self.detour:
+            self.fell_back(f"the reference back end ran, as {self.detour}")
+            return
         if method != self.method:
             settings.debug(settings.DECISIONS, f"{self.name}: {method}")
         self.accelerated += 1
@@ -69,6 +73,8 @@ def current() -> Caller | None:
 @contextmanager
 def calling(caller: Caller | None) -> Iterator[None]:
     """Credit the kernels that run inside the block to `caller`."""
+    if caller is not None and caller is not current():
+        caller.detour = ""
     token = _current.set(caller)
     try:
         yield

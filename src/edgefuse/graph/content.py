@@ -1,4 +1,4 @@
-"""Tensors told apart by what they hold. Addresses are reused, and `_version` misses NumPy and `.data` writes."""
+"""Tensors told apart by what they hold. Addresses are reused, and `_version` misses NumPy's writes."""
 
 from collections.abc import Hashable
 

@@ -41,7 +41,7 @@ def as_integers(indices: Any, name: str) -> np.ndarray:
         return array.astype(np.int64)
     if array.dtype.kind not in "iu":
         raise TypeError(
-            f"{name} must hold integers, but starts with {array.flat[0].item()!r}; convert it with .long()"
+            f"{name} must hold integers, but starts with {array.flat[:1].tolist()[0]!r}; use .long()"
         )
     return array
 
@@ -77,7 +77,7 @@ def expand_pointers(pointers: np.ndarray, rows: int, edges: int) -> np.ndarray:
         raise GraphError(
             f"a compressed matrix of {rows} rows needs {rows + 1} pointers, but has {len(pointers)}"
         )
-    lengths = np.diff(pointers.astype(np.int64))
+    lengths: np.ndarray = np.diff(pointers.astype(np.int64))
     if pointers[0] != 0 or pointers[-1] != edges:
         raise GraphError(
             f"the pointers run from {pointers[0]} to {pointers[-1]}, but should from 0 to {edges}"

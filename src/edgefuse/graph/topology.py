@@ -103,4 +103,4 @@ class Topology:
     def nbytes(self) -> int:
         with process.lock:
             parts = [*(self._list or ()), *self._rows.values(), *self._tiles.values(), self.memo]
-        return sum(part.nbytes for part in parts)  # type: ignore[attr-defined]
+        return sum(part.nbytes for part in parts)

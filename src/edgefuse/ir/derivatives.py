@@ -79,7 +79,7 @@ def finish_gradient(program: Program, leaf: Expr) -> Expr | None:
 def sum_gradient(program: Program, read: Read) -> Program | None:
     """The gradient of an input of a summed or kept message. It reads `extra(program, "gradient")`."""
     seed = finish_gradient(program, Total(program.wide))
-    return seed and _gradient(program, seed, read)
+    return None if seed is None else _gradient(program, seed, read)
 
 
 def _if_extreme(program: Program, dtype: str, then: Expr, otherwise: Expr) -> Expr:

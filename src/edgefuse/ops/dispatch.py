@@ -71,6 +71,7 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
 
 def run_reference(task: Task, topology: Topology, tensors: Mapping[str, Tensor], reason: str) -> Tensor:
     if caller := decisions.current():
+        caller.detour = reason
         caller.choices[task.program.name, task.width, task.result, thread_count()] = Choice(
             "reference", reason
         )

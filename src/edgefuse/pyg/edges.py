@@ -122,7 +122,7 @@ def _for_edge_index(
         edge_index = edge_index.as_tensor()
     first, second = _index_rows(edge_index)
     sizes = _sizes(layer, size, x)
-    if not forward and (sizes[0] != sizes[1] or (x[0] is not x[1] and layer.decomposed_layers > 1)):
+    if not forward and sizes[0] != sizes[1]:
         raise Unsupported("flow='target_to_source' on a bipartite graph")
     values = _edge_weight(weight, len(first), x[0])
     rows, columns = (second, first) if forward else (first, second)

@@ -47,7 +47,7 @@ def is_untouched(module: Any) -> bool:
 
 
 def is_plain_linear(module: Any) -> bool:
-    """Whether `module` can be replaced by a product with its weight. A lazy one has a hook until its first call."""
+    """Whether `module` is only a product with its weight. A lazy one has a hook until its first call."""
     return (
         type(module) in (Linear, torch.nn.Linear)
         and is_untouched(module)

@@ -80,7 +80,7 @@ def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
     return layer.nn(_reduce(layer, adjacency, sources, names, own)), _aggregated_first(sources)
 
 
-FAST_PATHS: dict[type, Callable[..., Outcome]] = {
+FAST_PATHS: dict[Any, Callable[..., Outcome]] = {
     GCNConv: gcn,
     SAGEConv: sage,
     GraphConv: graph_conv,

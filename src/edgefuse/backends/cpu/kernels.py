@@ -135,7 +135,7 @@ class _Accumulator:
     def __init__(self, k: Builder, task: Task, span: Span) -> None:
         self._reduce, self._span = task.program.reduce, span
         self._total = k.variable(k.constant(IDENTITY[self._reduce], task.arithmetic).broadcast(span.lanes))
-        # The CPU's max skips NaN, and its NaN-aware form is slow. A sum of magnitudes is NaN only if a term is.
+        # The CPU's max skips NaN, and its NaN-aware form is slow. A sum of magnitudes tells of one.
         self._magnitude = k.variable(self._total.value.like(0.0))
 
     def resume(self, partial: Value) -> None:

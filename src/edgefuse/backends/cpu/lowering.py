@@ -123,7 +123,7 @@ class Scope:
         return self.known[key]
 
     def add_to(self, total: Value, expr: Expr, span: Span) -> Value:
-        """A product fuses with the addition unless packing could compute it, so packing never changes bits."""
+        """A product fuses with the addition unless packing could compute it, so packing keeps the bits."""
         if isinstance(expr, Apply) and expr.op == "mul" and not is_per_source(expr):
             return total.plus_product(*(self.value(factor, span) for factor in expr.arguments))
         return total + self.value(expr, span)

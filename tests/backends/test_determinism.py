@@ -1,0 +1,78 @@
+"""A schedule, a thread count or a vector width changes speed, never bits."""
+
+import numpy as np
+import pytest
+import torch
+from torch_geometric.nn import GCNConv
+
+import edgefuse
+from edgefuse import Graph, configure, spmm
+from edgefuse.backends.cpu import kernels, runner
+from edgefuse.jit import compiler
+from tests.support import NAN, only_entry, random_edges
+
+SCHEDULES = [
+    "panel=16 tile=64 pack=1 prefetch=16",
+    "panel=20 tile=300 pack=0 prefetch=64",
+    "panel=512 tile=0 pack=1",
+]
+PLAIN = "panel=64 tile=0 pack=0 prefetch=0"
+
+
+def results(edge_index, x, weight, reduce):
+    leaves = [x.clone().requires_grad_(), weight.clone().requires_grad_()]
+    out = spmm(Graph(edge_index, len(x)), *leaves, reduce)
+    return [out, *torch.autograd.grad(out, leaves, x)]
+
+
+def assert_same_bits(one, other):
+    torch.testing.assert_close(one, other, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)
+def test_schedules_and_threads(dtype, reduce):
+    case = (
+        random_edges(700, 700, 20_000),
+        torch.randn(700, 47).to(dtype),
+        torch.randn(20_000).to(dtype),
+        reduce,
+    )
+    case[1][5, 3] = NAN
+    torch.set_num_threads(1)
+    with configure(schedule=PLAIN):
+        plain = results(*case)
+    for threads, schedule in enumerate(SCHEDULES, 2):
+        torch.set_num_threads(threads)
+        with configure(schedule=schedule):
+            assert_same_bits(results(*case), plain)
+    assert any("tile=64 pack=1" in kernel.schedule for kernel in only_entry().kernels)
+
+
+def test_node_scales_round_alike_packed_or_not():
+    layer, x, edge_index = (
+        GCNConv(20, 20),
+        torch.randn(700, 20, requires_grad=True),
+        random_edges(700, 700, 20_000),
+    )
+    runs = []
+    for schedule in [PLAIN, *SCHEDULES]:
+        with edgefuse.patch(), configure(schedule=schedule):
+            out = layer(x, edge_index)
+            runs.append([out, *torch.autograd.grad(out, x, x)])
+    assert_same_bits(runs[1:], runs[:1] * 3)
+
+
+def test_vector_widths(monkeypatch):
+    case = random_edges(90, 90, 900), torch.randn(90, 47), torch.randn(900), "mean"
+    native = results(*case)
+    monkeypatch.setattr(compiler, "_kernels", {})
+    for module in (kernels, runner):
+        monkeypatch.setattr(module, "native_lanes", lambda *_: 2)
+    assert_same_bits(results(*case), native)
+
+
+def test_a_row_is_summed_by_ascending_source():
+    x, sources = torch.randn(500) * 1e4, torch.randperm(500)
+    out = spmm(Graph(torch.stack([sources, torch.zeros_like(sources)]), (500, 1)), x)
+    assert out.item() == np.cumsum(x.numpy())[-1]

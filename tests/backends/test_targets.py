@@ -1,0 +1,58 @@
+"""Other CPUs, by cross-compiling. These kernels are read, not run."""
+
+import re
+
+import pytest
+
+from edgefuse.backends.cpu.kernels import Pass, pack_panel, walk_edges
+from edgefuse.core.errors import CompileError
+from edgefuse.ir.derivatives import sum_gradient
+from edgefuse.ir.program import Task
+from edgefuse.jit.compiler import assembly
+from edgefuse.jit.target import Target
+from edgefuse.ops.aggregate import _program
+
+X86 = "x86_64-unknown-linux-gnu"
+AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
+TARGETS = {
+    "avx2": (Target(X86, "haswell", AVX2), r"vfmadd\w+ps.*ymm", 8),
+    "avx512": (Target(X86, "skylake-avx512", AVX2 | {"avx512f"}), r"vfmadd\w+ps.*zmm", 16),
+    "neon": (Target("aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"neon"})), r"fmla\s+v\d+\.4s", 4),
+}
+each_target = pytest.mark.parametrize(("target", "fma", "lanes"), TARGETS.values(), ids=TARGETS)
+
+
+def task(program, dtype):
+    return Task(program, 47, (dtype,) * len(program.inputs), dtype)
+
+
+@each_target
+def test_the_sum_uses_one_native_fma_for_each_vector(target, fma, lanes):
+    shape = Pass(32, "int32", tiled=True, pack=True, prefetch=16, has_ids=False)
+    text = assembly(target, walk_edges, task(_program("sum", True, False, None), "float32"), shape)
+    assert len(re.findall(fma, text)) == 32 // lanes
+    assert re.search("prefetch|prfm", text)
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16"])
+def test_no_kernel_calls_a_helper_function(target, fma, lanes, dtype):
+    mean = _program("mean", True, False, None)
+    programs = {mean: 47, _program("max", True, False, None): 47, sum_gradient(mean, mean.inputs[1]): 1}
+    texts = [assembly(target, pack_panel, task(mean, dtype), 47)]
+    for program, features in programs.items():
+        texts.append(
+            assembly(target, walk_edges, task(program, dtype), Pass(features, "int32", False, False, 0, True))
+        )
+    calls = [call for text in texts for call in re.findall(r"^\s+(?:call\w*|blr?)\s.*", text, re.MULTILINE)]
+    assert calls == []
+
+
+def test_float16_is_refused_where_it_would_need_helpers():
+    with pytest.raises(CompileError, match="no float16 conversions"):
+        assembly(
+            Target(X86, "nehalem", frozenset({"sse2"})),
+            pack_panel,
+            task(_program("sum", False, False, None), "float16"),
+            8,
+        )

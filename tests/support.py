@@ -1,0 +1,100 @@
+"""Oracles and inputs that the tests share. No oracle calls edgefuse."""
+
+import copy
+import subprocess
+import sys
+
+import torch
+from hypothesis import strategies
+
+import edgefuse
+
+NAN, INF = float("nan"), float("inf")
+REDUCTIONS = ("sum", "mean", "max", "min")
+
+
+def edges(text=""):
+    """An edge_index from "0>2 1>2"."""
+    pairs = [[int(node) for node in edge.split(">")] for edge in text.split()]
+    return torch.tensor(pairs, dtype=torch.long).reshape(-1, 2).t().contiguous()
+
+
+def column(*values, grad=False):
+    return torch.tensor(values, dtype=torch.float32).view(-1, 1).requires_grad_(grad)
+
+
+def expect(tensor, values):
+    wanted = torch.tensor(values, dtype=torch.float64)
+    torch.testing.assert_close(tensor.detach().flatten().double(), wanted, rtol=0, atol=1e-4, equal_nan=True)
+
+
+def random_edges(sources, targets, count, seed=0):
+    """Unsorted, with duplicates, loops, a hub and an empty last row."""
+    generator = torch.Generator().manual_seed(seed)
+    source = torch.randint(sources, (count,), generator=generator)
+    target = (torch.rand(count, generator=generator) ** 3 * max(targets - 1, 1)).long()
+    return torch.stack([source, target])
+
+
+@strategies.composite
+def graphs(draw):
+    """(edge_index, sources, targets)"""
+    sources, targets = draw(strategies.integers(1, 200)), draw(strategies.integers(1, 40))
+    edge_index = random_edges(
+        sources, targets, draw(strategies.integers(0, 400)), draw(strategies.integers(0, 99))
+    )
+    order = draw(strategies.sampled_from([None, (0, 1), (1, 0)]))
+    if order:
+        edge_index = edge_index[:, (edge_index[order[0]] * 1000 + edge_index[order[1]]).argsort()]
+    return edge_index, sources, targets
+
+
+def oracle(edge_index, targets, x, weight=None, reduce="sum"):
+    """Row by row in float64. torch's amax shares the gradient between ties, which is the true one."""
+    messages = x.double()[edge_index[0]] * (1 if weight is None else weight.double()[:, None])
+    name = {"max": "amax", "min": "amin"}.get(reduce, reduce)
+    rows = [messages[edge_index[1] == target] for target in range(targets)]
+    return torch.stack([getattr(row, name)(0) if len(row) else row.sum(0) for row in rows])
+
+
+def csr(edge_index, size, weight=None):
+    """adj_t with a row for each target. Duplicates add up."""
+    weight = torch.ones(edge_index.shape[1]) if weight is None else weight
+    size = (size, size) if isinstance(size, int) else size[::-1]
+    return torch.sparse_coo_tensor(edge_index.flip(0), weight, size).coalesce().to_sparse_csr()
+
+
+def only_entry():
+    (entry,) = edgefuse.report().layers
+    return entry
+
+
+def outputs_and_gradients(module, arguments, leaves=()):
+    """`arguments` is a tuple, or a function that builds one from the leaves."""
+    module = copy.deepcopy(module)
+    torch.manual_seed(1)
+    out = module(*(arguments() if callable(arguments) else arguments))
+    wanted = [tensor for tensor in (*leaves, *module.parameters()) if tensor.requires_grad]
+    seed = torch.linspace(-1, 2, out.numel()).view(out.shape).to(out.dtype)
+    return [out, *torch.autograd.grad(out, wanted, seed, allow_unused=True), torch.rand(1)]
+
+
+def assert_like_stock(module, arguments, leaves=(), accelerated=True, **tolerance):
+    """Output, gradients and the next random draw agree, and the fast path did or did not run."""
+    stock = outputs_and_gradients(module, arguments, leaves)
+    with edgefuse.patch():
+        for _ in range(2):  # new, then from the cache
+            edgefuse.report(reset=True)
+            ours = outputs_and_gradients(module, arguments, leaves)
+            torch.testing.assert_close(ours, stock, equal_nan=True, **tolerance)
+            assert ours[0].is_contiguous() or not stock[0].is_contiguous()
+            layers = edgefuse.report().layers
+            assert layers
+            assert all(layer.accelerated == accelerated for layer in layers), edgefuse.report()
+    return layers[0]
+
+
+def python(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+    )

@@ -1,0 +1,225 @@
+"""The race runs on a made-up clock here, so no test depends on real time."""
+
+import json
+import os
+import types
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch_geometric.nn import SAGEConv
+
+import edgefuse
+from edgefuse import Graph, configure, spmm
+from edgefuse.backends.cpu.runner import Runner
+from edgefuse.backends.cpu.schedule import Schedule
+from edgefuse.core import files
+from edgefuse.graph.graph import topology_of
+from edgefuse.tuning import race, store
+from tests.support import only_entry, random_edges
+
+NODES = 3000
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The schedules that have run. Tiles of 256 halve the time, and no prefetch saves a fifth."""
+    schedules, clock, run = [], [0.0], Runner.run
+
+    def timed(self, *arguments):
+        schedules.append(self.schedule)
+        clock[0] += (0.5 if self.schedule.tile == 256 else 1) * (1 if self.schedule.prefetch else 0.8)
+        return run(self, *arguments)
+
+    monkeypatch.setattr(Runner, "run", timed)
+    monkeypatch.setattr(race, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    return schedules
+
+
+def graph(seed=0, edges=200_000):
+    return Graph(random_edges(NODES, NODES, edges, seed), NODES)
+
+
+def call(on, times=1, width=32):
+    """What the report says after that many calls."""
+    edgefuse.report(reset=True)
+    x = torch.randn(NODES, width)
+    outs = [spmm(on, x) for _ in range(times)]
+    assert all(torch.equal(out, outs[0]) for out in outs)
+    return only_entry().kernels[0]
+
+
+def test_the_fastest_wins_with_one_run_a_call(ran):
+    kernel = call(graph(), 70)
+    assert kernel.origin == "tuned"
+    assert "tile=256" in kernel.schedule
+    assert "prefetch=0" in kernel.schedule
+    assert kernel.beat[str(ran[0])] == pytest.approx(2.5)
+    assert len(ran) == 70
+    assert set(map(str, ran[-10:])) == {kernel.schedule}
+
+
+def test_a_graph_seen_once_is_not_raced_however_deep_the_model(ran):
+    layers, x, edge_index = [SAGEConv(32, 32) for _ in range(8)], torch.randn(NODES, 32), graph().edge_index
+    with edgefuse.patch():
+        for layer in layers:
+            x = layer(x, edge_index)
+        x.sum().backward()
+    assert len(set(ran)) == 1
+    assert not store.folder().exists()
+
+
+def test_all_races_on_a_graph_hold_one_trial_layout(ran):
+    shared, trials = graph(), []
+    for _ in range(120):
+        edgefuse.report(reset=True)
+        for width in (16, 32):
+            spmm(shared, torch.ones(NODES, width, requires_grad=True)).sum().backward()
+            races = topology_of(shared).memo.once("races", set)
+            winners = {(r._space.task.program.place.value == "source", r._best.schedule.tile) for r in races}
+            trials.append(len(set(topology_of(shared).live_tiles()) - winners))
+    assert (max(trials), trials[-1]) == (1, 0)
+    assert [kernel.origin for kernel in only_entry().kernels] == ["tuned"] * 4
+
+
+def test_a_race_that_stops_halfway_does_not_block_the_others(ran):
+    shared = graph()
+    while not topology_of(shared).live_tiles():
+        call(shared, width=16)
+    x = torch.ones(NODES, 32, requires_grad=True)
+    for _ in range(120):
+        spmm(shared, x).sum().backward()
+    assert [kernel.origin for kernel in only_entry().kernels if kernel.width == 32] == ["tuned"] * 2
+
+
+def test_the_choice_serves_similar_graphs_only(ran):
+    tuned = call(graph(), 70)
+    similar = call(graph(1, 210_000), 10)
+    assert (similar.schedule, similar.origin) == (tuned.schedule, "stored")
+    assert similar.beat == pytest.approx(tuned.beat, rel=1e-2)
+    assert len(set(ran[70:])) == 1
+    assert call(graph(edges=20_000)).origin == "rule"
+    assert call(graph(), width=16).origin == "rule"
+    torch.set_num_threads(torch.get_num_threads() + 1)
+    assert call(graph()).origin == "rule"
+
+
+def test_another_cpu_does_not_use_the_choice(ran, monkeypatch):
+    call(graph(), 70)
+    monkeypatch.setattr(store, "host", lambda: types.SimpleNamespace(cpu="other", vector_name="AVX2"))
+    assert call(graph()).origin == "rule"
+
+
+def test_short_programs_finish_the_race_between_them(ran):
+    origins = [call(graph(), 12).origin for _ in range(12)]
+    assert (origins[0], origins[-1]) == ("racing", "stored")
+    assert "tile=256" in call(graph()).schedule
+
+
+def test_pinning_and_switching_off(ran, monkeypatch):
+    shared = graph()
+    with configure(schedule="panel=16 tile=1024"):
+        pinned = call(shared, 10)
+    assert pinned.origin == "pinned"
+    assert pinned.schedule.startswith("panel=16 tile=1024")
+    with configure(tune=False):
+        assert call(shared, 10).origin == "rule"
+    monkeypatch.setenv("EDGEFUSE_TUNE", "0")
+    assert call(shared, 10).origin == "rule"
+    monkeypatch.setenv("EDGEFUSE_SCHEDULE", pinned.schedule)
+    assert call(shared).schedule == pinned.schedule
+    assert len(set(ran)) == 2
+    assert not store.folder().exists()
+    with configure(schedule="auto", tune=True):
+        assert call(shared, 10).origin == "racing"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"schedule": "pannel=32"}, "has 'pannel=32'"),
+        ({"schedule": "tile=70000"}, "from 0 to 65536"),
+        ({"schedule": "prefetch=-1"}, "from 0 to 64"),
+        ({"schedule": ""}, "empty"),
+        ({"schedule": 32}, "must be text"),
+        ({"tune": "no"}, "True or False"),
+        ({"cache_bytes": -1}, "0 or more"),
+    ],
+)
+def test_bad_settings_are_explained(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        configure(**options)
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("EDGEFUSE_BACKEND", "gpu")
+    with pytest.raises(ValueError, match="EDGEFUSE_BACKEND is 'gpu'"):
+        call(graph())
+
+
+DAMAGE = {
+    "empty": lambda text: b"",
+    "cut short": lambda text: text[: len(text) // 2].encode(),
+    "binary": lambda text: bytes(range(256)),
+    "deep": lambda text: b"[" * 100_000,
+    "a list": lambda text: b"[]",
+    **{
+        str(change): lambda text, change=change: json.dumps(json.loads(text) | change).encode()
+        for change in (
+            {"version": 99},
+            {"key": {}},
+            {"schedule": "panel=32 tile=0 pack=0 prefetch=100000"},
+            {"schedule": "panel=32"},
+            {"schedule": None},
+            {"beat": [1]},
+            {"beat": {"panel=1 tile=0 pack=0 prefetch=0": "NaN"}},
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_choice_is_a_miss_and_is_replaced(ran, damage):
+    call(graph(), 10)
+    (path,) = store.folder().iterdir()
+    path.write_bytes(damage(path.read_text()))
+    assert call(graph()).origin == "rule"
+    call(graph(), 10)
+    assert call(graph()).origin == "stored"
+
+
+def test_a_cache_that_cannot_be_written_does_no_harm(ran, tmp_path, monkeypatch):
+    (tmp_path / "file").write_text("kept")
+    monkeypatch.setenv("EDGEFUSE_CACHE_DIR", str(tmp_path / "file"))
+    assert call(graph(), 70).origin == "tuned"
+    assert (tmp_path / "file").read_text() == "kept"
+    assert store.state()["writable"] is False
+
+
+def test_a_failed_write_leaves_no_draft(ran, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "replace", refuse)
+    assert call(graph(), 10).origin == "racing"
+    assert list(store.folder().iterdir()) == []
+
+
+def test_readers_never_see_half_a_write(tmp_path):
+    def write_and_read(number):
+        files.write_record(tmp_path / "r.json", "test", 1, {"body": [number] * 2000})
+        return len(set(files.read_record(tmp_path / "r.json", "test", 1)["body"]))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write_and_read, range(200))) == {1}
+
+
+def test_a_version_1_choice_opens(ran, monkeypatch):
+    """Every later release must find and use this file as it is."""
+    monkeypatch.setenv("EDGEFUSE_CACHE_DIR", str(Path(__file__).parent / "version_1"))
+    monkeypatch.setattr(store, "host", lambda: types.SimpleNamespace(cpu="znver4", vector_name="AVX-512"))
+    torch.set_num_threads(2)
+    kernel = call(graph())
+    assert (kernel.origin, ran) == ("stored", [Schedule(panel=32, tile=256, pack=1, prefetch=0)])
+    assert kernel.beat["panel=32 tile=0 pack=0 prefetch=16"] == 2.5
