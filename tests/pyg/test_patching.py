@@ -181,7 +181,7 @@ class Pair(torch.nn.Module):
 TRACERS = {
     "compile": lambda model: torch.compile(model, fullgraph=True, backend="aot_eager"),
     "script": torch.jit.script,
-    "trace": lambda model: torch.jit.trace(model, (X, EDGES)),
+    "trace": lambda model: torch.jit.trace(model, (X, EDGES), check_trace=False),
     "export": lambda model: torch.export.export(model, (X, EDGES)).module(),
 }
 

@@ -2,17 +2,23 @@
 
 import ctypes
 import functools
+import math
 import mmap
+import sys
 import threading
+import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.core import process
 from edgefuse.graph.layouts import address
 
 _HUGE_PAGE = 2 << 20
+_RECYCLED = 4 << 20  # the allocator recycles smaller blocks by itself
 _KEPT_SCRATCH = 32 << 20
 _scratch = threading.local()
 
@@ -34,6 +40,61 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
         _madvise()(start, length, mmap.MADV_HUGEPAGE)  # a refusal only costs time
     return tensor
+
+
+@dataclass(frozen=True, eq=False)
+class _Buffer:
+    storage: torch.UntypedStorage
+    address: int
+    nbytes: int
+
+    def holders(self) -> tuple[int, int, int]:
+        """Tensors and arrays on it, references to the storage object, and weak ones."""
+        in_torch = torch._C._storage_Use_Count(self.storage._cdata)
+        return in_torch, sys.getrefcount(self.storage), weakref.getweakrefcount(self.storage)
+
+    def is_as_allocated(self) -> bool:
+        storage = self.storage  # its user may have resized it, or shared it with another process
+        unmoved = (storage.data_ptr(), storage.nbytes()) == (self.address, self.nbytes)
+        return unmoved and storage.resizable() and not storage.is_shared()
+
+
+@functools.cache
+def _no_holders() -> tuple[int, int, int]:
+    buffer = _Buffer(torch.empty(1, device="cpu").untyped_storage(), 0, 0)
+    return buffer.holders()
+
+
+class Results:
+    """The memory of one graph's last two large results, used again once nothing else can reach it.
+
+    The system zeroes every fresh page, which takes as long as a product on a graph with short rows.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: list[_Buffer] = []
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < _RECYCLED or not hasattr(torch._C, "_storage_Use_Count"):
+            return empty(shape, dtype)
+        with process.lock:
+            free = [buffer for buffer in self._buffers if buffer.holders() == _no_holders()]
+            found = next((b for b in free if b.nbytes == nbytes and b.is_as_allocated()), None)
+            # Spare memory of another size goes before more is taken, so it does not add to the peak.
+            self._buffers = [buffer for buffer in self._buffers if buffer not in free][-1:]
+            del free
+            if found is None:
+                tensor = empty(shape, dtype)
+                found = _Buffer(tensor.untyped_storage(), tensor.data_ptr(), nbytes)
+            else:
+                tensor = torch.empty(0, dtype=dtype, device="cpu").set_(found.storage, 0, shape)
+            self._buffers.append(found)
+            return tensor
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers)
 
 
 def scratch(nbytes: int) -> tuple[np.ndarray, int]:

@@ -65,6 +65,7 @@ class Runner:
         """Compiles the kernels and builds the layout. Raises CompileError."""
         reverse = task.program.place is Place.SOURCE
         self.schedule = schedule
+        self._results = topology.memo.once("results", memory.Results)
         self._task = task = replace(task, program=task.program.toward_targets)
         self._rows = rows = topology.rows(reverse)
         self._layout: Rows | Tiles = topology.tiles(reverse, schedule.tile) if schedule.tile else rows
@@ -137,7 +138,7 @@ class Runner:
 
     def run(self, bound: Bound, threads: int) -> Tensor:
         task, rows, arguments = self._task, self._rows, dict(bound.arguments)
-        out = memory.empty(self._shape, getattr(torch, task.result))
+        out = self._results.empty(self._shape, getattr(torch, task.result))
         threads = 1 if self._serial else threads
         arguments["out"] = out.data_ptr()
         arguments["chunks"] = 1 if threads == 1 else threads * _CHUNKS_A_THREAD
