@@ -1,0 +1,38 @@
+"""Every Python example in the docs runs. A page's examples share one namespace."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+import edgefuse
+from edgefuse.core import settings
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_examples_run_on_our_kernels(page):
+    namespace = {"__name__": "__main__"}
+    for example in examples(page):
+        if "import torch_sparse" not in example or importlib.util.find_spec("torch_sparse"):
+            exec(compile(example, str(page), "exec"), namespace)
+    assert any(layer.accelerated for layer in edgefuse.report().layers)
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert links
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_public_name_and_variable_is_documented():
+    manual = "".join(page.read_text() for page in PAGES[1:])
+    names = [f"edgefuse.{name}" for name in edgefuse.__all__] + list(settings.VARIABLES)
+    assert [name for name in names if name not in manual] == []
