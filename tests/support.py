@@ -6,8 +6,11 @@ import sys
 
 import torch
 from hypothesis import strategies
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import edgefuse
+from edgefuse.lazy.tensor import Lazy
 
 NAN, INF = float("nan"), float("inf")
 REDUCTIONS = ("sum", "mean", "max", "min")
@@ -98,3 +101,32 @@ def python(*arguments, **options):
     return subprocess.run(
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
     )
+
+
+class LargestTensor(TorchDispatchMode):
+    """The most elements in any real tensor that torch allocates, lazy ones' own work included."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.elements, dispatch = 0, Lazy.dispatch
+
+        def watched(*arguments):
+            with self:
+                return dispatch(*arguments)
+
+        self._monkeypatch, self._watched = monkeypatch, watched
+
+    def during(self, call):
+        with self._monkeypatch.context() as patch, self:
+            patch.setattr(Lazy, "dispatch", staticmethod(self._watched))
+            call()
+        return self.elements
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if Lazy in types:
+            return NotImplemented
+        out = op(*args, **(kwargs or {}))
+        for tensor in tree_leaves(out) if not any(result.alias_info for result in op._schema.returns) else ():
+            if isinstance(tensor, torch.Tensor) and tensor.is_cpu:
+                self.elements = max(self.elements, tensor.numel())
+        return out

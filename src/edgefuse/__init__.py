@@ -4,11 +4,26 @@ import importlib
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["Graph", "configure", "patch", "report", "spmm", "unpatch"]
+__all__ = [
+    "Graph",
+    "attention",
+    "configure",
+    "edge_softmax",
+    "patch",
+    "propagate",
+    "report",
+    "sddmm",
+    "spmm",
+    "unpatch",
+]
 
 if TYPE_CHECKING:
     from edgefuse.core.report import report
     from edgefuse.graph.graph import Graph
+    from edgefuse.lazy.propagate import propagate
+    from edgefuse.ops.attention import attention
+    from edgefuse.ops.sddmm import sddmm
+    from edgefuse.ops.softmax import edge_softmax
     from edgefuse.ops.spmm import spmm
     from edgefuse.pyg.patching import patch, unpatch
     from edgefuse.tuning.controls import configure
@@ -20,6 +35,10 @@ else:
         "patch": "pyg.patching",
         "report": "core.report",
         "spmm": "ops.spmm",
+        "sddmm": "ops.sddmm",
+        "edge_softmax": "ops.softmax",
+        "attention": "ops.attention",
+        "propagate": "lazy.propagate",
         "unpatch": "pyg.patching",
     }
 

@@ -113,3 +113,13 @@ def test_a_block_keeps_graphs_for_the_next_and_unpatch_frees_them(built):
             layer(x, edge_index)
     edgefuse.unpatch()
     assert [graph() for graph in built] == [None]
+
+
+def test_static_graphs_still_check_tensors_that_count_no_writes():
+    layer, x = SAGEConv(3, 3), torch.randn(20, 3)
+    with torch.inference_mode():
+        edge_index = random_edges(20, 20, 60)
+        with edgefuse.patch(static_graphs=True):
+            layer(x, edge_index)
+            out = layer(x, edge_index.copy_(random_edges(20, 20, 60, 1)))
+        torch.testing.assert_close(out, layer(x, edge_index))

@@ -179,6 +179,17 @@ def test_gradients_reach_a_matrix_that_wants_them():
     expect(values.grad, [10, 2])
 
 
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc], ids=str)
+def test_a_learned_matrix_is_followed_from_step_to_step(layout):
+    matrix = torch.tensor([[3.0, 0.5]]).to_sparse(layout=layout).requires_grad_()
+    graph = Graph.from_sparse(matrix)
+    for total in (11, 22):
+        out = spmm(graph, column(2, 10))
+        expect(out, [total])
+        expect(torch.autograd.grad(out.sum(), matrix)[0].to_dense(), [2, 10])
+        matrix.detach().values().mul_(2)
+
+
 @pytest.mark.parametrize(
     ("pointers", "columns", "message"),
     [

@@ -58,7 +58,7 @@ def test_a_program_and_two_orders_of_derivative_match_plain_torch(
         "e": (EDGES, width),
         "gain": (width,),
         "p": (SOURCES,),
-        "q": (1,),
+        "q": (),
     }
     tensors = {read.name: torch.randn(shapes[read.name]).double().requires_grad_() for read in program.inputs}
     leaves = list(tensors.values())

@@ -67,6 +67,14 @@ def test_tied_maxima():
     expect(gradient(sage("max"), column(4, 4, 1, grad=True), unsorted), [0, 1, 0])
 
 
+def test_a_sparse_maximum_is_decided_before_rounding():
+    x, matrix = (
+        column(1.5, 1.4921875, 0).bfloat16().requires_grad_(),
+        csr(TWO_INTO_ONE, 3, torch.tensor([1, 1.0078125])),
+    )
+    expect(gradient(sage("max").bfloat16(), x, matrix.bfloat16()), [0, 1.0078125, 0])
+
+
 def test_a_maximum_of_zero_ties_with_the_start():
     expect(gradient(sage("max"), column(0, -2, 1, grad=True), TWO_INTO_ONE), [0.5, 0, 0])
     expect(gradient(sage("max"), column(0, -2, 1, grad=True), csr(TWO_INTO_ONE, 3)), [1, 0, 0])
@@ -254,13 +262,18 @@ def test_an_explainers_mask():
         lambda layer: layer.register_message_forward_hook,
         lambda layer: layer.register_aggregate_forward_hook,
         lambda layer: layer.register_propagate_forward_hook,
-        lambda layer: layer.register_forward_hook,
-        lambda layer: layer.aggr_module.register_forward_hook,
     ],
 )
 def test_hooks(register):
     layer = sage()
     register(layer)(lambda module, inputs, out: out * 2)
+    expect(layer(column(2, 8, 0), TWO_INTO_ONE)[2], [20])
+
+
+@pytest.mark.parametrize("where", ["", "aggr_module"])
+def test_module_hooks(where):
+    layer = sage()
+    layer.get_submodule(where).register_forward_hook(lambda module, inputs, out: out * 2)
     expect(layer(column(2, 8, 0), TWO_INTO_ONE)[2], [20])
 
 
@@ -276,12 +289,10 @@ class Doubled(SAGEConv):
         return 2 * x_j
 
 
-@pytest.mark.steps_aside("subclass of SAGEConv")
 def test_a_subclass():
     expect(sage(kind=Doubled)(column(2, 8, 0), TWO_INTO_ONE)[2], [20])
 
 
-@pytest.mark.steps_aside("message method was replaced")
 @pytest.mark.parametrize("on_class", [False, True])
 def test_a_replaced_method(on_class, monkeypatch):
     layer = sage()
@@ -296,6 +307,13 @@ def test_batches_and_flow():
     expect(sage(flow="target_to_source")(column(1, 5), edges("0>1")), [5, 0])
 
 
-@pytest.mark.steps_aside("no fast path")
-def test_other_layers_run_as_they_are():
+def test_attention_with_no_edges():
     expect(unit(GATConv(1, 1, bias=False))(column(1, 2), edges()), [1, 2])
+
+
+def test_returned_attention_lists_the_loops_last():
+    layer = GATConv(1, 1, bias=False)
+    torch.nn.init.zeros_(layer.lin.weight)
+    _, (graph, weights) = layer(column(1, 2, 3), edges("1>1 2>0 0>1"), return_attention_weights=True)
+    assert torch.equal(graph, edges("2>0 0>1 0>0 1>1 2>2"))
+    expect(weights, [0.5, 0.5, 0.5, 0.5, 1])

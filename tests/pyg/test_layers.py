@@ -5,16 +5,14 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 from torch_geometric.nn import MLP, GCNConv, GINConv, GraphConv, SAGEConv, aggr
+from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.transforms import GCNNorm
 
 import edgefuse
-from edgefuse.ops import autograd
-from edgefuse.pyg import guards
-from tests.support import INF, NAN, assert_like_stock, csr, outputs_and_gradients, random_edges
+from tests.support import INF, NAN, LargestTensor, assert_like_stock, csr, outputs_and_gradients, random_edges
 
 N, E = 30, 200
 EDGES = random_edges(N, N, E)
@@ -202,22 +200,9 @@ def test_weights_that_are_a_normalisation_become_node_scales():
 
 @pytest.mark.parametrize("name", ["gcn", "gcn max", "sage", "sage max", "graph", "gin"])
 def test_no_edges_by_features_tensor_either_way(name, monkeypatch):
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            out = op(*args, **(kwargs or {}))
-            sizes.append(out.numel() if isinstance(out, torch.Tensor) else 0)
-            return out
-
     def largest():
-        sizes.clear()
-        with Watch():
-            layer(x, edge_index, *weight).sum().backward()
-        return max(sizes)
+        return LargestTensor(monkeypatch).during(lambda: layer(x, edge_index, *weight).sum().backward())
 
-    for module in (guards, autograd):  # or the watcher would make us step aside
-        monkeypatch.setattr(module, "active_transform", lambda: None)
     layer, x, edge_index = build(name, (16, 16)), features(N, 16), random_edges(N, N, 5000)
     weight = [torch.rand(5000).double().requires_grad_()] * (name in WEIGHTED)
     assert largest() >= 4000 * 16
@@ -255,3 +240,41 @@ def test_training_and_evaluation_give_the_same_bits(name):
         trained = layer(x, EDGES)
         with torch.no_grad():
             assert torch.equal(layer(x.detach(), EDGES), trained)
+
+
+@pytest.mark.parametrize("kind", [GCNConv, SAGEConv])
+def test_a_lazy_layers_maximum_over_a_sparse_matrix(kind):
+    assert_like_stock(kind(-1, 4, aggr="max"), (torch.randn(N, 6), csr(EDGES, N)))
+
+
+def test_weights_of_both_signs_keep_stocks_order_and_digits():
+    x, differences = 1000 + torch.randn(2, 64), torch.tensor([[1.0, -1]]).to_sparse_csr()
+    assert_like_stock(
+        SAGEConv(64, 1, "sum", root_weight=False), (x, differences.to_dense().repeat(2, 1).to_sparse_csr())
+    )
+    assert_like_stock(SAGEConv(8, 8), (x[:, :8] - 1000, differences))  # one row, which broadcasts
+    entry = assert_like_stock(
+        GINConv(nn.Linear(64, 2), eps=-3), (x, torch.tensor([[0, 1, 0, 1], [0, 0, 1, 1]]))
+    )
+    assert entry.kernels[0].width == 64
+
+
+def test_learned_weights_may_be_clamped_before_backward():
+    layer, x, gradients = GraphConv(8, 2), torch.randn(N, 8), []
+    for switch in (edgefuse.unpatch, edgefuse.patch):
+        switch()
+        weight = torch.linspace(0, 1, E).requires_grad_()
+        out = layer(x, EDGES, weight)
+        weight.detach().clamp_(max=0.5)
+        gradients.append(torch.autograd.grad(out.sum(), [weight, layer.lin_rel.weight]))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_a_replaced_gcn_norm_is_used(monkeypatch):
+    monkeypatch.setattr(gcn_conv, "gcn_norm", lambda edge_index, *_: (edge_index, None))
+    assert "own code" in assert_like_stock(GCNConv(4, 2), (torch.randn(N, 4), EDGES)).method
+
+
+def test_several_aggregations_in_chunks_keep_stocks_columns():
+    layer = GCNConv(8, 4, aggr=["sum", "max"], bias=False, decomposed_layers=2)
+    assert "own code" in assert_like_stock(layer, (torch.randn(N, 8), EDGES)).method

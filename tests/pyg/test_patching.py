@@ -66,12 +66,14 @@ def test_nothing_is_left_behind(monkeypatch):
 
     layer, late = GCNConv(6, 2), types.ModuleType("imported_while_patched")
     monkeypatch.setitem(sys.modules, late.__name__, late)
+    monkeypatch.setattr(hooks, "drift", hooks.drift.__wrapped__)  # as at the first patch of a process
     before = snapshot()
     with edgefuse.patch():
         late.alias = kept = torch_geometric.utils.spmm
         layer(X, EDGES)
     for old, new in zip(before, snapshot(), strict=True):
         assert all(new[name] is old.get(name) for name in new if name != "__warningregistry__")
+    assert MessagePassing.propagate.__module__ == MessagePassing.__module__
     assert late.alias is torch_geometric.utils.spmm is not kept
     edgefuse.report(reset=True)
     kept(csr(EDGES, 20), X)

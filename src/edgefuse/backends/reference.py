@@ -8,19 +8,25 @@ from torch import Tensor
 
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, Place, Read, Round, Total, walk
-from edgefuse.ir.program import Task
+from edgefuse.ir.program import MASS, PEAK, Task
 
 _OPS: dict[str, Callable[..., Tensor]] = {
     "add": operator.add,
+    "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
     "neg": operator.neg,
+    **{
+        name: getattr(torch, name)
+        for name in ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid")
+    },
+    "if_less": lambda left, right, then, otherwise: torch.where(left < right, then, otherwise),
     "if_equal": lambda left, right, then, otherwise: torch.where(left == right, then, otherwise),
 }
 
 
 def evaluate(expr: Expr, leaf: Callable[[Read | Total], Tensor], dtype: torch.dtype) -> Tensor:
-    """The value of `expr`. `leaf` gives [rows, width] for a wide leaf and [rows, 1] for a scalar one."""
+    """The value of `expr`. `leaf` gives tensors as `as_rows` shapes them."""
     values: dict[Expr, Tensor] = {}
     for node in walk(expr):
         operands = [values[operand] for operand in node.operands]
@@ -41,7 +47,7 @@ def evaluate(expr: Expr, leaf: Callable[[Read | Total], Tensor], dtype: torch.dt
 def as_rows(read: Read, tensor: Tensor) -> Tensor:
     """`tensor` with both a row and a feature dimension."""
     tensor = tensor.unsqueeze(0) if read.place is Place.SHARED else tensor
-    return tensor if read.wide else tensor.reshape(-1, 1)
+    return tensor if read.wide else tensor.unsqueeze(-1)
 
 
 def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
@@ -59,24 +65,38 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
     def on_nodes(leaf: Read | Total) -> Tensor:
         return as_rows(leaf, tensors[leaf.name]) if isinstance(leaf, Read) else out
 
-    out = evaluate(program.message, on_edges, dtype).expand(topology.num_edges, task.result_width)
+    shape = (topology.num_edges, *task.row_shape(wide=False))
+    out = evaluate(program.message, on_edges, dtype).expand(*shape, task.result_width)
     if program.place is not Place.EDGE:
         nodes = topology.num_targets if program.place is Place.TARGET else topology.num_sources
         if program.reduce != "sum":
             out = out.to(getattr(torch, task.result)).to(dtype)  # edges tie as the result is stored
+        if program.score is not None:
+            scores = evaluate(program.score, on_edges, dtype).expand(*shape, 1)
+            out = out * _softmax(scores, targets, nodes, tensors)
         out = _reduce(out, ends[program.place], nodes, program.reduce)
     if program.finish is not None:
         out = evaluate(program.finish, on_nodes, dtype)
-    return (out if program.wide else out.squeeze(1)).to(getattr(torch, task.result))
+    return (out if program.wide else out.squeeze(-1)).to(getattr(torch, task.result))
+
+
+def _softmax(scores: Tensor, targets: Tensor, nodes: int, tensors: Mapping[str, Tensor]) -> Tensor:
+    peak = _reduce(scores.detach(), targets, nodes, "max")
+    weights = (scores - peak[targets]).exp()
+    mass = _reduce(weights, targets, nodes, "sum").clamp(min=1)  # which only an empty row is below
+    for read, value in ((PEAK, peak), (MASS, mass)):
+        if read.name in tensors:
+            tensors[read.name].copy_(value.squeeze(-1))
+    return weights / mass[targets]
 
 
 def _reduce(messages: Tensor, index: Tensor, nodes: int, reduce: str) -> Tensor:
-    shape = (nodes, messages.shape[1])
+    shape, as_column = (nodes, *messages.shape[1:]), (-1, *[1] * (messages.dim() - 1))
     if reduce == "sum":
         return messages.new_zeros(shape).index_add(0, index, messages)
     # torch counts the starting value as a tie when it shares out the gradient. NaN ties with nothing.
-    empty = torch.ones(nodes, dtype=torch.bool, device=index.device).index_fill(0, index, False).unsqueeze(1)
-    start = torch.where(empty, 0.0, messages.new_full(shape, float("nan")))
+    empty = torch.ones(nodes, dtype=torch.bool, device=index.device).index_fill(0, index, False)
+    start = torch.where(empty.view(as_column), 0.0, messages.new_full(shape, float("nan")))
     return start.scatter_reduce(
-        0, index.unsqueeze(1).expand_as(messages), messages, f"a{reduce}", include_self=False
+        0, index.view(as_column).expand_as(messages), messages, f"a{reduce}", include_self=False
     )

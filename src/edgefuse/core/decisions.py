@@ -30,6 +30,7 @@ class Caller:
     accelerated: int = 0
     method: str = ""
     fallbacks: Counter[str] = field(default_factory=Counter)
+    real_tensors: Counter[str] = field(default_factory=Counter)  # by the op that made a lazy one real
     choices: dict[tuple[str, int, str, int], Choice] = field(
         default_factory=dict
     )  # op, width, dtype, threads
@@ -47,11 +48,17 @@ class Caller:
         self._list()
 
     def fell_back(self, reason: str) -> None:
-        if reason not in self.fallbacks:
-            settings.debug(settings.DECISIONS, f"{self.name}: not accelerated: {reason}")
-            if len(self.fallbacks) >= _MOST_REASONS:
+        self._count(self.fallbacks, reason, "not accelerated")
+
+    def made_real(self, cause: str) -> None:
+        self._count(self.real_tensors, cause, "made an edge tensor real")
+
+    def _count(self, counts: Counter[str], reason: str, what: str) -> None:
+        if reason not in counts:
+            settings.debug(settings.DECISIONS, f"{self.name}: {what}: {reason}")
+            if len(counts) >= _MOST_REASONS:
                 reason = "other reasons"
-        self.fallbacks[reason] += 1
+        counts[reason] += 1
         self._list()
 
     def _list(self) -> None:
@@ -87,4 +94,5 @@ def clear() -> None:
         caller = callers.pop()
         caller.accelerated, caller.method, caller.listed = 0, "", False
         caller.fallbacks.clear()
+        caller.real_tensors.clear()
         caller.choices.clear()

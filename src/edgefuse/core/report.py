@@ -38,6 +38,7 @@ class LayerReport:
     calls: int
     method: str
     fallbacks: dict[str, int]
+    made_real: dict[str, int]
     kernels: tuple[KernelReport, ...]
 
     def __str__(self) -> str:
@@ -45,6 +46,7 @@ class LayerReport:
         fast = self.calls - sum(self.fallbacks.values())
         lines = [f"accelerated, {_calls(fast)}: {self.method}"] if self.accelerated else []
         lines += [f"fell back, {_calls(count)}: {reason}" for reason, count in self.fallbacks.items()]
+        lines += [f"made an edge tensor real, {count}x: {cause}" for cause, count in self.made_real.items()]
         lines += [line for kernel in self.kernels for line in str(kernel).splitlines()]
         return "\n  ".join([title, *lines])
 
@@ -80,6 +82,7 @@ def report(*, reset: bool = False) -> Report:
             calls=caller.accelerated + caller.fallbacks.total(),
             method=caller.method,
             fallbacks=dict(caller.fallbacks),
+            made_real=dict(caller.real_tensors),
             kernels=tuple(
                 KernelReport(*key, choice.schedule, choice.origin, dict(choice.beat))
                 for key, choice in list(caller.choices.items())

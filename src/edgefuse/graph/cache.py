@@ -38,7 +38,8 @@ class GraphCache:
     def content(self, tensor: Tensor, static: bool) -> Hashable:
         """The fingerprint of `tensor`. With `static`, a tensor seen before is not read again."""
         place = location(tensor)
-        if static and (known := self._content_at(place)) is not None:
+        # A tensor made under inference_mode counts no writes.
+        if static and not tensor.is_inference() and (known := self._content_at(place)) is not None:
             return known
         content = fingerprint(tensor)
         with process.lock:

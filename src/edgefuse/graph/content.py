@@ -52,6 +52,6 @@ def fingerprint(tensor: Tensor) -> Hashable:
 
 
 def location(tensor: Tensor) -> Hashable:
-    """Stands in for a fingerprint while the storage lives, if the user promises not to write around torch."""
+    """Stands in for a fingerprint while the storage lives, if the user promises not to change it."""
     version = 0 if tensor.is_inference() else tensor._version
     return (tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype, version)

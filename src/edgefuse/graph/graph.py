@@ -40,13 +40,16 @@ class Graph:
 
         Takes a torch COO, CSR or CSC tensor, a SciPy sparse matrix or a torch-sparse `SparseTensor`.
         A copy of its values becomes the default weights, and the edges keep its storage order.
+        If a torch matrix requires a gradient, its values are not copied but read at each call.
         """
         entries = as_matrix(matrix)
         if entries.values is not None and entries.values.is_complex():
             raise TypeError("the matrix is complex, but edge weights must be real")
         graph = cls.__new__(cls)
         graph._topology, graph._weight = entries.topology(), None
-        if entries.values is not None:
+        if isinstance(matrix, Tensor) and matrix.requires_grad:
+            graph._weight = matrix  # its values are read at each call, as `matrix @ x` would
+        elif entries.values is not None:
             with torch.inference_mode(False):
                 graph._weight = entries.values.clone(memory_format=torch.contiguous_format)
         return graph
@@ -78,12 +81,17 @@ class Graph:
     @property
     def weight(self) -> Tensor | None:
         """A copy of the default weights, if there are any."""
-        return None if self._weight is None else self._weight.clone()
+        weight = _values(self)
+        return None if weight is None else weight.clone()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Layouts and tuning belong to this process, and loading must validate the edges again.
-        weight = None if self._weight is None else self._weight.detach()
-        return Graph, (self.edge_index, self.num_nodes), {"_weight": weight}
+        weight = _values(self)
+        return (
+            Graph,
+            (self.edge_index, self.num_nodes),
+            {"_weight": None if weight is None else weight.detach()},
+        )
 
     def __repr__(self) -> str:
         weighted = "" if self._weight is None else ", weighted"
@@ -99,10 +107,15 @@ def topology_of(graph: Graph) -> Topology:
     return graph._topology
 
 
-def default_weight(graph: Graph, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+def _values(graph: Graph) -> Tensor | None:
     weight = graph._weight
+    return weight if weight is None or weight.layout == torch.strided else as_matrix(weight).values
+
+
+def default_weight(graph: Graph, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+    weight = _values(graph)
     if weight is None:
         return None
-    if weight.requires_grad or device.type != "cpu":
+    if weight.requires_grad or weight is not graph._weight or device.type != "cpu":
         return weight.to(device, dtype)
     return graph._topology.memo.once(("weight", dtype), lambda: Owned.copy_of(weight.to(dtype))).tensor()

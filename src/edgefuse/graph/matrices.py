@@ -79,7 +79,8 @@ def _from_torch(matrix: Tensor) -> Matrix:
     if matrix.layout == torch.sparse_csr:
         return Matrix(matrix.crow_indices(), matrix.col_indices(), matrix.values(), shape, "rows")
     if matrix.layout == torch.sparse_csc:
-        return Matrix(matrix.row_indices(), matrix.ccol_indices(), matrix.values(), shape, "columns")
+        values = matrix.t().values()  # torch cannot differentiate those of a CSC matrix itself
+        return Matrix(matrix.row_indices(), matrix.ccol_indices(), values, shape, "columns")
     if matrix.layout != torch.sparse_coo:
         raise TypeError(f"the layout {matrix.layout} is not supported; convert it with .to_sparse_coo()")
     if matrix.requires_grad:  # torch differentiates only the values of a coalesced matrix

@@ -17,9 +17,11 @@ class Cost:
 def cost(task: Task, sources: int, targets: int, edges: int, index_bytes: int = 4) -> Cost:
     program = task.program
     rows = {Place.SOURCE: sources, Place.TARGET: targets, Place.EDGE: edges, Place.SHARED: 1}
-    flops = edges * _operations(program.message, task.width)
+    flops = edges * sum(_operations(expr, task.width) for expr in program.on_edges)
     if program.place is not Place.EDGE:
         flops += edges * task.result_width
+    if program.score is not None:
+        flops += edges * (task.width + 3)  # the product with the weight; its difference, exp and sum
     if program.finish is not None:
         flops += rows[program.place] * _operations(program.finish, task.width)
 
@@ -27,7 +29,7 @@ def cost(task: Task, sources: int, targets: int, edges: int, index_bytes: int = 
     for read, dtype in zip(program.inputs, task.dtypes, strict=True):
         moved += rows[read.place] * (task.width if read.wide else 1) * _BYTES[dtype]
     nodes = sources if program.place is Place.SOURCE else targets
-    return Cost(flops, moved + (edges + nodes + 1) * index_bytes)
+    return Cost(flops * task.head_count, moved * task.head_count + (edges + nodes + 1) * index_bytes)
 
 
 def _operations(expr: Expr, width: int) -> int:

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 
 from edgefuse.ir.expressions import (
+    ONE,
+    ZERO,
     Apply,
     Const,
     Expr,
@@ -12,20 +14,30 @@ from edgefuse.ir.expressions import (
     Read,
     Round,
     Total,
+    call,
     if_equal,
+    if_less,
     walk,
 )
-from edgefuse.ir.program import Program
-
-ZERO, ONE = Const(0.0), Const(1.0)
+from edgefuse.ir.program import PEAK, Program
 
 # op -> (gradient of the result, *operands) -> gradient of each operand, None where there is none
 _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "add": lambda g, a, b: (g, g),
+    "sub": lambda g, a, b: (g, -g),
     "mul": lambda g, a, b: (g * b, g * a),
     # A reciprocal is one scalar division an edge, where g / b would divide every feature.
     "div": lambda g, a, b: (g * (ONE / b), -g * (a / b) / b),
     "neg": lambda g, a: (-g,),
+    "abs": lambda g, a: (if_less(a, ZERO, -g, if_less(ZERO, a, g, ZERO)),),
+    "sqrt": lambda g, a: (g * (Const(0.5) / call("sqrt", a)),),
+    "exp": lambda g, a: (g * call("exp", a),),
+    "expm1": lambda g, a: (g * call("exp", a),),
+    "log": lambda g, a: (g / a,),
+    "log1p": lambda g, a: (g / (ONE + a),),
+    "tanh": lambda g, a: (g * (ONE - call("tanh", a) * call("tanh", a)),),
+    "sigmoid": lambda g, a: (g * (call("sigmoid", a) * (ONE - call("sigmoid", a))),),
+    "if_less": lambda g, a, b, *_: (None, None, if_less(a, b, g, ZERO), if_less(a, b, ZERO, g)),
     "if_equal": lambda g, a, b, *_: (None, None, if_equal(a, b, g, ZERO), if_equal(a, b, ZERO, g)),
 }
 
@@ -59,7 +71,10 @@ def extra(program: Program, role: str) -> Read:
 
 
 def _gradient(program: Program, seed: Expr, read: Read) -> Program | None:
-    message = adjoints(program.message, seed).get(read)
+    return _placed(program, adjoints(program.message, seed).get(read), read)
+
+
+def _placed(program: Program, message: Expr | None, read: Read) -> Program | None:
     if message is None:
         return None
     place = Place.TARGET if read.place is Place.SHARED else read.place  # the caller sums a shared one's rows
@@ -80,6 +95,24 @@ def sum_gradient(program: Program, read: Read) -> Program | None:
     """The gradient of an input of a summed or kept message. It reads `extra(program, "gradient")`."""
     seed = finish_gradient(program, Total(program.wide))
     return None if seed is None else _gradient(program, seed, read)
+
+
+MASS_GRADIENT = Read("mass gradient", Place.TARGET, wide=False)
+
+
+@functools.cache
+def softmax_gradient(program: Program, read: Read) -> Program | None:
+    """The gradient of an input of a softmax-weighted sum, with each edge's weight computed again.
+
+    The result is sum(weight * message) / mass. `extra(program, "gradient")` is the gradient of that sum, and
+    `MASS_GRADIENT` that of the mass.
+    """
+    assert program.score is not None
+    weight, gradient = call("exp", program.score - PEAK), extra(program, "gradient")
+    of_score = weight * (FeatureSum(gradient * program.message) + MASS_GRADIENT)
+    routes = (adjoints(program.message, weight * gradient), adjoints(program.score, of_score))
+    parts = [route[read] for route in routes if read in route]
+    return _placed(program, functools.reduce(Expr.__add__, parts) if parts else None, read)
 
 
 def _if_extreme(program: Program, dtype: str, then: Expr, otherwise: Expr) -> Expr:

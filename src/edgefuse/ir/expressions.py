@@ -1,7 +1,8 @@
 """Edge expressions: what is computed on each edge, from values on its two ends and on itself.
 
 An expression is *wide* (one value for each feature) or a scalar, which broadcasts over the features.
-The width itself is not part of it, so one expression serves every width.
+The width itself is not part of it, so one expression serves every width, and every number of heads:
+a task with heads evaluates it for each of them independently.
 """
 
 from __future__ import annotations
@@ -39,6 +40,9 @@ class Expr:
     def __add__(self, other: Expr) -> Expr:
         return Apply("add", (self, other))
 
+    def __sub__(self, other: Expr) -> Expr:
+        return Apply("sub", (self, other))
+
     def __mul__(self, other: Expr) -> Expr:
         return Apply("mul", (self, other))
 
@@ -51,7 +55,7 @@ class Expr:
 
 @dataclass(frozen=True)
 class Read(Expr):
-    """This edge's row of the tensor called `name`: [rows, width] if wide, else [rows]."""
+    """This edge's row of the tensor called `name`: [rows, heads, width], less the parts that do not apply."""
 
     name: str
     place: Place
@@ -136,8 +140,24 @@ class FeatureSum(Expr):
         return f"feature_sum({self.operand})"
 
 
+ZERO, ONE = Const(0.0), Const(1.0)
+
+
 def if_equal(left: Expr, right: Expr, then: Expr, otherwise: Expr) -> Expr:
     return Apply("if_equal", (left, right, then, otherwise))
+
+
+def if_less(left: Expr, right: Expr, then: Expr, otherwise: Expr) -> Expr:
+    return Apply("if_less", (left, right, then, otherwise))
+
+
+def call(op: str, operand: Expr) -> Expr:
+    """One of abs, sqrt, exp, expm1, log, log1p, tanh and sigmoid."""
+    return Apply(op, (operand,))
+
+
+def leaky_relu(operand: Expr, slope: Expr) -> Expr:
+    return operand * if_less(ZERO, operand, ONE, slope)
 
 
 def walk(expr: Expr) -> Iterator[Expr]:

@@ -7,6 +7,10 @@ from dataclasses import dataclass, replace
 
 from edgefuse.ir.expressions import Expr, FeatureSum, Place, Read, Total, places, reads, rewrite, walk
 
+# The largest score of each node, and the sum of exp(score - peak). A softmax writes them to tensors of these
+# names. They are the two terms of its log-sum-exp, kept apart since a huge peak would swallow the other.
+PEAK, MASS = Read("peak", Place.TARGET, wide=False), Read("mass", Place.TARGET, wide=False)
+
 IDENTITY = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}
 
 
@@ -17,6 +21,8 @@ class Program:
     A node with no edges reduces to 0. `finish` maps a node's `Total` to its result, and may read
     that node's own rows and shared ones; it is how a mean's divisor or a bias joins the store.
 
+    With a `score`, each message of a sum is weighted by the softmax of that scalar over its target's edges.
+
     Programs compare by identity, which keeps look-ups cheap: build each once and keep it.
     """
 
@@ -25,6 +31,7 @@ class Program:
     place: Place = Place.TARGET
     reduce: str = "sum"
     finish: Expr | None = None
+    score: Expr | None = None
 
     def __post_init__(self) -> None:
         if self.place is Place.SHARED or self.reduce not in IDENTITY:
@@ -38,12 +45,23 @@ class Program:
             or not places(self.finish) <= {self.place, Place.SHARED}
         ):
             raise ValueError(f"{self.finish} cannot finish a {self.reduce} on each {self.place.value}")
+        plain_sum = (self.place, self.reduce, self.finish) == (Place.TARGET, "sum", None)
+        if self.score is not None and (self.score.wide or not (plain_sum and self.wide)):
+            raise ValueError("a score must be a scalar, and can only weight a plain sum of rows to targets")
         if len({read.name for read in self.inputs}) != len(self.inputs):
             raise ValueError(f"{self} reads one name in two ways")
 
+    @property
+    def on_edges(self) -> tuple[Expr, ...]:
+        return (self.message,) if self.score is None else (self.message, self.score)
+
+    @property
+    def _roots(self) -> tuple[Expr, ...]:
+        return self.on_edges if self.finish is None else (*self.on_edges, self.finish)
+
     @functools.cached_property
     def inputs(self) -> tuple[Read, ...]:
-        return tuple(dict.fromkeys(reads(self.message) + (reads(self.finish) if self.finish else [])))
+        return tuple(dict.fromkeys(read for root in self._roots for read in reads(root)))
 
     @functools.cached_property
     def wide(self) -> bool:
@@ -51,8 +69,7 @@ class Program:
 
     @functools.cached_property
     def sums_features(self) -> bool:
-        roots = (self.message, self.finish or self.message)
-        return any(isinstance(node, FeatureSum) for root in roots for node in walk(root))
+        return any(isinstance(node, FeatureSum) for root in self._roots for node in walk(root))
 
     @functools.cached_property
     def toward_targets(self) -> Program:
@@ -69,6 +86,8 @@ class Program:
     def __str__(self) -> str:
         if self.place is Place.EDGE:
             return f"keep {self.message}"
+        if self.score is not None:
+            return f"sum {self.message} by softmax of {self.score}"
         return f"{self.reduce} {self.message} to {self.place.value}" + (
             f", then {self.finish}" if self.finish else ""
         )
@@ -82,6 +101,7 @@ class Task:
     width: int
     dtypes: tuple[str, ...]  # one for each of program.inputs
     result: str
+    heads: int | None = None  # None if the tensors have no such dimension
 
     @property
     def arithmetic(self) -> str:
@@ -91,3 +111,14 @@ class Task:
     @property
     def result_width(self) -> int:
         return self.width if self.program.wide else 1
+
+    @property
+    def name(self) -> str:
+        return self.program.name + (f", {self.heads} heads" if self.head_count > 1 else "")
+
+    @property
+    def head_count(self) -> int:
+        return 1 if self.heads is None else self.heads
+
+    def row_shape(self, wide: bool) -> tuple[int, ...]:
+        return (() if self.heads is None else (self.heads,)) + ((self.width,) if wide else ())

@@ -74,6 +74,7 @@ class Value:
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
     __truediv__ = __floordiv__ = _operator("sdiv", "fdiv")
     __and__, __rshift__ = _operator("and_", "and_"), _operator("ashr", "ashr")
+    __lshift__ = _operator("shl", "shl")
     __lt__, __le__, __gt__, equals = map(_comparison, ("<", "<=", ">", "=="))
 
     @property
@@ -85,6 +86,11 @@ class Value:
     def is_float(self) -> bool:
         return not isinstance(_element(self.raw.type), ir.IntType)
 
+    @property
+    def dtype(self) -> str:
+        """Of a float."""
+        return "float64" if isinstance(_element(self.raw.type), ir.DoubleType) else "float32"
+
     def _new(self, raw: ir.Value) -> Value:
         return Value(self.code, raw)
 
@@ -93,8 +99,13 @@ class Value:
         lanes = max(value.lanes for value in values)
         return [value.broadcast(lanes).raw for value in values]
 
-    def _pick(self, lanes: list[int]) -> Value:
-        return self._new(self.code.shuffle_vector(self.raw, self.raw, ir.VectorType(I32, len(lanes))(lanes)))
+    def pick(self, lanes: list[int], more: Value | None = None) -> Value:
+        """A vector of the given lanes. Those of `more` are numbered on from this vector's."""
+        indices = ir.VectorType(I32, len(lanes))(lanes)
+        return self._new(self.code.shuffle_vector(self.raw, (more or self).raw, indices))
+
+    def lane(self, index: int) -> Value:
+        return self._new(self.code.extract_element(self.raw, I32(index)))
 
     def like(self, number: float) -> Value:
         return self._new(_filled(self.raw.type, number))
@@ -103,15 +114,35 @@ class Value:
         if self.lanes or not lanes:
             return self
         single = self.code.insert_element(ir.VectorType(self.raw.type, 1)(ir.Undefined), self.raw, I32(0))
-        return self._new(single)._pick([0] * lanes)
+        return self._new(single).pick([0] * lanes)
 
     def __neg__(self) -> Value:
         return self._new(self.code.fneg(self.raw))
 
-    def __abs__(self) -> Value:
+    def _unary(self, name: str) -> Value:
         return self._new(
-            _intrinsic(self.code, f"llvm.fabs.{_suffix(self.raw.type)}", self.raw.type, self.raw)
+            _intrinsic(self.code, f"llvm.{name}.{_suffix(self.raw.type)}", self.raw.type, self.raw)
         )
+
+    def __abs__(self) -> Value:
+        return self._unary("fabs")
+
+    def sqrt(self) -> Value:
+        return self._unary("sqrt")
+
+    def bits(self) -> Value:
+        return self._new(
+            self.code.bitcast(self.raw, _shaped(I64 if self.dtype == "float64" else I32, self.raw.type))
+        )
+
+    def as_float(self) -> Value:
+        """The float with these bits."""
+        element = STORAGE[f"float{_element(self.raw.type).width}"]
+        return self._new(self.code.bitcast(self.raw, _shaped(element, self.raw.type)))
+
+    def converted(self, like: Value) -> Value:
+        """The float with this integer's value."""
+        return self._new(self.code.sitofp(self.raw, like.raw.type))
 
     def is_nan(self) -> Value:
         return self._new(self.code.fcmp_unordered("uno", self.raw, self.raw))
@@ -131,21 +162,12 @@ class Value:
         """This vector up to lane `count`, and `rest` from there on."""
         return self if count == self.lanes else self._new(_mask(self.lanes, count)).select(self, rest)
 
-    def sum_lanes(self) -> Value:
-        """Add the upper half to the lower until one lane is left: the same tree on every CPU."""
-        value = self
-        while value.lanes > 1:
-            half = value.lanes // 2
-            value = value._pick(list(range(half))) + value._pick(list(range(half, 2 * half)))
-        return self._new(self.code.extract_element(value.raw, I32(0)))
-
     def to(self, dtype: str) -> Value:
         """This float as float32 or float64."""
         wanted = _shaped(STORAGE[dtype], self.raw.type)
         if wanted == self.raw.type:
             return self
-        narrows = isinstance(_element(self.raw.type), ir.DoubleType)
-        return self._new((self.code.fptrunc if narrows else self.code.fpext)(self.raw, wanted))
+        return self._new((self.code.fpext if dtype == "float64" else self.code.fptrunc)(self.raw, wanted))
 
     def rounded(self, dtype: str) -> Value:
         """What comes back after storing this value as `dtype`."""
@@ -161,7 +183,7 @@ class Value:
         single = self.to("float32")
         if dtype == "float16":
             return code.fptrunc(single.raw, stored)
-        bits = self._new(code.bitcast(single.raw, _shaped(I32, stored)))
+        bits = single.bits()
         nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return code.trunc(single.is_nan().select(bits.like(0x7FC0), nearest_even).raw, stored)
 
@@ -206,6 +228,8 @@ class Array:
 
     def load(self, lanes: int, count: int) -> Value:
         """A vector of the first `count` elements, then zeros. Memory past them is not touched."""
+        if not lanes:
+            return self[0]
         kind, align = ir.VectorType(STORAGE[self.dtype], lanes), self.item_bytes
         if count == lanes:
             raw = self.code.load(self.address, typ=kind, align=align)
@@ -215,9 +239,9 @@ class Array:
         return decode(self.code, raw, self.dtype)
 
     def store(self, value: Value, count: int) -> None:
-        """Write the first `count` lanes of a vector."""
+        """Write a scalar, or the first `count` lanes of a vector."""
         raw, align = value.encode(self.dtype), self.item_bytes
-        if count == value.lanes:
+        if value.lanes in (0, count):
             self.code.store(raw, self.address, align=align)
         else:
             name = f"llvm.masked.store.{_suffix(raw.type)}.p0"

@@ -24,7 +24,7 @@ class Adjacency:
     scale: Owned | None = None  # for sums only
     dtype: torch.dtype | None = None  # that the weights stand for; the result is promoted with it
     ties: Ties = Ties.SHARE
-    finite: bool = True  # of owned weights
+    positive: bool = True  # whether owned weights are finite and not negative
 
     @property
     def nbytes(self) -> int:

@@ -28,16 +28,17 @@ def task_for(program: Program, topology: Topology, tensors: Mapping[str, Tensor]
         Place.EDGE: topology.num_edges,
     }
     width = next((int(tensors[read.name].shape[-1]) for read in program.inputs if read.wide), 1)
+    first = program.inputs[0]
+    between = tensors[first.name].shape[first.place is not Place.SHARED :][: -1 if first.wide else None]
+    dtypes = tuple(DTYPES[tensors[read.name].dtype] for read in program.inputs)
+    task = Task(program, width, dtypes, DTYPES[dtype], int(between[0]) if between else None)
     for read in program.inputs:
-        expected = [] if read.place is Place.SHARED else [rows[read.place]]
-        expected += [width] if read.wide else [] if expected else [1]
+        expected = [*([] if read.place is Place.SHARED else [rows[read.place]]), *task.row_shape(read.wide)]
         if list(tensors[read.name].shape) != expected:
             raise ValueError(
                 f"{read.name} must have shape {expected}, but has {list(tensors[read.name].shape)}"
             )
-    return Task(
-        program, width, tuple(DTYPES[tensors[read.name].dtype] for read in program.inputs), DTYPES[dtype]
-    )
+    return task
 
 
 def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
@@ -63,16 +64,12 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
         seconds = time.perf_counter() - started
         counts = cost(task, topology.num_sources, topology.num_targets, topology.num_edges)
         rates = f"{counts.flops / seconds / 1e9:.1f} GFLOP/s, {counts.bytes / seconds / 1e9:.1f} GB/s"
-        settings.debug(
-            settings.TIMINGS, f"{task.program.name}, width {task.width}: {seconds * 1e3:.2f} ms, {rates}"
-        )
+        settings.debug(settings.TIMINGS, f"{task.name}, width {task.width}: {seconds * 1e3:.2f} ms, {rates}")
     return out
 
 
 def run_reference(task: Task, topology: Topology, tensors: Mapping[str, Tensor], reason: str) -> Tensor:
     if caller := decisions.current():
         caller.detour = reason
-        caller.choices[task.program.name, task.width, task.result, thread_count()] = Choice(
-            "reference", reason
-        )
+        caller.choices[task.name, task.width, task.result, thread_count()] = Choice("reference", reason)
     return reference.run(task, topology, tensors)

@@ -1,9 +1,13 @@
-"""When torch is recording or transforming the program, generated code would be invisible to it."""
+"""Checks that decide whether a call may leave torch's own ops."""
+
+import math
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
+
+_TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 
 
 def active_transform() -> str | None:
@@ -12,8 +16,8 @@ def active_transform() -> str | None:
         return "torch.jit.trace is recording"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "a torch.func transform or forward-mode differentiation is active"
-    if torch._C._len_torch_dispatch_stack():
-        return "a torch dispatch mode is active"
+    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
+        return "torch is tracing with fake or proxy tensors"
     return None
 
 
@@ -25,3 +29,13 @@ def holds_plain_values(tensor: Tensor) -> bool:
         and not (tensor.is_nested or tensor._is_zerotensor())
         and not (_functorch.is_functorch_wrapped_tensor(tensor) or _functorch.is_legacy_batchedtensor(tensor))
     )
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """May also say no when finite values overflow in their sum."""
+    return math.isfinite(tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32)))
+
+
+def is_positive(weights: Tensor) -> bool:
+    """Finite and not negative. Weights of both signs cancel, and a projection before them loses the digits left."""
+    return is_finite(weights) and not (weights.numel() and bool(weights.detach().min() < 0))

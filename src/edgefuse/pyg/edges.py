@@ -9,10 +9,11 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 
 from edgefuse.graph.matrices import Matrix, as_matrix, is_sparse_tensor
+from edgefuse.ops.arguments import checked_weight
 from edgefuse.ops.autograd import Ties
 from edgefuse.ops.dispatch import DTYPES
-from edgefuse.ops.spmm import checked_weight
-from edgefuse.pyg.guards import Unsupported, check_tensor, is_finite, reductions
+from edgefuse.ops.tracing import is_finite
+from edgefuse.pyg.guards import Unsupported, check_tensor, reductions
 
 
 @dataclass(frozen=True)
@@ -89,9 +90,7 @@ def for_layer(
         # Torch's values always count. A SparseTensor's count only where the message is weighted.
         if is_sparse_tensor(edge_index) and not weighted:
             edge_index = edge_index.set_value(None, layout=None)
-        return for_product(
-            edge_index, x[0], names[0], tuple(layer.parameters()) if _is_extreme(names) else ()
-        )
+        return for_product(edge_index, x[0], names[0], _made_parameters(layer) if _is_extreme(names) else ())
 
     matrix = _sparse_matrix(edge_index, x[0])
     is_torch_coo = isinstance(edge_index, Tensor) and edge_index.layout == torch.sparse_coo
@@ -105,6 +104,10 @@ def for_layer(
         else None
     )
     return Edges(replace(matrix, values=values), names, Ties.SHARE_WITH_ZERO, True, True)
+
+
+def _made_parameters(layer: Any) -> tuple[Tensor, ...]:
+    return tuple(each for each in layer.parameters() if not torch.nn.parameter.is_lazy(each))
 
 
 def _for_edge_index(

@@ -1,6 +1,5 @@
 """What must hold for a call to leave the stock path. Each failed check says why."""
 
-import math
 from typing import Any
 
 import torch
@@ -21,11 +20,27 @@ from edgefuse.ops.tracing import active_transform, holds_plain_values
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 LAYER_HOOKS = tuple(
     f"_{step}_forward_{kind}"
-    for step in ("propagate", "message", "aggregate", "message_and_aggregate")
+    for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
     for kind in ("pre_hooks", "hooks")
 )
-LAYER_METHODS = ("forward", "propagate", "message", "aggregate", "message_and_aggregate", "update")
+LAYER_METHODS = (
+    "forward",
+    "propagate",
+    "message",
+    "aggregate",
+    "message_and_aggregate",
+    "update",
+    "edge_updater",
+    "edge_update",
+)
 
+_FUNCTIONS = (
+    "gcn_norm",
+    "softmax",
+    "spmm",
+    "add_self_loops",
+    "remove_self_loops",
+)  # that fast paths stand in for
 _REDUCTIONS = {SumAggregation: "sum", MeanAggregation: "mean", MaxAggregation: "max", MinAggregation: "min"}
 
 
@@ -55,24 +70,30 @@ def is_plain_linear(module: Any) -> bool:
     )
 
 
-def is_finite(tensor: Tensor) -> bool:
-    """May also say no when finite values overflow in their sum."""
-    return math.isfinite(tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32)))
-
-
 def check_untraced() -> None:
     if watcher := active_transform():
         raise Unsupported(watcher)
 
 
-def check_layer(layer: Any) -> None:
+def check_edges_unwatched(layer: Any) -> None:
+    """Whoever looks at the messages gets real tensors."""
     if layer.explain:
         raise Unsupported("an explainer is masking its edges")
+    if any(vars(layer)[name] for name in LAYER_HOOKS):
+        raise Unsupported("it has message-passing hooks")
+
+
+def check_layer(layer: Any) -> None:
     for method in LAYER_METHODS:
         if not _is_stock(layer, method):
             raise Unsupported(f"its {method} method was replaced")
-    state = vars(layer)
-    if any(state[name] for name in LAYER_HOOKS) or not is_untouched(layer):
+    home = layer.forward.__globals__
+    for name in _FUNCTIONS:
+        if name in home and not getattr(home[name], "__globals__", {}).get("__name__", "").startswith(
+            "torch_geometric."
+        ):
+            raise Unsupported(f"{name} was replaced in {home['__name__']}")
+    if not is_untouched(layer):
         raise Unsupported("it has hooks, or was compiled")
     if any(getattr(torch_module, f"_global{name}") for name in _MODULE_HOOKS):
         raise Unsupported("hooks are registered for all modules")
@@ -94,10 +115,23 @@ def check_features(x: Any, node_dim: int = -2) -> None:
         raise Unsupported(f"x has {x.dim()} dimensions, with nodes in dimension {node_dim}")
 
 
+def feature_pair(layer: Any, x: Any) -> tuple[Tensor, Tensor | None]:
+    if isinstance(x, Tensor):
+        x = (x, x)
+    if not isinstance(x, tuple | list) or len(x) != 2:
+        raise Unsupported(f"x is {type(x).__name__}, not a tensor or a pair")
+    check_features(x[0], layer.node_dim)
+    if x[1] is not None and x[1] is not x[0]:
+        check_features(x[1], layer.node_dim)
+    return x[0], x[1]
+
+
 def reductions(layer: Any) -> list[str]:
     """The layer's aggregation: one reduction, or those that a MultiAggregation combines."""
     module = layer.aggr_module
     parts = list(module.aggrs) if type(module) is MultiAggregation else [module]
+    if len(parts) > 1 and layer.decomposed_layers > 1:
+        raise Unsupported("it combines its aggregations chunk by chunk")
     for part in parts:
         if type(part) not in _REDUCTIONS:
             raise Unsupported(f"there is no kernel for {type(part).__name__}")

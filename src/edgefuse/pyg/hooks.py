@@ -10,27 +10,27 @@ from typing import Any
 
 import torch_geometric.utils
 from torch_geometric.nn import GCNConv, MessagePassing
+from torch_geometric.nn.conv import gcn_conv
 
-from edgefuse.pyg import guards, recognition, wrappers
-from edgefuse.pyg.layers import FAST_PATHS
+from edgefuse.pyg import guards, helpers, recognition, wrappers
 
-# These never import a sparse product by value, and are most of what a process has loaded.
-_UNRELATED = sys.stdlib_module_names | {
-    "torch",
-    "numpy",
-    "scipy",
-    "sympy",
-    "mpmath",
-    "networkx",
-    "pandas",
-    "edgefuse",
-}
+# These never import PyG's functions by value, and are most of what a process has loaded.
+_LIBRARIES = ("torch", "numpy", "scipy", "sympy", "mpmath", "networkx", "pandas", "edgefuse")
+_UNRELATED = sys.stdlib_module_names.union(_LIBRARIES)
+
+_PYG_SPMM = functools.partial(helpers.sparse_product, "torch_geometric.utils.spmm")
+_TORCH_SPARSE_SPMM = functools.partial(helpers.sparse_product, "torch_sparse.matmul")
+_PRIVATE = (
+    *("fuse", "aggr_module", "SUPPORTS_FUSED_EDGE_INDEX", "_index_select", "_index_select_safe"),
+    *("_cached_edge_index", "_cached_adj_t"),
+)
+_LOOP_HELPERS = ("add_self_loops", "add_remaining_self_loops", "remove_self_loops")
 
 
 @functools.cache
 def drift() -> str | None:
     """What has moved in PyG since the fast paths were written, if anything has."""
-    for kind, path in FAST_PATHS.items():
+    for kind, path in wrappers.FAST_PATHS.items():
         if not hasattr(kind.forward, "__code__") or not kind.forward.__module__.startswith(
             "torch_geometric."
         ):
@@ -40,12 +40,13 @@ def drift() -> str | None:
             != list(inspect.signature(path).parameters)[1:]
         ):
             return f"{kind.__name__}.forward takes other arguments"
-    bare = MessagePassing()
-    private = (*guards.LAYER_HOOKS, *guards.LAYER_METHODS, "fuse", "aggr_module", "SUPPORTS_FUSED_EDGE_INDEX")
-    missing = [name for name in private if not hasattr(bare, name)]
-    missing += [
-        name for name in ("_cached_edge_index", "_cached_adj_t") if name not in GCNConv.__annotations__
-    ]
+    # Read from the class: making an instance would generate a `propagate` for it, and so for all its subclasses.
+    known = {
+        *dir(MessagePassing),
+        *inspect.unwrap(MessagePassing.__init__).__code__.co_names,
+        *GCNConv.__annotations__,
+    }
+    missing = [name for name in (*guards.LAYER_HOOKS, *guards.LAYER_METHODS, *_PRIVATE) if name not in known]
     return f"{missing[0]} is gone" if missing else None
 
 
@@ -65,10 +66,17 @@ def install() -> ExitStack:
         undo.callback(delattr, MessagePassing, "__call__")
     MessagePassing.__call__ = _layer_call(stock)
 
-    products = {"torch_geometric.utils.spmm": torch_geometric.utils.spmm}
+    undo.callback(setattr, MessagePassing, "_index_select_safe", MessagePassing._index_select_safe)
+    MessagePassing._index_select_safe = wrappers.gather(MessagePassing._index_select_safe)
+
+    utils = torch_geometric.utils
+    ours: dict[Any, Any] = {utils.spmm: _PYG_SPMM, utils.softmax: helpers.softmax}
+    ours |= dict.fromkeys(
+        (gcn_conv.gcn_norm, *(getattr(utils, name) for name in _LOOP_HELPERS)), helpers.remembered
+    )
     if "torch_sparse.matmul" in sys.modules:  # `matmul`, `@` and their kin all end in this function
-        products["torch_sparse.matmul"] = sys.modules["torch_sparse.matmul"].spmm
-    swaps = {function: _sparse_product(function, name) for name, function in products.items()}
+        ours[sys.modules["torch_sparse.matmul"].spmm] = _TORCH_SPARSE_SPMM
+    swaps = {stock: _function(stock, replacement) for stock, replacement in ours.items()}
     _rebind(swaps)
     undo.callback(_rebind, {wrapper: function for function, wrapper in swaps.items()})
 
@@ -79,7 +87,7 @@ def install() -> ExitStack:
 
 # One wrapper for each function, so that patching again does not make torch.compile start over.
 _layer_call = functools.cache(wrappers.layer_call)
-_sparse_product = functools.cache(wrappers.sparse_product)
+_function = functools.cache(wrappers.function)
 
 
 def _inherited_call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from torch_geometric.nn import MLP, GCNConv, GINConv, GraphConv, SAGEConv
 from edgefuse.ops.aggregate import Adjacency, aggregate
 from edgefuse.pyg import ordering
 from edgefuse.pyg.edges import for_layer
-from edgefuse.pyg.guards import Unsupported, check_features, is_plain_linear, is_untouched, reductions
+from edgefuse.pyg.guards import check_features, feature_pair, is_plain_linear, is_untouched, reductions
 from edgefuse.pyg.normalisation import normalised
 from edgefuse.pyg.recognition import adjacency_of
 
@@ -30,7 +30,7 @@ def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome
         ordering.commutes(adjacency, x, lin, names)
         and lin.bias is None
         and not ordering.is_cheaper_first(adjacency, lin)
-        and ordering.stays_finite(adjacency, x, lin.weight)
+        and ordering.values_commute(adjacency, x, lin.weight)
     ):
         return functional.linear(
             aggregate(adjacency, x, names[0]), lin.weight, layer.bias
@@ -40,7 +40,7 @@ def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome
 
 
 def sage(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
-    sources, targets = pair = _pair(layer, x)
+    sources, targets = pair = feature_pair(layer, x)
     edges = for_layer(layer, edge_index, None, pair, size, weighted=False)
     adjacency = adjacency_of(edges, sources)
     if layer.project and hasattr(layer, "lin"):
@@ -53,7 +53,7 @@ def sage(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
 
 
 def graph_conv(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None, size: Any = None) -> Outcome:
-    sources, targets = pair = _pair(layer, x)
+    sources, targets = pair = feature_pair(layer, x)
     edges = for_layer(layer, edge_index, edge_weight, pair, size, weighted=True)
     root = None if targets is None else layer.lin_root
     return _neighbours_and_root(
@@ -62,11 +62,11 @@ def graph_conv(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None, siz
 
 
 def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
-    sources, targets = pair = _pair(layer, x)
+    sources, targets = pair = feature_pair(layer, x)
     edges = for_layer(layer, edge_index, None, pair, size, weighted=False)
     adjacency, names = adjacency_of(edges, sources), edges.reductions
     first = _first_module(layer.nn)
-    if sources is targets and layer.eps.dtype == sources.dtype:
+    if sources is targets and layer.eps.dtype == sources.dtype and (layer.eps >= -1).all():
         projected = ordering.project_early(
             adjacency, sources, first, names, x_is_saved=layer.eps.requires_grad
         )
@@ -94,17 +94,6 @@ def _aggregated_first(x: Tensor) -> str:
 
 def _projected_first(projected: Tensor) -> str:
     return f"projects, then aggregates at width {projected.shape[-1]}"
-
-
-def _pair(layer: Any, x: Any) -> tuple[Tensor, Tensor | None]:
-    if isinstance(x, Tensor):
-        x = (x, x)
-    if not isinstance(x, tuple | list) or len(x) != 2:
-        raise Unsupported(f"x is {type(x).__name__}, not a tensor or a pair")
-    check_features(x[0], layer.node_dim)
-    if x[1] is not None and x[1] is not x[0]:
-        check_features(x[1], layer.node_dim)
-    return x[0], x[1]
 
 
 def _reduce(
@@ -137,7 +126,11 @@ def _neighbours_and_root(
     )
     out = lin(_reduce(layer, adjacency, sources, names))
     if root is not None:
-        out = out.addmm_(targets, root.weight.t()) if plain else out + root(targets)
+        out = (
+            out.addmm_(targets, root.weight.t())
+            if plain and len(out) == len(targets)
+            else out + root(targets)
+        )
     return out, _aggregated_first(sources)
 
 

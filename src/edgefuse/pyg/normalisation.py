@@ -2,15 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 from edgefuse.graph.content import Owned
-from edgefuse.graph.indices import checked_copy, index_dtype
-from edgefuse.graph.matrices import Matrix, is_sparse_tensor
-from edgefuse.graph.topology import Topology
+from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.ops.aggregate import Adjacency
 from edgefuse.pyg import recognition
 from edgefuse.pyg.edges import Edges, for_layer, is_sparse
@@ -42,9 +39,8 @@ def normalised(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> Adja
 
     is_torch_coo = isinstance(edge_index, Tensor) and edge_index.layout == torch.sparse_coo
     if (is_sparse(edge_index) and not layer.fuse) or (is_torch_coo and not edge_index.is_coalesced()):
-        return recognition.adjacency_of(
-            edges_of(*stock()), x
-        )  # these see more of the input than `given` would
+        # Stock's normalisation sees more of these than `given` would.
+        return recognition.adjacency_of(edges_of(*stock()), x)
     given = edges_of(edge_index, edge_weight)
     values = given.matrix.values
     if values is not None and (values.requires_grad or not _is_as_given(values, edge_weight)):
@@ -55,9 +51,7 @@ def normalised(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> Adja
 
     def without_weights() -> Adjacency:
         # Stock ignores `improved` here: it makes the weights only after adding the loops.
-        topology = memo.once(
-            structure, lambda: recognition.validated(given, lambda: _looped(given.matrix, layer))
-        )
+        topology = recognition.looped(given, x.shape[-2] if layer.add_self_loops else None, memo)
         scale = Owned(recognition.symmetric_scale(topology, x.dtype))
         return Adjacency(topology, scale=scale, dtype=x.dtype)
 
@@ -79,19 +73,3 @@ def _is_as_given(values: Tensor, edge_weight: Any) -> bool:
         values.shape,
         values.dtype,
     )
-
-
-def _looped(matrix: Matrix, layer: Any) -> Topology:
-    """The edges in stock's order: all that are not loops, then one loop for each node."""
-    if not layer.add_self_loops:
-        return matrix.topology()
-    nodes = matrix.shape[0]
-    dtype = index_dtype(nodes)
-    ends = [
-        checked_copy(end, nodes, role, dtype)
-        for end, role in zip(matrix.coordinates(), ("source", "target"), strict=True)
-    ]
-    keep = ends[0] != ends[1]
-    for side in range(2):
-        ends[side] = np.concatenate([ends[side][keep], np.arange(nodes, dtype=dtype)])
-    return Topology(ends[0], ends[1], nodes, nodes)

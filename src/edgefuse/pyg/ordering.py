@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from edgefuse.ops.aggregate import Adjacency
-from edgefuse.pyg.guards import is_finite, is_plain_linear
+from edgefuse.ops.tracing import is_finite, is_positive
+from edgefuse.pyg.guards import is_plain_linear
 
 _EDGE_COST = 8  # one feature of one edge takes about as long as this many dense multiply-adds
 
@@ -33,10 +34,10 @@ def is_cheaper_first(adjacency: Adjacency, projection: Any) -> bool:
     return (sparse + graph.num_sources * inputs) * outputs < (sparse + graph.num_targets * outputs) * inputs
 
 
-def stays_finite(adjacency: Adjacency, *tensors: Tensor) -> bool:
+def values_commute(adjacency: Adjacency, *tensors: Tensor) -> bool:
     """The two orders spread a NaN or an infinity differently, so only finite values may change order."""
-    weights = [adjacency.weight] if isinstance(adjacency.weight, Tensor) else []
-    return adjacency.finite and all(map(is_finite, (*tensors, *weights)))
+    weights = is_positive(adjacency.weight) if isinstance(adjacency.weight, Tensor) else adjacency.positive
+    return weights and all(map(is_finite, tensors))
 
 
 def project_early(
@@ -56,4 +57,4 @@ def project_early(
     if not x_is_saved and projection.weight.requires_grad and torch.is_grad_enabled():
         x = x.clone()
     projected = linear(x, projection.weight)
-    return projected if stays_finite(adjacency, projected) else None
+    return projected if values_commute(adjacency, projected) else None

@@ -96,7 +96,7 @@ def patch(function: Any = None, /, *, static_graphs: bool = False) -> Any:
     stock code, and `report()` says why.
 
     A graph is recognised by its content at every call. `static_graphs=True` skips that check for tensors
-    seen before, on your promise that you do not write to them through NumPy or `.data`.
+    seen before, on your promise that you do not change them in place.
     """
     handle = Patch(bool(static_graphs))
     return handle if function is None else handle(function)

@@ -10,12 +10,14 @@ from torch import Tensor
 from edgefuse.core.errors import GraphError
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.content import Owned
+from edgefuse.graph.indices import checked_copy, index_dtype
 from edgefuse.graph.memo import Memo
 from edgefuse.graph.topology import Topology
 from edgefuse.ops.aggregate import Adjacency
 from edgefuse.ops.autograd import Ties
+from edgefuse.ops.tracing import is_positive
 from edgefuse.pyg.edges import Edges
-from edgefuse.pyg.guards import Unsupported, is_finite
+from edgefuse.pyg.guards import Unsupported
 
 _BLOCK = 1 << 16
 _MOST_RANKS = 1 << 24  # the order of tied edges is counted in float32
@@ -46,10 +48,27 @@ def validated(edges: Edges, build: Callable[[], Topology]) -> Topology:
 
 def adjacency_of(edges: Edges, x: Tensor) -> Adjacency:
     memo, values = memo_of(edges), edges.matrix.values
-    topology = memo.once("as given", lambda: validated(edges, edges.matrix.topology))
+    topology = looped(edges, None, memo)
     if values is None or values.requires_grad:
         return prepared(edges, topology, x)
     return memo.recent((values_key(edges), x.dtype), lambda: prepared(edges, topology, x))
+
+
+def looped(edges: Edges, loops: int | None, memo: Memo | None = None) -> Topology:
+    """In stock's order: the edges that are not loops, then a loop for each of the first `loops` nodes."""
+    matrix, memo = edges.matrix, memo or memo_of(edges)
+    if loops is None:
+        return memo.once("as given", lambda: validated(edges, matrix.topology))
+
+    def build() -> Topology:
+        counts, dtype = matrix.shape[::-1], index_dtype(*matrix.shape)
+        ends = list(map(checked_copy, matrix.coordinates(), counts, ("source", "target"), (dtype, dtype)))
+        keep = ends[0] != ends[1]
+        for side in range(2):
+            ends[side] = np.concatenate([ends[side][keep], np.arange(loops, dtype=dtype)])
+        return Topology(ends[0], ends[1], *counts)
+
+    return memo.once(("looped", loops), lambda: validated(edges, build))
 
 
 def prepared(edges: Edges, topology: Topology, x: Tensor) -> Adjacency:
@@ -69,7 +88,7 @@ def prepared(edges: Edges, topology: Topology, x: Tensor) -> Adjacency:
         return plain
     if edges.reductions == ["sum"] and (scale := _node_scale(edges, values, topology)):
         return replace(plain, scale=scale)
-    return replace(plain, weight=Owned.copy_of(values), finite=is_finite(values))
+    return replace(plain, weight=Owned.copy_of(values), positive=is_positive(values))
 
 
 def symmetric_scale(topology: Topology, dtype: torch.dtype) -> np.ndarray:

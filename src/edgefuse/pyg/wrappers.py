@@ -1,35 +1,24 @@
 """What `patch()` puts in place: each tries our path, and otherwise runs stock and logs why."""
 
 import functools
+import types
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric import EdgeIndex
+from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
 from edgefuse.core import decisions
-from edgefuse.ops.aggregate import REDUCTIONS, aggregate
-from edgefuse.pyg import edges, guards
+from edgefuse.lazy.entry import lendable, realise
+from edgefuse.lazy.tensor import Lazy
+from edgefuse.pyg import attention, guards, layers, visit
 from edgefuse.pyg.callers import caller_for, caller_named
 from edgefuse.pyg.guards import Unsupported
-from edgefuse.pyg.layers import FAST_PATHS
-from edgefuse.pyg.recognition import adjacency_of
+
+FAST_PATHS = layers.FAST_PATHS | attention.FAST_PATHS
 
 active = False  # set by `patch`; a wrapper that someone kept after `unpatch` runs stock
-
-
-@dataclass
-class _StockCall:
-    """A layer that runs its own code, whose sparse products may still be ours."""
-
-    reason: str
-    products: int = 0
-
-
-_stock_call: ContextVar[_StockCall | None] = ContextVar("edgefuse stock call", default=None)
 
 
 @torch.compiler.assume_constant_result  # so this runs once, while the compiler traces
@@ -52,34 +41,47 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 @torch.compiler.disable
 def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    caller = caller_for(layer)
+    caller, is_lazy = caller_for(layer), False
     with decisions.calling(caller):
         try:
+            guards.check_untraced()
+            guards.check_edges_unwatched(layer)
+            is_lazy = True
             out, method = _fast_path(layer, args, kwargs)
         except Unsupported as refusal:
-            call = _StockCall(str(refusal))
+            reason = str(refusal)
         else:
             caller.ran(method)
             return out
-        token = _stock_call.set(call)
-        try:
-            return stock(layer, *args, **kwargs)
-        finally:
-            _stock_call.reset(token)
-            if call.products:
-                caller.ran("its own code, with its sparse products on our kernels")
-            else:
-                caller.fell_back(call.reason)
+        borrowable = lendable(tree_leaves((args, kwargs))) if is_lazy else frozenset()
+        return _run_own_code(visit.Visit(layer, caller, reason, is_lazy, borrowable), stock, args, kwargs)
 
 
-def _fast_path(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, str]:
+def _run_own_code(
+    call: visit.Visit, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    token = visit.current.set(call)
+    try:
+        out = stock(call.layer, *args, **kwargs)
+        return (
+            tree_map_only(Lazy, realise, out)
+            if call.routes and tree_any_only(Lazy, lambda _: True, out)
+            else out
+        )
+    finally:
+        visit.current.reset(token)
+        call.close()
+        if method := call.method():
+            call.caller.ran(method)
+        else:
+            was_real = call.routes and type(call.layer) not in FAST_PATHS
+            call.caller.fell_back("its messages were real when it reduced them" if was_real else call.reason)
+
+
+def _fast_path(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, str]:
     path = FAST_PATHS.get(type(layer))
     if path is None:
-        base = next((kind for kind in FAST_PATHS if isinstance(layer, kind)), None)
-        raise Unsupported(
-            f"it is a subclass of {base.__name__}" if base else "this kind of layer has no fast path"
-        )
-    guards.check_untraced()
+        raise Unsupported("it has no fast path, and gathers no plain floating-point [nodes, ...] tensor on the CPU")
     guards.check_layer(layer)
     try:
         return path(layer, *args, **kwargs)
@@ -89,43 +91,27 @@ def _fast_path(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
         raise Unsupported("the arguments do not fit its forward") from None
 
 
-def sparse_product(stock: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
-    """Wraps PyG's `spmm` or torch-sparse's, which have one signature."""
+def gather(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def _index_select_safe(self: Any, src: Tensor, index: Tensor) -> Tensor:
+        call = visit.current.get()
+        rows = call.lazy_rows(src, index) if call is not None and call.layer is self else None
+        return stock(self, src, index) if rows is None else rows
 
-    @functools.wraps(stock)
-    def spmm(src: Any, other: Tensor, reduce: str = "sum") -> Tensor:
-        if not torch.compiler.is_compiling() and active:
-            out = _multiply(name, src, other, "sum" if reduce == "add" else reduce)
-            if out is not None:
-                return out
-        return stock(src, other, reduce)
-
-    spmm.__prepare_scriptable__ = lambda: stock  # type: ignore[attr-defined]
-    return spmm
+    return _index_select_safe
 
 
-@torch.compiler.disable
-def _multiply(name: str, matrix: Any, x: Any, reduce: str) -> Tensor | None:
-    call = _stock_call.get()
-    caller = decisions.current() if call else caller_named(name)
-    assert caller is not None
-    try:
-        guards.check_untraced()
-        guards.check_features(x)
-        if reduce not in REDUCTIONS or not (edges.is_sparse(matrix) or type(matrix) is EdgeIndex):
-            raise Unsupported(f"a {reduce} over a {type(matrix).__name__}")
-        describe = edges.for_sorted_product if type(matrix) is EdgeIndex else edges.for_product
-        adjacency = adjacency_of(describe(matrix, x, reduce), x)
-    except Unsupported as refusal:
-        if call:
-            call.reason = str(refusal)
-        else:
-            caller.fell_back(str(refusal))
-        return None
-    with decisions.calling(caller):
-        out = aggregate(adjacency, x, reduce)
-    if call:
-        call.products += 1
-    else:
-        caller.ran("called directly")
-    return out
+def function(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    """`ours(stock, ...)` in place of `stock(...)`, except for compilers and TorchScript."""
+    untraced = torch.compiler.disable(lambda args, kwargs: ours(stock, *args, **kwargs))
+
+    def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (
+            stock(*args, **kwargs) if torch.compiler.is_compiling() or not active else untraced(args, kwargs)
+        )
+
+    def template(*args: Any, **kwargs: Any) -> Any:
+        return choose(args, kwargs)
+
+    # TorchScript compiles the stock source, but looks its names up in the globals of the function it was given.
+    wrapper = types.FunctionType(template.__code__, stock.__globals__, closure=template.__closure__)
+    return functools.update_wrapper(wrapper, stock)

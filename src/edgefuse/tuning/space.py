@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from edgefuse.backends.cpu.lowering import native_lanes
-from edgefuse.backends.cpu.runner import needs_edge_ids, packed_panels
+from edgefuse.backends.cpu.runner import heads_in, needs_edge_ids, packed_panels
 from edgefuse.backends.cpu.schedule import LARGEST_TILE, Schedule
 from edgefuse.graph.layouts import Rows
 from edgefuse.graph.topology import Topology
@@ -42,6 +42,11 @@ class Space:
         return self.edges / max(self.rows, 1)
 
     @property
+    def _width(self) -> int:
+        """The features of all heads."""
+        return self.task.width * self.task.head_count
+
+    @property
     def _lanes(self) -> int:
         return native_lanes(host(), self.task.arithmetic)
 
@@ -51,7 +56,7 @@ class Space:
         return self._lanes * host().registers // (2 if self.task.program.reduce == "sum" else 4)
 
     def _row_bytes(self, panel: int) -> int:
-        width = min(panel, self.task.result_width) * max(1, len(packed_panels(self.task.program)))
+        width = min(panel, self._width) * max(1, len(packed_panels(self.task)))
         return max(1, width) * host().vector_bytes // self._lanes
 
     def _tiles(self, tile: int) -> int:
@@ -62,12 +67,12 @@ class Space:
         tile = schedule.tile
         while 0 < tile <= LARGEST_TILE and self._tiles(tile) * self.rows > 4 * self.edges + (1 << 16):
             tile *= 2  # its row pointers would outweigh the edges
-        if tile >= self.columns or tile > LARGEST_TILE or needs_edge_ids(self.task.program):
+        if tile >= self.columns or tile > LARGEST_TILE or needs_edge_ids(self.task):
             tile = 0
-        panel = max(1, min(schedule.panel, self.task.result_width))
-        return Schedule(
-            panel, tile, schedule.pack if packed_panels(self.task.program) else 0, schedule.prefetch
-        )
+        panel = max(1, min(schedule.panel, self._width))
+        if panel >= self.task.width or not self.task.program.wide:
+            panel = heads_in(self.task, panel) * max(self.task.width, 1)
+        return Schedule(panel, tile, schedule.pack if packed_panels(self.task) else 0, schedule.prefetch)
 
     def _tiled(self, cache_bytes: int) -> Schedule:
         panel = min(256 // (host().vector_bytes // self._lanes), self._widest_panel)
@@ -78,7 +83,7 @@ class Space:
         return self._degree / self._tiles(tile) >= fewest
 
     def rule(self) -> Schedule:
-        width, tiled = self.task.result_width, self._tiled(_CACHE_BYTES[0])
+        width, tiled = self._width, self._tiled(_CACHE_BYTES[0])
         spills = self.columns * self._row_bytes(width) > _CACHE_BYTES[0] and not self.local
         if spills and self._worth_tiling(tiled.tile):
             return tiled
@@ -90,7 +95,7 @@ class Space:
         """Other kinds of schedule first, then the neighbours of the best so far."""
         line = 64 * self._lanes // host().vector_bytes
         kinds = [Schedule(self._widest_panel, 0, 0, _PREFETCH), *map(self._tiled, _CACHE_BYTES)]
-        if self.columns * self._row_bytes(self.task.result_width) > _CACHE_BYTES[0]:
+        if self.columns * self._row_bytes(self._width) > _CACHE_BYTES[0]:
             kinds.append(Schedule(line * (1 if self.columns * 128 > _CACHE_BYTES[0] else 2), 0, 1, _PREFETCH))
         neighbours = [
             replace(best, pack=1 - best.pack),

@@ -43,7 +43,7 @@ def key_for(space: Space, threads: int) -> dict[str, Any]:
         "width": task.width,
         "dtypes": [*task.dtypes, task.result],
         "graph": space.likeness(),
-    }
+    } | ({} if task.heads is None else {"heads": task.heads})
 
 
 def _path(key: dict[str, Any]) -> Path:

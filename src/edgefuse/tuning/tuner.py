@@ -26,7 +26,7 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
         runner, choice = topology.memo.once((task, pinned), lambda: _fixed(task, topology, pinned))
         out = runner.run(runner.bind(tensors), threads)
     if caller := decisions.current():
-        caller.choices[task.program.name, task.width, task.result, threads] = choice
+        caller.choices[task.name, task.width, task.result, threads] = choice
     return out
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, Place, Read, Round, places, rewrite
 from edgefuse.ir.program import Task
+from edgefuse.jit import functions
 from edgefuse.jit.target import Target
 
 if TYPE_CHECKING:
@@ -21,27 +22,45 @@ _UNROLLED_SUMS = 8
 
 _OPS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
+    "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
     "neg": operator.neg,
+    "abs": abs,
+    "sqrt": lambda operand: operand.sqrt(),
+    **{name: getattr(functions, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid")},
+    "if_less": lambda left, right, then, otherwise: (left < right).select(then, otherwise),
     "if_equal": lambda left, right, then, otherwise: left.equals(right).select(then, otherwise),
 }
 
 
 @dataclass(frozen=True)
 class Span:
-    """One vector of a panel: `count` features from `offset` on, in a register of `lanes`."""
+    """One vector of a panel: `count` features of one head from `offset` on, in a register of `lanes`."""
 
     offset: int
     lanes: int
     count: int
+    head: int = 0
 
 
-def spans(features: int, lanes: int) -> list[Span]:
+def lanes_for(count: int) -> int:
+    return max(2, 1 << (count - 1).bit_length())
+
+
+def spans(features: int, lanes: int, heads: int = 1) -> list[Span]:
     """Native vectors, then the narrowest that holds the rest. One odd-sized vector would spill."""
-    whole, rest = divmod(features, lanes)
-    tail = [Span(whole * lanes, max(2, 1 << (rest - 1).bit_length()), rest)] if rest else []
-    return [Span(index * lanes, lanes, lanes) for index in range(whole)] + tail
+    counts = [min(lanes, features - offset) for offset in range(0, features, lanes)]
+    return [
+        Span(index * lanes, lanes_for(count), count, head)
+        for head in range(heads)
+        for index, count in enumerate(counts)
+    ]
+
+
+def across(heads: int) -> Span:
+    """How a scalar expression is held: one lane a head, so that one exp serves them all."""
+    return Span(0, lanes_for(heads) if heads > 1 else 0, heads)
 
 
 def native_lanes(target: Target, arithmetic: str) -> int:
@@ -72,18 +91,34 @@ def split_packed(message: Expr) -> tuple[Expr, dict[Read, Expr]]:
 
 @dataclass(frozen=True)
 class Operand:
+    """A tensor, whose address is that of the pass's first head."""
+
     array: Array
     stride: Value | int
+    head_stride: Value | int = 0
     packed: bool = False
+
+    def at(self, row: Value | None, span: Span) -> Array:
+        start = self.array + self.head_stride * span.head if span.head else self.array
+        return (start if row is None else start + row * self.stride) + span.offset
+
+
+def declare(k: Builder, task: Task, name: str, dtype: str, wide: bool) -> Operand:
+    stride = k.integer(f"{name} stride") if wide or task.heads is not None else 1
+    head_stride = k.integer(f"{name} head stride") if wide and task.heads is not None else 0
+    return Operand(k.array(name, dtype), stride, head_stride)
 
 
 def declare_inputs(k: Builder, task: Task) -> dict[Read, Operand]:
     return {
-        read: Operand(
-            k.array(f"input {read.name}", dtype), k.integer(f"stride {read.name}") if read.wide else 1
-        )
+        read: declare(k, task, f"input {read.name}", dtype, read.wide)
         for read, dtype in zip(task.program.inputs, task.dtypes, strict=True)
     }
+
+
+def is_arranged(task: Task, read: Read) -> bool:
+    """One value an edge is worth a copy in the layout's order. More are read where the caller has them."""
+    return read.place is Place.EDGE and not read.wide and task.heads is None
 
 
 @dataclass(frozen=True)
@@ -93,9 +128,10 @@ class Scope:
     k: Builder
     task: Task
     operands: dict[Read, Operand]
+    heads: int  # in this pass
     column: Value | int  # the panel's first feature
     rows: dict[Place, Value] = field(default_factory=dict)
-    position: Value | None = None  # of the edge in the layout, by which scalar edge values are ordered
+    position: Value | None = None  # of the edge in the layout
     known: dict[tuple[Expr, Span | None], Value] = field(default_factory=dict)
 
     def at(self, rows: dict[Place, Value], position: Value | None = None) -> Scope:
@@ -110,22 +146,27 @@ class Scope:
             for operand in expr.operands:
                 self.hoist(operand, panel)
 
-    def address(self, read: Read) -> Array:
-        """Where this point's row of a wide input meets the panel."""
+    def address(self, read: Read, span: Span) -> Array:
         operand = self.operands[read]
-        start = operand.array if operand.packed else operand.array + self.column
-        return start if read.place is Place.SHARED else start + self.rows[read.place] * operand.stride
+        if read.wide and not operand.packed:
+            operand = replace(operand, array=operand.array + self.column)
+        return operand.at(self.position if is_arranged(self.task, read) else self.rows.get(read.place), span)
 
     def value(self, expr: Expr, span: Span) -> Value:
+        """A wide expression at `span`; a scalar one for all heads, as `across` lays them out."""
         key = (expr, span if expr.wide else None)
         if key not in self.known:
-            self.known[key] = self._compute(expr, span)
+            self.known[key] = self._compute(expr, span if expr.wide else across(self.heads))
         return self.known[key]
+
+    def _operands(self, expr: Expr, span: Span, wide: bool) -> list[Value]:
+        values = [(operand, self.value(operand, span)) for operand in expr.operands]
+        return [for_head(value, span) if wide and not operand.wide else value for operand, value in values]
 
     def add_to(self, total: Value, expr: Expr, span: Span) -> Value:
         """A product fuses with the addition unless packing could compute it, so packing keeps the bits."""
         if isinstance(expr, Apply) and expr.op == "mul" and not is_per_source(expr):
-            return total.plus_product(*(self.value(factor, span) for factor in expr.arguments))
+            return total.plus_product(*self._operands(expr, span, expr.wide))
         return total + self.value(expr, span)
 
     def _compute(self, expr: Expr, span: Span) -> Value:
@@ -133,38 +174,70 @@ class Scope:
         match expr:
             case Const(number):
                 return self.k.constant(number, arithmetic)
-            case Read(wide=True):
+            case Read():
                 count = span.lanes if self.operands[expr].packed else span.count
-                return (self.address(expr) + span.offset).load(span.lanes, count).to(arithmetic)
-            case Read(place=place):
-                row = self.position if place is Place.EDGE else self.rows.get(place)
-                return self.operands[expr].array[0 if row is None else row].to(arithmetic)
+                return self.address(expr, span).load(span.lanes, count).to(arithmetic)
             case Round(operand, dtype):
                 return self.value(operand, span).rounded(dtype).to(arithmetic)
             case FeatureSum(operand):
-                return self._sum_features(operand)
-            case Apply(op, arguments):
-                return _OPS[op](*(self.value(argument, span) for argument in arguments))
+                return _sum_lanes(self._sum_features(operand))
+            case Apply(op):
+                return _OPS[op](*self._operands(expr, span, expr.wide))
         raise TypeError(f"not an expression: {expr!r}")
 
-    def _sum_features(self, expr: Expr) -> Value:
-        total = self.k.variable(self.k.constant(0.0, self.task.arithmetic).broadcast(_SUM_LANES))
-        scalars = {key: value for key, value in self.known.items() if key[1] is None}
+    def _sum_features(self, expr: Expr) -> list[Value]:
+        """For each head, a vector whose lanes add up to the sum."""
+        width = self.task.width
+        lanes = min(_SUM_LANES, lanes_for(width))
+        zeros = self.k.constant(0.0, self.task.arithmetic).broadcast(lanes)
+        totals = [self.k.variable(zeros) for _ in range(self.heads)]
+        for operand in _scalar_parts(expr):
+            self.value(operand, across(self.heads))
 
         def add(column: Value | int, count: int) -> None:
-            scope = replace(self, column=column, known=dict(scalars))
-            total.value = scope.add_to(total.value, expr, Span(0, _SUM_LANES, count)).first_lanes(
-                count, total.value
-            )
+            scalars = {key: value for key, value in self.known.items() if key[1] is None}
+            scope = replace(self, column=column, known=scalars)
+            for head, total in enumerate(totals):
+                added = scope.add_to(total.value, expr, Span(0, lanes, count, head))
+                total.value = added.first_lanes(count, total.value)
 
-        rest = self.task.width % _SUM_LANES
-        whole = self.task.width - rest
-        if whole <= _UNROLLED_SUMS * _SUM_LANES:
-            for start in range(0, whole, _SUM_LANES):
-                add(start, _SUM_LANES)
+        whole = width - width % lanes
+        if whole <= _UNROLLED_SUMS * lanes:
+            for start in range(0, whole, lanes):
+                add(start, lanes)
         else:
-            with self.k.loop(0, whole, _SUM_LANES) as column:
-                add(column, _SUM_LANES)
-        if rest:
-            add(whole, rest)
-        return total.value.sum_lanes()
+            with self.k.loop(0, whole, lanes) as column:
+                add(column, lanes)
+        if width > whole:
+            add(whole, width - whole)
+        return [total.value for total in totals]
+
+
+def for_head(scalars: Value, span: Span) -> Value:
+    """The lane of `span`'s head in all of its lanes."""
+    return scalars.pick([span.head] * span.lanes) if scalars.lanes else scalars
+
+
+def _scalar_parts(expr: Expr) -> list[Expr]:
+    return [part for operand in expr.operands for part in _scalar_parts(operand)] if expr.wide else [expr]
+
+
+def _sum_lanes(totals: list[Value]) -> Value:
+    """Add each vector's upper half to its lower until one lane is left, two vectors at a time.
+
+    A head's tree is the same whichever heads it shares a pass with.
+    """
+    heads, run = across(len(totals)).lanes, totals[0].lanes  # `run` lanes in a row belong to one head
+    totals = totals + [totals[0]] * (heads - len(totals))
+    while run > 1:
+        run //= 2
+        pairs = list(zip(totals[::2], totals[1::2], strict=False)) or [(totals[0], None)]
+        lanes = totals[0].lanes * min(len(totals), 2)
+        lower = [lane for lane in range(lanes) if lane // run % 2 == 0]
+        totals = [
+            one.pick(lower, other) + one.pick([lane + run for lane in lower], other) for one, other in pairs
+        ]
+    while len(totals) > 1:
+        joined = list(range(2 * totals[0].lanes))
+        totals = [one.pick(joined, other) for one, other in zip(totals[::2], totals[1::2], strict=True)]
+    return totals[0] if heads else totals[0].lane(0)

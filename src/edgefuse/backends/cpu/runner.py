@@ -10,7 +10,7 @@ from torch import Tensor
 
 from edgefuse.backends.cpu import memory
 from edgefuse.backends.cpu.kernels import Pass, pack_panel, walk_edges
-from edgefuse.backends.cpu.lowering import native_lanes, packed_stride, split_packed
+from edgefuse.backends.cpu.lowering import is_arranged, native_lanes, packed_stride, split_packed
 from edgefuse.backends.cpu.schedule import Schedule
 from edgefuse.graph import layouts
 from edgefuse.graph.content import fingerprint
@@ -18,146 +18,156 @@ from edgefuse.graph.layouts import Rows, Tiles, address
 from edgefuse.graph.memo import recently_used
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Place, Read
-from edgefuse.ir.program import Program, Task
+from edgefuse.ir.program import MASS, PEAK, Program, Task
 from edgefuse.jit.compiler import compiled
 from edgefuse.jit.launch import Kernel
 from edgefuse.jit.target import host
 
-_SERIAL_WORK = (
-    1 << 17
-)  # features times (edges + rows), below which waking the threads costs more than it saves
+_SERIAL_WORK = 1 << 17  # features times edges, below which waking the threads costs more than it saves
 _CHUNKS_A_THREAD = 12
+_MOST_HEADS = 8  # in one pass
 
 
 @dataclass(frozen=True)
-class Bound:
-    """The kernel arguments for one call's tensors."""
+class _Located:
+    """A tensor as a kernel takes it. Strides count elements."""
 
-    arguments: dict[str, int]
-    row_bytes: dict[str, int]  # of each per-source input, to move its address to a tile
-    buffers: list[Tensor | np.ndarray]  # kept alive for the addresses above
+    address: int
+    item_bytes: int
+    stride: int
+    head_stride: int
+    keep_alive: object
+    per_source: bool = False
+
+
+Bound = dict[str, _Located]
 
 
 @functools.cache
-def packed_panels(program: Program) -> tuple[Read, ...]:
-    return tuple(split_packed(program.toward_targets.message)[1])
+def _panels_of(program: Program) -> tuple[Read, ...]:
+    return () if program.sums_features else tuple(split_packed(program.toward_targets.message)[1])
 
 
-def needs_edge_ids(program: Program) -> bool:
-    """Such a program cannot run on tiles, which do not keep the caller's edge numbers."""
-    return program.place is Place.EDGE or any(
-        read.place is Place.EDGE and read.wide for read in program.inputs
-    )
+def packed_panels(task: Task) -> tuple[Read, ...]:
+    """A packed panel holds part of one head's row, which is of no use to a sum over features."""
+    return _panels_of(task.program) if task.heads is None else ()
 
 
-def _with_contiguous_rows(tensor: Tensor) -> Tensor:
-    distinct = tensor[:1] if tensor.dim() == 2 and tensor.stride(0) == 0 else tensor  # as `.sum()` sends back
-    return memory.empty(tuple(distinct.shape), tensor.dtype).copy_(distinct).expand(tensor.shape)
+def needs_edge_ids(task: Task) -> bool:
+    """Such a task cannot run on tiles, which do not keep the caller's edge numbers."""
+    on_edges = (read for read in task.program.inputs if read.place is Place.EDGE)
+    return task.program.place is Place.EDGE or not all(is_arranged(task, read) for read in on_edges)
 
 
 def is_small(task: Task, topology: Topology) -> bool:
     """Too little work to share between threads, or to time."""
-    return (topology.num_edges + topology.num_targets) * task.width < _SERIAL_WORK
+    return (topology.num_edges + topology.num_targets) * task.width * task.head_count < _SERIAL_WORK
+
+
+def heads_in(task: Task, panel: int) -> int:
+    """How many whole heads a panel holds, or 1 if it holds only part of one."""
+    return max(1, min(panel // max(task.width, 1), task.head_count, _MOST_HEADS))
+
+
+def _with_contiguous_rows(tensor: Tensor) -> Tensor:
+    distinct = tensor[:1] if tensor.dim() > 1 and tensor.stride(0) == 0 else tensor  # as `.sum()` sends back
+    return memory.empty(tuple(distinct.shape), tensor.dtype).copy_(distinct).expand(tensor.shape)
+
+
+def _locate(task: Task, tensor: Tensor, place: Place) -> _Located:
+    if tensor.is_neg() or (tensor.dim() and tensor.stride(-1) != 1 and tensor.shape[-1] > 1):
+        tensor = _with_contiguous_rows(tensor.detach())
+    strides = (0, *tensor.stride()) if place is Place.SHARED else tensor.stride()
+    head_stride = 0 if task.heads is None else strides[1]
+    return _Located(
+        tensor.data_ptr(), tensor.element_size(), strides[0], head_stride, tensor, place is Place.SOURCE
+    )
 
 
 class Runner:
     def __init__(self, task: Task, topology: Topology, schedule: Schedule) -> None:
         """Compiles the kernels and builds the layout. Raises CompileError."""
         reverse = task.program.place is Place.SOURCE
-        self.schedule = schedule
+        self.schedule, self._serial = schedule, is_small(task, topology)
         self._results = topology.memo.once("results", memory.Results)
         self._task = task = replace(task, program=task.program.toward_targets)
         self._rows = rows = topology.rows(reverse)
         self._layout: Rows | Tiles = topology.tiles(reverse, schedule.tile) if schedule.tile else rows
         self._tile = schedule.tile or rows.num_columns
         self._tiles = self._layout.count if isinstance(self._layout, Tiles) else 1
-        self._packed = packed_panels(task.program) if schedule.pack else ()
+        self._packed = packed_panels(task) if schedule.pack else ()
         self._item_bytes = 8 if task.arithmetic == "float64" else 4
-        self._panel_bytes = (
-            self._tile
-            * self._item_bytes
-            * packed_stride(schedule.panel, native_lanes(host(), task.arithmetic))
-        )
-        self._panel_bytes += -self._panel_bytes % 64
-        self._serial = is_small(task, topology)
         count = topology.num_edges if task.program.place is Place.EDGE else rows.num_rows
-        self._shape = (count, task.width) if task.program.wide else (count,)
-        self._fixed = {
-            "columns": address(self._layout.columns),
-            "ids": address(rows.ids),
-            "whole rows": address(rows.pointers),
-            "rows": rows.num_rows,
-            "out stride": task.result_width,
-        }
+        self._shape = (count, *task.row_shape(task.program.wide))
         self._pointers = address(self._layout.pointers)
-        self._panels = [
-            (column, *self._compile(min(schedule.panel, task.result_width - column)))
-            for column in range(0, task.result_width, schedule.panel)
+        arrays = {"columns": self._layout.columns, "ids": rows.ids, "whole rows": rows.pointers}
+        self._fixed = {name: address(array) for name, array in arrays.items()} | {"rows": rows.num_rows}
+        self._group = heads_in(task, schedule.panel)
+        self._features = max(1, min(schedule.panel, task.result_width))
+        self._passes = [
+            (head, column, *self._compile(head, column))
+            for head in range(0, task.head_count, self._group)
+            for column in range(0, task.result_width, self._features)
         ]
 
-    def _compile(self, features: int) -> tuple[Kernel | None, Kernel]:
-        task, schedule = self._task, self.schedule
-        if not task.program.sums_features:
-            task = replace(task, width=0)  # then only the panel matters, and widths share their kernels
-        has_ids = needs_edge_ids(task.program) and self._rows.ids is not None
+    def _compile(self, head: int, column: int) -> tuple[Kernel | None, Kernel]:
+        task, schedule, rows = self._task, self.schedule, self._rows
         shape = Pass(
-            features,
-            self._rows.pointers.dtype.name,
-            bool(schedule.tile),
-            bool(self._packed),
-            schedule.prefetch,
-            has_ids,
+            features=min(self._features, task.result_width - column),
+            index=rows.pointers.dtype.name,
+            tiled=bool(schedule.tile),
+            pack=bool(self._packed),
+            prefetch=schedule.prefetch,
+            has_ids=needs_edge_ids(task) and rows.ids is not None,
+            heads=min(self._group, task.head_count - head),
         )
-        return compiled(pack_panel, task, features) if self._packed else None, compiled(
-            walk_edges, task, shape
-        )
+        # Only the pass's own share of the width and the heads matters, so more tasks share their kernels.
+        task = replace(task, width=task.width if task.program.sums_features else 0, heads=task.heads and 1)
+        pack = compiled(pack_panel, task, shape.features) if self._packed else None
+        return pack, compiled(walk_edges, task, shape)
 
     def bind(self, tensors: Mapping[str, Tensor]) -> Bound:
         """The caller has checked each tensor's shape and type against the task and the graph."""
-        bound = Bound(dict(self._fixed), {}, [])
-        for read in self._task.program.inputs:
-            tensor, name = tensors[read.name], f"input {read.name}"
-            if tensor.is_neg() or (tensor.stride(-1) != 1 and tensor.shape[-1] > 1):
-                tensor = _with_contiguous_rows(tensor.detach())
-            stride = tensor.stride(0) if tensor.dim() == 2 else 1
-            buffer = self._in_layout_order(tensor) if read.place is Place.EDGE and not read.wide else tensor
-            bound.buffers.append(buffer)
-            bound.arguments[name] = buffer.data_ptr() if isinstance(buffer, Tensor) else address(buffer)
-            bound.arguments[f"stride {read.name}"] = stride
-            if read.place is Place.SOURCE:
-                bound.row_bytes[name] = stride * tensor.element_size()
+        task, bound = self._task, {}
+        for read in task.program.inputs:
+            located = _locate(task, tensors[read.name], read.place)
+            if is_arranged(task, read) and (self._layout is not self._rows or self._rows.ids is not None):
+                values = self._in_layout_order(tensors[read.name], located)
+                located = replace(located, address=address(values), keep_alive=values)
+            bound[f"input {read.name}"] = located
+        for read in () if task.program.score is None else (PEAK, MASS):
+            bound[read.name] = _locate(task, tensors[read.name], read.place)
         return bound
 
-    def _in_layout_order(self, values: Tensor) -> Tensor | np.ndarray:
-        if self._layout is self._rows and self._rows.ids is None:
-            return values
-        arrange = functools.partial(layouts.arranged, self._layout, values.data_ptr(), values.element_size())
+    def _in_layout_order(self, values: Tensor, located: _Located) -> np.ndarray:
+        arrange = functools.partial(layouts.arranged, self._layout, located.address, located.item_bytes)
         if values.requires_grad:  # learned values change at every step
             return arrange()
         return recently_used(self._layout.arranged, fingerprint(values), arrange)
 
     def run(self, bound: Bound, threads: int) -> Tensor:
-        task, rows, arguments = self._task, self._rows, dict(bound.arguments)
+        task, rows = self._task, self._rows
         out = self._results.empty(self._shape, getattr(torch, task.result))
         threads = 1 if self._serial else threads
-        arguments["out"] = out.data_ptr()
-        arguments["chunks"] = 1 if threads == 1 else threads * _CHUNKS_A_THREAD
-
+        arguments = self._fixed | {"chunks": 1 if threads == 1 else threads * _CHUNKS_A_THREAD}
+        result = _locate(task, out, Place.TARGET)
+        for name, tensor in (*bound.items(), ("out", result), ("partial", result)):
+            arguments[f"{name} stride"], arguments[f"{name} head stride"] = tensor.stride, tensor.head_stride
         # Partial sums keep their full precision between tiles, so a half-precision result cannot hold them.
-        separate = self._tiles > 1 and task.result != task.arithmetic
-        partial_bytes = rows.num_rows * self.schedule.panel * self._item_bytes if separate else 0
-        _scratch, free = memory.scratch(len(self._packed) * self._panel_bytes + partial_bytes)
-        for read in self._packed:
-            arguments[read.name], free = free, free + self._panel_bytes
-        arguments["partial stride"] = self.schedule.panel if separate else task.result_width
+        _scratch = self._lay_out_scratch(
+            arguments, separate := self._tiles > 1 and task.result != task.arithmetic
+        )
 
-        for column, pack, walk in self._panels:
+        for head, column, pack, walk in self._passes:
             arguments["column"] = column
-            arguments["partial"] = free if separate else arguments["out"] + column * self._item_bytes
+            arguments["out"] = result.address + (head * result.head_stride + column) * result.item_bytes
+            if not separate:
+                arguments["partial"] = arguments["out"]
             for tile in range(self._tiles):
                 first = tile * self._tile
-                for name, row_bytes in bound.row_bytes.items():
-                    arguments[name] = bound.arguments[name] + first * row_bytes
+                for name, tensor in bound.items():
+                    offset = head * tensor.head_stride + (first * tensor.stride if tensor.per_source else 0)
+                    arguments[name] = tensor.address + offset * tensor.item_bytes
                 arguments["sources"] = min(self._tile, rows.num_columns - first)
                 arguments["pointers"] = self._pointers + tile * rows.num_rows * rows.pointers.itemsize
                 arguments["tiles before"], arguments["tiles after"] = tile, self._tiles - 1 - tile
@@ -165,3 +175,22 @@ class Runner:
                     pack.launch(threads, arguments)
                 walk.launch(threads, arguments)
         return out
+
+    def _lay_out_scratch(self, arguments: dict[str, int], partial_sums: bool) -> np.ndarray:
+        """Adds the scratch addresses to `arguments`, and returns the buffer to keep alive."""
+        stride = (
+            packed_stride(self._features, native_lanes(host(), self._task.arithmetic)) if self._packed else 0
+        )
+        panel_bytes = -(-self._tile * stride * self._item_bytes // 64) * 64
+        partial_row = self._group * self._features if partial_sums else 0
+        partial_bytes = self._rows.num_rows * partial_row * self._item_bytes
+        buffer, free = memory.scratch(len(self._packed) * panel_bytes + partial_bytes)
+        for read in self._packed:
+            arguments[read.name], free = free, free + panel_bytes
+        if partial_sums:
+            arguments |= {
+                "partial": free,
+                "partial stride": partial_row,
+                "partial head stride": self._features,
+            }
+        return buffer

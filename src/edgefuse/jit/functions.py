@@ -1,0 +1,98 @@
+"""exp, log and their kin on scalars and vectors, within a few units in the last place.
+
+They use only exactly rounded instructions, so their bits are the same on every CPU. A maths library's are not.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from edgefuse.jit.values import Value
+
+_INF, _NAN = float("inf"), float("nan")
+
+
+@dataclass(frozen=True)
+class _Format:
+    fraction_bits: int
+    bias: int
+    exp_range: tuple[float, float]  # beyond it the result is 0 or infinite
+    ln2: tuple[float, float]  # in two parts, so that a multiple of the first is exact
+    exp_terms: int
+    log_terms: int
+
+
+_FORMATS = {
+    "float32": _Format(23, 127, (-104.0, 89.0), (0.693359375, math.log(2) - 0.693359375), 7, 5),
+    "float64": _Format(52, 1023, (-746.0, 710.0), (0.6931471803691238, 1.9082149292705877e-10), 13, 11),
+}
+
+
+def _polynomial(x: Value, coefficients: list[float]) -> Value:
+    """The constant term comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = x.like(coefficient).plus_product(total, x)
+    return total
+
+
+def _exponential(x: Value) -> tuple[Value, Value, Value]:
+    """exp(x), with the n and the exp(r) - 1 of x = n ln 2 + r."""
+    form = _FORMATS[x.dtype]
+    low, high = form.exp_range
+    x = (x < low).select(x.like(low), x)
+    x = (x > high).select(x.like(high), x)
+    magic = x.like(1.5 * 2**form.fraction_bits)  # adding it leaves a whole number in the lowest bits
+    shifted = magic.plus_product(x, x.like(1 / math.log(2)))
+    n = shifted - magic
+    r = x.plus_product(n, x.like(-form.ln2[0])).plus_product(n, x.like(-form.ln2[1]))
+    small = r.plus_product(
+        r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
+    )
+    power = shifted.bits() - magic.bits()
+    result = small + 1.0
+    for part in (power >> 1, power - (power >> 1)):  # in two steps, since 2^n itself may be out of range
+        result = result * ((part + form.bias) << form.fraction_bits).as_float()
+    return result, n, small
+
+
+def exp(x: Value) -> Value:
+    return _exponential(x)[0]
+
+
+def expm1(x: Value) -> Value:
+    whole, n, small = _exponential(x)
+    return n.equals(0.0).select(small, whole - 1.0)
+
+
+def sigmoid(x: Value) -> Value:
+    return x.like(1.0) / (exp(-x) + 1.0)
+
+
+def tanh(x: Value) -> Value:
+    below = expm1(abs(x) * -2.0)
+    size = -below / (below + 2.0)
+    return (x < 0.0).select(-size, size)
+
+
+def log(x: Value) -> Value:
+    form = _FORMATS[x.dtype]
+    subnormal = x < 2.0 ** (1 - form.bias)
+    bits = subnormal.select(x * 2.0**form.fraction_bits, x).bits()
+    exponent = (bits - x.like(math.sqrt(0.5)).bits()) >> form.fraction_bits
+    fraction = (bits - (exponent << form.fraction_bits)).as_float()  # within a factor of sqrt 2 of 1
+    n = exponent.converted(x) - subnormal.select(x.like(float(form.fraction_bits)), 0.0)
+    s = (fraction - 1.0) / (fraction + 1.0)
+    series = s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(form.log_terms)])
+    result = series.plus_product(n, x.like(form.ln2[1])).plus_product(n, x.like(form.ln2[0]))
+    special = (x < 0.0).select(x.like(_NAN), x.equals(0.0).select(x.like(-_INF), x))
+    return ((x > 0.0) & (x < _INF)).select(result, special)
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1.0
+    corrected = log(rounded) * (x / (rounded - 1.0))  # undoes the rounding of 1 + x
+    return rounded.equals(1.0).select(x, x.equals(_INF).select(x, corrected))

@@ -1,0 +1,1 @@
+"""Lazy edge tensors: ordinary torch code on gathered rows, run as edge expressions."""

@@ -1,0 +1,103 @@
+"""Calls on lazy tensors as Python makes them, above autograd: scatters, and meetings with real tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from edgefuse.lazy import ends
+from edgefuse.lazy.route import blame
+from edgefuse.lazy.tensor import Lazy, is_pending, make_real
+from edgefuse.ops.autograd import Ties
+from edgefuse.ops.tracing import holds_plain_values
+
+_SCATTERS = {"scatter_add", "index_add", "scatter_reduce"}
+# These reach for the memory itself, and never come to dispatch.
+_RAW = {
+    *(
+        "data",
+        "data_ptr",
+        "numpy",
+        "tolist",
+        "storage",
+        "untyped_storage",
+        "share_memory_",
+        "is_shared",
+        "apply_",
+    ),
+    *("__array__", "__dlpack__", "__repr__", "__format__"),
+}
+_COPIES = {"__reduce_ex__", "__deepcopy__"}
+_AUTOGRAD = {"grad", "backward"}  # these must get the very tensors that they were given
+
+
+def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        name = "data" if getattr(function.__self__, "__name__", "") == "data" else name
+    if name in _RAW and isinstance(args[0], Lazy):
+        return function(make_real(args[0], lambda: blame(name)), *args[1:], **kwargs)
+    if name in _COPIES:
+        return function(
+            ends.realise(args[0]).detach().requires_grad_(args[0].requires_grad), *args[1:], **kwargs
+        )
+    if name in ("register_hook", "retain_grad") and args[0].requires_grad:
+        args[0].register_hook(ends.realise)
+    if name in ("__get__", "__set__", *_AUTOGRAD):
+        return function(*args, **kwargs)
+    if name.removesuffix("_") in _SCATTERS and (out := _scatter(name, args, kwargs)) is not None:
+        return out
+
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    real = [tensor for tensor in tensors if not isinstance(tensor, Lazy) and tensor.requires_grad]
+    if not (real and torch.is_grad_enabled()):
+        return function(*args, **kwargs)
+    writes = (
+        name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    )
+    edges = next(tensor for tensor in tensors if isinstance(tensor, Lazy)).cell.route.topology.num_edges
+
+    def guarded(tensor: Tensor) -> Tensor:
+        is_written = writes and tensor is args[0]
+        needs = any(tensor is other for other in real) and tensor.shape[:1] == (edges,) and not is_written
+        return ends.Barrier.apply(tensor) if needs and holds_plain_values(tensor) else tensor
+
+    args, kwargs = tree_map_only(Tensor, guarded, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """A scatter of lazy messages along the graph's own index. Its stock backward would gather a real tensor."""
+    given = dict(zip(("input", "dim", "index", "src", "reduce"), args, strict=False)) | kwargs
+    into, dim, index = given.pop("input", None), given.pop("dim", None), given.pop("index", None)
+    messages = given.pop("source" if "source" in given else "src", None)
+    if not (is_pending(messages) and isinstance(into, Tensor) and holds_plain_values(into) and into.is_cpu):
+        return None
+    route = messages.cell.route
+    end = route.end_of(index)
+    if (
+        end is None
+        or dim not in (0, -messages.dim())
+        or (into.shape[1:], into.dtype) != (messages.shape[1:], messages.dtype)
+    ):
+        return None
+    index_shape = messages.shape[:1] if name.startswith("index") else messages.shape
+    if (
+        index.shape != index_shape
+        or into.dim() == 0
+        or len(into) < route.needed[end]
+        or into.dtype == torch.bool
+    ):
+        return None
+    if given in ({}, {"reduce": "sum"}) and ("reduce" in given) == ("reduce" in name):
+        how = "sum"
+    elif given in [{"reduce": each, "include_self": False} for each in ("amax", "amin")]:
+        if into.requires_grad or into.any():
+            return None
+        how = given["reduce"][1:]
+    else:
+        return None
+    reduced = ends.reduce(route, messages, end, len(into), how, Ties.SHARE_WITH_ZERO)
+    return into.add_(reduced) if name.endswith("_") else into + reduced

@@ -1,0 +1,176 @@
+"""From terms to programs of the IR, and so to numbers."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from edgefuse.core import decisions
+from edgefuse.ir.expressions import ZERO, Apply, Const, Expr, FeatureSum, Place, Read, Round, reads
+from edgefuse.ir.program import Program
+from edgefuse.lazy.route import Route, version
+from edgefuse.lazy.terms import (
+    NARROW,
+    Cat,
+    Leaf,
+    Map,
+    Number,
+    Project,
+    Repeat,
+    Sum,
+    Term,
+    current,
+    leaf,
+    overlaid,
+)
+from edgefuse.ops.autograd import execute
+from edgefuse.ops.dispatch import DTYPES
+
+
+def exact(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def product(rows: Tensor, matrix: Tensor) -> Tensor:
+    dtype = exact(torch.promote_types(rows.dtype, matrix.dtype))
+    with torch.autocast("cpu", enabled=False):
+        return rows.to(dtype) @ matrix.to(dtype)
+
+
+def with_rows(tensor: Tensor, rows: int) -> Tensor:
+    """Cut or padded with zeros. The rows in question belong to nodes with no edges."""
+    missing = rows - len(tensor)
+    if missing <= 0:
+        return tensor[:rows] if missing else tensor
+    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
+
+
+def contents(term: Leaf) -> Tensor:
+    if term.borrowed and version(term.borrowed[0]) != term.borrowed[1]:
+        raise RuntimeError(
+            f"an edge tensor of shape {list(term.borrowed[0].shape)} was changed in place after a layer read it, "
+            "but edgefuse still needs its old values; pass the layer a clone, or change it out of place"
+        )
+    return term.tensor
+
+
+def _tree(term: Term, through: tuple[type, ...]) -> Iterator[Term]:
+    term = current(term)
+    yield term
+    for operand in term.operands if isinstance(term, through) else ():
+        yield from _tree(operand, through)
+
+
+def precision(term: Term) -> torch.dtype:
+    for part in _tree(term, (Term,)):
+        if torch.float64 in (part.dtype, part.tensor.dtype if isinstance(part, Leaf) else None):
+            return torch.float64
+    return torch.float32
+
+
+def evaluate(route: Route, term: Term, dtype: torch.dtype) -> Tensor:
+    """A new [edges, size] tensor."""
+    term = current(term)
+    if isinstance(term, Cat):
+        return torch.cat([evaluate(route, part, dtype) for part in term.operands], 1)
+    if isinstance(term, Project):
+        return settle(route, term).tensor.to(dtype, copy=True)
+    return run(route, term, Place.EDGE, "sum", dtype)
+
+
+def settle(route: Route, term: Term) -> Leaf:
+    """Store the values of a term that cannot be part of the program around it."""
+    if not term.settled:
+        if isinstance(term, Project):
+            (operand,) = term.operands
+            values = product(evaluate(route, operand, precision(operand)), term.matrix)
+            width = max(term.size, operand.size)
+        else:
+            values, width = evaluate(route, term, precision(term)), term.size
+        if width > NARROW:
+            route.note_real(
+                term.cause if isinstance(term, Project) else "rows split into heads in two ways", width
+            )
+        term.settled.append(leaf(Place.EDGE, values))
+    return term.settled[0]
+
+
+@functools.cache
+def _program(message: Expr, place: Place, reduce: str) -> Program:
+    action = "on edges" if place is Place.EDGE else f"{reduce} to {place.value}"
+    return Program(f"message of {len(reads(message))} tensors, {action}", message, place, reduce)
+
+
+def run(route: Route, term: Term, place: Place, reduce: str, dtype: torch.dtype) -> Tensor:
+    """A new [rows, size] tensor, with the topology's rows for that place."""
+    lowering = _Lowering(route, term, dtype)
+    message = lowering.lower(term)
+    if not reads(message):
+        message += lowering.number(0.0)
+    with decisions.calling(route.caller), torch.no_grad():
+        out = execute(_program(message, place, reduce), route.topology, lowering.tensors, dtype)
+    flat = out.view(len(out), lowering.heads * (lowering.width if message.wide else 1))
+    return flat if flat.shape[1] == term.size else flat.repeat_interleave(term.size // flat.shape[1], 1)
+
+
+class _Lowering:
+    """Splits the row into heads and width, so that each term is wide, a scalar for each head, or one scalar."""
+
+    def __init__(self, route: Route, root: Term, dtype: torch.dtype) -> None:
+        self._route, self._dtype = route, torch.promote_types(precision(root), exact(dtype))
+        self._lowered: dict[Term, Expr] = {}
+        self.tensors: dict[str, Tensor] = {}
+        top = list(_tree(root, (Map,)))
+        repeats = [part for part in top if isinstance(part, Repeat) and part.operands[0].size > 1]
+        sums = [part for part in top if isinstance(part, Sum)]
+        if repeats:
+            self.heads = repeats[0].operands[0].size
+            self.width = root.size // self.heads
+        elif sums:
+            self.heads, self.width = root.size, sums[0].operands[0].size // root.size
+        else:
+            self.heads, self.width = 1, root.size
+
+    def lower(self, term: Term) -> Expr:
+        term = current(term)
+        if term not in self._lowered:
+            expr = self._lower(term)
+            if term.dtype not in (None, torch.float64, self._dtype):
+                expr = Round(expr, DTYPES[term.dtype])
+            self._lowered[term] = expr
+        return self._lowered[term]
+
+    def _lower(self, term: Term) -> Expr:
+        if isinstance(term, Number):
+            return Const(term.value) if str(term.value) in ("0.0", "1.0") else self.number(term.value)
+        if isinstance(term, Leaf):
+            return self._read(term)
+        if isinstance(term, Map):
+            operands = tuple(map(self.lower, term.operands))
+            return operands[0] if term.op == "copy" else Apply(term.op, operands)
+        first = term.operands[0]
+        if isinstance(term, Repeat) and first.size in (1, self.heads):
+            return self.lower(first)
+        if isinstance(term, Sum) and (term.size, first.size) == (self.heads, self.heads * self.width):
+            inner = self.lower(first)
+            return FeatureSum(inner) if inner.wide else inner * self.number(self.width) + ZERO
+        if isinstance(term, Cat) and term.size > NARROW:
+            return self.lower(overlaid(term))
+        return self.lower(settle(self._route, term))
+
+    def number(self, value: float) -> Expr:
+        """As an input, since a constant would compile a new kernel for each value of a schedule."""
+        return self._read(leaf(Place.SHARED, torch.full((1, 1), value, dtype=self._dtype, device="cpu")))
+
+    def _read(self, term: Leaf) -> Expr:
+        tensor, wide = contents(term), term.size not in (1, self.heads)
+        if term.place in (Place.SOURCE, Place.TARGET):
+            tensor = with_rows(tensor, self._route.rows(term.place))
+        if self.heads > 1:
+            tensor = tensor.unflatten(1, (self.heads, self.width)) if wide else tensor.expand(-1, self.heads)
+        elif not wide:
+            tensor = tensor[:, 0]
+        name = f"t{len(self.tensors)}"
+        self.tensors[name] = tensor[0] if term.place is Place.SHARED else tensor
+        return Read(name, term.place, wide)

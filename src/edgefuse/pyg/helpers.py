@@ -1,0 +1,175 @@
+"""PyG's functions that layers call on the graph: remembered, or run on our kernels."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+
+from edgefuse.core import decisions
+from edgefuse.graph.cache import graphs
+from edgefuse.graph.matrices import as_matrix
+from edgefuse.lazy.entry import can_gather, gather, realise, reduce_messages
+from edgefuse.lazy.tensor import is_pending
+from edgefuse.lazy.terms import NARROW
+from edgefuse.ops.aggregate import REDUCTIONS, aggregate
+from edgefuse.ops.softmax import normalise
+from edgefuse.ops.tracing import active_transform, holds_plain_values
+from edgefuse.pyg import edges, guards, recognition, visit
+from edgefuse.pyg.callers import caller_named
+from edgefuse.pyg.guards import Unsupported
+
+Stock = Callable[..., Any]
+
+
+def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = "sum") -> Tensor:
+    """PyG's `spmm` or torch-sparse's, which have one signature."""
+    layer = visit.current.get()
+    caller, how = layer.caller if layer else caller_named(name), "sum" if reduce == "add" else reduce
+    try:
+        guards.check_untraced()
+        guards.check_features(other)
+        if how not in REDUCTIONS or not (edges.is_sparse(src) or type(src) is EdgeIndex):
+            raise Unsupported(f"a {reduce} over a {type(src).__name__}")
+        describe = edges.for_sorted_product if type(src) is EdgeIndex else edges.for_product
+        adjacency = recognition.adjacency_of(describe(src, other, how), other)
+    except Unsupported as refusal:
+        if layer:
+            layer.reason = str(refusal)
+        else:
+            caller.fell_back(str(refusal))
+    else:
+        with decisions.calling(caller):
+            out = aggregate(adjacency, other, how)
+        if layer:
+            layer.products += 1
+        else:
+            caller.ran("called directly")
+        return out
+    return stock(src, other, reduce)
+
+
+def softmax(
+    stock: Stock, src: Any, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: int = 0
+) -> Tensor:
+    layer = visit.current.get()
+    found = layer and layer.find(index)
+    if (
+        found
+        and isinstance(src, Tensor)
+        and src.dim()
+        and dim in (0, -src.dim())
+        and src.shape[:1] == index.shape
+    ):
+        route, end = found
+        fits = num_nodes is None or num_nodes >= route.needed[end]
+        if (
+            fits and is_pending(src) and src.shape[1:].numel() > NARROW
+        ):  # a softmax for each feature stays lazy
+            rows = route.rows(end)
+            weights = (src - gather(route, reduce_messages(route, src.detach(), end, rows, "max"), end)).exp()
+            return weights / gather(route, reduce_messages(route, weights, end, rows), end)
+        src = realise(src)
+        if fits and can_gather(src, len(src)):
+            return normalise(route.topology, src, end)
+    return stock(src, index, ptr, num_nodes, dim)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A tensor out of the caller's reach, with no trace of the mode that it was made in."""
+
+    parts: tuple[np.ndarray, ...]
+    sparse_size: tuple[int, ...] | None
+
+    def copy(self) -> Tensor:
+        tensors = [torch.from_numpy(part).clone() for part in self.parts]
+        if self.sparse_size is None:
+            return tensors[0]
+        return torch.sparse_csr_tensor(*tensors, size=self.sparse_size, check_invariants=False)
+
+
+@dataclass(frozen=True)
+class _Results:
+    stored: list[_Stored | int | None]  # an int stands for the argument in that position
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for each in self.stored if isinstance(each, _Stored) for part in each.parts)
+
+
+def _vectors(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The data of a tensor that can be remembered."""
+    if (
+        type(tensor) is not Tensor
+        or tensor.requires_grad
+        or not tensor.is_cpu
+        or tensor.dtype == torch.bfloat16
+    ):
+        raise Unsupported
+    if tensor.layout == torch.sparse_csr and tensor.dim() == 2:
+        matrix = as_matrix(tensor)
+        return matrix.rows, matrix.columns, tensor.values()
+    if not holds_plain_values(tensor) or tensor.is_complex():
+        raise Unsupported
+    return tensor.unbind() if tensor.shape[:-1] == (2,) else (tensor.reshape(-1),)
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return tuple(value.shape), *(
+            graphs.content(part, recognition.static_graphs) for part in _vectors(value)
+        )
+    if isinstance(value, tuple | list):
+        return tuple(map(_key, value))
+    if value is None or isinstance(value, int | float | str | torch.dtype):
+        return type(value), value
+    raise Unsupported
+
+
+def remembered(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+    """`gcn_norm` or a self-loop helper, for a layer that calls it at every step. Each caller gets its own copy."""
+    given = [*args, *kwargs.values()]
+    if visit.current.get() is None or active_transform() or not (args and isinstance(args[0], Tensor)):
+        return stock(*args, **kwargs)
+    try:
+        graph = _vectors(args[0])
+        key = (
+            stock,
+            tuple(kwargs),
+            _key(given[1:]),
+            torch.get_default_dtype(),
+            torch.is_autocast_enabled("cpu"),
+        )
+
+        def compute() -> _Results:
+            token = visit.current.set(
+                None
+            )  # or the helpers that this one calls would store their results too
+            try:
+                return _Results([_store(result, given) for result in stock(*args, **kwargs)])
+            finally:
+                visit.current.reset(token)
+
+        memo = graphs.recognise(graph, ("helpers", tuple(args[0].shape)), recognition.static_graphs)
+        results = memo.recent(key, compute)
+    except Unsupported:
+        return stock(*args, **kwargs)
+    return tuple(
+        each.copy() if isinstance(each, _Stored) else None if each is None else given[each]
+        for each in results.stored
+    )
+
+
+def _store(result: Tensor | None, given: list[Any]) -> _Stored | int | None:
+    if result is None:
+        return None
+    if any(result is argument for argument in given):
+        return [result is argument for argument in given].index(True)
+    parts = _vectors(result)
+    if result.layout == torch.strided:
+        return _Stored((result.numpy(),), None)
+    return _Stored(tuple(part.numpy().copy() for part in parts), tuple(result.shape))

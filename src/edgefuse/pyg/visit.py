@@ -1,0 +1,97 @@
+"""One call of a layer that runs its own code, with lazy gathers."""
+
+import sys
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.core.decisions import Caller
+from edgefuse.graph.cache import graphs
+from edgefuse.graph.content import location
+from edgefuse.graph.indices import as_integers
+from edgefuse.graph.topology import Topology
+from edgefuse.ir.expressions import Place
+from edgefuse.lazy.entry import can_gather, gather
+from edgefuse.lazy.route import Route, version
+from edgefuse.ops.tracing import holds_plain_values
+from edgefuse.pyg import recognition
+
+
+@dataclass
+class Visit:
+    layer: Any
+    caller: Caller
+    reason: str  # why nothing ran on our kernels, should that be so
+    is_lazy: bool
+    borrowable: frozenset[int]
+    products: int = 0
+    routes: dict[object, Route] = field(default_factory=dict)
+
+    def close(self) -> None:
+        for route in self.routes.values():
+            route.close()
+
+    def method(self) -> str | None:
+        if any(route.reductions for route in self.routes.values()):
+            return "its own code, with its messages fused"
+        return "its own code, with its sparse products on our kernels" if self.products else None
+
+    def find(self, index: object) -> tuple[Route, Place] | None:
+        return next(((route, end) for route in self.routes.values() if (end := route.end_of(index))), None)
+
+    def lazy_rows(self, x: Tensor, index: Tensor) -> Tensor | None:
+        """x[index] if it can be lazy. A bad index gives None, and so stock's error."""
+        if not (
+            self.is_lazy and x.dim() and self.layer.node_dim in (0, -x.dim()) and can_gather(x, index.numel())
+        ):
+            return None
+        if self.find(index) is None and (ends := _ends_in_caller()):
+            self._open(ends, len(x))
+        found = self.find(index)
+        return gather(found[0], x, found[1]) if found and len(x) >= found[0].needed[found[1]] else None
+
+    def _open(self, ends: tuple[Tensor, ...], rows: int) -> None:
+        memo = graphs.recognise(ends, "lazy", recognition.static_graphs)
+        arrays = [as_integers(end, "edge_index") for end in ends]
+        lowest, *needed = memo.once(
+            "range", lambda: (min(map(np.min, arrays)), *(int(a.max()) + 1 for a in arrays))
+        )
+        if lowest < 0 or min(needed) > rows:
+            return
+        # PyG has not yet said how many nodes the other end has. If it could be as many, that saves padding.
+        sizes = tuple(rows if 0.9 * rows < count <= rows else count for count in needed)
+        topology = memo.once(sizes, lambda: Topology(*arrays, *sizes))
+        places = (Place.SOURCE, Place.TARGET)
+        route = Route(topology, self.caller, dict(zip(places, needed, strict=True)), self.borrowable)
+        route.indices = {place: (end, version(end)) for place, end in zip(places, ends, strict=True)}
+        self.routes[tuple(map(location, ends))] = route
+
+
+current: ContextVar[Visit | None] = ContextVar("edgefuse visit", default=None)
+
+
+def _ends_in_caller() -> tuple[Tensor, ...] | None:
+    """The sources and the targets. A gather is told only one, and the methods that see both must stay scriptable."""
+    frame = sys._getframe()
+    while frame.f_code.co_name != "_index_select" and frame.f_back is not None:
+        frame = frame.f_back
+    names = {} if frame.f_back is None else frame.f_back.f_locals
+    if "edge_index_j" in names and "edge_index_i" in names:  # a generated `collect`
+        ends = [names["edge_index_j"], names["edge_index_i"]]
+    elif (
+        isinstance(pair := names.get("edge_index"), Tensor)
+        and pair.layout == torch.strided
+        and pair.shape[:-1] == (2,)
+    ):
+        ends = [pair[0], pair[1]]
+    else:
+        return None
+    plain = tuple(end.as_tensor() if hasattr(end, "as_tensor") else end for end in ends)
+    usable = all(
+        holds_plain_values(end) and end.is_cpu and end.dtype in (torch.int32, torch.int64) for end in plain
+    )
+    return plain if usable else None

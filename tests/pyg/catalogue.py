@@ -1,0 +1,161 @@
+"""Every conv layer of PyG, with arguments to call it. `python -m tests.pyg.catalogue` prints the docs' table."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch_geometric.nn import conv
+
+import edgefuse
+from tests.support import LargestTensor, outputs_and_gradients, random_edges
+
+N, E, W, D = 40, 3000, 16, 3
+EDGES = random_edges(N, N, E)
+RELATION = ("a", "to", "a")
+METADATA = (["a"], [RELATION])
+DEGREES = torch.tensor([0, 3, 5, 2])
+
+NEED_EXTENSIONS = {
+    *("CuGraphGATConv", "CuGraphRGCNConv", "CuGraphSAGEConv", "FusedGATConv"),
+    *("DynamicEdgeConv", "GravNetConv", "XConv", "SplineConv", "PANConv"),
+}
+
+
+def mlp(inputs, outputs=W):
+    return nn.Sequential(nn.Linear(inputs, W), nn.ReLU(), nn.Linear(W, outputs))
+
+
+@functools.cache  # so that it does not count as a tensor that the layer made
+def data(*shape):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(len(shape)), dtype=torch.float64)
+
+
+def kinds(count, rows):
+    return torch.arange(rows) % count
+
+
+def plain(x):
+    return x, EDGES
+
+
+def with_attributes(width):
+    return lambda x: (x, EDGES, data(E, width))
+
+
+# name -> (constructor arguments, the call's arguments from x)
+CASES = {
+    **{
+        name: (lambda: (W, W), plain)
+        for name in (
+            *(
+                "GCNConv",
+                "SAGEConv",
+                "GraphConv",
+                "ResGatedGraphConv",
+                "TAGConv",
+                "ARMAConv",
+                "SGConv",
+                "MFConv",
+            ),
+            *("LEConv", "ClusterGCNConv", "GENConv", "EGConv", "GeneralConv", "MixHopConv"),
+        )
+    },
+    **{
+        name: (lambda: (W, W, 2), plain)
+        for name in ("GATConv", "GATv2Conv", "TransformerConv", "SuperGATConv", "FeaStConv", "ChebConv")
+    },
+    **dict.fromkeys(("SimpleConv", "LGConv", "AGNNConv", "WLConvContinuous"), (tuple, plain)),
+    **{
+        name: (lambda: (W, W, 2), lambda x: (x, EDGES, kinds(2, E)))
+        for name in ("RGCNConv", "FastRGCNConv", "RGATConv", "FiLMConv")
+    },
+    "GatedGraphConv": (lambda: (W, 2), plain),
+    "GINConv": (lambda: (mlp(W),), plain),
+    "GINEConv": (lambda: (mlp(W),), with_attributes(W)),
+    "SSGConv": (lambda: (W, W, 0.1, 2), plain),
+    "APPNP": (lambda: (3, 0.1), plain),
+    "SignedConv": (lambda: (W, W, True), lambda x: (x, EDGES, EDGES.flip(0))),
+    "DNAConv": (lambda: (W,), lambda x: (torch.stack([x, x * 2], 1), EDGES)),
+    "PointNetConv": (
+        lambda: (nn.Sequential(nn.Linear(W + D, W), nn.ReLU()),),
+        lambda x: (x, data(N, D), EDGES),
+    ),
+    "PPFConv": (
+        lambda: (nn.Sequential(nn.Linear(W + 4, W), nn.ReLU()),),
+        lambda x: (x, data(N, D), data(N, D) - 0.5, EDGES),
+    ),
+    "PointTransformerConv": (lambda: (W, W), lambda x: (x, data(N, D), EDGES)),
+    "PointGNNConv": (lambda: (mlp(W, D), mlp(W + D), mlp(W)), lambda x: (x, data(N, D), EDGES)),
+    "GMMConv": (lambda: (W, W, D, 2), with_attributes(D)),
+    "NNConv": (lambda: (W, W, nn.Linear(D, W * W)), with_attributes(D)),
+    "CGConv": (lambda: (W, D), with_attributes(D)),
+    "EdgeConv": (lambda: (nn.Sequential(nn.Linear(2 * W, W), nn.ReLU()),), plain),
+    "HypergraphConv": (lambda: (W, W), plain),
+    "PNAConv": (lambda: (W, W, ["mean", "max", "std"], ["identity"], DEGREES), plain),
+    "GCN2Conv": (lambda: (W, 0.1), lambda x: (x, x * 2, EDGES)),
+    "FAConv": (lambda: (W,), lambda x: (x, x * 2, EDGES)),
+    "PDNConv": (lambda: (W, W, D, 2), with_attributes(D)),
+    "WLConv": (tuple, lambda x: (kinds(3, N), EDGES)),
+    "HEATConv": (lambda: (W, W, 2, 2, 4, D, 4), lambda x: (x, EDGES, kinds(2, N), kinds(2, E), data(E, D))),
+    "HGTConv": (lambda: (W, W, METADATA, 2), lambda x: ({"a": x}, {RELATION: EDGES})),
+    "HANConv": (lambda: (W, W, METADATA, 2), lambda x: ({"a": x}, {RELATION: EDGES})),
+    "HeteroConv": (
+        lambda: ({RELATION: conv.ResGatedGraphConv(W, W)},),
+        lambda x: ({"a": x}, {RELATION: EDGES}),
+    ),
+    "GPSConv": (lambda: (W, conv.ResGatedGraphConv(W, W)), plain),
+    "AntiSymmetricConv": (lambda: (W,), plain),
+    "DirGNNConv": (lambda: (conv.SAGEConv(W, W),), plain),
+    "MeshCNNConv": (
+        lambda: (W, W),
+        lambda x: (x, torch.stack([kinds(N, 4 * N).roll(1), torch.arange(4 * N) // 4])),
+    ),
+}
+
+
+class Case(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        make, self.arguments = CASES[name]
+        self.conv = getattr(conv, name)(*make())
+
+    def forward(self, x):
+        out = self.conv(*self.arguments(x))
+        return (out["a"] if isinstance(out, dict) else out) + x[:, :1]
+
+
+def measure(name):
+    """Stock's results, ours, the report, and whether ours made a tensor of half the edges by all features."""
+    torch.manual_seed(0)
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)  # some layers make tensors of the default type
+    try:
+        case, x = Case(name), torch.randn(N, W, requires_grad=True)
+        stock = outputs_and_gradients(case, (x,), [x])
+        edgefuse.report(reset=True)
+        with edgefuse.patch(), pytest.MonkeyPatch.context() as monkeypatch:
+            ours = outputs_and_gradients(case, (x,), [x])
+            report = edgefuse.report()
+            largest = LargestTensor(monkeypatch).during(lambda: outputs_and_gradients(case, (x,), [x]))
+    finally:
+        torch.set_default_dtype(default)
+    fused = largest < E * W * 0.45 and any(layer.accelerated for layer in report.layers)
+    return stock, ours, report, fused
+
+
+def row(name, report, fused):
+    methods = [layer.method for layer in report.layers if layer.accelerated]
+    how = (
+        "stock"
+        if not methods
+        else "lazy tensors"
+        if any("own code" in method for method in methods)
+        else "fast path"
+    )
+    return f"| {name} | {how} | {'yes' if fused else 'no'} |"
+
+
+if __name__ == "__main__":
+    for name in sorted(CASES):
+        print(row(name, *measure(name)[2:]))
