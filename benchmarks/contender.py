@@ -1,7 +1,7 @@
 """One contender's training run, in a process of its own."""
 
-import functools
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -16,9 +16,9 @@ import torch
 from torch_geometric.utils import to_torch_csr_tensor
 
 import edgefuse
-from benchmarks import graphs, results
+from benchmarks import graphs, models, results
 from edgefuse.cli.training import memory
-from edgefuse.cli.training.model import LAYERS, Net, step
+from edgefuse.cli.training.model import step
 
 _MOST_TUNING_EPOCHS = 100
 _SECONDS, _FEWEST_EPOCHS = 3.0, 3
@@ -38,14 +38,22 @@ def measure(contender: str, graph: str, model: str, hidden: int) -> dict[str, An
     return json.loads(run.stdout.splitlines()[-1])
 
 
+def check_losses(runs: dict[str, Any]) -> None:
+    ours = runs["edgefuse"]["losses"]
+    for name, run in runs.items():
+        same = run is None or all(
+            math.isclose(a, b, rel_tol=1e-3) for a, b in zip(run["losses"], ours, strict=True)
+        )
+        assert same, f"the losses of {name} and edgefuse differ: {run['losses']}, {ours}"
+
+
 def _train(contender: str, graph: str, kind: str, hidden: int) -> dict[str, Any]:
-    data, layer = graphs.labelled(graph), LAYERS[kind]
+    data = graphs.labelled(graph)
     edges = data.edge_index
     if contender == "csr":
         edges = to_torch_csr_tensor(edges.flip(0), size=len(data.y))
-        layer = functools.partial(layer, cached=True) if kind == "gcn" else layer
     torch.manual_seed(0)
-    model = Net(layer, data.x.shape[1], hidden, int(data.y.max()) + 1, dropout=0.5)
+    model = models.build(kind, data.x, hidden, int(data.y.max()) + 1, cached=contender == "csr")
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
     losses: list[float] = []
 

@@ -5,16 +5,12 @@ import math
 from typing import Any
 
 from benchmarks import graphs, results
-from benchmarks.contender import measure
+from benchmarks.contender import check_losses, measure
 
 
 def _ratios(runs: dict[str, Any]) -> dict[str, float | None]:
     ours, stock = runs["edgefuse"], runs["stock"]
-    for name, run in runs.items():
-        same = run is None or all(
-            math.isclose(a, b, rel_tol=1e-3) for a, b in zip(run["losses"], ours["losses"], strict=True)
-        )
-        assert same, f"the losses of {name} and edgefuse differ: {run['losses']}, {ours['losses']}"
+    check_losses(runs)
     excess = [seconds - ours["seconds"] for seconds in ours["warm_up"]]
     return {
         "stock": stock and stock["seconds"] / ours["seconds"],

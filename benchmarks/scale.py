@@ -6,12 +6,13 @@ from benchmarks.contender import measure
 
 def main() -> None:
     parser = results.parser(__doc__, ("reddit-tenth", "reddit-size"))
+    parser.add_argument("--models", nargs="+", default=["gcn", "sage"])
     parser.add_argument("--hidden", type=int, default=128)
     options, cases = parser.parse_args(), []
     for name in options.graphs:
         graphs.labelled(name)
     results.print_heading("Graph", "Model", "Epoch s", "ns an edge", "First epoch s", "Process peak GB")
-    for model in ("gcn", "sage"):
+    for model in options.models:
         for graph in options.graphs:
             run = measure("edgefuse", graph, model, options.hidden)
             cases.append({"graph": graph, "model": model, "run": run})

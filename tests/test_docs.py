@@ -8,6 +8,7 @@ import pytest
 
 import edgefuse
 from edgefuse.core import settings
+from tests.support import python
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,3 +37,15 @@ def test_every_public_name_and_variable_is_documented():
     manual = "".join(page.read_text() for page in PAGES[1:])
     names = [f"edgefuse.{name}" for name in edgefuse.__all__] + list(settings.VARIABLES)
     assert [name for name in names if name not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "printed"),
+    [
+        ("sliding_window", ("--tokens", 300, "--window", 20), "gradients agree"),
+        ("embedding", (), "100% of the nodes"),
+    ],
+)
+def test_the_example_scripts(name, arguments, printed):
+    run = python(ROOT / "examples" / f"{name}.py", *arguments)
+    assert printed in run.stdout, run.stdout + run.stderr

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import edgefuse
-from benchmarks.accuracy import train
+from benchmarks.accuracy import train_gcn
 from edgefuse.cli.training import datasets
 from edgefuse.cli.training.model import LAYERS, Net, step
 from edgefuse.graph.generators import communities
@@ -26,9 +26,9 @@ def test_every_steps_loss_is_stocks_while_the_tuner_races(kind):
 
 def test_gcn_on_cora_follows_stock_step_by_step(planetoid_root):
     data, masks = datasets.load("Cora", planetoid_root)
-    stock_losses, stock_accuracy = train(data, masks, seed=0)
+    stock_losses, stock_accuracy = train_gcn(data, masks, seed=0)
     with edgefuse.patch():
-        losses, accuracy = train(data, masks, seed=0)
+        losses, accuracy = train_gcn(data, masks, seed=0)
     assert losses == pytest.approx(stock_losses, abs=1e-3)
     assert accuracy == pytest.approx(stock_accuracy, abs=0.005)
     assert accuracy > 0.79

@@ -19,6 +19,7 @@ class Model(enum.StrEnum):
     gcn = "gcn"
     sage = "sage"
     gin = "gin"
+    gat = "gat"
     graphconv = "graphconv"
 
 

@@ -32,18 +32,18 @@ class Owned:
     def tensor(self) -> Tensor:
         """The values, not copied. Never hand this to the user."""
         tensor = torch.from_numpy(self._array)
-        tensor.__dict__["_edgefuse_token"] = self._token
+        vars(tensor.untyped_storage())["_edgefuse_token"] = self._token  # there, so that views have it too
         return tensor
 
 
 def is_owned(tensor: Tensor) -> bool:
-    return "_edgefuse_token" in tensor.__dict__
+    return "_edgefuse_token" in vars(tensor.untyped_storage())
 
 
 def fingerprint(tensor: Tensor) -> Hashable:
     """Equal for two CPU vectors only if their type, shape and values are."""
     if is_owned(tensor):
-        return tensor.__dict__["_edgefuse_token"]
+        return vars(tensor.untyped_storage())["_edgefuse_token"], tensor.storage_offset(), tensor.stride()
     array = tensor.detach().resolve_neg().view(_SAME_SIZE[tensor.element_size()]).numpy()
     digest = xxhash.xxh3_128()
     for start in range(0, len(array), _BLOCK):  # in blocks, so that a strided tensor is never copied whole

@@ -29,6 +29,7 @@ _RAW = {
     ),
     *("__array__", "__dlpack__", "__repr__", "__format__"),
 }
+_METADATA = {"__get__", "__set__", "dim", "size", "__len__", "numel", "new_zeros", "new_ones"}
 _COPIES = {"__reduce_ex__", "__deepcopy__"}
 _AUTOGRAD = {"grad", "backward"}  # these must get the very tensors that they were given
 
@@ -37,6 +38,8 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name == "__get__":
         name = "data" if getattr(function.__self__, "__name__", "") == "data" else name
+    if name in _METADATA:
+        return function(*args, **kwargs)
     if name in _RAW and isinstance(args[0], Lazy):
         return function(make_real(args[0], lambda: blame(name)), *args[1:], **kwargs)
     if name in _COPIES:
@@ -45,7 +48,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         )
     if name in ("register_hook", "retain_grad") and args[0].requires_grad:
         args[0].register_hook(ends.realise)
-    if name in ("__get__", "__set__", *_AUTOGRAD):
+    if name in _AUTOGRAD:
         return function(*args, **kwargs)
     if name.removesuffix("_") in _SCATTERS and (out := _scatter(name, args, kwargs)) is not None:
         return out

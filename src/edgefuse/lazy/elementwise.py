@@ -36,7 +36,7 @@ def _clamp(x: Term, min: Operand | None = None, max: Operand | None = None) -> T
     """A NaN in any of the three is the result."""
     for bound, is_lower in ((min, True), (max, False)):
         if bound is not None:
-            clamped = _if_less(*((x, bound) if is_lower else (bound, x)), bound, x)
+            clamped = _if_less(x, bound, bound, x) if is_lower else _if_less(bound, x, bound, x)
             is_number = not isinstance(bound, Term) and bound == bound
             x = clamped if is_number else _if_equal(bound, bound, clamped, bound)
     return x

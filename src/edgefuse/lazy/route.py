@@ -68,7 +68,7 @@ def _is_same_memory(index: Tensor, known: Tensor) -> bool:
 
 def _is_equal(index: Tensor, known: Tensor) -> bool:
     comparable = index.dtype == known.dtype and index.numel() > 0
-    return comparable and torch.equal(index[(slice(None), *[0] * (index.dim() - 1))], known)
+    return comparable and torch.equal(index.as_strided(index.shape[:1], index.stride()[:1]), known)
 
 
 def version(tensor: Tensor) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from edgefuse.ir.expressions import Place
 from edgefuse.lazy import linear, terms
@@ -52,7 +52,8 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return op(
                 torch.empty(first.shape, dtype=first.dtype, device="meta"), *args[1:], **_on_cpu(kwargs)
             )
-        route = next((t.cell.route for t in tree_leaves(args) if is_pending(t)), None)
+        operands = first if isinstance(first, list | tuple) else args
+        route = next((t.cell.route for t in operands if is_pending(t)), None)
         # Once its layer has returned, only backward has a use for more lazy tensors. A custom function's
         # backward gets none, since it could return one as the gradient of a real tensor.
         is_known = node is not None and getattr(node, "_forward_cls", Lazy).__module__.startswith("edgefuse.")

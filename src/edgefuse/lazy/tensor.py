@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.graph.content import Owned, fingerprint
 from edgefuse.ir.expressions import Place
 from edgefuse.lazy import terms
 from edgefuse.lazy.evaluation import evaluate, exact
@@ -70,7 +71,7 @@ class Lazy(Tensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with torch._C.DisableTorchFunctionSubclass():
             return cls.dispatch(op, args, kwargs or {})
 
@@ -148,6 +149,10 @@ def _edge_leaf(route: Route, rows: Tensor, original: Tensor) -> tuple[Term, list
     lends = flat.shape[1] > NARROW and rows.untyped_storage().data_ptr() in route.borrowable
     if flat.dtype in DTYPES and (lends or not route.is_open):
         return terms.leaf(Place.EDGE, flat, borrowed=(original, version(original))), list(strides), 0
+    if flat.shape[1] == 1 and flat.dtype in (torch.float32, torch.float64) and not original.requires_grad:
+        # Fixed weights come back at every step, and one copy serves them all.
+        weights = route.topology.memo.recent(fingerprint(flat[:, 0]), lambda: Owned.copy_of(flat))
+        return terms.leaf(Place.EDGE, weights.tensor()), list(strides), 0
     return terms.leaf(Place.EDGE, _float_copy(flat)), list(strides), 0
 
 

@@ -89,7 +89,8 @@ class _Stored:
         tensors = [torch.from_numpy(part).clone() for part in self.parts]
         if self.sparse_size is None:
             return tensors[0]
-        return torch.sparse_csr_tensor(*tensors, size=self.sparse_size, check_invariants=False)
+        pointers, columns, values = tensors
+        return torch.sparse_csr_tensor(pointers, columns, values, self.sparse_size, check_invariants=False)
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_key, value))
     if value is None or isinstance(value, int | float | str | torch.dtype):
-        return type(value), value
+        return repr(value)  # which tells 1 from 1.0 and True
     raise Unsupported
 
 

@@ -64,7 +64,7 @@ class Visit:
             return
         # PyG has not yet said how many nodes the other end has. If it could be as many, that saves padding.
         sizes = tuple(rows if 0.9 * rows < count <= rows else count for count in needed)
-        topology = memo.once(sizes, lambda: Topology(*arrays, *sizes))
+        topology = memo.once(sizes, lambda: Topology(arrays[0], arrays[1], *sizes))
         places = (Place.SOURCE, Place.TARGET)
         route = Route(topology, self.caller, dict(zip(places, needed, strict=True)), self.borrowable)
         route.indices = {place: (end, version(end)) for place, end in zip(places, ends, strict=True)}

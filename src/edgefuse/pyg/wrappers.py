@@ -81,7 +81,9 @@ def _run_own_code(
 def _fast_path(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, str]:
     path = FAST_PATHS.get(type(layer))
     if path is None:
-        raise Unsupported("it has no fast path, and gathers no plain floating-point [nodes, ...] tensor on the CPU")
+        raise Unsupported(
+            "it has no fast path, and gathers no plain floating-point [nodes, ...] tensor on the CPU"
+        )
     guards.check_layer(layer)
     try:
         return path(layer, *args, **kwargs)

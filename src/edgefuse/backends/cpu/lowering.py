@@ -231,7 +231,7 @@ def _sum_lanes(totals: list[Value]) -> Value:
     totals = totals + [totals[0]] * (heads - len(totals))
     while run > 1:
         run //= 2
-        pairs = list(zip(totals[::2], totals[1::2], strict=False)) or [(totals[0], None)]
+        pairs = list(zip(totals[::2], totals[1::2] or totals, strict=True))
         lanes = totals[0].lanes * min(len(totals), 2)
         lower = [lane for lane in range(lanes) if lane // run % 2 == 0]
         totals = [

@@ -88,7 +88,7 @@ class Results:
                 tensor = empty(shape, dtype)
                 found = _Buffer(tensor.untyped_storage(), tensor.data_ptr(), nbytes)
             else:
-                tensor = torch.empty(0, dtype=dtype, device="cpu").set_(found.storage, 0, shape)
+                tensor = torch.empty(0, dtype=dtype, device="cpu").set_(found.storage).resize_(shape)
             self._buffers.append(found)
             return tensor
 

@@ -44,7 +44,9 @@ class Sum:
         program, totals = self._row.task.program, self.pause()
         if program.finish is None:
             return totals
-        known = {(Total(program.wide), span if program.wide else None): totals[span] for span in totals}
+        known: dict[tuple[Expr, Span | None], Value] = {
+            (Total(program.wide), span if program.wide else None): totals[span] for span in totals
+        }
         scope = replace(self._row, known={**self._row.known, **known})
         return {span: scope.value(program.finish, span) for span in totals}
 

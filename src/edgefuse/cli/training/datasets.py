@@ -63,8 +63,8 @@ def _data_only() -> Iterator[None]:
         _guarded.pop()
 
 
-def load(name: str, root: Path) -> tuple[Labelled, tuple[Tensor, Tensor] | None]:
-    """The data set, and its first training and test masks if it has any. PyG downloads it if need be."""
+def load(name: str, root: Path) -> tuple[Labelled, tuple[Tensor, ...] | None]:
+    """The data set, and its first training, test and validation masks if it has any. PyG downloads it if need be."""
     known = next((known for known in NAMES if known.lower() == name.lower()), None)
     if known is None:
         raise ValueError(f"there is no data set {name!r}; use one of {', '.join(NAMES)}")
@@ -77,8 +77,8 @@ def load(name: str, root: Path) -> tuple[Labelled, tuple[Tensor, Tensor] | None]
     problem = Labelled(data.x, data.edge_index, data.y)
     if "train_mask" not in data:
         return problem, None
-    train, test = (mask.view(len(mask), -1)[:, 0] for mask in (data.train_mask, data.test_mask))
-    return problem, (train, test)
+    masks = (data.train_mask, data.test_mask, data.val_mask)
+    return problem, tuple(mask.view(len(mask), -1)[:, 0] for mask in masks)
 
 
 def random_split(nodes: int, seed: int) -> tuple[Tensor, Tensor]:

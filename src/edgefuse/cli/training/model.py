@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch_geometric.nn import GCNConv, GINConv, GraphConv, SAGEConv
+from torch_geometric.nn import GATConv, GCNConv, GINConv, GraphConv, SAGEConv
 
 
 def _gin(inputs: int, outputs: int) -> nn.Module:
@@ -21,6 +21,7 @@ LAYERS: dict[str, Callable[..., nn.Module]] = {
     "gcn": GCNConv,
     "sage": SAGEConv,
     "gin": _gin,
+    "gat": lambda inputs, outputs: GATConv(inputs, outputs, heads=2, concat=False),
     "graphconv": lambda inputs, outputs: GraphConv(inputs, outputs, aggr="mean"),
 }
 
@@ -38,7 +39,7 @@ class Net(nn.Module):
 
 
 def step(
-    model: nn.Module,
+    model: Callable[[Tensor, Any], Tensor],
     optimiser: torch.optim.Optimizer,
     x: Tensor,
     graph: Any,

@@ -26,7 +26,7 @@ def train(options: dict[str, Any], on_epoch: Callable[[], None]) -> dict[str, An
         data, masks = communities(nodes=12_000, edges=1_000_000, inside=0.6, features=32, classes=16), None
     else:
         data, masks = datasets.load(options["dataset"], Path(options["root"]))
-    train_mask, test_mask = masks or datasets.random_split(len(data.y), options["seed"])
+    train_mask, test_mask, *_ = masks or datasets.random_split(len(data.y), options["seed"])
     torch.manual_seed(options["seed"])
     model = Net(
         LAYERS[options["model"]],

@@ -1,0 +1,42 @@
+"""DGL's epoch for the attention suite. It runs in DGL's own environment, so it imports nothing of ours."""
+
+import json
+import statistics
+import sys
+import time
+
+import dgl
+import numpy as np
+import torch
+from dgl.nn import GATConv, GATv2Conv
+from torch.nn import functional
+
+
+def main(path: str, model: str, hidden: int, heads: int) -> None:
+    with np.load(path) as arrays:
+        x, edge_index, y = (torch.from_numpy(arrays[name]).clone() for name in ("x", "edge_index", "y"))
+    graph = dgl.add_self_loop(dgl.remove_self_loop(dgl.graph(tuple(edge_index), num_nodes=len(y))))
+    graph.create_formats_()
+    kind = {"gat": GATConv, "gatv2": GATv2Conv}[model]
+    layers = torch.nn.ModuleList(
+        [kind(x.shape[1], hidden // heads, heads), kind(hidden, int(y.max()) + 1, 1)]
+    )
+    optimiser = torch.optim.Adam(layers.parameters(), lr=0.01)
+
+    def epoch() -> float:
+        started = time.perf_counter()
+        optimiser.zero_grad()
+        between = functional.dropout(layers[0](graph, x).flatten(1).relu(), 0.5)
+        functional.cross_entropy(layers[1](graph, between).flatten(1), y).backward()
+        optimiser.step()
+        return time.perf_counter() - started
+
+    epoch()
+    timed: list[float] = []
+    while len(timed) < 3 or sum(timed) < 3:
+        timed.append(epoch())
+    print(json.dumps({"seconds": statistics.median(timed), "threads": torch.get_num_threads()}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))
