@@ -1,4 +1,4 @@
-"""DGL's epoch for the attention suite. It runs in DGL's own environment, so it imports nothing of ours."""
+"""DGL's epoch. It runs in DGL's own environment, so it imports nothing of ours."""
 
 import json
 import statistics
@@ -8,19 +8,27 @@ import time
 import dgl
 import numpy as np
 import torch
-from dgl.nn import GATConv, GATv2Conv
+from dgl.nn import GATConv, GATv2Conv, GraphConv, SAGEConv
 from torch.nn import functional
+
+
+def _layers(model: str, features: int, hidden: int, classes: int, heads: int) -> list[torch.nn.Module]:
+    if model == "gcn":
+        return [GraphConv(features, hidden), GraphConv(hidden, classes)]
+    if model == "sage":
+        return [SAGEConv(features, hidden, "mean"), SAGEConv(hidden, classes, "mean")]
+    kind = {"gat": GATConv, "gatv2": GATv2Conv}[model]
+    return [kind(features, hidden // heads, heads), kind(hidden, classes, 1)]
 
 
 def main(path: str, model: str, hidden: int, heads: int) -> None:
     with np.load(path) as arrays:
         x, edge_index, y = (torch.from_numpy(arrays[name]).clone() for name in ("x", "edge_index", "y"))
-    graph = dgl.add_self_loop(dgl.remove_self_loop(dgl.graph(tuple(edge_index), num_nodes=len(y))))
+    graph = dgl.graph(tuple(edge_index), num_nodes=len(y))
+    if model != "sage":
+        graph = dgl.add_self_loop(dgl.remove_self_loop(graph))
     graph.create_formats_()
-    kind = {"gat": GATConv, "gatv2": GATv2Conv}[model]
-    layers = torch.nn.ModuleList(
-        [kind(x.shape[1], hidden // heads, heads), kind(hidden, int(y.max()) + 1, 1)]
-    )
+    layers = torch.nn.ModuleList(_layers(model, x.shape[1], hidden, int(y.max()) + 1, heads))
     optimiser = torch.optim.Adam(layers.parameters(), lr=0.01)
 
     def epoch() -> float:
@@ -33,7 +41,7 @@ def main(path: str, model: str, hidden: int, heads: int) -> None:
 
     epoch()
     timed: list[float] = []
-    while len(timed) < 3 or sum(timed) < 3:
+    while len(timed) < 3 or sum(timed) < 2:
         timed.append(epoch())
     print(json.dumps({"seconds": statistics.median(timed), "threads": torch.get_num_threads()}))
 

@@ -1,9 +1,11 @@
 """A schedule, a thread count or a vector width changes speed, never bits."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
-from torch_geometric.nn import GCNConv
+from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, TransformerConv
 
 import edgefuse
 from edgefuse import Graph, configure, spmm
@@ -15,8 +17,10 @@ SCHEDULES = [
     "panel=16 tile=64 pack=1 prefetch=16",
     "panel=20 tile=300 pack=0 prefetch=64",
     "panel=512 tile=0 pack=1",
+    "panel=16 tile=128 order=1 rows=3 batch=4",
+    "panel=32 tile=0 order=1 rows=2 stream=1",
 ]
-PLAIN = "panel=64 tile=0 pack=0 prefetch=0"
+PLAIN = "panel=64 tile=0 pack=0 prefetch=0 batch=1"
 
 
 def results(edge_index, x, weight, reduce):
@@ -60,6 +64,31 @@ def test_node_scales_round_alike_packed_or_not():
         with edgefuse.patch(), configure(schedule=schedule):
             out = layer(x, edge_index)
             runs.append([out, *torch.autograd.grad(out, x, x)])
+    assert_same_bits(runs[1:], runs[:1] * len(SCHEDULES))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_streamed_results(dtype):
+    case = random_edges(700, 700, 5000), torch.randn(700, 64).to(dtype), torch.randn(5000).to(dtype), "mean"
+    with configure(schedule=PLAIN):
+        plain = results(*case)
+    for schedule in ("panel=32 stream=1", "tile=64 stream=1"):
+        with configure(schedule=schedule):
+            assert_same_bits(results(*case), plain)
+        assert "stream=1" in only_entry().kernels[0].schedule
+
+
+@pytest.mark.parametrize(
+    ("kind", "heads", "width"), [(GATConv, 1, 5), (GATv2Conv, 3, 20), (TransformerConv, 4, 16)]
+)
+def test_batches_of_edges(kind, heads, width):
+    layer, x = kind(6, width, heads=heads), torch.randn(300, 6, requires_grad=True)
+    edge_index, runs = random_edges(300, 300, 3000), []
+    for schedule in (PLAIN, "batch=8 order=1", "batch=2 panel=8 tile=64", "batch=1 rows=2 panel=32"):
+        with edgefuse.patch(), configure(schedule=schedule):
+            out = layer(x, edge_index)
+            runs.append([out, *torch.autograd.grad(out.square().sum(), x)])
+        assert set(re.findall(r"batch=\d", schedule)) <= set(only_entry().kernels[0].schedule.split())
     assert_same_bits(runs[1:], runs[:1] * 3)
 
 

@@ -4,14 +4,16 @@ import re
 
 import pytest
 
+from edgefuse.backends.cpu import dense, masks, skipping
 from edgefuse.backends.cpu.kernels import Pass, pack_panel, walk_edges
 from edgefuse.core.errors import CompileError
 from edgefuse.ir.derivatives import sum_gradient
 from edgefuse.ir.program import Task
 from edgefuse.jit.compiler import assembly
 from edgefuse.jit.target import Target
-from edgefuse.ops.aggregate import _program
+from edgefuse.ops.aggregate import aggregation
 
+CALL = r"^\s+(?:call\w*|blr?)\s.*"
 X86 = "x86_64-unknown-linux-gnu"
 AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
 TARGETS = {
@@ -29,7 +31,7 @@ def task(program, dtype):
 @each_target
 def test_the_sum_uses_one_native_fma_for_each_vector(target, fma, lanes):
     shape = Pass(32, "int32", tiled=True, pack=True, prefetch=16, has_ids=False)
-    text = assembly(target, walk_edges, task(_program("sum", True, False, None), "float32"), shape)
+    text = assembly(target, walk_edges, task(aggregation("sum", True, False, None), "float32"), shape)
     assert len(re.findall(fma, text)) == 32 // lanes
     assert re.search("prefetch|prfm", text)
 
@@ -37,15 +39,29 @@ def test_the_sum_uses_one_native_fma_for_each_vector(target, fma, lanes):
 @each_target
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16"])
 def test_no_kernel_calls_a_helper_function(target, fma, lanes, dtype):
-    mean = _program("mean", True, False, None)
-    programs = {mean: 47, _program("max", True, False, None): 47, sum_gradient(mean, mean.inputs[1]): 1}
+    mean = aggregation("mean", True, False, None)
+    programs = {mean: 47, aggregation("max", True, False, None): 47, sum_gradient(mean, mean.inputs[1]): 1}
     texts = [assembly(target, pack_panel, task(mean, dtype), 47)]
     for program, features in programs.items():
         texts.append(
             assembly(target, walk_edges, task(program, dtype), Pass(features, "int32", False, False, 0, True))
         )
-    calls = [call for text in texts for call in re.findall(r"^\s+(?:call\w*|blr?)\s.*", text, re.MULTILINE)]
+    calls = [call for text in texts for call in re.findall(CALL, text, re.MULTILINE)]
     assert calls == []
+
+
+@each_target
+@pytest.mark.parametrize("module", [dense, skipping])
+def test_the_matrix_products_use_native_fmas(target, fma, lanes, module):
+    for kernel in (module.multiply, module.correlate):
+        text = assembly(target, kernel, dense.Panels.of(target, 200, module is skipping))
+        assert len(re.findall(fma, text)) >= 64 // lanes
+        assert not re.search(CALL, text, re.MULTILINE)
+
+
+@each_target
+def test_the_twister_calls_no_helper_function(target, fma, lanes):
+    assert not re.search(CALL, assembly(target, masks._draw), re.MULTILINE)
 
 
 def test_float16_is_refused_where_it_would_need_helpers():
@@ -53,6 +69,6 @@ def test_float16_is_refused_where_it_would_need_helpers():
         assembly(
             Target(X86, "nehalem", frozenset({"sse2"})),
             pack_panel,
-            task(_program("sum", False, False, None), "float16"),
+            task(aggregation("sum", False, False, None), "float16"),
             8,
         )

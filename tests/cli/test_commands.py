@@ -27,6 +27,7 @@ def test_the_demo_trains_both_sides_alike(capsys):
     assert result["speedup"] == stock["epoch_seconds"] / patched["epoch_seconds"]
     assert [(layer["kind"], layer["accelerated"]) for layer in result["report"]["layers"]] == [
         ("SAGEConv(32, 8)", True),
+        ("dropout", True),
         ("SAGEConv(8, 16)", True),
     ]
     assert "3/3" in run.stderr

@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 
+from edgefuse.cli.run import _grants_huge_pages
 from tests.support import python
 
 RUN = ("-m", "edgefuse", "run")
@@ -87,3 +88,14 @@ def test_ctrl_c_ends_it_as_it_would_python(tmp_path):
 def test_a_missing_script(tmp_path):
     run = python(*RUN, "absent.py", cwd=tmp_path)
     assert (run.returncode, "absent.py" in run.stderr, "Traceback" in run.stderr) == (2, True, False)
+
+
+@pytest.mark.parametrize("given", [None, "0"])
+def test_torch_is_asked_for_huge_pages_before_it_loads(given, tmp_path, monkeypatch):
+    script = tmp_path / "show.py"
+    script.write_text("import os, sys; print(os.environ.get('THP_MEM_ALLOC_ENABLE'), 'torch' in sys.modules)")
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
+    if given:
+        monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", given)
+    expected = given or ("1" if _grants_huge_pages() else None)
+    assert python("-m", "edgefuse", "run", script).stdout == f"{expected} False\n"

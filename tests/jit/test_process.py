@@ -55,7 +55,7 @@ def test_without_llvmlite_a_patched_layer_is_right_and_says_that_it_is_slow(monk
         import sys; sys.modules["llvmlite"] = None
         import torch, edgefuse
         from torch_geometric.nn import GCNConv
-        layer, arguments = GCNConv(2, 2), (torch.randn(3, 2), torch.tensor([[0, 1], [2, 2]]))
+        layer, arguments = GCNConv(2, 2), (torch.randn(3000, 2), torch.randint(3000, (2, 10_000)))
         stock = layer(*arguments)
         edgefuse.patch()
         torch.testing.assert_close(layer(*arguments), stock)

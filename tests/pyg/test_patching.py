@@ -181,7 +181,7 @@ class Pair(torch.nn.Module):
 
 
 TRACERS = {
-    "compile": lambda model: torch.compile(model, fullgraph=True, backend="aot_eager"),
+    "strict export": lambda model: torch.export.export(model, (X, EDGES), strict=True).module(),
     "script": torch.jit.script,
     "trace": lambda model: torch.jit.trace(model, (X, EDGES), check_trace=False),
     "export": lambda model: torch.export.export(model, (X, EDGES)).module(),
@@ -207,13 +207,6 @@ def test_tracers_see_stock_code(kind, tracer):
         ours = outcome()
     assert ours is stock or torch.allclose(ours, model(*other), atol=1e-6)
     assert not any(entry.accelerated for entry in edgefuse.report().layers)
-
-
-def test_the_report_says_that_compiled_layers_ran_stock():
-    torch.compiler.reset()
-    with edgefuse.patch():
-        TRACERS["compile"](Pair(SAGEConv))(X, EDGES)
-    assert (only_entry().accelerated, "torch.compile" in only_entry().name) == (False, True)
 
 
 def test_the_report_names_layers_schedules_and_reasons():

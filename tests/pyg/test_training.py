@@ -32,4 +32,4 @@ def test_gcn_on_cora_follows_stock_step_by_step(planetoid_root):
     assert losses == pytest.approx(stock_losses, abs=1e-3)
     assert accuracy == pytest.approx(stock_accuracy, abs=0.005)
     assert accuracy > 0.79
-    assert [entry.accelerated for entry in edgefuse.report().layers] == [True, True]
+    assert [entry.accelerated for entry in edgefuse.report().layers] == [True] * 3  # the layers and dropout

@@ -55,7 +55,7 @@ def test_the_fastest_wins_with_one_run_a_call(ran):
     assert kernel.origin == "tuned"
     assert "tile=256" in kernel.schedule
     assert "prefetch=0" in kernel.schedule
-    assert kernel.beat[str(ran[0])] == pytest.approx(2.5)
+    assert kernel.beat[str(ran[0])] == pytest.approx(2.5 if ran[0].prefetch else 2)
     assert len(ran) == 70
     assert set(map(str, ran[-10:])) == {kernel.schedule}
 
@@ -77,15 +77,17 @@ def test_all_races_on_a_graph_hold_one_trial_layout(ran):
         for width in (16, 32):
             spmm(shared, torch.ones(NODES, width, requires_grad=True)).sum().backward()
             races = topology_of(shared).memo.once("races", set)
-            winners = {(r._space.task.program.place.value == "source", r._best.schedule.tile) for r in races}
-            trials.append(len(set(topology_of(shared).live_tiles()) - winners))
+            winners = {
+                (r._space.task.program.place.value == "source", r._best.schedule.tile, False) for r in races
+            }
+            trials.append(len(set(topology_of(shared).live_layouts()) - winners))
     assert (max(trials), trials[-1]) == (1, 0)
     assert [kernel.origin for kernel in only_entry().kernels] == ["tuned"] * 4
 
 
 def test_a_race_that_stops_halfway_does_not_block_the_others(ran):
     shared = graph()
-    while not topology_of(shared).live_tiles():
+    while not topology_of(shared).live_layouts():
         call(shared, width=16)
     x = torch.ones(NODES, 32, requires_grad=True)
     for _ in range(120):
@@ -222,4 +224,13 @@ def test_a_version_1_choice_opens(ran, monkeypatch):
     torch.set_num_threads(2)
     kernel = call(graph())
     assert (kernel.origin, ran) == ("stored", [Schedule(panel=32, tile=256, pack=1, prefetch=0)])
-    assert kernel.beat["panel=32 tile=0 pack=0 prefetch=16"] == 2.5
+    assert kernel.beat[str(Schedule(panel=32, tile=0, pack=0, prefetch=16))] == 2.5
+
+
+def test_a_stored_visiting_order_waits_until_the_graph_recurs(ran):
+    call(first := graph())
+    (key,) = (each._key for each in topology_of(first).memo.once("races", set))
+    store.save(key, store.Standing(Schedule(32, 0, 0, 0, order=1), {}, True))
+    ran.clear()
+    assert call(graph(1), 4).origin == "stored"
+    assert [schedule.order for schedule in ran] == [0, 0, 1, 1]

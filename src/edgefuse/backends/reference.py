@@ -75,6 +75,11 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
             scores = evaluate(program.score, on_edges, dtype).expand(*shape, 1)
             out = out * _softmax(scores, targets, nodes, tensors)
         out = _reduce(out, ends[program.place], nodes, program.reduce)
+        for home, message in zip(program.homes, program.also, strict=False):
+            values = evaluate(message, on_edges, dtype).expand(*shape, task.width if home.wide else 1)
+            tensors[home.name].copy_(
+                _reduce(values, ends[program.place], nodes, "sum").view_as(tensors[home.name])
+            )
     if program.finish is not None:
         out = evaluate(program.finish, on_nodes, dtype)
     return (out if program.wide else out.squeeze(-1)).to(getattr(torch, task.result))

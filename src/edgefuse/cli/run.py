@@ -29,6 +29,8 @@ class Launch(BaseException):
 
     def start(self) -> None:
         atexit.register(_print_report, os.getpid(), self.json_file)  # after the script's threads and handlers
+        if _grants_huge_pages():  # torch reads this before its first allocation
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         patch_on_import(self.static_graphs)
         sys.argv = self.argv
         sys.excepthook = _hide_our_frames
@@ -54,6 +56,14 @@ def run(
     if json_file is not None and not os.access(json_file.absolute().parent, os.W_OK):
         raise typer.BadParameter(f"cannot write in {str(json_file.absolute().parent)!r}", param_hint="--json")
     raise Launch([script, *(args or [])], static_graphs, json_file and json_file.absolute())
+
+
+def _grants_huge_pages() -> bool:
+    """Where the system has none, torch would warn at its first request."""
+    try:
+        return "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+    except OSError:
+        return False
 
 
 def _execute(script: str) -> None:

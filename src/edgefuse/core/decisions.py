@@ -1,5 +1,6 @@
 """The log behind `report()`: what each caller ran, and why."""
 
+import functools
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -71,6 +72,11 @@ class Caller:
 
 callers: deque[Caller] = deque()
 _current: ContextVar[Caller | None] = ContextVar("edgefuse caller", default=None)
+
+
+@functools.cache
+def named(name: str) -> Caller:
+    return Caller(name, name)
 
 
 def current() -> Caller | None:

@@ -66,7 +66,7 @@ class GraphCache:
 
     def _trim(self, sweep: bool) -> None:
         # Entries grow after they are handed out: backward adds a transpose, and the tuner tiles.
-        for entry in itertools.islice(reversed(self._entries.values()), _MOST_ORPHANS if sweep else 2):
+        for entry in itertools.islice(reversed(self._entries.values()), 4 if sweep else 2):
             entry.nbytes = entry.memo.nbytes
         spare = list(self._entries.items())[:-1]  # the last one is in use
         if sweep:

@@ -7,8 +7,16 @@ import torch
 import xxhash
 from torch import Tensor
 
+from edgefuse.graph.digest import digest
+
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BLOCK = 1 << 18
+
+
+def unwrapped(array: np.ndarray) -> Tensor:
+    """The array as a tensor that has a storage, even under `torch.func`."""
+    with torch._C._DisableFuncTorch():
+        return torch.from_numpy(array)
 
 
 class Owned:
@@ -31,7 +39,7 @@ class Owned:
 
     def tensor(self) -> Tensor:
         """The values, not copied. Never hand this to the user."""
-        tensor = torch.from_numpy(self._array)
+        tensor = unwrapped(self._array)
         vars(tensor.untyped_storage())["_edgefuse_token"] = self._token  # there, so that views have it too
         return tensor
 
@@ -45,10 +53,12 @@ def fingerprint(tensor: Tensor) -> Hashable:
     if is_owned(tensor):
         return vars(tensor.untyped_storage())["_edgefuse_token"], tensor.storage_offset(), tensor.stride()
     array = tensor.detach().resolve_neg().view(_SAME_SIZE[tensor.element_size()]).numpy()
-    digest = xxhash.xxh3_128()
-    for start in range(0, len(array), _BLOCK):  # in blocks, so that a strided tensor is never copied whole
-        digest.update(np.ascontiguousarray(array[start : start + _BLOCK]).data)
-    return (digest.digest(), tensor.dtype, tuple(tensor.shape))
+    if array.flags.c_contiguous:
+        return digest(array), tensor.dtype, tuple(tensor.shape)
+    running = xxhash.xxh3_128()
+    for start in range(0, len(array), _BLOCK):  # in blocks, so that it is never copied whole
+        running.update(np.ascontiguousarray(array[start : start + _BLOCK]).data)
+    return running.digest(), tensor.dtype, tuple(tensor.shape)
 
 
 def location(tensor: Tensor) -> Hashable:

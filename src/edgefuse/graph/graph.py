@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from edgefuse.graph.content import Owned
+from edgefuse.graph.handles import Traced, handle_for
 from edgefuse.graph.indices import as_count, as_integers
 from edgefuse.graph.matrices import as_matrix
 from edgefuse.graph.topology import Topology
@@ -33,6 +34,7 @@ class Graph:
             raise ValueError(f"num_nodes must be a count or (sources, targets), but is {num_nodes!r}")
         self._topology = Topology(edges[0], edges[1], *(as_count(size, "num_nodes") for size in sizes))
         self._weight: Tensor | None = None
+        self._handle = handle_for(self._topology)
 
     @classmethod
     def from_sparse(cls, matrix: Any) -> Graph:
@@ -47,6 +49,7 @@ class Graph:
             raise TypeError("the matrix is complex, but edge weights must be real")
         graph = cls.__new__(cls)
         graph._topology, graph._weight = entries.topology(), None
+        graph._handle = handle_for(graph._topology)
         if isinstance(matrix, Tensor) and matrix.requires_grad:
             graph._weight = matrix  # its values are read at each call, as `matrix @ x` would
         elif entries.values is not None:
@@ -104,7 +107,11 @@ def topology_of(graph: Graph) -> Topology:
             f"expected an edgefuse.Graph, but got {type(graph).__name__}; "
             "build one with Graph(edge_index, num_nodes) or Graph.from_sparse(matrix)"
         )
-    return graph._topology
+    topology = graph._topology
+    if torch.compiler.is_compiling():
+        sizes = (topology.num_sources, topology.num_targets, topology.num_edges)
+        return cast(Topology, Traced(graph._handle, *sizes, "edgefuse ops under torch.compile"))
+    return topology
 
 
 def _values(graph: Graph) -> Tensor | None:
@@ -116,6 +123,11 @@ def default_weight(graph: Graph, dtype: torch.dtype, device: torch.device) -> Te
     weight = _values(graph)
     if weight is None:
         return None
-    if weight.requires_grad or weight is not graph._weight or device.type != "cpu":
+    if (
+        weight.requires_grad
+        or weight is not graph._weight
+        or device.type != "cpu"
+        or torch.compiler.is_compiling()
+    ):
         return weight.to(device, dtype)
     return graph._topology.memo.once(("weight", dtype), lambda: Owned.copy_of(weight.to(dtype))).tensor()

@@ -30,6 +30,7 @@ class Rows:
     columns: np.ndarray
     ids: np.ndarray | None  # the caller's number for the edge at each position; None if they are the same
     num_columns: int
+    visit: np.ndarray | None = None  # the node of each row; None if row r is node r
     arranged: dict[Hashable, np.ndarray] = field(default_factory=dict)  # edge values, in this order
 
     @property
@@ -38,7 +39,7 @@ class Rows:
 
     @property
     def nbytes(self) -> int:
-        arrays = (self.pointers, self.columns, self.ids, *list(self.arranged.values()))
+        arrays = (self.pointers, self.columns, self.ids, self.visit, *list(self.arranged.values()))
         return sum(array.nbytes for array in arrays if array is not None)
 
 
@@ -62,7 +63,7 @@ class Tiles:
 
 
 def address(array: np.ndarray | None) -> int:
-    return 0 if array is None else array.__array_interface__["data"][0]
+    return 0 if array is None else array.ctypes.data
 
 
 def _parts(edges: int, buckets: int = 0) -> int:

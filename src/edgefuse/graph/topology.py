@@ -1,11 +1,12 @@
 """The edges of one graph, with every layout of them that is in use."""
 
 import weakref
+from typing import Any
 
 import numpy as np
 
 from edgefuse.core import process
-from edgefuse.graph import layouts
+from edgefuse.graph import layouts, visiting
 from edgefuse.graph.content import Owned
 from edgefuse.graph.indices import checked_copy, index_dtype
 from edgefuse.graph.layouts import Rows, Tiles
@@ -27,7 +28,9 @@ class Topology:
             checked_copy(targets, num_targets, "target", self.index_dtype),
         )
         self._rows: dict[bool, Rows] = {}
-        self._tiles: weakref.WeakValueDictionary[tuple[bool, int], Tiles] = weakref.WeakValueDictionary()
+        self._derived: weakref.WeakValueDictionary[tuple[bool, int, bool], Any] = (
+            weakref.WeakValueDictionary()
+        )
 
     def rows(self, reverse: bool = False) -> Rows:
         if reverse not in self._rows:
@@ -50,17 +53,27 @@ class Topology:
                 return
         self._rows[reverse] = layouts.sorted_rows(*ends[reverse])
 
-    def tiles(self, reverse: bool, size: int) -> Tiles:
+    def layout(self, reverse: bool, tile: int, ordered: bool) -> Rows | Tiles:
         """Shared by all who hold it, and freed when the last lets go, as a losing schedule does."""
+        if not (tile or ordered):
+            return self.rows(reverse)
         with process.lock:
-            tiles = self._tiles.get((reverse, size))
-            if tiles is None:
-                tiles = self._tiles[reverse, size] = layouts.tiled(self.rows(reverse), size)
-            return tiles
+            layout = self._derived.get((reverse, tile, ordered))
+            if layout is None:
+                if tile:
+                    layout = layouts.tiled(self.layout(reverse, 0, ordered), tile)  # type: ignore[arg-type]
+                else:
+                    labels = self.memo.once(
+                        ("labels", reverse and self.num_sources != self.num_targets),
+                        lambda: visiting.communities(self.rows(reverse)),
+                    )
+                    layout = visiting.reordered(self.rows(reverse), labels)
+                self._derived[reverse, tile, ordered] = layout
+            return layout
 
-    def live_tiles(self) -> list[tuple[bool, int]]:
+    def live_layouts(self) -> list[tuple[bool, int, bool]]:
         with process.lock:
-            return list(self._tiles)
+            return list(self._derived)
 
     def edges(self) -> np.ndarray:
         """A new [2, edges] array of sources and targets, in the caller's order."""
@@ -88,6 +101,20 @@ class Topology:
         """What a mean divides by: the degree, or 1 for an empty row."""
         return self.memo.once(("divisors", dtype), lambda: Owned(np.maximum(self.degrees(), 1).astype(dtype)))
 
+    def scales(self, dtype: str) -> Owned:
+        """degree ** -0.5, and 0 for an empty row."""
+
+        def build() -> Owned:
+            degrees = self.degrees()
+            return Owned(np.where(degrees > 0, 1 / np.sqrt(np.maximum(degrees, 1)), 0).astype(dtype))
+
+        return self.memo.once(("scales", dtype), build)
+
+    def diagonal(self) -> "Topology":
+        """A loop on each target and no other edge, for programs that work row by row."""
+        count = self.num_targets
+        return self.memo.once("diagonal", lambda: Topology(np.arange(count), np.arange(count), count, count))
+
     def ranks(self) -> Owned:
         """For each edge, how many edges into its target come before it in the caller's order."""
 
@@ -102,5 +129,5 @@ class Topology:
     @property
     def nbytes(self) -> int:
         with process.lock:
-            parts = [*(self._list or ()), *self._rows.values(), *self._tiles.values(), self.memo]
+            parts = [*(self._list or ()), *self._rows.values(), *self._derived.values(), self.memo]
         return sum(part.nbytes for part in parts)

@@ -17,24 +17,25 @@ class Cost:
 def cost(task: Task, sources: int, targets: int, edges: int, index_bytes: int = 4) -> Cost:
     program = task.program
     rows = {Place.SOURCE: sources, Place.TARGET: targets, Place.EDGE: edges, Place.SHARED: 1}
-    flops = edges * sum(_operations(expr, task.width) for expr in program.on_edges)
+    written = sum(task.width if message.wide else 1 for message in program.messages)
+    flops = edges * _operations(task.width, *program.on_edges)
     if program.place is not Place.EDGE:
-        flops += edges * task.result_width
+        flops += edges * written
     if program.score is not None:
         flops += edges * (task.width + 3)  # the product with the weight; its difference, exp and sum
     if program.finish is not None:
-        flops += rows[program.place] * _operations(program.finish, task.width)
+        flops += rows[program.place] * _operations(task.width, program.finish)
 
-    moved = rows[program.place] * task.result_width * _BYTES[task.result]
+    moved = rows[program.place] * written * _BYTES[task.result]
     for read, dtype in zip(program.inputs, task.dtypes, strict=True):
         moved += rows[read.place] * (task.width if read.wide else 1) * _BYTES[dtype]
     nodes = sources if program.place is Place.SOURCE else targets
     return Cost(flops * task.head_count, moved * task.head_count + (edges + nodes + 1) * index_bytes)
 
 
-def _operations(expr: Expr, width: int) -> int:
+def _operations(width: int, *roots: Expr) -> int:
     return sum(
         width if node.wide or isinstance(node, FeatureSum) else 1
-        for node in walk(expr)
+        for node in {node for root in roots for node in walk(root)}
         if isinstance(node, Apply | FeatureSum)
     )

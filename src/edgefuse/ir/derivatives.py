@@ -97,19 +97,18 @@ def sum_gradient(program: Program, read: Read) -> Program | None:
     return None if seed is None else _gradient(program, seed, read)
 
 
-MASS_GRADIENT = Read("mass gradient", Place.TARGET, wide=False)
+SHARE, COMMON = (Read(name, Place.TARGET, wide=False) for name in ("share", "common gradient"))
 
 
 @functools.cache
 def softmax_gradient(program: Program, read: Read) -> Program | None:
     """The gradient of an input of a softmax-weighted sum, with each edge's weight computed again.
 
-    The result is sum(weight * message) / mass. `extra(program, "gradient")` is the gradient of that sum, and
-    `MASS_GRADIENT` that of the mass.
+    `SHARE` is 1 / mass. `COMMON` is the gradient of log(mass), which all of a node's scores get by their weights.
     """
     assert program.score is not None
-    weight, gradient = call("exp", program.score - PEAK), extra(program, "gradient")
-    of_score = weight * (FeatureSum(gradient * program.message) + MASS_GRADIENT)
+    weight, gradient = call("exp", program.score - PEAK) * SHARE, extra(program, "gradient")
+    of_score = weight * (FeatureSum(gradient * program.message) + COMMON)
     routes = (adjoints(program.message, weight * gradient), adjoints(program.score, of_score))
     parts = [route[read] for route in routes if read in route]
     return _placed(program, functools.reduce(Expr.__add__, parts) if parts else None, read)
@@ -150,3 +149,11 @@ def first_rank(program: Program, dtype: str) -> Program:
 def first_gradient(program: Program, read: Read) -> Program | None:
     """Gives the gradient to one edge: `extra(program, "first")` holds the result of `first_rank`."""
     return _gradient(program, if_equal(RANK, extra(program, "first"), extra(program, "gradient"), ZERO), read)
+
+
+@functools.cache
+def together(first: Program, *others: Program) -> Program:
+    """Gradients that are summed to the same end, as one program that computes once what they share."""
+    names = [program.name.rpartition("gradient of ")[2] for program in others]
+    also = tuple(program.message for program in others)
+    return Program(" and ".join([first.name, *names]), first.message, first.place, also=also)

@@ -23,6 +23,8 @@ class Program:
 
     With a `score`, each message of a sum is weighted by the softmax of that scalar over its target's edges.
 
+    A plain sum may `also` sum further messages in the same walk, into tensors that the caller gives.
+
     Programs compare by identity, which keeps look-ups cheap: build each once and keep it.
     """
 
@@ -32,6 +34,7 @@ class Program:
     reduce: str = "sum"
     finish: Expr | None = None
     score: Expr | None = None
+    also: tuple[Expr, ...] = ()
 
     def __post_init__(self) -> None:
         if self.place is Place.SHARED or self.reduce not in IDENTITY:
@@ -48,12 +51,29 @@ class Program:
         plain_sum = (self.place, self.reduce, self.finish) == (Place.TARGET, "sum", None)
         if self.score is not None and (self.score.wide or not (plain_sum and self.wide)):
             raise ValueError("a score must be a scalar, and can only weight a plain sum of rows to targets")
+        if self.also and not (
+            self.wide
+            and self.place is not Place.EDGE
+            and (self.reduce, self.finish, self.score) == ("sum", None, None)
+        ):
+            raise ValueError("only a plain sum of rows can also sum other messages")
         if len({read.name for read in self.inputs}) != len(self.inputs):
             raise ValueError(f"{self} reads one name in two ways")
 
     @property
+    def messages(self) -> tuple[Expr, ...]:
+        return (self.message, *self.also)
+
+    @property
     def on_edges(self) -> tuple[Expr, ...]:
-        return (self.message,) if self.score is None else (self.message, self.score)
+        return self.messages if self.score is None else (self.message, self.score)
+
+    @functools.cached_property
+    def homes(self) -> tuple[Read, ...]:
+        """The tensors that it fills beside its result, in the type of its arithmetic."""
+        if self.score is not None:
+            return PEAK, MASS
+        return tuple(Read(f"also {at}", self.place, expr.wide) for at, expr in enumerate(self.also))
 
     @property
     def _roots(self) -> tuple[Expr, ...]:
@@ -81,14 +101,15 @@ class Program:
             return replace(node, place=node.place.opposite) if isinstance(node, Read) else None
 
         finish = self.finish and rewrite(self.finish, swap)
-        return Program(self.name, rewrite(self.message, swap), Place.TARGET, self.reduce, finish)
+        message, *also = (rewrite(expr, swap) for expr in self.messages)
+        return Program(self.name, message, Place.TARGET, self.reduce, finish, also=tuple(also))
 
     def __str__(self) -> str:
         if self.place is Place.EDGE:
             return f"keep {self.message}"
         if self.score is not None:
             return f"sum {self.message} by softmax of {self.score}"
-        return f"{self.reduce} {self.message} to {self.place.value}" + (
+        return f"{self.reduce} {' and '.join(map(str, self.messages))} to {self.place.value}" + (
             f", then {self.finish}" if self.finish else ""
         )
 

@@ -62,6 +62,13 @@ class Builder:
             raise CompileError(f"this CPU ({self.target.cpu}) has no float16 conversions")
         return Array(self._code, self._argument(name, POINTER), dtype)
 
+    def local(self, dtype: str, count: int) -> Array:
+        """An array on each thread's stack, on a cache line."""
+        with self._code.goto_entry_block():
+            slot = self._code.alloca(STORAGE[dtype], count)
+        slot.align, slot.type = 64, POINTER
+        return Array(self._code, slot, dtype)
+
     def constant(self, number: float, dtype: str = "int64") -> Value:
         return Value(self._code, STORAGE[dtype](number))
 
@@ -105,6 +112,16 @@ class Builder:
 
         with self.repeat(claim_next):
             yield claimed.value
+
+    @contextmanager
+    def share(self, count: Value) -> Iterator[Value]:
+        """A loop over range(count) that the threads claim in as many runs as the argument "chunks" says."""
+        chunks = self.integer("chunks")
+        with (
+            self.claim(chunks) as chunk,
+            self.loop(count * chunk // chunks, count * (chunk + 1) // chunks) as at,
+        ):
+            yield at
 
     def finish(self) -> str:
         """End the kernel and return its LLVM IR."""

@@ -10,6 +10,7 @@ import torch
 
 from edgefuse.core import process
 
+CHUNKS_A_THREAD = 12
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -52,6 +53,11 @@ class Kernel:
             parallel(self._address, block, threads, 0)
         else:
             self._launch_on_python_threads(threads, block)
+
+    def share(self, parallel: bool, arguments: Mapping[str, int]) -> None:
+        """Launch a kernel that deals out its work in "chunks"."""
+        threads = thread_count() if parallel else 1
+        self.launch(threads, {**arguments, "chunks": 1 if threads == 1 else threads * CHUNKS_A_THREAD})
 
     def _launch_on_python_threads(self, threads: int, block: Any) -> None:
         helpers = [threading.Thread(target=self._entry, args=(block,)) for _ in range(threads - 1)]

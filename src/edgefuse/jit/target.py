@@ -12,25 +12,25 @@ class Target:
     cpu: str
     features: frozenset[str]
 
-    @property
+    @functools.cached_property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
-    @property
+    @functools.cached_property
     def vector_bytes(self) -> int:
         return 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
 
-    @property
+    @functools.cached_property
     def registers(self) -> int:
         return 16 if self.is_x86 and "avx512f" not in self.features else 32
 
-    @property
+    @functools.cached_property
     def vector_name(self) -> str:
         names = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "sse2": "SSE2", "neon": "NEON"}
         fallback = "NEON" if self.triple.startswith(("aarch64", "arm64")) else "generic"
         return next((name for feature, name in names.items() if feature in self.features), fallback)
 
-    @property
+    @functools.cached_property
     def converts_float16(self) -> bool:
         """Without the instructions LLVM calls helper functions that the process may not have."""
         return "f16c" in self.features or self.vector_name == "NEON"

@@ -1,4 +1,4 @@
-"""Scalars, vectors and arrays with Python's operators. Every integer is 64 bits wide once loaded."""
+"""Scalars, vectors and arrays with Python's operators. Integers load as 64 bits, except for a "word"."""
 
 from __future__ import annotations
 
@@ -17,9 +17,12 @@ STORAGE = {
     "bfloat16": I16,
     "uint16": I16,
     "int32": I32,
+    "word": I32,
     "int64": I64,
 }
-_ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "uint16": 2, "int32": 4, "int64": 8}
+_ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2} | {
+    name: kind.width // 8 for name, kind in STORAGE.items() if isinstance(kind, ir.IntType)
+}
 
 
 def _element(kind: ir.Type) -> ir.Type:
@@ -74,7 +77,8 @@ class Value:
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
     __truediv__ = __floordiv__ = _operator("sdiv", "fdiv")
     __and__, __rshift__ = _operator("and_", "and_"), _operator("ashr", "ashr")
-    __lshift__ = _operator("shl", "shl")
+    __lshift__, unsigned_shift = _operator("shl", "shl"), _operator("lshr", "lshr")
+    __or__, __xor__ = _operator("or_", "or_"), _operator("xor", "xor")
     __lt__, __le__, __gt__, equals = map(_comparison, ("<", "<=", ">", "=="))
 
     @property
@@ -143,6 +147,37 @@ class Value:
     def converted(self, like: Value) -> Value:
         """The float with this integer's value."""
         return self._new(self.code.sitofp(self.raw, like.raw.type))
+
+    def reinterpreted(self, dtype: str) -> Value:
+        """This integer vector's bits, as lanes of another size."""
+        bits = self.lanes * _element(self.raw.type).width
+        kind = ir.VectorType(STORAGE[dtype], bits // STORAGE[dtype].width)
+        return self._new(self.code.bitcast(self.raw, kind))
+
+    def unsigned(self) -> Value:
+        """A narrower integer in 64 bits."""
+        return self._new(self.code.zext(self.raw, I64))
+
+    def packed(self) -> Value:
+        """A vector of conditions as an integer, with lane 0 in its lowest bit."""
+        return self._new(self.code.bitcast(self.raw, ir.IntType(self.lanes))).unsigned()
+
+    def unpacked(self, lanes: int) -> Value:
+        """The lowest bits of this integer as conditions."""
+        bits = self.code.trunc(self.raw, ir.IntType(lanes))
+        return self._new(self.code.bitcast(bits, ir.VectorType(I1, lanes)))
+
+    def lowest_bit(self) -> Value:
+        """The position of the lowest bit that is set. There must be one."""
+        return self._new(_intrinsic(self.code, "llvm.cttz.i64", I64, self.raw, I1(1)))
+
+    def differs(self, other: Value | float) -> Value:
+        """A NaN differs from everything."""
+        compare = self.code.fcmp_unordered if self.is_float else self.code.icmp_signed
+        return self._new(compare("!=", *self._align(other)))
+
+    def at_most(self, limit: Value | int) -> Value:
+        return (self < limit).select(self, limit)
 
     def is_nan(self) -> Value:
         return self._new(self.code.fcmp_unordered("uno", self.raw, self.raw))
@@ -220,6 +255,9 @@ class Array:
             self.code, self.code.gep(self.address, [index], source_etype=STORAGE[self.dtype]), self.dtype
         )
 
+    def viewed(self, dtype: str) -> Array:
+        return Array(self.code, self.address, dtype)
+
     def __getitem__(self, index: Value | int) -> Value:
         return decode(self.code, self.code.load((self + index).address, typ=STORAGE[self.dtype]), self.dtype)
 
@@ -248,6 +286,11 @@ class Array:
             _intrinsic(
                 self.code, name, ir.VoidType(), raw, self.address, I32(align), _mask(value.lanes, count)
             )
+
+    def stream(self, value: Value) -> None:
+        """Write a whole vector past the caches, to an address that is a multiple of its size."""
+        store = self.code.store(value.encode(self.dtype), self.address, align=value.lanes * self.item_bytes)
+        store.set_metadata("nontemporal", self.code.module.add_metadata([I32(1)]))
 
     def prefetch(self) -> None:
         read, keep_close, data = I32(0), I32(3), I32(1)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from edgefuse.lazy import ends
 from edgefuse.lazy.route import blame
 from edgefuse.lazy.tensor import Lazy, is_pending, make_real
-from edgefuse.ops.autograd import Ties
+from edgefuse.ops.gradients import Ties
 from edgefuse.ops.tracing import holds_plain_values
 
 _SCATTERS = {"scatter_add", "index_add", "scatter_reduce"}

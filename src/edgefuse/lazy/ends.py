@@ -10,7 +10,7 @@ from edgefuse.ir.expressions import Place
 from edgefuse.lazy import evaluation, linear, terms
 from edgefuse.lazy.route import Route
 from edgefuse.lazy.tensor import Lazy, NotLazy, from_term, make_real, placed_in, term_of
-from edgefuse.ops.autograd import Ties
+from edgefuse.ops.gradients import Ties
 from edgefuse.ops.tracing import holds_plain_values
 
 

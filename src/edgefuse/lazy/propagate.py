@@ -23,6 +23,7 @@ _REDUCE_STORED = {
 }
 
 
+@torch._disable_dynamo  # lazy tensors are themselves a way of tracing
 @public_op
 def propagate(
     graph: Graph,

@@ -98,6 +98,7 @@ def _elementwise(route: Route, op: Any, name: str, args: Sequence[Any], kwargs: 
         rule is None
         or 0 in shape
         or shape[0] != route.topology.num_edges
+        or any(map(_is_permuted, tensors))
         or (in_place and not _fills_cell(args[0], shape))
     ):
         raise NotLazy
@@ -117,6 +118,14 @@ def _elementwise(route: Route, op: Any, name: str, args: Sequence[Any], kwargs: 
         return result
     args[0].cell.term = result.cell.term  # its views see this; terms that were built from it do not
     return args[0]
+
+
+def _is_permuted(tensor: Tensor) -> bool:
+    """Torch would hand such strides on to the result, and dropout draws in memory order."""
+    steps = [
+        step for size, step in zip(tensor.shape[1:], tensor.stride()[1:], strict=True) if size > 1 and step
+    ]
+    return steps != sorted(steps, reverse=True) and torch._C._current_autograd_node() is None
 
 
 def _fills_cell(tensor: Tensor, shape: tuple[int, ...]) -> bool:

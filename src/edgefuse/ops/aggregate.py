@@ -1,16 +1,19 @@
 """Neighbourhood aggregation as an edge expression: the op behind `spmm` and the PyG fast paths."""
 
-import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from edgefuse.graph.content import Owned
+from edgefuse.graph.handles import Traced
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Expr, Place, Read, Total
 from edgefuse.ir.program import Program
-from edgefuse.ops.autograd import Ties, execute
+from edgefuse.ops.autograd import execute
+from edgefuse.ops.gradients import Ties
+from edgefuse.ops.library import degree_values
+from edgefuse.ops.traced import recipe
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -21,21 +24,21 @@ class Adjacency:
 
     topology: Topology
     weight: Tensor | Owned | None = None
-    scale: Owned | None = None  # for sums only
+    scale: torch.dtype | None = None  # of `topology.scales`; for sums only
     dtype: torch.dtype | None = None  # that the weights stand for; the result is promoted with it
     ties: Ties = Ties.SHARE
     positive: bool = True  # whether owned weights are finite and not negative
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.weight, self.scale) if isinstance(part, Owned))
+        return self.weight.nbytes if isinstance(self.weight, Owned) else 0
 
     def result_dtype(self, x: Tensor) -> torch.dtype:
         return x.dtype if self.dtype is None else torch.promote_types(x.dtype, self.dtype)
 
 
-@functools.cache
-def _program(reduce: str, weighted: bool, scaled: bool, offset: Place | None) -> Program:
+@recipe
+def aggregation(reduce: str, weighted: bool, scaled: bool, offset: str | None) -> Program:
     message: Expr = Read("x", Place.SOURCE)
     total: Expr = Total()
     if weighted:
@@ -46,7 +49,7 @@ def _program(reduce: str, weighted: bool, scaled: bool, offset: Place | None) ->
     if reduce == "mean":
         total /= Read("count", Place.TARGET, wide=False)
     if offset:
-        total += Read("offset", offset)
+        total += Read("offset", Place(offset))
     name = f"{'weighted ' if weighted else 'normalised ' if scaled else ''}{reduce}"
     return Program(
         name,
@@ -55,6 +58,13 @@ def _program(reduce: str, weighted: bool, scaled: bool, offset: Place | None) ->
         "sum" if reduce == "mean" else reduce,
         None if total == Total() else total,
     )
+
+
+def _of_degrees(topology: Topology, kind: str, dtype: torch.dtype) -> Tensor:
+    exact = torch.float64 if dtype == torch.float64 else torch.float32
+    if isinstance(topology, Traced):
+        return degree_values(topology, kind, exact)
+    return getattr(topology, kind)("float64" if exact == torch.float64 else "float32").tensor()
 
 
 def aggregate(adjacency: Adjacency, x: Tensor, reduce: str, offset: Tensor | None = None) -> Tensor:
@@ -70,13 +80,14 @@ def aggregate(adjacency: Adjacency, x: Tensor, reduce: str, offset: Tensor | Non
     if weight is not None:
         tensors["weight"] = weight.tensor() if isinstance(weight, Owned) else weight
     if adjacency.scale is not None:
-        tensors["source scale"] = tensors["target scale"] = adjacency.scale.tensor()
+        tensors["source scale"] = tensors["target scale"] = _of_degrees(topology, "scales", adjacency.scale)
     if reduce == "mean":
-        tensors["count"] = topology.divisors("float64" if dtype == torch.float64 else "float32").tensor()
+        tensors["count"] = _of_degrees(topology, "divisors", dtype)
     if offset is not None and offset.dtype == dtype and reduce in ("sum", "mean"):
-        shapes = {x.shape[1:]: Place.SHARED, (topology.num_targets, x.shape[1]): Place.TARGET}
-        if place := shapes.get(offset.shape):
-            tensors["offset"], offset = offset, None
-    program = _program(reduce, weight is not None, adjacency.scale is not None, place)
+        if offset.dim() == 1 and offset.shape[0] == x.shape[1]:
+            tensors["offset"], offset, place = offset, None, "shared"
+        elif offset.shape == (topology.num_targets, x.shape[1]):
+            tensors["offset"], offset, place = offset, None, "target"
+    program = aggregation(reduce, weight is not None, adjacency.scale is not None, place)
     out = execute(program, topology, tensors, dtype, adjacency.ties)
     return out if offset is None else out + offset

@@ -15,7 +15,7 @@ P = ParamSpec("P")
 
 
 def public_op(op: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    """Lists the op in `report()`, and runs it behind a graph break under torch.compile."""
+    """Lists the op in `report()`. Under torch.compile, its programs do that as they run."""
     caller = decisions.Caller(f"edgefuse.{op.__name__}", f"edgefuse.{op.__name__}")
 
     def logged(*args: P.args, **kwargs: P.kwargs) -> Tensor:
@@ -24,11 +24,9 @@ def public_op(op: Callable[P, Tensor]) -> Callable[P, Tensor]:
         caller.ran("called directly")
         return out
 
-    untraced = torch._disable_dynamo(logged)  # the lazy form, which does not import the compiler
-
     @functools.wraps(op)
     def entry(*args: P.args, **kwargs: P.kwargs) -> Tensor:
-        return (untraced if torch.compiler.is_compiling() else logged)(*args, **kwargs)
+        return (op if torch.compiler.is_compiling() else logged)(*args, **kwargs)
 
     return entry
 

@@ -2,38 +2,52 @@
 
 import functools
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from edgefuse.graph.graph import Graph, topology_of
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Expr, FeatureSum, Place, Read
+from edgefuse.ir.expressions import Expr, FeatureSum, Place, Read, leaky_relu
 from edgefuse.ir.program import Program
 from edgefuse.ops.arguments import check_floats, check_one_device, check_rows, promoted, public_op
 from edgefuse.ops.autograd import execute
+from edgefuse.ops.traced import recipe
 
-VALUE = Read("value", Place.SOURCE)
-BIAS = Read("bias", Place.EDGE, wide=False)
-FACTOR = Read("factor", Place.EDGE, wide=False)
-QUERY, KEY, SCALE = Read("query", Place.TARGET), Read("key", Place.SOURCE), Read("scale", Place.SHARED, False)
-DOT_PRODUCT = FeatureSum(QUERY * KEY) * SCALE
-
-
-@functools.cache
-def softmax_sum(message: Expr, score: Expr) -> Program:
-    return Program("attention", message, score=score)
+_VALUE, _KEY, _QUERY = Read("value", Place.SOURCE), Read("key", Place.SOURCE), Read("query", Place.TARGET)
+_BIAS, _FACTOR = (Read(name, Place.EDGE, wide=False) for name in ("bias", "factor"))
+_SCALE, _SLOPE = (Read(name, Place.SHARED, wide=False) for name in ("scale", "slope"))
+_ON_EDGE = Read("edge", Place.EDGE)
 
 
-@functools.cache
-def kept(score: Expr) -> Program:
-    return Program("attention scores", score, Place.EDGE)
+def _score(names: tuple[str, ...]) -> Expr:
+    """Each kind of attention is known by its tensors."""
+    if "vector" in names:
+        mixed = _QUERY + _VALUE + _ON_EDGE if "edge" in names else _QUERY + _VALUE
+        return FeatureSum(leaky_relu(mixed, _SLOPE) * Read("vector", Place.SHARED))
+    terms: list[Expr] = [Read(f"of {end.value}", end, False) for end in Place if f"of {end.value}" in names]
+    if "key" in names:
+        terms.append(FeatureSum(_QUERY * (_KEY + _ON_EDGE if "edge" in names else _KEY)) * _SCALE)
+    total = functools.reduce(Expr.__add__, [*terms, _BIAS] if "bias" in names else terms)
+    return leaky_relu(total, _SLOPE) if "slope" in names else total
 
 
-@functools.cache
-def weighted_sum(message: Expr) -> Program:
-    return Program("attention-weighted sum", message * FACTOR)
+@recipe
+def attending(stage: str, names: tuple[str, ...]) -> Program:
+    """The "whole" of it, or its "scores", or the "sum" by given weights. A "factor" scales each message."""
+    if stage == "scores":
+        return Program("attention scores", _score(names), Place.EDGE)
+    message = _VALUE + _ON_EDGE if "edge" in names and "key" in names else _VALUE
+    message = message * _FACTOR if "factor" in names else message
+    if stage == "sum":
+        return Program("attention-weighted sum", message)
+    return Program("attention", message, score=_score(names))
+
+
+def run_stage(
+    stage: str, topology: Topology, tensors: dict[str, Tensor], dtype: torch.dtype, snapshot: bool = True
+) -> Tensor:
+    return execute(attending(stage, tuple(tensors.keys())), topology, tensors, dtype, snapshot=snapshot)
 
 
 def for_each_head(number: float, like: Tensor) -> Tensor:
@@ -42,12 +56,11 @@ def for_each_head(number: float, like: Tensor) -> Tensor:
     return torch.full(like.shape[1:-1], number, dtype=exact, device=like.device)
 
 
-def attend(topology: Topology, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-    score = DOT_PRODUCT + BIAS if "bias" in tensors else DOT_PRODUCT
+def _attend(topology: Topology, tensors: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
     if tensors["value"].shape[-1] != tensors["key"].shape[-1]:  # a program has one width, so keep the scores
-        scores = execute(kept(score), topology, tensors, torch.promote_types(dtype, torch.float32))
-        tensors, score = {"value": tensors["value"], "bias": scores}, BIAS
-    return execute(softmax_sum(VALUE, score), topology, tensors, dtype)
+        scores = run_stage("scores", topology, tensors, torch.promote_types(dtype, torch.float32))
+        tensors = {"value": tensors["value"], "bias": scores}
+    return run_stage("whole", topology, tensors, dtype)
 
 
 @public_op
@@ -94,4 +107,4 @@ def attention(
     tensors["scale"] = for_each_head(
         1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(scale), query
     )
-    return attend(topology, tensors, promoted(query, key, value))
+    return _attend(topology, tensors, promoted(query, key, value))

@@ -15,30 +15,38 @@ from edgefuse.ir.cost import cost
 from edgefuse.ir.expressions import Place
 from edgefuse.ir.program import Program, Task
 from edgefuse.jit.launch import thread_count
-from edgefuse.tuning import tuner
+from edgefuse.ops import hubs
 
 DTYPES = {getattr(torch, name): name for name in ("float32", "float64", "bfloat16", "float16")}
 
 
+def typed(program: Program, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Task:
+    width = next((int(tensors[read.name].shape[-1]) for read in program.inputs if read.wide), 1)
+    first = program.inputs[0]
+    between = tensors[first.name].shape[first.place is not Place.SHARED :][: -1 if first.wide else None]
+    dtypes = tuple(DTYPES[tensors[read.name].dtype] for read in program.inputs)
+    return Task(program, width, dtypes, DTYPES[dtype], int(between[0]) if between else None)
+
+
 def task_for(program: Program, topology: Topology, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Task:
+    task = typed(program, tensors, dtype)
+    check_shapes(task, topology, tensors)
+    return task
+
+
+def check_shapes(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> None:
     """The last check before generated code: every tensor has a row for each index that can reach it."""
     rows = {
         Place.SOURCE: topology.num_sources,
         Place.TARGET: topology.num_targets,
         Place.EDGE: topology.num_edges,
     }
-    width = next((int(tensors[read.name].shape[-1]) for read in program.inputs if read.wide), 1)
-    first = program.inputs[0]
-    between = tensors[first.name].shape[first.place is not Place.SHARED :][: -1 if first.wide else None]
-    dtypes = tuple(DTYPES[tensors[read.name].dtype] for read in program.inputs)
-    task = Task(program, width, dtypes, DTYPES[dtype], int(between[0]) if between else None)
-    for read in program.inputs:
+    for read in task.program.inputs:
         expected = [*([] if read.place is Place.SHARED else [rows[read.place]]), *task.row_shape(read.wide)]
         if list(tensors[read.name].shape) != expected:
             raise ValueError(
                 f"{read.name} must have shape {expected}, but has {list(tensors[read.name].shape)}"
             )
-    return task
 
 
 def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
@@ -54,7 +62,7 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
         return run_reference(task, topology, tensors, "EDGEFUSE_BACKEND is reference")
     started = time.perf_counter()
     try:
-        out = tuner.run(task, topology, tensors)
+        out = hubs.run(task, topology, tensors)
     except CompileError as error:
         if backend == "cpu":
             raise

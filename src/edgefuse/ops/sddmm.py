@@ -7,6 +7,7 @@ from edgefuse.ir.expressions import FeatureSum, Place, Read
 from edgefuse.ir.program import Program
 from edgefuse.ops.arguments import check_floats, check_one_device, check_rows, promoted, public_op
 from edgefuse.ops.autograd import execute
+from edgefuse.ops.traced import recipe
 
 _SOURCE, _TARGET = Read("source", Place.SOURCE), Read("target", Place.TARGET)
 _MESSAGES = {
@@ -15,7 +16,11 @@ _MESSAGES = {
     "sub": _SOURCE - _TARGET,
     "mul": _SOURCE * _TARGET,
 }
-_PROGRAMS = {op: Program(op, message, Place.EDGE) for op, message in _MESSAGES.items()}
+
+
+@recipe
+def combination(op: str) -> Program:
+    return Program(op, _MESSAGES[op], Place.EDGE)
 
 
 @public_op
@@ -27,8 +32,8 @@ def sddmm(graph: Graph, source: Tensor, target: Tensor, op: str = "dot") -> Tens
     In plain torch the dot is `(source[s] * target[t]).sum(-1)`.
     """
     topology = topology_of(graph)
-    if op not in _PROGRAMS:
-        raise ValueError(f"op is {op!r}; use one of {', '.join(_PROGRAMS)}")
+    if op not in _MESSAGES:
+        raise ValueError(f"op is {op!r}; use one of {', '.join(_MESSAGES)}")
     check_floats(source, "source")
     check_floats(target, "target")
     check_rows(source, "source", topology.num_sources, "source nodes")
@@ -45,5 +50,5 @@ def sddmm(graph: Graph, source: Tensor, target: Tensor, op: str = "dot") -> Tens
         if vectors
         else {"source": source, "target": target}
     )
-    out = execute(_PROGRAMS[op], topology, tensors, promoted(source, target))
+    out = execute(combination(op), topology, tensors, promoted(source, target))
     return out.squeeze(1) if vectors and op != "dot" else out

@@ -11,24 +11,25 @@ from edgefuse.ir.expressions import Place, Read, call
 from edgefuse.ir.program import Program
 from edgefuse.ops.arguments import check_floats, check_rows, public_op
 from edgefuse.ops.autograd import execute
+from edgefuse.ops.traced import recipe
 
 
-def _programs(end: Place) -> tuple[Program, Program, Program]:
-    scores = Read("scores", Place.EDGE)
+@recipe
+def softmax_step(step: str, end_name: str) -> Program:
+    scores, end = Read("scores", Place.EDGE), Place(end_name)
     weight = call("exp", scores - Read("peak", end))
+    if step == "weights":
+        return Program("softmax", weight / Read("mass", end), Place.EDGE)
     return (
-        Program("softmax peak", scores, end, "max"),
-        Program("softmax mass", weight, end),
-        Program("softmax", weight / Read("mass", end), Place.EDGE),
+        Program("softmax peak", scores, end, "max")
+        if step == "peak"
+        else Program("softmax mass", weight, end)
     )
-
-
-_PROGRAMS = {end: _programs(end) for end in (Place.TARGET, Place.SOURCE)}
 
 
 def normalise(topology: Topology, scores: Tensor, end: Place = Place.TARGET) -> Tensor:
     """The softmax of [edges, ...] over the edges that share that end."""
-    peak, mass, weights = _PROGRAMS[end]
+    peak, mass, weights = [softmax_step(step, end.value) for step in ("peak", "mass", "weights")]
     exact = torch.promote_types(scores.dtype, torch.float32)
     flat = scores.reshape(len(scores), math.prod(scores.shape[1:]))
     tensors = {"scores": flat.clone() if flat.requires_grad else flat}  # which the caller may then overwrite

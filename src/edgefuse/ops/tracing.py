@@ -23,6 +23,12 @@ def active_transform() -> str | None:
 
 def holds_plain_values(tensor: Tensor) -> bool:
     """Whether the tensor's memory is all there is to it."""
+    if torch.compiler.is_compiling():
+        return (
+            type(tensor) in (Tensor, torch.nn.Parameter)
+            and tensor.layout == torch.strided
+            and not tensor.is_nested
+        )
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout == torch.strided

@@ -1,7 +1,7 @@
 """Fast paths for GATConv, GATv2Conv and TransformerConv."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,23 +12,15 @@ from torch_geometric.nn import GATConv, GATv2Conv, TransformerConv
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Expr, FeatureSum, Place, Read, leaky_relu
-from edgefuse.ops import attention
 from edgefuse.ops.arguments import promoted
-from edgefuse.ops.attention import BIAS, FACTOR, KEY, QUERY, SCALE, VALUE, for_each_head
-from edgefuse.ops.autograd import execute
+from edgefuse.ops.attention import for_each_head, run_stage
+from edgefuse.ops.linear import linear
 from edgefuse.ops.softmax import normalise
 from edgefuse.ops.tracing import is_finite
 from edgefuse.pyg import recognition
 from edgefuse.pyg.edges import for_layer, is_sparse
 from edgefuse.pyg.guards import Unsupported, check_features, feature_pair, is_plain_linear, is_untouched
-
-_SLOPE, _VECTOR = Read("slope", Place.SHARED, wide=False), Read("vector", Place.SHARED)
-_OF_SOURCE, _OF_TARGET = (
-    Read("of source", Place.SOURCE, wide=False),
-    Read("of target", Place.TARGET, wide=False),
-)
-_ON_EDGE = Read("edge", Place.EDGE)
+from edgefuse.pyg.projections import applied, both_ends
 
 
 @dataclass(frozen=True)
@@ -62,47 +54,37 @@ def _graph(
         type(edge_index) is not Tensor and len(set(edges.matrix.shape)) > 1
     ):
         raise Unsupported("the self loops do not fit the graph's size")
-    topology = recognition.looped(edges, loops)
-    if edge_attr is not None or returned:
+    # A trace cannot ask our graph how many edges it has.
+    listed = torch.compiler.is_compiling() and (
+        edge_attr is not None or returned or (layer.dropout and layer.training)
+    )
+    topology = None if listed else recognition.looped(edges, loops)
+    if edge_attr is not None or returned or listed:
         edge_index, edge_attr = remove_self_loops(edge_index, edge_attr)
         edge_index, edge_attr = add_self_loops(edge_index, edge_attr, layer.fill_value, loops)
+    if topology is None:
+        topology = recognition.looped(for_layer(layer, edge_index, None, x, size, weighted=False), None)
     return _Graph(topology, edge_index, edge_attr)
 
 
 def _attend(
-    layer: Any,
-    graph: _Graph,
-    score: Expr,
-    message: Expr,
-    tensors: dict[str, Tensor],
-    dtype: torch.dtype,
-    keep: bool,
+    layer: Any, graph: _Graph, tensors: dict[str, Tensor], dtype: torch.dtype, keep: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """[targets, heads, width]; and if `keep`, the edges' weights before and after dropout."""
     topology, value = graph.topology, tensors["value"]
     if keep:
-        scores = execute(attention.kept(score), topology, tensors, torch.promote_types(dtype, torch.float32))
+        scores = run_stage("scores", topology, tensors, torch.promote_types(dtype, torch.float32))
         weights = normalise(topology, scores).to(dtype)
         dropped = functional.dropout(weights, layer.dropout, layer.training)
         # Whoever asked for the weights may differentiate with respect to them, so the result is made from them.
-        out = execute(
-            attention.weighted_sum(message), topology, tensors | {"factor": dropped}, promoted(dropped, value)
-        )
+        out = run_stage("sum", topology, {**tensors, "factor": dropped}, promoted(dropped, value))
         return out, weights, dropped
     if layer.dropout and (layer.training or not 0 <= layer.dropout <= 1):
         ones = torch.ones((topology.num_edges, layer.heads), dtype=dtype, device="cpu")
-        tensors["factor"], message = (
-            functional.dropout(ones, layer.dropout, layer.training, inplace=True),
-            message * FACTOR,
-        )
+        tensors["factor"] = functional.dropout(ones, layer.dropout, layer.training, inplace=True)
     # Hooks and replaced modules may keep our operands and change them later. Otherwise nobody else has them.
     exposed = not all(map(is_untouched, layer.children()))
-    program = attention.softmax_sum(message, score)
-    return (
-        execute(program, topology, tensors, torch.promote_types(dtype, value.dtype), snapshot=exposed),
-        None,
-        None,
-    )
+    return run_stage("whole", topology, tensors, torch.promote_types(dtype, value.dtype), exposed), None, None
 
 
 def _joined(layer: Any, out: Tensor, *offsets: Tensor | None) -> Tensor:
@@ -122,12 +104,15 @@ def _method(layer: Any) -> str:
     return f"fused attention, {layer.heads} x {layer.out_channels}"
 
 
-def _dots(x: Tensor, vectors: Tensor) -> Tensor:
-    """(x * vectors).sum(-1), with no temporary the size of x where a matrix product gives the same."""
-    exact = x.dtype == vectors.dtype and x.element_size() >= 4 and not torch.is_autocast_enabled("cpu")
-    if not (exact and (x.shape[1] == 1 or is_finite(x))):  # its zeros would carry a NaN to the other heads
-        return (x * vectors).sum(-1)
-    return x.flatten(1) @ torch.block_diag(*vectors[0]).t()
+def _dots(x: Tensor, *vectors: Tensor) -> Sequence[Tensor]:
+    """(x * vector).sum(-1) for each, with no temporary the size of x where a matrix product gives the same."""
+    exact = x.dtype == vectors[0].dtype and x.element_size() >= 4 and not torch.is_autocast_enabled("cpu")
+    if torch.compiler.is_compiling() or not (exact and (x.shape[1] == 1 or is_finite(x))):
+        return [
+            (x * vector).sum(-1) for vector in vectors
+        ]  # the product's zeros would carry a NaN across heads
+    weight = torch.cat([torch.block_diag(*vector[0]) for vector in vectors])
+    return linear(x.flatten(1), weight).chunk(len(vectors), 1)
 
 
 def gat(
@@ -140,24 +125,21 @@ def gat(
 ) -> tuple[Any, str]:
     sources, targets = pair = feature_pair(layer, x)
     graph = _graph(layer, pair, edge_index, edge_attr, size, bool(return_attention_weights))
-    residual = None if layer.res is None or targets is None else layer.res(targets)
-    value = _heads(layer, (layer.lin_src if layer.lin is None else layer.lin)(sources))
-    tensors = {"value": value, "of source": _dots(value, layer.att_src)}
-    score: Expr = _OF_SOURCE
-    if targets is not None:
-        same = layer.lin is not None and isinstance(x, Tensor)
-        own = value if same else _heads(layer, (layer.lin_dst if layer.lin is None else layer.lin)(targets))
-        tensors["of target"], score = _dots(own, layer.att_dst), score + _OF_TARGET
+    residual = None if layer.res is None or targets is None else applied(layer.res, targets)
+    value = _heads(layer, applied(layer.lin_src if layer.lin is None else layer.lin, sources))
+    tensors = {"value": value}
+    if layer.lin is not None and isinstance(x, Tensor):
+        tensors["of source"], tensors["of target"] = _dots(value, layer.att_src, layer.att_dst)
+    else:
+        (tensors["of source"],) = _dots(value, layer.att_src)
+        if targets is not None:
+            own = _heads(layer, applied(layer.lin_dst if layer.lin is None else layer.lin, targets))
+            (tensors["of target"],) = _dots(own, layer.att_dst)
     if graph.edge_attr is not None and layer.lin_edge is not None:
-        tensors["bias"], score = (
-            _edge_scores(layer, graph.edge_attr.view(len(graph.edge_attr), -1)),
-            score + BIAS,
-        )
+        tensors["bias"] = _edge_scores(layer, graph.edge_attr.view(len(graph.edge_attr), -1))
     dtype = promoted(*(tensor for name, tensor in tensors.items() if name != "value"))
     tensors["slope"] = for_each_head(layer.negative_slope, value)
-    out, _, weights = _attend(
-        layer, graph, leaky_relu(score, _SLOPE), VALUE, tensors, dtype, bool(return_attention_weights)
-    )
+    out, _, weights = _attend(layer, graph, tensors, dtype, bool(return_attention_weights))
     out = _joined(layer, out, residual, layer.bias)
     return (out, (graph.edge_index, weights)) if return_attention_weights else out, _method(layer)
 
@@ -166,7 +148,7 @@ def _edge_scores(layer: Any, edge_attr: Tensor) -> Tensor:
     """The attention vector is folded into the projection, so each edge yields only a number a head."""
     lin = layer.lin_edge
     foldable = is_plain_linear(lin) and lin.bias is None and not torch.is_autocast_enabled("cpu")
-    if not (foldable and is_finite(edge_attr) and is_finite(lin.weight)):
+    if torch.compiler.is_compiling() or not (foldable and is_finite(edge_attr) and is_finite(lin.weight)):
         return (_heads(layer, lin(edge_attr)) * layer.att_edge).sum(-1)
     return edge_attr @ (_heads(layer, lin.weight.t().contiguous()) * layer.att_edge).sum(-1)
 
@@ -178,17 +160,16 @@ def gat_v2(
     if targets is None or (edge_attr is not None and layer.lin_edge is None):
         raise Unsupported("it lacks the targets' features, or edge_dim")
     graph = _graph(layer, pair, edge_index, edge_attr, None, bool(return_attention_weights))
-    residual = None if layer.res is None else layer.res(targets)
-    value = _heads(layer, layer.lin_l(sources))
-    query = value if layer.share_weights and isinstance(x, Tensor) else _heads(layer, layer.lin_r(targets))
-    tensors, mixed = {"value": value, "query": query, "vector": layer.att[0]}, QUERY + VALUE
+    residual = None if layer.res is None else applied(layer.res, targets)
+    shared = layer.share_weights and isinstance(x, Tensor)
+    projected = both_ends(sources, [layer.lin_l], targets, [] if shared else [layer.lin_r])
+    value, query = _heads(layer, projected[0]), _heads(layer, projected[-1])
+    tensors = {"value": value, "query": query, "vector": layer.att[0]}
     if graph.edge_attr is not None:
         tensors["edge"] = _heads(layer, layer.lin_edge(graph.edge_attr.view(len(graph.edge_attr), -1)))
-        mixed += _ON_EDGE
     dtype = promoted(*tensors.values())
     tensors["slope"] = for_each_head(layer.negative_slope, value)
-    score = FeatureSum(leaky_relu(mixed, _SLOPE) * _VECTOR)
-    out, _, weights = _attend(layer, graph, score, VALUE, tensors, dtype, bool(return_attention_weights))
+    out, _, weights = _attend(layer, graph, tensors, dtype, bool(return_attention_weights))
     out = _joined(layer, out, residual, layer.bias)
     return (out, (graph.edge_index, weights)) if return_attention_weights else out, _method(layer)
 
@@ -202,25 +183,17 @@ def transformer(
     if layer.flow != "source_to_target" and sources is not targets:
         raise Unsupported("flow='target_to_source' on a bipartite graph")
     graph = _graph(layer, pair, edge_index, edge_attr, None, False)
-    tensors = {
-        name: _heads(layer, lin(rows))
-        for name, lin, rows in (
-            ("query", layer.lin_query, targets),
-            ("key", layer.lin_key, sources),
-            ("value", layer.lin_value, sources),
-        )
-    }
-    key: Expr = KEY
-    message: Expr = VALUE
+    early = (
+        [layer.lin_skip] if layer.root_weight and is_plain_linear(layer.lin_skip) else []
+    )  # others may draw
+    projected = both_ends(targets, [*early, layer.lin_query], sources, [layer.lin_key, layer.lin_value])
+    tensors = {name: _heads(layer, projected[at - 3]) for at, name in enumerate(("query", "key", "value"))}
     if edge_attr is not None:
         tensors["edge"] = layer.lin_edge(edge_attr).view(-1, layer.heads, layer.out_channels)
-        key, message = key + _ON_EDGE, message + _ON_EDGE
     dtype, returned = promoted(*tensors.values()), isinstance(return_attention_weights, bool)
     tensors["scale"] = for_each_head(1 / math.sqrt(layer.out_channels), tensors["query"])
-    out, weights, _ = _attend(
-        layer, graph, FeatureSum(QUERY * key) * SCALE, message, tensors, dtype, returned
-    )
-    skip = layer.lin_skip(targets) if layer.root_weight else None
+    out, weights, _ = _attend(layer, graph, tensors, dtype, returned)
+    skip = projected[0] if early else layer.lin_skip(targets) if layer.root_weight else None
     if skip is None or layer.lin_beta is None:
         out = _joined(layer, out, skip)
     else:

@@ -1,6 +1,5 @@
 """Each layer's entry in the decision log. It is kept beside the layer, so copies hold nothing of ours."""
 
-import functools
 import sys
 import weakref
 from types import FrameType
@@ -22,11 +21,6 @@ def caller_for(layer: Any) -> Caller:
         caller = _callers[id(layer)] = Caller(_path_to(layer) or kind, kind)
         weakref.finalize(layer, _callers.pop, id(layer), None)
     return caller
-
-
-@functools.cache
-def caller_named(name: str) -> Caller:
-    return Caller(name, name)
 
 
 def _path_to(layer: Any) -> str | None:

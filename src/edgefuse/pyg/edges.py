@@ -10,8 +10,8 @@ from torch_geometric import EdgeIndex
 
 from edgefuse.graph.matrices import Matrix, as_matrix, is_sparse_tensor
 from edgefuse.ops.arguments import checked_weight
-from edgefuse.ops.autograd import Ties
 from edgefuse.ops.dispatch import DTYPES
+from edgefuse.ops.gradients import Ties
 from edgefuse.ops.tracing import is_finite
 from edgefuse.pyg.guards import Unsupported, check_tensor, reductions
 
@@ -23,6 +23,7 @@ class Edges:
     ties: Ties
     promotes: bool  # whether the weights' dtype takes part in the result's
     stock_checks_indices: bool  # if not, stock may crash on a bad one, and we raise instead of stepping aside
+    kind: str = ""  # of the layer
 
 
 def is_sparse(edge_index: Any) -> bool:
@@ -130,7 +131,12 @@ def _for_edge_index(
     values = _edge_weight(weight, len(first), x[0])
     rows, columns = (second, first) if forward else (first, second)
     return Edges(
-        Matrix(rows, columns, values, (sizes[1], sizes[0])), names, Ties.SHARE_WITH_ZERO, True, not fused
+        Matrix(rows, columns, values, (sizes[1], sizes[0])),
+        names,
+        Ties.SHARE_WITH_ZERO,
+        True,
+        not fused,
+        type(layer).__name__,
     )
 
 

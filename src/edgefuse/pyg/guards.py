@@ -48,10 +48,33 @@ class Unsupported(Exception):
     """Run the stock code. Raised only before the call has had any effect that stock's would not."""
 
 
+def _is_stock_code(function: Any) -> bool:
+    return (
+        getattr(function, "__globals__", {}).get("__name__", "").startswith(("torch_geometric.", "torch.nn."))
+    )
+
+
+@torch.compiler.assume_constant_result  # which the compiler runs as it is, and does not trace
+def _has_stock(kind: type, method: str) -> bool:
+    return _is_stock_code(getattr(kind, method))
+
+
+@torch.compiler.assume_constant_result
+def _replaced_function(kind: Any) -> str:
+    home = kind.forward.__globals__
+    replaced = (name for name in _FUNCTIONS if name in home and not _is_stock_code(home[name]))
+    return next((f"{name} was replaced in {home['__name__']}" for name in replaced), "")
+
+
 def _is_stock(module: Any, method: str) -> bool:
-    bound = getattr(module, method)
-    home = getattr(getattr(bound, "__func__", None), "__globals__", {}).get("__name__", "")
-    return home.startswith(("torch_geometric.", "torch.nn.")) and bound.__self__ is module
+    if method not in vars(module):
+        return _has_stock(type(module), method)
+    bound = vars(module)[method]
+    return (
+        not torch.compiler.is_compiling()
+        and _is_stock_code(bound)
+        and getattr(bound, "__self__", None) is module
+    )
 
 
 def is_untouched(module: Any) -> bool:
@@ -87,12 +110,8 @@ def check_layer(layer: Any) -> None:
     for method in LAYER_METHODS:
         if not _is_stock(layer, method):
             raise Unsupported(f"its {method} method was replaced")
-    home = layer.forward.__globals__
-    for name in _FUNCTIONS:
-        if name in home and not getattr(home[name], "__globals__", {}).get("__name__", "").startswith(
-            "torch_geometric."
-        ):
-            raise Unsupported(f"{name} was replaced in {home['__name__']}")
+    if replaced := _replaced_function(type(layer)):
+        raise Unsupported(replaced)
     if not is_untouched(layer):
         raise Unsupported("it has hooks, or was compiled")
     if any(getattr(torch_module, f"_global{name}") for name in _MODULE_HOOKS):

@@ -19,7 +19,6 @@ from edgefuse.ops.aggregate import REDUCTIONS, aggregate
 from edgefuse.ops.softmax import normalise
 from edgefuse.ops.tracing import active_transform, holds_plain_values
 from edgefuse.pyg import edges, guards, recognition, visit
-from edgefuse.pyg.callers import caller_named
 from edgefuse.pyg.guards import Unsupported
 
 Stock = Callable[..., Any]
@@ -28,7 +27,7 @@ Stock = Callable[..., Any]
 def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = "sum") -> Tensor:
     """PyG's `spmm` or torch-sparse's, which have one signature."""
     layer = visit.current.get()
-    caller, how = layer.caller if layer else caller_named(name), "sum" if reduce == "add" else reduce
+    caller, how = layer.caller if layer else decisions.named(name), "sum" if reduce == "add" else reduce
     try:
         guards.check_untraced()
         guards.check_features(other)
@@ -134,7 +133,7 @@ def _key(value: Any) -> Hashable:
 def remembered(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     """`gcn_norm` or a self-loop helper, for a layer that calls it at every step. Each caller gets its own copy."""
     given = [*args, *kwargs.values()]
-    if visit.current.get() is None or active_transform() or not (args and isinstance(args[0], Tensor)):
+    if active_transform() or not (args and isinstance(args[0], Tensor)):
         return stock(*args, **kwargs)
     try:
         graph = _vectors(args[0])

@@ -12,7 +12,7 @@ import torch_geometric.utils
 from torch_geometric.nn import GCNConv, MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
-from edgefuse.pyg import guards, helpers, recognition, wrappers
+from edgefuse.pyg import dropout, guards, helpers, recognition, wrappers
 
 # These never import PyG's functions by value, and are most of what a process has loaded.
 _LIBRARIES = ("torch", "numpy", "scipy", "sympy", "mpmath", "networkx", "pandas", "edgefuse")
@@ -76,10 +76,14 @@ def install() -> ExitStack:
     )
     if "torch_sparse.matmul" in sys.modules:  # `matmul`, `@` and their kin all end in this function
         ours[sys.modules["torch_sparse.matmul"].spmm] = _TORCH_SPARSE_SPMM
-    swaps = {stock: _function(stock, replacement) for stock, replacement in ours.items()}
+    swaps = {
+        stock: _function(stock, replacement, replacement in (helpers.softmax, helpers.remembered))
+        for stock, replacement in ours.items()
+    }
     _rebind(swaps)
     undo.callback(_rebind, {wrapper: function for function, wrapper in swaps.items()})
 
+    dropout.install(undo)
     wrappers.active = True
     undo.callback(setattr, wrappers, "active", False)
     return undo

@@ -10,10 +10,12 @@ from torch.nn import functional
 from torch_geometric.nn import MLP, GCNConv, GINConv, GraphConv, SAGEConv
 
 from edgefuse.ops.aggregate import Adjacency, aggregate
+from edgefuse.ops.linear import linear
 from edgefuse.pyg import ordering
 from edgefuse.pyg.edges import for_layer
 from edgefuse.pyg.guards import check_features, feature_pair, is_plain_linear, is_untouched, reductions
 from edgefuse.pyg.normalisation import normalised
+from edgefuse.pyg.projections import applied, summed
 from edgefuse.pyg.recognition import adjacency_of
 
 Outcome = tuple[Tensor, str]
@@ -32,10 +34,8 @@ def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome
         and not ordering.is_cheaper_first(adjacency, lin)
         and ordering.values_commute(adjacency, x, lin.weight)
     ):
-        return functional.linear(
-            aggregate(adjacency, x, names[0]), lin.weight, layer.bias
-        ), _aggregated_first(x)
-    projected = lin(x)
+        return linear(aggregate(adjacency, x, names[0]), lin.weight, layer.bias), _aggregated_first(x)
+    projected = applied(lin, x)
     return _reduce(layer, adjacency, projected, names, layer.bias), _projected_first(projected)
 
 
@@ -44,7 +44,7 @@ def sage(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
     edges = for_layer(layer, edge_index, None, pair, size, weighted=False)
     adjacency = adjacency_of(edges, sources)
     if layer.project and hasattr(layer, "lin"):
-        sources = layer.lin(sources).relu()
+        sources = applied(layer.lin, sources).relu()
     root = layer.lin_r if layer.root_weight and targets is not None else None
     out, method = _neighbours_and_root(
         layer, adjacency, edges.reductions, (sources, targets), layer.lin_l, root
@@ -66,16 +66,14 @@ def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
     edges = for_layer(layer, edge_index, None, pair, size, weighted=False)
     adjacency, names = adjacency_of(edges, sources), edges.reductions
     first = _first_module(layer.nn)
-    if sources is targets and layer.eps.dtype == sources.dtype and (layer.eps >= -1).all():
-        projected = ordering.project_early(
-            adjacency, sources, first, names, x_is_saved=layer.eps.requires_grad
-        )
-        if projected is not None:
-            own = (1 + layer.eps) * projected
-            out = aggregate(
-                adjacency, projected, names[0], own if first.bias is None else own.add_(first.bias)
-            )
-            return _after_first(layer.nn, out), _projected_first(projected)
+    alike = sources is targets and layer.eps.dtype == sources.dtype
+    movable = alike and not torch.compiler.is_compiling() and (layer.eps >= -1).all()
+    if movable and (
+        early := ordering.project_early(adjacency, sources, first, names, layer.eps.requires_grad)
+    ):
+        own = (1 + layer.eps) * early[0]
+        out = aggregate(adjacency, early[0], names[0], own if first.bias is None else own.add_(first.bias))
+        return _after_first(layer.nn, out), _projected_first(early[0])
     own = None if targets is None else (1 + layer.eps) * targets
     return layer.nn(_reduce(layer, adjacency, sources, names, own)), _aggregated_first(sources)
 
@@ -112,25 +110,16 @@ def _neighbours_and_root(
     sources, targets = x
     plain_root = is_plain_linear(root) and root.bias is None
     saved = plain_root and root.weight.requires_grad and _base(sources) is _base(targets)
-    projected = (
-        ordering.project_early(adjacency, sources, lin, names, saved) if plain_root or root is None else None
-    )
-    if projected is not None:
-        offset = lin.bias if root is None else functional.linear(targets, root.weight, lin.bias)
-        return aggregate(adjacency, projected, names[0], offset), _projected_first(projected)
-
-    plain = (
-        plain_root
-        and ordering.commutes(adjacency, targets, lin, ["sum"])
-        and sources.dim() == targets.dim() == 2
-    )
-    out = lin(_reduce(layer, adjacency, sources, names))
-    if root is not None:
-        out = (
-            out.addmm_(targets, root.weight.t())
-            if plain and len(out) == len(targets)
-            else out + root(targets)
+    shares_x = root is not None and sources is targets
+    if (plain_root or root is None) and (
+        early := ordering.project_early(adjacency, sources, lin, names, saved, root if shares_x else None)
+    ):
+        offset = (
+            early[1] if shares_x else lin.bias if root is None else linear(targets, root.weight, lin.bias)
         )
+        return aggregate(adjacency, early[0], names[0], offset), _projected_first(early[0])
+    reduced = _reduce(layer, adjacency, sources, names)
+    out = applied(lin, reduced) if root is None else summed(lin, reduced, root, targets)
     return out, _aggregated_first(sources)
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-from edgefuse.graph.content import Owned
 from edgefuse.graph.matrices import is_sparse_tensor
+from edgefuse.graph.memo import Memo
 from edgefuse.ops.aggregate import Adjacency
 from edgefuse.pyg import recognition
 from edgefuse.pyg.edges import Edges, for_layer, is_sparse
@@ -46,14 +46,16 @@ def normalised(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> Adja
     if values is not None and (values.requires_grad or not _is_as_given(values, edge_weight)):
         return recognition.adjacency_of(edges_of(*stock()), x)
 
-    memo = recognition.memo_of(given)
-    structure = ("gcn", layer.add_self_loops, is_sparse(edge_index), is_sparse_tensor(edge_index))
-
-    def without_weights() -> Adjacency:
+    def without_weights(memo: Memo | None = None) -> Adjacency:
         # Stock ignores `improved` here: it makes the weights only after adding the loops.
         topology = recognition.looped(given, x.shape[-2] if layer.add_self_loops else None, memo)
-        scale = Owned(recognition.symmetric_scale(topology, x.dtype))
-        return Adjacency(topology, scale=scale, dtype=x.dtype)
+        return Adjacency(topology, scale=x.dtype, dtype=x.dtype)
+
+    factors = values is None and given.reductions == ["sum"] and not is_sparse(edge_index)
+    if torch.compiler.is_compiling():
+        return without_weights() if factors else recognition.adjacency_of(edges_of(*stock()), x)
+    memo = recognition.memo_of(given)
+    structure = ("gcn", layer.add_self_loops, is_sparse(edge_index), is_sparse_tensor(edge_index))
 
     def with_weights() -> Adjacency:
         if is_sparse(edge_index):
@@ -62,9 +64,8 @@ def normalised(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> Adja
         topology = memo.once(structure, lambda: recognition.validated(edges, edges.matrix.topology))
         return recognition.prepared(edges, topology, x)
 
-    factors = values is None and given.reductions == ["sum"] and not is_sparse(edge_index)
     key = (structure, layer.improved, recognition.values_key(given), x.dtype)
-    return memo.recent(key, without_weights if factors else with_weights)
+    return without_weights(memo) if factors else memo.recent(key, with_weights)
 
 
 def _is_as_given(values: Tensor, edge_weight: Any) -> bool:

@@ -3,13 +3,14 @@
 The order changes rounding, so it follows a fixed rule on shapes and never a timer or the grad mode.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from edgefuse.ops.aggregate import Adjacency
+from edgefuse.ops.linear import project
 from edgefuse.ops.tracing import is_finite, is_positive
 from edgefuse.pyg.guards import is_plain_linear
 
@@ -30,22 +31,33 @@ def commutes(adjacency: Adjacency, x: Tensor, projection: Any, reductions: list[
 def is_cheaper_first(adjacency: Adjacency, projection: Any) -> bool:
     """Whether to project first. A tie aggregates first: on input features that needs no sparse backward."""
     graph, (outputs, inputs) = adjacency.topology, projection.weight.shape
+    if graph.num_sources == graph.num_targets:
+        return outputs < inputs
     sparse = (graph.num_edges + graph.num_targets) * _EDGE_COST
     return (sparse + graph.num_sources * inputs) * outputs < (sparse + graph.num_targets * outputs) * inputs
 
 
 def values_commute(adjacency: Adjacency, *tensors: Tensor) -> bool:
     """The two orders spread a NaN or an infinity differently, so only finite values may change order."""
+    if torch.compiler.is_compiling():
+        return adjacency.positive
     weights = is_positive(adjacency.weight) if isinstance(adjacency.weight, Tensor) else adjacency.positive
     return weights and all(map(is_finite, tensors))
 
 
 def project_early(
-    adjacency: Adjacency, x: Tensor, projection: Any, reductions: list[str], x_is_saved: bool
-) -> Tensor | None:
+    adjacency: Adjacency,
+    x: Tensor,
+    projection: Any,
+    reductions: list[str],
+    x_is_saved: bool,
+    root: Any = None,
+) -> Sequence[Tensor] | None:
     """`x` times the projection's weight, for a layer that projects last in stock; None to keep stock's order.
 
-    Stock then holds on to a gathered copy, and its caller may change x in place. Unless `x_is_saved`
+    With a `root`, a second result is `x` times its weight, plus the projection's bias.
+
+    Stock holds on to a gathered copy, and its caller may change x in place. Unless `x_is_saved`
     by stock for another reason, backward gets a copy here too.
     """
     if not (
@@ -56,5 +68,6 @@ def project_early(
         return None
     if not x_is_saved and projection.weight.requires_grad and torch.is_grad_enabled():
         x = x.clone()
-    projected = linear(x, projection.weight)
-    return projected if values_commute(adjacency, projected) else None
+    own = [] if root is None else [([root.weight], projection.bias)]
+    projected = project([x], [([projection.weight], None), *own])
+    return projected if values_commute(adjacency, projected[0]) else None

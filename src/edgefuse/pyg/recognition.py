@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,11 +11,14 @@ from torch import Tensor
 from edgefuse.core.errors import GraphError
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.content import Owned
+from edgefuse.graph.handles import Traced, handle_for
 from edgefuse.graph.indices import checked_copy, index_dtype
+from edgefuse.graph.matrices import Matrix
 from edgefuse.graph.memo import Memo
 from edgefuse.graph.topology import Topology
 from edgefuse.ops.aggregate import Adjacency
-from edgefuse.ops.autograd import Ties
+from edgefuse.ops.dispatch import DTYPES
+from edgefuse.ops.gradients import Ties
 from edgefuse.ops.tracing import is_positive
 from edgefuse.pyg.edges import Edges
 from edgefuse.pyg.guards import Unsupported
@@ -47,6 +51,10 @@ def validated(edges: Edges, build: Callable[[], Topology]) -> Topology:
 
 
 def adjacency_of(edges: Edges, x: Tensor) -> Adjacency:
+    if torch.compiler.is_compiling():  # the weights' values are not known
+        weight = edges.matrix.values
+        dtype = None if weight is None else weight.dtype
+        return Adjacency(looped(edges, None), weight, None, dtype, edges.ties, weight is None)
     memo, values = memo_of(edges), edges.matrix.values
     topology = looped(edges, None, memo)
     if values is None or values.requires_grad:
@@ -56,7 +64,17 @@ def adjacency_of(edges: Edges, x: Tensor) -> Adjacency:
 
 def looped(edges: Edges, loops: int | None, memo: Memo | None = None) -> Topology:
     """In stock's order: the edges that are not loops, then a loop for each of the first `loops` nodes."""
-    matrix, memo = edges.matrix, memo or memo_of(edges)
+    matrix = edges.matrix
+    if torch.compiler.is_compiling():
+        targets, sources = matrix.shape
+        handle = torch.ops.edgefuse.recognise(matrix.columns, matrix.rows, sources, targets, loops)
+        count = matrix.rows.shape[0] if loops is None else -1
+        return cast(Topology, Traced(handle, sources, targets, count, f"{edges.kind} under torch.compile"))
+    return _looped(edges, loops, memo or memo_of(edges))
+
+
+def _looped(edges: Edges, loops: int | None, memo: Memo) -> Topology:
+    matrix = edges.matrix
     if loops is None:
         return memo.once("as given", lambda: validated(edges, matrix.topology))
 
@@ -69,6 +87,18 @@ def looped(edges: Edges, loops: int | None, memo: Memo | None = None) -> Topolog
         return Topology(ends[0], ends[1], *counts)
 
     return memo.once(("looped", loops), lambda: validated(edges, build))
+
+
+@torch.library.custom_op("edgefuse::recognise", mutates_args=())
+def _recognise(
+    sources: Tensor, targets: Tensor, num_sources: int, num_targets: int, loops: int | None
+) -> Tensor:
+    """`looped`, for compiled code."""
+    edges = Edges(Matrix(targets, sources, None, (num_targets, num_sources)), [], Ties.SHARE, False, False)
+    return handle_for(_looped(edges, loops, memo_of(edges)))
+
+
+_recognise.register_fake(lambda sources, *_: sources.new_empty(1, dtype=torch.int64))
 
 
 def prepared(edges: Edges, topology: Topology, x: Tensor) -> Adjacency:
@@ -86,27 +116,20 @@ def prepared(edges: Edges, topology: Topology, x: Tensor) -> Adjacency:
         return replace(plain, weight=values)
     if values[:1].eq(1).all() and values.eq(1).all():
         return plain
-    if edges.reductions == ["sum"] and (scale := _node_scale(edges, values, topology)):
-        return replace(plain, scale=scale)
+    if edges.reductions == ["sum"] and _is_normalisation(edges, values, topology):
+        return replace(plain, scale=values.dtype)
     return replace(plain, weight=Owned.copy_of(values), positive=is_positive(values))
 
 
-def symmetric_scale(topology: Topology, dtype: torch.dtype) -> np.ndarray:
-    """degree ** -0.5, and 0 for a node with no edges."""
-    degrees = topology.degrees()
-    scale = np.where(degrees > 0, 1 / np.sqrt(np.maximum(degrees, 1)), 0)
-    return scale.astype(np.float64 if dtype == torch.float64 else np.float32)
-
-
-def _node_scale(edges: Edges, values: Tensor, topology: Topology) -> Owned | None:
-    """If the weights are GCN's normalisation of an unweighted graph, one number a node replaces them."""
+def _is_normalisation(edges: Edges, values: Tensor, topology: Topology) -> bool:
+    """Whether the weights are GCN's normalisation of an unweighted graph, which one number a node replaces."""
     if topology.num_sources != topology.num_targets or values.element_size() < 4:
-        return None
-    scale, weights = symmetric_scale(topology, values.dtype), values.numpy(force=True)
+        return False
+    scale, weights = topology.scales(DTYPES[values.dtype]).tensor().numpy(), values.numpy(force=True)
     sources, targets = edges.matrix.coordinates()
     for start in range(0, len(weights), _BLOCK):
         block = slice(start, start + _BLOCK)
         expected = scale[sources[block]] * scale[targets[block]]
         if not (abs(weights[block] - expected) <= 4 * np.finfo(scale.dtype).eps * expected).all():
-            return None
-    return Owned(scale)
+            return False
+    return True

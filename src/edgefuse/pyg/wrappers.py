@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 from edgefuse.core import decisions
 from edgefuse.lazy.entry import lendable, realise
 from edgefuse.lazy.tensor import Lazy
-from edgefuse.pyg import attention, guards, layers, visit
-from edgefuse.pyg.callers import caller_for, caller_named
+from edgefuse.pyg import attention, guards, layers, sizes, visit
+from edgefuse.pyg.callers import caller_for
 from edgefuse.pyg.guards import Unsupported
 
 FAST_PATHS = layers.FAST_PATHS | attention.FAST_PATHS
@@ -21,18 +21,49 @@ FAST_PATHS = layers.FAST_PATHS | attention.FAST_PATHS
 active = False  # set by `patch`; a wrapper that someone kept after `unpatch` runs stock
 
 
+_TINY = "the graph is so small that stock is faster"
+
+
 @torch.compiler.assume_constant_result  # so this runs once, while the compiler traces
-def _log_traced(name: str) -> bool:
-    caller_named(f"{name} under torch.compile or torch.export").fell_back("they trace the stock code")
+def _log_traced(kind: str, reason: str) -> bool:
+    decisions.named(f"{kind} under torch.compile").fell_back(reason)
     return True
+
+
+def _trace_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    reason = _untraceable(layer, args, kwargs)
+    if reason is None:
+        try:
+            guards.check_edges_unwatched(layer)
+            guards.check_layer(layer)
+            return FAST_PATHS[type(layer)](layer, *args, **kwargs)[0]
+        except Unsupported as refusal:
+            reason = refusal.args[0]
+    _log_traced(type(layer).__name__, reason)
+    return stock(layer, *args, **kwargs)
+
+
+def _untraceable(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    if torch.compiler.is_exporting():
+        return "torch.export traces the stock code"
+    if type(layer) not in FAST_PATHS:
+        return "it has no fast path, and lazy edge tensors cannot be compiled"
+    edge_index = args[1] if len(args) > 1 else kwargs.get("edge_index")
+    if type(edge_index) is not Tensor or edge_index.layout != torch.strided:
+        return "only a plain edge_index can be compiled"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    return _TINY if sizes.is_tiny(layer, args, kwargs) else None
 
 
 def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            _log_traced(type(self).__name__)
-            return stock(self, *args, **kwargs)
+            return _trace_layer(stock, self, args, kwargs)
         if not active or any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
+            return stock(self, *args, **kwargs)
+        if sizes.is_tiny(self, args, kwargs):
+            caller_for(self).fell_back(_TINY)
             return stock(self, *args, **kwargs)
         return _call_layer(stock, self, args, kwargs)
 
@@ -102,14 +133,14 @@ def gather(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return _index_select_safe
 
 
-def function(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+def function(stock: Callable[..., Any], ours: Callable[..., Any], in_layers_only: bool) -> Callable[..., Any]:
     """`ours(stock, ...)` in place of `stock(...)`, except for compilers and TorchScript."""
     untraced = torch.compiler.disable(lambda args, kwargs: ours(stock, *args, **kwargs))
 
     def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return (
-            stock(*args, **kwargs) if torch.compiler.is_compiling() or not active else untraced(args, kwargs)
-        )
+        if torch.compiler.is_compiling() or not active or (in_layers_only and visit.current.get() is None):
+            return stock(*args, **kwargs)
+        return untraced(args, kwargs)
 
     def template(*args: Any, **kwargs: Any) -> Any:
         return choose(args, kwargs)

@@ -24,7 +24,7 @@ from edgefuse.tuning import store
 from edgefuse.tuning.space import Space
 
 _QUIET_CALLS = 2  # by one layer before racing starts, so that a graph seen once costs nothing
-_MOST_CHALLENGERS = 9
+_MOST_CHALLENGERS = 12
 _MARGIN = 0.96  # a challenger must win by more than noise
 # Whose turn it is; True is the challenger. No pattern of alternating callers favours one side.
 _TURNS = (True, False, False, True, True, False)
@@ -45,7 +45,9 @@ class Race:
     def __init__(self, space: Space, topology: Topology, threads: int) -> None:
         self._space, self._threads, self._key = space, threads, store.key_for(space, threads)
         stored = store.load(self._key)
-        self._best = Runner(space.task, topology, space.fit(stored.best) if stored else space.rule())
+        first = space.fit(stored.best) if stored else space.rule()
+        self._later = first if first.order else None  # finding an order is too dear for a graph seen once
+        self._best = Runner(space.task, topology, space.rule() if first.order else first)
         self._beat = dict(stored.beat) if stored else {}
         self._finished = bool(stored and stored.finished)
         self._heat: _Heat | None = None
@@ -55,12 +57,15 @@ class Race:
         self._rivals: weakref.WeakSet[Race] = topology.memo.once("races", weakref.WeakSet)
         self._rivals.add(self)
         self.choice = Choice("", "")
-        self._publish("stored" if stored else "rule")
+        self._publish("stored" if stored and not self._later else "rule")
 
     def run(self, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
-        if not self._finished and self._recurs() and self._busy.acquire(blocking=False):
+        if (self._later or not self._finished) and self._recurs() and self._busy.acquire(blocking=False):
             try:
-                if heat := self._heat or self._next_heat(topology):
+                if self._later:
+                    self._best, self._later = Runner(self._space.task, topology, self._later), None
+                    self._publish("stored")
+                elif heat := self._heat or self._next_heat(topology):
                     return self._take_turn(heat, tensors)
             finally:
                 self._busy.release()
@@ -128,10 +133,11 @@ class Race:
             self._publish(self.choice.origin if self._finished else "racing")
             return self._heat
 
-    def _layout(self, schedule: Schedule) -> tuple[object, int] | None:
+    def _layout(self, schedule: Schedule) -> tuple[object, ...] | None:
         """What a challenger needs beyond the layouts that the best schedule holds."""
-        needs = schedule.tile not in (0, self._best.schedule.tile)
-        return (self._space.task.program.place, schedule.tile) if needs else None
+        best = self._best.schedule
+        needs = (schedule.tile, schedule.order) not in ((0, 0), (0, best.order), (best.tile, best.order))
+        return (self._space.task.program.place, schedule.tile, schedule.order) if needs else None
 
     def _may_hold(self, schedule: Schedule) -> bool:
         """The races on one graph hold one trial layout between them."""

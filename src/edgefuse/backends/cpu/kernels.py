@@ -5,12 +5,16 @@ Both expect a program that reduces to targets, or keeps its values on the edges.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from edgefuse.backends.cpu import reductions
+from edgefuse.backends.cpu.batching import Batch, costly_scalars
 from edgefuse.backends.cpu.lowering import (
     Operand,
     Scope,
@@ -33,6 +37,7 @@ if TYPE_CHECKING:
 
 _ROW_COST = 4  # starting and storing a row takes about as long as this many edges
 _LINE_BYTES = 64
+_ROWS_AHEAD = 4
 _MOST_PREFETCHES = 16  # for one row
 
 
@@ -47,6 +52,10 @@ class Pass:
     prefetch: int
     has_ids: bool
     heads: int = 1
+    ordered: bool = False
+    rows: int = 1
+    stream: bool = False
+    batch: int = 1
 
 
 def _packed_operands(k: Builder, task: Task, panels: dict[Read, Expr], features: int) -> dict[Read, Operand]:
@@ -58,11 +67,7 @@ def pack_panel(k: Builder, task: Task, features: int) -> None:
     _, panels = split_packed(task.program.message)
     operands = declare_inputs(k, task) | _packed_operands(k, task, panels, features)
     outer = Scope(k, task, operands, 1, k.integer("column"))
-    sources, chunks = k.integer("sources"), k.integer("chunks")
-    with (
-        k.claim(chunks) as chunk,
-        k.loop(sources * chunk // chunks, sources * (chunk + 1) // chunks) as source,
-    ):
+    with k.share(k.integer("sources")) as source:
         scope = outer.at({Place.SOURCE: source})
         for read, expr in panels.items():
             for span in spans(features, native_lanes(k.target, task.arithmetic)):
@@ -80,48 +85,77 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
     columns = k.array("columns", "uint16" if shape.tiled else shape.index)
     out = declare(k, task, "out", task.result, program.wide)
 
+    def node(row: Value) -> Value:
+        return k.array("visit", shape.index)[row] if shape.ordered else row
+
+    def edge_at(row: Scope, position: Value, prefetch: int = shape.prefetch) -> Scope:
+        if prefetch:  # runs on past the row's end, into the next rows and the layout's padding
+            _prefetch(edge_at(row, position + prefetch, 0), on_edges, shape)
+        edge = k.array("ids", shape.index)[position] if shape.has_ids else position
+        return row.at({Place.SOURCE: columns[position], Place.EDGE: edge}, position)
+
     @contextmanager
-    def each_edge(row: Scope) -> Iterator[Scope]:
-        for expr in on_edges:
+    def each_edge(
+        row: Scope, start: Value, end: Value, prepare: Callable[[Batch], dict[Expr, Value]]
+    ) -> Iterator[Scope]:
+        with k.loop(start, end, shape.batch) as first:
+            if shape.batch == 1:
+                yield edge_at(row, first)
+                return
+            batch = Batch(
+                row, [edge_at(row, (first + step).at_most(end - 1), 0) for step in range(shape.batch)]
+            )
+            stacked = {expr: batch.stacked(value) for expr, value in prepare(batch).items()}
+            with k.loop(0, (end - first).at_most(shape.batch)) as step:
+                own = {expr: array + step * batch.step for expr, array in stacked.items()}
+                yield replace(edge_at(row, first + step), stacked=own)
+
+    with _each_group(k, pointers, shape.rows) as group:
+        outer = Scope(k, task, operands, shape.heads, k.integer("column"))
+        rows = [outer.at({Place.TARGET: node(row)}) for row in group]
+        starts, ends = ([pointers[row + step] for row in group] for step in (0, 1))
+        for row, expr in itertools.product(rows, on_edges):
             row.hoist(expr, panel)
-        target = row.rows[Place.TARGET]
-        with k.loop(pointers[target], pointers[target + 1]) as position:
-
-            def at(position: Value) -> Scope:
-                edge = k.array("ids", shape.index)[position] if shape.has_ids else position
-                return row.at({Place.SOURCE: columns[position], Place.EDGE: edge}, position)
-
-            if shape.prefetch:  # runs on past the row's end, into the next rows and the layout's padding
-                _prefetch(at(position + shape.prefetch), on_edges, shape)
-            yield at(position)
-
-    with _each_row(k, pointers) as target:
-        row = Scope(k, task, operands, shape.heads, k.integer("column"), {Place.TARGET: target})
+        if shape.ordered:  # the hardware cannot foresee these rows
+            _prefetch_node(outer.at({Place.TARGET: node(group[-1] + _ROWS_AHEAD)}), out, shape)
         if program.place is Place.EDGE:
-            with each_edge(row) as edge:
+            costly = [message] if not message.wide else costly_scalars((message,))
+            with each_edge(
+                rows[0], starts[0], ends[0], lambda batch: {e: batch.value(e) for e in costly}
+            ) as edge:
                 _store(out, edge.rows[Place.EDGE], {span: edge.value(message, span) for span in panel})
             return
 
-        reduction = reductions.start(row, message, panel)
+        sums = [(row.rows[Place.TARGET], reductions.start(row, message, panel)) for row in rows]
         if shape.tiled:
             partial = declare(k, task, "partial", task.arithmetic, program.wide)
             with k.when(k.integer("tiles before") > 0):
-                reduction.resume(
-                    {span: partial.at(target, span).load(span.lanes, span.count) for span in panel}
-                )
-        with each_edge(row) as edge:
-            reduction.include(edge)
+                for target, reduction in sums:
+                    reduction.resume(
+                        {span: partial.at(target, span).load(span.lanes, span.count) for span in panel}
+                    )
+        if shape.rows > 1:
+            common = functools.reduce(lambda a, b: a.at_most(b), map(operator.sub, ends, starts))
+            with k.loop(0, common) as step:
+                for row, start, (_, reduction) in zip(rows, starts, sums, strict=True):
+                    reduction.include(edge_at(row, start + step))
+            starts = [start + common for start in starts]
+        for row, start, end, (_, reduction) in zip(rows, starts, ends, sums, strict=True):
+            with each_edge(row, start, end, reduction.prepare) as edge:
+                reduction.include(edge)
         tiles_after = k.integer("tiles after") if shape.tiled else k.constant(0)
         if shape.tiled:
             with k.when(tiles_after > 0):
-                _store(partial, target, reduction.pause())
+                for target, reduction in sums:
+                    _store(partial, target, reduction.pause())
         with k.when(tiles_after.equals(0)):
-            _store(out, target, reduction.finish(shape.index))
+            for target, reduction in sums:
+                _store(out, target, reduction.finish(shape.index), shape.stream)
 
 
 @contextmanager
-def _each_row(k: Builder, pointers: Array) -> Iterator[Value]:
-    """Deals the rows out to the threads, in chunks of equal work."""
+def _each_group(k: Builder, pointers: Array, size: int) -> Iterator[list[Value]]:
+    """Deals the rows out to the threads, in chunks of equal work. A chunk's last group may repeat a row."""
     rows, chunks = k.integer("rows"), k.integer("chunks")
 
     def work_before(row: Value) -> Value:
@@ -135,13 +169,33 @@ def _each_row(k: Builder, pointers: Array) -> Iterator[Value]:
             low.value, high.value = short.select(middle + 1, low.value), short.select(high.value, middle)
         return low.value
 
-    with k.claim(chunks) as chunk, k.loop(first_row(chunk), first_row(chunk + 1)) as row:
-        yield row
+    with k.claim(chunks) as chunk:
+        end = first_row(chunk + 1)
+        with k.loop(first_row(chunk), end, size) as row:
+            yield [row, *((row + step).at_most(end - 1) for step in range(1, size))]
 
 
-def _store(tensor: Operand, row: Value, values: dict[Span, Value]) -> None:
+def _store(tensor: Operand, row: Value, values: dict[Span, Value], stream: bool = False) -> None:
     for span, value in values.items():
-        tensor.at(row, span).store(value.broadcast(span.lanes), span.count)
+        if stream:  # the thread's next claim makes it visible to the others
+            tensor.at(row, span).stream(value.broadcast(span.lanes))
+        else:
+            tensor.at(row, span).store(value.broadcast(span.lanes), span.count)
+
+
+def _prefetch_node(ahead: Scope, out: Operand, shape: Pass) -> None:
+    program = ahead.task.program
+    lines = [
+        Span(at, 0, 1, head)
+        for head in range(shape.heads)
+        for at in range(0, shape.features, _LINE_BYTES // 4)
+    ]
+    for read in program.inputs:
+        for span in (lines if read.wide else lines[:1]) if read.place is Place.TARGET else ():
+            ahead.address(read, span).prefetch()
+    if program.place is not Place.EDGE and (shape.tiled or not shape.stream):
+        for span in lines:
+            out.at(ahead.rows[Place.TARGET], span).prefetch()
 
 
 def _prefetch(ahead: Scope, expressions: tuple[Expr, ...], shape: Pass) -> None:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _SUM_LANES = 16
 _UNROLLED_SUMS = 8
 
-_OPS: dict[str, Callable[..., Value]] = {
+OPS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -110,7 +110,8 @@ def declare(k: Builder, task: Task, name: str, dtype: str, wide: bool) -> Operan
 
 
 def declare_inputs(k: Builder, task: Task) -> dict[Read, Operand]:
-    return {
+    homes = {read: declare(k, task, read.name, task.arithmetic, read.wide) for read in task.program.homes}
+    return homes | {
         read: declare(k, task, f"input {read.name}", dtype, read.wide)
         for read, dtype in zip(task.program.inputs, task.dtypes, strict=True)
     }
@@ -133,6 +134,7 @@ class Scope:
     rows: dict[Place, Value] = field(default_factory=dict)
     position: Value | None = None  # of the edge in the layout
     known: dict[tuple[Expr, Span | None], Value] = field(default_factory=dict)
+    stacked: dict[Expr, Array] = field(default_factory=dict)  # this edge's scalars, if a batch computed them
 
     def at(self, rows: dict[Place, Value], position: Value | None = None) -> Scope:
         return replace(self, rows=self.rows | rows, position=position, known=dict(self.known))
@@ -160,8 +162,18 @@ class Scope:
         return self.known[key]
 
     def _operands(self, expr: Expr, span: Span, wide: bool) -> list[Value]:
-        values = [(operand, self.value(operand, span)) for operand in expr.operands]
-        return [for_head(value, span) if wide and not operand.wide else value for operand, value in values]
+        return [
+            self.spread(operand, span) if wide and not operand.wide else self.value(operand, span)
+            for operand in expr.operands
+        ]
+
+    def spread(self, scalar: Expr, span: Span) -> Value:
+        """Its value for the head of `span`. A broadcast from memory is cheaper than one from a register."""
+        return (
+            self.stacked[scalar][span.head]
+            if scalar in self.stacked
+            else for_head(self.value(scalar, span), span)
+        )
 
     def add_to(self, total: Value, expr: Expr, span: Span) -> Value:
         """A product fuses with the addition unless packing could compute it, so packing keeps the bits."""
@@ -171,6 +183,8 @@ class Scope:
 
     def _compute(self, expr: Expr, span: Span) -> Value:
         arithmetic = self.task.arithmetic
+        if expr in self.stacked:
+            return self.stacked[expr].load(span.lanes, span.lanes)
         match expr:
             case Const(number):
                 return self.k.constant(number, arithmetic)
@@ -180,18 +194,18 @@ class Scope:
             case Round(operand, dtype):
                 return self.value(operand, span).rounded(dtype).to(arithmetic)
             case FeatureSum(operand):
-                return _sum_lanes(self._sum_features(operand))
+                return sum_lanes(self.sum_features(operand))
             case Apply(op):
-                return _OPS[op](*self._operands(expr, span, expr.wide))
+                return OPS[op](*self._operands(expr, span, expr.wide))
         raise TypeError(f"not an expression: {expr!r}")
 
-    def _sum_features(self, expr: Expr) -> list[Value]:
+    def sum_features(self, expr: Expr) -> list[Value]:
         """For each head, a vector whose lanes add up to the sum."""
         width = self.task.width
         lanes = min(_SUM_LANES, lanes_for(width))
         zeros = self.k.constant(0.0, self.task.arithmetic).broadcast(lanes)
         totals = [self.k.variable(zeros) for _ in range(self.heads)]
-        for operand in _scalar_parts(expr):
+        for operand in scalar_parts(expr):
             self.value(operand, across(self.heads))
 
         def add(column: Value | int, count: int) -> None:
@@ -218,11 +232,11 @@ def for_head(scalars: Value, span: Span) -> Value:
     return scalars.pick([span.head] * span.lanes) if scalars.lanes else scalars
 
 
-def _scalar_parts(expr: Expr) -> list[Expr]:
-    return [part for operand in expr.operands for part in _scalar_parts(operand)] if expr.wide else [expr]
+def scalar_parts(expr: Expr) -> list[Expr]:
+    return [part for operand in expr.operands for part in scalar_parts(operand)] if expr.wide else [expr]
 
 
-def _sum_lanes(totals: list[Value]) -> Value:
+def sum_lanes(totals: list[Value]) -> Value:
     """Add each vector's upper half to its lower until one lane is left, two vectors at a time.
 
     A head's tree is the same whichever heads it shares a pass with.

@@ -19,8 +19,9 @@ from edgefuse.graph.layouts import address
 
 _HUGE_PAGE = 2 << 20
 _RECYCLED = 4 << 20  # the allocator recycles smaller blocks by itself
+_MOST_RESULTS = 10
 _KEPT_SCRATCH = 32 << 20
-_scratch = threading.local()
+_scratch, _latest = threading.local(), threading.local()
 
 
 @functools.cache
@@ -66,24 +67,30 @@ def _no_holders() -> tuple[int, int, int]:
 
 
 class Results:
-    """The memory of one graph's last two large results, used again once nothing else can reach it.
+    """The memory of one graph's last few large results, used again once nothing else can reach it.
 
     The system zeroes every fresh page, which takes as long as a product on a graph with short rows.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, edges: int, *rows: int) -> None:
+        self.rows, degree = rows, edges / max(*rows, 1)
+        # Stock's messages alone are as large as `degree` results, so this stays below its peak.
+        self._most = int(min(max(2, degree * 2 / 3), _MOST_RESULTS))
         self._buffers: list[_Buffer] = []
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        nbytes = math.prod(shape) * dtype.itemsize
+        nbytes, _latest.results = math.prod(shape) * dtype.itemsize, weakref.ref(self)
         if nbytes < _RECYCLED or not hasattr(torch._C, "_storage_Use_Count"):
             return empty(shape, dtype)
         with process.lock:
             free = [buffer for buffer in self._buffers if buffer.holders() == _no_holders()]
             found = next((b for b in free if b.nbytes == nbytes and b.is_as_allocated()), None)
-            # Spare memory of another size goes before more is taken, so it does not add to the peak.
-            self._buffers = [buffer for buffer in self._buffers if buffer not in free][-1:]
-            del free
+            surplus = len(self._buffers) >= self._most
+            leaving = found or (
+                next(iter(free or self._buffers)) if surplus else None
+            )  # before more is taken
+            self._buffers = [buffer for buffer in self._buffers if buffer is not leaving]
+            del free, leaving
             if found is None:
                 tensor = empty(shape, dtype)
                 found = _Buffer(tensor.untyped_storage(), tensor.data_ptr(), nbytes)
@@ -95,6 +102,12 @@ class Results:
     @property
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers)
+
+
+def result(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """For a dense step between sparse ones: memory of the graph that this thread used last, if it has these rows."""
+    results = getattr(_latest, "results", lambda: None)()
+    return results.empty(shape, dtype) if results and shape[0] in results.rows else empty(shape, dtype)
 
 
 def scratch(nbytes: int) -> tuple[np.ndarray, int]:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edgefuse.backends.cpu.lowering import Scope, Span, across, declare, for_head
-from edgefuse.ir.expressions import Expr, Place, Total
+from edgefuse.backends.cpu.batching import Batch, costly_scalars
+from edgefuse.backends.cpu.lowering import Scope, Span, across, for_head
+from edgefuse.ir.expressions import Expr, Place, Read, Total
 from edgefuse.ir.program import IDENTITY, MASS, PEAK
 from edgefuse.jit import functions
 
@@ -18,11 +19,19 @@ if TYPE_CHECKING:
 
 Panel = dict[Span, "Value"]
 
+_SHRINK, _WEIGHT = (Read(name, Place.EDGE, wide=False) for name in ("softmax shrink", "softmax weight"))
+
 
 class Sum:
     def __init__(self, row: Scope, message: Expr, panel: list[Span]) -> None:
         self._row, self._message = row, message
         self._totals = {span: self._variable(IDENTITY[row.task.program.reduce], span) for span in panel}
+        program = row.task.program
+        self._also = [
+            (home, expr, span, self._variable(0.0, span))
+            for home, expr in zip(program.homes, program.also, strict=False)
+            for span in (panel if home.wide else [across(row.heads)])
+        ]
 
     def _variable(self, number: float, span: Span) -> Variable:
         k = self._row.k
@@ -33,15 +42,25 @@ class Sum:
         for span, total in self._totals.items():
             total.value = partial[span]
 
+    def prepare(self, batch: Batch) -> dict[Expr, Value]:
+        """The scalars that `include` will need for the edges of `batch`."""
+        return {
+            expr: batch.value(expr) for expr in costly_scalars((self._message, *self._row.task.program.also))
+        }
+
     def include(self, edge: Scope) -> None:
         for span, total in self._totals.items():
             total.value = edge.add_to(total.value, self._message, span)
+        for _, expr, span, total in self._also:
+            total.value = edge.add_to(total.value, expr, span)
 
     def pause(self) -> Panel:
         return {span: total.value for span, total in self._totals.items()}
 
     def finish(self, index: str) -> Panel:
         program, totals = self._row.task.program, self.pause()
+        for home, _, span, total in self._also:
+            self._row.address(home, span).store(total.value, span.count)
         if program.finish is None:
             return totals
         known: dict[tuple[Expr, Span | None], Value] = {
@@ -95,30 +114,44 @@ class Softmax(Sum):
         self._peak = self._variable(float(np.finfo(task.arithmetic).min), self._heads)
         self._mass = self._variable(0.0, self._heads)
         self._homes = [
-            (
-                variable,
-                declare(row.k, task, read.name, task.arithmetic, False).at(
-                    row.rows[Place.TARGET], self._heads
-                ),
-            )
-            for variable, read in ((self._peak, PEAK), (self._mass, MASS))
+            (self._peak, row.address(PEAK, self._heads)),
+            (self._mass, row.address(MASS, self._heads)),
         ]
+        assert task.program.score is not None
+        self._score = task.program.score
 
     def resume(self, partial: Panel) -> None:
         super().resume(partial)
         for variable, home in self._homes:
             variable.value = home.load(self._heads.lanes, self._heads.count)
 
-    def include(self, edge: Scope) -> None:
-        assert edge.task.program.score is not None
-        score, peak = edge.value(edge.task.program.score, self._heads), self._peak.value
+    def _rise(self, score: Value) -> Value:
+        """Takes in one edge's score, and returns the peak before it."""
+        peak = self._peak.value
+        self._peak.value = (score > peak).select(score, peak)
+        return peak
+
+    @staticmethod
+    def _factors(score: Value, peak: Value) -> dict[Expr, Value]:
         rises, smaller = score > peak, functions.exp(-abs(score - peak))
-        shrink, weight = rises.select(smaller, 1.0), rises.select(smaller.like(1.0), smaller)
-        self._peak.value = rises.select(score, peak)
+        return {_SHRINK: rises.select(smaller, 1.0), _WEIGHT: rises.select(smaller.like(1.0), smaller)}
+
+    def prepare(self, batch: Batch) -> dict[Expr, Value]:
+        scores = batch.value(self._score)
+        peaks = [self._rise(batch.part(scores, edge)) for edge in range(len(batch.edges))]
+        return super().prepare(batch) | self._factors(scores, batch.joined(peaks))
+
+    def include(self, edge: Scope) -> None:
+        if _WEIGHT not in edge.stacked:
+            score = edge.value(self._score, self._heads)
+            edge.known.update(
+                {(name, None): value for name, value in self._factors(score, self._rise(score)).items()}
+            )
+        shrink, weight = (edge.value(name, self._heads) for name in (_SHRINK, _WEIGHT))
         self._mass.value = weight.plus_product(self._mass.value, shrink)
         for span, total in self._totals.items():
-            kept = total.value * for_head(shrink, span)
-            total.value = kept.plus_product(for_head(weight, span), edge.value(self._message, span))
+            kept = total.value * edge.spread(_SHRINK, span)
+            total.value = kept.plus_product(edge.spread(_WEIGHT, span), edge.value(self._message, span))
 
     def pause(self) -> Panel:
         for variable, home in self._homes:

@@ -14,17 +14,16 @@ from edgefuse.backends.cpu.lowering import is_arranged, native_lanes, packed_str
 from edgefuse.backends.cpu.schedule import Schedule
 from edgefuse.graph import layouts
 from edgefuse.graph.content import fingerprint
-from edgefuse.graph.layouts import Rows, Tiles, address
+from edgefuse.graph.layouts import Tiles, address
 from edgefuse.graph.memo import recently_used
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Place, Read
-from edgefuse.ir.program import MASS, PEAK, Program, Task
+from edgefuse.ir.program import Program, Task
 from edgefuse.jit.compiler import compiled
-from edgefuse.jit.launch import Kernel
+from edgefuse.jit.launch import CHUNKS_A_THREAD, Kernel
 from edgefuse.jit.target import host
 
 _SERIAL_WORK = 1 << 17  # features times edges, below which waking the threads costs more than it saves
-_CHUNKS_A_THREAD = 12
 _MOST_HEADS = 8  # in one pass
 
 
@@ -45,7 +44,11 @@ Bound = dict[str, _Located]
 
 @functools.cache
 def _panels_of(program: Program) -> tuple[Read, ...]:
-    return () if program.sums_features else tuple(split_packed(program.toward_targets.message)[1])
+    return (
+        ()
+        if program.sums_features or program.also
+        else tuple(split_packed(program.toward_targets.message)[1])
+    )
 
 
 def packed_panels(task: Task) -> tuple[Read, ...]:
@@ -57,6 +60,13 @@ def needs_edge_ids(task: Task) -> bool:
     """Such a task cannot run on tiles, which do not keep the caller's edge numbers."""
     on_edges = (read for read in task.program.inputs if read.place is Place.EDGE)
     return task.program.place is Place.EDGE or not all(is_arranged(task, read) for read in on_edges)
+
+
+def can_stream(task: Task, panel: int) -> bool:
+    """Whether each pass writes whole cache lines."""
+    item_bytes = getattr(torch, task.result).itemsize
+    whole = task.width * item_bytes % 64 == min(panel, task.width) * item_bytes % 64 == 0
+    return whole and task.program.wide and task.program.place is not Place.EDGE
 
 
 def is_small(task: Task, topology: Topology) -> bool:
@@ -89,10 +99,12 @@ class Runner:
         """Compiles the kernels and builds the layout. Raises CompileError."""
         reverse = task.program.place is Place.SOURCE
         self.schedule, self._serial = schedule, is_small(task, topology)
-        self._results = topology.memo.once("results", memory.Results)
+        self._results = topology.memo.once(
+            "results", lambda: memory.Results(topology.num_edges, topology.num_sources, topology.num_targets)
+        )
         self._task = task = replace(task, program=task.program.toward_targets)
-        self._rows = rows = topology.rows(reverse)
-        self._layout: Rows | Tiles = topology.tiles(reverse, schedule.tile) if schedule.tile else rows
+        self._layout = layout = topology.layout(reverse, schedule.tile, bool(schedule.order))
+        self._rows = rows = layout.rows if isinstance(layout, Tiles) else layout
         self._tile = schedule.tile or rows.num_columns
         self._tiles = self._layout.count if isinstance(self._layout, Tiles) else 1
         self._packed = packed_panels(task) if schedule.pack else ()
@@ -100,7 +112,8 @@ class Runner:
         count = topology.num_edges if task.program.place is Place.EDGE else rows.num_rows
         self._shape = (count, *task.row_shape(task.program.wide))
         self._pointers = address(self._layout.pointers)
-        arrays = {"columns": self._layout.columns, "ids": rows.ids, "whole rows": rows.pointers}
+        arrays = {"columns": self._layout.columns, "ids": rows.ids, "visit": rows.visit}
+        self._whole_rows = arrays["whole rows"] = topology.rows(reverse).pointers
         self._fixed = {name: address(array) for name, array in arrays.items()} | {"rows": rows.num_rows}
         self._group = heads_in(task, schedule.panel)
         self._features = max(1, min(schedule.panel, task.result_width))
@@ -120,6 +133,10 @@ class Runner:
             prefetch=schedule.prefetch,
             has_ids=needs_edge_ids(task) and rows.ids is not None,
             heads=min(self._group, task.head_count - head),
+            ordered=bool(schedule.order),
+            rows=schedule.rows,
+            stream=bool(schedule.stream),
+            batch=schedule.batch,
         )
         # Only the pass's own share of the width and the heads matters, so more tasks share their kernels.
         task = replace(task, width=task.width if task.program.sums_features else 0, heads=task.heads and 1)
@@ -135,7 +152,7 @@ class Runner:
                 values = self._in_layout_order(tensors[read.name], located)
                 located = replace(located, address=address(values), keep_alive=values)
             bound[f"input {read.name}"] = located
-        for read in () if task.program.score is None else (PEAK, MASS):
+        for read in task.program.homes:
             bound[read.name] = _locate(task, tensors[read.name], read.place)
         return bound
 
@@ -148,8 +165,9 @@ class Runner:
     def run(self, bound: Bound, threads: int) -> Tensor:
         task, rows = self._task, self._rows
         out = self._results.empty(self._shape, getattr(torch, task.result))
+        assert not (self.schedule.stream and out.data_ptr() % 64)
         threads = 1 if self._serial else threads
-        arguments = self._fixed | {"chunks": 1 if threads == 1 else threads * _CHUNKS_A_THREAD}
+        arguments = self._fixed | {"chunks": 1 if threads == 1 else threads * CHUNKS_A_THREAD}
         result = _locate(task, out, Place.TARGET)
         for name, tensor in (*bound.items(), ("out", result), ("partial", result)):
             arguments[f"{name} stride"], arguments[f"{name} head stride"] = tensor.stride, tensor.head_stride

@@ -1,12 +1,13 @@
 """What the tuner chooses. Every schedule gives the same bits."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from edgefuse.graph.indices import LOOKAHEAD
 
 LARGEST_TILE = 1 << 16  # so that a column within a tile takes 16 bits
 
 _RANGES = {"panel": (1, 512), "tile": (0, LARGEST_TILE), "pack": (0, 1), "prefetch": (0, LOOKAHEAD)}
+_RANGES |= {"order": (0, 1), "rows": (1, 4), "stream": (0, 1), "batch": (1, 8)}
 
 
 @dataclass(frozen=True)
@@ -15,9 +16,13 @@ class Schedule:
     tile: int  # sources visited in one pass, so that they stay in cache; 0 for all
     pack: int  # 1 to copy each panel of a tile into aligned scratch first
     prefetch: int  # how many edges ahead to request a source's row; 0 for none
+    order: int = 0  # 1 to visit rows by community and length
+    rows: int = 1  # summed side by side, since one narrow row waits for its own additions
+    stream: int = 0  # 1 to write the result past the caches
+    batch: int = 1  # edges whose scores, dot products and exps share a vector
 
     def __str__(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in asdict(self).items())
+        return " ".join(f"{name}={value}" for name, value in vars(self).items())
 
 
 def parse_fields(text: str) -> dict[str, int]:

@@ -1,0 +1,186 @@
+"""Kernels for a layer's float32 matrix products: very many rows, and a weight that stays in cache.
+
+One factor is packed into *panels* of a few vectors. A tile of the result is summed in registers, while the other
+factor is read where it lies. A row's bits depend neither on its neighbours, nor on the threads or the vector width.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from edgefuse.jit.target import Target
+
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder, Variable
+    from edgefuse.jit.values import Array, Value
+
+GROUP = 12  # rows of a result that are finished together; every tile's height divides it
+BLOCK = 96  # rows summed in registers before they join a weight's gradient
+SLICE = 16 * GROUP  # input features in one thread's part of that gradient
+
+
+@dataclass(frozen=True)
+class Panels:
+    """How a row is cut: whole panels of `whole` features, of which there may be none, and then `last` more."""
+
+    lanes: int
+    whole: int
+    last: int
+
+    @classmethod
+    def of(cls, target: Target, width: int, sparse: bool) -> Panels:
+        lanes = target.vector_bytes // 4
+        whole, vectors = 64 // lanes if sparse else target.registers // 8, -(-width // lanes)
+        # A panel of one vector has too few sums to hide its loads, so that vector joins the panel before it.
+        last = vectors if vectors <= whole + 1 else (vectors - 2) % whole + 2
+        return cls(lanes, whole * lanes if vectors > last else 0, width - (vectors - last) * lanes)
+
+    def counts(self, features: int) -> list[int]:
+        return [min(self.lanes, features - at) for at in range(0, features, self.lanes)]
+
+    def padded(self, features: int) -> int:
+        return -(-features // self.lanes) * self.lanes
+
+    def each(self, k: Builder, body: Callable[[Value, int], None]) -> None:
+        """Calls `body` with the first column and the features of each kind of panel."""
+        before_last = k.integer("width") - self.last
+        if self.whole:
+            with k.loop(0, before_last, self.whole) as column:
+                body(column, self.whole)
+        body(before_last, self.last)
+
+
+def _height(k: Builder, vectors: int) -> int:
+    return next(
+        rows
+        for rows in (12, 6, 4, 3, 2, 1)
+        if (rows + 1) * vectors < k.target.registers and rows <= 6 * vectors
+    )
+
+
+def zeros(k: Builder, lanes: int, count: int) -> list[Variable]:
+    return [k.variable(k.constant(0.0, "float32").broadcast(lanes)) for _ in range(count)]
+
+
+def _tile(
+    k: Builder,
+    rows: list[Array],
+    step: Value | int,
+    panel: Array,
+    vectors: int,
+    depth: Value,
+    ahead: Callable[[Value], Array],
+) -> list[list[Value]]:
+    """For each of `rows`, the sum of row[i * step] * panel[i] over range(depth)."""
+    lanes = k.target.vector_bytes // 4
+    sums = [zeros(k, lanes, vectors) for _ in rows]
+    with k.loop(0, depth) as at:
+        ahead(at).prefetch()
+        factors = [(panel + at * (vectors * lanes) + v * lanes).load(lanes, lanes) for v in range(vectors)]
+        for row, totals in zip(rows, sums, strict=True):
+            value = row[at * step]
+            for total, factor in zip(totals, factors, strict=True):
+                total.value = total.value.plus_product(value, factor)
+    return [[total.value for total in totals] for totals in sums]
+
+
+def add_into(array: Array, value: Value) -> None:
+    array.store(array.load(value.lanes, value.lanes) + value, value.lanes)
+
+
+def pack_weight(k: Builder) -> None:
+    """Copies a strided [depth, width] weight into the rows from "first" on of panels that are "total" rows deep."""
+    weight, packed = k.array("weight", "float32"), k.array("packed", "float32")
+    whole, before_last = k.integer("whole"), k.integer("before last")
+    with k.loop(0, k.integer("width")) as column:
+        is_whole = column < before_last
+        start, stride = (
+            is_whole.select(column // whole * whole, before_last),
+            is_whole.select(whole, k.integer("last")),
+        )
+        into = packed + (start * k.integer("total") + k.integer("first") * stride + column - start)
+        with k.loop(0, k.integer("depth")) as row:
+            into[row * stride] = weight[row * k.integer("row stride") + column * k.integer("column stride")]
+
+
+def multiply(k: Builder, panels: Panels) -> None:
+    """out = [x0 | x1 | ...] @ packed + its last row. Each of the "parts" is a run of one input's features."""
+    lanes, x, packed, out = panels.lanes, *(k.array(name, "float32") for name in ("x", "packed", "out"))
+    parts, rows, width, total = k.array("parts", "int64"), *map(k.integer, ("rows", "width", "total"))
+
+    def panel_of_group(column: Value, features: int) -> None:
+        counts = panels.counts(features)
+        panel, stride, height = packed + column * total, panels.padded(features), _height(k, len(counts))
+        with k.loop(first, first + GROUP, height) as row:
+            results, done = [zeros(k, lanes, len(counts)) for _ in range(height)], k.variable(k.constant(0))
+            with k.loop(0, k.integer("part count") * 3, 3) as part:
+                start, step, depth = x + parts[part], parts[part + 1], parts[part + 2]
+                inputs = [start + (row + i) * step for i in range(height)]
+                coming = start + (row + 2 * GROUP) * step
+                sums = _tile(
+                    k,
+                    inputs,
+                    1,
+                    panel + done.value * stride,
+                    len(counts),
+                    depth,
+                    lambda at: coming + at * height,
+                )
+                for variables, values in zip(results, sums, strict=True):
+                    for variable, value in zip(variables, values, strict=True):
+                        variable.value = variable.value + value
+                done.value = done.value + depth
+            for v, count in enumerate(counts):
+                bias = (panel + (total - 1) * stride + v * lanes).load(lanes, lanes)
+                for i, variables in enumerate(results):
+                    (out + (row + i) * width + column + v * lanes).store(variables[v].value + bias, count)
+
+    with k.share((rows + GROUP - 1) // GROUP) as group:
+        first = (group * GROUP).at_most(rows - GROUP)  # the last group overlaps, and writes the same bits
+        panels.each(k, panel_of_group)
+
+
+def correlate(k: Builder, panels: Panels) -> None:
+    """sums[segment] += [x | 1].T @ gradient, over that segment's rows. "deep" is the padded height of each."""
+    lanes, (x, gradient, sums) = (
+        panels.lanes,
+        (k.array(name, "float32") for name in ("x", "gradient", "sums")),
+    )
+    rows, depth, deep, wide = map(k.integer, ("rows", "depth", "deep", "wide"))
+    segments, slices, step = k.integer("segments"), (depth + SLICE - 1) // SLICE, k.integer("x stride")
+    block = k.local("float32", BLOCK * max(panels.whole, panels.padded(panels.last)))
+
+    def panel_of_block(column: Value, features: int) -> None:
+        counts = panels.counts(features)
+        height, totals = _height(k, len(counts)), zeros(k, lanes, len(counts))
+        with k.loop(0, length) as at:
+            for v, count in enumerate(counts):
+                source = gradient + (first + at) * k.integer("gradient stride") + column + v * lanes
+                value = source.load(lanes, count)
+                (block + at * (len(counts) * lanes) + v * lanes).store(value, lanes)
+                totals[v].value = totals[v].value + value
+                (source + k.integer("gradient stride") * BLOCK).prefetch()
+        with k.when(low.equals(0)):
+            for v, total in enumerate(totals):
+                add_into(mine + (deep - 1) * wide + column + v * lanes, total.value)
+        with k.loop(low, (low + SLICE).at_most(depth), height) as feature:
+            inputs = [x + first * step + (feature + i).at_most(depth - 1) for i in range(height)]
+            coming = inputs[0] + step * BLOCK
+            for i, values in enumerate(
+                _tile(k, inputs, step, block, len(counts), length, lambda at: coming + at * step)
+            ):
+                for v, value in enumerate(values):
+                    add_into(mine + (feature + i) * wide + column + v * lanes, value)
+
+    with k.claim(segments * slices) as item:
+        segment = item // slices
+        low, mine, end = (
+            (item - segment * slices) * SLICE,
+            sums + segment * deep * wide,
+            rows * (segment + 1) // segments,
+        )
+        with k.loop(rows * segment // segments, end, BLOCK) as first:
+            length = (end - first).at_most(BLOCK)
+            panels.each(k, panel_of_block)

@@ -1,0 +1,111 @@
+"""Dropout masks of one bit an element, drawn exactly as torch's Mersenne Twister would draw them.
+
+Torch joins two words into a 53-bit fraction for each element, and keeps the element if that is below 1 - p.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.backends.cpu import memory
+from edgefuse.graph.layouts import address
+from edgefuse.jit.compiler import compiled
+
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder
+    from edgefuse.jit.values import Value
+
+_STATE, _LAG = 624, 397  # word i + 624 of the stream comes from words i, i + 1 and i + 397
+_LANES = 16
+_ROUND = 8 * _STATE  # words made before they are used, few enough for the first-level cache
+_PARALLEL, _STREAMED = 1 << 16, 16 << 20  # elements, and bytes
+
+# The head of what `torch.get_rng_state` returns.
+_LAYOUT = np.dtype(
+    [("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", _STATE)]
+)
+
+
+def _tempered(word: Value) -> Value:
+    word = word ^ word.unsigned_shift(11)
+    word = word ^ ((word << 7) & 0x9D2C5680)
+    word = word ^ ((word << 15) & 0xEFC60000)
+    return word ^ word.unsigned_shift(18)
+
+
+def _draw(k: Builder) -> None:
+    stream, mask = k.array("stream", "word"), k.array("mask", "uint16")
+    high_limit, low_limit = (k.array("limit", "word")[half] for half in (1, 0))
+    with k.loop(0, k.integer("rounds")) as turn:
+        with k.when(turn > 0), k.loop(0, _STATE, _LANES) as at:
+            (stream + at).store((stream + at + _ROUND).load(_LANES, _LANES), _LANES)
+        with k.loop(0, _ROUND, _LANES) as at:
+            first, second, far = ((stream + at + step).load(_LANES, _LANES) for step in (0, 1, _LAG))
+            joined = (first & 0x80000000) | (second & 0x7FFFFFFF)
+            twisted = far ^ joined.unsigned_shift(1) ^ (((second << 31) >> 31) & 0x9908B0DF)
+            (stream + at + _STATE).store(twisted, _LANES)
+        with k.loop(0, _ROUND // 2 // _LANES) as group:
+            words = (stream + k.integer("used") + group * (2 * _LANES)).load(2 * _LANES, 2 * _LANES)
+            high = _tempered(words.pick(list(range(0, 2 * _LANES, 2)))) & 0x1FFFFF
+            slot = turn * (_ROUND // 2 // _LANES) + group
+            mask[slot], tied = (high < high_limit).packed(), high.equals(high_limit).packed()
+            with k.when(tied > 0):  # the second word decides for one element in two million
+                low = _tempered(words.pick(list(range(1, 2 * _LANES, 2))))
+                below = (low ^ 0x80000000) < (low_limit ^ 0x80000000)
+                mask[slot] = mask[slot] | (tied & below.packed())
+
+
+def draw(count: int, keep: float, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The mask that `bernoulli_(keep)` gives `count` elements from a generator's `state`, and its next state."""
+    state = state.clone()
+    fields = state.numpy()[: _LAYOUT.itemsize].view(_LAYOUT)[0]
+    used = _STATE + 1 - int(fields["left"])
+    if not 0 <= used <= _STATE:
+        raise ValueError(f"the generator's state has {fields['left']} words left of {_STATE}")
+    rounds, limit = -(-2 * count // _ROUND), math.ceil(keep * 2**53)
+    stream, halves = np.empty(_STATE + _ROUND, np.uint32), np.array([limit % 2**32, limit >> 32], np.uint32)
+    stream[:_STATE] = fields["words"]
+    mask = torch.empty(rounds * _ROUND // 2 // _LANES, dtype=torch.int16, device="cpu")
+    arrays = {"stream": address(stream), "limit": address(halves), "mask": mask.data_ptr()}
+    compiled(_draw).launch(1, arrays | {"rounds": rounds, "used": used})
+
+    end = used + 2 * count - (rounds - 1) * _ROUND
+    start = (end - 1) // _STATE * _STATE
+    fields["words"], fields["next"], fields["left"] = (
+        stream[start:][:_STATE],
+        end - start,
+        _STATE + 1 - (end - start),
+    )
+    return mask, state
+
+
+def _scale(k: Builder, dtype: str, stream: bool) -> None:
+    x, out, mask = k.array("x", dtype), k.array("out", dtype), k.array("mask", "uint16")
+    factor, count = k.array("factor", dtype)[0], k.integer("count")
+    last = count // _LANES
+    with k.share(last + 1) as group:  # a product and not a choice, since a dropped NaN stays NaN in torch
+        start, bits = group * _LANES, mask[group.at_most((count - 1) // _LANES)]
+        with k.when(group < last):
+            factors = bits.unpacked(_LANES).select(factor, 0.0)
+            product = (x + start).load(_LANES, _LANES) * factors
+            (out + start).stream(product) if stream else (out + start).store(product, _LANES)
+        with k.when(group.equals(last)), k.loop(start, count) as at:
+            out[at] = x[at] * (((bits >> (at - start)) & 1) > 0).select(factor, 0.0)
+
+
+def scale(x: Tensor, mask: Tensor, factor: Tensor, inplace: bool = False) -> Tensor:
+    """Contiguous `x` times `factor` where the mask is set, and times 0 elsewhere."""
+    assert x.is_contiguous() and 0 < x.numel() <= mask.numel() * _LANES and factor.dtype == x.dtype
+    out = x if inplace else memory.result(tuple(x.shape), x.dtype)
+    tensors = {"x": x, "out": out, "mask": mask, "factor": factor}
+    stream = not inplace and out.nbytes >= _STREAMED and not out.data_ptr() % (_LANES * out.element_size())
+    compiled(_scale, str(x.dtype).removeprefix("torch."), stream).share(
+        x.numel() >= _PARALLEL,
+        {name: tensor.data_ptr() for name, tensor in tensors.items()} | {"count": x.numel()},
+    )
+    return out

@@ -1,0 +1,91 @@
+"""An order in which to visit rows: by community, so that neighbours are in cache, and then by length.
+
+Within a row nothing moves, so no sum changes. The labels themselves may differ from run to run.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from edgefuse.graph.indices import padded
+from edgefuse.graph.layouts import Rows, address
+from edgefuse.jit.compiler import compiled
+
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder
+
+_LABELS, _ROUNDS, _MOST_NEIGHBOURS = 256, 12, 48
+_RESOLUTION = (
+    4  # the weight of a label's share; with 1, as in modularity, communities merge and outgrow the cache
+)
+_ONE = 1 << 20  # a vote, in fixed point
+_FEWEST_NODES = 1 << 14  # fewer fit in cache in any order
+_WINDOW = 1024  # rows that are sorted by length together where there are no labels
+
+
+def _relabel(k: Builder, index: str) -> None:
+    """Each node takes the label that is most common among its neighbours, beyond that label's share of the graph."""
+    pointers, columns = k.array("pointers", index), k.array("columns", index)
+    labels, shares, votes = (
+        k.array("labels", "uint16"),
+        k.array("shares", "int64"),
+        k.local("uint16", _LABELS),
+    )
+    with k.share(k.integer("rows")) as row:
+        for at in range(0, _LABELS // 2, 16):
+            (votes.viewed("word") + at).store(k.constant(0, "word").broadcast(16), 16)
+        start, length = pointers[row], pointers[row + 1] - pointers[row]
+        count = length.at_most(_MOST_NEIGHBOURS)
+        start = start + (length - count) * k.integer("round") // (_ROUNDS - 1)
+        best = k.variable(labels[row] - (1 << 50))  # a score, and its label below it
+        with k.loop(start, start + count) as position:
+            label = labels[columns[position]]
+            votes[label] = votes[label] + 1
+            score = (votes[label] * _ONE - count * shares[label]) * _LABELS + label
+            best.value = (score > best.value).select(score, best.value)
+        labels[row] = best.value & (_LABELS - 1)
+
+
+def communities(rows: Rows) -> np.ndarray:
+    """A label for each row, which its neighbours tend to share."""
+    if rows.num_rows != rows.num_columns or rows.num_rows < _FEWEST_NODES or not len(rows.columns):
+        return np.arange(rows.num_rows) // _WINDOW
+    random, lengths = np.random.default_rng(0), np.diff(rows.pointers).astype(np.float64)
+    labels = random.integers(0, _LABELS, rows.num_rows, np.uint16)
+    arrays = {"pointers": address(rows.pointers), "columns": address(rows.columns), "labels": address(labels)}
+    for turn in range(_ROUNDS):
+        shares = (np.bincount(labels, lengths, _LABELS) * (_RESOLUTION * _ONE / len(rows.columns))).astype(
+            np.int64
+        )
+        compiled(_relabel, rows.pointers.dtype.name).share(
+            True, arrays | {"shares": address(shares), "rows": rows.num_rows, "round": turn}
+        )
+    return labels
+
+
+def _move_rows(k: Builder, index: str, has_ids: bool) -> None:
+    visit, old, new = (k.array(name, index) for name in ("visit", "old", "new"))
+    with k.share(k.integer("rows")) as row:
+        shift = old[visit[row]] - new[row]
+        with k.loop(new[row], new[row + 1]) as position:
+            k.array("new columns", index)[position] = k.array("columns", index)[position + shift]
+            k.array("new ids", index)[position] = (
+                k.array("ids", index)[position + shift] if has_ids else position + shift
+            )
+
+
+def reordered(rows: Rows, labels: np.ndarray) -> Rows:
+    dtype, lengths = rows.pointers.dtype, np.diff(rows.pointers)
+    visit, pointers = padded(rows.num_rows, dtype), np.zeros(rows.num_rows + 1, dtype)
+    by_length = np.argsort(~np.minimum(lengths, 65535).astype(np.uint16), kind="stable")
+    visit[:] = by_length[np.argsort(labels[by_length], kind="stable")]
+    np.cumsum(lengths[visit], out=pointers[1:])
+    columns, ids = padded(len(rows.columns), dtype), padded(len(rows.columns), dtype)
+    arrays = {"visit": visit, "old": rows.pointers, "new": pointers, "columns": rows.columns, "ids": rows.ids}
+    arrays |= {"new columns": columns, "new ids": ids}
+    compiled(_move_rows, dtype.name, rows.ids is not None).share(
+        True, {name: address(array) for name, array in arrays.items()} | {"rows": rows.num_rows}
+    )
+    return Rows(pointers, columns, ids, rows.num_columns, visit)

@@ -1,0 +1,108 @@
+"""Dropout with torch's own mask and generator state, from a vectorised kernel."""
+
+import functools
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgefuse.backends.cpu import masks
+from edgefuse.core import decisions, settings
+from edgefuse.core.errors import CompileError
+from edgefuse.ops.dispatch import DTYPES
+from edgefuse.ops.tracing import active_transform, holds_plain_values
+
+FEWEST_ELEMENTS = 1 << 14
+
+# Threads that run code of these packages draw progress bars, move messages or write logs, and no random tensors.
+_QUIET = (
+    *("tqdm.", "rich.", "ipykernel.", "IPython.", "zmq.", "multiprocessing.queues.", "logging."),
+    *("torch.utils.data._utils.pin_memory.", "torch._inductor.compile_worker.", "tensorboard.", "wandb."),
+)
+_caller = decisions.Caller("dropout", "dropout")
+
+
+def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
+    """`torch.dropout(x, p, True)`, bit for bit; or None, with nothing drawn, if torch should do it."""
+    if not (holds_plain_values(x) and x.is_cpu and x.numel() >= FEWEST_ELEMENTS and x.dtype in DTYPES):
+        return None
+    if not (isinstance(p, float) and 0 < p < 1) or active_transform():
+        return None
+    if reason := _refusal(x, inplace):
+        _caller.fell_back(reason)
+        return None
+    before = torch.get_rng_state()
+    mask, after = masks.draw(x.numel(), 1 - p, before)
+    if not torch.equal(before, torch.get_rng_state()):
+        _caller.fell_back("another thread drew random numbers meanwhile")
+        return None
+    factor = torch.ones(1, dtype=x.dtype, device="cpu").div_(1 - p)
+    try:
+        out = _Masked.apply(x, mask, factor, inplace)
+    except CompileError as error:
+        _caller.fell_back(f"compiling failed: {error}")
+        return None
+    torch.set_rng_state(after)
+    _caller.ran("torch's own mask, kept as one bit an element")
+    return out
+
+
+def _refusal(x: Tensor, inplace: bool) -> str | None:
+    if not x.is_contiguous() or x.is_neg():
+        return "the input is not contiguous"
+    if inplace and (x.is_inference() or (x.requires_grad and (x.is_leaf or x._base is not None))):
+        return "it works in place on a leaf, a view or an inference tensor"  # which torch may refuse
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return "checkpointing or other hooks watch the saved tensors"
+    if settings.backend() == "reference":
+        return "EDGEFUSE_BACKEND is reference"
+    return _busy_thread() or _mismatch()
+
+
+def _busy_thread() -> str | None:
+    """The generator's state is read, advanced and written back, which would undo another thread's draws."""
+    others = sys._current_frames().keys() - {threading.get_ident()}
+    known = {thread.ident: thread for thread in threading.enumerate()} if others else {}
+    for thread in map(known.get, others):
+        code = getattr(thread, "_target", None) or type(thread)
+        if not f"{getattr(code, '__module__', '')}.".startswith(_QUIET):
+            return f"thread {getattr(thread, 'name', 'of unknown origin')!r} could be drawing random numbers"
+    return None
+
+
+@functools.cache
+def _mismatch() -> str | None:
+    """Builds of torch differ in how they draw. This compares ours with this one, on a generator of its own."""
+    generator = torch.Generator(device="cpu").manual_seed(1)
+    for count, keep in ((1001, 0.7), (4 * FEWEST_ELEMENTS + 5, 0.4)):
+        ones = torch.ones(count, dtype=torch.float32, device="cpu")
+        try:
+            mask, after = masks.draw(count, keep, generator.get_state())
+            ours = masks.scale(ones, mask, ones[:1])
+        except (CompileError, ValueError) as error:
+            return f"its kernel cannot run: {error}"
+        stock = ones.bernoulli_(keep, generator=generator)
+        if not (torch.equal(ours, stock) and torch.equal(after, generator.get_state())):
+            return "this build of torch draws its masks in another way"
+    return None
+
+
+class _Masked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor, factor: Tensor, inplace: bool) -> Tensor:
+        out = masks.scale(x, mask, factor, inplace)
+        ctx.save_for_backward(mask)
+        ctx.factor = factor
+        if inplace:
+            ctx.mark_dirty(x)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (mask,), factor = ctx.saved_tensors, ctx.factor
+        if holds_plain_values(gradient) and not active_transform():
+            return _Masked.apply(gradient.resolve_neg().contiguous(), mask, factor, False), None, None, None
+        kept = (mask.unsqueeze(1) >> torch.arange(16, device="cpu")) & 1
+        return gradient * (kept.flatten()[: gradient.numel()].view(gradient.shape) * factor), None, None, None

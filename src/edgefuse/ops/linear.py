@@ -1,0 +1,157 @@
+"""A layer's projections, on the product that a fixed rule expects to be fastest."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from edgefuse.backends.cpu import products
+from edgefuse.core import settings
+from edgefuse.core.errors import CompileError
+from edgefuse.jit.target import host
+from edgefuse.ops.tracing import active_transform, holds_plain_values, is_finite
+
+FEWEST_PRODUCTS = 1 << 21  # multiply-adds, below which torch's call is cheaper than ours
+FEWEST_WORDS = 128  # features, for an input to be treated as a bag of words
+_FEWEST_ROWS = 512
+_LARGEST_WEIGHT = 1 << 17  # elements; a larger one needs the cache blocking of a BLAS
+_SAMPLED_ROWS = 32
+
+Projection = tuple[Sequence[Tensor], Tensor | None]  # a weight for each input, and a bias
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As torch's `linear`."""
+    return project([x], [([weight], bias)])[0]
+
+
+def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
+    """For each projection, its bias plus the sum of `x @ weight.T` over the inputs.
+
+    Several inputs make one product, and several projections make one in backward.
+    """
+    if not torch.compiler.is_compiling() and _suits(inputs, projections):
+        flat = [tensor for weights, bias in projections for tensor in (*weights, bias)]
+        try:
+            return _Project.apply(len(inputs), _is_sparse(inputs, projections), *inputs, *flat)
+        except CompileError:
+            pass  # the sparse kernel warns of it
+    outputs = []
+    for weights, bias in projections:
+        out = functional.linear(inputs[0], weights[0], bias)
+        for x, weight in zip(inputs[1:], weights[1:], strict=True):
+            out = out + functional.linear(x, weight)
+        outputs.append(out)
+    return outputs
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        holds_plain_values(tensor)
+        and tensor.dtype == torch.float32
+        and tensor.is_cpu
+        and not tensor.data_ptr() % 4
+    )
+
+
+def _suits(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
+    """Also the last check of shapes before generated code."""
+    if (
+        any(x.dim() != 2 or x.shape[0] != inputs[0].shape[0] for x in inputs)
+        or inputs[0].shape[0] < _FEWEST_ROWS
+    ):
+        return False
+    elements = 0
+    for weights, bias in projections:
+        width = weights[0].shape[:1]
+        for x, weight in zip(inputs, weights, strict=True):
+            if (
+                weight.shape != (*width, x.shape[1])
+                or not 0 < weight.numel() <= _LARGEST_WEIGHT
+                or not _is_plain(weight)
+            ):
+                return False
+            elements += max(width[0], 8) * max(x.shape[1], 8)
+        if bias is not None and not (bias.shape == width and _is_plain(bias)):
+            return False
+    if elements * inputs[0].shape[0] < FEWEST_PRODUCTS or not all(map(_is_plain, inputs)):
+        return False
+    return not torch.is_autocast_enabled("cpu") and settings.backend() != "reference" and _has_fast_kernels()
+
+
+def _has_fast_kernels() -> bool:
+    """Other CPUs may have matrix units, which only their own BLAS uses."""
+    try:
+        return {"avx2", "fma"} <= host().features
+    except CompileError:
+        return False
+
+
+def _is_sparse(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
+    """Whether to skip the input's zeros. Zero times infinity is NaN, so the weights must be finite."""
+    x, weights = inputs[0], [weights[0] for weights, _ in projections]
+    if len(inputs) > 1 or x.shape[1] < FEWEST_WORDS or x.grad_fn is not None:
+        return False
+    sample = x[:: len(x) // _SAMPLED_ROWS].numpy(force=True) != 0
+    share, width = np.count_nonzero(sample) / sample.size, len(weights[0])
+    # Measured cycles for each element of x.
+    skipping, dense = 1 + width / 53 + share * (3 + width / 13), 0.4 + 0.7 * width * 4 / host().vector_bytes
+    return skipping < dense and all(map(is_finite, weights))
+
+
+class _Project(torch.autograd.Function):
+    """Takes the inputs, then each projection's weights and bias."""
+
+    @staticmethod
+    def forward(ctx: Any, count: int, sparse: bool, *tensors: Any) -> tuple[Tensor, ...]:
+        ctx.count, ctx.sparse, wanted = count, sparse, ctx.needs_input_grad[2:]
+        ctx.starts = range(count, len(tensors), count + 1)
+        ctx.set_materialize_grads(False)
+        # Only what torch would save, so that the same tensors may be changed in place.
+        saved: list[Tensor | None] = [None] * len(tensors)
+        for start in ctx.starts:
+            for i in range(count):
+                saved[i] = tensors[i] if wanted[start + i] else saved[i]
+                saved[start + i] = tensors[start + i] if wanted[i] else None
+        ctx.save_for_backward(*saved)
+        return tuple(
+            products.multiply(
+                tensors[:count],
+                [weight.t() for weight in tensors[start : start + count]],
+                tensors[start + count],
+                sparse,
+            )
+            for start in ctx.starts
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, wanted, count = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.count
+        given = {start: each for start, each in zip(ctx.starts, gradients, strict=True) if each is not None}
+        ours = not (torch.is_grad_enabled() or active_transform()) and all(map(_is_plain, given.values()))
+        found: list[Tensor | None] = [None] * len(saved)
+        with torch.autocast("cpu", enabled=False):
+            for i in range(count):
+                if wanted[i] and given:
+                    factors = (list(given.values()), [saved[start + i] for start in given])
+                    found[i] = (
+                        products.multiply(*factors, None)
+                        if ours
+                        else functools.reduce(torch.add, map(torch.matmul, *factors))
+                    )
+            for start, gradient in given.items():
+                summed = None
+                for i in (i for i in range(count) if wanted[start + i]):
+                    if ours:
+                        found[start + i], summed = products.correlate(
+                            gradient, saved[i], ctx.sparse and is_finite(gradient)
+                        )
+                    else:
+                        found[start + i] = gradient.t() @ saved[i]
+                if wanted[start + count]:
+                    found[start + count] = gradient.sum(0) if summed is None else summed
+        return None, None, *found

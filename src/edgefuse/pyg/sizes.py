@@ -1,0 +1,49 @@
+"""Which calls are too small to gain. This runs at every call, so it reads little but two shapes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, strided
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GINConv, GraphConv, SAGEConv, TransformerConv
+
+from edgefuse.core import settings
+
+# Stock takes about `edges * (width + more)` steps. Below `fewest`, that beats preparing a graph that is new.
+# kind: (more, fewest)
+_BREAK_EVEN = {
+    GCNConv: (96, 600_000),
+    **dict.fromkeys((SAGEConv, GINConv, GraphConv), (8, 1_500_000)),
+    **dict.fromkeys((GATConv, GATv2Conv, TransformerConv), (64, 1_000_000)),
+}
+_LAZY = (32, 2_500_000)
+
+
+def is_tiny(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    edges: Any = args[1] if len(args) > 1 else None
+    if not _is_edge_index(edges):
+        edges = next(filter(_is_edge_index, (kwargs.get("edge_index"), *args)), None)
+        if edges is None:
+            return False
+    x = args[0] if args else kwargs.get("x")
+    x = x[0] if type(x) is tuple and x else x
+    width = x.numel() // (x.shape[-2] or 1) if type(x) is Tensor and x.dim() > 1 and not x.is_nested else 0
+    state = vars(layer)
+    outputs, heads = state.get("out_channels"), state.get("heads", 1)
+    if type(outputs) is int and type(heads) is int:
+        width = max(width, outputs * heads)
+    more, fewest = _BREAK_EVEN.get(type(layer), _LAZY)
+    small = edges.shape[1] * (width + more) < fewest
+    if torch.compiler.is_compiling():
+        small = guard_or_false(small)  # the size may depend on data
+    return type(small) is bool and small and settings.backend() == "auto"  # a tracer's sizes are not numbers
+
+
+def _is_edge_index(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.layout is strided
+        and not value.dtype.is_floating_point
+        and value.dim() == 2
+        and value.shape[0] == 2
+    )

@@ -1,0 +1,150 @@
+"""Our matrix products against float64."""
+
+import pytest
+import torch
+from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GraphConv, SAGEConv, TransformerConv
+
+from edgefuse.backends.cpu import products
+from edgefuse.jit import compiler
+from edgefuse.jit.target import host
+from edgefuse.ops import linear as module
+from edgefuse.ops.linear import linear, project
+from tests.support import INF, NAN, assert_like_stock, random_edges
+
+pytestmark = pytest.mark.skipif(not module._has_fast_kernels(), reason="this CPU keeps torch's products")
+ROWS = 1031
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """For each of our products, whether it skipped zeros."""
+    monkeypatch.setattr(module, "FEWEST_PRODUCTS", 0)
+    calls = []
+    for name, position in (("multiply", 3), ("correlate", 2)):
+
+        def spy(*arguments, real=getattr(products, name), position=position):
+            calls.append(any(arguments[position:]))
+            return real(*arguments)
+
+        monkeypatch.setattr(products, name, spy)
+    return calls
+
+
+def words(features, share=0.03):
+    return torch.rand(ROWS, features) * (torch.rand(ROWS, features) < share)
+
+
+def results(function, *tensors, dtype=torch.float32):
+    leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in tensors]
+    out = function(*leaves)
+    return [
+        out,
+        *torch.autograd.grad(out, leaves, torch.linspace(-1, 2, out.numel()).view(out.shape).to(dtype)),
+    ]
+
+
+def assert_as_accurate(ours, stock, *tensors):
+    runs = (results(ours, *tensors), results(stock, *tensors), results(stock, *tensors, dtype=torch.float64))
+    for mine, theirs, exact in zip(*runs, strict=True):
+        ulp = torch.finfo(torch.float32).eps * exact.abs().max()
+        assert (mine - exact).abs().max() <= 2 * (theirs - exact).abs().max() + 4 * ulp
+        assert mine.is_contiguous()
+
+
+@pytest.mark.parametrize(("features", "width"), [(1, 1), (10, 2), (7, 24), (193, 17), (600, 47), (64, 130)])
+def test_dense(features, width, ran):
+    tensors = torch.randn(ROWS, features), torch.randn(width, features), torch.randn(width)
+    assert_as_accurate(linear, torch.nn.functional.linear, *tensors)
+    assert ran == [False] * 3
+
+
+@pytest.mark.parametrize(("features", "width"), [(128, 64), (193, 71), (500, 47), (385, 200)])
+def test_bags_of_words(features, width, ran):
+    tensors = words(features), torch.randn(width, features), torch.randn(width)
+    assert_as_accurate(linear, torch.nn.functional.linear, *tensors)
+    assert ran == [True, False, True]
+
+
+@pytest.mark.parametrize("poison", ["x", "weight", "gradient"])
+@pytest.mark.parametrize("value", [NAN, INF])
+def test_skipped_zeros_still_spread_nan(poison, value, ran):
+    tensors = {"x": words(200), "weight": torch.randn(64, 200), "gradient": torch.randn(ROWS, 64)}
+    tensors[poison][5, 7], runs = value, []
+    for function in (linear, torch.nn.functional.linear):
+        out = function(tensors["x"], tensors["weight"].requires_grad_())
+        runs.append([out, *torch.autograd.grad(out, tensors["weight"], tensors["gradient"])])
+    torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-4, equal_nan=True)
+    assert ran == [poison != "weight", poison == "x"]
+
+
+def test_several_inputs_and_projections_with_strides(ran):
+    def ours(x, y, a, b, bias):
+        first, second, _ = project(
+            [x[:, ::2], y[:, :9]], [([a.t(), b], bias), ([a.t() * 2, b], None), ([a.t(), b], None)]
+        )
+        return first * second
+
+    def stock(x, y, a, b, bias):
+        return (x[:, ::2] @ a + y[:, :9] @ b.t() + bias) * (x[:, ::2] @ a * 2 + y[:, :9] @ b.t())
+
+    tensors = [torch.randn(shape) for shape in ((ROWS, 40), (ROWS, 12), (20, 11), (11, 9), (11,))]
+    torch.testing.assert_close(results(ours, *tensors), results(stock, *tensors), rtol=1e-4, atol=1e-2)
+    assert len(ran) == 3 + 2 + 4
+
+
+def test_second_derivatives(ran):
+    def curvature(function):
+        return lambda x, weight: torch.autograd.grad(function(x, weight).tanh().sum(), x, create_graph=True)[
+            0
+        ]
+
+    tensors = torch.randn(ROWS, 9), torch.randn(5, 9)
+    runs = [results(curvature(function), *tensors) for function in (linear, torch.nn.functional.linear)]
+    torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-3)
+    assert ran
+
+
+def test_a_wrong_shape_is_torchs_error(ran):
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        linear(torch.randn(ROWS, 9), torch.randn(5, 10))
+    assert not ran
+
+
+@pytest.mark.parametrize("make", [torch.randn, lambda rows, features: words(features)])
+def test_bits_depend_neither_on_threads_nor_on_the_vector_width(make, ran, monkeypatch):
+    tensors, runs = (make(ROWS, 300), torch.randn(70, 300), torch.randn(70)), []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        runs.append(results(linear, *tensors)[:3])
+    monkeypatch.setattr(compiler, "_kernels", {})
+    for features in ({"sse2"}, {"avx512f"}):  # LLVM splits or joins these vectors for the real CPU
+        other = type(host())(host().triple, host().cpu, frozenset(features))
+        optimise = compiler._optimised
+        with monkeypatch.context() as patch:
+            patch.setattr(compiler, "_kernels", {})
+            patch.setattr(products, "host", lambda other=other: other)
+            patch.setattr(
+                compiler,
+                "_optimised",
+                lambda target, generator, given, other=other, optimise=optimise: optimise(
+                    target, as_for(other, generator), given
+                ),
+            )
+            runs.append(results(linear, *tensors)[:3])
+    torch.testing.assert_close(runs[1:], runs[:1] * 3, rtol=0, atol=0)
+
+
+def as_for(target, generator):
+    def generate(k, *parameters):
+        k.target = target
+        generator(k, *parameters)
+
+    return generate
+
+
+@pytest.mark.parametrize("kind", [GCNConv, SAGEConv, GraphConv, GATConv, GATv2Conv, TransformerConv])
+@pytest.mark.parametrize(("features", "width"), [(200, 64), (10, 24)])
+def test_inside_layers(kind, features, width, ran):
+    x = words(features).requires_grad_()
+    assert_like_stock(kind(features, width), (x, random_edges(ROWS, ROWS, 4000)), [x], rtol=1e-3, atol=1e-3)
+    assert ran[0] == (features == 200)

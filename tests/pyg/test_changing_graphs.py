@@ -1,0 +1,65 @@
+"""Mini-batches and sampled graphs."""
+
+import gc
+
+import pytest
+import torch
+from torch_geometric.nn import EdgeConv, GATConv, GCNConv, GINConv, SAGEConv
+
+import edgefuse
+from edgefuse.graph.cache import graphs
+from edgefuse.jit import compiler
+from edgefuse.tuning import store
+from tests.support import only_entry, random_edges
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: GCNConv(32, 32),
+        lambda: GINConv(torch.nn.Linear(32, 32)),
+        lambda: GATConv(32, 8),
+        lambda: EdgeConv(torch.nn.Linear(64, 8)),
+    ],
+)
+def test_a_tiny_graph_runs_stock_and_a_larger_one_does_not(make, monkeypatch):
+    monkeypatch.delenv("EDGEFUSE_BACKEND")
+    layer, x, tiny = make(), torch.randn(600, 32), random_edges(600, 600, 1300)
+    stock = layer(x, tiny)
+    with edgefuse.patch():
+        assert torch.equal(layer(x, tiny), stock)
+        assert torch.equal(layer(x=x, edge_index=tiny), stock)
+        assert (len(graphs), only_entry().fallbacks) == (0, {"the graph is so small that stock is faster": 2})
+        layer(x, random_edges(600, 600, 50_000))
+    assert only_entry().accelerated
+
+
+def test_nothing_is_compiled_or_tuned_for_each_batch():
+    layers, kernels = [SAGEConv(32, 32), GCNConv(32, 16), GATConv(16, 4, heads=2)], []
+    with edgefuse.patch():
+        for step in range(30):
+            nodes = 2000 + 13 * step
+            x, edge_index = torch.randn(nodes, 32), torch.randint(nodes, (2, 20_000 + 100 * step))
+            for layer in layers:
+                x = layer(x, edge_index)
+            x.sum().backward()
+            kernels.append(len(compiler._kernels))
+    assert kernels[1:] == kernels[:-1]
+    assert {kernel.origin for layer in edgefuse.report().layers for kernel in layer.kernels} == {"rule"}
+    assert not store.folder().exists()
+
+
+def test_memory_stays_flat_over_ten_thousand_graphs():
+    layer, x = SAGEConv(4, 4), torch.randn(300, 4)
+
+    def run(count):
+        for _ in range(count):
+            layer(x, torch.randint(300, (2, 2000)))
+        gc.collect()
+        return len(gc.get_objects()), graphs.nbytes
+
+    with edgefuse.patch(), torch.no_grad():
+        early, late = run(2000), run(8000)
+    assert only_entry().calls == 10_000
+    assert late[0] < early[0] + 4000  # tables of up to 1,024 entries may still be filling
+    assert late[1] <= early[1] < 1 << 20
