@@ -1,5 +1,6 @@
 """One contender's training run, in a process of its own."""
 
+import importlib
 import json
 import math
 import os
@@ -9,11 +10,12 @@ import sys
 import tempfile
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
-from torch_geometric.utils import to_torch_csr_tensor
 
 import edgefuse
 from benchmarks import graphs, models, results
@@ -21,16 +23,35 @@ from edgefuse.cli.training import memory
 from edgefuse.cli.training.model import step
 
 _MOST_TUNING_EPOCHS = 100
-_SECONDS, _FEWEST_EPOCHS = 3.0, 3
+_SECONDS, _FEWEST_EPOCHS, _LONG_EPOCH = 2.0, 3, 4.0
+
+# What can be turned off, by the private threshold that does it.
+MEASURES = {
+    "dropout kernel": ("ops.dropout", "FEWEST_ELEMENTS"),
+    "our matrix products": ("ops.linear", "FEWEST_PRODUCTS"),
+    "skipping zeros": ("ops.linear", "FEWEST_WORDS"),
+    "parallel content check": ("graph.digest", "FEWEST_BYTES"),
+    "reusing results' memory": ("backends.cpu.memory", "FEWEST_RECYCLED"),
+    "huge pages for torch": None,
+    "tuning": None,
+}
 
 
-def measure(contender: str, graph: str, model: str, hidden: int) -> dict[str, Any] | None:
-    """The figures of `_train`, from a fresh process with nothing stored; None if it ran out of memory."""
-    command = [sys.executable, "-m", "benchmarks.contender", contender, graph, model, str(hidden)]
-    with tempfile.TemporaryDirectory() as cache:
-        run = subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | {"EDGEFUSE_CACHE_DIR": cache}
-        )
+def measure(contender: str, graph: str, model: str, hidden: int, without: str = "") -> Any:
+    """The figures of `_train`, from a fresh process with nothing stored; None if it ran out of memory.
+
+    The contenders are "stock", "csr", "compile", "patch" (a bare call of it) and "run" (`edgefuse run`).
+    """
+    launcher = ["-m", "edgefuse", "run"] if contender == "run" else []
+    command = [sys.executable, *launcher, __file__, contender, graph, model, str(hidden), without]
+    paths = filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
+    environment |= {
+        "huge pages for torch": {"THP_MEM_ALLOC_ENABLE": "0"},
+        "tuning": {"EDGEFUSE_TUNE": "0"},
+    }.get(without, {})
+    with tempfile.TemporaryDirectory() as environment["EDGEFUSE_CACHE_DIR"]:
+        run = subprocess.run(command, capture_output=True, text=True, env=environment)
     if run.returncode == -9 or "can't allocate memory" in run.stderr:
         return None
     if run.returncode:
@@ -38,44 +59,59 @@ def measure(contender: str, graph: str, model: str, hidden: int) -> dict[str, An
     return json.loads(run.stdout.splitlines()[-1])
 
 
+def measure_dgl(python: str, graph: str, model: str, hidden: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "graph.npz"
+        np.savez(path, **{name: tensor.numpy() for name, tensor in vars(graphs.labelled(graph)).items()})
+        command = [
+            python,
+            Path(__file__).with_name("dgl_peer.py"),
+            path,
+            model,
+            str(hidden),
+            str(models.HEADS),
+        ]
+        environment = os.environ | {"DGLBACKEND": "pytorch", "OMP_NUM_THREADS": str(torch.get_num_threads())}
+        run = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment, check=True)
+    return json.loads(run.stdout.splitlines()[-1])
+
+
 def check_losses(runs: dict[str, Any]) -> None:
-    ours = runs["edgefuse"]["losses"]
-    for name, run in runs.items():
-        same = run is None or all(
-            math.isclose(a, b, rel_tol=1e-3) for a, b in zip(run["losses"], ours, strict=True)
-        )
-        assert same, f"the losses of {name} and edgefuse differ: {run['losses']}, {ours}"
+    """DGL starts from other weights, and compiled dropout draws other masks."""
+    alike = {name: run["losses"] for name, run in runs.items() if run and name not in ("dgl", "compile")}
+    for losses in zip(*alike.values(), strict=True):
+        assert math.isclose(min(losses), max(losses), rel_tol=1e-3), f"the losses differ: {alike}"
 
 
 def _train(contender: str, graph: str, kind: str, hidden: int) -> dict[str, Any]:
-    data = graphs.labelled(graph)
+    from torch_geometric.utils import to_torch_csr_tensor
+
+    data, ours = graphs.labelled(graph), contender in ("patch", "run")
     edges = data.edge_index
     if contender == "csr":
         edges = to_torch_csr_tensor(edges.flip(0), size=len(data.y))
     torch.manual_seed(0)
     model = models.build(kind, data.x, hidden, int(data.y.max()) + 1, cached=contender == "csr")
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
+    forward = torch.compile(model) if contender == "compile" else model
     losses: list[float] = []
 
     def epoch() -> float:
         started = time.perf_counter()
-        losses.append(step(model, optimiser, data.x, edges, data.y))
+        losses.append(step(forward, optimiser, data.x, edges, data.y))
         return time.perf_counter() - started
 
-    resident, started = memory.restart_peak(), time.perf_counter()
-    if contender == "edgefuse":
+    started = time.perf_counter()
+    if contender == "patch":
         edgefuse.patch()
-    warm_up = [time.perf_counter() - started + epoch()]
-    while (
-        contender == "edgefuse"
-        and len(warm_up) < _MOST_TUNING_EPOCHS
-        and (len(warm_up) < 4 or results.is_tuning())
-    ):
+    patching, resident = time.perf_counter() - started, memory.restart_peak()
+    warm_up = [patching + epoch()]
+    while ours and len(warm_up) < _MOST_TUNING_EPOCHS and (len(warm_up) < 4 or results.is_tuning()):
         warm_up.append(epoch())
-    timed: list[float] = []
-    while len(timed) < _FEWEST_EPOCHS or sum(timed) < _SECONDS:
+    timed = [epoch()]
+    while len(timed) < (2 if timed[0] > _LONG_EPOCH else _FEWEST_EPOCHS) or sum(timed) < _SECONDS:
         timed.append(epoch())
-    if contender == "edgefuse":
+    if ours:
         assert all(layer.accelerated and not layer.fallbacks for layer in edgefuse.report().layers)
     return {
         "seconds": statistics.median(timed),
@@ -92,4 +128,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     if sys.platform == "linux":  # fail an allocation, where the system would kill some process
         psutil.Process().rlimit(psutil.RLIMIT_DATA, (psutil.virtual_memory().available,) * 2)
+    if threshold := MEASURES.get(sys.argv[5]):
+        home = importlib.import_module(f"edgefuse.{threshold[0]}")
+        setattr(home, threshold[1], getattr(home, threshold[1]) + math.inf)
     print(json.dumps(_train(*sys.argv[1:4], int(sys.argv[4]))))

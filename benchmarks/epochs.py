@@ -1,65 +1,52 @@
-"""Epoch suite: full-batch training, patched against stock PyG on edge_index and on CSR."""
+"""Epoch suite: full-batch training, against stock PyG on edge_index and on CSR, torch.compile and DGL."""
 
 import itertools
 import math
-from typing import Any
 
 from benchmarks import graphs, results
-from benchmarks.contender import check_losses, measure
+from benchmarks.contender import check_losses, measure, measure_dgl
 
-
-def _ratios(runs: dict[str, Any]) -> dict[str, float | None]:
-    ours, stock = runs["edgefuse"], runs["stock"]
-    check_losses(runs)
-    excess = [seconds - ours["seconds"] for seconds in ours["warm_up"]]
-    return {
-        "stock": stock and stock["seconds"] / ours["seconds"],
-        "csr": runs["csr"] and runs["csr"]["seconds"] / ours["seconds"],
-        "first": stock and excess[0] / stock["seconds"],
-        "warm-up": stock and sum(excess) / stock["seconds"],
-    }
+_TITLES = {"stock": "Stock", "csr": "Stock CSR", "compile": "torch.compile", "dgl": "DGL"}
 
 
 def main() -> None:
     parser = results.parser(__doc__, ("Computers", "Tolokers", "arxiv-like", "proteins-like"))
     parser.add_argument("--models", nargs="+", default=["gcn", "sage"])
     parser.add_argument("--hidden", nargs="+", type=int, default=[32, 128])
+    parser.add_argument("--peers", nargs="*", default=["stock", "csr", "compile"], choices=list(_TITLES)[:3])
+    parser.add_argument("--dgl", metavar="PYTHON", help="the interpreter of an environment with DGL")
     options, cases = parser.parse_args(), []
+    peers = [*options.peers, *(["dgl"] if options.dgl else [])]
     for name in options.graphs:
         graphs.labelled(name)  # generated or processed once, outside every contender
     results.print_heading(
-        "Graph",
-        "Model",
-        "Stock ms",
-        "CSR ms",
-        "Ours ms",
-        "vs stock",
-        "vs CSR",
-        "Start-up",
-        "Peak MB, stock / CSR / ours",
+        "Graph", "Model", *map(_TITLES.get, peers), "`edgefuse run`", "`patch()`", "Peak MB, stock / ours"
     )
     for graph, model, hidden in itertools.product(options.graphs, options.models, options.hidden):
-        runs = {name: measure(name, graph, model, hidden) for name in ("stock", "csr", "edgefuse")}
-        ratios = _ratios(runs)
-        cases.append({"graph": graph, "model": model, "hidden": hidden, "runs": runs, "ratios": ratios})
-        results.print_row(
-            graph,
-            f"{model} {hidden}",
-            *(f"{run['seconds'] * 1e3:,.0f}" if run else "out of memory" for run in runs.values()),
-            *("" if ratios[name] is None else f"{ratios[name]:.1f}x" for name in ("stock", "csr")),
-            "" if ratios["first"] is None else f"{ratios['first']:.2f}",
-            " / ".join(f"{run['peak'] / 1e6:,.0f}" if run else "-" for run in runs.values()),
-        )
+        runs = {
+            name: measure_dgl(options.dgl, graph, model, hidden)
+            if name == "dgl"
+            else measure(name, graph, model, hidden)
+            for name in (*peers, "run", "patch")
+        }
+        check_losses(runs)
+        cases.append({"graph": graph, "model": model, "hidden": hidden, "runs": runs})
+        times = (results.milliseconds(run) for run in runs.values())
+        results.print_row(graph, f"{model} {hidden}", *times, results.peaks(runs.get("stock"), runs["run"]))
+        results.save(options.json, cases)
     print()
-    for title, name in (
-        ("Speed-up over stock", "stock"),
-        ("Speed-up over stock CSR", "csr"),
-        ("Start-up (patching, preparing, compiling), in stock epochs", "first"),
+    for ours, peer in itertools.product(("run", "patch"), peers):
+        results.summarise(f"{ours} over {_TITLES[peer]}", results.speed_ups(cases, peer, ours))
+    for title, epochs in (
+        ("Patching, preparing and compiling", slice(1)),
+        ("The same with all tuning", slice(None)),
     ):
-        results.summarise(title, (case["ratios"][name] for case in cases))
-    with_tuning = [case["ratios"]["warm-up"] for case in cases if case["ratios"]["warm-up"] is not None]
-    print(f"Start-up and all tuning, in stock epochs: at most {max(with_tuning, default=math.nan):.2f}")
-    results.save(options.json, cases)
+        excess = [
+            sum(seconds - ours["seconds"] for seconds in ours["warm_up"][epochs]) / stock["seconds"]
+            for stock, ours in ((case["runs"].get("stock"), case["runs"]["patch"]) for case in cases)
+            if stock
+        ]
+        print(f"{title}, in stock epochs: at most {max(excess, default=math.nan):.2f}")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ GENERATED = {
 MATRICES = ("road-NE", "cnr-2000", "ogbl-ddi", "com-dblp", "arxivai", "blogcatalog")
 _FOLDERS = {
     "Computers": "pyg/Computers",
+    "MUTAG": "tu/MUTAG",
     "Tolokers": "pyg/tolokers",
     **{name: f"planetoid/{name}" for name in ("Cora", "CiteSeer", "PubMed")},
 }

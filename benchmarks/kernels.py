@@ -13,10 +13,10 @@ import scipy.sparse
 import torch
 
 import edgefuse
-from benchmarks import graphs, results
+from benchmarks import graphs, limits, results
 
-_MOST_TUNING_CALLS = 80
-_SECONDS_A_CASE, _FEWEST_ROUNDS = 4.0, 5
+_MOST_TUNING_CALLS = 100
+_SECONDS_A_CASE, _FEWEST_ROUNDS = 3.0, 4
 
 
 def _seconds(call: Callable[[], torch.Tensor]) -> float:
@@ -33,7 +33,7 @@ def _tuned(call: Callable[[], torch.Tensor]) -> None:
             break
 
 
-def _case(by_source: scipy.sparse.csr_array, width: int) -> dict[str, Any]:
+def _case(by_source: scipy.sparse.csr_array, width: int, mkl: bool) -> dict[str, Any]:
     matrix = by_source.T.tocsr()
     pointers, columns = (torch.from_numpy(array).int() for array in (matrix.indptr, matrix.indices))
     csr = torch.sparse_csr_tensor(pointers, columns, torch.from_numpy(matrix.data), matrix.shape)
@@ -70,6 +70,15 @@ def _case(by_source: scipy.sparse.csr_array, width: int) -> dict[str, Any]:
         _tuned(call)
     schedule = edgefuse.report().layers[0].kernels[0].schedule
     calls |= {"csr @ x": lambda: csr @ x, "sparse.mm": lambda: torch.sparse.mm(csr, x, "sum")}
+    if mkl:
+        from sparse_dot_mkl import dot_product_mkl
+
+        stored, array = (
+            scipy.sparse.csr_matrix((matrix.data, columns.numpy(), pointers.numpy()), matrix.shape),
+            x.numpy(),
+        )
+        calls["mkl"] = lambda: dot_product_mkl(stored, array)
+        assert np.allclose(calls["mkl"](), calls["sum"](), rtol=1e-4, atol=1e-3)
 
     times: dict[str, list[float]] = {name: [] for name in calls}
     deadline = time.perf_counter() + _SECONDS_A_CASE
@@ -79,16 +88,18 @@ def _case(by_source: scipy.sparse.csr_array, width: int) -> dict[str, Any]:
             times[name].append(_seconds(call))
     seconds = {name: statistics.median(taken) for name, taken in times.items()}
     seconds["torch"] = min(seconds["csr @ x"], seconds["sparse.mm"])
+    seconds["limit"] = limits.least_seconds(len(x), matrix.nnz, width)
     return {"seconds": seconds, "first": first, "schedule": schedule}
 
 
 def main() -> None:
     parser = results.parser(__doc__, (*graphs.MATRICES, "reddit-like"))
     parser.add_argument("--widths", nargs="+", type=int, default=[32, 47, 128])
+    parser.add_argument("--mkl", action="store_true", help="also time sparse-dot-mkl; set MKL_RT")
     options, cases = parser.parse_args(), []
     warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")
     results.print_heading(
-        "Graph", "Width", "Torch ms", "Ours ms", "Speed-up", "Mean/sum", "Max/sum", "First call ms"
+        "Graph", "Width", "Torch", "MKL", "Ours", "Speed-up", "Share of the limit", "First call"
     )
     with tempfile.TemporaryDirectory() as os.environ["EDGEFUSE_CACHE_DIR"]:
         for name in options.graphs:
@@ -98,25 +109,24 @@ def main() -> None:
                 continue
             matrix.data = np.random.default_rng(0).random(matrix.nnz, np.float32)
             for width in options.widths:
-                cases.append({"graph": name, "width": width, **_case(matrix, width)})
+                cases.append({"graph": name, "width": width, **_case(matrix, width, options.mkl)})
                 t = cases[-1]["seconds"]
-                ratios = (
-                    f"{t['torch'] / t['sum']:.1f}x",
-                    f"{t['mean'] / t['sum']:.2f}",
-                    f"{t['max'] / t['sum']:.2f}",
-                )
-                first = f"{cases[-1]['first'] * 1e3:.0f}"
-                results.print_row(
-                    name, width, f"{t['torch'] * 1e3:.1f}", f"{t['sum'] * 1e3:.1f}", *ratios, first
-                )
+                times = (f"{t[who] * 1e3:.1f}" if who in t else "" for who in ("torch", "mkl", "sum"))
+                ratios = (f"{t['torch'] / t['sum']:.1f}x", f"{t['limit'] / t['sum']:.0%}")
+                results.print_row(name, width, *times, *ratios, f"{cases[-1]['first'] * 1e3:.0f}")
     print()
     for title, slow, fast in (
         ("Speed-up over torch's best", "torch", "sum"),
         ("The same with weight= and edges sorted by source", "torch", "weight argument"),
+        ("Speed-up over MKL", "mkl", "sum"),
+        ("Share of the limit", "limit", "sum"),
         ("Mean's time over sum's", "mean", "sum"),
         ("Max's time over sum's", "max", "sum"),
     ):
-        results.summarise(title, (case["seconds"][slow] / case["seconds"][fast] for case in cases))
+        results.summarise(
+            title,
+            (case["seconds"][slow] / case["seconds"][fast] for case in cases if slow in case["seconds"]),
+        )
     results.save(options.json, cases)
 
 

@@ -55,17 +55,6 @@ class Embedded(nn.Module):
         return self.classifier(self.embedding.get_embedding(edge_index))
 
 
-class Smoothed(nn.Module):
-    """APPNP's ten steps alone, on learned scores: its sparse half without the perceptron."""
-
-    def __init__(self, nodes: int, classes: int) -> None:
-        super().__init__()
-        self.scores, self.steps = nn.Parameter(torch.randn(nodes, classes)), APPNP(10, 0.1)
-
-    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
-        return self.steps(self.scores, edge_index)
-
-
 def _attention(kind: Callable[..., nn.Module], features: int, hidden: int, classes: int) -> nn.Module:
     layers = iter([kind(features, hidden // HEADS, heads=HEADS), kind(hidden, classes)])
     return Net(lambda *_: next(layers), features, hidden, classes, dropout=0.5)
@@ -77,8 +66,6 @@ def build(name: str, x: Tensor, hidden: int, classes: int, cached: bool) -> nn.M
         return _attention(ATTENTION[name], features, hidden, classes)
     if name == "appnp":
         return Propagated(features, hidden, classes)
-    if name == "appnp-layer":
-        return Smoothed(nodes, classes)
     if name == "lightgcn":
         return Embedded(nodes, hidden, classes)
     layers: dict[str, Any] = LAYERS | {"gated": Gated, "gcn": functools.partial(GCNConv, cached=cached)}

@@ -30,6 +30,23 @@ def print_heading(*titles: str) -> None:
     print("|" + "---|" * len(titles))
 
 
+def milliseconds(run: dict[str, Any] | None) -> str:
+    return "out of memory" if run is None else f"{run['seconds'] * 1e3:,.{int(run['seconds'] < 0.1)}f}"
+
+
+def peaks(*runs: dict[str, Any] | None) -> str:
+    return " / ".join(f"{run['peak'] / 1e6:,.0f}" if run else "-" for run in runs)
+
+
+def speed_ups(cases: list[dict[str, Any]], peer: str, ours: str) -> list[float]:
+    """A peer that ran out of memory is left out."""
+    return [
+        case["runs"][peer]["seconds"] / case["runs"][ours]["seconds"]
+        for case in cases
+        if case["runs"].get(peer)
+    ]
+
+
 def summarise(title: str, ratios: Iterable[float | None]) -> None:
     known = [ratio for ratio in ratios if ratio is not None]
     if known:

@@ -14,7 +14,7 @@ def main() -> None:
     results.print_heading("Graph", "Model", "Epoch s", "ns an edge", "First epoch s", "Process peak GB")
     for model in options.models:
         for graph in options.graphs:
-            run = measure("edgefuse", graph, model, options.hidden)
+            run = measure("run", graph, model, options.hidden)
             cases.append({"graph": graph, "model": model, "run": run})
             cells = ["out of memory"]
             if run is not None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from edgefuse import Graph, spmm
+from edgefuse.graph.graph import topology_of
 
 NODES = 2**15
 LOOPS = torch.arange(NODES).repeat(2, 1)
@@ -63,3 +64,10 @@ def test_memory_that_was_shared_or_resized_is_not_used_again(change):
     change(product(graph, 1.0))
     out = product(graph, 2.0)
     assert (out.is_shared(), out.unique().tolist()) == (False, [2])
+
+
+def test_many_graphs_keep_no_more_than_one():
+    held = [Graph(LOOPS) for _ in range(5)]
+    for graph in held:
+        size = product(graph, 1.0).nbytes
+    assert sum(topology_of(graph).memo.once("results", list).nbytes for graph in held) == size

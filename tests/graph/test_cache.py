@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 import torch
-from torch_geometric.nn import GCNConv, SAGEConv
+from torch_geometric.nn import GCNConv, GraphConv, SAGEConv
 
 import edgefuse
 from edgefuse.graph import cache, topology
@@ -123,3 +123,26 @@ def test_static_graphs_still_check_tensors_that_count_no_writes():
             layer(x, edge_index)
             out = layer(x, edge_index.copy_(random_edges(20, 20, 60, 1)))
         torch.testing.assert_close(out, layer(x, edge_index))
+
+
+def test_a_list_of_held_graphs_takes_a_corner_but_each_layers_own_graph_stays(built, monkeypatch):
+    monkeypatch.setattr(cache, "_ORPHAN_BYTES", 0)
+    held, x = [random_edges(20, 20, 600, seed) for seed in range(30)], torch.randn(20, 3)
+    layers = [SAGEConv(3, 3) for _ in held]
+    with edgefuse.patch():
+        for edge_index in held:
+            layers[0](x, edge_index)
+        assert len(graphs) < 10
+        for _ in range(3):
+            built.clear()
+            for layer, edge_index in zip(layers, held, strict=True):
+                layer(x, edge_index)
+    assert built == []
+
+
+def test_the_users_tensors_can_still_be_resized():
+    tensors = torch.rand(600, 256).round(), random_edges(600, 600, 5000), torch.rand(5000)
+    with edgefuse.patch():
+        GCNConv(256, 64)(*tensors)
+        GraphConv(256, 64)(*tensors)
+    assert [tensor.untyped_storage().resizable() for tensor in tensors] == [True] * 3

@@ -44,6 +44,12 @@ def in_place(a, b, e):
     return a.relu_() + before
 
 
+def data_assigned(a, b, e):
+    doubled = a * 2
+    doubled.data = doubled.data.clamp(-1, 1)
+    return doubled * b
+
+
 def in_place_on_a_slice(a, b, e):
     first = a[:, :3]
     a[:, 1:5] *= 2
@@ -100,6 +106,10 @@ FUSED = {
     "slices": lambda a, b, e: (a + b)[:, 2:7].relu() * a[:, ::2][:, :5] * b[:, -1, None],
     "chunks": lambda a, b, e: torch.mul(*(a * b).chunk(2, 1)),
     "transposed heads": lambda a, b, e: heads(a).transpose(1, 2).contiguous() * heads(b).mT.contiguous(),
+    "reshaped in place": lambda a, b, e: (
+        (a * b).sum(-1).unsqueeze_(-1) * heads(a * 2).transpose_(1, 2).reshape(-1, W)
+    ),
+    "squeezed in place": lambda a, b, e: (a * b).sum(-1, keepdim=True).squeeze_(1)[:, None] * a,
     "concatenation": lambda a, b, e: torch.cat([a, b - a, e], 1),
     "activated concatenation": lambda a, b, e: (torch.cat([heads(a), heads(b)], -1).tanh() * 2).sum(-1),
     "stack": lambda a, b, e: torch.stack([a, b], 1).sigmoid(),
@@ -123,6 +133,7 @@ PARTLY_REAL = {
     "flattened": lambda a, b, e: (a * b).view(-1).exp().view(E, W),
     "dropout": lambda a, b, e: F.dropout(a + b, 0.5),
     "dropout on a transpose": lambda a, b, e: F.dropout(heads(a).mT * heads(b).mT).contiguous(),
+    "data assigned": data_assigned,
     "in place on a slice": in_place_on_a_slice,
     "real written with lazy": real_written_with_lazy,
     "hook": hooked,

@@ -148,3 +148,9 @@ def test_inside_layers(kind, features, width, ran):
     x = words(features).requires_grad_()
     assert_like_stock(kind(features, width), (x, random_edges(ROWS, ROWS, 4000)), [x], rtol=1e-3, atol=1e-3)
     assert ran[0] == (features == 200)
+
+
+def test_a_frozen_projection_needs_no_gradient(ran):
+    weights = torch.randn(4, 9), torch.randn(4, 9, requires_grad=True)
+    outputs = project([torch.randn(ROWS, 9)], [([weight], None) for weight in weights])
+    assert ([out.requires_grad for out in outputs], len(ran)) == ([False, True], 2)

@@ -173,3 +173,17 @@ def test_the_report_says_which_layers_ran_stock(make, backend, reason, monkeypat
         torch.testing.assert_close(compiled(model)(x, EDGES), stock)
     assert not only_entry().accelerated
     assert [reason in given for given in only_entry().fallbacks] == [True]
+
+
+def test_a_nan_that_no_edge_reads_stays_out_of_the_gradients():
+    conv, x = SAGEConv((6, 6), 2), (torch.randn(N + 1, 6), torch.randn(N, 6))
+    x[0][N] = float("nan")
+
+    class Bipartite(Model):
+        def forward(self, x, graph):
+            return self.conv(x, graph)
+
+    stock = results(Bipartite(conv), (x, EDGES), [])
+    with edgefuse.patch():
+        torch.testing.assert_close(results(compiled(Bipartite(conv)), (x, EDGES), []), stock)
+    assert only_entry().accelerated

@@ -150,3 +150,12 @@ def test_unpatch_removes_the_hook():
     with edgefuse.patch():
         assert torch._VF.dropout is not torch.dropout
     assert torch._VF.dropout is torch.dropout
+
+
+def test_in_place_without_grad_keeps_the_tensors_history():
+    def function(x):
+        doubled = x * 2
+        with torch.no_grad():
+            return dropout(doubled, inplace=True)
+
+    compare(function, torch.randn(SIZE))

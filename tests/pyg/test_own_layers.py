@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex
 from torch_geometric.explain import Explainer, GNNExplainer
-from torch_geometric.nn import APPNP, GAT, HeteroConv, MessagePassing, SGConv, to_hetero
+from torch_geometric.nn import APPNP, GAT, GINEConv, HeteroConv, MessagePassing, SGConv, to_hetero
 from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.utils import add_self_loops, softmax
 
@@ -279,3 +279,12 @@ def test_remembered_results_are_copies_and_follow_their_inputs(monkeypatch):
         assert len(stored) == 2  # one call's two results
         weight.numpy()[:] = 3
         expect(Scribbles()(column(1, 5), graph, weight), [17, 13])
+
+
+def test_edge_data_refilled_through_numpy_before_backward_is_an_error():
+    x, attributes = torch.randn(N, 32, requires_grad=True), torch.randn(EDGES.shape[1], 32)
+    with edgefuse.patch():
+        out = GINEConv(nn.Identity())(x, EDGES, attributes)
+    attributes.numpy()[3, 5] += 1
+    with pytest.raises(RuntimeError, match="changed in place"):
+        out.sum().backward()

@@ -37,6 +37,7 @@ class Caller:
     )  # op, width, dtype, threads
     detour: str = ""  # why the reference back end ran in the current call, if it did
     listed: bool = False
+    clock: int = 0  # its calls, which no reset clears
 
     def ran(self, method: str) -> None:
         if self.detour:
@@ -44,11 +45,12 @@ class Caller:
             return
         if method != self.method:
             settings.debug(settings.DECISIONS, f"{self.name}: {method}")
-        self.accelerated += 1
+        self.accelerated, self.clock = self.accelerated + 1, self.clock + 1
         self.method = method
         self._list()
 
     def fell_back(self, reason: str) -> None:
+        self.clock += 1
         self._count(self.fallbacks, reason, "not accelerated")
 
     def made_real(self, cause: str) -> None:

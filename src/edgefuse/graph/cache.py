@@ -1,7 +1,7 @@
 """Recognise a graph that comes back, within a bound on memory.
 
-A graph whose tensors the program still holds, or that returned after being dropped, may use the whole
-bound. Others are probably mini-batches that will never return, and get a small corner of it.
+A graph that some layer used in its latest call may use the whole bound. The others are probably mini-batches, and
+must not add much to a program's peak: they get a corner of it, which is smaller still once their tensors are gone.
 """
 
 import itertools
@@ -12,12 +12,13 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from edgefuse.core import process, settings
+from edgefuse.core import decisions, process, settings
 from edgefuse.graph.content import fingerprint, location
 from edgefuse.graph.memo import Memo
 
 _MOST_GRAPHS = 256
 _MOST_ORPHANS, _ORPHAN_BYTES = 8, 32 << 20
+_SPARE_GRAPHS = 4  # as large as the largest; stock's messages would take more
 _MOST_REMEMBERED = 1024
 
 
@@ -27,6 +28,11 @@ class _Entry:
     memo: Memo = field(default_factory=Memo)
     nbytes: int = 0
     owner: Hashable = None  # where its first tensor was last seen
+    user: tuple[decisions.Caller, int] | None = None  # who used it last, and in which call
+
+    @property
+    def is_current(self) -> bool:
+        return self.user is not None and self.user[0].clock - self.user[1] <= 1
 
 
 class GraphCache:
@@ -60,7 +66,8 @@ class GraphCache:
             if entry is None:
                 entry = self._entries[key] = _Entry(returned=key in self._dropped)
             self._entries.move_to_end(key)
-            entry.owner = location(indices[0])
+            entry.owner, caller = location(indices[0]), decisions.current()
+            entry.user = None if caller is None else (caller, caller.clock)
             self._trim(sweep=not entry.nbytes)
             return entry.memo
 
@@ -74,6 +81,10 @@ class GraphCache:
             self._evict(
                 orphans, len(orphans) - _MOST_ORPHANS, sum(e.nbytes for _, e in orphans) - _ORPHAN_BYTES
             )
+            if "cache_bytes" not in settings.configured:
+                idle = [(key, entry) for key, entry in spare if key in self._entries and not entry.is_current]
+                corner = _ORPHAN_BYTES + _SPARE_GRAPHS * max(entry.nbytes for entry in self._entries.values())
+                self._evict(idle, 0, sum(entry.nbytes for _, entry in idle) - corner)
         excess = sum(entry.nbytes for entry in self._entries.values()) - settings.cache_bytes()
         self._evict(spare, len(self._entries) - _MOST_GRAPHS, excess)
 

@@ -8,6 +8,7 @@ import xxhash
 from torch import Tensor
 
 from edgefuse.graph.digest import digest
+from edgefuse.graph.indices import as_array
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BLOCK = 1 << 18
@@ -30,7 +31,7 @@ class Owned:
 
     @classmethod
     def copy_of(cls, values: Tensor) -> "Owned":
-        array = (values.detach().float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+        array = as_array(values.detach().float() if values.dtype == torch.bfloat16 else values)
         return cls(array.astype(np.float64 if array.dtype == np.float64 else np.float32))
 
     @property
@@ -52,7 +53,7 @@ def fingerprint(tensor: Tensor) -> Hashable:
     """Equal for two CPU vectors only if their type, shape and values are."""
     if is_owned(tensor):
         return vars(tensor.untyped_storage())["_edgefuse_token"], tensor.storage_offset(), tensor.stride()
-    array = tensor.detach().resolve_neg().view(_SAME_SIZE[tensor.element_size()]).numpy()
+    array = as_array(tensor.detach().resolve_neg().view(_SAME_SIZE[tensor.element_size()]))
     if array.flags.c_contiguous:
         return digest(array), tensor.dtype, tuple(tensor.shape)
     running = xxhash.xxh3_128()

@@ -27,6 +27,13 @@ def padded(count: int, dtype: Any) -> np.ndarray:
     return buffer[:count]
 
 
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """A view for the moment. `numpy()` would forbid the tensor's owner ever to resize it."""
+    with torch._C._DisableFuncTorch():
+        tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
+        return np.from_dlpack(tensor) if tensor.numel() else torch.empty_like(tensor).numpy()
+
+
 def as_integers(indices: Any, name: str) -> np.ndarray:
     """A view of `indices` on the host, where that is possible."""
     if isinstance(indices, torch.Tensor):
@@ -35,7 +42,7 @@ def as_integers(indices: Any, name: str) -> np.ndarray:
         if indices.is_floating_point() or indices.is_complex():
             indices = indices.detach().to(torch.complex128 if indices.is_complex() else torch.float64)
         as_plain_tensor = getattr(indices, "as_tensor", None)  # PyG's EdgeIndex
-        indices = (as_plain_tensor() if as_plain_tensor else indices).numpy(force=True)
+        indices = as_array(as_plain_tensor() if as_plain_tensor else indices)
     array = np.asarray(indices)
     if array.size == 0:
         return array.astype(np.int64)

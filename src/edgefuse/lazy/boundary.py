@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from edgefuse.lazy import ends
 from edgefuse.lazy.route import blame
-from edgefuse.lazy.tensor import Lazy, is_pending, make_real
+from edgefuse.lazy.tensor import Cell, Lazy, is_pending, make_real
 from edgefuse.ops.gradients import Ties
 from edgefuse.ops.tracing import holds_plain_values
 
@@ -38,6 +38,8 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name == "__get__":
         name = "data" if getattr(function.__self__, "__name__", "") == "data" else name
+    if name == "__set__" and getattr(function.__self__, "__name__", "") == "data":
+        return _set_data(*args)
     if name in _METADATA:
         return function(*args, **kwargs)
     if name in _RAW and isinstance(args[0], Lazy):
@@ -69,6 +71,18 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
     args, kwargs = tree_map_only(Tensor, guarded, (args, kwargs))
     return function(*args, **kwargs)
+
+
+def _set_data(tensor: Tensor, value: Tensor) -> None:
+    value = make_real(value, lambda: blame("data")) if isinstance(value, Lazy) else value
+    if not isinstance(tensor, Lazy):
+        tensor.data = value
+        return
+    route = tensor.cell.route
+    cell = Cell(
+        route, value.detach().contiguous(), -(-value.numel() // route.topology.num_edges), value.dtype
+    )
+    tensor.data, tensor.cell = Lazy(cell, torch.empty(value.shape, device="meta")), cell
 
 
 def _scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import decisions
+from edgefuse.graph.content import fingerprint
 from edgefuse.ir.expressions import ZERO, Apply, Const, Expr, FeatureSum, Place, Read, Round, reads
 from edgefuse.ir.program import Program
 from edgefuse.lazy.route import Route, version
@@ -47,11 +48,13 @@ def with_rows(tensor: Tensor, rows: int) -> Tensor:
 
 
 def contents(term: Leaf) -> Tensor:
-    if term.borrowed and version(term.borrowed[0]) != term.borrowed[1]:
-        raise RuntimeError(
-            f"an edge tensor of shape {list(term.borrowed[0].shape)} was changed in place after a layer read it, "
-            "but edgefuse still needs its old values; pass the layer a clone, or change it out of place"
-        )
+    if term.borrowed:
+        original, seen_at, content = term.borrowed
+        if version(original) != seen_at or (content and content != fingerprint(term.tensor.reshape(-1))):
+            raise RuntimeError(
+                f"an edge tensor of shape {list(original.shape)} was changed in place after a layer read it, "
+                "but edgefuse still needs its old values; pass the layer a clone, or change it out of place"
+            )
     return term.tensor
 
 

@@ -33,6 +33,7 @@ _VIEWS = {
     *("alias", "detach", "view", "_unsafe_view", "_reshape_alias", "expand", "squeeze", "unsqueeze"),
     *("t", "transpose", "permute", "slice", "select", "split", "split_with_sizes", "unbind"),
 }
+_RESHAPES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "resize_"}
 _FACTORIES = {"new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided"}
 _LOOK_ALIKES = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like"}
 _MOST_SUMMANDS = 16
@@ -41,6 +42,16 @@ _MOST_SUMMANDS = 16
 def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name, first = op.overloadpacket.__name__, args[0] if args else None
     node = torch._C._current_autograd_node()
+    if isinstance(first, Lazy) and name in _RESHAPES:
+        like = op(layout_of(first), *args[1:], **kwargs)
+        if name.startswith("resize") and like.numel() > first.numel():
+            raise RuntimeError("a lazy edge tensor cannot grow in place; make a new tensor instead")
+        with torch._C._DisableTorchDispatch():
+            return first.as_strided_(like.shape, like.stride(), like.storage_offset())
+    if isinstance(first, Lazy) and name == "set_":
+        raise RuntimeError(
+            "a lazy edge tensor has no storage to replace; assign to a variable instead of set_"
+        )
     if op.namespace == "aten" and not isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
         if isinstance(first, Lazy) and name in _VIEWS and op._overloadname != "dtype":
             return tree_map_only(

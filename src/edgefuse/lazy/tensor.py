@@ -147,8 +147,11 @@ def _edge_leaf(route: Route, rows: Tensor, original: Tensor) -> tuple[Term, list
     flat = distinct.reshape(len(rows), math.prod(distinct.shape[1:]))
     # Nothing tells us of a write to a real tensor, so we copy it. Backward does not write to its operands.
     lends = flat.shape[1] > NARROW and rows.untyped_storage().data_ptr() in route.borrowable
-    if flat.dtype in DTYPES and (lends or not route.is_open):
-        return terms.leaf(Place.EDGE, flat, borrowed=(original, version(original))), list(strides), 0
+    if flat.dtype in DTYPES and not route.is_open:
+        return terms.leaf(Place.EDGE, flat, borrowed=(original, version(original), None)), list(strides), 0
+    if flat.dtype in DTYPES and lends and flat.is_contiguous():  # its version misses NumPy's writes
+        loan = (original, version(original), fingerprint(flat.view(-1)))
+        return terms.leaf(Place.EDGE, flat, borrowed=loan), list(strides), 0
     if flat.shape[1] == 1 and flat.dtype in (torch.float32, torch.float64) and not original.requires_grad:
         # Fixed weights come back at every step, and one copy serves them all.
         weights = route.topology.memo.recent(fingerprint(flat[:, 0]), lambda: Owned.copy_of(flat))

@@ -60,7 +60,7 @@ class Leaf(Term):
 
     place: Place
     tensor: Tensor
-    borrowed: tuple[Tensor, int] | None = None  # the caller's tensor and its version, if this is no copy
+    borrowed: tuple[Tensor, int, object] | None = None  # if no copy: the original, its version and content
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

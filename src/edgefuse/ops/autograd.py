@@ -33,6 +33,8 @@ def execute(
     With `snapshot`, backward works from copies, so node features may be changed in place as after a gather.
     """
     if isinstance(topology, Traced):
+        if snapshot and torch.is_grad_enabled():  # the compiler drops the copies that nothing needs
+            given = {name: tensor.clone() for name, tensor in given.items()}
         return library.execute(cast(str, program), topology, given, dtype, ties)
     tensors = {read.name: given[read.name] for read in program.inputs}
     task = dispatch.task_for(program, topology, tensors, dtype)

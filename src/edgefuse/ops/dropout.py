@@ -46,14 +46,17 @@ def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
         return None
     torch.set_rng_state(after)
     _caller.ran("torch's own mask, kept as one bit an element")
-    return out
+    return x if inplace else out
 
 
 def _refusal(x: Tensor, inplace: bool) -> str | None:
     if not x.is_contiguous() or x.is_neg():
         return "the input is not contiguous"
-    if inplace and (x.is_inference() or (x.requires_grad and (x.is_leaf or x._base is not None))):
-        return "it works in place on a leaf, a view or an inference tensor"  # which torch may refuse
+    if inplace and (
+        x.is_inference()
+        or (x.requires_grad and (x.is_leaf or x._base is not None or not torch.is_grad_enabled()))
+    ):
+        return "it works in place where autograd has rules of its own"
     if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
         return "checkpointing or other hooks watch the saved tensors"
     if settings.backend() == "reference":

@@ -1,6 +1,7 @@
 """A layer's projections, on the product that a fixed rule expects to be fastest."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn import functional
 from edgefuse.backends.cpu import products
 from edgefuse.core import settings
 from edgefuse.core.errors import CompileError
+from edgefuse.graph.indices import as_array
 from edgefuse.jit.target import host
 from edgefuse.ops.tracing import active_transform, holds_plain_values, is_finite
 
@@ -96,7 +98,7 @@ def _is_sparse(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> b
     x, weights = inputs[0], [weights[0] for weights, _ in projections]
     if len(inputs) > 1 or x.shape[1] < FEWEST_WORDS or x.grad_fn is not None:
         return False
-    sample = x[:: len(x) // _SAMPLED_ROWS].numpy(force=True) != 0
+    sample = as_array(x[:: len(x) // _SAMPLED_ROWS]) != 0
     share, width = np.count_nonzero(sample) / sample.size, len(weights[0])
     # Measured cycles for each element of x.
     skipping, dense = 1 + width / 53 + share * (3 + width / 13), 0.4 + 0.7 * width * 4 / host().vector_bytes
@@ -118,7 +120,7 @@ class _Project(torch.autograd.Function):
                 saved[i] = tensors[i] if wanted[start + i] else saved[i]
                 saved[start + i] = tensors[start + i] if wanted[i] else None
         ctx.save_for_backward(*saved)
-        return tuple(
+        outputs = tuple(
             products.multiply(
                 tensors[:count],
                 [weight.t() for weight in tensors[start : start + count]],
@@ -127,6 +129,9 @@ class _Project(torch.autograd.Function):
             )
             for start in ctx.starts
         )
+        fixed = (not any(wanted[:count] + wanted[start : start + count + 1]) for start in ctx.starts)
+        ctx.mark_non_differentiable(*itertools.compress(outputs, fixed))
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -81,7 +81,9 @@ def _attend(
         return out, weights, dropped
     if layer.dropout and (layer.training or not 0 <= layer.dropout <= 1):
         ones = torch.ones((topology.num_edges, layer.heads), dtype=dtype, device="cpu")
-        tensors["factor"] = functional.dropout(ones, layer.dropout, layer.training, inplace=True)
+        tensors["factor"] = functional.dropout(
+            ones, layer.dropout, layer.training, not torch.compiler.is_compiling()
+        )
     # Hooks and replaced modules may keep our operands and change them later. Otherwise nobody else has them.
     exposed = not all(map(is_untouched, layer.children()))
     return run_stage("whole", topology, tensors, torch.promote_types(dtype, value.dtype), exposed), None, None

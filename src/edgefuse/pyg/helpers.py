@@ -172,4 +172,4 @@ def _store(result: Tensor | None, given: list[Any]) -> _Stored | int | None:
     parts = _vectors(result)
     if result.layout == torch.strided:
         return _Stored((result.numpy(),), None)
-    return _Stored(tuple(part.numpy().copy() for part in parts), tuple(result.shape))
+    return _Stored(tuple(part.clone().numpy() for part in parts), tuple(result.shape))

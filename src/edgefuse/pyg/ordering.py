@@ -64,6 +64,8 @@ def project_early(
         commutes(adjacency, x, projection, reductions)
         and is_cheaper_first(adjacency, projection)
         and x.numel()
+        # A trace cannot see a NaN in a row that no edge reads. With a root, stock's gradients get it too.
+        and (root is not None or not torch.compiler.is_compiling())
     ):
         return None
     if not x_is_saved and projection.weight.requires_grad and torch.is_grad_enabled():

@@ -12,7 +12,7 @@ from edgefuse.core.errors import GraphError
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.content import Owned
 from edgefuse.graph.handles import Traced, handle_for
-from edgefuse.graph.indices import checked_copy, index_dtype
+from edgefuse.graph.indices import as_array, checked_copy, index_dtype
 from edgefuse.graph.matrices import Matrix
 from edgefuse.graph.memo import Memo
 from edgefuse.graph.topology import Topology
@@ -125,7 +125,7 @@ def _is_normalisation(edges: Edges, values: Tensor, topology: Topology) -> bool:
     """Whether the weights are GCN's normalisation of an unweighted graph, which one number a node replaces."""
     if topology.num_sources != topology.num_targets or values.element_size() < 4:
         return False
-    scale, weights = topology.scales(DTYPES[values.dtype]).tensor().numpy(), values.numpy(force=True)
+    scale, weights = topology.scales(DTYPES[values.dtype]).tensor().numpy(), as_array(values)
     sources, targets = edges.matrix.coordinates()
     for start in range(0, len(weights), _BLOCK):
         block = slice(start, start + _BLOCK)

@@ -18,7 +18,7 @@ from edgefuse.core import process
 from edgefuse.graph.layouts import address
 
 _HUGE_PAGE = 2 << 20
-_RECYCLED = 4 << 20  # the allocator recycles smaller blocks by itself
+FEWEST_RECYCLED = 4 << 20  # the allocator recycles smaller blocks by itself
 _MOST_RESULTS = 10
 _KEPT_SCRATCH = 32 << 20
 _scratch, _latest = threading.local(), threading.local()
@@ -67,8 +67,9 @@ def _no_holders() -> tuple[int, int, int]:
 
 
 class Results:
-    """The memory of one graph's last few large results, used again once nothing else can reach it.
+    """The memory of the last few large results, used again once nothing else can reach it.
 
+    The graph that a thread used last holds all of that thread's, so that many graphs cost no more than one.
     The system zeroes every fresh page, which takes as long as a product on a graph with short rows.
     """
 
@@ -79,8 +80,13 @@ class Results:
         self._buffers: list[_Buffer] = []
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        nbytes, _latest.results = math.prod(shape) * dtype.itemsize, weakref.ref(self)
-        if nbytes < _RECYCLED or not hasattr(torch._C, "_storage_Use_Count"):
+        nbytes, previous = math.prod(shape) * dtype.itemsize, _latest_results()
+        if previous is not self:
+            _latest.results = weakref.ref(self)
+            if previous is not None:
+                with process.lock:
+                    self._buffers, previous._buffers = (self._buffers + previous._buffers)[-self._most :], []
+        if nbytes < FEWEST_RECYCLED or not hasattr(torch._C, "_storage_Use_Count"):
             return empty(shape, dtype)
         with process.lock:
             free = [buffer for buffer in self._buffers if buffer.holders() == _no_holders()]
@@ -104,9 +110,13 @@ class Results:
         return sum(buffer.nbytes for buffer in self._buffers)
 
 
+def _latest_results() -> Results | None:
+    return getattr(_latest, "results", lambda: None)()
+
+
 def result(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """For a dense step between sparse ones: memory of the graph that this thread used last, if it has these rows."""
-    results = getattr(_latest, "results", lambda: None)()
+    results = _latest_results()
     return results.empty(shape, dtype) if results and shape[0] in results.rows else empty(shape, dtype)
 
 
