@@ -60,7 +60,7 @@ def _textbook(name: str, kind: str) -> Case:
 def _mutag() -> Case:
     dataset = TUDataset(str(graphs.dataset_root("MUTAG")), "MUTAG")
     batches = itertools.chain.from_iterable(itertools.repeat(DataLoader(dataset, 32, shuffle=True)))
-    return GraphClassifier(dataset.num_features, 2), ((batch.x, batch, batch.y) for batch in batches), 600
+    return GraphClassifier(dataset.num_features, 2), ((batch.x, batch, batch.y) for batch in batches), 2000
 
 
 def _sampled(name: str) -> Case:
@@ -76,7 +76,7 @@ def _sampled(name: str) -> Case:
     return (
         Net(SAGEConv, data.x.shape[1], 128, int(data.y.max()) + 1, dropout=0.5),
         (sample() for _ in itertools.count()),
-        40,
+        60,
     )
 
 

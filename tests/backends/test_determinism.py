@@ -35,7 +35,10 @@ def assert_same_bits(one, other):
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)
-def test_schedules_and_threads(dtype, reduce):
+def test_schedules_and_threads(dtype, reduce, monkeypatch):
+    monkeypatch.setattr(
+        runner, "_NEAR_BYTES", 50_000
+    )  # so that some take all tiles in one launch, and some not
     case = (
         random_edges(700, 700, 20_000),
         torch.randn(700, 47).to(dtype),

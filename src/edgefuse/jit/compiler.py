@@ -7,9 +7,11 @@ compute wrong values. One engine serves the process, because each further one le
 from __future__ import annotations
 
 import functools
+import gc
 import itertools
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from edgefuse.core import process, settings
@@ -33,13 +35,26 @@ def compiled(generator: Generator, *parameters: Hashable) -> Kernel:
         with process.lock:
             if key not in _kernels:
                 try:
-                    _kernels[key] = _compile(generator, parameters)
+                    with _without_collection():
+                        _kernels[key] = _compile(generator, parameters)
                 except (ImportError, OSError, RuntimeError, MemoryError) as error:
                     _kernels[key] = str(error) or type(error).__name__
     kernel = _kernels[key]
     if isinstance(kernel, str):
         raise CompileError(kernel)
     return kernel
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The IR's many objects would set off a full collection, which takes longer than the compile."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def assembly(target: Target, generator: Generator, *parameters: Hashable) -> str:

@@ -26,9 +26,9 @@ _caller = decisions.Caller("dropout", "dropout")
 
 def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
     """`torch.dropout(x, p, True)`, bit for bit; or None, with nothing drawn, if torch should do it."""
-    if not (holds_plain_values(x) and x.is_cpu and x.numel() >= FEWEST_ELEMENTS and x.dtype in DTYPES):
+    if not (isinstance(x, Tensor) and x.is_cpu and x.dtype in DTYPES and holds_plain_values(x)):
         return None
-    if not (isinstance(p, float) and 0 < p < 1) or active_transform():
+    if not (isinstance(p, float) and 0 < p < 1) or active_transform() or x.numel() < FEWEST_ELEMENTS:
         return None
     if reason := _refusal(x, inplace):
         _caller.fell_back(reason)

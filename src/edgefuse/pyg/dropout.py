@@ -18,7 +18,7 @@ def _wrapper(name: str) -> Callable[..., Tensor]:
     stock = getattr(torch._C._VariableFunctions, name)
 
     def wrapper(*args: Any, **kwargs: Any) -> Tensor:
-        if not torch.compiler.is_compiling() and len(args) == 3 and args[2] is True and not kwargs:
+        if len(args) == 3 and args[2] is True and args[1] and not (kwargs or torch.compiler.is_compiling()):
             out = dropout(args[0], args[1], inplace=name == "dropout_")
             if out is not None:
                 return out

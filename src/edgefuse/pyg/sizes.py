@@ -27,8 +27,9 @@ def is_tiny(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
             return False
     x = args[0] if args else kwargs.get("x")
     x = x[0] if type(x) is tuple and x else x
-    width = x.numel() // (x.shape[-2] or 1) if type(x) is Tensor and x.dim() > 1 and not x.is_nested else 0
-    state = vars(layer)
+    shape = x.shape if type(x) is Tensor and not x.is_nested else ()
+    width = shape[1] if len(shape) == 2 else x.numel() // (shape[-2] or 1) if len(shape) > 2 else 0  # type: ignore[union-attr]
+    state = layer.__dict__
     outputs, heads = state.get("out_channels"), state.get("heads", 1)
     if type(outputs) is int and type(heads) is int:
         width = max(width, outputs * heads)

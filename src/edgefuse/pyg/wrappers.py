@@ -60,10 +60,12 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return _trace_layer(stock, self, args, kwargs)
-        if not active or any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
+        if not active:
             return stock(self, *args, **kwargs)
         if sizes.is_tiny(self, args, kwargs):
             caller_for(self).fell_back(_TINY)
+            return stock(self, *args, **kwargs)
+        if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
             return stock(self, *args, **kwargs)
         return _call_layer(stock, self, args, kwargs)
 

@@ -78,15 +78,15 @@ class Space:
         if panel >= self.task.width or not self.task.program.wide:
             panel = heads_in(self.task, panel) * max(self.task.width, 1)
         batch = 1 << schedule.batch.bit_length() - 1 if gains_by_batching(self.task.program) else 1
-        return replace(
+        schedule = replace(
             schedule,
             panel=panel,
             tile=tile,
             pack=schedule.pack if packed_panels(self.task) else 0,
             batch=batch,
             rows=1 if batch > 1 or self.task.program.place is Place.EDGE else schedule.rows,
-            stream=schedule.stream if can_stream(self.task, panel) else 0,
         )
+        return schedule if can_stream(self.task, schedule) else replace(schedule, stream=0)
 
     def _tiled(self, cache_bytes: int) -> Schedule:
         panel = min(256 // (host().vector_bytes // self._lanes), self._widest_panel)
@@ -103,9 +103,9 @@ class Space:
     @functools.cached_property
     def _whole_row(self) -> int:
         """On short rows or costly edges one pass beats two, even if a few sums then live on the stack."""
-        is_sum = self.task.program.reduce == "sum"
-        once = self._degree < _LONG_ROW or not is_sum or gains_by_batching(self.task.program)
-        return self._widest_panel * (2 if once else 1)
+        if self._degree < _LONG_ROW or gains_by_batching(self.task.program):
+            return self._lanes * host().registers
+        return self._lanes * host().registers // 2
 
     @functools.cached_property
     def _batch(self) -> int:
@@ -164,7 +164,9 @@ class Space:
             if ahead <= LOOKAHEAD
         ]
         narrower = 1 << max(0, (best.panel - 1).bit_length() - 1)
-        panels = [panel for panel in (narrower, 2 * best.panel) if line <= panel <= 2 * self._widest_panel]
+        panels = [
+            panel for panel in (narrower, 2 * best.panel) if line <= panel <= self._lanes * host().registers
+        ]
         neighbours += [replace(best, panel=panel) for panel in panels]
         neighbours += [replace(best, tile=tile) for tile in (best.tile * 2, best.tile // 2)]
         if self._exceeds(self.rows, _CACHE_BYTES[0] // 2):

@@ -9,7 +9,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -81,7 +81,6 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
     operands = declare_inputs(k, task) | _packed_operands(k, task, panels, shape.features)
     lanes = native_lanes(k.target, task.arithmetic)
     panel = spans(shape.features, lanes, shape.heads) if program.wide else [across(shape.heads)]
-    pointers = k.array("pointers", shape.index)
     columns = k.array("columns", "uint16" if shape.tiled else shape.index)
     out = declare(k, task, "out", task.result, program.wide)
 
@@ -110,8 +109,15 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
                 own = {expr: array + step * batch.step for expr, array in stacked.items()}
                 yield replace(edge_at(row, first + step), stacked=own)
 
-    with _each_group(k, pointers, shape.rows) as group:
-        outer = Scope(k, task, operands, shape.heads, k.integer("column"))
+    with _each_group(k, shape) as (tile, group):
+        pointers = k.array("pointers", shape.index) + tile * k.integer("rows")
+        outer = Scope(
+            k,
+            task,
+            _within_tile(k, operands, tile) if shape.tiled else operands,
+            shape.heads,
+            k.integer("column"),
+        )
         rows = [outer.at({Place.TARGET: node(row)}) for row in group]
         starts, ends = ([pointers[row + step] for row in group] for step in (0, 1))
         for row, expr in itertools.product(rows, on_edges):
@@ -129,7 +135,7 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
         sums = [(row.rows[Place.TARGET], reductions.start(row, message, panel)) for row in rows]
         if shape.tiled:
             partial = declare(k, task, "partial", task.arithmetic, program.wide)
-            with k.when(k.integer("tiles before") > 0):
+            with k.when(k.integer("tiles before") + tile > 0):
                 for target, reduction in sums:
                     reduction.resume(
                         {span: partial.at(target, span).load(span.lanes, span.count) for span in panel}
@@ -143,7 +149,7 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
         for row, start, end, (_, reduction) in zip(rows, starts, ends, sums, strict=True):
             with each_edge(row, start, end, reduction.prepare) as edge:
                 reduction.include(edge)
-        tiles_after = k.integer("tiles after") if shape.tiled else k.constant(0)
+        tiles_after = k.integer("tiles after") - tile if shape.tiled else k.constant(0)
         if shape.tiled:
             with k.when(tiles_after > 0):
                 for target, reduction in sums:
@@ -153,10 +159,23 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
                 _store(out, target, reduction.finish(shape.index), shape.stream)
 
 
+def _within_tile(k: Builder, operands: dict[Read, Operand], tile: Value) -> dict[Read, Operand]:
+    first = tile * k.integer("tile size")
+    return {
+        read: replace(operand, array=operand.array + first * operand.stride)
+        if read.place is Place.SOURCE
+        else operand
+        for read, operand in operands.items()
+    }
+
+
 @contextmanager
-def _each_group(k: Builder, pointers: Array, size: int) -> Iterator[list[Value]]:
-    """Deals the rows out to the threads, in chunks of equal work. A chunk's last group may repeat a row."""
-    rows, chunks = k.integer("rows"), k.integer("chunks")
+def _each_group(k: Builder, shape: Pass) -> Iterator[tuple[Value, list[Value]]]:
+    """Deals the rows out to the threads, in chunks of equal work, and takes each through this launch's tiles.
+
+    Yields a tile and a group of rows. A chunk's last group may repeat a row.
+    """
+    rows, chunks, pointers = k.integer("rows"), k.integer("chunks"), k.array("balance", shape.index)
 
     def work_before(row: Value) -> Value:
         return pointers[row] - pointers[0] + row * _ROW_COST
@@ -170,17 +189,29 @@ def _each_group(k: Builder, pointers: Array, size: int) -> Iterator[list[Value]]
         return low.value
 
     with k.claim(chunks) as chunk:
-        end = first_row(chunk + 1)
-        with k.loop(first_row(chunk), end, size) as row:
-            yield [row, *((row + step).at_most(end - 1) for step in range(1, size))]
+        start, end = first_row(chunk), first_row(chunk + 1)
+        tiles = k.loop(0, k.integer("tiles")) if shape.tiled else nullcontext(k.constant(0))
+        with tiles as tile, k.loop(start, end, shape.rows) as row:
+            yield tile, [row, *((row + step).at_most(end - 1) for step in range(1, shape.rows))]
 
 
 def _store(tensor: Operand, row: Value, values: dict[Span, Value], stream: bool = False) -> None:
     for span, value in values.items():
+        value, before = (
+            value.broadcast(span.lanes),
+            Span(span.offset - span.lanes, span.lanes, span.lanes, span.head),
+        )
         if stream:  # the thread's next claim makes it visible to the others
-            tensor.at(row, span).stream(value.broadcast(span.lanes))
+            tensor.at(row, span).stream(value)
+        elif span.count < span.lanes and before in values:  # an overlap is cheaper than a masked store
+            whole = (
+                values[before]
+                .broadcast(span.lanes)
+                .pick([span.count + lane for lane in range(span.lanes)], value)
+            )
+            (tensor.at(row, before) + span.count).store(whole, span.lanes)
         else:
-            tensor.at(row, span).store(value.broadcast(span.lanes), span.count)
+            tensor.at(row, span).store(value, span.count)
 
 
 def _prefetch_node(ahead: Scope, out: Operand, shape: Pass) -> None:

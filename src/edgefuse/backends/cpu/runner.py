@@ -24,6 +24,7 @@ from edgefuse.jit.launch import CHUNKS_A_THREAD, Kernel
 from edgefuse.jit.target import host
 
 _SERIAL_WORK = 1 << 17  # features times edges, below which waking the threads costs more than it saves
+_NEAR_BYTES = 4 << 20
 _MOST_HEADS = 8  # in one pass
 
 
@@ -62,10 +63,10 @@ def needs_edge_ids(task: Task) -> bool:
     return task.program.place is Place.EDGE or not all(is_arranged(task, read) for read in on_edges)
 
 
-def can_stream(task: Task, panel: int) -> bool:
+def can_stream(task: Task, schedule: Schedule) -> bool:
     """Whether each pass writes whole cache lines."""
     item_bytes = getattr(torch, task.result).itemsize
-    whole = task.width * item_bytes % 64 == min(panel, task.width) * item_bytes % 64 == 0
+    whole = task.width * item_bytes % 64 == min(schedule.panel, task.width) * item_bytes % 64 == 0
     return whole and task.program.wide and task.program.place is not Place.EDGE
 
 
@@ -108,13 +109,17 @@ class Runner:
         self._tile = schedule.tile or rows.num_columns
         self._tiles = self._layout.count if isinstance(self._layout, Tiles) else 1
         self._packed = packed_panels(task) if schedule.pack else ()
+        # Where all sources are near at hand, a thread takes its rows through every tile in one launch.
+        near = rows.num_columns * min(schedule.panel, task.width * task.head_count) * 4 <= _NEAR_BYTES
+        self._together = self._tiles if near else 1
         self._item_bytes = 8 if task.arithmetic == "float64" else 4
         count = topology.num_edges if task.program.place is Place.EDGE else rows.num_rows
         self._shape = (count, *task.row_shape(task.program.wide))
         self._pointers = address(self._layout.pointers)
         arrays = {"columns": self._layout.columns, "ids": rows.ids, "visit": rows.visit}
         self._whole_rows = arrays["whole rows"] = topology.rows(reverse).pointers
-        self._fixed = {name: address(array) for name, array in arrays.items()} | {"rows": rows.num_rows}
+        self._fixed = {name: address(array) for name, array in arrays.items()}
+        self._fixed |= {"rows": rows.num_rows, "tiles": self._together, "tile size": self._tile}
         self._group = heads_in(task, schedule.panel)
         self._features = max(1, min(schedule.panel, task.result_width))
         self._passes = [
@@ -167,7 +172,9 @@ class Runner:
         out = self._results.empty(self._shape, getattr(torch, task.result))
         assert not (self.schedule.stream and out.data_ptr() % 64)
         threads = 1 if self._serial else threads
-        arguments = self._fixed | {"chunks": 1 if threads == 1 else threads * CHUNKS_A_THREAD}
+        arguments = self._fixed | {
+            "chunks": 1 if threads == 1 else threads * (CHUNKS_A_THREAD if self._together == 1 else 4)
+        }
         result = _locate(task, out, Place.TARGET)
         for name, tensor in (*bound.items(), ("out", result), ("partial", result)):
             arguments[f"{name} stride"], arguments[f"{name} head stride"] = tensor.stride, tensor.head_stride
@@ -181,25 +188,30 @@ class Runner:
             arguments["out"] = result.address + (head * result.head_stride + column) * result.item_bytes
             if not separate:
                 arguments["partial"] = arguments["out"]
-            for tile in range(self._tiles):
+            for tile in range(0, self._tiles, self._together):
                 first = tile * self._tile
                 for name, tensor in bound.items():
                     offset = head * tensor.head_stride + (first * tensor.stride if tensor.per_source else 0)
                     arguments[name] = tensor.address + offset * tensor.item_bytes
-                arguments["sources"] = min(self._tile, rows.num_columns - first)
+                arguments["sources"] = min(self._tile * self._together, rows.num_columns - first)
                 arguments["pointers"] = self._pointers + tile * rows.num_rows * rows.pointers.itemsize
+                arguments["balance"] = (
+                    arguments["pointers"] if self._together == 1 else address(rows.pointers)
+                )
                 arguments["tiles before"], arguments["tiles after"] = tile, self._tiles - 1 - tile
                 if pack is not None:
                     pack.launch(threads, arguments)
                 walk.launch(threads, arguments)
         return out
 
-    def _lay_out_scratch(self, arguments: dict[str, int], partial_sums: bool) -> np.ndarray:
+    def _lay_out_scratch(self, arguments: dict[str, int], partial_sums: bool) -> np.ndarray | None:
         """Adds the scratch addresses to `arguments`, and returns the buffer to keep alive."""
+        if not (self._packed or partial_sums):
+            return None
         stride = (
             packed_stride(self._features, native_lanes(host(), self._task.arithmetic)) if self._packed else 0
         )
-        panel_bytes = -(-self._tile * stride * self._item_bytes // 64) * 64
+        panel_bytes = -(-self._tile * self._together * stride * self._item_bytes // 64) * 64
         partial_row = self._group * self._features if partial_sums else 0
         partial_bytes = self._rows.num_rows * partial_row * self._item_bytes
         buffer, free = memory.scratch(len(self._packed) * panel_bytes + partial_bytes)
