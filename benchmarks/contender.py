@@ -22,7 +22,7 @@ from benchmarks import graphs, models, results
 from edgefuse.cli.training import memory
 from edgefuse.cli.training.model import step
 
-_MOST_TUNING_EPOCHS = 100
+_MOST_TUNING_EPOCHS, _MOST_TUNING_SECONDS = 100, 60
 _SECONDS, _FEWEST_EPOCHS, _LONG_EPOCH = 2.0, 3, 4.0
 
 # What can be turned off, by the private threshold that does it.
@@ -108,6 +108,8 @@ def _train(contender: str, graph: str, kind: str, hidden: int) -> dict[str, Any]
     warm_up = [patching + epoch()]
     while ours and len(warm_up) < _MOST_TUNING_EPOCHS and (len(warm_up) < 4 or results.is_tuning()):
         warm_up.append(epoch())
+        if sum(warm_up[1:]) > _MOST_TUNING_SECONDS:
+            break
     timed = [epoch()]
     while len(timed) < (2 if timed[0] > _LONG_EPOCH else _FEWEST_EPOCHS) or sum(timed) < _SECONDS:
         timed.append(epoch())

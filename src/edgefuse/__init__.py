@@ -11,6 +11,7 @@ __all__ = [
     "edge_softmax",
     "patch",
     "propagate",
+    "read_graph",
     "report",
     "sddmm",
     "spmm",
@@ -19,6 +20,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from edgefuse.core.report import report
+    from edgefuse.graph.files.reading import read_graph
     from edgefuse.graph.graph import Graph
     from edgefuse.lazy.propagate import propagate
     from edgefuse.ops.attention import attention
@@ -33,6 +35,7 @@ else:
         "Graph": "graph.graph",
         "configure": "tuning.controls",
         "patch": "pyg.patching",
+        "read_graph": "graph.files.reading",
         "report": "core.report",
         "spmm": "ops.spmm",
         "sddmm": "ops.sddmm",

@@ -3,11 +3,12 @@
 import typer
 
 from edgefuse import __version__
-from edgefuse.cli import demo, info, run
+from edgefuse.cli import demo, info, run, tune
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(demo.demo)
+app.command()(tune.tune)
 app.command()(info.info)
 
 

@@ -68,7 +68,8 @@ class GraphCache:
             self._entries.move_to_end(key)
             entry.owner, caller = location(indices[0]), decisions.current()
             entry.user = None if caller is None else (caller, caller.clock)
-            self._trim(sweep=not entry.nbytes)
+            if len(self._entries) > 1:
+                self._trim(sweep=not entry.nbytes)
             return entry.memo
 
     def _trim(self, sweep: bool) -> None:

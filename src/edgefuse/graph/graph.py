@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +23,8 @@ class Graph:
     `(sources, targets)` for a bipartite graph; without it the largest id decides. The edges are checked
     and copied. Duplicates stay separate, and per-edge values follow the order given here.
     """
+
+    _ids: Any = 0  # what `read_graph` found: an array, a pair of them, or the id of node 0
 
     def __init__(self, edge_index: Any, num_nodes: int | tuple[int, int] | None = None) -> None:
         edges = as_integers(edge_index, "edge_index")
@@ -87,13 +91,21 @@ class Graph:
         weight = _values(self)
         return None if weight is None else weight.clone()
 
+    @property
+    def node_ids(self) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+        """Each node's id in the file that it came from, or else its number. A pair if the two ends differ."""
+        if not isinstance(self._ids, int):
+            return copy.deepcopy(self._ids)
+        sources, targets = (np.arange(count) + self._ids for count in (self.num_sources, self.num_targets))
+        return sources if len(sources) == len(targets) else (sources, targets)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Layouts and tuning belong to this process, and loading must validate the edges again.
         weight = _values(self)
         return (
             Graph,
             (self.edge_index, self.num_nodes),
-            {"_weight": None if weight is None else weight.detach()},
+            {"_weight": None if weight is None else weight.detach(), "_ids": self._ids},
         )
 
     def __repr__(self) -> str:

@@ -31,6 +31,8 @@ _TURNS = (True, False, False, True, True, False)
 _HOPELESS = {2: 1.3, 4: 1.05}  # after this many turns, a challenger this much slower is dropped
 _PATIENCE = 24  # calls to wait for another race to free its trial layout
 
+AHEAD_OF_TIME = decisions.Caller("tune", "tune")  # its choices serve every sum of the same kind
+
 
 @dataclass
 class _Heat:
@@ -44,7 +46,9 @@ class Race:
 
     def __init__(self, space: Space, topology: Topology, threads: int) -> None:
         self._space, self._threads, self._key = space, threads, store.key_for(space, threads)
-        stored = store.load(self._key)
+        kin = store.kin_key(space, threads)
+        self._key = kin if kin and decisions.current() is AHEAD_OF_TIME else self._key
+        stored = store.load(self._key) or (store.load(kin) if kin else None)
         first = space.fit(stored.best) if stored else space.rule()
         self._later = first if first.order else None  # finding an order is too dear for a graph seen once
         self._best = Runner(space.task, topology, space.rule() if first.order else first)

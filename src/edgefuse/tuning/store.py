@@ -15,6 +15,7 @@ import xxhash
 
 from edgefuse.backends.cpu.schedule import Schedule, parse_fields
 from edgefuse.core import files, settings
+from edgefuse.ir.expressions import Place, Read, reads, walk
 from edgefuse.jit.target import host
 from edgefuse.tuning.space import Space
 
@@ -44,6 +45,21 @@ def key_for(space: Space, threads: int) -> dict[str, Any]:
         "dtypes": [*task.dtypes, task.result],
         "graph": space.likeness(),
     } | ({} if task.heads is None else {"heads": task.heads})
+
+
+def kin_key(space: Space, threads: int) -> dict[str, Any] | None:
+    """A key that sums with the same walk share, whatever their names and finish. `edgefuse tune` writes to it."""
+    program, task = space.task.program.toward_targets, space.task
+    gathered = (
+        read for read in reads(program.message) if read.wide or read.place in (Place.SOURCE, Place.EDGE)
+    )
+    kinds = [(read.place.value, read.wide) for read in gathered]
+    plain = (program.place, program.reduce) == (Place.TARGET, "sum") and not program.homes
+    wide = (node for node in walk(program.message) if node.wide and not isinstance(node, Read))
+    is_product = not program.sums_features and all(getattr(node, "op", "") == "mul" for node in wide)
+    if not (plain and is_product and ("source", True) in kinds):
+        return None
+    return key_for(space, threads) | {"program": f"like a sum of {sorted(kinds)}", "dtypes": [task.result]}
 
 
 def _path(key: dict[str, Any]) -> Path:

@@ -33,7 +33,7 @@ from edgefuse.ir.program import Task
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
-    from edgefuse.jit.values import Array, Value
+    from edgefuse.jit.values import Value
 
 _ROW_COST = 4  # starting and storing a row takes about as long as this many edges
 _LINE_BYTES = 64

@@ -55,11 +55,8 @@ def multiply(
     assert rows >= dense.GROUP
     panels = Panels.of(host(), width, sparse)
     kernel = compiled(skipping.multiply if sparse else dense.multiply, panels)
-    packed, out, base = (
-        _packed(weights, bias, panels),
-        memory.result((rows, width), torch.float32),
-        inputs[0].data_ptr(),
-    )
+    packed, base = _packed(weights, bias, panels), inputs[0].data_ptr()
+    out = memory.result((rows, width), torch.float32)
     run = _RUN if width > 8 else _NARROW_RUN
     parts = np.array(
         [
@@ -96,6 +93,5 @@ def correlate(gradient: Tensor, x: Tensor, sparse: bool = False) -> tuple[Tensor
         while half := len(sums) // 2:
             sums = np.add(sums[:half], sums[half:], out=sums[:half])
     total = torch.from_numpy(sums[0, :, :width])
-    return total[:depth].t().clone(memory_format=torch.contiguous_format), gradient.sum(
-        0
-    ) if sparse else total[-1].clone()
+    of_bias = gradient.sum(0) if sparse else total[-1].clone()
+    return total[:depth].t().clone(memory_format=torch.contiguous_format), of_bias

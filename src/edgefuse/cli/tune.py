@@ -1,0 +1,118 @@
+"""`edgefuse tune`: tune a graph ahead of time, and see what each width costs on it."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+def tune(
+    path: Annotated[
+        Path, typer.Argument(metavar="GRAPH", help="A Matrix Market file, an .npz or an edge list.")
+    ],
+    width: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="The width that you have in mind.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="About how long to spend.")] = 60,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the figures, as .png, .svg or .pdf.")
+    ] = None,
+    delimiter: Annotated[str | None, typer.Option(help="Of an edge list; by default it is guessed.")] = None,
+    header: Annotated[
+        bool | None, typer.Option("--header/--no-header", help="Whether an edge list has one.")
+    ] = None,
+    text_ids: Annotated[bool, typer.Option("--text-ids", help="Keep an edge list's ids as text.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Tune a graph's kernels for widths 16 to 1024, and recommend widths near yours."""
+    from edgefuse.diagnose import widths
+    from edgefuse.graph.files.reading import read_graph
+
+    if plot is not None and (
+        plot.suffix.lower() not in _PICTURES or not os.access(plot.absolute().parent, os.W_OK)
+    ):
+        raise typer.BadParameter(
+            f"cannot write {str(plot)!r} as one of {', '.join(_PICTURES)}", param_hint="--plot"
+        )
+    errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    try:
+        graph = read_graph(path, delimiter=delimiter, header=header, weights=False, text_ids=text_ids)
+        chosen = [each for each in widths.widths_around(width) if widths.fits_memory(graph, each)]
+        if not graph.num_edges:
+            raise ValueError(f"{path} has no edges to tune for")
+        if (width or widths.WIDTHS[0]) not in chosen:
+            raise ValueError(
+                f"features of width {width or widths.WIDTHS[0]} would not fit this machine's memory"
+            )
+    except (OSError, ValueError) as error:
+        message = str(error).replace("header=True or header=False", "--header or --no-header")
+        errors.print(f"edgefuse: {message.replace('text_ids=True', '--text-ids')}", soft_wrap=True)
+        raise typer.Exit(1) from None
+    with Progress(
+        console=errors, transient=True, disable=not errors.is_terminal, auto_refresh=False
+    ) as progress:
+        bar = progress.add_task("Tuning", total=2 * len(chosen))
+        results = widths.sweep(
+            graph, chosen, seconds, width, lambda: progress.update(bar, advance=1, refresh=True)
+        )
+    better = [] if width is None else widths.recommend(results, width)
+    summary = {
+        "version": 1,
+        "graph": {"sources": graph.num_sources, "targets": graph.num_targets, "edges": graph.num_edges},
+        "widths": [
+            asdict(r) | {"speed_up": r.speed_up, "seconds_a_feature": r.seconds_a_feature} for r in results
+        ],
+        "too_large": sorted(set(widths.widths_around(width)) - set(chosen)),
+        "wanted": width,
+        "recommended": [{"width": result.width, "reason": reason} for result, reason in better],
+    }
+    title = f"{path.name}: {max(graph.num_sources, graph.num_targets):,} nodes, {graph.num_edges:,} edges"
+    print(json.dumps(summary, indent=2)) if as_json else _show(title, summary)
+    if plot is not None:
+        from edgefuse.diagnose import width_plot
+
+        width_plot.draw(results, title, width, plot)
+
+
+def _show(title: str, summary: dict[str, Any]) -> None:
+    console, table = (
+        Console(markup=False, highlight=False, emoji=False),
+        Table(box=box.SIMPLE_HEAD, pad_edge=False),
+    )
+    for name in ("Width", "ms", "Over torch", "µs a feature"):
+        table.add_column(name, justify="right")
+    table.add_column("Schedule")
+    for row in summary["widths"]:
+        fields = [
+            part
+            for part in row["schedule"].split()
+            if not part.endswith("=0") and part not in ("rows=1", "batch=1")
+        ]
+        table.add_row(
+            str(row["width"]),
+            f"{row['seconds'] * 1e3:.2f}",
+            f"{row['speed_up']:.1f}x",
+            f"{row['seconds_a_feature'] * 1e6:.1f}",
+            " ".join(fields) + ("" if row["tuned"] else " *"),
+            style="bold" if row["width"] == summary["wanted"] else None,
+        )
+    console.print(title, table, sep="\n")
+    if not all(row["tuned"] for row in summary["widths"]):
+        console.print("* Not tuned to the end: the product is too small to race, or needs more --seconds.")
+    if summary["too_large"]:
+        console.print(f"Widths from {summary['too_large'][0]} on would not fit this machine's memory.")
+    for item in summary["recommended"]:
+        console.print(f"Width {item['width']} is a better buy than {summary['wanted']}: {item['reason']}.")
+    if summary["wanted"] is None:
+        console.print("Pass --width to tune your layers' kernels too, and to compare the widths near yours.")
+    elif not summary["recommended"]:
+        console.print(f"No width near {summary['wanted']} is cheaper for each feature.")

@@ -1,0 +1,1 @@
+"""What limits a program, and what to change."""

@@ -1,0 +1,1 @@
+"""Readers of graph files. None of them unpickles or executes anything."""

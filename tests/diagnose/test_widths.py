@@ -1,0 +1,54 @@
+import json
+
+import numpy as np
+import torch
+from torch_geometric.nn import GCNConv, SAGEConv
+from typer.testing import CliRunner
+
+import edgefuse
+from edgefuse.cli.app import app
+from edgefuse.diagnose import widths
+from edgefuse.diagnose.widths import Width
+from tests.support import random_edges
+
+EDGES = random_edges(2000, 2000, 64_000)
+
+
+def test_only_near_widths_that_are_cheaper_for_each_feature_are_recommended():
+    results = [
+        Width(width, seconds, 9, "", True)
+        for width, seconds in ((16, 0.1), (40, 0.99), (47, 1.2), (48, 1), (56, 1.3))
+    ]
+    assert [(result.width, reason) for result, reason in widths.recommend(results, 47)] == [
+        (48, "2% more features in 0.83x the time"),
+        (56, "19% more features in 1.08x the time"),
+    ]
+
+
+def test_the_command_tunes_what_layers_then_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(widths, "WIDTHS", (16, 64))
+    np.savetxt(path := tmp_path / "$[edges]$.csv", EDGES.t(), "%d", ",")
+    run = CliRunner().invoke(
+        app, ["tune", str(path), "--width", "20", "--json", "--plot", str(tmp_path / "p.svg")]
+    )
+    summary = json.loads(run.stdout)
+    assert [(row["width"], row["tuned"]) for row in summary["widths"]] == [
+        (each, True) for each in (16, 20, 24, 32, 64)
+    ]
+    assert summary["graph"]["edges"] == 64_000
+    assert "$[edges]$.csv" in (tmp_path / "p.svg").read_text()
+    assert (
+        "$[edges]$.csv: 2,000 nodes" in CliRunner().invoke(app, ["tune", str(path), "--seconds", "0"]).stdout
+    )
+
+    with edgefuse.patch():
+        for layer in [GCNConv(30, 20), SAGEConv(30, 20)] * 3:
+            layer(torch.randn(2000, 30), EDGES).sum().backward()
+    assert [kernel.origin for layer in edgefuse.report().layers for kernel in layer.kernels] == ["stored"] * 4
+
+
+def test_a_bad_file_is_one_line_on_stderr(tmp_path):
+    (tmp_path / "bad.txt").write_text("1 2\n2 3\n3\n")
+    run = CliRunner().invoke(app, ["tune", str(tmp_path / "bad.txt"), "--json"])
+    assert (run.exit_code, run.stdout) == (1, "")
+    assert run.stderr.endswith("bad.txt: line 3 has no target in column 2: '3'\n")
