@@ -129,7 +129,7 @@ def _train(contender: str, graph: str, kind: str, hidden: int) -> dict[str, Any]
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     if sys.platform == "linux":  # fail an allocation, where the system would kill some process
-        psutil.Process().rlimit(psutil.RLIMIT_DATA, (psutil.virtual_memory().available,) * 2)
+        psutil.Process().rlimit(psutil.RLIMIT_DATA, (psutil.virtual_memory().available * 2 // 3,) * 2)
     if threshold := MEASURES.get(sys.argv[5]):
         home = importlib.import_module(f"edgefuse.{threshold[0]}")
         setattr(home, threshold[1], getattr(home, threshold[1]) + math.inf)
