@@ -13,7 +13,9 @@ import scipy.sparse
 import torch
 
 import edgefuse
-from benchmarks import graphs, limits, results
+from benchmarks import graphs, results
+from edgefuse.machine import probe, roofs
+from edgefuse.machine.sweep import Sweep
 
 _MOST_TUNING_CALLS = 100
 _SECONDS_A_CASE, _FEWEST_ROUNDS = 3.0, 4
@@ -88,7 +90,9 @@ def _case(by_source: scipy.sparse.csr_array, width: int, mkl: bool) -> dict[str,
             times[name].append(_seconds(call))
     seconds = {name: statistics.median(taken) for name, taken in times.items()}
     seconds["torch"] = min(seconds["csr @ x"], seconds["sparse.mm"])
-    seconds["limit"] = limits.least_seconds(len(x), matrix.nnz, width)
+    with edgefuse.profile() as profile:
+        calls["sum"]()
+    seconds["limit"] = sum(op.least_seconds or 0 for op in profile.ops)
     return {"seconds": seconds, "first": first, "schedule": schedule}
 
 
@@ -99,9 +103,10 @@ def main() -> None:
     options, cases = parser.parse_args(), []
     warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")
     results.print_heading(
-        "Graph", "Width", "Torch", "MKL", "Ours", "Speed-up", "Share of the limit", "First call"
+        "Graph", "Width", "Torch", "MKL", "Ours", "Speed-up", "Share of the roof", "First call"
     )
     with tempfile.TemporaryDirectory() as os.environ["EDGEFUSE_CACHE_DIR"]:
+        probe.store(probe.probe(Sweep(roofs.FAMILIES), torch.device("cpu")))
         for name in options.graphs:
             matrix = graphs.adjacency(name)
             if matrix is None:
@@ -119,7 +124,7 @@ def main() -> None:
         ("Speed-up over torch's best", "torch", "sum"),
         ("The same with weight= and edges sorted by source", "torch", "weight argument"),
         ("Speed-up over MKL", "mkl", "sum"),
-        ("Share of the limit", "limit", "sum"),
+        ("Share of the roof", "limit", "sum"),
         ("Mean's time over sum's", "mean", "sum"),
         ("Max's time over sum's", "max", "sum"),
     ):

@@ -8,6 +8,7 @@ import pytest
 
 import edgefuse
 from edgefuse.core import settings
+from tests import machines
 from tests.support import python
 
 ROOT = Path(__file__).parents[1]
@@ -20,6 +21,7 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run_on_our_kernels(page):
+    machines.install()
     namespace = {"__name__": "__main__"}
     for example in examples(page):
         if "import torch_sparse" not in example or importlib.util.find_spec("torch_sparse"):

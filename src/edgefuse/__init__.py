@@ -10,8 +10,10 @@ __all__ = [
     "configure",
     "edge_softmax",
     "patch",
+    "profile",
     "propagate",
     "read_graph",
+    "rematerialise",
     "report",
     "sddmm",
     "spmm",
@@ -20,6 +22,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from edgefuse.core.report import report
+    from edgefuse.diagnose.profiling import profile
+    from edgefuse.diagnose.rematerialising import rematerialise
     from edgefuse.graph.files.reading import read_graph
     from edgefuse.graph.graph import Graph
     from edgefuse.lazy.propagate import propagate
@@ -35,6 +39,8 @@ else:
         "Graph": "graph.graph",
         "configure": "tuning.controls",
         "patch": "pyg.patching",
+        "profile": "diagnose.profiling",
+        "rematerialise": "diagnose.rematerialising",
         "read_graph": "graph.files.reading",
         "report": "core.report",
         "spmm": "ops.spmm",

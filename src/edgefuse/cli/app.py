@@ -3,11 +3,14 @@
 import typer
 
 from edgefuse import __version__
-from edgefuse.cli import demo, info, run, tune
+from edgefuse.cli import demo, info, probe, profile, run, tune
+from edgefuse.cli.launching import Launch
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(demo.demo)
+app.command()(probe.probe)
+app.command(context_settings={"allow_interspersed_args": False})(profile.profile)
 app.command()(tune.tune)
 app.command()(info.info)
 
@@ -30,7 +33,7 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="edgefuse")
-    except run.Launch as launch:
+    except Launch as launch:
         script = launch
     else:
         return

@@ -40,6 +40,8 @@ class Caller:
     clock: int = 0  # its calls, which no reset clears
 
     def ran(self, method: str) -> None:
+        if _unlogged.get():
+            return
         if self.detour:
             self.fell_back(f"the reference back end ran, as {self.detour}")
             return
@@ -50,6 +52,8 @@ class Caller:
         self._list()
 
     def fell_back(self, reason: str) -> None:
+        if _unlogged.get():
+            return
         self.clock += 1
         self._count(self.fallbacks, reason, "not accelerated")
 
@@ -74,6 +78,7 @@ class Caller:
 
 callers: deque[Caller] = deque()
 _current: ContextVar[Caller | None] = ContextVar("edgefuse caller", default=None)
+_unlogged = ContextVar("edgefuse unlogged", default=False)
 
 
 @functools.cache
@@ -82,7 +87,17 @@ def named(name: str) -> Caller:
 
 
 def current() -> Caller | None:
-    return _current.get()
+    return None if _unlogged.get() else _current.get()
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """For kernels that we run for our own ends."""
+    token = _unlogged.set(True)
+    try:
+        yield
+    finally:
+        _unlogged.reset(token)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from edgefuse.core import watch
 from edgefuse.graph.digest import digest
 from edgefuse.graph.indices import as_array
 
@@ -49,6 +50,7 @@ def is_owned(tensor: Tensor) -> bool:
     return "_edgefuse_token" in vars(tensor.untyped_storage())
 
 
+@watch.point("check")
 def fingerprint(tensor: Tensor) -> Hashable:
     """Equal for two CPU vectors only if their type, shape and values are."""
     if is_owned(tensor):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from edgefuse.core import watch
 from edgefuse.graph.indices import padded
 from edgefuse.jit.compiler import compiled
 from edgefuse.jit.launch import thread_count
@@ -139,10 +140,12 @@ def _sort(keys: np.ndarray, buckets: int, values: np.ndarray | Rows, num_values:
     return Rows(pointers, columns, new_ids, num_values)
 
 
+@watch.point("prepare")
 def transposed(rows: Rows) -> Rows:
     return _sort(rows.columns, rows.num_columns, rows, rows.num_rows)
 
 
+@watch.point("prepare")
 def already_sorted(rows: np.ndarray, num_rows: int, columns: np.ndarray, num_columns: int) -> Rows | None:
     """The layout of edges that arrive in its order, which shares `columns`; otherwise None."""
     if (rows[1:] < rows[:-1]).any() or ((rows[1:] == rows[:-1]) & (columns[1:] < columns[:-1])).any():
@@ -151,6 +154,7 @@ def already_sorted(rows: np.ndarray, num_rows: int, columns: np.ndarray, num_col
     return Rows(pointers, columns, None, num_columns)
 
 
+@watch.point("prepare")
 def sorted_rows(rows: np.ndarray, num_rows: int, columns: np.ndarray, num_columns: int) -> Rows:
     """Sort by column and then by row, both stably."""
     return transposed(_sort(columns, num_columns, rows, num_rows))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from edgefuse.core import process
+from edgefuse.core import process, watch
 from edgefuse.graph import layouts, visiting
 from edgefuse.graph.content import Owned
 from edgefuse.graph.indices import checked_copy, index_dtype
@@ -18,6 +18,7 @@ _BLOCK = 1 << 22
 class Topology:
     """Immutable. With `reverse` a layout has a row for each source, otherwise for each target."""
 
+    @watch.point("prepare")
     def __init__(self, sources: np.ndarray, targets: np.ndarray, num_sources: int, num_targets: int) -> None:
         self.num_sources, self.num_targets, self.num_edges = num_sources, num_targets, len(sources)
         self.index_dtype = index_dtype(num_sources, num_targets, self.num_edges)

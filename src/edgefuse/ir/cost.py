@@ -12,6 +12,7 @@ _BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 class Cost:
     flops: int
     bytes: int  # each tensor and index once: the traffic with a perfect cache
+    written: int  # of those
 
 
 def cost(task: Task, sources: int, targets: int, edges: int, index_bytes: int = 4) -> Cost:
@@ -26,11 +27,13 @@ def cost(task: Task, sources: int, targets: int, edges: int, index_bytes: int = 
     if program.finish is not None:
         flops += rows[program.place] * _operations(task.width, program.finish)
 
-    moved = rows[program.place] * written * _BYTES[task.result]
+    moved = stored = rows[program.place] * written * _BYTES[task.result]
     for read, dtype in zip(program.inputs, task.dtypes, strict=True):
-        moved += rows[read.place] * (task.width if read.wide else 1) * _BYTES[dtype]
+        touched = rows[read.place] if read.place is program.place else min(rows[read.place], edges)
+        moved += touched * (task.width if read.wide else 1) * _BYTES[dtype]
     nodes = sources if program.place is Place.SOURCE else targets
-    return Cost(flops * task.head_count, moved * task.head_count + (edges + nodes + 1) * index_bytes)
+    heads = task.head_count
+    return Cost(flops * heads, moved * heads + (edges + nodes + 1) * index_bytes, stored * heads)
 
 
 def _operations(width: int, *roots: Expr) -> int:

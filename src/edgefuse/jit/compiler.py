@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from edgefuse.core import process, settings
+from edgefuse.core import process, settings, watch
 from edgefuse.core.errors import CompileError
 from edgefuse.jit.launch import Kernel
 from edgefuse.jit.target import Target, host
@@ -63,6 +63,7 @@ def assembly(target: Target, generator: Generator, *parameters: Hashable) -> str
     return _machine(target).emit_assembly(module)
 
 
+@watch.point("compile")
 def _compile(generator: Generator, parameters: tuple[Hashable, ...]) -> Kernel:
     started = time.perf_counter()
     builder, module = _optimised(host(), generator, parameters)

@@ -33,6 +33,6 @@ def _path_to(layer: Any) -> str | None:
         frame = frame.f_back
     for model in reversed(running):
         for name, module in model.named_modules():
-            if module is layer and name:
-                return f"{type(model).__name__}.{name}"
+            if module._modules is layer._modules and name:  # or a stand-in for it
+                return f"{type(vars(model).get('_rematerialised', model)).__name__}.{name}"
     return None

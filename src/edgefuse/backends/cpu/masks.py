@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import memory
+from edgefuse.core import watch
 from edgefuse.graph.layouts import address
 from edgefuse.jit.compiler import compiled
 
@@ -60,6 +61,7 @@ def _draw(k: Builder) -> None:
                 mask[slot] = mask[slot] | (tied & below.packed())
 
 
+@watch.point("draw")
 def draw(count: int, keep: float, state: Tensor) -> tuple[Tensor, Tensor]:
     """The mask that `bernoulli_(keep)` gives `count` elements from a generator's `state`, and its next state."""
     state = state.clone()
@@ -98,6 +100,7 @@ def _scale(k: Builder, dtype: str, stream: bool) -> None:
             out[at] = x[at] * (((bits >> (at - start)) & 1) > 0).select(factor, 0.0)
 
 
+@watch.point("mask")
 def scale(x: Tensor, mask: Tensor, factor: Tensor, inplace: bool = False) -> Tensor:
     """Contiguous `x` times `factor` where the mask is set, and times 0 elsewhere."""
     assert x.is_contiguous() and 0 < x.numel() <= mask.numel() * _LANES and factor.dtype == x.dtype

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from edgefuse.backends.cpu import dense, memory, skipping
 from edgefuse.backends.cpu.dense import Panels
+from edgefuse.core import watch
 from edgefuse.graph.layouts import address
 from edgefuse.jit.compiler import compiled
 from edgefuse.jit.launch import thread_count
@@ -47,6 +48,7 @@ def _packed(weights: Sequence[Tensor], bias: Tensor | None, panels: Panels) -> n
     return packed
 
 
+@watch.point("multiply")
 def multiply(
     inputs: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None, sparse: bool = False
 ) -> Tensor:
@@ -72,6 +74,7 @@ def multiply(
     return out
 
 
+@watch.point("correlate")
 def correlate(gradient: Tensor, x: Tensor, sparse: bool = False) -> tuple[Tensor, Tensor]:
     """`gradient.T @ x` and `gradient.sum(0)`, summed in segments that depend on the shapes alone."""
     gradient, x = _with_contiguous_rows(gradient), _with_contiguous_rows(x)

@@ -12,6 +12,7 @@ from edgefuse.backends.cpu import memory
 from edgefuse.backends.cpu.kernels import Pass, pack_panel, walk_edges
 from edgefuse.backends.cpu.lowering import is_arranged, native_lanes, packed_stride, split_packed
 from edgefuse.backends.cpu.schedule import Schedule
+from edgefuse.core import watch
 from edgefuse.graph import layouts
 from edgefuse.graph.content import fingerprint
 from edgefuse.graph.layouts import Tiles, address
@@ -96,6 +97,7 @@ def _locate(task: Task, tensor: Tensor, place: Place) -> _Located:
 
 
 class Runner:
+    @watch.point("prepare")
     def __init__(self, task: Task, topology: Topology, schedule: Schedule) -> None:
         """Compiles the kernels and builds the layout. Raises CompileError."""
         reverse = task.program.place is Place.SOURCE
@@ -103,11 +105,11 @@ class Runner:
         self._results = topology.memo.once(
             "results", lambda: memory.Results(topology.num_edges, topology.num_sources, topology.num_targets)
         )
-        self._task = task = replace(task, program=task.program.toward_targets)
-        self._layout = layout = topology.layout(reverse, schedule.tile, bool(schedule.order))
+        self.task = task = replace(task, program=task.program.toward_targets)
+        self.layout = layout = topology.layout(reverse, schedule.tile, bool(schedule.order))
         self._rows = rows = layout.rows if isinstance(layout, Tiles) else layout
         self._tile = schedule.tile or rows.num_columns
-        self._tiles = self._layout.count if isinstance(self._layout, Tiles) else 1
+        self._tiles = self.layout.count if isinstance(self.layout, Tiles) else 1
         self._packed = packed_panels(task) if schedule.pack else ()
         # Where all sources are near at hand, a thread takes its rows through every tile in one launch.
         near = rows.num_columns * min(schedule.panel, task.width * task.head_count) * 4 <= _NEAR_BYTES
@@ -115,21 +117,21 @@ class Runner:
         self._item_bytes = 8 if task.arithmetic == "float64" else 4
         count = topology.num_edges if task.program.place is Place.EDGE else rows.num_rows
         self._shape = (count, *task.row_shape(task.program.wide))
-        self._pointers = address(self._layout.pointers)
-        arrays = {"columns": self._layout.columns, "ids": rows.ids, "visit": rows.visit}
+        self._pointers = address(self.layout.pointers)
+        arrays = {"columns": self.layout.columns, "ids": rows.ids, "visit": rows.visit}
         self._whole_rows = arrays["whole rows"] = topology.rows(reverse).pointers
         self._fixed = {name: address(array) for name, array in arrays.items()}
         self._fixed |= {"rows": rows.num_rows, "tiles": self._together, "tile size": self._tile}
         self._group = heads_in(task, schedule.panel)
         self._features = max(1, min(schedule.panel, task.result_width))
-        self._passes = [
+        self.passes = [
             (head, column, *self._compile(head, column))
             for head in range(0, task.head_count, self._group)
             for column in range(0, task.result_width, self._features)
         ]
 
     def _compile(self, head: int, column: int) -> tuple[Kernel | None, Kernel]:
-        task, schedule, rows = self._task, self.schedule, self._rows
+        task, schedule, rows = self.task, self.schedule, self._rows
         shape = Pass(
             features=min(self._features, task.result_width - column),
             index=rows.pointers.dtype.name,
@@ -150,10 +152,10 @@ class Runner:
 
     def bind(self, tensors: Mapping[str, Tensor]) -> Bound:
         """The caller has checked each tensor's shape and type against the task and the graph."""
-        task, bound = self._task, {}
+        task, bound = self.task, {}
         for read in task.program.inputs:
             located = _locate(task, tensors[read.name], read.place)
-            if is_arranged(task, read) and (self._layout is not self._rows or self._rows.ids is not None):
+            if is_arranged(task, read) and (self.layout is not self._rows or self._rows.ids is not None):
                 values = self._in_layout_order(tensors[read.name], located)
                 located = replace(located, address=address(values), keep_alive=values)
             bound[f"input {read.name}"] = located
@@ -161,14 +163,16 @@ class Runner:
             bound[read.name] = _locate(task, tensors[read.name], read.place)
         return bound
 
+    @watch.point("arrange")
     def _in_layout_order(self, values: Tensor, located: _Located) -> np.ndarray:
-        arrange = functools.partial(layouts.arranged, self._layout, located.address, located.item_bytes)
+        arrange = functools.partial(layouts.arranged, self.layout, located.address, located.item_bytes)
         if values.requires_grad:  # learned values change at every step
             return arrange()
-        return recently_used(self._layout.arranged, fingerprint(values), arrange)
+        return recently_used(self.layout.arranged, fingerprint(values), arrange)
 
+    @watch.point("sparse")
     def run(self, bound: Bound, threads: int) -> Tensor:
-        task, rows = self._task, self._rows
+        task, rows = self.task, self._rows
         out = self._results.empty(self._shape, getattr(torch, task.result))
         assert not (self.schedule.stream and out.data_ptr() % 64)
         threads = 1 if self._serial else threads
@@ -183,7 +187,7 @@ class Runner:
             arguments, separate := self._tiles > 1 and task.result != task.arithmetic
         )
 
-        for head, column, pack, walk in self._passes:
+        for head, column, pack, walk in self.passes:
             arguments["column"] = column
             arguments["out"] = result.address + (head * result.head_stride + column) * result.item_bytes
             if not separate:
@@ -209,7 +213,7 @@ class Runner:
         if not (self._packed or partial_sums):
             return None
         stride = (
-            packed_stride(self._features, native_lanes(host(), self._task.arithmetic)) if self._packed else 0
+            packed_stride(self._features, native_lanes(host(), self.task.arithmetic)) if self._packed else 0
         )
         panel_bytes = -(-self._tile * self._together * stride * self._item_bytes // 64) * 64
         partial_row = self._group * self._features if partial_sums else 0

@@ -1,0 +1,92 @@
+"""Runs a script as `python` would."""
+
+import builtins
+import os
+import pkgutil
+import runpy
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType, TracebackType
+
+import typer
+
+from edgefuse.core.imports import after_import
+
+
+@dataclass
+class Launch(BaseException):
+    """Carries the parsed command out of typer."""
+
+    argv: list[str]
+    before: Callable[[], None]
+    after: Callable[[], None]  # however the script ends
+
+    @classmethod
+    def of(
+        cls,
+        script: str,
+        args: list[str] | None,
+        before: Callable[[], None],
+        after: Callable[[], None] = lambda: None,
+    ) -> "Launch":
+        if not os.access(script, os.R_OK):
+            raise typer.BadParameter(f"cannot open {script!r}", param_hint="SCRIPT")
+        return cls([script, *(args or [])], before, after)
+
+    def start(self) -> None:
+        self.before()
+        sys.argv = self.argv
+        sys.excepthook = _hide_our_frames
+        try:
+            _execute(self.argv[0])
+        finally:
+            self.after()
+
+
+def patch_as_run_does(static_graphs: bool) -> None:
+    def patch() -> None:
+        from edgefuse.pyg.patching import patch
+
+        patch(static_graphs=static_graphs)
+
+    if _grants_huge_pages():  # torch reads this before its first allocation
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    after_import(("torch_geometric", "torch_sparse"), patch)
+
+
+def _grants_huge_pages() -> bool:
+    """Where the system has none, torch would warn at its first request."""
+    try:
+        return "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+    except OSError:
+        return False
+
+
+def _execute(script: str) -> None:
+    path = os.path.abspath(script)
+    if not sys.flags.safe_path:
+        del sys.path[0]  # where the `edgefuse` command lives
+    if pkgutil.get_importer(path) is not None:  # a folder or a zip file with a __main__.py
+        runpy.run_path(path, run_name="__main__")
+        return
+    if not sys.flags.safe_path:
+        sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    # runpy would drop the module when the script ends, before its threads and exit handlers do.
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    vars(module).update(
+        __file__=path, __cached__=None, __builtins__=builtins, __loader__=SourceFileLoader("__main__", path)
+    )
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+
+
+def _hide_our_frames(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    entry = trace
+    while entry is not None:
+        if entry.tb_frame.f_code is _execute.__code__:
+            trace = entry.tb_next
+            break
+        entry = entry.tb_next
+    sys.__excepthook__(kind, error.with_traceback(trace), trace)

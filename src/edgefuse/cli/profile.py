@@ -1,0 +1,102 @@
+"""`edgefuse profile`: a script on this machine's roofline, with advice."""
+
+import json
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from edgefuse.cli.launching import Launch, patch_as_run_does
+from edgefuse.cli.options import check_writable
+from edgefuse.core.imports import after_import
+from edgefuse.core.units import parse_bytes
+
+
+def profile(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="The Python file to run.")],
+    args: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on to the script.")
+    ] = None,
+    json_file: Annotated[
+        Path | None,
+        typer.Option("--json", metavar="FILE", help="Write JSON; - for stdout, and nothing else there."),
+    ] = None,
+    html_file: Annotated[
+        Path | None, typer.Option("--html", metavar="FILE", help="Write a page with the plot.")
+    ] = None,
+    memory_budget: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Advise how to keep the process under this, such as 8GB."),
+    ] = None,
+    patch: Annotated[bool, typer.Option("--patch", help="Patch PyG first, as `edgefuse run` does.")] = False,
+) -> None:
+    """Run a script, then show what limits each of its ops and what to change."""
+    for path, option in ((json_file, "--json"), (html_file, "--html")):
+        check_writable(path, option)
+        if path is not None and (path.suffix == ".py" or path.resolve() == Path(script).resolve()):
+            raise typer.BadParameter(
+                f"it would overwrite {str(path)!r}; name a file before the script", param_hint=option
+            )
+    try:
+        budget = None if memory_budget is None else parse_bytes(memory_budget, "it")
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--memory-budget") from None
+    to_stdout = str(json_file) == "-"
+    job = _Job(
+        script,
+        budget,
+        patch,
+        to_stdout,
+        None if to_stdout else json_file and json_file.absolute(),
+        html_file and html_file.absolute(),
+    )
+    raise Launch.of(script, args, job.before, job.after)
+
+
+@dataclass
+class _Job:
+    script: str
+    budget: int | None
+    patch: bool
+    to_stdout: bool
+    json_file: Path | None
+    html_file: Path | None
+    result: Any = None
+    pid: int = field(default_factory=os.getpid)
+
+    def before(self) -> None:
+        self._stdout = os.dup(1)
+        if self.to_stdout:  # the script's own output, and its children's, goes to stderr
+            os.dup2(2, 1)
+        if self.patch:
+            patch_as_run_does(static_graphs=False)
+        after_import(("torch",), self._start)
+
+    def _start(self) -> None:
+        from edgefuse.diagnose.profiling import profile
+
+        self.result = profile(memory_budget=self.budget).__enter__()
+
+    def after(self) -> None:
+        if os.getpid() != self.pid:
+            return
+        if self.result is None:
+            print(
+                f"edgefuse: {self.script} did not import torch, so there is no profile", file=sys.__stderr__
+            )
+            return
+        self.result.__exit__()
+        if os.environ.get("RANK", "0") != "0" or isinstance(sys.exception(), Exception):
+            return  # the first worker reports, and a script that failed has only its error to show
+        sys.stdout.flush()
+        with open(self._stdout, "w", encoding="utf-8", errors="replace") as stdout:
+            print(self.result, file=sys.__stderr__ if self.to_stdout or self.json_file else stdout)
+            text = json.dumps(self.result.to_dict(), indent=2) + "\n"
+            stdout.write(text if self.to_stdout else "")
+        if self.json_file is not None:
+            self.json_file.write_text(text, "utf-8")
+        if self.html_file is not None:
+            self.result.save_html(self.html_file, os.path.basename(self.script))

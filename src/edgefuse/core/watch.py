@@ -1,0 +1,22 @@
+"""The points at which a profiler sees our own kernels, which bypass torch's dispatcher."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Called with a point's label, its function and the arguments. It returns the function's result.
+observer: Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] | None = None
+
+
+def point(label: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def watched(*args: P.args, **kwargs: P.kwargs) -> R:
+            return function(*args, **kwargs) if observer is None else observer(label, function, args, kwargs)
+
+        return watched
+
+    return decorate

@@ -1,0 +1,1 @@
+"""Changes that the machine profile predicts to pay, one kind a file."""

@@ -1,0 +1,100 @@
+"""Names and counts for the watch points in our own code. Each takes the result, then the call's arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.backends.cpu.runner import Runner
+from edgefuse.diagnose.recording.work import Gather, Work, distinct_bytes, dtype_name
+from edgefuse.graph.content import is_owned
+from edgefuse.graph.indices import as_array
+from edgefuse.graph.layouts import Tiles
+from edgefuse.ir.cost import cost
+from edgefuse.ir.expressions import Place
+
+Named = tuple[str, Work]
+_SAMPLED_ROWS = 64
+
+
+def _sparse(out: Tensor, runner: Runner, *_: object) -> Named:
+    task, layout = runner.task, runner.layout
+    rows, edges = layout.rows if isinstance(layout, Tiles) else layout, len(layout.columns)
+    counts, width = cost(task, rows.num_columns, rows.num_rows, edges), task.width * task.head_count
+    work = Work(
+        "sparse", counts.flops, counts.bytes - counts.written, counts.written, counts.bytes, task.result
+    )
+    work.shape, work.widths = (rows.num_columns, edges, width), frozenset([width])
+    types = [
+        dtype
+        for read, dtype in zip(task.program.inputs, task.dtypes, strict=True)
+        if read.wide and read.place is Place.SOURCE
+    ]
+    if types and edges:
+        row_bytes = width * min(getattr(torch, dtype).itemsize for dtype in types) / len(runner.passes)
+        work.gather = Gather(layout.columns, row_bytes, len(runner.passes), len(types))
+    return f"edgefuse {task.name}", work
+
+
+def _product(inputs: Sequence[Tensor], width: int, sparse: bool, read: int, written: int) -> Work:
+    """Skipped zeros are no work. Their share is that of a sample of rows."""
+    rows, depth = len(inputs[0]), sum(x.shape[1] for x in inputs)
+    sample = as_array(inputs[0].detach())[:: max(1, rows // _SAMPLED_ROWS)] if sparse else None
+    flops = 2 * rows * depth * width * (1 if sample is None else np.count_nonzero(sample != 0) / sample.size)
+    read += sum(map(distinct_bytes, inputs))
+    widths = frozenset([width, *(x.shape[1] for x in inputs)])
+    return Work(
+        "our product", flops, read, written, read + written, shape=(rows, depth, width), widths=widths
+    )
+
+
+def _multiply(
+    out: Tensor, inputs: list[Tensor], weights: list[Tensor], _: object, sparse: bool = False
+) -> Named:
+    work = _product(inputs, out.shape[1], sparse, sum(weight.nbytes for weight in weights), out.nbytes)
+    return "edgefuse linear" + ", skipping zeros" * sparse, work
+
+
+def _correlate(out: tuple[Tensor, Tensor], gradient: Tensor, x: Tensor, sparse: bool = False) -> Named:
+    work = _product([x], gradient.shape[1], sparse, distinct_bytes(gradient), out[0].nbytes)
+    return "edgefuse weight gradient" + ", skipping zeros" * sparse, work
+
+
+def _mask(out: Tensor, x: Tensor, mask: Tensor, _: Tensor, inplace: bool = False) -> Named:
+    read = x.nbytes + mask.nbytes
+    work = Work("other", x.numel(), read, x.nbytes, read + x.nbytes * (not inplace), dtype_name(x.dtype))
+    work.widths = frozenset(x.shape[1:])
+    return "edgefuse dropout", work
+
+
+def _check(_: object, tensor: Tensor) -> Named:
+    size = 0 if is_owned(tensor) else tensor.nbytes
+    return "edgefuse content check", Work("check", read=size, held=size)
+
+
+def _arrange(_: object, runner: Runner, values: Tensor, *__: object) -> Named:
+    size = values.nbytes if values.requires_grad else 0  # others are arranged once
+    return "edgefuse arranging weights", Work("check", read=2 * size, written=size, held=3 * size)
+
+
+POINTS: dict[str, Callable[..., Named]] = {
+    "sparse": _sparse,
+    "multiply": _multiply,
+    "correlate": _correlate,
+    "mask": _mask,
+    # Two words of the generator an element, at about 14 integer operations each.
+    "draw": lambda out, count, *_: (
+        "edgefuse dropout mask",
+        Work("our random", 28 * count, 0, count / 8, count / 8),
+    ),
+    "check": _check,
+    "arrange": _arrange,
+    "prepare": lambda *_, **__: ("edgefuse preparing the graph", Work("setup")),
+    "compile": lambda *_: ("edgefuse compiling", Work("setup")),
+}
+
+
+def describe(label: str, out: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Named:
+    return POINTS[label](out, *args, **kwargs)

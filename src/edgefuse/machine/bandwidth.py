@@ -1,0 +1,106 @@
+"""The memory family: bandwidth by working set, and the cache levels that its curve shows."""
+
+import contextlib
+import functools
+import itertools
+import mmap
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from edgefuse.machine import loops
+from edgefuse.machine.bench import Bench
+from edgefuse.machine.figures import Case, Figure, Run, repeated
+
+PATTERNS = ("read", "write", "copy", "update")
+_SMALLEST, _DENSE_UNTIL, _PAST_CACHES = 16 << 10, 128 << 20, 4 << 20
+_FRESH_BYTES = 32 << 20
+_FALLING, _STEP_DOWN = 1.07, 1.2  # from one size to the next, and over a whole run of such
+
+
+def working_sets(largest: int) -> list[int]:
+    sizes = [_SMALLEST << power for power in range((largest // _SMALLEST).bit_length())]
+    return [size for size in sizes if size <= 2 * _DENSE_UNTIL or size == largest]
+
+
+def cases(bench: Bench, sizes: Sequence[int]) -> Iterator[Case]:
+    usual = working_sets(bench.largest)
+    between = [size * 3 // 2 for size in usual if size < _DENSE_UNTIL]
+    for pattern in PATTERNS:
+        for size in sorted(sizes or usual + between * (pattern == "read")):
+            yield _stream(bench, pattern, size)
+    if bench.device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE") and not sizes:
+        yield from (fresh_pages(bench, huge) for huge in (False, True))
+
+
+def _stream(bench: Bench, pattern: str, size: int) -> Case:
+    """The bytes counted are those that the loop names: a copy's reads and writes, and no line fills."""
+    parts, sides = max(bench.threads, 1), 2 if pattern == "copy" else 1
+    count = max(1, size // (parts * sides * loops.BLOCK_BYTES)) * loops.BLOCK_BYTES // 4
+
+    def ours(past_caches: bool) -> Run:
+        kernel, x = (loops.stream, pattern, past_caches), bench.floats(count * parts * sides).data_ptr()
+        return lambda repeats: bench.launch(kernel, parts, x=x, count=count, repeats=repeats)
+
+    def prepare() -> list[Run]:
+        if bench.has_kernels:
+            may_stream = pattern in ("write", "copy") and size >= _PAST_CACHES
+            return [ours(False), *([ours(True)] if may_stream else [])]
+        x, *rest = bench.floats(count * parts * sides).chunk(sides)
+        calls: dict[str, Any] = {
+            "read": x.sum,
+            "write": lambda: x.fill_(1),
+            "copy": lambda: rest[0].copy_(x),
+            "update": x.neg_,
+        }
+        return [repeated(calls[pattern])]
+
+    moved = 4 * count * parts * (2 if pattern in ("copy", "update") else 1)
+    return Case(bench.key("memory", pattern, bytes=size), "GB/s", moved, prepare)
+
+
+def fresh_pages(bench: Bench, huge: bool) -> Case:
+    """Filling memory that the system must first supply, as every large new tensor does."""
+
+    def fill() -> None:
+        pages = mmap.mmap(-1, _FRESH_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+        torch.frombuffer(pages, dtype=torch.float32).fill_(1)
+
+    key = bench.key("memory", "fresh huge pages" if huge else "fresh pages", bytes=_FRESH_BYTES)
+    return Case(key, "GB/s", _FRESH_BYTES, lambda: [repeated(fill)])
+
+
+def addition(bench: Bench, dtype: str, elements: int, threads: int | None = None) -> Case:
+    """Torch's own elementwise loop."""
+    kind = getattr(torch, dtype)
+
+    def prepare() -> list[Run]:
+        x, y, out = bench.floats(3 * elements, kind).chunk(3)
+        return [repeated(functools.partial(torch.add, x, y, out=out))]
+
+    size = 3 * elements * kind.itemsize
+    return Case(bench.key("memory", "add", threads, dtype=dtype, bytes=size), "GB/s", size, prepare)
+
+
+def levels(figures: Iterable[Figure]) -> list[dict[str, Any]]:
+    """The plateaus of the read curve. A level's `bytes` are those of all cores together; None for the last."""
+    curve = sorted((figure.key.bytes, figure.best) for figure in figures if figure.key.name == "read")
+    if len(curve) < 8:
+        return []
+    sizes, rates = [size for size, _ in curve], np.maximum.accumulate([rate for _, rate in curve[::-1]])[::-1]
+    found, start = list[dict[str, Any]](), 0
+    for falling, run in itertools.groupby(
+        range(1, len(rates)), lambda at: rates[at - 1] > _FALLING * rates[at]
+    ):
+        steps = list(run)
+        top, bottom = rates[steps[0] - 1], rates[steps[-1]]
+        if falling and top > _STEP_DOWN * bottom:
+            last = max(at for at in range(steps[-1]) if rates[at] ** 2 > top * bottom)
+            plateau = float(np.median(rates[start : steps[0]]))
+            found.append({"name": f"L{len(found) + 1}", "bytes": sizes[last], "bandwidth": plateau})
+            start = steps[-1]
+    return [*found, {"name": "memory", "bytes": None, "bandwidth": float(np.median(rates[start:]))}]

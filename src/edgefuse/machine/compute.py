@@ -1,0 +1,58 @@
+"""The compute family: peak FMA, matrix products, and the cost of a call."""
+
+import functools
+import time
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from edgefuse.jit.target import host
+from edgefuse.machine import loops
+from edgefuse.machine.bench import Bench
+from edgefuse.machine.figures import Case, Run, repeated, synchronise
+
+# Rows, depth and width: squares, and a layer's tall products. The first is small enough for any machine.
+SHAPES = ((128, 128, 128), (512, 512, 512), (1024, 1024, 1024), (16384, 128, 128), (16384, 512, 32))
+_ON_DEVICES = ((4096, 4096, 4096), (8192, 8192, 8192))
+_LONGEST_PRODUCT = 0.2
+
+
+def cases(bench: Bench, dtypes: Sequence[str], shapes: Sequence[tuple[int, int, int]]) -> Iterator[Case]:
+    for dtype in dtypes:
+        if bench.has_kernels and dtype in ("float32", "float64"):
+            yield _fma(bench, dtype)
+        for shape in shapes or SHAPES + (() if bench.device.type == "cpu" else _ON_DEVICES):
+            yield matmul(bench, dtype, shape, if_quick=not shapes)
+    yield Case(bench.key("compute", "call"), "calls/ms", 1, lambda: [repeated(bench.random(1).neg)])
+
+
+def _fma(bench: Bench, dtype: str) -> Case:
+    lanes = host().vector_bytes // getattr(torch, dtype).itemsize
+    flops = 2 * lanes * loops.CHAINS * loops.UNROLLED * bench.threads
+    runs = [lambda count: bench.launch((loops.fma, dtype), bench.threads, repeats=count)]
+    return Case(bench.key("compute", "fma", dtype=dtype), "GFLOP/s", flops, lambda: runs)
+
+
+def matmul(
+    bench: Bench, dtype: str, shape: tuple[int, int, int], threads: int | None = None, if_quick: bool = False
+) -> Case:
+    def product(rows: int, depth: int, width: int) -> Run:
+        x, weight = bench.random(rows, depth, dtype=dtype), bench.random(width, depth, dtype=dtype)
+        return repeated(functools.partial(torch.mm, x, weight.t(), out=x.new_empty(rows, width)))
+
+    def prepare() -> list[Run]:
+        try:
+            trial, times = product(*small), []
+            for _ in range(4):
+                started = time.perf_counter()
+                trial(1)
+                synchronise(bench.device)
+                times.append(time.perf_counter() - started)
+        except (RuntimeError, TypeError):  # the device lacks this type
+            return []
+        slow = min(times) * flops / (2 * small[0] ** 3) > _LONGEST_PRODUCT
+        return [] if slow and if_quick and shape != small else [product(*shape)]
+
+    flops, small = 2 * shape[0] * shape[1] * shape[2], SHAPES[0 if bench.device.type == "cpu" else 2]
+    key = bench.key("compute", "matmul", threads, dtype=dtype, shape="x".join(map(str, shape)))
+    return Case(key, "GFLOP/s", flops, prepare)

@@ -1,0 +1,159 @@
+"""What is measured, how, and the result."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+Run = Callable[[int], object]  # does the work so many times
+
+SCALES = {"GFLOP/s": 1e9, "GB/s": 1e9, "Medges/s": 1e6, "calls/ms": 1e3}
+_SAMPLE_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2e-3, 3, 40
+
+
+@dataclass(frozen=True)
+class Key:
+    """A field that does not apply is 0 or empty."""
+
+    family: str
+    name: str
+    dtype: str = ""
+    bytes: int = 0  # the working set, or the message
+    width: int = 0
+    shape: str = ""
+    threads: int = 0
+    workers: int = 0
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Rates, so more is better. `p90` is the rate at the 90th percentile of time."""
+
+    key: Key
+    unit: str
+    median: float
+    p90: float
+    best: float
+    spread: float  # the interquartile range of the times, over their median
+    samples: int
+    seconds: float  # the median of one call
+    bus: float | None = None  # of a collective
+
+    @classmethod
+    def of(
+        cls, key: Key, unit: str, work: float, times: Sequence[float], bus: float | None = None
+    ) -> "Figure":
+        least, low, median, high, slow = map(float, np.percentile(times, (0, 25, 50, 75, 90)))
+        rates = [work / SCALES[unit] / seconds for seconds in (median, slow, least)]
+        return cls(key, unit, *rates, (high - low) / median, len(times), median, bus and bus * rates[0])  # type: ignore[call-arg, arg-type]
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = asdict(self)
+        key = {name: value for name, value in fields.pop("key").items() if value and name != "family"}
+        bus = fields.pop("bus")
+        return (
+            key | fields | ({} if bus is None else {"algorithm_bandwidth": self.median, "bus_bandwidth": bus})
+        )
+
+    @classmethod
+    def from_dict(cls, family: str, fields: dict[str, Any]) -> "Figure":
+        """Raises KeyError, TypeError or ValueError."""
+        blank = vars(Key(family, ""))
+        key = Key(**{name: type(default)(fields.get(name, default)) for name, default in blank.items()})
+        median, p90, best, seconds = (float(fields[name]) for name in ("median", "p90", "best", "seconds"))
+        if fields["unit"] not in SCALES or not all(
+            0 < each < math.inf for each in (median, p90, best, seconds)
+        ):
+            raise ValueError(f"{fields} is not a rate")
+        bus = float(fields["bus_bandwidth"]) if "bus_bandwidth" in fields else None
+        return cls(
+            key,
+            fields["unit"],
+            median,
+            p90,
+            best,
+            float(fields["spread"]),
+            int(fields["samples"]),
+            seconds,
+            bus,
+        )
+
+
+@dataclass(frozen=True)
+class Case:
+    """`prepare` gives one or more ways to do `work`, of which the fastest counts; none if it cannot run here."""
+
+    key: Key
+    unit: str
+    work: float
+    prepare: Callable[[], Sequence[Run]]
+
+
+def repeated(call: Callable[[], object]) -> Run:
+    def run(count: int) -> None:
+        for _ in range(count):
+            call()
+
+    return run
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def _seconds(run: Run, count: int, device: torch.device) -> float:
+    synchronise(device)
+    started = time.perf_counter()
+    run(count)
+    synchronise(device)
+    return max(time.perf_counter() - started, 1e-9) / count
+
+
+class _Sampler:
+    """Repeats its work often enough to drown the timer and the launch."""
+
+    def __init__(self, run: Run, device: torch.device) -> None:
+        self.run, self._device, self._count = run, device, 1
+        run(1)
+
+    def sample(self) -> float:
+        while (taken := _seconds(self.run, self._count, self._device) * self._count) < _SAMPLE_SECONDS / 2:
+            self._count = math.ceil(self._count * min(_SAMPLE_SECONDS / taken, 30))
+        return taken / self._count
+
+
+def measure(
+    cases: Iterable[Case], seconds: float, device: torch.device, on_progress: Callable[[float], None]
+) -> list[Figure]:
+    """The cases take turns for about `seconds`, so that a busy spell of the machine spoils a little of each."""
+    started, threads = time.perf_counter(), torch.get_num_threads()
+    ready: list[tuple[Case, list[_Sampler], list[float]]] = []
+
+    def enter(case: Case) -> None:
+        on_progress(min((time.perf_counter() - started) / max(seconds, 1e-3), 0.99))
+        if case.key.threads not in (0, torch.get_num_threads()):
+            torch.set_num_threads(case.key.threads)
+
+    try:
+        for case in sorted(cases, key=lambda case: case.key.threads):
+            enter(case)
+            if runs := case.prepare():
+                ready.append((case, [_Sampler(run, device) for run in runs], []))
+        for turn in range(_MOST_ROUNDS):
+            began = time.perf_counter()
+            for case, samplers, times in ready:
+                enter(case)
+                if not times or times[-1] < 5 * _SAMPLE_SECONDS:
+                    samplers[0].run(1)  # fills the caches
+                times.append(min(sampler.sample() for sampler in samplers))
+            if turn + 1 >= _FEWEST_ROUNDS and 1.5 * time.perf_counter() - began / 2 > started + seconds:
+                break
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+    return [Figure.of(case.key, case.unit, case.work, times) for case, _, times in ready]

@@ -1,0 +1,144 @@
+"""Runs a sweep, and adds its figures to the stored profile."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import torch
+import torch.distributed as dist
+
+from edgefuse.core import decisions
+from edgefuse.core.units import as_bytes
+from edgefuse.machine import bandwidth, collectives, compute, figures, gathers, stored, transfer, workloads
+from edgefuse.machine.bench import Bench, default_largest, memory_of, usable
+from edgefuse.machine.figures import Case, Figure
+from edgefuse.machine.stored import MachineProfile
+from edgefuse.machine.sweep import Sweep
+from edgefuse.tuning.controls import configure
+
+Progress = Callable[[float], None]
+_SECONDS_A_FAMILY, _SHORT_SECONDS = 10, 12
+
+
+def bench_for(device: torch.device, sweep: Sweep | None = None) -> Bench:
+    sweep = sweep or Sweep()
+    products = (8 * (rows * depth + depth * width + rows * width) for rows, depth, width in sweep.shapes)
+    copies = 4 * sweep.workers if "collectives" in sweep.families else 1
+    if (needed := max(sum(products), copies * max(sweep.sizes, default=0))) > memory_of(device) // 2:
+        raise ValueError(
+            f"the sweep needs {as_bytes(needed)}, over half of the {as_bytes(memory_of(device))} here"
+        )
+    return Bench(device, max([1 << 20, *sweep.sizes]) if sweep.sizes else default_largest(device))
+
+
+def _cases(bench: Bench, sweep: Sweep, cleanup: ExitStack) -> Iterator[Case]:
+    families = {
+        "compute": compute.cases(bench, sweep.dtypes, sweep.shapes),
+        "memory": bandwidth.cases(bench, sweep.sizes),
+        "gather": gathers.cases(bench, sweep.sizes, sweep.widths),
+        "host_transfer": transfer.cases(bench, sweep.sizes, cleanup),
+        "attention": workloads.attention_cases(bench, sweep.widths),
+    }
+    for family in sweep.families:
+        yield from families.get(family, ())
+
+
+@contextmanager
+def _unnoticed() -> Iterator[None]:
+    """The program's random state, report and tuning stay as they are, and its modes do not reach the cases."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        configure(tune=False, schedule="auto"),
+        decisions.unlogged(),
+    ):
+        try:
+            yield
+        finally:
+            workloads.forget_graphs()
+
+
+def run_cases(
+    bench: Bench, cases: Iterable[Case], seconds: float, on_progress: Progress = lambda _: None
+) -> list[Figure]:
+    with _unnoticed():
+        return figures.measure(cases, seconds, bench.device, on_progress)
+
+
+def launched() -> bool:
+    """Whether torchrun, or a launcher like it, started this process among others."""
+    return {"RANK", "MASTER_ADDR"} <= os.environ.keys() and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def own_device(name: str) -> torch.device:
+    """A launched worker takes the device of its local rank."""
+    device = usable(name)
+    if launched() and device.type != "cpu" and ":" not in name:
+        device = usable(f"{device.type}:{os.environ.get('LOCAL_RANK', '0')}")
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index or 0)
+    return device
+
+
+def probe(
+    sweep: Sweep, device: torch.device, on_progress: Progress = lambda _: None, alone: bool = False
+) -> MachineProfile:
+    """The figures of this sweep alone. Among launched workers, the first of each node measures that node."""
+    bench, started = bench_for(device, sweep), time.perf_counter()
+    seconds = _SECONDS_A_FAMILY * len(sweep.families) if sweep.seconds is None else sweep.seconds
+    networked = "collectives" in sweep.families
+    share, found = seconds / len(sweep.families), []
+
+    def tick(_: float = 0) -> None:
+        on_progress(min((time.perf_counter() - started) / max(seconds, 1), 0.99))
+
+    if networked and launched():
+        dist.init_process_group(collectives.backend_for(device), timeout=collectives.TIMEOUT)
+        try:
+            found += collectives.measure(sweep.sizes, share / 2, device)
+        finally:
+            dist.destroy_process_group()
+    elif networked:
+        found += collectives.measure_locally(sweep.workers, sweep.sizes, share / 2, device, tick)
+    if alone or not launched() or os.environ.get("LOCAL_RANK", "0") == "0":
+        with ExitStack() as cleanup:
+            left = seconds - (time.perf_counter() - started)
+            found += run_cases(bench, _cases(bench, sweep, cleanup), left, tick)
+    usual = Sweep(sweep.families, workers=sweep.workers, seconds=sweep.seconds) == sweep
+    result = MachineProfile(stored.identity(bench))
+    result.add(found, sweep.families if usual else ())
+    return result
+
+
+def store(result: MachineProfile) -> MachineProfile:
+    """Lays `result` over the stored profile. Raises OSError."""
+    profile = stored.load(result.identity)
+    profile.add(result.figures.values(), result.measured)
+    profile.save()
+    return profile
+
+
+def profile_with(device: torch.device, families: tuple[str, ...]) -> MachineProfile:
+    """The stored profile, after a short probe of any of these families that it lacks."""
+    profile = stored.load(stored.identity(bench_for(device)))
+    if missing := tuple(family for family in families if family not in profile.measured):
+        result = probe(Sweep(missing, seconds=_SHORT_SECONDS), device, alone=True)
+        profile.add(result.figures.values(), missing)
+        with suppress(OSError):
+            store(result)
+    return profile
+
+
+def figures_for(profile: MachineProfile, bench: Bench, *cases: Case) -> list[Figure | None]:
+    """Figures that are to be compared. If one is not stored, all are measured now, in turns."""
+    if any(case.key not in profile.figures for case in cases):
+        unique = {case.key: case for case in cases}.values()
+        result = MachineProfile(profile.identity)
+        result.add(run_cases(bench, unique, 0.25 * len(unique)))
+        profile.add(result.figures.values())
+        with suppress(OSError):
+            store(result)
+    return [profile.figures.get(case.key) for case in cases]

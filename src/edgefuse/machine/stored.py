@@ -1,0 +1,117 @@
+"""A machine's profile, and its file."""
+
+import contextlib
+import datetime
+import json
+import platform
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from edgefuse.core import files, settings
+from edgefuse.core.errors import CompileError
+from edgefuse.jit.target import host
+from edgefuse.machine import bandwidth, gathers
+from edgefuse.machine.bench import Bench, memory_of
+from edgefuse.machine.figures import Figure, Key
+from edgefuse.machine.sweep import FAMILIES
+
+FORMAT, VERSION = "edgefuse machine profile", 1
+NOISY = 0.15  # the median spread
+_MOST_FIGURES = 2000
+_NEEDED = (  # for the roofs: family, name and width
+    *(("compute", name, 0) for name in ("matmul", "call")),
+    *(("memory", name, 0) for name in bandwidth.PATTERNS),
+    *(("gather", "rows", width) for width in gathers.WIDTHS),
+)
+
+
+def identity(bench: Bench) -> dict[str, Any]:
+    """What a profile holds for. Machines that share a cache folder share a profile only if they agree on it."""
+    name, device = platform.machine(), bench.device
+    with contextlib.suppress(CompileError):
+        name = f"{host().cpu} with {host().vector_name}"
+    if device.type != "cpu":
+        name = getattr(getattr(torch, device.type, None), "get_device_name", str)(device)
+    facts = {"device": device.type, "name": name, "cores": bench.threads}
+    return facts | {
+        "memory_gb": round(memory_of(device) / 1e9),
+        "loops": "ours" if bench.has_kernels else "torch",
+    }
+
+
+@dataclass
+class MachineProfile:
+    identity: dict[str, Any]
+    figures: dict[Key, Figure] = field(default_factory=dict)
+    measured: dict[str, str] = field(default_factory=dict)  # family -> when a probe last covered all of it
+
+    def add(self, figures: Iterable[Figure], whole_families: Iterable[str] = ()) -> None:
+        self.figures |= {figure.key: figure for figure in figures}
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        self.measured |= dict.fromkeys(whole_families, now)
+
+    def named(self, family: str, *names: str) -> list[Figure]:
+        return [
+            f for key, f in self.figures.items() if key.family == family and (not names or key.name in names)
+        ]
+
+    @property
+    def noise(self) -> float:
+        """Of the families that make the roofs, if there are any: traffic between processes always varies."""
+        roofs = [f for family in FAMILIES[:3] for f in self.named(family)] or self.figures.values()
+        return statistics.median([figure.spread for figure in roofs] or [0])
+
+    def to_dict(self) -> dict[str, Any]:
+        body: dict[str, Any] = {"format": FORMAT, "version": VERSION, "machine": self.identity}
+        body |= {"measured": self.measured, "noise": self.noise, "noisy": self.noise > NOISY}
+        for family in FAMILIES:
+            if figures := self.named(family):
+                body[family] = {"figures": [figure.to_dict() for figure in figures]}
+        if "memory" in body:
+            body["memory"]["levels"] = bandwidth.levels(self.named("memory"))
+        return body
+
+    @property
+    def path(self) -> Path:
+        digest = xxhash.xxh3_64_hexdigest(json.dumps(self.identity, sort_keys=True).encode())
+        return settings.cache_dir() / "machines" / f"{digest}.json"
+
+    def save(self) -> None:
+        """Raises OSError."""
+        if (
+            len(self.figures) > _MOST_FIGURES
+        ):  # sweeps and advice have added many; the usual ones are measured anew
+            self.path.unlink(missing_ok=True)
+        else:
+            files.write_record(self.path, FORMAT, VERSION, self.to_dict())
+
+
+def load(machine: dict[str, Any]) -> MachineProfile:
+    """The stored profile, or an empty one if it is missing or damaged."""
+    profile = MachineProfile(machine)
+    record = files.read_record(profile.path, FORMAT, VERSION)
+    if record is None or record.get("machine") != machine:
+        return profile
+    try:
+        parts = [(family, record[family]["figures"]) for family in FAMILIES if family in record]
+        figures = [Figure.from_dict(family, each) for family, listed in parts for each in listed]
+        measured = {
+            family: str(record["measured"][family]) for family, _ in parts if family in record["measured"]
+        }
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        return profile
+    present = {
+        (figure.key.family, figure.key.name, width) for figure in figures for width in (0, figure.key.width)
+    }
+    whole = {
+        family: when
+        for family, when in measured.items()
+        if {need for need in _NEEDED if need[0] == family} <= present
+    }
+    return MachineProfile(machine, {figure.key: figure for figure in figures}, whole)

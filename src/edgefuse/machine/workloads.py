@@ -1,0 +1,102 @@
+"""Whole ops on made-up data: the attention family, and the figures from which advice predicts."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.graph.graph import Graph
+from edgefuse.machine.bench import Bench
+from edgefuse.machine.figures import Case, Run, repeated
+from edgefuse.ops import attention as ours
+from edgefuse.ops.dropout import dropout
+from edgefuse.ops.linear import linear
+from edgefuse.ops.spmm import spmm
+
+HEADS = 4
+_TOKENS, _GRAPHS, _HEAD_WIDTHS = (256, 1024), ((8192, 32),), (16, 64)
+
+
+def attention_cases(bench: Bench, widths: Sequence[int]) -> Iterator[Case]:
+    for width in widths or _HEAD_WIDTHS:
+        for backward in (False, True):
+            yield from (_dense_attention(bench, tokens, width, backward) for tokens in _TOKENS)
+            yield from (graph_attention(bench, *graph, HEADS, width, backward) for graph in _GRAPHS)
+
+
+def _pass(call: Callable[..., Tensor], inputs: Sequence[Tensor], backward: bool) -> list[Run]:
+    if not backward:
+        return [repeated(lambda: call(*inputs))]
+    leaves = [x.requires_grad_() for x in inputs]
+    gradient = torch.ones_like(call(*leaves))
+    return [repeated(lambda: torch.autograd.grad(call(*leaves), leaves, gradient))]
+
+
+def _attention_flops(pairs: int, heads: int, width: int, backward: bool) -> int:
+    """Two products forward, and five more backward."""
+    return 2 * pairs * heads * width * (7 if backward else 2)
+
+
+def _dense_attention(bench: Bench, tokens: int, width: int, backward: bool) -> Case:
+    def prepare() -> list[Run]:
+        inputs = [bench.random(1, HEADS, tokens, width) for _ in range(3)]
+        return _pass(torch.nn.functional.scaled_dot_product_attention, inputs, backward)
+
+    shape, name = f"{tokens} tokens, {HEADS} heads", "dense" + "+backward" * backward
+    key = bench.key("attention", name, dtype="float32", width=width, shape=shape)
+    return Case(key, "GFLOP/s", _attention_flops(tokens**2, HEADS, width, backward), prepare)
+
+
+@functools.lru_cache(maxsize=2)
+def _graph(nodes: int, degree: int) -> Graph:
+    sources = np.sort(np.random.default_rng(0).integers(0, nodes, (nodes, degree)), axis=1)
+    return Graph(np.stack([sources.ravel(), np.repeat(np.arange(nodes), degree)]), nodes)
+
+
+def forget_graphs() -> None:
+    _graph.cache_clear()
+
+
+def graph_attention(bench: Bench, nodes: int, degree: int, heads: int, width: int, backward: bool) -> Case:
+    def prepare() -> list[Run]:
+        inputs = [bench.random(nodes, heads, width) for _ in range(3)]
+        return _pass(functools.partial(ours.attention, _graph(nodes, degree)), inputs, backward)
+
+    shape, name = f"{nodes} nodes of degree {degree}, {heads} heads", "graph" + "+backward" * backward
+    key = bench.key("attention", name, dtype="float32", width=width, shape=shape)
+    return Case(key, "GFLOP/s", _attention_flops(nodes * degree, heads, width, backward), prepare)
+
+
+def sparse_sum(
+    bench: Bench, nodes: int, degree: int, width: int, dtype: str = "float32", threads: int | None = None
+) -> Case:
+    def prepare() -> list[Run]:
+        return _pass(
+            functools.partial(spmm, _graph(nodes, degree)), [bench.random(nodes, width, dtype=dtype)], False
+        )
+
+    key = bench.key(
+        "gather", "spmm", threads, dtype=dtype, width=width, shape=f"{nodes} nodes of degree {degree}"
+    )
+    return Case(key, "Medges/s", nodes * degree, prepare)
+
+
+def projection(bench: Bench, rows: int, depth: int, width: int) -> Case:
+    """The product that a fast path runs."""
+    key = bench.key("compute", "projection", dtype="float32", shape=f"{rows}x{depth}x{width}")
+    inputs = functools.partial(map, lambda height: bench.random(height, depth), (rows, width))
+    return Case(key, "GFLOP/s", 2 * rows * depth * width, lambda: _pass(linear, list(inputs()), False))
+
+
+def masking(bench: Bench, elements: int) -> Case:
+    """Our dropout. It draws from torch's generator, whose state the probe restores."""
+
+    def prepare() -> list[Run]:
+        x = bench.random(elements)
+        return [] if dropout(x, 0.5, False) is None else [repeated(lambda: dropout(x, 0.5, False))]
+
+    return Case(
+        bench.key("memory", "dropout", dtype="float32", bytes=8 * elements), "GB/s", 8 * elements, prepare
+    )
