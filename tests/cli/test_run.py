@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from edgefuse.cli.run import _grants_huge_pages
+from edgefuse.cli.launching import _grants_huge_pages
 from tests.support import python
 
 RUN = ("-m", "edgefuse", "run")

@@ -38,7 +38,7 @@ def _table(found: Findings, start: int, stop: int, remainder: bool) -> str:
     for rank, op in enumerate(found.ops[start:stop], start + 1):
         extras = [
             as_bytes(op.working_set) if op.working_set else "",
-            f"{op.calls:,.0f}" if op.calls >= 1 else f"{op.calls:.2f}",
+            f"{op.calls:,.0f}" if op.calls > 0.995 else f"{op.calls:.2f}",
         ]
         rows.append(_row("td", [str(rank), *summary.cells(op), *extras], op.bound))
     rows += [

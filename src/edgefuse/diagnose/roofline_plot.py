@@ -53,7 +53,7 @@ def svg(found: Findings) -> str:
             "rotation_mode": "anchor",
         }
         axes.text(x, x * rate * 1.08, f"{level['name']}, {rate:,.0f} GB/s", size=8, color="#444", **style)
-    for rank, op, x, y in points[::-1]:
+    for at, (rank, op, x, y) in enumerate(points):
         colour = COLOURS[op.bound]
         if op.of_roof:
             axes.plot(
@@ -61,8 +61,14 @@ def svg(found: Findings) -> str:
             )
         face = colour if op.phase == "forward" else "white"
         axes.scatter(x, y, 130 + 900 * op.share, face, edgecolors=colour, linewidths=1.5, zorder=30 - rank)
-        ink = "white" if op.phase == "forward" else colour
-        axes.text(x, y, str(rank), ha="center", va="center_baseline", size=7.5, color=ink, zorder=30.5 - rank)
+        covers = sum(
+            math.hypot(2 * math.log(x / other_x, right / left), math.log(y / other_y, peak / bottom)) < 0.035
+            for *_, other_x, other_y in points[:at]
+        )
+        ink = "white" if op.phase == "forward" and not covers else colour
+        beside = (6 + 12 * covers if covers else 0, 0)  # a covered point has its number beside it
+        place: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "va": "center_baseline"}
+        axes.annotate(str(rank), (x, y), beside, size=7.5, color=ink, zorder=30.5 - rank, **place)
     used = [bound for bound in COLOURS if any(op.bound == bound for _, op, *_ in points)]
     keys = [
         Line2D([], [], marker="o", linestyle="", color=COLOURS[bound], label=f"{bound}-bound")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from edgefuse.ir.expressions import Apply, Expr, FeatureSum, Place, walk
+from edgefuse.ir.expressions import Apply, Expr, FeatureSum, Place, places, walk
 from edgefuse.ir.program import Task
 
 _BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
@@ -19,13 +19,17 @@ def cost(task: Task, sources: int, targets: int, edges: int, index_bytes: int = 
     program = task.program
     rows = {Place.SOURCE: sources, Place.TARGET: targets, Place.EDGE: edges, Place.SHARED: 1}
     written = sum(task.width if message.wide else 1 for message in program.messages)
-    flops = edges * _operations(task.width, *program.on_edges)
+    flops = 0
+    for node in {node for root in program.on_edges for node in walk(root)}:
+        ends = places(node) - {Place.SHARED}
+        once_a_node = len(ends) == 1 and node not in program.on_edges
+        flops += _operations(task.width, node) * (min(edges, rows[ends.pop()]) if once_a_node else edges)
     if program.place is not Place.EDGE:
         flops += edges * written
     if program.score is not None:
         flops += edges * (task.width + 3)  # the product with the weight; its difference, exp and sum
     if program.finish is not None:
-        flops += rows[program.place] * _operations(task.width, program.finish)
+        flops += rows[program.place] * sum(_operations(task.width, node) for node in walk(program.finish))
 
     moved = stored = rows[program.place] * written * _BYTES[task.result]
     for read, dtype in zip(program.inputs, task.dtypes, strict=True):
@@ -36,9 +40,5 @@ def cost(task: Task, sources: int, targets: int, edges: int, index_bytes: int = 
     return Cost(flops * heads, moved * heads + (edges + nodes + 1) * index_bytes, stored * heads)
 
 
-def _operations(width: int, *roots: Expr) -> int:
-    return sum(
-        width if node.wide or isinstance(node, FeatureSum) else 1
-        for node in {node for root in roots for node in walk(root)}
-        if isinstance(node, Apply | FeatureSum)
-    )
+def _operations(width: int, node: Expr) -> int:
+    return (width if node.wide or isinstance(node, FeatureSum) else 1) * isinstance(node, Apply | FeatureSum)

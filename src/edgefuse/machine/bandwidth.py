@@ -17,6 +17,7 @@ from edgefuse.machine.figures import Case, Figure, Run, repeated
 PATTERNS = ("read", "write", "copy", "update")
 _SMALLEST, _DENSE_UNTIL, _PAST_CACHES = 16 << 10, 128 << 20, 4 << 20
 _FRESH_BYTES = 32 << 20
+_SHORTEST_PLATEAU = 2  # steps of the curve
 _FALLING, _STEP_DOWN = 1.07, 1.2  # from one size to the next, and over a whole run of such
 
 
@@ -92,15 +93,19 @@ def levels(figures: Iterable[Figure]) -> list[dict[str, Any]]:
     if len(curve) < 8:
         return []
     sizes, rates = [size for size, _ in curve], np.maximum.accumulate([rate for _, rate in curve[::-1]])[::-1]
-    found, start = list[dict[str, Any]](), 0
+    drops: list[list[int]] = []  # the last point before each, and the first after it
     for falling, run in itertools.groupby(
         range(1, len(rates)), lambda at: rates[at - 1] > _FALLING * rates[at]
     ):
         steps = list(run)
-        top, bottom = rates[steps[0] - 1], rates[steps[-1]]
-        if falling and top > _STEP_DOWN * bottom:
-            last = max(at for at in range(steps[-1]) if rates[at] ** 2 > top * bottom)
-            plateau = float(np.median(rates[start : steps[0]]))
-            found.append({"name": f"L{len(found) + 1}", "bytes": sizes[last], "bandwidth": plateau})
-            start = steps[-1]
+        if falling and drops and steps[0] - 1 - drops[-1][1] < _SHORTEST_PLATEAU:
+            drops[-1][1] = steps[-1]
+        elif falling:
+            drops.append([steps[0] - 1, steps[-1]])
+    found, start = list[dict[str, Any]](), 0
+    for top, bottom in (drop for drop in drops if rates[drop[0]] > _STEP_DOWN * rates[drop[1]]):
+        last = max(at for at in range(bottom) if rates[at] ** 2 > rates[top] * rates[bottom])
+        plateau = float(np.median(rates[start : top + 1]))
+        found.append({"name": f"L{len(found) + 1}", "bytes": sizes[last], "bandwidth": plateau})
+        start = bottom
     return [*found, {"name": "memory", "bytes": None, "bandwidth": float(np.median(rates[start:]))}]

@@ -83,11 +83,17 @@ def sparse_sum(
     return Case(key, "Medges/s", nodes * degree, prepare)
 
 
-def projection(bench: Bench, rows: int, depth: int, width: int) -> Case:
-    """The product that a fast path runs."""
-    key = bench.key("compute", "projection", dtype="float32", shape=f"{rows}x{depth}x{width}")
-    inputs = functools.partial(map, lambda height: bench.random(height, depth), (rows, width))
-    return Case(key, "GFLOP/s", 2 * rows * depth * width, lambda: _pass(linear, list(inputs()), False))
+def projection(bench: Bench, rows: int, depth: int, width: int, density: float = 1.0) -> Case:
+    """The product that a fast path runs. It skips the input's zeros where that pays."""
+
+    def prepare() -> list[Run]:
+        x = bench.random(rows, depth)
+        return _pass(linear, [x * (x < density), bench.random(width, depth)], False)
+
+    key = bench.key(
+        "compute", "projection", dtype="float32", shape=f"{rows}x{depth}x{width}, density {density:.1g}"
+    )
+    return Case(key, "GFLOP/s", 2 * rows * depth * width, prepare)
 
 
 def masking(bench: Bench, elements: int) -> Case:

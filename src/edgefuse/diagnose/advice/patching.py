@@ -13,6 +13,7 @@ _SUMS, _ATTENTIONS = (
 )
 _SPARSE = ("gather", "scatter", "torch sparse")
 _CALLS_A_LAYER = 300  # trivial torch ops that take as long as a patched layer's Python, forward or backward
+_CALLS_BETWEEN_OPS = 5
 _FEWEST_FEATURES = 1_500_000  # on all edges; a smaller graph runs stock
 
 # What the user can do about a reason for falling back, by a part of its text.
@@ -76,14 +77,18 @@ def _saving(evidence: Evidence, layer: Place, ops: Ops) -> float:
     )
     if edges * (width + 64) < _FEWEST_FEATURES or edges <= nodes:
         return 0
+    # Between ops, most of the time goes to handing large tensors back to the system.
+    tallies, call = evidence.step.tallies.values(), evidence.profile.named("compute", "call")[0].seconds
+    between = evidence.step.seconds - sum(t.seconds + t.calls * _CALLS_BETWEEN_OPS * call for t in tallies)
+    freeing = max(between, 0) / sum(tally.written for tally in tallies)
     saved, fast = 0.0, layer.kind in _SUMS + _ATTENTIONS
     for site, tally in ops:
         work = tally.example
         if work.kind in _SPARSE or work.rows > max(nodes, edges - nodes - 1) or site.op == "nonzero":
-            saved += tally.seconds
+            saved += tally.seconds + tally.written * freeing
         elif fast and work.kind == "product" and work.shape and tally.seconds > evidence.step.seconds / 1000:
             rows, *sides = sorted(work.shape, reverse=True)
-            case = workloads.projection(evidence.bench, *like_product(rows, *sides))
+            case = workloads.projection(evidence.bench, *like_product(rows, *sides), work.density)
             saved += tally.seconds - tally.flops / case.work * (evidence.seconds(case) or 0)
         elif fast and site.op in (
             "new_zeros",
@@ -124,12 +129,7 @@ def _saving(evidence: Evidence, layer: Place, ops: Ops) -> float:
         * edges
         / (1e9 * min(figure.median for figure in evidence.profile.named("memory", "read")))
     )
-    return (
-        saved
-        - kernels
-        - check
-        - calls * _CALLS_A_LAYER * evidence.profile.named("compute", "call")[0].seconds
-    )
+    return saved - kernels - check - calls * _CALLS_A_LAYER * call
 
 
 def _dropout_saving(evidence: Evidence) -> float:

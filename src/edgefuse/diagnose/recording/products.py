@@ -9,6 +9,7 @@ from torch import Tensor
 
 from edgefuse.diagnose.recording.work import Gather, Work, distinct_bytes, parts
 
+_FEWEST_TO_SAMPLE = 1e8
 # Where the two factors stand among the arguments.
 _FACTORS = {
     **dict.fromkeys(
@@ -53,6 +54,16 @@ def _multiply(work: Work, left: Tensor, right: Tensor) -> None:
         work.gather = None
     else:
         work.kind, work.flops, work.shape = "product", 2 * rows * depth * width, (rows, depth, width)
+        larger = max(left, right, key=Tensor.numel)
+        if (
+            work.flops > _FEWEST_TO_SAMPLE
+            and larger.dim() == 2
+            and larger.is_cpu
+            and not larger.requires_grad
+        ):
+            tall = larger if larger.stride(1) == 1 else larger.t()
+            sample = tall[:: -(-len(tall) // 16)]
+            work.density = int(sample.count_nonzero()) / sample.numel()
 
 
 def _sparse(work: Work, matrix: Tensor, width: int, item_bytes: int) -> None:

@@ -38,6 +38,7 @@ class Work:
     rows: int = 0  # the longest dimension of any tensor
     widths: frozenset[int] = frozenset()
     gather: Gather | None = None
+    density: float = 1.0  # of a large product's longer factor
     workers: int = 0  # of a collective
 
 
