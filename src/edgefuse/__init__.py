@@ -9,6 +9,8 @@ __all__ = [
     "attention",
     "configure",
     "edge_softmax",
+    "freeze",
+    "load_plan",
     "patch",
     "profile",
     "propagate",
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from edgefuse.core.report import report
     from edgefuse.diagnose.profiling import profile
     from edgefuse.diagnose.rematerialising import rematerialise
+    from edgefuse.frozen.plan import load_plan
     from edgefuse.graph.files.reading import read_graph
     from edgefuse.graph.graph import Graph
     from edgefuse.lazy.propagate import propagate
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from edgefuse.ops.sddmm import sddmm
     from edgefuse.ops.softmax import edge_softmax
     from edgefuse.ops.spmm import spmm
+    from edgefuse.pyg.capture.freezing import freeze
     from edgefuse.pyg.patching import patch, unpatch
     from edgefuse.tuning.controls import configure
 else:
@@ -38,6 +42,8 @@ else:
     _HOMES = {
         "Graph": "graph.graph",
         "configure": "tuning.controls",
+        "freeze": "pyg.capture.freezing",
+        "load_plan": "frozen.plan",
         "patch": "pyg.patching",
         "profile": "diagnose.profiling",
         "rematerialise": "diagnose.rematerialising",

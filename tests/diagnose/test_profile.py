@@ -12,8 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch_geometric.nn import GAT, GCN, EdgeConv
 
 import edgefuse
-from edgefuse.diagnose import locality
-from edgefuse.machine import collectives
+from edgefuse.machine import collectives, locality
 from tests.support import csr, python, random_edges
 
 pytestmark = pytest.mark.usefixtures("machine")
@@ -165,7 +164,7 @@ def test_training_keeps_its_bits_and_its_fast_paths(kind, patched):
     sparse = (
         ("edgefuse message", "edgefuse norm", "edgefuse attention")
         if patched
-        else ("scatter_add", "index_add")
+        else ("scatter_add", "index_add", "gather")
     )
     assert {op.phase for op in profile.ops if op.module.startswith(layer) and op.op.startswith(sparse)} == {
         "forward",

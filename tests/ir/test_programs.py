@@ -98,4 +98,6 @@ def test_malformed_programs_are_refused(arguments):
 def test_counts_of_a_weighted_sum():
     task = Task(Program("", a * Read("w", Place.EDGE, False)), 8, ("float32", "float32"), "float32")
     features, weights, indices = (10 + 5) * 8 * 4, 100 * 4, (100 + 6) * 4
-    assert cost(task, sources=10, targets=5, edges=100) == Cost(2 * 100 * 8, features + weights + indices)
+    assert cost(task, sources=10, targets=5, edges=100) == Cost(
+        2 * 100 * 8, features + weights + indices, 5 * 8 * 4
+    )

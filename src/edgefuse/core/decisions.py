@@ -58,7 +58,8 @@ class Caller:
         self._count(self.fallbacks, reason, "not accelerated")
 
     def made_real(self, cause: str) -> None:
-        self._count(self.real_tensors, cause, "made an edge tensor real")
+        if not _unlogged.get():
+            self._count(self.real_tensors, cause, "made an edge tensor real")
 
     def _count(self, counts: Counter[str], reason: str, what: str) -> None:
         if reason not in counts:

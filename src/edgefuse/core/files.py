@@ -1,4 +1,4 @@
-"""Small versioned JSON records that are written whole or not at all."""
+"""Files that are written whole or not at all, and small versioned JSON records."""
 
 import contextlib
 import json
@@ -10,17 +10,30 @@ from typing import Any
 _LARGEST_RECORD = 1 << 20
 
 
-def write_record(path: Path, kind: str, version: int, body: dict[str, Any]) -> None:
-    """Replace `path` by rename, so that a reader sees the old record or the new one. Raises OSError."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def replace(path: Path, data: bytes, durable: bool = False) -> None:
+    """By rename, so that a reader sees the old content or the new; if `durable`, even after a power cut."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_text(json.dumps({"format": kind, "version": version, **body}, indent=2) + "\n", "utf-8")
+        with draft.open("xb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         os.replace(draft, path)
-    except BaseException:
+    except BaseException as error:
         with contextlib.suppress(OSError):
             draft.unlink()
+        if isinstance(error, OSError) and error.errno:
+            raise OSError(
+                error.errno, error.strerror, str(path)
+            ) from None  # which names the file that was meant
         raise
+
+
+def write_record(path: Path, kind: str, version: int, body: dict[str, Any]) -> None:
+    """Raises OSError."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    replace(path, (json.dumps({"format": kind, "version": version, **body}, indent=2) + "\n").encode())
 
 
 def read_record(path: Path, kind: str, version: int) -> dict[str, Any] | None:

@@ -33,3 +33,7 @@ def as_bytes(count: float, binary: bool = False) -> str:
 def as_time(seconds: float) -> str:
     scale, name = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     return f"{three_digits(seconds * scale)} {name}"
+
+
+def count_of(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"

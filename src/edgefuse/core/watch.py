@@ -1,7 +1,8 @@
-"""The points at which a profiler sees our own kernels, which bypass torch's dispatcher."""
+"""The points at which the profiler and `freeze` see our own kernels, which bypass torch's dispatcher."""
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -9,6 +10,8 @@ R = TypeVar("R")
 
 # Called with a point's label, its function and the arguments. It returns the function's result.
 observer: Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] | None = None
+# What `freeze` records with.
+tape: ContextVar[Any] = ContextVar("edgefuse tape", default=None)
 
 
 def point(label: str) -> Callable[[Callable[P, R]], Callable[P, R]]:

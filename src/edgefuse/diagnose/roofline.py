@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from edgefuse.diagnose import locality
 from edgefuse.diagnose.recording.steps import Site, Step, Tally
 from edgefuse.diagnose.recording.work import Gather
+from edgefuse.machine import locality
 from edgefuse.machine.roofs import Roofs
 
 BOUNDS = ("compute", "memory", "network", "overhead")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from edgefuse.core import watch
 from edgefuse.core.errors import GraphError
 
 # Graphs with this many nodes or edges store 64-bit indices. Offsets into features always take 64 bits.
@@ -29,6 +30,8 @@ def padded(count: int, dtype: Any) -> np.ndarray:
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A view for the moment. `numpy()` would forbid the tensor's owner ever to resize it."""
+    if (tape := watch.tape.get()) is not None:
+        tape.escape("numpy", tensor)
     with torch._C._DisableFuncTorch():
         tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
         return np.from_dlpack(tensor) if tensor.numel() else torch.empty_like(tensor).numpy()

@@ -11,7 +11,9 @@ from llvmlite import ir
 
 from edgefuse.core.errors import CompileError
 from edgefuse.jit.target import Target
-from edgefuse.jit.values import I64, POINTER, STORAGE, Array, Value
+from edgefuse.jit.values import I64, POINTER, STORAGE, Array, Value, intrinsic
+
+_DEFAULT_MXCSR = 0x1F80
 
 
 class Variable:
@@ -47,9 +49,10 @@ class Builder:
         self._code.position_at_end(body)
 
     def _argument(self, name: str, kind: ir.Type) -> ir.Value:
-        self.arguments.append(name)
+        if name not in self.arguments:
+            self.arguments.append(name)
         with self._code.goto_entry_block():
-            slot = self._code.gep(self._block, [I64(len(self.arguments))], source_etype=I64)
+            slot = self._code.gep(self._block, [I64(self.arguments.index(name) + 1)], source_etype=I64)
             return self._code.load(slot, name=name, typ=kind)
 
     def integer(self, name: str) -> Value:
@@ -122,6 +125,44 @@ class Builder:
             self.loop(count * chunk // chunks, count * (chunk + 1) // chunks) as at,
         ):
             yield at
+
+    @contextmanager
+    def follow(self, table: Array, start: Value, stop: Value) -> Iterator[Value]:
+        """A loop over the places of records that each begin with their length."""
+        place = Variable(start)
+        with self.repeat(lambda: place.value < stop):
+            current = place.value
+            yield current
+            place.value = current + table[current]
+
+    def call(self, address: Value, block: Array) -> None:
+        """Another kernel."""
+        kind = ir.FunctionType(ir.VoidType(), [POINTER]).as_pointer()
+        self._code.call(self._code.inttoptr(address.raw, kind), [block.address])
+
+    def pause(self) -> None:
+        """Tells the core that this loop only waits."""
+        if self.target.is_x86:
+            intrinsic(self._code, "llvm.x86.sse2.pause", ir.VoidType())
+
+    @contextmanager
+    def default_float_mode(self) -> Iterator[None]:
+        """Rounds to nearest and keeps subnormal numbers, whatever a library has set for this thread."""
+        code, void = self._code, ir.VoidType()
+        if self.target.is_x86:
+            modes = self.local("word", 2)
+            modes[1] = self.constant(_DEFAULT_MXCSR, "word")
+            intrinsic(code, "llvm.x86.sse.stmxcsr", void, modes.address)
+            intrinsic(code, "llvm.x86.sse.ldmxcsr", void, (modes + 1).address)
+            yield
+            intrinsic(code, "llvm.x86.sse.ldmxcsr", void, modes.address)
+        elif self.target.vector_name == "NEON":
+            before = intrinsic(code, "llvm.aarch64.get.fpcr", I64)
+            intrinsic(code, "llvm.aarch64.set.fpcr", void, I64(0))
+            yield
+            intrinsic(code, "llvm.aarch64.set.fpcr", void, before)
+        else:
+            yield
 
     def finish(self) -> str:
         """End the kernel and return its LLVM IR."""

@@ -41,16 +41,16 @@ def _gomp_parallel() -> Any:
 
 class Kernel:
     def __init__(self, address: int, arguments: tuple[str, ...]) -> None:
-        self._address, self._entry, self._arguments = address, _ENTRY(address), arguments
+        self.address, self._entry, self.arguments = address, _ENTRY(address), arguments
         self._block = ctypes.c_int64 * (1 + len(arguments))
 
     def launch(self, threads: int, arguments: Mapping[str, int]) -> None:
         """Run to the end. The caller keeps alive every buffer whose address it passes."""
-        block = self._block(0, *[arguments[name] for name in self._arguments])
+        block = self._block(0, *[arguments[name] for name in self.arguments])
         if threads == 1:
             self._entry(block)
         elif parallel := _gomp_parallel():
-            parallel(self._address, block, threads, 0)
+            parallel(self.address, block, threads, 0)
         else:
             self._launch_on_python_threads(threads, block)
 

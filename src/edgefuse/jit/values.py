@@ -45,7 +45,7 @@ def _suffix(kind: ir.Type) -> str:
     )
 
 
-def _intrinsic(code: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+def intrinsic(code: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     function = code.module.globals.get(name) or ir.Function(
         code.module, ir.FunctionType(result, [argument.type for argument in arguments]), name
     )
@@ -121,11 +121,11 @@ class Value:
         return self._new(single).pick([0] * lanes)
 
     def __neg__(self) -> Value:
-        return self._new(self.code.fneg(self.raw))
+        return self._new(self.code.fneg(self.raw) if self.is_float else self.code.neg(self.raw))
 
     def _unary(self, name: str) -> Value:
         return self._new(
-            _intrinsic(self.code, f"llvm.{name}.{_suffix(self.raw.type)}", self.raw.type, self.raw)
+            intrinsic(self.code, f"llvm.{name}.{_suffix(self.raw.type)}", self.raw.type, self.raw)
         )
 
     def __abs__(self) -> Value:
@@ -169,7 +169,14 @@ class Value:
 
     def lowest_bit(self) -> Value:
         """The position of the lowest bit that is set. There must be one."""
-        return self._new(_intrinsic(self.code, "llvm.cttz.i64", I64, self.raw, I1(1)))
+        return self._new(intrinsic(self.code, "llvm.cttz.i64", I64, self.raw, I1(1)))
+
+    def set_bits(self) -> Value:
+        return self._new(intrinsic(self.code, "llvm.ctpop.i64", I64, self.raw))
+
+    def as_array(self, dtype: str) -> Array:
+        """What lies at this address."""
+        return Array(self.code, self.code.inttoptr(self.raw, POINTER), dtype)
 
     def differs(self, other: Value | float) -> Value:
         """A NaN differs from everything."""
@@ -189,9 +196,7 @@ class Value:
     def plus_product(self, left: Value, right: Value) -> Value:
         """self + left * right, rounded once."""
         total, *factors = self._align(left, right)
-        return self._new(
-            _intrinsic(self.code, f"llvm.fma.{_suffix(total.type)}", total.type, *factors, total)
-        )
+        return self._new(intrinsic(self.code, f"llvm.fma.{_suffix(total.type)}", total.type, *factors, total))
 
     def first_lanes(self, count: int, rest: Value) -> Value:
         """This vector up to lane `count`, and `rest` from there on."""
@@ -273,7 +278,7 @@ class Array:
             raw = self.code.load(self.address, typ=kind, align=align)
         else:
             name = f"llvm.masked.load.{_suffix(kind)}.p0"
-            raw = _intrinsic(self.code, name, kind, self.address, I32(align), _mask(lanes, count), kind(None))
+            raw = intrinsic(self.code, name, kind, self.address, I32(align), _mask(lanes, count), kind(None))
         return decode(self.code, raw, self.dtype)
 
     def store(self, value: Value, count: int) -> None:
@@ -283,7 +288,7 @@ class Array:
             self.code.store(raw, self.address, align=align)
         else:
             name = f"llvm.masked.store.{_suffix(raw.type)}.p0"
-            _intrinsic(
+            intrinsic(
                 self.code, name, ir.VoidType(), raw, self.address, I32(align), _mask(value.lanes, count)
             )
 
@@ -292,6 +297,13 @@ class Array:
         store = self.code.store(value.encode(self.dtype), self.address, align=value.lanes * self.item_bytes)
         store.set_metadata("nontemporal", self.code.module.add_metadata([I32(1)]))
 
+    def fetch_add(self, number: int) -> Value:
+        """Atomically. A thread that sees the sum also sees all that this one wrote before."""
+        return Value(self.code, self.code.atomic_rmw("add", self.address, I64(number), "acq_rel"))
+
+    def acquire(self) -> Value:
+        return Value(self.code, self.code.load_atomic(self.address, "acquire", 8, typ=I64))
+
     def prefetch(self) -> None:
         read, keep_close, data = I32(0), I32(3), I32(1)
-        _intrinsic(self.code, "llvm.prefetch.p0", ir.VoidType(), self.address, read, keep_close, data)
+        intrinsic(self.code, "llvm.prefetch.p0", ir.VoidType(), self.address, read, keep_close, data)

@@ -25,7 +25,7 @@ from edgefuse.lazy.terms import (
     take,
     times,
 )
-from edgefuse.ops.tracing import is_finite
+from edgefuse.ops.tracing import is_finite, is_freezing
 
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 
@@ -79,7 +79,7 @@ def project(term: Term, matrix: Tensor, cause: str) -> Term:
 def _project_nodes(gathers: list[tuple[int, Leaf]], matrix: Tensor) -> Term:
     # In x_j - x_i near neighbours cancel, and with them the leading digits of their projections. So each
     # projection is made in float64, and kept as a float32 and its rounding error.
-    cancels = len(gathers) > 1 and matrix.dtype != torch.float64
+    cancels = len(gathers) > 1 and matrix.dtype != torch.float64 and not is_freezing()
     levels: list[list[Term]] = [[], []]
     for sign, gather in gathers:
         rows = product(gather.tensor, sign * (matrix.double() if cancels else matrix))

@@ -22,7 +22,7 @@ from edgefuse.lazy.evaluation import evaluate, exact
 from edgefuse.lazy.route import Route, version
 from edgefuse.lazy.terms import NARROW, Term
 from edgefuse.ops.dispatch import DTYPES
-from edgefuse.ops.tracing import holds_plain_values
+from edgefuse.ops.tracing import holds_plain_values, is_followed, varies
 
 _LARGEST_TERM = 400  # nodes in its tree; past that, compiling and recomputing cost more than storing
 
@@ -149,10 +149,12 @@ def _edge_leaf(route: Route, rows: Tensor, original: Tensor) -> tuple[Term, list
     lends = flat.shape[1] > NARROW and rows.untyped_storage().data_ptr() in route.borrowable
     if flat.dtype in DTYPES and not route.is_open:
         return terms.leaf(Place.EDGE, flat, borrowed=(original, version(original), None)), list(strides), 0
-    if flat.dtype in DTYPES and lends and flat.is_contiguous():  # its version misses NumPy's writes
+    if (
+        flat.dtype in DTYPES and lends and flat.is_contiguous() and not is_followed(flat)
+    ):  # its version misses NumPy's writes
         loan = (original, version(original), fingerprint(flat.view(-1)))
         return terms.leaf(Place.EDGE, flat, borrowed=loan), list(strides), 0
-    if flat.shape[1] == 1 and flat.dtype in (torch.float32, torch.float64) and not original.requires_grad:
+    if flat.shape[1] == 1 and flat.dtype in (torch.float32, torch.float64) and not varies(original):
         # Fixed weights come back at every step, and one copy serves them all.
         weights = route.topology.memo.recent(fingerprint(flat[:, 0]), lambda: Owned.copy_of(flat))
         return terms.leaf(Place.EDGE, weights.tensor()), list(strides), 0

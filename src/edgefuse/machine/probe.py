@@ -132,12 +132,14 @@ def profile_with(device: torch.device, families: tuple[str, ...]) -> MachineProf
     return profile
 
 
-def figures_for(profile: MachineProfile, bench: Bench, *cases: Case) -> list[Figure | None]:
+def figures_for(
+    profile: MachineProfile, bench: Bench, *cases: Case, seconds: float = 0.5
+) -> list[Figure | None]:
     """Figures that are to be compared. If one is not stored, all are measured now, in turns."""
     if any(case.key not in profile.figures for case in cases):
         unique = {case.key: case for case in cases}.values()
         result = MachineProfile(profile.identity)
-        result.add(run_cases(bench, unique, 0.25 * len(unique)))
+        result.add(run_cases(bench, unique, seconds))
         profile.add(result.figures.values())
         with suppress(OSError):
             store(result)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends import reference
-from edgefuse.core import decisions, settings
+from edgefuse.core import decisions, settings, watch
 from edgefuse.core.decisions import Choice
 from edgefuse.core.errors import CompileError, warn_once
 from edgefuse.graph.topology import Topology
@@ -51,6 +51,8 @@ def check_shapes(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) 
 
 def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
     """The task's result, outside autograd."""
+    if (tape := watch.tape.get()) is not None and not tape.paused:
+        return tape.run(task, topology, tensors, lambda: run(task, topology, tensors))
     backend = settings.backend()
     if not all(tensor.is_cpu for tensor in tensors.values()):
         if backend == "cpu":

@@ -12,7 +12,7 @@ from edgefuse.backends.cpu import masks
 from edgefuse.core import decisions, settings
 from edgefuse.core.errors import CompileError
 from edgefuse.ops.dispatch import DTYPES
-from edgefuse.ops.tracing import active_transform, holds_plain_values
+from edgefuse.ops.tracing import active_transform, holds_plain_values, is_freezing
 
 FEWEST_ELEMENTS = 1 << 14
 
@@ -28,7 +28,12 @@ def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
     """`torch.dropout(x, p, True)`, bit for bit; or None, with nothing drawn, if torch should do it."""
     if not (isinstance(x, Tensor) and x.is_cpu and x.dtype in DTYPES and holds_plain_values(x)):
         return None
-    if not (isinstance(p, float) and 0 < p < 1) or active_transform() or x.numel() < FEWEST_ELEMENTS:
+    if (
+        not (isinstance(p, float) and 0 < p < 1)
+        or active_transform()
+        or is_freezing()
+        or x.numel() < FEWEST_ELEMENTS
+    ):
         return None
     if reason := _refusal(x, inplace):
         _caller.fell_back(reason)

@@ -1,13 +1,31 @@
 """Checks that decide whether a call may leave torch's own ops."""
 
+import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from edgefuse.core.watch import tape
+
 _TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
+
+
+def is_freezing() -> bool:
+    return not torch.compiler.is_compiling() and tape.get() is not None
+
+
+def is_followed(tensor: Tensor) -> bool:
+    """Whether it depends on the input of a plan that is being frozen, so that no choice may rest on its values."""
+    return is_freezing() and tape.get().follows(tensor)
+
+
+def varies(tensor: Tensor) -> bool:
+    """Whether the next call will bring other values, so that these are not worth remembering."""
+    return tensor.requires_grad or is_followed(tensor)
 
 
 def active_transform() -> str | None:
@@ -39,9 +57,25 @@ def holds_plain_values(tensor: Tensor) -> bool:
 
 def is_finite(tensor: Tensor) -> bool:
     """May also say no when finite values overflow in their sum."""
+    if is_followed(tensor):
+        return True
     return math.isfinite(tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32)))
 
 
 def is_positive(weights: Tensor) -> bool:
     """Finite and not negative. Weights of both signs cancel, and a projection before them loses the digits left."""
+    if is_followed(weights):
+        return False
     return is_finite(weights) and not (weights.numel() and bool(weights.detach().min() < 0))
+
+
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Below autograd, as in inference mode, such an op reaches a dispatch mode whole and not as its parts."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return op.namespace == "aten" and has("CompositeImplicitAutograd") and not has("CPU")
+
+
+def run_parts(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Torch's own parts. `decompose` may pick others, written in Python, that round differently."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

@@ -23,15 +23,22 @@ def caller_for(layer: Any) -> Caller:
     return caller
 
 
-def _path_to(layer: Any) -> str | None:
-    """Such as "Net.conv1": the layer's name in the outermost running module that holds it."""
+def running_modules() -> list[Any]:
+    """The innermost first. A patched layer on its fast path counts too."""
     running = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_code is _MODULE_CALL:
             running.append(frame.f_locals["self"])
+        elif frame.f_code.co_name == "_call_layer" and frame.f_globals["__name__"] == "edgefuse.pyg.wrappers":
+            running.append(frame.f_locals["layer"])
         frame = frame.f_back
-    for model in reversed(running):
+    return running
+
+
+def _path_to(layer: Any) -> str | None:
+    """Such as "Net.conv1": the layer's name in the outermost running module that holds it."""
+    for model in reversed(running_modules()):
         for name, module in model.named_modules():
             if module._modules is layer._modules and name:  # or a stand-in for it
                 return f"{type(vars(model).get('_rematerialised', model)).__name__}.{name}"

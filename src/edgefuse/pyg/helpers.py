@@ -17,7 +17,7 @@ from edgefuse.lazy.tensor import is_pending
 from edgefuse.lazy.terms import NARROW
 from edgefuse.ops.aggregate import REDUCTIONS, aggregate
 from edgefuse.ops.softmax import normalise
-from edgefuse.ops.tracing import active_transform, holds_plain_values
+from edgefuse.ops.tracing import active_transform, holds_plain_values, varies
 from edgefuse.pyg import edges, guards, recognition, visit
 from edgefuse.pyg.guards import Unsupported
 
@@ -103,12 +103,7 @@ class _Results:
 
 def _vectors(tensor: Tensor) -> tuple[Tensor, ...]:
     """The data of a tensor that can be remembered."""
-    if (
-        type(tensor) is not Tensor
-        or tensor.requires_grad
-        or not tensor.is_cpu
-        or tensor.dtype == torch.bfloat16
-    ):
+    if type(tensor) is not Tensor or varies(tensor) or not tensor.is_cpu or tensor.dtype == torch.bfloat16:
         raise Unsupported
     if tensor.layout == torch.sparse_csr and tensor.dim() == 2:
         matrix = as_matrix(tensor)

@@ -9,6 +9,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.graph.memo import Memo
 from edgefuse.ops.aggregate import Adjacency
+from edgefuse.ops.tracing import varies
 from edgefuse.pyg import recognition
 from edgefuse.pyg.edges import Edges, for_layer, is_sparse
 from edgefuse.pyg.guards import Unsupported
@@ -43,7 +44,7 @@ def normalised(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> Adja
         return recognition.adjacency_of(edges_of(*stock()), x)
     given = edges_of(edge_index, edge_weight)
     values = given.matrix.values
-    if values is not None and (values.requires_grad or not _is_as_given(values, edge_weight)):
+    if values is not None and (varies(values) or not _is_as_given(values, edge_weight)):
         return recognition.adjacency_of(edges_of(*stock()), x)
 
     def without_weights(memo: Memo | None = None) -> Adjacency:

@@ -19,7 +19,7 @@ from edgefuse.graph.topology import Topology
 from edgefuse.ops.aggregate import Adjacency
 from edgefuse.ops.dispatch import DTYPES
 from edgefuse.ops.gradients import Ties
-from edgefuse.ops.tracing import is_positive
+from edgefuse.ops.tracing import is_positive, varies
 from edgefuse.pyg.edges import Edges
 from edgefuse.pyg.guards import Unsupported
 
@@ -57,7 +57,7 @@ def adjacency_of(edges: Edges, x: Tensor) -> Adjacency:
         return Adjacency(looped(edges, None), weight, None, dtype, edges.ties, weight is None)
     memo, values = memo_of(edges), edges.matrix.values
     topology = looped(edges, None, memo)
-    if values is None or values.requires_grad:
+    if values is None or varies(values):
         return prepared(edges, topology, x)
     return memo.recent((values_key(edges), x.dtype), lambda: prepared(edges, topology, x))
 
@@ -112,7 +112,7 @@ def prepared(edges: Edges, topology: Topology, x: Tensor) -> Adjacency:
     if not edges.promotes:
         values = values.to(x.dtype)
     plain = Adjacency(topology, dtype=values.dtype if edges.promotes else None, ties=edges.ties)
-    if values.requires_grad:
+    if varies(values):
         return replace(plain, weight=values)
     if values[:1].eq(1).all() and values.eq(1).all():
         return plain

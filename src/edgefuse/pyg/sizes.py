@@ -8,6 +8,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GINConv, GraphConv, SAGEConv, TransformerConv
 
 from edgefuse.core import settings
+from edgefuse.ops.tracing import is_freezing
 
 # Stock takes about `edges * (width + more)` steps. Below `fewest`, that beats preparing a graph that is new.
 # kind: (more, fewest)
@@ -37,7 +38,9 @@ def is_tiny(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     small = edges.shape[1] * (width + more) < fewest
     if torch.compiler.is_compiling():
         small = guard_or_false(small)  # the size may depend on data
-    return type(small) is bool and small and settings.backend() == "auto"  # a tracer's sizes are not numbers
+    return (
+        type(small) is bool and small and settings.backend() == "auto" and not is_freezing()
+    )  # a tracer's sizes are not numbers
 
 
 def _is_edge_index(value: Any) -> bool:

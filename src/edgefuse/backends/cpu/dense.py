@@ -52,7 +52,7 @@ class Panels:
         body(before_last, self.last)
 
 
-def _height(k: Builder, vectors: int) -> int:
+def tile_height(k: Builder, vectors: int) -> int:
     return next(
         rows
         for rows in (12, 6, 4, 3, 2, 1)
@@ -64,7 +64,7 @@ def zeros(k: Builder, lanes: int, count: int) -> list[Variable]:
     return [k.variable(k.constant(0.0, "float32").broadcast(lanes)) for _ in range(count)]
 
 
-def _tile(
+def tile(
     k: Builder,
     rows: list[Array],
     step: Value | int,
@@ -112,14 +112,14 @@ def multiply(k: Builder, panels: Panels) -> None:
 
     def panel_of_group(column: Value, features: int) -> None:
         counts = panels.counts(features)
-        panel, stride, height = packed + column * total, panels.padded(features), _height(k, len(counts))
+        panel, stride, height = packed + column * total, panels.padded(features), tile_height(k, len(counts))
         with k.loop(first, first + GROUP, height) as row:
             results, done = [zeros(k, lanes, len(counts)) for _ in range(height)], k.variable(k.constant(0))
             with k.loop(0, k.integer("part count") * 3, 3) as part:
                 start, step, depth = x + parts[part], parts[part + 1], parts[part + 2]
                 inputs = [start + (row + i) * step for i in range(height)]
                 coming = start + (row + 2 * GROUP) * step
-                sums = _tile(
+                sums = tile(
                     k,
                     inputs,
                     1,
@@ -154,7 +154,7 @@ def correlate(k: Builder, panels: Panels) -> None:
 
     def panel_of_block(column: Value, features: int) -> None:
         counts = panels.counts(features)
-        height, totals = _height(k, len(counts)), zeros(k, lanes, len(counts))
+        height, totals = tile_height(k, len(counts)), zeros(k, lanes, len(counts))
         with k.loop(0, length) as at:
             for v, count in enumerate(counts):
                 source = gradient + (first + at) * k.integer("gradient stride") + column + v * lanes
@@ -169,7 +169,7 @@ def correlate(k: Builder, panels: Panels) -> None:
             inputs = [x + first * step + (feature + i).at_most(depth - 1) for i in range(height)]
             coming = inputs[0] + step * BLOCK
             for i, values in enumerate(
-                _tile(k, inputs, step, block, len(counts), length, lambda at: coming + at * step)
+                tile(k, inputs, step, block, len(counts), length, lambda at: coming + at * step)
             ):
                 for v, value in enumerate(values):
                     add_into(mine + (feature + i) * wide + column + v * lanes, value)

@@ -56,6 +56,7 @@ class Pass:
     rows: int = 1
     stream: bool = False
     batch: int = 1
+    given: str = ""  # a plan gives each call its rows, as a "range" or a "list"; otherwise threads claim them
 
 
 def _packed_operands(k: Builder, task: Task, panels: dict[Read, Expr], features: int) -> dict[Read, Operand]:
@@ -169,12 +170,22 @@ def _within_tile(k: Builder, operands: dict[Read, Operand], tile: Value) -> dict
     }
 
 
+def listed_row(k: Builder, listed: bool, at: Value) -> Value:
+    """A list starts with its length."""
+    return k.array("list", "int64")[at + 1] if listed else at
+
+
 @contextmanager
 def _each_group(k: Builder, shape: Pass) -> Iterator[tuple[Value, list[Value]]]:
     """Deals the rows out to the threads, in chunks of equal work, and takes each through this launch's tiles.
 
     Yields a tile and a group of rows. A chunk's last group may repeat a row.
     """
+    tiles = k.loop(0, k.integer("tiles")) if shape.tiled else nullcontext(k.constant(0))
+    if shape.given:
+        with tiles as tile, k.loop(k.integer("first"), k.integer("last")) as at:
+            yield tile, [listed_row(k, shape.given == "list", at)]
+        return
     rows, chunks, pointers = k.integer("rows"), k.integer("chunks"), k.array("balance", shape.index)
 
     def work_before(row: Value) -> Value:
@@ -190,7 +201,6 @@ def _each_group(k: Builder, shape: Pass) -> Iterator[tuple[Value, list[Value]]]:
 
     with k.claim(chunks) as chunk:
         start, end = first_row(chunk), first_row(chunk + 1)
-        tiles = k.loop(0, k.integer("tiles")) if shape.tiled else nullcontext(k.constant(0))
         with tiles as tile, k.loop(start, end, shape.rows) as row:
             yield tile, [row, *((row + step).at_most(end - 1) for step in range(1, shape.rows))]
 

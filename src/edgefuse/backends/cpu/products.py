@@ -34,10 +34,10 @@ def _zeros(*shape: int) -> np.ndarray:
     return buffer[-address(buffer) // 4 % 16 :][:count].reshape(shape)
 
 
-def _packed(weights: Sequence[Tensor], bias: Tensor | None, panels: Panels) -> np.ndarray:
+def packed(weights: Sequence[Tensor], bias: Tensor | None, panels: Panels) -> np.ndarray:
     width, total, first = weights[0].shape[1], sum(map(len, weights)) + 1, 0
-    packed = _zeros(total, panels.padded(width))
-    arguments = {"packed": address(packed), "width": width, "total": total, "whole": panels.whole or 1}
+    into = _zeros(total, panels.padded(width))
+    arguments = {"packed": address(into), "width": width, "total": total, "whole": panels.whole or 1}
     arguments |= {"before last": width - panels.last, "last": panels.padded(panels.last)}
     for weight in weights if bias is None else (*weights, bias.unsqueeze(0)):
         weight = weight.resolve_neg()
@@ -45,7 +45,7 @@ def _packed(weights: Sequence[Tensor], bias: Tensor | None, panels: Panels) -> n
         arguments["row stride"], arguments["column stride"] = weight.stride()
         compiled(dense.pack_weight).launch(1, arguments)
         first += len(weight)
-    return packed
+    return into
 
 
 @watch.point("multiply")
@@ -57,7 +57,7 @@ def multiply(
     assert rows >= dense.GROUP
     panels = Panels.of(host(), width, sparse)
     kernel = compiled(skipping.multiply if sparse else dense.multiply, panels)
-    packed, base = _packed(weights, bias, panels), inputs[0].data_ptr()
+    factor, base = packed(weights, bias, panels), inputs[0].data_ptr()
     out = memory.result((rows, width), torch.float32)
     run = _RUN if width > 8 else _NARROW_RUN
     parts = np.array(
@@ -68,8 +68,8 @@ def multiply(
         ],
         np.int64,
     )
-    arguments = {"x": base, "packed": address(packed), "out": out.data_ptr(), "parts": address(parts)}
-    arguments |= {"rows": rows, "width": width, "total": len(packed), "part count": len(parts)}
+    arguments = {"x": base, "packed": address(factor), "out": out.data_ptr(), "parts": address(parts)}
+    arguments |= {"rows": rows, "width": width, "total": len(factor), "part count": len(parts)}
     kernel.share(True, arguments | {"x stride": inputs[0].stride(0)})
     return out
 

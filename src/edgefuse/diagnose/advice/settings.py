@@ -109,9 +109,10 @@ def huge_pages(evidence: Evidence) -> list[Advice]:
         if t.written / t.calls >= 4 << 20 and not t.example.kind.startswith("our")
     ]
     fresh = min(step.page_faults * mmap.PAGESIZE, sum(tally.written for tally in large))
-    saved = min(fresh / rates[0][0], 0.9 * sum(tally.seconds for tally in large)) * (
-        1 - rates[0][0] / rates[1][0]
-    )
+    others = sum(t.seconds for t in step.tallies.values()) - sum(
+        t.seconds for t in large
+    )  # freeing is in no op
+    saved = min(fresh / rates[0][0], 0.95 * (step.seconds - others)) * (1 - rates[0][0] / rates[1][0])
     finding = f"Each step has the system supply {step.page_faults:,.0f} fresh pages, one fault at a time"
     change = "Set THP_MEM_ALLOC_ENABLE=1 before Python starts, as `edgefuse run` does"
     return evidence.advice("huge pages", finding, change, saved)

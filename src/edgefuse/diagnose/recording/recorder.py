@@ -16,9 +16,9 @@ from edgefuse.diagnose.recording.lifetimes import Moment
 from edgefuse.diagnose.recording.places import UNKNOWN, Place, Places
 from edgefuse.diagnose.recording.steps import Site, Step, Tally
 from edgefuse.diagnose.recording.work import Work, tensors_in
+from edgefuse.ops.tracing import run_parts
 
 _now = time.perf_counter
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _MOST_ORIGINS = 200_000
 
 
@@ -63,7 +63,7 @@ class Recorder(TorchDispatchMode):
         op = torch_ops.describe(func)
         if op.composite and all(x.layout is torch.strided and not x.is_nested for x in tensors_in(args)):
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return run_parts(func, args, kwargs)
         self.settle(entered)
         started = _now()
         out = func(*args, **kwargs)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from edgefuse.diagnose.recording import products
 from edgefuse.diagnose.recording.work import WIDEST, Gather, Work, distinct_bytes, dtype_name, tensors_in
+from edgefuse.ops.tracing import is_composite
 
 _FEWEST_GATHERED = 1 << 14
 _VIEW = Work("view")
@@ -66,7 +67,7 @@ _COLLECTIVES = {
 class Op:
     name: str
     count: Callable[[tuple[Any, ...], dict[str, Any], Any], Work]  # from the arguments and the result
-    composite: bool  # under inference mode it arrives whole, and not as the ops that it is made of
+    composite: bool
 
 
 @functools.cache
@@ -74,11 +75,7 @@ def describe(op: Any) -> Op:
     if not isinstance(op, torch._ops.OpOverload):  # a higher-order op
         return Op(op.__name__, functools.partial(_dense, "", ()), False)
     name = op._schema.name.partition("::")[2]
-    stem, has = (
-        name.removesuffix("_"),
-        functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name()),
-    )
-    composite = op.namespace == "aten" and has("CompositeImplicitAutograd") and not has("CPU")
+    stem, composite = name.removesuffix("_"), is_composite(op)
     if op.namespace in ("c10d", "_c10d_functional"):
         return Op(name.strip("_"), functools.partial(_collective, name), False)
     if stem in _FREE or torch.Tag.inplace_view in op.tags or (op.is_view and not composite):

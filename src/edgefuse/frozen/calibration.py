@@ -1,0 +1,167 @@
+"""The price of each unit of work on this machine, fitted to fixed, made-up plans of one or two steps.
+
+Their times are figures of the machine's profile. No plan of the user's is ever run for an estimate.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.optimize
+import torch
+
+from edgefuse.frozen import loads
+from edgefuse.frozen.draft import Draft, Rows
+from edgefuse.frozen.running import Whole
+from edgefuse.frozen.staging import Staging
+from edgefuse.graph.topology import Topology
+from edgefuse.ir.expressions import (
+    ZERO,
+    Const,
+    Expr,
+    FeatureSum,
+    Place,
+    Read,
+    Total,
+    call,
+    if_less,
+    leaky_relu,
+)
+from edgefuse.ir.program import Program
+from edgefuse.machine import probe, roofs
+from edgefuse.machine.bench import Bench
+from edgefuse.machine.figures import Case, Run, repeated
+from edgefuse.machine.roofs import Roofs
+
+_NAME = "plan step, edition 1"  # a change to the kernels or the samples needs a new one
+_SECONDS = 15
+_X, _OWN = Read("x", Place.SOURCE), Read("own", Place.TARGET)
+_ADDED = Read("of source", Place.SOURCE, False) + Read("of target", Place.TARGET, False)
+_PROGRAMS = {
+    "sum": Program("sum", _X, finish=Total() * Read("of target", Place.TARGET, False)),
+    "max": Program("max", _X, reduce="max"),
+    "attention": Program("attention", _X, score=leaky_relu(_ADDED, Const(0.2))),
+    "dot attention": Program("attention", _X, score=FeatureSum(_X * _OWN)),
+}
+_MAPS: dict[str, Callable[[Expr], Expr]] = {
+    "relu": lambda x: if_less(x, ZERO, ZERO, x),
+    "tanh": lambda x: call("tanh", x),
+    "norm": lambda x: x / FeatureSum(x * x),
+}
+
+
+@dataclass(frozen=True)
+class Prices:
+    roofs: Roofs
+    seconds: dict[str, float]
+    range: tuple[float, float]  # of a time over its prediction, for eight in ten of the samples
+
+
+@dataclass(frozen=True)
+class _Sample:
+    kind: str
+    rows: int
+    width: int
+    size: int = 1  # a product's depth, or a graph's degree
+    heads: int = 1
+    density: float = 1.0
+
+
+def _samples() -> Iterator[_Sample]:
+    for rows, (depth, width) in itertools.product(
+        (256, 16384), ((16, 64), (64, 8), (64, 64), (128, 32), (256, 128))
+    ):
+        yield _Sample("product", rows, width, depth)
+    for rows, depth, density, width in (
+        (3000, 1500, 0.01, 16),
+        (3000, 1500, 0.01, 128),
+        (16384, 512, 0.1, 32),
+        (8192, 512, 0.1, 128),
+        (256, 256, 0.05, 64),
+    ):
+        yield _Sample("product", rows, width, depth, density=density)
+    for kind, (rows, width) in itertools.product(_MAPS, ((8, 8), (4096, 7), (2048, 64), (65536, 64))):
+        yield _Sample(kind, rows, width)
+    for (rows, degree), width in itertools.product(
+        ((256, 8), (4096, 4), (16384, 8), (8192, 64), (131072, 8)), (4, 32, 64)
+    ):
+        yield _Sample("sum", rows, width, degree)
+        yield _Sample("attention", rows, min(width, 16), degree, heads=max(width // 16, 1))
+    for kind, (rows, degree) in itertools.product(("max", "dot attention"), ((4096, 4), (4096, 32))):
+        yield _Sample(kind, rows, 16, degree, heads=1 if kind == "max" else 4)
+
+
+@functools.lru_cache(maxsize=1)
+def _graph(nodes: int, degree: int) -> Topology:
+    """Degrees have a heavy tail, at both ends."""
+    random = np.random.default_rng(0)
+    urn = np.repeat(np.arange(nodes), np.ceil(np.minimum(random.pareto(2.0, nodes), 30) * 4 + 1).astype(int))
+    sources, targets = urn[random.integers(0, len(urn), (2, nodes * degree))]
+    return Topology(sources, targets, nodes, nodes)
+
+
+def _whole(sample: _Sample) -> Whole:
+    features = sample.size if sample.kind == "product" else sample.heads * sample.width
+    draft = Draft((sample.rows, features), sample.density)
+    if sample.kind == "product":
+        out = draft.product(draft.input, np.ones((features, sample.width), np.float32))
+    elif sample.kind in _MAPS:
+        out = draft.map(_MAPS[sample.kind], draft.input)
+    else:
+        scalars: Rows = draft.constant(np.random.default_rng(0).random((sample.rows, sample.heads)), 0)
+        operands = {"x": draft.input, "own": draft.input, "of source": scalars, "of target": scalars}
+        out = draft.sparse(
+            _PROGRAMS[sample.kind], _graph(sample.rows, sample.size), operands, sample.heads, sample.width
+        )
+    return Whole(Staging(draft.finish(out, (sample.rows, out.columns.size))))
+
+
+def _case(bench: Bench, sample: _Sample, whole: Whole) -> Case:
+    def prepare() -> list[Run]:
+        x = bench.random(*whole.staging.recipe.input_shape)
+        x *= x < sample.density
+        return [repeated(functools.partial(whole.run, x))]
+
+    shape = " ".join(map(str, vars(sample).values()))
+    return Case(bench.key("compute", _NAME, dtype="float32", shape=shape), "calls/ms", 1, prepare)
+
+
+def prices() -> Prices:
+    """Takes some seconds on a machine that has no such figures yet."""
+    bench = probe.bench_for(torch.device("cpu"))
+    profile = probe.profile_with(bench.device, roofs.FAMILIES)
+    stamp = (profile.path, *profile.measured.values())
+    if stamp not in _known:
+        wholes, limits = {sample: _whole(sample) for sample in _samples()}, Roofs(profile)
+        figures = probe.figures_for(
+            profile, bench, *(_case(bench, *each) for each in wholes.items()), seconds=_SECONDS
+        )
+        times = np.array([figure.seconds for figure in figures if figure])
+        matrix = (
+            np.array([_total_load(whole, bench.threads, limits) for whole in wholes.values()])
+            / times[:, None]
+        )
+        scale = np.maximum(matrix.max(0), 1e-30)
+        found = scipy.optimize.nnls(matrix / scale, np.ones(len(times)))[0] / scale
+        low, high = np.quantile(1 / (matrix @ found), (0.1, 0.9)).tolist()
+        _known.clear()
+        _known[stamp] = Prices(
+            limits, dict(zip(loads.UNITS, found.tolist(), strict=True)), (min(low, 1), max(high, 1))
+        )
+        _graph.cache_clear()
+    return _known[stamp]
+
+
+_known: dict[object, Prices] = {}
+
+
+def _total_load(whole: Whole, offered: int, limits: Roofs) -> list[float]:
+    """Of the first thread, whose share is as large as any."""
+    threads = whole.threads_of(offered)
+    parts = [loads.of_call(whole, threads)]
+    for group in (group for stage in whole.staging.stages for group in stage.values()):
+        rows = range(*whole.bounds(group, threads)[:2])
+        parts += [loads.of_step(whole, group, step, rows, limits) for step in group.tiled + group.steps]
+    return [sum(part.get(unit, 0) for part in parts) for unit in loads.UNITS]

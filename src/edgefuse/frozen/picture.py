@@ -1,0 +1,71 @@
+"""A plan's timeline: what each thread does, over what the arena holds."""
+
+import itertools
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from edgefuse.core.units import as_time
+from edgefuse.frozen.staging import Staging
+from edgefuse.frozen.text import buffer_name
+from edgefuse.frozen.timing import Estimate
+
+_MOST_NAMED, _LONGEST_NAME = 20, 60
+
+
+def draw(staging: Staging, estimate: Estimate) -> Figure:
+    scale, unit = (1e3, "ms") if estimate.seconds >= 1e-3 else (1e6, "µs")
+    named = sorted(
+        sorted(range(len(estimate.steps)), key=lambda at: -estimate.steps[at].seconds)[:_MOST_NAMED]
+    )
+    palette = [colormaps["tab20"](at) for at in (*range(0, 20, 2), *range(1, 20, 2))]
+    colours = dict(zip(named, palette, strict=False))
+    figure = Figure(
+        figsize=(10, 4.2 + 0.2 * min(estimate.threads, 16) + 0.1 * len(named)), layout="constrained"
+    )
+    work, arena = figure.subplots(2, sharex=True, height_ratios=(1 + min(estimate.threads, 16) / 4, 2))
+    work.set_title(
+        f"Predicted run: {as_time(estimate.seconds)}. A stage's steps take turns on each block of rows.",
+        loc="left",
+        size=11,
+    )
+
+    starts = [estimate.call_seconds * scale]
+    work.barh(range(estimate.threads), starts[0], 0.7, color="#ddd")
+    for _, steps in itertools.groupby(enumerate(estimate.steps), lambda pair: pair[1].stage):
+        clock = np.full(estimate.threads, starts[-1])
+        for at, step in steps:
+            lengths = np.array(step.by_thread) * scale
+            work.barh(range(estimate.threads), lengths, 0.7, clock, color=colours.get(at, "#999"))
+            clock = clock + lengths
+        starts.append(float(clock.max()))
+    work.set_yticks(
+        ticks := range(0, estimate.threads, -(-estimate.threads // 16)), [f"thread {at}" for at in ticks]
+    )
+    work.invert_yaxis()
+
+    for value, buffer in staging.buffers.items():
+        left, right, size = starts[buffer.first], starts[buffer.last + 1], buffer.nbytes / 1e6
+        arena.bar(
+            left, size, right - left, buffer.offset / 1e6, align="edge", color="#cfe0ee", edgecolor="#41698a"
+        )
+        if buffer.nbytes > staging.arena_bytes / 14 and right - left > starts[-1] / 40:
+            arena.text(
+                (left + right) / 2,
+                buffer.offset / 1e6 + size / 2,
+                buffer_name(staging, value),
+                ha="center",
+                va="center",
+            )
+    arena.set(xlabel=f"{unit}; dashed lines are barriers", ylabel="arena, MB", xlim=(0, starts[-1]))
+    for axes, barrier in itertools.product((work, arena), starts[1:-1]):
+        axes.axvline(barrier, color="#333", linestyle="--", linewidth=0.8)
+    keys = [Patch(color="#ddd", label="the call")]
+    keys += [
+        Patch(color=colours[at], label=" " + estimate.steps[at].name[:_LONGEST_NAME].replace("$", r"\$"))
+        for at in named
+    ]
+    figure.legend(handles=keys, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    return figure

@@ -1,0 +1,155 @@
+"""`Plan`: what users hold."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.core import files
+from edgefuse.core.errors import GraphError
+from edgefuse.frozen import consistency, file, text
+from edgefuse.frozen.recipe import INPUT, Recipe
+from edgefuse.frozen.running import Whole
+from edgefuse.frozen.staging import Staging
+from edgefuse.frozen.subsets import Subsets
+from edgefuse.graph.indices import as_array, as_integers
+from edgefuse.graph.layouts import address
+from edgefuse.jit.launch import thread_count
+from edgefuse.ops.tracing import holds_plain_values
+
+if TYPE_CHECKING:
+    from edgefuse.frozen.timing import Benchmark, Estimate
+
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+class Plan:
+    """A frozen model. It comes from `freeze` or `load_plan`, and never changes."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        consistency.check(recipe)
+        self._recipe, self._whole = recipe, Whole(Staging(recipe))
+        self._whole.runner(thread_count())
+
+    def __call__(self, x: Tensor, *, nodes: Any = None) -> Tensor:
+        """The model's result for `x`, as a new tensor with no gradient.
+
+        With `nodes`, a list of rows or a mask, it is `plan(x)[nodes]`, and only what those depend on is computed.
+        """
+        plain = type(x) is Tensor and x.layout is torch.strided and x.dtype is torch.float32 and x.is_cpu
+        if not (
+            plain
+            and x.shape == self._recipe.input_shape
+            and x.is_contiguous()
+            and not x.is_neg()
+            and x.data_ptr()
+        ):
+            x = self._checked(x)
+        return self._whole.run(x) if nodes is None else self._some(x, nodes)
+
+    def _checked(self, x: Any) -> Tensor:
+        if not isinstance(x, Tensor) or not holds_plain_values(x):
+            raise TypeError(
+                f"x must be a dense tensor, but is {x.layout if type(x) is Tensor else type(x).__name__}"
+            )
+        if x.dtype != torch.float32 or not x.is_cpu:
+            raise TypeError(
+                f"the plan takes float32 on the CPU, but x is {x.dtype} on {x.device}; use x.float().cpu()"
+            )
+        if x.shape != self._recipe.input_shape:
+            raise ValueError(
+                f"the plan was frozen for x of shape {list(self._recipe.input_shape)}, but x has {list(x.shape)}; "
+                "freeze again for another graph or width"
+            )
+        return x.detach().resolve_neg().contiguous()
+
+    @functools.cached_property
+    def _subsets(self) -> Subsets:
+        return Subsets(self._recipe)
+
+    def _some(self, x: Tensor, nodes: Any) -> Tensor:
+        count, shape = self._recipe.shapes[self._recipe.steps[-1].out][0], self._recipe.output_shape
+        if shape[:1] != (count,):
+            raise ValueError(f"nodes picks rows, but the result has shape {list(shape)}")
+        given = (
+            as_array(nodes) if type(nodes) is Tensor and nodes.dtype in (torch.bool, torch.int64) else nodes
+        )
+        given = given if isinstance(given, Tensor) else np.asarray(given)
+        if isinstance(given, np.ndarray) and given.dtype == bool:
+            if given.shape != (count,):
+                raise ValueError(f"a mask of nodes must have shape [{count}], but has {list(given.shape)}")
+            given = np.flatnonzero(given)
+        ids = as_integers(given, "nodes")
+        listed = np.empty(ids.size + 1, np.int64)  # a copy, so that what is checked is what is read
+        listed[0], listed[1:] = ids.size, ids.reshape(-1)
+        if len(bad := np.flatnonzero(listed[1:].view(np.uint64) >= count)):
+            raise GraphError(
+                f"nodes holds {ids.flat[bad[0]]}, but the result has {count} rows, numbered from 0"
+            )
+        out = torch.empty((*ids.shape, *shape[1:]), dtype=torch.float32, device="cpu")
+        if ids.size:
+            self._subsets.runner(thread_count(), ids.size).run(x.data_ptr(), out.data_ptr(), address(listed))
+        return out
+
+    def estimate(self) -> Estimate:
+        """The latency of a call on the current number of threads, without running it.
+
+        On a machine with no profile yet, the first estimate measures one, which takes about half a minute.
+        """
+        from edgefuse.frozen import timing
+
+        return timing.estimate(self._whole, thread_count())
+
+    def benchmark(self, x: Tensor | None = None, *, runs: int = 1000, nodes: Any = None) -> Benchmark:
+        """Times calls one after another, and drops none. By default `x` is random, and as sparse as at freezing."""
+        from edgefuse.frozen import timing
+
+        if type(runs) is not int or runs < 1:
+            raise ValueError(f"runs must be a whole number, 1 or more, but is {runs!r}")
+        if x is None:
+            values = np.random.default_rng(0).random(self._recipe.shapes[INPUT], np.float32)
+            values *= values < min(step.density for step in self._recipe.steps)
+            x = torch.from_numpy(values).view(self._recipe.input_shape).clone()
+        return timing.benchmark(lambda: self(x, nodes=nodes), runs, self._whole.threads_of(thread_count()))
+
+    def timeline(self, path: str | os.PathLike[str]) -> None:
+        """Draws each thread's predicted work and the arena, as .png, .svg or .pdf."""
+        from edgefuse.frozen import picture
+
+        if Path(path).suffix.lower() not in _PICTURES:
+            raise ValueError(
+                f"the picture's name must end in one of {', '.join(_PICTURES)}, but is {str(path)!r}"
+            )
+        picture.draw(self._whole.staging, self.estimate()).savefig(path, dpi=110)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """One safetensors file, which holds the weights and the graph. It is replaced whole or not at all."""
+        files.replace(Path(path), file.to_bytes(self._recipe), durable=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_bytes, (file.to_bytes(self._recipe), "the pickled plan")
+
+    def __repr__(self) -> str:
+        return text.describe(self._whole, thread_count())
+
+
+def _from_bytes(data: bytes, name: str) -> Plan:
+    try:
+        recipe = file.from_bytes(data)
+    except ValueError as error:
+        raise ValueError(f"{name} {error}") from None
+    return Plan(recipe)
+
+
+def load_plan(path: str | os.PathLike[str]) -> Plan:
+    """The plan that `plan.save(path)` wrote, compiled for this CPU. It needs neither the model's source nor PyG.
+
+    A damaged or inconsistent file is a ValueError.
+    """
+    return _from_bytes(Path(path).read_bytes(), str(path))

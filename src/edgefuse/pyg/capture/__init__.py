@@ -1,0 +1,1 @@
+"""Turns one run of a model into the recipe of a plan."""

@@ -1,0 +1,204 @@
+import hashlib
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, strategies
+from torch_geometric.nn import GCN
+from torch_geometric.utils import k_hop_subgraph
+
+import edgefuse
+from edgefuse.frozen import calibration, driver, kernels, loads, staging
+from edgefuse.frozen.running import Runner
+from edgefuse.jit import launch
+from edgefuse.jit.compiler import assembly
+from edgefuse.jit.target import Target
+from edgefuse.machine import probe
+from edgefuse.machine.figures import Figure
+from edgefuse.machine.roofs import Roofs
+from tests import machines
+from tests.frozen.models import WIDTH, mixed, ready
+from tests.support import python, random_edges
+
+NODES = 1500
+EDGES = random_edges(NODES, NODES, 4000)
+
+
+@pytest.fixture(scope="module")
+def frozen():
+    torch.manual_seed(0)
+    x = torch.randn(NODES, WIDTH)
+    plan = edgefuse.freeze(ready(mixed()), x, EDGES)
+    return plan, x, plan(x)
+
+
+def test_1000_runs_over_threads_and_processes_give_one_digest(frozen, tmp_path):
+    plan, x, out = frozen
+    plan.save(tmp_path / "plan")
+    np.save(tmp_path / "x.npy", x)
+    script = (
+        "import edgefuse, hashlib, numpy, sys, torch\n"
+        "plan, x = edgefuse.load_plan('plan'), torch.from_numpy(numpy.load('x.npy'))\n"
+        "for threads in (1, 2, 4):\n"
+        "    torch.set_num_threads(threads)\n"
+        "    print(*(hashlib.sha256(plan(x).numpy()).hexdigest() for _ in range(112)))\n"
+        "assert 'torch_geometric' not in sys.modules\n"
+    )
+    runs = [python("-c", script, cwd=tmp_path) for _ in range(2)]
+    assert [run.returncode for run in runs] == [0, 0], runs[0].stderr
+    digests = " ".join(run.stdout for run in runs).split()
+    for threads in (1, 2, 4):
+        torch.set_num_threads(threads)
+        digests += [hashlib.sha256(plan(x).numpy()).hexdigest() for _ in range(112)]
+        assert f"on {threads} thread" in str(plan)
+    assert len(digests) > 1000 and set(digests) == {hashlib.sha256(out.numpy()).hexdigest()}
+
+
+def test_calls_from_several_threads_are_safe(frozen):
+    plan, x, _ = frozen
+    inputs = [x * scale for scale in range(1, 5)]
+    expected = [plan(each) for each in inputs]
+
+    def agrees(at):
+        whole, some = plan(inputs[at % 4]), plan(inputs[at % 4], nodes=[at])
+        return torch.equal(whole, expected[at % 4]) and torch.equal(some[0], whole[at])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(agrees, range(100)))
+
+
+def test_a_run_is_one_launch_that_finishes_on_fewer_threads_than_planned(frozen, monkeypatch):
+    plan, x, out = frozen
+    torch.set_num_threads(3)
+    plan(x), plan(x, nodes=range(900))
+    launches, stock = [], launch.Kernel.launch
+    monkeypatch.setattr(
+        launch.Kernel, "launch", lambda k, threads, given: launches.append(threads) or stock(k, 1, given)
+    )
+    with torch.profiler.profile(profile_memory=True) as seen:
+        tracemalloc.start()
+        again = plan(x)
+        in_python = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert (
+        torch.equal(again, out) and torch.equal(plan(x, nodes=range(900)), out[:900]) and launches == [3, 3]
+    )
+    assert [event.cpu_memory_usage for event in seen.events()] == [out.nbytes] and in_python < 4000
+
+
+def test_flushing_subnormals_changes_no_bit():
+    x = torch.full((4, 4), 1e-30)
+    plan = edgefuse.freeze(lambda x: x * 1e-10, x)
+    expected = x * 1e-10
+    try:
+        torch.set_flush_denormal(True)
+        out, stock = plan(x), x * 1e-10
+    finally:
+        torch.set_flush_denormal(False)
+    assert torch.equal(out, expected) and not stock.any()
+
+
+def test_some_nodes_read_only_what_they_depend_on(frozen):
+    plan, x, out = frozen
+    nodes = torch.tensor([900, 1200])
+    near = k_hop_subgraph(nodes, 2, EDGES, num_nodes=NODES)[0]
+    torch.set_num_threads(1)
+    arena = plan._subsets.runner(1, 1)._idle[0][2].fill_(255)
+    assert torch.equal(
+        plan(torch.full_like(x, torch.nan).index_copy(0, near, x[near]), nodes=nodes), out[nodes]
+    )
+    assert 0 < (arena != 255).float().mean() < 2 * len(near) / NODES < 0.1
+
+
+@pytest.mark.parametrize(
+    "nodes", [[], 7, torch.eye(2).long(), np.arange(3000) % 50, torch.arange(NODES) % 3 == 0]
+)
+def test_nodes_index_as_a_tensor_does(frozen, nodes):
+    plan, x, out = frozen
+    assert torch.equal(plan(x, nodes=nodes), out[nodes])
+
+
+def test_bad_calls_name_the_cause_and_any_strides_work(frozen):
+    plan, x, out = frozen
+    for arguments, message in (
+        ((x[1:],), r"shape \[1500, 12\], but x has \[1499, 12\]"),
+        ((x.double(),), "float32 on the CPU, but x is torch.float64"),
+        ((x.to("meta"),), "on meta"),
+        ((x.to_sparse(),), "dense tensor"),
+        ((x.numpy(),), "ndarray"),
+        ((x, [NODES]), "nodes holds 1500"),
+        ((x, [-1]), "nodes holds -1"),
+        ((x, [0.5]), "must hold integers"),
+        ((x, [True]), "mask of nodes must have shape"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            plan(arguments[0], nodes=(*arguments, None)[1])
+    assert torch.equal(plan(x.t().contiguous().t()), out) and torch.equal(plan(torch.nn.Parameter(x)), out)
+
+
+def test_tiles_change_no_bit():
+    edges, x = torch.randint(5000, (2, 400_000)), torch.randn(5000, 70)
+    weight, model = torch.rand(400_000), ready(GCN(70, 70, 2))
+    plan = edgefuse.freeze(model, x, edges, weight)
+    assert any(group.tiled for stage in plan._whole.staging.stages for group in stage.values())
+    assert torch.equal(plan(x), plan(x, nodes=torch.arange(5000)))
+
+
+@given(
+    strategies.lists(strategies.tuples(*[strategies.integers(0, most) for most in (999, 5, 3)]), min_size=1)
+)
+def test_buffers_that_live_together_never_overlap(drawn):
+    placed, total = staging.lay_out(
+        {at: (size + 1, first, first + more) for at, (size, first, more) in enumerate(drawn)}
+    )
+    for stage in range(9):
+        alive = sorted((b.offset, b.offset + b.nbytes) for b in placed.values() if b.first <= stage <= b.last)
+        ends = [0, *(end for pair in alive for end in pair), total]
+        assert ends == sorted(ends)
+
+
+def test_the_driver_and_the_lists_compile_for_arm():
+    arm = Target("aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"neon"}))
+    assert "FPCR" in assembly(arm, driver.drive).upper()
+    assert "ret" in assembly(arm, kernels.extend, "int32", True, True)
+
+
+def test_the_estimate_follows_the_profile_and_never_runs_the_plan(frozen, monkeypatch, tmp_path):
+    plan, roofs = frozen[0], Roofs(machines.install())
+    samples = [sample for sample in calibration._samples() if sample.rows <= 4096]
+    monkeypatch.setattr(calibration, "_samples", lambda: samples)
+    monkeypatch.setattr(Runner, "run", lambda *_: pytest.fail("it ran"))
+
+    def estimate_where_a_unit_takes(seconds):
+        times = [
+            seconds * sum(calibration._total_load(calibration._whole(each), threads, roofs))
+            for each in samples
+        ]
+        figures = [Figure.of(None, "calls/ms", 1, [time]) for time in times]
+        monkeypatch.setattr(probe, "figures_for", lambda *_, **__: figures)
+        calibration._known.clear()
+        return plan.estimate()
+
+    torch.set_num_threads(threads := roofs.profile.identity["cores"])
+    fast, slow = map(estimate_where_a_unit_takes, (1e-9, 3e-9))
+    assert fast.seconds == pytest.approx(
+        1e-9 * sum(calibration._total_load(plan._whole, threads, roofs)), rel=0.1
+    )
+    assert slow.seconds == pytest.approx(3 * fast.seconds, rel=0.01) and fast.low <= fast.seconds <= fast.high
+    assert fast.seconds == pytest.approx(fast.call_seconds + sum(step.seconds for step in fast.steps))
+    assert len(fast.steps) == len(plan._recipe.steps) and "Composed.gat: attention" in str(fast)
+    assert set(calibration.prices().seconds) == set(loads.UNITS)
+    plan.timeline(tmp_path / "timeline.png")
+    assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")
+    calibration._known.clear()
+
+
+def test_the_benchmark_drops_no_outlier(frozen, monkeypatch):
+    from edgefuse.frozen import timing
+
+    ticks = iter(np.cumsum([[0, 500 if at == 7 else 50 if at < 3 else 1] for at in range(200)]))
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: float(next(ticks)))
+    found = frozen[0].benchmark(runs=200, nodes=[1])
+    assert (found.p50, found.p99, found.max, found.runs) == (1, 50, 500, 200)
