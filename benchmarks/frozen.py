@@ -21,11 +21,11 @@ from edgefuse.graph.generators import Labelled, communities
 
 _ROUNDS, _SECONDS_A_TURN = 6, 0.15
 _OTHERS: dict[str, Callable[[int, int], nn.Module]] = {
-    "gcn 3 x 48": lambda features, classes: GCN(features, 48, 3, classes, norm="batch_norm"),
-    "sage 2 x 96": lambda features, classes: GraphSAGE(features, 96, 2, classes),
-    "gat 2 x 8 x 8": lambda features, classes: GAT(features, 64, 2, classes, heads=8, act="elu"),
-    "gin 3 x 32": lambda features, classes: GIN(features, 32, 3, classes, jk="cat"),
-    "gatv2 2 x 2 x 24": lambda features, classes: GAT(features, 48, 2, classes, v2=True, heads=2),
+    "gcn 4 x 40": lambda features, classes: GCN(features, 40, 4, classes, norm="batch_norm"),
+    "sage 3 x 56": lambda features, classes: GraphSAGE(features, 56, 3, classes),
+    "gat 2 x 6 x 12": lambda features, classes: GAT(features, 72, 2, classes, heads=6, act="elu"),
+    "gin 2 x 80": lambda features, classes: GIN(features, 80, 2, classes, jk="cat"),
+    "gatv2 2 x 4 x 8": lambda features, classes: GAT(features, 32, 2, classes, v2=True, heads=4),
 }
 
 

@@ -105,7 +105,7 @@ def test_some_nodes_read_only_what_they_depend_on(frozen):
     nodes = torch.tensor([900, 1200])
     near = k_hop_subgraph(nodes, 2, EDGES, num_nodes=NODES)[0]
     torch.set_num_threads(1)
-    arena = plan._subsets.runner(1, 1)._idle[0][2].fill_(255)
+    arena = plan._subsets.runner(1, 1)._idle[-1][2].fill_(255)
     assert torch.equal(
         plan(torch.full_like(x, torch.nan).index_copy(0, near, x[near]), nodes=nodes), out[nodes]
     )

@@ -74,18 +74,21 @@ def _samples() -> Iterator[_Sample]:
         (256, 16384), ((16, 64), (64, 8), (64, 64), (128, 32), (256, 128))
     ):
         yield _Sample("product", rows, width, depth)
+    yield from (_Sample("product", 12288, width, 1024) for width in (16, 80))
     for rows, depth, density, width in (
         (3000, 1500, 0.01, 16),
         (3000, 1500, 0.01, 128),
         (16384, 512, 0.1, 32),
         (8192, 512, 0.1, 128),
+        (8192, 1024, 0.04, 160),
+        (4096, 4096, 0.005, 64),
         (256, 256, 0.05, 64),
     ):
         yield _Sample("product", rows, width, depth, density=density)
-    for kind, (rows, width) in itertools.product(_MAPS, ((8, 8), (4096, 7), (2048, 64), (65536, 64))):
+    for kind, (rows, width) in itertools.product(_MAPS, ((8, 8), (4096, 7), (2048, 64), (32768, 64))):
         yield _Sample(kind, rows, width)
     for (rows, degree), width in itertools.product(
-        ((256, 8), (4096, 4), (16384, 8), (8192, 64), (131072, 8)), (4, 32, 64)
+        ((256, 8), (4096, 4), (16384, 8), (8192, 64), (49152, 8)), (4, 32, 64)
     ):
         yield _Sample("sum", rows, width, degree)
         yield _Sample("attention", rows, min(width, 16), degree, heads=max(width // 16, 1))
@@ -111,7 +114,8 @@ def _whole(sample: _Sample) -> Whole:
         out = draft.map(_MAPS[sample.kind], draft.input)
     else:
         scalars: Rows = draft.constant(np.random.default_rng(0).random((sample.rows, sample.heads)), 0)
-        operands = {"x": draft.input, "own": draft.input, "of source": scalars, "of target": scalars}
+        x = draft.map(_MAPS["relu"], draft.input)  # as in a real plan, the other threads have just written it
+        operands = {"x": x, "own": x, "of source": scalars, "of target": scalars}
         out = draft.sparse(
             _PROGRAMS[sample.kind], _graph(sample.rows, sample.size), operands, sample.heads, sample.width
         )
@@ -145,6 +149,7 @@ def prices() -> Prices:
         )
         scale = np.maximum(matrix.max(0), 1e-30)
         found = scipy.optimize.nnls(matrix / scale, np.ones(len(times)))[0] / scale
+        found *= np.mean(1 / (matrix @ found))  # least squares on ratios leans low
         low, high = np.quantile(1 / (matrix @ found), (0.1, 0.9)).tolist()
         _known.clear()
         _known[stamp] = Prices(
