@@ -171,12 +171,12 @@ def test_the_estimate_follows_the_profile_and_never_runs_the_plan(frozen, monkey
     monkeypatch.setattr(calibration, "_samples", lambda: samples)
     monkeypatch.setattr(Runner, "run", lambda *_: pytest.fail("it ran"))
 
-    def estimate_where_a_unit_takes(seconds):
+    def estimate_where_a_unit_takes(seconds, swings=(1,)):
         times = [
             seconds * sum(calibration._total_load(calibration._whole(each), threads, roofs))
             for each in samples
         ]
-        figures = [Figure.of(None, "calls/ms", 1, [time]) for time in times]
+        figures = [Figure.of(None, "calls/ms", 1, [time * swing for swing in swings]) for time in times]
         monkeypatch.setattr(probe, "figures_for", lambda *_, **__: figures)
         calibration._known.clear()
         return plan.estimate()
@@ -190,6 +190,8 @@ def test_the_estimate_follows_the_profile_and_never_runs_the_plan(frozen, monkey
     assert fast.seconds == pytest.approx(fast.call_seconds + sum(step.seconds for step in fast.steps))
     assert len(fast.steps) == len(plan._recipe.steps) and "Composed.gat: attention" in str(fast)
     assert set(calibration.prices().seconds) == set(loads.UNITS)
+    rough = estimate_where_a_unit_takes(1e-9, swings=(1, 2, 3))
+    assert rough.noisy and "edgefuse probe" in str(rough) and not fast.noisy and "probe" not in str(fast)
     plan.timeline(tmp_path / "timeline.png")
     assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")
     calibration._known.clear()

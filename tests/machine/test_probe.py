@@ -161,6 +161,18 @@ def test_a_figure_holds_median_p90_and_spread_and_a_wide_spread_is_noise():
     assert not profile.to_dict()["noisy"]
 
 
+def test_probing_a_family_afresh_drops_what_was_measured_on_demand():
+    def profile_of(*keys, whole=()):
+        profile = stored.MachineProfile({"name": "made up"})
+        profile.add([Figure.of(key, "GB/s", 1, [1]) for key in keys], whole)
+        return profile
+
+    step, call, read = Key("compute", "plan step"), Key("compute", "call"), Key("memory", "read")
+    probe.store(profile_of(step, read))
+    assert set(probe.store(profile_of(call), afresh=True).figures) == {step, read, call}
+    assert set(probe.store(profile_of(call, whole=["compute"]), afresh=True).figures) == {read, call}
+
+
 def test_a_profile_of_version_1_opens_whole(monkeypatch):
     monkeypatch.setenv("EDGEFUSE_CACHE_DIR", str(machines.SAMPLE.parents[1]))
     record = json.loads(machines.SAMPLE.read_text())

@@ -81,7 +81,11 @@ def probe(
     except (OSError, ValueError, RuntimeError) as error:
         fail(error)
     try:
-        note = f"Stored in {probing.store(result).path}" if os.environ.get("LOCAL_RANK", "0") == "0" else ""
+        note = (
+            f"Stored in {probing.store(result, afresh=True).path}"
+            if os.environ.get("LOCAL_RANK", "0") == "0"
+            else ""
+        )
     except OSError as error:
         note = f"The profile could not be stored: {error}"
     if first or not probing.launched():

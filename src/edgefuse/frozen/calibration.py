@@ -34,6 +34,7 @@ from edgefuse.machine import probe, roofs
 from edgefuse.machine.bench import Bench
 from edgefuse.machine.figures import Case, Run, repeated
 from edgefuse.machine.roofs import Roofs
+from edgefuse.machine.stored import NOISY
 
 _NAME = "plan step, edition 1"  # a change to the kernels or the samples needs a new one
 _SECONDS = 15
@@ -57,6 +58,7 @@ class Prices:
     roofs: Roofs
     seconds: dict[str, float]
     range: tuple[float, float]  # of a time over its prediction, for eight in ten of the samples
+    noisy: bool
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,10 @@ def prices() -> Prices:
         low, high = np.quantile(1 / (matrix @ found), (0.1, 0.9)).tolist()
         _known.clear()
         _known[stamp] = Prices(
-            limits, dict(zip(loads.UNITS, found.tolist(), strict=True)), (min(low, 1), max(high, 1))
+            limits,
+            dict(zip(loads.UNITS, found.tolist(), strict=True)),
+            (min(low, 1), max(high, 1)),
+            bool(np.median([figure.spread for figure in figures if figure]) > NOISY),
         )
         _graph.cache_clear()
     return _known[stamp]

@@ -58,11 +58,12 @@ def draw(staging: Staging, estimate: Estimate) -> Figure:
                 buffer_name(staging, value),
                 ha="center",
                 va="center",
+                backgroundcolor="#cfe0ee",
             )
     arena.set(xlabel=f"{unit}; dashed lines are barriers", ylabel="arena, MB", xlim=(0, starts[-1]))
     for axes, barrier in itertools.product((work, arena), starts[1:-1]):
         axes.axvline(barrier, color="#333", linestyle="--", linewidth=0.8)
-    keys = [Patch(color="#ddd", label="the call")]
+    keys = [Patch(color="#ddd", label=" the call")]
     keys += [
         Patch(color=colours[at], label=" " + estimate.steps[at].name[:_LONGEST_NAME].replace("$", r"\$"))
         for at in named

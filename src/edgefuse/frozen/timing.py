@@ -12,6 +12,8 @@ from edgefuse.frozen import calibration, loads
 from edgefuse.frozen.running import Whole
 from edgefuse.frozen.text import title
 
+_NOISY = "The machine was noisy when it was measured, so this is rough. Run `edgefuse probe` when it is idle."
+
 
 @dataclass(frozen=True)
 class StepEstimate:
@@ -31,6 +33,7 @@ class Estimate:
     threads: int
     call_seconds: float
     steps: tuple[StepEstimate, ...]
+    noisy: bool  # the machine was, when the prices were measured
 
     def __repr__(self) -> str:
         rows = [(step.seconds, step.name) for step in self.steps] + [
@@ -42,6 +45,7 @@ class Estimate:
             [
                 head,
                 *(f"{as_time(seconds):>10} {seconds / self.seconds:4.0%}  {name}" for seconds, name in rows),
+                *([_NOISY] if self.noisy else []),
             ]
         )
 
@@ -85,7 +89,8 @@ def estimate(whole: Whole, offered: int) -> Estimate:
         steps += [StepEstimate(title(step), at + 1, each[slowest], each) for step, each in times]
     call = seconds(loads.of_call(whole, threads))
     total = call + sum(step.seconds for step in steps)
-    return Estimate(total, total * prices.range[0], total * prices.range[1], threads, call, tuple(steps))
+    low, high = (total * ratio for ratio in prices.range)
+    return Estimate(total, low, high, threads, call, tuple(steps), prices.noisy)
 
 
 def benchmark(call: Callable[[], object], runs: int, threads: int) -> Benchmark:

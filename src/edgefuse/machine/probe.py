@@ -113,9 +113,14 @@ def probe(
     return result
 
 
-def store(result: MachineProfile) -> MachineProfile:
-    """Lays `result` over the stored profile. Raises OSError."""
+def store(result: MachineProfile, afresh: bool = False) -> MachineProfile:
+    """Lays `result` over the stored profile. Raises OSError.
+
+    With `afresh`, a family that it covers also loses the figures that were measured on demand, to be measured anew.
+    """
     profile = stored.load(result.identity)
+    if afresh:
+        profile.figures = {key: f for key, f in profile.figures.items() if key.family not in result.measured}
     profile.add(result.figures.values(), result.measured)
     profile.save()
     return profile
