@@ -30,7 +30,45 @@ def in_place(self, x, edges):
     return out
 
 
+def assigning(self, x, edges):
+    h = x * 2
+    h[:, :3], h[:, 3] = 0, x[:, 0].sum()
+    h[:, 4].zero_()
+    h[BATCH == 1] = 7
+    h[torch.tensor([5, 0, -1])] = x[:3].tanh()
+    h[torch.tensor([8, 9])] = torch.arange(2.0 * W).view(2, W)
+    h[BATCH == 9] = x[BATCH == 9]
+    return h * ((x > 0) & ~(x > 1) | (x < -1))
+
+
+def with_edges(conv, edges, *more):
+    return function(lambda self, x, _: self.conv(x, edges, *more), conv=conv)
+
+
+def per_head(self, x, edges):
+    stacked = self.lin(torch.stack([x, x.relu()], 1)).flatten(1), self.lin(torch.stack([x, -x])).amax(0)
+    return torch.cat([*stacked, self.head(x.view(NODES, 3, 4)).softmax(1).flatten(1)], 1)
+
+
+POINTERS = torch.tensor([0, 5, 5, NODES])
 MODELS = {
+    "assignments": function(assigning),
+    "linear on each head": function(per_head, lin=nn.Linear(W, 5), head=nn.Linear(4, 2)),
+    "joined rows": function(lambda self, x, e: torch.cat([x[:1], torch.ones(2, W), x.relu(), x[3:9]])),
+    "last nodes have no edges": with_edges(g.ResGatedGraphConv(W, 4), EDGES % 10),
+    "one node has edges": with_edges(g.EdgeConv(nn.Linear(2 * W, 4)), EDGES * 0),
+    "no edges": with_edges(g.GINEConv(nn.Linear(W, 4), edge_dim=3), EDGES[:, :0], ATTRIBUTES[:0]),
+    "an empty relation": with_edges(g.RGCNConv(W, 4, 3), EDGES, EDGES[0] % 2),
+    "gated graph": lambda: layer(g.GatedGraphConv(W, 2)),
+    "gcn with weights from x": function(
+        lambda self, x, e: self.conv(x, e, (x[e[0]] * x[e[1]]).sum(1).sigmoid()), conv=g.GCNConv(W, 4)
+    ),
+    "pools by pointers": function(
+        lambda self, x, e: torch.cat(
+            [pool(x, ptr=POINTERS) for pool in (g.SumAggregation(), g.MeanAggregation(), g.MaxAggregation())],
+            1,
+        )
+    ),
     "gcn with batch norm": lambda: g.GCN(W, 20, 3, 7, norm="batch_norm", jk="cat", dropout=0.5),
     "sage with layer norm": lambda: g.GraphSAGE(W, 8, 2, norm="layer_norm", act="gelu", jk="max"),
     "gin": lambda: g.GIN(W, 8, 2, norm="batch_norm", act="prelu"),
@@ -111,6 +149,7 @@ def test_activations_match_torchs_over_their_range():
             nn.SiLU(),
         ),
         *(nn.Mish(), nn.Softplus(2), nn.Sigmoid(), nn.Tanh(), nn.ReLU6(), nn.Hardswish(), nn.Hardsigmoid()),
+        *(nn.GLU(), nn.Hardshrink(), nn.Softshrink(), nn.RReLU().eval()),
         *(nn.LogSigmoid(), nn.Softsign(), nn.Threshold(1, -2), lambda x: torch.where(x >= 1, x**2, 1 - x)),
         *(
             lambda x: x.abs() ** -0.5,
@@ -190,7 +229,13 @@ def swallowing(x):
         (lambda x: x.double().float(), "torch.float64"),
         (lambda x: x.max(1)[1].float(), "further result of max"),
         (lambda x: x.view(-1, 4).relu(), "mixes rows and features"),
-        (lambda x: torch.cat([x, x]), "along their rows"),
+        (lambda x: x / torch.tensor([x.max(), 99.0]).max(), "tensor in Sequential.1 .* reads the values"),
+        (lambda x: x / torch.Tensor([x.max(), 99.0]).max(), "reads the values"),
+        (lambda x: x / x.new_tensor(data=[[x.max()], [99.0]]).max(), "reads the values"),
+        (lambda x: -x if torch.as_tensor([x.max() > 99]).any() else x * 1, "reads the values"),
+        (lambda x: x[x[:, 0] > 99].sum() + x, "must be constant"),
+        (lambda x: functional.rrelu(x, training=True), "draws random numbers"),
+        (lambda x: nn.LazyLinear(3)(x), "no weights yet"),
         (lambda x: torch.ones_like(x), "does not depend on x"),
         (lambda x: (x, x), "one float32 tensor, but is tuple"),
     ],
@@ -220,3 +265,15 @@ def test_bad_arguments_name_the_cause():
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             edgefuse.freeze(model.eval(), given, EDGES)
+
+
+def test_what_could_be_misread_is_refused():
+    conv, x = g.GCN2Conv(W, 0.1).eval(), torch.randn(NODES, W)
+    with pytest.raises(ValueError, match="another argument is x or a view"):
+        edgefuse.freeze(conv, x, x_0=x[:], edge_index=EDGES)
+    plan = edgefuse.freeze(conv, x, x.clone(), EDGES)
+    for nodes in (torch.ones(NODES, dtype=torch.uint8), slice(3), {1}):
+        with pytest.raises(TypeError, match="ids, or a bool mask"):
+            plan(x, nodes=nodes)
+    with pytest.raises(TypeError, match=r"pass data\.x"):
+        plan(Data(x, EDGES))

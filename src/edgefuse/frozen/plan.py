@@ -54,6 +54,8 @@ class Plan:
         return self._whole.run(x) if nodes is None else self._some(x, nodes)
 
     def _checked(self, x: Any) -> Tensor:
+        if not isinstance(x, Tensor) and hasattr(x, "edge_index"):
+            raise TypeError("the plan holds its own graph, and takes only the features: pass data.x")
         if not isinstance(x, Tensor) or not holds_plain_values(x):
             raise TypeError(
                 f"x must be a dense tensor, but is {x.layout if type(x) is Tensor else type(x).__name__}"
@@ -77,6 +79,9 @@ class Plan:
         count, shape = self._recipe.shapes[self._recipe.steps[-1].out][0], self._recipe.output_shape
         if shape[:1] != (count,):
             raise ValueError(f"nodes picks rows, but the result has shape {list(shape)}")
+        if isinstance(nodes, slice | set) or getattr(nodes, "dtype", None) is torch.uint8:
+            kind = getattr(nodes, "dtype", type(nodes).__name__)
+            raise TypeError(f"nodes must be a list or tensor of ids, or a bool mask, but is {kind}")
         given = (
             as_array(nodes) if type(nodes) is Tensor and nodes.dtype in (torch.bool, torch.int64) else nodes
         )

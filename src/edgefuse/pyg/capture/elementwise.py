@@ -75,6 +75,10 @@ def _leaky(x: Expr, slope: Expr) -> Expr:
     return if_less(ZERO, x, x, x * slope)
 
 
+def _is_set(x: Expr) -> Expr:
+    return if_equal(x, ZERO, ZERO, ONE)
+
+
 # A condition is held as 1 or 0.
 OPS: dict[str, Callable[..., Expr]] = {
     **{
@@ -107,6 +111,9 @@ OPS: dict[str, Callable[..., Expr]] = {
     "softplus": _softplus,
     "log_sigmoid_forward": lambda x: _clamp(x, None, ZERO) - call("log1p", call("exp", -call("abs", x))),
     "hardsigmoid": _hard_sigmoid,
+    "hardshrink": lambda x, limit: if_less(limit, call("abs", x), x, if_equal(x, x, ZERO, x)),
+    "softshrink": lambda x, limit: x - _clamp(x, -limit, limit),
+    "rrelu_with_noise": lambda x, _, low, high, *__: _leaky(x, (low + high) * Const(0.5)),
     "hardswish": lambda x: x * _hard_sigmoid(x),
     "lt": lambda a, b: if_less(a, b, ONE, ZERO),
     "gt": lambda a, b: if_less(b, a, ONE, ZERO),
@@ -114,7 +121,20 @@ OPS: dict[str, Callable[..., Expr]] = {
     "ge": lambda a, b: if_less(b, a, ONE, if_equal(a, b, ONE, ZERO)),
     "eq": lambda a, b: if_equal(a, b, ONE, ZERO),
     "ne": lambda a, b: if_equal(a, b, ZERO, ONE),
+    **dict.fromkeys(("logical_and", "bitwise_and"), lambda a, b: if_equal(a, ZERO, ZERO, _is_set(b))),
+    **dict.fromkeys(("logical_or", "bitwise_or"), lambda a, b: if_equal(a, ZERO, _is_set(b), ONE)),
+    **dict.fromkeys(("logical_not", "bitwise_not"), lambda a: if_equal(a, ZERO, ONE, ZERO)),
+    "isinf": lambda x: if_equal(call("abs", x), Const(math.inf), ONE, ZERO),
+    "isnan": lambda x: if_equal(x, x, ZERO, ONE),
     "where": lambda condition, a, b: if_equal(condition, ZERO, b, a),
     "masked_fill": lambda x, mask, value: if_equal(mask, ZERO, x, value),
 }
-CONDITIONS = ("lt", "gt", "le", "ge", "eq", "ne")
+CONDITIONS = (
+    "lt",
+    "gt",
+    "le",
+    "ge",
+    "eq",
+    "ne",
+    *(name for name in OPS if name.startswith(("logical", "bitwise", "is"))),
+)

@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from edgefuse.core import decisions, watch
 from edgefuse.frozen.draft import Refusal
 from edgefuse.frozen.plan import Plan
 from edgefuse.frozen.recipe import Recipe
 from edgefuse.frozen.simplify import simplified
+from edgefuse.graph.indices import as_array
 from edgefuse.ops import tracing
 from edgefuse.pyg.capture.tape import Tape
 from edgefuse.pyg.patching import patch
@@ -30,6 +33,7 @@ def freeze(model: Callable[..., Tensor], x: Any, /, *args: Any, **kwargs: Any) -
     """
     model, features = getattr(model, "_orig_mod", model), x if isinstance(x, Tensor) else getattr(x, "x", x)
     _check_arguments(model, features)
+    _check_apart(features, tree_leaves((args, kwargs)))
 
     def run(values: Tensor) -> Any:
         given: Any = values if features is x else copy.copy(x)
@@ -42,7 +46,7 @@ def freeze(model: Callable[..., Tensor], x: Any, /, *args: Any, **kwargs: Any) -
         plan = Plan(simplified(_capture(model, run, sample.clone())))
         generator = torch.Generator(device="cpu").manual_seed(0)
         noise = torch.rand(sample.shape, generator=generator, dtype=torch.float32, device="cpu")
-        other = sample.roll(1, 0).add_(noise, alpha=float(sample.abs().mean()) or 1)
+        other = sample.roll(1, 0).mul_(2).add_(noise, alpha=float(sample.abs().mean()) or 1)
         for name, values in (("x", sample), ("other features", other)):
             _compare(plan(values), run(values), name)
     return plan
@@ -70,6 +74,20 @@ def _check_arguments(model: object, x: object) -> None:
         raise ValueError(
             "x holds a NaN or an infinity, so the plan could not be checked; freeze with finite features"
         )
+
+
+def _check_apart(x: Tensor, others: list[Any]) -> None:
+    for other in others:
+        if isinstance(other, Tensor) and tracing.holds_plain_values(other) and _overlap(x, other):
+            raise ValueError(
+                "another argument is x or a view of it, and would keep these values in every run; freeze a "
+                "function such as `lambda x: model(x, x, edge_index)`, or pass a clone if it is meant to stay"
+            )
+
+
+def _overlap(x: Tensor, other: Tensor) -> bool:
+    comparable = other.is_cpu and other.dtype == x.dtype
+    return comparable and np.shares_memory(as_array(x), as_array(other))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
-"""Torch's other ops in terms of a draft. Each takes it, then the op's arguments in the order of its schema.
+"""Torch's reductions, norms and products in terms of a draft.
 
-A tensor that depends on x comes as `Rows`, and any other as an array.
+Each takes it, then the op's arguments in the order of its schema. A tensor that depends on x comes as
+`Rows`, and any other as an array.
 """
 
 import functools
@@ -13,19 +14,19 @@ from typing import Any
 import numpy as np
 
 from edgefuse.frozen.draft import Draft, Refusal, Rows
-from edgefuse.ir.expressions import ZERO, Const, Expr, FeatureSum, call, if_equal
+from edgefuse.ir.expressions import Const, Expr, FeatureSum, call
 from edgefuse.pyg.capture.elementwise import maximum, minimum
 
-_COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {"sum": operator.add, "max": maximum, "min": minimum}
+COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {"sum": operator.add, "max": maximum, "min": minimum}
 _FEW = 8  # so many slices or fewer are combined one by one
 
 
-def _constants(*values: object) -> None:
+def require_constant(*values: object) -> None:
     if any(isinstance(value, Rows) for value in values):
         raise Refusal("an argument that must be constant depends on x")
 
 
-def _size(x: Rows, dim: int) -> int:
+def size_along(x: Rows, dim: int) -> int:
     return x.count if dim == x.axis else x.columns.shape[dim]
 
 
@@ -58,7 +59,7 @@ def _reduce(draft: Draft, x: Rows, dims: list[int], how: str) -> Rows:
                 x = (
                     replace(x, columns=part)
                     if x.columns.shape[dim] > 1
-                    else draft.map(_COMBINE[how], x, replace(x, columns=part))
+                    else draft.map(COMBINE[how], x, replace(x, columns=part))
                 )
             continue
         if how == "sum":
@@ -82,7 +83,9 @@ def _dropped(x: Rows, dims: list[int], keep: bool) -> Rows:
 
 def _mean(draft: Draft, x: Rows, dims: list[int], fewer: float = 0) -> Rows:
     return draft.map(
-        operator.truediv, _reduce(draft, x, dims, "sum"), math.prod(_size(x, dim) for dim in dims) - fewer
+        operator.truediv,
+        _reduce(draft, x, dims, "sum"),
+        math.prod(size_along(x, dim) for dim in dims) - fewer,
     )
 
 
@@ -170,7 +173,7 @@ def _batch_norm(
     eps: float,
 ) -> Rows:
     """With running statistics it folds into a scale and a shift."""
-    _constants(weight, bias, mean, variance)
+    require_constant(weight, bias, mean, variance)
     shape = (-1, *[1] * (x.columns.ndim - 2))
     if training:
         if mean is not None:
@@ -188,14 +191,15 @@ def _batch_norm(
 
 
 def _mm(draft: Draft, x: Any, weight: Any) -> Rows:
-    if not isinstance(x, Rows) or isinstance(weight, Rows) or x.axis == 1:
+    if not isinstance(x, Rows) or isinstance(weight, Rows) or x.axis == x.columns.ndim - 1:
         raise Refusal(
             "a dense product must have the rows on its left, and a weight that does not depend on x"
         )
     products = [
-        draft.product(replace(x, columns=row), weight.reshape(len(weight), -1)).columns for row in x.columns
+        draft.product(replace(x, columns=row), weight.reshape(len(weight), -1)).columns
+        for row in x.columns.reshape(-1, len(weight))
     ]
-    return replace(x, columns=np.vstack(products).reshape(len(products), *weight.shape[1:]))
+    return replace(x, columns=np.vstack(products).reshape(*x.columns.shape[:-1], *weight.shape[1:]))
 
 
 def _addmm(draft: Draft, bias: Any, x: Any, weight: Any, beta: float, alpha: float) -> Rows:
@@ -209,84 +213,11 @@ def _addmm(draft: Draft, bias: Any, x: Any, weight: Any, beta: float, alpha: flo
     return draft.map(operator.add, out, bias) if beta else out
 
 
-def concatenate(draft: Draft, parts: list[Any], dim: int, stack: bool = False) -> Rows:
-    parts = [part for part in parts if isinstance(part, Rows) or part.size]
-    dims = next(part.columns.ndim for part in parts if isinstance(part, Rows))
-    aligned, lead = draft.aligned(parts, dims)
-    dim %= dims + stack
-    if dim == lead.axis and not stack:
-        raise Refusal("it joins tensors along their rows")
-    columns = [draft.repeated(part, lead.count, lead.axis or 0).columns for part in aligned]
-    return lead.reshaped(
-        (np.stack if stack else np.concatenate)(columns, dim),
-        (lead.axis or 0) + (stack and dim <= (lead.axis or 0)),
-    )
-
-
-def _index_select(draft: Draft, x: Rows, dim: int, index: Any) -> Rows:
-    _constants(index)
-    dim, index = dim % x.columns.ndim, index.reshape(-1)
-    return (
-        draft.select(x, index % x.count) if dim == x.axis else replace(x, columns=x.columns.take(index, dim))
-    )
-
-
-def _index(draft: Draft, x: Rows, indices: list[Any]) -> Rows:
-    _constants(*indices)
-    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if len(given) != 1 or given[0][1].ndim != 1:
-        raise Refusal("only one vector of indices, or one mask, can be frozen")
-    dim, index = given[0]
-    return _index_select(draft, x, dim, np.flatnonzero(index) if index.dtype == bool else index)
-
-
-def _scatter(
-    draft: Draft, start: Any, dim: int, index: Any, x: Any, reduce: str = "sum", with_start: bool = True
-) -> Rows:
-    _constants(index)
-    dim %= index.ndim
-    groups = np.moveaxis(index, dim, 0).reshape(index.shape[dim], -1)
-    if (
-        not isinstance(x, Rows)
-        or dim != (x.axis if x.count > 1 else 0)
-        or len(groups) != x.count
-        or reduce == "prod"
-    ):
-        raise Refusal("only sums, means, maxima and minima of all rows can be frozen")
-    if (groups != groups[:, :1]).any() or groups.shape[1] != x.columns.size:
-        raise Refusal("its index differs between the features of a row")
-    count, how = _size(start, dim) if isinstance(start, Rows) else start.shape[dim], reduce.removeprefix("a")
-    sizes = np.bincount(groups[:, 0], minlength=count).reshape(-1, *[1] * (x.columns.ndim - dim - 1))
-    out = draft.pool(x, groups[:, 0], count, "sum" if how == "mean" else how)
-    is_zero = not isinstance(start, Rows) and not start.any()
-    if with_start and not (is_zero and how in ("sum", "mean")):
-        out = draft.map(_COMBINE.get(how, operator.add), out, start)
-    if how == "mean":
-        out = draft.map(operator.truediv, out, np.maximum(sizes + with_start, 1))
-    keeps_start = not sizes.all() and not (is_zero and (how == "sum" or not with_start))
-    return (
-        draft.map(lambda size, old, new: if_equal(size, ZERO, old, new), sizes, start, out)
-        if keeps_start
-        else out
-    )
-
-
-def _index_add(draft: Draft, start: Any, dim: int, index: Any, x: Any, alpha: float) -> Rows:
-    _constants(index)
-    if not isinstance(x, Rows):
-        raise Refusal("the rows that it adds must depend on x")
-    shape = [_size(x, at) for at in range(x.columns.ndim)]
-    spread = np.broadcast_to(index.reshape(-1, *[1] * (len(shape) - dim % len(shape) - 1)), shape)
-    return _scatter(draft, start, dim, spread, x if alpha == 1 else draft.map(operator.mul, x, alpha))
-
-
-def _repeat(draft: Draft, x: Rows, times: list[int]) -> Rows:
-    x = x.expanded(len(times))
-    if x.axis is not None and times[x.axis] > 1:
-        x = draft.select(x, np.tile(np.arange(x.count), times[x.axis]))
-    return replace(
-        x, columns=np.tile(x.columns, [1 if dim == x.axis else count for dim, count in enumerate(times)])
-    )
+def _glu(draft: Draft, x: Rows, dim: int) -> Rows:
+    if dim % x.columns.ndim == x.axis:
+        raise Refusal("it splits the rows")
+    halves = (replace(x, columns=half) for half in np.split(x.columns, 2, dim))
+    return draft.map(lambda a, gate: a * call("sigmoid", gate), *halves)
 
 
 OPS: dict[str, Callable[..., Any]] = {
@@ -301,11 +232,5 @@ OPS: dict[str, Callable[..., Any]] = {
     "native_batch_norm": _batch_norm,
     **dict.fromkeys(("mm", "mv"), _mm),
     **dict.fromkeys(("addmm", "addmv"), _addmm),
-    "cat": concatenate,
-    "stack": functools.partial(concatenate, stack=True),
-    "index_select": _index_select,
-    "index": _index,
-    **dict.fromkeys(("scatter_add", "scatter_reduce"), _scatter),
-    "index_add": _index_add,
-    "repeat": _repeat,
+    "glu": _glu,
 }

@@ -1,5 +1,6 @@
 """Which tensors depend on x. It is kept for each storage, so every view and in-place change is followed."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 
@@ -37,7 +38,7 @@ class Storages:
             and value.layout is torch.strided
             and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
         )
-        return plain and value.untyped_storage()._cdata in self._contents  # type: ignore[attr-defined]
+        return plain and value.numel() > 0 and value.untyped_storage()._cdata in self._contents  # type: ignore[attr-defined]
 
     def fill(self, tensor: Tensor, rows: Rows | None, origin: str = "") -> None:
         """`tensor` is contiguous, and the only one of its storage."""
@@ -73,6 +74,16 @@ class Storages:
         if len(dims) > 1 or first.min() != first.max() or ids[-1] >= content.count:
             raise Refusal(f"its input of shape {list(tensor.shape)} is a view that mixes rows and features")
         return content, axis, ids, outer * inner + within % inner
+
+    def unfolded(self, matrix: Tensor) -> Tensor:
+        """Torch flattens a product's left factor. This parts its rows from the dimension that they were merged with."""
+        count = self._contents[matrix.untyped_storage()._cdata].count
+        if 1 < count < len(matrix) and not len(matrix) % count:
+            for shape in ((count, -1), (-1, count)):
+                with contextlib.suppress(Refusal):
+                    self._locate(view := matrix.unflatten(0, shape))
+                    return view
+        return matrix
 
     def read(self, tensor: Tensor) -> Rows:
         content, axis, ids, places = self._locate(tensor)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -20,7 +19,8 @@ from edgefuse.ir.expressions import Expr, Place, Read
 from edgefuse.ir.program import Program, Task
 from edgefuse.ops.tracing import is_composite, run_parts
 from edgefuse.pyg.callers import running_modules
-from edgefuse.pyg.capture import elementwise, rules
+from edgefuse.pyg.capture import elementwise, row_rules, rules
+from edgefuse.pyg.capture.escapes import Escapes
 from edgefuse.pyg.capture.storages import Storages
 
 _SHAPE_ONLY = (
@@ -42,29 +42,16 @@ _READS_VALUES = (
     "masked_select",
     "_unique2",
 )
-_ESCAPES = ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "__reduce_ex__", "apply_", "map_")
 _READ = "it reads the values of a tensor that depends on x, and a plan's course cannot depend on them"
-_SPARSE_PRODUCTS = {"mm": 0, "addmm": 1, "_sparse_addmm": 1}
-
-
-class _Escapes(TorchFunctionMode):
-    """The ways to a tensor's values that bypass the dispatcher."""
-
-    def __init__(self, tape: "Tape") -> None:
-        super().__init__()
-        self._tape = tape
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(func, "__name__", "")) in _ESCAPES:
-            self._tape.escape(name, args[0])
-        return func(*args, **(kwargs or {}))
+_UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+_PRODUCTS = {"mm": 0, "addmm": 1, "_sparse_addmm": 1}
 
 
 class Tape(TorchDispatchMode):
     def __init__(self, model: object, x: Tensor, density: float) -> None:
         super().__init__()
         self.draft, self.paused = Draft(tuple(x.shape), density), False
-        self.storages, self.escapes = Storages(self.draft), _Escapes(self)
+        self.storages, self.escapes = Storages(self.draft), Escapes(self.escape)
         self.storages.fill(x, self.draft.input)
         self.refused: ValueError | None = None  # the first refusal, in case the model catches it
         root = (
@@ -104,6 +91,9 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.nn.UninitializedParameter in types:
+            with self.taking("a lazy layer"):
+                raise Refusal("it has no weights yet; run the model once, or load its state")
         if any(kind is not Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # a lazy edge tensor or an EdgeIndex, whose own ops come back here
         if not self.paused and is_composite(func) and any(map(self.follows, tree_leaves((args, kwargs)))):
@@ -111,7 +101,9 @@ class Tape(TorchDispatchMode):
                 return run_parts(func, args, kwargs)
         name = func._schema.name.partition("::")[2]
         random = torch.Tag.nondeterministic_seeded in func.tags
-        is_view = func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view"
+        if name.startswith("rrelu_with_noise"):
+            random = args[4:5] == (True,)
+        is_view = func.is_view or torch.Tag.inplace_view in func.tags or name in _UNMARKED_VIEWS
         if (
             self.paused
             or is_view
@@ -133,6 +125,14 @@ class Tape(TorchDispatchMode):
         if any(each.is_out for each in schema):
             raise Refusal("it has an out= argument")
         given = [*args, *(kwargs.get(each.name, each.default_value) for each in schema[len(args) :])]
+        if name == stem and any(map(self._picks_nothing, tree_leaves(given))):
+            out = func(*args, **kwargs)
+            if isinstance(out, Tensor) and not out.numel():
+                return out
+        folded: tuple[int, ...] = ()
+        if (at := _PRODUCTS.get(name)) is not None and self.follows(given[at]):
+            given[at] = self.storages.unfolded(given[at])
+            folded = given[at].shape[:-1]
         result = self._result(stem, given)
         out = func(*args, **kwargs)
         first, *others = out if isinstance(out, tuple) else (out,)
@@ -145,14 +145,20 @@ class Tape(TorchDispatchMode):
             self.storages.overwrite(first, self._spread(result, first))
             return out
         first = first.contiguous()
-        self.storages.fill(first, self._spread(result, first))
+        shaped = first.unflatten(0, folded) if folded else first
+        self.storages.fill(shaped, self._spread(result, shaped))
         for other in others:
             self.storages.fill(other, None, f"a further result of {name}")
         return (first, *others) if others else first
 
+    def _picks_nothing(self, value: object) -> bool:
+        if not isinstance(value, Tensor) or value.layout is not torch.strided or self.follows(value):
+            return False
+        return not value.numel() or (value.dtype == torch.bool and not value.any())
+
     def _spread(self, result: Rows | np.ndarray, like: Tensor) -> Rows:
         """With the shape of `like`, as `copy_` broadcasts."""
-        if not isinstance(result, Rows):
+        if not isinstance(result, Rows) or (result.count == 1 and self.follows(like)):
             live = self.storages.read(like)
             result = self.draft.repeated(
                 self.draft.aligned([result, live], like.dim())[0][0], live.count, live.axis or 0
@@ -173,15 +179,16 @@ class Tape(TorchDispatchMode):
         return as_array(value.float() if value.dtype == torch.bfloat16 else value)
 
     def _result(self, stem: str, given: list[Any]) -> Any:
-        if stem in _SPARSE_PRODUCTS and given[_SPARSE_PRODUCTS[stem]].layout is not torch.strided:
+        if stem in _PRODUCTS and given[_PRODUCTS[stem]].layout is not torch.strided:
             return self._sparse_product(*(given if stem != "mm" else [None, *given, 0, 1]))
-        if stem not in (*elementwise.OPS, *rules.OPS, "copy"):
+        if stem not in (*elementwise.OPS, *rules.OPS, *row_rules.OPS, "copy", "fill", "zero"):
             raise Refusal("a plan has no such op")
         operands = self._operand(given)
-        if stem == "copy":
-            return operands[1]
-        if stem in rules.OPS:
-            return rules.OPS[stem](self.draft, *operands)
+        if stem in ("copy", "fill", "zero"):
+            value = 0.0 if stem == "zero" else operands[1]
+            return value if isinstance(value, Rows) else np.asarray(value)
+        if rule := rules.OPS.get(stem) or row_rules.OPS.get(stem):
+            return rule(self.draft, *operands)
         operands = [
             each.item() if isinstance(each, np.ndarray) and each.size == 1 else each for each in operands
         ]
@@ -215,10 +222,10 @@ class Tape(TorchDispatchMode):
         program = task.program
         with self.taking(program.name.partition(" of ")[0]):
             out = compute()
-            if not any(self.follows(tensors[read.name]) for read in program.inputs):
+            if not out.numel() or not any(self.follows(tensors[read.name]) for read in program.inputs):
                 return out
-            if task.result != "float32" or set(task.dtypes) != {"float32"} or not out.numel():
-                raise Refusal(f"it is not in float32, or its result of shape {list(out.shape)} is empty")
+            if task.result != "float32" or set(task.dtypes) != {"float32"}:
+                raise Refusal("it is not in float32")
             operands = {read.name: self._rows(tensors[read.name], read) for read in program.inputs}
             result = self.draft.sparse(program, topology, operands, task.head_count, task.width)
             self.storages.fill(out, result.reshaped(result.columns.reshape(1, *out.shape[1:])))
