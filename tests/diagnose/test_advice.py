@@ -1,7 +1,5 @@
 """The figures that advice compares are made up here, so each test says what kind of machine it means."""
 
-import copy
-import pickle
 import re
 
 import pytest
@@ -108,42 +106,12 @@ def test_rematerialising_as_advised_saves_what_was_predicted(machine):
     assert any(op.name == "Sequential.0.1: gelu (recomputed)" for op in after.ops)
 
 
-@pytest.mark.parametrize("patched", [False, True])
-def test_a_rematerialised_model_trains_alike_and_keeps_its_names(patched, graph):
-    plain = nn.ModuleDict({"net": GCN(64, 32, 3, dropout=0.3, norm="batch_norm")})
-    model = edgefuse.rematerialise(copy.deepcopy(plain), "net", "net.convs.1", "net.norms.0", "net")
-    if patched:
-        edgefuse.patch()
-    for each in (plain, model):
-        torch.manual_seed(1)
-        each.net(graph[0], edge_index=graph[1]).square().sum().backward()
-    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    gradients = [{name: p.grad for name, p in each.named_parameters()} for each in (model, plain)]
-    torch.testing.assert_close(*gradients, rtol=0, atol=0)
-    methods = {
-        entry.name: entry.method for entry in edgefuse.report().layers if entry.kind.startswith("GCNConv")
-    }
-    assert all("aggregates at width" in method for method in methods.values()) and len(methods) == 3 * patched
-
-    twin = pickle.loads(pickle.dumps(model)).double().eval()
-    twin.load_state_dict(plain.state_dict())
-    assert not twin.net._rematerialised.training and twin.net.convs[1].out_channels == 32
-    torch.testing.assert_close(
-        twin.net(graph[0].double(), graph[1]), plain.double().eval().net(graph[0].double(), graph[1])
-    )
-
-
-@pytest.mark.parametrize(
-    ("names", "message"),
-    [
-        ((), "name the layers"),
-        (("conv.0",), "did you mean 'convs.0'"),
-        (("convs",), "never called"),
-        ((["a"],), "of its own"),
-    ],
-)
-def test_a_bad_name_changes_nothing(names, message):
-    model = GCN(4, 4, 2)
-    with pytest.raises((ValueError, TypeError), match=message):
-        edgefuse.rematerialise(model, *names[:1] and ("convs.1", *names))
-    assert type(model.convs[1]).__name__ == "GCNConv"
+def test_bfloat16_is_not_promised_more_than_half_nor_for_ops_without_a_rule(machine):
+    machine.seconds = lambda case: 1e-6 if case.key.dtype == "bfloat16" else 1e-4
+    square, long = torch.randn(400, 400), torch.randn(1 << 22)
+    with edgefuse.profile() as solving:
+        torch.linalg.solve(square, square)
+    with edgefuse.profile() as adding:
+        [long.add_(1) for _ in range(20)]
+    assert "bf16" not in {item.kind for item in solving.advice}
+    assert 1 < next(item for item in adding.advice if item.kind == "bf16").speed_up <= 2

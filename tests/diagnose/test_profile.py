@@ -114,6 +114,52 @@ def test_views_broadcasts_and_masks_count_only_what_they_touch():
     assert one(profile, "attention").flops == 2 * (64 * 65 // 2) * 4 * 8
 
 
+@pytest.mark.parametrize(
+    ("op", "call", "moved"),
+    [
+        ("index_fill_", lambda x, ids: x.index_fill_(0, ids, 1), 2 * 4000 + 80),
+        ("scatter_", lambda x, ids: x.scatter_(1, ids[:, None], 1), 2 * 40 + 80),
+        ("scatter_add_", lambda x, ids: x.scatter_add_(1, ids[:, None], x + 1), 3 * 40 + 80),
+        ("index_put_", lambda x, ids: x.__setitem__(ids, 0), 2 * 4000 + 80 + 4),
+        ("index_put_", lambda x, ids: x.__setitem__((slice(None), ids), 0), 2 * 40_000 + 80 + 4),
+        ("index_put_", lambda x, ids: x.__setitem__(torch.arange(1000) < 10, x[0] + 1), 2 * 4000 + 1400),
+        (
+            "add_",
+            lambda x, ids: x.add_(torch.sparse_coo_tensor(ids[None], x[:10] * 2, x.shape)),
+            3 * 4000 + 80,
+        ),
+        ("equal", lambda x, ids: torch.equal(x, x + 0), 800_000),
+        ("bernoulli", lambda x, ids: torch.bernoulli(x), 800_000),
+        ("randint_like", lambda x, ids: torch.randint_like(x, 5), 400_000),
+        ("mm", lambda x, ids: x.to("meta") @ x.to("meta").t(), 0),
+    ],
+)
+def test_ops_on_parts_of_a_tensor_count_those_parts(op, call, moved):
+    x, ids = torch.rand(1000, 100), torch.arange(10)
+    assert [each.bytes for each in profiled(lambda: call(x, ids)).ops if each.op == op] == [moved]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_complex_results_are_unchanged_and_their_products_count_fourfold(mode):
+    c = torch.randn(8, 8, dtype=torch.cfloat)
+
+    def run():
+        return torch.linalg.pinv(c), torch.linalg.vecdot(c, c), torch.fft.hfft(c), c.conj() @ c
+
+    with mode(), edgefuse.profile() as profile:
+        found = run()
+    torch.testing.assert_close(found, run())
+    assert [op.flops for op in profile.ops if op.op == "mm"] == [8 * 8**3]
+
+
+def test_a_long_time_after_the_last_step_is_pointed_out():
+    with edgefuse.profile() as profile:
+        for _ in range(3):
+            profile.step()
+        time.sleep(0.3)
+    assert "after its last step" in str(profile)
+
+
 def test_sparse_products_get_their_true_counts():
     matrix, x = csr(random_edges(3000, 3000, 40_000), 3000), torch.randn(3000, 24)
     graph, coo, entries = edgefuse.Graph.from_sparse(matrix), matrix.to_sparse_coo(), matrix._nnz()

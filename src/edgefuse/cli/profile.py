@@ -40,6 +40,8 @@ def profile(
             raise typer.BadParameter(
                 f"it would overwrite {str(path)!r}; name a file before the script", param_hint=option
             )
+    if str(html_file) == "-":
+        raise typer.BadParameter("the page needs a file", param_hint="--html")
     try:
         budget = None if memory_budget is None else parse_bytes(memory_budget, "it")
     except ValueError as error:

@@ -63,6 +63,10 @@ def findings_of(session: Session, memory_budget: int | None) -> Findings:
     by_bound = roofline.seconds_by_bound(ops, step.seconds - attributed)
     peak = float(memory.held(step.lifetimes).max()) if step.lifetimes else None
     notes = _notes(step, ops, main)
+    if averaged and session.after_steps > session.wall / 2:
+        notes.append(
+            "Most of the run came after its last step, and is not shown. Profile that part by itself."
+        )
     if peak and memory_budget and not any(item.bytes_saved for item in advice):
         verdict = (
             "within" if peak <= memory_budget else "and rematerialising no module would bring it nearer to"

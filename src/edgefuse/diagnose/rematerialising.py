@@ -5,12 +5,13 @@ from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import nn
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+from edgefuse.diagnose.replaying import Replay
 
 M = TypeVar("M", bound=nn.Module)
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
-_LARGEST_COPY = 1 << 20  # elements; a larger buffer is data, such as a graph
 
 
 class Rematerialised(nn.Module):
@@ -29,10 +30,18 @@ class Rematerialised(nn.Module):
         layer = self._rematerialised
         if not torch.is_grad_enabled():
             return layer(*args, **kwargs)
-        options: dict[str, Any] = {}
-        if next(layer.buffers(), None) is not None and not torch.compiler.is_compiling():
-            options["context_fn"] = lambda: (nullcontext(), _Buffers(layer))
-        return checkpoint(lambda *given: layer(*given, **kwargs), *args, use_reentrant=False, **options)
+        if torch.compiler.is_compiling():
+            return checkpoint(lambda *given: layer(*given, **kwargs), *args, use_reentrant=False)
+        if any(map(nn.parameter.is_lazy, (*layer.parameters(), *layer.buffers()))):
+            return layer(*args, **kwargs)  # making its weights draws numbers, which a second run would not
+        replay = Replay(layer)
+        with set_checkpoint_early_stop(False):
+            return checkpoint(
+                lambda *given: replay.checked(layer(*given, **kwargs)),
+                *args,
+                use_reentrant=False,
+                context_fn=lambda: (nullcontext(), replay),
+            )
 
     def __getattr__(self, name: str) -> Any:
         if "_rematerialised" not in vars(self) or name.startswith("__"):
@@ -47,6 +56,19 @@ class Rematerialised(nn.Module):
 
     def __getitem__(self, index: Any) -> Any:
         return self._rematerialised[index]
+
+    def __len__(self) -> int:
+        return len(self._rematerialised)
+
+    def __bool__(self) -> bool:
+        return bool(self._rematerialised)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self._rematerialised.named_modules(*args, **kwargs)
+
+    def apply(self, fn: Any) -> Any:
+        self._rematerialised.apply(fn)
+        return self
 
     def train(self, mode: bool = True) -> Any:
         self.training = self._rematerialised.train(mode).training
@@ -64,27 +86,6 @@ class Rematerialised(nn.Module):
 
     def __repr__(self) -> str:
         return f"Rematerialised({self._rematerialised!r})"
-
-
-class _Buffers:
-    """The second run works on the buffers as the first found them, or BatchNorm would count each batch twice."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        self._before = [
-            (module._buffers, name, buffer.clone())
-            for module in layer.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.numel() <= _LARGEST_COPY
-        ]
-
-    def __enter__(self) -> None:
-        self._real: list[Tensor | None] = [table[name] for table, name, _ in self._before]
-        for table, name, copy in self._before:
-            table[name] = copy.clone()
-
-    def __exit__(self, *exception: object) -> None:
-        for (table, name, _), real in zip(self._before, self._real, strict=True):
-            table[name] = real
 
 
 def rematerialise(model: M, *names: str) -> M:
@@ -110,6 +111,7 @@ def rematerialise(model: M, *names: str) -> M:
             )
     for name in dict.fromkeys(names):
         parent, _, own = name.rpartition(".")
-        if not isinstance(layers[name], Rematerialised):
-            model.get_submodule(parent)._modules[own] = Rematerialised(layers[name])
+        table = model.get_submodule(parent)._modules
+        if not isinstance(table[own], Rematerialised):
+            table[own] = Rematerialised(layers[name])
     return model

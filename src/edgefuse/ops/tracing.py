@@ -78,4 +78,16 @@ def is_composite(op: Any) -> bool:
 
 def run_parts(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Torch's own parts. `decompose` may pick others, written in Python, that round differently."""
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    with flags_honoured():
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def flags_honoured() -> Any:
+    """Inside `__torch_dispatch__`, torch's kernels would ignore the conjugate and negative flags that they set."""
+    return torch._C._ForceDispatchKeyGuard(
+        torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set() - _FLAGS
+    )
+
+
+_KEY, _KEYS = torch._C.DispatchKey, torch._C.DispatchKeySet
+_FLAGS = _KEYS(_KEY.Conjugate) | _KEYS(_KEY.Negative) | _KEYS(_KEY.ZeroTensor)

@@ -51,7 +51,10 @@ def bfloat16(evidence: Evidence) -> list[Advice]:
         kind = tally.example.kind
         if kind in ("check", "scatter", "torch sparse") or (kind == "other" and tally.flops > tally.read):
             continue  # their time goes to indices or to float32 arithmetic
+        if tally.example.is_guess:
+            continue
         ratio = evidence.ratio(*(_like(evidence, site, tally, dtype) for dtype in ("bfloat16", "float32")))
+        ratio = ratio if kind in _PRODUCTS else max(ratio, 0.5)
         cast += tally.seconds * (1 - ratio)
         if kind in _PRODUCTS:  # autocast first copies the inputs
             copy = bandwidth.addition(evidence.bench, "float32", like_elements(tally, evidence.bench))

@@ -39,6 +39,7 @@ def count(
         work.kind, work.flops = "product", _OTHERS[stem](args, outputs)
     else:
         return False
+    work.flops *= 4 if outputs and outputs[0].is_complex() else 1
     return True
 
 

@@ -16,7 +16,7 @@ from edgefuse.diagnose.recording.lifetimes import Moment
 from edgefuse.diagnose.recording.places import UNKNOWN, Place, Places
 from edgefuse.diagnose.recording.steps import Site, Step, Tally
 from edgefuse.diagnose.recording.work import Work, tensors_in
-from edgefuse.ops.tracing import run_parts
+from edgefuse.ops.tracing import flags_honoured, run_parts
 
 _now = time.perf_counter
 _MOST_ORIGINS = 200_000
@@ -65,11 +65,12 @@ class Recorder(TorchDispatchMode):
             with self:
                 return run_parts(func, args, kwargs)
         self.settle(entered)
-        started = _now()
-        out = func(*args, **kwargs)
-        if _on_a_device(out):
-            torch.accelerator.synchronize()
-        seconds = _now() - started
+        with flags_honoured():
+            started = _now()
+            out = func(*args, **kwargs)
+            if _on_a_device(out):
+                torch.accelerator.synchronize()
+            seconds = _now() - started
         seconds = max(seconds - self.inner_cost, seconds / 4)
         try:
             work = op.count(args, kwargs, out)

@@ -36,7 +36,7 @@ class Session:
         self._first: Step | None = None
         self._pacer: object = None  # whose steps count: the user's marks, or else one optimiser's
         self._recording, self._debt = False, 0.0
-        self.steps, self.own_cost, self.wall = 0, 0.0, 0.0
+        self.steps, self.own_cost, self.wall, self.after_steps = 0, 0.0, 0.0, 0.0
 
     def start(self) -> None:
         if not _active.acquire(blocking=False):
@@ -52,7 +52,7 @@ class Session:
             self._tail = self._close()
             self._hook.remove()
             self._switch(False)
-            self.wall = time.perf_counter() - self._started
+            self.wall, self.after_steps = (time.perf_counter() - at for at in (self._started, self._opened))
         finally:
             _active.release()
 

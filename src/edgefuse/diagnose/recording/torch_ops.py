@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,10 +25,10 @@ def _names(text: str) -> frozenset[str]:
 _FREE = _names(
     "empty empty_like empty_strided new_empty new_empty_strided resize set detach _unsafe_view _local_scalar_dense "
     "_record_function_enter_new _record_function_exit _nnz is_coalesced _coalesced is_same_size is_pinned "
-    "_sparse_coo_tensor_with_dims_and_tensors sparse_compressed_tensor resize_as"
+    "_sparse_coo_tensor_with_dims_and_tensors sparse_compressed_tensor resize_as unsafe_split"
 )
 _RANDOM = _names(
-    "bernoulli normal uniform random exponential randn rand randint randperm randn_like rand_like"
+    "bernoulli normal uniform random exponential randn rand randint randperm randn_like rand_like randint_like"
 )
 _FILLS = _names(
     "zeros ones full arange zeros_like ones_like full_like new_zeros new_ones new_full fill zero copy _foreach_zero"
@@ -35,11 +36,11 @@ _FILLS = _names(
 _MOVES = _names("clone _to_copy cat stack constant_pad_nd repeat slice_backward select_backward flip roll")
 _GATHERS = _names("index_select gather index embedding take _embedding_bag _embedding_bag_forward_only")
 _SCATTERS = _names(
-    "scatter scatter_add scatter_reduce index_add index_reduce index_put _index_put_impl index_copy"
+    "scatter scatter_add scatter_reduce index_add index_reduce index_put _index_put_impl index_copy index_fill"
 )
 # The argument that an op takes for its shape alone, or of which it reads a value a row.
 _UNREAD = {
-    **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward", "equal"), 0),
+    **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), 0),
     **dict.fromkeys(("nll_loss_backward", "nll_loss2d_backward", "max_pool2d_with_indices_backward"), 1),
     **dict.fromkeys(("avg_pool2d_backward", "_adaptive_avg_pool2d_backward"), 1),
 }
@@ -73,7 +74,7 @@ class Op:
 @functools.cache
 def describe(op: Any) -> Op:
     if not isinstance(op, torch._ops.OpOverload):  # a higher-order op
-        return Op(op.__name__, functools.partial(_dense, "", ()), False)
+        return Op(op.__name__, functools.partial(_dense, "", (), False), False)
     name = op._schema.name.partition("::")[2]
     stem, composite = name.removesuffix("_"), is_composite(op)
     if op.namespace in ("c10d", "_c10d_functional"):
@@ -85,22 +86,29 @@ def describe(op: Any) -> Op:
         for at, each in enumerate(op._schema.arguments)
         if each.alias_info and each.alias_info.is_write
     )
-    return Op(name, functools.partial(_dense, stem, changed), composite)
+    plain = {tag.name for tag in op.tags} & {"pointwise", "reduction"} or stem.startswith("_foreach")
+    known = bool(plain) or stem in _OPERATIONS or stem in _UNREAD
+    return Op(name, functools.partial(_dense, stem, changed, known), composite)
 
 
 def _dense(
-    stem: str, changed: tuple[int | str, ...], args: tuple[Any, ...], kwargs: dict[str, Any], out: Any
+    stem: str,
+    changed: tuple[int | str, ...],
+    known: bool,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    out: Any,
 ) -> Work:
     inputs = tensors_in(args)
     inputs += [x for name, value in kwargs.items() if name not in changed for x in tensors_in(value)]
     updated = [x for at in changed if isinstance(at, int) and at < len(args) for x in tensors_in(args[at])]
     outputs = tensors_in(out) or updated
-    if not (tensors := inputs + outputs):
+    if not (tensors := inputs + outputs) or tensors[-1].is_meta:
         return _VIEW
     sizes = {id(tensor): distinct_bytes(tensor) for tensor in inputs}
     unread = (
         args[:1]
-        if stem in _FILLS or stem in _RANDOM
+        if stem in _FILLS or (stem in _RANDOM and (changed or stem.endswith("like")))
         else args[_UNREAD[stem] :][:1]
         if stem in _UNREAD
         else ()
@@ -117,12 +125,16 @@ def _dense(
         work.kind = "random"
     elif stem in _GATHERS:
         _gather(work, stem, inputs, sizes[id(inputs[0])])
-    elif stem in _SCATTERS and len(inputs) > 2:
-        _scatter(work, inputs, sizes[id(inputs[0])], bool(changed))
+    elif stem in _SCATTERS:
+        _scatter(work, stem, args, inputs, bool(changed))
+    elif stem in ("add", "sub") and changed == (0,) and inputs[-1].is_sparse and not inputs[0].is_sparse:
+        work.kind, work.flops = "scatter", inputs[-1]._values().numel()
+        _touch(work, inputs[0], work.flops)
     elif not products.count(work, stem, args, kwargs, outputs) and stem not in _FILLS and stem not in _MOVES:
         many = stem.startswith("_foreach") or stem.startswith("_fused")
         elements = sum(x.numel() for x in outputs) if many else max(map(_stored, tensors))
         work.flops = 0 if stem in _UNREAD else elements * _OPERATIONS.get(stem, 1)
+        work.is_guess = not known
     work.held = max(work.read, work.written) if updated and stem not in _FILLS else work.read + work.written
     return work
 
@@ -153,14 +165,41 @@ def _gather(work: Work, stem: str, inputs: list[Tensor], table_bytes: int) -> No
         work.gather = _visits(index, width * table.element_size())
 
 
-def _scatter(work: Work, inputs: list[Tensor], table_bytes: int, in_place: bool) -> None:
+def _touch(work: Work, table: Tensor, elements: float) -> None:
+    """Only so many elements of `table` are changed in place."""
+    whole = distinct_bytes(table)
+    work.written = min(whole, elements * table.element_size())
+    work.read += work.written - whole
+
+
+def _scattered(stem: str, args: tuple[Any, ...]) -> int:
+    """The number of elements that it writes."""
+    table = args[0]
+    if "index_put" not in stem:
+        dim, index = args[1:3]
+        return index.numel() * (
+            1 if stem.startswith("scatter") else table.numel() // max(table.shape[dim], 1)
+        )
+    shapes, rest = [], list(table.shape)
+    for index in args[1]:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        if index is None:
+            rest = [*rest[1:], rest[0]]
+        else:
+            shapes.append((int(index.count_nonzero()),) if is_mask else index.shape)
+            rest = rest[index.dim() if is_mask else 1 :]
+    return math.prod(np.broadcast_shapes(*shapes)) * math.prod(rest)
+
+
+def _scatter(work: Work, stem: str, args: tuple[Any, ...], inputs: list[Tensor], in_place: bool) -> None:
     table, index, values = inputs[0], inputs[1], inputs[-1]
     if values.layout is not torch.strided or not (table.dim() and index.dim()):
         return
-    work.kind, work.flops = "scatter", index.numel() if index.dim() == values.dim() > 1 else values.numel()
+    work.kind, work.flops = "scatter", _scattered(stem, args)
+    if len(inputs) > 2 and values is not table:
+        work.read -= max(distinct_bytes(values) - work.flops * values.element_size(), 0)
     if in_place:
-        touched = min(table_bytes, work.flops * table.element_size())
-        work.read, work.written = work.read - table_bytes + touched, touched
+        _touch(work, table, work.flops)
     width = int(work.flops / max(len(index), 1))
     work.shape = (len(table), len(index), width)
     if width == math.prod(table.shape[1:]):

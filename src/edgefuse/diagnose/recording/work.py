@@ -39,6 +39,7 @@ class Work:
     widths: frozenset[int] = frozenset()
     gather: Gather | None = None
     density: float = 1.0  # of a large product's longer factor
+    is_guess: bool = False  # there is no rule for the op
     workers: int = 0  # of a collective
 
 
