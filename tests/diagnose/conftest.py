@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from edgefuse.machine import probe
 from edgefuse.machine.figures import Figure
@@ -8,6 +9,7 @@ from tests import machines
 @pytest.fixture
 def machine(monkeypatch):
     """The sample profile. `machine.seconds(case)` stands in for the figures that advice would measure."""
+    torch.set_num_threads(1)  # on a busy machine, waiting for a second would swamp every op
     profile = machines.install()
     profile.seconds = lambda case: 1.0
 

@@ -10,7 +10,7 @@ from torch_geometric.nn import GCN
 from torch_geometric.utils import k_hop_subgraph
 
 import edgefuse
-from edgefuse.frozen import calibration, driver, kernels, loads, staging
+from edgefuse.frozen import calibration, calls, driver, kernels, loads, staging
 from edgefuse.frozen.running import Runner
 from edgefuse.jit import launch
 from edgefuse.jit.compiler import assembly
@@ -138,7 +138,8 @@ def test_bad_calls_name_the_cause_and_any_strides_work(frozen):
     assert torch.equal(plan(x.t().contiguous().t()), out) and torch.equal(plan(torch.nn.Parameter(x)), out)
 
 
-def test_tiles_change_no_bit():
+def test_tiles_change_no_bit(monkeypatch):
+    monkeypatch.setattr(calls, "_FEWEST_EDGES_A_TILE", 1)  # so that they are used at any vector width
     edges, x = torch.randint(5000, (2, 400_000)), torch.randn(5000, 70)
     weight, model = torch.rand(400_000), ready(GCN(70, 70, 2))
     plan = edgefuse.freeze(model, x, edges, weight)

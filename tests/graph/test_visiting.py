@@ -15,4 +15,4 @@ def test_planted_communities_are_visited_together():
 
     visit = topology.layout(False, 0, ordered=True).visit
     assert sorted(visit) == list(range(20_000))
-    assert (np.diff(data.y.numpy()[visit]) == 0).mean() > 0.8
+    assert (np.diff(data.y.numpy()[visit]) == 0).mean() > 0.7  # about 0.8, as threads race; by chance, 0.05

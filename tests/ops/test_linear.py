@@ -46,7 +46,8 @@ def results(function, *tensors, dtype=torch.float32):
 def assert_as_accurate(ours, stock, *tensors):
     runs = (results(ours, *tensors), results(stock, *tensors), results(stock, *tensors, dtype=torch.float64))
     for mine, theirs, exact in zip(*runs, strict=True):
-        ulp = torch.finfo(torch.float32).eps * exact.abs().max()
+        lone_sum = ROWS**0.5 * (exact.numel() == 1)  # may cancel, and then its partial sums set the error
+        ulp = torch.finfo(torch.float32).eps * exact.abs().max().clamp_min(lone_sum)
         assert (mine - exact).abs().max() <= 2 * (theirs - exact).abs().max() + 4 * ulp
         assert mine.is_contiguous()
 

@@ -1,6 +1,8 @@
 """Dropout under the patch has stock's bits, and leaves the generator as stock does."""
 
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -159,3 +161,19 @@ def test_in_place_without_grad_keeps_the_tensors_history():
             return dropout(doubled, inplace=True)
 
     compare(function, torch.randn(SIZE))
+
+
+@needs_twister
+def test_a_pool_stops_it_only_while_it_has_work():
+    def is_ours():
+        edgefuse.report(reset=True)
+        nn.Dropout()(torch.ones(SIZE))
+        return only_entry().accelerated
+
+    started, done = threading.Event(), threading.Event()
+    with edgefuse.patch(), ThreadPoolExecutor(1) as pool:
+        work = pool.submit(lambda: (started.set(), done.wait()))
+        started.wait()
+        while_busy = is_ours()
+        done.set(), work.result()
+        assert not while_busy and any(is_ours() or time.sleep(0.01) for _ in range(500))

@@ -3,6 +3,7 @@
 import functools
 import sys
 import threading
+from types import FrameType
 from typing import Any
 
 import torch
@@ -43,13 +44,14 @@ def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
     if not torch.equal(before, torch.get_rng_state()):
         _caller.fell_back("another thread drew random numbers meanwhile")
         return None
+    torch.set_rng_state(after)
     factor = torch.ones(1, dtype=x.dtype, device="cpu").div_(1 - p)
     try:
         out = _Masked.apply(x, mask, factor, inplace)
     except CompileError as error:
+        torch.set_rng_state(before)
         _caller.fell_back(f"compiling failed: {error}")
         return None
-    torch.set_rng_state(after)
     _caller.ran("torch's own mask, kept as one bit an element")
     return x if inplace else out
 
@@ -71,13 +73,23 @@ def _refusal(x: Tensor, inplace: bool) -> str | None:
 
 def _busy_thread() -> str | None:
     """The generator's state is read, advanced and written back, which would undo another thread's draws."""
-    others = sys._current_frames().keys() - {threading.get_ident()}
+    others = {ident for ident, frame in sys._current_frames().items() if not _awaits_work(frame)}
+    others.discard(threading.get_ident())
     known = {thread.ident: thread for thread in threading.enumerate()} if others else {}
     for thread in map(known.get, others):
         code = getattr(thread, "_target", None) or type(thread)
         if not f"{getattr(code, '__module__', '')}.".startswith(_QUIET):
             return f"thread {getattr(thread, 'name', 'of unknown origin')!r} could be drawing random numbers"
     return None
+
+
+def _awaits_work(frame: FrameType) -> bool:
+    """An idle worker of a pool, such as torch.compile leaves behind."""
+    in_pool = (
+        frame.f_globals.get("__name__") == "concurrent.futures.thread" and frame.f_code.co_name == "_worker"
+    )
+    queue = frame.f_locals.get("work_queue") if in_pool else None
+    return queue is not None and queue.empty() and "work_item" not in frame.f_locals
 
 
 @functools.cache
