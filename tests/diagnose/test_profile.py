@@ -55,6 +55,25 @@ def test_programs_are_called_by_what_bounds_them():
     assert (calls.bound, calls.ops[0].bound, calls.ops[0].calls) == ("overhead", "overhead", 2000)
 
 
+def test_a_tiny_product_is_overhead_however_long_it_takes():
+    a = torch.ones(4, 4)
+    profile = profiled(lambda: a @ a)
+    (tally,) = profile._session._tail.tallies.values()
+    tally.seconds = 1.0  # as when its threads must first wake
+    assert one(profile, "mm").bound == "overhead"
+
+
+@pytest.mark.parametrize("share", [1, 0.01])
+def test_wide_features_are_counted_whether_or_not_their_zeros_are_skipped(share):
+    x, edges = torch.rand(2000, 600) * (torch.rand(2000, 600) <= share), random_edges(2000, 2000, 20_000)
+    with edgefuse.patch():
+        profile = profiled(lambda: GCN(600, 128, 1)(x, edges))
+    assert "could not be counted" not in str(profile)
+    assert max(op.flops for op in profile.ops if "linear" in op.op or "mm" in op.op) == pytest.approx(
+        2 * 2000 * 600 * 128 * share, rel=0.2
+    )
+
+
 def test_time_outside_ops_is_shown():
     profile = profiled(lambda: (torch.ones(3), time.sleep(0.05)))
     found = profile.to_dict()

@@ -69,7 +69,7 @@ class _Limits:
         if work.kind == "random" and tally.seconds > 10 * calls * roofs.call_seconds:
             bound = "compute"  # a generator's arithmetic, on one thread, which no FLOP count shows
         elif seconds < calls * roofs.call_seconds and (
-            not seconds or tally.seconds < 10 * calls * roofs.call_seconds
+            not (seconds and work.is_guess) or tally.seconds < 10 * calls * roofs.call_seconds
         ):
             bound = "overhead"
         return _Limit(seconds or None, roof, working_set, bound)

@@ -102,7 +102,7 @@ def _is_sparse(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> b
     share, width = np.count_nonzero(sample) / sample.size, len(weights[0])
     # Measured cycles for each element of x.
     skipping, dense = 1 + width / 53 + share * (3 + width / 13), 0.4 + 0.7 * width * 4 / host().vector_bytes
-    return skipping < dense and all(map(is_finite, weights))
+    return bool(skipping < dense) and all(map(is_finite, weights))
 
 
 class _Project(torch.autograd.Function):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu.runner import Runner
-from edgefuse.diagnose.recording.work import Gather, Work, distinct_bytes, dtype_name
+from edgefuse.diagnose.recording.work import MISCOUNTS, Gather, Work, distinct_bytes, dtype_name
 from edgefuse.graph.content import is_owned
 from edgefuse.graph.indices import as_array
 from edgefuse.graph.layouts import Tiles
@@ -97,4 +97,7 @@ POINTS: dict[str, Callable[..., Named]] = {
 
 
 def describe(label: str, out: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Named:
-    return POINTS[label](out, *args, **kwargs)
+    try:
+        return POINTS[label](out, *args, **kwargs)
+    except MISCOUNTS:
+        return f"edgefuse {label}", Work("uncounted")

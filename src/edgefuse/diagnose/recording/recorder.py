@@ -15,7 +15,7 @@ from edgefuse.diagnose.recording import our_ops, torch_ops
 from edgefuse.diagnose.recording.lifetimes import Moment
 from edgefuse.diagnose.recording.places import UNKNOWN, Place, Places
 from edgefuse.diagnose.recording.steps import Site, Step, Tally
-from edgefuse.diagnose.recording.work import Work, tensors_in
+from edgefuse.diagnose.recording.work import MISCOUNTS, Work, tensors_in
 from edgefuse.ops.tracing import flags_honoured, run_parts
 
 _now = time.perf_counter
@@ -74,7 +74,7 @@ class Recorder(TorchDispatchMode):
         seconds = max(seconds - self.inner_cost, seconds / 4)
         try:
             work = op.count(args, kwargs, out)
-        except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):  # never break the program
+        except MISCOUNTS:
             work = Work("uncounted")
         tally = self._add(op.name, work, seconds, (args, tuple(kwargs.values())), out)
         if work.workers:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 WIDEST = 1 << 13  # a longer dimension counts rows, not features
+MISCOUNTS = (RuntimeError, TypeError, ValueError, IndexError, AttributeError)  # must never break the program
 
 _PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
