@@ -101,8 +101,7 @@ def threads(evidence: Evidence) -> list[Advice]:
 def huge_pages(evidence: Evidence) -> list[Advice]:
     step, profile = evidence.step, evidence.profile
     rates = [
-        [f.median * 1e9 for f in profile.named("memory", name)]
-        for name in ("fresh pages", "fresh huge pages")
+        [f.best * 1e9 for f in profile.named("memory", name)] for name in ("fresh pages", "fresh huge pages")
     ]
     if not all(rates) or os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
         return []
