@@ -72,7 +72,8 @@ def fresh_pages(bench: Bench, huge: bool) -> Case:
         torch.frombuffer(pages, dtype=torch.float32).fill_(1)
 
     key = bench.key("memory", "fresh huge pages" if huge else "fresh pages", bytes=_FRESH_BYTES)
-    return Case(key, "GB/s", _FRESH_BYTES, lambda: [repeated(fill)])
+    # Several in a row, as in a training loop: a virtual machine gives idle pages back, and their first use is slower.
+    return Case(key, "GB/s", _FRESH_BYTES, lambda: [repeated(fill)] * 3)
 
 
 def addition(bench: Bench, dtype: str, elements: int, threads: int | None = None) -> Case:
