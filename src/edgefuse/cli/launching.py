@@ -10,10 +10,16 @@ from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
+from typing import Annotated
 
 import typer
 
 from edgefuse.core.imports import after_import
+
+Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="The Python file to run.")]
+ScriptArguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on to the script.")
+]
 
 
 @dataclass

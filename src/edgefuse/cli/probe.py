@@ -16,20 +16,9 @@ from edgefuse.cli.options import check_writable, fail
 from edgefuse.machine import sweep as sweeps
 
 _COLUMNS = (
-    "family",
-    "name",
-    "dtype",
-    "bytes",
-    "width",
-    "shape",
-    "threads",
-    "workers",
-    "unit",
-    "median",
-    "p90",
+    *("family", "name", "dtype", "bytes", "width", "shape", "threads", "workers", "unit", "median", "p90"),
+    *("best", "spread", "samples", "seconds", "algorithm_bandwidth", "bus_bandwidth"),
 )
-_COLUMNS += ("best", "spread", "samples", "seconds", "algorithm_bandwidth", "bus_bandwidth")  # type: ignore[assignment]
-
 Listed = list[str] | None
 
 

@@ -9,17 +9,15 @@ from typing import Annotated, Any
 
 import typer
 
-from edgefuse.cli.launching import Launch, patch_as_run_does
+from edgefuse.cli.launching import Launch, Script, ScriptArguments, patch_as_run_does
 from edgefuse.cli.options import check_writable
 from edgefuse.core.imports import after_import
 from edgefuse.core.units import parse_bytes
 
 
 def profile(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="The Python file to run.")],
-    args: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on to the script.")
-    ] = None,
+    script: Script,
+    args: ScriptArguments = None,
     json_file: Annotated[
         Path | None,
         typer.Option("--json", metavar="FILE", help="Write JSON; - for stdout, and nothing else there."),

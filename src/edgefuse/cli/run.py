@@ -9,16 +9,14 @@ from typing import Annotated
 
 import typer
 
-from edgefuse.cli.launching import Launch, patch_as_run_does
+from edgefuse.cli.launching import Launch, Script, ScriptArguments, patch_as_run_does
 from edgefuse.cli.options import check_writable
 from edgefuse.core.report import report
 
 
 def run(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="The Python file to run.")],
-    args: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on to the script.")
-    ] = None,
+    script: Script,
+    args: ScriptArguments = None,
     static_graphs: Annotated[
         bool, typer.Option("--static-graphs", help="Do not check the content of graphs seen before.")
     ] = False,

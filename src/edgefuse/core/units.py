@@ -37,3 +37,8 @@ def as_time(seconds: float) -> str:
 
 def count_of(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def printable(name: str) -> str:
+    """So that a user's name cannot steer the terminal."""
+    return "".join(letter if letter.isprintable() else "?" for letter in name)

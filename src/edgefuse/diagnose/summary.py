@@ -2,7 +2,7 @@
 
 import textwrap
 
-from edgefuse.core.units import as_bytes, as_time, three_digits
+from edgefuse.core.units import as_bytes, as_time, count_of, printable, three_digits
 from edgefuse.diagnose.advice.item import Advice
 from edgefuse.diagnose.findings import Findings
 from edgefuse.diagnose.roofline import Op
@@ -24,7 +24,7 @@ def method(found: Findings) -> str:
     steps = f"The mean of {found.steps_averaged} of the later steps, out of {found.steps}. " * bool(
         found.steps_averaged
     )
-    threads = f"{found.threads} thread{'s' * (found.threads > 1)}"
+    threads = count_of(found.threads, "thread")
     return (
         f"{steps}On {found.machine['name']}, {threads}. Recording took {found.profiler_share:.0%} of the run."
     )
@@ -59,7 +59,7 @@ def text(found: Findings) -> str:
     shown = [op for op in found.ops[:_MOST_ROWS] if op.share >= _LEAST_SHARE]
     rows = [list(COLUMNS), *map(cells, shown), *remainder(found, len(shown))]
     for row in rows:
-        name = "".join(letter if letter.isprintable() else "?" for letter in row[0])
+        name = printable(row[0])
         row[0] = (
             name
             if len(name) <= _NAME_WIDTH

@@ -11,7 +11,7 @@ from edgefuse.backends.cpu import products
 from edgefuse.backends.cpu.dense import Panels
 from edgefuse.backends.cpu.kernels import Pass, walk_edges
 from edgefuse.backends.cpu.lowering import is_arranged
-from edgefuse.backends.cpu.runner import heads_in, needs_edge_ids
+from edgefuse.backends.cpu.runner import generalised, heads_in, needs_edge_ids
 from edgefuse.backends.cpu.schedule import Schedule
 from edgefuse.frozen import kernels
 from edgefuse.frozen.driver import Base, Call, Word
@@ -80,6 +80,16 @@ def schedule_of(recipe: Recipe, step: Step, listed: bool = False) -> Schedule:
     return plain
 
 
+def pass_count(task: Task, schedule: Schedule) -> int:
+    """Walks over the edges: one for each group of heads and panel of features."""
+    return -(-task.head_count // heads_in(task, schedule.panel)) * -(-task.result_width // schedule.panel)
+
+
+def run_length(width: int) -> int:
+    """The products that are summed at a time."""
+    return _RUN if width > 8 else _NARROW_RUN
+
+
 def _at(home: Home, name: str, column: int = 0) -> dict[str, Word | int]:
     return {name: home.start.plus(4 * column), f"{name} stride": home.stride}
 
@@ -130,7 +140,7 @@ def _product(recipe: Recipe, step: Step, homes: Homes, common: dict[str, Word | 
     if step.density < 1:
         kernel = compiled(kernels.skipping_product, listed, panels, depths[0])
     else:
-        kernel = compiled(kernels.product, listed, panels, depths, _RUN if weight.width > 8 else _NARROW_RUN)
+        kernel = compiled(kernels.product, listed, panels, depths, run_length(weight.width))
     for at, each in enumerate(inputs):
         common = common | _of(homes, f"x{at}", each)
     return Call(kernel, common | {"packed": address(packed), "width": weight.width}, packed)
@@ -166,7 +176,6 @@ def _sparse(recipe: Recipe, step: Step, homes: Homes, listed: Word | None) -> li
             kept.append(values)  # type: ignore[arg-type]
 
     group, features = heads_in(task, schedule.panel), max(1, min(schedule.panel, task.result_width))
-    general = replace(task, width=task.width if task.program.sums_features else 0, heads=task.heads and 1)
     calls = []
     for head in range(0, step.heads, group):
         for column in range(0, task.result_width, features):
@@ -191,7 +200,7 @@ def _sparse(recipe: Recipe, step: Step, homes: Homes, listed: Word | None) -> li
                 batch=schedule.batch,
                 given="range" if listed is None else "list",
             )
-            calls.append(Call(compiled(walk_edges, general, shape), arguments | fixed, kept))
+            calls.append(Call(compiled(walk_edges, generalised(task), shape), arguments | fixed, kept))
     return calls
 
 

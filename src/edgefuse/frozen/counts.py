@@ -1,8 +1,7 @@
 """What a step does for each row and each edge, in units whose cost the calibration measures."""
 
 from edgefuse.backends.cpu.dense import Panels
-from edgefuse.backends.cpu.runner import heads_in
-from edgefuse.frozen.calls import schedule_of, task_of
+from edgefuse.frozen.calls import pass_count, run_length, schedule_of, task_of
 from edgefuse.frozen.recipe import Recipe, Step
 from edgefuse.ir.expressions import Apply, Expr, FeatureSum, walk
 from edgefuse.jit.target import host
@@ -64,7 +63,7 @@ def of_step(recipe: Recipe, step: Step) -> tuple[dict[str, float], dict[str, flo
         if step.density == 1:
             return {
                 "multiply-add" if vectors > 1 else "narrow multiply-add": depth * vectors,
-                "product result": vectors * -(-depth // (256 if width > 8 else 32)),
+                "product result": vectors * -(-depth // run_length(width)),
             }, {}
         panels = Panels.of(host(), width, True)
         passes = 1 + (width - panels.last) // (panels.whole or 1)
@@ -92,7 +91,7 @@ def of_step(recipe: Recipe, step: Step) -> tuple[dict[str, float], dict[str, flo
 
     assert step.graph is not None
     task, schedule = task_of(recipe, step), schedule_of(recipe, step)
-    passes = -(-step.heads // heads_in(task, schedule.panel)) * -(-task.result_width // schedule.panel)
+    passes = pass_count(task, schedule)
     tiles = -(-recipe.graphs[step.graph].num_sources // schedule.tile) if schedule.tile else 1
     a_row: dict[str, float] = {"sparse row": passes * tiles, "sparse result": vectors * step.heads * tiles}
     a_row["map operation"] = _operations(vectors, program.finish) * step.heads

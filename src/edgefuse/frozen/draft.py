@@ -239,13 +239,8 @@ class Draft:
         if math.prod(shape[: result.axis or 0]) > 1:
             raise Refusal("its rows are not its first dimension")
         last, steps = self.together(result.columns), self.recipe.steps
-        while (
-            steps
-            and steps[-1].out != last.value
-            and last == self.recipe.whole(last.value)
-            and any(s.out == last.value for s in steps)
-        ):
-            steps.pop()
+        if last == self.recipe.whole(last.value) and last.value in (made := [step.out for step in steps]):
+            del steps[made.index(last.value) + 1 :]
         if not steps or last != self.recipe.whole(steps[-1].out):
             self._add("join", result.count, last.width, [last])
         self.recipe.output_shape = shape

@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 
-from edgefuse.backends.cpu.runner import heads_in
 from edgefuse.frozen import counts
-from edgefuse.frozen.calls import schedule_of, task_of
+from edgefuse.frozen.calls import pass_count, schedule_of, task_of
 from edgefuse.frozen.driver import Base
 from edgefuse.frozen.recipe import INPUT, Step
 from edgefuse.frozen.running import Whole
@@ -78,7 +77,7 @@ def _far_seconds(whole: Whole, step: Step, roofs: Roofs) -> float:
     recipe = whole.staging.recipe
     task, schedule, graph = task_of(recipe, step), schedule_of(recipe, step), recipe.graphs[step.graph]
     tables = sum(read.wide and read.place is Place.SOURCE for _, read in step.reads())
-    passes = -(-step.heads // heads_in(task, schedule.panel)) * -(-task.result_width // schedule.panel)
+    passes = pass_count(task, schedule)
     row = 4 * step.heads * step.width / passes
     sizes = graph.memo.once(
         ("tables", schedule.tile), lambda: locality.tables(graph.layout(False, schedule.tile, False).columns)

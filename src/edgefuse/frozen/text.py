@@ -2,7 +2,7 @@
 
 import itertools
 
-from edgefuse.core.units import as_bytes, count_of
+from edgefuse.core.units import as_bytes, count_of, printable
 from edgefuse.frozen.driver import Base
 from edgefuse.frozen.recipe import INPUT, Step
 from edgefuse.frozen.running import Whole
@@ -12,7 +12,7 @@ _MOST_SHARES = 4
 
 
 def title(step: Step) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in f"{step.module}: {step.label}")
+    return printable(f"{step.module}: {step.label}")
 
 
 def value_name(staging: Staging, value: int) -> str:

@@ -82,7 +82,7 @@ def measure(sizes: Sequence[int], seconds: float, device: torch.device) -> list[
     """On every worker of the default group. A sample is the time of the slowest."""
     workers, sizes, figures = dist.get_world_size(), sizes or SIZES, []
     for name, size in ((name, size) for name in NAMES for size in sizes):
-        part, times = max(1, size // 4 // workers), []
+        part = max(1, size // 4 // workers)
         call, out, expected = _exchange(name, part, device)
 
         def timed(call: Callable[[], object] = call) -> float:

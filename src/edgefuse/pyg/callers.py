@@ -40,6 +40,6 @@ def _path_to(layer: Any) -> str | None:
     """Such as "Net.conv1": the layer's name in the outermost running module that holds it."""
     for model in reversed(running_modules()):
         for name, module in model.named_modules():
-            if module._modules is layer._modules and name:  # or a stand-in for it
+            if module is layer and name:
                 return f"{type(vars(model).get('_rematerialised', model)).__name__}.{name}"
     return None

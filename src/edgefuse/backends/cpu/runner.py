@@ -81,6 +81,11 @@ def heads_in(task: Task, panel: int) -> int:
     return max(1, min(panel // max(task.width, 1), task.head_count, _MOST_HEADS))
 
 
+def generalised(task: Task) -> Task:
+    """Only a pass's own share of the width and the heads matters, so more tasks share their kernels."""
+    return replace(task, width=task.width if task.program.sums_features else 0, heads=task.heads and 1)
+
+
 def _with_contiguous_rows(tensor: Tensor) -> Tensor:
     distinct = tensor[:1] if tensor.dim() > 1 and tensor.stride(0) == 0 else tensor  # as `.sum()` sends back
     return memory.empty(tuple(distinct.shape), tensor.dtype).copy_(distinct).expand(tensor.shape)
@@ -145,8 +150,7 @@ class Runner:
             stream=bool(schedule.stream),
             batch=schedule.batch,
         )
-        # Only the pass's own share of the width and the heads matters, so more tasks share their kernels.
-        task = replace(task, width=task.width if task.program.sums_features else 0, heads=task.heads and 1)
+        task = generalised(task)
         pack = compiled(pack_panel, task, shape.features) if self._packed else None
         return pack, compiled(walk_edges, task, shape)
 

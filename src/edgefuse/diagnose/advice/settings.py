@@ -3,6 +3,7 @@
 import mmap
 import os
 
+from edgefuse.core.units import count_of
 from edgefuse.diagnose.advice.item import (
     LEAST_GAIN,
     Advice,
@@ -93,7 +94,7 @@ def threads(evidence: Evidence) -> list[Advice]:
     if not savings:
         return []
     best = max(savings, key=savings.__getitem__)
-    finding = f"It runs on {now} thread{'s' * (now > 1)}, and this machine has {cores} core{'s' * (cores > 1)} for it"
+    finding = f"It runs on {count_of(now, 'thread')}, and this machine has {count_of(cores, 'core')} for it"
     change = f"Call `torch.set_num_threads({best})`, or set OMP_NUM_THREADS={best}"
     return evidence.advice("threads", finding, change, savings[best])
 

@@ -55,12 +55,8 @@ def _reduce(draft: Draft, x: Rows, dims: list[int], how: str) -> Rows:
             x.columns.shape[dim] <= _FEW
             and len(draft.parts(x.columns.take([0], dim))) == 1 < x.columns.size // x.columns.shape[dim]
         ):
-            for part in np.split(x.columns, x.columns.shape[dim], dim):
-                x = (
-                    replace(x, columns=part)
-                    if x.columns.shape[dim] > 1
-                    else draft.map(COMBINE[how], x, replace(x, columns=part))
-                )
+            slices = [replace(x, columns=part) for part in np.split(x.columns, x.columns.shape[dim], dim)]
+            x = functools.reduce(functools.partial(draft.map, COMBINE[how]), slices)
             continue
         if how == "sum":
             x = _over_features(x, [dim], lambda x, width: draft.map(FeatureSum, x, head_width=width))
