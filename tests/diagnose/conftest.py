@@ -10,6 +10,7 @@ from tests import machines
 def machine(monkeypatch):
     """The sample profile. `machine.seconds(case)` stands in for the figures that advice would measure."""
     torch.set_num_threads(1)  # on a busy machine, waiting for a second would swamp every op
+    monkeypatch.setenv("EDGEFUSE_TUNE", "0")  # as would compiling challengers, in a run of a few steps
     profile = machines.install()
     profile.seconds = lambda case: 1.0
 
