@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import nn
 from torch_geometric.nn import (
-    APPNP,
     MLP,
     GATConv,
     GATv2Conv,
@@ -14,6 +13,7 @@ from torch_geometric.nn import (
     GINConv,
     GraphConv,
     SAGEConv,
+    SimpleConv,
     TransformerConv,
 )
 from torch_geometric.utils import dropout_edge
@@ -159,7 +159,7 @@ def hooked():
 @pytest.mark.parametrize(
     ("make", "backend", "reason"),
     [
-        (lambda: APPNP(2, 0.1, add_self_loops=False), "cpu", "no fast path"),
+        (lambda: SimpleConv(), "cpu", "no fast path"),
         (lambda: SAGEConv(6, 4, aggr="std"), "cpu", "no kernel for StdAggregation"),
         (hooked, "cpu", "it has hooks"),
         (lambda: SAGEConv(6, 4), "auto", "so small"),

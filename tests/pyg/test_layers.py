@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
-from torch_geometric.nn import MLP, GCNConv, GINConv, GraphConv, SAGEConv, aggr
+from torch_geometric.nn import APPNP, MLP, GCNConv, GINConv, GraphConv, LGConv, SAGEConv, aggr
 from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.transforms import GCNNorm
 
@@ -278,3 +278,23 @@ def test_a_replaced_gcn_norm_is_used(monkeypatch):
 def test_several_aggregations_in_chunks_keep_stocks_columns():
     layer = GCNConv(8, 4, aggr=["sum", "max"], bias=False, decomposed_layers=2)
     assert "own code" in assert_like_stock(layer, (torch.randn(N, 8), EDGES)).method
+
+
+DIFFUSIONS = {
+    "appnp": lambda: APPNP(3, 0.2),
+    "appnp cached": lambda: APPNP(2, 0.1, cached=True, add_self_loops=False),
+    "appnp raw": lambda: APPNP(2, 0.1, normalize=False, aggr="mean"),
+    "appnp reversed": lambda: APPNP(2, 0.1, flow="target_to_source"),
+    "appnp dropping": lambda: APPNP(2, 0.1, dropout=0.5),
+    "light": LGConv,
+    "light raw": lambda: LGConv(normalize=False, aggr="max"),
+}
+
+
+@pytest.mark.parametrize("weights", ["none", "fixed", "learned"])
+@pytest.mark.parametrize("name", DIFFUSIONS)
+def test_layers_that_only_spread_features(name, weights):
+    x, weight = features(N, 5), (torch.rand(E).double() + 0.1).requires_grad_(weights == "learned")
+    arguments = (x, EDGES) if weights == "none" else (x, EDGES, weight)
+    entry = assert_like_stock(DIFFUSIONS[name](), arguments, [x, weight])
+    assert entry.method.startswith("aggregates") == (name != "appnp dropping")

@@ -247,7 +247,7 @@ def test_heterogeneous_models(wrap):
 def test_gcn_norm_runs_once_for_all_layers(graph, monkeypatch):
     runs, scatter = [], gcn_conv.scatter
     monkeypatch.setattr(gcn_conv, "scatter", lambda *a, **k: runs.append(1) or scatter(*a, **k))
-    layers, x = [APPNP(2, 0.1), APPNP(3, 0.2)], torch.randn(N, W)
+    layers, x = [SGConv(W, 3), SGConv(W, 2, K=2)], torch.randn(N, W)
     with edgefuse.patch():
         with torch.inference_mode():
             layers[0](x, graph)

@@ -1,4 +1,4 @@
-"""GCNConv's self loops and symmetric normalisation, kept across steps."""
+"""The self loops and symmetric normalisation of GCNConv and its kin, kept across steps."""
 
 from typing import Any
 
@@ -16,23 +16,27 @@ from edgefuse.pyg.guards import Unsupported
 
 
 def normalised(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> Adjacency:
+    improved, loops, keeps = (
+        getattr(layer, name, False) for name in ("improved", "add_self_loops", "cached")
+    )
+
     def edges_of(graph: Any, weight: Any) -> Edges:
         return for_layer(layer, graph, weight, (x, x), None, weighted=True)
 
     def stock() -> tuple[Any, Any]:
-        flags = (layer.improved, layer.add_self_loops, layer.flow)
+        flags = (improved, loops, layer.flow)
         result = gcn_norm(edge_index, edge_weight, x.shape[-2], *flags, x.dtype)
         return (result, edge_weight) if is_sparse_tensor(edge_index) else result
 
     # `cached=True` lives in the layer as in stock, so that it survives copying, pickling and `unpatch`.
     if is_sparse_tensor(edge_index):
-        if layer._cached_adj_t is None and layer.cached:
+        if keeps and layer._cached_adj_t is None:
             layer._cached_adj_t = stock()[0]
         cached = None if layer._cached_adj_t is None else (layer._cached_adj_t, edge_weight)
     elif isinstance(edge_index, Tensor):
-        if layer._cached_edge_index is None and layer.cached:
+        if keeps and layer._cached_edge_index is None:
             layer._cached_edge_index = stock()
-        cached = layer._cached_edge_index
+        cached = getattr(layer, "_cached_edge_index", None)
     else:
         raise Unsupported(f"edge_index is {type(edge_index).__name__}")
     if cached is not None:
@@ -49,14 +53,14 @@ def normalised(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> Adja
 
     def without_weights(memo: Memo | None = None) -> Adjacency:
         # Stock ignores `improved` here: it makes the weights only after adding the loops.
-        topology = recognition.looped(given, x.shape[-2] if layer.add_self_loops else None, memo)
+        topology = recognition.looped(given, x.shape[-2] if loops else None, memo)
         return Adjacency(topology, scale=x.dtype, dtype=x.dtype)
 
     factors = values is None and given.reductions == ["sum"] and not is_sparse(edge_index)
     if torch.compiler.is_compiling():
         return without_weights() if factors else recognition.adjacency_of(edges_of(*stock()), x)
     memo = recognition.memo_of(given)
-    structure = ("gcn", layer.add_self_loops, is_sparse(edge_index), is_sparse_tensor(edge_index))
+    structure = ("gcn", loops, is_sparse(edge_index), is_sparse_tensor(edge_index))
 
     def with_weights() -> Adjacency:
         if is_sparse(edge_index):
@@ -65,7 +69,7 @@ def normalised(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> Adja
         topology = memo.once(structure, lambda: recognition.validated(edges, edges.matrix.topology))
         return recognition.prepared(edges, topology, x)
 
-    key = (structure, layer.improved, recognition.values_key(given), x.dtype)
+    key = (structure, improved, recognition.values_key(given), x.dtype)
     return without_weights(memo) if factors else memo.recent(key, with_weights)
 
 

@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 from edgefuse.core import decisions
 from edgefuse.lazy.entry import lendable, realise
 from edgefuse.lazy.tensor import Lazy
-from edgefuse.pyg import attention, guards, layers, sizes, visit
+from edgefuse.pyg import attention, diffusion, guards, layers, sizes, visit
 from edgefuse.pyg.callers import caller_for
 from edgefuse.pyg.guards import Unsupported
 
-FAST_PATHS = layers.FAST_PATHS | attention.FAST_PATHS
+FAST_PATHS = layers.FAST_PATHS | attention.FAST_PATHS | diffusion.FAST_PATHS
 
 active = False  # set by `patch`; a wrapper that someone kept after `unpatch` runs stock
 
