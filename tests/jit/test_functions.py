@@ -33,3 +33,15 @@ def test_derivatives(name):
     )
     x = (torch.rand(2, 3, dtype=torch.float64) + 0.5).requires_grad_()
     assert torch.autograd.gradcheck(lambda x: execute(program, topology, {"x": x}, torch.float64), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_exp_has_the_same_bits_in_vectors_of_any_length(dtype):
+    x = torch.cat([torch.linspace(-760, 720, 63_996), torch.tensor([INF, -INF, 0.0, -1e-30])]).to(dtype)
+    program = Program("exp", call("exp", Read("x", Place.SOURCE)), Place.EDGE)
+
+    def at_width(width):
+        loops = torch.arange(len(x) // width).expand(2, -1)
+        return execute(program, topology_of(Graph(loops)), {"x": x.view(-1, width)}, dtype).flatten()
+
+    assert torch.equal(at_width(32), at_width(2))

@@ -39,7 +39,7 @@ class Builder:
         self.name, self.target = name, target
         self.arguments: list[str] = []
         self._module = ir.Module(name)
-        self._module.triple = target.triple
+        self._module.triple, self._module.has_scalef = target.triple, "avx512f" in target.features
         function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), [POINTER]), name)
         function.attributes.add("nounwind")
         self._block = function.args[0]

@@ -52,8 +52,10 @@ def _exponential(x: Value) -> tuple[Value, Value, Value]:
     small = r.plus_product(
         r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
     )
-    power = shifted.bits() - magic.bits()
     result = small + 1.0
+    if result.can_scale:  # one instruction, with the same bits
+        return result.scaled(n), n, small
+    power = shifted.bits() - magic.bits()
     for part in (power >> 1, power - (power >> 1)):  # in two steps, since 2^n itself may be out of range
         result = result * ((part + form.bias) << form.fraction_bits).as_float()
     return result, n, small

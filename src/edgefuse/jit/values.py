@@ -134,6 +134,20 @@ class Value:
     def sqrt(self) -> Value:
         return self._unary("sqrt")
 
+    @property
+    def can_scale(self) -> bool:
+        return self.code.module.has_scalef and self.lanes * _ITEM_BYTES[self.dtype] == 64
+
+    def scaled(self, power: Value) -> Value:
+        """self * 2 ** power, rounded once."""
+        name = f"llvm.x86.avx512.mask.scalef.{'pd' if self.dtype == 'float64' else 'ps'}.512"
+        everywhere, current_rounding = ir.IntType(self.lanes)(-1), I32(4)
+        return self._new(
+            intrinsic(
+                self.code, name, self.raw.type, self.raw, power.raw, self.raw, everywhere, current_rounding
+            )
+        )
+
     def bits(self) -> Value:
         return self._new(
             self.code.bitcast(self.raw, _shaped(I64 if self.dtype == "float64" else I32, self.raw.type))
