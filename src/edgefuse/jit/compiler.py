@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from edgefuse.core import process, settings, watch
 from edgefuse.core.errors import CompileError
+from edgefuse.jit import residency
 from edgefuse.jit.launch import Kernel
 from edgefuse.jit.target import Target, host
 
@@ -75,6 +76,7 @@ def _compile(generator: Generator, parameters: tuple[Hashable, ...]) -> Kernel:
     engine.add_module(module)
     engine.finalize_object()
     address = engine.get_function_address(builder.name)
+    residency.touched = True
     if not address:
         raise CompileError(f"LLVM produced no code for {builder.name}")
     settings.debug(
@@ -107,8 +109,12 @@ def _optimised(target: Target, generator: Generator, parameters: tuple[Hashable,
 def _machine(target: Target) -> Any:
     import llvmlite.binding as llvm
 
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if target.triple == host().triple:  # the others would bring 10 MB of the library into memory
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     features = [f"+{name}" for name in sorted(target.features)]
     if target.features and target == host():
         # A virtual machine may hide features that the CPU's name implies.

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from edgefuse.core.errors import CompileError
+from edgefuse.jit import residency
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ def host() -> Target:
         import llvmlite.binding as llvm
     except (ImportError, OSError) as error:
         raise CompileError(f"llvmlite does not load: {error}") from error
+    residency.release()
     try:
         features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:  # LLVM cannot list them on some systems; the CPU's name then implies them

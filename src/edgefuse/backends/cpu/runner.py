@@ -20,12 +20,14 @@ from edgefuse.graph.memo import recently_used
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Place, Read
 from edgefuse.ir.program import Program, Task
+from edgefuse.jit import residency
 from edgefuse.jit.compiler import compiled
 from edgefuse.jit.launch import CHUNKS_A_THREAD, Kernel
 from edgefuse.jit.target import host
 
 _SERIAL_WORK = 1 << 17  # features times edges, below which waking the threads costs more than it saves
 _NEAR_BYTES = 4 << 20
+_FEW_MESSAGES = 4 << 20  # elements, below which we save less memory than LLVM takes
 _MOST_HEADS = 8  # in one pass
 
 
@@ -134,6 +136,8 @@ class Runner:
             for head in range(0, task.head_count, self._group)
             for column in range(0, task.result_width, self._features)
         ]
+        if topology.num_edges * task.width * task.head_count < _FEW_MESSAGES:
+            residency.release()
 
     def _compile(self, head: int, column: int) -> tuple[Kernel | None, Kernel]:
         task, schedule, rows = self.task, self.schedule, self._rows
