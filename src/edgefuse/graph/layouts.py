@@ -20,7 +20,7 @@ from edgefuse.jit.launch import thread_count
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
 
-_EDGES_A_THREAD = 1 << 16
+_EDGES_A_THREAD = 1 << 15
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 Nothing here can change a result. A file that cannot be read is a miss; a failed write is skipped.
 """
 
+import functools
 import glob
 import json
 import math
@@ -16,6 +17,7 @@ import xxhash
 from edgefuse.backends.cpu.schedule import Schedule, parse_fields
 from edgefuse.core import files, settings
 from edgefuse.ir.expressions import Place, Read, reads, walk
+from edgefuse.ir.program import Program
 from edgefuse.jit.target import host
 from edgefuse.tuning.space import Space
 
@@ -40,16 +42,21 @@ def key_for(space: Space, threads: int) -> dict[str, Any]:
     return {
         "cpu": f"{host().cpu} {host().vector_name}",
         "threads": threads,
-        "program": str(task.program.toward_targets),
+        "program": _text(task.program),
         "width": task.width,
         "dtypes": [*task.dtypes, task.result],
         "graph": space.likeness(),
     } | ({} if task.heads is None else {"heads": task.heads})
 
 
-def kin_key(space: Space, threads: int) -> dict[str, Any] | None:
-    """A key that sums with the same walk share, whatever their names and finish. `edgefuse tune` writes to it."""
-    program, task = space.task.program.toward_targets, space.task
+@functools.cache
+def _text(program: Program) -> str:
+    return str(program.toward_targets)
+
+
+@functools.cache
+def _kind_of_sum(program: Program) -> str | None:
+    program = program.toward_targets
     gathered = (
         read for read in reads(program.message) if read.wide or read.place in (Place.SOURCE, Place.EDGE)
     )
@@ -57,9 +64,15 @@ def kin_key(space: Space, threads: int) -> dict[str, Any] | None:
     plain = (program.place, program.reduce) == (Place.TARGET, "sum") and not program.homes
     wide = (node for node in walk(program.message) if node.wide and not isinstance(node, Read))
     is_product = not program.sums_features and all(getattr(node, "op", "") == "mul" for node in wide)
-    if not (plain and is_product and ("source", True) in kinds):
-        return None
-    return key_for(space, threads) | {"program": f"like a sum of {sorted(kinds)}", "dtypes": [task.result]}
+    return f"like a sum of {sorted(kinds)}" if plain and is_product and ("source", True) in kinds else None
+
+
+def kin_key(space: Space, threads: int) -> dict[str, Any] | None:
+    """A key that sums with the same walk share, whatever their names and finish. `edgefuse tune` writes to it."""
+    kind = _kind_of_sum(space.task.program)
+    return (
+        None if kind is None else key_for(space, threads) | {"program": kind, "dtypes": [space.task.result]}
+    )
 
 
 def _path(key: dict[str, Any]) -> Path:
