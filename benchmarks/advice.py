@@ -13,7 +13,7 @@ import torch
 
 import edgefuse
 from benchmarks import programs, results
-from edgefuse.cli.training import memory
+from edgefuse.core import memory
 
 _BUDGET = "1.3GB"
 # case: (kind of advice, whether it starts patched, the program given whether the advice is followed, and its text)

@@ -19,8 +19,8 @@ import torch
 
 import edgefuse
 from benchmarks import graphs, models, results
-from edgefuse.cli.training import memory
 from edgefuse.cli.training.model import step
+from edgefuse.core import memory
 
 _MOST_TUNING_EPOCHS, _MOST_TUNING_SECONDS = 100, 60
 _SECONDS, _FEWEST_EPOCHS, _LONG_EPOCH = 2.0, 3, 4.0

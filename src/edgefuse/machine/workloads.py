@@ -1,6 +1,7 @@
 """Whole ops on made-up data: the attention family, and the figures from which advice predicts."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -16,7 +17,18 @@ from edgefuse.ops.linear import linear
 from edgefuse.ops.spmm import spmm
 
 HEADS = 4
+_MOST_EDGES, _MOST_FEATURES = 1 << 21, 1 << 25
 _TOKENS, _GRAPHS, _HEAD_WIDTHS = (256, 1024), ((8192, 32),), (16, 64)
+
+
+def power_near(number: float, base: int = 2) -> int:
+    return base ** round(math.log(max(number, 1), base))
+
+
+def like_graph(nodes: int, edges: int, width: int) -> tuple[int, int]:
+    """The nodes and degree of a graph that is quick to measure, and costs about as much for each edge."""
+    nodes = min(power_near(nodes), 1 << (_MOST_FEATURES // max(width, 32)).bit_length() - 1)
+    return nodes, max(1, min(power_near(edges / nodes), max(_MOST_EDGES // nodes, 8), nodes))
 
 
 def attention_cases(bench: Bench, widths: Sequence[int]) -> Iterator[Case]:

@@ -17,7 +17,7 @@ from edgefuse.ir.expressions import Place, Read
 from edgefuse.ir.program import MASS, Program, Task
 from edgefuse.ops import dispatch, library
 from edgefuse.ops.gradients import SOFTMAX_RESULT, Backward, Ties, homes, saved_inputs
-from edgefuse.ops.tracing import active_transform, holds_plain_values
+from edgefuse.ops.tracing import active_transform, holds_plain_values, is_sharded, on_shards
 
 
 def execute(
@@ -36,6 +36,8 @@ def execute(
         if snapshot and torch.is_grad_enabled():  # the compiler drops the copies that nothing needs
             given = {name: tensor.clone() for name, tensor in given.items()}
         return library.execute(cast(str, program), topology, given, dtype, ties)
+    if is_sharded(topology):
+        return on_shards(topology, execute, topology, program, given, dtype, ties, snapshot)
     tensors = {read.name: given[read.name] for read in program.inputs}
     task = dispatch.task_for(program, topology, tensors, dtype)
     watcher = active_transform()

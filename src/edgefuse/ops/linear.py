@@ -15,7 +15,14 @@ from edgefuse.core import settings
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.indices import as_array
 from edgefuse.jit.target import host
-from edgefuse.ops.tracing import active_transform, holds_plain_values, is_finite, is_freezing
+from edgefuse.ops.tracing import (
+    active_transform,
+    holds_plain_values,
+    is_finite,
+    is_freezing,
+    is_sharded,
+    on_shards,
+)
 
 FEWEST_PRODUCTS = 1 << 21  # multiply-adds, below which torch's call is cheaper than ours
 FEWEST_WORDS = 128  # features, for an input to be treated as a bag of words
@@ -36,6 +43,9 @@ def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequ
 
     Several inputs make one product, and several projections make one in backward.
     """
+    for x in inputs:
+        if is_sharded(x):
+            return on_shards(x, project, inputs, projections)
     if not (torch.compiler.is_compiling() or is_freezing()) and _suits(inputs, projections):
         flat = [tensor for weights, bias in projections for tensor in (*weights, bias)]
         try:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,6 +54,21 @@ def holds_plain_values(tensor: Tensor) -> bool:
         and not (tensor.is_nested or tensor._is_zerotensor())
         and not (_functorch.is_functorch_wrapped_tensor(tensor) or _functorch.is_legacy_batchedtensor(tensor))
     )
+
+
+def is_sharded(value: object) -> bool:
+    """Whether it is a tensor or a graph whose rows lie on several workers."""
+    return hasattr(type(value), "is_sharded")
+
+
+def on_shards(value: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """What the rule for `function` gives, which the sharded `value` knows. It runs below any mode, as torch's would."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        return value.function(function, args, {})
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -16,7 +16,7 @@ from edgefuse.ops.arguments import promoted
 from edgefuse.ops.attention import for_each_head, run_stage
 from edgefuse.ops.linear import linear
 from edgefuse.ops.softmax import normalise
-from edgefuse.ops.tracing import is_finite
+from edgefuse.ops.tracing import is_finite, is_sharded
 from edgefuse.pyg import recognition
 from edgefuse.pyg.edges import for_layer, is_sparse
 from edgefuse.pyg.guards import Unsupported, check_features, feature_pair, is_plain_linear, is_untouched
@@ -37,6 +37,8 @@ def _graph(
 ) -> _Graph:
     if is_sparse(edge_index) or any(part is not None and part.dim() != 2 for part in x):
         raise Unsupported("its fast path takes an edge_index and features of two dimensions")
+    if returned and is_sharded(edge_index):
+        raise Unsupported("it returns the attention weights of a sharded graph")
     edges = for_layer(layer, edge_index, None, x, size, weighted=False)
     if edges.reductions != ["sum"]:
         raise Unsupported("its fast path only sums")
@@ -58,6 +60,7 @@ def _graph(
     listed = torch.compiler.is_compiling() and (
         edge_attr is not None or returned or (layer.dropout and layer.training)
     )
+    listed = listed or (edge_attr is not None and is_sharded(edge_index))
     topology = None if listed else recognition.looped(edges, loops)
     if edge_attr is not None or returned or listed:
         edge_index, edge_attr = remove_self_loops(edge_index, edge_attr)
@@ -184,7 +187,7 @@ def transformer(
         raise Unsupported("it lacks the targets' features, or only one of edge_attr and edge_dim is given")
     if layer.flow != "source_to_target" and sources is not targets:
         raise Unsupported("flow='target_to_source' on a bipartite graph")
-    graph = _graph(layer, pair, edge_index, edge_attr, None, False)
+    graph = _graph(layer, pair, edge_index, edge_attr, None, isinstance(return_attention_weights, bool))
     early = (
         [layer.lin_skip] if layer.root_weight and is_plain_linear(layer.lin_skip) else []
     )  # others may draw

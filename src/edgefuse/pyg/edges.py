@@ -12,7 +12,7 @@ from edgefuse.graph.matrices import Matrix, as_matrix, is_sparse_tensor
 from edgefuse.ops.arguments import checked_weight
 from edgefuse.ops.dispatch import DTYPES
 from edgefuse.ops.gradients import Ties
-from edgefuse.ops.tracing import is_finite
+from edgefuse.ops.tracing import is_finite, is_sharded
 from edgefuse.pyg.guards import Unsupported, check_tensor, reductions
 
 
@@ -125,6 +125,10 @@ def _for_edge_index(
             _check_no_segments(layer, names)
         edge_index = edge_index.as_tensor()
     first, second = _index_rows(edge_index)
+    if is_sharded(x[0]) and not is_sharded(edge_index):
+        raise Unsupported("x is sharded, but edge_index is not; take it from the closure's argument")
+    if is_sharded(edge_index) and x[0].dim() != 2:
+        raise Unsupported("x is a batch")
     sizes = _sizes(layer, size, x)
     if not forward and sizes[0] != sizes[1]:
         raise Unsupported("flow='target_to_source' on a bipartite graph")

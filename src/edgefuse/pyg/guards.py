@@ -15,7 +15,7 @@ from torch_geometric.nn.aggr import (
 )
 
 from edgefuse.ops.dispatch import DTYPES
-from edgefuse.ops.tracing import active_transform, holds_plain_values
+from edgefuse.ops.tracing import active_transform, holds_plain_values, is_sharded
 
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 LAYER_HOOKS = tuple(
@@ -119,7 +119,7 @@ def check_layer(layer: Any) -> None:
 
 
 def check_tensor(tensor: Any, name: str) -> None:
-    if not isinstance(tensor, Tensor) or not holds_plain_values(tensor):
+    if not isinstance(tensor, Tensor) or not (holds_plain_values(tensor) or is_sharded(tensor)):
         kind = tensor.layout if type(tensor) is Tensor else type(tensor).__name__
         raise Unsupported(f"{name} is not a plain dense tensor ({kind})")
     if not tensor.is_cpu:

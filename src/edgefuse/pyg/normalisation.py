@@ -9,7 +9,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.graph.memo import Memo
 from edgefuse.ops.aggregate import Adjacency
-from edgefuse.ops.tracing import varies
+from edgefuse.ops.tracing import is_sharded, varies
 from edgefuse.pyg import recognition
 from edgefuse.pyg.edges import Edges, for_layer, is_sparse
 from edgefuse.pyg.guards import Unsupported
@@ -57,7 +57,7 @@ def normalised(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> Adja
         return Adjacency(topology, scale=x.dtype, dtype=x.dtype)
 
     factors = values is None and given.reductions == ["sum"] and not is_sparse(edge_index)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or is_sharded(edge_index):
         return without_weights() if factors else recognition.adjacency_of(edges_of(*stock()), x)
     memo = recognition.memo_of(given)
     structure = ("gcn", loops, is_sparse(edge_index), is_sparse_tensor(edge_index))

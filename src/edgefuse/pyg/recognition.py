@@ -19,7 +19,7 @@ from edgefuse.graph.topology import Topology
 from edgefuse.ops.aggregate import Adjacency
 from edgefuse.ops.dispatch import DTYPES
 from edgefuse.ops.gradients import Ties
-from edgefuse.ops.tracing import is_positive, varies
+from edgefuse.ops.tracing import is_positive, is_sharded, on_shards, varies
 from edgefuse.pyg.edges import Edges
 from edgefuse.pyg.guards import Unsupported
 
@@ -51,7 +51,7 @@ def validated(edges: Edges, build: Callable[[], Topology]) -> Topology:
 
 
 def adjacency_of(edges: Edges, x: Tensor) -> Adjacency:
-    if torch.compiler.is_compiling():  # the weights' values are not known
+    if torch.compiler.is_compiling() or is_sharded(edges.matrix.rows):  # the weights' values are not at hand
         weight = edges.matrix.values
         dtype = None if weight is None else weight.dtype
         return Adjacency(looped(edges, None), weight, None, dtype, edges.ties, weight is None)
@@ -65,6 +65,8 @@ def adjacency_of(edges: Edges, x: Tensor) -> Adjacency:
 def looped(edges: Edges, loops: int | None, memo: Memo | None = None) -> Topology:
     """In stock's order: the edges that are not loops, then a loop for each of the first `loops` nodes."""
     matrix = edges.matrix
+    if is_sharded(matrix.rows):
+        return on_shards(matrix.rows, looped, matrix.columns, matrix.rows, matrix.shape, loops)
     if torch.compiler.is_compiling():
         targets, sources = matrix.shape
         handle = torch.ops.edgefuse.recognise(matrix.columns, matrix.rows, sources, targets, loops)

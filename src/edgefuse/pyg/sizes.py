@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GINConv, GraphConv, SAGEConv, TransformerConv
 
 from edgefuse.core import settings
-from edgefuse.ops.tracing import is_freezing
+from edgefuse.ops.tracing import is_freezing, is_sharded
 
 # Stock takes about `edges * (width + more)` steps. Below `fewest`, that beats preparing a graph that is new.
 # kind: (more, fewest)
@@ -26,6 +26,8 @@ def is_tiny(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         edges = next(filter(_is_edge_index, (kwargs.get("edge_index"), *args)), None)
         if edges is None:
             return False
+    if is_sharded(edges):
+        return False
     x = args[0] if args else kwargs.get("x")
     x = x[0] if type(x) is tuple and x else x
     shape = x.shape if type(x) is Tensor and not x.is_nested else ()

@@ -17,7 +17,7 @@ from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Place
 from edgefuse.lazy.entry import can_gather, gather
 from edgefuse.lazy.route import Route, version
-from edgefuse.ops.tracing import holds_plain_values
+from edgefuse.ops.tracing import holds_plain_values, is_sharded, on_shards
 from edgefuse.pyg import recognition
 
 
@@ -45,12 +45,18 @@ class Visit:
 
     def lazy_rows(self, x: Tensor, index: Tensor) -> Tensor | None:
         """x[index] if it can be lazy. A bad index gives None, and so stock's error."""
-        if not (
-            self.is_lazy and x.dim() and self.layer.node_dim in (0, -x.dim()) and can_gather(x, index.numel())
-        ):
+        if not (self.is_lazy and x.dim() and self.layer.node_dim in (0, -x.dim())):
             return None
-        if self.find(index) is None and (ends := _ends_in_caller()):
-            self._open(ends, len(x))
+        if is_sharded(index):
+            ends = _ends_in_caller()
+            return on_shards(index, self.lazy_rows, self, x, index, ends) if ends else None
+        return self.local_rows(x, index, None)
+
+    def local_rows(self, x: Tensor, index: Tensor, ends: tuple[Tensor, ...] | None) -> Tensor | None:
+        if not can_gather(x, index.numel()):
+            return None
+        if self.find(index) is None and (both := ends or _ends_in_caller()):
+            self._open(both, len(x))
         found = self.find(index)
         return gather(found[0], x, found[1]) if found and len(x) >= found[0].needed[found[1]] else None
 
@@ -92,6 +98,9 @@ def _ends_in_caller() -> tuple[Tensor, ...] | None:
         return None
     plain = tuple(end.as_tensor() if hasattr(end, "as_tensor") else end for end in ends)
     usable = all(
-        holds_plain_values(end) and end.is_cpu and end.dtype in (torch.int32, torch.int64) for end in plain
+        (holds_plain_values(end) or is_sharded(end))
+        and end.is_cpu
+        and end.dtype in (torch.int32, torch.int64)
+        for end in plain
     )
     return plain if usable else None

@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
-from edgefuse.cli.training import datasets, memory
+from edgefuse.cli.training import datasets
 from edgefuse.cli.training.model import LAYERS, Net, step
+from edgefuse.core import memory
 from edgefuse.core.report import report
 from edgefuse.graph.generators import communities
 from edgefuse.pyg.patching import patch

@@ -9,9 +9,9 @@ from edgefuse.machine import probe
 from edgefuse.machine.bench import Bench
 from edgefuse.machine.figures import Case
 from edgefuse.machine.stored import MachineProfile
+from edgefuse.machine.workloads import power_near
 
 LEAST_GAIN = 0.05  # of a step; less would be lost in noise
-_MOST_EDGES, _MOST_FEATURES = 1 << 21, 1 << 25
 
 
 @dataclass(frozen=True)
@@ -56,16 +56,6 @@ class Evidence:
         return [
             Advice(kind, finding, change, saved, self.step.seconds / (self.step.seconds - saved), 0, modules)
         ]
-
-
-def power_near(number: float, base: int = 2) -> int:
-    return base ** round(math.log(max(number, 1), base))
-
-
-def like_graph(nodes: int, edges: int, width: int) -> tuple[int, int]:
-    """The nodes and degree of a graph that is quick to measure, and costs about as much for each edge."""
-    nodes = min(power_near(nodes), 1 << (_MOST_FEATURES // max(width, 32)).bit_length() - 1)
-    return nodes, max(1, min(power_near(edges / nodes), max(_MOST_EDGES // nodes, 8), nodes))
 
 
 def like_product(rows: int, depth: int, width: int) -> tuple[int, int, int]:

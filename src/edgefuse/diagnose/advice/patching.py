@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 
-from edgefuse.diagnose.advice.item import Advice, Evidence, like_graph, like_product
+from edgefuse.diagnose.advice.item import Advice, Evidence, like_product
 from edgefuse.diagnose.recording.places import Place
 from edgefuse.diagnose.recording.steps import Site, Tally
 from edgefuse.machine import workloads
+from edgefuse.machine.workloads import like_graph
 
 _SUMS, _ATTENTIONS = (
     ("GCNConv", "SAGEConv", "GINConv", "GraphConv"),

@@ -4,17 +4,11 @@ import mmap
 import os
 
 from edgefuse.core.units import count_of
-from edgefuse.diagnose.advice.item import (
-    LEAST_GAIN,
-    Advice,
-    Evidence,
-    like_elements,
-    like_graph,
-    like_product,
-)
+from edgefuse.diagnose.advice.item import LEAST_GAIN, Advice, Evidence, like_elements, like_product
 from edgefuse.diagnose.recording.steps import Site, Tally
 from edgefuse.machine import bandwidth, compute, workloads
 from edgefuse.machine.figures import Case
+from edgefuse.machine.workloads import like_graph
 
 _PRODUCTS, _SERIAL = ("product", "our product"), ("random", "our random", "setup", "view", "uncounted")
 _GRAIN = 1 << 15  # elements, below which torch keeps an op on one thread

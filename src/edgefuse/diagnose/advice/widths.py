@@ -1,8 +1,9 @@
 """A hidden width that straddles cache lines or vectors, where one near it does not."""
 
-from edgefuse.diagnose.advice.item import Advice, Evidence, like_graph, like_product
+from edgefuse.diagnose.advice.item import Advice, Evidence, like_product
 from edgefuse.diagnose.recording.places import Place
 from edgefuse.machine import compute, workloads
+from edgefuse.machine.workloads import like_graph
 
 _LINE, _MOST_LOST, _MOST_ADDED = 16, 0.1, 0.25
 

@@ -1,0 +1,78 @@
+"""Dropout whose mask is a hash of a seed, the row's key and the column, so that it is the same wherever the row lives."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from edgefuse.backends.cpu import memory
+from edgefuse.core import watch
+from edgefuse.core.errors import CompileError
+from edgefuse.jit.compiler import compiled
+
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder
+
+_LANES, _PARALLEL = 16, 1 << 16
+_WORD, _DRAW_BITS = 0xFFFFFFFF, 24
+_GOLDEN = 0x9E3779B1
+
+
+def _mixed(word: Any) -> Any:
+    """A bijection on 32 bits, in which each input bit flips each output bit about half the time."""
+    shifted = word.__class__.unsigned_shift if not isinstance(word, Tensor) else Tensor.__rshift__
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        word = ((word ^ shifted(word, shift)) * factor) & _WORD
+    return word ^ shifted(word, 16)
+
+
+def _draws(low: Any, high: Any, columns: Any, seeds: tuple[Any, Any]) -> Any:
+    """On words in a kernel, or on 64-bit tensors. Two hashes of the row, so that no two rows share a run of draws."""
+    first = _mixed(_mixed(low ^ seeds[0]) ^ high)
+    second = _mixed(first ^ seeds[1])
+    return (_mixed(_mixed(((columns * _GOLDEN) + first) & _WORD) ^ second)) & ((1 << _DRAW_BITS) - 1)
+
+
+def _drop(k: Builder, dtype: str, width: int) -> None:
+    x, out, factor = k.array("x", dtype), k.array("out", dtype), k.array("factor", dtype)[0]
+    keys, numbers = k.array("keys", "word"), k.array("numbers", "word")
+    lanes = min(_LANES, max(2, 1 << (width - 1).bit_length()))
+    seeds, limit, steps = (numbers[0], numbers[1]), numbers[2], (numbers + 3).load(lanes, lanes)
+    with k.share(k.integer("rows")) as row:
+        low, high, columns = keys[row * 2], keys[row * 2 + 1], k.variable(steps)
+
+        def drop(at: Any, count: int) -> None:
+            factors = (_draws(low, high, columns.value, seeds) < limit).select(factor, 0.0)
+            (out + row * width + at).store((x + row * width + at).load(lanes, count) * factors, count)
+            columns.value = columns.value + lanes
+
+        with k.loop(0, width - width % lanes, lanes) as at:
+            drop(at, lanes)
+        if width % lanes:
+            drop(width - width % lanes, width % lanes)
+
+
+def in_torch(x: Tensor, keys: Tensor, seed: int, keep: float) -> Tensor:
+    keys, columns = keys.to(x.device).long()[:, None], torch.arange(x.shape[1:].numel(), device=x.device)
+    draws = _draws(keys & _WORD, keys >> 32, columns, (seed & _WORD, seed >> 32))
+    return x * ((draws < round(keep * 2**_DRAW_BITS)).view(x.shape) * x.new_ones(()).div_(keep))
+
+
+@watch.point("keyed mask")
+def dropped(x: Tensor, keys: Tensor, seed: int, keep: float) -> Tensor:
+    """`x` over `keep` where the mask is set, and times 0 elsewhere. `keys` has one for each row."""
+    assert keys.shape == x.shape[:1]
+    if x.is_cpu and x.numel() and x.is_floating_point():
+        x, keys = x.resolve_neg().contiguous(), keys.long().contiguous()
+        words = [seed & _WORD, seed >> 32, round(keep * 2**_DRAW_BITS), *range(_LANES)]
+        tensors = {"x": x, "out": memory.result(tuple(x.shape), x.dtype), "keys": keys}
+        tensors |= {"numbers": torch.tensor(words).to(torch.int32), "factor": x.new_ones(1).div_(keep)}
+        with contextlib.suppress(CompileError):
+            kernel = compiled(_drop, str(x.dtype).removeprefix("torch."), x.shape[1:].numel())
+            arguments = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+            kernel.share(x.numel() >= _PARALLEL, arguments | {"rows": len(x)})
+            return tensors["out"]
+    return in_torch(x, keys, seed, keep)

@@ -1,0 +1,61 @@
+"""Copies chosen rows of a tensor, and adds rows into chosen ones. The caller owns the index and has checked it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from edgefuse.backends.cpu import memory
+from edgefuse.backends.cpu.lowering import native_lanes, spans
+from edgefuse.core.errors import CompileError
+from edgefuse.jit.compiler import compiled
+
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder
+
+_FEWEST_ELEMENTS, _WIDEST = 1 << 16, 1024
+
+
+def take(x: Tensor, index: Tensor | None) -> Tensor:
+    """A contiguous copy of x[index], or of all rows."""
+    shape = (len(x if index is None else index), *x.shape[1:])
+    out = memory.empty(shape, x.dtype) if x.is_cpu else x.new_empty(shape)
+    return out.copy_(x) if index is None else torch.index_select(x, 0, index.to(x.device), out=out)
+
+
+def _add(k: Builder, dtype: str, width: int) -> None:
+    into, rows, index = k.array("into", dtype), k.array("rows", dtype), k.array("index", "int64")
+    with k.loop(0, k.integer("count")) as row:
+        home = into + index[row] * k.integer("stride")
+        for span in spans(width, native_lanes(k.target, dtype)):
+            ends = (home + span.offset, rows + row * width + span.offset)
+            old, new = (end.load(span.lanes, span.count) for end in ends)
+            ends[0].store(old + new, span.count)
+
+
+def add(into: Tensor, index: Tensor | None, rows: Tensor) -> None:
+    """into[index] += rows, in order. Torch's `index_add_` pays for a call on each row."""
+    if index is None:
+        into += rows
+        return
+    width = rows.shape[1:].numel()
+    plain = (
+        rows.is_cpu and rows.is_contiguous() and rows.dtype == into.dtype in (torch.float32, torch.float64)
+    )
+    if plain and rows.numel() >= _FEWEST_ELEMENTS and width <= _WIDEST and into[0].is_contiguous():
+        assert (
+            index.dtype == torch.int64
+            and index.is_contiguous()
+            and rows.shape == (len(index), *into.shape[1:])
+        )
+        arguments = {"into": into.data_ptr(), "rows": rows.data_ptr(), "index": index.data_ptr()}
+        try:
+            kernel = compiled(_add, str(rows.dtype).removeprefix("torch."), width)
+        except CompileError:
+            pass
+        else:
+            kernel.launch(1, arguments | {"count": len(index), "stride": into.stride(0)})
+            return
+    into.index_add_(0, index.to(into.device), rows)

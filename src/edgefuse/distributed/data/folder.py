@@ -1,0 +1,149 @@
+"""A partition on disk: an index, and one file for each piece."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+import xxhash
+
+from edgefuse.core import files
+from edgefuse.distributed import state
+from edgefuse.distributed.data import cutting, pieces
+from edgefuse.distributed.data.pieces import IDS, POINTERS, WORK, InMemory, Reader
+from edgefuse.distributed.data.tables import ENDS, Schema, Table, tables_of
+
+FORMAT, VERSION = "edgefuse partition", 1
+INDEX = "index.safetensors"
+_MOST_PIECES = 4096
+
+
+def _name(piece: int) -> str:
+    return f"piece-{piece:04}.safetensors"
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    folder: str
+    nodes: int
+    edges: int
+    pieces: int
+    method: str
+    largest_piece: float  # its work over the mean
+    cut: dict[int, float]  # the share of the edges that join two parts, for so many parts
+
+
+def partition(
+    data: Any, folder: str | os.PathLike[str], pieces: int = 64, *, metis: bool | None = None
+) -> Summary:
+    """Writes a PyG `Data` or `HeteroData` to a new folder, from which each worker of `shard` reads only its own rows.
+
+    Any number of workers can read it, and the cut is best with several pieces for each. METIS makes the cut if
+    `pymetis` is installed, unless `metis` is False.
+    """
+    if isinstance(pieces, bool) or not isinstance(pieces, int) or not 1 <= pieces <= _MOST_PIECES:
+        raise ValueError(f"pieces must be a whole number from 1 to {_MOST_PIECES}, but is {pieces!r}")
+    if metis and not cutting.has_metis():
+        raise ValueError("METIS needs the package pymetis; install it, or do without")
+    target = Path(folder).absolute()
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise FileExistsError(f"{target} exists already; remove it, or choose another folder")
+    return _write(*tables_of(data), target, pieces, cutting.has_metis() if metis is None else metis)
+
+
+def _write(
+    schema: Schema, contents: list[dict[str, torch.Tensor]], target: Path, count: int, metis: bool
+) -> Summary:
+    index = {"tables": [vars(table) for table in schema.tables], "shared": schema.shared}
+    state.encoded(index, FORMAT, VERSION)  # which refuses what it cannot store, before the long part
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    draft.mkdir(parents=True)
+    try:
+        labels = pieces.labels_for(schema, contents, count, metis)
+        source, digests = InMemory(schema, contents, labels, count), []
+        for piece in range(count):
+            content = _piece_file(source, piece)
+            files.replace(draft / _name(piece), content, durable=True)
+            digests.append(xxhash.xxh3_128_hexdigest(content))
+        index |= {"work": source.work, "digests": digests}
+        files.replace(draft / INDEX, state.encoded(index, FORMAT, VERSION), durable=True)
+        draft.replace(target)
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
+    nodes, edges = (
+        sum(table.size for table in schema.tables if bool(table.ends) == kind) for kind in (False, True)
+    )
+    largest = max(source.work) * count / max(sum(source.work), 1)
+    method = "METIS" if metis else "label propagation"
+    return Summary(str(target), nodes, edges, count, method, largest, _cuts(schema, contents, labels, count))
+
+
+def _piece_file(source: InMemory, piece: int) -> bytes:
+    tensors = {}
+    with source.opened(piece) as read:
+        for at, table in enumerate(source.schema.tables):
+            for name in (*table.columns, IDS, POINTERS if table.ends else WORK):
+                column = read(at, name, slice(None)).cpu()
+                is_small = (
+                    name == ENDS and max(each.size for each in source.schema.tables if not each.ends) < 2**31
+                )
+                tensors[f"{at}/{name}"] = (column.int() if is_small else column).clone(
+                    memory_format=torch.contiguous_format
+                )
+    return safetensors.torch.save(tensors)
+
+
+def _cuts(
+    schema: Schema, contents: list[dict[str, torch.Tensor]], labels: Any, count: int
+) -> dict[int, float]:
+    by_table = torch.from_numpy(labels).split([table.size for table in schema.tables if not table.ends])
+    between = torch.zeros(count * count, dtype=torch.long)
+    for table, columns in zip(schema.tables, contents, strict=True):
+        for block in columns[ENDS].cpu().split(1 << 22) if table.ends else ():
+            ends = [by_table[table.ends[side]][block[:, side]] for side in (0, 1)]  # type: ignore[index]
+            between += torch.bincount(ends[0] * count + ends[1], minlength=count * count)
+    parts = {each: torch.arange(count) * each // count for each in (2, 4, 8, 16, 64) if each <= count}
+    edges = max(int(between.sum()), 1)
+    return {
+        each: int(between.view(count, count)[own[:, None] != own].sum()) / edges
+        for each, own in parts.items()
+    }
+
+
+class Folder:
+    """Checks each piece's digest when it first reads it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._checked = folder.absolute(), set[int]()
+        if not (folder / INDEX).is_file():
+            raise FileNotFoundError(f"{folder} holds no {INDEX}; write it with `edgefuse partition`")
+        try:
+            index = state.decoded((folder / INDEX).read_bytes(), FORMAT, VERSION)
+        except ValueError as error:
+            raise ValueError(f"cannot read {folder / INDEX}: {error}") from None
+        self.schema = Schema([Table(**table) for table in index["tables"]], index["shared"])
+        self.work, self.digests = index["work"], index["digests"]
+
+    @contextlib.contextmanager
+    def opened(self, piece: int) -> Iterator[Reader]:
+        path = self._folder / _name(piece)
+        if piece not in self._checked:
+            running = xxhash.xxh3_128()
+            with path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    running.update(block)
+            if running.hexdigest() != self.digests[piece]:
+                raise ValueError(
+                    f"{path} does not match its digest; copy it again, or partition the graph anew"
+                )
+            self._checked.add(piece)
+        with safetensors.safe_open(path, "pt") as stored:
+            yield lambda table, column, rows: stored.get_tensor(f"{table}/{column}")[rows]

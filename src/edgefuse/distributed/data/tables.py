@@ -1,0 +1,106 @@
+"""A PyG graph as tables: one for each type of node and of edge, whose columns are its tensors."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+
+from edgefuse.core.errors import GraphError
+
+ENDS = "edge_index"  # a column of pairs, which is that tensor transposed
+
+
+@dataclass(frozen=True)
+class Table:
+    key: Any  # its type in a HeteroData, or None
+    size: int
+    columns: dict[str, tuple[str, tuple[int, ...]]]  # the dtype and the shape of a row
+    ends: tuple[int, int] | None  # of edges: the tables of their sources and targets
+    shared: dict[str, Any] = field(default_factory=dict)  # what all workers hold
+
+
+@dataclass(frozen=True)
+class Schema:
+    tables: list[Table]
+    shared: dict[str, Any]
+
+    def assembled(self, columns: list[dict[str, Any]]) -> Any:
+        """A new PyG object with these tensors."""
+        data = Data() if self.tables[0].key is None else HeteroData()
+        for table, own in zip(self.tables, columns, strict=True):
+            store = data if table.key is None else data[table.key]
+            for name, value in (
+                table.shared | own | ({} if table.ends else {"num_nodes": table.size})
+            ).items():
+                store[name] = value
+        for name, value in self.shared.items():
+            data[name] = value
+        return data
+
+
+def tables_of(data: Any) -> tuple[Schema, list[dict[str, Tensor]]]:
+    """Raises TypeError or GraphError."""
+    if not isinstance(data, Data | HeteroData):
+        raise TypeError(
+            f"data must be a PyG Data or HeteroData, or a partition's folder, but is {type(data).__name__}"
+        )
+    is_typed = isinstance(data, HeteroData)
+    node_stores, edge_stores = data.node_stores, data.edge_stores
+    if not edge_stores or not all(ENDS in store for store in edge_stores):
+        raise TypeError(
+            "data needs an edge_index; a sparse adj_t cannot be sharded, so leave out ToSparseTensor"
+        )
+    keys = [store._key if is_typed else None for store in node_stores]
+    tables, contents = list[Table](), []
+    for store, is_edges in (
+        *((each, False) for each in node_stores),
+        *((each, True) for each in edge_stores),
+    ):
+        names = [
+            name for name in store if name not in (ENDS, "num_nodes") and isinstance(store[name], Tensor)
+        ]
+        for name in names:
+            if store[name].layout != torch.strided or store[name].requires_grad:
+                raise TypeError(
+                    f"data.{name} is sparse or needs a gradient; make it dense, or a parameter of the model"
+                )
+        size, ends = store.num_nodes if not is_edges else store[ENDS].shape[-1], None
+        if size is None:
+            raise TypeError(f"set num_nodes for {store._key or 'data'}")
+        belongs = store.is_edge_attr if is_edges else store.is_node_attr
+        own = {name: store[name] for name in names if store[name].shape[:1] == (size,) and belongs(name)}
+        if is_edges:
+            ends = (keys.index(store._key[0]), keys.index(store._key[-1])) if is_typed else (0, 0)
+            own = {name: tensor for name, tensor in own.items() if is_typed or name not in contents[0]}
+            own[ENDS] = _checked(store[ENDS], [tables[end].size for end in ends]).t()
+        columns = {
+            name: (str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape[1:]))
+            for name, tensor in own.items()
+        }
+        rest = (
+            {name: store[name] for name in store if name not in own and name != "num_nodes"}
+            if is_typed
+            else {}
+        )
+        tables.append(Table(store._key if is_typed else None, int(size), columns, ends, rest))
+        contents.append(own)
+    dealt = set() if is_typed else {"num_nodes", *contents[0], *contents[1]}
+    whole = data._global_store if is_typed else data._store
+    return Schema(tables, {name: whole[name] for name in whole if name not in dealt}), contents
+
+
+def _checked(edge_index: Any, sizes: list[int]) -> Tensor:
+    edge_index = edge_index.as_tensor() if hasattr(edge_index, "as_tensor") else edge_index
+    if edge_index.dim() != 2 or len(edge_index) != 2 or edge_index.dtype not in (torch.int32, torch.int64):
+        raise TypeError(
+            f"edge_index must be [2, edges] integers, but is {list(edge_index.shape)} {edge_index.dtype}"
+        )
+    for ids, size in zip(edge_index, sizes, strict=True):
+        for extreme in map(int, ids.aminmax()) if len(ids) else ():
+            if not 0 <= extreme < size:
+                raise GraphError(
+                    f"edge_index holds node {extreme}, but there are {size} nodes, numbered from 0"
+                )
+    return edge_index

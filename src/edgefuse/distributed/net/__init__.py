@@ -1,0 +1,1 @@
+"""Workers, the links between them, and the collectives that run on those links."""

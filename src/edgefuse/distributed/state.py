@@ -1,0 +1,106 @@
+"""Nested plain data and tensors as one safetensors file, with a digest. Nothing in it can run."""
+
+import json
+import struct
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+import xxhash
+from torch import Tensor
+
+_SEQUENCES = {"list": list, "tuple": tuple}
+_MAPPINGS = {"dict": dict, "counter": Counter}
+
+
+def _flattened(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.generic):
+        return _flattened(value.item(), tensors, where)
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        tensors[str(len(tensors))] = value.detach().to(
+            "cpu", copy=True, memory_format=torch.contiguous_format
+        )
+        return {"tensor": str(len(tensors) - 1)}
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return {kind: [_flattened(item, tensors, where) for item in value]}
+    if isinstance(value, dict):
+        pairs = [[_flattened(part, tensors, f"{where}/{pair[0]}") for part in pair] for pair in value.items()]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    raise TypeError(
+        f"cannot store {where}, which is a {type(value).__name__}: only tensors and plain data can be"
+    )
+
+
+def _rebuilt(node: Any, tensors: dict[str, Tensor]) -> Any:
+    if not isinstance(node, dict):
+        return node
+    ((kind, content),) = node.items()
+    if kind == "tensor":
+        return tensors[content]
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](_rebuilt(item, tensors) for item in content)
+    return _MAPPINGS[kind]({_rebuilt(key, tensors): _rebuilt(item, tensors) for key, item in content})
+
+
+def digest(text: str, tensors: dict[str, Tensor]) -> str:
+    running = xxhash.xxh3_128(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        running.update(repr((name, str(tensor.dtype), list(tensor.shape))).encode())
+        flat = tensor.detach().cpu().reshape(-1)
+        running.update(
+            (flat if len(flat) > 1 else flat.repeat(2)[: len(flat)])
+            .contiguous()
+            .view(torch.uint8)
+            .numpy()
+            .data
+        )
+    return running.hexdigest()
+
+
+def encoded(value: Any, kind: str, version: int) -> bytes:
+    tensors: dict[str, Tensor] = {}
+    tree = json.dumps(_flattened(value, tensors, kind))
+    facts = {
+        "format": kind,
+        "version": str(version),
+        "tree": tree,
+        "digest": digest(f"{version} {tree}", tensors),
+    }
+    return safetensors.torch.save(tensors, facts)
+
+
+class NewerFormat(ValueError):
+    """Not damage, so nothing may take its place."""
+
+
+def decoded(data: bytes, kind: str, version: int) -> Any:
+    """Raises ValueError, whose text says what is wrong with it."""
+    try:
+        facts = json.loads(data[8 : 8 + struct.unpack_from("<Q", data)[0]])["__metadata__"]
+        if facts["format"] != kind:
+            raise KeyError
+        tensors = safetensors.torch.load(data)
+        stored = int(facts["version"])
+        is_intact = digest(f"{stored} {facts['tree']}", tensors) == facts["digest"]
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+        struct.error,
+        safetensors.SafetensorError,
+    ):
+        raise ValueError(f"it is cut short, damaged, or no {kind}") from None
+    if not is_intact:
+        raise ValueError("its content does not match its digest")
+    if stored > version:
+        raise NewerFormat(
+            f"it has version {stored}, and this release reads up to {version}; upgrade edgefuse"
+        )
+    return _rebuilt(json.loads(facts["tree"]), tensors)

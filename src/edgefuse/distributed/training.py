@@ -1,0 +1,153 @@
+"""What every worker holds a copy of: the model, the optimiser, and where training stands."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from edgefuse.distributed.net.group import Group
+from edgefuse.distributed.tensors.calls import tensors_in
+from edgefuse.distributed.tensors.sharded import CannotShard, Sharded
+from edgefuse.distributed.tensors.spaces import name_of
+
+
+def _random_state() -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()  # type: ignore[misc]
+    return {
+        "torch": torch.get_rng_state(),
+        "python": random.getstate(),
+        "numpy": (kind, torch.from_numpy(keys.astype(np.int64)), *rest),
+    }  # type: ignore[union-attr]
+
+
+def _set_random_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    random.setstate(state["python"])
+    np.random.set_state((state["numpy"][0], state["numpy"][1].numpy().astype(np.uint32), *state["numpy"][2:]))
+
+
+@dataclass
+class Training:
+    model: torch.nn.Module
+    optimiser: torch.optim.Optimizer | None
+    also: Sequence[Any]  # each has `state_dict` and `load_state_dict`
+    seed: int
+    step: int = 0  # how many are done
+
+    def parameters(self) -> list[Tensor]:
+        groups = self.optimiser.param_groups if self.optimiser else []
+        every = itertools.chain(self.model.parameters(), *(group["params"] for group in groups))
+        return [each for each in {id(each): each for each in every}.values() if not is_lazy(each)]
+
+    def state(self) -> dict[str, Any]:
+        own = {id(each) for each in self.model.parameters()}
+        return {
+            "step": self.step,
+            "seed": self.seed,
+            "model": {
+                name: each
+                for name, each in self.model.state_dict(keep_vars=True).items()
+                if not is_lazy(each)
+            },
+            "other parameters": [each for each in self.parameters() if id(each) not in own],
+            "optimiser": self.optimiser and self.optimiser.state_dict(),
+            "also": [each.state_dict() for each in self.also],
+            "random": _random_state(),
+        }
+
+    def adopt(self, state: dict[str, Any]) -> None:
+        """Raises ValueError if it is of another model."""
+        current, own = self.model.state_dict(keep_vars=True), {id(each) for each in self.model.parameters()}
+        others = [each for each in self.parameters() if id(each) not in own]
+        for name in sorted({*current, *state["model"]}):
+            ours, theirs = current.get(name), state["model"].get(name)
+            shapes = [
+                list(t.shape) if isinstance(t, Tensor) and not is_lazy(t) else None for t in (ours, theirs)
+            ]
+            if name not in current or (
+                not is_lazy(ours) and (name not in state["model"] or shapes[0] != shapes[1])
+            ):
+                raise ValueError(
+                    f"its {name} is {shapes[1] or 'missing'}, and the model's {shapes[0] or 'missing'}"
+                )
+        if self.optimiser and (len(self.also), len(others)) != (
+            len(state["also"]),
+            len(state["other parameters"]),
+        ):
+            raise ValueError("it was made with other objects in `also`, or other parameters in the optimiser")
+        for name, ours in current.items():
+            if is_lazy(ours) and name in state["model"]:
+                ours.materialize(state["model"][name].shape)
+        self.model.load_state_dict(self.model.state_dict() | state["model"])
+        if self.optimiser and state["optimiser"]:
+            self.optimiser.load_state_dict(state["optimiser"])
+            with torch.no_grad():
+                for ours, theirs in zip(others, state["other parameters"], strict=True):
+                    ours.copy_(theirs)
+        for each, stored in zip(self.also, state["also"], strict=False):
+            each.load_state_dict(stored)
+        self.step, self.seed = state["step"], state["seed"]
+        _set_random_state(state["random"])
+
+    @contextlib.contextmanager
+    def attempt(self, purpose: object) -> Iterator[None]:
+        """Draws the same random numbers on every worker and at every try. A failure leaves the buffers as they were."""
+        outer, seed = _random_state(), int(name_of(self.seed, self.step, purpose)[:15], 16)
+        buffers = [(each, each.clone()) for each in self.model.buffers() if not is_lazy(each)]
+        torch.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        except BaseException:
+            with torch.no_grad():
+                for buffer, before in buffers:
+                    buffer.copy_(before)
+            raise
+        finally:
+            _set_random_state(outer)
+
+    def backward(self, loss: object, group: Group) -> float:
+        """Leaves the whole graph's gradients in the parameters."""
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise TypeError(f"the closure must return the loss as a tensor of one number, but returned {got}")
+        if any(each.grad is not None for each in self.parameters()):
+            raise RuntimeError("the closure must not call backward: step does that, and the optimiser's step")
+        if any(isinstance(each, Sharded) for each in self.model.buffers()):
+            raise CannotShard("this model cannot be sharded: it keeps a tensor of nodes or edges in a buffer")
+        loss.backward(torch.full_like(loss, 1 / group.size))
+        by_type: dict[object, list[Tensor]] = {}
+        for each in self.parameters():
+            if each.grad is not None:
+                each.grad = each.grad.to_dense()
+                by_type.setdefault((each.dtype, each.device), []).append(each.grad)
+        for gradients in by_type.values() if group.size > 1 else ():
+            total = group.sum(torch.cat([each.reshape(-1) for each in gradients]), "gradients")
+            for gradient, part in zip(
+                gradients, total.split([each.numel() for each in gradients]), strict=True
+            ):
+                gradient.copy_(part.view(gradient.shape))
+        return loss.item()
+
+    def clear_gradients(self) -> None:
+        for each in self.parameters():
+            each.grad = None
+
+    def forget_shards(self) -> None:
+        """Layers with `cached=True` keep sharded tensors, which hold for one dealing of the graph."""
+        for module in self.model.modules():
+            for name, value in vars(module).items():
+                if (
+                    name.startswith("_")
+                    and name not in ("_parameters", "_buffers", "_modules")
+                    and any(isinstance(t, Sharded) for t in tensors_in(value))
+                ):
+                    vars(module)[name] = None

@@ -1,0 +1,59 @@
+"""Runs a function on several workers, as a launcher would. They are forked from a process that has done the imports."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+import time
+import traceback
+
+import pytest
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.distributed.models"])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _work(environment, result, function, arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    import torch
+
+    torch.set_num_threads(1)
+    try:
+        result.send((True, function(*arguments)))
+    except BaseException:
+        result.send((False, traceback.format_exc()))
+
+
+def on_workers(count, function, *arguments, seconds=240, lost=()):
+    """Each worker's result, which must be plain data. Those in `lost` need not finish, and give None."""
+    launch = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    pipes, running, results = [CONTEXT.Pipe(False) for _ in range(count)], [], [None] * count
+    try:
+        for rank, (_, result) in enumerate(pipes):
+            environment = os.environ | launch | {"RANK": str(rank), "EDGEFUSE_TUNE": "0"}
+            running.append(CONTEXT.Process(target=_work, args=(environment, result, function, arguments)))
+            running[-1].start()
+            result.close()
+        waiting, deadline = (
+            {pipes[rank][0]: rank for rank in range(count) if rank not in lost},
+            time.time() + seconds,
+        )
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, deadline - time.time())
+            assert ready, f"workers {list(waiting.values())} hang"
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                succeeded, results[rank] = pipe.recv()
+                if not succeeded:
+                    pytest.fail(f"worker {rank}:\n{results[rank]}", pytrace=False)
+        return results
+    finally:
+        for process in running:
+            process.kill()
+            process.join()
