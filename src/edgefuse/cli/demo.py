@@ -14,6 +14,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
+from edgefuse.cli import demo_workers
+from edgefuse.cli.options import fail
+
 
 class Model(enum.StrEnum):
     gcn = "gcn"
@@ -36,6 +39,13 @@ def demo(
     epochs: Annotated[int, typer.Option(min=1, help="Epochs for each side.")] = 30,
     dropout: Annotated[float, typer.Option(min=0, max=1, help="Dropout between the layers.")] = 0.5,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed of the weights and of dropout.")] = 0,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, max=64, help="Shard the training over so many local processes instead."),
+    ] = None,
+    mesh: Annotated[
+        str, typer.Option(metavar="PxF", help="Of the workers: graph parts by feature slices.")
+    ] = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Train one model with stock PyG and with edgefuse, and compare time, memory, loss and accuracy."""
@@ -49,6 +59,20 @@ def demo(
     }
     sides, errors = {}, Console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    if workers is not None:
+        with Progress(*columns, console=errors, redirect_stdout=False) as progress:
+            task, job = (
+                progress.add_task("edgefuse", total=epochs),
+                options | {"root": str(root), "mesh": mesh},
+            )
+            result = demo_workers.train(job, workers, lambda done: progress.update(task, completed=done))
+        if "error" in result:
+            fail(result["error"])
+        result = options | {"workers": workers} | result
+        print(json.dumps(result, indent=2)) if as_json else demo_workers.show(result)
+        return
+    if mesh != "auto":
+        raise typer.BadParameter("it needs --workers", param_hint="--mesh")
     with Progress(*columns, console=errors, redirect_stdout=False) as progress:
         for side, label in (("patched", "edgefuse"), ("stock", "stock PyG")):
             task = progress.add_task(label, total=epochs)
@@ -63,6 +87,7 @@ def demo(
     stock = sides["stock"]
     result = options | {name: patched[name] for name in ("graph", "threads", "report")}
     result |= {side: {k: v for k, v in facts.items() if k not in result} for side, facts in sides.items()}
+    result["losses"] = patched["losses"]
     result["speedup"] = None if "error" in stock else stock["epoch_seconds"] / patched["epoch_seconds"]
     if as_json:
         print(json.dumps(result, indent=2))

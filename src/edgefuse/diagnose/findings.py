@@ -8,7 +8,7 @@ import torch
 
 from edgefuse.core.units import as_bytes
 from edgefuse.diagnose import roofline
-from edgefuse.diagnose.advice import memory, patching, settings, widths
+from edgefuse.diagnose.advice import memory, mesh, patching, settings, widths
 from edgefuse.diagnose.advice.item import Advice, Evidence
 from edgefuse.diagnose.recording.session import Session
 from edgefuse.diagnose.recording.steps import Step
@@ -57,9 +57,8 @@ def findings_of(session: Session, memory_budget: int | None) -> Findings:
     device = by_device.most_common(1)[0][0]
     main, ops = limits[device], roofline.ops_of(step, limits | {"meta": limits["cpu"]})
     evidence = Evidence(step, main.profile, probe.bench_for(torch.device(device)), memory_budget)
-    advice = sorted(
-        (item for kind in _KINDS for item in kind(evidence)), key=lambda a: (-a.bytes_saved, -a.seconds_saved)
-    )
+    advice = [item for kind in _KINDS for item in kind(evidence)]
+    advice = sorted(advice + mesh.advise(evidence, advice), key=lambda a: (-a.bytes_saved, -a.seconds_saved))
     by_bound = roofline.seconds_by_bound(ops, step.seconds - attributed)
     peak = float(memory.held(step.lifetimes).max()) if step.lifetimes else None
     notes = _notes(step, ops, main)
@@ -99,14 +98,16 @@ def _notes(step: Step, ops: list[Op], limits: Roofs) -> list[str]:
     notes = []
     if not ops:
         notes.append("No torch op ran on the thread that was profiled.")
-    if above := [op.name for op in ops if (op.of_roof or 0) > _ABOVE]:
+    if above := [op.name for op in ops if (op.of_roof or 0) > _ABOVE and op.roof != "network"]:
         notes.append(
             f"Above its roof: {', '.join(above[:3])}. Either it skips work that we count, or the machine was busier "
             "when it was probed; run `edgefuse probe` again."
         )
     if limits.profile.noise > stored.NOISY:
         notes.append("The machine was noisy when it was probed, so the roofs and the predictions are rough.")
-    if any(op.bound == "network" for op in ops) and not limits.profile.named("collectives"):
+    if any(
+        op.bound == "network" and not op.op.startswith("edgefuse ") for op in ops
+    ) and not limits.profile.named("collectives"):
         notes.append(
             "Collectives have no roof until `edgefuse probe --family collectives` runs under torchrun."
         )

@@ -52,6 +52,8 @@ class _Limits:
 
     def of(self, site: Site, tally: Tally) -> _Limit:
         roofs, work, held = self._roofs[site.device], tally.example, tally.held / tally.calls
+        if work.link_rate:
+            return _Limit(tally.read / work.link_rate or None, "network", held, "network")
         if work.workers:
             return _Limit(
                 roofs.network_seconds(work.kind, tally.read, work.workers) or None, "network", held, "network"

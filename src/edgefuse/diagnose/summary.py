@@ -50,6 +50,8 @@ def remainder(found: Findings, shown: int) -> list[list[str]]:
 
 
 def gain(item: Advice) -> str:
+    if item.kind == "mesh":
+        return f"Saves {as_bytes(item.bytes_saved)} a machine, at {item.speed_up:.2g}x the speed"
     if item.bytes_saved:
         return f"Saves {as_bytes(item.bytes_saved)}, for {1 / item.speed_up - 1:.0%} more time"
     return f"{item.speed_up:.2f}x, saving {as_time(item.seconds_saved)}"

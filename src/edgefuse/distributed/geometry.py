@@ -1,4 +1,4 @@
-"""How many rows and edges each worker would hold and send on any mesh: counted for our own workers, sampled for others."""
+"""What each worker would hold and send on any mesh: counted for our own number of workers, and sampled for others."""
 
 from dataclasses import dataclass
 

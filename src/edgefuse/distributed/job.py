@@ -70,7 +70,7 @@ def shard(
         )
     if not (isinstance(checkpoint_every, int) and checkpoint_every >= 1 and 0.5 <= timeout < math.inf):
         raise ValueError(
-            f"checkpoint_every must be 1 or more and timeout 0.5 or more, but they are {checkpoint_every!r} and {timeout!r}"
+            f"checkpoint_every must be at least 1 and timeout 0.5, but are {checkpoint_every!r} and {timeout!r}"
         )
     if any(not hasattr(each, "load_state_dict") for each in also):
         raise TypeError("each object in `also` needs state_dict and load_state_dict")
@@ -162,7 +162,7 @@ class Job:
             self._folder.mkdir(parents=True, exist_ok=True)
         self._team.holding.data()
         if group.size > 1:
-            self._link = group.rate = speed.measure(group)
+            self._link = speed.measure(group)
         origin = (
             f"the checkpoint of step {found[newest]['step']}"
             if found[newest]["step"] >= 0
@@ -271,7 +271,7 @@ class Job:
     ) -> Prediction:
         """The time, memory and traffic of a step on each mesh of so many `workers`, from the last steps here.
 
-        `bandwidth` is out of one worker, such as "25Gbit/s", and `latency` is in seconds. All default to this job's own.
+        `bandwidth` is out of one worker, such as "25Gbit/s", and `latency` in seconds. All default to this job's.
         """
         if self._record is None or self._steps_here < _CHOSEN_AFTER:
             raise RuntimeError(f"a prediction starts from real steps; take {_CHOSEN_AFTER} first")
@@ -280,7 +280,7 @@ class Job:
             isinstance(count, int) and 1 <= count <= 4096 and (latency is None or 0 <= latency < math.inf)
         ):
             raise ValueError(
-                f"workers must be from 1 to 4096 and latency 0 or more, but they are {workers!r} and {latency!r}"
+                f"workers must be from 1 to 4096 and latency at least 0, but are {workers!r} and {latency!r}"
             )
         if bandwidth is None and self._link is None and count > 1:
             raise ValueError('one worker has no link to measure; pass a bandwidth such as "25Gbit/s"')

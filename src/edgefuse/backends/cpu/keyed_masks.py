@@ -1,4 +1,4 @@
-"""Dropout whose mask is a hash of a seed, the row's key and the column, so that it is the same wherever the row lives."""
+"""Dropout whose mask is a hash of a seed, the row's key and the column, so that it is the same on any worker."""
 
 from __future__ import annotations
 

@@ -3,26 +3,24 @@
 It takes its options as JSON in `argv[1]`, and writes one JSON event a line.
 """
 
-import contextlib
-import json
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from edgefuse.cli.training import datasets
+from edgefuse.cli.training import datasets, launcher
 from edgefuse.cli.training.model import LAYERS, Net, step
 from edgefuse.core import memory
 from edgefuse.core.report import report
-from edgefuse.graph.generators import communities
+from edgefuse.graph.generators import Labelled, communities
 from edgefuse.pyg.patching import patch
 
 
-def train(options: dict[str, Any], on_epoch: Callable[[], None]) -> dict[str, Any]:
+def problem(options: dict[str, Any]) -> tuple[Labelled, tuple[Tensor, Tensor], Net, torch.optim.Optimizer]:
     if options["dataset"] is None:
         data, masks = communities(nodes=12_000, edges=1_000_000, inside=0.6, features=32, classes=16), None
     else:
@@ -37,6 +35,11 @@ def train(options: dict[str, Any], on_epoch: Callable[[], None]) -> dict[str, An
         options["dropout"],
     )
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
+    return data, (train_mask, test_mask), model, optimiser
+
+
+def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
+    data, (train_mask, test_mask), model, optimiser = problem(options)
     if options["patched"]:
         patch()
 
@@ -45,7 +48,7 @@ def train(options: dict[str, Any], on_epoch: Callable[[], None]) -> dict[str, An
         started = time.perf_counter()
         losses.append(step(model, optimiser, data.x, data.edge_index, data.y, train_mask))
         seconds.append(time.perf_counter() - started)
-        on_epoch()
+        send(epoch=True)
     peak = memory.peak()
     with torch.no_grad():
         right = model.eval()(data.x, data.edge_index).argmax(1) == data.y
@@ -63,18 +66,5 @@ def train(options: dict[str, Any], on_epoch: Callable[[], None]) -> dict[str, An
     }
 
 
-def main() -> None:
-    events = sys.stdout
-
-    def send(**event: Any) -> None:
-        print(json.dumps(event), file=events, flush=True)
-
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            send(result=train(json.loads(sys.argv[1]), lambda: send(epoch=True)))
-    except Exception as error:  # the parent shows it as one line
-        send(error=f"{type(error).__name__}: {error}")
-
-
 if __name__ == "__main__":
-    main()
+    launcher.serve(train, watches_parent=False)

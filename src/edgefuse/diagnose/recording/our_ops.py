@@ -1,5 +1,6 @@
 """Names and counts for the watch points in our own code. Each takes the result, then the call's arguments."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,11 +80,26 @@ def _arrange(_: object, runner: Runner, values: Tensor, *__: object) -> Named:
     return "edgefuse arranging weights", Work("check", read=2 * size, written=size, held=3 * size)
 
 
+def _exchange(parts: list[Tensor], pending: Any) -> Named:
+    group = pending.group
+    size = sum(part.nbytes for rank, part in enumerate(parts) if rank != group.rank)
+    work = Work("all_to_all", read=size, held=size, workers=group.size, link_rate=group.best_rate)
+    work.in_flight = max([time.perf_counter() - pending.started, *pending.transfers])
+    return f"edgefuse exchange of {pending.label}", work if group.size > 1 else Work("view")
+
+
+def _keyed_mask(out: Tensor, x: Tensor, *_: object) -> Named:
+    work = Work("other", x.numel(), x.nbytes, x.nbytes, 2 * x.nbytes, dtype_name(x.dtype))
+    return "edgefuse dropout", work
+
+
 POINTS: dict[str, Callable[..., Named]] = {
     "sparse": _sparse,
     "multiply": _multiply,
     "correlate": _correlate,
     "mask": _mask,
+    "keyed mask": _keyed_mask,
+    "exchange": _exchange,
     # Two words of the generator an element, at about 14 integer operations each.
     "draw": lambda out, count, *_: (
         "edgefuse dropout mask",

@@ -101,7 +101,7 @@ class Recorder(TorchDispatchMode):
         try:
             name, work = our_ops.describe(label, out, args, kwargs)
             tensors = [each.keep_alive for each in args[1].values()] if label == "sparse" else args
-            self._add(name, work, max(taken - inside, taken / 100), tensors, None)
+            self._add(name, work, max(taken - inside, taken / 100), tensors, None).in_flight += work.in_flight
         finally:
             self._counting = False
         self._last, self._modules = _now(), len(sys.modules)

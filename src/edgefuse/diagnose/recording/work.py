@@ -42,6 +42,8 @@ class Work:
     density: float = 1.0  # of a large product's longer factor
     is_guess: bool = False  # there is no rule for the op
     workers: int = 0  # of a collective
+    link_rate: float = 0  # of one of ours: the bytes a second that its job measured
+    in_flight: float = 0  # and how long it travelled
 
 
 def parts(tensor: Tensor) -> list[Tensor]:

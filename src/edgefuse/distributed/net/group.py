@@ -31,22 +31,21 @@ class Pending:
     device: torch.device
     sent: int  # bytes
     started: float = field(default_factory=time.perf_counter)
+    transfers: list[float] = field(default_factory=list)  # the seconds that each arrival took
 
     @watch.point("exchange")
     def wait(self) -> list[Tensor]:
         """A flat tensor from each rank, which is empty where none was expected."""
         group, parts = self.group, []
         for rank, is_expected in enumerate(self.expected):
-            if rank == group.rank and self.own is not None:
-                parts.append(self.own.reshape(-1))
-            elif (
-                rank != group.rank
-                and is_expected
-                and len(payload := group.receive(rank, self.tag, self.label))
-            ):
-                parts.append(payload.view(self.dtype).to(self.device))
-            else:
-                parts.append(torch.empty(0, dtype=self.dtype, device=self.device))
+            part = self.own if rank == group.rank else None
+            if rank != group.rank and is_expected:
+                message = group.receive(rank, self.tag, self.label)
+                self.transfers.append(message.seconds)
+                part = message.payload.view(self.dtype).to(self.device) if len(message.payload) else None
+            parts.append(
+                torch.empty(0, dtype=self.dtype, device=self.device) if part is None else part.reshape(-1)
+            )
         return parts
 
 
@@ -57,7 +56,7 @@ class Group:
         """`check(worker)` raises if there is no point in waiting for that worker any longer."""
         self.network, self.members, self.epoch, self._check = network, list(members), epoch, check
         self.rank, self.size = self.members.index(network.number), len(self.members)
-        self.rate: tuple[float, float] | None = None  # bytes a second out of a worker, and the latency
+        self.best_rate = 0.0  # bytes a second out of a worker, once measured
         self.begin(0)
 
     def begin(self, call: int) -> None:
@@ -85,7 +84,7 @@ class Group:
         expected = [True] * self.size if expected is None else expected
         return Pending(self, tag, label, parts[self.rank], expected, like.dtype, like.device, sent)
 
-    def receive(self, rank: int, tag: tuple[int, int, int], label: str) -> Tensor:
+    def receive(self, rank: int, tag: tuple[int, int, int], label: str) -> Message:
         network, origin, started = self.network, self.members[rank], time.perf_counter()
         message = network.wait(lambda: network.mail.pop((origin, *tag), None) or self._check(origin))
         self.waited += time.perf_counter() - started
@@ -95,7 +94,7 @@ class Group:
                 f"{network.name} and {network.workers[origin].name} are not running the same code: every worker "
                 "must make the same calls, so branch only on values of the whole graph, and never on the rank"
             )
-        return message.payload
+        return message
 
     def gather(self, tensor: Tensor, label: str = "other") -> list[Tensor]:
         """Every rank's tensor, flat."""

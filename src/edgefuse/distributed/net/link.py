@@ -41,10 +41,9 @@ class Link:
         own: Worker,
         peer: Worker,
         timeout: float,
-        on_message: Callable[["Link", Message, float | None], None],
+        on_message: Callable[["Link", Message], None],
         on_change: Callable[["Link"], None],
     ) -> None:
-        """`on_message` gets the seconds that the payload took, or None if its digest is wrong."""
         self.own, self.peer, self._timeout = own, peer, timedelta(seconds=timeout)
         self._on_message, self._on_change = on_message, on_change
         self._outbox: queue.SimpleQueue[Message] | None = None
@@ -164,9 +163,8 @@ class Link:
             message.payload = memory.empty((size,), torch.uint8)
             for work in [group.recv([part], 1 - self._side, 0) for part in message.payload.split(_CHUNK)]:
                 work.wait(self._timeout)
-        seconds = time.perf_counter() - started
+        message.seconds = time.perf_counter() - started
+        message.is_intact = messages.digest_of(message.payload) == message.digest
         if message.kind is not Kind.BYE:
-            self._on_message(
-                self, message, seconds if messages.digest_of(message.payload) == message.digest else None
-            )
+            self._on_message(self, message)
         return message.kind

@@ -32,6 +32,8 @@ class Message:
     tag: tuple[int, int, int] = (0, 0, 0)  # the epoch, the call, and the turn within the call
     label: int = 0  # what the origin was doing, to notice workers that run different code
     digest: int | None = None
+    seconds: float = 0.0  # that the payload took on its last link
+    is_intact: bool = True
 
     def frame(self) -> Tensor:
         if self.digest is None:

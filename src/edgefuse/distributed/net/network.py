@@ -29,7 +29,7 @@ class Network:
         self.mail: dict[tuple[int, ...], Message] = {}  # by origin, then tag
         self.notes: dict[int, dict[str, Any]] = {self.number: {"version": 0}}
         self.relays: dict[int, int] = {}  # the next hop to a worker, where that is another one
-        self.on_transfer: Callable[[int, Message, float | None], None] = lambda *_: None
+        self.on_transfer: Callable[[int, Message], None] = lambda *_: None
         self.paused_until = 0.0  # when this process last woke from being stopped
         self._heard: dict[int, float] = {}
         self._damaged: dict[int, float] = {}
@@ -119,8 +119,8 @@ class Network:
         with self.changed:
             self.mail = {key: message for key, message in self.mail.items() if key[1:3] >= before}
 
-    def _arrive(self, link: Link, message: Message, seconds: float | None) -> None:
-        peer, intact = link.peer.number, seconds is not None
+    def _arrive(self, link: Link, message: Message) -> None:
+        peer, intact = link.peer.number, message.is_intact
         if message.kind is Kind.TEST:
             nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
             link.send(Message(Kind.ANSWER, self.number, peer, nothing, message.tag, int(intact)))
@@ -135,7 +135,7 @@ class Network:
             else:
                 self.mail[(message.origin, *message.tag)] = message
             if message.kind is Kind.DATA:
-                self.on_transfer(peer, message, seconds)
+                self.on_transfer(peer, message)
             self.changed.notify_all()
 
     def _read_note(self, sender: int, message: Message) -> None:

@@ -1,4 +1,4 @@
-"""Who the workers are and where they listen. The launcher's store is used for this alone, since it dies with its host."""
+"""Who the workers are and where they listen. The launcher's store serves only this, since it dies with its host."""
 
 import functools
 import itertools

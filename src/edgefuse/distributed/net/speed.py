@@ -25,5 +25,6 @@ def measure(group: Group) -> tuple[float, float]:
     latency = statistics.median(_seconds(group, 8) for _ in range(2 * _SAMPLES + 1))
     while size * peers < _MOST_BYTES and _seconds(group, size) < _LONG_ENOUGH:
         size *= 4
-    seconds = statistics.median(_seconds(group, size) for _ in range(_SAMPLES))
+    samples = [_seconds(group, size) for _ in range(_SAMPLES)]
+    seconds, group.best_rate = statistics.median(samples), size * peers / min(samples)
     return size * peers / max(seconds - latency, seconds / 2), latency

@@ -94,7 +94,7 @@ def _masked_select(call: Call) -> Tensor:
 
 
 def entries(x: Tensor, index: Any) -> list[Any]:
-    """One for each dimension, but for None and masks of several. Lists become tensors, and tensors of one number ints."""
+    """One for each dimension, but for None and masks of several. Lists become tensors, and 0-d tensors ints."""
     listed = [
         torch.tensor(e) if isinstance(e, list) or hasattr(e, "__array_interface__") else e
         for e in (index if isinstance(index, tuple) else (index,))

@@ -83,9 +83,14 @@ def fetch(way: Exchange, x: Sharded, cut: Cut = WHOLE_ROWS) -> Callable[[], Tens
 def rows_on(space: Space, tensor: Tensor, axis: int = 0) -> Tensor:
     """This worker's rows of a sharded or plain tensor, as `space` deals them out."""
     if not isinstance(tensor, Sharded):
-        if tensor.stride(axis) == 0:
-            return tensor.narrow(axis, 0, space.rows)
-        return tensor.index_select(axis, space.positions().to(tensor.device))
+        if tensor.requires_grad:
+            return tensor.index_select(axis, space.positions().to(tensor.device))
+        compact = tensor[
+            tuple(slice(None if step else 1) for step in tensor.stride())
+        ]  # what it was expanded from
+        if tensor.stride(axis):
+            compact = compact.index_select(axis, space.positions().to(tensor.device))
+        return compact.expand(*tensor.shape[:axis], space.rows, *tensor.shape[axis + 1 :])
     if tensor.space.name == space.name:
         return tensor.local
 

@@ -75,7 +75,8 @@ def _if_pointwise(name: str) -> Rule | None:
 
 
 @rule(
-    "radd rsub rmul rdiv truediv rtruediv floordiv rfloordiv floor_divide mod rmod rpow and or xor invert rand ror rxor "
+    "radd rsub rmul rdiv truediv rtruediv floordiv rfloordiv floor_divide mod rmod rpow "
+    "and or xor invert rand ror rxor "
     "iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor lshift rshift pos "
     "subtract multiply divide true_divide negative absolute greater greater_equal less less_equal not_equal isclose "
     "isfinite masked_fill fill zero copy leaky_relu elu celu selu gelu silu mish relu6 softplus softsign hardtanh "

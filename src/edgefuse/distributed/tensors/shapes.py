@@ -44,6 +44,19 @@ def _reshaped(call: Call) -> Tensor:
             source, make = x.origin
             out.made_from(source, lambda rows, make=make: make(rows).reshape(len(rows), *shape[1:]))  # type: ignore[misc]
         return out
+    return _restacked(call, shape)
+
+
+def _restacked(call: Call, shape: torch.Size) -> Tensor:
+    """[count, rows, ...] as [count * rows, ...], or back."""
+    x = call.x
+    if x.axis == 1 and shape[0] == x.shape[0] * x.shape[1]:
+        space = x.space.world.once(("joined", *[x.space.name] * len(x)), lambda: joined([x.space] * len(x)))
+        return Sharded(x.local.reshape(space.rows, *shape[1:]), space)
+    if x.axis == 0 and len(shape) > 1 and shape[0] * shape[1] == len(x):
+        space = x.space.world.space_for(shape[1])
+        stacked = x.space.world.once(("joined", *[space.name] * shape[0]), lambda: joined([space] * shape[0]))
+        return Sharded(rows_on(stacked, x).reshape(_with_rows(shape, 1, space)), space, 1)
     call.refuse()
 
 
@@ -64,7 +77,9 @@ def _repeated(call: Call) -> Tensor:
     shape = call.on_meta().shape
     axis = x.axis + len(shape) - x.dim()
     if shape[axis] != x.space.size:
-        return torch.cat([x] * (shape[axis] // x.space.size), x.axis).expand(shape)
+        tall = torch.cat([x] * (shape[axis] // x.space.size), x.axis)
+        tall = tall.view(*[1] * (len(shape) - x.dim()), *tall.shape)
+        return tall.repeat([size // max(own, 1) for size, own in zip(shape, tall.shape, strict=True)])
     if call.stem in ("repeat", "tile"):
         return call.row_by_row()
     out = Sharded(x.local.expand(_with_rows(shape, axis, x.space)), x.space, axis)
@@ -115,6 +130,10 @@ def _along(position: int, default: int | None, call: Call) -> Any:
         start += x.space.size * (start < 0)
         rows = start if call.stem == "select" else slice(start, start + call.given(3, "length"))
         return x[(slice(None),) * x.axis + (rows,)]
+    if (
+        x.axis in dims and x.numel() <= 2 * x.space.size
+    ):  # no larger than the ids that each worker holds anyway
+        return call.run(whole)
     return along(call, dims)
 
 
