@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +51,15 @@ def work(job: dict[str, Any], _: Callable[..., None]) -> dict[str, Any]:
     for at in range(_WARM_UP + job["tuning"] + _TIMED):
         if at == _WARM_UP + job["tuning"] and job["predict"]:
             predicted = next(vars(each) for each in sharded.predict().candidates if each.mesh == sharded.mesh)
+        turn = Path(job["turns"], str(at * job["contenders"] + job["place"]))
+        while not turn.exists():
+            time.sleep(0.02)
+        if job["folder"]:
+            sharded.evaluate(lambda _: None)
         started = time.perf_counter()
         (sharded.step if job["folder"] else plain_step)(loss)
         seconds.append(time.perf_counter() - started)
+        turn.with_name(str(int(turn.name) + 1)).touch()
     facts = {"seconds": statistics.median(seconds[-_TIMED:]), "peak": memory.peak() - imported}
     return facts | {"predicted": predicted, "sent": sharded.traffic if job["folder"] else {}}
 
@@ -67,6 +74,15 @@ def run(job: dict[str, Any], mesh: str | None, **changes: Any) -> dict[str, Any]
                 raise RuntimeError(event)
             found += [event["result"]] if "result" in event else []
     return found[0] | {name: max(each[name] for each in found) for name in ("seconds", "peak")}
+
+
+def in_turns(job: dict[str, Any], *meshes: str | None, **changes: Any) -> list[dict[str, Any]]:
+    """All run at once, and take one step each in turn."""
+    with tempfile.TemporaryDirectory() as turns, ThreadPoolExecutor() as pool:
+        Path(turns, "0").touch()
+        job = job | {"turns": turns, "contenders": len(meshes)}
+        runs = [pool.submit(run, job, mesh, place=at, **changes) for at, mesh in enumerate(meshes)]
+        return [each.result() for each in runs]
 
 
 def main() -> None:
@@ -114,7 +130,7 @@ def main() -> None:
             cut = partition(data, pieces, metis=False).cut[2]
             del data
             for mesh in ("2x1", "1x2") if options.throttle else ():
-                cases.append(case := run(job, mesh, predict=True))
+                cases.append(case := in_turns(job, mesh, predict=True)[0])
                 times = (case["predicted"]["seconds"], case["seconds"])
                 sizes = (
                     f"{size / 1e6:.3f}"
@@ -124,7 +140,7 @@ def main() -> None:
                     name, mesh, *(f"{each:.3f}" for each in times), f"{times[0] / times[1]:.2f}", *sizes
                 )
             if not options.throttle:
-                plain, one, two, four = runs = [run(job, mesh) for mesh in (None, "1x1", "2x1", "4x1")]
+                plain, one, two, four = runs = in_turns(job, None, "1x1", "2x1") + in_turns(job, "4x1")
                 cases.append({"graph": name, "runs": runs})
                 times = (f"{each['seconds']:.3f}" for each in (plain, one, two))
                 gain = min(plain["seconds"], one["seconds"]) / two["seconds"]

@@ -14,6 +14,7 @@ from edgefuse.distributed import shard
 from edgefuse.graph.generators import communities
 
 edgefuse.patch().__exit__()  # imports the rest
+torch.empty(1, device="meta").sum()
 
 KINDS = {
     "gcn": GCNConv,

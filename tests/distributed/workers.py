@@ -2,15 +2,23 @@
 
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import socket
 import time
 import traceback
+from pathlib import Path
 
 import pytest
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.distributed.models"])
+CONTEXT.set_forkserver_preload(["tests.distributed.models", "tests.pyg.catalogue"])
+
+
+def _start_server():
+    with pytest.MonkeyPatch.context() as patch:  # the server does not inherit sys.path
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+        multiprocessing.forkserver.ensure_running()
 
 
 def free_port():
@@ -32,6 +40,7 @@ def _work(environment, result, function, arguments):
 
 def on_workers(count, function, *arguments, seconds=240, lost=()):
     """Each worker's result, which must be plain data. Those in `lost` need not finish, and give None."""
+    _start_server()
     launch = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     pipes, running, results = [CONTEXT.Pipe(False) for _ in range(count)], [], [None] * count
     try:

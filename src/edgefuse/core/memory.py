@@ -1,6 +1,7 @@
-"""Peak resident memory of this process."""
+"""The resident memory of this process."""
 
 import contextlib
+import ctypes
 import re
 import sys
 from pathlib import Path
@@ -23,3 +24,9 @@ def peak() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def trim() -> None:
+    """Hands the heap's free pages back to the system, where the C library can."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -39,7 +39,7 @@ def save(folder: Path, step: int, data: bytes) -> None:
 
 def newest(folder: Path) -> tuple[int, bytes, list[str]]:
     """The step and content of the newest sound one, or -1; and why each newer one was refused."""
-    refused = []
+    refused = list[str]()
     for _, path in _newest_first(folder):
         try:
             return decoded(data := path.read_bytes())["step"], data, refused

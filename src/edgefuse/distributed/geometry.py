@@ -1,6 +1,7 @@
 """What each worker would hold and send on any mesh: counted for our own number of workers, and sampled for others."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,12 +41,13 @@ class Survey:
     def __init__(self, graph: ShardedGraph) -> None:
         group, spaces = graph.world.group, graph.spaces
         self._rows = {place: np.array(group.share(space.rows)) for place, space in spaces.items()}
-        needs, self._sent = placing.access(spaces[Place.SOURCE], graph.ids(Place.SOURCE)).far.sent, {}
+        needs: Any = placing.access(spaces[Place.SOURCE], graph.ids(Place.SOURCE)).far.sent
+        self._sent = {}
         for slices in slice_counts(group.size):
             parts = [needs[first : first + slices] for first in range(0, group.size, slices)]
             counts = [
                 len(torch.cat(part).unique()) * (at != group.rank // slices) for at, part in enumerate(parts)
-            ]  # type: ignore[arg-type]
+            ]
             self._sent[slices] = np.array(group.share(counts))
         # All the edges of some sources, with where each end lies in the order in which rows are dealt.
         self._every = max(1, min(graph.num_edges // _SAMPLED_EDGES, graph.num_sources // _FEWEST_NODES))

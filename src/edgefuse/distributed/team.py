@@ -32,7 +32,8 @@ class Team:
         self.network, self._source, self._training = network, source, training
         self.calls, self.votes = 0, list[dict[str, Any]]()
         self.group = Group(network, range(len(network.workers)), 0, self._check)
-        self.world, self._holding = World(self.group), None
+        self.world = World(self.group)
+        self._holding: Holding | None = None
 
     @property
     def holding(self) -> Holding:

@@ -5,7 +5,7 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,12 +19,12 @@ from edgefuse.distributed.tensors.spaces import name_of
 
 
 def _random_state() -> dict[str, Any]:
-    kind, keys, *rest = np.random.get_state()  # type: ignore[misc]
+    kind, keys, *rest = cast(tuple[Any, ...], np.random.get_state())
     return {
         "torch": torch.get_rng_state(),
         "python": random.getstate(),
         "numpy": (kind, torch.from_numpy(keys.astype(np.int64)), *rest),
-    }  # type: ignore[union-attr]
+    }
 
 
 def _set_random_state(state: dict[str, Any]) -> None:
@@ -72,7 +72,7 @@ class Training:
                 list(t.shape) if isinstance(t, Tensor) and not is_lazy(t) else None for t in (ours, theirs)
             ]
             if name not in current or (
-                not is_lazy(ours) and (name not in state["model"] or shapes[0] != shapes[1])
+                not is_lazy(current[name]) and (name not in state["model"] or shapes[0] != shapes[1])
             ):
                 raise ValueError(
                     f"its {name} is {shapes[1] or 'missing'}, and the model's {shapes[0] or 'missing'}"

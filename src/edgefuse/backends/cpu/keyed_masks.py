@@ -32,7 +32,7 @@ def _mixed(word: Any) -> Any:
 def _draws(low: Any, high: Any, columns: Any, seeds: tuple[Any, Any]) -> Any:
     """On words in a kernel, or on 64-bit tensors. Two hashes of the row, so that no two rows share a run of draws."""
     first = _mixed(_mixed(low ^ seeds[0]) ^ high)
-    second = _mixed(first ^ seeds[1])
+    second = _mixed(_mixed(first ^ seeds[1]) ^ _GOLDEN)
     return (_mixed(_mixed(((columns * _GOLDEN) + first) & _WORD) ^ second)) & ((1 << _DRAW_BITS) - 1)
 
 

@@ -18,10 +18,13 @@ if TYPE_CHECKING:
 _FEWEST_ELEMENTS, _WIDEST = 1 << 16, 1024
 
 
+def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    return memory.result(shape, like.dtype) if like.is_cpu else like.new_empty(shape)
+
+
 def take(x: Tensor, index: Tensor | None) -> Tensor:
     """A contiguous copy of x[index], or of all rows."""
-    shape = (len(x if index is None else index), *x.shape[1:])
-    out = memory.empty(shape, x.dtype) if x.is_cpu else x.new_empty(shape)
+    out = empty((len(x if index is None else index), *x.shape[1:]), x)
     return out.copy_(x) if index is None else torch.index_select(x, 0, index.to(x.device), out=out)
 
 

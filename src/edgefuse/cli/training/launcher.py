@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import IO, Any
 
 Event = dict[str, Any]
@@ -16,7 +16,7 @@ Event = dict[str, Any]
 
 def events_of(
     module: str, job: dict[str, Any], count: int, threads: int | None = None
-) -> Iterator[tuple[int, Event]]:
+) -> Generator[tuple[int, Event], None, None]:
     """Runs `python -m module JOB` so many times, and yields each worker's events. Its last is {"exit": code}.
 
     Closing the iterator ends the workers.

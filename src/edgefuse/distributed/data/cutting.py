@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import scipy.linalg
@@ -22,7 +22,7 @@ from edgefuse.jit.compiler import compiled
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
 
-Matrix = scipy.sparse.csr_array
+Matrix: TypeAlias = scipy.sparse.csr_array
 
 _COARSEST, _NODES_A_PIECE = 600, 6
 _IMBALANCE = 1.03
@@ -73,7 +73,7 @@ def _by_levels(links: Matrix, work: np.ndarray, pieces: int) -> np.ndarray:
         links, work = _contracted(links, work, merged, len(kept))
     order, labels = _ordered(links, work), np.empty(len(work), np.int64)
     labels[order] = np.minimum((np.cumsum(work[order]) - work[order] / 2) // share, pieces - 1)
-    for links, work, merged in [(links, work, slice(None)), *reversed(levels)]:  # noqa: B020
+    for links, work, merged in [(links, work, np.arange(len(work))), *reversed(levels)]:  # noqa: B020
         labels = _propagated(links, work, labels[merged], pieces, share * _IMBALANCE, _MENDING_ROUNDS)
     return labels
 

@@ -49,9 +49,7 @@ class Holding:
         self.nbytes = sum(tensor.nbytes for own in contents for tensor in own.values())
         for at, (table, own) in enumerate(zip(source.schema.tables, contents, strict=True)):
             ids, targets = own.pop(IDS), spaces[table.ends[1]] if table.ends else None
-            space = Space(
-                world, f"table {at}", table.size, len(ids), table.size, lambda ids=ids: ids, targets
-            )  # type: ignore[misc]
+            space = Space(world, f"table {at}", table.size, len(ids), table.size, ids.detach, targets)
             spaces.append(space)
             world.nodes += [] if table.ends else [space]
             columns = {}

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ def labels_for(schema: Schema, contents: list[dict[str, Tensor]], count: int, me
     """The piece of every node, one type after another."""
     work = _node_work(schema, contents)
     starts = [0, *itertools.accumulate(map(len, work.values()))]
-    dtype = np.int32 if starts[-1] < 2**31 else np.int64
+    dtype: Any = np.int32 if starts[-1] < 2**31 else np.int64
     sources, targets = (
         np.concatenate(
             [

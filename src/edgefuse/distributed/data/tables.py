@@ -53,7 +53,7 @@ def tables_of(data: Any) -> tuple[Schema, list[dict[str, Tensor]]]:
             "data needs an edge_index; a sparse adj_t cannot be sharded, so leave out ToSparseTensor"
         )
     keys = [store._key if is_typed else None for store in node_stores]
-    tables, contents = list[Table](), []
+    tables, contents = list[Table](), list[dict[str, Tensor]]()
     for store, is_edges in (
         *((each, False) for each in node_stores),
         *((each, True) for each in edge_stores),

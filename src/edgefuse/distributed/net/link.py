@@ -83,7 +83,7 @@ class Link:
                 continue
             if group is None:
                 continue
-            self._outbox = outbox = queue.SimpleQueue()
+            self._outbox = outbox = queue.SimpleQueue[Message]()
             sender = threading.Thread(target=self._send_all, args=(group, outbox), daemon=True)
             sender.start()
             self._on_change(self)

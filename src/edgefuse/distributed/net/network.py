@@ -112,7 +112,7 @@ class Network:
         self.wait(lambda: (peer, *tag) in self.mail or not self.links[peer].is_up, seconds)
         with self.changed:
             answer = self.mail.pop((peer, *tag), None)
-        return answer and (time.perf_counter() - started, bool(answer.label))
+        return None if answer is None else (time.perf_counter() - started, bool(answer.label))
 
     def forget(self, before: tuple[int, int]) -> None:
         """Drops the mail of earlier epochs and calls."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from edgefuse.backends.cpu import memory, rows
+from edgefuse.backends.cpu import rows
 from edgefuse.distributed.net.group import Group, Pending
 from edgefuse.lazy.entry import realise
 
@@ -84,11 +84,12 @@ class _Trip:
     def receive_rows(self) -> Tensor:
         parts, way = self._arrived(), self.exchange
         shape = self.cut.of(torch.empty((0, *self.row_shape), device="meta"), way.group.rank).shape[1:]
-        full = [part for part in parts if len(part)]
-        if len(full) > 1:
-            flat = memory.empty((sum(map(len, full)),), full[0].dtype) if full[0].is_cpu else None
-            full = [torch.cat(full, out=flat)]
-        return (full or parts)[0].view(sum(way.counts), *shape).detach()
+        if sum(map(bool, way.counts)) == 1:
+            return max(parts, key=len).view(sum(way.counts), *shape).detach()
+        out = rows.empty((sum(way.counts), *shape), parts[0])
+        for into in out.split(list(way.counts)):  # each part is freed as soon as it is copied
+            into.copy_(parts.pop(0).view(into.shape))
+        return out
 
     def send_copies(self, copies: Tensor) -> None:
         way = self.exchange
@@ -97,8 +98,7 @@ class _Trip:
 
     def receive_copies(self) -> Tensor:
         parts, way = self._arrived(), self.exchange
-        shape = (way.rows, *self.row_shape)
-        total = memory.empty(shape, parts[0].dtype).zero_() if parts[0].is_cpu else parts[0].new_zeros(shape)
+        total = rows.empty((way.rows, *self.row_shape), parts[0]).zero_()
         for rank, (index, count) in enumerate(zip(way.sent, way.sent_counts, strict=True)):
             if count:
                 into = self.cut.of(total, rank)

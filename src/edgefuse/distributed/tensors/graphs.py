@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.core import memory
 from edgefuse.distributed.tensors import placing
 from edgefuse.distributed.tensors.exchange import Exchange
 from edgefuse.distributed.tensors.sharded import Sharded
@@ -64,8 +65,15 @@ class Layout:
 
     def sides(self, split: str) -> list[Side]:
         """One, or the one that needs no far row and then the rest. A sum is split by "edges", and others by "rows"."""
-        key = ("sides", id(self), split)
-        return self._graph.world.once(key, lambda: (self, self._split(split)))[1]
+
+        def build() -> tuple[Layout, list[Side]]:
+            sides = self._split(split)
+            for side in sides:
+                side.topology.rows()
+            memory.trim()  # a part's temporaries are too small for the allocator to return them by itself
+            return self, sides
+
+        return self._graph.world.once(("sides", id(self), split), build)[1]
 
     def _split(self, split: str) -> list[Side]:
         (sources, targets, rows), near = self._numbered(), self.sources.near

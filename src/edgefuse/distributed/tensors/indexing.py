@@ -149,6 +149,7 @@ def _getitem(call: Call) -> Tensor:
             dim + covered(entry),
             result_dim + (0 if isinstance(entry, int) else covered(entry) or 1),
         )
+    out: Tensor
     if isinstance(x, Sharded):
         out = (
             x

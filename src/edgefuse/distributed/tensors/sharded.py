@@ -68,7 +68,7 @@ class Sharded(Tensor):
         return cls.function(function, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         refuse(str(op), "was reached from compiled code or an extension, which sees no other worker's rows")
 
     @property
@@ -78,7 +78,7 @@ class Sharded(Tensor):
                 "this tensor was kept from an earlier step, and the graph has been dealt out anew since"
             )
         with torch._C.DisableTorchFunction():
-            node = Tensor.grad_fn.__get__(self)  # type: ignore[attr-defined]
+            node = Tensor.grad_fn.__get__(self)  # type: ignore[union-attr]
         if node is not None:  # only a Function bypasses the rules
             refuse(
                 f"the result of {node.name()}, used",
