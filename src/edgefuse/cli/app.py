@@ -3,7 +3,7 @@
 import typer
 
 from edgefuse import __version__
-from edgefuse.cli import demo, info, partition, probe, profile, run, tune
+from edgefuse.cli import demo, health, info, partition, probe, profile, run, tune
 from edgefuse.cli.launching import Launch
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -13,6 +13,7 @@ app.command()(probe.probe)
 app.command(context_settings={"allow_interspersed_args": False})(profile.profile)
 app.command()(tune.tune)
 app.command()(partition.partition)
+app.add_typer(health.app, name="health")
 app.command()(info.info)
 
 

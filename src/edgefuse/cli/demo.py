@@ -46,6 +46,13 @@ def demo(
     mesh: Annotated[
         str, typer.Option(metavar="PxF", help="Of the workers: graph parts by feature slices.")
     ] = "auto",
+    drill: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help='A fault to rehearse, such as "kill worker=1 step=10".'),
+    ] = None,
+    log: Annotated[
+        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="For the workers' events.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Train one model with stock PyG and with edgefuse, and compare time, memory, loss and accuracy."""
@@ -61,18 +68,16 @@ def demo(
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     if workers is not None:
         with Progress(*columns, console=errors, redirect_stdout=False) as progress:
-            task, job = (
-                progress.add_task("edgefuse", total=epochs),
-                options | {"root": str(root), "mesh": mesh},
-            )
+            task = progress.add_task("edgefuse", total=epochs)
+            job = options | {"root": str(root), "mesh": mesh, "drills": drill or [], "log": log and str(log)}
             result = demo_workers.train(job, workers, lambda done: progress.update(task, completed=done))
         if "error" in result:
             fail(result["error"])
         result = options | {"workers": workers} | result
         print(json.dumps(result, indent=2)) if as_json else demo_workers.show(result)
         return
-    if mesh != "auto":
-        raise typer.BadParameter("it needs --workers", param_hint="--mesh")
+    if mesh != "auto" or drill or log:
+        raise typer.BadParameter("--mesh, --drill and --log need --workers")
     with Progress(*columns, console=errors, redirect_stdout=False) as progress:
         for side, label in (("patched", "edgefuse"), ("stock", "stock PyG")):
             task = progress.add_task(label, total=epochs)

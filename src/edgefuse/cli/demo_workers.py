@@ -25,6 +25,9 @@ def train(job: dict[str, Any], workers: int, on_epoch: Callable[[int], None]) ->
                 errors.append(event.get("error") or f"worker {rank} ended with code {event['exit']}")
                 if not has_begun:
                     break
+    if not has_begun and event.get("exit", 0) < 0 and workers > 1:  # before the workers had met
+        print(f"worker {rank} was killed early, so the rest start anew", file=sys.stderr)
+        return train(job | {"mesh": "auto", "drills": []}, workers - 1, on_epoch)
     return {"error": errors[-1] if errors else "the workers were interrupted"}
 
 
@@ -43,5 +46,6 @@ def show(result: dict[str, Any]) -> None:
         "Final loss": f"{result['loss']:.5f}",
         "Test accuracy": f"{result['accuracy']:.1%}",
     }
+    rows |= {"Longest epoch": as_time(result["longest_epoch_seconds"])} if result["events"] else {}
     print(*(f"  {title:<25}{text}" for title, text in rows.items()), sep="\n")
     print("For your own program, see docs/distributed.md.")

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from edgefuse.cli import supervising
 from edgefuse.cli.launching import Launch, Script, ScriptArguments, patch_as_run_does
 from edgefuse.cli.options import check_writable
 from edgefuse.core.report import report
@@ -24,9 +25,17 @@ def run(
         Path | None,
         typer.Option("--json", metavar="FILE", dir_okay=False, help="Also write the report as JSON."),
     ] = None,
+    supervise: Annotated[
+        bool,
+        typer.Option("--supervise", help="Under torchrun: let the node's other workers outlive this one."),
+    ] = False,
 ) -> None:
     """Run a script with PyG patched, then print the report to stderr."""
     check_writable(json_file, "--json")
+    if supervise:
+        arguments = sys.argv[1:]
+        arguments.remove("--supervise")
+        raise typer.Exit(supervising.supervise(arguments))
     target = json_file and json_file.absolute()
 
     def prepare() -> None:

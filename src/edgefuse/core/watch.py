@@ -1,7 +1,8 @@
-"""The points at which the profiler and `freeze` see our own kernels, which bypass torch's dispatcher."""
+"""The points at which the profiler, `freeze` and a sharded job see our own kernels, which bypass torch's dispatcher."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
@@ -12,6 +13,17 @@ R = TypeVar("R")
 observer: Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] | None = None
 # What `freeze` records with.
 tape: ContextVar[Any] = ContextVar("edgefuse tape", default=None)
+# Each is called with the task, the graph, the tensors and the result of every program that the CPU back end runs.
+after_kernel: list[Callable[..., None]] = []
+
+
+@contextmanager
+def auditing(check: Callable[..., None]) -> Iterator[None]:
+    after_kernel.append(check)
+    try:
+        yield
+    finally:
+        after_kernel.remove(check)
 
 
 def point(label: str) -> Callable[[Callable[P, R]], Callable[P, R]]:

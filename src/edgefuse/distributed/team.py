@@ -1,16 +1,27 @@
-"""The workers that train together. It alone owns the links, and runs each call so that all finish it or none does."""
+"""The workers that train together. It runs each call so that it counts only once all have passed their checks."""
 
 import builtins
+import json
+import math
+import sys
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from edgefuse.core import memory
+from edgefuse.core import memory, watch
+from edgefuse.distributed import checkpoints
+from edgefuse.distributed.council import Council, Stopped
 from edgefuse.distributed.data.holding import Holding
 from edgefuse.distributed.data.pieces import Pieces
+from edgefuse.distributed.health import voting
+from edgefuse.distributed.health.auditing import Auditor, WrongResult
+from edgefuse.distributed.health.decree import Decree, first_hops, numbers_in
+from edgefuse.distributed.health.monitor import Monitor, Reason
+from edgefuse.distributed.history import History
 from edgefuse.distributed.net.group import Group
+from edgefuse.distributed.net.messages import as_payload
 from edgefuse.distributed.net.network import Network
 from edgefuse.distributed.tensors.spaces import World
 from edgefuse.distributed.training import Training
@@ -18,68 +29,274 @@ from edgefuse.distributed.training import Training
 T = TypeVar("T")
 
 _KEPT_ERRORS = 8
+_MOST_TRIES = 50  # of one call
 
 
-class _FailedElsewhere(BaseException):
+class _Alarm(BaseException):
     """Not an Exception, so that the user's closure does not catch it."""
 
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+    def __init__(self, reasons: list[Reason] | None = None, error: Exception | None = None) -> None:
+        self.reasons, self.error = reasons or [], error
 
 
 class Team:
-    def __init__(self, network: Network, source: Pieces, training: Training) -> None:
-        self.network, self._source, self._training = network, source, training
+    def __init__(
+        self, network: Network, source: Pieces, training: Training, monitor: Monitor, fewest: int
+    ) -> None:
+        self.network, self._source, self._training, self.monitor = network, source, training, monitor
+        self._council, self._history, self.auditor = Council(network, fewest), History(), Auditor()
         self.calls, self.votes = 0, list[dict[str, Any]]()
-        self.group = Group(network, range(len(network.workers)), 0, self._check)
+        self.decree = Decree(0, list(range(len(network.workers))))
+        self.group = Group(network, self.decree.members, 0, self._check)
         self.world = World(self.group)
         self._holding: Holding | None = None
+        self._state: tuple[int, bytes] | None = None  # from the donor, for the call of that number
+        self._is_stale = False  # the weights here are not those of this call
+        self._is_handed_over, self._computed = True, 0.0
+        self._started: float | None = None  # this attempt
+        self._troubled: float | None = None  # when the first attempt that a fault spoilt began
+        self.was_replayed = False  # the last call
+        network.progress = lambda: (
+            [self.calls, *self.group.position],
+            self.group.is_waiting,
+            self._started is not None,
+        )
 
     @property
     def holding(self) -> Holding:
         if self._holding is None:
             device = next((each.device for each in self._training.parameters()), torch.device("cpu"))
-            self._holding = Holding(self._source, self.world, [1.0] * self.group.size, device)
+            self._holding = Holding(
+                self._source, self.world, [share for _, share in self.decree.dealing()], device
+            )
         return self._holding
 
+    @property
+    def is_current(self) -> bool:
+        """Whether the weights here are those that training has reached."""
+        return not self._is_stale
+
     def call(self, work: Callable[[], T], purpose: object = None) -> T:
-        """An error on one worker is raised on all."""
+        """An error on one worker is raised on all. After a fault it is made again. Raises Stopped."""
         self.calls += 1
-        self.group.begin(self.calls)
-        self.world.uses, started = [], time.perf_counter()
+        for _ in range(_MOST_TRIES):
+            try:
+                self.was_replayed = self._catch_up()
+                return self._replay() if self.was_replayed else self._attempt(work, purpose)
+            except _Alarm as alarm:
+                if alarm.error is not None:
+                    raise alarm.error from None
+                reasons = alarm.reasons
+            self._recover(reasons)
+        raise Stopped(f"faults have spoilt this step {_MOST_TRIES} times")
+
+    def _attempt(self, work: Callable[[], T], purpose: object) -> T:
+        self._started = started = time.monotonic()
+        self.monitor.step, is_step = self._training.step, purpose == "step"
         try:
-            with self._training.attempt(purpose):
+            if reasons := self.monitor.review(self.group):
+                raise _Alarm(reasons)
+            self.world.uses, self.group.scans = [], bool(self.decree.nan) and self.decree.call == self.calls
+            self.group.waited, self.auditor.seconds, began = 0.0, 0.0, time.monotonic()
+            with self._training.attempt(purpose), watch.auditing(self.auditor):
                 result = work()
-                seconds = time.perf_counter() - started - self.group.waited
-                self.votes = self.group.share(
-                    {"seconds": seconds, "peak": memory.peak(), "sent": self.group.sent}, "vote"
-                )
-        except _FailedElsewhere as failure:
+                self._vote(time.monotonic() - began, is_step and not self._training.is_finite(result))
+        except WrongResult as wrong:
             self.world.roll_back()
-            raise failure.error from None
+            raise _Alarm([["wrong results", str(self.network.number), wrong.evidence]]) from None
+        except _Alarm as alarm:
+            self.world.roll_back()
+            if alarm.error is not None:
+                self._history.add(self.calls, {"error": [type(alarm.error).__name__, str(alarm.error)]})
+            raise
         except BaseException as error:
             self.world.roll_back()
-            earlier = self.network.notes[self.network.number].get("errors", [])[-_KEPT_ERRORS:]
-            kind = next(each.__name__ for each in type(error).__mro__ if each.__module__ == "builtins")
-            self.network.announce(errors=[*earlier, [self.calls, kind, str(error)[:500]]])
+            self._tell_of(error)
             raise
-        self.world.commit()
+        finally:
+            self._started, self._troubled = None, self._troubled or started
+        self._commit(result, is_step, started)
         return result
+
+    def _vote(self, seconds: float, is_nan: bool) -> None:
+        group = self.group
+        own = {
+            "seconds": seconds - group.waited,
+            "wall": seconds,
+            "time": time.time(),
+            "peak": memory.peak(),
+            "sent": group.sent,
+        }
+        own |= {
+            "weights": self._training.summary() if self.calls > 1 else [0.0],
+            "nan": is_nan and (group.first_nan or math.inf),
+            **self.monitor.meter.take(),
+        }
+        if group.rank == 0:
+            own["applicants"] = self._applicants()
+        self.votes = group.share(own, "vote")
+        is_models = self.decree.call == self.calls and self.decree.nan.get("is_models", False)
+        if reasons := voting.objections(self.votes, group.members, self._training.is_diverged or is_models):
+            raise _Alarm(reasons)
+
+    def _applicants(self) -> dict[str, Any]:
+        found = {}
+        for number in set(self.network.links) - set(self.decree.members):
+            plea = self.network.notes.get(number, {}).get("probation")
+            if plea and plea["epoch"] == self.decree.epoch and self.network.hears(number):
+                found |= (
+                    {} if self._history.between(plea["call"], self.calls) is None else {str(number): plea}
+                )
+        return found
+
+    def _commit(self, result: object, is_step: bool, started: float) -> None:
+        self.world.commit()
+        if self.network.links:
+            self._history.add(self.calls, {"result": result})
+            if self.group.size > len(self.network.links):
+                self._history.keep_from(self.calls - 1)
+        self._council.longest_call = max(
+            self._council.longest_call, max(vote["seconds"] for vote in self.votes)
+        )
+        if self.decree.epoch and self.decree.call == self.calls:
+            seconds = round(time.monotonic() - (self._troubled or started), 3)
+            self.monitor.record_faults(f"{self.decree.epoch}.retried", self.decree.retried)
+            names = tuple(self.monitor.names[number] for number in self.decree.members)
+            self.monitor.record(f"{self.decree.epoch}.resumed", "resumed", {"seconds": seconds}, names)
+        if is_step:
+            self._training.is_diverged = any(vote["nan"] for vote in self.votes)
+        self._troubled = None
+        self.monitor.observe(self.calls, self.votes, is_step)
+
+    def _tell_of(self, error: BaseException) -> None:
+        kind = next(each.__name__ for each in type(error).__mro__ if each.__module__ == "builtins")
+        earlier = self.network.notes[self.network.number].get("errors", [])[-_KEPT_ERRORS:]
+        self.network.announce(errors=[*earlier, [self.calls, kind, str(error)[:500]]])
+        self._history.add(self.calls, {"error": [kind, str(error)]})
 
     def _check(self, awaited: int) -> None:
         network = self.network
-        for number, note in network.notes.items():
-            for call, kind, text in note.get("errors", ()):
+        for number in self.decree.members:
+            for call, kind, text in network.notes.get(number, {}).get("errors", ()):
                 if call == self.calls:
-                    raise _FailedElsewhere(
-                        _error(kind, f"{network.workers[number].name} failed with {kind}: {text}")
+                    raise _Alarm(
+                        error=_error(kind, f"{network.workers[number].name} failed with {kind}: {text}")
                     )
-        link = network.links[awaited]
-        if link.failures or not link.is_up:
-            how = "has ended" if link.has_left else "is lost"
-            raise _FailedElsewhere(
-                ConnectionError(f"{link.peer.name} {how}, and {network.name} still needs it")
+        self._computed = max(self.group.last_post - (self._started or math.inf) - self.group.waited, 0)
+        relay = network.relays.get(awaited, awaited)
+        if (
+            self._council.is_called(self.decree)
+            or not network.links[relay].is_up
+            or self._council.absence(awaited, self._computed)
+        ):
+            raise _Alarm
+
+    def _recover(self, reasons: list[Reason]) -> None:
+        own = {"call": self.calls, "is_stale": self._is_stale, "reasons": reasons}
+        self.group.is_waiting = True
+        decree: Decree | None = self._council.convene(self.decree, own, self._computed)
+        while decree is not None:
+            self._adopt(decree)
+            self._is_stale |= self.network.number not in decree.members
+            if decree.stop:
+                raise Stopped(decree.stop)
+            if self.network.number in decree.members:
+                return
+            decree = self._council.probation(decree, self.calls)
+        self._leave()
+
+    def _leave(self) -> NoReturn:
+        sys.stderr.write(
+            f"edgefuse: {self.network.name} ends in quarantine; the others have finished the job\n"
+        )
+        raise SystemExit(0)
+
+    def _adopt(self, decree: Decree) -> None:
+        old, self.decree, network = self.decree, decree, self.network
+        is_member, self._is_handed_over = network.number in decree.members, False
+        self._is_stale |= str(network.number) in decree.behind
+        self.monitor.summarise(f"{old.epoch}.end")
+        self.monitor.begin(decree)
+        self.monitor.record_faults(str(decree.epoch), decree.events)
+        hops = first_hops(network.number, decree.members, decree.avoided) if is_member else {}
+        network.relays = {target: hop for target, hop in hops.items() if hop != target}
+        self._council.publish(decree)
+        if is_member:
+            self.group.regroup(decree.members, decree.epoch)
+        if old.dealing() != decree.dealing() or decree.behind:  # who missed a call lacks what it derived
+            self._training.forget_shards()
+            self.world.end()
+            slices = math.gcd(self.world.slices, len(decree.members))
+            self.world, self._holding = World(self.group), None
+            self.world.slices = slices
+
+    def _catch_up(self) -> bool:
+        """Hands the donor's state to those behind. True while this worker must replay calls to get there."""
+        decree, group = self.decree, self.group
+        if not self._is_handed_over:
+            group.begin(0)
+            self._hand_over()
+            self._is_handed_over = True
+        if self.calls < decree.call:
+            return True
+        if self._state is not None and self._state[0] == self.calls:
+            state = checkpoints.decoded(self._state[1])
+            self._training.adopt(state)
+            self._training.is_diverged, self.world.slices = state["is_diverged"], state["slices"]
+            self._is_stale, self._state = False, None
+            if state["baseline"] != self.monitor.baseline:
+                self.monitor.baseline = state["baseline"]
+                self.monitor.begin(decree)
+        assert not self._is_stale
+        group.begin(self.calls)
+        return False
+
+    def _hand_over(self) -> None:
+        decree, group, number = self.decree, self.group, self.network.number
+        parts: list[Any] = [None] * group.size
+        for place, call in decree.behind.items() if number == decree.donor else ():
+            if (results := self._history.between(call, decree.call)) is None:
+                raise Stopped(
+                    "a worker missed a result that cannot be sent to it; return tensors and plain data from evaluate"
+                )
+            facts = {
+                "is_diverged": self._training.is_diverged,
+                "slices": self.world.slices,
+                "baseline": self.monitor.baseline,
+            }
+            state = checkpoints.encoded(self._training.state() | facts).decode("latin-1")
+            parts[group.members.index(numbers_in(place)[0])] = as_payload(
+                json.dumps([results, state]).encode()
             )
+        expected = [str(number) in decree.behind and member == decree.donor for member in group.members]
+        arrived = group.post("state", parts, as_payload(b""), expected).wait()
+        if any(expected):
+            results, state = json.loads(arrived[expected.index(True)].numpy().tobytes())
+            for at, entry in enumerate(results):
+                self._history.put(decree.behind[str(number)] + at, entry)
+            self._state = (decree.call, state.encode("latin-1"))
+
+    def _replay(self) -> Any:
+        outcome = self._history.outcome(self.calls)
+        if "error" in outcome:
+            raise _error(*outcome["error"])
+        return outcome["result"]
+
+    def close(self, has_finished: bool) -> None:
+        """It may be relaying for the others, so it gives them time to finish the last call."""
+        network, others = self.network, [each for each in self.decree.members if each != self.network.number]
+        self.monitor.summarise("end")
+
+        def have_finished() -> bool:
+            notes = [(network.notes.get(each, {}), network.hears(each)) for each in others]
+            return all(
+                note.get("is_closing") or note.get("council") or not is_heard for note, is_heard in notes
+            )
+
+        network.announce(is_closing=True)
+        if self.decree.avoided:
+            network.wait(have_finished, network.timeout)
+        network.announce(is_leaving="finished" if has_finished else "failed")
 
 
 def _error(kind: str, text: str) -> Exception:

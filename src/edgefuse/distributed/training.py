@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ class Training:
     also: Sequence[Any]  # each has `state_dict` and `load_state_dict`
     seed: int
     step: int = 0  # how many are done
+    is_diverged: bool = False  # the last step was not finite, by the model's own doing
 
     def parameters(self) -> list[Tensor]:
         groups = self.optimiser.param_groups if self.optimiser else []
@@ -136,6 +138,22 @@ class Training:
             ):
                 gradient.copy_(part.view(gradient.shape))
         return loss.item()
+
+    def is_finite(self, loss: Any) -> bool:
+        gradients = [
+            each.grad.reshape(-1).float().cpu() for each in self.parameters() if each.grad is not None
+        ]
+        return math.isfinite(loss) and (not gradients or bool(torch.cat(gradients).isfinite().all()))
+
+    def summary(self) -> list[float]:
+        """The norm of the weights and their sum, to compare the workers' copies."""
+        parts = [
+            each.detach().reshape(-1).cpu().to(torch.float64)
+            for each in self.parameters()
+            if not each.is_complex()
+        ]
+        flat = torch.cat(parts) if parts else torch.zeros(1)
+        return [math.sqrt(flat @ flat), float(flat.sum())]
 
     def clear_gradients(self) -> None:
         for each in self.parameters():

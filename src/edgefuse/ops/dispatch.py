@@ -70,6 +70,8 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
             raise
         warn_once("compile", f"cannot compile kernels, so the slow reference back end runs instead: {error}")
         return run_reference(task, topology, tensors, "compiling failed")
+    for hook in watch.after_kernel:
+        hook(task, topology, tensors, out)
     if settings.debugging(settings.TIMINGS):
         seconds = time.perf_counter() - started
         counts = cost(task, topology.num_sources, topology.num_targets, topology.num_edges)

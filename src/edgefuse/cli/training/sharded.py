@@ -29,8 +29,9 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
             (model.eval()(data.x, data.edge_index).argmax(1) == data.y)[data.test_mask].float().mean().item()
         )
 
-    resident, seconds, losses = memory.restart_peak(), [], []
-    with shard(whole, model, optimiser, mesh=options["mesh"], seed=options["seed"]) as job:
+    resident, seconds, losses, events = memory.restart_peak(), [], [], list[dict[str, Any]]()
+    given = {name: options[name] for name in ("mesh", "seed", "drills", "log")}
+    with shard(whole, model, optimiser, on_event=events.append, **given) as job:
         for epoch in job.steps(options["epochs"]):
             started = time.perf_counter()
             losses.append(job.step(loss))
@@ -45,6 +46,7 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
             "total_seconds": sum(seconds),
             "peak_memory_bytes": max(0, memory.peak() - resident),
             "sent_bytes": job.traffic,
+            "events": [each for each in events if each["kind"] in ("fault", "resumed")],
             "loss": losses[-1],
             "losses": losses,
             "accuracy": job.evaluate(accuracy),

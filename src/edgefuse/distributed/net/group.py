@@ -54,22 +54,36 @@ class Group:
         self, network: Network, members: Sequence[int], epoch: int, check: Callable[[int], None]
     ) -> None:
         """`check(worker)` raises if there is no point in waiting for that worker any longer."""
-        self.network, self.members, self.epoch, self._check = network, list(members), epoch, check
-        self.rank, self.size = self.members.index(network.number), len(self.members)
+        self.network, self._check = network, check
         self.best_rate = 0.0  # bytes a second out of a worker, once measured
+        self.scans = False  # whether to look for the first message that is not finite
+        self.regroup(members, epoch)
+
+    def regroup(self, members: Sequence[int], epoch: int) -> None:
+        self.members, self.epoch = list(members), epoch
+        self.rank, self.size = self.members.index(self.network.number), len(self.members)
         self.begin(0)
 
     def begin(self, call: int) -> None:
-        self.call, self._turn, self.waited = call, 0, 0.0
+        self.call, self._turn, self.first_nan = call, 0, 0
+        self.waited, self.is_waiting, self.last_post = 0.0, False, time.monotonic()
         self.sent: Counter[str] = Counter()  # bytes, by label
         self.rounds: Counter[str] = Counter()
         self.network.forget((self.epoch, call))
+
+    @property
+    def position(self) -> tuple[int, int]:
+        return self.epoch, self._turn
 
     def post(
         self, label: str, parts: Sequence[Tensor | None], like: Tensor, expected: Sequence[bool] | None = None
     ) -> Pending:
         """Sends each rank its part, which nobody may change afterwards."""
-        self._turn += 1
+        self._turn, self.last_post = self._turn + 1, time.monotonic()
+        if self.scans and not (
+            self.first_nan or all(part is None or part.isfinite().all() for part in parts)
+        ):
+            self.first_nan = self._turn
         tag, sent = (self.epoch, self.call, self._turn), 0
         for rank, part in enumerate(parts):
             if part is not None and rank != self.rank:
@@ -86,8 +100,9 @@ class Group:
 
     def receive(self, rank: int, tag: tuple[int, int, int], label: str) -> Message:
         network, origin, started = self.network, self.members[rank], time.perf_counter()
+        self.is_waiting = True
         message = network.wait(lambda: network.mail.pop((origin, *tag), None) or self._check(origin))
-        self.waited += time.perf_counter() - started
+        self.waited, self.is_waiting = self.waited + time.perf_counter() - started, False
         assert message is not None
         if message.label != _code(label):
             raise RuntimeError(

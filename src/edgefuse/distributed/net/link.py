@@ -48,11 +48,14 @@ class Link:
         self._on_message, self._on_change = on_message, on_change
         self._outbox: queue.SimpleQueue[Message] | None = None
         self._side, self._joined, self._closed = int(own.number > peer.number), 0, threading.Event()
-        self.failure = ""  # why it last went down
         self.failures = 0
         self.has_left = False  # the peer said goodbye
         self.refuses = False  # the peer's machine answers, and says that the worker is not there
-        self.tamper: Callable[[Tensor], Tensor] | None = None  # for drills: stands for the wire
+        self.tamper: Callable[[Tensor, bool], Tensor] | None = (
+            None  # a drill's wire: what arrives of a frame or a payload
+        )
+        self._is_proven = False  # something has arrived on this connection
+        self._store: dist.Store | None = None
         self._thread = threading.Thread(target=self._run, name=f"edgefuse link to {peer.name}", daemon=True)
 
     def open(self) -> None:
@@ -60,7 +63,7 @@ class Link:
 
     @property
     def is_up(self) -> bool:
-        return self._outbox is not None
+        return self._outbox is not None and self._is_proven
 
     def send(self, message: Message) -> None:
         """Returns at once. A message is lost if the link goes down, which both ends notice."""
@@ -79,6 +82,7 @@ class Link:
             try:
                 group = self._connect()
             except (OSError, RuntimeError):
+                self._store = None
                 self._closed.wait(_REDIAL_SECONDS if self.failures else 0.05)
                 continue
             if group is None:
@@ -92,16 +96,12 @@ class Link:
             try:
                 self._receive_all(group)
                 self.has_left = True
-            except (RuntimeError, ValueError, MemoryError) as error:
-                silent = "Timed out" in str(error)
-                self.failure = (
-                    "silent" if silent else "damaged" if isinstance(error, ValueError) else "closed"
-                )
-                self.failures += 1
-            self._outbox = None
+            except (RuntimeError, ValueError, MemoryError):
+                self.failures += self._is_proven
+            self._outbox, self._is_proven = None, False
             outbox.put(Message(Kind.BYE, self.own.number, self.peer.number, messages.as_payload(b"")))
             self._on_change(self)
-            sender.join()
+            sender.join(self._timeout.total_seconds())
             del group
 
     def _connect(self) -> Any:
@@ -113,7 +113,9 @@ class Link:
             self.refuses = isinstance(error, ConnectionRefusedError)
             raise
         host, caller = (self.peer, self.own) if self._side else (self.own, self.peer)
-        store = dist.TCPStore(host.address, host.port, timeout=self._timeout, wait_for_workers=False)
+        store = self._store = self._store or dist.TCPStore(
+            host.address, host.port, timeout=self._timeout, wait_for_workers=False
+        )
         call = store.add(f"calls/{caller.number}", self._side)
         for _ in range(0 if self._side else 100):
             if call > self._joined or self._closed.wait(0.02):
@@ -145,8 +147,13 @@ class Link:
     def _send(self, group: Any, message: Message) -> Kind:
         parts = [message.frame()]
         if len(message.payload) > messages.INLINE_BYTES:
-            parts += (self.tamper(message.payload) if self.tamper else message.payload).split(_CHUNK)
-        for work in [group.send([part], 1 - self._side, 0) for part in parts]:
+            parts += message.payload.split(_CHUNK)
+        wire = self.tamper or (lambda part, _: part)
+        works = [
+            group.send([wire(part, at > 0 and message.kind is not Kind.NOTE)], 1 - self._side, 0)
+            for at, part in enumerate(parts)
+        ]
+        for work in works:
             work.wait(self._timeout)
         return message.kind
 
@@ -154,6 +161,9 @@ class Link:
         frame = torch.empty(messages.FRAME_BYTES, dtype=torch.uint8, device="cpu")
         while True:
             group.recv([frame], 1 - self._side, 0).wait(self._timeout)
+            if not self._is_proven:
+                self._is_proven = True
+                self._on_change(self)
             if self._receive(group, *messages.from_frame(frame)) is Kind.BYE:
                 return
 

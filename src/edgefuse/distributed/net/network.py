@@ -4,7 +4,8 @@ import itertools
 import json
 import threading
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +32,9 @@ class Network:
         self.relays: dict[int, int] = {}  # the next hop to a worker, where that is another one
         self.on_transfer: Callable[[int, Message], None] = lambda *_: None
         self.paused_until = 0.0  # when this process last woke from being stopped
+        self.progress: Callable[[], object] = lambda: (None, False, False)  # for the note
+        self.received: Counter[int] = Counter()  # messages, by link
+        self._counters: Counter[str] = Counter()  # of messages that were "damaged", and links that "failed"
         self._heard: dict[int, float] = {}
         self._damaged: dict[int, float] = {}
         self._tests, self._closed = itertools.count(1), threading.Event()
@@ -58,7 +62,8 @@ class Network:
             )
 
         self.wait(is_settled)
-        if absent := [self.workers[peer] for peer, link in self.links.items() if not self.hears(peer)]:
+        self.announce(linked=[peer for peer, link in self.links.items() if link.is_up])
+        if absent := [self.workers[peer] for peer in self.links if not self.hears(peer)]:
             raise ConnectionError(
                 f"{self.name} cannot reach {absent[0].name} at {absent[0].address}; allow TCP between the workers "
                 "on all ports, or choose another interface with GLOO_SOCKET_IFNAME"
@@ -67,6 +72,20 @@ class Network:
     @property
     def name(self) -> str:
         return self.workers[self.number].name
+
+    def is_first_here(self, numbers: Iterable[int]) -> bool:
+        """Among these workers, on this machine."""
+        here = [
+            number for number in numbers if self.workers[number].address == self.workers[self.number].address
+        ]
+        return self.number == min(here, default=self.number)
+
+    def was_linked(self, one: int, other: int) -> bool:
+        """At the start."""
+        self.wait(
+            lambda: all("linked" in self.notes.get(each, {}) for each in (one, other)), 2 * self.timeout
+        )
+        return all(b in self.notes.get(a, {}).get("linked", ()) for a, b in ((one, other), (other, one)))
 
     def wait(self, ready: Callable[[], T | None], seconds: float = float("inf")) -> T | None:
         """The first true result of `ready`, which runs with the lock held; None after `seconds`."""
@@ -85,6 +104,8 @@ class Network:
         """Changes this worker's note, and tells everyone."""
         with self.changed:
             own, now = self.notes[self.number], time.monotonic()
+            self._counters |= Counter({f"failed {peer}": link.failures for peer, link in self.links.items()})
+            fields |= {"counters": dict(self._counters), "progress": self.progress()}
             up = [peer for peer, link in self.links.items() if link.is_up]
             clear = [peer for peer in up if now - self._damaged.get(peer, -now) > _DISTRUST_SECONDS]
             own = self.notes[self.number] = (
@@ -97,11 +118,15 @@ class Network:
 
     def hears(self, peer: int) -> bool:
         """Whether that worker is alive, as far as anyone whom we hear can tell."""
-        reached, frontier = {self.number}, [other for other, link in self.links.items() if link.is_up]
+        fresh = time.monotonic() - self.timeout
+        garbled = {other for other, at in self._damaged.items() if at > fresh > self._heard.get(other, 0)}
+        reached, frontier = (
+            {self.number},
+            [other for other, link in self.links.items() if link.is_up and other not in garbled],
+        )
         while frontier:
             reached.update(frontier)
             onward = (other for known in frontier for other in self.notes.get(known, {}).get("up", ()))
-            fresh = time.monotonic() - self.timeout
             frontier = [other for other in set(onward) - reached if self._heard.get(other, fresh) > fresh]
         return peer in reached
 
@@ -128,6 +153,9 @@ class Network:
         with self.changed:
             if not intact:
                 self._damaged[peer] = time.monotonic()
+                if message.kind is Kind.DATA:
+                    self._counters[f"damaged {peer}"] += 1
+                    self.announce()
             elif message.kind is Kind.NOTE:
                 self._read_note(peer, message)
             elif message.target != self.number:
@@ -135,6 +163,7 @@ class Network:
             else:
                 self.mail[(message.origin, *message.tag)] = message
             if message.kind is Kind.DATA:
+                self.received[peer] += 1
                 self.on_transfer(peer, message)
             self.changed.notify_all()
 

@@ -72,8 +72,8 @@ def _largest(call: Call) -> Any:
         return best if keep else best.squeeze(dims)
     if len(dims) > 1:
         return call.function(x.flatten())
-    positions = Sharded(x.space.positions().to(x.device), x.space)
-    positions = positions.view([-1 if dim == x.axis else 1 for dim in range(x.dim())])
+    across = [-1 if dim == x.axis else 1 for dim in range(x.dim())]
+    positions = Sharded(x.space.positions().to(x.device), x.space).view(across)
     first = torch.where((x == best) | (x != x), positions, x.space.size).amin(dims, keepdim=True)
     best = _with_gradient(x, best, positions == first, dims)
     best, first = (best, first) if keep else (best.squeeze(dims), first.squeeze(dims))

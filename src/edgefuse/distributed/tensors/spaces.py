@@ -71,8 +71,15 @@ class World:
         self._before.clear()
         self._by_size.clear()
 
-    def forget(self, kind: str) -> None:
-        self._entries = {key: entry for key, entry in self._entries.items() if key[0] != kind}  # type: ignore[index]
+    def end(self) -> None:
+        self.is_current, self.uses = False, []
+        self._entries.clear()
+
+    def cut_into(self, slices: int) -> None:
+        if slices != self.slices:
+            unused = ("layout", "sides", "kept rows", "kept edges")
+            self._entries = {key: entry for key, entry in self._entries.items() if key[0] not in unused}  # type: ignore[index]
+        self.slices = slices
 
     def note(self, space: Space) -> None:
         self._by_size[space.size] = space

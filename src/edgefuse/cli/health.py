@@ -1,0 +1,188 @@
+"""`edgefuse health`: take a baseline of links and workers, check against it, and draw a job's log."""
+
+import contextlib
+import datetime
+import json
+import os
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from edgefuse.cli.options import check_writable, fail
+from edgefuse.cli.training import launcher
+from edgefuse.core.units import as_time, count_of, printable
+
+app = typer.Typer(
+    no_args_is_help=True, help="Measure links and workers against a baseline, and read a job's log."
+)
+
+Workers = Annotated[int, typer.Option(min=1, max=64, help="Local processes, unless torchrun started this.")]
+Store = Annotated[
+    Path | None, typer.Option(metavar="DIR", file_okay=False, help="Of baselines; by default the cache.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def baseline(
+    workers: Workers = 2,
+    store: Store = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Set the stored one aside.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Measure every link and worker, and store that as their baseline."""
+    _measure({"command": "baseline", "root": store and str(store), "replace": replace}, workers, as_json)
+
+
+@app.command()
+def check(workers: Workers = 2, store: Store = None, as_json: Json = False) -> None:
+    """Measure again, and compare. Exits with 0 if healthy, 1 if not, and 3 with no baseline."""
+    _measure({"command": "check", "root": store and str(store), "replace": False}, workers, as_json)
+
+
+def _work(job: dict[str, Any], _: Callable[..., None] | None = None) -> dict[str, Any]:
+    from edgefuse.distributed.health import standalone
+
+    try:
+        return standalone.run(**job)
+    except OSError as error:
+        return {"code": standalone.FAULTY, "error": str(error)}
+
+
+def _measure(job: dict[str, Any], workers: int, as_json: bool) -> None:
+    outcome: dict[str, Any] = {"code": 1, "error": "a worker ended early"}
+    if {"RANK", "MASTER_ADDR"} <= os.environ.keys():
+        outcome = _work(job)
+    else:
+        with contextlib.closing(launcher.events_of(__name__, job, workers)) as events:
+            for rank, event in events:
+                if "error" in event or event.get("exit"):
+                    outcome["error"] = event.get(
+                        "error", f"worker {rank} ended with code {event.get('exit')}"
+                    )
+                    break
+                outcome = event["result"] if "result" in event and rank == 0 else outcome
+    if os.environ.get("RANK", "0") == "0":
+        outcome = {"healthy": outcome["code"] == 0} | outcome
+        print(json.dumps(outcome, indent=2)) if as_json else _show(outcome)
+    raise typer.Exit(outcome["code"])
+
+
+def _show(outcome: dict[str, Any]) -> None:
+    if now := outcome.get("measurement"):
+        _show_matrix(now, {(each["sender"], each["receiver"]): each for each in outcome.get("drift", ())})
+    for each in outcome.get("findings", ()):
+        facts = ", ".join(f"{key} {value}" for key, value in each["evidence"].items())
+        print(
+            printable(
+                f"{each['fault'].capitalize()}: {' to '.join(each['workers']) or 'load or heat'} ({facts})"
+            )
+        )
+    for each in outcome.get("drift", ()):
+        if each["crosses_at"] and each["share"] > each["threshold"]:
+            when = datetime.datetime.fromtimestamp(each["crosses_at"]).strftime("%Y-%m-%d %H:%M")
+            print(
+                printable(
+                    f"Drifting: {each['sender']} to {each['receiver']} will cross its threshold about {when}"
+                )
+            )
+    if "error" in outcome:
+        typer.echo(printable(f"edgefuse: {outcome['error']}"), err=True)
+    elif "baseline" not in outcome:
+        print(printable(f"Stored as the baseline, in {outcome['folder']}"))
+    elif outcome["healthy"]:
+        print(f"Healthy, against the baseline of {datetime.date.fromtimestamp(outcome['baseline']['time'])}.")
+
+
+def _show_matrix(now: dict[str, Any], drifts: dict[tuple[str, str], dict[str, Any]]) -> None:
+    links = {(link["from"], link["to"]): link for link in now["links"]}
+
+    def cell(ends: tuple[str, str]) -> str:
+        link = links.get(ends)
+        if not (link and link["bandwidth"]):
+            return "down" if link else ""
+        text = f"{statistics.median(link['bandwidth']) / 1e6:,.0f} MB/s\n{as_time(statistics.median(link['latency']))}"
+        text += f"\n{drifts[ends]['share']:.0%} of baseline" if ends in drifts else ""
+        return text + f"\n{count_of(link['errors'], 'error')}" * bool(link["errors"])
+
+    table = Table(
+        "From, to", *(Text(printable(name)) for name in now["workers"]), "Known answer", show_lines=True
+    )
+    for name, worker in now["workers"].items():
+        facts = [as_time(statistics.median(worker["seconds"])) + ", WRONG" * (not worker["is_right"])]
+        facts += [
+            f"{worker[key]:.0f} {unit}" for key, unit in (("mhz", "MHz"), ("celsius", "°C")) if worker[key]
+        ]
+        table.add_row(
+            Text(printable(name)), *(cell((name, other)) for other in now["workers"]), "\n".join(facts)
+        )
+    Console().print(table)
+
+
+@app.command()
+def report(
+    log: Annotated[
+        Path | None, typer.Argument(help="A job's JSON Lines; by default the newest in the cache.")
+    ] = None,
+    plot: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf.")] = Path("health.png"),
+    job: Annotated[
+        str | None, typer.Option(metavar="ID", help="Which job of the log; by default the last.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List a job's faults, and draw a timeline and a heat map of its links."""
+    check_writable(plot, "--plot")
+    if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter("it must end in .png, .svg or .pdf", param_hint="--plot")
+    from edgefuse.distributed.health import events, picture, store
+
+    logs = store.folder_for([]).parent.glob("*/events.jsonl")
+    log = (
+        log
+        or max(logs, key=lambda path: path.stat().st_mtime, default=None)
+        or fail("no job has left a log here")
+    )
+    try:
+        lines = list(events.read(log))
+        found = {
+            each["id"]: each
+            for each in lines
+            if each and each["job"] == (job or [*filter(None, lines)][-1]["job"])
+        }
+        own = sorted(found.values(), key=lambda each: each["time"]) or fail(
+            f"{log} holds no events" + " of that job" * bool(job)
+        )
+        picture.draw(own, str(plot))
+    except (OSError, ValueError) as error:
+        fail(error)
+    except (KeyError, TypeError, AttributeError, ArithmeticError) as error:
+        fail(f"{log} is damaged: {error!r}")
+    if as_json:
+        print(
+            json.dumps(
+                {"job": own[0]["job"], "events": own, "unread lines": lines.count(None), "plot": str(plot)},
+                indent=2,
+            )
+        )
+        return
+    faults = [each for each in own if each["kind"] == "fault"]
+    print(printable(f"Job {own[0]['job']} in {log}: {count_of(len(faults), 'event')}"))
+    for each in own:
+        if each["kind"] in ("fault", "resumed"):
+            text = (
+                events.describe(each)
+                if each["kind"] == "fault"
+                else f"training again, {each['evidence'].get('seconds')} s lost"
+            )
+            print(f"{each['time'] - own[0]['time']:9.1f} s  {printable(text)}")
+    print(f"Drew {plot}" + f"; {count_of(lines.count(None), 'line')} could not be read" * (None in lines))
+
+
+if __name__ == "__main__":
+    launcher.serve(_work)

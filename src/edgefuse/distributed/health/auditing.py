@@ -1,0 +1,138 @@
+"""Checks each aggregation as it runs, under the real load. An alarm is raised only once a second run confirms it."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.core import decisions
+from edgefuse.core.errors import CompileError
+from edgefuse.distributed.health import checksums
+from edgefuse.graph.topology import Topology
+from edgefuse.ir.expressions import Place
+from edgefuse.ir.program import Task
+from edgefuse.ops import dispatch, gradients
+
+_SAMPLES, _SAMPLED_ROWS, _SAMPLED_EDGES = 16, 24, 1024
+_SHARE_OF_TIME = 0.015  # for sampled rows
+_FAR_OFF = 1e-2
+
+
+class WrongResult(BaseException):
+    def __init__(self, evidence: dict[str, Any]) -> None:
+        self.evidence = evidence
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Some rows with all their edges, as a graph of its own. The numbering keeps the order of summation."""
+
+    topology: Topology
+    ids: dict[Place, Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return self.topology.nbytes + sum(each.nbytes for each in self.ids.values())
+
+
+def _sample(topology: Topology, reverse: bool, seed: int) -> _Sample:
+    rows = topology.rows(reverse)
+    chosen = np.random.default_rng(seed).choice(
+        rows.num_rows, min(rows.num_rows, _SAMPLED_ROWS), replace=False
+    )
+    lengths = rows.pointers[chosen + 1] - rows.pointers[chosen]
+    is_short = lengths <= _SAMPLED_EDGES
+    chosen = np.sort(chosen[is_short & ((lengths * is_short).cumsum() <= _SAMPLED_EDGES)])
+    spans = [np.arange(rows.pointers[row], rows.pointers[row + 1]) for row in chosen]
+    positions = np.concatenate([np.empty(0, np.int64), *spans])
+    far, columns = np.unique(rows.columns[positions], return_inverse=True)
+    ends, nodes = (columns, np.repeat(np.arange(len(chosen)), list(map(len, spans)))), (far, chosen)
+    ends, nodes = (ends[::-1], nodes[::-1]) if reverse else (ends, nodes)
+    ids = {
+        Place.SOURCE: nodes[0],
+        Place.TARGET: nodes[1],
+        Place.EDGE: positions if rows.ids is None else rows.ids[positions],
+    }
+    return _Sample(
+        Topology(*ends, *map(len, nodes)),
+        {place: torch.from_numpy(each).long() for place, each in ids.items()},
+    )
+
+
+def _results(task: Task, topology: Topology, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+    homes = gradients.homes(task, topology, next(iter(inputs.values())))
+    return [dispatch.run(task, topology, {**inputs, **homes}), *homes.values()]
+
+
+def _is_same(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
+
+
+class Auditor:
+    """Linear sums get a checksum. Other programs have sampled rows computed again, which must give the same bits."""
+
+    def __init__(self) -> None:
+        self.seconds, self._is_busy = 0.0, False
+        self._calls: Counter[object] = Counter()
+        self._next_sample: dict[object, float] = {}
+
+    def __call__(self, task: Task, topology: Topology, tensors: Mapping[str, Tensor], out: Tensor) -> None:
+        if self._is_busy or not (out.numel() and topology.num_edges):
+            return
+        self._is_busy, started = True, time.perf_counter()
+        try:
+            with decisions.unlogged(), torch.no_grad(), torch._C.DisableTorchFunction():
+                self._check(task, topology, tensors, out)
+        except CompileError:
+            pass
+        finally:
+            self._is_busy, self.seconds = False, self.seconds + time.perf_counter() - started
+
+    def _check(self, task: Task, topology: Topology, tensors: Mapping[str, Tensor], out: Tensor) -> None:
+        inputs = {read.name: tensors[read.name] for read in task.program.inputs}
+        excess = checksums.excess(task, topology, tensors, out)
+        if excess is None:
+            self._recompute_rows(
+                task, topology, inputs, [out, *(tensors[read.name] for read in task.program.homes)]
+            )
+        elif excess > 1 and _is_wrong(task, topology, inputs, out):
+            raise WrongResult(
+                {
+                    "check": "checksum",
+                    "kernel": task.name,
+                    "over its bound": float(f"{min(excess, 1e300):.3g}"),
+                }
+            )
+
+    def _recompute_rows(
+        self, task: Task, topology: Topology, inputs: dict[str, Tensor], results: list[Tensor]
+    ) -> None:
+        started, reverse = time.perf_counter(), task.program.place is Place.SOURCE
+        if started < self._next_sample.get(task, 0):
+            return
+        self._calls[task] += 1
+        turn = self._calls[task] % _SAMPLES
+        sample = topology.memo.once(("sample", reverse, turn), lambda: _sample(topology, reverse, turn))
+        places = {read.name: read.place for read in task.program.inputs}
+        few = {
+            name: t if places[name] is Place.SHARED else t[sample.ids[places[name]]]
+            for name, t in inputs.items()
+        }
+        for first, second in zip(results, _results(task, sample.topology, few), strict=True):
+            if not _is_same(first[sample.ids[task.program.place]], second):
+                raise WrongResult({"check": "sampled rows", "kernel": task.name})
+        taken = min(time.perf_counter() - started, 3e-3)  # more is compiling
+        self._next_sample[task] = started + taken * min(len(self._calls), 64) / _SHARE_OF_TIME
+
+
+def _is_wrong(task: Task, topology: Topology, inputs: dict[str, Tensor], out: Tensor) -> bool:
+    """A passing fault gives other bits the second time. A lasting one is far from the result of other instructions."""
+    if not _is_same(out, _results(task, topology, inputs)[0]):
+        return True
+    exact = _results(replace(task, result="float64"), topology, inputs)[0]
+    return not bool((out - exact).abs().max() <= _FAR_OFF * exact.abs().max())

@@ -1,0 +1,170 @@
+"""A checksum for a sum that is linear in its rows: the signed sum of the result's rows, worked out from the inputs.
+
+With random signs r, the sum of r[t] * out[t] is that of c[s] * x[s], where c depends only on the graph and the weights.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.backends.cpu.lowering import native_lanes, spans
+from edgefuse.graph.content import fingerprint
+from edgefuse.graph.layouts import address
+from edgefuse.graph.topology import Topology
+from edgefuse.ir.expressions import Apply, Expr, Place, Read, Total, reads
+from edgefuse.ir.program import Program, Task
+from edgefuse.jit.compiler import compiled
+from edgefuse.ops.autograd import execute
+from edgefuse.tuning.controls import configure
+
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder
+
+_SIGMAS, _FEW_ROUNDINGS, _WIDEST = 4, 16, 1024
+_BLOCK_ROWS, _PARALLEL = 32, 1 << 18
+
+
+def _is_linear(expr: Expr) -> bool:
+    """Each term is one wide leaf times scalars."""
+    if not isinstance(expr, Apply):
+        return isinstance(expr, Read | Total) and expr.wide
+    left, *right = expr.operands
+    if expr.op == "add":
+        return all(map(_is_linear, expr.operands))
+    if expr.op == "mul" and not left.wide:
+        left, right = right[0], [left]
+    return expr.op in ("mul", "div") and _is_linear(left) and _is_product(right[0])
+
+
+def _is_product(expr: Expr) -> bool:
+    is_inner = isinstance(expr, Apply) and expr.op in ("mul", "div")
+    return not expr.wide and (all(map(_is_product, expr.operands)) if is_inner else not expr.operands)
+
+
+@functools.cache
+def _suits(program: Program) -> bool:
+    plain = program.reduce == "sum" and program.place is not Place.EDGE and not program.homes
+    on_edges = any(read.wide and read.place is Place.EDGE for read in reads(program.message))
+    return plain and not on_edges and _is_linear(program.message) and _is_linear(program.finish or Total())
+
+
+@dataclass(frozen=True)
+class _Coefficients:
+    """By input, and under "" for the result: each row's factor in the checksum, and in the square of its bound."""
+
+    rows: dict[str, np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.rows.values())
+
+
+def _coefficients(program: Program, topology: Topology, tensors: Mapping[str, Tensor]) -> _Coefficients:
+    """They are the program's gradients at width 1. A row of n edges rounds at most n times its terms' norm."""
+    degrees = np.diff(topology.rows(program.place is Place.SOURCE).pointers).astype(np.float64)
+    signs, found = np.random.default_rng(0).choice([-1.0, 1.0], len(degrees)), []
+    for power, seed in ((1, signs), (2, (degrees + _FEW_ROUNDINGS) ** 2)):
+        given = {
+            read.name: torch.zeros(
+                (*tensors[read.name].shape[:-1], 1), dtype=torch.float64, requires_grad=True
+            )
+            if read.wide
+            else tensors[read.name].detach().double() ** power
+            for read in program.inputs
+        }
+        leaves = {name: tensor for name, tensor in given.items() if tensor.requires_grad}
+        out = execute(program, topology, given, torch.float64, snapshot=False)
+        gradients = torch.autograd.grad(out, list(leaves.values()), torch.from_numpy(seed)[:, None])
+        found.append(
+            {name: gradient.numpy().reshape(-1) for name, gradient in zip(leaves, gradients, strict=True)}
+        )
+    rows = {name: np.stack([found[0][name], np.abs(found[1][name])], 1) for name in found[0]}
+    return _Coefficients(rows | {"": np.stack([-signs, np.ones_like(signs)], 1)})
+
+
+def _weigh(k: Builder, dtype: str, width: int) -> None:
+    x, factors, sums = k.array("x", dtype), k.array("factors", "float64"), k.array("sums", "float64")
+    rows, chunks, parts = (
+        k.integer("rows"),
+        k.integer("chunks"),
+        spans(width, native_lanes(k.target, "float64")),
+    )
+    group = k.target.registers // 4
+    with k.claim(chunks) as chunk:
+        end, own = rows * (chunk + 1) // chunks, sums + chunk * (2 * width)
+        with k.loop(rows * chunk // chunks, end, _BLOCK_ROWS) as first:
+            for panel in (parts[at : at + group] for at in range(0, len(parts), group)):
+                homes = [
+                    (span, power, own + power * width + span.offset) for span in panel for power in (0, 1)
+                ]
+                totals = [k.variable(home.load(span.lanes, span.count)) for span, _, home in homes]
+                with k.loop(first, (first + _BLOCK_ROWS).at_most(end)) as row:
+                    start = x + row * k.integer("stride")
+                    values = {
+                        span: (start + span.offset).load(span.lanes, span.count).to("float64")
+                        for span in panel
+                    }
+                    for (span, power, _), total in zip(homes, totals, strict=True):
+                        term = values[span] * values[span] if power else values[span]
+                        total.value = total.value.plus_product(term, factors[row * 2 + power])
+                for (span, _, home), total in zip(homes, totals, strict=True):
+                    home.store(total.value, span.count)
+
+
+def _weighed(x: Tensor, factors: np.ndarray) -> np.ndarray:
+    """[2, width]: the weighted sums of the rows and of their squares."""
+    x = x.detach().reshape(1, -1) if x.dim() == 1 else x.detach()
+    x = (
+        x
+        if x.stride(1) == 1 and not x.is_neg()
+        else x.resolve_neg().clone(memory_format=torch.contiguous_format)
+    )
+    assert factors.shape == (len(x), 2)
+    chunks = torch.get_num_threads() if x.numel() >= _PARALLEL else 1
+    sums, kernel = (
+        np.zeros((chunks, 2, x.shape[1])),
+        compiled(_weigh, str(x.dtype).removeprefix("torch."), x.shape[1]),
+    )
+    arguments = {"x": x.data_ptr(), "factors": address(factors), "sums": address(sums), "stride": x.stride(0)}
+    kernel.launch(chunks, arguments | {"rows": len(x), "chunks": chunks})
+    return sums.sum(0)
+
+
+def excess(task: Task, topology: Topology, tensors: Mapping[str, Tensor], out: Tensor) -> float | None:
+    """The checksum's error over its rounding bound; None if this sum has no checksum."""
+    program = task.program
+    scalars = [tensors[read.name] for read in program.inputs if not read.wide]
+    if not (_suits(program) and task.heads is None and 0 < task.width <= _WIDEST) or any(
+        t.requires_grad for t in scalars
+    ):
+        return None
+
+    def build() -> _Coefficients:
+        with torch.inference_mode(False), torch.enable_grad(), configure(tune=False):
+            return _coefficients(program, topology, tensors)
+
+    key, seen = (
+        (program, *(fingerprint(each.reshape(-1)) for each in scalars)),
+        topology.memo.once("checked", dict),
+    )
+    if (
+        seen.setdefault(program, key) != key
+    ):  # the weights change, and the coefficients would cost a pass each time
+        return None
+    rows = topology.memo.once(("checksum", program), build).rows
+    with np.errstate(all="ignore"):
+        expected, squares = sum(_weighed(tensors[name], own) for name, own in rows.items() if name)  # type: ignore[misc]
+        found, own_squares = _weighed(out, rows[""])
+        limits = torch.finfo(getattr(torch, task.arithmetic)), torch.finfo(out.dtype)
+        if not np.sqrt(squares).max() < limits[1].max:  # the inputs are not finite, or the sum may overflow
+            return None
+        bound = limits[0].eps * np.sqrt(squares) + limits[1].tiny * np.sqrt(len(out))
+        bound += limits[1].eps * np.sqrt(np.minimum(own_squares, squares))
+        return float(np.nan_to_num(np.abs(expected + found) / (_SIGMAS * bound), nan=np.inf).max())

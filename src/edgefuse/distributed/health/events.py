@@ -1,0 +1,98 @@
+"""The audit log: one JSON object a line."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from edgefuse.core.units import printable
+
+FORMAT, VERSION = "edgefuse health event", 1
+_TAIL = 1 << 18
+
+Event = dict[str, Any]
+
+
+def describe(event: Event) -> str:
+    where = " to ".join(map(str, event["workers"]))
+    head = f"step {event['step']}: {event['fault']}{f' at {where}' if where else ''}"
+    return printable(f"{head}: {event['verdict']}; action: {event['action']}")
+
+
+@dataclass
+class Log:
+    path: Path
+    job: str  # the same on all its workers
+    callback: Callable[[Event], object] | None = None
+
+    def add(self, name: str, event: Event, writes: bool, prints: bool) -> None:
+        """`name` tells an event from the job's others, since machines that share a disk each write it."""
+        event = {
+            "format": FORMAT,
+            "version": VERSION,
+            "job": self.job,
+            "id": name,
+            "time": time.time(),
+        } | event
+        if prints and event["kind"] == "fault":
+            sys.stderr.write(f"edgefuse: {describe(event)}\n")
+        try:
+            if writes:
+                self._append(event)
+        except OSError as error:
+            warnings.warn(
+                f"edgefuse: cannot write the log {self.path}: {error}", RuntimeWarning, stacklevel=2
+            )
+        try:
+            if self.callback:
+                self.callback(json.loads(json.dumps(event)))
+        except Exception as error:  # it must not take the job with it, in the middle of a recovery
+            warnings.warn(f"edgefuse: on_event raised {error!r}", RuntimeWarning, stacklevel=2)
+
+    def _append(self, event: Event) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        mark = json.dumps({"job": self.job, "id": event["id"]})[1:-1].encode()
+        with self.path.open("a+b") as file:
+            _lock(file)
+            file.seek(max(file.seek(0, os.SEEK_END) - _TAIL, 0))
+            if mark not in (tail := file.read()):
+                file.write(b"\n" * (tail[-1:] not in b"\n") + json.dumps(event).encode() + b"\n")
+
+
+def _lock(file: IO[bytes]) -> None:
+    with contextlib.suppress(ImportError, OSError):
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX)
+
+
+def read(path: Path) -> Iterator[Event | None]:
+    """None for a line that is no event, such as one that a crash cut short. Raises OSError or ValueError."""
+    with path.open("rb") as lines:
+        for line in filter(bytes.strip, lines):
+            try:
+                event = json.loads(line)
+                is_newer = event["format"] == FORMAT and event["version"] > VERSION
+                is_sound = (
+                    event["format"] == FORMAT
+                    and 0 < event["time"] < 1e11
+                    and isinstance(event["evidence"], dict)
+                )
+                is_sound &= all(
+                    isinstance(each, str)
+                    for each in (event["job"], event["id"], event["kind"], *event["workers"])
+                )
+                is_sound &= event["kind"] != "fault" or bool(describe(event))
+            except (ValueError, KeyError, TypeError, RecursionError):
+                is_sound = is_newer = False
+            if is_newer:
+                raise ValueError(
+                    f"{path} has version {event['version']}, which this release cannot read; upgrade edgefuse"
+                )
+            yield event if is_sound else None

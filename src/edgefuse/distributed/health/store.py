@@ -1,0 +1,88 @@
+"""The stored baseline of one set of workers, and the measurements since. A baseline is replaced only on request."""
+
+import json
+import math
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from edgefuse.core import files, settings
+from edgefuse.distributed.health.measuring import Measurement
+
+FORMAT, VERSION = "edgefuse health measurement", 1
+_RECENT, _MOST_KEPT = 20, 200
+
+
+def folder_for(names: Iterable[str], root: Path | None = None) -> Path:
+    return (root or settings.cache_dir() / "health") / xxhash.xxh3_64_hexdigest(
+        json.dumps(sorted(names)).encode()
+    )
+
+
+def _are_figures(values: Any) -> bool:
+    return all(0 < each < math.inf for each in values)
+
+
+def _read(path: Path) -> Measurement:
+    """Raises OSError or ValueError."""
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format"] == FORMAT and record["version"] > VERSION:
+            raise OSError(
+                f"{path} has version {record['version']}, which this release cannot read; upgrade edgefuse"
+            )
+        sound = (record["format"], record["version"]) == (FORMAT, VERSION) and _are_figures([record["time"]])
+        sound &= all(each["seconds"] and _are_figures(each["seconds"]) for each in record["workers"].values())
+        for link in record["links"]:
+            sound &= _are_figures(link["latency"] + link["bandwidth"]) and bool(link["latency"]) == bool(
+                link["bandwidth"]
+            )
+            sound &= {link["from"], link["to"]} <= record["workers"].keys()
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        sound = False
+    if not sound:
+        raise ValueError(
+            f"{path} is damaged; restore it, or take a new one with `edgefuse health baseline --replace`"
+        )
+    return record
+
+
+def _write(path: Path, measurement: Measurement) -> None:
+    files.write_record(path, FORMAT, VERSION, measurement)
+
+
+def baseline(folder: Path) -> Measurement | None:
+    """Raises OSError or ValueError."""
+    path = folder / "baseline.json"
+    return _read(path) if path.exists() else None
+
+
+def save_baseline(folder: Path, measurement: Measurement) -> None:
+    """The one before it, if any, is kept under another name."""
+    path = folder / "baseline.json"
+    if (
+        path.exists() and json.dumps(measurement["time"]).encode() not in path.read_bytes()
+    ):  # or a neighbour wrote ours
+        files.replace(folder / f"replaced-{time.time_ns()}.json", path.read_bytes(), durable=True)
+    _write(path, measurement)
+
+
+def later(folder: Path, since: float) -> list[Measurement]:
+    found = []
+    for path in sorted(folder.glob("run-*.json")):
+        try:
+            found.append(_read(path))
+        except (OSError, ValueError):
+            continue
+    return [each for each in found if each["time"] > since]
+
+
+def add(folder: Path, measurement: Measurement) -> None:
+    """Older runs are thinned out, so that the span stays and the number is bounded."""
+    _write(folder / f"run-{round(measurement['time'] * 1e3):015}.json", measurement)
+    runs = sorted(folder.glob("run-*.json"))
+    for path in runs[1:-_RECENT:2] if len(runs) > _MOST_KEPT else ():
+        path.unlink(missing_ok=True)

@@ -1,0 +1,33 @@
+"""What the members' votes on a call may hold against it. All see the same votes, and so object alike."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+_SAME_WEIGHTS = 1e-4  # other CPUs may round an optimiser's step differently
+
+
+def _agree(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Each is the norm of the weights, and then sums of them."""
+    if not (math.isfinite(one[0]) and math.isfinite(other[0])):
+        return math.isfinite(one[0]) == math.isfinite(other[0])
+    return all(abs(a - b) <= _SAME_WEIGHTS * min(one[0], other[0]) for a, b in zip(one, other, strict=True))
+
+
+def objections(votes: Sequence[dict[str, Any]], members: Sequence[int], accepts_nan: bool) -> list[list[Any]]:
+    """Raises RuntimeError if the weights differ and no majority can say whose are right."""
+    if not all(_agree(vote["weights"], votes[0]["weights"]) for vote in votes):
+        support = [sum(_agree(vote["weights"], other["weights"]) for other in votes) for vote in votes]
+        if 2 * max(support) <= len(votes):
+            raise RuntimeError(
+                "the workers' weights differ, and no majority agrees: either a script changed them on some workers "
+                "only, or memory is corrupt. Resume from a checkpoint"
+            )
+        odd = [number for number, count in zip(members, support, strict=True) if 2 * count <= len(votes)]
+        return [["wrong weights", str(number), {"check": f"{max(support)} others agree"}] for number in odd]
+    turns = [vote["nan"] or math.inf for vote in votes]
+    if accepts_nan or not any(vote["nan"] for vote in votes):
+        return []
+    return [
+        ["NaN", "", {"origins": [n for n, turn in zip(members, turns, strict=True) if turn == min(turns)]}]
+    ]

@@ -1,0 +1,51 @@
+"""The results of recent calls, so that a worker which missed them can run through the same script and catch up."""
+
+from collections import OrderedDict
+from typing import Any
+
+from edgefuse.distributed import state
+
+_MOST_BYTES = 64 << 20
+_FORMAT = "edgefuse result"
+
+
+class History:
+    """An entry is a float, a packed result, or None for one that cannot travel."""
+
+    def __init__(self) -> None:
+        self._entries, self._bytes = OrderedDict[int, float | str | None](), 0
+
+    def add(self, call: int, outcome: dict[str, Any]) -> None:
+        """`outcome` holds a "result" or an "error"."""
+        entry = outcome.get("result")
+        if type(entry) is not float:
+            try:
+                entry = state.encoded(outcome, _FORMAT, 1).decode("latin-1")
+            except TypeError:
+                entry = None
+        self.put(call, entry)
+
+    def put(self, call: int, entry: float | str | None) -> None:
+        self._entries[call], self._bytes = entry, self._bytes + _size(entry)
+        while self._bytes > _MOST_BYTES and len(self._entries) > 1:
+            self._bytes -= _size(self._entries.popitem(last=False)[1])
+
+    def keep_from(self, call: int) -> None:
+        while self._entries and next(iter(self._entries)) < call:
+            self._bytes -= _size(self._entries.popitem(last=False)[1])
+
+    def between(self, first: int, end: int) -> list[float | str] | None:
+        entries = [self._entries.get(call) for call in range(first, end)]
+        return None if None in entries or first > end else entries  # type: ignore[return-value]
+
+    def outcome(self, call: int) -> dict[str, Any]:
+        entry = self._entries[call]
+        return (
+            state.decoded(entry.encode("latin-1"), _FORMAT, 1)
+            if isinstance(entry, str)
+            else {"result": entry}
+        )
+
+
+def _size(entry: float | str | None) -> int:
+    return 100 + (len(entry) if isinstance(entry, str) else 0)
