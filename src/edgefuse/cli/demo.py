@@ -56,7 +56,7 @@ def demo(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Train one model with stock PyG and with edgefuse, and compare time, memory, loss and accuracy."""
-    options = {
+    options: dict[str, Any] = {
         "dataset": dataset,
         "model": model.value,
         "hidden": hidden,

@@ -111,9 +111,9 @@ def _show_matrix(now: dict[str, Any], drifts: dict[tuple[str, str], dict[str, An
         text += f"\n{drifts[ends]['share']:.0%} of baseline" if ends in drifts else ""
         return text + f"\n{count_of(link['errors'], 'error')}" * bool(link["errors"])
 
-    table = Table(
-        "From, to", *(Text(printable(name)) for name in now["workers"]), "Known answer", show_lines=True
-    )
+    table = Table("From, to", show_lines=True)
+    for heading in (*now["workers"], "Known answer"):
+        table.add_column(Text(printable(heading)))
     for name, worker in now["workers"].items():
         facts = [as_time(statistics.median(worker["seconds"])) + ", WRONG" * (not worker["is_right"])]
         facts += [

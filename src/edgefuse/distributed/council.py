@@ -121,7 +121,7 @@ class Council:
                 if time.monotonic() - started < _ALONE * network.timeout and unsure:
                     return None
                 raise Stopped(
-                    f"{network.name} reaches only {len(came)} of {len(old.members)} workers, and the rest may have gone on"
+                    f"{network.name} has lost {len(absent)} of {len(old.members)} workers, who may have gone on"
                 )
             return (
                 deciding.decide(old, came, absent, self._fewest, network.timeout)

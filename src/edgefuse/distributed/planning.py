@@ -95,4 +95,5 @@ class Planner:
 
 
 def as_prediction(fields: dict[str, Any]) -> Prediction:
-    return Prediction(**fields | {"candidates": tuple(Candidate(**each) for each in fields["candidates"])})
+    candidates = tuple(Candidate(**each) for each in fields["candidates"])
+    return Prediction(fields["workers"], fields["bandwidth"], fields["latency"], candidates)

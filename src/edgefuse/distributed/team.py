@@ -140,7 +140,7 @@ class Team:
             raise _Alarm(reasons)
 
     def _applicants(self) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for number in set(self.network.links) - set(self.decree.members):
             plea = self.network.notes.get(number, {}).get("probation")
             if plea and plea["epoch"] == self.decree.epoch and self.network.hears(number):

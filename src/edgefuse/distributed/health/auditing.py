@@ -1,5 +1,6 @@
 """Checks each aggregation as it runs, under the real load. An alarm is raised only once a second run confirms it."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -16,11 +17,11 @@ from edgefuse.distributed.health import checksums
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Place
 from edgefuse.ir.program import Task
-from edgefuse.ops import dispatch, gradients
+from edgefuse.ops import dispatch, gradients, hubs
 
 _SAMPLES, _SAMPLED_ROWS, _SAMPLED_EDGES = 16, 24, 1024
 _SHARE_OF_TIME = 0.015  # for sampled rows
-_FAR_OFF = 1e-2
+_FAR_OFF, _LEAP = 1e-2, 4
 
 
 class WrongResult(BaseException):
@@ -40,14 +41,18 @@ class _Sample:
         return self.topology.nbytes + sum(each.nbytes for each in self.ids.values())
 
 
-def _sample(topology: Topology, reverse: bool, seed: int) -> _Sample:
+def _random_rows(topology: Topology, reverse: bool, seed: int) -> np.ndarray:
     rows = topology.rows(reverse)
     chosen = np.random.default_rng(seed).choice(
         rows.num_rows, min(rows.num_rows, _SAMPLED_ROWS), replace=False
     )
     lengths = rows.pointers[chosen + 1] - rows.pointers[chosen]
     is_short = lengths <= _SAMPLED_EDGES
-    chosen = np.sort(chosen[is_short & ((lengths * is_short).cumsum() <= _SAMPLED_EDGES)])
+    return np.sort(chosen[is_short & ((lengths * is_short).cumsum() <= _SAMPLED_EDGES)])
+
+
+def _sample(topology: Topology, reverse: bool, chosen: np.ndarray) -> _Sample:
+    rows = topology.rows(reverse)
     spans = [np.arange(rows.pointers[row], rows.pointers[row + 1]) for row in chosen]
     positions = np.concatenate([np.empty(0, np.int64), *spans])
     far, columns = np.unique(rows.columns[positions], return_inverse=True)
@@ -79,6 +84,7 @@ class Auditor:
     def __init__(self) -> None:
         self.seconds, self._is_busy = 0.0, False
         self._calls: Counter[object] = Counter()
+        self._largest: dict[object, float] = {}
         self._next_sample: dict[object, float] = {}
 
     def __call__(self, task: Task, topology: Topology, tensors: Mapping[str, Tensor], out: Tensor) -> None:
@@ -112,22 +118,50 @@ class Auditor:
     def _recompute_rows(
         self, task: Task, topology: Topology, inputs: dict[str, Tensor], results: list[Tensor]
     ) -> None:
-        started, reverse = time.perf_counter(), task.program.place is Place.SOURCE
-        if started < self._next_sample.get(task, 0):
+        reverse = task.program.place is Place.SOURCE
+        if (row := self._outlier(task, topology, results[0])) is not None:
+            _compare(task, _sample(topology, reverse, np.array([row])), inputs, results, "largest row")
+        if (started := time.perf_counter()) < self._next_sample.get(task, 0):
             return
         self._calls[task] += 1
         turn = self._calls[task] % _SAMPLES
-        sample = topology.memo.once(("sample", reverse, turn), lambda: _sample(topology, reverse, turn))
-        places = {read.name: read.place for read in task.program.inputs}
-        few = {
-            name: t if places[name] is Place.SHARED else t[sample.ids[places[name]]]
-            for name, t in inputs.items()
-        }
-        for first, second in zip(results, _results(task, sample.topology, few), strict=True):
-            if not _is_same(first[sample.ids[task.program.place]], second):
-                raise WrongResult({"check": "sampled rows", "kernel": task.name})
+        sample = topology.memo.once(
+            ("sample", reverse, turn),
+            lambda: _sample(topology, reverse, _random_rows(topology, reverse, turn)),
+        )
+        _compare(task, sample, inputs, results, "sampled rows")
         taken = min(time.perf_counter() - started, 3e-3)  # more is compiling
         self._next_sample[task] = started + taken * min(len(self._calls), 64) / _SHARE_OF_TIME
+
+    def _outlier(self, task: Task, topology: Topology, out: Tensor) -> int | None:
+        """The row of the largest value, if that has leapt since the last call. Such errors do the most harm."""
+        if task.program.place is Place.EDGE:
+            return None
+        (low, high), before = map(float, out.aminmax()), self._largest.get((task, id(topology)), 0.0)
+        if len(self._largest) > 1024:
+            self._largest.clear()
+        self._largest[task, id(topology)] = largest = max(high, -low)
+        if largest <= _LEAP * before < math.inf:
+            return None
+        row, pointers = (
+            int(out.abs().argmax()) // out[0].numel(),
+            topology.rows(task.program.place is Place.SOURCE).pointers,
+        )
+        return (
+            row if pointers[row + 1] - pointers[row] <= hubs.FEWEST_EDGES else None
+        )  # a hub is summed in pieces
+
+
+def _compare(
+    task: Task, sample: _Sample, inputs: dict[str, Tensor], results: list[Tensor], check: str
+) -> None:
+    places = {read.name: read.place for read in task.program.inputs}
+    few = {
+        name: t if places[name] is Place.SHARED else t[sample.ids[places[name]]] for name, t in inputs.items()
+    }
+    for first, second in zip(results, _results(task, sample.topology, few), strict=True):
+        if not _is_same(first[sample.ids[task.program.place]], second):
+            raise WrongResult({"check": check, "kernel": task.name})
 
 
 def _is_wrong(task: Task, topology: Topology, inputs: dict[str, Tensor], out: Tensor) -> bool:

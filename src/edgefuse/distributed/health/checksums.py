@@ -150,13 +150,11 @@ def excess(task: Task, topology: Topology, tensors: Mapping[str, Tensor], out: T
         with torch.inference_mode(False), torch.enable_grad(), configure(tune=False):
             return _coefficients(program, topology, tensors)
 
-    key, seen = (
-        (program, *(fingerprint(each.reshape(-1)) for each in scalars)),
-        topology.memo.once("checked", dict),
-    )
+    key = (program, *(fingerprint(each.reshape(-1)) for each in scalars))
+    seen = topology.memo.once("checked", dict[Program, object])
     if (
         seen.setdefault(program, key) != key
-    ):  # the weights change, and the coefficients would cost a pass each time
+    ):  # for weights that change, coefficients would cost a pass each time
         return None
     rows = topology.memo.once(("checksum", program), build).rows
     with np.errstate(all="ignore"):

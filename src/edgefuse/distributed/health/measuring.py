@@ -67,9 +67,9 @@ def measure(group: Group, samples: int = 5) -> Measurement:
         group.share(None, "health")
         links += [_link(network, group.members[turn[group.rank]], samples)] if group.rank in turn else []
     addresses = [network.workers[number].address for number in group.members]
-    for turn in range(max(map(addresses.count, addresses))):
+    for seat in range(max(map(addresses.count, addresses))):
         group.share(None, "health")
-        if addresses[: group.rank].count(addresses[group.rank]) == turn:
+        if addresses[: group.rank].count(addresses[group.rank]) == seat:
             runs = [known_answer.run(_SAMPLE_SECONDS * 2) for _ in range(samples)]
             worker = {
                 "seconds": [taken for taken, _ in runs],

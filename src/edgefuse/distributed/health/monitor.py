@@ -119,7 +119,7 @@ class Monitor:
         self._summarised = self._summarised or self._now
 
     def summarise(self, name: str) -> None:
-        links = [
+        links: list[dict[str, Any]] = [
             {
                 "from": ends[0],
                 "to": ends[1],

@@ -55,7 +55,9 @@ def _timeline(axes: Any, events: Sequence[Event]) -> None:
             )
         axes.plot(seconds, row, marker, color=colour, markersize=8, clip_on=False)
         if len(own) < 6:
-            text = printable(f"{event['fault']}, step {event['step']}\n{event['action']}")
+            text = "\n".join(
+                map(printable, (f"{event['fault']}, step {event['step']}", str(event["action"])))
+            )
             side, height = "right" if seconds > 0.8 * end else "left", -26 if len(own) % 2 else 8
             axes.annotate(text, (seconds, row), (0, height), textcoords="offset points", ha=side, size=8)
     if not faults:
@@ -114,6 +116,13 @@ def _heat_map(figure: Figure, axes: Any, events: Sequence[Event]) -> None:
             )
     image = axes.imshow(shares, cmap="viridis", norm=LogNorm(0.01, 1))
     axes.set_xticks(range(len(names)), list(map(printable, names)), rotation=30, ha="right")
-    axes.set_yticks(range(len(names)), list(map(printable, names)))
+    out = {
+        e["workers"][0]: e["action"] == "quarantined"
+        for e in events
+        if e["kind"] == "fault" and len(e["workers"]) == 1
+    }
+    axes.set_yticks(
+        range(len(names)), [printable(name) + "\n(quarantined)" * out.get(name, False) for name in names]
+    )
     axes.set(xlabel="To", ylabel="From", title="Each link at its worst, against the job's start")
     figure.colorbar(image, shrink=0.7, ticks=[0.01, 0.1, 0.5, 1], format=lambda value, _: f"{value:.0%}")

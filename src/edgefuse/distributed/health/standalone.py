@@ -25,7 +25,7 @@ def run(command: str, root: str | None, replace: bool) -> dict[str, Any]:
         now = measuring.measure(group, _SAMPLES)
         folder = store.folder_for(now["workers"], None if root is None else Path(root))
         try:
-            own = {"baseline": store.baseline(folder)}
+            own: dict[str, Any] = {"baseline": store.baseline(folder)}
         except (OSError, ValueError) as error:
             own = {"baseline": None} if replace and command == "baseline" else {"error": str(error)}
         known = group.share(own)
