@@ -22,8 +22,37 @@ from benchmarks import graphs, models, results
 from edgefuse.cli.training import launcher
 from edgefuse.core import memory
 from edgefuse.distributed import partition, shard
+from edgefuse.distributed.health.auditing import Auditor
+from edgefuse.distributed.net import messages
+from edgefuse.distributed.team import Team
+from edgefuse.distributed.training import Training
 
 _WARM_UP, _TIMED = 2, 7
+
+
+def _timed_checks() -> list[float]:
+    """The CPU time of all that a job does only for its health; the vote's own round too."""
+    spent = list[float]()
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            started = time.thread_time()
+            try:
+                return function(*arguments)
+            finally:
+                spent.append(time.thread_time() - started)
+
+        return call
+
+    owners = {
+        Auditor: ["_check"],
+        Team: ["_vote", "_commit"],
+        Training: ["is_finite"],
+        messages: ["digest_of"],
+    }
+    for owner, name in ((owner, name) for owner, names in owners.items() for name in names):
+        setattr(owner, name, timed(getattr(owner, name)))
+    return spent
 
 
 def work(job: dict[str, Any], _: Callable[..., None]) -> dict[str, Any]:
@@ -47,7 +76,7 @@ def work(job: dict[str, Any], _: Callable[..., None]) -> dict[str, Any]:
         data = graphs.labelled(job["graph"])
         edgefuse.patch()
         memory.restart_peak()
-    seconds, predicted = [], None
+    seconds, predicted, checks, watching = [], None, _timed_checks(), []
     for at in range(_WARM_UP + job["tuning"] + _TIMED):
         if at == _WARM_UP + job["tuning"] and job["predict"]:
             predicted = next(vars(each) for each in sharded.predict().candidates if each.mesh == sharded.mesh)
@@ -56,11 +85,14 @@ def work(job: dict[str, Any], _: Callable[..., None]) -> dict[str, Any]:
             time.sleep(0.02)
         if job["folder"]:
             sharded.evaluate(lambda _: None)
+        checks.clear()
         started = time.perf_counter()
         (sharded.step if job["folder"] else plain_step)(loss)
         seconds.append(time.perf_counter() - started)
+        watching.append(sum(checks))
         turn.with_name(str(int(turn.name) + 1)).touch()
     facts = {"seconds": statistics.median(seconds[-_TIMED:]), "peak": memory.peak() - imported}
+    facts["watching"] = statistics.fmean(watching[-_TIMED:]) / facts["seconds"]
     return facts | {"predicted": predicted, "sent": sharded.traffic if job["folder"] else {}}
 
 
@@ -114,7 +146,15 @@ def main() -> None:
         )
     else:
         results.print_heading(
-            "Graph", "Cut in two", "Plain s", "1x1 s", "2x1 s", "Speed-up", "Peak MB, plain / 4x1", "Share"
+            "Graph",
+            "Cut in two",
+            "Plain s",
+            "1x1 s",
+            "2x1 s",
+            "Speed-up",
+            "Peak MB, plain / 4x1",
+            "Share",
+            "Watching",
         )
     for name in options.graphs:
         with tempfile.TemporaryDirectory() as folder:
@@ -146,7 +186,13 @@ def main() -> None:
                 gain = min(plain["seconds"], one["seconds"]) / two["seconds"]
                 share = f"{four['peak'] / plain['peak']:.0%}"
                 results.print_row(
-                    name, f"{cut:.1%}", *times, f"{gain:.2f}x", results.peaks(plain, four), share
+                    name,
+                    f"{cut:.1%}",
+                    *times,
+                    f"{gain:.2f}x",
+                    results.peaks(plain, four),
+                    share,
+                    f"{two['watching']:.1%}",
                 )
     results.save(options.json, cases)
 

@@ -6,9 +6,9 @@ With random signs r, the sum of r[t] * out[t] is that of c[s] * x[s], where c de
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
 
 _SIGMAS, _FEW_ROUNDINGS, _WIDEST = 4, 16, 1024
-_BLOCK_ROWS, _PARALLEL = 32, 1 << 18
+_BLOCK_ROWS, _PARALLEL, _MOST_KNOWN = 32, 1 << 18, 32
 
 
 def _is_linear(expr: Expr) -> bool:
@@ -64,6 +64,24 @@ class _Coefficients:
     @property
     def nbytes(self) -> int:
         return sum(each.nbytes for each in self.rows.values())
+
+
+class _Known:
+    """Coefficients cost two passes, so weights that are new at every step must not get any."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[tuple[Any, ...], _Coefficients | None] = {}
+
+    def get(self, key: tuple[Any, ...], build: Callable[[], _Coefficients]) -> _Coefficients | None:
+        is_worth_it = key in self._by_key or all(other[0] is not key[0] for other in self._by_key)
+        found = self._by_key[key] = self._by_key.pop(key, None) or (build() if is_worth_it else None)
+        if len(self._by_key) > _MOST_KNOWN:
+            del self._by_key[next(iter(self._by_key))]
+        return found
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self._by_key.values() if each)
 
 
 def _coefficients(program: Program, topology: Topology, tensors: Mapping[str, Tensor]) -> _Coefficients:
@@ -150,19 +168,19 @@ def excess(task: Task, topology: Topology, tensors: Mapping[str, Tensor], out: T
         with torch.inference_mode(False), torch.enable_grad(), configure(tune=False):
             return _coefficients(program, topology, tensors)
 
-    key = (program, *(fingerprint(each.reshape(-1)) for each in scalars))
-    seen = topology.memo.once("checked", dict[Program, object])
-    if (
-        seen.setdefault(program, key) != key
-    ):  # for weights that change, coefficients would cost a pass each time
+    key, known = (
+        (program, *(fingerprint(each.reshape(-1)) for each in scalars)),
+        topology.memo.once("checksums", _Known),
+    )
+    if (found := known.get(key, build)) is None:
         return None
-    rows = topology.memo.once(("checksum", program), build).rows
+    rows = found.rows
     with np.errstate(all="ignore"):
-        expected, squares = sum(_weighed(tensors[name], own) for name, own in rows.items() if name)  # type: ignore[misc]
-        found, own_squares = _weighed(out, rows[""])
+        expected, squares = sum(_weighed(tensors[name], each) for name, each in rows.items() if name)  # type: ignore[misc]
+        own, own_squares = _weighed(out, rows[""])
         limits = torch.finfo(getattr(torch, task.arithmetic)), torch.finfo(out.dtype)
         if not np.sqrt(squares).max() < limits[1].max:  # the inputs are not finite, or the sum may overflow
             return None
         bound = limits[0].eps * np.sqrt(squares) + limits[1].tiny * np.sqrt(len(out))
         bound += limits[1].eps * np.sqrt(np.minimum(own_squares, squares))
-        return float(np.nan_to_num(np.abs(expected + found) / (_SIGMAS * bound), nan=np.inf).max())
+        return float(np.nan_to_num(np.abs(expected + own) / (_SIGMAS * bound), nan=np.inf).max())

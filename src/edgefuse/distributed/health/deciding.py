@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from edgefuse.core.units import count_of
 from edgefuse.distributed.health.decree import Decree, first_hops, numbers_in, place_of
 
 _STRIKES, _CALLS = 3, 100
@@ -175,7 +176,7 @@ def decide(
         str(n): notes[n]["council"]["call"] for n in new.members if n in notes and n not in current
     }
     if len(new.members) < fewest:
-        new.stop = f"{len(new.members)} healthy workers are left, and it needs {fewest}"
+        new.stop = f"{count_of(len(new.members), 'healthy worker')} left, of the {fewest} that it needs"
     elif new.behind and not (current and new.donor in new.members):
         # Only a worker that must go has finished the last call, so the others make it again.
         new.call = min(note["council"]["call"] for number, note in notes.items() if number in new.members)
