@@ -1,11 +1,13 @@
 """The detectors, on made-up figures and real kernels."""
 
 # ruff: noqa: E501
+import collections
 import itertools
 import json
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -14,10 +16,12 @@ from edgefuse import Graph, attention, spmm
 from edgefuse.cli import health as commands
 from edgefuse.cli.app import app
 from edgefuse.core import watch
-from edgefuse.distributed.health import checksums, deciding, judging, standalone, store
+from edgefuse.distributed import errors
+from edgefuse.distributed.health import checksums, deciding, judging, standalone, store, voting
 from edgefuse.distributed.health.auditing import Auditor, WrongResult
 from edgefuse.distributed.health.decree import Decree, first_hops
 from edgefuse.distributed.health.watching import Watch
+from edgefuse.distributed.history import History
 from tests.distributed.workers import on_workers
 from tests.support import random_edges
 
@@ -103,7 +107,13 @@ def test_three_strikes_within_a_hundred_calls():
 
 def test_who_missed_a_commit_gets_it_from_who_made_it():
     decree = council(Decree(0, [0, 1, 2]), {1: 7, 2: 8}, absent=[0])
-    assert (decree.members, decree.call, decree.donor, decree.behind) == ([1, 2], 8, 2, {"1": 7})
+    assert (decree.members, decree.call, decree.donor, decree.behind, decree.first) == (
+        [1, 2],
+        8,
+        2,
+        {"1": 7},
+        2,
+    )
 
 
 def test_a_worker_behind_two_cut_links_goes_and_one_cut_is_relayed():
@@ -124,6 +134,45 @@ def test_a_nan_is_a_workers_only_if_it_stays_there(second, verdict, members):
         [verdict],
         members,
     )
+
+
+def test_a_returning_worker_is_not_held_to_old_faults():
+    old = council(Decree(0, [0, 1]), {0: 5, 1: 5}, [["corrupt link", "0-1", {}]])
+    assert old.members == [0]
+    new = council(old, {0: 9}, [["passed", "1", {"call": 5, "counters": {"damaged 0": 2}}]])
+    assert (new.members, new.behind, new.sentences, new.seen["1"]) == ([0, 1], {"1": 5}, {}, {"damaged 0": 2})
+    assert council(new, {0: 9, 1: 5}, [["missed results", "1", {}]]).behind == {}
+
+
+def test_a_worker_that_dies_as_it_passes_stays_out():
+    old = council(Decree(0, [0, 1]), {0: 5, 1: 5}, [["slow worker", "1", {"slowdown": 4}]])
+    assert old.dealing() == ((0, 1), (1, 0.25))
+    assert council(old, {0: 9}, [["passed", "1", {}]], absent=[1]).members == [0]
+
+
+def test_whose_weights_are_right():
+    votes = [{"weights": [norm, 1.0], "nan": False} for norm in (5.0, 6.0, 6.0)]
+    assert [each[1] for each in voting.objections(votes, [0, 1, 2], [], False)] == ["0"]
+    assert [each[1] for each in voting.objections(votes[:2], [0, 1], [1], False)] == ["1"]
+    with pytest.raises(RuntimeError, match="no majority"):
+        voting.objections(votes[:2], [0, 1], [], False)
+
+
+def test_an_error_keeps_its_class():
+    class Skip(KeyError):
+        def __init__(self, one, two):
+            super().__init__(f"{one} {two}")
+
+    assert type(errors.rebuilt(*errors.described(Skip(1, 2)))) is Skip
+    assert type(errors.rebuilt(["elsewhere.Skip", "builtins.KeyError"], "")) is KeyError
+
+
+def test_a_result_is_replayed_as_it_was_or_not_at_all():
+    history = History()
+    history.add(1, {"result": {"scores": (np.arange(3), 2)}})
+    history.add(2, {"result": collections.namedtuple("Pair", "a b")(1, 2)})
+    assert history.outcome(1)["result"]["scores"][0].tolist() == [0, 1, 2]
+    assert history.between(1, 2) and history.between(1, 3) is None
 
 
 GRAPH = Graph(random_edges(900, 700, 20_000), (900, 700))
@@ -159,11 +208,11 @@ def test_honest_sums_stay_within_their_bound(dtype):
     ],
 )
 def test_an_error_in_an_aggregation_is_caught(op, error, check):
-    x, errors = torch.randn(900, 8), [error]
+    x, planted = torch.randn(900, 8), [error]
     with watch.auditing(Auditor()):
         op(x)
     with (
-        watch.auditing(lambda *call: errors and errors.pop()(call[3])),
+        watch.auditing(lambda *call: planted and planted.pop()(call[3])),
         watch.auditing(Auditor()),
         pytest.raises(WrongResult) as wrong,
     ):
@@ -172,10 +221,10 @@ def test_an_error_in_an_aggregation_is_caught(op, error, check):
 
 
 def test_small_errors_in_many_rows_are_found_by_the_sample():
-    x, auditor, errors = torch.randn(900, 8), Auditor(), []
-    with watch.auditing(lambda *call: errors and errors.pop()(call[3])), watch.auditing(auditor):
+    x, auditor, planted = torch.randn(900, 8), Auditor(), []
+    with watch.auditing(lambda *call: planted and planted.pop()(call[3])), watch.auditing(auditor):
         spmm(GRAPH, x, reduce="max")
-        errors.append(lambda out: out.mul_(1 + 1e-6))
+        planted.append(lambda out: out.mul_(1 + 1e-6))
         auditor._next_sample.clear()
         with pytest.raises(WrongResult, match="sampled rows"):
             spmm(GRAPH, x, reduce="max")

@@ -162,7 +162,7 @@ def report(
     except (OSError, ValueError) as error:
         fail(error)
     except (KeyError, TypeError, AttributeError, ArithmeticError) as error:
-        fail(f"{log} is damaged: {error!r}")
+        fail(f"{log} is damaged: an event lacks a field, or has one of the wrong kind ({error})")
     if as_json:
         print(
             json.dumps(

@@ -1,5 +1,6 @@
 """Stands between torchrun and a worker, so that the agent does not end the node's other workers when this one dies."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -9,6 +10,8 @@ import time
 from pathlib import Path
 
 import psutil
+
+_STOPPED_SECONDS = 10
 
 
 def supervise(arguments: list[str]) -> int:
@@ -26,7 +29,7 @@ def supervise(arguments: list[str]) -> int:
         1
     ]
     folder.mkdir(parents=True, exist_ok=True)  # torchrun's own, for this attempt on this node
-    code, others = worker.wait(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    code, others = _wait(worker, folder), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     (folder / f"edgefuse-{os.environ.get('LOCAL_RANK', '0')}.{'ended' if code else 'finished'}").touch()
     while code < 0 and not stops and agent.is_running():
         ends = [path.suffix for path in folder.glob("edgefuse-*")]
@@ -34,3 +37,15 @@ def supervise(arguments: list[str]) -> int:
             return 0 if ".finished" in ends else 128 - code
         time.sleep(0.5)
     return code if code >= 0 else 128 - code
+
+
+def _wait(worker: "subprocess.Popen[bytes]", folder: Path) -> int:
+    """A worker that stays stopped after another has finished would keep the agent waiting for ever."""
+    stopped, process = 0, psutil.Process(worker.pid)
+    while stopped < _STOPPED_SECONDS:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return worker.wait(1)
+        is_stuck = process.status() == psutil.STATUS_STOPPED and any(folder.glob("edgefuse-*.finished"))
+        stopped = stopped + 1 if is_stuck else 0
+    worker.kill()
+    return worker.wait()

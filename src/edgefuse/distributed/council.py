@@ -133,6 +133,11 @@ class Council:
         assert decree is not None
         return decree
 
+    def has_ended_without_us(self, known: Decree) -> bool:
+        decree = self.newest(known) or known
+        ends = [self._network.notes.get(number, {}).get("is_leaving") for number in decree.members]
+        return self._network.number not in decree.members and ends.count("finished") == len(ends) > 0
+
     def probation(self, decree: Decree, call: int) -> Decree | None:
         """Works on known answers until it is let back in. None once the others have finished. Raises Stopped."""
         network, clean_since, last_heard = self._network, time.monotonic(), time.monotonic()
@@ -156,9 +161,7 @@ class Council:
                 clean_since = time.monotonic()
             needed = deciding.probation_seconds(network.timeout, decree.offences.get(str(network.number), 1))
             has_passed = (clean := time.monotonic() - clean_since) >= needed
-            network.announce(
-                probation={"epoch": decree.epoch, "call": call, "clean seconds": round(clean, 1)}
-                if has_passed
-                else None
-            )
+            plea = {"epoch": decree.epoch, "call": call, "clean seconds": round(clean, 1)}
+            counters = network.notes[network.number].get("counters", {})
+            network.announce(probation=plea | {"counters": counters} if has_passed else None)
             network.wait(lambda: self.newest(decree), _LOAD_SECONDS)

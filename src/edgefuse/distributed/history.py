@@ -20,7 +20,11 @@ class History:
         entry = outcome.get("result")
         if type(entry) is not float:
             try:
-                entry = state.encoded(outcome, _FORMAT, 1).decode("latin-1")
+                entry = (
+                    state.encoded(outcome, _FORMAT, 1).decode("latin-1")
+                    if _keeps_its_types(outcome)
+                    else None
+                )
             except TypeError:
                 entry = None
         self.put(call, entry)
@@ -49,3 +53,11 @@ class History:
 
 def _size(entry: float | str | None) -> int:
     return 100 + (len(entry) if isinstance(entry, str) else 0)
+
+
+def _keeps_its_types(value: object) -> bool:
+    """A named tuple, say, would come back as a plain one."""
+    if not isinstance(value, list | tuple | dict):
+        return True
+    items = value.values() if isinstance(value, dict) else value
+    return type(value) in (list, tuple, dict) and all(map(_keeps_its_types, items))

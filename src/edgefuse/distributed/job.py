@@ -50,9 +50,7 @@ class Job:
     @property
     def is_first(self) -> bool:
         """True on one worker, to print and to log. Another takes its place if it is lost."""
-        return (
-            self._team.network.number == min(self._team.decree.members, default=-1) and self._team.is_current
-        )
+        return self._team.network.number == self._team.decree.first and self._team.is_current
 
     @property
     def steps_done(self) -> int:

@@ -25,6 +25,8 @@ def _flattened(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
             "cpu", copy=True, memory_format=torch.contiguous_format
         )
         return {"tensor": str(len(tensors) - 1)}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"array": _flattened(torch.from_numpy(value.copy()), tensors, where)}
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
         return {kind: [_flattened(item, tensors, where) for item in value]}
@@ -42,6 +44,8 @@ def _rebuilt(node: Any, tensors: dict[str, Tensor]) -> Any:
     ((kind, content),) = node.items()
     if kind == "tensor":
         return tensors[content]
+    if kind == "array":
+        return _rebuilt(content, tensors).numpy()
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](_rebuilt(item, tensors) for item in content)
     return _MAPPINGS[kind]({_rebuilt(key, tensors): _rebuilt(item, tensors) for key, item in content})

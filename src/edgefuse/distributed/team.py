@@ -1,17 +1,17 @@
 """The workers that train together. It runs each call so that it counts only once all have passed their checks."""
 
-import builtins
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from edgefuse.core import memory, watch
-from edgefuse.distributed import checkpoints
+from edgefuse.distributed import checkpoints, errors
 from edgefuse.distributed.council import Council, Stopped
 from edgefuse.distributed.data.holding import Holding
 from edgefuse.distributed.data.pieces import Pieces
@@ -28,7 +28,7 @@ from edgefuse.distributed.training import Training
 
 T = TypeVar("T")
 
-_KEPT_ERRORS = 8
+_KEPT_ERRORS, _FORSAKEN_BEATS = 8, 20
 _MOST_TRIES = 50  # of one call
 
 
@@ -56,11 +56,13 @@ class Team:
         self._started: float | None = None  # this attempt
         self._troubled: float | None = None  # when the first attempt that a fault spoilt began
         self.was_replayed = False  # the last call
+        self._is_inside, self._forsaken = False, 0  # a call; and for how many heartbeats since the job ended
         network.progress = lambda: (
             [self.calls, *self.group.position],
             self.group.is_waiting,
-            self._started is not None,
+            self._is_inside,
         )
+        network.on_beat = self._end_if_forsaken
 
     @property
     def holding(self) -> Holding:
@@ -78,7 +80,13 @@ class Team:
 
     def call(self, work: Callable[[], T], purpose: object = None) -> T:
         """An error on one worker is raised on all. After a fault it is made again. Raises Stopped."""
-        self.calls += 1
+        self.calls, self._is_inside = self.calls + 1, True
+        try:
+            return self._until_done(work, purpose)
+        finally:
+            self._is_inside = False
+
+    def _until_done(self, work: Callable[[], T], purpose: object) -> T:
         for _ in range(_MOST_TRIES):
             try:
                 self.was_replayed = self._catch_up()
@@ -107,7 +115,7 @@ class Team:
         except _Alarm as alarm:
             self.world.roll_back()
             if alarm.error is not None:
-                self._history.add(self.calls, {"error": [type(alarm.error).__name__, str(alarm.error)]})
+                self._history.add(self.calls, {"error": errors.described(alarm.error)})
             raise
         except BaseException as error:
             self.world.roll_back()
@@ -136,7 +144,9 @@ class Team:
             own["applicants"] = self._applicants()
         self.votes = group.share(own, "vote")
         is_models = self.decree.call == self.calls and self.decree.nan.get("is_models", False)
-        if reasons := voting.objections(self.votes, group.members, self._training.is_diverged or is_models):
+        if reasons := voting.objections(
+            self.votes, group.members, self.decree.juniors, self._training.is_diverged or is_models
+        ):
             raise _Alarm(reasons)
 
     def _applicants(self) -> dict[str, Any]:
@@ -169,18 +179,19 @@ class Team:
         self.monitor.observe(self.calls, self.votes, is_step)
 
     def _tell_of(self, error: BaseException) -> None:
-        kind = next(each.__name__ for each in type(error).__mro__ if each.__module__ == "builtins")
         earlier = self.network.notes[self.network.number].get("errors", [])[-_KEPT_ERRORS:]
-        self.network.announce(errors=[*earlier, [self.calls, kind, str(error)[:500]]])
-        self._history.add(self.calls, {"error": [kind, str(error)]})
+        self.network.announce(errors=[*earlier, [self.calls, *errors.described(error)]])
+        self._history.add(self.calls, {"error": errors.described(error)})
 
     def _check(self, awaited: int) -> None:
         network = self.network
         for number in self.decree.members:
-            for call, kind, text in network.notes.get(number, {}).get("errors", ()):
+            for call, kinds, text in network.notes.get(number, {}).get("errors", ()):
                 if call == self.calls:
                     raise _Alarm(
-                        error=_error(kind, f"{network.workers[number].name} failed with {kind}: {text}")
+                        error=errors.rebuilt(
+                            kinds, f"on {network.workers[number].name}: {text or 'it was ended'}"
+                        )
                     )
         self._computed = max(self.group.last_post - (self._started or math.inf) - self.group.waited, 0)
         relay = network.relays.get(awaited, awaited)
@@ -196,31 +207,48 @@ class Team:
         self.group.is_waiting = True
         decree: Decree | None = self._council.convene(self.decree, own, self._computed)
         while decree is not None:
+            self.group.is_waiting = False
             self._adopt(decree)
-            self._is_stale |= self.network.number not in decree.members
+            is_member, place = self.network.number in decree.members, str(self.network.number)
+            is_blamed = any(
+                (each["fault"], each["place"]) == ("wrong weights", place) for each in decree.events
+            )
+            self._is_stale |= is_blamed or not (is_member or (decree.stop and self.calls == decree.call))
             if decree.stop:
                 raise Stopped(decree.stop)
-            if self.network.number in decree.members:
+            if is_member:
                 return
             decree = self._council.probation(decree, self.calls)
-        self._leave()
+        self._say_farewell()
+        raise SystemExit(0)
 
-    def _leave(self) -> NoReturn:
+    def _say_farewell(self) -> None:
         sys.stderr.write(
             f"edgefuse: {self.network.name} ends in quarantine; the others have finished the job\n"
         )
-        raise SystemExit(0)
+
+    def _end_if_forsaken(self) -> None:
+        """On the heartbeat's thread. A worker that hangs in a call would keep its launcher waiting for ever."""
+        with self.network.changed:
+            self._forsaken = (
+                self._forsaken + 1
+                if self._is_inside and self._council.has_ended_without_us(self.decree)
+                else 0
+            )
+        if self._forsaken > _FORSAKEN_BEATS:
+            self._say_farewell()
+            os._exit(0)
 
     def _adopt(self, decree: Decree) -> None:
         old, self.decree, network = self.decree, decree, self.network
         is_member, self._is_handed_over = network.number in decree.members, False
         self._is_stale |= str(network.number) in decree.behind
-        self.monitor.summarise(f"{old.epoch}.end")
-        self.monitor.begin(decree)
-        self.monitor.record_faults(str(decree.epoch), decree.events)
         hops = first_hops(network.number, decree.members, decree.avoided) if is_member else {}
         network.relays = {target: hop for target, hop in hops.items() if hop != target}
         self._council.publish(decree)
+        self.monitor.summarise(f"{old.epoch}.end")
+        self.monitor.begin(decree)
+        self.monitor.record_faults(str(decree.epoch), decree.events)
         if is_member:
             self.group.regroup(decree.members, decree.epoch)
         if old.dealing() != decree.dealing() or decree.behind:  # who missed a call lacks what it derived
@@ -256,9 +284,7 @@ class Team:
         parts: list[Any] = [None] * group.size
         for place, call in decree.behind.items() if number == decree.donor else ():
             if (results := self._history.between(call, decree.call)) is None:
-                raise Stopped(
-                    "a worker missed a result that cannot be sent to it; return tensors and plain data from evaluate"
-                )
+                raise _Alarm([["missed results", place, {"why": "they are too large, or not plain data"}]])
             facts = {
                 "is_diverged": self._training.is_diverged,
                 "slices": self.world.slices,
@@ -275,11 +301,14 @@ class Team:
             for at, entry in enumerate(results):
                 self._history.put(decree.behind[str(number)] + at, entry)
             self._state = (decree.call, state.encode("latin-1"))
+            self._training.adopt_weights(
+                checkpoints.decoded(self._state[1])
+            )  # for a script that reads them meanwhile
 
     def _replay(self) -> Any:
         outcome = self._history.outcome(self.calls)
         if "error" in outcome:
-            raise _error(*outcome["error"])
+            raise errors.rebuilt(*outcome["error"])
         return outcome["result"]
 
     def close(self, has_finished: bool) -> None:
@@ -297,12 +326,3 @@ class Team:
         if self.decree.avoided:
             network.wait(have_finished, network.timeout)
         network.announce(is_leaving="finished" if has_finished else "failed")
-
-
-def _error(kind: str, text: str) -> Exception:
-    """Of the same kind, so that all workers take the same `except` branch."""
-    known = getattr(builtins, kind, None)
-    try:
-        return known(text) if isinstance(known, type) and issubclass(known, Exception) else RuntimeError(text)
-    except TypeError:
-        return RuntimeError(text)

@@ -84,10 +84,7 @@ class Training:
             len(state["other parameters"]),
         ):
             raise ValueError("it was made with other objects in `also`, or other parameters in the optimiser")
-        for name, ours in current.items():
-            if is_lazy(ours) and name in state["model"]:
-                ours.materialize(state["model"][name].shape)
-        self.model.load_state_dict(self.model.state_dict() | state["model"])
+        self.adopt_weights(state)
         if self.optimiser and state["optimiser"]:
             self.optimiser.load_state_dict(state["optimiser"])
             with torch.no_grad():
@@ -97,6 +94,12 @@ class Training:
             each.load_state_dict(stored)
         self.step, self.seed = state["step"], state["seed"]
         _set_random_state(state["random"])
+
+    def adopt_weights(self, state: dict[str, Any]) -> None:
+        for name, ours in self.model.state_dict(keep_vars=True).items():
+            if is_lazy(ours) and name in state["model"]:
+                ours.materialize(state["model"][name].shape)
+        self.model.load_state_dict(self.model.state_dict() | state["model"])
 
     @contextlib.contextmanager
     def attempt(self, purpose: object) -> Iterator[None]:

@@ -60,6 +60,7 @@ class _Council:
         if number in self.new.members:
             self.new.members.remove(number)
             self.new.shares.pop(str(number), None)
+            self.new.behind.pop(str(number), None)
             self.sentence(fault, str(number), "quarantined", evidence)
 
     def links(self) -> None:
@@ -81,16 +82,14 @@ class _Council:
     def reason(self, fault: str, place: str, evidence: dict[str, Any]) -> None:
         new, numbers = self.new, numbers_in(place)
         if fault == "passed":
-            if sentence := new.sentences.pop(place, None):
-                new.shares.pop(place, None)
-                if len(numbers) == 1 and numbers[0] not in new.members:
-                    new.members.append(numbers[0])
-                    new.behind[place] = evidence["call"]
-                self.log(sentence["fault"], place, "recovered", "readmitted", evidence)
+            if place in new.sentences and new.offences[place] == self.old.offences.get(place):
+                self._readmit(place, evidence)
         elif fault == "NaN":
             self._nan(evidence["origins"])
         elif not set(numbers) <= set(new.members):
             return
+        elif fault == "missed results":
+            self.quarantine(fault, numbers[0], evidence)
         elif fault == "slow worker":
             new.shares[place] = round(max(new.shares.get(place, 1.0) / evidence["slowdown"], _LEAST_SHARE), 3)
             self.sentence(fault, place, "rows moved", evidence | {"share": new.shares[place]})
@@ -101,6 +100,17 @@ class _Council:
             self.stale.update(numbers if fault == "wrong weights" else ())
             if self.recurs(fault, place, evidence):
                 self.quarantine(fault, numbers[0], evidence)
+
+    def _readmit(self, place: str, evidence: dict[str, Any]) -> None:
+        new, evidence = self.new, dict(evidence)
+        fault, _ = new.sentences.pop(place)["fault"], new.shares.pop(place, None)
+        if "call" in evidence:  # its links get a new trial with it
+            new.members.append(int(place))
+            new.behind[place], new.seen[place] = evidence["call"], evidence.pop("counters")
+            new.sentences = {
+                key: each for key, each in new.sentences.items() if int(place) not in numbers_in(key)
+            }
+        self.log(fault, place, "recovered", "readmitted", evidence)
 
     def _nan(self, origins: list[int] | None) -> None:
         """Redo it, then redo it with the rows on other workers. A NaN that stays with one worker is that worker's."""
@@ -188,4 +198,5 @@ def decide(
             if ready and max(new.behind.values(), default=0) <= new.call
             else "no healthy worker holds the weights"
         )
+    new.juniors += [int(place) for place in new.behind if int(place) not in new.juniors]
     return new

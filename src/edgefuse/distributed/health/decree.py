@@ -38,11 +38,17 @@ class Decree:
     nan: dict[str, Any] = field(default_factory=dict)  # how far a search for the source of a NaN has come
     events: list[dict[str, Any]] = field(default_factory=list)
     retried: list[dict[str, Any]] = field(default_factory=list)  # events that hold if the call now succeeds
+    juniors: list[int] = field(default_factory=list)  # whose scripts have run through calls that they missed
     stop: str = ""  # why training cannot go on
 
     @property
     def rank(self) -> tuple[int, int, int]:
-        return self.epoch, len(self.members), -min(self.members, default=0)
+        """Within an epoch, one that lacks a worker was made after that worker fell silent."""
+        return self.epoch, -len(self.members), -min(self.members, default=0)
+
+    @property
+    def first(self) -> int | None:
+        return min(self.members, key=lambda number: (number in self.juniors, number), default=None)
 
     @property
     def avoided(self) -> list[list[int]]:

@@ -14,17 +14,30 @@ def _agree(one: Sequence[float], other: Sequence[float]) -> bool:
     return all(abs(a - b) <= _SAME_WEIGHTS * min(one[0], other[0]) for a, b in zip(one, other, strict=True))
 
 
-def objections(votes: Sequence[dict[str, Any]], members: Sequence[int], accepts_nan: bool) -> list[list[Any]]:
+def objections(
+    votes: Sequence[dict[str, Any]], members: Sequence[int], juniors: Sequence[int], accepts_nan: bool
+) -> list[list[Any]]:
     """Raises RuntimeError if the weights differ and no majority can say whose are right."""
     if not all(_agree(vote["weights"], votes[0]["weights"]) for vote in votes):
-        support = [sum(_agree(vote["weights"], other["weights"]) for other in votes) for vote in votes]
-        if 2 * max(support) <= len(votes):
+        # A script that missed steps may have restored a snapshot which it never saw, so it counts for less.
+        says = [0.4 / len(members) if number in juniors else 1 for number in members]
+        support = [
+            sum(
+                say
+                for say, other in zip(says, votes, strict=True)
+                if _agree(vote["weights"], other["weights"])
+            )
+            for vote in votes
+        ]
+        if 2 * max(support) <= sum(says) + 1e-9:
             raise RuntimeError(
                 "the workers' weights differ, and no majority agrees: either a script changed them on some workers "
                 "only, or memory is corrupt. Resume from a checkpoint"
             )
-        odd = [number for number, count in zip(members, support, strict=True) if 2 * count <= len(votes)]
-        return [["wrong weights", str(number), {"check": f"{max(support)} others agree"}] for number in odd]
+        odd = [number for number, count in zip(members, support, strict=True) if count < max(support)]
+        return [
+            ["wrong weights", str(number), {"agreeing workers": len(members) - len(odd)}] for number in odd
+        ]
     turns = [vote["nan"] or math.inf for vote in votes]
     if accepts_nan or not any(vote["nan"] for vote in votes):
         return []

@@ -33,6 +33,7 @@ class Network:
         self.on_transfer: Callable[[int, Message], None] = lambda *_: None
         self.paused_until = 0.0  # when this process last woke from being stopped
         self.progress: Callable[[], object] = lambda: (None, False, False)  # for the note
+        self.on_beat: Callable[[], None] = lambda: None
         self.received: Counter[int] = Counter()  # messages, by link
         self._counters: Counter[str] = Counter()  # of messages that were "damaged", and links that "failed"
         self._heard: dict[int, float] = {}
@@ -185,6 +186,7 @@ class Network:
             now = time.monotonic()
             self.paused_until, last = now if now - last > self.timeout * 0.75 else self.paused_until, now
             self.announce()
+            self.on_beat()
 
     def close(self) -> None:
         self._closed.set()
