@@ -32,6 +32,7 @@ MEASURES = {
     "skipping zeros": ("ops.linear", "FEWEST_WORDS"),
     "parallel content check": ("graph.digest", "FEWEST_BYTES"),
     "reusing results' memory": ("backends.cpu.memory", "FEWEST_RECYCLED"),
+    "keeping the input's aggregate": ("pyg.inputs", "FEWEST_EDGES_A_NODE"),
     "huge pages for torch": None,
     "tuning": None,
 }

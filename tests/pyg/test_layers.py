@@ -12,6 +12,7 @@ from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.transforms import GCNNorm
 
 import edgefuse
+from edgefuse.core import watch
 from tests.support import INF, NAN, LargestTensor, assert_like_stock, csr, outputs_and_gradients, random_edges
 
 N, E = 30, 200
@@ -298,3 +299,18 @@ def test_layers_that_only_spread_features(name, weights):
     arguments = (x, EDGES) if weights == "none" else (x, EDGES, weight)
     entry = assert_like_stock(DIFFUSIONS[name](), arguments, [x, weight])
     assert entry.method.startswith("aggregates") == (name != "appnp dropping")
+
+
+@pytest.mark.parametrize("name", ["gcn", "sage", "graph"])
+def test_the_aggregate_of_unchanged_input_features_is_kept(name):
+    layer, x, runs = build(name, (3, 12)), features(N, 3).detach(), []
+    for change in (0, 1):
+        x.numpy()[0] += change  # which no version counter sees
+        expected = outputs_and_gradients(layer, (x, EDGES))
+        with edgefuse.patch(), watch.auditing(lambda *_: runs.append(1)):
+            for _ in range(4):
+                runs.clear()
+                ours = outputs_and_gradients(layer, (x, EDGES))
+                torch.testing.assert_close(ours, expected)
+                ours[0].detach().zero_()
+        assert not runs

@@ -119,7 +119,8 @@ class Team:
             raise
         except BaseException as error:
             self.world.roll_back()
-            self._tell_of(error)
+            if isinstance(error, Exception):  # a worker that is told to end leaves the others to go on
+                self._tell_of(error)
             raise
         finally:
             self._started, self._troubled = None, self._troubled or started
@@ -188,11 +189,7 @@ class Team:
         for number in self.decree.members:
             for call, kinds, text in network.notes.get(number, {}).get("errors", ()):
                 if call == self.calls:
-                    raise _Alarm(
-                        error=errors.rebuilt(
-                            kinds, f"on {network.workers[number].name}: {text or 'it was ended'}"
-                        )
-                    )
+                    raise _Alarm(error=errors.rebuilt(kinds, f"on {network.workers[number].name}: {text}"))
         self._computed = max(self.group.last_post - (self._started or math.inf) - self.group.waited, 0)
         relay = network.relays.get(awaited, awaited)
         if (

@@ -14,6 +14,7 @@ from edgefuse.ops.linear import linear
 from edgefuse.pyg import ordering
 from edgefuse.pyg.edges import for_layer
 from edgefuse.pyg.guards import check_features, feature_pair, is_plain_linear, is_untouched, reductions
+from edgefuse.pyg.inputs import aggregated
 from edgefuse.pyg.normalisation import normalised
 from edgefuse.pyg.projections import applied, summed
 from edgefuse.pyg.recognition import adjacency_of
@@ -34,7 +35,7 @@ def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome
         and not ordering.is_cheaper_first(adjacency, lin)
         and ordering.values_commute(adjacency, x, lin.weight)
     ):
-        return linear(aggregate(adjacency, x, names[0]), lin.weight, layer.bias), _aggregated_first(x)
+        return linear(aggregated(adjacency, x, names[0]), lin.weight, layer.bias), _aggregated_first(x)
     projected = applied(lin, x)
     return _reduce(layer, adjacency, projected, names, layer.bias), _projected_first(projected)
 
@@ -118,7 +119,10 @@ def _neighbours_and_root(
             early[1] if shares_x else lin.bias if root is None else linear(targets, root.weight, lin.bias)
         )
         return aggregate(adjacency, early[0], names[0], offset), _projected_first(early[0])
-    reduced = _reduce(layer, adjacency, sources, names)
+    is_private = len(names) == 1 and is_plain_linear(lin)
+    reduced = (
+        aggregated(adjacency, sources, names[0]) if is_private else _reduce(layer, adjacency, sources, names)
+    )
     out = applied(lin, reduced) if root is None else summed(lin, reduced, root, targets)
     return out, _aggregated_first(sources)
 

@@ -1,0 +1,56 @@
+"""The aggregate of a layer's input features, which in full-batch training is the same at every step."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from edgefuse.graph.content import Owned, fingerprint
+from edgefuse.ops.aggregate import Adjacency, aggregate
+from edgefuse.ops.tracing import active_transform, holds_plain_values, is_freezing
+
+FEWEST_EDGES_A_NODE = 4  # with fewer, reading x for its fingerprint saves little
+_TRIES, _PAUSE = 3, 100  # after so many new contents in a row, it looks at only two calls in so many
+
+
+@dataclass
+class _Kept:
+    calls: int = 0  # since the content last recurred
+    last: tuple[Hashable, Owned | None] | None = None  # one field, as threads may share a graph
+
+    @property
+    def nbytes(self) -> int:
+        return self.last[1].nbytes if self.last and self.last[1] else 0
+
+
+def aggregated(adjacency: Adjacency, x: Tensor, reduce: str) -> Tensor:
+    """As `aggregate`, for a caller that neither changes the result nor hands it out."""
+    if torch.compiler.is_compiling() or not _may_recur(adjacency, x):
+        return aggregate(adjacency, x, reduce)
+    kept = adjacency.topology.memo.once(("input", reduce, adjacency.scale, x.shape[1], x.dtype), _Kept)
+    kept.calls, last = kept.calls + 1, kept.last
+    looks = last is not None and (
+        kept.calls <= _TRIES or kept.calls % _PAUSE < 2
+    )  # a graph seen once costs nothing
+    content = fingerprint(x.view(-1)) if looks else None
+    if last is None or content is None or content != last[0]:
+        kept.last = (content, None)
+        return aggregate(adjacency, x, reduce)
+    rows = last[1] or Owned.copy_of(aggregate(adjacency, x, reduce))
+    kept.calls, kept.last = 0, (content, rows)
+    return rows.tensor()
+
+
+def _may_recur(adjacency: Adjacency, x: Tensor) -> bool:
+    if (
+        x.requires_grad
+        or adjacency.weight is not None
+        or not holds_plain_values(x)
+        or active_transform()
+        or is_freezing()
+    ):
+        return False
+    is_dense = adjacency.topology.num_edges >= FEWEST_EDGES_A_NODE * len(x)
+    exact = x.dtype == adjacency.result_dtype(x) and x.dtype in (torch.float32, torch.float64)
+    return is_dense and exact and x.dim() == 2 and x.is_contiguous() and torch.is_grad_enabled()
