@@ -151,7 +151,7 @@ def test_a_worker_that_dies_as_it_passes_stays_out():
 
 
 def test_whose_weights_are_right():
-    votes = [{"weights": [norm, 1.0], "nan": False} for norm in (5.0, 6.0, 6.0)]
+    votes = [{"weights": [norm, 1.0], "nan": False, "plain": ["", 0, 0]} for norm in (5.0, 6.0, 6.0)]
     assert [each[1] for each in voting.objections(votes, [0, 1, 2], [], False)] == ["0"]
     assert [each[1] for each in voting.objections(votes[:2], [0, 1], [1], False)] == ["1"]
     with pytest.raises(RuntimeError, match="no majority"):

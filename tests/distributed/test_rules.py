@@ -4,6 +4,7 @@
 import copy
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as pyg
@@ -25,6 +26,23 @@ def written(x, index, value):
     x = x.clone()
     x[index] = value
     return x
+
+
+KEPT = [np.arange(E) % 7 != drop for drop in (3, 4)]
+
+
+def written_back(x):
+    y = x * 1
+    y[5:20] *= 2
+    y[3] += 1
+    return y
+
+
+def stale_slice(x):
+    y = x * 1
+    first = y[:4]
+    y.mul_(2)
+    return first + 1
 
 
 def in_place(x):
@@ -75,6 +93,13 @@ CASES = {
     "classes": lambda x, d, m: F.cross_entropy(x, d.y, torch.arange(W) + 1.0, ignore_index=1, label_smoothing=0.1) + F.nll_loss(x, d.y, reduction="sum") + F.cross_entropy(x, x.softmax(1)),
     "losses": lambda x, d, m: F.mse_loss(x, d.x) + F.binary_cross_entropy_with_logits(x[:, 0], d.mask.double()) + F.kl_div(x, d.x.abs(), reduction="batchmean"),
     "metrics": lambda x, d, m: x * (x.argmax(1) == d.y)[d.mask].double().mean().item() + torch.bincount(d.y).max() + x[:, 0].sort()[0][3],
+    "numpy masks": lambda x, d, m: sum(m.gcn(x, d.edge_index[:, keep]) * at for at, keep in enumerate(KEPT, 1)),
+    "sizes that coincide": lambda x, d, m: x[torch.arange(N) < W].sum() + torch.ones(W) * x @ torch.ones(W, W) + torch.ones(W).diag().sum(),
+    "slices written back": lambda x, d, m: written_back(x),
+    "more indices": lambda x, d, m: x[range(N), d.y][:, None] + x[d.y - 1] + x[d.mask, d.y[d.mask]].sum() + written(x, (slice(None), IDS[1:4]), 0.0),
+    "sequences": lambda x, d, m: m.jump([x, x * 2]) + pyg.InstanceNorm(W)(x) + torch.cdist(x, torch.eye(W)),
+    "more losses": lambda x, d, m: F.multilabel_soft_margin_loss(x, (d.x > 0).double()) + F.triplet_margin_loss(x, d.x, x * 2) + F.multi_margin_loss(x, d.y),
+    "odds and ends": lambda x, d, m: torch.column_stack([x, torch.as_tensor(d.y, dtype=x.dtype)]).sum() + x.nanmean(0) + torch.outer(x[:, 0], x[0]) + (1 in d.y) + d.x.aminmax().max,
 }  # fmt: skip
 
 
@@ -88,6 +113,13 @@ REFUSED = {
     "running sum": (lambda x, d, m: x.cumsum(0), "cumsum at .* would combine rows"),
     "no rule": (lambda x, d, m: torch.fft.rfft(x).real, "fft_rfft at .* has no rule"),
     "own backward": (lambda x, d, m: Twice.apply(x), "TwiceBackward.* comes from an autograd.Function"),
+    "flipped rows": (lambda x, d, m: x.flip(1, 0), "flip at .* would combine rows"),
+    "written slice": (
+        lambda x, d, m: (y := x * 1)[:5].zero_().sum() + y,
+        "slice of rows that was changed in place",
+    ),
+    "written row": (lambda x, d, m: (y := x * 1)[3].zero_() + y, "slice of rows that was changed in place"),
+    "stale slice": (lambda x, d, m: stale_slice(x), "slice of rows whose original has changed"),
     "changed data": (lambda x, d, m: x + d.x.mul_(1), "changes data.x in place"),
 }
 
@@ -97,7 +129,13 @@ def problem():
     model = nn.ModuleDict(
         {"gcn": pyg.GCNConv(W, W), "gat": pyg.GATConv(W, 3, 2, edge_dim=1), "table": nn.Embedding(N, W)}
     )
-    model.update({"norm": nn.BatchNorm1d(W), "graph_norm": pyg.GraphNorm(W)})
+    model.update(
+        {
+            "norm": nn.BatchNorm1d(W),
+            "graph_norm": pyg.GraphNorm(W),
+            "jump": pyg.JumpingKnowledge("lstm", W, 2),
+        }
+    )
     model.shift = nn.Parameter(torch.randn(N, W))
     data = Data(torch.randn(N, W), random_edges(N, N, E), y=torch.randint(3, (N,)), mask=torch.rand(N) < 0.5)
     data.edge_weight = torch.rand(E)
@@ -114,6 +152,7 @@ def weighed(case, model):
 
 def all_cases(mesh):
     torch.set_default_dtype(torch.float64)
+    np.set_printoptions(threshold=5)  # so that the two masks read alike
     (model, data), found = problem(), {}
     stock = copy.deepcopy(model)
     with shard(data, model, torch.optim.SGD(model.parameters(), 0.0), mesh=mesh) as job:

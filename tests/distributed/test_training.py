@@ -1,5 +1,6 @@
 """Sharded training follows plain training, whatever the mesh."""
 
+import copy
 import os
 
 import pytest
@@ -130,8 +131,13 @@ def corners():
             job.evaluate(fails_on_one)
         with pytest.raises(RuntimeError, match="not running the same code"):
             job.evaluate(lambda data: data.x.sum() if rank() else None)
-        assert job.evaluate(lambda data: data.y.sum()) == data.y.sum()
-    data.x[0, 0] += rank()
+        with pytest.raises(ValueError, match="differs between the workers"):
+            job.evaluate(lambda data: data.x[torch.arange(600) % 3 == rank()].sum())
+        kept = []
+        assert job.evaluate(lambda data: kept.append(data.x) or data.y.sum()) == data.y.sum()
+        with pytest.raises(RuntimeError, match="kept from a closure"):
+            kept[0].mean()
+    data.train_ids = torch.tensor([rank()])
     with pytest.raises(ValueError, match="different data"):
         shard(data, model)
     return small, typed()
@@ -207,7 +213,8 @@ def test_a_cached_layer_is_left_as_stock_would_use_it():
     data, conv = graph(), GCNConv(6, 4, cached=True)
     with shard(data, conv) as job:
         outs = [job.evaluate(lambda data: conv(data.x, data.edge_index)) for _ in range(2)]
-    torch.testing.assert_close(outs, [conv(data.x, data.edge_index).detach()] * 2)
+        outs.append(copy.deepcopy(conv)(data.x, data.edge_index).detach())
+    torch.testing.assert_close(outs, [conv(data.x, data.edge_index).detach()] * 3)
 
 
 @pytest.mark.parametrize(

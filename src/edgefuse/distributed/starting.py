@@ -149,7 +149,9 @@ def _start(team: Team, folder: Path | None, given: dict[str, Any], own_state: by
     found = group.share(given | {"step": step, "refused": refused})
     for name in given:
         if any(each[name] != found[0][name] for each in found):
-            raise ValueError(f"the workers were given different {name}; each must pass the same to shard")
+            raise ValueError(
+                f"the workers were given different {name}; pass the same on all, and seed any random split"
+            )
     newest = max(range(group.size), key=lambda rank: found[rank]["step"])
     step, refused = found[newest]["step"], [reason for each in found for reason in each["refused"]]
     if step < 0 and refused:

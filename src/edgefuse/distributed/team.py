@@ -100,11 +100,13 @@ class Team:
 
     def _attempt(self, work: Callable[[], T], purpose: object) -> T:
         self._started = started = time.monotonic()
+        self.group.is_open = True
         self.monitor.step, is_step = self._training.step, purpose == "step"
         try:
             if reasons := self.monitor.review(self.group):
                 raise _Alarm(reasons)
-            self.world.uses, self.group.scans = [], bool(self.decree.nan) and self.decree.call == self.calls
+            self.world.begin()
+            self.group.scans = bool(self.decree.nan) and self.decree.call == self.calls
             self.group.waited, self.auditor.seconds, began = 0.0, 0.0, time.monotonic()
             with self._training.attempt(purpose), watch.auditing(self.auditor):
                 result = work()
@@ -123,7 +125,7 @@ class Team:
                 self._tell_of(error)
             raise
         finally:
-            self._started, self._troubled = None, self._troubled or started
+            self._started, self._troubled, self.group.is_open = None, self._troubled or started, False
         self._commit(result, is_step, started)
         return result
 
@@ -141,6 +143,7 @@ class Team:
             "nan": is_nan and (group.first_nan or math.inf),
             **self.monitor.meter.take(),
         }
+        own["plain"] = self.world.witnessed
         if group.rank == 0:
             own["applicants"] = self._applicants()
         self.votes = group.share(own, "vote")

@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
@@ -42,6 +42,7 @@ class Training:
     seed: int
     step: int = 0  # how many are done
     is_diverged: bool = False  # the last step was not finite, by the model's own doing
+    _cached: list[tuple[torch.nn.Module, str, Any]] = field(default_factory=list)
 
     def parameters(self) -> list[Tensor]:
         groups = self.optimiser.param_groups if self.optimiser else []
@@ -106,18 +107,26 @@ class Training:
         """Draws the same random numbers on every worker and at every try. A failure leaves the buffers as they were."""
         outer, seed = _random_state(), int(name_of(self.seed, self.step, purpose)[:15], 16)
         buffers = [(each, each.clone()) for each in self.model.buffers() if not is_lazy(each)]
+        earlier = list(self._cached)
+        self._swap_caches(is_leaving=False)
         torch.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)
+        has_failed = False
         try:
             yield
         except BaseException:
+            has_failed = True
             with torch.no_grad():
                 for buffer, before in buffers:
                     buffer.copy_(before)
             raise
         finally:
             _set_random_state(outer)
+            self._swap_caches(is_leaving=True)
+            self._cached = (
+                earlier if has_failed else self._cached
+            )  # only some workers may have filled a new one
 
     def backward(self, loss: object, group: Group) -> float:
         """Leaves the whole graph's gradients in the parameters."""
@@ -163,12 +172,15 @@ class Training:
             each.grad = None
 
     def forget_shards(self) -> None:
-        """Layers with `cached=True` keep sharded tensors, which hold for one dealing of the graph."""
-        for module in self.model.modules():
+        self._cached.clear()
+
+    def _swap_caches(self, is_leaving: bool) -> None:
+        """A `cached=True` layer holds sharded tensors only in a call, so it can be copied or run whole between two."""
+        for module in self.model.modules() if is_leaving else ():
             for name, value in vars(module).items():
-                if (
-                    name.startswith("_")
-                    and name not in ("_parameters", "_buffers", "_modules")
-                    and any(isinstance(t, Sharded) for t in tensors_in(value))
-                ):
-                    vars(module)[name] = None
+                if name.startswith("_cache") and any(isinstance(each, Sharded) for each in tensors_in(value)):
+                    self._cached.append((module, name, value))
+        for module, name, value in self._cached:
+            vars(module)[name] = None if is_leaving else value
+        if not is_leaving:
+            self._cached.clear()

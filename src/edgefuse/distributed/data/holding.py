@@ -14,6 +14,7 @@ from edgefuse.distributed.data.folder import Folder
 from edgefuse.distributed.data.pieces import IDS, InMemory, Pieces
 from edgefuse.distributed.data.tables import ENDS, tables_of
 from edgefuse.distributed.net.rendezvous import Meeting
+from edgefuse.distributed.tensors.calls import tensors_in
 from edgefuse.distributed.tensors.placing import sharded
 from edgefuse.distributed.tensors.sharded import Sharded
 from edgefuse.distributed.tensors.spaces import Space, World, name_of
@@ -38,6 +39,10 @@ def pieces_of(data: Any, meeting: Meeting) -> tuple[Pieces, str]:
         f"{at}/{name}": t.t() if name == ENDS else t
         for at, own in enumerate(contents)
         for name, t in own.items()
+    }
+    shared = [schema.shared, *(table.shared for table in schema.tables)]
+    columns |= {
+        f"shared {at}": each for at, each in enumerate(tensors_in(shared)) if each.layout == torch.strided
     }
     return InMemory(schema, contents, labels, count), state.digest("", columns) if meeting.count > 1 else ""
 

@@ -165,7 +165,8 @@ def excess(task: Task, topology: Topology, tensors: Mapping[str, Tensor], out: T
         return None
 
     def build() -> _Coefficients:
-        with torch.inference_mode(False), torch.enable_grad(), configure(tune=False):
+        past_checkpoints = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+        with torch.inference_mode(False), torch.enable_grad(), past_checkpoints, configure(tune=False):
             return _coefficients(program, topology, tensors)
 
     key, known = (

@@ -38,6 +38,14 @@ def objections(
         return [
             ["wrong weights", str(number), {"agreeing workers": len(members) - len(odd)}] for number in odd
         ]
+    if not all(
+        each["plain"][0] == votes[0]["plain"][0] and _agree(each["plain"][1:], votes[0]["plain"][1:])
+        for each in votes
+    ):
+        raise ValueError(
+            "the closure uses a mask, index or other tensor from outside that differs between the workers; seed "
+            "torch alike on all before making it"
+        )
     turns = [vote["nan"] or math.inf for vote in votes]
     if accepts_nan or not any(vote["nan"] for vote in votes):
         return []

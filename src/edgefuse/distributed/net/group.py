@@ -56,6 +56,7 @@ class Group:
         """`check(worker)` raises if there is no point in waiting for that worker any longer."""
         self.network, self._check = network, check
         self.best_rate = 0.0  # bytes a second out of a worker, once measured
+        self.is_open = False  # the members are inside a call
         self.scans = False  # whether to look for the first message that is not finite
         self.regroup(members, epoch)
 

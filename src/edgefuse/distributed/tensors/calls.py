@@ -82,12 +82,13 @@ class Call:
 
     def lead(self) -> Sharded:
         """The operand whose rows stay where they are."""
-        return next(tensor for tensor in self.tensors() if isinstance(tensor, Sharded))
+        operands = [tensor for tensor in self.tensors() if isinstance(tensor, Sharded)]
+        return operands[0] if self.is_in_place else min(operands, key=lambda tensor: tensor.is_made)
 
     def aligned(self, tensor: Tensor, space: Space, axis: int) -> Tensor:
         """What this worker needs of an operand whose dimension `axis` broadcasts against the rows."""
         if isinstance(tensor, Sharded) and tensor.axis != axis:
-            self.refuse()
+            tensor = whole(tensor) if tensor.is_made else self.refuse()
         if axis < 0 or tensor.shape[axis] == 1:
             return tensor
         if tensor.shape[axis] != space.size:

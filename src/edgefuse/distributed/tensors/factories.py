@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from edgefuse.distributed.tensors import rules
+from edgefuse.distributed.tensors import rules, views
 from edgefuse.distributed.tensors.calls import Call, rule
 from edgefuse.distributed.tensors.sharded import Sharded
 from edgefuse.distributed.tensors.spaces import World
@@ -23,8 +23,18 @@ class Stepping(TorchFunctionMode):
         super().__init__()
         self._world = world
 
+    def __exit__(self, kind: Any, *rest: Any) -> None:
+        super().__exit__(kind, *rest)
+        if kind is None:
+            views.check(self._world)
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._world.slices_taken:
+            views.check(self._world, getattr(function, "__name__", ""), args)
+        if function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], Sharded):
+            converted = args[0].to(kwargs.get("device"), kwargs.get("dtype"))
+            return converted.detach().clone() if function is torch.tensor else converted
         if function is torch.arange:
             return _counted(self._world, args, kwargs)
         if function in _FILLED or (function in _LIKE and not isinstance(args[0], Sharded)):

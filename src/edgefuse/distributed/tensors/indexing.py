@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgefuse.distributed.tensors import views
 from edgefuse.distributed.tensors.calls import Call, dimensions, rule
 from edgefuse.distributed.tensors.placing import extended, indexed, rows_on, sharded, spread, whole
 from edgefuse.distributed.tensors.shapes import along
@@ -40,6 +41,7 @@ def _picked(x: Sharded, index: Tensor) -> Tensor:
             space.world, name, len(index), len(keys), len(index), lambda: keys, space.targets
         ), found[keys]
 
+    space.world.witness(index)
     name = name_of(space.name, fingerprint(index.contiguous()))
     picked, rows = space.world.once(("picked", name), build)
     return sharded(x.local.index_select(x.axis, rows.to(x.device)), picked, x.axis)
@@ -63,6 +65,7 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
             else whole(picked).reshape(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
         )
     if not isinstance(x, Sharded):
+        index.space.world.witness(x)
         return Sharded(x[(EVERYTHING,) * dim + (index.local,)], index.space, dim + index.axis)
     way, numbers = indexed(x.space, index)
     rows = extended(x, way).index_select(0, numbers).movedim(0, dim)
@@ -96,7 +99,7 @@ def _masked_select(call: Call) -> Tensor:
 def entries(x: Tensor, index: Any) -> list[Any]:
     """One for each dimension, but for None and masks of several. Lists become tensors, and 0-d tensors ints."""
     listed = [
-        torch.tensor(e) if isinstance(e, list) or hasattr(e, "__array_interface__") else e
+        torch.tensor(e) if isinstance(e, list | range) or hasattr(e, "__array_interface__") else e
         for e in (index if isinstance(index, tuple) else (index,))
     ]
     listed = [
@@ -119,14 +122,32 @@ def is_everything(entry: Any, size: int) -> bool:
     return isinstance(entry, slice) and entry.indices(size) == (0, size, 1)
 
 
+def _has_negatives(index: Sharded) -> bool:
+    world = index.space.world
+    return (
+        world.once(("negatives", index.token), lambda: bool(index.min() < 0))
+        if index.token
+        else bool(index.min() < 0)
+    )
+
+
 @rule("getitem")
 def _getitem(call: Call) -> Tensor:
     x, index = call.x, entries(*call.args)
     chosen = [at for at, entry in enumerate(index) if isinstance(entry, Tensor)]
     if any(isinstance(entry, bool) for entry in index) or len(chosen) > 2:
         call.refuse()
+    for at in chosen:
+        entry, size = index[at], x.shape[sum(map(covered, index[:at]))]
+        if isinstance(entry, Sharded) and entry.dtype in (torch.int32, torch.int64) and _has_negatives(entry):
+            index[at] = torch.where(entry < 0, entry + size, entry)
     if len(chosen) == 2:
-        if chosen != [0, 1] or x.dim() != 2 or not all(e.dim() == 1 and e.dtype != torch.bool for e in index):
+        if (
+            chosen != [0, 1]
+            or x.dim() != 2
+            or not index[0].dim() == index[1].dim() == 1
+            or index[1].dtype == torch.bool
+        ):
             call.refuse()
         return x[index[0]].gather(1, index[1].remainder(x.shape[1]).unsqueeze(1)).squeeze(1)
     # First the ints and slices, in a view; then the one index that copies.
@@ -164,6 +185,8 @@ def _getitem(call: Call) -> Tensor:
             if isinstance(out, Sharded) or isinstance(entry, Sharded)
             else out[(EVERYTHING,) * at + (entry,)]
         )
+    if later and not chosen:
+        views.note(x, out)
     return out
 
 

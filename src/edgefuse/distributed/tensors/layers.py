@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from edgefuse.backends.cpu import keyed_masks
-from edgefuse.distributed.tensors.calls import Call, dimensions, rule
+from edgefuse.distributed.tensors.calls import Call, dimensions, mapped, rule
 from edgefuse.distributed.tensors.exchange import total
 from edgefuse.distributed.tensors.placing import rows_on, whole
 from edgefuse.distributed.tensors.shapes import along
@@ -44,6 +44,47 @@ rule("cross linalg_cross")(lambda call: along(call, dimensions(call.given(2, "di
 rule("cosine_similarity")(lambda call: along(call, dimensions(call.given(2, "dim", 1), call.lead().dim())))
 rule("pairwise_distance")(lambda call: along(call, [call.lead().dim() - 1]))
 rule("pad")(lambda call: _on_rows(call, 1, 2, len(call.given(1, "pad")) // 2))
+
+
+rule("cdist")(
+    lambda call: _on_rows(call, 1, 2, 1) if not isinstance(call.args[1], Sharded) else call.refuse()
+)
+
+
+@rule("lstm gru rnn_tanh rnn_relu")
+def _recurrent(call: Call) -> tuple[Tensor, ...]:
+    """Each row is a sequence of its own."""
+    x, lead = call.x, call.lead()
+    if not isinstance(x, Sharded):
+        return call.run(whole)
+    if len(call.args) != 9 or not isinstance(call.args[3], bool) or x.axis != 1 - call.args[8]:
+        call.refuse("runs along rows that lie on different workers")
+    if call.args[5] and call.args[6]:
+        call.refuse("has dropout of its own, whose masks would depend on the mesh")
+    states = mapped(lambda state: call.aligned(state, lead.space, 1), call.args[1])
+    out, *last = call.function(x.local, states, *call.args[2:])
+    return Sharded(out, x.space, x.axis), *(Sharded(state, x.space, 1) for state in last)
+
+
+@rule("instance_norm")
+def _instance_norm(call: Call) -> Tensor:
+    x, options = call.x, call.kwargs
+    if call.function is not functional.instance_norm or options["running_mean"] is not None:
+        call.refuse("cannot keep running statistics")
+    dims, across = list(range(2, x.dim())), [-1, *[1] * (x.dim() - 2)]
+    variance, mean = torch.var_mean(x, dims, unbiased=False, keepdim=True)
+    out = (x - mean) * (variance + options["eps"]).rsqrt()
+    out = out if options["weight"] is None else out * options["weight"].view(across)
+    return out if options["bias"] is None else out + options["bias"].view(across)
+
+
+@rule("gumbel_softmax")
+def _gumbel(call: Call) -> Tensor:
+    x, dim = call.x, call.kwargs["dim"]
+    soft = ((x - torch.empty_like(x).exponential_().log()) / call.kwargs["tau"]).softmax(dim)
+    if not call.kwargs["hard"]:
+        return soft
+    return torch.zeros_like(x).scatter_(dim, soft.argmax(dim, keepdim=True), 1.0) - soft.detach() + soft
 
 
 @rule("embedding")
@@ -152,6 +193,15 @@ def _elementwise_loss(call: Call) -> Tensor:
     losses = Call(call.function, call.name, call.args, call.kwargs | {"reduction": "none"}).row_by_row()
     if reduction == "batchmean":
         return losses.sum() / len(call.x)
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+@rule("multilabel_soft_margin_loss multi_margin_loss triplet_margin_loss cosine_embedding_loss")
+def _loss_of_each_row(call: Call) -> Tensor:
+    reduction = _reduction(call)
+    losses = _on_rows(
+        Call(call.function, call.name, call.args, call.kwargs | {"reduction": "none"}), len(call.args), 2
+    )
     return losses if reduction == "none" else getattr(losses, reduction)()
 
 

@@ -88,6 +88,7 @@ def rows_on(space: Space, tensor: Tensor, axis: int = 0) -> Tensor:
         compact = tensor[
             tuple(slice(None if step else 1) for step in tensor.stride())
         ]  # what it was expanded from
+        space.world.witness(compact)
         if tensor.stride(axis):
             compact = compact.index_select(axis, space.positions().to(tensor.device))
         return compact.expand(*tensor.shape[:axis], space.rows, *tensor.shape[axis + 1 :])

@@ -22,7 +22,8 @@ def _contracted(
     letters: Sequence[str],
     result: str,
 ) -> Tensor:
-    lead, own = next(pair for pair in zip(operands, letters, strict=True) if isinstance(pair[0], Sharded))
+    spread = [pair for pair in zip(operands, letters, strict=True) if isinstance(pair[0], Sharded)]
+    lead, own = min(spread, key=lambda pair: pair[0].is_made)  # type: ignore[attr-defined]
     assert isinstance(lead, Sharded)
     letter = own[lead.axis]
     if any(each.count(letter) > 1 for each in letters):
@@ -49,6 +50,9 @@ def _matmul(call: Call) -> Tensor:
     letters = (f"{_batch(left.dim() - 2)}{rows}k", f"{_batch(right.dim() - 2)}k{columns}")
     result = _batch(max(left.dim(), right.dim()) - 2) + rows + columns
     return _contracted(call, torch.matmul, (left, right), letters, result)
+
+
+rule("outer")(lambda call: call.x[:, None] * call.given(1, "vec2")[None])
 
 
 @rule("addmm")

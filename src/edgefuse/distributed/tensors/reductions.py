@@ -41,6 +41,18 @@ def _summed(call: Call) -> Tensor:
     return ((out > 0) ^ (call.stem == "all") if call.stem in ("any", "all") else out).to(dtype)
 
 
+@rule("nanmean")
+def _mean_of_numbers(call: Call) -> Tensor:
+    x, dims, keep = _asked(call)
+    return x.nansum(dims, keep) / (~x.isnan()).sum(dims, keep)
+
+
+@rule("aminmax")
+def _range(call: Call) -> Any:
+    x, dims, keep = _asked(call)
+    return torch.return_types.aminmax((x.amin(dims, keep), x.amax(dims, keep)))
+
+
 def _extreme(x: Sharded, dims: list[int], name: str) -> Tensor:
     """With its dimensions kept, and no gradient."""
     rows, group = realise(x.local).detach(), x.space.world.group

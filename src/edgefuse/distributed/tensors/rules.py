@@ -4,13 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from edgefuse.distributed.tensors import hooks, indexing, layers, products, reductions, scattering, shapes  # noqa: F401
 from edgefuse.distributed.tensors.calls import RULES, Call, Rule, mapped, rule, tensors_in
 from edgefuse.distributed.tensors.placing import rows_on, sharded, whole
-from edgefuse.distributed.tensors.sharded import Sharded
+from edgefuse.distributed.tensors.sharded import MADE, Sharded
 from edgefuse.distributed.tensors.spaces import name_of
 
 _OF_THE_WHOLE = {
@@ -30,20 +31,49 @@ _OF_THE_WHOLE = {
     *("is_nested", "is_quantized", "is_mkldnn", "is_sparse_csr", "result_type", "_is_zerotensor", "__hash__"),
 }
 _OF_OUR_ROWS = {"requires_grad", "grad_fn", "is_leaf", "is_inference", "_version", "is_neg", "is_conj"}
-_UNREPEATABLE = ("rand", "dropout", "bernoulli", "empty", "normal", "uniform")
+_UNREPEATABLE = (
+    "rand",
+    "dropout",
+    "bernoulli",
+    "empty",
+    "normal",
+    "uniform",
+    "exponential",
+    "gumbel",
+    "rrelu",
+)
+_PLAIN = (
+    int,
+    float,
+    str,
+    type(None),
+    type(...),
+    torch.dtype,
+    torch.device,
+    torch.memory_format,
+    torch.layout,
+)
 
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name == "__get__":
         name = function.__self__.__name__  # type: ignore[attr-defined]
+    if name == "data":  # whose writes no version counter would see
+        return args[0].detach()
     if name in _OF_THE_WHOLE:
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
     if name in _OF_OUR_ROWS:
         return function(args[0].local)
+    if name == "__repr__" and not args[0].space.world.group.is_open:
+        return f"<a sharded tensor of shape {list(args[0].shape)}>"
+    for tensor in tensors_in(args):
+        getattr(tensor, "local", None)  # which raises if it cannot be used
     made = Call(function, name, tuple(args), kwargs)
     found = RULES.get(made.stem) or _if_pointwise(made.stem)
+    if not (found or made.is_in_place) and all(t.is_made for t in made.tensors() if isinstance(t, Sharded)):
+        return made.run(whole)
     if found is None or kwargs.get("out") is not None:
         made.refuse("has no rule for rows that lie on several workers" + " with out=" * bool(found))
     before = made.tensors()
@@ -56,12 +86,19 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def token_for(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
-    tensors = tensors_in((args, kwargs))
-    if any(part in name for part in _UNREPEATABLE) or not all(
-        isinstance(t, Sharded) and t.token for t in tensors
-    ):
+    if any(part in name for part in _UNREPEATABLE) or not _is_fixed((args, kwargs)):
         return None
-    return name_of(name, mapped(lambda tensor: tensor.token, (args, kwargs)))
+    is_made = all(tensor.is_made for tensor in tensors_in((args, kwargs)))  # type: ignore[attr-defined]
+    return MADE * is_made + name_of(name, mapped(lambda tensor: tensor.token, (args, kwargs)))
+
+
+def _is_fixed(value: Any) -> bool:
+    """Whether its text tells all about it."""
+    if isinstance(value, slice):
+        return all(type(part) in (int, type(None)) for part in (value.start, value.stop, value.step))
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_fixed, value.values() if isinstance(value, dict) else value))
+    return value.token is not None if isinstance(value, Sharded) else isinstance(value, _PLAIN)
 
 
 @functools.cache
@@ -81,7 +118,7 @@ def _if_pointwise(name: str) -> Rule | None:
     "subtract multiply divide true_divide negative absolute greater greater_equal less less_equal not_equal isclose "
     "isfinite masked_fill fill zero copy leaky_relu elu celu selu gelu silu mish relu6 softplus softsign hardtanh "
     "hardswish hardsigmoid hardshrink softshrink tanhshrink threshold logsigmoid log_sigmoid special_expit "
-    "float double half bfloat16 long int short char byte bool cpu cuda contiguous detach data clone resolve_neg "
+    "float double half bfloat16 long int short char byte bool cpu cuda contiguous detach clone resolve_neg "
     "resolve_conj zeros_like ones_like full_like empty_like broadcast_tensors"
 )
 def pointwise(call: Call) -> Any:
@@ -127,7 +164,15 @@ def _filled_at_random(call: Call) -> Any:
 
 @rule("tolist numpy array repr format item")
 def _read(call: Call) -> Any:
-    return call.run(whole)
+    out = call.run(whole)
+    if isinstance(out, np.ndarray):
+        out.flags.writeable = False  # it is a copy, so a write would be lost
+    return out
+
+
+@rule("contains")
+def _contains(call: Call) -> bool:
+    return bool((call.x == call.args[1]).any())
 
 
 @rule("float int bool index")

@@ -106,6 +106,16 @@ def _scattered(call: Call) -> Tensor:
         call.refuse()
 
 
+@rule("index_put")
+def _put(call: Call) -> Tensor:
+    """Into a plain tensor, such as a confusion matrix."""
+    return (
+        call.run(whole)
+        if not isinstance(call.x, Sharded) or not call.is_in_place
+        else call.refuse("has no rule; assign by x[index] = value")
+    )
+
+
 @rule("setitem")
 def _setitem(call: Call) -> None:
     x, index, value = call.x, entries(*call.args[:2]), call.args[2]
@@ -125,6 +135,9 @@ def _setitem(call: Call) -> None:
     if len(index) != x.dim():
         call.refuse()
     rows, others = index[x.axis], [*index[: x.axis], EVERYTHING, *index[x.axis + 1 :]]
+    if x.dim() == 2 and x.axis == 0 and is_everything(rows, len(x)) and type(index[1]) is Tensor:
+        x.local[:, index[1]] = call.aligned(value, x.space, value.dim() - 2)
+        return None
     if any(isinstance(entry, Tensor) for entry in others):
         call.refuse("picks columns by a tensor; use scatter_ or slices")
     view: Any = x[tuple(others)]

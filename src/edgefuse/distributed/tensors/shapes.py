@@ -109,6 +109,11 @@ def _joined(call: Call) -> Tensor:
     return Sharded(local, filled[0] if len(filled) == 1 else world.once(key, lambda: joined(filled)), dim)
 
 
+rule("column_stack")(
+    lambda call: torch.cat([part if part.dim() > 1 else part[:, None] for part in call.x], 1)
+)
+
+
 def along(call: Call, dims: list[int]) -> Any:
     """For a function of dimensions other than the spread one, which it may remove."""
     lead = call.lead()
@@ -120,7 +125,12 @@ def along(call: Call, dims: list[int]) -> Any:
 
 def _along(position: int, default: int | None, call: Call) -> Any:
     x = call.lead()
-    dims = dimensions(call.given(position, "dim dims axis", default), x.dim())
+    asked = (
+        call.args[1:]
+        if call.stem == "flip" and len(call.args) > 2
+        else call.given(position, "dim dims axis", default)
+    )
+    dims = dimensions(asked, x.dim())
     if dims == [x.axis] and call.stem in ("chunk", "split", "split_with_sizes", "tensor_split"):
         sizes = [part.shape[x.axis] for part in call.on_meta()]
         return tuple(x.narrow(x.axis, sum(sizes[:at]), size) for at, size in enumerate(sizes))

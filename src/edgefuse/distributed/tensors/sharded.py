@@ -26,6 +26,9 @@ _OURS = tuple(
 )
 
 
+MADE = "made "  # begins the token of a tensor that was filled or counted, whose space is only a guess
+
+
 class CannotShard(NotImplementedError):
     """The model does something that the workers cannot do together."""
 
@@ -73,16 +76,17 @@ class Sharded(Tensor):
 
     @property
     def local(self) -> Tensor:
-        if not self.space.world.is_current:
+        if not (self.space.world.is_current and self.space.world.group.is_open):
             raise RuntimeError(
-                "this tensor was kept from an earlier step, and the graph has been dealt out anew since"
+                "this tensor was kept from a closure, and its rows lie on several workers; return it from "
+                "job.evaluate, alone or in a list, tuple or dict, to get it whole"
             )
         with torch._C.DisableTorchFunction():
             node = Tensor.grad_fn.__get__(self)  # type: ignore[union-attr]
         if node is not None:  # only a Function bypasses the rules
             refuse(
                 f"the result of {node.name()}, used",
-                "comes from an autograd.Function, whose backward is unknown",
+                "comes from an autograd.Function, whose backward is unknown (a checkpoint needs use_reentrant=False)",
             )
         return self._local
 
@@ -105,6 +109,10 @@ class Sharded(Tensor):
         if self._token is None or self._local.is_inference() or self._local.requires_grad:
             return None
         return self._token[0] if self._token[1] == self._local._version else None
+
+    @property
+    def is_made(self) -> bool:
+        return (self.token or "").startswith(MADE)
 
     def named(self, token: str | None) -> Sharded:
         self._token = None if token is None else (token, version(self._local))

@@ -12,6 +12,8 @@ import xxhash
 from torch import Tensor
 
 from edgefuse.distributed.net.group import Group
+from edgefuse.graph.content import fingerprint
+from edgefuse.lazy.entry import realise
 
 T = TypeVar("T")
 
@@ -38,11 +40,31 @@ class World:
     def __init__(self, group: Group) -> None:
         self.group, self.slices, self.is_current = group, 1, True
         self.nodes: list[Space] = []
-        self.uses: list[Any] = []  # the programs that ran on a graph in this call
+        self.begin()
         self._calls = 0
         self._entries: dict[Hashable, _Entry] = {}
         self._before: dict[Hashable, int] = {}  # when each was last used, before this call
         self._by_size: dict[int, Space] = {}
+
+    def begin(self) -> None:
+        self.uses: list[Any] = []  # the programs that run on a graph in this call
+        self.slices_taken: list[Any] = []
+        self._exact, self._rough = xxhash.xxh3_64(), [0.0, 0.0]
+
+    def witness(self, plain: Tensor) -> None:
+        """A plain tensor that meets sharded rows must be the same on every worker. Weights are compared elsewhere."""
+        if self.group.size == 1 or plain.requires_grad:
+            return
+        values = realise(plain).cpu().reshape(-1).contiguous()
+        if values.is_floating_point() or values.is_complex():  # which other CPUs may round differently
+            values = values.real.nan_to_num(0, 0, 0).double()
+            self._rough = [self._rough[0] + float(values.norm()), self._rough[1] + float(values.sum())]
+        else:
+            self._exact.update(repr(fingerprint(values)).encode())
+
+    @property
+    def witnessed(self) -> list[Any]:
+        return [self._exact.hexdigest(), *self._rough]
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
         if key not in self._entries:
@@ -62,6 +84,7 @@ class World:
         }
         self._before.clear()
         self._by_size.clear()
+        self.slices_taken = []
 
     def roll_back(self) -> None:
         """Workers stop a failed call at different points, so none may keep anything of it."""
@@ -85,7 +108,7 @@ class World:
         self._by_size[space.size] = space
 
     def guess(self, size: int) -> Space | None:
-        """The space that a new tensor of so many rows is probably meant for. A wrong guess only costs traffic."""
+        """The space that a new tensor of so many rows is probably meant for. A wrong guess changes no result."""
         found = next((space for space in self.nodes if space.size == size), None) or self._by_size.get(size)
         return found if size > 1 else None
 
