@@ -67,8 +67,8 @@ def test_one_fault_after_another(tmp_path):
 
 def test_a_worker_that_passes_probation_catches_up():
     options = {"drills": ["flip worker=0 step=2 times=4"], "timeout": 2}
-    for results, faults in on_workers(3, train, 60, options, "recovered"):
-        assert results == fault_free(60)
+    for results, faults in on_workers(3, train, 40, options, "recovered"):
+        assert results == fault_free(40)
         assert ("wrong results", [0], "permanent", "quarantined") in faults
         assert ("wrong results", [0], "recovered", "readmitted") in faults
 

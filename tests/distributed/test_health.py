@@ -197,6 +197,7 @@ def test_honest_sums_stay_within_their_bound(dtype):
 @pytest.mark.parametrize(
     ("op", "error", "check"),
     [
+        (lambda x: spmm(GRAPH, x[:, :2]), lambda out: out[600, 1].add_(1e-5), "all rows"),
         (lambda x: spmm(GRAPH, x), lambda out: out[600, 3].add_(2), "checksum"),
         (lambda x: spmm(GRAPH, x), lambda out: out[600, 3].fill_(math.nan), "checksum"),
         (lambda x: spmm(GRAPH, x, reduce="max"), lambda out: out[600, 3].fill_(1e30), "largest row"),

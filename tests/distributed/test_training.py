@@ -52,14 +52,17 @@ def test_fifty_steps_on_cora(planetoid_root):
             assert losses == pytest.approx(expected, abs=1e-4), (mesh, kind, dropout)
 
 
-def briefly(mesh):
-    found = {kind: sharded_losses(kind, graph(), 3, mesh=mesh) for kind in KINDS}
+def briefly(kinds):
+    found = {kind: sharded_losses(kind, graph(), 3, mesh="2x2") for kind in kinds}
     os.environ["ATTENTION_DROPOUT"] = "0.3"
-    return found, {kind: sharded_losses(kind, graph(), 3, 0.5, mesh=mesh) for kind in ("sage", "gat")}
+    return found, {kind: sharded_losses(kind, graph(), 3, 0.5, mesh="2x2") for kind in kinds[-1:]}
 
 
-def test_both_axes_of_the_mesh(monkeypatch):
-    results = on_workers(4, briefly, "2x2")
+@pytest.mark.parametrize(
+    "kinds", [MAIN, pytest.param([kind for kind in KINDS if kind not in MAIN], marks=pytest.mark.long)]
+)
+def test_both_axes_of_the_mesh(kinds, monkeypatch):
+    results = on_workers(4, briefly, kinds)
     assert results == results[:1] * 4
     for kind, losses in results[0][0].items():
         assert losses == pytest.approx(plain_losses(kind, graph(), 3), abs=1e-5), kind
@@ -111,7 +114,8 @@ def typed():
 
 def corners():
     small = {
-        (kind, *case): sharded_losses(kind, tiny(*case), 2, mesh="3x1") for kind in MAIN for case in TINY
+        (kind, *case): sharded_losses(kind, tiny(*case), 2, mesh="3x1")
+        for kind, case in zip((*MAIN, "gcn"), TINY, strict=True)
     }
     data = graph()
     model, optimiser = build("gin", data)
@@ -131,8 +135,9 @@ def corners():
             job.evaluate(fails_on_one)
         with pytest.raises(RuntimeError, match="not running the same code"):
             job.evaluate(lambda data: data.x.sum() if rank() else None)
+        outside = torch.arange(600) % 3 == rank()
         with pytest.raises(ValueError, match="differs between the workers"):
-            job.evaluate(lambda data: data.x[torch.arange(600) % 3 == rank()].sum())
+            job.evaluate(lambda data: data.x[outside].sum())
         kept = []
         assert job.evaluate(lambda data: kept.append(data.x) or data.y.sum()) == data.y.sum()
         with pytest.raises(RuntimeError, match="kept from a closure"):

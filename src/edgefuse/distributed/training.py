@@ -42,6 +42,7 @@ class Training:
     seed: int
     step: int = 0  # how many are done
     is_diverged: bool = False  # the last step was not finite, by the model's own doing
+    _outer: dict[str, Any] | None = None  # the script's own random state, during a call
     _cached: list[tuple[torch.nn.Module, str, Any]] = field(default_factory=list)
 
     def parameters(self) -> list[Tensor]:
@@ -62,7 +63,7 @@ class Training:
             "other parameters": [each for each in self.parameters() if id(each) not in own],
             "optimiser": self.optimiser and self.optimiser.state_dict(),
             "also": [each.state_dict() for each in self.also],
-            "random": _random_state(),
+            "random": self._outer or _random_state(),
         }
 
     def adopt(self, state: dict[str, Any]) -> None:
@@ -107,7 +108,7 @@ class Training:
         """Draws the same random numbers on every worker and at every try. A failure leaves the buffers as they were."""
         outer, seed = _random_state(), int(name_of(self.seed, self.step, purpose)[:15], 16)
         buffers = [(each, each.clone()) for each in self.model.buffers() if not is_lazy(each)]
-        earlier = list(self._cached)
+        earlier, self._outer = list(self._cached), outer
         self._swap_caches(is_leaving=False)
         torch.manual_seed(seed)
         random.seed(seed)
@@ -123,6 +124,7 @@ class Training:
             raise
         finally:
             _set_random_state(outer)
+            self._outer = None
             self._swap_caches(is_leaving=True)
             self._cached = (
                 earlier if has_failed else self._cached

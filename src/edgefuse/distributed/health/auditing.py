@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.backends.cpu.runner import is_small
 from edgefuse.core import decisions
 from edgefuse.core.errors import CompileError
 from edgefuse.distributed.health import checksums
@@ -101,11 +102,12 @@ class Auditor:
 
     def _check(self, task: Task, topology: Topology, tensors: Mapping[str, Tensor], out: Tensor) -> None:
         inputs = {read.name: tensors[read.name] for read in task.program.inputs}
-        excess = checksums.excess(task, topology, tensors, out)
-        if excess is None:
-            self._recompute_rows(
-                task, topology, inputs, [out, *(tensors[read.name] for read in task.program.homes)]
-            )
+        results = [out, *(tensors[read.name] for read in task.program.homes)]
+        if is_small(task, topology):  # all of it again costs less than choosing some
+            if not all(map(_is_same, results, _results(task, topology, inputs))):
+                raise WrongResult({"check": "all rows", "kernel": task.name})
+        elif (excess := checksums.excess(task, topology, tensors, out)) is None:
+            self._recompute_rows(task, topology, inputs, results)
         elif excess > 1 and _is_wrong(task, topology, inputs, out):
             raise WrongResult(
                 {
