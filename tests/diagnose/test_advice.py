@@ -115,3 +115,16 @@ def test_bfloat16_is_not_promised_more_than_half_nor_for_ops_without_a_rule(mach
         [long.add_(1) for _ in range(20)]
     assert "bf16" not in {item.kind for item in solving.advice}
     assert 1 < next(item for item in adding.advice if item.kind == "bf16").speed_up <= 2
+
+
+def test_a_mesh_is_advised_only_when_one_machine_is_not_enough(machine):
+    model, inputs = GCN(64, 64, 2), (torch.randn(20_000, 64), random_edges(20_000, 20_000, 200_000))
+    _ballast = torch.ones(100_000_000)
+    edgefuse.patch()
+    advice, profile = advised(model, *inputs, memory_budget="1000GB")
+    assert "mesh" not in advice
+    advice, _ = advised(model, *inputs, memory_budget=400e6 + (profile.to_dict()["peak_bytes"] - 400e6) / 3)
+    workers, parts, slices = map(
+        int, re.search(r"on (\d+) machines.* (\d+)x(\d+) mesh", advice["mesh"].change).groups()
+    )
+    assert 4 <= workers == parts * slices and advice["mesh"].bytes_saved > 0

@@ -8,13 +8,9 @@ from torch.nn import functional
 from torch_geometric.data import Data
 from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, SAGEConv, TransformerConv
 
-import edgefuse
 from edgefuse.cli.training.model import LAYERS, Net
 from edgefuse.distributed import shard
 from edgefuse.graph.generators import communities
-
-edgefuse.patch().__exit__()  # imports the rest
-torch.empty(1, device="meta").sum()
 
 KINDS = {
     "gcn": GCNConv,

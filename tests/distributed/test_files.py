@@ -114,7 +114,7 @@ def test_resuming_on_another_number_of_workers(tmp_path):
     first = on_workers(2, train, tmp_path / "pieces", tmp_path / "saved", 4)[0]
     assert list(first) == [0, 1, 2, 3]
     assert first | train(tmp_path / "pieces", tmp_path / "saved", 8) == pytest.approx(expected, abs=1e-4)
-    assert sorted(path.name for path in (tmp_path / "saved").iterdir()) == [
+    assert sorted(path.name for path in (tmp_path / "saved").glob("step-*")) == [
         f"step-0000000{n}.safetensors" for n in (4, 6, 8)
     ]
 

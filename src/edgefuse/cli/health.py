@@ -95,7 +95,8 @@ def _show(outcome: dict[str, Any]) -> None:
     if "error" in outcome:
         typer.echo(printable(f"edgefuse: {outcome['error']}"), err=True)
     elif "baseline" not in outcome:
-        print(printable(f"Stored as the baseline, in {outcome['folder']}"))
+        before = ", beside the one that it replaces" * bool(outcome["replaced"])
+        print(printable(f"Stored as the baseline, in {outcome['folder']}{before}"))
     elif outcome["healthy"]:
         print(f"Healthy, against the baseline of {datetime.date.fromtimestamp(outcome['baseline']['time'])}.")
 

@@ -1,6 +1,7 @@
 """One worker's part in a job's health: the baseline, the watch over its steps, and the log."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ class Monitor:
         self._network, self.names = network, [worker.name for worker in network.workers]
         self._folder = store.folder_for(self.names)
         self.log = Log(path or self._folder / "events.jsonl", "", callback)
-        self.meter, self.step = Meter(), 0
+        self.meter, self.step, self._messages = Meter(), 0, Counter[tuple[str, str]]()
         self.baseline: Measurement = {"time": 0.0, "workers": {}, "links": []}
         network.on_transfer = self.meter.add
         self.begin(Decree(0, list(range(len(self.names)))))
@@ -91,7 +92,7 @@ class Monitor:
         try:
             original = store.baseline(self._folder)
             if original is None and not self._reasons:
-                store.save_baseline(self._folder, measurement)
+                store.save_baseline(self._folder, measurement | {"is_provisional": True})
             elif original is not None and original["time"] != measurement["time"]:
                 store.add(self._folder, measurement)
                 self._note(
@@ -136,7 +137,10 @@ class Monitor:
             self.names[number]: note.get("counters", {}) for number, note in list(self._network.notes.items())
         }
         for link in links:
-            link["errors"] = counters.get(link["to"], {}).get(f"damaged {self.names.index(link['from'])}", 0)
+            ends = link["from"], link["to"]
+            self._messages[ends] += link["messages"]
+            link["errors"] = counters.get(ends[1], {}).get(f"damaged {self.names.index(ends[0])}", 0)
+            link["error rate"] = min(link["errors"] / self._messages[ends], 1)  # both since the job began
         self.record(f"{name}.traffic", "traffic", {"links": links, "conditions": self.watch.conditions})
         self.watch.totals.clear()
         self._summarised = self._now

@@ -73,18 +73,20 @@ def _baseline(now: Measurement, original: Measurement | None, replace: bool) -> 
             "findings": findings,
             "error": "a faulty system is no baseline, so none was stored",
         }
-    if original and not replace:
+    if original and not (replace or original.get("is_provisional")):
         return {
             "code": NO_BASELINE,
             "error": "these workers have a baseline already; pass --replace to take a new one",
         }
-    return {"code": HEALTHY, "findings": []}
+    return {"code": HEALTHY, "findings": [], "replaced": original and original["time"]}
 
 
 def _check(now: Measurement, original: Measurement | None, folder: Path) -> dict[str, Any]:
     findings = [vars(each) for each in judging.findings(now, original or now)]
     if original is None:
-        error = "these workers have no baseline; run `edgefuse health baseline` while they are healthy"
+        error = (
+            f"these {len(now['workers'])} workers have no baseline; take one with `edgefuse health baseline`"
+        )
         return {"code": FAULTY if findings else NO_BASELINE, "findings": findings, "error": error}
     later = [each for each in store.later(folder, original["time"]) if each["time"] != now["time"]]
     drifts = [vars(each) for each in judging.drifts(original, [*later, now])]
