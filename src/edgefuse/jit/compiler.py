@@ -72,11 +72,7 @@ def _compile(generator: Generator, parameters: tuple[Hashable, ...]) -> Kernel:
         settings.debug(settings.LLVM_IR, str(module))
     if settings.debugging(settings.ASSEMBLY):
         settings.debug(settings.ASSEMBLY, _machine(host()).emit_assembly(module.clone()))
-    engine = _engine()
-    engine.add_module(module)
-    engine.finalize_object()
-    address = engine.get_function_address(builder.name)
-    residency.touched = True
+    address = _emit(module, builder.name)
     if not address:
         raise CompileError(f"LLVM produced no code for {builder.name}")
     settings.debug(
@@ -86,23 +82,42 @@ def _compile(generator: Generator, parameters: tuple[Hashable, ...]) -> Kernel:
 
 
 def _optimised(target: Target, generator: Generator, parameters: tuple[Hashable, ...]) -> tuple[Builder, Any]:
-    import llvmlite.binding as llvm
-
     from edgefuse.jit.builder import Builder
 
     builder = Builder(f"{generator.__name__.lstrip('_')}_{next(_serial)}", target)
     generator(builder, *parameters)
-    machine = _machine(target)
-    module = llvm.parse_assembly(builder.finish())
-    module.data_layout = str(machine.target_data)
+    module = _parse(builder.finish(), target)
+    _optimise(module, target)
+    return builder, module
+
+
+# `edgefuse regress` finds the phases of a compile by the names of these three functions, and of `_compile`.
+def _parse(text: str, target: Target) -> Any:
+    import llvmlite.binding as llvm
+
+    module = llvm.parse_assembly(text)
+    module.data_layout = str(_machine(target).target_data)
     module.verify()
-    # The generators vectorise and hoist by themselves, so these few passes do as well as -O3.
+    return module
+
+
+def _optimise(module: Any, target: Target) -> None:
+    """The generators vectorise and hoist by themselves, so these few passes do as well as -O3."""
+    import llvmlite.binding as llvm
+
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return builder, module
+    passes.run(module, llvm.create_pass_builder(_machine(target), llvm.create_pipeline_tuning_options()))
+
+
+def _emit(module: Any, name: str) -> int:
+    engine = _engine()
+    engine.add_module(module)
+    engine.finalize_object()
+    residency.touched = True
+    return int(engine.get_function_address(name))
 
 
 @functools.cache
