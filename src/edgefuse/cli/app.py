@@ -3,7 +3,7 @@
 import typer
 
 from edgefuse import __version__
-from edgefuse.cli import demo, health, info, partition, probe, profile, run, tune
+from edgefuse.cli import demo, health, info, partition, probe, profile, regress, run, tune
 from edgefuse.cli.launching import Launch
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -14,6 +14,7 @@ app.command(context_settings={"allow_interspersed_args": False})(profile.profile
 app.command()(tune.tune)
 app.command()(partition.partition)
 app.add_typer(health.app, name="health")
+app.add_typer(regress.app, name="regress")
 app.command()(info.info)
 
 

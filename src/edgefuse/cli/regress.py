@@ -1,0 +1,179 @@
+"""`edgefuse regress`: record compile times, compare records, and find the cause of a change."""
+
+import contextlib
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from edgefuse.cli import regress_text
+from edgefuse.cli.options import check_writable
+from edgefuse.core.units import printable
+from edgefuse.diagnose.regress.environment import Environment, RegressError, Workload
+from edgefuse.diagnose.regress.record import FEWEST_ROUNDS, Record
+from edgefuse.diagnose.regress.recording import Sweep, take
+
+app = typer.Typer(no_args_is_help=True, help="Find out whether compile time changed, where, and why.")
+
+_CODES = {"regression": 1, "not comparable": 3}
+_PICTURES = (".png", ".svg", ".pdf")
+
+Workloads = Annotated[
+    list[str] | None,
+    typer.Option("--workload", metavar="FILE.py:FUNCTION", help="A function of a size; by default, ours."),
+]
+Sizes = Annotated[
+    str | None, typer.Option(metavar="N,N,...", help="By default 32,96,256, or 1,2,4 for yours.")
+]
+Rounds = Annotated[int, typer.Option(min=FEWEST_ROUNDS, help="Runs of each workload at each size.")]
+Fork = Annotated[bool, typer.Option(help="Import torch once a round, and fork each run from there.")]
+Threshold = Annotated[
+    float, typer.Option(min=1, max=1000, metavar="PERCENT", help="The least change that counts.")
+]
+Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the phases by size.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Python = Annotated[str, typer.Option(metavar="PATH", show_default="this one", help="An interpreter.")]
+Variables = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A bare NAME unsets it.")]
+Revision = Annotated[str | None, typer.Option(metavar="REV", help="A git revision; the other's is HEAD.")]
+
+
+@app.command()
+def record(
+    out: Annotated[Path, typer.Argument(metavar="OUT.json")],
+    workloads: Workloads = None,
+    sizes: Sizes = None,
+    rounds: Rounds = Sweep.rounds,
+    python: Python = sys.executable,
+    warm: Annotated[bool, typer.Option("--warm", help="Keep the caches from run to run.")] = False,
+    fork: Fork = Sweep.fork,
+    as_json: Json = False,
+) -> None:
+    """Run a workload cold over a sweep of sizes, and store the time of each phase of its compile."""
+    check_writable(out, "OUT.json")
+    if out.suffix == ".py" or str(out) == "-":
+        raise typer.BadParameter("name a JSON file; a workload follows --workload", param_hint="OUT.json")
+    with _errors():
+        sweep = replace(_sweep(workloads, sizes, rounds, fork), warm=warm)
+        taken = take(sweep, _environment(python, None))[0].record
+        taken.save(out)
+    print(out.read_text() if as_json else regress_text.of_record(taken, out))
+
+
+@app.command()
+def compare(
+    before: Annotated[Path, typer.Argument(metavar="A.json")],
+    after: Annotated[Path, typer.Argument(metavar="B.json")],
+    threshold: Threshold = 10,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Judge B against A. Exits with 1 for a regression, 3 if they are not comparable, and otherwise 0."""
+    from edgefuse.diagnose.regress import comparing
+
+    _check_plot(plot)
+    with _errors():
+        records = [Record.load(before), Record.load(after)]
+        _finish(records, comparing.compare(records[0], records[1], threshold / 100), None, plot, as_json)
+
+
+@app.command()
+def investigate(
+    before_python: Python = sys.executable,
+    after_python: Python = sys.executable,
+    before_env: Variables = None,
+    after_env: Variables = None,
+    before_rev: Revision = None,
+    after_rev: Revision = None,
+    repo: Annotated[Path, typer.Option(metavar="DIR", help="Where the revisions are.")] = Path(),
+    workloads: Workloads = None,
+    sizes: Sizes = None,
+    rounds: Rounds = Sweep.rounds,
+    fork: Fork = Sweep.fork,
+    threshold: Threshold = 10,
+    save: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", file_okay=False, help="Keep before.json and after.json here."),
+    ] = None,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Run two environments in turns, then confirm what makes the second slower. Exits as `compare` does."""
+    from edgefuse.diagnose.regress import comparing, confirming, revisions
+
+    _check_plot(plot)
+    with _errors(), tempfile.TemporaryDirectory(prefix="edgefuse-regress-") as folder:
+        sweep, scratch, repository = _sweep(workloads, sizes, rounds, fork), Path(folder).resolve(), None
+        before, after = _environment(before_python, before_env), _environment(after_python, after_env)
+        if before_rev or after_rev:
+            repository = revisions.Repository(repo, scratch)
+            before = replace(before, tree=repository.tree(repository.commit(before_rev or "HEAD")))
+            after = replace(after, tree=repository.tree(repository.commit(after_rev or "HEAD")))
+        if save:
+            save.mkdir(parents=True, exist_ok=True)
+        taken = take(sweep, before, after)
+        records = [each.record for each in taken]
+        for name, each in zip(("before", "after"), records, strict=True):
+            if save:
+                each.save(save / f"{name}.json")
+        found, cause = comparing.compare(records[0], records[1], threshold / 100), None
+        if found.verdict == comparing.REGRESSION:
+            cause = confirming.Search(sweep, (before, after), taken, found, repository, scratch).cause()
+        _finish(records, found, cause, plot, as_json)
+
+
+@contextlib.contextmanager
+def _errors() -> Iterator[None]:
+    """Exit status 1 means a regression, so no failure may use it."""
+    try:
+        yield
+    except (RegressError, OSError) as error:
+        typer.echo("edgefuse: " + "\n".join(map(printable, str(error).splitlines())), err=True)
+        raise typer.Exit(2) from None
+
+
+def _check_plot(plot: Path | None) -> None:
+    check_writable(plot, "--plot")
+    if plot and plot.suffix.lower() not in _PICTURES:
+        raise typer.BadParameter(f"its name must end in one of {', '.join(_PICTURES)}", param_hint="--plot")
+
+
+def _sweep(workloads: list[str] | None, sizes: str | None, rounds: int, fork: bool) -> Sweep:
+    sweep = Sweep(rounds=rounds, fork=fork, say=lambda text: typer.echo(printable(text), err=True))
+    if workloads:
+        sweep = replace(sweep, workloads=tuple(map(Workload.parse, workloads)), sizes=(1, 2, 4))
+    if sizes is None:
+        return sweep
+    parts = [part.strip() for part in sizes.split(",")]
+    if not all(part.isdecimal() and len(part) < 15 and int(part) > 0 for part in parts):
+        raise typer.BadParameter(f"write positive numbers such as 2,4,8, not {sizes!r}", param_hint="--sizes")
+    return replace(sweep, sizes=tuple(sorted(set(map(int, parts)))))
+
+
+def _environment(python: str, assignments: list[str] | None) -> Environment:
+    found = shutil.which(python)
+    if found is None:
+        raise RegressError(f"{python} is not a program; name an interpreter, such as .venv/bin/python")
+    parts = [text.partition("=") for text in assignments or ()]
+    if not all(name for name, _, _ in parts):
+        raise RegressError("write a variable as NAME=VALUE, or as NAME to unset it")
+    return Environment(
+        str(Path(found).absolute()), {name: value if sign else None for name, sign, value in parts}
+    )
+
+
+def _finish(records: list[Record], found: Any, cause: Any, plot: Path | None, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(found.to_dict() | {"cause": cause and asdict(cause)}, indent=2))
+    else:
+        print(regress_text.of_comparison(found, cause))
+    if plot:
+        from edgefuse.diagnose.regress.plot import draw
+
+        draw(records[0], records[1], found, printable(regress_text.headline(found)), plot)
+    raise typer.Exit(_CODES.get(found.verdict, 0))

@@ -1,0 +1,1 @@
+"""`edgefuse regress`: whether compile time changed, where, and why. Nothing here imports torch."""

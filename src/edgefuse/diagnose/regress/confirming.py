@@ -1,0 +1,160 @@
+"""Finds the cause of a regression between two live environments, by undoing one difference at a time."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from edgefuse.diagnose.regress import effects, suspects
+from edgefuse.diagnose.regress.comparing import Comparison
+from edgefuse.diagnose.regress.effects import Ratio
+from edgefuse.diagnose.regress.environment import Environment, RegressError
+from edgefuse.diagnose.regress.recording import Sweep, Taken, take
+from edgefuse.diagnose.regress.revisions import Repository
+
+_EXPLAINS = 0.6  # of the change, in logarithms
+_MOST_PACKAGES = 4
+_BISECTING_ROUNDS = 4
+
+
+@dataclass
+class Cause:
+    name: str
+    fix: str
+    status: str = "suspected"  # or "confirmed"
+    look: list[str] = field(default_factory=list)
+    trials: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    name: str
+    fix: str
+    undone: Environment  # the slow one, without this difference
+    is_revision: bool = False
+
+
+@dataclass
+class Search:
+    sweep: Sweep
+    environments: tuple[Environment, Environment]
+    taken: list[Taken]
+    found: Comparison
+    repository: Repository | None
+    scratch: Path
+    trials: list[str] = field(default_factory=list)
+
+    def cause(self) -> Cause:
+        assert self.found.worst
+        cause = self._by_trial() or self._by_rank()
+        cause.trials = self.trials
+        cause.look.append(suspects.PHASES.get(self.found.worst.phase, suspects.PHASES["other"])[1])
+        return cause
+
+    def _by_rank(self) -> Cause:
+        if first := next(iter(self.found.suspects), None):
+            return Cause(str(first), first.fix)
+        return Cause("nothing that was recorded", "keep the environment from before")
+
+    def _by_trial(self) -> Cause | None:
+        before, after = self.environments
+        for candidate in self._candidates():
+            if candidate.undone == before:  # the only difference, so the interleaved runs were its trial
+                self.trials.append(f"{candidate.name} is the only difference")
+            elif not self._explains(candidate.undone, after, f"undoing {candidate.name}"):
+                continue
+            return (
+                self._bisect() if candidate.is_revision else Cause(candidate.name, candidate.fix, "confirmed")
+            )
+        return None
+
+    def _candidates(self) -> Iterator[_Candidate]:
+        before, after = self.environments
+        order = [suspect.name for suspect in self.found.suspects]
+        for name in sorted({**before.variables, **after.variables}, key=lambda n: [*order, n].index(n)):
+            old, new = before.environ().get(name), after.environ().get(name)
+            if old != new:
+                suspect = suspects.Suspect("setting", name, old, new, True)
+                variables = {key: value for key, value in after.variables.items() if key != name}
+                variables |= {name: before.variables[name]} if name in before.variables else {}
+                yield _Candidate(str(suspect), suspect.fix, replace(after, variables=variables))
+        if before.tree != after.tree:
+            yield _Candidate("the revision", "", replace(after, tree=before.tree), is_revision=True)
+        if before.python != after.python:
+            yield from self._packages()
+            name = f"the interpreter {after.python}, with its packages"
+            yield _Candidate(name, f"stay on {before.python}", replace(after, python=before.python))
+
+    def _packages(self) -> Iterator[_Candidate]:
+        """The old package is linked into a folder that goes first on the new interpreter's path."""
+        if len({each.record.packages["python"].rpartition(".")[0] for each in self.taken}) > 1:
+            return  # its extension modules would not load
+        entries = self.taken[0].entries
+        changed = [each for each in self.found.suspects if each.kind == "package" and each.name in entries]
+        for at, suspect in enumerate([each for each in changed if each.after][:_MOST_PACKAGES]):
+            overlay = self.scratch / f"overlay-{at}"
+            overlay.mkdir()
+            for entry in filter(os.path.exists, entries[suspect.name]):
+                with contextlib.suppress(OSError):
+                    overlay.joinpath(Path(entry).name).symlink_to(entry)
+            yield _Candidate(str(suspect), suspect.fix, replace(self.environments[1], overlay=overlay))
+
+    def _measure(self, fast: Environment, slow: Environment, trial: str, rounds: int) -> Ratio | None:
+        """The change in the phase that holds the regression, at its worst case alone."""
+        worst = self.found.worst
+        assert worst
+        workloads = tuple(each for each in self.sweep.workloads if each.name == worst.workload)
+        sweep = replace(self.sweep, workloads=workloads, sizes=(worst.size,), rounds=rounds)
+        try:
+            records = take(replace(sweep, say=lambda text: self.sweep.say(f"{trial}: {text}")), fast, slow)
+        except RegressError as error:
+            self.trials.append(f"{trial}: it does not run ({str(error).splitlines()[-1]})")
+            return None
+        found = effects.between(records[0].record, records[1].record, [(worst.workload, worst.size)], 0)
+        return next((each.change for each in found if each.phase == worst.phase), Ratio(1, 1, 1, 1))
+
+    def _share(self, change: Ratio) -> float:
+        assert self.found.worst
+        return math.log(change.ratio) / math.log(self.found.worst.change.ratio)
+
+    def _explains(self, fast: Environment, slow: Environment, trial: str) -> bool:
+        change = self._measure(fast, slow, trial, self.sweep.rounds)
+        if change is None:
+            return False
+        explains = change.p < 0.05 and self._share(change) >= _EXPLAINS
+        self.trials.append(
+            f"{trial}: it costs {change}, which {'is' if explains else 'is not'} the regression"
+        )
+        return explains
+
+    def _bisect(self) -> Cause:
+        (before, after), repository = self.environments, self.repository
+        assert repository and before.tree and after.tree
+
+        def at(commit: str) -> Environment:
+            return replace(after, tree=repository.tree(commit))
+
+        line, skipped = repository.line(before.tree.commit, after.tree.commit), set[str]()
+        whole, rounds = line, min(self.sweep.rounds, _BISECTING_ROUNDS)
+        while untried := [commit for commit in line[1:-1] if commit not in skipped]:
+            middle = untried[len(untried) // 2]
+            trial = f"commit {repository.title(middle)}"
+            change = self._measure(at(line[0]), at(middle), trial, rounds)
+            if change and 0.25 < self._share(change) < 0.75:  # a wrong turn cannot be undone
+                change = self._measure(at(line[0]), at(middle), trial, 2 * rounds)
+            if change is None:
+                skipped.add(middle)
+                continue
+            is_slow = self._share(change) > 0.5
+            self.trials.append(f"{trial}: {'slow' if is_slow else 'fast'}, {change}")
+            line = line[: line.index(middle) + 1] if is_slow else line[line.index(middle) :]
+        name = " or ".join(f"commit {repository.title(commit)}" for commit in line[1:])
+        is_sure = len(line) == 2 and (
+            line == whole or self._explains(at(line[0]), at(line[1]), f"{name} alone")
+        )
+        fix = f"revert it, or stay on {repository.title(line[0])}"
+        files = repository.files(line[0], line[-1])
+        look = ", ".join(files[:6]) + (f" and {len(files) - 6} more files" if len(files) > 6 else "")
+        return Cause(name, fix, "confirmed" if is_sure else "suspected", [f"what it changed in {look}"])

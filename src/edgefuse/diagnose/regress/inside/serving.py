@@ -1,0 +1,106 @@
+"""Answers requests for samples, a line of JSON each. A sample runs in a process that has compiled nothing."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import json
+import os
+import statistics
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from . import facts
+from .phases import IMPORTS, Phases, clocks
+
+# Importing these compiles nothing and starts no thread pool, so a forked child is as cold as a new process.
+_PRELOADED = ("numpy", "torch", "torch._dynamo", "torch._inductor.compile_fx", "torch_geometric.nn")
+
+
+def _function(module: str, name: str) -> Callable[[int], Any]:
+    if module.endswith(".py"):
+        sys.path.insert(0, os.path.dirname(module))
+        stem = os.path.basename(module)[:-3]
+        stem = f"_{stem}" if stem in sys.modules else stem
+        spec: Any = importlib.util.spec_from_file_location(stem, module)
+        loaded = sys.modules[stem] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(loaded)
+    else:
+        loaded = importlib.import_module(module, __package__)
+    return getattr(loaded, name)
+
+
+def _unattributed(phases: Phases, call: Callable[[], Any]) -> tuple[Any, list[float]]:
+    before, started = phases.attributed(), clocks()
+    result = call()
+    cuda = sys.modules.get("torch.cuda")
+    if cuda and cuda.is_initialized():
+        cuda.synchronize()
+    ended, after = clocks(), phases.attributed()
+    return result, [ended[at] - started[at] - (after[at] - before[at]) for at in (0, 1)]
+
+
+def _sample(phases: Phases, request: dict[str, Any]) -> dict[str, Any]:
+    caches, read = [os.environ.get(name) for name in facts.CACHES], set[str]()
+    phases.reset()
+    with facts.noting_variables(read):
+        function = _function(request["module"], request["function"])
+        step, other = _unattributed(phases, lambda: function(request["size"]))
+    steady = None
+    if callable(step):
+        _, first = _unattributed(phases, step)
+        phases.is_first_step = False
+        later = [_unattributed(phases, step)[1] for _ in range(request["steps"] - 1)]
+        steady = [statistics.median(times) for times in zip(*later, strict=True)]
+        other = [first[at] - steady[at] for at in (0, 1)]
+    seconds = {name: times for name, times in phases.seconds.items() if name != IMPORTS} | {"other": other}
+    counts, hits, misses = facts.inductor_counts()
+    is_redirected = caches != [os.environ.get(name) for name in facts.CACHES]
+    sample = {
+        "wall": {name: max(times[0], 0.0) for name, times in seconds.items()},
+        "cpu": {name: max(times[1], 0.0) for name, times in seconds.items()},
+        "steady": steady and max(steady[0], 0.0),
+        "counts": {name: count for name, count in (dict(phases.counts) | counts).items() if count},
+        # In folders that began empty, a hit is on something that this very process stored.
+        "cache_hits": hits + phases.stored_choices
+        if is_redirected or request["warm"]
+        else hits * (not misses),
+    }
+    if request["facts"]:
+        sample["preload"] = [name for name in _PRELOADED if name in sys.modules]
+        sample["unmeasured"] = sorted(name for name, is_hooked in phases.hooked.items() if not is_hooked)
+        sample["settings"] = facts.settings(read)
+        sample["sources"], sample["files"] = facts.sources()
+        sample["packages"], sample["entries"] = facts.packages("compiler runs" in phases.counts)
+    return sample
+
+
+def _answer(phases: Phases, request: dict[str, Any]) -> str:
+    try:
+        return json.dumps(_sample(phases, request))
+    except BaseException as error:
+        inside = os.path.dirname(__file__)
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not frame.filename.startswith((inside, "<frozen"))]
+        lines = traceback.format_list(own[-4:]) + traceback.format_exception_only(type(error), error)
+        return json.dumps({"error": "".join(lines).rstrip()})
+
+
+def serve(preload: list[str], fork: bool) -> None:
+    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # what the workload prints
+    phases = Phases()
+    phases.install()
+    for name in preload:
+        importlib.import_module(name)
+    print("{}", file=replies, flush=True)
+    for line in requests:
+        if not fork or not (child := os.fork()):
+            print(_answer(phases, json.loads(line)), file=replies, flush=True)
+            os._exit(0)
+        if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+            print(json.dumps({"error": f"its process ended with status {status}"}), file=replies, flush=True)
+    os._exit(0)

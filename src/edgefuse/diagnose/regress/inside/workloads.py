@@ -1,0 +1,34 @@
+"""The built-in workloads: patched two-layer models of width `size`, on `size` thousand edges.
+
+They use only edgefuse's public names, so that they run on any release.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import GATConv, GCNConv, ResGatedGraphConv, SAGEConv
+
+import edgefuse
+
+
+def _training(size: int, *layers: Any) -> Callable[[], None]:
+    edgefuse.patch()
+    torch.manual_seed(0)
+    x, edge_index = torch.randn(50 * size, size), torch.randint(50 * size, (2, 1000 * size))
+
+    def step() -> None:
+        hidden: Tensor = torch.nn.functional.dropout(layers[0](x, edge_index).relu())
+        layers[1](hidden, edge_index).square().mean().backward()
+
+    return step
+
+
+def convolutions(size: int) -> Callable[[], None]:
+    return _training(size, GCNConv(size, size), SAGEConv(size, 8))
+
+
+def attention(size: int) -> Callable[[], None]:
+    """The second layer has no fast path, and runs on lazy edge tensors."""
+    return _training(size, GATConv(size, size, heads=2, concat=False), ResGatedGraphConv(size, 8))

@@ -1,0 +1,58 @@
+"""Revisions of a git repository, each in a temporary clone. `git worktree` would write to the user's own."""
+
+import compileall
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from edgefuse.diagnose.regress.environment import RegressError, Tree
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    # A hook or an alias sets GIT_DIR and its kin, which would turn a clone's checkout on the user's repository.
+    local = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY")
+    variables = {name: value for name, value in os.environ.items() if name not in local}
+    command = ["git", "-c", f"core.hooksPath={os.devnull}", "-C", str(folder), *arguments]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=variables)
+    except OSError as error:
+        raise RegressError(f"cannot run git: {error.strerror}") from None
+    if done.returncode:
+        raise RegressError(f"git {arguments[0]} failed in {folder}: {done.stderr.strip()}")
+    return done.stdout.strip()
+
+
+class Repository:
+    def __init__(self, inside: Path, scratch: Path) -> None:
+        self._root, self._scratch = Path(_git(inside, "rev-parse", "--show-toplevel")).resolve(), scratch
+
+    def commit(self, revision: str) -> str:
+        try:
+            return _git(self._root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+        except RegressError:
+            raise RegressError(f"{self._root} has no revision {revision!r}") from None
+
+    def tree(self, commit: str) -> Tree:
+        folder = self._scratch / commit
+        if not folder.exists():
+            _git(self._root, "clone", "--quiet", "--shared", "--no-checkout", ".", str(folder))
+            _git(folder, "checkout", "--quiet", "--detach", commit)
+            shutil.rmtree(folder / ".git", ignore_errors=True)
+            compileall.compile_dir(folder, quiet=2)  # or every sample would
+        return Tree(self._root, folder, commit)
+
+    def line(self, before: str, after: str) -> list[str]:
+        """The commits from one to the other, both included, by first parents. A merge stands for its branch."""
+        if before != after and not _git(self._root, "rev-list", "-1", f"{before}..{after}"):
+            return self.line(after, before)[::-1]
+        return [
+            before,
+            *_git(self._root, "rev-list", "--first-parent", "--reverse", f"{before}..{after}").split(),
+        ]
+
+    def title(self, commit: str) -> str:
+        return _git(self._root, "log", "-1", "--no-show-signature", "--format=%h (%s)", commit)
+
+    def files(self, before: str, after: str) -> list[str]:
+        return _git(self._root, "diff", "--name-only", before, after).splitlines()
