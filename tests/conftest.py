@@ -10,9 +10,11 @@ from hypothesis import settings as hypothesis_settings
 import edgefuse
 from edgefuse.core import errors, settings
 
+BACKEND = "triton" if os.environ.get("EDGEFUSE_BACKEND") == "triton" else "cpu"
+
 hypothesis_settings.register_profile(
     "quick",
-    max_examples=40,
+    max_examples=40 if BACKEND == "cpu" else 8,
     derandomize=True,
     deadline=None,
     database=None,
@@ -26,7 +28,7 @@ def _clean_state(tmp_path, monkeypatch):
     for name in settings.VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("EDGEFUSE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("EDGEFUSE_BACKEND", "cpu")  # so that a kernel that fails to compile fails its test
+    monkeypatch.setenv("EDGEFUSE_BACKEND", BACKEND)  # so that a kernel that fails to compile fails its test
     threads = torch.get_num_threads()
     torch.manual_seed(0)
     edgefuse.report(reset=True)

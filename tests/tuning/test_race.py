@@ -16,7 +16,7 @@ from edgefuse.backends.cpu.runner import Runner
 from edgefuse.backends.cpu.schedule import Schedule
 from edgefuse.core import files
 from edgefuse.graph.graph import topology_of
-from edgefuse.tuning import race, store
+from edgefuse.tuning import space, store
 from tests.support import only_entry, random_edges
 
 NODES = 3000
@@ -33,7 +33,7 @@ def ran(monkeypatch):
         return run(self, *arguments)
 
     monkeypatch.setattr(Runner, "run", timed)
-    monkeypatch.setattr(race, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(space, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
     return schedules
 
 

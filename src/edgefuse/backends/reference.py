@@ -54,7 +54,7 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
     program, dtype = task.program, getattr(torch, task.arithmetic)
     device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), torch.device("cpu"))
     tensors = {name: tensor.to(device) for name, tensor in tensors.items()}  # a graph's own are on the CPU
-    sources, targets = torch.from_numpy(topology.edges()).to(device)
+    sources, targets = topology.ends(device)
     ends = {Place.SOURCE: sources, Place.TARGET: targets}
 
     def on_edges(read: Read | Total) -> Tensor:

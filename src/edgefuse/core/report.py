@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from edgefuse.core import decisions
+from edgefuse.core.units import count_of
 
 
 @dataclass(frozen=True)
@@ -11,13 +12,13 @@ class KernelReport:
     op: str
     width: int
     dtype: str
-    threads: int
+    threads: int  # 0 on a GPU
     schedule: str
     origin: str
     beat: dict[str, float]
 
     def __str__(self) -> str:
-        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        threads = count_of(self.threads, "thread") if self.threads else "Triton"
         text = f"{self.op}, width {self.width}, {self.dtype}, {threads}: {self.schedule} ({self.origin})"
         if self.beat:
             rivals = sorted(self.beat.items(), key=lambda rival: rival[1])

@@ -15,7 +15,7 @@ VARIABLES = ("EDGEFUSE_BACKEND", "EDGEFUSE_CACHE_DIR", "EDGEFUSE_DEBUG", "EDGEFU
 configured: dict[str, Any] = {}
 
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
-_BACKENDS = {name: name for name in ("auto", "cpu", "reference")}
+_BACKENDS = {name: name for name in ("auto", "cpu", "triton", "reference")}
 _LEVELS = {str(level): level for level in range(5)}
 _MEMORY = int(psutil.virtual_memory().total)
 

@@ -7,13 +7,13 @@ must not add much to a program's peak: they get a corner of it, which is smaller
 import itertools
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from edgefuse.core import decisions, process, settings
-from edgefuse.graph.content import fingerprint, location
+from edgefuse.graph.content import fingerprints, location
 from edgefuse.graph.memo import Memo
 
 _MOST_GRAPHS = 256
@@ -41,18 +41,24 @@ class GraphCache:
         self._dropped: OrderedDict[Hashable, None] = OrderedDict()
         self._seen: OrderedDict[Hashable, tuple[weakref.ref, Hashable]] = OrderedDict()  # location -> content
 
-    def content(self, tensor: Tensor, static: bool) -> Hashable:
-        """The fingerprint of `tensor`. With `static`, a tensor seen before is not read again."""
-        place = location(tensor)
+    def contents(self, tensors: Sequence[Tensor], static: bool) -> list[Hashable]:
+        """Their fingerprints. With `static`, a tensor seen before is not read again."""
+        places = list(map(location, tensors))
         # A tensor made under inference_mode counts no writes.
-        if static and not tensor.is_inference() and (known := self._content_at(place)) is not None:
-            return known
-        content = fingerprint(tensor)
-        with process.lock:
-            self._seen[place] = (weakref.ref(tensor.untyped_storage()), content)
-            self._seen.move_to_end(place)
-            _shorten(self._seen)
-        return content
+        found = [
+            self._content_at(place) if static and not tensor.is_inference() else None
+            for tensor, place in zip(tensors, places, strict=True)
+        ]
+        unknown = [at for at, content in enumerate(found) if content is None]
+        for at, content in zip(unknown, fingerprints([tensors[at] for at in unknown]), strict=True):
+            with process.lock:
+                found[at], self._seen[places[at]] = (
+                    content,
+                    (weakref.ref(tensors[at].untyped_storage()), content),
+                )
+                self._seen.move_to_end(places[at])
+                _shorten(self._seen)
+        return found
 
     def _content_at(self, place: Hashable) -> Hashable:
         storage, content = self._seen.get(place, (None, None))
@@ -60,7 +66,7 @@ class GraphCache:
 
     def recognise(self, indices: tuple[Tensor, ...], detail: Hashable, static: bool) -> Memo:
         """All that has been derived from indices with this content; empty if they are new."""
-        key = (*(self.content(tensor, static) for tensor in indices), detail)
+        key = (*self.contents(indices, static), detail)
         with process.lock:
             entry = self._entries.get(key)
             if entry is None:

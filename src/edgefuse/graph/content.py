@@ -1,6 +1,6 @@
 """Tensors told apart by what they hold. Addresses are reused, and `_version` misses NumPy's writes."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
@@ -8,6 +8,8 @@ import xxhash
 from torch import Tensor
 
 from edgefuse.core import watch
+from edgefuse.graph.block_sums import block_sums
+from edgefuse.graph.devices import lasting, uses_triton
 from edgefuse.graph.digest import digest
 from edgefuse.graph.indices import as_array
 
@@ -24,14 +26,21 @@ def unwrapped(array: np.ndarray) -> Tensor:
 class Owned:
     """Values that only we can reach, so they need no hashing.
 
-    They live in NumPy: a cached tensor made under `inference_mode` or `torch.func` breaks later calls.
+    On the CPU they live in NumPy: a cached tensor made under `inference_mode` or `torch.func` breaks later calls.
     """
 
-    def __init__(self, array: np.ndarray) -> None:
-        self._array, self._token = np.ascontiguousarray(array), object()
+    def __init__(self, array: np.ndarray | Tensor) -> None:
+        self._array, self._token = (
+            array if isinstance(array, Tensor) else np.ascontiguousarray(array),
+            object(),
+        )
 
     @classmethod
     def copy_of(cls, values: Tensor) -> "Owned":
+        if uses_triton(values.device):
+            with lasting():
+                dtype = torch.promote_types(values.dtype, torch.float32)
+                return cls(values.detach().to(dtype, copy=True, memory_format=torch.contiguous_format))
         array = as_array(values.detach().float() if values.dtype == torch.bfloat16 else values)
         return cls(array.astype(np.float64 if array.dtype == np.float64 else np.float32))
 
@@ -41,7 +50,7 @@ class Owned:
 
     def tensor(self) -> Tensor:
         """The values, not copied. Never hand this to the user."""
-        tensor = unwrapped(self._array)
+        tensor = self._array if isinstance(self._array, Tensor) else unwrapped(self._array)
         vars(tensor.untyped_storage())["_edgefuse_token"] = self._token  # there, so that views have it too
         return tensor
 
@@ -50,11 +59,26 @@ def is_owned(tensor: Tensor) -> bool:
     return "_edgefuse_token" in vars(tensor.untyped_storage())
 
 
+def fingerprints(tensors: Sequence[Tensor]) -> list[Hashable]:
+    """On a GPU, it waits for the device once for all of them."""
+    if not (tensors and all(uses_triton(each.device) and not is_owned(each) for each in tensors)):
+        return list(map(fingerprint, tensors))
+    with torch._C._DisableFuncTorch():
+        sums = list(map(block_sums, tensors))
+        parts = torch.cat(sums).cpu().split(list(map(len, sums)))
+    return [
+        (digest(as_array(part)), each.dtype, tuple(each.shape), each.device)
+        for part, each in zip(parts, tensors, strict=True)
+    ]
+
+
 @watch.point("check")
 def fingerprint(tensor: Tensor) -> Hashable:
-    """Equal for two CPU vectors only if their type, shape and values are."""
+    """Equal for two vectors only if their type, shape and values are."""
     if is_owned(tensor):
         return vars(tensor.untyped_storage())["_edgefuse_token"], tensor.storage_offset(), tensor.stride()
+    if uses_triton(tensor.device):
+        return fingerprints([tensor])[0]
     array = as_array(tensor.detach().resolve_neg().view(_SAME_SIZE[tensor.element_size()]))
     if array.flags.c_contiguous:
         return digest(array), tensor.dtype, tuple(tensor.shape)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from edgefuse.graph.content import Owned
+from edgefuse.graph.devices import is_gpu
 from edgefuse.graph.handles import Traced, handle_for
-from edgefuse.graph.indices import as_count, as_integers
+from edgefuse.graph.indices import as_count, as_indices
 from edgefuse.graph.matrices import as_matrix
 from edgefuse.graph.topology import Topology
 
@@ -27,12 +28,12 @@ class Graph:
     _ids: Any = 0  # what `read_graph` found: an array, a pair of them, or the id of node 0
 
     def __init__(self, edge_index: Any, num_nodes: int | tuple[int, int] | None = None) -> None:
-        edges = as_integers(edge_index, "edge_index")
+        edges = as_indices(edge_index, "edge_index")
         if edges.ndim != 2 or len(edges) != 2:
             hint = "; transpose it" if edges.ndim == 2 and edges.shape[1] == 2 else ""
             raise ValueError(f"edge_index must have shape [2, edges], but has {list(edges.shape)}{hint}")
         if num_nodes is None:
-            num_nodes = max(int(edges.max()) + 1, 0) if edges.size else 0
+            num_nodes = max(int(edges.max()) + 1, 0) if edges.shape[1] else 0
         sizes = tuple(num_nodes) if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
         if len(sizes) != 2:
             raise ValueError(f"num_nodes must be a count or (sources, targets), but is {num_nodes!r}")
@@ -135,11 +136,8 @@ def default_weight(graph: Graph, dtype: torch.dtype, device: torch.device) -> Te
     weight = _values(graph)
     if weight is None:
         return None
-    if (
-        weight.requires_grad
-        or weight is not graph._weight
-        or device.type != "cpu"
-        or torch.compiler.is_compiling()
-    ):
+    is_kept = device.type == "cpu" or is_gpu(device)
+    if weight.requires_grad or weight is not graph._weight or not is_kept or torch.compiler.is_compiling():
         return weight.to(device, dtype)
-    return graph._topology.memo.once(("weight", dtype), lambda: Owned.copy_of(weight.to(dtype))).tensor()
+    memo = graph._topology.memo
+    return memo.once(("weight", dtype, device), lambda: Owned.copy_of(weight.to(device, dtype))).tensor()

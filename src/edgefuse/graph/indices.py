@@ -8,6 +8,7 @@ import torch
 
 from edgefuse.core import watch
 from edgefuse.core.errors import GraphError
+from edgefuse.graph.devices import uses_triton
 
 # Graphs with this many nodes or edges store 64-bit indices. Offsets into features always take 64 bits.
 INT32_LIMIT = 2**31 - 1
@@ -66,6 +67,21 @@ def as_count(value: Any, name: str) -> int:
     return count
 
 
+def as_indices(indices: Any, name: str) -> Any:
+    """As `as_integers`, but a tensor that takes the GPU's path stays where it is."""
+    is_usable = isinstance(indices, torch.Tensor) and indices.layout == torch.strided
+    if is_usable and indices.dtype in (torch.int32, torch.int64) and uses_triton(indices.device):
+        return indices.as_tensor() if hasattr(indices, "as_tensor") else indices
+    return as_integers(indices, name)
+
+
+def out_of_range(edge: int, role: str, node: int, count: int) -> GraphError:
+    return GraphError(
+        f"edge {edge} has {role} node {node}, but there are {count} {role} nodes, "
+        "numbered from 0; check the edges and num_nodes"
+    )
+
+
 def checked_copy(nodes: np.ndarray, count: int, role: str, dtype: np.dtype) -> np.ndarray:
     """A copy of `nodes`, every one of which is in range(count)."""
     copy = padded(len(nodes), dtype)
@@ -73,10 +89,7 @@ def checked_copy(nodes: np.ndarray, count: int, role: str, dtype: np.dtype) -> n
         block = nodes[start : start + _BLOCK].copy()  # what is checked is what is kept
         if block.min() < 0 or block.max() >= count:
             edge = int(np.flatnonzero((block < 0) | (block >= count))[0])
-            raise GraphError(
-                f"edge {start + edge} has {role} node {block[edge]}, but there are {count} {role} nodes, "
-                "numbered from 0; check the edges and num_nodes"
-            )
+            raise out_of_range(start + edge, role, int(block[edge]), count)
         copy[start : start + _BLOCK] = block
     return copy
 

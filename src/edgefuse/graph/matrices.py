@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from edgefuse.core.errors import GraphError
+from edgefuse.graph.devices import uses_triton
 from edgefuse.graph.indices import as_integers, expand_pointers
+from edgefuse.graph.resident import expanded
 from edgefuse.graph.topology import Topology
 
 
@@ -39,7 +41,22 @@ class Matrix:
         return columns, rows
 
     def topology(self) -> Topology:
-        return Topology(*self.coordinates(), self.shape[1], self.shape[0])
+        sources, targets = self.resident_coordinates() or self.coordinates()
+        return Topology(sources, targets, self.shape[1], self.shape[0])
+
+    def resident_coordinates(self) -> tuple[Tensor, Tensor] | None:
+        """The same where they take the GPU's path. None also for a damaged matrix, which `coordinates` describes."""
+        rows, columns = self.rows, self.columns
+        if not all(isinstance(each, Tensor) and uses_triton(each.device) for each in (rows, columns)):
+            return None
+        if self.compressed == "rows":
+            rows = expanded(rows, self.shape[0], len(columns))
+        elif self.compressed == "columns":
+            columns = expanded(columns, self.shape[1], len(rows))
+        if rows is None or columns is None:
+            return None
+        is_sound = len(rows) == len(columns) == len(rows if self.values is None else self.values)
+        return (columns, rows) if is_sound else None
 
 
 def is_sparse_tensor(matrix: Any) -> bool:

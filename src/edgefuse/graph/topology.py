@@ -4,38 +4,84 @@ import weakref
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from edgefuse.core import process, watch
 from edgefuse.graph import layouts, visiting
 from edgefuse.graph.content import Owned
-from edgefuse.graph.indices import checked_copy, index_dtype
+from edgefuse.graph.devices import is_gpu, lasting, uses_triton
+from edgefuse.graph.indices import as_array, checked_copy, index_dtype
 from edgefuse.graph.layouts import Rows, Tiles
 from edgefuse.graph.memo import Memo
+from edgefuse.graph.resident import Resident
+
+Indices = np.ndarray | Tensor
 
 _BLOCK = 1 << 22
 
 
 class Topology:
-    """Immutable. With `reverse` a layout has a row for each source, otherwise for each target."""
+    """Immutable. With `reverse` a layout has a row for each source, otherwise for each target.
+
+    Given tensors, it lives on their device, and the host gets a copy only if something there asks.
+    """
 
     @watch.point("prepare")
-    def __init__(self, sources: np.ndarray, targets: np.ndarray, num_sources: int, num_targets: int) -> None:
+    def __init__(self, sources: Indices, targets: Indices, num_sources: int, num_targets: int) -> None:
         self.num_sources, self.num_targets, self.num_edges = num_sources, num_targets, len(sources)
         self.index_dtype = index_dtype(num_sources, num_targets, self.num_edges)
-        self.memo = Memo()
+        self.memo, self._home = Memo(), None
         # The first layout says all that the list does, and replaces it.
-        self._list: tuple[np.ndarray, np.ndarray] | None = (
-            checked_copy(sources, num_sources, "source", self.index_dtype),
-            checked_copy(targets, num_targets, "target", self.index_dtype),
-        )
+        self._list: tuple[np.ndarray, np.ndarray] | None = None
+        if isinstance(sources, Tensor) and isinstance(targets, Tensor):
+            dtype = getattr(torch, self.index_dtype.name)
+            self._home = Resident.checked(sources, targets, (num_sources, num_targets), dtype)
+        else:
+            self._keep_list(sources, targets)
         self._rows: dict[bool, Rows] = {}
         self._derived: weakref.WeakValueDictionary[tuple[bool, int, bool], Any] = (
             weakref.WeakValueDictionary()
         )
 
+    def _keep_list(self, sources: Any, targets: Any) -> None:
+        self._list = (
+            checked_copy(sources, self.num_sources, "source", self.index_dtype),
+            checked_copy(targets, self.num_targets, "target", self.index_dtype),
+        )
+
+    def _fetch(self) -> None:
+        if self._home and self._list is None and not self._rows:
+            self._keep_list(as_array(self._home.sources), as_array(self._home.targets))
+
+    def on(self, device: torch.device) -> Resident:
+        if self._home and self._home.device == device:
+            return self._home
+
+        def upload() -> Resident:
+            with lasting():
+                sources, targets = (
+                    torch.from_numpy(end.astype(self.index_dtype)).to(device) for end in self.edges()
+                )
+            return Resident(sources, targets, (self.num_sources, self.num_targets))
+
+        return self.memo.once(device, upload)
+
+    def ends(self, device: torch.device) -> Tensor:
+        """As `edges`, on any device."""
+        if not is_gpu(device):
+            return torch.from_numpy(self.edges()).to(device)
+        return torch.stack([self.on(device).sources, self.on(device).targets]).long()
+
+    def values(self, kind: str, dtype: str, device: torch.device) -> Tensor:
+        """What the method named `kind` gives: on that device if it is a GPU, and otherwise on the CPU."""
+        owned = self.on(device).values(kind, dtype) if uses_triton(device) else getattr(self, kind)(dtype)
+        return owned.tensor()
+
     def rows(self, reverse: bool = False) -> Rows:
         if reverse not in self._rows:
             with process.lock:
+                self._fetch()
                 if self._list is not None:
                     self._build_first_layout(reverse, *self._list)
                     self._list = None
@@ -79,6 +125,7 @@ class Topology:
     def edges(self) -> np.ndarray:
         """A new [2, edges] array of sources and targets, in the caller's order."""
         with process.lock:
+            self._fetch()
             if self._list is not None:
                 return np.stack(self._list, dtype=np.int64)
             reverse, rows = next(iter(self._rows.items()))
@@ -90,6 +137,7 @@ class Topology:
     def degrees(self) -> np.ndarray:
         """The number of edges into each target."""
         with process.lock:
+            self._fetch()
             if False in self._rows:
                 return np.diff(self._rows[False].pointers)
             targets = self._rows[True].columns if self._list is None else self._list[1]
@@ -113,22 +161,33 @@ class Topology:
 
     def diagonal(self) -> "Topology":
         """A loop on each target and no other edge, for programs that work row by row."""
-        count = self.num_targets
-        return self.memo.once("diagonal", lambda: Topology(np.arange(count), np.arange(count), count, count))
 
-    def ranks(self) -> Owned:
+        def build() -> Topology:
+            count = self.num_targets
+            nodes = torch.arange(count, device=self._home.device) if self._home else np.arange(count)
+            return Topology(nodes, nodes, count, count)
+
+        return self.memo.once("diagonal", build)
+
+    def ranks(self, dtype: str = "float32") -> Owned:
         """For each edge, how many edges into its target come before it in the caller's order."""
 
         def build() -> Owned:
-            degrees, ranks = self.degrees(), np.empty(self.num_edges, np.float32)
+            degrees, ranks = self.degrees(), np.empty(self.num_edges, dtype)
             starts = np.repeat(np.cumsum(degrees) - degrees, degrees)
             ranks[np.argsort(self.edges()[1], kind="stable")] = np.arange(self.num_edges) - starts
             return Owned(ranks)
 
-        return self.memo.once("ranks", build)
+        return self.memo.once(("ranks", dtype), build)
 
     @property
     def nbytes(self) -> int:
         with process.lock:
-            parts = [*(self._list or ()), *self._rows.values(), *self._derived.values(), self.memo]
-        return sum(part.nbytes for part in parts)
+            parts = [
+                *(self._list or ()),
+                *self._rows.values(),
+                *self._derived.values(),
+                self.memo,
+                self._home,
+            ]
+        return sum(part.nbytes for part in parts if part is not None)

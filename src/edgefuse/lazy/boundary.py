@@ -90,7 +90,12 @@ def _scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor |
     given = dict(zip(("input", "dim", "index", "src", "reduce"), args, strict=False)) | kwargs
     into, dim, index = given.pop("input", None), given.pop("dim", None), given.pop("index", None)
     messages = given.pop("source" if "source" in given else "src", None)
-    if not (is_pending(messages) and isinstance(into, Tensor) and holds_plain_values(into) and into.is_cpu):
+    if not (
+        is_pending(messages)
+        and isinstance(into, Tensor)
+        and holds_plain_values(into)
+        and into.device == messages.device
+    ):
         return None
     route = messages.cell.route
     end = route.end_of(index)

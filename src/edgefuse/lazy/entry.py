@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from edgefuse.graph.devices import is_gpu
 from edgefuse.lazy import boundary, rules
 from edgefuse.lazy.ends import gather, realise
 from edgefuse.lazy.ends import reduce as reduce_messages
@@ -19,7 +20,7 @@ Lazy.dispatch, Lazy.function = staticmethod(rules.dispatch), staticmethod(bounda
 
 def can_gather(x: Tensor, edges: int) -> bool:
     """With one edge or none, a row for each edge could not be told from a row that all share."""
-    plain = holds_plain_values(x) and x.is_cpu and x.dtype in DTYPES and x.numel() > 0
+    plain = holds_plain_values(x) and (x.is_cpu or is_gpu(x.device)) and x.dtype in DTYPES and x.numel() > 0
     return plain and edges > 1 and not active_transform() and not torch.is_anomaly_enabled()
 
 

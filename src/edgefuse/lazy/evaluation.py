@@ -35,7 +35,7 @@ def exact(dtype: torch.dtype) -> torch.dtype:
 
 def product(rows: Tensor, matrix: Tensor) -> Tensor:
     dtype = exact(torch.promote_types(rows.dtype, matrix.dtype))
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast("cuda" if rows.is_cuda else "cpu", enabled=False):
         return rows.to(dtype) @ matrix.to(dtype)
 
 
@@ -164,10 +164,12 @@ class _Lowering:
 
     def number(self, value: float) -> Expr:
         """As an input, since a constant would compile a new kernel for each value of a schedule."""
-        return self._read(leaf(Place.SHARED, torch.full((1, 1), value, dtype=self._dtype, device="cpu")))
+        return self._read(
+            leaf(Place.SHARED, torch.full((1, 1), value, dtype=self._dtype, device=self._route.device))
+        )
 
     def _read(self, term: Leaf) -> Expr:
-        tensor, wide = contents(term), term.size not in (1, self.heads)
+        tensor, wide = contents(term).to(self._route.device), term.size not in (1, self.heads)
         if term.place in (Place.SOURCE, Place.TARGET):
             tensor = with_rows(tensor, self._route.rows(term.place))
         if self.heads > 1:

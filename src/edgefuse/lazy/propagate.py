@@ -55,14 +55,12 @@ def propagate(
     check_one_device(source=source, target=target, edge=edge)
 
     needed = {Place.SOURCE: topology.num_sources, Place.TARGET: topology.num_targets}
-    route = Route(topology, decisions.current(), needed, lendable([edge]))
+    route = Route(topology, decisions.current(), source.device, needed, lendable([edge]))
 
     def rows(x: Tensor | None, end: Place) -> Any:
         if x is None:
             return None
-        return (
-            gather(route, x, end) if can_gather(x, topology.num_edges) else x[route.index(end).to(x.device)]
-        )
+        return gather(route, x, end) if can_gather(x, topology.num_edges) else x[route.index(end)]
 
     how = "sum" if reduce == "mean" else reduce
     try:
@@ -77,7 +75,9 @@ def propagate(
         route.close()
     if reduce != "mean":
         return out if how == "sum" else out.clone()  # backward reads the original
-    counts = topology.divisors("float64" if out.dtype == torch.float64 else "float32").tensor().to(out.device)
+    counts = topology.values(
+        "divisors", "float64" if out.dtype == torch.float64 else "float32", out.device
+    ).to(out.device)
     return (out / counts.view(-1, *[1] * (out.dim() - 1))).to(out.dtype)
 
 

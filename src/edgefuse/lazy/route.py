@@ -19,6 +19,7 @@ _NOT_THE_USERS = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirna
 class Route:
     topology: Topology
     caller: Caller | None
+    device: torch.device
     # The fewest rows that a tensor needs at each end. The topology may have more, which have no edges.
     needed: dict[Place, int]
     # Storages that need no snapshot: data handed to the layer, which programs rarely write to.
@@ -36,14 +37,14 @@ class Route:
         return self.topology.num_sources if end is Place.SOURCE else self.topology.num_targets
 
     def index(self, end: Place) -> Tensor:
-        return torch.from_numpy(self.topology.edges()[int(end is Place.TARGET)])
+        return self.topology.ends(self.device)[int(end is Place.TARGET)]
 
     def end_of(self, index: object) -> Place | None:
         """The end that `index` lists, perhaps expanded over features."""
         if not isinstance(index, Tensor):
             return None
         index = index.as_tensor() if hasattr(index, "as_tensor") else index  # PyG's Index
-        if type(index) is not Tensor or not index.dim() or not index.is_cpu:
+        if type(index) is not Tensor or not index.dim() or index.device != self.device:
             return None
         if any(size > 1 and step for size, step in zip(index.shape[1:], index.stride()[1:], strict=True)):
             return None

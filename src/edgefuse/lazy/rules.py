@@ -61,7 +61,9 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             name in _FACTORIES or (name in _LOOK_ALIKES and first.is_contiguous())
         ):
             return op(
-                torch.empty(first.shape, dtype=first.dtype, device="meta"), *args[1:], **_on_cpu(kwargs)
+                torch.empty(first.shape, dtype=first.dtype, device="meta"),
+                *args[1:],
+                **_beside(first, kwargs),
             )
         operands = first if isinstance(first, list | tuple) else args
         route = next((t.cell.route for t in operands if is_pending(t)), None)
@@ -79,8 +81,8 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return first if isinstance(first, Lazy) and aliases and aliases.is_write and out is real_args[0] else out
 
 
-def _on_cpu(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return kwargs | {"device": kwargs.get("device") or torch.device("cpu")}
+def _beside(tensor: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return kwargs | {"device": kwargs.get("device") or tensor.device}
 
 
 def _apply(route: Route, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -150,7 +152,7 @@ def _operand(route: Route, tensor: Tensor, shape: tuple[int, ...]) -> Term:
     if isinstance(tensor, Lazy):
         raise NotLazy
     columns = np.arange(tensor.numel()).reshape(tensor.shape)
-    return terms.take(shared_leaf(tensor), np.broadcast_to(columns, (1, *shape[1:])).flatten())
+    return terms.take(shared_leaf(route, tensor), np.broadcast_to(columns, (1, *shape[1:])).flatten())
 
 
 def _copy(
@@ -163,7 +165,7 @@ def _copy(
     )
     if (
         dtype not in (*DTYPES, tensor.dtype)
-        or (device is not None and device.type != "cpu")
+        or (device is not None and device != route.device)
         or not keeps_layout
     ):
         raise NotLazy

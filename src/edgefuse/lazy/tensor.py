@@ -64,7 +64,7 @@ class Lazy(Tensor):
             like.stride(),
             like.storage_offset(),
             dtype=cell.dtype,
-            device=torch.device("cpu"),
+            device=cell.route.device,
         )
         torch._C._set_throw_on_mutable_data_ptr(tensor)  # an extension that bypasses dispatch must not crash
         tensor.cell = cell
@@ -138,12 +138,12 @@ def term_of(route: Route, tensor: Tensor, row_shape: Sequence[int] | None = None
 
 def _edge_leaf(route: Route, rows: Tensor, original: Tensor) -> tuple[Term, list[int], int]:
     """A leaf of the distinct values in `rows`, and the strides at which `rows` reads it."""
-    if not (holds_plain_values(rows) and rows.is_cpu) or rows.is_complex():
+    if not (holds_plain_values(rows) and rows.device == route.device) or rows.is_complex():
         raise NotLazy
     distinct = rows.detach()[(slice(None), *(slice(None if stride else 1) for stride in rows.stride()[1:]))]
     strides = torch.empty(distinct.shape[1:], device="meta").expand(rows.shape[1:]).stride()
     if rows.stride(0) == 0:
-        return shared_leaf(distinct[0]), list(strides), 0
+        return shared_leaf(route, distinct[0]), list(strides), 0
     flat = distinct.reshape(len(rows), math.prod(distinct.shape[1:]))
     # Nothing tells us of a write to a real tensor, so we copy it. Backward does not write to its operands.
     lends = flat.shape[1] > NARROW and rows.untyped_storage().data_ptr() in route.borrowable
@@ -161,10 +161,11 @@ def _edge_leaf(route: Route, rows: Tensor, original: Tensor) -> tuple[Term, list
     return terms.leaf(Place.EDGE, _float_copy(flat)), list(strides), 0
 
 
-def shared_leaf(tensor: Tensor) -> Term:
-    if not (holds_plain_values(tensor) and tensor.is_cpu) or tensor.is_complex():
+def shared_leaf(route: Route, tensor: Tensor) -> Term:
+    is_near = tensor.device == route.device or (tensor.is_cpu and not tensor.dim())  # as torch allows
+    if not (holds_plain_values(tensor) and is_near) or tensor.is_complex():
         raise NotLazy
-    return terms.leaf(Place.SHARED, _float_copy(tensor.detach().reshape(1, -1)))
+    return terms.leaf(Place.SHARED, _float_copy(tensor.detach().reshape(1, -1)).to(route.device))
 
 
 def _float_copy(tensor: Tensor) -> Tensor:

@@ -143,11 +143,11 @@ def take(term: Term, columns: np.ndarray) -> Term:
     if isinstance(term, Leaf):
         if (np.diff(columns) == 1).all():
             return replace(term, size=size, tensor=term.tensor[:, columns[0] : columns[-1] + 1])
-        return replace(term, size=size, tensor=term.tensor.index_select(1, torch.from_numpy(columns)))
+        return replace(term, size=size, tensor=_columns_of(term.tensor, columns))
     if isinstance(term, Map):
         return replace(term, size=size, operands=tuple(take(operand, columns) for operand in term.operands))
     if isinstance(term, Project):
-        return times(term.operands[0], term.matrix.index_select(1, torch.from_numpy(columns)), term.cause)
+        return times(term.operands[0], _columns_of(term.matrix, columns), term.cause)
     if isinstance(term, Cat):
         return _take_from_parts(term, columns)
     (operand,) = term.operands
@@ -155,6 +155,10 @@ def take(term: Term, columns: np.ndarray) -> Term:
         return take(operand, columns // (term.size // operand.size))
     run = operand.size // term.size
     return Sum(size, (take(operand, (columns[:, None] * run + np.arange(run)).ravel()),), term.dtype)
+
+
+def _columns_of(matrix: Tensor, columns: np.ndarray) -> Tensor:
+    return matrix.index_select(1, torch.from_numpy(columns).to(matrix.device, non_blocking=True))
 
 
 def _take_from_parts(whole: Term, columns: np.ndarray) -> Term:

@@ -60,11 +60,11 @@ def aggregation(reduce: str, weighted: bool, scaled: bool, offset: str | None) -
     )
 
 
-def _of_degrees(topology: Topology, kind: str, dtype: torch.dtype) -> Tensor:
+def _of_degrees(topology: Topology, kind: str, dtype: torch.dtype, device: torch.device) -> Tensor:
     exact = torch.float64 if dtype == torch.float64 else torch.float32
     if isinstance(topology, Traced):
         return degree_values(topology, kind, exact)
-    return getattr(topology, kind)("float64" if exact == torch.float64 else "float32").tensor()
+    return topology.values(kind, "float64" if exact == torch.float64 else "float32", device)
 
 
 def aggregate(adjacency: Adjacency, x: Tensor, reduce: str, offset: Tensor | None = None) -> Tensor:
@@ -80,9 +80,11 @@ def aggregate(adjacency: Adjacency, x: Tensor, reduce: str, offset: Tensor | Non
     if weight is not None:
         tensors["weight"] = weight.tensor() if isinstance(weight, Owned) else weight
     if adjacency.scale is not None:
-        tensors["source scale"] = tensors["target scale"] = _of_degrees(topology, "scales", adjacency.scale)
+        tensors["source scale"] = tensors["target scale"] = _of_degrees(
+            topology, "scales", adjacency.scale, x.device
+        )
     if reduce == "mean":
-        tensors["count"] = _of_degrees(topology, "divisors", dtype)
+        tensors["count"] = _of_degrees(topology, "divisors", dtype, x.device)
     if offset is not None and offset.dtype == dtype and reduce in ("sum", "mean"):
         if offset.dim() == 1 and offset.shape[0] == x.shape[1]:
             tensors["offset"], offset, place = offset, None, "shared"

@@ -77,7 +77,7 @@ class _Execute(torch.autograd.Function):
         result = extra(program, "result").name
         if program.reduce != "sum" and ties is Ties.FIRST:  # which is decided before rounding
             exact = dispatch.run(replace(task, result=task.arithmetic), topology, tensors)
-            kept[derivatives.RANK.name] = topology.ranks().tensor()
+            kept[derivatives.RANK.name] = topology.values("ranks", "float32", exact.device)
             finder = derivatives.first_rank(program, task.arithmetic)
             first = run_in_backward(finder, topology, tensors | kept | {result: exact}, torch.float32)
             kept[extra(program, "first").name], out = first, exact.to(getattr(torch, task.result))

@@ -10,14 +10,16 @@ from edgefuse.backends import reference
 from edgefuse.core import decisions, settings, watch
 from edgefuse.core.decisions import Choice
 from edgefuse.core.errors import CompileError, warn_once
+from edgefuse.graph.devices import is_gpu
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.cost import cost
 from edgefuse.ir.expressions import Place
 from edgefuse.ir.program import Program, Task
 from edgefuse.jit.launch import thread_count
-from edgefuse.ops import hubs
+from edgefuse.ops import gpu, hubs
 
 DTYPES = {getattr(torch, name): name for name in ("float32", "float64", "bfloat16", "float16")}
+_CPU = torch.device("cpu")
 
 
 def typed(program: Program, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Task:
@@ -54,14 +56,18 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
     if (tape := watch.tape.get()) is not None and not tape.paused:
         return tape.run(task, topology, tensors, lambda: run(task, topology, tensors))
     backend = settings.backend()
-    if not all(tensor.is_cpu for tensor in tensors.values()):
-        if backend == "cpu":
-            raise RuntimeError(
-                "EDGEFUSE_BACKEND is cpu, but the tensors are on another device; move them or unset it"
-            )
-        return run_reference(task, topology, tensors, "the tensors are not on the CPU")
+    device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), _CPU)
     if backend == "reference":
         return run_reference(task, topology, tensors, "EDGEFUSE_BACKEND is reference")
+    if device is not _CPU and (backend == "cpu" or (backend == "triton" and not is_gpu(device))):
+        raise RuntimeError(
+            f"EDGEFUSE_BACKEND is {backend}, but the tensors are on another device; move them or unset it"
+        )
+    if backend == "triton" or is_gpu(device):
+        outcome = gpu.run(task, topology, tensors, device)
+        return outcome if isinstance(outcome, Tensor) else run_reference(task, topology, tensors, outcome)
+    if device is not _CPU:
+        return run_reference(task, topology, tensors, f"there are no kernels for {device.type}")
     started = time.perf_counter()
     try:
         out = hubs.run(task, topology, tensors)

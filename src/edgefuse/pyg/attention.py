@@ -19,7 +19,15 @@ from edgefuse.ops.softmax import normalise
 from edgefuse.ops.tracing import is_finite, is_sharded
 from edgefuse.pyg import recognition
 from edgefuse.pyg.edges import for_layer, is_sparse
-from edgefuse.pyg.guards import Unsupported, check_features, feature_pair, is_plain_linear, is_untouched
+from edgefuse.pyg.guards import (
+    Unsupported,
+    check_features,
+    feature_pair,
+    is_autocast,
+    is_plain_linear,
+    is_untouched,
+)
+from edgefuse.pyg.helpers import softmax_dtype
 from edgefuse.pyg.projections import applied, both_ends
 
 
@@ -75,6 +83,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """[targets, heads, width]; and if `keep`, the edges' weights before and after dropout."""
     topology, value = graph.topology, tensors["value"]
+    dtype = softmax_dtype(value, dtype)
     if keep:
         scores = run_stage("scores", topology, tensors, torch.promote_types(dtype, torch.float32))
         weights = normalise(topology, scores).to(dtype)
@@ -83,10 +92,9 @@ def _attend(
         out = run_stage("sum", topology, {**tensors, "factor": dropped}, promoted(dropped, value))
         return out, weights, dropped
     if layer.dropout and (layer.training or not 0 <= layer.dropout <= 1):
-        ones = torch.ones((topology.num_edges, layer.heads), dtype=dtype, device="cpu")
-        tensors["factor"] = functional.dropout(
-            ones, layer.dropout, layer.training, not torch.compiler.is_compiling()
-        )
+        ones = value.new_ones((topology.num_edges, layer.heads), dtype=dtype)
+        in_place = ones.is_cpu and not torch.compiler.is_compiling()  # on a GPU that would draw otherwise
+        tensors["factor"] = functional.dropout(ones, layer.dropout, layer.training, in_place)
     # Hooks and replaced modules may keep our operands and change them later. Otherwise nobody else has them.
     exposed = not all(map(is_untouched, layer.children()))
     return run_stage("whole", topology, tensors, torch.promote_types(dtype, value.dtype), exposed), None, None
@@ -111,7 +119,7 @@ def _method(layer: Any) -> str:
 
 def _dots(x: Tensor, *vectors: Tensor) -> Sequence[Tensor]:
     """(x * vector).sum(-1) for each, with no temporary the size of x where a matrix product gives the same."""
-    exact = x.dtype == vectors[0].dtype and x.element_size() >= 4 and not torch.is_autocast_enabled("cpu")
+    exact = x.dtype == vectors[0].dtype and x.element_size() >= 4 and x.is_cpu and not is_autocast(x)
     if torch.compiler.is_compiling() or not (exact and (x.shape[1] == 1 or is_finite(x))):
         return [
             (x * vector).sum(-1) for vector in vectors
@@ -152,7 +160,7 @@ def gat(
 def _edge_scores(layer: Any, edge_attr: Tensor) -> Tensor:
     """The attention vector is folded into the projection, so each edge yields only a number a head."""
     lin = layer.lin_edge
-    foldable = is_plain_linear(lin) and lin.bias is None and not torch.is_autocast_enabled("cpu")
+    foldable = is_plain_linear(lin) and lin.bias is None and not is_autocast(edge_attr)
     if torch.compiler.is_compiling() or not (foldable and is_finite(edge_attr) and is_finite(lin.weight)):
         return (_heads(layer, lin(edge_attr)) * layer.att_edge).sum(-1)
     return edge_attr @ (_heads(layer, lin.weight.t().contiguous()) * layer.att_edge).sum(-1)

@@ -36,6 +36,11 @@ def _is_extreme(names: list[str]) -> bool:
     return "max" in names or "min" in names
 
 
+def _check_on_cpu(*tensors: Tensor) -> None:
+    if not all(tensor.is_cpu for tensor in tensors):
+        raise Unsupported("on a GPU, sparse matrices and sorted products are left to cuSPARSE")
+
+
 def _sparse_matrix(adj_t: Any, x: Tensor) -> Matrix:
     if isinstance(adj_t, Tensor):
         if adj_t.dim() != 2 or adj_t.dense_dim() or x.dim() != 2:
@@ -46,6 +51,7 @@ def _sparse_matrix(adj_t: Any, x: Tensor) -> Matrix:
         raise Unsupported("the sparse matrix has several values in an entry")
     matrix = as_matrix(adj_t)
     check_tensor(matrix.columns, "the sparse matrix")
+    _check_on_cpu(x, matrix.columns)
     if matrix.shape[1] != x.shape[-2]:
         raise Unsupported(f"the sparse matrix has {matrix.shape[1]} columns, and x {x.shape[-2]} rows")
     return matrix
@@ -70,6 +76,7 @@ def for_sorted_product(edge_index: Any, x: Tensor, reduce: str) -> Edges:
     if not edge_index.is_sorted_by_row or x.dim() != 2 or _is_extreme([reduce]):
         raise Unsupported("of an EdgeIndex only sums and means of sorted rows are accelerated")
     rows, columns = _index_rows(edge_index.as_tensor())
+    _check_on_cpu(x, rows)
     shape = tuple(edge_index.get_sparse_size())
     if shape[1] != len(x) or torch.is_autocast_enabled("cpu"):
         raise Unsupported("x does not match the EdgeIndex, or autocast is on")
@@ -125,6 +132,10 @@ def _for_edge_index(
             _check_no_segments(layer, names)
         edge_index = edge_index.as_tensor()
     first, second = _index_rows(edge_index)
+    if fused:
+        _check_on_cpu(x[0], first)
+    if not (first.is_cpu and x[0].is_cpu) and first.device != x[0].device:
+        raise Unsupported("x and edge_index are on different devices")
     if is_sharded(x[0]) and not is_sharded(edge_index):
         raise Unsupported("x is sharded, but edge_index is not; take it from the closure's argument")
     if is_sharded(edge_index) and x[0].dim() != 2:
@@ -139,7 +150,7 @@ def _for_edge_index(
         names,
         Ties.SHARE_WITH_ZERO,
         True,
-        not fused,
+        not fused and first.is_cpu,  # on a GPU, its check ends the process's use of the device
         type(layer).__name__,
     )
 

@@ -14,6 +14,8 @@ from torch_geometric.nn.aggr import (
     SumAggregation,
 )
 
+from edgefuse.graph.devices import is_gpu
+from edgefuse.ops import gpu
 from edgefuse.ops.dispatch import DTYPES
 from edgefuse.ops.tracing import active_transform, holds_plain_values, is_sharded
 
@@ -122,8 +124,22 @@ def check_tensor(tensor: Any, name: str) -> None:
     if not isinstance(tensor, Tensor) or not (holds_plain_values(tensor) or is_sharded(tensor)):
         kind = tensor.layout if type(tensor) is Tensor else type(tensor).__name__
         raise Unsupported(f"{name} is not a plain dense tensor ({kind})")
-    if not tensor.is_cpu:
-        raise Unsupported(f"{name} is on {tensor.device.type}, and there are kernels only for the CPU")
+    if reason := device_refusal(tensor):
+        raise Unsupported(f"{name} is on {tensor.device.type}: {reason}")
+
+
+def device_refusal(tensor: Tensor) -> str | None:
+    if tensor.is_cpu:
+        return None
+    if not is_gpu(tensor.device):
+        return "there are kernels only for the CPU and CUDA"
+    if torch.compiler.is_compiling() or is_sharded(tensor):
+        return "compiled and sharded layers have kernels only for the CPU"
+    return gpu.refusal(tensor.device)
+
+
+def is_autocast(tensor: Tensor) -> bool:
+    return torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu")
 
 
 def check_features(x: Any, node_dim: int = -2) -> None:

@@ -51,6 +51,12 @@ def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = 
     return stock(src, other, reduce)
 
 
+def softmax_dtype(like: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """CUDA's autocast takes every exp in float32."""
+    is_widened = like.is_cuda and guards.is_autocast(like)
+    return torch.promote_types(dtype, torch.float32) if is_widened else dtype
+
+
 def softmax(
     stock: Stock, src: Any, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: int = 0
 ) -> Tensor:
@@ -73,7 +79,7 @@ def softmax(
             return weights / gather(route, reduce_messages(route, weights, end, rows), end)
         src = realise(src)
         if fits and can_gather(src, len(src)):
-            return normalise(route.topology, src, end)
+            return normalise(route.topology, src.to(softmax_dtype(src, src.dtype)), end)
     return stock(src, index, ptr, num_nodes, dim)
 
 
@@ -115,9 +121,7 @@ def _vectors(tensor: Tensor) -> tuple[Tensor, ...]:
 
 def _key(value: Any) -> Hashable:
     if isinstance(value, Tensor):
-        return tuple(value.shape), *(
-            graphs.content(part, recognition.static_graphs) for part in _vectors(value)
-        )
+        return tuple(value.shape), *graphs.contents(_vectors(value), recognition.static_graphs)
     if isinstance(value, tuple | list):
         return tuple(map(_key, value))
     if value is None or isinstance(value, int | float | str | torch.dtype):

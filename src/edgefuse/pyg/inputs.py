@@ -45,6 +45,7 @@ def aggregated(adjacency: Adjacency, x: Tensor, reduce: str) -> Tensor:
 def _may_recur(adjacency: Adjacency, x: Tensor) -> bool:
     if (
         x.requires_grad
+        or not x.is_cpu  # where its fingerprint would cost a wait for the device
         or adjacency.weight is not None
         or not holds_plain_values(x)
         or active_transform()

@@ -12,7 +12,7 @@ from torch import Tensor
 from edgefuse.ops.aggregate import Adjacency
 from edgefuse.ops.linear import project
 from edgefuse.ops.tracing import is_finite, is_positive
-from edgefuse.pyg.guards import is_plain_linear
+from edgefuse.pyg.guards import is_autocast, is_plain_linear
 
 _EDGE_COST = 8  # one feature of one edge takes about as long as this many dense multiply-adds
 
@@ -24,7 +24,7 @@ def commutes(adjacency: Adjacency, x: Tensor, projection: Any, reductions: list[
         and is_plain_linear(projection)
         and x.dtype in (torch.float32, torch.float64)
         and x.dtype == projection.weight.dtype == adjacency.result_dtype(x)
-        and not torch.is_autocast_enabled("cpu")
+        and not is_autocast(x)
     )
 
 

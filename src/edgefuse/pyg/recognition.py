@@ -15,6 +15,7 @@ from edgefuse.graph.handles import Traced, handle_for
 from edgefuse.graph.indices import as_array, checked_copy, index_dtype
 from edgefuse.graph.matrices import Matrix
 from edgefuse.graph.memo import Memo
+from edgefuse.graph.resident import with_loops
 from edgefuse.graph.topology import Topology
 from edgefuse.ops.aggregate import Adjacency
 from edgefuse.ops.dispatch import DTYPES
@@ -37,7 +38,7 @@ def memo_of(edges: Edges) -> Memo:
 def values_key(edges: Edges) -> Hashable:
     """Stands for the weights, and for all that decides how they are prepared."""
     values = edges.matrix.values
-    content = None if values is None else graphs.content(values, static_graphs)
+    content = None if values is None else graphs.contents([values], static_graphs)[0]
     return (content, tuple(edges.reductions), edges.ties, edges.promotes)
 
 
@@ -82,6 +83,8 @@ def _looped(edges: Edges, loops: int | None, memo: Memo) -> Topology:
 
     def build() -> Topology:
         counts, dtype = matrix.shape[::-1], index_dtype(*matrix.shape)
+        if resident := matrix.resident_coordinates():
+            return Topology(*with_loops(*resident, loops), *counts)
         ends = list(map(checked_copy, matrix.coordinates(), counts, ("source", "target"), (dtype, dtype)))
         keep = ends[0] != ends[1]
         for side in range(2):
@@ -125,7 +128,7 @@ def prepared(edges: Edges, topology: Topology, x: Tensor) -> Adjacency:
 
 def _is_normalisation(edges: Edges, values: Tensor, topology: Topology) -> bool:
     """Whether the weights are GCN's normalisation of an unweighted graph, which one number a node replaces."""
-    if topology.num_sources != topology.num_targets or values.element_size() < 4:
+    if topology.num_sources != topology.num_targets or values.element_size() < 4 or not values.is_cpu:
         return False
     scale, weights = topology.scales(DTYPES[values.dtype]).tensor().numpy(), as_array(values)
     sources, targets = edges.matrix.coordinates()

@@ -18,6 +18,7 @@ _BREAK_EVEN = {
     **dict.fromkeys((GATConv, GATv2Conv, TransformerConv), (64, 1_000_000)),
 }
 _LAZY = (32, 2_500_000)
+_FEWEST_ON_GPU = 16_000_000  # below it, stock's kernels should take less time than our Python and its wait
 
 
 def is_tiny(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -37,6 +38,7 @@ def is_tiny(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if type(outputs) is int and type(heads) is int:
         width = max(width, outputs * heads)
     more, fewest = _BREAK_EVEN.get(type(layer), _LAZY)
+    fewest = fewest if edges.is_cpu else _FEWEST_ON_GPU
     small = edges.shape[1] * (width + more) < fewest
     if torch.compiler.is_compiling():
         small = guard_or_false(small)  # the size may depend on data

@@ -12,13 +12,13 @@ from torch import Tensor
 from edgefuse.core.decisions import Caller
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.content import location
-from edgefuse.graph.indices import as_integers
+from edgefuse.graph.indices import as_indices
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Place
 from edgefuse.lazy.entry import can_gather, gather
 from edgefuse.lazy.route import Route, version
 from edgefuse.ops.tracing import holds_plain_values, is_sharded, on_shards
-from edgefuse.pyg import recognition
+from edgefuse.pyg import guards, recognition
 
 
 @dataclass
@@ -53,7 +53,10 @@ class Visit:
         return self.local_rows(x, index, None)
 
     def local_rows(self, x: Tensor, index: Tensor, ends: tuple[Tensor, ...] | None) -> Tensor | None:
-        if not can_gather(x, index.numel()):
+        if not can_gather(x, index.numel()) or x.device != index.device:
+            return None
+        if reason := guards.device_refusal(x):
+            self.reason = f"x is on {x.device.type}: {reason}"
             return None
         if self.find(index) is None and (both := ends or _ends_in_caller()):
             self._open(both, len(x))
@@ -62,22 +65,31 @@ class Visit:
 
     def _open(self, ends: tuple[Tensor, ...], rows: int) -> None:
         memo = graphs.recognise(ends, "lazy", recognition.static_graphs)
-        arrays = [as_integers(end, "edge_index") for end in ends]
-        lowest, *needed = memo.once(
-            "range", lambda: (min(map(np.min, arrays)), *(int(a.max()) + 1 for a in arrays))
-        )
+        arrays = [as_indices(end, "edge_index") for end in ends]
+        lowest, *needed = memo.once("range", lambda: _range(*arrays))
         if lowest < 0 or min(needed) > rows:
             return
         # PyG has not yet said how many nodes the other end has. If it could be as many, that saves padding.
         sizes = tuple(rows if 0.9 * rows < count <= rows else count for count in needed)
         topology = memo.once(sizes, lambda: Topology(arrays[0], arrays[1], *sizes))
         places = (Place.SOURCE, Place.TARGET)
-        route = Route(topology, self.caller, dict(zip(places, needed, strict=True)), self.borrowable)
+        route = Route(
+            topology, self.caller, ends[0].device, dict(zip(places, needed, strict=True)), self.borrowable
+        )
         route.indices = {place: (end, version(end)) for place, end in zip(places, ends, strict=True)}
         self.routes[tuple(map(location, ends))] = route
 
 
 current: ContextVar[Visit | None] = ContextVar("edgefuse visit", default=None)
+
+
+def _range(sources: Any, targets: Any) -> list[int]:
+    """The lowest node, then the fewest rows that each end needs."""
+    bounds = [sources.min(), targets.min(), sources.max(), targets.max()]
+    first, second, *highest = (
+        torch.stack(bounds) if isinstance(sources, Tensor) else np.stack(bounds)
+    ).tolist()
+    return [min(first, second), *(node + 1 for node in highest)]
 
 
 def _ends_in_caller() -> tuple[Tensor, ...] | None:
@@ -98,9 +110,7 @@ def _ends_in_caller() -> tuple[Tensor, ...] | None:
         return None
     plain = tuple(end.as_tensor() if hasattr(end, "as_tensor") else end for end in ends)
     usable = all(
-        (holds_plain_values(end) or is_sharded(end))
-        and end.is_cpu
-        and end.dtype in (torch.int32, torch.int64)
+        (holds_plain_values(end) or is_sharded(end)) and end.dtype in (torch.int32, torch.int64)
         for end in plain
     )
     return plain if usable else None

@@ -115,7 +115,7 @@ def _fast_path(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
     path = FAST_PATHS.get(type(layer))
     if path is None:
         raise Unsupported(
-            "it has no fast path, and gathers no plain floating-point [nodes, ...] tensor on the CPU"
+            "it has no fast path, and gathers no plain floating-point [nodes, ...] tensor on the CPU or CUDA"
         )
     guards.check_layer(layer)
     try:

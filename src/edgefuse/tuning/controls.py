@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from edgefuse.backends.cpu.schedule import parse_fields
+from edgefuse.backends.fields import parse_fields
 from edgefuse.core import settings
 
 

@@ -6,30 +6,31 @@ Every schedule gives the same bits, so a timed call is also a useful one and the
 from __future__ import annotations
 
 import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from edgefuse.backends.cpu.runner import Runner
-from edgefuse.backends.cpu.schedule import Schedule
 from edgefuse.core import decisions, process, settings
 from edgefuse.core.decisions import Choice
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.topology import Topology
 from edgefuse.tuning import store
+from edgefuse.tuning.gpu_space import GpuSpace
 from edgefuse.tuning.space import Space
 
 _QUIET_CALLS = 2  # by one layer before racing starts, so that a graph seen once costs nothing
-_MOST_CHALLENGERS = 12
 _MARGIN = 0.96  # a challenger must win by more than noise
 # Whose turn it is; True is the challenger. No pattern of alternating callers favours one side.
 _TURNS = (True, False, False, True, True, False)
 _HOPELESS = {2: 1.3, 4: 1.05}  # after this many turns, a challenger this much slower is dropped
 _PATIENCE = 24  # calls to wait for another race to free its trial layout
+
+Runner: TypeAlias = Any  # of the space's own back end
+Schedule: TypeAlias = Any
 
 AHEAD_OF_TIME = decisions.Caller("tune", "tune")  # its choices serve every sum of the same kind
 
@@ -44,14 +45,16 @@ class _Heat:
 class Race:
     """Holds no reference to the graph that holds it, so a dropped graph is freed at once."""
 
-    def __init__(self, space: Space, topology: Topology, threads: int) -> None:
-        self._space, self._threads, self._key = space, threads, store.key_for(space, threads)
+    def __init__(self, space: Space | GpuSpace, topology: Topology, threads: int) -> None:
+        self._space: Any = space
+        self._threads, self._key = threads, store.key_for(space, threads)
         kin = store.kin_key(space, threads)
         self._key = kin if kin and decisions.current() is AHEAD_OF_TIME else self._key
-        stored = store.load(self._key) or (store.load(kin) if kin else None)
-        first = space.fit(stored.best) if stored else space.rule()
-        self._later = first if first.order else None  # finding an order is too dear for a graph seen once
-        self._best = Runner(space.task, topology, space.rule() if first.order else first)
+        stored = store.load(self._key, space.schedule_type) or (kin and store.load(kin, space.schedule_type))
+        first: Schedule = space.fit(stored.best) if stored else space.rule()
+        # Finding an order is too dear for a graph seen once.
+        self._later = first if space.needs_order(first) else None
+        self._best: Runner = self._space.runner(topology, self._space.rule() if self._later else first)
         self._beat = dict(stored.beat) if stored else {}
         self._finished = bool(stored and stored.finished)
         self._heat: _Heat | None = None
@@ -67,7 +70,7 @@ class Race:
         if (self._later or not self._finished) and self._recurs() and self._busy.acquire(blocking=False):
             try:
                 if self._later:
-                    self._best, self._later = Runner(self._space.task, topology, self._later), None
+                    self._best, self._later = self._space.runner(topology, self._later), None
                     self._publish("stored")
                 elif heat := self._heat or self._next_heat(topology):
                     return self._take_turn(heat, tensors)
@@ -84,10 +87,13 @@ class Race:
     def _take_turn(self, heat: _Heat, tensors: Mapping[str, Tensor]) -> Tensor:
         side = _TURNS[heat.turn]
         runner = heat.challenger if side else self._best
-        bound = runner.bind(tensors)
-        started = time.perf_counter()
-        out = runner.run(bound, self._threads)
-        seconds = max(time.perf_counter() - started, 1e-9)
+        try:
+            bound = runner.bind(tensors)
+        except CompileError as error:  # a GPU's kernels compile only once they know their tensors' strides
+            self._give_up(runner.schedule, error)
+            return self._best.run(self._best.bind(tensors), self._threads)
+        out, seconds = self._space.timed(lambda: runner.run(bound, self._threads))
+        seconds = max(seconds, 1e-9)
         heat.fastest[side] = min(seconds, heat.fastest.get(side, seconds))
         heat.turn += 1
         if len(heat.fastest) == 2:
@@ -112,7 +118,7 @@ class Race:
         store.save(self._key, store.Standing(self._best.schedule, self._beat, self._finished))
 
     def _untried(self) -> list[Schedule]:
-        if len(self._beat) >= _MOST_CHALLENGERS:
+        if len(self._beat) >= self._space.most_challengers:
             return []
         return [
             schedule
@@ -130,18 +136,20 @@ class Race:
             if not self._may_hold(untried[0]):
                 return None
             try:
-                self._heat = _Heat(Runner(self._space.task, topology, untried[0]))
+                self._heat = _Heat(self._space.runner(topology, untried[0]))
             except (CompileError, MemoryError) as error:
-                settings.debug(settings.DECISIONS, f"tuning stops, as {untried[0]} cannot be built: {error}")
-                self._finished = True
-            self._publish(self.choice.origin if self._finished else "racing")
+                self._give_up(untried[0], error)
+            else:
+                self._publish("racing")
             return self._heat
 
-    def _layout(self, schedule: Schedule) -> tuple[object, ...] | None:
-        """What a challenger needs beyond the layouts that the best schedule holds."""
-        best = self._best.schedule
-        needs = (schedule.tile, schedule.order) not in ((0, 0), (0, best.order), (best.tile, best.order))
-        return (self._space.task.program.place, schedule.tile, schedule.order) if needs else None
+    def _give_up(self, schedule: Schedule, error: Exception) -> None:
+        settings.debug(settings.DECISIONS, f"tuning stops, as {schedule} cannot be built: {error}")
+        self._heat, self._finished = None, True
+        self._publish("tuned" if self._beat else "rule")
+
+    def _layout(self, schedule: Schedule) -> object:
+        return self._space.layout_beyond(self._best.schedule, schedule)
 
     def _may_hold(self, schedule: Schedule) -> bool:
         """The races on one graph hold one trial layout between them."""

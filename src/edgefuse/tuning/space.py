@@ -2,13 +2,17 @@
 
 import functools
 import math
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
+from torch import Tensor
 
 from edgefuse.backends.cpu.batching import gains_by_batching
 from edgefuse.backends.cpu.lowering import native_lanes
-from edgefuse.backends.cpu.runner import can_stream, heads_in, needs_edge_ids, packed_panels
+from edgefuse.backends.cpu.runner import Runner, can_stream, heads_in, needs_edge_ids, packed_panels
 from edgefuse.backends.cpu.schedule import LARGEST_TILE, Schedule
 from edgefuse.graph.indices import LOOKAHEAD
 from edgefuse.graph.layouts import Rows
@@ -29,6 +33,9 @@ _NEAR, _SAMPLE = 4096, 512
 
 @dataclass(frozen=True)
 class Space:
+    schedule_type: ClassVar[type] = Schedule
+    most_challengers: ClassVar[int] = 12
+
     task: Task
     rows: int
     columns: int
@@ -41,6 +48,24 @@ class Space:
         rows = topology.rows(reverse)
         local = topology.memo.once(("local", reverse), lambda: _is_local(rows))
         return cls(task, rows.num_rows, rows.num_columns, topology.num_edges, local)
+
+    def machine(self) -> dict[str, str]:
+        return {"cpu": f"{host().cpu} {host().vector_name}"}
+
+    def runner(self, topology: Topology, schedule: Schedule) -> Runner:
+        return Runner(self.task, topology, schedule)
+
+    def timed(self, call: Callable[[], Tensor]) -> tuple[Tensor, float]:
+        started = time.perf_counter()
+        return call(), time.perf_counter() - started
+
+    def needs_order(self, schedule: Schedule) -> bool:
+        return bool(schedule.order)
+
+    def layout_beyond(self, best: Schedule, schedule: Schedule) -> tuple[object, ...] | None:
+        """What a challenger needs beyond the layouts that the best schedule holds."""
+        needs = (schedule.tile, schedule.order) not in ((0, 0), (0, best.order), (best.tile, best.order))
+        return (self.task.program.place, schedule.tile, schedule.order) if needs else None
 
     @functools.cached_property
     def _degree(self) -> float:

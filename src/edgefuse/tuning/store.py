@@ -1,4 +1,4 @@
-"""Tuning choices on disk: one JSON file for each kernel, kind of graph and CPU.
+"""Tuning choices on disk: one JSON file for each kernel, kind of graph, and CPU or GPU.
 
 Nothing here can change a result. A file that cannot be read is a miss; a failed write is skipped.
 """
@@ -14,11 +14,12 @@ from typing import Any
 
 import xxhash
 
-from edgefuse.backends.cpu.schedule import Schedule, parse_fields
+from edgefuse.backends.cpu.schedule import Schedule
+from edgefuse.backends.fields import parse_fields
 from edgefuse.core import files, settings
 from edgefuse.ir.expressions import Place, Read, reads, walk
 from edgefuse.ir.program import Program
-from edgefuse.jit.target import host
+from edgefuse.tuning.gpu_space import GpuSpace
 from edgefuse.tuning.space import Space
 
 FORMAT, VERSION = "edgefuse tuning choice", 1
@@ -28,8 +29,8 @@ FORMAT, VERSION = "edgefuse tuning choice", 1
 class Standing:
     """How far a race has come."""
 
-    best: Schedule
-    beat: dict[Schedule, float]  # the time of each loser over that of the best
+    best: Any  # a schedule of either back end
+    beat: dict[Any, float]  # the time of each loser over that of the best
     finished: bool
 
 
@@ -37,10 +38,10 @@ def folder() -> Path:
     return settings.cache_dir() / "tuning"
 
 
-def key_for(space: Space, threads: int) -> dict[str, Any]:
+def key_for(space: Space | GpuSpace, threads: int) -> dict[str, Any]:
     task = space.task
     return {
-        "cpu": f"{host().cpu} {host().vector_name}",
+        **space.machine(),
         "threads": threads,
         "program": _text(task.program),
         "width": task.width,
@@ -67,7 +68,7 @@ def _kind_of_sum(program: Program) -> str | None:
     return f"like a sum of {sorted(kinds)}" if plain and is_product and ("source", True) in kinds else None
 
 
-def kin_key(space: Space, threads: int) -> dict[str, Any] | None:
+def kin_key(space: Space | GpuSpace, threads: int) -> dict[str, Any] | None:
     """A key that sums with the same walk share, whatever their names and finish. `edgefuse tune` writes to it."""
     kind = _kind_of_sum(space.task.program)
     return (
@@ -79,13 +80,13 @@ def _path(key: dict[str, Any]) -> Path:
     return folder() / f"{xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True).encode())}.json"
 
 
-def load(key: dict[str, Any]) -> Standing | None:
+def load(key: dict[str, Any], kind: type = Schedule) -> Standing | None:
     record = files.read_record(_path(key), FORMAT, VERSION)
     if record is None or record.get("key") != key:
         return None
     try:
-        best = Schedule(**parse_fields(record["schedule"]))
-        beat = {Schedule(**parse_fields(text)): float(ratio) for text, ratio in record["beat"].items()}
+        best = kind(**parse_fields(record["schedule"]))
+        beat = {kind(**parse_fields(text)): float(ratio) for text, ratio in record["beat"].items()}
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         return None
     return (

@@ -1,36 +1,63 @@
-"""Runs a task on the CPU, on a schedule that is pinned, given by the rule, or raced."""
+"""Runs a task on a schedule that is pinned, given by the rule, or raced."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from edgefuse.backends.cpu.runner import Runner, is_small
-from edgefuse.backends.cpu.schedule import parse_fields
+from edgefuse.backends import fields
+from edgefuse.backends.cpu.runner import is_small
 from edgefuse.core import decisions, settings
 from edgefuse.core.decisions import Choice
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.program import Task
 from edgefuse.jit.launch import thread_count
+from edgefuse.tuning.gpu_space import GpuSpace
 from edgefuse.tuning.race import Race
 from edgefuse.tuning.space import Space
 
 
 def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
+    """On the CPU. Raises CompileError."""
+    return _run(
+        task,
+        task,
+        lambda: Space.of(task, topology),
+        is_small(task, topology),
+        topology,
+        tensors,
+        thread_count(),
+    )
+
+
+def run_on_gpu(task: Task, topology: Topology, tensors: Mapping[str, Tensor], device: torch.device) -> Tensor:
     """Raises CompileError."""
-    threads, pinned = thread_count(), settings.schedule()
-    if pinned == "auto" and settings.tune() and not is_small(task, topology):
-        race = topology.memo.once((task, threads), lambda: Race(Space.of(task, topology), topology, threads))
+    space = GpuSpace.of(task, topology, device)
+    return _run(task, (task, device), lambda: space, space.is_small, topology, tensors, 0)
+
+
+def _run(
+    task: Task,
+    key: Hashable,
+    space: Callable[[], Any],
+    small: bool,
+    topology: Topology,
+    tensors: Mapping[str, Tensor],
+    threads: int,
+) -> Tensor:
+    pinned = settings.schedule()
+    if pinned == "auto" and settings.tune() and not small:
+        race = topology.memo.once((key, threads), lambda: Race(space(), topology, threads))
         out, choice = race.run(topology, tensors), race.choice
     else:
-        runner, choice = topology.memo.once((task, pinned), lambda: _fixed(task, topology, pinned))
+        runner, choice = topology.memo.once((key, pinned), lambda: _fixed(space(), topology, pinned))
         out = runner.run(runner.bind(tensors), threads)
     if caller := decisions.current():
         caller.choices[task.name, task.width, task.result, threads] = choice
     return out
 
 
-def _fixed(task: Task, topology: Topology, pinned: str) -> tuple[Runner, Choice]:
-    space = Space.of(task, topology)
-    schedule = space.rule() if pinned == "auto" else space.fit(replace(space.rule(), **parse_fields(pinned)))
-    return Runner(task, topology, schedule), Choice(str(schedule), "rule" if pinned == "auto" else "pinned")
+def _fixed(space: Any, topology: Topology, pinned: str) -> tuple[Any, Choice]:
+    schedule = space.rule() if pinned == "auto" else space.fit(fields.pinned(space.rule(), pinned))
+    return space.runner(topology, schedule), Choice(str(schedule), "rule" if pinned == "auto" else "pinned")

@@ -1,7 +1,7 @@
 """The verdict on two records."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -148,7 +148,7 @@ def _explain(
     there = [each for each in result.effects if (each.workload, each.size) in touched]
     parts = [each for each in there if each.phase != TOTAL]
     parts = [each for each in parts if each.is_real and sign * each.added > 0] or parts or there
-    shares: dict[str, float] = Counter()
+    shares = defaultdict[str, float](float)
     for each in parts:
         shares[each.phase] += sign * each.added / each.whole
     phase = max(shares, key=shares.__getitem__)

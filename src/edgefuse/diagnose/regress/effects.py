@@ -44,9 +44,10 @@ def ratio_of(before: np.ndarray, after: np.ndarray) -> Ratio:
         warnings.simplefilter("ignore", RuntimeWarning)  # values that are all the same
         test = stats.ttest_ind(after, before, equal_var=False, trim=trim)
         low, high = test.confidence_interval()
+    ratio = math.exp(shift)
     if not np.isfinite([test.pvalue, low, high]).all():
-        return Ratio(*[math.exp(shift)] * 3, float(abs(shift) < 1e-9))
-    return Ratio(*(math.exp(min(each, 50)) for each in (shift, low, high)), float(test.pvalue))
+        return Ratio(ratio, ratio, ratio, float(abs(shift) < 1e-9))
+    return Ratio(ratio, math.exp(max(low, -50)), math.exp(min(high, 50)), float(test.pvalue))
 
 
 def seconds(samples: list[Sample], phase: str) -> np.ndarray:

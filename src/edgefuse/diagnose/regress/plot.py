@@ -1,6 +1,7 @@
 """Phases by size: their seconds before and after, and how much each changed."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -28,10 +29,10 @@ def draw(before: Record, after: Record, found: Comparison, title: str, path: Pat
         _bars(bars, before, after, workload, sizes)
         for lines in rest:
             _lines(lines, [each for each in found.effects if each.workload == workload], sizes)
-    legend = {}
+    legend: dict[str, Any] = {}
     for axes in figure.axes:
         legend |= {name: handle for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)}
-    for text in figure.legend(legend.values(), legend, loc="outside right center").get_texts():
+    for text in figure.legend(legend.values(), list(legend), loc="outside right center").get_texts():
         text.set_parse_math(False)
     figure.savefig(path, dpi=110)
 
@@ -66,7 +67,7 @@ def _lines(axes: Axes, effects: list[Effect], sizes: list[int]) -> None:
             [each.change.ratio - each.change.low for each in mine],
             [each.change.high - each.change.ratio for each in mine],
         ]
-        style = {
+        style: dict[str, Any] = {
             "color": "black" if phase == TOTAL else _COLOURS.get(phase),
             "alpha": 1 if any(each.is_real for each in mine) else 0.4,
         }

@@ -114,7 +114,7 @@ def take(sweep: Sweep, *environments: Environment) -> list[Taken]:
             for (workload, size), side in itertools.product(cases, sides[:: -1 if at % 2 else 1]):
                 found = side.sampler.sample(workload, size, _STEPS)
                 after = control.measure()
-                around = {name: (before[name] + after[name]) / 2 for name in after}
+                around: dict[str, Any] = {name: (before[name] + after[name]) / 2 for name in after}
                 side.samples.append(Sample(workload.name, size, at, **found, **around))
                 before = after
         return [side.taken(sweep) for side in sides]

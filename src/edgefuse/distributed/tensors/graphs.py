@@ -96,14 +96,6 @@ class Layout:
         return [Side(first, functools.partial(edges, False)), Side(second, functools.partial(edges, True))]
 
 
-@dataclass(frozen=True)
-class _Values:
-    values: Sharded
-
-    def tensor(self) -> Tensor:
-        return self.values
-
-
 class ShardedGraph:
     """Stands in for a Topology. With `loops`, it has the edges that are not loops and then a loop on each node."""
 
@@ -143,20 +135,17 @@ class ShardedGraph:
     def layout(self, slices: int) -> Layout:
         return self.world.once(("layout", self.name, slices), lambda: Layout(self, slices))
 
-    def _of_degrees(self, kind: str, dtype: str, formula: Callable[[Tensor], Tensor]) -> _Values:
+    def values(self, kind: str, dtype: str, device: torch.device) -> Tensor:
+        """The "divisors" or the "scales"."""
+
         def build() -> Sharded:
             space = self.spaces[Place.TARGET]
-            degrees = torch.bincount(self.ids(Place.TARGET), minlength=space.size)[space.positions()]
-            return Sharded(formula(degrees.double()).to(getattr(torch, dtype)), space).named(
-                f"{kind} {self.name}"
+            degrees = torch.bincount(self.ids(Place.TARGET), minlength=space.size)[space.positions()].double()
+            values = (
+                degrees.clamp(min=1)
+                if kind == "divisors"
+                else torch.where(degrees > 0, 1 / degrees.sqrt(), 0)
             )
+            return Sharded(values.to(getattr(torch, dtype)), space).named(f"{kind} {self.name}")
 
-        return _Values(self.world.once((kind, dtype, self.name), build))
-
-    def divisors(self, dtype: str) -> _Values:
-        return self._of_degrees("divisors", dtype, lambda degrees: degrees.clamp(min=1))
-
-    def scales(self, dtype: str) -> _Values:
-        return self._of_degrees(
-            "scales", dtype, lambda degrees: torch.where(degrees > 0, 1 / degrees.sqrt(), 0)
-        )
+        return self.world.once((kind, dtype, self.name), build)

@@ -1,0 +1,187 @@
+"""The source of a task's kernels.
+
+A Triton program takes a block of rows through their edges in step. Each output has one writer, which adds in the
+layout's order, so there are no atomics and the schedule cannot change a bit.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from edgefuse.backends.triton import reductions
+from edgefuse.backends.triton.lowering import Code, Scope
+from edgefuse.backends.triton.schedule import Schedule, panel_shape
+from edgefuse.ir.expressions import Place, Read, places, walk
+from edgefuse.ir.program import Task
+
+_ELEMENTS = {
+    "float64": "fp64",
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "i16",
+    "int32": "i32",
+    "int64": "i64",
+}
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How an input lies in memory. Its strides are constants of the kernel, so that loads can be vectors."""
+
+    strides: tuple[int, int, int]  # of a row, a head and a feature
+    is_aligned: bool  # to 16 bytes, for which Triton compiles another binary
+    is_arranged: bool = False  # per-edge values that are in the layout's order already
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that decides a task's machine code. The program reduces to targets, or keeps its values."""
+
+    task: Task
+    schedule: Schedule
+    operands: tuple[Operand, ...]
+    index: str
+    has_ids: bool
+
+    @functools.cached_property
+    def block(self) -> tuple[int, int, int]:
+        return (self.schedule.block, *panel_shape(self.task, self.schedule.panel))
+
+    @functools.cached_property
+    def panels(self) -> tuple[int, int]:
+        """How many programs share a row's heads, and a head's features."""
+        _, heads, features = self.block
+        return -(-self.task.head_count // heads), max(1, -(-self.task.result_width // features))
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    text: str
+    signature: tuple[tuple[str, str], ...]  # each argument's name and type
+    warps: int
+
+
+class _Kernel:
+    def __init__(self, variant: Variant) -> None:
+        self.variant, self.task, self.program = variant, variant.task, variant.task.program
+        self.code = code = Code(self.task.arithmetic, variant.block)
+        (rows, heads, features), panels = variant.block, variant.panels[1]
+        code.line(f"item = tl.program_id(0).to(tl.int64) * {rows} + tl.arange(0, {rows})[:, None, None]")
+        code.line(f"head = tl.program_id(1) // {panels} * {heads} + tl.arange(0, {heads})[None, :, None]")
+        code.line(
+            f"feature = tl.program_id(1) % {panels} * {features} + tl.arange(0, {features})[None, None, :]"
+        )
+        code.line(f"narrow = head < {self.task.head_count}")
+        code.line(f"wide = narrow & (feature < {self.task.width})")
+        code.line("valid = item < count")
+
+    def index(self, address: str, live: str) -> str:
+        return self.code.let(f"tl.load({address}, mask={live}, other=0).to(tl.int64)")
+
+    def _place(self, name: str, row: str, strides: tuple[int, ...], live: str, wide: bool) -> tuple[str, str]:
+        """An address and its mask. A stride of 0 still gives the block its dimension."""
+        address = f"{name} + {row} * {strides[0]} + head * {strides[1]}" + f" + feature * {strides[2]}" * wide
+        return address, f"{live} & {'wide' if wide else 'narrow'}"
+
+    def own(self, name: str, row: str, live: str, wide: bool) -> tuple[str, str]:
+        """The same, in a tensor that we allocated."""
+        width = self.task.width if wide else 1
+        return self._place(name, row, (self.task.head_count * width, width, 1), live, wide)
+
+    def scope(self, rows: dict[Place, str], live: str, position: str = "") -> Scope:
+        def load(read: Read) -> str:
+            at = self.program.inputs.index(read)
+            operand = self.variant.operands[at]
+            row = position if operand.is_arranged else rows.get(read.place, "item")
+            address, mask = self._place(f"input{at}", row, operand.strides, live, read.wide)
+            return self.code.decoded(
+                self.code.let(f"tl.load({address}, mask={mask}, other=0)"), self.task.dtypes[at]
+            )
+
+        return Scope(self.code, load)
+
+    def store(self, name: str, row: str, live: str, wide: bool, value: str, dtype: str) -> None:
+        address, mask = self.own(name, row, live, wide)
+        if not wide and self.variant.panels[1] > 1:  # every panel has the same scalar
+            mask += f" & (tl.program_id(1) % {self.variant.panels[1]} == 0)"
+        self.code.line(f"tl.store({address}, {self.code.encoded(value, dtype)}, mask={mask})")
+
+    def begin_rows(self) -> tuple[Scope, reductions.Sum]:
+        for at, name in enumerate(("row", "start", "length", "slot")):
+            self.code.line(f"{name} = {self.index(f'table + item * 4 + {at}', 'valid')}")
+        # The table is sorted, so the block's first row is its longest.
+        self.code.line(
+            f"longest = tl.load(table + tl.program_id(0).to(tl.int64) * {self.code.block[0] * 4} + 2)"
+        )
+        self.code.line("step = longest * 0")
+        return self.scope({Place.TARGET: "row"}, "valid"), reductions.start(self.code, self.program)
+
+    def end_rows(self, row: Scope, reduction: reductions.Sum) -> None:
+        widths = reductions.state_widths(self.program)
+        for at, (value, wide) in enumerate(zip(reduction.finish(row), widths, strict=True)):
+            dtype = self.task.arithmetic if at else self.task.result
+            self.store(f"out{at}", "row", "valid & (slot < 0)", wide, value, dtype)
+
+    def source(self, name: str, indices: tuple[str, ...]) -> Source:
+        task, parts = self.task, range(len(reductions.state_widths(self.program)))
+        arrays = dict.fromkeys(indices, self.variant.index)
+        arrays |= {f"out{at}": task.arithmetic if at else task.result for at in parts}
+        arrays |= {f"partial{at}": task.arithmetic for at in parts if self.program.place is not Place.EDGE}
+        arrays |= {f"input{at}": dtype for at, dtype in enumerate(task.dtypes)}
+        signature = (("count", "i32"), *((array, f"*{_ELEMENTS[dtype]}") for array, dtype in arrays.items()))
+        text = "\n".join([f"def {name}({', '.join(dict(signature))}):", *self.code.lines, ""])
+        return Source(name, text, signature, self.variant.schedule.warps)
+
+
+def keep_edges(variant: Variant) -> Source:
+    k = _Kernel(variant)
+    ends = {end: k.index(f"{end.value}s + item", "valid") for end in (Place.SOURCE, Place.TARGET)}
+    value = k.scope(ends, "valid").value(k.program.message)
+    k.store("out0", "item", "valid", k.program.wide, value, k.task.result)
+    return k.source("keep_edges", ("sources", "targets"))
+
+
+def walk_pieces(variant: Variant) -> Source:
+    k, unroll = _Kernel(variant), variant.schedule.unroll
+    code, (row, reduction) = k.code, k.begin_rows()
+    nodes = [node for root in k.program.on_edges for node in walk(root)]
+    for node in nodes:
+        if places(node) <= {Place.TARGET, Place.SHARED}:
+            row.value(node)
+    with code.repeat("step < longest"):
+        edges = []
+        for ahead in range(unroll):  # all the indices, then all the rows, so that their latencies overlap
+            live, position = code.let(f"step + {ahead} < length"), code.let(f"start + step + {ahead}")
+            source = k.index(f"columns + {position}", live)
+            edge = k.index(f"ids + {position}", live) if variant.has_ids else position
+            edges.append((k.scope({Place.SOURCE: source, Place.EDGE: edge}, live, position), live))
+        for scope, _ in edges:
+            scope.known |= row.known
+            for read in (node for node in nodes if isinstance(node, Read)):
+                scope.value(read)
+        for scope, live in edges:
+            reduction.include(scope, live)
+        code.line(f"step += {unroll}")
+    for at, (value, wide) in enumerate(zip(reduction.state, reductions.state_widths(k.program), strict=True)):
+        k.store(f"partial{at}", "slot", "valid & (slot >= 0)", wide, value, k.task.arithmetic)
+    k.end_rows(row, reduction)
+    return k.source("walk_pieces", ("table", "columns", "ids"))
+
+
+def join_pieces(variant: Variant) -> Source:
+    k = _Kernel(variant)
+    code, (row, reduction) = k.code, k.begin_rows()
+    with code.repeat("step < longest"):
+        live, slot = code.let("step < length"), code.let("start + step")
+        homes = (
+            k.own(f"partial{at}", slot, live, wide)
+            for at, wide in enumerate(reductions.state_widths(k.program))
+        )
+        reduction.merge(
+            [code.let(f"tl.load({address}, mask={mask}, other=0)") for address, mask in homes], live
+        )
+        code.line("step += 1")
+    k.end_rows(row, reduction)
+    return k.source("join_pieces", ("table",))

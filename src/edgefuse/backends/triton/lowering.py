@@ -1,0 +1,159 @@
+"""Edge expressions as lines of Triton. Every value is a block that broadcasts to [rows, heads, features]."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from edgefuse.ir.expressions import (
+    ONE,
+    ZERO,
+    Apply,
+    Const,
+    Expr,
+    FeatureSum,
+    Read,
+    Round,
+    call,
+    if_equal,
+    if_less,
+)
+
+_INFINITY = Const(float("inf"))
+_OPS = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "neg": "{0} * -1",  # Triton negates by taking from 0, which loses the sign of a zero
+    **{name: f"tl.{name}({{0}})" for name in ("abs", "sqrt", "exp", "log")},
+    "if_less": "tl.where({0} < {1}, {2}, {3})",
+    "if_equal": "tl.where({0} == {1}, {2}, {3})",
+}
+_EXACT_FLOAT32 = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}  # the plain ones approximate
+
+
+def _expm1(x: Expr) -> Expr:
+    power = call("exp", x)
+    corrected = if_equal(
+        power, ONE, x, (power - ONE) * (x / call("log", power))
+    )  # undoes the rounding of exp
+    return if_less(call("abs", x), Const(0.5), corrected, power - ONE)
+
+
+def _log1p(x: Expr) -> Expr:
+    rounded = x + ONE
+    return if_equal(rounded, ONE, x, if_equal(x, _INFINITY, x, call("log", rounded) * (x / (rounded - ONE))))
+
+
+def _tanh(x: Expr) -> Expr:
+    below = _expm1(call("abs", x) * Const(-2.0))
+    size = -below / (below + Const(2.0))
+    return if_less(x, ZERO, -size, size)
+
+
+# The interpreter has no libdevice, and it must run the very source that a GPU does.
+_EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "expm1": _expm1,
+    "log1p": _log1p,
+    "tanh": _tanh,
+    "sigmoid": lambda x: ONE / (ONE + call("exp", -x)),
+}
+
+
+class Code:
+    """The body of a kernel. It holds no text of the user's: tensors are known by their position."""
+
+    def __init__(self, arithmetic: str, block: tuple[int, int, int]) -> None:
+        self.arithmetic, self.block, self.lines = arithmetic, block, list[str]()
+        self._depth, self._serial = 1, itertools.count()
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._depth + text)
+
+    def let(self, text: str) -> str:
+        name = f"v{next(self._serial)}"
+        self.line(f"{name} = {text}")
+        return name
+
+    @contextmanager
+    def repeat(self, condition: str) -> Iterator[None]:
+        self.line(f"while {condition}:")
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    def full(self, number: float, shape: tuple[int, ...] = (1, 1, 1)) -> str:
+        return self.let(f"tl.full({list(shape)}, float('{float(number)!r}'), tl.{self.arithmetic})")
+
+    def apply(self, op: str, *operands: str) -> str:
+        return self.let(
+            (_OPS | _EXACT_FLOAT32 if self.arithmetic == "float32" else _OPS)[op].format(*operands)
+        )
+
+    def decoded(self, value: str, dtype: str) -> str:
+        """bfloat16 comes and goes as 16-bit integers, which the interpreter and every GPU round alike."""
+        if dtype == "bfloat16":
+            value = f"({value}.to(tl.int32) << 16).to(tl.float32, bitcast=True)"
+        return value if dtype == self.arithmetic else self.let(f"{value}.to(tl.{self.arithmetic})")
+
+    def encoded(self, value: str, dtype: str) -> str:
+        if dtype == self.arithmetic:
+            return value
+        single = self.let(f"{value}.to(tl.float32)")
+        if dtype != "bfloat16":
+            return self.let(f"{single}.to(tl.{dtype})")
+        bits = self.let(f"{single}.to(tl.int32, bitcast=True)")
+        nearest_even = f"({bits} + 0x7FFF + (({bits} >> 16) & 1)) >> 16"
+        return self.let(f"tl.where({single} != {single}, 0x7FC0, {nearest_even}).to(tl.int16)")
+
+    def feature_sum(self, value: str) -> str:
+        """Pair by pair. The order of one `tl.sum` would depend on how the schedule spreads it over threads."""
+        rows, heads, features = self.block
+        value = self.let(f"tl.where(valid & wide, {value}, 0.0)")
+        cube = [rows, heads, *[2] * (features.bit_length() - 1)]
+        value = self.let(f"tl.reshape({value}, {cube})")
+        for axis in reversed(range(2, len(cube))):
+            value = self.let(f"tl.sum({value}, {axis}, keep_dims=True)")
+        return self.let(
+            f"tl.max(tl.reshape(tl.broadcast_to({value}, {cube}), {list(self.block)}), 2, keep_dims=True)"
+        )
+
+
+@dataclass
+class Scope:
+    """The values at one row, or at one edge of it."""
+
+    code: Code
+    load: Callable[[Read], str]
+    known: dict[Expr, str] = field(default_factory=dict)
+
+    def value(self, expr: Expr) -> str:
+        if expr not in self.known:
+            self.known[expr] = self._lower(expr)
+        return self.known[expr]
+
+    def _lower(self, expr: Expr) -> str:
+        code = self.code
+        match expr:
+            case Read():
+                return self.load(expr)
+            case Const(number):
+                return code.full(number)
+            case Round(operand, dtype):
+                value = self.value(operand)
+                return value if dtype == "float64" else code.decoded(code.encoded(value, dtype), dtype)
+            case FeatureSum(operand):
+                return code.feature_sum(self.value(operand)) if operand.wide else self.value(operand)
+            case Apply(op, arguments) if op in _EXPANSIONS:
+                return self.value(_EXPANSIONS[op](*arguments))
+            case Apply(op, arguments):
+                return code.apply(op, *map(self.value, arguments))
+        raise AssertionError(f"{expr} has no value here")
+
+    def added_to(self, total: str, expr: Expr) -> str:
+        if isinstance(expr, Apply) and expr.op == "mul":
+            return f"tl.fma({', '.join(map(self.value, expr.arguments))}, {total})"
+        return f"{total} + {self.value(expr)}"

@@ -1,0 +1,83 @@
+"""The running state of a block of rows. Each takes in edges one at a time, or the states of a cut row's pieces."""
+
+import numpy as np
+
+from edgefuse.backends.triton.lowering import Code, Scope
+from edgefuse.ir.expressions import Total
+from edgefuse.ir.program import IDENTITY, Program
+
+
+def state_widths(program: Program) -> tuple[bool, ...]:
+    """Whether each part of the state is wide: first the result's, then one for each of `program.homes`."""
+    return (program.wide, *(home.wide for home in program.homes))
+
+
+class Sum:
+    def __init__(self, code: Code, program: Program) -> None:
+        self._code, self._program, (rows, heads, features) = code, program, code.block
+        self.state = [
+            code.full(self._initial(at), (rows, heads, features if wide else 1))
+            for at, wide in enumerate(state_widths(program))
+        ]
+
+    def _initial(self, at: int) -> float:
+        return IDENTITY[self._program.reduce]
+
+    def _update(self, live: str, values: list[str]) -> None:
+        for variable, value in zip(self.state, list(map(self._code.let, values)), strict=True):
+            self._code.line(f"{variable} = tl.where({live}, {value}, {variable})")
+
+    def include(self, edge: Scope, live: str) -> None:
+        self._update(live, list(map(edge.added_to, self.state, self._program.messages)))
+
+    def merge(self, piece: list[str], live: str) -> None:
+        self._update(live, [f"{total} + {part}" for total, part in zip(self.state, piece, strict=True)])
+
+    def finish(self, row: Scope) -> list[str]:
+        if self._program.finish is None:
+            return self.state
+        row.known[Total(self._program.wide)] = self.state[0]
+        return [row.value(self._program.finish)]
+
+
+class Extreme(Sum):
+    def include(self, edge: Scope, live: str) -> None:
+        self.merge([edge.value(self._program.message)], live)
+
+    def merge(self, piece: list[str], live: str) -> None:
+        (value,), beats = piece, ">" if self._program.reduce == "max" else "<"
+        self._update(f"{live} & (({value} {beats} {self.state[0]}) | ({value} != {value}))", piece)
+
+    def finish(self, row: Scope) -> list[str]:
+        return [self._code.let(f"tl.where(length > 0, {self.state[0]}, 0.0)")]
+
+
+class Softmax(Sum):
+    """One pass: when a larger score arrives, all that was summed so far shrinks to match it."""
+
+    def _initial(self, at: int) -> float:
+        # The peak starts at the lowest finite number, since a score of -inf less a peak of -inf would be NaN.
+        return float(np.finfo(self._code.arithmetic).min) if at == 1 else 0.0
+
+    def include(self, edge: Scope, live: str) -> None:
+        assert self._program.score is not None
+        self.merge([edge.value(self._program.message), edge.value(self._program.score), "1.0"], live)
+
+    def merge(self, piece: list[str], live: str) -> None:
+        let, (total, peak, mass), (value, score, more) = self._code.let, self.state, piece
+        rises, smaller = let(f"{score} > {peak}"), let(f"tl.exp(-tl.abs({score} - {peak}))")
+        shrink, weight = let(f"tl.where({rises}, {smaller}, 1.0)"), let(f"tl.where({rises}, 1.0, {smaller})")
+        summed = f"tl.fma({weight}, {value}, {total} * {shrink})"
+        highest = f"tl.where({rises}, {score}, {peak})"
+        self._update(live, [summed, highest, f"tl.fma({mass}, {shrink}, {weight} * {more})"])
+
+    def finish(self, row: Scope) -> list[str]:
+        total, peak, mass = self.state
+        # An infinite score makes the row NaN, as in torch.
+        mass = self._code.let(f"tl.where(length > 0, {mass} + ({peak} - {peak}), 1.0)")
+        return [self._code.apply("div", total, mass), peak, mass]
+
+
+def start(code: Code, program: Program) -> Sum:
+    kind = Softmax if program.score is not None else Sum if program.reduce == "sum" else Extreme
+    return kind(code, program)

@@ -1,0 +1,73 @@
+"""A task bound to one schedule and to one graph on a GPU."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from edgefuse.backends.triton import checking, launching
+from edgefuse.backends.triton.kernels import Operand, Variant
+from edgefuse.backends.triton.schedule import Schedule
+from edgefuse.graph.content import fingerprint, is_owned
+from edgefuse.graph.devices import lasting
+from edgefuse.graph.memo import recently_used
+from edgefuse.graph.resident import Resident
+from edgefuse.ir.expressions import Place, Read
+from edgefuse.ir.program import Task
+
+_SPARSEST = 16  # a stride of more rows than this may follow from the graph's size, and compile anew for each
+
+
+@dataclass(frozen=True)
+class Bound:
+    variant: Variant
+    inputs: list[Tensor]
+    homes: list[Tensor]
+
+
+class Runner:
+    def __init__(self, task: Task, graph: Resident, schedule: Schedule) -> None:
+        self.schedule, self._graph, self._reverse = schedule, graph, task.program.place is Place.SOURCE
+        self.task = replace(task, program=task.program.toward_targets)
+        self._pieces = None if task.program.place is Place.EDGE else graph.pieces(self._reverse)
+        self._ids = self._pieces.ids if self._pieces else None
+
+    def bind(self, tensors: Mapping[str, Tensor]) -> Bound:
+        """The caller has checked each tensor's shape and type. Raises CompileError."""
+        program = self.task.program
+        located = [self._locate(read, tensors[read.name]) for read in program.inputs]
+        has_ids = self._ids is not None and any(read.place is Place.EDGE for read in program.inputs)
+        index = str(self._graph.sources.dtype).removeprefix("torch.")
+        variant = Variant(self.task, self.schedule, tuple(operand for _, operand in located), index, has_ids)
+        checking.check(variant, self._graph.device)
+        return Bound(
+            variant, [tensor for tensor, _ in located], [tensors[home.name] for home in program.homes]
+        )
+
+    def run(self, bound: Bound, threads: int = 0) -> Tensor:
+        return launching.run(bound.variant, self._graph, self._reverse, bound.inputs, bound.homes)
+
+    def _locate(self, read: Read, tensor: Tensor) -> tuple[Tensor, Operand]:
+        is_arranged = read.place is Place.EDGE and self._ids is not None and is_owned(tensor)
+        if is_arranged:
+            tensor = self._in_layout_order(tensor)
+        tensor = tensor.detach().resolve_neg().to(self._graph.device)
+        row = self.task.head_count * (self.task.width if read.wide else 1)
+        strides = self._strides(read, tensor)
+        if strides[2] > 1 or max(strides[:2]) > _SPARSEST * row:
+            tensor = tensor.contiguous()
+            strides = self._strides(read, tensor)
+        return tensor, Operand(strides, tensor.data_ptr() % 16 == 0, is_arranged)
+
+    def _strides(self, read: Read, tensor: Tensor) -> tuple[int, int, int]:
+        given = (stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        present = (read.place is not Place.SHARED, self.task.heads is not None, read.wide)
+        row, head, feature = (next(given) if is_present else 0 for is_present in present)
+        return row, head, feature
+
+    def _in_layout_order(self, values: Tensor) -> Tensor:
+        assert self._pieces
+        with lasting():
+            return recently_used(
+                self._pieces.arranged, fingerprint(values), lambda: values.to(self._graph.device)[self._ids]
+            )

@@ -1,0 +1,30 @@
+"""What the tuner chooses on a GPU. Every schedule gives the same bits."""
+
+from dataclasses import dataclass
+
+from edgefuse.ir.program import Task
+
+LONGEST_SUM = 4096  # features; a sum over them must lie in one block
+_WIDEST_PANEL = 256
+
+
+@dataclass(frozen=True)
+class Schedule:
+    block: int  # rows, or edges that keep their values, in one Triton program
+    panel: int  # features of them, over all heads
+    warps: int
+    unroll: int  # edges of each row whose loads are in flight together
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in vars(self).items())
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def panel_shape(task: Task, panel: int = _WIDEST_PANEL) -> tuple[int, int]:
+    """The heads, and the features of each, that one Triton program holds. Each is a power of two."""
+    width = power_of_two(task.width if task.program.wide or task.program.sums_features else 1)
+    features = width if task.program.sums_features else min(width, power_of_two(panel))
+    return max(1, min(power_of_two(task.head_count), power_of_two(panel) // features)), features

@@ -1,0 +1,103 @@
+"""The schedules worth trying on a GPU, and the rule that picks the first."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from edgefuse.backends.triton import compiler
+from edgefuse.backends.triton.runner import Runner
+from edgefuse.backends.triton.schedule import Schedule, panel_shape, power_of_two
+from edgefuse.graph.topology import Topology
+from edgefuse.ir.expressions import Place, walk
+from edgefuse.ir.program import Task
+
+_THREADS_A_WARP = 32
+_A_THREAD = 4  # elements: one 128-bit load of float32
+_LARGEST_BLOCK = 1 << 14  # elements, beyond which registers spill
+_FEWEST_TO_TIME = 1 << 24  # features times edges; a shorter kernel is lost in the time of its launch
+
+
+@dataclass(frozen=True)
+class GpuSpace:
+    schedule_type: ClassVar[type] = Schedule
+    most_challengers: ClassVar[int] = 5  # Triton takes about a second to compile each
+
+    task: Task
+    device: torch.device
+    rows: int
+    columns: int
+    edges: int
+
+    @classmethod
+    def of(cls, task: Task, topology: Topology, device: torch.device) -> "GpuSpace":
+        sizes = (topology.num_sources, topology.num_targets)
+        rows, columns = sizes if task.program.place is Place.SOURCE else sizes[::-1]
+        return cls(task, device, rows, columns, topology.num_edges)
+
+    @property
+    def is_small(self) -> bool:
+        return self.edges * self.task.width * self.task.head_count < _FEWEST_TO_TIME
+
+    def machine(self) -> dict[str, str]:
+        return {
+            "gpu": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "interpreter"
+        }
+
+    def runner(self, topology: Topology, schedule: Schedule) -> Runner:
+        return Runner(self.task, topology.on(self.device), schedule)
+
+    def timed(self, call: Callable[[], Tensor]) -> tuple[Tensor, float]:
+        if self.device.type != "cuda":
+            started = time.perf_counter()
+            return call(), time.perf_counter() - started
+        with torch.cuda.device(self.device):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            out = call()
+            end.record()
+        end.synchronize()
+        return out, start.elapsed_time(end) / 1e3
+
+    def needs_order(self, schedule: Schedule) -> bool:
+        return False
+
+    def layout_beyond(self, best: Schedule, schedule: Schedule) -> None:
+        """All schedules walk one layout."""
+
+    def fit(self, schedule: Schedule) -> Schedule:
+        """The nearest schedule that can run here. Equal behaviour gets equal fields."""
+        panel = math.prod(panel_shape(self.task, schedule.panel))
+        block = max(1, min(power_of_two(schedule.block), _LARGEST_BLOCK // panel, 1024))
+        unroll = 1 if self.task.program.place is Place.EDGE else max(1, min(schedule.unroll, 8))
+        return Schedule(block, min(panel, 512), min(power_of_two(schedule.warps), 16), unroll)
+
+    def rule(self) -> Schedule:
+        """A vector for each thread, and as many edges in flight as short rows and the registers allow."""
+        heads, features = panel_shape(self.task)
+        warps = max(4, heads * features // (8 * _A_THREAD * _THREADS_A_WARP))
+        block = warps * _THREADS_A_WARP * min(_A_THREAD, features) // (heads * features)
+        is_long = len({node for root in self.task.program.on_edges for node in walk(root)}) > 12
+        unroll = 2 if is_long or self.edges < 4 * self.rows else 4
+        if compiler.is_interpreted():  # whose time goes by the number of programs
+            block = 256
+        return self.fit(Schedule(block, heads * features, warps, unroll))
+
+    def challengers(self, best: Schedule) -> list[Schedule]:
+        neighbours = [
+            replace(best, unroll=best.unroll * 2),
+            replace(best, block=best.block * 2),
+            replace(best, block=best.block // 2, warps=best.warps // 2),
+            replace(best, block=best.block * 2, panel=max(best.panel // 2, min(best.panel, 32))),
+            replace(best, unroll=best.unroll // 2),
+        ]
+        return [each for each in dict.fromkeys(map(self.fit, neighbours)) if each != best]
+
+    def likeness(self) -> dict[str, int | bool]:
+        """Graphs that agree on this share their stored choices."""
+        sizes = {"rows": self.rows, "columns": self.columns, "degree": self.edges / max(self.rows, 1)}
+        return {name: 1 << round(math.log2(max(size, 1))) for name, size in sizes.items()}
