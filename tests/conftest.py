@@ -1,16 +1,18 @@
+import contextlib
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck
+from hypothesis import HealthCheck, Phase
 from hypothesis import settings as hypothesis_settings
 
 import edgefuse
 from edgefuse.core import errors, settings
-
-BACKEND = "triton" if os.environ.get("EDGEFUSE_BACKEND") == "triton" else "cpu"
+from edgefuse.graph import resident
+from tests.gpu import devices
+from tests.support import BACKEND
 
 hypothesis_settings.register_profile(
     "quick",
@@ -18,9 +20,36 @@ hypothesis_settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
+    phases=list(Phase) if BACKEND == "cpu" else [Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 hypothesis_settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda", "simulated"], default="cpu", help="for tensors")
+
+
+def pytest_configure(config):
+    if BACKEND == "triton":
+        resident.PIECE = 8  # so that small graphs have cut rows, and the interpreter short loops
+    if config.option.device != "cpu":
+        if BACKEND != "triton":
+            raise pytest.UsageError("--device needs EDGEFUSE_BACKEND=triton; scripts/test-triton sets it")
+        stack = contextlib.ExitStack()
+        stack.enter_context(devices.on(config.option.device))
+        config.add_cleanup(stack.close)
+
+
+def pytest_ignore_collect(collection_path):
+    return (collection_path.name == "gpu" and BACKEND != "triton") or None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu_tensors") and item.config.option.device != "cpu":
+        pytest.skip("for tensors on the CPU")
+    if item.get_closest_marker("cpu_kernels") and BACKEND == "triton":
+        pytest.skip("for the CPU's kernels")
 
 
 @pytest.fixture(autouse=True)

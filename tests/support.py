@@ -1,6 +1,7 @@
 """Oracles and inputs that the tests share. No oracle calls edgefuse."""
 
 import copy
+import os
 import subprocess
 import sys
 
@@ -12,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 import edgefuse
 from edgefuse.lazy.tensor import Lazy
 
+BACKEND = "triton" if os.environ.get("EDGEFUSE_BACKEND") == "triton" else "cpu"
+BACKENDS = ["triton"] if BACKEND == "triton" else ["cpu", "reference"]
 NAN, INF = float("nan"), float("inf")
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -62,7 +65,8 @@ def oracle(edge_index, targets, x, weight=None, reduce="sum"):
 
 def csr(edge_index, size, weight=None):
     """adj_t with a row for each target. Duplicates add up."""
-    weight = torch.ones(edge_index.shape[1]) if weight is None else weight
+    edge_index = edge_index.cpu()
+    weight = torch.ones(edge_index.shape[1], device="cpu") if weight is None else weight
     size = (size, size) if isinstance(size, int) else size[::-1]
     return torch.sparse_coo_tensor(edge_index.flip(0), weight, size).coalesce().to_sparse_csr()
 
@@ -127,6 +131,6 @@ class LargestTensor(TorchDispatchMode):
             return NotImplemented
         out = op(*args, **(kwargs or {}))
         for tensor in tree_leaves(out) if not any(result.alias_info for result in op._schema.returns) else ():
-            if isinstance(tensor, torch.Tensor) and tensor.is_cpu:
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
                 self.elements = max(self.elements, tensor.numel())
         return out

@@ -6,7 +6,7 @@ import torch
 from torch_geometric.nn import GCNConv, GraphConv, SAGEConv
 
 import edgefuse
-from edgefuse.graph import cache, topology
+from edgefuse.graph import cache, content, topology
 from edgefuse.graph.cache import graphs
 from tests.support import random_edges
 
@@ -92,8 +92,8 @@ def test_graphs_rebuilt_at_every_step_are_learnt(built):
 
 
 def test_static_graphs_skip_the_check_but_see_torch_writes_and_new_tensors(monkeypatch):
-    hashed, fingerprint = [], cache.fingerprint
-    monkeypatch.setattr(cache, "fingerprint", lambda tensor: hashed.append(1) or fingerprint(tensor))
+    hashed, fingerprint = [], content.fingerprint
+    monkeypatch.setattr(content, "fingerprint", lambda tensor: hashed.append(1) or fingerprint(tensor))
     layer, x, edge_index = SAGEConv(3, 3), torch.randn(20, 3), random_edges(20, 20, 60)
     with edgefuse.patch(static_graphs=True):
         for _ in range(4):

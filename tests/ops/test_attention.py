@@ -6,13 +6,13 @@ from hypothesis import given, strategies
 from torch.nn.functional import scaled_dot_product_attention
 
 from edgefuse import Graph, attention, configure, edge_softmax, sddmm
-from tests.support import INF, NAN, edges, expect, graphs, random_edges
+from tests.support import BACKENDS, INF, NAN, edges, expect, graphs, random_edges
 
 HALVES = [torch.bfloat16, torch.float16]
 ROW_SHAPES = strategies.sampled_from([(5,), (1, 2), (4, 16), (3, 7), (11, 1), (2, 150)])
 
 
-@pytest.fixture(params=["cpu", "reference"], autouse=True)
+@pytest.fixture(params=BACKENDS, autouse=True)
 def _backend(request, monkeypatch, _clean_state):
     monkeypatch.setenv("EDGEFUSE_BACKEND", request.param)
 
@@ -147,6 +147,7 @@ def test_transforms_and_strided_heads():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.cpu_kernels
 def test_bits_do_not_depend_on_the_schedule(dtype):
     graph, inputs, runs = (
         Graph(random_edges(500, 500, 9000), 500),

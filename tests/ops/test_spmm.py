@@ -3,12 +3,12 @@ import torch
 from hypothesis import given, strategies
 
 from edgefuse import Graph, spmm
-from tests.support import INF, NAN, REDUCTIONS, column, edges, expect, graphs, oracle, random_edges
+from tests.support import BACKENDS, INF, NAN, REDUCTIONS, column, edges, expect, graphs, oracle, random_edges
 
 TWO_INTO_ONE = edges("0>2 1>2")
 
 
-@pytest.fixture(params=["cpu", "reference"], autouse=True)
+@pytest.fixture(params=BACKENDS, autouse=True)
 def _backend(request, monkeypatch, _clean_state):
     monkeypatch.setenv("EDGEFUSE_BACKEND", request.param)
 
@@ -53,10 +53,10 @@ def test_each_dtype_is_the_rounded_exact_result(dtype, reduce):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_rounds_as_torch_does(dtype):
-    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(1, -1)
-    weight = torch.tensor([1.37], dtype=dtype)
-    out = spmm(Graph(edges("0>0")), x, weight, "max")
-    torch.testing.assert_close(out, x * weight, rtol=0, atol=0, equal_nan=True)
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(256, -1)
+    weight = torch.full((256,), 1.37, dtype=dtype)
+    out = spmm(Graph(torch.arange(256).expand(2, -1)), x, weight, "max")
+    torch.testing.assert_close(out, x * weight[0], rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_rounded_maximum_still_finds_its_edge():
@@ -143,6 +143,7 @@ def test_the_weight_gradient_is_a_dot_product_on_each_edge():
     expect(torch.autograd.grad(spmm(Graph(edges("1>1 0>1 0>1")), x, weight), weight, x)[0], [25, 11, 11])
 
 
+@pytest.mark.cpu_tensors
 def test_weights_changed_in_place_are_noticed():
     graph, weight = Graph(edges("1>2 0>2")), torch.tensor([3, 0.5])
     for factor in (1, 2, 1):
@@ -197,7 +198,7 @@ def test_nan_and_infinity(reduce):
 def test_half_precision_is_summed_in_float32(dtype):
     graph = Graph(torch.stack([torch.arange(3000), torch.zeros(3000, dtype=torch.long)]), (3000, 2))
     x = (torch.arange(3000) < (1000 if dtype == torch.bfloat16 else 3000)).to(dtype)
-    expect(spmm(graph, x), [x.count_nonzero(), 0])
+    expect(spmm(graph, x), [int(x.count_nonzero()), 0])
 
 
 def test_mixed_types_promote():
@@ -255,10 +256,10 @@ def test_inside_torch_compile():
         ((torch.ones(2, 4),), ValueError, r"x has shape \[2, 4\], but the graph has 3 source nodes"),
         ((torch.ones(3, 4, dtype=torch.long),), TypeError, "x is torch.int64"),
         (([1.0, 2, 3],), TypeError, "x must be a torch tensor"),
-        ((torch.eye(3).to_sparse(),), TypeError, "x must be dense"),
+        ((torch.eye(3, device="cpu").to_sparse(),), TypeError, "x must be dense"),
         ((torch.ones(3, 4), torch.ones(3)), ValueError, r"weight has shape \[3\], but the graph has 2 edges"),
         ((torch.ones(3, 4), "mean"), TypeError, "weight must be a torch tensor"),
-        ((torch.ones(3, 4), torch.ones(2, device="meta")), ValueError, "weight is on meta"),
+        ((torch.ones(3, 4).cpu(), torch.ones(2, device="meta")), ValueError, "weight is on meta"),
         ((torch.ones(3, 4), None, "prod"), ValueError, "reduce is 'prod'"),
     ],
 )

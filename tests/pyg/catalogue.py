@@ -131,7 +131,7 @@ def measure(name):
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)  # some layers make tensors of the default type
     try:
-        case, x = Case(name), torch.randn(N, W, requires_grad=True)
+        case, x = Case(name).to(EDGES.device), torch.randn(N, W, requires_grad=True)
         stock = outputs_and_gradients(case, (x,), [x])
         edgefuse.report(reset=True)
         with edgefuse.patch(), pytest.MonkeyPatch.context() as monkeypatch:

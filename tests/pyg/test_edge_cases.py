@@ -54,12 +54,17 @@ def gradient(layer, x, graph):
     return torch.autograd.grad(layer(x, graph).sum(), x)[0]
 
 
-@pytest.mark.parametrize("graph", [TWO_INTO_ONE, csr(TWO_INTO_ONE, 3)], ids=["edge_index", "csr"])
+@pytest.mark.parametrize(
+    "graph",
+    [TWO_INTO_ONE, pytest.param(csr(TWO_INTO_ONE, 3), marks=pytest.mark.cpu_tensors)],
+    ids=["edge_index", "csr"],
+)
 def test_empty_rows(graph):
     expect(sage("max")(column(-3, -7, 5), graph), [0, 0, -3])
     expect(sage("min")(column(-3, -7, 5), graph), [0, 0, -7])
 
 
+@pytest.mark.cpu_tensors
 def test_tied_maxima():
     expect(gradient(sage("max"), column(4, 4, 1, grad=True), TWO_INTO_ONE), [0.5, 0.5, 0])
     expect(gradient(sage("max"), column(4, 4, 1, grad=True), csr(TWO_INTO_ONE, 3)), [1, 0, 0])
@@ -67,6 +72,7 @@ def test_tied_maxima():
     expect(gradient(sage("max"), column(4, 4, 1, grad=True), unsorted), [0, 1, 0])
 
 
+@pytest.mark.cpu_tensors
 def test_a_sparse_maximum_is_decided_before_rounding():
     x, matrix = (
         column(1.5, 1.4921875, 0).bfloat16().requires_grad_(),
@@ -75,6 +81,7 @@ def test_a_sparse_maximum_is_decided_before_rounding():
     expect(gradient(sage("max").bfloat16(), x, matrix.bfloat16()), [0, 1.0078125, 0])
 
 
+@pytest.mark.cpu_tensors
 def test_a_maximum_of_zero_ties_with_the_start():
     expect(gradient(sage("max"), column(0, -2, 1, grad=True), TWO_INTO_ONE), [0.5, 0, 0])
     expect(gradient(sage("max"), column(0, -2, 1, grad=True), csr(TWO_INTO_ONE, 3)), [1, 0, 0])
@@ -89,12 +96,14 @@ def test_duplicates():
     )
 
 
+@pytest.mark.cpu_tensors
 def test_weighted_mean():
     for weight, mean in (([3, 0.5], 5.5), ([3.0, 0], 3)):
         expect(weighted("mean")(column(2, 10, 0), TWO_INTO_ONE, torch.tensor(weight))[2], [mean])
         expect(weighted("mean")(column(2, 10, 0), csr(TWO_INTO_ONE, 3, torch.tensor(weight)))[2], [mean])
 
 
+@pytest.mark.cpu_tensors
 def test_where_weights_live():
     x, matrix = column(2, 10, 0), csr(TWO_INTO_ONE, 3, torch.tensor([3, 0.5]))
     for layer in (sage(), GINConv(torch.nn.Identity())):
@@ -104,6 +113,7 @@ def test_where_weights_live():
     assert torch.equal(gcn()(x, matrix, torch.tensor([7.0, 7])), gcn()(x, matrix))
 
 
+@pytest.mark.cpu_tensors
 def test_a_loop_that_is_already_there():
     graph = edges("0>0 0>1 1>0")
     expect(gcn()(column(1, 5), graph), [3, 3])
@@ -112,6 +122,7 @@ def test_a_loop_that_is_already_there():
     expect(last_kept, [3, 3])
 
 
+@pytest.mark.cpu_tensors
 def test_improved():
     expect(gcn(improved=True)(column(1, 5), BOTH_WAYS, torch.ones(2)), [2.3333, 3.6667])
     expect(gcn(improved=True)(column(1, 5), csr(BOTH_WAYS, 2)), [2.3333, 3.6667])
@@ -163,6 +174,7 @@ def test_nan_and_infinity(aggr):
 
 
 @pytest.mark.steps_aside("NaN and infinity")
+@pytest.mark.cpu_tensors
 def test_nan_in_a_sparse_maximum():
     expect(gradient(sage("max"), column(2, NAN, 0, grad=True), csr(TWO_INTO_ONE, 3)), [0, 1, 0])
 
@@ -170,6 +182,7 @@ def test_nan_in_a_sparse_maximum():
 @pytest.mark.steps_aside("node")
 @pytest.mark.parametrize(("text", "value"), [("-1>0", "-1"), ("0>-1", "-1"), ("3>0", "3"), ("0>3", "3")])
 @pytest.mark.parametrize("make", [gcn, sage])
+@pytest.mark.cpu_tensors
 def test_bad_indices(make, text, value):
     with pytest.raises((IndexError, RuntimeError, ValueError), match=value):
         make()(column(1, 2, 3), edges(text))
@@ -205,7 +218,11 @@ def test_jvp_and_vmap():
     expect(torch.vmap(lambda x: layer(x, TWO_INTO_ONE))(torch.stack([x, -x])), [0, 0, 5, 0, 0, -5])
 
 
-@pytest.mark.parametrize("write", [lambda t: t.data, lambda t: t.numpy()], ids=["data", "numpy"])
+@pytest.mark.parametrize(
+    "write",
+    [lambda t: t.data, pytest.param(lambda t: t.numpy(), marks=pytest.mark.cpu_tensors)],
+    ids=["data", "numpy"],
+)
 def test_changed_in_place(write):
     fresh, cached, x, weight, graph = gcn(), gcn(cached=True), column(1, 5), torch.ones(2), BOTH_WAYS.clone()
     expect(torch.cat([layer(x, graph, weight) for layer in (fresh, cached)]), [3, 3, 3, 3])
@@ -229,6 +246,7 @@ def test_inference_mode_then_training(weight):
         expect(x.grad, [slope, slope])
 
 
+@pytest.mark.cpu_tensors
 def test_copies_hold_nothing_of_ours():
     layer, x = gcn(cached=True), column(1, 5)
     names = set(vars(layer))

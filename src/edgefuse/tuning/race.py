@@ -10,7 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from torch import Tensor
 
@@ -46,7 +46,7 @@ class Race:
     """Holds no reference to the graph that holds it, so a dropped graph is freed at once."""
 
     def __init__(self, space: Space | GpuSpace, topology: Topology, threads: int) -> None:
-        self._space: Any = space
+        self._space = cast(Any, space)
         self._threads, self._key = threads, store.key_for(space, threads)
         kin = store.kin_key(space, threads)
         self._key = kin if kin and decisions.current() is AHEAD_OF_TIME else self._key

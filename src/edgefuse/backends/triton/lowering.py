@@ -110,7 +110,11 @@ class Code:
         return self.let(f"tl.where({single} != {single}, 0x7FC0, {nearest_even}).to(tl.int16)")
 
     def feature_sum(self, value: str) -> str:
-        """Pair by pair. The order of one `tl.sum` would depend on how the schedule spreads it over threads."""
+        """Pair by pair. The order of one `tl.sum` would depend on how the schedule spreads it over threads.
+
+        The total is then spread over the features and taken back, because Triton converts the layout of a plainly
+        reshaped one through shared memory at every edge. A NaN fills its whole row, so the maximum keeps it.
+        """
         rows, heads, features = self.block
         value = self.let(f"tl.where(valid & wide, {value}, 0.0)")
         cube = [rows, heads, *[2] * (features.bit_length() - 1)]

@@ -87,7 +87,7 @@ class _Side:
             cache=self.cache_state(sweep.warm),
             hardware=control.hardware(),
             control=control.identity(),
-            commit=self.environment.tree and self.environment.tree.commit,
+            commit=self.environment.tree.commit if self.environment.tree else None,
             samples=self.samples,
             **{name: self.facts[name] for name in ("packages", "settings", "sources")},
         )

@@ -68,7 +68,7 @@ def settings(read: set[str]) -> dict[str, str]:
     if "torch" in sys.modules:
         found["torch.get_num_threads()"] = str(sys.modules["torch"].get_num_threads())
     for module in _CONFIGS:
-        values = getattr(sys.modules.get(module), "get_config_copy", dict)()
+        values: dict[str, Any] = getattr(sys.modules.get(module), "get_config_copy", dict)()
         found |= {
             f"{module}.{name}": repr(value)
             for name, value in values.items()

@@ -1,0 +1,89 @@
+"""Triton's kernels compile for a GPU that is not here. Nothing is launched, so the results mean nothing."""
+
+import re
+
+import pytest
+import torch
+
+import edgefuse
+from edgefuse import Graph
+from edgefuse.backends.triton import checking, compiler
+from edgefuse.core.errors import CompileError
+from tests.lazy import test_propagate as messages
+from tests.pyg import catalogue
+from tests.support import REDUCTIONS, random_edges
+
+pytest.importorskip("triton")
+GRAPH = Graph(random_edges(50, 50, 3000), 50)  # its first row is cut into pieces
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+_compiled = set()
+
+
+@pytest.fixture
+def launched(monkeypatch, tmp_path, _clean_state):
+    sources = []
+
+    def launch(source, grid, count, *tensors):
+        sources.append(source)
+        for (name, _), tensor in zip(source.signature[1:], tensors, strict=True):
+            if name.startswith("out"):
+                tensor.fill_(1)
+
+    monkeypatch.setenv("EDGEFUSE_BACKEND", "triton")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "obstacle", lambda device: None)
+    monkeypatch.setattr(compiler, "launch", launch)
+    monkeypatch.setattr(checking, "check", lambda variant, device: None)
+    return sources
+
+
+def assert_compile(sources):
+    for source in set(sources) - _compiled:
+        stages = compiler.ahead_of_time(source)
+        assert stages["cubin"].startswith(b"\x7fELF")
+        assert ".target sm_90" in stages["ptx"]
+        assert not re.search(r"\b(atom|red)\.", stages["ptx"])
+        _compiled.add(source)
+
+
+def leaves(dtype, *shapes):
+    return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_each_op_both_ways(dtype, launched):
+    x, weight, heads, bias = leaves(dtype, (50, 47), (3000,), (50, 4, 16), (3000, 4))
+    results = [edgefuse.spmm(GRAPH, x, weight, reduce) for reduce in REDUCTIONS[1:3]]
+    results += [edgefuse.sddmm(GRAPH, heads, heads), edgefuse.edge_softmax(GRAPH, bias)]
+    results += [edgefuse.attention(GRAPH, heads, heads, heads, bias)]
+    sum(out.sum() for out in results).backward()
+    assert {source.name for source in launched} == {"keep_edges", "walk_pieces", "join_pieces"}
+    assert_compile(launched)
+
+
+def test_wide_rows_are_loaded_as_vectors(launched):
+    edgefuse.spmm(GRAPH, torch.randn(50, 128))
+    assert re.search(r"ld\.global[.\w:]*\.v4\.b32", compiler.ahead_of_time(launched[0])["ptx"])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", messages.FUSED)
+def test_each_message(name, launched):
+    messages.orders(messages.fused, messages.MESSAGES[name], messages.inputs(), "sum")
+    assert launched
+    assert_compile(launched)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", catalogue.CASES)
+def test_each_layer(name, launched):
+    report = catalogue.measure(name)[2]
+    assert bool(launched) == any(layer.kernels for layer in report.layers)
+    assert_compile(launched)
+
+
+def test_forced_without_a_gpu_or_the_interpreter_it_raises(monkeypatch):
+    monkeypatch.setenv("EDGEFUSE_BACKEND", "triton")
+    with pytest.raises(CompileError, match="TRITON_INTERPRET=1"):
+        edgefuse.spmm(GRAPH, torch.randn(50, 4))

@@ -1,0 +1,54 @@
+"""Patched layers against stock PyG, on the same device."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, SAGEConv, TransformerConv
+
+import edgefuse
+from tests.pyg import catalogue
+from tests.support import assert_like_stock, column, edges, expect, random_edges
+
+TABLE = (Path(__file__).parents[2] / "docs/layers.md").read_text()
+EDGES = random_edges(30, 30, 200)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", catalogue.CASES)
+def test_each_layer_equals_stock_and_runs_as_on_the_cpu(name, device):
+    stock, ours, report, fused = catalogue.measure(name)
+    torch.testing.assert_close(ours, stock)
+    row = catalogue.row(name, report, fused)
+    assert (row.rpartition(" | ")[0] if device == "simulated" else row) in TABLE  # which hides sizes
+    assert all(kernel.threads == 0 for layer in report.layers for kernel in layer.kernels)
+
+
+@pytest.mark.parametrize("kind", [GATConv, GATv2Conv, TransformerConv])
+def test_attention_with_edge_features_draws_stocks_dropout(kind):
+    x, attributes = (torch.randn(shape).double().requires_grad_() for shape in ((30, 6), (200, 3)))
+    layer = kind(6, 5, heads=3, dropout=0.4, edge_dim=3).double()
+    assert_like_stock(layer, (x, EDGES, attributes), [x, attributes])
+
+
+@pytest.mark.parametrize(("x", "wanted"), [((4, 4, 1), [0.5, 0.5, 0]), ((0, -2, 1), [0.5, 0, 0])])
+def test_a_maximum_has_stocks_ties(x, wanted):
+    x, layer = column(*x, grad=True), SAGEConv(1, 1, "max", root_weight=False)
+    torch.nn.init.ones_(layer.lin_l.weight)
+    with edgefuse.patch():
+        layer(x, edges("0>2 1>2")).sum().backward()
+    expect(x.grad, wanted)
+
+
+@pytest.mark.parametrize("improved", [False, True])
+@pytest.mark.parametrize("weight", [None, [9.0, 1, 2, 1]])
+def test_loops_that_are_already_there(improved, weight):
+    graph = edges("0>0 1>1 0>1 1>0")
+    assert_like_stock(GCNConv(1, 2, improved), (column(1, 5), graph, weight and torch.tensor(weight)))
+
+
+@pytest.mark.parametrize(("text", "value"), [("-1>0", "-1"), ("0>-1", "-1"), ("3>0", "3"), ("0>3", "3")])
+@pytest.mark.parametrize("kind", [GCNConv, SAGEConv, GATConv])
+def test_a_bad_index_is_named_before_any_kernel_reads_it(kind, text, value, unforced):
+    with edgefuse.patch(), pytest.raises(edgefuse.GraphError, match=f"node {value},"):
+        kind(1, 1)(column(1, 2, 3), edges(text))
