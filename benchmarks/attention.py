@@ -10,17 +10,21 @@ _HIDDEN = 64
 
 
 def main() -> None:
-    parser = results.parser(__doc__, ("Computers", "Tolokers", "arxiv-like"))
+    parser = results.parser(__doc__, ("Computers", "Tolokers", "arxiv-like"), devices=True)
     parser.add_argument("--models", nargs="+", default=list(ATTENTION), help="also gated, appnp and lightgcn")
     parser.add_argument("--dgl", metavar="PYTHON", help="the interpreter of an environment with DGL")
     options, cases = parser.parse_args(), []
+    if options.dgl and options.device != "cpu":
+        parser.error("DGL is timed on the CPU only")
     for name in options.graphs:
         graphs.labelled(name)
     results.print_heading(
         "Graph", "Model", "Stock", "DGL", "`edgefuse run`", "Over stock", "Peak MB, stock / ours"
     )
     for graph, model in itertools.product(options.graphs, options.models):
-        runs = {name: measure(name, graph, model, _HIDDEN) for name in ("stock", "run")}
+        runs = {
+            name: measure(name, graph, model, _HIDDEN, device=options.device) for name in ("stock", "run")
+        }
         check_losses(runs)
         if options.dgl and model in ("gat", "gatv2"):
             runs["dgl"] = measure_dgl(options.dgl, graph, model, _HIDDEN)

@@ -38,13 +38,15 @@ MEASURES = {
 }
 
 
-def measure(contender: str, graph: str, model: str, hidden: int, without: str = "") -> Any:
+def measure(
+    contender: str, graph: str, model: str, hidden: int, without: str = "", device: str = "cpu"
+) -> Any:
     """The figures of `_train`, from a fresh process with nothing stored; None if it ran out of memory.
 
     The contenders are "stock", "csr", "compile", "patch" (a bare call of it) and "run" (`edgefuse run`).
     """
     launcher = ["-m", "edgefuse", "run"] if contender == "run" else []
-    command = [sys.executable, *launcher, __file__, contender, graph, model, str(hidden), without]
+    command = [sys.executable, *launcher, __file__, contender, graph, model, str(hidden), without, device]
     paths = filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
     environment |= {
@@ -53,7 +55,7 @@ def measure(contender: str, graph: str, model: str, hidden: int, without: str = 
     }.get(without, {})
     with tempfile.TemporaryDirectory() as environment["EDGEFUSE_CACHE_DIR"]:
         run = subprocess.run(command, capture_output=True, text=True, env=environment)
-    if run.returncode == -9 or "can't allocate memory" in run.stderr:
+    if run.returncode == -9 or "can't allocate memory" in run.stderr or "CUDA out of memory" in run.stderr:
         return None
     if run.returncode:
         raise RuntimeError(f"{contender} failed on {graph}:\n{run.stderr}")
@@ -84,15 +86,15 @@ def check_losses(runs: dict[str, Any]) -> None:
         assert math.isclose(min(losses), max(losses), rel_tol=1e-3), f"the losses differ: {alike}"
 
 
-def _train(contender: str, graph: str, kind: str, hidden: int) -> dict[str, Any]:
+def _train(contender: str, graph: str, kind: str, hidden: int, device: torch.device) -> dict[str, Any]:
     from torch_geometric.utils import to_torch_csr_tensor
 
-    data, ours = graphs.labelled(graph), contender in ("patch", "run")
+    data, ours = graphs.labelled(graph).to(device), contender in ("patch", "run")
     edges = data.edge_index
     if contender == "csr":
         edges = to_torch_csr_tensor(edges.flip(0), size=len(data.y))
     torch.manual_seed(0)
-    model = models.build(kind, data.x, hidden, int(data.y.max()) + 1, cached=contender == "csr")
+    model = models.build(kind, data.x, hidden, int(data.y.max()) + 1, cached=contender == "csr").to(device)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
     forward = torch.compile(model) if contender == "compile" else model
     losses: list[float] = []
@@ -105,7 +107,7 @@ def _train(contender: str, graph: str, kind: str, hidden: int) -> dict[str, Any]
     started = time.perf_counter()
     if contender == "patch":
         edgefuse.patch()
-    patching, resident = time.perf_counter() - started, memory.restart_peak()
+    patching, resident = time.perf_counter() - started, memory.restart_peak(device)
     warm_up = [patching + epoch()]
     while ours and len(warm_up) < _MOST_TUNING_EPOCHS and (len(warm_up) < 4 or results.is_tuning()):
         warm_up.append(epoch())
@@ -115,11 +117,13 @@ def _train(contender: str, graph: str, kind: str, hidden: int) -> dict[str, Any]
     while len(timed) < (2 if timed[0] > _LONG_EPOCH else _FEWEST_EPOCHS) or sum(timed) < _SECONDS:
         timed.append(epoch())
     if ours:
-        assert all(layer.accelerated and not layer.fallbacks for layer in edgefuse.report().layers)
+        assert all(layer.accelerated and not layer.fallbacks for layer in edgefuse.report().layers), (
+            edgefuse.report()
+        )
     return {
         "seconds": statistics.median(timed),
         "warm_up": warm_up,
-        "peak": memory.peak() - resident,
+        "peak": memory.peak(device) - resident,
         "process_peak": memory.peak(),
         "edges": data.edge_index.shape[1],
         "losses": losses[:3],
@@ -129,9 +133,10 @@ def _train(contender: str, graph: str, kind: str, hidden: int) -> dict[str, Any]
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    if sys.platform == "linux":  # fail an allocation, where the system would kill some process
+    # Fail an allocation, where the system would kill some process.
+    if sys.platform == "linux" and sys.argv[6] == "cpu":
         psutil.Process().rlimit(psutil.RLIMIT_DATA, (psutil.virtual_memory().available * 2 // 3,) * 2)
     if threshold := MEASURES.get(sys.argv[5]):
         home = importlib.import_module(f"edgefuse.{threshold[0]}")
         setattr(home, threshold[1], getattr(home, threshold[1]) + math.inf)
-    print(json.dumps(_train(*sys.argv[1:4], int(sys.argv[4]))))
+    print(json.dumps(_train(*sys.argv[1:4], int(sys.argv[4]), torch.device(sys.argv[6]))))

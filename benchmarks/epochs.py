@@ -10,12 +10,14 @@ _TITLES = {"stock": "Stock", "csr": "Stock CSR", "compile": "torch.compile", "dg
 
 
 def main() -> None:
-    parser = results.parser(__doc__, ("Computers", "Tolokers", "arxiv-like", "proteins-like"))
+    parser = results.parser(__doc__, ("Computers", "Tolokers", "arxiv-like", "proteins-like"), devices=True)
     parser.add_argument("--models", nargs="+", default=["gcn", "sage"])
     parser.add_argument("--hidden", nargs="+", type=int, default=[32, 128])
     parser.add_argument("--peers", nargs="*", default=["stock", "csr", "compile"], choices=list(_TITLES)[:3])
     parser.add_argument("--dgl", metavar="PYTHON", help="the interpreter of an environment with DGL")
     options, cases = parser.parse_args(), []
+    if options.dgl and options.device != "cpu":
+        parser.error("DGL is timed on the CPU only")
     peers = [*options.peers, *(["dgl"] if options.dgl else [])]
     for name in options.graphs:
         graphs.labelled(name)  # generated or processed once, outside every contender
@@ -26,7 +28,7 @@ def main() -> None:
         runs = {
             name: measure_dgl(options.dgl, graph, model, hidden)
             if name == "dgl"
-            else measure(name, graph, model, hidden)
+            else measure(name, graph, model, hidden, device=options.device)
             for name in (*peers, "run", "patch")
         }
         check_losses(runs)

@@ -8,13 +8,23 @@ from pathlib import Path
 from typing import Any
 
 import edgefuse
+from edgefuse.machine.probe import own_device
 
 
-def parser(description: str | None, graphs: Iterable[str]) -> argparse.ArgumentParser:
+def parser(description: str | None, graphs: Iterable[str], devices: bool = False) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--graphs", nargs="+", default=list(graphs))
     options.add_argument("--json", type=Path, help="also write every figure to this file")
+    if devices:
+        options.add_argument("--device", default="cpu", type=_device, help="cpu, or a GPU such as cuda")
     return options
+
+
+def _device(name: str) -> str:
+    try:
+        return str(own_device(name))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def is_tuning() -> bool:

@@ -5,7 +5,7 @@ from benchmarks.contender import measure
 
 
 def main() -> None:
-    parser = results.parser(__doc__, ("reddit-tenth", "reddit-size"))
+    parser = results.parser(__doc__, ("reddit-tenth", "reddit-size"), devices=True)
     parser.add_argument("--models", nargs="+", default=["gcn", "sage"])
     parser.add_argument("--hidden", type=int, default=128)
     options, cases = parser.parse_args(), []
@@ -14,7 +14,7 @@ def main() -> None:
     results.print_heading("Graph", "Model", "Epoch s", "ns an edge", "First epoch s", "Process peak GB")
     for model in options.models:
         for graph in options.graphs:
-            run = measure("run", graph, model, options.hidden)
+            run = measure("run", graph, model, options.hidden, device=options.device)
             cases.append({"graph": graph, "model": model, "run": run})
             cells = ["out of memory"]
             if run is not None:

@@ -9,7 +9,9 @@ from torch_geometric.nn import GATConv, GCNConv, ResGatedGraphConv, SAGEConv
 import edgefuse
 from edgefuse import Graph, spmm
 from edgefuse.backends.triton import checking, compiler
-from edgefuse.core.errors import CompileError
+from edgefuse.cli.training import worker
+from edgefuse.core.errors import CompileError, EdgefuseWarning
+from edgefuse.graph.generators import communities
 from tests.gpu import devices
 from tests.support import only_entry, oracle, outputs_and_gradients, random_edges
 
@@ -36,11 +38,10 @@ def fault(request, monkeypatch):
 
 @pytest.mark.parametrize("kind", LAYERS)
 def test_a_bad_kernel_leaves_stocks_results_and_is_reported(kind, unforced, fault, monkeypatch):
-    monkeypatch.setenv("EDGEFUSE_BACKEND", "auto")
     monkeypatch.setattr("edgefuse.pyg.sizes._FEWEST_ON_GPU", 0)
-    layer, x = kind(8, 8).double(), torch.randn(30, 8).double().requires_grad_()
+    layer, x = kind(8, 8).to(EDGES.device).double(), torch.randn(30, 8).double().requires_grad_()
     stock = layer(x, EDGES)
-    with edgefuse.patch(), pytest.warns(UserWarning, match=fault):
+    with edgefuse.patch(), pytest.warns(EdgefuseWarning, match=fault):
         for _ in range(2):
             edgefuse.report(reset=True)
             out = layer(x, EDGES)
@@ -73,7 +74,7 @@ def test_a_kernel_is_checked_once(monkeypatch):
 
 @pytest.mark.parametrize("kind", LAYERS)
 def test_a_small_graph_runs_stock(kind, unforced):
-    layer, x = kind(8, 8), torch.randn(30, 8)
+    layer, x = kind(8, 8).to(EDGES.device), torch.randn(30, 8)
     stock = outputs_and_gradients(layer, (x, EDGES))
     with edgefuse.patch():
         torch.testing.assert_close(outputs_and_gradients(layer, (x, EDGES)), stock)
@@ -82,9 +83,9 @@ def test_a_small_graph_runs_stock(kind, unforced):
 
 
 @pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize("widths", [(8, 8), (16, 4)])
+@pytest.mark.parametrize("widths", [(8, 8), (16, 4), (4, 16)])
 @pytest.mark.parametrize("kind", LAYERS)
-def test_a_known_graph_costs_one_wait_a_layer_and_a_static_one_none(kind, widths, static, device):
+def test_a_layer_waits_once_for_the_content_check_and_once_to_change_order(kind, widths, static, device):
     if device != "simulated":
         pytest.skip("the simulated device counts waits")
     layer, x = kind(*widths), torch.randn(30, widths[0], requires_grad=True)
@@ -93,4 +94,17 @@ def test_a_known_graph_costs_one_wait_a_layer_and_a_static_one_none(kind, widths
         for _ in range(3):
             devices.waits.clear()
             layer(x, EDGES).sum().backward()
-    assert len(devices.waits) == (not static), devices.waits
+    reorders = (kind, widths) in ((GCNConv, (4, 16)), (SAGEConv, (16, 4)))
+    assert len(devices.waits) == (not static) + reorders, devices.waits
+
+
+@pytest.mark.parametrize("model", ["gcn", "gat"])
+def test_the_demo_trains_on_the_device_with_stocks_losses(model, monkeypatch):
+    problem = communities(nodes=60, edges=300, inside=0.6, features=4, classes=3)
+    monkeypatch.setattr(worker, "communities", lambda **_: problem)
+    monkeypatch.setattr(worker, "own_device", torch.device)
+    options = {"dataset": None, "model": model, "hidden": 8, "epochs": 3, "dropout": 0.5, "seed": 0}
+    options["device"] = str(EDGES.device)
+    stock, ours = (worker.train(options | {"patched": each}, lambda **_: None) for each in (False, True))
+    assert ours["losses"] == pytest.approx(stock["losses"], rel=1e-5)
+    assert [layer.accelerated and not layer.fallbacks for layer in edgefuse.report().layers] == [True] * 2

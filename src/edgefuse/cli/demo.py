@@ -39,6 +39,7 @@ def demo(
     epochs: Annotated[int, typer.Option(min=1, help="Epochs for each side.")] = 30,
     dropout: Annotated[float, typer.Option(min=0, max=1, help="Dropout between the layers.")] = 0.5,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed of the weights and of dropout.")] = 0,
+    device: Annotated[str, typer.Option(metavar="NAME", help="cpu, or a GPU such as cuda.")] = "cpu",
     workers: Annotated[
         int | None,
         typer.Option(min=1, max=64, help="Shard the training over so many local processes instead."),
@@ -63,10 +64,13 @@ def demo(
         "epochs": epochs,
         "dropout": dropout,
         "seed": seed,
+        "device": device,
     }
     sides, errors = {}, Console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     if workers is not None:
+        if device != "cpu":
+            raise typer.BadParameter("--workers runs on the CPU only", param_hint="--device")
         with Progress(*columns, console=errors, redirect_stdout=False) as progress:
             task = progress.add_task("edgefuse", total=epochs)
             job = options | {"root": str(root), "mesh": mesh, "drills": drill or [], "log": log and str(log)}
@@ -90,7 +94,7 @@ def demo(
         print(f"edgefuse demo: {patched['error']}", file=sys.stderr)
         raise typer.Exit(1)
     stock = sides["stock"]
-    result = options | {name: patched[name] for name in ("graph", "threads", "report")}
+    result = options | {name: patched[name] for name in ("graph", "gpu", "threads", "report")}
     result |= {side: {k: v for k, v in facts.items() if k not in result} for side, facts in sides.items()}
     result["losses"] = patched["losses"]
     result["speedup"] = None if "error" in stock else stock["epoch_seconds"] / patched["epoch_seconds"]
@@ -130,7 +134,7 @@ def _show(result: dict[str, Any]) -> None:
     print(
         f"\n{result['model']}, hidden {result['hidden']}, on {result['dataset'] or 'a generated graph'}: "
         f"{graph['nodes']:,} nodes, {graph['edges']:,} edges, {graph['features']} features; "
-        f"{result['threads']} threads"
+        + (result["gpu"] or f"{result['threads']} threads")
     )
     rows: list[tuple[str, str, Callable[[float], str], tuple[str, str] | None]] = [
         ("Epoch (median)", "epoch_seconds", lambda s: f"{s * 1e3:,.1f} ms", ("faster", "slower")),

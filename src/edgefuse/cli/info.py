@@ -13,13 +13,19 @@ from edgefuse import __version__
 from edgefuse.core import settings
 from edgefuse.core.errors import CompileError
 
-_PACKAGES = ("torch", "torch-geometric", "torch-sparse", "llvmlite", "numpy", "scipy")
+_PACKAGES = ("torch", "torch-geometric", "torch-sparse", "llvmlite", "triton", "numpy", "scipy")
 _FEATURES = ("avx", "fma", "f16c", "sse4", "neon", "sve", "bf16", "fullfp16")
 
 
 def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Print versions, CPU features, threads and cache state, for a bug report."""
-    sections = {"versions": _versions(), "cpu": _cpu(), "threads": _threads(), "cache": _cache()}
+    sections = {
+        "versions": _versions(),
+        "cpu": _cpu(),
+        "gpus": _gpus(),
+        "threads": _threads(),
+        "cache": _cache(),
+    }
     sections["environment"] = {
         name: os.environ[name] for name in (*settings.VARIABLES, "OMP_NUM_THREADS") if name in os.environ
     }
@@ -59,6 +65,12 @@ def _cpu() -> dict[str, Any]:
     except CompileError as error:
         return facts | {"kernels": f"do not compile: {error}"}
     return facts | {"kernels": "compile"}
+
+
+def _gpus() -> dict[str, Any]:
+    from torch import cuda
+
+    return {f"cuda:{index}": cuda.get_device_name(index) for index in range(cuda.device_count())}
 
 
 def _threads() -> dict[str, Any]:

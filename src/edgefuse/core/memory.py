@@ -1,22 +1,35 @@
-"""The resident memory of this process."""
+"""The resident memory of this process, or what torch has allocated on a GPU."""
 
 import contextlib
 import ctypes
 import re
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
+if TYPE_CHECKING:
+    import torch
 
-def restart_peak() -> int:
+
+def restart_peak(device: "torch.device | None" = None) -> int:
     """Forget earlier peaks, where the system allows it. Returns the bytes resident now."""
+    if device and device.type == "cuda":
+        from torch import cuda
+
+        cuda.reset_peak_memory_stats(device)
+        return cuda.memory_allocated(device)
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
     return int(psutil.Process().memory_info().rss)
 
 
-def peak() -> int:
+def peak(device: "torch.device | None" = None) -> int:
+    if device and device.type == "cuda":
+        from torch import cuda
+
+        return cuda.max_memory_allocated(device)
     if sys.platform == "linux":
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
     if sys.platform == "win32":

@@ -17,6 +17,9 @@ class Labelled:
     edge_index: Tensor
     y: Tensor
 
+    def to(self, device: torch.device) -> "Labelled":
+        return Labelled(self.x.to(device), self.edge_index.to(device), self.y.to(device))
+
 
 def communities(
     nodes: int, edges: int, inside: float, features: int, classes: int, seed: int = 0

@@ -33,6 +33,7 @@ def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome
         ordering.commutes(adjacency, x, lin, names)
         and lin.bias is None
         and not ordering.is_cheaper_first(adjacency, lin)
+        and (x.is_cpu or lin.weight.shape[0] > lin.weight.shape[1])  # on a GPU, a tie is not worth a wait
         and ordering.values_commute(adjacency, x, lin.weight)
     ):
         return linear(aggregated(adjacency, x, names[0]), lin.weight, layer.bias), _aggregated_first(x)

@@ -42,6 +42,8 @@ def values_commute(adjacency: Adjacency, *tensors: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return adjacency.positive
     weights = is_positive(adjacency.weight) if isinstance(adjacency.weight, Tensor) else adjacency.positive
+    if not tensors[0].is_cpu:  # one wait for them all
+        tensors = (torch.stack([tensor.detach().sum() for tensor in tensors]),)
     return weights and all(map(is_finite, tensors))
 
 

@@ -17,6 +17,7 @@ from edgefuse.cli.training.model import LAYERS, Net, step
 from edgefuse.core import memory
 from edgefuse.core.report import report
 from edgefuse.graph.generators import Labelled, communities
+from edgefuse.machine.probe import own_device
 from edgefuse.pyg.patching import patch
 
 
@@ -39,21 +40,25 @@ def problem(options: dict[str, Any]) -> tuple[Labelled, tuple[Tensor, Tensor], N
 
 
 def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
+    device = own_device(options["device"])
     data, (train_mask, test_mask), model, optimiser = problem(options)
+    data, model = data.to(device), model.to(device)
+    train_mask, test_mask = train_mask.to(device), test_mask.to(device)
     if options["patched"]:
         patch()
 
-    resident, seconds, losses = memory.restart_peak(), [], []
+    resident, seconds, losses = memory.restart_peak(device), [], []
     for _ in range(options["epochs"]):
         started = time.perf_counter()
         losses.append(step(model, optimiser, data.x, data.edge_index, data.y, train_mask))
         seconds.append(time.perf_counter() - started)
         send(epoch=True)
-    peak = memory.peak()
+    peak = memory.peak(device)
     with torch.no_grad():
         right = model.eval()(data.x, data.edge_index).argmax(1) == data.y
     return {
         "graph": {"nodes": len(data.y), "edges": data.edge_index.shape[1], "features": data.x.shape[1]},
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
         "threads": torch.get_num_threads(),
         "epoch_seconds": statistics.median(seconds[1:] or seconds),
         "first_epoch_seconds": seconds[0],
