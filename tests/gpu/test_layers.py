@@ -49,6 +49,7 @@ def test_loops_that_are_already_there(improved, weight):
 
 @pytest.mark.parametrize(("text", "value"), [("-1>0", "-1"), ("0>-1", "-1"), ("3>0", "3"), ("0>3", "3")])
 @pytest.mark.parametrize("kind", [GCNConv, SAGEConv, GATConv])
-def test_a_bad_index_is_named_before_any_kernel_reads_it(kind, text, value, unforced):
+def test_a_bad_index_is_named_before_any_kernel_reads_it(kind, text, value, unforced, monkeypatch):
+    monkeypatch.setattr("edgefuse.pyg.sizes._FEWEST_ON_GPU", 0)
     with edgefuse.patch(), pytest.raises(IndexError, match=f"node {value},"):
         kind(1, 1)(column(1, 2, 3), edges(text))
