@@ -1,0 +1,130 @@
+"""Real processes, revisions and packages. The workloads bring a clock of their own, so no test depends on time."""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+WORK = """
+import os, random, time
+
+now = 0.0
+time.perf_counter = lambda: now
+
+def work(size):
+    global now
+    {setup}
+    now += size * {cost} * random.uniform(0.99, 1.01)
+"""
+QUICK = ("--workload", "work.py:work", "--sizes", "1,2", "--rounds", 4, "--json")
+
+
+def write(cost, setup="pass"):
+    Path("work.py").write_text(WORK.format(cost=cost, setup=setup))
+
+
+def git(*arguments):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false")
+    return subprocess.run(["git", *identity, *arguments], check=True, capture_output=True, text=True).stdout
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_one_setting_among_several(regress):
+    write("(2 if os.environ.get('ZETA') else 1)", "os.environ.get('ALPHA')")
+    settings = ("--after-env", "ALPHA=1", "--after-env", "OMP_NUM_THREADS=1", "--after-env", "ZETA=yes")
+    done = regress("investigate", *settings, *QUICK)
+    assert (done.exit_code, done.found["cause"]["status"]) == (1, "confirmed")
+    assert done.found["cause"]["fix"] == "unset ZETA"
+    assert done.found["change"]["ratio"] == pytest.approx(2, rel=0.05)
+
+
+def test_a_cause_that_no_single_change_undoes_is_only_suspected(regress):
+    write("(2 if os.environ.get('ONE') or os.environ.get('TWO') else 1)")
+    cause = regress("investigate", "--after-env", "ONE=1", "--after-env", "TWO=1", *QUICK).found["cause"]
+    assert cause["status"] == "suspected"
+    assert len(cause["trials"]) == 2
+
+
+@pytest.mark.parametrize(("culprit", "broken"), [(1, None), (11, 8), (16, None), (6, 5)])
+def test_one_commit_among_sixteen_and_the_checkout_is_untouched(regress, culprit, broken):
+    git("init", "-q")
+    for number in range(17):
+        write("1 / 0" if number == broken else 1.3 if number >= culprit else 1, f"number = {number}")
+        git("add", "work.py")
+        git("commit", "-qm", f"change {number}")
+    write(5)  # work that is not committed
+    before = contents(".")
+    cause = regress("investigate", "--before-rev", "HEAD~16", *QUICK).found["cause"]
+    assert contents(".") == before
+    assert cause["name"].endswith(f"(change {culprit})")
+    assert cause["name"].count("commit") == 1 + (broken == culprit - 1)
+    assert cause["status"] == ("suspected" if broken == culprit - 1 else "confirmed")
+    assert "work.py" in cause["look"][0]
+
+
+def test_one_package_between_two_interpreters(regress):
+    for side, version in (("old", 1), ("new", 2)):
+        venv.create(side, symlinks=True)
+        site = Path(side, f"lib/python3.{sys.version_info.minor}/site-packages")
+        for name in ("harmless", "slower"):
+            site.joinpath(f"{name}.py").write_text(f"COST = {version}")
+            (info := site / f"{name}-{version}.0.dist-info").mkdir()
+            info.joinpath("METADATA").write_text(f"Name: {name}\nVersion: {version}.0\n")
+            info.joinpath("RECORD").write_text(f"{name}.py,,\n")
+    write("slower.COST", "import harmless, slower")
+    before = contents(".")
+    pythons = ("--before-python", "old/bin/python", "--after-python", "new/bin/python")
+    cause = regress("investigate", *pythons, *QUICK).found["cause"]
+    assert (cause["fix"], cause["status"]) == ("pin slower==1.0", "confirmed")
+    assert contents(".") == before
+
+
+def test_the_same_environment_twice_has_no_cause(regress):
+    write(1)
+    done = regress("investigate", "--save", "kept", *QUICK)
+    assert (done.exit_code, done.found["verdict"], done.found["cause"]) == (0, "no change", None)
+    assert regress("compare", "kept/before.json", "kept/after.json").exit_code == 0
+
+
+@pytest.mark.parametrize("fork", ["--fork", "--no-fork"])
+def test_each_run_is_cold_unless_asked(regress, fork):
+    write("(1 if was else 9)", "was = os.path.exists(at := os.environ['TMPDIR'] + '/kept'); open(at, 'w')")
+    for name, flags, seconds in (("cold.json", (), 9), ("warm.json", ("--warm",), 1)):
+        samples = regress("record", name, fork, *flags, *QUICK).found["samples"]
+        assert [round(each["wall"]["other"] / each["size"]) for each in samples] == [seconds] * 8
+    assert regress("compare", "cold.json", "warm.json", "--json").found["reason"] == "cache state"
+
+
+def test_secrets_stay_out_of_a_record(regress, monkeypatch):
+    for name in ("TORCH_HUB_TOKEN", "DATABASE_URL", "UNREAD"):
+        monkeypatch.setenv(name, "opensesame")
+    write(1, "os.environ['DATABASE_URL']")
+    assert "DATABASE_URL" in regress("record", "out.json", *QUICK).found["settings"]
+    assert "opensesame" not in Path("out.json").read_text()
+    assert os.getcwd() not in Path("out.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("setup", "arguments", "said"),
+    [
+        ("1 / 0", (), "ZeroDivisionError"),
+        ("os._exit(7)", (), "status 7"),
+        ("os._exit(0)", (), "status 0"),
+        ("os._exit(7)", ("--no-fork",), "status 7"),
+        ("pass", ("--workload", "work.py:absent"), "absent"),
+        ("pass", ("--workload", "absent.py:work"), "does not exist"),
+        ("pass", ("--python", "absent"), "not a program"),
+    ],
+)
+def test_a_failure_is_explained_and_keeps_the_old_record(regress, setup, arguments, said):
+    write(1, setup)
+    Path("out.json").write_text("old")
+    done = regress("record", "out.json", *QUICK, *arguments)
+    assert (done.exit_code, Path("out.json").read_text()) == (2, "old")
+    assert said in done.stderr
