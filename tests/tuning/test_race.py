@@ -109,7 +109,7 @@ def test_the_choice_serves_similar_graphs_only(ran):
 
 def test_another_cpu_does_not_use_the_choice(ran, monkeypatch):
     call(graph(), 70)
-    monkeypatch.setattr(store, "host", lambda: types.SimpleNamespace(cpu="other", vector_name="AVX2"))
+    monkeypatch.setattr(space, "host", lambda: types.SimpleNamespace(cpu="other", vector_name="AVX2"))
     assert call(graph()).origin == "rule"
 
 
@@ -220,7 +220,7 @@ def test_readers_never_see_half_a_write(tmp_path):
 def test_a_version_1_choice_opens(ran, monkeypatch):
     """Every later release must find and use this file as it is."""
     monkeypatch.setenv("EDGEFUSE_CACHE_DIR", str(Path(__file__).parent / "version_1"))
-    monkeypatch.setattr(store, "host", lambda: types.SimpleNamespace(cpu="znver4", vector_name="AVX-512"))
+    monkeypatch.setattr(space, "host", lambda: types.SimpleNamespace(cpu="znver4", vector_name="AVX-512"))
     torch.set_num_threads(2)
     kernel = call(graph())
     assert (kernel.origin, ran) == ("stored", [Schedule(panel=32, tile=256, pack=1, prefetch=0)])

@@ -17,6 +17,7 @@ from .phases import IMPORTS, Phases, clocks
 
 # Importing these compiles nothing and starts no thread pool, so a forked child is as cold as a new process.
 _PRELOADED = ("numpy", "torch", "torch._dynamo", "torch._inductor.compile_fx", "torch_geometric.nn")
+_ANSWERED = 113  # a child's exit status; 0 could be the workload's own
 
 
 def _function(module: str, name: str) -> Callable[[int], Any]:
@@ -100,7 +101,7 @@ def serve(preload: list[str], fork: bool) -> None:
     for line in requests:
         if not fork or not (child := os.fork()):
             print(_answer(phases, json.loads(line)), file=replies, flush=True)
-            os._exit(0)
-        if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+            os._exit(_ANSWERED)
+        if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != _ANSWERED:
             print(json.dumps({"error": f"its process ended with status {status}"}), file=replies, flush=True)
     os._exit(0)
