@@ -1,5 +1,6 @@
 """The race runs on a made-up clock here, so no test depends on real time."""
 
+import dataclasses
 import json
 import os
 import types
@@ -109,7 +110,8 @@ def test_the_choice_serves_similar_graphs_only(ran):
 
 def test_another_cpu_does_not_use_the_choice(ran, monkeypatch):
     call(graph(), 70)
-    monkeypatch.setattr(space, "host", lambda: types.SimpleNamespace(cpu="other", vector_name="AVX2"))
+    other = dataclasses.replace(space.host(), cpu="other")
+    monkeypatch.setattr(space, "host", lambda: other)
     assert call(graph()).origin == "rule"
 
 
@@ -220,7 +222,9 @@ def test_readers_never_see_half_a_write(tmp_path):
 def test_a_version_1_choice_opens(ran, monkeypatch):
     """Every later release must find and use this file as it is."""
     monkeypatch.setenv("EDGEFUSE_CACHE_DIR", str(Path(__file__).parent / "version_1"))
-    monkeypatch.setattr(space, "host", lambda: types.SimpleNamespace(cpu="znver4", vector_name="AVX-512"))
+    zen4 = dataclasses.replace(space.host(), cpu="znver4")
+    vars(zen4)["vector_name"] = "AVX-512"
+    monkeypatch.setattr(space, "host", lambda: zen4)
     torch.set_num_threads(2)
     kernel = call(graph())
     assert (kernel.origin, ran) == ("stored", [Schedule(panel=32, tile=256, pack=1, prefetch=0)])

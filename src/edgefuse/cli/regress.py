@@ -175,5 +175,5 @@ def _finish(records: list[Record], found: Any, cause: Any, plot: Path | None, as
     if plot:
         from edgefuse.diagnose.regress.plot import draw
 
-        draw(records[0], records[1], found, printable(regress_text.headline(found)), plot)
+        draw(records[0], records[1], found, regress_text.headline(found), plot)
     raise typer.Exit(_CODES.get(found.verdict, 0))

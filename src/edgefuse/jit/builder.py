@@ -38,6 +38,7 @@ class Builder:
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
         self.arguments: list[str] = []
+        self._loaded: dict[tuple[str, bool], ir.Value] = {}
         self._module = ir.Module(name)
         self._module.triple, self._module.has_scalef = target.triple, "avx512f" in target.features
         function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), [POINTER]), name)
@@ -51,9 +52,15 @@ class Builder:
     def _argument(self, name: str, kind: ir.Type) -> ir.Value:
         if name not in self.arguments:
             self.arguments.append(name)
-        with self._code.goto_entry_block():
-            slot = self._code.gep(self._block, [I64(self.arguments.index(name) + 1)], source_etype=I64)
-            return self._code.load(slot, name=name, typ=kind)
+        if (name, kind is I64) not in self._loaded:
+            with self._code.goto_entry_block():
+                slot = self._code.gep(self._block, [I64(self.arguments.index(name) + 1)], source_etype=I64)
+                self._loaded[name, kind is I64] = self._code.load(slot, name=name, typ=kind)
+        return self._loaded[name, kind is I64]
+
+    @property
+    def block(self) -> Array:
+        return Array(self._code, self._block, "int64")
 
     def integer(self, name: str) -> Value:
         """Declare an integer argument."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from llvmlite import ir
@@ -52,10 +53,25 @@ def intrinsic(code: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Val
     return code.call(function, arguments)
 
 
+def _once(code: ir.IRBuilder, key: Hashable, make: Callable[[], ir.Value]) -> ir.Value:
+    """A pure instruction is made once in a block. Every pass of LLVM's would pay for its copies."""
+    made = vars(code.block).setdefault("made", {})
+    if key not in made:
+        made[key] = make()
+    return made[key]
+
+
 def _operator(on_integers: str, on_floats: str) -> Any:
+    neutral = {"add": 0, "sub": 0, "mul": 1}.get(on_integers)
+
     def apply(self: Value, other: Value | float) -> Value:
-        left, right = self._align(other)
-        return self._new(getattr(self.code, on_floats if self.is_float else on_integers)(left, right))
+        if self.is_float or self.lanes:
+            make = getattr(self.code, on_floats if self.is_float else on_integers)
+            return self._new(make(*self._align(other)))
+        if isinstance(other, int) and other == neutral:
+            return self
+        key = (on_integers, self.raw, other.raw if isinstance(other, Value) else other)
+        return self._new(_once(self.code, key, lambda: getattr(self.code, on_integers)(*self._align(other))))
 
     return apply
 
@@ -117,8 +133,14 @@ class Value:
     def broadcast(self, lanes: int) -> Value:
         if self.lanes or not lanes:
             return self
-        single = self.code.insert_element(ir.VectorType(self.raw.type, 1)(ir.Undefined), self.raw, I32(0))
-        return self._new(single).pick([0] * lanes)
+        if isinstance(self.raw, ir.Constant):
+            return self._new(ir.VectorType(self.raw.type, lanes)([self.raw] * lanes))
+
+        def spread() -> ir.Value:
+            single = self.code.insert_element(ir.VectorType(self.raw.type, 1)(ir.Undefined), self.raw, I32(0))
+            return self.code.shuffle_vector(single, single, ir.VectorType(I32, lanes)(None))
+
+        return self._new(_once(self.code, (self.raw, lanes), spread))
 
     def __neg__(self) -> Value:
         return self._new(self.code.fneg(self.raw) if self.is_float else self.code.neg(self.raw))
@@ -269,10 +291,15 @@ class Array:
     def __add__(self, offset: Value | int) -> Array:
         if isinstance(offset, int) and offset == 0:
             return self
-        index = offset.raw if isinstance(offset, Value) else I64(offset)
-        return Array(
-            self.code, self.code.gep(self.address, [index], source_etype=STORAGE[self.dtype]), self.dtype
+        index, kind = offset.raw if isinstance(offset, Value) else offset, STORAGE[self.dtype]
+        address = _once(
+            self.code,
+            (self.address, self.dtype, index),
+            lambda: self.code.gep(
+                self.address, [index if isinstance(offset, Value) else I64(index)], source_etype=kind
+            ),
         )
+        return Array(self.code, address, self.dtype)
 
     def viewed(self, dtype: str) -> Array:
         return Array(self.code, self.address, dtype)

@@ -39,6 +39,7 @@ _ROW_COST = 4  # starting and storing a row takes about as long as this many edg
 _LINE_BYTES = 64
 _ROWS_AHEAD = 4
 _MOST_PREFETCHES = 16  # for one row
+_SEARCH = ("balance", "rows", "chunks", "chunk")
 
 
 @dataclass(frozen=True)
@@ -175,6 +176,27 @@ def listed_row(k: Builder, listed: bool, at: Value) -> Value:
     return k.array("list", "int64")[at + 1] if listed else at
 
 
+def find_rows(k: Builder, index: str) -> None:
+    """Where a chunk of equal work starts and ends, written over its own block.
+
+    Every walk calls this one kernel: the search would be a fifth of a small walk's compile time.
+    """
+    pointers, rows, chunks, chunk = (k.integer(name) for name in _SEARCH)
+    before = pointers.as_array(index)
+
+    def work_before(row: Value) -> Value:
+        return before[row] - before[0] + row * _ROW_COST
+
+    with k.loop(0, 2) as end:
+        goal = work_before(rows) * (chunk + end) // chunks
+        low, high = k.variable(k.constant(0)), k.variable(rows)
+        with k.repeat(lambda: low.value < high.value):
+            middle = (low.value + high.value) >> 1
+            short = work_before(middle) < goal
+            low.value, high.value = short.select(middle + 1, low.value), short.select(high.value, middle)
+        k.block[end] = low.value
+
+
 @contextmanager
 def _each_group(k: Builder, shape: Pass) -> Iterator[tuple[Value, list[Value]]]:
     """Deals the rows out to the threads, in chunks of equal work, and takes each through this launch's tiles.
@@ -186,21 +208,12 @@ def _each_group(k: Builder, shape: Pass) -> Iterator[tuple[Value, list[Value]]]:
         with tiles as tile, k.loop(k.integer("first"), k.integer("last")) as at:
             yield tile, [listed_row(k, shape.given == "list", at)]
         return
-    rows, chunks, pointers = k.integer("rows"), k.integer("chunks"), k.array("balance", shape.index)
-
-    def work_before(row: Value) -> Value:
-        return pointers[row] - pointers[0] + row * _ROW_COST
-
-    def first_row(chunk: Value) -> Value:
-        goal, low, high = work_before(rows) * chunk // chunks, k.variable(k.constant(0)), k.variable(rows)
-        with k.repeat(lambda: low.value < high.value):
-            middle = (low.value + high.value) >> 1
-            short = work_before(middle) < goal
-            low.value, high.value = short.select(middle + 1, low.value), short.select(high.value, middle)
-        return low.value
-
+    chunks, block = k.integer("chunks"), k.local("int64", 1 + len(_SEARCH))
     with k.claim(chunks) as chunk:
-        start, end = first_row(chunk), first_row(chunk + 1)
+        for slot, value in enumerate([*map(k.integer, _SEARCH[:-1]), chunk], 1):
+            block[slot] = value
+        k.call(k.integer("find rows"), block)
+        start, end = block[0], block[1]
         with tiles as tile, k.loop(start, end, shape.rows) as row:
             yield tile, [row, *((row + step).at_most(end - 1) for step in range(1, shape.rows))]
 

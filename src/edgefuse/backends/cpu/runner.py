@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import memory
-from edgefuse.backends.cpu.kernels import Pass, pack_panel, walk_edges
+from edgefuse.backends.cpu.kernels import Pass, find_rows, pack_panel, walk_edges
 from edgefuse.backends.cpu.lowering import is_arranged, native_lanes, packed_stride, split_packed
 from edgefuse.backends.cpu.schedule import Schedule
 from edgefuse.core import watch
@@ -129,6 +129,7 @@ class Runner:
         self._whole_rows = arrays["whole rows"] = topology.rows(reverse).pointers
         self._fixed = {name: address(array) for name, array in arrays.items()}
         self._fixed |= {"rows": rows.num_rows, "tiles": self._together, "tile size": self._tile}
+        self._fixed["find rows"] = compiled(find_rows, rows.pointers.dtype.name).address
         self._group = heads_in(task, schedule.panel)
         self._features = max(1, min(schedule.panel, task.result_width))
         self.passes = [

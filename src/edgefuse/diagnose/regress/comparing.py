@@ -10,6 +10,7 @@ import numpy as np
 from edgefuse.diagnose.regress import effects, suspects
 from edgefuse.diagnose.regress.effects import TOTAL, Effect, Ratio, ratio_of
 from edgefuse.diagnose.regress.record import FEWEST_ROUNDS, Record
+from edgefuse.diagnose.regress.suspects import Suspect
 
 REGRESSION, IMPROVEMENT, NO_CHANGE, NOT_COMPARABLE = (
     "regression",
@@ -37,7 +38,7 @@ class Comparison:
     counts: dict[str, tuple[int, int]] = field(default_factory=dict)  # that differ there
     steady: Ratio | None = None
     control: Ratio | None = None
-    suspects: list[suspects.Suspect] = field(default_factory=list)
+    suspects: list[Suspect] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         worst = self.worst

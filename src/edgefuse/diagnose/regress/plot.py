@@ -1,5 +1,6 @@
 """Phases by size: their seconds before and after, and how much each changed."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
+from edgefuse.core.units import printable
 from edgefuse.diagnose.regress.comparing import Comparison
 from edgefuse.diagnose.regress.effects import TOTAL, Effect, seconds
 from edgefuse.diagnose.regress.record import Record
@@ -22,7 +24,7 @@ def draw(before: Record, after: Record, found: Comparison, title: str, path: Pat
     cases = sorted({*before.cases, *after.cases})
     workloads = list(dict.fromkeys(workload for workload, _ in cases))
     figure = Figure(figsize=(11, 0.8 + 3.3 * len(workloads)), layout="constrained")
-    figure.suptitle(title, parse_math=False, wrap=True)
+    figure.suptitle(textwrap.fill(printable(title), 110), parse_math=False)
     grid = figure.subplots(len(workloads), 2 if found.effects else 1, squeeze=False)
     for workload, (bars, *rest) in zip(workloads, grid, strict=True):
         sizes = [size for name, size in cases if name == workload]
@@ -47,14 +49,14 @@ def _bars(axes: Axes, before: Record, after: Record, workload: str, sizes: list[
     bottom, places = np.zeros(len(bars)), [place for _, place in bars]
     for phase in [*(each for each in PHASES if each in present), *sorted(present - PHASES.keys())]:
         heights = [np.median(seconds(samples, phase)) if samples else 0 for samples, _ in bars]
-        axes.bar(places, heights, 0.36, bottom, label=phase, color=_COLOURS.get(phase))
+        axes.bar(places, heights, 0.36, bottom, label=printable(phase), color=_COLOURS.get(phase))
         bottom = bottom + heights
     axes.set_xticks(places, ["before", "after"] * len(sizes), minor=True, fontsize=8)
     axes.set_xticks(range(len(sizes)), [f"\nsize {size}" for size in sizes])
     axes.tick_params(axis="x", length=0, which="both")
     axes.set_ylim(0, max(bottom.max(), 1e-9) * 1.05)
     axes.set_ylabel("seconds")
-    axes.set_title(workload, parse_math=False, loc="left")
+    axes.set_title(printable(workload), parse_math=False, loc="left")
 
 
 def _lines(axes: Axes, effects: list[Effect], sizes: list[int]) -> None:
