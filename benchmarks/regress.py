@@ -83,7 +83,7 @@ def large_sizes(folder: Path) -> Outcome:
     """30% more in LLVM emit, at the largest size only"""
     package, path = _copy(folder), str(folder / "src")
     _regress("record", folder / "a.json", PYTHONPATH=path)
-    _plant(package, 200_000)
+    _plant(package, 100_000)
     _regress("record", folder / "b.json", PYTHONPATH=path)
     found = _regress("compare", folder / "a.json", folder / "b.json")
     said = found["verdict"], found["phase"], found["shape"]

@@ -29,10 +29,10 @@ Workloads = Annotated[
     typer.Option("--workload", metavar="FILE.py:FUNCTION", help="A function of a size; by default, ours."),
 ]
 Sizes = Annotated[
-    str | None, typer.Option(metavar="N,N,...", help="By default 32,96,256, or 1,2,4 for yours.")
+    str | None, typer.Option(metavar="N,N,...", help="By default 32,64,128, or 1,2,4 for yours.")
 ]
 Rounds = Annotated[int, typer.Option(min=FEWEST_ROUNDS, help="Runs of each workload at each size.")]
-Fork = Annotated[bool, typer.Option(help="Import torch once a round, and fork each run from there.")]
+Fork = Annotated[bool, typer.Option(help="Fork each run from a process that has imported torch.")]
 Threshold = Annotated[
     float, typer.Option(min=1, max=1000, metavar="PERCENT", help="The least change that counts.")
 ]

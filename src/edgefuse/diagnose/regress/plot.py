@@ -79,7 +79,7 @@ def _lines(axes: Axes, effects: list[Effect], sizes: list[int]) -> None:
     ratios = [each.change.ratio for each in effects if each.phase in shown]
     axes.set_ylim(max(min([*ratios, 1]) - 0.25, 0), max([*ratios, 1]) * 1.25)
     axes.axhline(1, color="grey", linewidth=1)
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{ratio - 1:+.0%}"))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{ratio - 1:+.0%}".replace("+0%", "0")))
     axes.set_xticks(range(len(sizes)), [f"size {size}" for size in sizes])
     axes.set_title("change, with 95% intervals; faint if not significant", loc="left", fontsize=10)
     axes.grid(alpha=0.3, axis="y")

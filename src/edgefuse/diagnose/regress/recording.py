@@ -16,13 +16,14 @@ from edgefuse.diagnose.regress.record import Record, Sample
 
 # Enough for the tuner to try one challenger. With more, what it compiles would depend on who won.
 _STEPS = 4
+_ROUNDS_AN_INTERPRETER = 4  # importing torch takes as long as a round
 _FACTS = ("packages", "settings", "sources", "entries")
 
 
 @dataclass(frozen=True)
 class Sweep:
     workloads: tuple[Workload, ...] = BUILT_IN
-    sizes: tuple[int, ...] = (32, 96, 256)
+    sizes: tuple[int, ...] = (32, 64, 128)
     rounds: int = 7
     warm: bool = False
     fork: bool = sys.platform == "linux"
@@ -51,7 +52,9 @@ class _Side:
         found = self.sampler.sample(workload, size, _STEPS, facts=True)
         for name in _FACTS:
             self.facts[name] |= found[name]
-        self.sampler.preload = list(dict.fromkeys(self.sampler.preload + found["preload"]))
+        if more := [name for name in found["preload"] if name not in self.sampler.preload]:
+            self.sampler.preload += more
+            self.sampler.stop()
         self.unmeasured |= set(found["unmeasured"])
         self.first_counts[workload.name, size] = found["counts"]
         tree = self.environment.tree
@@ -108,7 +111,8 @@ def take(sweep: Sweep, *environments: Environment) -> list[Taken]:
         for at in range(sweep.rounds):
             sweep.say(f"round {at + 1} of {sweep.rounds}")
             for side in sides:
-                side.sampler.stop()
+                if at and at % _ROUNDS_AN_INTERPRETER == 0:
+                    side.sampler.stop()
                 side.sampler.start()
             before = control.measure()
             for (workload, size), side in itertools.product(cases, sides[:: -1 if at % 2 else 1]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import importlib.util
 import json
@@ -16,8 +17,24 @@ from . import facts
 from .phases import IMPORTS, Phases, clocks
 
 # Importing these compiles nothing and starts no thread pool, so a forked child is as cold as a new process.
-_PRELOADED = ("numpy", "torch", "torch._dynamo", "torch._inductor.compile_fx", "torch_geometric.nn")
+_PRELOADED = (
+    "numpy",
+    "torch",
+    "torch._dynamo",
+    "torch._inductor.compile_fx",
+    "torch_geometric.nn",
+    "llvmlite.binding",
+    "llvmlite.ir",
+)
 _ANSWERED = 113  # a child's exit status; 0 could be the workload's own
+_modules_collected = 0
+
+
+def _collect() -> None:
+    """Importing torch makes a full collection due. It takes 0.3 s, and would land in any phase."""
+    global _modules_collected
+    gc.collect()
+    _modules_collected = len(sys.modules)
 
 
 def _function(module: str, name: str) -> Callable[[int], Any]:
@@ -48,6 +65,8 @@ def _sample(phases: Phases, request: dict[str, Any]) -> dict[str, Any]:
     phases.reset()
     with facts.noting_variables(read):
         function = _function(request["module"], request["function"])
+        if len(sys.modules) > 1.2 * _modules_collected:
+            _collect()
         step, other = _unattributed(phases, lambda: function(request["size"]))
     steady = None
     if callable(step):
@@ -97,6 +116,7 @@ def serve(preload: list[str], fork: bool) -> None:
     phases.install()
     for name in preload:
         importlib.import_module(name)
+    _collect()
     print("{}", file=replies, flush=True)
     for line in requests:
         if not fork or not (child := os.fork()):
