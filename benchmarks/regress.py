@@ -160,7 +160,9 @@ def _said(found: dict[str, Any]) -> str:
 def main() -> None:
     parser = results.parser(__doc__, ())
     parser.add_argument("--causes", nargs="*", default=list(CAUSES), choices=list(CAUSES))
-    parser.add_argument("--repeats", type=int, default=20, help="comparisons of this version with itself")
+    parser.add_argument(
+        "--repeats", type=int, default=11, help="records of this version, compared in all pairs"
+    )
     parser.add_argument("--keep", type=Path, help="a folder for the records")
     options, cases = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as scratch:
@@ -176,12 +178,12 @@ def main() -> None:
                 CAUSES[name].__doc__, _said(found), "yes" if is_right else "no", f"{seconds:.0f}"
             )
             cases.append({"planted": name, "right": is_right, "found": found})
-        paths = [root / f"self-{at}.json" for at in range(options.repeats and options.repeats + 1)]
+        paths = [root / f"self-{at}.json" for at in range(options.repeats)]
         for path in paths:
             _regress("record", path)
-        same = [_regress("compare", *pair) for pair in itertools.pairwise(paths)]
+        same = [_regress("compare", *pair) for pair in itertools.combinations(paths, 2)]
         for said, group in itertools.groupby(sorted(map(_said, same))):
-            print(f"Each record against the one before, {len(list(group))} of {len(same)}: {said}")
+            print(f"Against itself, {len(list(group))} of {len(same)}: {said}")
         results.save(options.json, cases + [{"planted": None, "found": found} for found in same])
 
 

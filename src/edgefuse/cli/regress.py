@@ -3,8 +3,10 @@
 import contextlib
 import json
 import shutil
+import signal
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,6 +18,7 @@ from edgefuse.cli import regress_text
 from edgefuse.cli.options import check_writable
 from edgefuse.core.units import printable
 from edgefuse.diagnose.regress.environment import Environment, RegressError, Workload
+from edgefuse.diagnose.regress.inside.facts import CACHES
 from edgefuse.diagnose.regress.record import FEWEST_ROUNDS, Record
 from edgefuse.diagnose.regress.recording import Sweep, take
 
@@ -62,7 +65,7 @@ def record(
         sweep = replace(_sweep(workloads, sizes, rounds, fork), warm=warm)
         taken = take(sweep, _environment(python, None))[0].record
         taken.save(out)
-    print(out.read_text() if as_json else regress_text.of_record(taken, out))
+        print(out.read_text() if as_json else regress_text.of_record(taken, out), flush=True)
 
 
 @app.command()
@@ -114,6 +117,8 @@ def investigate(
             repository = revisions.Repository(repo, scratch)
             before = replace(before, tree=repository.tree(repository.commit(before_rev or "HEAD")))
             after = replace(after, tree=repository.tree(repository.commit(after_rev or "HEAD")))
+            if not (before_rev and after_rev) and repository.is_changed():
+                sweep.say("edgefuse: HEAD is measured without your uncommitted changes")
         if save:
             save.mkdir(parents=True, exist_ok=True)
         taken = take(sweep, before, after)
@@ -129,12 +134,23 @@ def investigate(
 
 @contextlib.contextmanager
 def _errors() -> Iterator[None]:
-    """Exit status 1 means a regression, so no failure may use it."""
+    """Exit status 1 means a regression, so no failure may use it. A signal to end leaves through the clean-ups."""
+    ends = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    ends = [each for each in ends if signal.getsignal(each) == signal.SIG_DFL]
+    for each in ends:
+        signal.signal(each, lambda number, _: sys.exit(128 + number))
     try:
         yield
-    except (RegressError, OSError) as error:
-        typer.echo("edgefuse: " + "\n".join(map(printable, str(error).splitlines())), err=True)
+    except (typer.Exit, typer.BadParameter):
+        raise
+    except Exception as error:
+        text = str(error) if isinstance(error, RegressError | OSError) else traceback.format_exc()
+        with contextlib.suppress(OSError):
+            typer.echo("edgefuse: " + "\n".join(map(printable, text.splitlines())), err=True)
         raise typer.Exit(2) from None
+    finally:
+        for each in ends:
+            signal.signal(each, signal.SIG_DFL)
 
 
 def _check_plot(plot: Path | None) -> None:
@@ -162,6 +178,10 @@ def _environment(python: str, assignments: list[str] | None) -> Environment:
     parts = [text.partition("=") for text in assignments or ()]
     if not all(name for name, _, _ in parts):
         raise RegressError("write a variable as NAME=VALUE, or as NAME to unset it")
+    if ours := [name for name, _, _ in parts if name in CACHES]:
+        raise RegressError(
+            f"each run gets an empty {ours[0]} of its own; `record --warm` measures warm caches"
+        )
     return Environment(
         str(Path(found).absolute()), {name: value if sign else None for name, sign, value in parts}
     )

@@ -72,6 +72,7 @@ def of_comparison(found: Comparison, cause: Cause | None) -> str:
     rows["Counts"] = [f"{name} {old:,} -> {new:,}" for name, (old, new) in found.counts.items()]
     rows["Steady step"] = [str(found.steady)] if found.steady else []
     rows["Control"] = [str(found.control)] if found.control else []
+    rows["Left out"] = [f"{case}, which only one record has" for case in found.left_out]
     if worst:
         rows["Suspects"] = [f"{at + 1}. {each}" for at, each in enumerate(found.suspects[:_MOST_SUSPECTS])]
         if (more := len(found.suspects) - _MOST_SUSPECTS) > 0:

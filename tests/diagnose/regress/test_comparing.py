@@ -73,6 +73,12 @@ def test_what_cannot_be_compared(after, reason):
     assert (found.verdict, found.reason) == ("not comparable", reason)
 
 
+def test_a_case_that_one_record_lacks_is_named():
+    whole = drawn(1)
+    part = dataclasses.replace(whole, samples=[each for each in whole.samples if each.size != 256])
+    assert compare(whole, part).left_out == ["first at size 256", "second at size 256"]
+
+
 def test_the_suspect_that_fits_the_phase_comes_first():
     packages = {"python": "3.11.7", "llvmlite": "0.51.0", "tqdm": "5.0"}
     found = compare(drawn(1), drawn(2, emit(1.5), packages=packages, settings={"MALLOC_ARENA_MAX": "2"}))

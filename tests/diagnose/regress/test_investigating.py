@@ -1,11 +1,13 @@
 """Real processes, revisions and packages. The workloads bring a clock of their own, so no test depends on time."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import venv
 from pathlib import Path
 
+import psutil
 import pytest
 
 WORK = """
@@ -68,6 +70,43 @@ def test_one_commit_among_sixteen_and_the_checkout_is_untouched(regress, culprit
     assert "work.py" in cause["look"][0]
 
 
+def test_a_branch_that_lacks_a_gain(regress):
+    git("init", "-q", "-b", "main")
+    for branch, name, cost in [
+        ("main", "root", 2),
+        ("fast", "gain", 1),
+        ("fast", "more", 1),
+        ("main", "last", 2),
+    ]:
+        if name != "root":
+            git("switch", "-q", *(["-c"] if name == "gain" else []), branch)
+        write(cost, f"name = {name!r}")
+        git("add", "work.py")
+        git("commit", "-qm", name)
+    cause = regress("investigate", "--before-rev", "fast", *QUICK).found["cause"]
+    assert cause["name"].startswith("the lack of commit")
+    assert (cause["name"][-6:], cause["status"]) == ("(gain)", "confirmed")
+
+
+def test_a_value_that_the_user_did_not_type_is_not_shown(regress, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "opensesame")
+    write("(2 if os.environ['API_TOKEN'] == 'x' else 1)")
+    done = regress("investigate", "--after-env", "API_TOKEN=x", *QUICK)
+    assert done.found["cause"]["fix"] == "give API_TOKEN its former value"
+    assert "opensesame" not in done.output
+
+
+@pytest.mark.parametrize("fork", ["--fork", "--no-fork"])
+def test_workers_that_a_workload_leaves_are_ended(regress, fork):
+    write(1, "print(os.fork() or time.sleep(100) or os._exit(0), file=open('pids', 'a'), flush=True)")
+    assert regress("record", "out.json", fork, *QUICK).exit_code == 0
+    pids = Path("pids").read_text().split()
+    assert len(pids) == 9
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+
+
 def test_one_package_between_two_interpreters(regress):
     for side, version in (("old", 1), ("new", 2)):
         venv.create(side, symlinks=True)
@@ -94,7 +133,9 @@ def test_the_same_environment_twice_has_no_cause(regress):
 
 @pytest.mark.parametrize("fork", ["--fork", "--no-fork"])
 def test_each_run_is_cold_unless_asked(regress, fork):
-    write("(1 if was else 9)", "was = os.path.exists(at := os.environ['TMPDIR'] + '/kept'); open(at, 'w')")
+    write(
+        "(1 if was else 9)", "was = os.path.exists(at := os.environ['TMPDIR'] + '/kept'); was or os.mkdir(at)"
+    )
     for name, flags, seconds in (("cold.json", (), 9), ("warm.json", ("--warm",), 1)):
         samples = regress("record", name, fork, *flags, *QUICK).found["samples"]
         assert [round(each["wall"]["other"] / each["size"]) for each in samples] == [seconds] * 8
@@ -104,7 +145,7 @@ def test_each_run_is_cold_unless_asked(regress, fork):
 def test_secrets_stay_out_of_a_record(regress, monkeypatch):
     for name in ("TORCH_HUB_TOKEN", "DATABASE_URL", "UNREAD"):
         monkeypatch.setenv(name, "opensesame")
-    write(1, "os.environ['DATABASE_URL']")
+    write(1, "return lambda: os.environ['DATABASE_URL']")
     assert "DATABASE_URL" in regress("record", "out.json", *QUICK).found["settings"]
     assert "opensesame" not in Path("out.json").read_text()
     assert os.getcwd() not in Path("out.json").read_text()

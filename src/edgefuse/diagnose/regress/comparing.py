@@ -36,6 +36,7 @@ class Comparison:
     shape: str | None = None
     workloads: list[str] = field(default_factory=list)
     counts: dict[str, tuple[int, int]] = field(default_factory=dict)  # that differ there
+    left_out: list[str] = field(default_factory=list)  # cases that only one record has
     steady: Ratio | None = None
     control: Ratio | None = None
     suspects: list[Suspect] = field(default_factory=list)
@@ -46,6 +47,7 @@ class Comparison:
         ratios |= {"steady_step": self.steady, "control": self.control}
         return {
             **{name: getattr(self, name) for name in ("verdict", "reason", "detail", "shape", "workloads")},
+            "left_out": self.left_out,
             "phase": worst and worst.phase,
             "worst": worst and {"workload": worst.workload, "size": worst.size},
             **{name: asdict(ratio) if ratio else None for name, ratio in ratios.items()},
@@ -104,6 +106,7 @@ def compare(before: Record, after: Record, threshold: float = THRESHOLD) -> Comp
         return ratio_of(_by_round(before, where, value), _by_round(after, where, value))
 
     result = Comparison(NO_CHANGE, effects=effects.between(before, after, cases, threshold))
+    result.left_out = [f"{name} at size {size}" for name, size in sorted({*before.cases} ^ {*after.cases})]
     bare = result.total = overall(lambda each: sum(each.wall.values()))
     if before.control == after.control:
         result.control = overall(lambda each: each.control)
@@ -126,7 +129,10 @@ def compare(before: Record, after: Record, threshold: float = THRESHOLD) -> Comp
             return result
     if max(result.total.high, 1 / result.total.low) > 1 + 3 * threshold:
         result.verdict, result.reason = NOT_COMPARABLE, "too noisy"
-        result.detail = f"the total changed by {result.total}; take more rounds, or quieten the machine"
+        control = f" and the control by {result.control}" if result.control else ""
+        result.detail = (
+            f"the total changed by {result.total}{control}, but no phase surely did; take more rounds"
+        )
     result.counts = _counts(before, after, cases)
     return result
 

@@ -1,6 +1,7 @@
 """Finds the cause of a regression between two live environments, by undoing one difference at a time."""
 
 import contextlib
+import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from edgefuse.diagnose.regress import effects, suspects
 from edgefuse.diagnose.regress.comparing import Comparison
 from edgefuse.diagnose.regress.effects import Ratio
 from edgefuse.diagnose.regress.environment import Environment, RegressError
+from edgefuse.diagnose.regress.inside import facts
 from edgefuse.diagnose.regress.recording import Sweep, Taken, take
 from edgefuse.diagnose.regress.revisions import Repository
 
@@ -34,6 +36,12 @@ class _Candidate:
     fix: str
     undone: Environment  # the slow one, without this difference
     is_revision: bool = False
+
+
+def _value(environment: Environment, name: str) -> str | None:
+    """Only what the user typed is shown as it is."""
+    value = environment.environ().get(name)
+    return value if value is None or name in environment.variables else facts.shown(name, value)
 
 
 @dataclass
@@ -74,8 +82,8 @@ class Search:
         before, after = self.environments
         order = [suspect.name for suspect in self.found.suspects]
         for name in sorted({**before.variables, **after.variables}, key=lambda n: [*order, n].index(n)):
-            old, new = before.environ().get(name), after.environ().get(name)
-            if old != new:
+            if before.environ().get(name) != after.environ().get(name):
+                old, new = (_value(each, name) for each in self.environments)
                 suspect = suspects.Suspect("setting", name, old, new, True)
                 variables = {key: value for key, value in after.variables.items() if key != name}
                 variables |= {name: before.variables[name]} if name in before.variables else {}
@@ -150,11 +158,11 @@ class Search:
             is_slow = self._share(change) > 0.5
             self.trials.append(f"{trial}: {'slow' if is_slow else 'fast'}, {change}")
             line = line[: line.index(middle) + 1] if is_slow else line[line.index(middle) :]
-        name = " or ".join(f"commit {repository.title(commit)}" for commit in line[1:])
+        name = " or ".join(repository.step(*pair) for pair in itertools.pairwise(line))
         is_sure = len(line) == 2 and (
             line == whole or self._explains(at(line[0]), at(line[1]), f"{name} alone")
         )
-        fix = f"revert it, or stay on {repository.title(line[0])}"
+        fix = f"undo that, or stay on {repository.title(line[0])}"
         files = repository.files(line[0], line[-1])
         look = ", ".join(files[:6]) + (f" and {len(files) - 6} more files" if len(files) > 6 else "")
         return Cause(name, fix, "confirmed" if is_sure else "suspected", [f"what it changed in {look}"])

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -102,6 +104,7 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
         self._log = Path(self._folder.name, "log")
         self._caches = {name: Path(self._folder.name, "caches", name.lower()) for name in CACHES}
         self._process: subprocess.Popen[str] | None = None
+        self._folders: list[Path] = []
         self.preload: list[str] = []
 
     def __exit__(self, *_: object) -> None:
@@ -112,12 +115,17 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
         """The next sample starts a new interpreter, with another hash seed and memory layout."""
         if process := self._process:
             self._process = None
+            family = [process.pid]
             with contextlib.suppress(psutil.Error):
-                for child in psutil.Process(process.pid).children(recursive=True):
-                    child.kill()
-            process.kill()
-            with contextlib.suppress(OSError):
-                process.communicate()
+                family += [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+            for pid in family:  # the groups hold workers whose parents have gone
+                for kill in (getattr(os, "killpg", os.kill), os.kill):
+                    with contextlib.suppress(OSError):
+                        kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+            for pipe in filter(None, (process.stdin, process.stdout)):
+                with contextlib.suppress(OSError):
+                    pipe.close()
+            process.wait()
 
     def start(self) -> None:
         if self._process:
@@ -136,12 +144,20 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
                     stdout=subprocess.PIPE,
                     stderr=log,
                     text=True,
+                    errors="replace",
+                    start_new_session=True,
                     cwd=folder,
                     env=environment.environ() | {name: str(path) for name, path in self._caches.items()},
                 )
         except OSError as error:
             raise RegressError(f"cannot run {environment.python}: {error.strerror}") from None
         self._reply()
+        self._folders = [path for path in Path(self._folder.name, "caches").rglob("*") if path.is_dir()]
+
+    def _empty_caches(self) -> None:
+        shutil.rmtree(Path(self._folder.name, "caches"), ignore_errors=True)
+        for folder in self._folders:  # which torch made as it was imported
+            folder.mkdir(parents=True, exist_ok=True)
 
     def _reply(self) -> dict[str, Any]:
         assert self._process and self._process.stdout
@@ -162,9 +178,10 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
         sample = self._reply()
         if not self._fork:
             self.stop()
-        for folder, _, names in () if self._warm else os.walk(Path(self._folder.name, "caches")):
-            for name in names:  # the folders stay, since torch makes some as it is imported
-                Path(folder, name).unlink(missing_ok=True)
+        if not self._warm:
+            self._empty_caches()
         if "error" in sample:
-            raise RegressError(f"the workload {workload.name} failed at size {size}:\n{sample['error']}")
+            tree, where = self._environment.tree, self._environment.python
+            where += f" on revision {tree.commit[:10]}, which has only committed files" if tree else ""
+            raise RegressError(f"{workload.name} failed at size {size}, in {where}:\n{sample['error']}")
         return sample

@@ -43,13 +43,26 @@ class Repository:
         return Tree(self._root, folder, commit)
 
     def line(self, before: str, after: str) -> list[str]:
-        """The commits from one to the other, both included, by first parents. A merge stands for its branch."""
-        if before != after and not _git(self._root, "rev-list", "-1", f"{before}..{after}"):
-            return self.line(after, before)[::-1]
-        return [
-            before,
-            *_git(self._root, "rev-list", "--first-parent", "--reverse", f"{before}..{after}").split(),
-        ]
+        """The commits from one back to where they part and on to the other, by first parents."""
+
+        def only_in(commit: str, other: str) -> list[str]:
+            own = _git(self._root, "rev-list", "--first-parent", f"{other}..{commit}").split()
+            return own + self._parent(own[-1]) if own else [commit]
+
+        return list(dict.fromkeys([*only_in(before, after), *reversed(only_in(after, before))]))
+
+    def _parent(self, commit: str) -> list[str]:
+        return _git(self._root, "rev-list", "-1", "--parents", commit).split()[1:2]
+
+    def step(self, before: str, after: str) -> str:
+        if self._parent(after) == [before]:
+            return f"commit {self.title(after)}"
+        if self._parent(before) == [after]:
+            return f"the lack of commit {self.title(before)}"
+        return f"what differs from {self.title(before)} to {self.title(after)}"
+
+    def is_changed(self) -> bool:
+        return bool(_git(self._root, "--no-optional-locks", "status", "--porcelain", "--untracked-files=no"))
 
     def title(self, commit: str) -> str:
         return _git(self._root, "log", "-1", "--no-show-signature", "--format=%h (%s)", commit)

@@ -58,10 +58,15 @@ def _is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file or file.startswith(libraries)
 
 
-def settings(read: set[str]) -> dict[str, str]:
+def shown(name: str, value: str) -> str:
     """A variable that only the user's code knows may hold anything, so we keep just enough to see it change."""
+    is_plain = _RELEVANT.fullmatch(name) and not _IGNORED.fullmatch(name)
+    return value if is_plain else f"a value with digest {_digest(os.fsencode(value), 4)}"
+
+
+def settings(read: set[str]) -> dict[str, str]:
     found = {
-        name: value if _RELEVANT.fullmatch(name) else f"a value with digest {_digest(os.fsencode(value), 4)}"
+        name: shown(name, value)
         for name, value in os.environ.items()
         if (name in read or _RELEVANT.fullmatch(name)) and not _IGNORED.fullmatch(name)
     }

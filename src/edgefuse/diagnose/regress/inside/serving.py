@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import importlib.util
 import json
 import os
+import signal
 import statistics
 import sys
 import traceback
@@ -60,25 +62,32 @@ def _unattributed(phases: Phases, call: Callable[[], Any]) -> tuple[Any, list[fl
     return result, [ended[at] - started[at] - (after[at] - before[at]) for at in (0, 1)]
 
 
+def _run(
+    phases: Phases, function: Callable[[int], Any], request: dict[str, Any]
+) -> tuple[list[float], list[float] | None]:
+    """The compile time that is in no phase, and a steady step's."""
+    step, other = _unattributed(phases, lambda: function(request["size"]))
+    if not callable(step):
+        return other, None
+    _, first = _unattributed(phases, step)
+    phases.is_first_step = False
+    later = [_unattributed(phases, step)[1] for _ in range(request["steps"] - 1)]
+    steady = [statistics.median(times) for times in zip(*later, strict=True)]
+    return [first[at] - steady[at] for at in (0, 1)], steady
+
+
 def _sample(phases: Phases, request: dict[str, Any]) -> dict[str, Any]:
     caches, read = [os.environ.get(name) for name in facts.CACHES], set[str]()
     phases.reset()
-    with facts.noting_variables(read):
+    with facts.noting_variables(read) if request["facts"] else contextlib.nullcontext():
         function = _function(request["module"], request["function"])
         if len(sys.modules) > 1.2 * _modules_collected:
             _collect()
-        step, other = _unattributed(phases, lambda: function(request["size"]))
-    steady = None
-    if callable(step):
-        _, first = _unattributed(phases, step)
-        phases.is_first_step = False
-        later = [_unattributed(phases, step)[1] for _ in range(request["steps"] - 1)]
-        steady = [statistics.median(times) for times in zip(*later, strict=True)]
-        other = [first[at] - steady[at] for at in (0, 1)]
+        other, steady = _run(phases, function, request)
     seconds = {name: times for name, times in phases.seconds.items() if name != IMPORTS} | {"other": other}
     counts, hits, misses = facts.inductor_counts()
     is_redirected = caches != [os.environ.get(name) for name in facts.CACHES]
-    sample = {
+    sample: dict[str, Any] = {
         "wall": {name: max(times[0], 0.0) for name, times in seconds.items()},
         "cpu": {name: max(times[1], 0.0) for name, times in seconds.items()},
         "steady": steady and max(steady[0], 0.0),
@@ -120,8 +129,13 @@ def serve(preload: list[str], fork: bool) -> None:
     print("{}", file=replies, flush=True)
     for line in requests:
         if not fork or not (child := os.fork()):
+            if fork:
+                os.setpgid(0, 0)
             print(_answer(phases, json.loads(line)), file=replies, flush=True)
             os._exit(_ANSWERED)
-        if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != _ANSWERED:
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        with contextlib.suppress(OSError):
+            os.killpg(child, signal.SIGKILL)  # the workers that it left
+        if status != _ANSWERED:
             print(json.dumps({"error": f"its process ended with status {status}"}), file=replies, flush=True)
     os._exit(0)
