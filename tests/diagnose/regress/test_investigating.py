@@ -46,6 +46,14 @@ def test_one_setting_among_several(regress):
     assert done.found["change"]["ratio"] == pytest.approx(2, rel=0.05)
 
 
+def test_a_noisy_trial_is_repeated(regress):
+    setup = "runs = open('runs', 'a'); runs.write('x'); runs.close(); run = os.path.getsize('runs')"
+    write("(2 if os.environ.get('ZETA') else 1) * (50 if 20 < run < 23 else 1)", setup)  # in the first trial
+    cause = regress("investigate", "--after-env", "ZETA=1", "--after-env", "ALPHA=1", *QUICK).found["cause"]
+    assert (cause["fix"], cause["status"]) == ("unset ZETA", "confirmed")
+    assert Path("runs").stat().st_size == (2 + 16) + (2 + 8) + (2 + 16)
+
+
 def test_a_cause_that_no_single_change_undoes_is_only_suspected(regress):
     write("(2 if os.environ.get('ONE') or os.environ.get('TWO') else 1)")
     cause = regress("investigate", "--after-env", "ONE=1", "--after-env", "TWO=1", *QUICK).found["cause"]

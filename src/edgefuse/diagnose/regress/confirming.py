@@ -17,6 +17,7 @@ from edgefuse.diagnose.regress.recording import Sweep, Taken, take
 from edgefuse.diagnose.regress.revisions import Repository
 
 _EXPLAINS = 0.6  # of the change, in logarithms
+_LEVEL = 0.025  # half the usual, since a trial that is unclear gets a second try
 _MOST_PACKAGES = 4
 _BISECTING_ROUNDS = 4
 
@@ -123,18 +124,23 @@ class Search:
         found = effects.between(records[0].record, records[1].record, [(worst.workload, worst.size)], 0)
         return next((each.change for each in found if each.phase == worst.phase), Ratio(1, 1, 1, 1))
 
-    def _share(self, change: Ratio) -> float:
+    def _share(self, ratio: float) -> float:
         assert self.found.worst
-        return math.log(change.ratio) / math.log(self.found.worst.change.ratio)
+        return math.log(ratio) / math.log(self.found.worst.change.ratio)
+
+    def _is_unclear(self, change: Ratio) -> bool:
+        """It could be nothing, and it could be the regression."""
+        return (change.p >= _LEVEL or change.ratio < 1) and self._share(change.high) >= _EXPLAINS
 
     def _explains(self, fast: Environment, slow: Environment, trial: str) -> bool:
         change = self._measure(fast, slow, trial, self.sweep.rounds)
+        if change and self._is_unclear(change):
+            change = self._measure(fast, slow, trial, 2 * self.sweep.rounds)
         if change is None:
             return False
-        explains = change.p < 0.05 and self._share(change) >= _EXPLAINS
-        self.trials.append(
-            f"{trial}: it costs {change}, which {'is' if explains else 'is not'} the regression"
-        )
+        explains = change.p < _LEVEL and self._share(change.ratio) >= _EXPLAINS
+        verdict = "is" if explains else "may or may not be" if self._is_unclear(change) else "is not"
+        self.trials.append(f"{trial}: it costs {change}, which {verdict} the regression")
         return explains
 
     def _bisect(self) -> Cause:
@@ -150,12 +156,13 @@ class Search:
             middle = untried[len(untried) // 2]
             trial = f"commit {repository.title(middle)}"
             change = self._measure(at(line[0]), at(middle), trial, rounds)
-            if change and 0.25 < self._share(change) < 0.75:  # a wrong turn cannot be undone
+            # A wrong turn cannot be undone.
+            if change and (self._is_unclear(change) or 0.25 < self._share(change.ratio) < 0.75):
                 change = self._measure(at(line[0]), at(middle), trial, 2 * rounds)
             if change is None:
                 skipped.add(middle)
                 continue
-            is_slow = self._share(change) > 0.5
+            is_slow = self._share(change.ratio) > 0.5
             self.trials.append(f"{trial}: {'slow' if is_slow else 'fast'}, {change}")
             line = line[: line.index(middle) + 1] if is_slow else line[line.index(middle) :]
         name = " or ".join(repository.step(*pair) for pair in itertools.pairwise(line))
