@@ -81,5 +81,5 @@ def _lines(axes: Axes, effects: list[Effect], sizes: list[int]) -> None:
     axes.axhline(1, color="grey", linewidth=1)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{ratio - 1:+.0%}".replace("+0%", "0")))
     axes.set_xticks(range(len(sizes)), [f"size {size}" for size in sizes])
-    axes.set_title("change, with 95% intervals; faint if not significant", loc="left", fontsize=10)
+    axes.set_title("change net of the machine's, 95% intervals; faint if unsure", loc="left", fontsize=10)
     axes.grid(alpha=0.3, axis="y")
