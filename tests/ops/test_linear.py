@@ -78,6 +78,19 @@ def test_skipped_zeros_still_spread_nan(poison, value, ran):
     assert ran == [poison != "weight", poison == "x"]
 
 
+@pytest.mark.parametrize("make", [torch.randn, lambda rows, features: words(features)])
+@pytest.mark.parametrize("size", [1e-42, 1e-38, 1e28, 1e35])
+def test_subnormal_and_huge_gradients_keep_their_digits(make, size, ran):
+    x, gradient = make(ROWS, 200), torch.randn(ROWS, 64) * size
+    weight, bias = torch.randn(64, 200, requires_grad=True), torch.randn(64, requires_grad=True)
+    found = torch.autograd.grad(linear(x, weight, bias), [weight, bias], gradient)
+    for mine, exact in zip(
+        found, (gradient.double().t() @ x.double(), gradient.double().sum(0)), strict=True
+    ):
+        assert (mine - exact).abs().max() <= 1e-6 * exact.abs().max() + 2.0**-149
+    assert len(ran) == 2
+
+
 def test_several_inputs_and_projections_with_strides(ran):
     def ours(x, y, a, b, bias):
         first, second, _ = project(

@@ -143,13 +143,14 @@ def multiply(k: Builder, panels: Panels) -> None:
 
 
 def correlate(k: Builder, panels: Panels) -> None:
-    """sums[segment] += [x | 1].T @ gradient, over that segment's rows. "deep" is the padded height of each."""
+    """sums[segment] += [x | 1].T @ (gradient * scale), over that segment's rows. "deep" is each one's padded height."""
     lanes, (x, gradient, sums) = (
         panels.lanes,
         (k.array(name, "float32") for name in ("x", "gradient", "sums")),
     )
     rows, depth, deep, wide = map(k.integer, ("rows", "depth", "deep", "wide"))
     segments, slices, step = k.integer("segments"), (depth + SLICE - 1) // SLICE, k.integer("x stride")
+    scale = k.array("scale", "float32")[0]
     block = k.local("float32", BLOCK * max(panels.whole, panels.padded(panels.last)))
 
     def panel_of_block(column: Value, features: int) -> None:
@@ -158,7 +159,7 @@ def correlate(k: Builder, panels: Panels) -> None:
         with k.loop(0, length) as at:
             for v, count in enumerate(counts):
                 source = gradient + (first + at) * k.integer("gradient stride") + column + v * lanes
-                value = source.load(lanes, count)
+                value = source.load(lanes, count) * scale
                 (block + at * (len(counts) * lanes) + v * lanes).store(value, lanes)
                 totals[v].value = totals[v].value + value
                 (source + k.integer("gradient stride") * BLOCK).prefetch()

@@ -17,6 +17,9 @@ from edgefuse.jit.target import host
 # Products summed in a row before they join the total. It keeps the rounding error near that of a BLAS.
 _RUN, _NARROW_RUN = 256, 32
 _SEGMENT_ROWS, _MOST_SEGMENTS, _SEGMENTS_FLOATS = 512, 128, 1 << 20
+# Saturated softmaxes give subnormal gradients, on which Intel's CPUs multiply many times slower. A power of two
+# lifts them into the normal range, and changes no other bit.
+_LIFT = 2.0**32
 
 
 def _with_contiguous_rows(x: Tensor) -> Tensor:
@@ -78,6 +81,16 @@ def multiply(
 def correlate(gradient: Tensor, x: Tensor, sparse: bool = False) -> tuple[Tensor, Tensor]:
     """`gradient.T @ x` and `gradient.sum(0)`, summed in segments that depend on the shapes alone."""
     gradient, x = _with_contiguous_rows(gradient), _with_contiguous_rows(x)
+    sums = _correlated(gradient, x, sparse, _LIFT)
+    if not np.isfinite(sums).all():  # the lift may be what overflowed
+        sums = _correlated(gradient, x, sparse, 1.0)
+    total = torch.from_numpy(sums)
+    of_bias = gradient.sum(0) if sparse else total[-1].clone()
+    return total[: x.shape[1]].t().clone(memory_format=torch.contiguous_format), of_bias
+
+
+def _correlated(gradient: Tensor, x: Tensor, sparse: bool, lift: float) -> np.ndarray:
+    scale = np.array([lift], np.float32)
     (rows, depth), width = x.shape, gradient.shape[1]
     panels = Panels.of(host(), width, sparse)
     deep, wide = -(-depth // dense.GROUP) * dense.GROUP + 1, panels.padded(width)
@@ -88,6 +101,7 @@ def correlate(gradient: Tensor, x: Tensor, sparse: bool = False) -> tuple[Tensor
         "gradient": gradient.data_ptr(),
         "sums": address(sums),
         "segments": len(sums),
+        "scale": address(scale),
     }
     arguments |= {"rows": rows, "depth": depth, "width": width, "deep": deep, "wide": wide}
     arguments |= {"x stride": x.stride(0), "gradient stride": gradient.stride(0)}
@@ -95,6 +109,4 @@ def correlate(gradient: Tensor, x: Tensor, sparse: bool = False) -> tuple[Tensor
     with np.errstate(all="ignore"):
         while half := len(sums) // 2:
             sums = np.add(sums[:half], sums[half:], out=sums[:half])
-    total = torch.from_numpy(sums[0, :, :width])
-    of_bias = gradient.sum(0) if sparse else total[-1].clone()
-    return total[:depth].t().clone(memory_format=torch.contiguous_format), of_bias
+        return sums[0, :, :width] / scale

@@ -77,6 +77,7 @@ def correlate(k: Builder, panels: Panels) -> None:
     )
     rows, depth, deep, wide, step = map(k.integer, ("rows", "depth", "deep", "wide", "x stride"))
     segments, slices = k.integer("segments"), (depth + SLICE - 1) // SLICE
+    scale = k.array("scale", "float32")[0]
     piece = k.local("float32", SCAN * max(panels.whole, panels.padded(panels.last)))
     halves = [k.local("word", SLICE + _LINE) + _LINE for _ in range(2)]  # the last window may start early
 
@@ -100,7 +101,7 @@ def correlate(k: Builder, panels: Panels) -> None:
                 value = (gradient + row * k.integer("gradient stride") + column + v * lanes).load(
                     lanes, count
                 )
-                (piece + (row - first) * (len(counts) * lanes) + v * lanes).store(value, lanes)
+                (piece + (row - first) * (len(counts) * lanes) + v * lanes).store(value * scale, lanes)
         with k.loop(0, high - low) as at:
             for line in range(SLICE // _LINE // 3):  # the next block's rows, a third of one each time
                 (
