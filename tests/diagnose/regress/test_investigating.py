@@ -115,21 +115,42 @@ def test_workers_that_a_workload_leaves_are_ended(regress, fork):
             assert psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
 
 
-def test_one_package_between_two_interpreters(regress):
+def two_interpreters(slower, tied=()):
+    """Each has its own version of two packages. On a `tied` side, the slower one runs in no other interpreter."""
     for side, version in (("old", 1), ("new", 2)):
         venv.create(side, symlinks=True)
         site = Path(side, f"lib/python3.{sys.version_info.minor}/site-packages")
-        for name in ("harmless", "slower"):
-            site.joinpath(f"{name}.py").write_text(f"COST = {version}")
+        for name in ("harmless", slower):
+            tie = f"import sys; assert sys.prefix.endswith({side!r})" * (side in tied and name == slower)
+            site.joinpath(f"{name}.py").write_text(f"COST = {version}\n{tie}")
             (info := site / f"{name}-{version}.0.dist-info").mkdir()
             info.joinpath("METADATA").write_text(f"Name: {name}\nVersion: {version}.0\n")
             info.joinpath("RECORD").write_text(f"{name}.py,,\n")
-    write("slower.COST", "import harmless, slower")
-    before = contents(".")
-    pythons = ("--before-python", "old/bin/python", "--after-python", "new/bin/python")
+    write(f"{slower}.COST", f"import harmless, {slower}")
+    return "--before-python", "old/bin/python", "--after-python", "new/bin/python"
+
+
+@pytest.mark.parametrize(("tied", "trial"), [((), "undoing slower"), (["old"], "changing only slower")])
+def test_one_package_between_two_interpreters(regress, tied, trial):
+    pythons, before = two_interpreters("slower", tied), contents(".")
     cause = regress("investigate", *pythons, *QUICK).found["cause"]
     assert (cause["fix"], cause["status"]) == ("pin slower==1.0", "confirmed")
+    assert cause["trials"][-1].startswith(trial)
     assert contents(".") == before
+
+
+def test_a_likely_package_that_cannot_be_moved_leaves_the_interpreter(regress):
+    cause = regress("investigate", *two_interpreters("threads", ["old", "new"]), *QUICK).found["cause"]
+    assert cause["name"].startswith("the interpreter")
+    assert ["does not run" in trial for trial in cause["trials"]] == [True, True, False]
+    assert "harmless" not in str(cause["trials"])
+
+
+def test_generated_modules_are_no_suspects(regress):
+    made = "open(os.environ['TMPDIR'] + '/made.py', 'w').close()"
+    write(1, f"{made}; import sys; sys.path.append(os.environ['TMPDIR']); import made")
+    sources = regress("record", "a.json", *QUICK).found["sources"]
+    assert sources and "made" not in sources
 
 
 def test_the_same_environment_twice_has_no_cause(regress):

@@ -37,6 +37,8 @@ class _Candidate:
     fix: str
     undone: Environment  # the slow one, without this difference
     is_revision: bool = False
+    done: Environment | None = None  # the fast one, with this difference alone
+    is_unlikely: bool = False  # a package whose name does not fit the phase
 
 
 def _value(environment: Environment, name: str) -> str | None:
@@ -68,16 +70,27 @@ class Search:
         return Cause("nothing that was recorded", "keep the environment from before")
 
     def _by_trial(self) -> Cause | None:
-        before, after = self.environments
+        is_open = False  # a likely suspect could not be tried, so minutes on unlikely ones would be wasted
         for candidate in self._candidates():
-            if candidate.undone == before:  # the only difference, so the interleaved runs were its trial
-                self.trials.append(f"{candidate.name} is the only difference")
-            elif not self._explains(candidate.undone, after, f"undoing {candidate.name}"):
+            if is_open and candidate.is_unlikely:
                 continue
-            return (
-                self._bisect() if candidate.is_revision else Cause(candidate.name, candidate.fix, "confirmed")
-            )
+            explains = self._try(candidate)
+            if explains and candidate.is_revision:
+                return self._bisect()
+            if explains:
+                return Cause(candidate.name, candidate.fix, "confirmed")
+            is_open |= explains is None and not candidate.is_unlikely
         return None
+
+    def _try(self, candidate: _Candidate) -> bool | None:
+        before, after = self.environments
+        if candidate.undone == before:  # the only difference, so the interleaved runs were its trial
+            self.trials.append(f"{candidate.name} is the only difference")
+            return True
+        explains = self._explains(candidate.undone, after, f"undoing {candidate.name}")
+        if explains is None and candidate.done:  # the old package may not run among the new ones
+            return self._explains(before, candidate.done, f"changing only {candidate.name}")
+        return explains
 
     def _candidates(self) -> Iterator[_Candidate]:
         before, after = self.environments
@@ -97,18 +110,22 @@ class Search:
             yield _Candidate(name, f"stay on {before.python}", replace(after, python=before.python))
 
     def _packages(self) -> Iterator[_Candidate]:
-        """The old package is linked into a folder that goes first on the new interpreter's path."""
+        """One side's package is linked into a folder that goes first on the other interpreter's path."""
         if len({each.record.packages["python"].rpartition(".")[0] for each in self.taken}) > 1:
             return  # its extension modules would not load
-        entries = self.taken[0].entries
-        changed = [each for each in self.found.suspects if each.kind == "package" and each.name in entries]
-        for at, suspect in enumerate([each for each in changed if each.after][:_MOST_PACKAGES]):
-            overlay = self.scratch / f"overlay-{at}"
-            overlay.mkdir()
-            for entry in filter(os.path.exists, entries[suspect.name]):
-                with contextlib.suppress(OSError):
-                    overlay.joinpath(Path(entry).name).symlink_to(entry)
-            yield _Candidate(str(suspect), suspect.fix, replace(self.environments[1], overlay=overlay))
+        (before, after), (old, new) = self.environments, (each.entries for each in self.taken)
+        changed = [e for e in self.found.suspects if e.kind == "package" and e.name in old and e.name in new]
+        for at, suspect in enumerate(changed[:_MOST_PACKAGES]):
+            undone = replace(after, overlay=self._overlay(f"old-{at}", old[suspect.name]))
+            done = replace(before, overlay=self._overlay(f"new-{at}", new[suspect.name]))
+            yield _Candidate(str(suspect), suspect.fix, undone, done=done, is_unlikely=not suspect.fits_phase)
+
+    def _overlay(self, name: str, entries: list[str]) -> Path:
+        (folder := self.scratch / f"overlay-{name}").mkdir()
+        for entry in filter(os.path.exists, entries):
+            with contextlib.suppress(OSError):
+                folder.joinpath(Path(entry).name).symlink_to(entry)
+        return folder
 
     def _measure(self, fast: Environment, slow: Environment, trial: str, rounds: int) -> Ratio | None:
         """The change in the phase that holds the regression, at its worst case alone."""
@@ -132,12 +149,13 @@ class Search:
         """It could be nothing, and it could be the regression."""
         return (change.p >= _LEVEL or change.ratio < 1) and self._share(change.high) >= _EXPLAINS
 
-    def _explains(self, fast: Environment, slow: Environment, trial: str) -> bool:
+    def _explains(self, fast: Environment, slow: Environment, trial: str) -> bool | None:
+        """None if the trial does not run."""
         change = self._measure(fast, slow, trial, self.sweep.rounds)
         if change and self._is_unclear(change):
             change = self._measure(fast, slow, trial, 2 * self.sweep.rounds)
         if change is None:
-            return False
+            return None
         explains = change.p < _LEVEL and self._share(change.ratio) >= _EXPLAINS
         verdict = "is" if explains else "may or may not be" if self._is_unclear(change) else "is not"
         self.trials.append(f"{trial}: it costs {change}, which {verdict} the regression")
@@ -166,7 +184,7 @@ class Search:
             self.trials.append(f"{trial}: {'slow' if is_slow else 'fast'}, {change}")
             line = line[: line.index(middle) + 1] if is_slow else line[line.index(middle) :]
         name = " or ".join(repository.step(*pair) for pair in itertools.pairwise(line))
-        is_sure = len(line) == 2 and (
+        is_sure = len(line) == 2 and bool(
             line == whole or self._explains(at(line[0]), at(line[1]), f"{name} alone")
         )
         fix = f"undo that, or stay on {repository.title(line[0])}"

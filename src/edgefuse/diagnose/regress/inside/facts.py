@@ -103,14 +103,17 @@ def packages(used_compiler: bool) -> tuple[dict[str, str], dict[str, list[str]]]
 
 
 def sources() -> tuple[dict[str, str], list[str]]:
-    """A digest of each imported module that no installer put there, and their files."""
+    """A digest of each imported module that was neither installed nor generated, and their files."""
+    caches = tuple(os.path.join(os.environ[name], "") for name in CACHES if os.environ.get(name))
     files = {
         name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())
     }
     own = {
         name: file
         for name, file in files.items()
-        if isinstance(file, str) and not _is_installed(file) and os.path.isfile(file)
+        if isinstance(file, str)
+        and not (_is_installed(file) or file.startswith(caches))
+        and os.path.isfile(file)
     }
     return {name: _digest(Path(file).read_bytes(), 12) for name, file in own.items()}, sorted(own.values())
 
