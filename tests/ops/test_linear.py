@@ -20,7 +20,7 @@ def ran(monkeypatch):
     """For each of our products, whether it skipped zeros."""
     monkeypatch.setattr(module, "FEWEST_PRODUCTS", 0)
     calls = []
-    for name, position in (("multiply", 3), ("correlate", 2)):
+    for name, position in (("multiply", 2), ("correlate", 2)):
 
         def spy(*arguments, real=getattr(products, name), position=position):
             calls.append(any(arguments[position:]))
@@ -103,7 +103,32 @@ def test_several_inputs_and_projections_with_strides(ran):
 
     tensors = [torch.randn(shape) for shape in ((ROWS, 40), (ROWS, 12), (20, 11), (11, 9), (11,))]
     torch.testing.assert_close(results(ours, *tensors), results(stock, *tensors), rtol=1e-4, atol=1e-2)
-    assert len(ran) == 3 + 2 + 4
+    assert len(ran) == 1 + 2 + 2
+
+
+@pytest.mark.parametrize("make", [torch.randn, lambda rows, features: words(features)])
+def test_projections_that_share_a_pass_keep_their_own_bits(make, ran):
+    x = make(ROWS, 413)
+    factors = [(torch.randn(width, 413), torch.randn(width)) for width in (70, 53, 70, 70)]
+    leaves = [tensor.requires_grad_() for pair in factors for tensor in pair]
+    gradients, runs = [torch.randn(ROWS, len(bias)) for _, bias in factors], []
+    together = project([x], [([weight], bias) for weight, bias in factors])
+    assert len(ran) == 2
+    for outputs in (together, [linear(x, *pair) for pair in factors]):
+        runs.append([*outputs, *torch.autograd.grad(outputs, leaves, gradients)])
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("unpack", [lambda saved: saved[:-1], lambda saved: saved.bfloat16()])
+@pytest.mark.parametrize("learned", [0, 1])
+def test_a_hook_that_returns_another_tensor_gets_torchs_error(unpack, learned, ran):
+    tensors = [torch.randn(ROWS, 9), torch.randn(5, 9)]
+    tensors[learned].requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, unpack):
+        out = linear(*tensors)
+    with pytest.raises(RuntimeError, match=r"cannot be multiplied|same dtype"):
+        out.sum().backward()
+    assert len(ran) == 1
 
 
 def test_second_derivatives(ran):
@@ -167,4 +192,4 @@ def test_inside_layers(kind, features, width, ran):
 def test_a_frozen_projection_needs_no_gradient(ran):
     weights = torch.randn(4, 9), torch.randn(4, 9, requires_grad=True)
     outputs = project([torch.randn(ROWS, 9)], [([weight], None) for weight in weights])
-    assert ([out.requires_grad for out in outputs], len(ran)) == ([False, True], 2)
+    assert ([out.requires_grad for out in outputs], len(ran)) == ([False, True], 1)

@@ -136,7 +136,7 @@ def _product(recipe: Recipe, step: Step, homes: Homes, common: dict[str, Word | 
     *inputs, weight = step.inputs
     panels, depths = Panels.of(host(), weight.width, step.density < 1), tuple(each.width for each in inputs)
     matrix = torch.from_numpy(recipe.constants[weight.value])
-    packed = products.packed([matrix[:-1]], matrix[-1], panels)
+    packed = products.packed(matrix[:-1].t(), matrix[-1], panels)
     if step.density < 1:
         kernel = compiled(kernels.skipping_product, listed, panels, depths[0])
     else:

@@ -21,23 +21,25 @@ if TYPE_CHECKING:
 
 FEWEST_BYTES = 1 << 21  # below which XXH3 alone is as fast
 _WORDS, _LANES = 1024, 16  # in a page, and in a step
-_AHEAD = 256
+_TOGETHER = 2  # pages read side by side, since the hardware fetches ahead only within a page
 _KEYS = np.frombuffer(os.urandom(2 * 4 * _WORDS), np.uint32)
 
 
 def _shrink(k: Builder) -> None:
     words, keys, sums = k.array("words", "word"), k.array("keys", "word"), k.array("sums", "int64")
-    with k.share(k.integer("pages")) as page:
-        totals = [k.variable(k.constant(0).broadcast(_LANES // 2)) for _ in range(2)]
+    with k.share(k.integer("pages") // _TOGETHER) as group:
+        totals = [k.variable(k.constant(0).broadcast(_LANES // 2)) for _ in range(2 * _TOGETHER)]
         with k.loop(0, _WORDS, _LANES) as at:
-            (words + page * _WORDS + at + _AHEAD).prefetch()
-            data = (words + page * _WORDS + at).load(_LANES, _LANES)
-            for which, total in enumerate(totals):
-                pairs = (data + (keys + which * _WORDS + at).load(_LANES, _LANES)).reinterpreted("int64")
-                total.value = total.value + (pairs & 0xFFFFFFFF) * pairs.unsigned_shift(32)
+            for page in range(_TOGETHER):
+                place = words + (group * _TOGETHER + page) * _WORDS + at
+                (place + _TOGETHER * _WORDS).prefetch()
+                data = place.load(_LANES, _LANES)
+                for which, total in enumerate(totals[2 * page : 2 * page + 2]):
+                    pairs = (data + (keys + which * _WORDS + at).load(_LANES, _LANES)).reinterpreted("int64")
+                    total.value = total.value + (pairs & 0xFFFFFFFF) * pairs.unsigned_shift(32)
         for which, total in enumerate(totals):
             lanes = [total.value.lane(lane) for lane in range(_LANES // 2)]
-            sums[page * 2 + which] = sum(lanes[1:], lanes[0])
+            sums[group * len(totals) + which] = sum(lanes[1:], lanes[0])
 
 
 def digest(array: np.ndarray) -> bytes:
@@ -49,7 +51,7 @@ def digest(array: np.ndarray) -> bytes:
         kernel = compiled(_shrink)
     except CompileError:
         return xxhash.xxh3_128_digest(data.data)
-    sums = np.empty((len(data) // (4 * _WORDS), 2), np.int64)
+    sums = np.empty((len(data) // (4 * _WORDS * _TOGETHER) * _TOGETHER, 2), np.int64)
     kernel.share(
         True, {"words": address(data), "keys": address(_KEYS), "sums": address(sums), "pages": len(sums)}
     )

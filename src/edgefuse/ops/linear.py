@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from edgefuse.backends.cpu import products
+from edgefuse.backends.cpu.products import Projection
 from edgefuse.core import settings
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.indices import as_array
@@ -30,8 +31,6 @@ _FEWEST_ROWS = 512
 _LARGEST_WEIGHT = 1 << 17  # elements; a larger one needs the cache blocking of a BLAS
 _SAMPLED_ROWS = 32
 
-Projection = tuple[Sequence[Tensor], Tensor | None]  # a weight for each input, and a bias
-
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As torch's `linear`."""
@@ -41,7 +40,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
     """For each projection, its bias plus the sum of `x @ weight.T` over the inputs.
 
-    Several inputs make one product, and several projections make one in backward.
+    Several inputs make one product, and projections of one width read them once, in backward too.
     """
     for x in inputs:
         if is_sharded(x):
@@ -115,6 +114,13 @@ def _is_sparse(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> b
     return bool(skipping < dense) and all(map(is_finite, weights))
 
 
+def _of_one_width(widths: dict[int, int]) -> Iterable[list[int]]:
+    groups: dict[int, list[int]] = {}
+    for key, width in widths.items():
+        groups.setdefault(width, []).append(key)
+    return groups.values()
+
+
 class _Project(torch.autograd.Function):
     """Takes the inputs, then each projection's weights and bias."""
 
@@ -130,15 +136,12 @@ class _Project(torch.autograd.Function):
                 saved[i] = tensors[i] if wanted[start + i] else saved[i]
                 saved[start + i] = tensors[start + i] if wanted[i] else None
         ctx.save_for_backward(*saved)
-        outputs = tuple(
-            products.multiply(
-                tensors[:count],
-                [weight.t() for weight in tensors[start : start + count]],
-                tensors[start + count],
-                sparse,
-            )
-            for start in ctx.starts
-        )
+        ctx.shapes = [each if each is None else each.shape for each in saved]
+        made: dict[int, Tensor] = {}
+        for starts in _of_one_width({start: tensors[start].shape[0] for start in ctx.starts}):
+            projections = [(tensors[start : start + count], tensors[start + count]) for start in starts]
+            made.update(zip(starts, products.multiply(tensors[:count], projections, sparse), strict=True))
+        outputs = tuple(made[start] for start in ctx.starts)
         fixed = (not any(wanted[:count] + wanted[start : start + count + 1]) for start in ctx.starts)
         ctx.mark_non_differentiable(*itertools.compress(outputs, fixed))
         return outputs
@@ -148,25 +151,34 @@ class _Project(torch.autograd.Function):
         saved, wanted, count = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.count
         given = {start: each for start, each in zip(ctx.starts, gradients, strict=True) if each is not None}
         ours = not (torch.is_grad_enabled() or active_transform()) and all(map(_is_plain, given.values()))
+        # A hook, or a write to `.data`, may have put other tensors in their place.
+        ours = ours and all(
+            each is None or (each.shape == shape and _is_plain(each))
+            for each, shape in zip(saved, ctx.shapes, strict=True)
+        )
         found: list[Tensor | None] = [None] * len(saved)
         with torch.autocast("cpu", enabled=False):
             for i in range(count):
                 if wanted[i] and given:
-                    factors = (list(given.values()), [saved[start + i] for start in given])
+                    flowing, weights = list(given.values()), [saved[start + i] for start in given]
                     found[i] = (
-                        products.multiply(*factors, None)
+                        products.multiply(flowing, [([weight.t() for weight in weights], None)])[0]
                         if ours
-                        else functools.reduce(torch.add, map(torch.matmul, *factors))
+                        else functools.reduce(torch.add, map(torch.matmul, flowing, weights))
                     )
-            for start, gradient in given.items():
-                summed = None
-                for i in (i for i in range(count) if wanted[start + i]):
+            sums: dict[int, Tensor] = {}
+            for i in range(count):
+                widths = {start: each.shape[1] for start, each in given.items() if wanted[start + i]}
+                for starts in _of_one_width(widths):
+                    alike = [given[start] for start in starts]
                     if ours:
-                        found[start + i], summed = products.correlate(
-                            gradient, saved[i], ctx.sparse and is_finite(gradient)
-                        )
+                        pairs = products.correlate(alike, saved[i], ctx.sparse and all(map(is_finite, alike)))
+                        for start, pair in zip(starts, pairs, strict=True):
+                            found[start + i], sums[start] = pair
                     else:
-                        found[start + i] = gradient.t() @ saved[i]
+                        for start in starts:
+                            found[start + i] = given[start].t() @ saved[i]
+            for start, gradient in given.items():
                 if wanted[start + count]:
-                    found[start + count] = gradient.sum(0) if summed is None else summed
+                    found[start + count] = sums[start] if start in sums else gradient.sum(0)
         return None, None, *found

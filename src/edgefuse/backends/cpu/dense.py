@@ -1,12 +1,14 @@
 """Kernels for a layer's float32 matrix products: very many rows, and a weight that stays in cache.
 
 One factor is packed into *panels* of a few vectors. A tile of the result is summed in registers, while the other
-factor is read where it lies. A row's bits depend neither on its neighbours, nor on the threads or the vector width.
+factor is read where it lies, and once for all of a layer's "projections". A row's bits depend neither on its
+neighbours, nor on the threads or the vector width.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -18,7 +20,6 @@ if TYPE_CHECKING:
 
 GROUP = 12  # rows of a result that are finished together; every tile's height divides it
 BLOCK = 96  # rows summed in registers before they join a weight's gradient
-SLICE = 16 * GROUP  # input features in one thread's part of that gradient
 
 
 @dataclass(frozen=True)
@@ -90,24 +91,53 @@ def add_into(array: Array, value: Value) -> None:
     array.store(array.load(value.lanes, value.lanes) + value, value.lanes)
 
 
-def pack_weight(k: Builder) -> None:
-    """Copies a strided [depth, width] weight into the rows from "first" on of panels that are "total" rows deep."""
-    weight, packed = k.array("weight", "float32"), k.array("packed", "float32")
-    whole, before_last = k.integer("whole"), k.integer("before last")
-    with k.loop(0, k.integer("width")) as column:
-        is_whole = column < before_last
-        start, stride = (
-            is_whole.select(column // whole * whole, before_last),
-            is_whole.select(whole, k.integer("last")),
-        )
-        into = packed + (start * k.integer("total") + k.integer("first") * stride + column - start)
-        with k.loop(0, k.integer("depth")) as row:
-            into[row * stride] = weight[row * k.integer("row stride") + column * k.integer("column stride")]
+def clear(k: Builder, array: Array, count: Value) -> None:
+    """`count` is a multiple of the lanes."""
+    lanes = k.target.vector_bytes // 4
+    with k.loop(0, count, lanes) as at:
+        (array + at).store(k.constant(0.0, "float32").broadcast(lanes), lanes)
+
+
+@contextmanager
+def each_output(k: Builder) -> Iterator[tuple[Array, Array]]:
+    """A loop over the projections: each one's packed weight, and its result."""
+    with k.loop(0, k.integer("projections")) as which:
+        packed = k.array("packed", "float32") + which * k.integer("packed floats")
+        yield packed, k.array("outs", "int64")[which].as_array("float32")
+
+
+@contextmanager
+def each_gradient(k: Builder, segment: Value) -> Iterator[tuple[Array, Value, Array]]:
+    """A loop over the projections: each one's gradient, its row stride, and its sums over `segment`."""
+    gradients, count = k.array("gradients", "int64"), k.integer("projections")
+    with k.loop(0, count) as which:
+        sums = k.array("sums", "float32") + (segment * count + which) * k.integer("sum floats")
+        yield gradients[which * 2].as_array("float32"), gradients[which * 2 + 1], sums
+
+
+@contextmanager
+def each_part(k: Builder) -> Iterator[tuple[Value, Value, Value, Value, Value]]:
+    """The threads share the segments of rows, each cut into slices of "slice" features.
+
+    Yields a segment, its first row and its end, and the ends of a slice, whose sums it has set to zero.
+    """
+    rows, depth, wide, size, segments = map(k.integer, ("rows", "depth", "wide", "slice", "segments"))
+    slices = (depth + size - 1) // size
+    with k.claim(segments * slices) as item:
+        segment = item // slices
+        low = (item - segment * slices) * size
+        high = (low + size).at_most(depth)
+        with each_gradient(k, segment) as (_, _, sums):
+            clear(k, sums + low * wide, (high - low) * wide)
+            with k.when(low.equals(0)):
+                clear(k, sums + depth * wide, wide)
+        begin, end = rows * segment // segments, rows * (segment + 1) // segments
+        yield segment, begin, end, low, high
 
 
 def multiply(k: Builder, panels: Panels) -> None:
     """out = [x0 | x1 | ...] @ packed + its last row. Each of the "parts" is a run of one input's features."""
-    lanes, x, packed, out = panels.lanes, *(k.array(name, "float32") for name in ("x", "packed", "out"))
+    lanes, x = panels.lanes, k.array("x", "float32")
     parts, rows, width, total = k.array("parts", "int64"), *map(k.integer, ("rows", "width", "total"))
 
     def panel_of_group(column: Value, features: int) -> None:
@@ -139,49 +169,45 @@ def multiply(k: Builder, panels: Panels) -> None:
 
     with k.share((rows + GROUP - 1) // GROUP) as group:
         first = (group * GROUP).at_most(rows - GROUP)  # the last group overlaps, and writes the same bits
-        panels.each(k, panel_of_group)
+        with each_output(k) as (packed, out):
+            panels.each(k, panel_of_group)
 
 
-def correlate(k: Builder, panels: Panels) -> None:
-    """sums[segment] += [x | 1].T @ (gradient * scale), over that segment's rows. "deep" is each one's padded height."""
-    lanes, (x, gradient, sums) = (
-        panels.lanes,
-        (k.array(name, "float32") for name in ("x", "gradient", "sums")),
-    )
-    rows, depth, deep, wide = map(k.integer, ("rows", "depth", "deep", "wide"))
-    segments, slices, step = k.integer("segments"), (depth + SLICE - 1) // SLICE, k.integer("x stride")
+def correlate(k: Builder, panels: Panels, tallest: int = GROUP) -> None:
+    """sums[segment] += [x | 1].T @ (gradient * scale), over that segment's rows. x has at least `tallest` features."""
+    lanes, x = panels.lanes, k.array("x", "float32")
+    depth, wide, step = map(k.integer, ("depth", "wide", "x stride"))
     scale = k.array("scale", "float32")[0]
     block = k.local("float32", BLOCK * max(panels.whole, panels.padded(panels.last)))
 
     def panel_of_block(column: Value, features: int) -> None:
         counts = panels.counts(features)
-        height, totals = tile_height(k, len(counts)), zeros(k, lanes, len(counts))
+        height, totals = min(tile_height(k, len(counts)), tallest), zeros(k, lanes, len(counts))
         with k.loop(0, length) as at:
             for v, count in enumerate(counts):
-                source = gradient + (first + at) * k.integer("gradient stride") + column + v * lanes
+                source = gradient + (first + at) * stride + column + v * lanes
                 value = source.load(lanes, count) * scale
                 (block + at * (len(counts) * lanes) + v * lanes).store(value, lanes)
                 totals[v].value = totals[v].value + value
-                (source + k.integer("gradient stride") * BLOCK).prefetch()
+                (source + stride * BLOCK).prefetch()
         with k.when(low.equals(0)):
             for v, total in enumerate(totals):
-                add_into(mine + (deep - 1) * wide + column + v * lanes, total.value)
-        with k.loop(low, (low + SLICE).at_most(depth), height) as feature:
-            inputs = [x + first * step + (feature + i).at_most(depth - 1) for i in range(height)]
-            coming = inputs[0] + step * BLOCK
+                add_into(mine + depth * wide + column + v * lanes, total.value)
+        with k.loop(low, high, height) as feature:
+            start = feature.at_most(depth - height)  # the last tile overlaps, so that one pointer serves it
+            inputs = [x + first * step + start + i for i in range(height)]
+            # Whole rows lie end to end, and the next block comes fastest in the order of its addresses.
+            is_whole = (high - low).equals(step)
+            coming = x + (first + BLOCK) * step + feature * is_whole.select(k.constant(BLOCK), 1)
+            pace = is_whole.select(k.constant(height), step)
             for i, values in enumerate(
-                tile(k, inputs, step, block, len(counts), length, lambda at: coming + at * step)
+                tile(k, inputs, step, block, len(counts), length, lambda at: coming + at * pace)
             ):
-                for v, value in enumerate(values):
-                    add_into(mine + (feature + i) * wide + column + v * lanes, value)
+                with k.when(start + i >= feature):
+                    for v, value in enumerate(values):
+                        add_into(mine + (start + i) * wide + column + v * lanes, value)
 
-    with k.claim(segments * slices) as item:
-        segment = item // slices
-        low, mine, end = (
-            (item - segment * slices) * SLICE,
-            sums + segment * deep * wide,
-            rows * (segment + 1) // segments,
-        )
-        with k.loop(rows * segment // segments, end, BLOCK) as first:
-            length = (end - first).at_most(BLOCK)
+    with each_part(k) as (segment, begin, end, low, high), k.loop(begin, end, BLOCK) as first:
+        length = (end - first).at_most(BLOCK)
+        with each_gradient(k, segment) as (gradient, stride, mine):
             panels.each(k, panel_of_block)

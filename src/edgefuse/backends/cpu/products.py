@@ -1,12 +1,13 @@
 """Runs the dense kernels on float32 matrices whose shapes the caller has checked."""
 
+import ctypes
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.backends.cpu import dense, memory, skipping
+from edgefuse.backends.cpu import dense, memory, panel_copies, skipping
 from edgefuse.backends.cpu.dense import Panels
 from edgefuse.core import watch
 from edgefuse.graph.layouts import address
@@ -20,6 +21,9 @@ _SEGMENT_ROWS, _MOST_SEGMENTS, _SEGMENTS_FLOATS = 512, 128, 1 << 20
 # Saturated softmaxes give subnormal gradients, on which Intel's CPUs multiply many times slower. A power of two
 # lifts them into the normal range, and changes no other bit.
 _LIFT = 2.0**32
+_PARTS_A_THREAD, _PARALLEL_FLOATS = 4, 1 << 16
+
+Projection = tuple[Sequence[Tensor], Tensor | None]  # a [width, depth] weight for each input, and a bias
 
 
 def _with_contiguous_rows(x: Tensor) -> Tensor:
@@ -30,83 +34,108 @@ def _with_contiguous_rows(x: Tensor) -> Tensor:
     )
 
 
-def _zeros(*shape: int) -> np.ndarray:
-    """On a cache line."""
-    count = int(np.prod(shape))
-    buffer = np.zeros(count + 16, np.float32)
-    return buffer[-address(buffer) // 4 % 16 :][:count].reshape(shape)
+def _table(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
+    return (ctypes.c_int64 * len(numbers))(*numbers)
 
 
-def packed(weights: Sequence[Tensor], bias: Tensor | None, panels: Panels) -> np.ndarray:
-    width, total, first = weights[0].shape[1], sum(map(len, weights)) + 1, 0
-    into = _zeros(total, panels.padded(width))
-    arguments = {"packed": address(into), "width": width, "total": total, "whole": panels.whole or 1}
-    arguments |= {"before last": width - panels.last, "last": panels.padded(panels.last)}
-    for weight in weights if bias is None else (*weights, bias.unsqueeze(0)):
-        weight = weight.resolve_neg()
-        arguments |= {"weight": weight.data_ptr(), "depth": len(weight), "first": first}
-        arguments["row stride"], arguments["column stride"] = weight.stride()
-        compiled(dense.pack_weight).launch(1, arguments)
-        first += len(weight)
+def _pack(projections: Sequence[Projection], panels: Panels, total: int, into: int) -> None:
+    width = projections[0][0][0].shape[0]
+    floats, numbers, alive = total * panels.padded(width), [], []
+    for which, (weights, bias) in enumerate(projections):
+        first = 0
+        for weight in weights if bias is None else (*weights, bias):
+            alive.append(weight := weight.resolve_neg())
+            depth, step = (weight.shape[1], weight.stride(1)) if weight.dim() == 2 else (1, 0)
+            numbers += [weight.data_ptr(), depth, step, weight.stride(0), which * floats, first]
+            first += depth
+    matrices = _table(numbers)
+    arguments = {"matrices": ctypes.addressof(matrices), "matrix count": len(alive), "packed": into}
+    arguments |= {"floats": len(projections) * floats, "width": width, "total": total}
+    arguments |= {"whole": panels.whole or 1, "before last": width - panels.last}
+    compiled(panel_copies.pack).launch(1, arguments | {"last": panels.padded(panels.last)})
+
+
+def packed(weight: Tensor, bias: Tensor, panels: Panels) -> np.ndarray:
+    """The panels of one projection, on a cache line."""
+    width, total = weight.shape[0], weight.shape[1] + 1
+    count = total * panels.padded(width)
+    buffer = np.empty(count + 16, np.float32)
+    into = buffer[-address(buffer) // 4 % 16 :][:count].reshape(total, -1)
+    _pack([([weight], bias)], panels, total, address(into))
     return into
 
 
 @watch.point("multiply")
 def multiply(
-    inputs: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None, sparse: bool = False
-) -> Tensor:
-    """The sum of x @ weight over the pairs, plus `bias`. With `sparse` there is one pair."""
-    inputs, rows, width = list(map(_with_contiguous_rows, inputs)), len(inputs[0]), weights[0].shape[1]
+    inputs: Sequence[Tensor], projections: Sequence[Projection], sparse: bool = False
+) -> list[Tensor]:
+    """For each of the equally wide projections, its bias plus the sum of `x @ weight.T` over the inputs.
+
+    With `sparse` there is one input.
+    """
+    inputs, width = list(map(_with_contiguous_rows, inputs)), projections[0][0][0].shape[0]
+    rows, base, total = inputs[0].shape[0], inputs[0].data_ptr(), sum(x.shape[1] for x in inputs) + 1
     assert rows >= dense.GROUP
     panels = Panels.of(host(), width, sparse)
-    kernel = compiled(skipping.multiply if sparse else dense.multiply, panels)
-    factor, base = packed(weights, bias, panels), inputs[0].data_ptr()
-    out = memory.result((rows, width), torch.float32)
-    run = _RUN if width > 8 else _NARROW_RUN
-    parts = np.array(
-        [
-            ((x.data_ptr() - base) // 4 + at, x.stride(0), min(run, x.shape[1] - at))
-            for x in inputs
-            for at in range(0, x.shape[1], run)
-        ],
-        np.int64,
+    kernel, floats = (
+        compiled(skipping.multiply if sparse else dense.multiply, panels),
+        total * panels.padded(width),
     )
-    arguments = {"x": base, "packed": address(factor), "out": out.data_ptr(), "parts": address(parts)}
-    arguments |= {"rows": rows, "width": width, "total": len(factor), "part count": len(parts)}
-    kernel.share(True, arguments | {"x stride": inputs[0].stride(0)})
-    return out
+    results = [memory.result((rows, width), torch.float32) for _ in projections]
+    _alive, factors = memory.scratch(4 * floats * len(projections))
+    _pack(projections, panels, total, factors)
+    run, runs = _RUN if width > 8 else _NARROW_RUN, []
+    for x in inputs:
+        start, step, depth = (x.data_ptr() - base) // 4, x.stride(0), x.shape[1]
+        for at in range(0, depth, run):
+            runs += [start + at, step, min(run, depth - at)]
+    parts, outs = _table(runs), _table([out.data_ptr() for out in results])
+    arguments = {"x": base, "x stride": inputs[0].stride(0), "rows": rows, "width": width, "total": total}
+    arguments |= {"packed": factors, "packed floats": floats, "projections": len(results)}
+    arguments |= {
+        "outs": ctypes.addressof(outs),
+        "parts": ctypes.addressof(parts),
+        "part count": len(runs) // 3,
+    }
+    kernel.share(True, arguments)
+    return results
 
 
 @watch.point("correlate")
-def correlate(gradient: Tensor, x: Tensor, sparse: bool = False) -> tuple[Tensor, Tensor]:
-    """`gradient.T @ x` and `gradient.sum(0)`, summed in segments that depend on the shapes alone."""
-    gradient, x = _with_contiguous_rows(gradient), _with_contiguous_rows(x)
-    sums = _correlated(gradient, x, sparse, _LIFT)
-    if not np.isfinite(sums).all():  # the lift may be what overflowed
-        sums = _correlated(gradient, x, sparse, 1.0)
-    total = torch.from_numpy(sums)
-    of_bias = gradient.sum(0) if sparse else total[-1].clone()
-    return total[: x.shape[1]].t().clone(memory_format=torch.contiguous_format), of_bias
+def correlate(gradients: Sequence[Tensor], x: Tensor, sparse: bool = False) -> list[tuple[Tensor, Tensor]]:
+    """`gradient.T @ x` and `gradient.sum(0)` for each of the equally wide gradients.
 
-
-def _correlated(gradient: Tensor, x: Tensor, sparse: bool, lift: float) -> np.ndarray:
-    scale = np.array([lift], np.float32)
-    (rows, depth), width = x.shape, gradient.shape[1]
-    panels = Panels.of(host(), width, sparse)
-    deep, wide = -(-depth // dense.GROUP) * dense.GROUP + 1, panels.padded(width)
+    They are summed in segments of rows that depend on the shapes alone.
+    """
+    gradients, x = list(map(_with_contiguous_rows, gradients)), _with_contiguous_rows(x)
+    (rows, depth), width, threads = x.shape, gradients[0].shape[1], thread_count()
+    panels, groups = Panels.of(host(), width, sparse), -(-depth // dense.GROUP)
     most = min(rows // _SEGMENT_ROWS, _MOST_SEGMENTS, _SEGMENTS_FLOATS // (depth * width))
-    sums = _zeros(1 << max(most, 2).bit_length() - 1, deep, wide)
-    arguments = {
-        "x": x.data_ptr(),
-        "gradient": gradient.data_ptr(),
-        "sums": address(sums),
-        "segments": len(sums),
-        "scale": address(scale),
+    segments, wide = 1 << max(most, 2).bit_length() - 1, panels.padded(width)
+    slices, floats = -(-_PARTS_A_THREAD * threads // segments), segments * len(gradients) * (depth + 1) * wide
+    results = [(x.new_empty((width, depth)), x.new_empty(width)) for _ in gradients]
+    given = _table([number for each in gradients for number in (each.data_ptr(), each.stride(0))])
+    outs = _table([out.data_ptr() for pair in results for out in pair])
+    (_alive, sums), scale, overflowed = memory.scratch(4 * floats), ctypes.c_float(), ctypes.c_int64()
+    arguments = {"x": x.data_ptr(), "x stride": x.stride(0), "rows": rows, "depth": depth, "width": width}
+    arguments |= {"gradients": ctypes.addressof(given), "projections": len(gradients), "sums": sums}
+    arguments |= {
+        "segments": segments,
+        "sum floats": (depth + 1) * wide,
+        "wide": wide,
+        "outs": ctypes.addressof(outs),
     }
-    arguments |= {"rows": rows, "depth": depth, "width": width, "deep": deep, "wide": wide}
-    arguments |= {"x stride": x.stride(0), "gradient stride": gradient.stride(0)}
-    compiled(skipping.correlate if sparse else dense.correlate, panels).launch(thread_count(), arguments)
-    with np.errstate(all="ignore"):
-        while half := len(sums) // 2:
-            sums = np.add(sums[:half], sums[half:], out=sums[:half])
-        return sums[0, :, :width] / scale
+    arguments |= {"scale": ctypes.addressof(scale), "flag": ctypes.addressof(overflowed)}
+    if sparse:
+        kernel, arguments["slice"] = compiled(skipping.correlate, panels), skipping.SLICE
+    else:
+        kernel = compiled(dense.correlate, panels, min(depth, dense.GROUP))
+        arguments["slice"] = -(-groups // slices) * dense.GROUP
+    for scale.value in (_LIFT, 1.0):  # the lift may be what overflows
+        kernel.launch(threads, arguments)
+        compiled(panel_copies.add_segments).share(floats >= _PARALLEL_FLOATS, arguments)
+        if not overflowed.value:
+            break
+    if sparse:
+        return [(of_weight, each.sum(0)) for (of_weight, _), each in zip(results, gradients, strict=True)]
+    return results

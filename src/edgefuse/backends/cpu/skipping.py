@@ -10,13 +10,14 @@ import functools
 import operator
 from typing import TYPE_CHECKING
 
-from edgefuse.backends.cpu.dense import SLICE, Panels, add_into, zeros
+from edgefuse.backends.cpu.dense import GROUP, Panels, add_into, each_gradient, each_output, each_part, zeros
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Array, Value
 
 SCAN = 64  # the input has at least so many features
+SLICE = 16 * GROUP  # input features in one thread's part of a weight's gradient
 _ROWS = 64  # that share a piece of the weight
 _LINE = 16
 
@@ -37,7 +38,7 @@ def _picked(
 
 
 def multiply(k: Builder, panels: Panels) -> None:
-    lanes, (x, packed, out) = panels.lanes, (k.array(name, "float32") for name in ("x", "packed", "out"))
+    lanes, x = panels.lanes, k.array("x", "float32")
     rows, width, total, step = map(k.integer, ("rows", "width", "total", "x stride"))
     masks = k.local("int64", _ROWS)
 
@@ -60,23 +61,21 @@ def multiply(k: Builder, panels: Panels) -> None:
 
     with k.share((rows + _ROWS - 1) // _ROWS) as block:
         first, last = block * _ROWS, ((block + 1) * _ROWS).at_most(rows)
-        panels.each(k, start_with_bias)
+        with each_output(k) as (packed, out):
+            panels.each(k, start_with_bias)
         with k.loop(0, total - 1, SCAN) as start:
             window = start.at_most(total - 1 - SCAN)
             with k.loop(first, last) as row:
                 halves = [(x + row * step + window + at).load(32, 32).differs(0.0).packed() for at in (0, 32)]
                 masks[row - first] = (halves[0] | halves[1] << 32).unsigned_shift(start - window)
-            panels.each(k, add_piece)
+            with each_output(k) as (packed, out):
+                panels.each(k, add_piece)
 
 
 def correlate(k: Builder, panels: Panels) -> None:
-    """It leaves the row for the ones alone."""
-    lanes, (x, gradient, sums) = (
-        panels.lanes,
-        (k.array(name, "float32") for name in ("x", "gradient", "sums")),
-    )
-    rows, depth, deep, wide, step = map(k.integer, ("rows", "depth", "deep", "wide", "x stride"))
-    segments, slices = k.integer("segments"), (depth + SLICE - 1) // SLICE
+    """It leaves the row for the ones at zero. "slice" is SLICE."""
+    lanes, x = panels.lanes, k.array("x", "float32")
+    depth, wide, step = map(k.integer, ("depth", "wide", "x stride"))
     scale = k.array("scale", "float32")[0]
     piece = k.local("float32", SCAN * max(panels.whole, panels.padded(panels.last)))
     halves = [k.local("word", SLICE + _LINE) + _LINE for _ in range(2)]  # the last window may start early
@@ -98,9 +97,7 @@ def correlate(k: Builder, panels: Panels) -> None:
         counts = panels.counts(features)
         with k.loop(first, last) as row:
             for v, count in enumerate(counts):
-                value = (gradient + row * k.integer("gradient stride") + column + v * lanes).load(
-                    lanes, count
-                )
+                value = (gradient + row * stride + column + v * lanes).load(lanes, count)
                 (piece + (row - first) * (len(counts) * lanes) + v * lanes).store(value * scale, lanes)
         with k.loop(0, high - low) as at:
             for line in range(SLICE // _LINE // 3):  # the next block's rows, a third of one each time
@@ -116,11 +113,8 @@ def correlate(k: Builder, panels: Panels) -> None:
                 ):
                     add_into(mine + (low + at) * wide + column + v * lanes, value)
 
-    with k.claim(segments * slices) as item:
-        segment = item // slices
-        low, mine = (item - segment * slices) * SLICE, sums + segment * deep * wide
-        high, end = (low + SLICE).at_most(depth), rows * (segment + 1) // segments
-        with k.loop(rows * segment // segments, end, SCAN) as first:
-            last = (first + SCAN).at_most(end)
-            mark_columns()
+    with each_part(k) as (segment, begin, end, low, high), k.loop(begin, end, SCAN) as first:
+        last = (first + SCAN).at_most(end)
+        mark_columns()
+        with each_gradient(k, segment) as (gradient, stride, mine):
             panels.each(k, add_piece)

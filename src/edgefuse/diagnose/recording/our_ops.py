@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.backends.cpu.products import Projection
 from edgefuse.backends.cpu.runner import Runner
 from edgefuse.diagnose.recording.work import MISCOUNTS, Gather, Work, distinct_bytes, dtype_name
 from edgefuse.graph.content import is_owned
@@ -39,12 +40,14 @@ def _sparse(out: Tensor, runner: Runner, *_: object) -> Named:
     return f"edgefuse {task.name}", work
 
 
-def _product(inputs: Sequence[Tensor], width: int, sparse: bool, read: int, written: int) -> Work:
-    """Skipped zeros are no work. Their share is that of a sample of rows."""
-    rows, depth = len(inputs[0]), sum(x.shape[1] for x in inputs)
+def _product(
+    inputs: Sequence[Tensor], alike: Sequence[Tensor], sparse: bool, read: int, written: int
+) -> Work:
+    """`alike` are the results, or their gradients. Skipped zeros are no work: their share is that of some rows."""
+    (rows, width), depth = alike[0].shape, sum(x.shape[1] for x in inputs)
     sample = as_array(inputs[0].detach())[:: max(1, rows // _SAMPLED_ROWS)] if sparse else None
-    flops = 2 * rows * depth * width * (1 if sample is None else np.count_nonzero(sample != 0) / sample.size)
-    read += sum(map(distinct_bytes, inputs))
+    share = 1 if sample is None else np.count_nonzero(sample != 0) / sample.size
+    flops, read = 2 * rows * depth * width * len(alike) * share, read + sum(map(distinct_bytes, inputs))
     widths = frozenset([width, *(x.shape[1] for x in inputs)])
     return Work(
         "our product", flops, read, written, read + written, shape=(rows, depth, width), widths=widths
@@ -52,15 +55,20 @@ def _product(inputs: Sequence[Tensor], width: int, sparse: bool, read: int, writ
 
 
 def _multiply(
-    out: Tensor, inputs: list[Tensor], weights: list[Tensor], _: object, sparse: bool = False
+    outs: list[Tensor], inputs: list[Tensor], projections: list[Projection], sparse: bool = False
 ) -> Named:
-    work = _product(inputs, out.shape[1], sparse, sum(weight.nbytes for weight in weights), out.nbytes)
+    read = sum(weight.nbytes for weights, _ in projections for weight in weights)
+    work = _product(inputs, outs, sparse, read, sum(out.nbytes for out in outs))
     return "edgefuse linear" + ", skipping zeros" * sparse, work
 
 
-def _correlate(out: tuple[Tensor, Tensor], gradient: Tensor, x: Tensor, sparse: bool = False) -> Named:
-    work = _product([x], gradient.shape[1], sparse, distinct_bytes(gradient), out[0].nbytes)
-    return "edgefuse weight gradient" + ", skipping zeros" * sparse, work
+def _correlate(
+    outs: list[tuple[Tensor, Tensor]], gradients: list[Tensor], x: Tensor, sparse: bool = False
+) -> Named:
+    read, written = sum(map(distinct_bytes, gradients)), sum(out.nbytes for out, _ in outs)
+    return "edgefuse weight gradient" + ", skipping zeros" * sparse, _product(
+        [x], gradients, sparse, read, written
+    )
 
 
 def _mask(out: Tensor, x: Tensor, mask: Tensor, _: Tensor, inplace: bool = False) -> Named:
