@@ -17,11 +17,11 @@ _TRIES, _PAUSE = 3, 100  # after so many new contents in a row, it looks at only
 @dataclass
 class _Kept:
     calls: int = 0  # since the content last recurred
-    last: tuple[Hashable, Owned | None] | None = None  # one field, as threads may share a graph
+    last: tuple[Hashable, Owned] | None = None  # one field, as threads may share a graph
 
     @property
     def nbytes(self) -> int:
-        return self.last[1].nbytes if self.last and self.last[1] else 0
+        return self.last[1].nbytes if self.last else 0
 
 
 def aggregated(adjacency: Adjacency, x: Tensor, reduce: str) -> Tensor:
@@ -30,16 +30,17 @@ def aggregated(adjacency: Adjacency, x: Tensor, reduce: str) -> Tensor:
         return aggregate(adjacency, x, reduce)
     kept = adjacency.topology.memo.once(("input", reduce, adjacency.scale, x.shape[1], x.dtype), _Kept)
     kept.calls, last = kept.calls + 1, kept.last
-    looks = last is not None and (
-        kept.calls <= _TRIES or kept.calls % _PAUSE < 2
-    )  # a graph seen once costs nothing
-    content = fingerprint(x.view(-1)) if looks else None
-    if last is None or content is None or content != last[0]:
-        kept.last = (content, None)
+    # A graph seen once costs nothing. The second call keeps its result, as a third would start tuning for nothing.
+    if not (last or kept.calls > 1) or (kept.calls > _TRIES and kept.calls % _PAUSE >= 2):
+        kept.last = None
         return aggregate(adjacency, x, reduce)
-    rows = last[1] or Owned.copy_of(aggregate(adjacency, x, reduce))
-    kept.calls, kept.last = 0, (content, rows)
-    return rows.tensor()
+    content = fingerprint(x.view(-1))
+    if last and content == last[0]:
+        kept.calls = 0
+    else:
+        kept.last = last = None  # freed first
+        kept.last = last = (content, Owned.copy_of(aggregate(adjacency, x, reduce)))
+    return last[1].tensor()
 
 
 def _may_recur(adjacency: Adjacency, x: Tensor) -> bool:
