@@ -1,4 +1,4 @@
-"""A sparse engine for graph neural networks. The names in `__all__` are the whole public API."""
+"""A sparse engine for graph neural networks. The public names are in `__all__`, here and in `distributed`."""
 
 import importlib
 from typing import TYPE_CHECKING
