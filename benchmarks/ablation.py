@@ -1,9 +1,27 @@
-"""What each measure contributes: epochs under `edgefuse run`, with one measure turned off at a time."""
+"""What each measure contributes: patched epochs, with one measure turned off at a time.
 
+A machine's speed drifts by more than most measures gain, so epochs with and without one take turns in one process.
+"""
+
+import contextlib
+import functools
+import math
+import os
 import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
 
-from benchmarks import results
-from benchmarks.contender import MEASURES, measure
+import torch
+
+import edgefuse
+from benchmarks import graphs, models, results
+from edgefuse.cli.training.model import step
+
+Switch = Callable[[], AbstractContextManager[Any]]
 
 _CASES = (
     "Cora:gcn:32",
@@ -12,32 +30,66 @@ _CASES = (
     "arxiv-like:gcn:32",
     "proteins-like:sage:32",
 )
+_MOST_TUNING_EPOCHS = 100
 
 
-def _seconds(case: str, rounds: int) -> dict[str, list[float]]:
-    """By the measure that is off. Runs with all on open and close each round, since every ratio rests on them."""
-    graph, model, hidden = case.split(":")
-    seconds: dict[str, list[float]] = {name: [] for name in ("", *MEASURES)}
-    for name in ("", *(*MEASURES, "") * rounds):
-        seconds[name].append(measure("run", graph, model, int(hidden), without=name)["seconds"])
-    return seconds
+def _out_of_reach(threshold: str) -> Switch:
+    return functools.partial(mock.patch, f"edgefuse.{threshold}", math.inf)
+
+
+_MEASURES: dict[str, Switch] = {
+    "dropout kernel": _out_of_reach("ops.dropout.FEWEST_ELEMENTS"),
+    "our matrix products": _out_of_reach("ops.linear.FEWEST_PRODUCTS"),
+    "skipping zeros": _out_of_reach("ops.linear.FEWEST_WORDS"),
+    "parallel content check": _out_of_reach("graph.digest.FEWEST_BYTES"),
+    "reusing results' memory": _out_of_reach("backends.cpu.memory.FEWEST_RECYCLED"),
+    "keeping the input's aggregate": _out_of_reach("pyg.inputs.FEWEST_EDGES_A_NODE"),
+    "tuning": lambda: edgefuse.configure(tune=False),
+    "nothing, as a control": contextlib.nullcontext,
+}
+
+
+def _ratios(graph: str, kind: str, hidden: str, rounds: int) -> dict[str, float]:
+    data = graphs.labelled(graph)
+    torch.manual_seed(0)
+    model = models.build(kind, data.x, int(hidden), int(data.y.max()) + 1, cached=False)
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
+
+    def last_of(epochs: int, switch: Switch = contextlib.nullcontext) -> float:
+        with switch():
+            for _ in range(epochs):
+                started = time.perf_counter()
+                step(model, optimiser, data.x, data.edge_index, data.y)
+        return time.perf_counter() - started
+
+    edgefuse.patch()
+    edgefuse.report(reset=True)
+    last_of(4)
+    for _ in range(_MOST_TUNING_EPOCHS):
+        if results.is_tuning():
+            last_of(1)
+    for switch in _MEASURES.values():  # which may compile, or prepare the graph anew
+        last_of(4, switch)
+    ratios: dict[str, list[float]] = {name: [] for name in _MEASURES}
+    for _ in range(rounds):
+        for name, switch in _MEASURES.items():
+            ratios[name].append(last_of(2, switch) / last_of(2))
+    edgefuse.unpatch()
+    return {name: statistics.median(each) for name, each in ratios.items()}
 
 
 def main() -> None:
     parser = results.parser(__doc__, ())
     parser.add_argument("--cases", nargs="+", default=list(_CASES), metavar="GRAPH:MODEL:HIDDEN")
-    parser.add_argument("--rounds", type=int, default=3, help="of which each figure is the median")
-    options, cases = parser.parse_args(), []
-    results.print_heading("Epoch time without", *MEASURES)
-    for case in options.cases:
-        seconds = _seconds(case, options.rounds)
-        whole = statistics.median(seconds[""])
-        ratios = {name: statistics.median(seconds[name]) / whole for name in MEASURES}
-        cases.append({"case": case, "seconds": seconds, "ratios": ratios})
-        results.print_row(case.replace(":", " "), *(f"{ratio:.2f}x" for ratio in ratios.values()))
-        results.save(options.json, cases)
-    means = (statistics.geometric_mean(case["ratios"][name] for case in cases) for name in MEASURES)
-    results.print_row("Geometric mean", *(f"{mean:.2f}x" for mean in means))
+    parser.add_argument("--rounds", type=int, default=15, help="of which each figure is the median")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as os.environ["EDGEFUSE_CACHE_DIR"]:
+        cases = {case: _ratios(*case.split(":"), options.rounds) for case in options.cases}
+    results.print_heading("Epoch time without", *(case.replace(":", " ") for case in cases), "Geometric mean")
+    for name in _MEASURES:
+        ratios = [case[name] for case in cases.values()]
+        results.print_row(name, *(f"{ratio:.2f}x" for ratio in (*ratios, statistics.geometric_mean(ratios))))
+    results.save(options.json, [cases])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """One contender's training run, in a process of its own."""
 
-import importlib
 import json
 import math
 import os
@@ -25,34 +24,16 @@ from edgefuse.core import memory
 _MOST_TUNING_EPOCHS, _MOST_TUNING_SECONDS = 100, 60
 _SECONDS, _FEWEST_EPOCHS, _LONG_EPOCH = 2.0, 3, 4.0
 
-# What can be turned off, by the private threshold that does it.
-MEASURES = {
-    "dropout kernel": ("ops.dropout", "FEWEST_ELEMENTS"),
-    "our matrix products": ("ops.linear", "FEWEST_PRODUCTS"),
-    "skipping zeros": ("ops.linear", "FEWEST_WORDS"),
-    "parallel content check": ("graph.digest", "FEWEST_BYTES"),
-    "reusing results' memory": ("backends.cpu.memory", "FEWEST_RECYCLED"),
-    "keeping the input's aggregate": ("pyg.inputs", "FEWEST_EDGES_A_NODE"),
-    "huge pages for torch": None,
-    "tuning": None,
-}
 
-
-def measure(
-    contender: str, graph: str, model: str, hidden: int, without: str = "", device: str = "cpu"
-) -> Any:
+def measure(contender: str, graph: str, model: str, hidden: int, device: str = "cpu") -> Any:
     """The figures of `_train`, from a fresh process with nothing stored; None if it ran out of memory.
 
     The contenders are "stock", "csr", "compile", "patch" (a bare call of it) and "run" (`edgefuse run`).
     """
     launcher = ["-m", "edgefuse", "run"] if contender == "run" else []
-    command = [sys.executable, *launcher, __file__, contender, graph, model, str(hidden), without, device]
+    command = [sys.executable, *launcher, __file__, contender, graph, model, str(hidden), device]
     paths = filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
-    environment |= {
-        "huge pages for torch": {"THP_MEM_ALLOC_ENABLE": "0"},
-        "tuning": {"EDGEFUSE_TUNE": "0"},
-    }.get(without, {})
     with tempfile.TemporaryDirectory() as environment["EDGEFUSE_CACHE_DIR"]:
         run = subprocess.run(command, capture_output=True, text=True, env=environment)
     if run.returncode == -9 or "can't allocate memory" in run.stderr or "CUDA out of memory" in run.stderr:
@@ -134,9 +115,6 @@ def _train(contender: str, graph: str, kind: str, hidden: int, device: torch.dev
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     # Fail an allocation, where the system would kill some process.
-    if sys.platform == "linux" and sys.argv[6] == "cpu":
+    if sys.platform == "linux" and sys.argv[5] == "cpu":
         psutil.Process().rlimit(psutil.RLIMIT_DATA, (psutil.virtual_memory().available * 2 // 3,) * 2)
-    if threshold := MEASURES.get(sys.argv[5]):
-        home = importlib.import_module(f"edgefuse.{threshold[0]}")
-        setattr(home, threshold[1], getattr(home, threshold[1]) + math.inf)
-    print(json.dumps(_train(*sys.argv[1:4], int(sys.argv[4]), torch.device(sys.argv[6]))))
+    print(json.dumps(_train(*sys.argv[1:4], int(sys.argv[4]), torch.device(sys.argv[5]))))
