@@ -309,8 +309,10 @@ def test_the_aggregate_of_unchanged_input_features_is_kept(name):
         expected = outputs_and_gradients(layer, (x, EDGES))
         with edgefuse.patch(), watch.auditing(lambda *_: runs.append(1)):
             for _ in range(4):
+                before = len(runs)
                 ours = outputs_and_gradients(layer, (x, EDGES))
                 torch.testing.assert_close(ours, expected)
                 ours[0].detach().zero_()
+        assert not runs[before:]
         assert 1 <= len(runs) <= 2  # a third would start a race that never ends
         runs.clear()
