@@ -30,7 +30,6 @@ _CASES = (
     "arxiv-like:gcn:32",
     "proteins-like:sage:32",
 )
-_MOST_TUNING_EPOCHS = 100
 
 
 def _out_of_reach(threshold: str) -> Switch:
@@ -63,11 +62,7 @@ def _ratios(graph: str, kind: str, hidden: str, rounds: int) -> dict[str, float]
         return time.perf_counter() - started
 
     edgefuse.patch()
-    edgefuse.report(reset=True)
-    last_of(4)
-    for _ in range(_MOST_TUNING_EPOCHS):
-        if results.is_tuning():
-            last_of(1)
+    results.until_tuned(lambda: last_of(1))
     for switch in _MEASURES.values():  # which may compile, or prepare the graph anew
         last_of(4, switch)
     ratios: dict[str, list[float]] = {name: [] for name in _MEASURES}

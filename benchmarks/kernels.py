@@ -18,7 +18,6 @@ from benchmarks import graphs, results
 from edgefuse.machine import probe, roofs
 from edgefuse.machine.sweep import Sweep
 
-_MOST_TUNING_CALLS = 100
 _SECONDS_A_CASE, _FEWEST_ROUNDS = 3.0, 4
 
 
@@ -29,14 +28,6 @@ def _seconds(call: Callable[[], torch.Tensor]) -> float:
     call()
     wait()
     return time.perf_counter() - started
-
-
-def _tuned(call: Callable[[], torch.Tensor]) -> None:
-    edgefuse.report(reset=True)
-    for count in range(_MOST_TUNING_CALLS):
-        call()
-        if count > 3 and not results.is_tuning():
-            break
 
 
 def _case(by_source: scipy.sparse.csr_array, width: int, mkl: bool, device: str) -> dict[str, Any]:
@@ -71,7 +62,7 @@ def _case(by_source: scipy.sparse.csr_array, width: int, mkl: bool, device: str)
         "weight argument": lambda: edgefuse.spmm(listed, x, weight),
     }
     for call in calls.values():
-        _tuned(call)
+        results.until_tuned(call)
     schedule = edgefuse.report().layers[0].kernels[0].schedule
     assert schedule != "reference", edgefuse.report()
     calls["csr @ x"] = lambda: csr @ x

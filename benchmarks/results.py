@@ -3,12 +3,14 @@
 import argparse
 import json
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import edgefuse
 from edgefuse.machine.probe import own_device
+
+_MOST_TUNING_CALLS = 100
 
 
 def parser(description: str | None, graphs: Iterable[str], devices: bool = False) -> argparse.ArgumentParser:
@@ -29,6 +31,14 @@ def _device(name: str) -> str:
 
 def is_tuning() -> bool:
     return any(kernel.origin == "racing" for layer in edgefuse.report().layers for kernel in layer.kernels)
+
+
+def until_tuned(call: Callable[[], object]) -> None:
+    edgefuse.report(reset=True)
+    for count in range(_MOST_TUNING_CALLS):
+        call()
+        if count > 3 and not is_tuning():
+            break
 
 
 def print_row(*cells: object) -> None:
