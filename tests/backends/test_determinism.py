@@ -81,18 +81,49 @@ def test_streamed_results(dtype):
         assert "stream=1" in only_entry().kernels[0].schedule
 
 
+@pytest.mark.parametrize("nodes", [7, 704, 733])
+@pytest.mark.parametrize(
+    ("dtype", "width", "reduce"),
+    [
+        (torch.float32, 47, "sum"),
+        (torch.float32, 1, "max"),
+        (torch.float64, 13, "mean"),
+        (torch.bfloat16, 41, "sum"),
+    ],
+    ids=str,
+)
+def test_streamed_rows_that_end_inside_a_line(nodes, dtype, width, reduce, monkeypatch):
+    monkeypatch.setattr(runner, "_SERIAL_WORK", 0)
+    torch.set_num_threads(3)
+    x, weight = torch.randn(nodes, width).to(dtype), torch.randn(5000).to(dtype)
+    case = random_edges(nodes, nodes, 5000), x, weight, reduce
+    with configure(schedule=PLAIN):
+        plain = results(*case)
+    for schedule, streams in (("tile=0", True), ("order=1", False), ("rows=2", False)):
+        with configure(schedule=f"panel=64 stream=1 {schedule}"):
+            assert_same_bits(results(*case), plain)
+        assert ("stream=1" in only_entry().kernels[0].schedule) == streams
+
+
 @pytest.mark.parametrize(
     ("kind", "heads", "width"), [(GATConv, 1, 5), (GATv2Conv, 3, 20), (TransformerConv, 4, 16)]
 )
 def test_batches_of_edges(kind, heads, width):
     layer, x = kind(6, width, heads=heads), torch.randn(300, 6, requires_grad=True)
     edge_index, runs = random_edges(300, 300, 3000), []
-    for schedule in (PLAIN, "batch=8 order=1", "batch=2 panel=8 tile=64", "batch=1 rows=2 panel=32"):
+    for schedule in (
+        PLAIN,
+        "batch=8 order=1",
+        "batch=2 panel=8 tile=64",
+        "batch=1 rows=2 panel=32",
+        "stream=1",
+    ):
         with edgefuse.patch(), configure(schedule=schedule):
             out = layer(x, edge_index)
             runs.append([out, *torch.autograd.grad(out.square().sum(), x)])
         assert set(re.findall(r"batch=\d", schedule)) <= set(only_entry().kernels[0].schedule.split())
-    assert_same_bits(runs[1:], runs[:1] * 3)
+    assert "stream=1" in only_entry().kernels[0].schedule
+    assert_same_bits(runs[1:], runs[:1] * 4)
 
 
 def test_vector_widths(monkeypatch):

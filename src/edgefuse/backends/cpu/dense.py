@@ -135,8 +135,11 @@ def each_part(k: Builder) -> Iterator[tuple[Value, Value, Value, Value, Value]]:
         yield segment, begin, end, low, high
 
 
-def multiply(k: Builder, panels: Panels) -> None:
-    """out = [x0 | x1 | ...] @ packed + its last row. Each of the "parts" is a run of one input's features."""
+def multiply(k: Builder, panels: Panels, stream: bool = False) -> None:
+    """out = [x0 | x1 | ...] @ packed + its last row. Each of the "parts" is a run of one input's features.
+
+    To `stream` the results past the caches, their rows are whole cache lines.
+    """
     lanes, x = panels.lanes, k.array("x", "float32")
     parts, rows, width, total = k.array("parts", "int64"), *map(k.integer, ("rows", "width", "total"))
 
@@ -162,10 +165,13 @@ def multiply(k: Builder, panels: Panels) -> None:
                     for variable, value in zip(variables, values, strict=True):
                         variable.value = variable.value + value
                 done.value = done.value + depth
-            for v, count in enumerate(counts):
-                bias = (panel + (total - 1) * stride + v * lanes).load(lanes, lanes)
-                for i, variables in enumerate(results):
-                    (out + (row + i) * width + column + v * lanes).store(variables[v].value + bias, count)
+            biases = [
+                (panel + (total - 1) * stride + v * lanes).load(lanes, lanes) for v in range(len(counts))
+            ]
+            for i, variables in enumerate(results):
+                for v, count in enumerate(counts):
+                    into, value = out + (row + i) * width + column + v * lanes, variables[v].value + biases[v]
+                    into.stream(value) if stream else into.store(value, count)
 
     with k.share((rows + GROUP - 1) // GROUP) as group:
         first = (group * GROUP).at_most(rows - GROUP)  # the last group overlaps, and writes the same bits

@@ -28,6 +28,7 @@ from edgefuse.backends.cpu.lowering import (
     spans,
     split_packed,
 )
+from edgefuse.backends.cpu.stores import LINE_BYTES, rows_in_a_run, store, stream_in_runs
 from edgefuse.ir.expressions import Expr, Place, Read, reads
 from edgefuse.ir.program import Task
 
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
     from edgefuse.jit.values import Value
 
 _ROW_COST = 4  # starting and storing a row takes about as long as this many edges
-_LINE_BYTES = 64
 _ROWS_AHEAD = 4
 _MOST_PREFETCHES = 16  # for one row
 _SEARCH = ("balance", "rows", "chunks", "chunk")
@@ -85,6 +85,7 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
     panel = spans(shape.features, lanes, shape.heads) if program.wide else [across(shape.heads)]
     columns = k.array("columns", "uint16" if shape.tiled else shape.index)
     out = declare(k, task, "out", task.result, program.wide)
+    in_runs = shape.stream and shape.features * out.array.item_bytes % LINE_BYTES != 0
 
     def node(row: Value) -> Value:
         return k.array("visit", shape.index)[row] if shape.ordered else row
@@ -111,7 +112,7 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
                 own = {expr: array + step * batch.step for expr, array in stacked.items()}
                 yield replace(edge_at(row, first + step), stacked=own)
 
-    with _each_group(k, shape) as (tile, group):
+    with _each_group(k, shape, rows_in_a_run(out) if in_runs else 1) as (tile, group):
         pointers = k.array("pointers", shape.index) + tile * k.integer("rows")
         outer = Scope(
             k,
@@ -131,7 +132,7 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
             with each_edge(
                 rows[0], starts[0], ends[0], lambda batch: {e: batch.value(e) for e in costly}
             ) as edge:
-                _store(out, edge.rows[Place.EDGE], {span: edge.value(message, span) for span in panel})
+                store(out, edge.rows[Place.EDGE], {span: edge.value(message, span) for span in panel})
             return
 
         sums = [(row.rows[Place.TARGET], reductions.start(row, message, panel)) for row in rows]
@@ -155,10 +156,14 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
         if shape.tiled:
             with k.when(tiles_after > 0):
                 for target, reduction in sums:
-                    _store(partial, target, reduction.pause())
+                    store(partial, target, reduction.pause())
         with k.when(tiles_after.equals(0)):
             for target, reduction in sums:
-                _store(out, target, reduction.finish(shape.index), shape.stream)
+                finished = reduction.finish(shape.index)
+                if in_runs:
+                    stream_in_runs(k, out, target, finished, shape.heads, shape.features)
+                else:
+                    store(out, target, finished, shape.stream)
 
 
 def _within_tile(k: Builder, operands: dict[Read, Operand], tile: Value) -> dict[Read, Operand]:
@@ -198,10 +203,10 @@ def find_rows(k: Builder, index: str) -> None:
 
 
 @contextmanager
-def _each_group(k: Builder, shape: Pass) -> Iterator[tuple[Value, list[Value]]]:
+def _each_group(k: Builder, shape: Pass, run: int) -> Iterator[tuple[Value, list[Value]]]:
     """Deals the rows out to the threads, in chunks of equal work, and takes each through this launch's tiles.
 
-    Yields a tile and a group of rows. A chunk's last group may repeat a row.
+    Yields a tile and a group of rows. A chunk starts on a multiple of `run`, and its last group may repeat a row.
     """
     tiles = k.loop(0, k.integer("tiles")) if shape.tiled else nullcontext(k.constant(0))
     if shape.given:
@@ -214,27 +219,10 @@ def _each_group(k: Builder, shape: Pass) -> Iterator[tuple[Value, list[Value]]]:
             block[slot] = value
         k.call(k.integer("find rows"), block)
         start, end = block[0], block[1]
+        if run > 1:
+            start, end = ((row < k.integer("rows")).select(row & -run, row) for row in (start, end))
         with tiles as tile, k.loop(start, end, shape.rows) as row:
             yield tile, [row, *((row + step).at_most(end - 1) for step in range(1, shape.rows))]
-
-
-def _store(tensor: Operand, row: Value, values: dict[Span, Value], stream: bool = False) -> None:
-    for span, value in values.items():
-        value, before = (
-            value.broadcast(span.lanes),
-            Span(span.offset - span.lanes, span.lanes, span.lanes, span.head),
-        )
-        if stream:  # the thread's next claim makes it visible to the others
-            tensor.at(row, span).stream(value)
-        elif span.count < span.lanes and before in values:  # an overlap is cheaper than a masked store
-            whole = (
-                values[before]
-                .broadcast(span.lanes)
-                .pick([span.count + lane for lane in range(span.lanes)], value)
-            )
-            (tensor.at(row, before) + span.count).store(whole, span.lanes)
-        else:
-            tensor.at(row, span).store(value, span.count)
 
 
 def _prefetch_node(ahead: Scope, out: Operand, shape: Pass) -> None:
@@ -242,7 +230,7 @@ def _prefetch_node(ahead: Scope, out: Operand, shape: Pass) -> None:
     lines = [
         Span(at, 0, 1, head)
         for head in range(shape.heads)
-        for at in range(0, shape.features, _LINE_BYTES // 4)
+        for at in range(0, shape.features, LINE_BYTES // 4)
     ]
     for read in program.inputs:
         for span in (lines if read.wide else lines[:1]) if read.place is Place.TARGET else ():
@@ -265,7 +253,7 @@ def _prefetch(ahead: Scope, expressions: tuple[Expr, ...], shape: Pass) -> None:
         operand = ahead.operands[read]
         whole_row = task.program.sums_features and not operand.packed
         scope, count = (replace(ahead, column=0), task.width) if whole_row else (ahead, shape.features)
-        line = _LINE_BYTES // operand.array.item_bytes
+        line = LINE_BYTES // operand.array.item_bytes
         heads = range(0, shape.heads, max(1, line // max(count, 1)))
         wanted = [Span(offset, 0, 1, head) for head in heads for offset in range(0, count, line)]
         if not operand.packed and count * shape.heads % line:  # such rows may end in one more line

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _STATE, _LAG = 624, 397  # word i + 624 of the stream comes from words i, i + 1 and i + 397
 _LANES = 16
 _ROUND = 8 * _STATE  # words made before they are used, few enough for the first-level cache
-_PARALLEL, _STREAMED = 1 << 16, 16 << 20  # elements, and bytes
+_PARALLEL = 1 << 16  # elements
 
 # The head of what `torch.get_rng_state` returns.
 _LAYOUT = np.dtype(
@@ -106,7 +106,7 @@ def scale(x: Tensor, mask: Tensor, factor: Tensor, inplace: bool = False) -> Ten
     assert x.is_contiguous() and 0 < x.numel() <= mask.numel() * _LANES and factor.dtype == x.dtype
     out = x if inplace else memory.result(tuple(x.shape), x.dtype)
     tensors = {"x": x, "out": out, "mask": mask, "factor": factor}
-    stream = not inplace and out.nbytes >= _STREAMED and not out.data_ptr() % (_LANES * out.element_size())
+    stream = not inplace and memory.is_streamed(out)
     compiled(_scale, str(x.dtype).removeprefix("torch."), stream).share(
         x.numel() >= _PARALLEL,
         {name: tensor.data_ptr() for name, tensor in tensors.items()} | {"count": x.numel()},

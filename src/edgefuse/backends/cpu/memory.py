@@ -20,6 +20,7 @@ from edgefuse.graph.layouts import address
 _HUGE_PAGE = 2 << 20
 FEWEST_RECYCLED = 4 << 20  # the allocator recycles smaller blocks by itself
 _MOST_RESULTS = 10
+_STREAMED = 16 << 20
 _KEPT_SCRATCH = 32 << 20
 _scratch, _latest = threading.local(), threading.local()
 
@@ -118,6 +119,11 @@ def result(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """For a dense step between sparse ones: memory of the graph that this thread used last, if it has these rows."""
     results = _latest_results()
     return results.empty(shape, dtype) if results and shape[0] in results.rows else empty(shape, dtype)
+
+
+def is_streamed(out: Tensor) -> bool:
+    """Whether to write it past the caches, which it would leave before it is read."""
+    return out.nbytes >= _STREAMED and not out.data_ptr() % (16 * out.element_size())
 
 
 def scratch(nbytes: int) -> tuple[np.ndarray, int]:

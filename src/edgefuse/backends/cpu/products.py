@@ -77,11 +77,12 @@ def multiply(
     rows, base, total = inputs[0].shape[0], inputs[0].data_ptr(), sum(x.shape[1] for x in inputs) + 1
     assert rows >= dense.GROUP
     panels = Panels.of(host(), width, sparse)
-    kernel, floats = (
-        compiled(skipping.multiply if sparse else dense.multiply, panels),
+    results, floats = (
+        [memory.result((rows, width), torch.float32) for _ in projections],
         total * panels.padded(width),
     )
-    results = [memory.result((rows, width), torch.float32) for _ in projections]
+    stream = width % 16 == 0 and all(map(memory.is_streamed, results))
+    kernel = compiled(skipping.multiply, panels) if sparse else compiled(dense.multiply, panels, stream)
     _alive, factors = memory.scratch(4 * floats * len(projections))
     _pack(projections, panels, total, factors)
     run, runs = _RUN if width > 8 else _NARROW_RUN, []

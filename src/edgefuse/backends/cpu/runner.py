@@ -67,10 +67,12 @@ def needs_edge_ids(task: Task) -> bool:
 
 
 def can_stream(task: Task, schedule: Schedule) -> bool:
-    """Whether each pass writes whole cache lines."""
+    """Whether each pass writes whole cache lines, or one pass writes all of each row, in order."""
     item_bytes = getattr(torch, task.result).itemsize
     whole = task.width * item_bytes % 64 == min(schedule.panel, task.width) * item_bytes % 64 == 0
-    return whole and task.program.wide and task.program.place is not Place.EDGE
+    in_order = not (schedule.tile or schedule.order) and schedule.rows == 1
+    in_runs = in_order and schedule.panel >= task.width * task.head_count
+    return (whole or in_runs) and task.program.wide and task.program.place is not Place.EDGE
 
 
 def is_small(task: Task, topology: Topology) -> bool:
