@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GraphConv, SAGEConv, TransformerConv
 
-from edgefuse.backends.cpu import products
+from edgefuse.backends.cpu import memory, products
 from edgefuse.jit import compiler
-from edgefuse.jit.target import host
+from edgefuse.jit.target import Target, host
 from edgefuse.ops import linear as module
 from edgefuse.ops.linear import linear, project
 from tests.support import INF, NAN, assert_like_stock, random_edges
@@ -64,6 +64,24 @@ def test_bags_of_words(features, width, ran):
     tensors = words(features), torch.randn(width, features), torch.randn(width)
     assert_as_accurate(linear, torch.nn.functional.linear, *tensors)
     assert ran == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("cpu", "share", "width", "skips"),
+    [("znver4", 0.35, 128, True), ("icelake-server", 0.35, 128, False), ("znver4", 0.1, 16, False)],
+)
+def test_zeros_are_skipped_sooner_where_products_are_slower(cpu, share, width, skips, monkeypatch):
+    monkeypatch.setattr(module, "host", lambda: Target("x86_64", cpu, frozenset({"avx512f"})))
+    assert module._is_sparse([words(500, share)], [([torch.randn(width, 500)], None)]) == skips
+
+
+@pytest.mark.parametrize("width", [16, 40, 144])
+def test_streamed_results_have_the_same_bits(width, ran, monkeypatch):
+    tensors = torch.randn(ROWS, 48), torch.randn(width, 48), torch.randn(width)
+    plain = results(linear, *tensors)
+    monkeypatch.setattr(memory, "_STREAMED", 0)
+    assert memory.is_streamed(plain[0])
+    torch.testing.assert_close(results(linear, *tensors), plain, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("poison", ["x", "weight", "gradient"])

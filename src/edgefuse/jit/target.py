@@ -22,6 +22,11 @@ class Target:
         return 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
 
     @functools.cached_property
+    def multiplier_bytes(self) -> int:
+        """Zen 4 takes each vector through its multipliers in two halves."""
+        return min(self.vector_bytes, 32) if self.cpu == "znver4" else self.vector_bytes
+
+    @functools.cached_property
     def registers(self) -> int:
         return 16 if self.is_x86 and "avx512f" not in self.features else 32
 

@@ -108,9 +108,11 @@ def _is_sparse(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> b
     if len(inputs) > 1 or x.shape[1] < FEWEST_WORDS or x.grad_fn is not None:
         return False
     sample = as_array(x[:: len(x) // _SAMPLED_ROWS]) != 0
-    share, width = np.count_nonzero(sample) / sample.size, len(weights[0])
-    # Measured cycles for each element of x.
-    skipping, dense = 1 + width / 53 + share * (3 + width / 13), 0.4 + 0.7 * width * 4 / host().vector_bytes
+    share, width = np.count_nonzero(sample) / sample.size, sum(map(len, weights))
+    # Measured cycles for each element of x. Fewer than 32 sums wait for their own additions.
+    waited = sum(max(len(weight), 32) for weight in weights)
+    skipping = 1 + waited / 53 + share * (3 + waited / 13)
+    dense = 0.4 + 0.7 * width * 4 / host().multiplier_bytes
     return bool(skipping < dense) and all(map(is_finite, weights))
 
 
