@@ -192,6 +192,8 @@ class Space:
         panels = [
             panel for panel in (narrower, 2 * best.panel) if line <= panel <= self._lanes * host().registers
         ]
+        if best.tile and 2 * best.panel in panels:  # as many bytes, in half the passes
+            neighbours.append(replace(best, panel=2 * best.panel, tile=best.tile // 2))
         neighbours += [replace(best, panel=panel) for panel in panels]
         neighbours += [replace(best, tile=tile) for tile in (best.tile * 2, best.tile // 2)]
         if self._exceeds(self.rows, _CACHE_BYTES[0] // 2):
