@@ -1,5 +1,6 @@
 """Every environment variable, and the values that `configure` lays over them."""
 
+import functools
 import os
 import sys
 from pathlib import Path
@@ -46,9 +47,13 @@ def cache_bytes() -> int:
 
 
 def cache_dir() -> Path:
-    return Path(
-        os.path.expanduser(os.environ.get("EDGEFUSE_CACHE_DIR") or platformdirs.user_cache_dir("edgefuse"))
-    )
+    return _cache_dir(*map(os.environ.get, ("EDGEFUSE_CACHE_DIR", "XDG_CACHE_HOME", "HOME")))
+
+
+@functools.lru_cache(1)
+def _cache_dir(chosen: str | None, *_also_decide: str | None) -> Path:
+    """Each new graph asks several times."""
+    return Path(os.path.expanduser(chosen or platformdirs.user_cache_dir("edgefuse")))
 
 
 def debugging(level: int) -> bool:

@@ -100,8 +100,11 @@ def _histogram(keys: np.ndarray, buckets: int, bounds: np.ndarray) -> tuple[np.n
     arrays = {"keys": address(keys), "counts": address(counts), "bounds": address(bounds)}
     compiled(_count, keys.dtype.name).launch(_threads(parts), {**arrays, "parts": parts, "buckets": buckets})
     pointers = np.zeros(buckets + 1, keys.dtype)
-    np.cumsum(counts.sum(0), out=pointers[1:])
-    return pointers, (np.cumsum(counts, 0, dtype=keys.dtype) - counts) + pointers[:-1]
+    np.cumsum(counts.sum(0, dtype=keys.dtype), dtype=keys.dtype, out=pointers[1:])
+    end = pointers[1:]
+    for mine in counts[::-1]:
+        end = np.subtract(end, mine, out=mine)
+    return pointers, counts
 
 
 def _scatter(k: Builder, index: str, compressed: bool, has_ids: bool) -> None:

@@ -23,6 +23,7 @@ from edgefuse.tuning.gpu_space import GpuSpace
 from edgefuse.tuning.space import Space
 
 FORMAT, VERSION = "edgefuse tuning choice", 1
+_FOLDER, _encode = "tuning", json.JSONEncoder(sort_keys=True).encode
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Standing:
 
 
 def folder() -> Path:
-    return settings.cache_dir() / "tuning"
+    return settings.cache_dir() / _FOLDER
 
 
 def key_for(space: Space | GpuSpace, threads: int) -> dict[str, Any]:
@@ -77,7 +78,12 @@ def kin_key(space: Space | GpuSpace, threads: int) -> dict[str, Any] | None:
 
 
 def _path(key: dict[str, Any]) -> Path:
-    return folder() / f"{xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True).encode())}.json"
+    return _path_in(settings.cache_dir(), _encode(key))
+
+
+@functools.lru_cache(256)
+def _path_in(cache: Path, key: str) -> Path:
+    return cache / _FOLDER / f"{xxhash.xxh3_128_hexdigest(key.encode())}.json"
 
 
 def load(key: dict[str, Any], kind: type = Schedule) -> Standing | None:
