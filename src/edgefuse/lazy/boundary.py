@@ -1,10 +1,12 @@
 """Calls on lazy tensors as Python makes them, above autograd: scatters, and meetings with real tensors."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from edgefuse.lazy import ends
@@ -52,6 +54,9 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         args[0].register_hook(ends.realise)
     if name in _AUTOGRAD:
         return function(*args, **kwargs)
+    if isinstance(function, OpOverload | OpOverloadPacket) and _bypasses_dispatch(function):
+        args, kwargs = tree_map_only(Lazy, lambda each: ends.InMemory.apply(each, function), (args, kwargs))
+        return function(*args, **kwargs)
     if name.removesuffix("_") in _SCATTERS and (out := _scatter(name, args, kwargs)) is not None:
         return out
 
@@ -71,6 +76,17 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
     args, kwargs = tree_map_only(Tensor, guarded, (args, kwargs))
     return function(*args, **kwargs)
+
+
+@functools.cache
+def _bypasses_dispatch(op: OpOverload | OpOverloadPacket) -> bool:
+    """An extension's op with one kernel above autograd, as in torch-scatter, reads whatever tensor it is given."""
+    overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+    names = [each.name() for each in overloads if each.namespace not in ("aten", "prims")]
+    return any(
+        torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
+        for name in filter(torch._C._dispatch_has_kernel, names)
+    )
 
 
 def _set_data(tensor: Tensor, value: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from edgefuse.ir.expressions import Place
 from edgefuse.lazy import evaluation, linear, terms
-from edgefuse.lazy.route import Route
+from edgefuse.lazy.route import Route, blame
 from edgefuse.lazy.tensor import Lazy, NotLazy, from_term, make_real, placed_in, term_of
 from edgefuse.ops.gradients import Ties
 from edgefuse.ops.tracing import holds_plain_values
@@ -106,6 +106,18 @@ class _Realise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
+
+
+class InMemory(torch.autograd.Function):
+    """Makes a lazy tensor real for `op`, and gives that memory itself, so that writes to it are kept."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Lazy, op: object) -> Tensor:
+        return make_real(tensor, lambda: blame(op)).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 class Barrier(torch.autograd.Function):
