@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch_geometric.typing
 from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, SAGEConv, TransformerConv
 
 import edgefuse
@@ -14,13 +15,18 @@ TABLE = (Path(__file__).parents[2] / "docs/layers.md").read_text()
 EDGES = random_edges(30, 30, 200)
 
 
+@pytest.fixture(autouse=True)
+def _without_torch_scatter(monkeypatch):
+    monkeypatch.setattr(torch_geometric.typing, "WITH_TORCH_SCATTER", False)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", catalogue.CASES)
-def test_each_layer_equals_stock_and_runs_as_on_the_cpu(name, device):
+def test_each_layer_equals_stock_and_runs_as_on_the_cpu(name):
     stock, ours, report, fused = catalogue.measure(name)
     torch.testing.assert_close(ours, stock)
     row = catalogue.row(name, report, fused)
-    assert (row.rpartition(" | ")[0] if device == "simulated" else row) in TABLE  # which hides sizes
+    assert row.rpartition(" | ")[0] in TABLE  # the last column counts the content check's own tensors
     assert all(kernel.threads == 0 for layer in report.layers for kernel in layer.kernels)
 
 
@@ -40,6 +46,17 @@ def test_a_maximum_has_stocks_ties(x, wanted):
     expect(x.grad, wanted)
 
 
+@pytest.mark.parametrize("x", [(4, 4, 1), (0, -2, 1)])
+def test_with_torch_scatter_one_edge_gets_the_whole_gradient(x, unforced, monkeypatch):
+    monkeypatch.setattr("edgefuse.pyg.sizes._FEWEST_ON_GPU", 0)
+    monkeypatch.setattr(torch_geometric.typing, "WITH_TORCH_SCATTER", True)
+    x, layer = column(*x, grad=True), SAGEConv(1, 1, "max", root_weight=False)
+    torch.nn.init.ones_(layer.lin_l.weight)
+    with edgefuse.patch():
+        layer(x, edges("0>2 1>2")).sum().backward()
+    expect(x.grad, [1, 0, 0])
+
+
 @pytest.mark.parametrize("improved", [False, True])
 @pytest.mark.parametrize("weight", [None, [9.0, 1, 2, 1]])
 def test_loops_that_are_already_there(improved, weight):
@@ -53,3 +70,10 @@ def test_a_bad_index_is_named_before_any_kernel_reads_it(kind, text, value, unfo
     monkeypatch.setattr("edgefuse.pyg.sizes._FEWEST_ON_GPU", 0)
     with edgefuse.patch(), pytest.raises(IndexError, match=f"node {value},"):
         kind(1, 1)(column(1, 2, 3), edges(text))
+
+
+@pytest.mark.parametrize(("cached", "learned"), [(False, False), (False, True), (True, False)])
+def test_and_before_stocks_normalisation_does(cached, learned, unforced, monkeypatch):
+    monkeypatch.setattr("edgefuse.pyg.sizes._FEWEST_ON_GPU", 0)
+    with edgefuse.patch(), pytest.raises(IndexError, match="node 3,"):
+        GCNConv(1, 1, cached=cached)(column(1, 2, 3), edges("0>3"), torch.rand(1, requires_grad=learned))

@@ -74,7 +74,7 @@ def test_a_kernel_is_checked_once(monkeypatch):
 
 @pytest.mark.parametrize("kind", LAYERS)
 def test_a_small_graph_runs_stock(kind, unforced):
-    layer, x = kind(8, 8).to(EDGES.device), torch.randn(30, 8)
+    layer, x = kind(8, 8).to(EDGES.device).double(), torch.randn(30, 8).double()
     stock = outputs_and_gradients(layer, (x, EDGES))
     with edgefuse.patch():
         torch.testing.assert_close(outputs_and_gradients(layer, (x, EDGES)), stock)

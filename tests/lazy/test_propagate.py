@@ -69,9 +69,13 @@ def real_written_with_lazy(a, b, e):
     return out * a
 
 
+def through_numpy(x):
+    return torch.from_numpy((x if x.is_cpu else x.cpu()).detach().numpy()).to(x.device, copy=True)
+
+
 def hooked(a, b, e):
     product = a * b
-    product.register_hook(lambda gradient: gradient * torch.from_numpy(gradient.detach().numpy()).sign())
+    product.register_hook(lambda gradient: gradient * through_numpy(gradient).sign())
     return product + 1
 
 
@@ -140,7 +144,7 @@ PARTLY_REAL = {
     "custom function": lambda a, b, e: Reverse.apply(a + b, e),
     "in place on a view": lambda a, b, e: heads(a).mul_(heads(b)).flatten(1) + a,
     "numpy and copies": lambda a, b, e: (
-        a * torch.tensor(b.detach().numpy()) + copy.deepcopy(b.detach()) + pickle.loads(pickle.dumps(a.data))
+        a * through_numpy(b) + copy.deepcopy(b.detach()) + pickle.loads(pickle.dumps(a.data))
     ),
     "edge values alone": lambda a, b, e: e * 2,
 }
@@ -257,6 +261,7 @@ def test_gradients_that_come_back_are_real_and_inputs_may_change():
     torch.testing.assert_close((source.grad, edge.grad), expected)
 
 
+@pytest.mark.cpu_kernels
 def test_wide_edge_data_is_not_copied_and_a_change_to_it_is_an_error(monkeypatch):
     (source, target, _), edge = inputs(), torch.randn(E, W).double()
 

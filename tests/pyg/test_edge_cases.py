@@ -199,8 +199,10 @@ def test_int32_ids_whose_product_overflows():
     assert (out[2], out[60_000], out.count_nonzero()) == (1, 60_000, 2)
 
 
-def test_half_precision():
+def test_half_precision(mode):
     graph = torch.stack([torch.arange(1000), torch.zeros(1000, dtype=torch.long)])
+    if mode == "stock" and graph.is_cuda:
+        pytest.skip("stock adds in half precision there")
     expect(sage().bfloat16()(torch.ones(1000, 1, dtype=torch.bfloat16), graph)[0], [1000])
 
 

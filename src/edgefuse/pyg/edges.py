@@ -41,6 +41,11 @@ def _check_on_cpu(*tensors: Tensor) -> None:
         raise Unsupported("on a GPU, sparse matrices and sorted products are left to cuSPARSE")
 
 
+def _check_finite(reduce: str, *tensors: Tensor | None) -> None:
+    if not all(is_finite(tensor) for tensor in tensors if tensor is not None):
+        raise Unsupported(f"sparse libraries each treat NaN and infinity in a {reduce} in their own way")
+
+
 def _sparse_matrix(adj_t: Any, x: Tensor) -> Matrix:
     if isinstance(adj_t, Tensor):
         if adj_t.dim() != 2 or adj_t.dense_dim() or x.dim() != 2:
@@ -66,8 +71,8 @@ def for_product(adj_t: Any, x: Tensor, reduce: str, factors: tuple[Tensor, ...] 
         raise Unsupported("torch's sparse product decides what mixed precision means")
     if matrix.values is not None and matrix.values.dtype not in DTYPES:
         raise Unsupported(f"the sparse matrix holds {matrix.values.dtype}")
-    if _is_extreme([reduce]) and not all(is_finite(t) for t in (x, matrix.values, *factors) if t is not None):
-        raise Unsupported(f"sparse libraries each treat NaN and infinity in a {reduce} in their own way")
+    if _is_extreme([reduce]):
+        _check_finite(reduce, x, matrix.values, *factors)
     return Edges(matrix, [reduce], Ties.FIRST, promotes=False, stock_checks_indices=False)
 
 
@@ -148,11 +153,19 @@ def _for_edge_index(
     return Edges(
         Matrix(rows, columns, values, (sizes[1], sizes[0])),
         names,
-        Ties.SHARE_WITH_ZERO,
+        _scatter_ties(layer, names, x[0], values),
         True,
         not fused and first.is_cpu,  # on a GPU, its check ends the process's use of the device
         type(layer).__name__,
     )
+
+
+def _scatter_ties(layer: Any, names: list[str], x: Tensor, values: Tensor | None) -> Ties:
+    """On a GPU, PyG gives a max or min to torch-scatter if it is installed. That picks any one of the ties."""
+    if x.is_cpu or not (_is_extreme(names) and torch_geometric.typing.WITH_TORCH_SCATTER):
+        return Ties.SHARE_WITH_ZERO
+    _check_finite("max or min", x, values, *_made_parameters(layer))
+    return Ties.FIRST
 
 
 def _index_rows(edge_index: Any) -> tuple[Tensor, ...]:

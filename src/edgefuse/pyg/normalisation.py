@@ -24,6 +24,8 @@ def normalised(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> Adja
         return for_layer(layer, graph, weight, (x, x), None, weighted=True)
 
     def stock() -> tuple[Any, Any]:
+        if not x.is_cpu:  # there a bad index would end the process's use of the device
+            recognition.looped(edges_of(edge_index, edge_weight), None)
         flags = (improved, loops, layer.flow)
         result = gcn_norm(edge_index, edge_weight, x.shape[-2], *flags, x.dtype)
         return (result, edge_weight) if is_sparse_tensor(edge_index) else result

@@ -109,7 +109,7 @@ _recognise.register_fake(lambda sources, *_: sources.new_empty(1, dtype=torch.in
 def prepared(edges: Edges, topology: Topology, x: Tensor) -> Adjacency:
     """Weights that are learned pass through. Others are copied, or dropped where the graph implies them."""
     values = edges.matrix.values
-    ranked = edges.ties is Ties.FIRST and edges.reductions[0] in ("max", "min")
+    ranked = edges.ties is Ties.FIRST and not {"max", "min"}.isdisjoint(edges.reductions)
     if ranked and topology.num_edges >= _MOST_RANKS and topology.degrees().max() >= _MOST_RANKS:
         raise Unsupported(f"a node has more than {_MOST_RANKS} edges")
     if values is None:
