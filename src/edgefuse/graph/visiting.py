@@ -1,4 +1,5 @@
 """An order in which to visit rows: by community, so that neighbours are in cache, and then by length.
+A mesh or a road network has no communities, and is visited breadth first.
 
 Within a row nothing moves, so no sum changes. The labels themselves may differ from run to run.
 """
@@ -15,6 +16,7 @@ from edgefuse.jit.compiler import compiled
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
+    from edgefuse.jit.values import Value
 
 _LABELS, _ROUNDS, _MOST_NEIGHBOURS = 256, 12, 48
 _RESOLUTION = (
@@ -22,6 +24,7 @@ _RESOLUTION = (
 )
 _ONE = 1 << 20  # a vote, in fixed point
 _FEWEST_NODES = 1 << 14  # fewer fit in cache in any order
+_SAMPLE, _THIN_FRONT = 1024, 16  # on a mesh, nine edges in ten span less than one in so many of the nodes
 _WINDOW = 1024  # rows that are sorted by length together where there are no labels
 
 
@@ -48,10 +51,44 @@ def _relabel(k: Builder, index: str) -> None:
         labels[row] = best.value & (_LABELS - 1)
 
 
+def _search(k: Builder, index: str) -> None:
+    """Gives each node its place in a breadth-first search. The "places" start negative."""
+    pointers, columns, places, queue = (
+        k.array(name, index) for name in ("pointers", "columns", "places", "queue")
+    )
+    done, found = k.variable(k.constant(0)), k.variable(k.constant(0))
+
+    def meet(node: Value) -> None:
+        with k.when(places[node] < 0):
+            places[node], queue[found.value] = found.value, node
+            found.value = found.value + 1
+
+    with k.loop(0, k.integer("rows")) as start:
+        meet(start)
+        with k.repeat(lambda: done.value < found.value):
+            row, done.value = queue[done.value], done.value + 1
+            with k.loop(pointers[row], pointers[row + 1]) as position:
+                meet(columns[position])
+
+
+def _breadth_first(rows: Rows) -> np.ndarray | None:
+    """Each node's place, or None if that leaves neighbours far apart."""
+    places, queue = np.full((2, rows.num_rows), -1, rows.pointers.dtype)
+    arrays = {"pointers": rows.pointers, "columns": rows.columns, "places": places, "queue": queue}
+    compiled(_search, places.dtype.name).launch(
+        1, {name: address(array) for name, array in arrays.items()} | {"rows": rows.num_rows}
+    )
+    positions = np.random.default_rng(0).integers(0, len(rows.columns), _SAMPLE, rows.pointers.dtype)
+    gaps = places[np.searchsorted(rows.pointers, positions, "right") - 1] - places[rows.columns[positions]]
+    return places.copy() if np.quantile(abs(gaps), 0.9) * _THIN_FRONT < rows.num_rows else None
+
+
 def communities(rows: Rows) -> np.ndarray:
-    """A label for each row, which its neighbours tend to share."""
+    """A label for each row, which its neighbours tend to share, or on a mesh to be near."""
     if rows.num_rows != rows.num_columns or rows.num_rows < _FEWEST_NODES or not len(rows.columns):
         return np.arange(rows.num_rows) // _WINDOW
+    if (places := _breadth_first(rows)) is not None:
+        return places
     random, lengths = np.random.default_rng(0), np.diff(rows.pointers).astype(np.float64)
     labels = random.integers(0, _LABELS, rows.num_rows, np.uint16)
     arrays = {"pointers": address(rows.pointers), "columns": address(rows.columns), "labels": address(labels)}

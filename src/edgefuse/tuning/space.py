@@ -26,7 +26,7 @@ from edgefuse.jit.target import host
 _CACHE_BYTES = (8 << 20, 512 << 10, 64 << 10)
 _FEWEST_EDGES_A_TILE = 4  # in a row, on average: below that, loading and storing partial sums costs more
 _PREFETCH = 32
-_LONG_ROW = 16
+_SHORT_ROW, _LONG_ROW = 8, 16
 _MOST_EDGES_TO_ORDER = 1 << 26  # the visiting order is another copy of the edges
 _NEAR, _SAMPLE = 4096, 512
 
@@ -172,7 +172,7 @@ class Space:
             kinds.append(
                 replace(plain, panel=line * (1 if self.columns * 128 > _CACHE_BYTES[0] else 2), pack=1)
             )
-        if not self.local and self.edges < _MOST_EDGES_TO_ORDER:
+        if (not self.local or self._degree < _SHORT_ROW) and self.edges < _MOST_EDGES_TO_ORDER:
             if self._exceeds(self.columns, 4 * _CACHE_BYTES[1]):
                 kinds.append(replace(plain if best.tile else best, order=1))
             if (
