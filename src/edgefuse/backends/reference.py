@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from edgefuse.backends import bit_masks
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, Place, Read, Round, Total, walk
-from edgefuse.ir.program import MASS, PEAK, Task
+from edgefuse.ir.program import BITS, MASS, PEAK, Task
 
 _OPS: dict[str, Callable[..., Tensor]] = {
     "add": operator.add,
@@ -54,6 +55,9 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
     program, dtype = task.program, getattr(torch, task.arithmetic)
     device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), torch.device("cpu"))
     tensors = {name: tensor.to(device) for name, tensor in tensors.items()}  # a graph's own are on the CPU
+    for read, stored in zip(program.inputs, task.dtypes, strict=True):
+        if stored == BITS:
+            tensors[read.name] = bit_masks.unpack(tensors[read.name], task.width)
     sources, targets = topology.ends(device)
     ends = {Place.SOURCE: sources, Place.TARGET: targets}
 
@@ -82,6 +86,8 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
             )
     if program.finish is not None:
         out = evaluate(program.finish, on_nodes, dtype)
+    if task.result == BITS:
+        return bit_masks.pack(out)
     return (out if program.wide else out.squeeze(-1)).to(getattr(torch, task.result))
 
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from edgefuse.ir.expressions import Apply, Expr, FeatureSum, Place, places, walk
-from edgefuse.ir.program import Task
+from edgefuse.ir.program import BITS, Task
 
-_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+_BITS = {"float64": 64, "float32": 32, "float16": 16, "bfloat16": 16, BITS: 1}
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ def cost(task: Task, sources: int, targets: int, edges: int, index_bytes: int = 
     if program.finish is not None:
         flops += rows[program.place] * sum(_operations(task.width, node) for node in walk(program.finish))
 
-    moved = stored = rows[program.place] * written * _BYTES[task.result]
+    moved = stored = rows[program.place] * written * _BITS[task.result] // 8
     for read, dtype in zip(program.inputs, task.dtypes, strict=True):
         touched = rows[read.place] if read.place is program.place else min(rows[read.place], edges)
-        moved += touched * (task.width if read.wide else 1) * _BYTES[dtype]
+        moved += touched * (task.width if read.wide else 1) * _BITS[dtype] // 8
     nodes = sources if program.place is Place.SOURCE else targets
     heads = task.head_count
     return Cost(flops * heads, moved * heads + (edges + nodes + 1) * index_bytes, stored * heads)

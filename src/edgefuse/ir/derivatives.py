@@ -123,6 +123,12 @@ def _if_extreme(program: Program, dtype: str, then: Expr, otherwise: Expr) -> Ex
 
 
 @functools.cache
+def winners(program: Program, dtype: str) -> Program:
+    """Keeps a 1 on each edge that gave a max or min. It reads `extra(program, "result")`."""
+    return Program(f"{program.name}, winners", _if_extreme(program, dtype, ONE, ZERO), Place.EDGE)
+
+
+@functools.cache
 def tie_count(program: Program, dtype: str) -> Program:
     """How many edges share each max or min. It reads `extra(program, "result")`."""
     return Program(f"{program.name}, ties", _if_extreme(program, dtype, ONE, ZERO), program.place)

@@ -8,6 +8,7 @@ a task with heads evaluates it for each of them independently.
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -89,6 +90,18 @@ class Apply(Expr):
 
     op: str
     arguments: tuple[Expr, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Kept, since every pass looks each subexpression up, and hashing one visits all below it."""
+        return hash((self.op, self.arguments))
+
+    @functools.cached_property
+    def wide(self) -> bool:
+        return any(operand.wide for operand in self.arguments)
 
     @property
     def operands(self) -> tuple[Expr, ...]:

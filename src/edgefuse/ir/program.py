@@ -13,6 +13,13 @@ PEAK, MASS = Read("peak", Place.TARGET, wide=False), Read("mass", Place.TARGET, 
 
 IDENTITY = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}
 
+# A wide edge tensor of this type is a mask. It stores one bit for each feature, which reads as 0 or 1.
+BITS, WORD_BITS = "int16", 16
+
+
+def words_for(width: int) -> int:
+    return -(-width // WORD_BITS)
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -141,5 +148,11 @@ class Task:
     def head_count(self) -> int:
         return 1 if self.heads is None else self.heads
 
-    def row_shape(self, wide: bool) -> tuple[int, ...]:
-        return (() if self.heads is None else (self.heads,)) + ((self.width,) if wide else ())
+    @property
+    def has_bits(self) -> bool:
+        return BITS in (self.result, *self.dtypes)
+
+    def row_shape(self, wide: bool, dtype: str = "") -> tuple[int, ...]:
+        """The shape of one row in memory. Only a mask's depends on its type."""
+        stored = words_for(self.width) if dtype == BITS else self.width
+        return (() if self.heads is None else (self.heads,)) + ((stored,) if wide else ())

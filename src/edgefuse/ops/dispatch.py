@@ -14,24 +14,35 @@ from edgefuse.graph.devices import is_gpu
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.cost import cost
 from edgefuse.ir.expressions import Place
-from edgefuse.ir.program import Program, Task
+from edgefuse.ir.program import BITS, Program, Task
 from edgefuse.jit.launch import thread_count
 from edgefuse.ops import gpu, hubs
 
 DTYPES = {getattr(torch, name): name for name in ("float32", "float64", "bfloat16", "float16")}
+_STORED = DTYPES | {getattr(torch, BITS): BITS}
 _CPU = torch.device("cpu")
 
 
-def typed(program: Program, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Task:
-    width = next((int(tensors[read.name].shape[-1]) for read in program.inputs if read.wide), 1)
+def typed(
+    program: Program, tensors: Mapping[str, Tensor], dtype: torch.dtype, width: int | None = None
+) -> Task:
+    """A program that reads a mask needs `width`, which the mask's shape does not tell."""
+    if width is None:
+        width = next((int(tensors[read.name].shape[-1]) for read in program.inputs if read.wide), 1)
     first = program.inputs[0]
     between = tensors[first.name].shape[first.place is not Place.SHARED :][: -1 if first.wide else None]
-    dtypes = tuple(DTYPES[tensors[read.name].dtype] for read in program.inputs)
-    return Task(program, width, dtypes, DTYPES[dtype], int(between[0]) if between else None)
+    dtypes = tuple(_STORED[tensors[read.name].dtype] for read in program.inputs)
+    return Task(program, width, dtypes, _STORED[dtype], int(between[0]) if between else None)
 
 
-def task_for(program: Program, topology: Topology, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Task:
-    task = typed(program, tensors, dtype)
+def task_for(
+    program: Program,
+    topology: Topology,
+    tensors: Mapping[str, Tensor],
+    dtype: torch.dtype,
+    width: int | None = None,
+) -> Task:
+    task = typed(program, tensors, dtype, width)
     check_shapes(task, topology, tensors)
     return task
 
@@ -43,8 +54,9 @@ def check_shapes(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) 
         Place.TARGET: topology.num_targets,
         Place.EDGE: topology.num_edges,
     }
-    for read in task.program.inputs:
-        expected = [*([] if read.place is Place.SHARED else [rows[read.place]]), *task.row_shape(read.wide)]
+    for read, dtype in zip(task.program.inputs, task.dtypes, strict=True):
+        row = task.row_shape(read.wide, dtype)
+        expected = [*row] if read.place is Place.SHARED else [rows[read.place], *row]
         if list(tensors[read.name].shape) != expected:
             raise ValueError(
                 f"{read.name} must have shape {expected}, but has {list(tensors[read.name].shape)}"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, Place, Read, Round, places, rewrite
-from edgefuse.ir.program import Task
+from edgefuse.ir.program import BITS, WORD_BITS, Task
 from edgefuse.jit import functions
 from edgefuse.jit.target import Target
 
@@ -97,16 +97,21 @@ class Operand:
     stride: Value | int
     head_stride: Value | int = 0
     packed: bool = False
+    is_mask: bool = False  # a pass over a mask starts on a word, so no span straddles two
+
+    def elements(self, features: Value | int) -> Value | int:
+        return features // WORD_BITS if self.is_mask else features
 
     def at(self, row: Value | None, span: Span) -> Array:
         start = self.array + self.head_stride * span.head if span.head else self.array
-        return (start if row is None else start + row * self.stride) + span.offset
+        return (start if row is None else start + row * self.stride) + self.elements(span.offset)
 
 
 def declare(k: Builder, task: Task, name: str, dtype: str, wide: bool) -> Operand:
     stride = k.integer(f"{name} stride") if wide or task.heads is not None else 1
     head_stride = k.integer(f"{name} head stride") if wide and task.heads is not None else 0
-    return Operand(k.array(name, dtype), stride, head_stride)
+    is_mask = dtype == BITS
+    return Operand(k.array(name, "uint16" if is_mask else dtype), stride, head_stride, is_mask=is_mask)
 
 
 def declare_inputs(k: Builder, task: Task) -> dict[Read, Operand]:
@@ -151,7 +156,7 @@ class Scope:
     def address(self, read: Read, span: Span) -> Array:
         operand = self.operands[read]
         if read.wide and not operand.packed:
-            operand = replace(operand, array=operand.array + self.column)
+            operand = replace(operand, array=operand.array + operand.elements(self.column))
         return operand.at(self.position if is_arranged(self.task, read) else self.rows.get(read.place), span)
 
     def value(self, expr: Expr, span: Span) -> Value:
@@ -188,6 +193,9 @@ class Scope:
         match expr:
             case Const(number):
                 return self.k.constant(number, arithmetic)
+            case Read() if self.operands[expr].is_mask:
+                word = self.address(expr, span)[0] >> span.offset % WORD_BITS
+                return word.unpacked(span.lanes).select(self.k.constant(1.0, arithmetic), 0.0)
             case Read():
                 count = span.lanes if self.operands[expr].packed else span.count
                 return self.address(expr, span).load(span.lanes, count).to(arithmetic)

@@ -19,7 +19,7 @@ from edgefuse.graph.layouts import Tiles, address
 from edgefuse.graph.memo import recently_used
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Place, Read
-from edgefuse.ir.program import Program, Task
+from edgefuse.ir.program import BITS, WORD_BITS, Program, Task, words_for
 from edgefuse.jit import residency
 from edgefuse.jit.compiler import compiled
 from edgefuse.jit.launch import CHUNKS_A_THREAD, Kernel
@@ -125,7 +125,7 @@ class Runner:
         self._together = self._tiles if near else 1
         self._item_bytes = 8 if task.arithmetic == "float64" else 4
         count = topology.num_edges if task.program.place is Place.EDGE else rows.num_rows
-        self._shape = (count, *task.row_shape(task.program.wide))
+        self._shape = (count, *task.row_shape(task.program.wide, task.result))
         self._pointers = address(self.layout.pointers)
         arrays = {"columns": self.layout.columns, "ids": rows.ids, "visit": rows.visit}
         self._whole_rows = arrays["whole rows"] = topology.rows(reverse).pointers
@@ -133,7 +133,8 @@ class Runner:
         self._fixed |= {"rows": rows.num_rows, "tiles": self._together, "tile size": self._tile}
         self._fixed["find rows"] = compiled(find_rows, rows.pointers.dtype.name).address
         self._group = heads_in(task, schedule.panel)
-        self._features = max(1, min(schedule.panel, task.result_width))
+        panel = words_for(schedule.panel) * WORD_BITS if task.has_bits else schedule.panel
+        self._features = max(1, min(panel, task.result_width))
         self.passes = [
             (head, column, *self._compile(head, column))
             for head in range(0, task.head_count, self._group)
@@ -200,7 +201,8 @@ class Runner:
 
         for head, column, pack, walk in self.passes:
             arguments["column"] = column
-            arguments["out"] = result.address + (head * result.head_stride + column) * result.item_bytes
+            within_head = column // WORD_BITS if task.result == BITS else column
+            arguments["out"] = result.address + (head * result.head_stride + within_head) * result.item_bytes
             if not separate:
                 arguments["partial"] = arguments["out"]
             for tile in range(0, self._tiles, self._together):

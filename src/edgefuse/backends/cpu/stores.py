@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from edgefuse.backends.cpu.lowering import Operand, Span
+from edgefuse.ir.program import WORD_BITS
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
@@ -14,6 +15,9 @@ LINE_BYTES = 64
 
 
 def store(tensor: Operand, row: Value, values: dict[Span, Value], stream: bool = False) -> None:
+    if tensor.is_mask:
+        _store_bits(tensor, row, values)
+        return
     for span, value in values.items():
         value, before = (
             value.broadcast(span.lanes),
@@ -30,6 +34,17 @@ def store(tensor: Operand, row: Value, values: dict[Span, Value], stream: bool =
             (tensor.at(row, before) + span.count).store(whole, span.lanes)
         else:
             tensor.at(row, span).store(value, span.count)
+
+
+def _store_bits(mask: Operand, row: Value, values: dict[Span, Value]) -> None:
+    words: dict[Span, Value] = {}
+    for span, value in values.items():
+        first_bit = span.offset % WORD_BITS
+        bits = (value.broadcast(span.lanes).differs(0.0).packed() & (1 << span.count) - 1) << first_bit
+        word = Span(span.offset - first_bit, 0, 1, span.head)
+        words[word] = words[word] | bits if word in words else bits
+    for word, bits in words.items():
+        mask.at(row, word)[0] = bits
 
 
 def rows_in_a_run(tensor: Operand) -> int:

@@ -21,6 +21,7 @@ from edgefuse.graph.devices import lasting
 from edgefuse.graph.resident import Resident
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Apply, Place, Read, Round, walk
+from edgefuse.ir.program import BITS, words_for
 
 _SOURCES, _PIECE = 23, 3
 _DEGREES = (2, 0, 7, 1, 3, 0, 4)  # some are cut into pieces, and the rest of the rows have one or two edges
@@ -74,8 +75,8 @@ def _both(variant: Variant, device: torch.device) -> tuple[list[Tensor], list[Te
         values, on_device = _sample(variant, at, read, operand, rows[read.place], device)
         if operand.is_arranged:
             values = values[torch.from_numpy(np.lexsort(edges).argsort())]
-        shape = (() if read.place is Place.SHARED else (len(values),)) + task.row_shape(read.wide)
-        tensors[read.name] = values.reshape(shape)
+        row = task.row_shape(read.wide, task.dtypes[at])
+        tensors[read.name] = values.reshape(row if read.place is Place.SHARED else (len(values), *row))
         inputs.append(on_device)
     dtype = getattr(torch, task.arithmetic)
     homes = {
@@ -94,7 +95,8 @@ def _sample(
 ) -> tuple[Tensor, Tensor]:
     """Eighths, so that sums and products are exact and ties occur; small enough that no exp of a dot overflows."""
     task, offset = variant.task, int(not operand.is_aligned)
-    shape = (rows, task.head_count, task.width if read.wide else 1)
+    is_mask = task.dtypes[at] == BITS
+    shape = (rows, task.head_count, words_for(task.width) if is_mask else task.width if read.wide else 1)
     extent = (
         offset
         + 1
@@ -106,7 +108,8 @@ def _sample(
         values *= random.choice([-1, 1], extent)
     if read.wide and task.program.sums_features:
         values /= 2 ** int(math.log2(max(task.width, 1)) / 4)
-    flat = torch.from_numpy(values).to(getattr(torch, task.dtypes[at]))
+    words = random.integers(-(1 << 15), 1 << 15, extent)
+    flat = torch.from_numpy(words if is_mask else values).to(getattr(torch, task.dtypes[at]))
     return flat.as_strided(shape, operand.strides, offset), flat.to(device, copy=True)[offset:]
 
 
@@ -116,6 +119,8 @@ def _nodes(variant: Variant) -> list[object]:
 
 
 def _agree(variant: Variant, ours: Tensor, expected: Tensor) -> bool:
+    if variant.task.result == BITS:
+        return torch.equal(ours, expected)
     types = {variant.task.result, variant.task.arithmetic}
     types |= {node.dtype for node in _nodes(variant) if isinstance(node, Round)}
     slack = max(

@@ -13,13 +13,14 @@ from edgefuse.backends.triton import reductions
 from edgefuse.backends.triton.lowering import Code, Scope
 from edgefuse.backends.triton.schedule import Schedule, panel_shape
 from edgefuse.ir.expressions import Place, Read, places, walk
-from edgefuse.ir.program import Task
+from edgefuse.ir.program import BITS, WORD_BITS, Task, words_for
 
 _ELEMENTS = {
     "float64": "fp64",
     "float32": "fp32",
     "float16": "fp16",
     "bfloat16": "i16",
+    BITS: "i16",
     "int32": "i32",
     "int64": "i64",
 }
@@ -95,12 +96,32 @@ class _Kernel:
             at = self.program.inputs.index(read)
             operand = self.variant.operands[at]
             row = position if operand.is_arranged else rows.get(read.place, "item")
+            if self.task.dtypes[at] == BITS:
+                return self._load_bits(f"input{at}", row, operand.strides, live)
             address, mask = self._place(f"input{at}", row, operand.strides, live, read.wide)
             return self.code.decoded(
                 self.code.let(f"tl.load({address}, mask={mask}, other=0)"), self.task.dtypes[at]
             )
 
         return Scope(self.code, load)
+
+    def _load_bits(self, name: str, row: str, strides: tuple[int, ...], live: str) -> str:
+        first_word, _ = self._place(name, row, strides, live, wide=False)
+        word = self.code.let(f"tl.load({first_word} + feature // {WORD_BITS}, mask={live} & wide, other=0)")
+        bit = f"({word}.to(tl.int32) >> feature % {WORD_BITS}) & 1"
+        return self.code.let(f"({bit}).to(tl.{self.task.arithmetic})")
+
+    def store_bits(self, name: str, row: str, live: str, value: str) -> None:
+        let, (rows, heads, features) = self.code.let, self.variant.block
+        in_block, in_head = words_for(features), words_for(self.task.width)
+        bits = let(f"tl.where({live} & wide & ({value} != 0), 1, 0) << feature % {WORD_BITS}")
+        words = let(f"tl.sum(tl.reshape({bits}, {[rows, heads, in_block, features // in_block]}), 3)")
+        first = f"tl.program_id(1) % {self.variant.panels[1]} * {in_block}"
+        word = let(f"{first} + tl.arange(0, {in_block})[None, None, :]")
+        address, mask = self._place(name, row, (self.task.head_count * in_head, in_head, 1), live, wide=False)
+        self.code.line(
+            f"tl.store({address} + {word}, {words}.to(tl.int16), mask={mask} & ({word} < {in_head}))"
+        )
 
     def store(self, name: str, row: str, live: str, wide: bool, value: str, dtype: str) -> None:
         address, mask = self.own(name, row, live, wide)
@@ -139,7 +160,10 @@ def keep_edges(variant: Variant) -> Source:
     k = _Kernel(variant)
     ends = {end: k.index(f"{end.value}s + item", "valid") for end in (Place.SOURCE, Place.TARGET)}
     value = k.scope(ends, "valid").value(k.program.message)
-    k.store("out0", "item", "valid", k.program.wide, value, k.task.result)
+    if k.task.result == BITS:
+        k.store_bits("out0", "item", "valid", value)
+    else:
+        k.store("out0", "item", "valid", k.program.wide, value, k.task.result)
     return k.source("keep_edges", ("sources", "targets"))
 
 

@@ -25,7 +25,9 @@ def run(
     task, program = variant.task, variant.task.program
 
     def empty(rows: int, wide: bool, dtype: str) -> Tensor:
-        return torch.empty((rows, *task.row_shape(wide)), dtype=getattr(torch, dtype), device=graph.device)
+        return torch.empty(
+            (rows, *task.row_shape(wide, dtype)), dtype=getattr(torch, dtype), device=graph.device
+        )
 
     def launch(generator: Callable[[Variant], Source], count: int, *tensors: Tensor) -> None:
         if count and out.numel():

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from edgefuse.ir.program import Task
+from edgefuse.ir.program import BITS, WORD_BITS, Task
 
 LONGEST_SUM = 4096  # features; a sum over them must lie in one block
 _WIDEST_PANEL = 256
@@ -26,5 +26,7 @@ def power_of_two(least: int) -> int:
 def panel_shape(task: Task, panel: int = _WIDEST_PANEL) -> tuple[int, int]:
     """The heads, and the features of each, that one Triton program holds. Each is a power of two."""
     width = power_of_two(task.width if task.program.wide or task.program.sums_features else 1)
+    if task.result == BITS:  # each word has one writer
+        panel = max(panel, WORD_BITS)
     features = width if task.program.sums_features else min(width, power_of_two(panel))
     return max(1, min(power_of_two(task.head_count), power_of_two(panel) // features)), features

@@ -16,6 +16,7 @@ from edgefuse.graph.indices import as_array
 from edgefuse.graph.layouts import Tiles
 from edgefuse.ir.cost import cost
 from edgefuse.ir.expressions import Place
+from edgefuse.ir.program import BITS
 
 Named = tuple[str, Work]
 _SAMPLED_ROWS = 64
@@ -25,13 +26,12 @@ def _sparse(out: Tensor, runner: Runner, *_: object) -> Named:
     task, layout = runner.task, runner.layout
     rows, edges = layout.rows if isinstance(layout, Tiles) else layout, len(layout.columns)
     counts, width = cost(task, rows.num_columns, rows.num_rows, edges), task.width * task.head_count
-    work = Work(
-        "sparse", counts.flops, counts.bytes - counts.written, counts.written, counts.bytes, task.result
-    )
+    dtype = task.arithmetic if task.result == BITS else task.result
+    work = Work("sparse", counts.flops, counts.bytes - counts.written, counts.written, counts.bytes, dtype)
     work.shape, work.widths = (rows.num_columns, edges, width), frozenset([width])
     types = [
-        dtype
-        for read, dtype in zip(task.program.inputs, task.dtypes, strict=True)
+        stored
+        for read, stored in zip(task.program.inputs, task.dtypes, strict=True)
         if read.wide and read.place is Place.SOURCE
     ]
     if types and edges:
