@@ -66,13 +66,17 @@ class GraphCache:
 
     def recognise(self, indices: tuple[Tensor, ...], detail: Hashable, static: bool) -> Memo:
         """All that has been derived from indices with this content; empty if they are new."""
-        key = (*self.contents(indices, static), detail)
+        return self.memo_of(self.contents(indices, static), detail, location(indices[0]))
+
+    def memo_of(self, contents: Sequence[Hashable], detail: Hashable, owner: Hashable) -> Memo:
+        """As `recognise`, for a caller that has the fingerprints. `owner` is the first index's location."""
+        key = (*contents, detail)
         with process.lock:
             entry = self._entries.get(key)
             if entry is None:
                 entry = self._entries[key] = _Entry(returned=key in self._dropped)
             self._entries.move_to_end(key)
-            entry.owner, caller = location(indices[0]), decisions.current()
+            entry.owner, caller = owner, decisions.current()
             entry.user = None if caller is None else (caller, caller.clock)
             if len(self._entries) > 1:
                 self._trim(sweep=not entry.nbytes)

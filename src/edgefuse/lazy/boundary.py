@@ -1,7 +1,7 @@
 """Calls on lazy tensors as Python makes them, above autograd: scatters, and meetings with real tensors."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from edgefuse.lazy import ends
 from edgefuse.lazy.route import blame
-from edgefuse.lazy.tensor import Cell, Lazy, is_pending, make_real
+from edgefuse.lazy.tensor import Lazy, adopt, is_pending, make_real
 from edgefuse.ops.gradients import Ties
 from edgefuse.ops.tracing import holds_plain_values
 
@@ -34,6 +34,7 @@ _RAW = {
 _METADATA = {"__get__", "__set__", "dim", "size", "__len__", "numel", "new_zeros", "new_ones"}
 _COPIES = {"__reduce_ex__", "__deepcopy__"}
 _AUTOGRAD = {"grad", "backward"}  # these must get the very tensors that they were given
+_HOOKS_THAT_TAKE_LAZY_TENSORS = ("torch.utils.checkpoint", __name__)
 
 
 def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -44,8 +45,13 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _set_data(*args)
     if name in _METADATA:
         return function(*args, **kwargs)
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is not None and getattr(hooks[0], "__module__", None) not in _HOOKS_THAT_TAKE_LAZY_TENSORS:
+        with _saving_real_tensors(*hooks):
+            return call(function, args, kwargs)
     if name in _RAW and isinstance(args[0], Lazy):
-        return function(make_real(args[0], lambda: blame(name)), *args[1:], **kwargs)
+        out = function(make_real(args[0], lambda: blame(name)), *args[1:], **kwargs)
+        return args[0] if name in ("share_memory_", "apply_") else out
     if name in _COPIES:
         return function(
             ends.realise(args[0]).detach().requires_grad_(args[0].requires_grad), *args[1:], **kwargs
@@ -78,6 +84,15 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
+def _saving_real_tensors(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> Any:
+    """The user's saved-tensor hooks may do anything to a tensor, such as write its memory to a file."""
+
+    def pack_real(tensor: Tensor) -> Any:
+        return pack(make_real(tensor, lambda: "a saved-tensor hook") if isinstance(tensor, Lazy) else tensor)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack_real, unpack)
+
+
 @functools.cache
 def _bypasses_dispatch(op: OpOverload | OpOverloadPacket) -> bool:
     """An extension's op with one kernel above autograd, as in torch-scatter, reads whatever tensor it is given."""
@@ -91,14 +106,10 @@ def _bypasses_dispatch(op: OpOverload | OpOverloadPacket) -> bool:
 
 def _set_data(tensor: Tensor, value: Tensor) -> None:
     value = make_real(value, lambda: blame("data")) if isinstance(value, Lazy) else value
-    if not isinstance(tensor, Lazy):
+    if isinstance(tensor, Lazy):
+        adopt(tensor, value)
+    else:
         tensor.data = value
-        return
-    route = tensor.cell.route
-    cell = Cell(
-        route, value.detach().contiguous(), -(-value.numel() // route.topology.num_edges), value.dtype
-    )
-    tensor.data, tensor.cell = Lazy(cell, torch.empty(value.shape, device="meta")), cell
 
 
 def _scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
@@ -114,7 +125,7 @@ def _scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor |
     ):
         return None
     route = messages.cell.route
-    end = route.end_of(index)
+    end = route.end_of(index) if isinstance(index, Tensor) and index.device == route.device else None
     if (
         end is None
         or dim not in (0, -messages.dim())

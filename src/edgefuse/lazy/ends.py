@@ -1,5 +1,6 @@
 """Where lazy tensors begin and end: a gather, a reduction, or being handed out. Each is the other's backward."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -7,9 +8,9 @@ import torch
 from torch import Tensor
 
 from edgefuse.ir.expressions import Place
-from edgefuse.lazy import evaluation, linear, terms
-from edgefuse.lazy.route import Route, blame
-from edgefuse.lazy.tensor import Lazy, NotLazy, from_term, make_real, placed_in, term_of
+from edgefuse.lazy import evaluation, linear, terms, winners
+from edgefuse.lazy.route import NotLazy, Route, blame
+from edgefuse.lazy.tensor import Lazy, from_term, is_permuted, make_real, placed_in, term_of
 from edgefuse.ops.gradients import Ties
 from edgefuse.ops.tracing import holds_plain_values
 
@@ -27,7 +28,8 @@ def reduce(
     """The "sum", "max" or "min" of lazy or real messages at each of `rows` nodes."""
     if not (isinstance(messages, Lazy) or holds_plain_values(messages)):
         return messages.new_zeros(rows, *messages.shape[1:]).index_add(0, route.index(end), messages)
-    return _Reduce.apply(messages, route, end, rows, how, ties)
+    needs_winners = how != "sum" and torch.is_grad_enabled() and messages.requires_grad
+    return _Reduce.apply(messages, route, end, rows, how, ties if needs_winners else None)
 
 
 def realise(tensor: Any) -> Any:
@@ -49,40 +51,44 @@ class _Gather(torch.autograd.Function):
 
 
 class _Reduce(torch.autograd.Function):
+    """`ties` is given for a max or min that backward will visit."""
+
     @staticmethod
     def forward(
-        ctx: Any, messages: Tensor, route: Route, end: Place, rows: int, how: str, ties: Ties
+        ctx: Any, messages: Tensor, route: Route, end: Place, rows: int, how: str, ties: Ties | None
     ) -> Tensor:
         with torch._C.DisableTorchFunctionSubclass():
             try:
-                term = term_of(route, messages)
+                term = term_of(route, messages, read_at_once=True)
             except NotLazy:
                 assert isinstance(messages, Lazy)
-                term = term_of(route, make_real(messages, lambda: "a view that mixes edges"))
+                real = make_real(messages, lambda: "a view that mixes edges")
+                term = term_of(route, real, read_at_once=True)
+        shape = (rows, *messages.shape[1:])
         if how == "sum":
             flat = linear.total(route, term, end).to(messages.dtype)
-        else:
+        elif ties is None:
             flat = evaluation.run(route, term, end, how, messages.dtype)
-        out = (
-            evaluation.with_rows(flat, rows).view(rows, *messages.shape[1:]).detach()
-        )  # so that it is no view
-        ctx.route, ctx.end, ctx.how, ctx.ties = route, end, how, ties
-        if how != "sum":
-            ctx.save_for_backward(messages, out)
+        else:
+            found = winners.find(route, term, end, how, messages.dtype)
+            flat, ctx.heads = found.values, found.heads
+            counts = evaluation.with_rows(found.ties, rows)
+            is_zero = evaluation.with_rows(flat, rows) == 0  # as an empty row is
+            counts += is_zero if ties is Ties.SHARE_WITH_ZERO else is_zero & (counts == 0)
+            ctx.save_for_backward(found.record, counts.view(shape))
+        ctx.route, ctx.end, ctx.how = route, end, how
         route.reductions += 1
-        return out
+        return evaluation.with_rows(flat, rows).view(shape).detach()  # so that it is no view
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        route, end = ctx.route, ctx.end
+        route, end, row = ctx.route, ctx.end, gradient.shape[1:]
         if ctx.how == "sum":
             return gather(route, gradient, end), *[None] * 5
-        messages, out = ctx.saved_tensors
-        with torch.no_grad():
-            won = messages == gather(route, out, end)
-            count = reduce(route, won.to(evaluation.exact(out.dtype)), end, len(out))
-            count += out == 0 if ctx.ties is Ties.SHARE_WITH_ZERO else (out == 0) & (count == 0)
-        return won * gather(route, (gradient / count).to(gradient.dtype), end), *[None] * 5
+        record, counts = ctx.saved_tensors
+        won = from_term(route, winners.as_term(record, ctx.heads, row.numel()), row, torch.bool)
+        # A product and not a choice, so that a NaN result has a NaN gradient, as in torch.
+        return won * gather(route, (gradient / counts).to(gradient.dtype), end), *[None] * 5
 
 
 class _Realise(torch.autograd.Function):
@@ -90,18 +96,13 @@ class _Realise(torch.autograd.Function):
     def forward(ctx: Any, tensor: Lazy) -> Tensor:
         with torch._C.DisableTorchFunctionSubclass():
             cell = tensor.cell
-            try:
-                if (
-                    not isinstance(cell.term, Tensor) and cell.dtype != torch.bool
-                ):  # only the view's own columns
-                    return (
-                        evaluation.evaluate(cell.route, term_of(cell.route, tensor), cell.dtype)
-                        .view(tensor.shape)
-                        .detach()
-                    )
-            except NotLazy:
-                pass
-            return placed_in(cell.values(), tensor).contiguous().detach()
+            if isinstance(cell.term, Tensor):
+                return placed_in(cell.term, tensor).clone()
+            if cell.dtype != torch.bool and not is_permuted(tensor):
+                with contextlib.suppress(NotLazy):  # only the view's own columns
+                    own = evaluation.evaluate(cell.route, term_of(cell.route, tensor), cell.dtype)
+                    return own.view(tensor.shape).detach()
+            return placed_in(cell.values(), tensor).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:

@@ -1,21 +1,22 @@
 """From terms to programs of the IR, and so to numbers."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from edgefuse.backends import bit_masks
 from edgefuse.core import decisions
-from edgefuse.graph.content import fingerprint
 from edgefuse.ir.expressions import ZERO, Apply, Const, Expr, FeatureSum, Place, Read, Round, reads
 from edgefuse.ir.program import Program
-from edgefuse.lazy.route import Route, version
+from edgefuse.lazy.route import Route
 from edgefuse.lazy.terms import (
     NARROW,
     Cat,
     Leaf,
     Map,
+    Mask,
     Number,
     Project,
     Repeat,
@@ -25,8 +26,9 @@ from edgefuse.lazy.terms import (
     leaf,
     overlaid,
 )
-from edgefuse.ops.autograd import execute
+from edgefuse.ops import dispatch
 from edgefuse.ops.dispatch import DTYPES
+from edgefuse.ops.tracing import active_transform
 
 
 def exact(dtype: torch.dtype) -> torch.dtype:
@@ -45,17 +47,6 @@ def with_rows(tensor: Tensor, rows: int) -> Tensor:
     if missing <= 0:
         return tensor[:rows] if missing else tensor
     return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
-
-
-def contents(term: Leaf) -> Tensor:
-    if term.borrowed:
-        original, seen_at, content = term.borrowed
-        if version(original) != seen_at or (content and content != fingerprint(term.tensor.reshape(-1))):
-            raise RuntimeError(
-                f"an edge tensor of shape {list(original.shape)} was changed in place after a layer read it, "
-                "but edgefuse still needs its old values; pass the layer a clone, or change it out of place"
-            )
-    return term.tensor
 
 
 def _tree(term: Term, through: tuple[type, ...]) -> Iterator[Term]:
@@ -107,21 +98,16 @@ def _program(message: Expr, place: Place, reduce: str) -> Program:
 
 def run(route: Route, term: Term, place: Place, reduce: str, dtype: torch.dtype) -> Tensor:
     """A new [rows, size] tensor, with the topology's rows for that place."""
-    lowering = _Lowering(route, term, dtype)
-    message = lowering.lower(term)
-    if not reads(message):
-        message += lowering.number(0.0)
-    with decisions.calling(route.caller), torch.no_grad():
-        out = execute(_program(message, place, reduce), route.topology, lowering.tensors, dtype)
-    flat = out.view(len(out), lowering.heads * (lowering.width if message.wide else 1))
-    return flat if flat.shape[1] == term.size else flat.repeat_interleave(term.size // flat.shape[1], 1)
+    lowered = Lowering(route, term, dtype)
+    return lowered.as_rows(lowered.run(lowered.program(place, reduce), dtype))
 
 
-class _Lowering:
+class Lowering:
     """Splits the row into heads and width, so that each term is wide, a scalar for each head, or one scalar."""
 
     def __init__(self, route: Route, root: Term, dtype: torch.dtype) -> None:
         self._route, self._dtype = route, torch.promote_types(precision(root), exact(dtype))
+        self._size = root.size
         self._lowered: dict[Term, Expr] = {}
         self.tensors: dict[str, Tensor] = {}
         top = list(_tree(root, (Map,)))
@@ -134,6 +120,27 @@ class _Lowering:
             self.heads, self.width = root.size, sums[0].operands[0].size // root.size
         else:
             self.heads, self.width = 1, root.size
+        message = self.lower(root)
+        self._message = message if reads(message) else message + self.number(0.0)
+
+    def program(self, place: Place, reduce: str) -> Program:
+        return _program(self._message, place, reduce)
+
+    def run(self, program: Program, dtype: torch.dtype, more: Mapping[str, Tensor] | None = None) -> Tensor:
+        """The result of a program that reads this term's tensors, and perhaps `more`."""
+        topology, given = self._route.topology, {**self.tensors, **(more or {})}
+        tensors = {read.name: given[read.name] for read in program.inputs}
+        width = self.width if any(read.wide for read in program.inputs) else 1
+        task = dispatch.task_for(program, topology, tensors, dtype, width)
+        with decisions.calling(self._route.caller), torch.no_grad():
+            if watcher := active_transform():
+                return dispatch.run_reference(task, topology, tensors, watcher)
+            return dispatch.run(task, topology, tensors)
+
+    def as_rows(self, out: Tensor) -> Tensor:
+        """A program's result, with a column for each of the term's."""
+        flat = out.view(len(out), self.heads * (self.width if self._message.wide else 1))
+        return flat if flat.shape[1] == self._size else flat.repeat_interleave(self._size // flat.shape[1], 1)
 
     def lower(self, term: Term) -> Expr:
         term = current(term)
@@ -149,6 +156,8 @@ class _Lowering:
             return Const(term.value) if str(term.value) in ("0.0", "1.0") else self.number(term.value)
         if isinstance(term, Leaf):
             return self._read(term)
+        if isinstance(term, Mask):
+            return self._read_bits(term)
         if isinstance(term, Map):
             operands = tuple(map(self.lower, term.operands))
             return operands[0] if term.op == "copy" else Apply(term.op, operands)
@@ -168,8 +177,17 @@ class _Lowering:
             leaf(Place.SHARED, torch.full((1, 1), value, dtype=self._dtype, device=self._route.device))
         )
 
+    def _read_bits(self, term: Mask) -> Expr:
+        if term.size in (1, self.heads):
+            bits = bit_masks.unpack(bit_masks.select(term.words, term.positions, 1), term.size)
+            return self._read(leaf(Place.EDGE, bits.to(self._dtype)))
+        words = bit_masks.select(term.words, term.positions, self.heads)
+        name = f"t{len(self.tensors)}"
+        self.tensors[name] = words.unflatten(1, (self.heads, -1)) if self.heads > 1 else words
+        return Read(name, Place.EDGE)
+
     def _read(self, term: Leaf) -> Expr:
-        tensor, wide = contents(term).to(self._route.device), term.size not in (1, self.heads)
+        tensor, wide = term.tensor.to(self._route.device), term.size not in (1, self.heads)
         if term.place in (Place.SOURCE, Place.TARGET):
             tensor = with_rows(tensor, self._route.rows(term.place))
         if self.heads > 1:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.ir.expressions import Place
-from edgefuse.lazy.evaluation import contents, evaluate, precision, product, run, with_rows
+from edgefuse.lazy.evaluation import evaluate, precision, product, run, with_rows
 from edgefuse.lazy.route import Route
 from edgefuse.lazy.terms import (
     FEW,
@@ -137,7 +137,7 @@ def outer(route: Route, left: Term, right: Term, cause: str) -> Tensor:
     if max(left.size, right.size) > NARROW:
         route.note_real(cause, max(left.size, right.size))
     rows = [
-        contents(t) if isinstance(t, Leaf) and t.place is Place.EDGE else evaluate(route, t, precision(t))
+        t.tensor if isinstance(t, Leaf) and t.place is Place.EDGE else evaluate(route, t, precision(t))
         for t in (left, right)
     ]
     return product(rows[0].t(), rows[1])

@@ -11,7 +11,7 @@ from edgefuse.graph.graph import Graph, topology_of
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Place, Read
 from edgefuse.ir.program import Program
-from edgefuse.lazy.entry import can_gather, gather, lendable, realise, reduce_messages
+from edgefuse.lazy.entry import can_gather, gather, realise, reduce_messages
 from edgefuse.lazy.route import Route
 from edgefuse.lazy.tensor import is_pending
 from edgefuse.ops.arguments import check_floats, check_one_device, check_rows, checked_reduction, public_op
@@ -55,7 +55,7 @@ def propagate(
     check_one_device(source=source, target=target, edge=edge)
 
     needed = {Place.SOURCE: topology.num_sources, Place.TARGET: topology.num_targets}
-    route = Route(topology, decisions.current(), source.device, needed, lendable([edge]))
+    route = Route(topology, decisions.current(), source.device, needed)
 
     def rows(x: Tensor | None, end: Place) -> Any:
         if x is None:

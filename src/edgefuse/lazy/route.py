@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import FrameType
 
@@ -9,10 +10,16 @@ import torch
 from torch import Tensor
 
 from edgefuse.core.decisions import Caller
+from edgefuse.graph.cache import graphs
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Place
+from edgefuse.ops.tracing import holds_plain_values
 
 _NOT_THE_USERS = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__))
+
+
+class NotLazy(Exception):
+    """This op needs real tensors."""
 
 
 @dataclass(eq=False)
@@ -22,16 +29,15 @@ class Route:
     device: torch.device
     # The fewest rows that a tensor needs at each end. The topology may have more, which have no edges.
     needed: dict[Place, int]
-    # Storages that need no snapshot: data handed to the layer, which programs rarely write to.
-    borrowable: frozenset[int] = frozenset()
-    # While the layer runs: the index tensor of each end and its version, to know them in a scatter.
-    indices: dict[Place, tuple[Tensor, int]] = field(default_factory=dict)
+    # While the layer runs: the fingerprint of each end's index, to know it in a scatter.
+    contents: dict[Place, Hashable] = field(default_factory=dict)
+    is_static: bool = False  # the user's promise that indices do not change in place
     is_open: bool = True
     reductions: int = 0
 
     def close(self) -> None:
         self.is_open = False
-        self.indices.clear()
+        self.contents.clear()
 
     def rows(self, end: Place) -> int:
         return self.topology.num_sources if end is Place.SOURCE else self.topology.num_targets
@@ -41,35 +47,30 @@ class Route:
 
     def end_of(self, index: object) -> Place | None:
         """The end that `index` lists, perhaps expanded over features."""
-        if not isinstance(index, Tensor):
-            return None
-        index = index.as_tensor() if hasattr(index, "as_tensor") else index  # PyG's Index
-        if type(index) is not Tensor or not index.dim() or index.device != self.device:
-            return None
-        if any(size > 1 and step for size, step in zip(index.shape[1:], index.stride()[1:], strict=True)):
-            return None
-        unchanged = {
-            end: known for end, (known, seen_at) in self.indices.items() if version(known) == seen_at
-        }
-        for is_same in (_is_same_memory, _is_equal):  # a sparse matrix's rows are expanded anew for each step
-            for end, known in unchanged.items():
-                if is_same(index, known):
-                    return end
-        return None
+        content = index_content(index, self.is_static) if self.contents else None
+        return next((end for end, known in self.contents.items() if known == content), None)
 
     def note_real(self, cause: str, width: int) -> None:
         if self.caller is not None:
             self.caller.made_real(f"{cause}, width {width}")
 
 
-def _is_same_memory(index: Tensor, known: Tensor) -> bool:
-    places = [(each.data_ptr(), len(each), each.stride(0), each.dtype) for each in (index, known)]
-    return places[0] == places[1]
+def index_content(index: object, is_static: bool) -> Hashable:
+    """The fingerprint of an index, which may be expanded over features; None for anything else.
 
-
-def _is_equal(index: Tensor, known: Tensor) -> bool:
-    comparable = index.dtype == known.dtype and index.numel() > 0
-    return comparable and torch.equal(index.as_strided(index.shape[:1], index.stride()[:1]), known)
+    It is taken at every use. Neither address nor version tells of a buffer that NumPy has refilled.
+    """
+    if not isinstance(index, Tensor):
+        return None
+    index = index.as_tensor() if hasattr(index, "as_tensor") else index  # PyG's Index
+    if not (holds_plain_values(index) and index.dtype in (torch.int32, torch.int64)):
+        return None
+    repeated = zip(index.shape[1:], index.stride()[1:], strict=True)
+    if not (index.dim() and index.numel()) or any(size > 1 and step for size, step in repeated):
+        return None
+    while index.dim() > 1:
+        index = index.select(1, 0)
+    return graphs.contents([index], is_static)[0]
 
 
 def version(tensor: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""What each ATen op does to lazy tensors. Any other op makes them real and carries on."""
+"""The ATen ops that build terms from lazy tensors."""
 
 import functools
 import math
@@ -9,83 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from edgefuse.ir.expressions import Place
 from edgefuse.lazy import linear, terms
 from edgefuse.lazy.elementwise import ARITHMETIC, PREDICATES
-from edgefuse.lazy.route import Route, blame
-from edgefuse.lazy.tensor import (
-    Lazy,
-    NotLazy,
-    from_term,
-    is_pending,
-    layout_of,
-    make_real,
-    shared_leaf,
-    term_of,
-)
+from edgefuse.lazy.route import NotLazy, Route, blame
+from edgefuse.lazy.snapshots import shared_leaf
+from edgefuse.lazy.tensor import Lazy, from_term, is_pending, is_permuted, term_of
 from edgefuse.lazy.terms import Term
 from edgefuse.ops.dispatch import DTYPES
 from edgefuse.ops.tracing import holds_plain_values, is_finite
 
-_VIEWS = {
-    *("alias", "detach", "view", "_unsafe_view", "_reshape_alias", "expand", "squeeze", "unsqueeze"),
-    *("t", "transpose", "permute", "slice", "select", "split", "split_with_sizes", "unbind"),
-}
-_RESHAPES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "resize_"}
-_FACTORIES = {"new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided"}
-_LOOK_ALIKES = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like"}
 _MOST_SUMMANDS = 16
+_MOST_PARTS = 32  # of a concatenation
 
 
-def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    name, first = op.overloadpacket.__name__, args[0] if args else None
-    node = torch._C._current_autograd_node()
-    if isinstance(first, Lazy) and name in _RESHAPES:
-        like = op(layout_of(first), *args[1:], **kwargs)
-        if name.startswith("resize") and like.numel() > first.numel():
-            raise RuntimeError("a lazy edge tensor cannot grow in place; make a new tensor instead")
-        with torch._C._DisableTorchDispatch():
-            return first.as_strided_(like.shape, like.stride(), like.storage_offset())
-    if isinstance(first, Lazy) and name == "set_":
-        raise RuntimeError(
-            "a lazy edge tensor has no storage to replace; assign to a variable instead of set_"
-        )
-    if op.namespace == "aten" and not isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
-        if isinstance(first, Lazy) and name in _VIEWS and op._overloadname != "dtype":
-            return tree_map_only(
-                Tensor, lambda like: Lazy(first.cell, like), op(layout_of(first), *args[1:], **kwargs)
-            )
-        if isinstance(first, Lazy) and (
-            name in _FACTORIES or (name in _LOOK_ALIKES and first.is_contiguous())
-        ):
-            return op(
-                torch.empty(first.shape, dtype=first.dtype, device="meta"),
-                *args[1:],
-                **_beside(first, kwargs),
-            )
-        operands = first if isinstance(first, list | tuple) else args
-        route = next((t.cell.route for t in operands if is_pending(t)), None)
-        # Once its layer has returned, only backward has a use for more lazy tensors. A custom function's
-        # backward gets none, since it could return one as the gradient of a real tensor.
-        is_known = node is not None and getattr(node, "_forward_cls", Lazy).__module__.startswith("edgefuse.")
-        if route is not None and (route.is_open or is_known) and "out" not in kwargs:
-            try:
-                return _apply(route, op, name, args, kwargs)
-            except NotLazy:
-                pass
-    real_args, real_kwargs = tree_map_only(Lazy, lambda t: make_real(t, lambda: blame(op)), (args, kwargs))
-    out = op(*real_args, **real_kwargs)
-    aliases = op._schema.returns[0].alias_info if op._schema.returns else None
-    return first if isinstance(first, Lazy) and aliases and aliases.is_write and out is real_args[0] else out
-
-
-def _beside(tensor: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return kwargs | {"device": kwargs.get("device") or tensor.device}
-
-
-def _apply(route: Route, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def apply(route: Route, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The op's result, lazy if it has a row for each edge. Raises NotLazy if no rule covers the call."""
     if name.removesuffix("_") in ARITHMETIC or name.removesuffix("_") in PREDICATES:
         return _elementwise(route, op, name, args, kwargs)
     if name in _RULES:
@@ -111,8 +51,8 @@ def _elementwise(route: Route, op: Any, name: str, args: Sequence[Any], kwargs: 
         rule is None
         or 0 in shape
         or shape[0] != route.topology.num_edges
-        or any(map(_is_permuted, tensors))
         or (in_place and not _fills_cell(args[0], shape))
+        or (not in_place and route.is_open and _gives_permuted(op, args, kwargs))
     ):
         raise NotLazy
     operands = [_operand(route, arg, shape) if isinstance(arg, Tensor) else arg for arg in args]
@@ -133,12 +73,19 @@ def _elementwise(route: Route, op: Any, name: str, args: Sequence[Any], kwargs: 
     return args[0]
 
 
-def _is_permuted(tensor: Tensor) -> bool:
-    """Torch would hand such strides on to the result, and dropout draws in memory order."""
-    steps = [
-        step for size, step in zip(tensor.shape[1:], tensor.stride()[1:], strict=True) if size > 1 and step
-    ]
-    return steps != sorted(steps, reverse=True) and torch._C._current_autograd_node() is None
+def _gives_permuted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Torch hands its operands' order in memory on to the result. Dropout draws in that order."""
+    if not any(isinstance(arg, Tensor) and is_permuted(arg) for arg in args):
+        return False
+    return is_permuted(op(*(_miniature(arg) if isinstance(arg, Tensor) else arg for arg in args), **kwargs))
+
+
+def _miniature(tensor: Tensor) -> Tensor:
+    """At most two long in each dimension, with strides in the same order."""
+    steps = sorted({0, *tensor.stride()})
+    strides = [1 << steps.index(step) >> 1 for step in tensor.stride()]
+    elements = torch.ones(sum(strides) + 1, dtype=tensor.dtype, device="cpu")
+    return elements.as_strided([min(size, 2) for size in tensor.shape], strides)
 
 
 def _fills_cell(tensor: Tensor, shape: tuple[int, ...]) -> bool:
@@ -223,8 +170,10 @@ def _norm(
 
 def _cat(route: Route, tensors: Sequence[Tensor], dim: int = 0, stacked: bool = False) -> Tensor:
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
-    if dtype not in DTYPES or dim % (tensors[0].dim() + stacked) == 0:
+    if dtype not in DTYPES or dim % (tensors[0].dim() + stacked) == 0 or len(tensors) > _MOST_PARTS:
         raise NotLazy
+    if all(tensor.dim() + stacked >= 4 and is_permuted(tensor) for tensor in tensors):
+        raise NotLazy  # torch keeps the channels last
     parts, start, columns = [term_of(route, tensor) for tensor in tensors], 0, []
     for tensor, part in zip(tensors, parts, strict=True):
         columns.append(np.arange(start, start + part.size).reshape(1, *tensor.shape[1:]))
@@ -274,11 +223,8 @@ def _product(route: Route, left: Tensor, right: Tensor, bias: Tensor | None = No
         return from_term(route, terms.typed(term, left.dtype), (term.size,), left.dtype)
     if bias is not None:
         raise NotLazy
-    return (
-        linear.outer(route, term_of(route, left, edges_at=1), term_of(route, right), cause)
-        .to(left.dtype)
-        .contiguous()
-    )
+    rows = term_of(route, left, edges_at=1, read_at_once=True), term_of(route, right, read_at_once=True)
+    return linear.outer(route, *rows, cause).to(left.dtype).contiguous()
 
 
 def _add_product(

@@ -6,7 +6,6 @@ backward terms, and hooks, custom functions and second derivatives work as they 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -15,20 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.graph.content import Owned, fingerprint
 from edgefuse.ir.expressions import Place
 from edgefuse.lazy import terms
 from edgefuse.lazy.evaluation import evaluate, exact
-from edgefuse.lazy.route import Route, version
+from edgefuse.lazy.route import NotLazy, Route
+from edgefuse.lazy.snapshots import edge_leaf
 from edgefuse.lazy.terms import NARROW, Term
 from edgefuse.ops.dispatch import DTYPES
-from edgefuse.ops.tracing import holds_plain_values, is_followed, varies
 
 _LARGEST_TERM = 400  # nodes in its tree; past that, compiling and recomputing cost more than storing
-
-
-class NotLazy(Exception):
-    """This op needs real tensors."""
+_DEEPEST_TERM = 48  # every pass over a term recurses, by several Python frames a level
 
 
 @dataclass(eq=False)
@@ -41,9 +36,8 @@ class Cell:
     dtype: torch.dtype
 
     def values(self) -> Tensor:
-        """A new tensor."""
-        if isinstance(self.term, Tensor):
-            return self.term.clone()
+        """A new tensor, while the cell is pending."""
+        assert isinstance(self.term, Term)
         return evaluate(self.route, self.term, self.dtype if self.dtype in DTYPES else torch.float32).to(
             self.dtype
         )
@@ -82,7 +76,7 @@ class Lazy(Tensor):
 
 
 def from_term(route: Route, term: Term, row_shape: Sequence[int], dtype: torch.dtype) -> Lazy:
-    if term.count > _LARGEST_TERM:
+    if term.count > _LARGEST_TERM or term.depth > _DEEPEST_TERM:
         if term.size > NARROW:
             route.note_real("an expression too long for one kernel", term.size)
         term = terms.leaf(Place.EDGE, evaluate(route, term, exact(dtype)))
@@ -95,10 +89,20 @@ def placed_in(whole: Tensor, tensor: Lazy) -> Tensor:
 
 
 def layout_of(tensor: Lazy) -> Tensor:
+    """A meta tensor that lies in its storage as `tensor` does in its cell."""
     cell = tensor.cell
-    return placed_in(
-        torch.empty(cell.route.topology.num_edges * cell.size, dtype=cell.dtype, device="meta"), tensor
-    )
+    is_real = isinstance(cell.term, Tensor)
+    elements = cell.route.topology.num_edges * cell.size
+    if is_real:
+        elements = cell.term.untyped_storage().nbytes() // cell.dtype.itemsize  # type: ignore[union-attr]
+    return placed_in(torch.empty(elements, dtype=cell.dtype, device="meta"), tensor)
+
+
+def adopt(tensor: Lazy, real: Tensor) -> None:
+    """Make `tensor` alias `real`, with its shape and strides, as `set_` does."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        cell = Cell(tensor.cell.route, real.detach().as_strided((0,), (1,), 0), tensor.cell.size, real.dtype)
+        tensor.data, tensor.cell = Lazy(cell, real), cell
 
 
 def make_real(tensor: Lazy, cause: Callable[[], str]) -> Tensor:
@@ -115,7 +119,19 @@ def is_pending(tensor: object) -> bool:
     return isinstance(tensor, Lazy) and not isinstance(tensor.cell.term, Tensor)
 
 
-def term_of(route: Route, tensor: Tensor, row_shape: Sequence[int] | None = None, edges_at: int = 0) -> Term:
+def is_permuted(tensor: Tensor) -> bool:
+    """Whether its dimensions lie in memory in another order than they are listed."""
+    steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and step]
+    return steps != sorted(steps, reverse=True)
+
+
+def term_of(
+    route: Route,
+    tensor: Tensor,
+    row_shape: Sequence[int] | None = None,
+    edges_at: int = 0,
+    read_at_once: bool = False,
+) -> Term:
     """A tensor with the edges in dimension `edges_at`, its other dimensions broadcast to `row_shape`."""
     shape, strides = list(tensor.shape), list(tensor.stride())
     if len(shape) <= edges_at or shape.pop(edges_at) != route.topology.num_edges or 0 in shape:
@@ -127,49 +143,11 @@ def term_of(route: Route, tensor: Tensor, row_shape: Sequence[int] | None = None
         whole = tensor.cell.term
     else:
         real = placed_in(tensor.cell.term, tensor) if isinstance(tensor, Lazy) else tensor  # type: ignore[arg-type]
-        whole, strides, offset = _edge_leaf(route, real.movedim(edges_at, 0), real)
+        copy = edge_leaf(route, real, edges_at, read_at_once)
+        whole, strides, offset = copy.term, list(copy.strides), 0
     columns = np.full((), offset)
     for size, stride in zip(shape, strides, strict=True):
         columns = np.add.outer(columns, np.arange(size) * stride)
     if columns.max() >= whole.size:
         raise NotLazy
     return terms.take(whole, np.broadcast_to(columns, shape if row_shape is None else row_shape).flatten())
-
-
-def _edge_leaf(route: Route, rows: Tensor, original: Tensor) -> tuple[Term, list[int], int]:
-    """A leaf of the distinct values in `rows`, and the strides at which `rows` reads it."""
-    if not (holds_plain_values(rows) and rows.device == route.device) or rows.is_complex():
-        raise NotLazy
-    distinct = rows.detach()[(slice(None), *(slice(None if stride else 1) for stride in rows.stride()[1:]))]
-    strides = torch.empty(distinct.shape[1:], device="meta").expand(rows.shape[1:]).stride()
-    if rows.stride(0) == 0:
-        return shared_leaf(route, distinct[0]), list(strides), 0
-    flat = distinct.reshape(len(rows), math.prod(distinct.shape[1:]))
-    # Nothing tells us of a write to a real tensor, so we copy it. Backward does not write to its operands.
-    lends = flat.shape[1] > NARROW and rows.untyped_storage().data_ptr() in route.borrowable
-    if flat.dtype in DTYPES and not route.is_open:
-        return terms.leaf(Place.EDGE, flat, borrowed=(original, version(original), None)), list(strides), 0
-    if (
-        flat.dtype in DTYPES and lends and flat.is_contiguous() and not is_followed(flat)
-    ):  # its version misses NumPy's writes
-        loan = (original, version(original), fingerprint(flat.view(-1)))
-        return terms.leaf(Place.EDGE, flat, borrowed=loan), list(strides), 0
-    if flat.shape[1] == 1 and flat.dtype in (torch.float32, torch.float64) and not varies(original):
-        # Fixed weights come back at every step, and one copy serves them all.
-        weights = route.topology.memo.recent(fingerprint(flat[:, 0]), lambda: Owned.copy_of(flat))
-        return terms.leaf(Place.EDGE, weights.tensor()), list(strides), 0
-    return terms.leaf(Place.EDGE, _float_copy(flat)), list(strides), 0
-
-
-def shared_leaf(route: Route, tensor: Tensor) -> Term:
-    is_near = tensor.device == route.device or (tensor.is_cpu and not tensor.dim())  # as torch allows
-    if not (holds_plain_values(tensor) and is_near) or tensor.is_complex():
-        raise NotLazy
-    return terms.leaf(Place.SHARED, _float_copy(tensor.detach().reshape(1, -1)).to(route.device))
-
-
-def _float_copy(tensor: Tensor) -> Tensor:
-    dtype = tensor.dtype if tensor.dtype in DTYPES else torch.float32
-    if tensor.dtype in (torch.int32, torch.int64) and tensor.abs().max() > 1 << 24:
-        raise NotLazy
-    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,9 +25,12 @@ class Term:
     dtype: torch.dtype | None = None  # to round to, where it is the result of a whole torch op
     settled: list[Leaf] = field(default_factory=list, init=False)  # its values, once they had to be stored
     count: int = field(default=1, init=False)  # of terms in its tree
+    depth: int = field(default=1, init=False)  # of its tree, once lowered
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "count", 1 + sum(operand.count for operand in self.operands))
+        own_depth = len(self.operands) if isinstance(self, Cat) else 1  # see `overlaid`
+        object.__setattr__(self, "depth", own_depth + max((each.depth for each in self.operands), default=0))
 
     def __add__(self, other: Term | float) -> Term:
         return apply("add", self, other)
@@ -60,7 +62,14 @@ class Leaf(Term):
 
     place: Place
     tensor: Tensor
-    borrowed: tuple[Tensor, int, object] | None = None  # if no copy: the original, its version and content
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mask(Term):
+    """A 0 or 1 in each column, stored on the edges as bits."""
+
+    words: Tensor  # [edges, words]
+    positions: np.ndarray  # of each column's bit in a row of words
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -95,8 +104,8 @@ class Project(Term):
     cause: str
 
 
-def leaf(place: Place, tensor: Tensor, **details: Any) -> Leaf:
-    return Leaf(tensor.shape[1], place=place, tensor=tensor, **details)
+def leaf(place: Place, tensor: Tensor) -> Leaf:
+    return Leaf(tensor.shape[1], place=place, tensor=tensor)
 
 
 def current(term: Term) -> Term:
@@ -144,6 +153,8 @@ def take(term: Term, columns: np.ndarray) -> Term:
         if (np.diff(columns) == 1).all():
             return replace(term, size=size, tensor=term.tensor[:, columns[0] : columns[-1] + 1])
         return replace(term, size=size, tensor=_columns_of(term.tensor, columns))
+    if isinstance(term, Mask):
+        return replace(term, size=size, positions=term.positions[columns])
     if isinstance(term, Map):
         return replace(term, size=size, operands=tuple(take(operand, columns) for operand in term.operands))
     if isinstance(term, Project):

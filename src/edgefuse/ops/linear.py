@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from edgefuse.backends.cpu import products
 from edgefuse.backends.cpu.products import Projection
@@ -53,9 +52,9 @@ def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequ
             pass  # the sparse kernel warns of it
     outputs = []
     for weights, bias in projections:
-        out = functional.linear(inputs[0], weights[0], bias)
+        out = torch._C._nn.linear(inputs[0], weights[0], bias)
         for x, weight in zip(inputs[1:], weights[1:], strict=True):
-            out = out + functional.linear(x, weight)
+            out = out + torch._C._nn.linear(x, weight)
         outputs.append(out)
     return outputs
 

@@ -13,12 +13,15 @@ from torch import Tensor
 
 from edgefuse.ops.dropout import dropout
 
+_active = False  # a wrapper of ours that someone else has wrapped stays, and then runs stock
+
 
 def _wrapper(name: str) -> Callable[..., Tensor]:
     stock = getattr(torch._C._VariableFunctions, name)
 
     def wrapper(*args: Any, **kwargs: Any) -> Tensor:
-        if len(args) == 3 and args[2] is True and args[1] and not (kwargs or torch.compiler.is_compiling()):
+        is_training = len(args) == 3 and not kwargs and args[2] is True and args[1]
+        if is_training and not torch.compiler.is_compiling() and _active:
             out = dropout(args[0], args[1], inplace=name == "dropout_")
             if out is not None:
                 return out
@@ -32,7 +35,16 @@ _WRAPPERS = {name: _wrapper(name) for name in ("dropout", "dropout_")}
 
 
 def install(undo: ExitStack) -> None:
+    global _active
     for name, wrapper in _WRAPPERS.items():
-        if name not in vars(torch._VF):  # or someone else has hooked it
-            setattr(torch._VF, name, wrapper)
-            undo.callback(vars(torch._VF).pop, name, None)
+        vars(torch._VF).setdefault(name, wrapper)  # unless someone else has hooked it
+    _active = True
+    undo.callback(_remove)
+
+
+def _remove() -> None:
+    global _active
+    _active = False
+    for name, wrapper in _WRAPPERS.items():
+        if vars(torch._VF).get(name) is wrapper:
+            delattr(torch._VF, name)

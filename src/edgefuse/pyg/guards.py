@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.modules import module as torch_module
 from torch_geometric.nn import Linear
 from torch_geometric.nn.aggr import (
@@ -18,6 +19,7 @@ from edgefuse.graph.devices import is_gpu
 from edgefuse.ops import gpu
 from edgefuse.ops.dispatch import DTYPES
 from edgefuse.ops.tracing import active_transform, holds_plain_values, is_sharded
+from edgefuse.pyg import replacements
 
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 LAYER_HOOKS = tuple(
@@ -36,13 +38,6 @@ LAYER_METHODS = (
     "edge_update",
 )
 
-_FUNCTIONS = (
-    "gcn_norm",
-    "softmax",
-    "spmm",
-    "add_self_loops",
-    "remove_self_loops",
-)  # that fast paths stand in for
 _REDUCTIONS = {SumAggregation: "sum", MeanAggregation: "mean", MaxAggregation: "max", MinAggregation: "min"}
 
 
@@ -50,22 +45,9 @@ class Unsupported(Exception):
     """Run the stock code. Raised only before the call has had any effect that stock's would not."""
 
 
-def _is_stock_code(function: Any) -> bool:
-    return (
-        getattr(function, "__globals__", {}).get("__name__", "").startswith(("torch_geometric.", "torch.nn."))
-    )
-
-
 @torch.compiler.assume_constant_result  # which the compiler runs as it is, and does not trace
 def _has_stock(kind: type, method: str) -> bool:
-    return _is_stock_code(getattr(kind, method))
-
-
-@torch.compiler.assume_constant_result
-def _replaced_function(kind: Any) -> str:
-    home = kind.forward.__globals__
-    replaced = (name for name in _FUNCTIONS if name in home and not _is_stock_code(home[name]))
-    return next((f"{name} was replaced in {home['__name__']}" for name in replaced), "")
+    return replacements.is_stock_code(getattr(kind, method))
 
 
 def _is_stock(module: Any, method: str) -> bool:
@@ -74,7 +56,7 @@ def _is_stock(module: Any, method: str) -> bool:
     bound = vars(module)[method]
     return (
         not torch.compiler.is_compiling()
-        and _is_stock_code(bound)
+        and replacements.is_stock_code(bound)
         and getattr(bound, "__self__", None) is module
     )
 
@@ -92,6 +74,7 @@ def is_plain_linear(module: Any) -> bool:
         type(module) in (Linear, torch.nn.Linear)
         and is_untouched(module)
         and holds_plain_values(module.weight)
+        and replacements.is_torch_function(functional.linear, "linear")
     )
 
 
@@ -112,8 +95,10 @@ def check_layer(layer: Any) -> None:
     for method in LAYER_METHODS:
         if not _is_stock(layer, method):
             raise Unsupported(f"its {method} method was replaced")
-    if replaced := _replaced_function(type(layer)):
+    if replaced := replacements.found_for(type(layer)):
         raise Unsupported(replaced)
+    if not _has_stock(torch.nn.Module, "__call__"):
+        raise Unsupported("torch.nn.Module.__call__ was replaced")
     if not is_untouched(layer):
         raise Unsupported("it has hooks, or was compiled")
     if any(getattr(torch_module, f"_global{name}") for name in _MODULE_HOOKS):

@@ -18,7 +18,7 @@ from edgefuse.lazy.terms import NARROW
 from edgefuse.ops.aggregate import REDUCTIONS, aggregate
 from edgefuse.ops.softmax import normalise
 from edgefuse.ops.tracing import active_transform, holds_plain_values, varies
-from edgefuse.pyg import edges, guards, recognition, visit
+from edgefuse.pyg import edges, guards, recognition, sizes, visit
 from edgefuse.pyg.guards import Unsupported
 
 Stock = Callable[..., Any]
@@ -31,6 +31,8 @@ def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = 
     try:
         guards.check_untraced()
         guards.check_features(other)
+        if layer is None and sizes.is_tiny_product(src, other):
+            raise Unsupported(sizes.TINY)
         if how not in REDUCTIONS or not (edges.is_sparse(src) or type(src) is EdgeIndex):
             raise Unsupported(f"a {reduce} over a {type(src).__name__}")
         describe = edges.for_sorted_product if type(src) is EdgeIndex else edges.for_product
@@ -61,7 +63,7 @@ def softmax(
     stock: Stock, src: Any, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: int = 0
 ) -> Tensor:
     layer = visit.current.get()
-    found = layer and layer.find(index)
+    found = layer and layer.find(index, src)
     if (
         found
         and isinstance(src, Tensor)

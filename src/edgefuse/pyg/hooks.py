@@ -12,7 +12,7 @@ import torch_geometric.utils
 from torch_geometric.nn import GCNConv, MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
-from edgefuse.pyg import dropout, guards, helpers, recognition, wrappers
+from edgefuse.pyg import dropout, guards, helpers, recognition, replacements, wrappers
 
 # These never import PyG's functions by value, and are most of what a process has loaded.
 _LIBRARIES = ("torch", "numpy", "scipy", "sympy", "mpmath", "networkx", "pandas", "edgefuse")
@@ -58,16 +58,8 @@ def install() -> ExitStack:
     """Closing the result undoes it all."""
     undo = ExitStack()
     # PyG generates `propagate` on each subclass and TorchScript reads `forward`, so `__call__` is the place.
-    if "__call__" in vars(MessagePassing):
-        stock = vars(MessagePassing)["__call__"]
-        undo.callback(setattr, MessagePassing, "__call__", stock)
-    else:
-        stock = _inherited_call
-        undo.callback(delattr, MessagePassing, "__call__")
-    MessagePassing.__call__ = _layer_call(stock)
-
-    undo.callback(setattr, MessagePassing, "_index_select_safe", MessagePassing._index_select_safe)
-    MessagePassing._index_select_safe = wrappers.gather(MessagePassing._index_select_safe)
+    _CALL.install(undo)
+    _GATHER.install(undo)
 
     utils = torch_geometric.utils
     ours: dict[Any, Any] = {utils.spmm: _PYG_SPMM, utils.softmax: helpers.softmax}
@@ -79,6 +71,7 @@ def install() -> ExitStack:
     swaps = {
         stock: _function(stock, replacement, replacement in (helpers.softmax, helpers.remembered))
         for stock, replacement in ours.items()
+        if replacement is _TORCH_SPARSE_SPMM or replacements.is_stock_code(stock)
     }
     _rebind(swaps)
     undo.callback(_rebind, {wrapper: function for function, wrapper in swaps.items()})
@@ -89,13 +82,38 @@ def install() -> ExitStack:
     return undo
 
 
-# One wrapper for each function, so that patching again does not make torch.compile start over.
-_layer_call = functools.cache(wrappers.layer_call)
+class _MethodHook:
+    """Our wrapper on one method of MessagePassing, which others may wrap or restore in any order."""
+
+    def __init__(self, name: str, wrap: Callable[[Any], Any]) -> None:
+        self._name = name
+        self._wrap = functools.cache(wrap)  # so that patching again does not make torch.compile start over
+        self._beneath: dict[Any, Any] = {}  # each wrapper of ours, and what it took the place of
+        self._above: Any = None  # someone else's wrapper, which was on top of ours when we left
+
+    def install(self, undo: ExitStack) -> None:
+        found = vars(MessagePassing).get(self._name)
+        if found is None or found is not self._above:
+            stock = self._beneath.get(found, found)
+            wrapper = self._wrap(stock or wrappers.inherited_call)
+            self._beneath[wrapper] = stock
+            setattr(MessagePassing, self._name, wrapper)
+        undo.callback(self._remove)
+
+    def _remove(self) -> None:
+        found = vars(MessagePassing).get(self._name)
+        if found not in self._beneath:
+            # Ours stays beneath it and runs stock, unless someone has put back what was there before.
+            self._above = None if found in self._beneath.values() else found
+        elif self._beneath[found] is None:
+            delattr(MessagePassing, self._name)
+        else:
+            setattr(MessagePassing, self._name, self._beneath[found])
+
+
+_CALL = _MethodHook("__call__", wrappers.layer_call)
+_GATHER = _MethodHook("_index_select_safe", wrappers.gather)
 _function = functools.cache(wrappers.function)
-
-
-def _inherited_call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return super(MessagePassing, layer).__call__(*args, **kwargs)  # looked up each time: torch.fx swaps it
 
 
 def _rebind(swaps: dict[Callable[..., Any], Callable[..., Any]]) -> None:

@@ -1,17 +1,19 @@
 """The aggregate of a layer's input features, which in full-batch training is the same at every step."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from edgefuse.core import process, settings
 from edgefuse.graph.content import Owned, fingerprint
 from edgefuse.ops.aggregate import Adjacency, aggregate
 from edgefuse.ops.tracing import active_transform, holds_plain_values, is_freezing
 
 FEWEST_EDGES_A_NODE = 4  # with fewer, reading x for its fingerprint saves little
 _TRIES, _PAUSE = 3, 100  # after so many new contents in a row, it looks at only two calls in so many
+_MOST_KEPT = 4  # for one graph: a mean, max, min and sum of the same input
 
 
 @dataclass
@@ -24,11 +26,30 @@ class _Kept:
         return self.last[1].nbytes if self.last else 0
 
 
+@dataclass
+class _KeptInputs:
+    """One graph's entries, the least recently used first."""
+
+    entries: dict[Hashable, _Kept] = field(default_factory=dict)
+
+    def entry(self, key: Hashable) -> _Kept:
+        with process.lock:
+            kept = self.entries[key] = self.entries.pop(key, _Kept())
+            if len(self.entries) > _MOST_KEPT:
+                del self.entries[next(iter(self.entries))]
+        return kept
+
+    @property
+    def nbytes(self) -> int:
+        return sum(kept.nbytes for kept in list(self.entries.values()))
+
+
 def aggregated(adjacency: Adjacency, x: Tensor, reduce: str) -> Tensor:
     """As `aggregate`, for a caller that neither changes the result nor hands it out."""
     if torch.compiler.is_compiling() or not _may_recur(adjacency, x):
         return aggregate(adjacency, x, reduce)
-    kept = adjacency.topology.memo.once(("input", reduce, adjacency.scale, x.shape[1], x.dtype), _Kept)
+    topology = adjacency.topology
+    kept = topology.memo.once("inputs", _KeptInputs).entry((reduce, adjacency.scale, x.shape[1], x.dtype))
     kept.calls, last = kept.calls + 1, kept.last
     # A graph seen once costs nothing. The second call keeps its result, as a third would start tuning for nothing.
     if not (last or kept.calls > 1) or (kept.calls > _TRIES and kept.calls % _PAUSE >= 2):
@@ -39,7 +60,10 @@ def aggregated(adjacency: Adjacency, x: Tensor, reduce: str) -> Tensor:
         kept.calls = 0
     else:
         kept.last = last = None  # freed first
-        kept.last = last = (content, Owned.copy_of(aggregate(adjacency, x, reduce)))
+        out = aggregate(adjacency, x, reduce)
+        if topology.nbytes + out.nbytes > settings.cache_bytes():
+            return out
+        kept.last = last = (content, Owned.copy_of(out))
     return last[1].tensor()
 
 

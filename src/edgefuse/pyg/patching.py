@@ -12,6 +12,7 @@ from edgefuse.core import process
 from edgefuse.core.errors import CompileError, warn_once
 from edgefuse.graph.cache import graphs
 from edgefuse.jit.target import host
+from edgefuse.pyg import checkpoints
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,6 +31,8 @@ class Patch:
     def __enter__(self) -> None:
         with process.lock:
             if self not in _open:
+                reopen = functools.partial(Patch, self._static_graphs)
+                self._for_checkpoints = checkpoints.OpenPatch(reopen, checkpoints.current())
                 _open.append(self)
             _apply()
 
@@ -60,6 +63,7 @@ class Patch:
 
 def _apply() -> None:
     global _installed
+    checkpoints.open_patches = [each._for_checkpoints for each in _open]
     if not _open:
         if _installed is not None:
             _installed.close()

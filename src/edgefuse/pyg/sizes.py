@@ -8,7 +8,11 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GINConv, GraphConv, SAGEConv, TransformerConv
 
 from edgefuse.core import settings
+from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.ops.tracing import is_freezing, is_sharded
+
+TINY = "the graph is so small that stock is faster"
+TINY_GATHERS = "it gathers so few edges at a time that stock is faster"
 
 # Stock takes about `edges * (width + more)` steps. Below `fewest`, that beats preparing a graph that is new.
 # kind: (more, fewest)
@@ -18,33 +22,69 @@ _BREAK_EVEN = {
     **dict.fromkeys((GATConv, GATv2Conv, TransformerConv), (64, 1_000_000)),
 }
 _LAZY = (32, 2_500_000)
+_SPARSE_PRODUCT = (8, 1_500_000)
+_FEWEST_EDGES_A_NODE = 0.5  # a lazy gather copies every node's row, and stock only those that it reads
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _FEWEST_ON_GPU = 16_000_000  # below it, stock's kernels should take less time than our Python and its wait
 
 
-def is_tiny(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    edges: Any = args[1] if len(args) > 1 else None
-    if not _is_edge_index(edges):
-        edges = next(filter(_is_edge_index, (kwargs.get("edge_index"), *args)), None)
-        if edges is None:
-            return False
-    if is_sharded(edges):
-        return False
+def graph_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A layer's edge_index or sparse matrix, or None. A sparse first argument holds features."""
+    second = args[1] if len(args) > 1 else None
+    if _is_edge_index(second):
+        return second
+    named = kwargs.get("edge_index")
+    dense = next(filter(_is_edge_index, (named, *args)), None)
+    return dense if dense is not None else next(filter(_is_sparse, (named, *args[1:])), None)
+
+
+def width_of(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """The larger of a layer's input and output widths, as far as they can be seen."""
     x = args[0] if args else kwargs.get("x")
     x = x[0] if type(x) is tuple and x else x
     shape = x.shape if type(x) is Tensor and not x.is_nested else ()
     width = shape[1] if len(shape) == 2 else x.numel() // (shape[-2] or 1) if len(shape) > 2 else 0  # type: ignore[union-attr]
-    state = layer.__dict__
-    outputs, heads = state.get("out_channels"), state.get("heads", 1)
-    if type(outputs) is int and type(heads) is int:
-        width = max(width, outputs * heads)
-    more, fewest = _BREAK_EVEN.get(type(layer), _LAZY)
-    fewest = fewest if edges.is_cpu else _FEWEST_ON_GPU
-    small = edges.shape[1] * (width + more) < fewest
+    outputs, heads = layer.__dict__.get("out_channels"), layer.__dict__.get("heads", 1)
+    return max(width, outputs * heads) if type(outputs) is int and type(heads) is int else width
+
+
+def is_tiny(layer: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if graph is None or is_sharded(graph):
+        return False
+    return _is_below(_BREAK_EVEN.get(type(layer), _LAZY), graph, width_of(layer, args, kwargs))
+
+
+def is_tiny_product(matrix: Any, x: Any) -> bool:
+    has_sizes = (_is_sparse(matrix) or _is_edge_index(matrix)) and type(x) is Tensor and x.dim() >= 2
+    return has_sizes and _is_below(_SPARSE_PRODUCT, matrix, x.numel() // (x.shape[-2] or 1))
+
+
+def is_tiny_gather(kind: type, x: Tensor, index: Tensor, layer_width: int) -> bool:
+    """A layer may cut a large graph into many small ones, as RGCNConv does by relation."""
+    edges, width = index.numel(), max(layer_width, x.shape[1:].numel())
+    more, fewest = _BREAK_EVEN.get(kind, _LAZY)
+    is_small = edges * (width + more) < (fewest if index.is_cpu else _FEWEST_ON_GPU)
+    return (is_small or edges < _FEWEST_EDGES_A_NODE * len(x)) and _may_choose()
+
+
+def _is_below(break_even: tuple[int, int], graph: Any, width: int) -> bool:
+    more, fewest = break_even
+    if not isinstance(graph, Tensor):  # torch-sparse's
+        edges, is_cpu = graph.nnz(), not graph.is_cuda()
+    else:
+        edges, is_cpu = graph.shape[1] if graph.layout is strided else graph._nnz(), graph.is_cpu
+    small = edges * (width + more) < (fewest if is_cpu else _FEWEST_ON_GPU)
     if torch.compiler.is_compiling():
         small = guard_or_false(small)  # the size may depend on data
-    return (
-        type(small) is bool and small and settings.backend() == "auto" and not is_freezing()
-    )  # a tracer's sizes are not numbers
+    return type(small) is bool and small and _may_choose()  # a tracer's sizes are not numbers
+
+
+def _may_choose() -> bool:
+    return settings.backend() == "auto" and not is_freezing()
+
+
+def _is_sparse(value: Any) -> bool:
+    return value.layout in _SPARSE_LAYOUTS if isinstance(value, Tensor) else is_sparse_tensor(value)
 
 
 def _is_edge_index(value: Any) -> bool:

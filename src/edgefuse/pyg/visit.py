@@ -1,6 +1,8 @@
 """One call of a layer that runs its own code, with lazy gathers."""
 
 import sys
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,9 +18,12 @@ from edgefuse.graph.indices import as_indices
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Place
 from edgefuse.lazy.entry import can_gather, gather
-from edgefuse.lazy.route import Route, version
+from edgefuse.lazy.route import Route, index_content
+from edgefuse.lazy.tensor import is_pending
 from edgefuse.ops.tracing import holds_plain_values, is_sharded, on_shards
-from edgefuse.pyg import guards, recognition
+from edgefuse.pyg import guards, recognition, sizes
+
+_ENDS = (Place.SOURCE, Place.TARGET)
 
 
 @dataclass
@@ -27,9 +32,11 @@ class Visit:
     caller: Caller
     reason: str  # why nothing ran on our kernels, should that be so
     is_lazy: bool
-    borrowable: frozenset[int]
+    width: int  # for the size rule
     products: int = 0
-    routes: dict[object, Route] = field(default_factory=dict)
+    routes: dict[Hashable, Route] = field(default_factory=dict)  # by the contents of both ends
+    _by_location: dict[Hashable, Route] = field(default_factory=dict)  # where both ends were last seen
+    _by_index: dict[Hashable, tuple[Route, Place]] = field(default_factory=dict)  # by the content of one
 
     def close(self) -> None:
         for route in self.routes.values():
@@ -40,8 +47,12 @@ class Visit:
             return "its own code, with its messages fused"
         return "its own code, with its sparse products on our kernels" if self.products else None
 
-    def find(self, index: object) -> tuple[Route, Place] | None:
-        return next(((route, end) for route in self.routes.values() if (end := route.end_of(index))), None)
+    def find(self, index: object, values: Any) -> tuple[Route, Place] | None:
+        """A route that has `index` as one of its ends. If `values` are lazy, it is their own."""
+        if is_pending(values):
+            end = values.cell.route.end_of(index)
+            return end and (values.cell.route, end)
+        return self._by_index.get(index_content(index, recognition.static_graphs)) if self.routes else None
 
     def lazy_rows(self, x: Tensor, index: Tensor) -> Tensor | None:
         """x[index] if it can be lazy. A bad index gives None, and so stock's error."""
@@ -50,6 +61,9 @@ class Visit:
         if is_sharded(index):
             ends = _ends_in_caller()
             return on_shards(index, self.lazy_rows, self, x, index, ends) if ends else None
+        if sizes.is_tiny_gather(type(self.layer), x, index, self.width):
+            self.reason = sizes.TINY_GATHERS
+            return None
         return self.local_rows(x, index, None)
 
     def local_rows(self, x: Tensor, index: Tensor, ends: tuple[Tensor, ...] | None) -> Tensor | None:
@@ -58,29 +72,62 @@ class Visit:
         if reason := guards.device_refusal(x):
             self.reason = f"x is on {x.device.type}: {reason}"
             return None
-        if self.find(index) is None and (both := ends or _ends_in_caller()):
-            self._open(both, len(x))
-        found = self.find(index)
+        found = self._route_for(index, ends or _ends_in_caller(), len(x))
         return gather(found[0], x, found[1]) if found and len(x) >= found[0].needed[found[1]] else None
 
-    def _open(self, ends: tuple[Tensor, ...], rows: int) -> None:
-        memo = graphs.recognise(ends, "lazy", recognition.static_graphs)
-        arrays = [as_indices(end, "edge_index") for end in ends]
-        lowest, *needed = memo.once("range", lambda: _range(*arrays))
-        if lowest < 0 or min(needed) > rows:
-            return
-        # PyG has not yet said how many nodes the other end has. If it could be as many, that saves padding.
-        sizes = tuple(rows if 0.9 * rows < count <= rows else count for count in needed)
-        topology = memo.once(sizes, lambda: Topology(arrays[0], arrays[1], *sizes))
-        places = (Place.SOURCE, Place.TARGET)
-        route = Route(
-            topology, self.caller, ends[0].device, dict(zip(places, needed, strict=True)), self.borrowable
-        )
-        route.indices = {place: (end, version(end)) for place, end in zip(places, ends, strict=True)}
-        self.routes[tuple(map(location, ends))] = route
+    def _route_for(
+        self, index: Tensor, ends: tuple[Tensor, ...] | None, rows: int
+    ) -> tuple[Route, Place] | None:
+        """Where the ends lie only suggests a route. The content of `index` decides."""
+        if ends is None:
+            return self.find(index, None)
+        where = tuple(map(location, ends))
+        route = self._by_location.get(where)
+        if route is not None and (end := route.end_of(index)):
+            return route, end
+        if (route := self._open(ends, rows)) is None:
+            return None
+        self._by_location[where] = route
+        plain = index.as_tensor() if hasattr(index, "as_tensor") else index
+        end = dict(zip(where, _ENDS, strict=True)).get(location(plain)) or route.end_of(index)
+        return end and (route, end)
+
+    def _open(self, ends: tuple[Tensor, ...], rows: int) -> Route | None:
+        is_static = recognition.static_graphs
+        contents = tuple(graphs.contents(ends, is_static))
+        if contents not in self.routes:
+            memo = graphs.memo_of(contents, "lazy", location(ends[0]))
+            arrays = [as_indices(end, "edge_index") for end in ends]
+            lowest, *needed = memo.once("range", lambda: _range(*arrays))
+            if lowest < 0 or min(needed) > rows:
+                return None
+            # PyG has not said how many nodes the other end has. If it could be as many, that saves padding.
+            nodes = tuple(rows if 0.9 * rows < count <= rows else count for count in needed)
+            self.routes[contents] = Route(
+                memo.once(nodes, lambda: Topology(arrays[0], arrays[1], *nodes)),
+                self.caller,
+                ends[0].device,
+                dict(zip(_ENDS, needed, strict=True)),
+                dict(zip(_ENDS, contents, strict=True)),
+                is_static,
+            )
+        route = self.routes[contents]
+        self._by_index |= {content: (route, end) for end, content in route.contents.items()}
+        return route
 
 
 current: ContextVar[Visit | None] = ContextVar("edgefuse visit", default=None)
+is_suspended: ContextVar[bool] = ContextVar("edgefuse suspended", default=False)
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """PyG's functions run stock in this block."""
+    token = is_suspended.set(True)
+    try:
+        yield
+    finally:
+        is_suspended.reset(token)
 
 
 def _range(sources: Any, targets: Any) -> list[int]:

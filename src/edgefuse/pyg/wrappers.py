@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_any_only, tree_map_only
+from torch_geometric.nn import MessagePassing
 
 from edgefuse.core import decisions
-from edgefuse.lazy.entry import lendable, realise
+from edgefuse.lazy.entry import realise
 from edgefuse.lazy.tensor import Lazy
-from edgefuse.pyg import attention, diffusion, guards, layers, sizes, visit
+from edgefuse.pyg import attention, checkpoints, diffusion, guards, layers, replacements, sizes, visit
 from edgefuse.pyg.callers import caller_for
 from edgefuse.pyg.guards import Unsupported
 
@@ -20,8 +21,7 @@ FAST_PATHS = layers.FAST_PATHS | attention.FAST_PATHS | diffusion.FAST_PATHS
 
 active = False  # set by `patch`; a wrapper that someone kept after `unpatch` runs stock
 
-
-_TINY = "the graph is so small that stock is faster"
+_WRAPPED = "someone else has wrapped MessagePassing.__call__"
 
 
 @torch.compiler.assume_constant_result  # so this runs once, while the compiler traces
@@ -30,8 +30,12 @@ def _log_traced(kind: str, reason: str) -> bool:
     return True
 
 
+def inherited_call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return super(MessagePassing, layer).__call__(*args, **kwargs)  # looked up each time: torch.fx swaps it
+
+
 def _trace_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    reason = _untraceable(layer, args, kwargs)
+    reason = _untraceable(layer, args, kwargs) if stock is inherited_call else _WRAPPED
     if reason is None:
         try:
             guards.check_edges_unwatched(layer)
@@ -53,19 +57,25 @@ def _untraceable(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> s
         return "only a plain edge_index can be compiled"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is active"
-    return _TINY if sizes.is_tiny(layer, args, kwargs) else None
+    return sizes.TINY if sizes.is_tiny(layer, sizes.graph_in(args, kwargs), args, kwargs) else None
 
 
 def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return _trace_layer(stock, self, args, kwargs)
         if not active:
             return stock(self, *args, **kwargs)
-        if sizes.is_tiny(self, args, kwargs):
-            caller_for(self).fell_back(_TINY)
-            return stock(self, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            return _trace_layer(stock, self, args, kwargs)
+        graph = sizes.graph_in(args, kwargs)
+        if sizes.is_tiny(self, graph, args, kwargs):
+            caller_for(self).fell_back(sizes.TINY)
+            if type(graph) is Tensor and graph.layout is torch.strided:
+                return stock(self, *args, **kwargs)
+            with visit.suspended():  # or its sparse product would come back to us
+                return stock(self, *args, **kwargs)
         if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
+            return stock(self, *args, **kwargs)
+        if not checkpoints.allow_patch():
             return stock(self, *args, **kwargs)
         return _call_layer(stock, self, args, kwargs)
 
@@ -80,14 +90,16 @@ def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kw
             guards.check_untraced()
             guards.check_edges_unwatched(layer)
             is_lazy = True
+            if stock is not inherited_call:
+                raise Unsupported(_WRAPPED)
             out, method = _fast_path(layer, args, kwargs)
         except Unsupported as refusal:
             reason = str(refusal)
         else:
             caller.ran(method)
             return out
-        borrowable = lendable(tree_leaves((args, kwargs))) if is_lazy else frozenset()
-        return _run_own_code(visit.Visit(layer, caller, reason, is_lazy, borrowable), stock, args, kwargs)
+        call = visit.Visit(layer, caller, reason, is_lazy, sizes.width_of(layer, args, kwargs))
+        return _run_own_code(call, stock, args, kwargs)
 
 
 def _run_own_code(
@@ -127,20 +139,29 @@ def _fast_path(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
 
 
 def gather(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    if not replacements.is_stock_code(stock):
+        return stock
+
     def _index_select_safe(self: Any, src: Tensor, index: Tensor) -> Tensor:
         call = visit.current.get()
         rows = call.lazy_rows(src, index) if call is not None and call.layer is self else None
         return stock(self, src, index) if rows is None else rows
 
+    replacements.gathers_over_stock.add(_index_select_safe)
     return _index_select_safe
 
 
 def function(stock: Callable[..., Any], ours: Callable[..., Any], in_layers_only: bool) -> Callable[..., Any]:
     """`ours(stock, ...)` in place of `stock(...)`, except for compilers and TorchScript."""
-    untraced = torch.compiler.disable(lambda args, kwargs: ours(stock, *args, **kwargs))
+
+    @torch.compiler.disable
+    def untraced(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return ours(stock, *args, **kwargs) if checkpoints.allow_patch() else stock(*args, **kwargs)
 
     def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or not active or (in_layers_only and visit.current.get() is None):
+        if torch.compiler.is_compiling() or not active or visit.is_suspended.get():
+            return stock(*args, **kwargs)
+        if in_layers_only and visit.current.get() is None:
             return stock(*args, **kwargs)
         return untraced(args, kwargs)
 

@@ -1,0 +1,83 @@
+"""Sends each ATen op on a lazy tensor to a view, a rule or, failing those, to real tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from edgefuse.lazy import rules
+from edgefuse.lazy.route import NotLazy, blame
+from edgefuse.lazy.tensor import Lazy, adopt, is_pending, layout_of, make_real
+from edgefuse.ops.tracing import flags_honoured, is_composite, run_parts
+
+_VIEWS = {
+    *("alias", "detach", "view", "_unsafe_view", "_reshape_alias", "expand", "squeeze", "unsqueeze"),
+    *("t", "transpose", "permute", "slice", "select", "split", "split_with_sizes", "unbind"),
+}
+_VIEWS_IN_PLACE = {"squeeze_", "unsqueeze_", "t_", "transpose_"}
+_FACTORIES = {"new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided"}
+_LOOK_ALIKES = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like"}
+
+
+def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name, first = op.overloadpacket.__name__, args[0] if args else None
+    node = torch._C._current_autograd_node()
+    if isinstance(first, Lazy) and name in _VIEWS_IN_PLACE:
+        like = op(layout_of(first), *args[1:], **kwargs)
+        with torch._C._DisableTorchDispatch():
+            return first.as_strided_(like.shape, like.stride(), like.storage_offset())
+    if op.namespace != "aten" or isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+        return _on_real_tensors(op, args, kwargs)
+    if isinstance(first, Lazy) and name in _VIEWS and op._overloadname != "dtype":
+        layouts = op(layout_of(first), *args[1:], **kwargs)
+        with torch.inference_mode(first.is_inference()):  # a view is of its base's kind, in any mode
+            return tree_map_only(Tensor, lambda like: Lazy(first.cell, like), layouts)
+    if isinstance(first, Lazy) and (name in _FACTORIES or (name in _LOOK_ALIKES and first.is_contiguous())):
+        like = torch.empty(first.shape, dtype=first.dtype, device="meta")
+        return op(like, *args[1:], **kwargs | {"device": kwargs.get("device") or first.device})
+    if is_composite(op):
+        return run_parts(op, args, kwargs)
+    pending = list(filter(is_pending, first if isinstance(first, list | tuple) else args))
+    if pending and all(tensor.dim() for tensor in pending) and "out" not in kwargs:
+        route = pending[0].cell.route
+        if route.is_open or _may_take_lazy_gradients(node):
+            try:
+                return rules.apply(route, op, name, args, kwargs)
+            except NotLazy:
+                pass
+    return _on_real_tensors(op, args, kwargs)
+
+
+def _may_take_lazy_gradients(node: Any) -> bool:
+    """Once its layer has returned, only backward has a use for more lazy tensors.
+
+    A custom function's backward gets none, since it could return one as the gradient of a real tensor.
+    """
+    return node is not None and getattr(node, "_forward_cls", Lazy).__module__.startswith("edgefuse.")
+
+
+def _on_real_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    stand_ins: dict[int, tuple[Lazy, Tensor, object]] = {}
+
+    def stand_in(tensor: Lazy) -> Tensor:
+        if id(tensor) not in stand_ins:
+            real = make_real(tensor, lambda: blame(op))
+            stand_ins[id(tensor)] = tensor, real, _geometry(real)
+        return stand_ins[id(tensor)][1]
+
+    real_args, real_kwargs = tree_map_only(Lazy, stand_in, (args, kwargs))
+    with flags_honoured():
+        out = op(*real_args, **real_kwargs)
+    if not op._schema.is_mutable:
+        return out
+    for tensor, real, before in stand_ins.values():
+        if _geometry(real) != before:  # as by `resize_`, `set_` or `out=`
+            adopt(tensor, real)
+    originals = {id(real): tensor for tensor, real, _ in stand_ins.values()}
+    return tree_map_only(Tensor, lambda result: originals.get(id(result), result), out)
+
+
+def _geometry(tensor: Tensor) -> object:
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()

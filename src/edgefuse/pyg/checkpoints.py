@@ -1,0 +1,71 @@
+"""Makes `torch.utils.checkpoint` recompute a function as it first ran, patched or not.
+
+Our layers save other tensors for backward than stock's do, and a checkpoint needs the same ones twice. But
+`backward()` may come after the patch has ended, or after it has begun.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class OpenPatch:
+    reopen: Callable[[], AbstractContextManager[Any]]
+    begun_in: weakref.ref | None  # the checkpoint whose function opened it, and will again
+
+
+@dataclass(frozen=True)
+class _Running:
+    frame: Any  # torch's record of one call of `checkpoint`
+    is_recomputing: bool
+
+
+open_patches: list[OpenPatch] = []  # kept by `patching`
+_ran_patched: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _running() -> _Running | None:
+    """The innermost checkpoint, found through the saved-tensor hook that it has installed."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    pack = inspect.unwrap(hooks[0])
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "frame" in cells:
+        return _Running(cells["frame"].cell_contents, is_recomputing=False)
+    if "target_frame_ref" in cells:
+        return _Running(cells["target_frame_ref"].cell_contents(), is_recomputing=True)
+    return None
+
+
+def current() -> weakref.ref | None:
+    running = _running()
+    return None if running is None else weakref.ref(running.frame)
+
+
+def allow_patch() -> bool:
+    """Whether the patch applies to the call at hand. If so, it will when that call is recomputed."""
+    if (running := _running()) is None or running.frame in _ran_patched:
+        return True
+    frame = running.frame
+    outer = [patch for patch in open_patches if patch.begun_in is None or patch.begun_in() is not frame]
+    if running.is_recomputing:
+        return len(outer) < len(open_patches)
+    if outer:
+        _ran_patched.add(frame)
+        frame.recompute_fn = _under(outer[-1], frame.recompute_fn)
+    return True
+
+
+def _under(patch: OpenPatch, recompute: Callable[..., Any]) -> Callable[..., Any]:
+    def patched(*args: Any) -> Any:
+        with patch.reopen():
+            return recompute(*args)
+
+    return patched
