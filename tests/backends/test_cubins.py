@@ -61,6 +61,14 @@ def test_each_op_both_ways(dtype, launched):
     assert_compile(launched)
 
 
+@pytest.mark.parametrize("width", [3, 40, 300])
+def test_the_winners_of_a_maximum(width, launched):
+    (x,) = leaves(torch.float32, (50, width))
+    edgefuse.propagate(GRAPH, lambda a, b, _: (a - b).tanh(), x, x, reduce="max").sum().backward()
+    assert any(dict(source.signature)["out0"] == "*i16" for source in launched)
+    assert_compile(launched)
+
+
 def test_wide_rows_are_loaded_as_vectors(launched):
     edgefuse.spmm(GRAPH, torch.randn(50, 128))
     assert re.search(r"ld\.global[.\w:]*\.v4\.b32", compiler.ahead_of_time(launched[0])["ptx"])

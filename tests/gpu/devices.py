@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import _device_constructors
+from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -26,11 +26,13 @@ _WITH_VALUES = (torch.tensor, torch.as_tensor, torch.asarray)
 waits = []  # each op for which the host would have waited for a GPU
 
 
-class Placing(TorchFunctionMode):
+class Placing(DeviceContext):
     """As `torch.set_default_device`, but edgefuse itself gets no help from it."""
 
+    __enter__, __exit__ = TorchFunctionMode.__enter__, TorchFunctionMode.__exit__
+
     def __init__(self, device):
-        super().__init__()
+        super().__init__(device)
         self._device, self._ours = torch.device(device), os.path.dirname(edgefuse.__file__)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -1,6 +1,7 @@
 """Messages against the same code on real gathered tensors."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 import edgefuse
 from edgefuse import Graph, propagate
 from edgefuse.jit import compiler
+from edgefuse.lazy import snapshots
 from tests.support import NAN, REDUCTIONS, LargestTensor, column, edges, expect, only_entry, random_edges
 
 S, T, E, W = 30, 20, 900, 12
@@ -261,18 +263,23 @@ def test_gradients_that_come_back_are_real_and_inputs_may_change():
     torch.testing.assert_close((source.grad, edge.grad), expected)
 
 
-@pytest.mark.cpu_kernels
-def test_wide_edge_data_is_not_copied_and_a_change_to_it_is_an_error(monkeypatch):
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_edge_data_may_change_before_backward(reduce):
     (source, target, _), edge = inputs(), torch.randn(E, W).double()
-
-    def run():
-        return fused(lambda a, b, e: (a + e).relu(), source, target, edge, "sum").sum()
-
-    assert LargestTensor(monkeypatch).during(lambda: run().backward()) < E
-    loss = run()
+    losses = [
+        run(lambda a, b, e: (a + e).relu(), source, target, edge, reduce).sum() for run in (fused, plain)
+    ]
     edge.zero_()
-    with pytest.raises(RuntimeError, match="changed in place after a layer read it"):
-        loss.backward()
+    torch.testing.assert_close(*(torch.autograd.grad(loss, source) for loss in losses))
+
+
+def test_layers_share_one_copy_of_wide_edge_data_until_backward():
+    (source, target, _), edge = inputs(), torch.randn(E, W).double()
+    gc.collect()
+    losses = [fused(lambda a, b, e: (a + e).relu(), source, target, edge, "sum").sum() for _ in range(3)]
+    assert [copy.nbytes() for copy in snapshots._in_use.values()] == [edge.nbytes]
+    sum(losses).backward()
+    assert not snapshots._in_use
 
 
 def test_a_number_that_changes_compiles_nothing_new():

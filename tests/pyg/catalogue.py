@@ -26,9 +26,13 @@ def mlp(inputs, outputs=W):
     return nn.Sequential(nn.Linear(inputs, W), nn.ReLU(), nn.Linear(W, outputs))
 
 
-@functools.cache  # so that it does not count as a tensor that the layer made
 def data(*shape):
-    return torch.rand(shape, generator=torch.Generator().manual_seed(len(shape)), dtype=torch.float64)
+    return _data(shape, torch.get_default_dtype())
+
+
+@functools.cache  # so that it does not count as a tensor that the layer made
+def _data(shape, dtype):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(len(shape)), dtype=dtype)
 
 
 def kinds(count, rows):
@@ -114,11 +118,48 @@ CASES = {
 }
 
 
+def deep_mlp(inputs, norm=nn.Identity):
+    return nn.Sequential(
+        nn.Linear(inputs, 64), norm(64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, W)
+    )
+
+
+def pna(towers, outputs=2 * W, **options):
+    aggregators, scalers = ["mean", "min", "max", "std"], ["identity", "amplification", "attenuation"]
+    return conv.PNAConv(W, outputs, aggregators, scalers, DEGREES, towers=towers, **options)
+
+
+def with_positions(x):
+    return x, data(N, D), EDGES
+
+
+# Layers as papers and PyG's examples set them up. name -> (the layer, the call's arguments from x)
+RECIPES = {
+    "EdgeConv, two Linears": (lambda: conv.EdgeConv(mlp(2 * W)), plain),
+    "EdgeConv, three Linears": (lambda: conv.EdgeConv(deep_mlp(2 * W)), plain),
+    "EdgeConv, one wide Linear": (
+        lambda: conv.EdgeConv(nn.Sequential(nn.Linear(2 * W, 64), nn.LeakyReLU(0.2))),
+        plain,
+    ),
+    "EdgeConv, LayerNorm": (lambda: conv.EdgeConv(deep_mlp(2 * W, nn.LayerNorm), "min"), plain),
+    "PointNetConv, three Linears": (lambda: conv.PointNetConv(deep_mlp(W + D), mlp(W)), with_positions),
+    "PointTransformerConv, MLPs": (lambda: conv.PointTransformerConv(W, W, mlp(D), mlp(W)), with_positions),
+    "PNAConv, towers of 8": (lambda: pna(2, divide_input=True), plain),
+    "PNAConv, towers of 4": (lambda: pna(4, divide_input=True), plain),
+    "PNAConv, 5 towers of 16": (lambda: pna(5, 75, edge_dim=D), with_attributes(D)),
+    "PNAConv, deep towers": (lambda: pna(2, divide_input=True, pre_layers=2, post_layers=2), plain),
+    "GENConv, max": (lambda: conv.GENConv(W, W, "max", norm="layer"), with_attributes(W)),
+    "GINEConv, max": (lambda: conv.GINEConv(deep_mlp(W), edge_dim=D, aggr="max"), with_attributes(D)),
+    "GeneralConv, heads": (lambda: conv.GeneralConv(W, W, aggr="max", heads=2, attention=True), plain),
+    "SAGEConv, pooling": (lambda: conv.SAGEConv(W, 64, "max", project=True), plain),
+}
+
+
 class Case(nn.Module):
     def __init__(self, name):
         super().__init__()
-        make, self.arguments = CASES[name]
-        self.conv = getattr(conv, name)(*make())
+        make, self.arguments = (CASES | RECIPES)[name]
+        self.conv = make() if name in RECIPES else getattr(conv, name)(*make())
 
     def forward(self, x):
         out = self.conv(*self.arguments(x))

@@ -4,13 +4,14 @@ import gc
 
 import pytest
 import torch
-from torch_geometric.nn import EdgeConv, GATConv, GCNConv, GINConv, SAGEConv
+from torch_geometric import utils
+from torch_geometric.nn import EdgeConv, GATConv, GCNConv, GENConv, GINConv, RGCNConv, SAGEConv
 
 import edgefuse
 from edgefuse.graph.cache import graphs
 from edgefuse.jit import compiler
 from edgefuse.tuning import store
-from tests.support import only_entry, random_edges
+from tests.support import csr, only_entry, random_edges
 
 
 @pytest.mark.parametrize(
@@ -32,6 +33,51 @@ def test_a_tiny_graph_runs_stock_and_a_larger_one_does_not(make, monkeypatch):
         assert (len(graphs), only_entry().fallbacks) == (0, {"the graph is so small that stock is faster": 2})
         layer(x, random_edges(600, 600, 50_000))
     assert only_entry().accelerated
+
+
+@pytest.mark.filterwarnings("ignore:Converting sparse tensor to CSR")
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: GCNConv(32, 32), lambda: GENConv(32, 32), lambda: lambda x, matrix: utils.spmm(matrix, x)],
+    ids=["fast path", "lazy", "spmm"],
+)
+def test_the_size_rule_reads_a_sparse_matrix_too(make, layout, monkeypatch):
+    monkeypatch.delenv("EDGEFUSE_BACKEND")
+    layer, x = make(), torch.randn(600, 32)
+    tiny, large = (
+        csr(random_edges(600, 600, count), 600).to_sparse(layout=layout) for count in (1300, 70_000)
+    )
+    stock = layer(x, tiny)
+    with edgefuse.patch():
+        assert torch.equal(layer(x, tiny), stock)
+        assert (len(graphs), only_entry().fallbacks) == (0, {"the graph is so small that stock is faster": 1})
+        layer(x, large)
+    assert only_entry().accelerated
+
+
+def test_the_size_rule_reads_each_relation_and_not_the_whole_graph(monkeypatch):
+    monkeypatch.delenv("EDGEFUSE_BACKEND")
+    layer, x, graph = RGCNConv(32, 32, 20), torch.randn(600, 32), random_edges(600, 600, 60_000)
+    many, mostly_one = torch.arange(60_000) % 20, (torch.arange(60_000) - 59_000).clamp(min=0) % 20
+    stock = [layer(x, graph, many), layer(x, graph, mostly_one)]
+    with edgefuse.patch():
+        assert torch.equal(layer(x, graph, many), stock[0])
+        assert (len(graphs), only_entry().accelerated) == (0, False)
+        torch.testing.assert_close(layer(x, graph, mostly_one), stock[1])
+        assert (len(graphs), only_entry().accelerated) == (1, True)
+
+
+@pytest.mark.parametrize("bound", [None, 400_000])
+def test_kept_input_aggregates_are_few_and_within_the_bound(bound):
+    graph, held = random_edges(600, 600, 5000), []
+    with edgefuse.patch(), edgefuse.configure(cache_bytes=bound):
+        for width in range(60, 80):
+            layer, x = SAGEConv(width, 128), torch.randn(600, width)
+            for _ in range(3):
+                layer(x, graph)
+            held.append(graphs.nbytes)
+    assert 600 * 60 * 4 < max(held) <= (bound or held[0] + 4 * x.nbytes)
 
 
 def test_nothing_is_compiled_or_tuned_for_each_batch():

@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import tqdm
@@ -17,8 +18,18 @@ from edgefuse.ops import dropout as ours
 from tests.support import INF, NAN, only_entry
 
 SIZE = ours.FEWEST_ELEMENTS
+
+
+def torch_draws_with_the_twister():
+    """Some builds draw with MKL. NumPy's Mersenne Twister tells, so a fault in our kernel cannot skip a test."""
+    words = np.random.RandomState(5).randint(2**32, size=(SIZE, 2), dtype=np.uint32).astype(np.uint64)
+    uniform = ((words[:, 0] << np.uint64(32) | words[:, 1]) % np.uint64(2**53)) / 2**53
+    drawn = torch.empty(SIZE).bernoulli_(0.3, generator=torch.Generator().manual_seed(5))
+    return np.array_equal(drawn.numpy(), uniform < 0.3)
+
+
 needs_twister = pytest.mark.skipif(
-    ours._mismatch() is not None, reason="this build of torch draws in another way"
+    not torch_draws_with_the_twister(), reason="this build of torch draws in another way"
 )
 
 

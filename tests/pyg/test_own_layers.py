@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex
 from torch_geometric.explain import Explainer, GNNExplainer
-from torch_geometric.nn import APPNP, GAT, GINEConv, HeteroConv, MessagePassing, SGConv, to_hetero
+from torch_geometric.nn import APPNP, GAT, HeteroConv, MessagePassing, SGConv, to_hetero
 from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.utils import add_self_loops, softmax
 
@@ -23,6 +23,7 @@ from tests.support import (
     edges,
     expect,
     only_entry,
+    outputs_and_gradients,
     random_edges,
 )
 
@@ -186,9 +187,18 @@ def test_second_derivatives(make):
 
 
 def test_autocast():
-    x = torch.randn(N, W, requires_grad=True)
+    """Stock sums in bfloat16 and we in float32, so both are held against float64."""
+    layer, x = Gated("mean"), torch.randn(N, W, requires_grad=True)
+    wide = x.detach().double().requires_grad_()
+    exact = outputs_and_gradients(copy.deepcopy(layer).double(), (wide, EDGES), [wide])
     with torch.autocast("cpu"):
-        assert_like_stock(Gated("mean"), (x, EDGES), [x], rtol=0.1, atol=0.5)
+        stock = outputs_and_gradients(layer, (x, EDGES), [x])
+        with edgefuse.patch():
+            ours = outputs_and_gradients(layer, (x, EDGES), [x])
+    assert only_entry().accelerated
+    assert [each.dtype for each in ours] == [each.dtype for each in stock]
+    for mine, true in zip(ours, exact, strict=True):
+        assert (mine - true).norm() <= 2 * torch.finfo(torch.bfloat16).eps * true.norm()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -279,12 +289,3 @@ def test_remembered_results_are_copies_and_follow_their_inputs(monkeypatch):
         assert len(stored) == 2  # one call's two results
         weight.numpy()[:] = 3
         expect(Scribbles()(column(1, 5), graph, weight), [17, 13])
-
-
-def test_edge_data_refilled_through_numpy_before_backward_is_an_error():
-    x, attributes = torch.randn(N, 32, requires_grad=True), torch.randn(EDGES.shape[1], 32)
-    with edgefuse.patch():
-        out = GINEConv(nn.Identity())(x, EDGES, attributes)
-    attributes.numpy()[3, 5] += 1
-    with pytest.raises(RuntimeError, match="changed in place"):
-        out.sum().backward()

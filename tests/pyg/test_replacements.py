@@ -1,0 +1,136 @@
+"""Other people's replacements of torch's and PyG's functions take effect under the patch, and outlive it."""
+
+import functools
+import types
+
+import pytest
+import torch
+import torch_geometric.utils
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, MessagePassing, SAGEConv
+from torch_geometric.nn.aggr import base as aggregations
+from torch_geometric.nn.conv import gat_conv
+
+import edgefuse
+from tests.support import only_entry, outputs_and_gradients, random_edges
+
+X, EDGES = torch.randn(20, 6, dtype=torch.float64, requires_grad=True), random_edges(20, 20, 90)
+LINEAR, DROPOUT, SCATTER = functional.linear, functional.dropout, aggregations.scatter
+
+
+@functools.wraps(LINEAR)
+def quantised(x, weight, bias=None):
+    return LINEAR(x, weight + ((weight * 4).round() / 4 - weight).detach(), bias)
+
+
+def gat():
+    return GATConv(6, 4, 2, dropout=0.5)
+
+
+OTHER_F = types.SimpleNamespace(dropout=DROPOUT, leaky_relu=lambda x, slope: x.tanh())
+REPLACEMENTS = {
+    "linear in GCN": (lambda: GCNConv(6, 9), functional, "linear", quantised),
+    "linear in SAGE": (lambda: SAGEConv(6, 3), functional, "linear", quantised),
+    "linear in GAT": (gat, functional, "linear", quantised),
+    "dropout": (gat, functional, "dropout", lambda x, p, training: DROPOUT(x, p, True)),
+    "activation": (lambda: GATv2Conv(6, 4), functional, "leaky_relu", lambda x, slope: x.tanh()),
+    "one activation by another": (gat, functional, "leaky_relu", functional.elu),
+    "the module's F": (gat, gat_conv, "F", OTHER_F),
+    "scatter": (lambda: SAGEConv(6, 3), aggregations, "scatter", lambda *given: 2 * SCATTER(*given)),
+}
+
+
+def run(layer):
+    return outputs_and_gradients(layer, (X, EDGES), [X])
+
+
+@pytest.mark.parametrize("name", REPLACEMENTS)
+def test_a_replaced_function_is_called(name, monkeypatch):
+    make, *replacement = REPLACEMENTS[name]
+    layer = make().double().eval()
+    with edgefuse.patch():
+        before = run(layer)
+        monkeypatch.setattr(*replacement)
+        ours = run(layer)
+    torch.testing.assert_close(ours, run(layer))
+    assert not torch.allclose(ours[0], before[0])
+
+
+@pytest.mark.parametrize("name", ["linear in GCN", "activation"])
+def test_a_compiled_layer_notices_a_later_replacement(name, monkeypatch):
+    make, *replacement = REPLACEMENTS[name]
+    layer = make().double().eval()
+    torch.compiler.reset()
+    compiled = torch.compile(lambda: layer(X, EDGES), backend="eager")
+    with edgefuse.patch():
+        compiled()
+        monkeypatch.setattr(*replacement)
+        ours = compiled()
+    torch.testing.assert_close(ours, layer(X, EDGES))
+
+
+class Quantising(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is functional.leaky_relu:
+            return args[0].tanh()
+        return (quantised if function is LINEAR else function)(*args, **kwargs or {})
+
+
+def test_a_function_mode_sees_stocks_calls():
+    layer = gat().double().eval()
+    with Quantising():
+        stock = run(layer)
+        with edgefuse.patch():
+            torch.testing.assert_close(run(layer), stock)
+
+
+def doubled(function):
+    return lambda *args, **kwargs: 2 * function(*args, **kwargs)
+
+
+@pytest.mark.parametrize("name", ["__call__", "_index_select_safe"])
+def test_a_wrapper_made_during_a_patch_outlives_it_and_the_next(name):
+    layer, original = GATConv(6, 4).double(), vars(MessagePassing).get(name)
+    with edgefuse.patch():
+        ours = getattr(MessagePassing, name)
+        setattr(MessagePassing, name, theirs := doubled(ours))
+    try:
+        assert vars(MessagePassing)[name] is theirs
+        stock = run(layer)
+        assert not edgefuse.report().layers
+        with edgefuse.patch():
+            torch.testing.assert_close(run(layer), stock)
+        assert only_entry().accelerated
+        assert vars(MessagePassing)[name] is theirs
+    finally:
+        setattr(MessagePassing, name, ours)  # as they would undo it
+        with edgefuse.patch():
+            pass
+    assert vars(MessagePassing).get(name) is original
+
+
+@pytest.mark.parametrize("owner", [MessagePassing, torch.nn.Module])
+def test_a_wrapper_made_before_the_patch_is_called(owner, monkeypatch):
+    layer = GCNConv(6, 4).double()
+    monkeypatch.setattr(owner, "__call__", doubled(torch.nn.Module.__call__))
+    stock = run(layer)
+    with edgefuse.patch():
+        torch.testing.assert_close(run(layer), stock)
+
+
+def test_a_replaced_spmm_is_left_in_place(monkeypatch):
+    monkeypatch.setattr(torch_geometric.utils, "spmm", theirs := doubled(torch_geometric.utils.spmm))
+    with edgefuse.patch():
+        assert torch_geometric.utils.spmm is theirs
+
+
+def test_a_hook_on_dropout_outlives_the_patch(monkeypatch):
+    with edgefuse.patch():
+        monkeypatch.setitem(vars(torch._VF), "dropout", doubled(torch._VF.dropout))
+    assert functional.dropout(torch.ones(1 << 15), 0.5).max() == 4
+    assert not edgefuse.report().layers
+    monkeypatch.undo()
+    with edgefuse.patch():
+        pass
+    assert "dropout" not in vars(torch._VF)
