@@ -43,8 +43,8 @@ def test_a_uniform_change(factor, verdict):
 
 
 def test_a_version_seldom_differs_from_itself():
-    verdicts = [compare(drawn(seed), drawn(seed + 100)).verdict for seed in range(20)]
-    assert verdicts.count("no change") >= 19
+    verdicts = [compare(drawn(seed), drawn(seed + 100)).verdict for seed in range(40)]
+    assert verdicts.count("no change") >= 39
 
 
 def test_work_that_moves_between_phases_is_no_change():
