@@ -75,6 +75,37 @@ def test_zeros_are_skipped_sooner_where_products_are_slower(cpu, share, width, s
     assert module._is_sparse([words(500, share)], [([torch.randn(width, 500)], None)]) == skips
 
 
+def test_bits_do_not_depend_on_the_cpus_choice_to_skip_zeros(ran, monkeypatch):
+    tensors, runs = (words(500, 0.35), torch.randn(128, 500), torch.randn(128)), []
+    for cpu in ("znver4", "icelake-server"):
+        monkeypatch.setattr(
+            module, "host", lambda cpu=cpu: Target("x86_64", cpu, host().features | {"avx512f"})
+        )
+        runs.append(results(linear, *tensors))
+    assert ran == [True, False, True, False, False, False]
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("features", "width"), [(128, 5), (193, 71), (256, 64), (257, 47), (1100, 64)])
+def test_skipping_zeros_changes_no_bit(features, width):
+    x, gradient = words(features, 0.2), torch.randn(ROWS, width)
+    projection = ([torch.randn(width, features)], torch.randn(width))
+    runs = [
+        [*products.multiply([x], [projection], sparse), *products.correlate([gradient], x, sparse)[0]]
+        for sparse in (False, True)
+    ]
+    for dense, skipped in zip(*runs, strict=True):
+        assert torch.equal(dense.view(torch.int32), skipped.view(torch.int32))
+
+
+def test_the_gradient_of_a_bias_is_ours_when_the_weight_is_frozen(ran):
+    """Torch's sum runs in another order on each vector width."""
+    bias, gradient = torch.randn(24, requires_grad=True), torch.randn(ROWS, 24)
+    linear(torch.randn(ROWS, 9), torch.randn(24, 9), bias).backward(gradient)
+    torch.testing.assert_close(bias.grad, gradient.double().sum(0).float(), rtol=1e-5, atol=2e-5)
+    assert len(ran) == 2
+
+
 @pytest.mark.parametrize("width", [16, 40, 144])
 def test_streamed_results_have_the_same_bits(width, ran, monkeypatch):
     tensors = torch.randn(ROWS, 48), torch.randn(width, 48), torch.randn(width)
@@ -172,7 +203,7 @@ def test_bits_depend_neither_on_threads_nor_on_the_vector_width(make, ran, monke
     tensors, runs = (make(ROWS, 300), torch.randn(70, 300), torch.randn(70)), []
     for threads in (1, 3):
         torch.set_num_threads(threads)
-        runs.append(results(linear, *tensors)[:3])
+        runs.append(results(linear, *tensors))
     monkeypatch.setattr(compiler, "_kernels", {})
     for features in ({"sse2"}, {"avx512f"}):  # LLVM splits or joins these vectors for the real CPU
         other = type(host())(host().triple, host().cpu, frozenset(features))
@@ -187,7 +218,7 @@ def test_bits_depend_neither_on_threads_nor_on_the_vector_width(make, ran, monke
                     target, as_for(other, generator), given
                 ),
             )
-            runs.append(results(linear, *tensors)[:3])
+            runs.append(results(linear, *tensors))
     torch.testing.assert_close(runs[1:], runs[:1] * 3, rtol=0, atol=0)
 
 

@@ -103,7 +103,10 @@ def _has_fast_kernels() -> bool:
 
 
 def _is_sparse(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
-    """Whether to skip the input's zeros. Zero times infinity is NaN, so the weights must be finite."""
+    """Whether to skip the input's zeros. That changes no bit, so the answer may depend on the CPU.
+
+    Zero times infinity is NaN, so the weights must be finite.
+    """
     x, weights = inputs[0], [weights[0] for weights, _ in projections]
     if len(inputs) > 1 or x.shape[1] < FEWEST_WORDS or x.grad_fn is not None:
         return False
@@ -182,5 +185,7 @@ class _Project(torch.autograd.Function):
                             found[start + i] = given[start].t() @ saved[i]
             for start, gradient in given.items():
                 if wanted[start + count]:
-                    found[start + count] = sums[start] if start in sums else gradient.sum(0)
+                    if start not in sums:
+                        sums[start] = products.column_sums(gradient) if ours else gradient.sum(0)
+                    found[start + count] = sums[start]
         return None, None, *found

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from edgefuse.jit.values import Array, Value
 
 GROUP = 12  # rows of a result that are finished together; every tile's height divides it
-BLOCK = 96  # rows summed in registers before they join a weight's gradient
+# These two fix the order of the sums, here and in `skipping`, so that both give the same bits.
+RUN = 256  # products summed in a row before they join the total, which keeps the error near that of a BLAS
+BLOCK = 64  # rows summed in registers before they join a weight's gradient
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,23 @@ def each_part(k: Builder) -> Iterator[tuple[Value, Value, Value, Value, Value]]:
         yield segment, begin, end, low, high
 
 
+def copy_block(
+    k: Builder, gradient: Array, stride: Value, rows: Value, counts: list[int], block: Array
+) -> list[Value]:
+    """Copies one panel of a gradient's `rows` into `block`, times the "scale". Returns the sums of its columns."""
+    lanes = k.target.vector_bytes // 4
+    scale = k.array("scale", "float32")[0]
+    totals = zeros(k, lanes, len(counts))
+    with k.loop(0, rows) as at:
+        for v, count in enumerate(counts):
+            source = gradient + at * stride + v * lanes
+            value = source.load(lanes, count) * scale
+            (block + at * (len(counts) * lanes) + v * lanes).store(value, lanes)
+            totals[v].value = totals[v].value + value
+            (source + stride * BLOCK).prefetch()
+    return [total.value for total in totals]
+
+
 def multiply(k: Builder, panels: Panels, stream: bool = False) -> None:
     """out = [x0 | x1 | ...] @ packed + its last row. Each of the "parts" is a run of one input's features.
 
@@ -183,22 +202,15 @@ def correlate(k: Builder, panels: Panels, tallest: int = GROUP) -> None:
     """sums[segment] += [x | 1].T @ (gradient * scale), over that segment's rows. x has at least `tallest` features."""
     lanes, x = panels.lanes, k.array("x", "float32")
     depth, wide, step = map(k.integer, ("depth", "wide", "x stride"))
-    scale = k.array("scale", "float32")[0]
     block = k.local("float32", BLOCK * max(panels.whole, panels.padded(panels.last)))
 
     def panel_of_block(column: Value, features: int) -> None:
         counts = panels.counts(features)
-        height, totals = min(tile_height(k, len(counts)), tallest), zeros(k, lanes, len(counts))
-        with k.loop(0, length) as at:
-            for v, count in enumerate(counts):
-                source = gradient + (first + at) * stride + column + v * lanes
-                value = source.load(lanes, count) * scale
-                (block + at * (len(counts) * lanes) + v * lanes).store(value, lanes)
-                totals[v].value = totals[v].value + value
-                (source + stride * BLOCK).prefetch()
+        height = min(tile_height(k, len(counts)), tallest)
+        totals = copy_block(k, gradient + first * stride + column, stride, length, counts, block)
         with k.when(low.equals(0)):
             for v, total in enumerate(totals):
-                add_into(mine + depth * wide + column + v * lanes, total.value)
+                add_into(mine + depth * wide + column + v * lanes, total)
         with k.loop(low, high, height) as feature:
             start = feature.at_most(depth - height)  # the last tile overlaps, so that one pointer serves it
             inputs = [x + first * step + start + i for i in range(height)]

@@ -15,8 +15,8 @@ from edgefuse.jit.compiler import compiled
 from edgefuse.jit.launch import thread_count
 from edgefuse.jit.target import host
 
-# Products summed in a row before they join the total. It keeps the rounding error near that of a BLAS.
-_RUN, _NARROW_RUN = 256, 32
+_NARROW_WIDTH = 8  # up to which a result is summed in shorter runs than `dense.RUN`
+_NARROW_RUN = 32
 _SEGMENT_ROWS, _MOST_SEGMENTS, _SEGMENTS_FLOATS = 512, 128, 1 << 20
 # Saturated softmaxes give subnormal gradients, on which Intel's CPUs multiply many times slower. A power of two
 # lifts them into the normal range, and changes no other bit.
@@ -76,6 +76,8 @@ def multiply(
     inputs, width = list(map(_with_contiguous_rows, inputs)), projections[0][0][0].shape[0]
     rows, base, total = inputs[0].shape[0], inputs[0].data_ptr(), sum(x.shape[1] for x in inputs) + 1
     assert rows >= dense.GROUP
+    run = dense.RUN if width > _NARROW_WIDTH else _NARROW_RUN
+    sparse = sparse and run == dense.RUN  # `skipping` knows no other order
     panels = Panels.of(host(), width, sparse)
     results, floats = (
         [memory.result((rows, width), torch.float32) for _ in projections],
@@ -85,7 +87,7 @@ def multiply(
     kernel = compiled(skipping.multiply, panels) if sparse else compiled(dense.multiply, panels, stream)
     _alive, factors = memory.scratch(4 * floats * len(projections))
     _pack(projections, panels, total, factors)
-    run, runs = _RUN if width > 8 else _NARROW_RUN, []
+    runs = []
     for x in inputs:
         start, step, depth = (x.data_ptr() - base) // 4, x.stride(0), x.shape[1]
         for at in range(0, depth, run):
@@ -137,6 +139,9 @@ def correlate(gradients: Sequence[Tensor], x: Tensor, sparse: bool = False) -> l
         compiled(panel_copies.add_segments).share(floats >= _PARALLEL_FLOATS, arguments)
         if not overflowed.value:
             break
-    if sparse:
-        return [(of_weight, each.sum(0)) for (of_weight, _), each in zip(results, gradients, strict=True)]
     return results
+
+
+def column_sums(gradient: Tensor) -> Tensor:
+    """`gradient.sum(0)`, in an order that is the same on every CPU, as torch's is not."""
+    return correlate([gradient], gradient.new_zeros(len(gradient), 1))[0][1]

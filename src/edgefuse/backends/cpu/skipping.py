@@ -2,6 +2,9 @@
 
 The input needs no index. 64 of its values give a bit mask, whose set bits pick rows from a piece of the other
 factor that fits the first-level cache.
+
+The other products are added in the order of `dense`, and adding a zero changes nothing. So while the other factor
+is finite the two give the same bits, and the choice between them may depend on the CPU.
 """
 
 from __future__ import annotations
@@ -10,10 +13,21 @@ import functools
 import operator
 from typing import TYPE_CHECKING
 
-from edgefuse.backends.cpu.dense import GROUP, Panels, add_into, each_gradient, each_output, each_part, zeros
+from edgefuse.backends.cpu.dense import (
+    BLOCK,
+    GROUP,
+    RUN,
+    Panels,
+    add_into,
+    copy_block,
+    each_gradient,
+    each_output,
+    each_part,
+    zeros,
+)
 
 if TYPE_CHECKING:
-    from edgefuse.jit.builder import Builder
+    from edgefuse.jit.builder import Builder, Variable
     from edgefuse.jit.values import Array, Value
 
 SCAN = 64  # the input has at least so many features
@@ -22,62 +36,87 @@ _ROWS = 64  # that share a piece of the weight
 _LINE = 16
 
 
-def _picked(
-    k: Builder, mask: Value, values: Array, step: Value | int, piece: Array, vectors: int
-) -> list[Value]:
-    """The sum of values[i * step] * piece[i] over the bits i of `mask`."""
+def _add_picked(
+    k: Builder, sums: list[Variable], mask: Value, values: Array, step: Value | int, piece: Array
+) -> None:
+    """sums += values[i * step] * piece[i], for the bits i of `mask` in ascending order."""
     lanes, bits = k.target.vector_bytes // 4, k.variable(mask)
-    sums = zeros(k, lanes, vectors)
     with k.repeat(lambda: bits.value.differs(0)):
         at = bits.value.lowest_bit()
-        value, row = values[at * step], piece + at * (vectors * lanes)
+        value, row = values[at * step], piece + at * (len(sums) * lanes)
         for v, total in enumerate(sums):
             total.value = total.value.plus_product(value, (row + v * lanes).load(lanes, lanes))
         bits.value = bits.value & (bits.value - 1)
-    return [total.value for total in sums]
 
 
 def multiply(k: Builder, panels: Panels) -> None:
     lanes, x = panels.lanes, k.array("x", "float32")
     rows, width, total, step = map(k.integer, ("rows", "width", "total", "x stride"))
-    masks = k.local("int64", _ROWS)
+    depth = total - 1
+    masks = k.local("int64", RUN // SCAN * _ROWS)
+    # The sums of the current run, which wait here from one piece of the weight to the next.
+    partial_floats = _ROWS * max(panels.whole, panels.padded(panels.last))
+    partials = k.local("float32", partial_floats)
+    zero = k.constant(0.0, "float32").broadcast(lanes)
+    with k.loop(0, partial_floats, lanes) as at:
+        (partials + at).store(zero, lanes)
 
-    def start_with_bias(column: Value, features: int) -> None:
-        bias = packed + column * total + (total - 1) * panels.padded(features)
-        with k.loop(first, last) as row:
-            for v, count in enumerate(panels.counts(features)):
-                (out + row * width + column + v * lanes).store((bias + v * lanes).load(lanes, lanes), count)
+    def masks_of(start: Value) -> Array:
+        return masks + (start - run) // SCAN * _ROWS
 
-    def add_piece(column: Value, features: int) -> None:
-        counts, piece = panels.counts(features), packed + column * total + start * panels.padded(features)
+    def mark_rows() -> None:
+        with k.loop(run, run_end, SCAN) as start:
+            window, marks = start.at_most(depth - SCAN), masks_of(start)
+            with k.loop(first, last) as row:
+                halves = [(x + row * step + window + at).load(32, 32).differs(0.0).packed() for at in (0, 32)]
+                marks[row - first] = (halves[0] | halves[1] << 32).unsigned_shift(start - window)
+
+    def add_piece(start: Value, piece: Array, vectors: int) -> None:
+        marks = masks_of(start)
         with k.loop(first, last) as row:
-            for line in range(SCAN, 2 * SCAN, _LINE):
-                (x + row * step + start + line).prefetch()
-            with k.when(masks[row - first].differs(0)):
-                sums = _picked(k, masks[row - first], x + row * step + start, 1, piece, len(counts))
+            values, mask = x + row * step + start, marks[row - first]
+            for line in range(RUN, RUN + SCAN, _LINE):
+                (values + line).prefetch()
+            with k.when(mask.differs(0)):
+                places = [partials + ((row - first) * vectors + v) * lanes for v in range(vectors)]
+                sums = [k.variable(place.load(lanes, lanes)) for place in places]
+                _add_picked(k, sums, mask, values, 1, piece)
+                for place, each in zip(places, sums, strict=True):
+                    place.store(each.value, lanes)
+
+    def add_run(column: Value, features: int) -> None:
+        counts, stride = panels.counts(features), panels.padded(features)
+        panel = packed + column * total
+        with k.loop(run, run_end, SCAN) as start:
+            add_piece(start, panel + start * stride, len(counts))
+        is_last = run_end.equals(depth)
+        biases = [
+            is_last.select((panel + depth * stride + v * lanes).load(lanes, lanes), zero)
+            for v in range(len(counts))
+        ]
+        with k.loop(first, last) as row:
+            results, sums = out + row * width + column, partials + (row - first) * stride
+            with k.when(run > 0):
                 for v, count in enumerate(counts):
-                    into = out + row * width + column + v * lanes
-                    into.store(into.load(lanes, count) + sums[v], count)
+                    add_into(sums + v * lanes, (results + v * lanes).load(lanes, count))
+            for v, count in enumerate(counts):
+                (results + v * lanes).store((sums + v * lanes).load(lanes, lanes) + biases[v], count)
+                (sums + v * lanes).store(zero, lanes)
 
     with k.share((rows + _ROWS - 1) // _ROWS) as block:
         first, last = block * _ROWS, ((block + 1) * _ROWS).at_most(rows)
-        with each_output(k) as (packed, out):
-            panels.each(k, start_with_bias)
-        with k.loop(0, total - 1, SCAN) as start:
-            window = start.at_most(total - 1 - SCAN)
-            with k.loop(first, last) as row:
-                halves = [(x + row * step + window + at).load(32, 32).differs(0.0).packed() for at in (0, 32)]
-                masks[row - first] = (halves[0] | halves[1] << 32).unsigned_shift(start - window)
+        with k.loop(0, depth, RUN) as run:
+            run_end = (run + RUN).at_most(depth)
+            mark_rows()
             with each_output(k) as (packed, out):
-                panels.each(k, add_piece)
+                panels.each(k, add_run)
 
 
 def correlate(k: Builder, panels: Panels) -> None:
-    """It leaves the row for the ones at zero. "slice" is SLICE."""
+    """The argument "slice" is SLICE. A mask has a bit for each row of a BLOCK."""
     lanes, x = panels.lanes, k.array("x", "float32")
     depth, wide, step = map(k.integer, ("depth", "wide", "x stride"))
-    scale = k.array("scale", "float32")[0]
-    piece = k.local("float32", SCAN * max(panels.whole, panels.padded(panels.last)))
+    piece = k.local("float32", BLOCK * max(panels.whole, panels.padded(panels.last)))
     halves = [k.local("word", SLICE + _LINE) + _LINE for _ in range(2)]  # the last window may start early
 
     def mark_columns() -> None:
@@ -95,10 +134,10 @@ def correlate(k: Builder, panels: Panels) -> None:
 
     def add_piece(column: Value, features: int) -> None:
         counts = panels.counts(features)
-        with k.loop(first, last) as row:
-            for v, count in enumerate(counts):
-                value = (gradient + row * stride + column + v * lanes).load(lanes, count)
-                (piece + (row - first) * (len(counts) * lanes) + v * lanes).store(value * scale, lanes)
+        totals = copy_block(k, gradient + first * stride + column, stride, last - first, counts, piece)
+        with k.when(low.equals(0)):
+            for v, total in enumerate(totals):
+                add_into(mine + depth * wide + column + v * lanes, total)
         with k.loop(0, high - low) as at:
             for line in range(SLICE // _LINE // 3):  # the next block's rows, a third of one each time
                 (
@@ -108,13 +147,13 @@ def correlate(k: Builder, panels: Panels) -> None:
                 operator.or_, (masks[at].unsigned() << 32 * i for i, masks in enumerate(halves))
             )
             with k.when(mask.differs(0)):
-                for v, value in enumerate(
-                    _picked(k, mask, x + first * step + low + at, step, piece, len(counts))
-                ):
-                    add_into(mine + (low + at) * wide + column + v * lanes, value)
+                sums = zeros(k, lanes, len(counts))
+                _add_picked(k, sums, mask, x + first * step + low + at, step, piece)
+                for v, each in enumerate(sums):
+                    add_into(mine + (low + at) * wide + column + v * lanes, each.value)
 
-    with each_part(k) as (segment, begin, end, low, high), k.loop(begin, end, SCAN) as first:
-        last = (first + SCAN).at_most(end)
+    with each_part(k) as (segment, begin, end, low, high), k.loop(begin, end, BLOCK) as first:
+        last = (first + BLOCK).at_most(end)
         mark_columns()
         with each_gradient(k, segment) as (gradient, stride, mine):
             panels.each(k, add_piece)
