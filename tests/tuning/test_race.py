@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -177,6 +178,8 @@ DAMAGE = {
             {"schedule": "panel=32"},
             {"schedule": None},
             {"beat": [1]},
+            {"skipped": 1},
+            {"earlier_losers": "some"},
             {"beat": {"panel=1 tile=0 pack=0 prefetch=0": "NaN"}},
         )
     },
@@ -233,8 +236,71 @@ def test_a_version_1_choice_opens(ran, monkeypatch):
 
 def test_a_stored_visiting_order_waits_until_the_graph_recurs(ran):
     call(first := graph())
-    (key,) = (each._key for each in topology_of(first).memo.once("races", set))
-    store.save(key, store.Standing(Schedule(32, 0, 0, 0, order=1), {}, True))
+    (race,) = topology_of(first).memo.once("races", set)
+    best = Schedule(32, 0, 0, 0, order=1)
+    losers = dict.fromkeys([race._space.rule(), *race._space.challengers(best)], 2.0)
+    store.save(race._key, race._space, store.Standing(best, losers, True))
     ran.clear()
     assert call(graph(1), 4).origin == "stored"
     assert [schedule.order for schedule in ran] == [0, 0, 1, 1]
+
+
+def without_tiles(patch):
+    """The search space of a release that had no tiles."""
+    offered = space.Space.challengers
+    patch.setattr(space.Space, "challengers", lambda *given: [s for s in offered(*given) if not s.tile])
+
+
+@pytest.mark.parametrize("limit", [12, 3])  # 3 ends the first race before it has met every challenger
+@pytest.mark.parametrize("calls_a_run", [70, 9])
+def test_a_finished_race_reopens_for_new_challengers(limit, calls_a_run, ran, monkeypatch):
+    monkeypatch.setattr(space.Space, "most_challengers", limit)
+    with monkeypatch.context() as patch:
+        without_tiles(patch)
+        before = call(graph(), 70)
+    assert (before.origin, "tile=0" in before.schedule) == ("tuned", True)
+    losers = set(before.beat)
+    ran.clear()
+    for _ in range(120 // calls_a_run):
+        after = call(graph(), calls_a_run)
+    assert str(ran[0]) == before.schedule
+    assert "tile=256" in after.schedule
+    assert not losers & set(map(str, ran))
+    ran.clear()
+    assert call(graph(), 10).origin == "stored"
+    assert set(map(str, ran)) == {after.schedule}
+
+
+def test_a_race_that_met_its_limit_stays_closed(ran, monkeypatch):
+    monkeypatch.setattr(space.Space, "most_challengers", 2)
+    tuned = call(graph(), 30)
+    assert (tuned.origin, len(tuned.beat)) == ("tuned", 2)
+    ran.clear()
+    assert call(graph(), 30).origin == "stored"
+    assert set(map(str, ran)) == {tuned.schedule}
+
+
+@pytest.mark.parametrize("rule", ["revision", "most_challengers"])
+def test_under_new_rules_the_winner_meets_everyone_again(rule, ran, monkeypatch):
+    tuned = call(graph(), 70)
+    monkeypatch.setattr(space.Space, rule, getattr(space.Space, rule) + 1)
+    first = call(graph())
+    assert (first.schedule, first.beat) == (tuned.schedule, {})
+    again = call(graph(), 70)
+    assert (again.origin, again.schedule) == ("tuned", tuned.schedule)
+    assert call(graph(), 10).origin == "stored"
+
+
+def test_a_finished_race_of_version_1_keeps_its_verdicts_and_reopens(ran, tmp_path, monkeypatch):
+    """The first release wrote this file, while `without_tiles` narrowed its search space."""
+    shutil.copytree(Path(__file__).parent / "version_1", tmp_path / "old")
+    monkeypatch.setenv("EDGEFUSE_CACHE_DIR", str(tmp_path / "old"))
+    skylake = dataclasses.replace(space.host(), cpu="skylake-avx512")
+    vars(skylake)["vector_name"] = "AVX-512"
+    monkeypatch.setattr(space, "host", lambda: skylake)
+    torch.set_num_threads(2)
+    before = call(graph())
+    assert (before.origin, "tile=0" in before.schedule, len(before.beat) > 2) == ("stored", True, True)
+    after = call(graph(), 70)
+    assert (after.origin, "tile=256" in after.schedule) == ("tuned", True)
+    assert not set(before.beat) & set(map(str, ran))

@@ -26,6 +26,7 @@ _FEWEST_TO_TIME = 1 << 24  # features times edges; a shorter kernel is lost in t
 class GpuSpace:
     schedule_type: ClassVar[type] = Schedule
     most_challengers: ClassVar[int] = 5  # Triton takes about a second to compile each
+    revision: ClassVar[int] = 1  # as in `Space`
 
     task: Task
     device: torch.device

@@ -1,6 +1,7 @@
 """The race: challengers take turns with the best schedule so far, on the program's own calls.
 
 Every schedule gives the same bits, so a timed call is also a useful one and there is no tuning pause.
+A stored race reopens when the search space offers a schedule that it has not met.
 """
 
 from __future__ import annotations
@@ -50,13 +51,15 @@ class Race:
         self._threads, self._key = threads, store.key_for(space, threads)
         kin = store.kin_key(space, threads)
         self._key = kin if kin and decisions.current() is AHEAD_OF_TIME else self._key
-        stored = store.load(self._key, space.schedule_type) or (kin and store.load(kin, space.schedule_type))
+        stored = store.load(self._key, space) or (store.load(kin, space) if kin else None)
         first: Schedule = space.fit(stored.best) if stored else space.rule()
         # Finding an order is too dear for a graph seen once.
         self._later = first if space.needs_order(first) else None
         self._best: Runner = self._space.runner(topology, self._space.rule() if self._later else first)
-        self._beat = dict(stored.beat) if stored else {}
-        self._finished = bool(stored and stored.finished)
+        standing = stored or store.Standing(first, {}, finished=False)
+        self._beat, self._skipped = dict(standing.beat), standing.skipped
+        self._earlier_losers = len(standing.beat) if standing.finished else standing.earlier_losers
+        self._finished = False  # until the graph recurs, when today's search space is asked for challengers
         self._heat: _Heat | None = None
         self._calls: Counter[int] = Counter()
         self._waited = 0
@@ -114,23 +117,29 @@ class Race:
             self._beat[challenger.schedule] = ratio
         self._heat = None
         self._finished = not self._untried()
+        if self._finished:
+            self._skipped |= frozenset(self._new_challengers())
         self._publish("tuned" if self._finished else "racing")
-        store.save(self._key, store.Standing(self._best.schedule, self._beat, self._finished))
+        standing = store.Standing(
+            self._best.schedule, self._beat, self._finished, self._skipped, self._earlier_losers
+        )
+        store.save(self._key, self._space, standing)
+
+    def _new_challengers(self) -> list[Schedule]:
+        """What the search space offers and this race has not met. The rule's own choice may be new too."""
+        best = self._best.schedule
+        met = {best, *self._beat, *self._skipped}
+        return [each for each in (self._space.rule(), *self._space.challengers(best)) if each not in met]
 
     def _untried(self) -> list[Schedule]:
-        if len(self._beat) >= self._space.most_challengers:
-            return []
-        return [
-            schedule
-            for schedule in self._space.challengers(self._best.schedule)
-            if schedule not in self._beat
-        ]
+        is_spent = len(self._beat) - self._earlier_losers >= self._space.most_challengers
+        return [] if is_spent else self._new_challengers()
 
     def _next_heat(self, topology: Topology) -> _Heat | None:
         untried = self._untried()
         if not untried:
             self._finished = True
-            self._publish("tuned")
+            self._publish("stored" if self.choice.origin == "stored" else "tuned")
             return None
         with process.lock:
             if not self._may_hold(untried[0]):

@@ -35,6 +35,9 @@ _NEAR, _SAMPLE = 4096, 512
 class Space:
     schedule_type: ClassVar[type] = Schedule
     most_challengers: ClassVar[int] = 12
+    revision: ClassVar[int] = (
+        1  # raise it when a schedule comes to run other code, so that all are timed again
+    )
 
     task: Task
     rows: int

@@ -14,7 +14,6 @@ from typing import Any
 
 import xxhash
 
-from edgefuse.backends.cpu.schedule import Schedule
 from edgefuse.backends.fields import parse_fields
 from edgefuse.core import files, settings
 from edgefuse.ir.expressions import Place, Read, reads, walk
@@ -24,6 +23,8 @@ from edgefuse.tuning.space import Space
 
 FORMAT, VERSION = "edgefuse tuning choice", 1
 _FOLDER, _encode = "tuning", json.JSONEncoder(sort_keys=True).encode
+# The first release did not store its rules.
+_FIRST_RULES = {"cpu": {"revision": 1, "most_challengers": 12}, "gpu": {"revision": 1, "most_challengers": 5}}
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Standing:
     best: Any  # a schedule of either back end
     beat: dict[Any, float]  # the time of each loser over that of the best
     finished: bool
+    skipped: frozenset[Any] = frozenset()  # on offer when the race ended, but past its limit of challengers
+    earlier_losers: int = 0  # those from before the race last reopened, which do not count against that limit
 
 
 def folder() -> Path:
@@ -86,25 +89,35 @@ def _path_in(cache: Path, key: str) -> Path:
     return cache / _FOLDER / f"{xxhash.xxh3_128_hexdigest(key.encode())}.json"
 
 
-def load(key: dict[str, Any], kind: type = Schedule) -> Standing | None:
+def _rules_of(space: Space | GpuSpace) -> dict[str, int]:
+    return {"revision": space.revision, "most_challengers": space.most_challengers}
+
+
+def load(key: dict[str, Any], space: Space | GpuSpace) -> Standing | None:
+    """Of a race that ran under other rules only the winner is kept, as the schedule to start from."""
+    kind = space.schedule_type
     record = files.read_record(_path(key), FORMAT, VERSION)
     if record is None or record.get("key") != key:
         return None
     try:
         best = kind(**parse_fields(record["schedule"]))
         beat = {kind(**parse_fields(text)): float(ratio) for text, ratio in record["beat"].items()}
+        skipped = frozenset(kind(**parse_fields(text)) for text in record.get("skipped", ()))
+        earlier_losers = min(max(int(record.get("earlier_losers", 0)), 0), len(beat))
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         return None
-    return (
-        Standing(best, beat, record.get("finished") is True)
-        if all(map(math.isfinite, beat.values()))
-        else None
-    )
+    if not all(map(math.isfinite, beat.values())):
+        return None
+    if record.get("space", _FIRST_RULES["gpu" if "gpu" in key else "cpu"]) != _rules_of(space):
+        return Standing(best, {}, finished=False)
+    return Standing(best, beat, record.get("finished") is True, skipped, earlier_losers)
 
 
-def save(key: dict[str, Any], standing: Standing) -> None:
+def save(key: dict[str, Any], space: Space | GpuSpace, standing: Standing) -> None:
     beat = {str(schedule): round(ratio, 3) for schedule, ratio in standing.beat.items()}
     body = {"key": key, "schedule": str(standing.best), "beat": beat, "finished": standing.finished}
+    body |= {"space": _rules_of(space), "skipped": sorted(map(str, standing.skipped))}
+    body |= {"earlier_losers": standing.earlier_losers}
     try:
         files.write_record(_path(key), FORMAT, VERSION, body)
     except OSError as error:
