@@ -191,6 +191,7 @@ def test_a_profile_of_version_1_opens_whole(monkeypatch):
         lambda text: text.replace('"name": "update"', '"name": "other"'),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*the machine profile .* is damaged")
 def test_a_damaged_profile_is_measured_anew(damage):
     profile = machines.install()
     profile.path.write_text(damage(profile.path.read_text()))

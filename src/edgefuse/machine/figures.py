@@ -65,8 +65,8 @@ class Figure:
         blank = vars(Key(family, ""))
         key = Key(**{name: type(default)(fields.get(name, default)) for name, default in blank.items()})
         median, p90, best, seconds = (float(fields[name]) for name in ("median", "p90", "best", "seconds"))
-        if fields["unit"] not in SCALES or not all(
-            0 < each < math.inf for each in (median, p90, best, seconds)
+        if fields["unit"] not in SCALES or not (
+            0 < p90 <= median <= best < math.inf and 0 < seconds < math.inf
         ):
             raise ValueError(f"{fields} is not a rate")
         bus = float(fields["bus_bandwidth"]) if "bus_bandwidth" in fields else None

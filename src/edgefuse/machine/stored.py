@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import os
 import platform
 import statistics
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ import torch
 import xxhash
 
 from edgefuse.core import files, settings
-from edgefuse.core.errors import CompileError
+from edgefuse.core.errors import CompileError, warn_once
 from edgefuse.jit.target import host
 from edgefuse.machine import bandwidth, gathers
 from edgefuse.machine.bench import Bench, memory_of
@@ -89,15 +90,35 @@ class MachineProfile:
         ):  # sweeps and advice have added many; the usual ones are measured anew
             self.path.unlink(missing_ok=True)
         else:
-            files.write_record(self.path, FORMAT, VERSION, self.to_dict())
+            record = self.to_dict()
+            files.write_record(self.path, FORMAT, VERSION, record | {"checksum": _checksum(record)})
+
+
+def _checksum(record: dict[str, Any]) -> str:
+    content = {name: value for name, value in record.items() if name != "checksum"}
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
 def load(machine: dict[str, Any]) -> MachineProfile:
-    """The stored profile, or an empty one if it is missing or damaged."""
-    profile = MachineProfile(machine)
-    record = files.read_record(profile.path, FORMAT, VERSION)
-    if record is None or record.get("machine") != machine:
+    """The stored profile, or an empty one if it is missing or damaged. Damage gives a warning."""
+    empty = MachineProfile(machine)
+    if not os.path.exists(empty.path):
+        return empty
+    record = files.read_record(empty.path, FORMAT, VERSION)
+    if record is not None and (profile := _from_record(record, machine)) is not None:
         return profile
+    warn_once(
+        f"damaged {empty.path}",
+        f"the machine profile {empty.path} is damaged or cannot be read, so none of it is used; "
+        "the figures that are needed are measured again, and `edgefuse probe` measures them all",
+    )
+    return empty
+
+
+def _from_record(record: dict[str, Any], machine: dict[str, Any]) -> MachineProfile | None:
+    """None if the record is damaged. The first release wrote no checksum, so its figures need only be possible."""
+    if record.get("machine") != machine or ("checksum" in record and record["checksum"] != _checksum(record)):
+        return None
     try:
         parts = [(family, record[family]["figures"]) for family in FAMILIES if family in record]
         figures = [Figure.from_dict(family, each) for family, listed in parts for each in listed]
@@ -105,7 +126,7 @@ def load(machine: dict[str, Any]) -> MachineProfile:
             family: str(record["measured"][family]) for family, _ in parts if family in record["measured"]
         }
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
-        return profile
+        return None
     present = {
         (figure.key.family, figure.key.name, width) for figure in figures for width in (0, figure.key.width)
     }
