@@ -26,7 +26,10 @@ def released(tmp_path, monkeypatch):
 
 def test_every_flipped_digit_is_noticed():
     profile = stored.MachineProfile({"name": "made up", "cores": 2})
-    profile.add([Figure.of(Key("attention", "ours", width=16), "Medges/s", 48e6, [1, 2, 2, 2, 2, 3, 3])], ["attention"])
+    profile.add(
+        [Figure.of(Key("attention", "ours", width=16), "Medges/s", 48e6, [1, 2, 2, 2, 2, 3, 3])],
+        ["attention"],
+    )
     profile.save()
     assert stored.load(profile.identity) == profile
     text = profile.path.read_text()

@@ -6,11 +6,10 @@ Times are compared as logarithms, by Welch's test on trimmed means (Yuen's), so 
 from __future__ import annotations
 
 import math
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from edgefuse.diagnose.regress.record import Record, Sample
 
@@ -36,18 +35,28 @@ class Ratio:
         return f"{self.ratio - 1:+.0%} (95% interval {self.low - 1:+.0%} to {self.high - 1:+.0%})"
 
 
+def _trimmed(values: np.ndarray, trim: float) -> tuple[float, float, int]:
+    """The trimmed mean, its variance as the winsorised values give it, and its degrees of freedom."""
+    cut = int(trim * len(values))
+    kept = np.sort(values)[cut : len(values) - cut]
+    winsorised, freedom = values.clip(kept[0], kept[-1]), len(kept) - 1
+    squares = float(np.square(winsorised - winsorised.mean()).sum())
+    return float(kept.mean()), squares / (freedom * len(kept)) if freedom else math.nan, freedom
+
+
 def ratio_of(before: np.ndarray, after: np.ndarray) -> Ratio:
-    """From the logarithms of both."""
+    """From the logarithms of both. It is SciPy's `ttest_ind` with `trim`, which takes milliseconds a call."""
     trim = 0.2 if min(len(before), len(after)) >= 6 else 0.0
-    shift = float(stats.trim_mean(after, trim) - stats.trim_mean(before, trim))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # values that are all the same
-        test = stats.ttest_ind(after, before, equal_var=False, trim=trim)
-        low, high = test.confidence_interval()
+    old_mean, old_variance, old_freedom = _trimmed(before, trim)
+    new_mean, new_variance, new_freedom = _trimmed(after, trim)
+    shift, variance = new_mean - old_mean, old_variance + new_variance
     ratio = math.exp(shift)
-    if not np.isfinite([test.pvalue, low, high]).all():
+    if not variance > 0:  # a single value, or values that are all the same
         return Ratio(ratio, ratio, ratio, float(abs(shift) < 1e-9))
-    return Ratio(ratio, math.exp(max(low, -50)), math.exp(min(high, 50)), float(test.pvalue))
+    freedom = variance**2 / (old_variance**2 / old_freedom + new_variance**2 / new_freedom)
+    margin = special.stdtrit(freedom, 0.975) * math.sqrt(variance)
+    p = 2 * float(special.stdtr(freedom, -abs(shift) / math.sqrt(variance)))
+    return Ratio(ratio, math.exp(max(shift - margin, -50)), math.exp(min(shift + margin, 50)), p)
 
 
 def seconds(samples: list[Sample], phase: str) -> np.ndarray:
