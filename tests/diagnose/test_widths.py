@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pytest
 import torch
 from torch_geometric.nn import GCNConv, SAGEConv
 from typer.testing import CliRunner
@@ -52,3 +53,22 @@ def test_a_bad_file_is_one_line_on_stderr(tmp_path):
     run = CliRunner().invoke(app, ["tune", str(tmp_path / "bad.txt"), "--json"])
     assert (run.exit_code, run.stdout) == (1, "")
     assert run.stderr.endswith("bad.txt: line 3 has no target in column 2: '3'\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "counts"),
+    [
+        (b"userId,movieId\n1,1\n2,1\n", "--bipartite", [2, 1, 2]),
+        (b"a\tis\tb\nb\tis\tc\nc\thas\ta\n", "--columns 0,2", [3, 3, 3]),
+        (b"0 1 2 3\n1 2\n", "--format adjacency", [4, 4, 4]),
+        (b"from,to\nZo\xeb,Bo\n", "--encoding cp1252", [2, 2, 1]),
+    ],
+)
+def test_a_refusal_names_the_flag_that_reads_the_file(content, flags, counts, tmp_path, monkeypatch):
+    monkeypatch.setattr(widths, "WIDTHS", (16,))
+    (path := tmp_path / "graph.txt").write_bytes(content)
+    command = ["tune", str(path), "--seconds", "0", "--json"]
+    refused = CliRunner().invoke(app, command)
+    assert (refused.exit_code, flags in refused.stderr) == (1, True)
+    summary = json.loads(CliRunner().invoke(app, [*command, *flags.split()]).stdout)
+    assert list(summary["graph"].values()) == counts

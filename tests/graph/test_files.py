@@ -11,6 +11,7 @@ import scipy.sparse
 import torch
 
 from edgefuse import read_graph
+from tests.graph.reading import listed, reader
 
 EDGES, WEIGHTS = [(10, 30), (30, 20), (10, 20), (20, 10)], [0.5, 2.0, -1.25, 1000.0]
 PLAIN = "10,30\n30,20\n10,20\n20,10\n"
@@ -22,21 +23,7 @@ needs_files = pytest.mark.skipif(not FILES.is_dir(), reason="needs files/ under 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, name="graph.txt", **options):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_graph(tmp_path / name, **options)
-
-    return read
-
-
-def listed(graph):
-    ids = graph.node_ids if isinstance(graph.node_ids, tuple) else (graph.node_ids,) * 2
-    return list(
-        zip(
-            *(side[end].tolist() for side, end in zip(ids, graph.edge_index.numpy(), strict=True)),
-            strict=True,
-        )
-    )
+    return reader(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,44 @@
-"""Checks and errors that the commands share."""
+"""Options, checks and errors that the commands share."""
 
 import os
+import re
+import shlex
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
+
+# The options of `read_graph`, for the commands that take a graph file.
+Format = Annotated[str | None, typer.Option("--format", help="Of a text file: edges, adjacency or metis.")]
+Columns = Annotated[
+    str | None,
+    typer.Option(help="An edge list's source, target and weight, by name or from 0: from,to or 0,2."),
+]
+Bipartite = Annotated[bool | None, typer.Option(help="Whether sources and targets each have their own ids.")]
+Delimiter = Annotated[str | None, typer.Option(help="Of a list; by default it is guessed.")]
+Header = Annotated[bool | None, typer.Option("--header/--no-header", help="Whether a list has one.")]
+TextIds = Annotated[bool, typer.Option("--text-ids", help="Keep a list's ids as text.")]
+Encoding = Annotated[str | None, typer.Option(help="Of a text file that is not UTF-8, 16 or 32.")]
+
+
+def split_columns(text: str | None) -> list[str | int] | None:
+    if text is None:
+        return None
+    return [int(name) if name.isdecimal() else name for name in map(str.strip, text.split(","))]
+
+
+def with_flags(message: str) -> str:
+    """A message of `read_graph`, with each keyword argument that it advises spelled as a flag."""
+
+    def columns(found: re.Match[str]) -> str:
+        return "--columns " + shlex.quote(re.sub(r"'|(?<=,) ", "", found[1]))
+
+    message = re.sub(r"\bcolumns=\((.*?['\d])\)", columns, message)
+    message = re.sub(r"\b(format|encoding)='([\w-]+)'", r"--\1 \2", message)
+    message = re.sub(r"\b(bipartite|header|weights)=False", r"--no-\1", message)
+    message = re.sub(r"\b(bipartite|header)=True", r"--\1", message)
+    return message.replace("text_ids=True", "--text-ids")
 
 
 def check_writable(path: Path | None, option: str) -> None:

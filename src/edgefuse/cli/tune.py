@@ -12,12 +12,14 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from edgefuse.cli import options
+
 _PICTURES = (".png", ".svg", ".pdf")
 
 
 def tune(
     path: Annotated[
-        Path, typer.Argument(metavar="GRAPH", help="A Matrix Market file, an .npz or an edge list.")
+        Path, typer.Argument(metavar="GRAPH", help="An edge list, or any other file that read_graph reads.")
     ],
     width: Annotated[
         int | None, typer.Option(min=1, max=4096, help="The width that you have in mind.")
@@ -26,11 +28,13 @@ def tune(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the figures, as .png, .svg or .pdf.")
     ] = None,
-    delimiter: Annotated[str | None, typer.Option(help="Of an edge list; by default it is guessed.")] = None,
-    header: Annotated[
-        bool | None, typer.Option("--header/--no-header", help="Whether an edge list has one.")
-    ] = None,
-    text_ids: Annotated[bool, typer.Option("--text-ids", help="Keep an edge list's ids as text.")] = False,
+    file_format: options.Format = None,
+    columns: options.Columns = None,
+    bipartite: options.Bipartite = None,
+    delimiter: options.Delimiter = None,
+    header: options.Header = None,
+    text_ids: options.TextIds = False,
+    encoding: options.Encoding = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Tune a graph's kernels for widths 16 to 1024, and recommend widths near yours."""
@@ -45,7 +49,17 @@ def tune(
         )
     errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
     try:
-        graph = read_graph(path, delimiter=delimiter, header=header, weights=False, text_ids=text_ids)
+        graph = read_graph(
+            path,
+            format=file_format,
+            columns=options.split_columns(columns),
+            bipartite=bipartite,
+            delimiter=delimiter,
+            header=header,
+            weights=False,
+            text_ids=text_ids,
+            encoding=encoding,
+        )
         chosen = [each for each in widths.widths_around(width) if widths.fits_memory(graph, each)]
         if not graph.num_edges:
             raise ValueError(f"{path} has no edges to tune for")
@@ -54,8 +68,7 @@ def tune(
                 f"features of width {width or widths.WIDTHS[0]} would not fit this machine's memory"
             )
     except (OSError, ValueError) as error:
-        message = str(error).replace("header=True or header=False", "--header or --no-header")
-        errors.print(f"edgefuse: {message.replace('text_ids=True', '--text-ids')}", soft_wrap=True)
+        errors.print(f"edgefuse: {options.with_flags(str(error))}", soft_wrap=True)
         raise typer.Exit(1) from None
     with Progress(
         console=errors, transient=True, disable=not errors.is_terminal, auto_refresh=False

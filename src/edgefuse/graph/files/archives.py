@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from edgefuse.core.errors import GraphError
+from edgefuse.graph.files import other_formats
 from edgefuse.graph.files.source import Contents, check_memory, open_bytes
 from edgefuse.graph.indices import as_count, as_integers
 from edgefuse.graph.matrices import Matrix
@@ -23,6 +24,8 @@ def read(path: Path) -> Contents:
     try:
         with open_bytes(path) as file:
             arrays = np.load(file, allow_pickle=False)
+            if not isinstance(arrays, np.ndarray):
+                other_formats.check_zip(arrays.zip.namelist())
             return _parse({"edges": arrays} if isinstance(arrays, np.ndarray) else arrays)
     except GraphError:
         raise

@@ -1,6 +1,6 @@
 """Edge lists: NumPy reads those of plain numbers, and the csv module all others."""
 
-import array
+import functools
 import itertools
 import re
 import warnings
@@ -12,181 +12,150 @@ from typing import IO
 import numpy as np
 
 from edgefuse.core.errors import GraphError
-from edgefuse.graph.files import columns
-from edgefuse.graph.files.columns import COMMENTS, Columns, is_number, whole_number
+from edgefuse.graph.files import ambiguities, first_row, lookalikes, weights
+from edgefuse.graph.files.columns import Columns, choose
+from edgefuse.graph.files.fields import COMMENTS, has_whole_ids, is_comment, is_number, rows, without_trailer
+from edgefuse.graph.files.node_ids import Collector, Edges
+from edgefuse.graph.files.options import Options
 from edgefuse.graph.files.source import Contents, open_text
+from edgefuse.graph.files.table import Table, detect
 
 Opener = Callable[[], IO[str]]
-_FEW_STRAYS = 3
 
 
 @dataclass(frozen=True)
-class Options:
-    delimiter: str | None
-    header: bool | None
-    weights: bool
-    text_ids: bool
+class _Layout:
+    table: Table
+    columns: Columns
+    whole: bool  # whether the first ids are whole numbers
+    width: int | None  # the most fields that a row may have, if more would put in doubt what the file is
 
 
 def read(path: Path, options: Options) -> Contents:
-    try:
-        return _read(lambda: open_text(path), options)
-    except UnicodeDecodeError:
-        return _read(lambda: open_text(path, fallback=True), options)
-
-
-def _read(opened: Opener, options: Options) -> Contents:
+    opened = functools.partial(open_text, path, options.encoding)
     with opened() as file:
-        layout = columns.detect(file, options.delimiter, options.header)
-    if layout is None:
-        raise GraphError("it lists no edges")
-    layout = layout if options.weights else replace(layout, weight=None)
-    plain = _read_numbers(opened, layout) if layout.whole and not options.text_ids else None
-    ends, weights, names = (*plain, None) if plain else _read_anything(opened, layout, options)
+        table = detect(file, options)
+    is_certain = options.is_edge_list or table.konect is not None
+    if not is_certain:
+        lookalikes.check_labelled_matrix(table)
+    columns = choose(table, options)
+    if not (is_certain or columns.are_ends_known):
+        lookalikes.check(table, columns)
+    whole = all(has_whole_ids(fields, columns.source, columns.target) for _, fields in table.sample[:20])
+    width = len(table.header) or max(len(without_trailer(fields)) for _, fields in table.sample)
+    layout = _Layout(table, columns, whole, None if is_certain else max(width, 2))
+    for line, fields in table.sample:
+        _check_width(layout, line, fields)
 
-    def numbered(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        ids, numbers = _numbered(ends)
-        return ids if names is None else names[ids], numbers
-
-    if layout.bipartite:
-        (source_ids, sources), (target_ids, targets) = map(numbered, ends)
-        return Contents(
-            sources, targets, (len(source_ids), len(target_ids)), weights, (source_ids, target_ids)
-        )
-    ids, numbers = numbered(ends)
-    if options.header is None and not layout.has_header:
-        _check_first_row(ids, numbers, layout)
-    return Contents(numbers[0], numbers[1], (len(ids), len(ids)), weights, ids)
-
-
-def _numbered(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct ids in order, and the place of each of `ends` among them."""
-    if ends.dtype.kind == "i" and 0 <= ends.min() <= ends.max() < 4 * ends.size:
-        present = np.zeros(ends.max() + 1, bool)
-        present[ends] = True
-        return np.flatnonzero(present), (np.cumsum(present) - 1)[ends]
-    ids, numbers = np.unique(ends, return_inverse=True)
-    return ids, numbers.reshape(ends.shape)
+    edges = _read_edges(opened, layout, options)
+    if not (is_certain or columns.names):
+        ambiguities.check_weights(edges, columns)
+    if options.bipartite is None and table.konect is None:
+        ambiguities.check_kinds(edges, columns)
+    bipartite = table.konect == "bip" if options.bipartite is None else options.bipartite
+    if table.konect == "sym":
+        edges = _both_ways(edges)
+    contents = edges.contents(bipartite)
+    if options.header is None and not table.header and table.konect is None:
+        joint = edges.contents(bipartite=False) if bipartite else contents
+        first_row.check(table, joint)
+    return contents
 
 
-def _check_first_row(ids: np.ndarray, numbers: np.ndarray, layout: Columns) -> None:
-    """A header can look like an edge: two names that never return, or the counts of nodes and edges."""
-    first, edges, uses = ids[numbers[:, 0]].tolist(), numbers.shape[1], np.bincount(numbers.ravel())
-    if ids.dtype.kind == "i":
-        doubtful = (
-            edges > 4
-            and first[1] == edges - 1
-            and uses[numbers[1, 0]] == 1
-            and len(ids) - 2 <= first[0] <= len(ids)
-        )
-    else:
-        doubtful = (uses[numbers[:, 0]] == 1).all() and (uses == 1).mean() < 0.5
-    if doubtful:
-        raise GraphError(
-            f"line {layout.first_line}: {first[0]!r} and {first[1]!r} could be a header or an edge; "
-            "pass header=True or header=False"
+def _both_ways(edges: Edges) -> Edges:
+    """The edges as listed, and then the reverse of each that is no loop."""
+    is_loop = edges.ends[0] == edges.ends[1]
+    ends = np.concatenate([edges.ends, edges.ends[::-1, ~is_loop]], axis=1)
+    doubled = None if edges.weights is None else np.concatenate([edges.weights, edges.weights[~is_loop]])
+    return Edges(ends, doubled, edges.names)
+
+
+def _check_width(layout: _Layout, line: int, fields: list[str]) -> None:
+    if layout.width is None or len(fields) <= layout.width:
+        return
+    extra = without_trailer(fields)[layout.width :]
+    if extra and (is_number(extra[0]) or (layout.width == 2 and not layout.whole)):
+        others = "the header has" if layout.table.header else "the first lines have"
+        raise lookalikes.as_lists(
+            f"line {line} has {layout.width + len(extra)} fields, but {others} {layout.width}"
         )
 
 
-def _read_numbers(opened: Opener, layout: Columns) -> tuple[np.ndarray, np.ndarray | None] | None:
+def _read_edges(opened: Opener, layout: _Layout, options: Options) -> Edges:
+    try:
+        plain = _read_numbers(opened, layout) if layout.whole and not options.text_ids else None
+        return plain or _read_anything(opened, layout, options.text_ids)
+    except GraphError:
+        if options.weights or layout.columns.weight is None:
+            raise
+    return _read_edges(opened, replace(layout, columns=replace(layout.columns, weight=None)), options)
+
+
+def _read_numbers(opened: Opener, layout: _Layout) -> Edges | None:
     """None if any line is unusual."""
-    used = {"source": layout.source, "target": layout.target} | (
-        {} if layout.weight is None else {"weight": layout.weight}
-    )
+    table, used = layout.table, layout.columns.used
+    kinds = {at: (name, "f8" if name == "weight" else "i8") for name, at in used.items()}
+    # Given a type for every column, NumPy stops at a row of another length.
+    is_regular = all(len(fields) == layout.width for _, fields in table.sample)
+    places = range(max(len(table.sample[0][1]), max(kinds) + 1)) if is_regular else list(kinds)
     try:
         with opened() as file, warnings.catch_warnings():
             warnings.simplefilter("error")
-            table = np.loadtxt(
+            values = np.loadtxt(
                 file,
-                [(name, np.float64 if name == "weight" else np.int64) for name in used],
-                delimiter=None if layout.delimiter == " " else layout.delimiter,
-                skiprows=layout.first_line - 1,
-                usecols=list(used.values()),
+                [kinds.get(at, (f"unused {at}", "U1")) for at in places],
+                delimiter=None if table.delimiter == " " else table.delimiter,
+                skiprows=table.first_line - 1,
+                usecols=None if is_regular else places,
                 comments=None,
                 quotechar='"',
                 ndmin=1,
             )
-    except UnicodeDecodeError:
-        raise
     except (ValueError, TypeError, OverflowError, Warning):
         return None
-    return np.stack([table["source"], table["target"]]), table["weight"].copy() if "weight" in used else None
+    ends = np.stack([values["source"], values["target"]])
+    return Edges(ends, values["weight"].copy() if "weight" in used else None)
 
 
-def _read_anything(
-    opened: Opener, layout: Columns, options: Options
-) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
-    """The ends and the weights. If the ids are text, the ends are places in the sorted names that come third."""
-    seen: dict[str, int] = {}
-    ends, lines, texts = array.array("q"), array.array("q"), list[str]()
+def _read_anything(opened: Opener, layout: _Layout, text_ids: bool) -> Edges:
+    table, columns = layout.table, layout.columns
+    collector, texts = Collector(), list[str]()
+
+    def missing(name: str) -> GraphError:
+        fix = "; fill it in, or pass weights=False" if name == "weight" else ""
+        if len(fields) == 1 and line == table.first_line:
+            fix = "; if it is no edge, pass header=True, and if it is one, its delimiter"
+        shown = table.delimiter.join(fields)[:60]
+        return GraphError(f"line {line} has no {name} in column {columns.used[name] + 1}: {shown!r}{fix}")
+
     with opened() as file:
-        numbered = itertools.islice(enumerate(file, 1), layout.first_line - 1, None)
-        for line, fields in columns.rows(numbered, layout.delimiter):
-            for name, at in (("source", layout.source), ("target", layout.target), ("weight", layout.weight)):
-                if at is not None and (at >= len(fields) or not fields[at]):
-                    raise GraphError(
-                        f"line {line} has no {name} in column {at + 1}: {layout.delimiter.join(fields)[:60]!r}"
-                    )
-            ends.append(seen.setdefault(fields[layout.source], len(seen)))
-            ends.append(seen.setdefault(fields[layout.target], len(seen)))
-            lines.append(line)
-            if layout.weight is not None:  # NetworkX writes {'weight': 3}
-                is_dict = fields[layout.weight] == "{'weight':" and len(fields) > layout.weight + 1
-                texts.append(fields[layout.weight + 1].rstrip(",}") if is_dict else fields[layout.weight])
-    pairs, names = np.frombuffer(ends, np.int64).reshape(-1, 2).T, list(seen)
-    numbers = list(map(whole_number, names))
-    is_text = np.array([number is None for number in numbers])
-    if (broken := next((at for at, name in enumerate(names) if "\n" in name), None)) is not None:
-        raise GraphError(f"line {lines[np.argmax((pairs == broken).any(0))]}: a quote is left open")
-    strays = np.flatnonzero(is_text[pairs].any(0))
-    if 0 < len(strays) < min(_FEW_STRAYS, len(lines) / 2) and not options.text_ids:
-        stray = next(names[at] for at in pairs[:, strays[0]] if is_text[at])
-        raise GraphError(
-            f"line {lines[strays[0]]} has the id {stray!r} among whole numbers; remove it, or pass text_ids=True"
-        )
-    weights = None if layout.weight is None else _weights(texts, lines)
-    if not (len(strays) or options.text_ids):
-        return np.array(numbers, np.int64)[pairs], weights, None
-    _check_comments(opened, layout, seen)
-    order = sorted(range(len(names)), key=names.__getitem__)
-    return np.argsort(order)[pairs], weights, np.array([names[at] for at in order], object)
+        for line, fields in rows(
+            itertools.islice(enumerate(file, 1), table.first_line - 1, None), table.delimiter
+        ):
+            for name, at in (("source", columns.source), ("target", columns.target)):
+                if at >= len(fields) or not fields[at]:
+                    raise missing(name)
+            _check_width(layout, line, fields)
+            collector.add(line, fields[columns.source], fields[columns.target])
+            if columns.weight is not None:
+                texts.append(weights.text_of(fields[columns.weight :]))
+                if not texts[-1]:
+                    raise missing("weight")
+    edges = collector.edges(text_ids)
+    if edges.names is not None:
+        _check_comments(opened, table.delimiter, collector.seen)
+    return edges if columns.weight is None else replace(edges, weights=weights.parse(texts, collector.lines))
 
 
-def _check_comments(opened: Opener, layout: Columns, ids: dict[str, int]) -> None:
+def _check_comments(opened: Opener, delimiter: str, ids: dict[str, int]) -> None:
     """Names such as hashtags begin as comments do."""
     with opened() as file:
         for number, line in enumerate(file, 1):
-            if re.match(r"\s*[#%]\w", line) and columns.is_comment(line):
-                fields = [
-                    field.strip()
-                    for field in line.split(None if layout.delimiter == " " else layout.delimiter)
-                ]
+            if re.match(r"\s*[#%]\w", line) and is_comment(line):
+                fields = [field.strip() for field in line.split(None if delimiter == " " else delimiter)]
                 if len(fields) > 1 and (
                     fields[0] in ids or fields[1] in ids or fields[1].startswith(COMMENTS)
                 ):
                     raise GraphError(
                         f"line {number} could be a comment or an edge; put the id {fields[0]!r} in quotes"
                     )
-
-
-def _weights(texts: list[str], lines: array.array) -> np.ndarray:
-    """A comma is the decimal mark if some value can only be read so."""
-    decimal_comma = any(
-        re.search(r",(\d{1,2}|\d{4,})(e.*)?$|^\W?0?,|\d{4},|\..*,", text, re.I) for text in texts
-    )
-    decimal_point = any(
-        re.search(r"\.(\d{1,2}|\d{4,})(e.*)?$|^\W?0?\.|\d{4}\.|,.*\.", text, re.I) for text in texts
-    )
-    grouping, weights = "." if decimal_comma else ",", np.empty(len(texts))
-    for at, text in enumerate(texts):
-        digits = re.sub(r"[' \u00a0\u202f]", "", text).replace("\u2212", "-")
-        try:
-            if not is_number(text) or ("," in text and decimal_comma == decimal_point):
-                raise ValueError
-            weights[at] = float(digits.replace(grouping, "").replace(",", "."))
-        except ValueError:
-            raise GraphError(
-                f"line {lines[at]}: the weight {text!r} is no number, or could be read in two ways; "
-                "write it as 1234.5, or pass weights=False"
-            ) from None
-    return weights

@@ -20,8 +20,8 @@ _WHOLE = b"0123456789+- \t\n"
 _REAL = _WHOLE + b".eEinfINFatyATY"
 
 
-def read(path: Path) -> Contents:
-    with open_text(path, fallback=True) as file:
+def read(path: Path, encoding: str | None) -> Contents:
+    with open_text(path, encoding) as file:
         data = file.read().encode("ascii", "replace").rstrip() + b"\n"
     blank, data = data[: len(data) - len(data.lstrip())].count(b"\n"), data.lstrip()
 

@@ -2,40 +2,57 @@
 
 import lzma
 import os
+import re
 import zlib
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from edgefuse.core.errors import GraphError
-from edgefuse.graph.files import archives, edge_lists, market
+from edgefuse.graph.files import adjacency_lists, archives, edge_lists, market, metis, other_formats
+from edgefuse.graph.files.options import Options
 from edgefuse.graph.files.source import Contents, open_bytes, open_text
 from edgefuse.graph.graph import Graph
+
+_START = 1 << 14  # characters, in which a format shows what it is
+_SUFFIXES = {".adjlist": "adjacency", ".metis": "metis"}
 
 
 def read_graph(
     path: str | os.PathLike[str],
     *,
+    format: str | None = None,
+    columns: Sequence[str | int] | None = None,
+    bipartite: bool | None = None,
     delimiter: str | None = None,
     header: bool | None = None,
     weights: bool = True,
     text_ids: bool = False,
+    encoding: str | None = None,
 ) -> Graph:
-    """The graph in a Matrix Market file, a SciPy or NumPy .npz, or an edge list, compressed or not.
+    """The graph in an edge list, an adjacency list, or a Matrix Market, METIS, .npz or .npy file, compressed or not.
 
     A matrix's rows, and a list's first column, are the sources. `node_ids` gives the file's own id of each node,
     and the file's weights become the default ones unless `weights` is False.
 
-    For an edge list, `delimiter` and `header` replace the guess, and `text_ids` keeps all ids as text.
-    A file that is damaged or could be read in two ways raises a ValueError that names the cause and the line.
+    A file that is damaged or could be read in two ways raises a ValueError that names the cause, and the option
+    that settles it:
+
+    format: "edges", "adjacency" or "metis".
+    columns: an edge list's source, target and optionally weight, each by name or by position from 0.
+    bipartite: whether a list's sources and targets are two kinds of node, each with its own ids.
+    delimiter, header: replace the guess.
+    text_ids: keeps all ids as text.
+    encoding: of a file that is not UTF-8, 16 or 32.
     """
-    if delimiter is not None and not (isinstance(delimiter, str) and len(delimiter) == 1):
-        raise ValueError(f"delimiter must be one character, but is {delimiter!r}")
+    options = Options(format, columns, bipartite, delimiter, header, weights, text_ids, encoding)
     path = Path(path)
     path.open("rb").close()  # so that a missing file is the usual OSError
     try:
-        contents = _contents(path, edge_lists.Options(delimiter, header, weights, text_ids))
+        contents = _contents(path, options)
         graph = Graph(np.stack([contents.sources, contents.targets]), contents.sizes)
     except (GraphError, OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         raise GraphError(f"{path}: {error}") from None
@@ -46,14 +63,42 @@ def read_graph(
     return graph
 
 
-def _contents(path: Path, options: edge_lists.Options) -> Contents:
+def _contents(path: Path, options: Options) -> Contents:
     with open_bytes(path) as file:
-        if file.read(8).startswith(archives.MAGIC):
-            return archives.read(path)
-    with open_text(path, fallback=True) as text:
-        start = text.read(1024)
-    if market.BANNER.search(start):
-        return market.read(path)
-    if ".mtx" in path.suffixes:  # as an edge list, its line of sizes would be an edge
-        raise GraphError("line 1 must begin with %%MatrixMarket; if this is an edge list, rename it")
-    return edge_lists.read(path, options)
+        head = file.read(512)
+    if head.startswith(archives.MAGIC):
+        _check_unused(options, "a NumPy file")
+        return archives.read(path)
+    other_formats.check_bytes(head)
+    with open_text(path, options.encoding) as text:
+        start = text.read(_START)
+    if re.search(r"[\x00-\x08]", start[:1024]):
+        raise GraphError("it is no text, .npz or .npy file; save it as an edge list in UTF-8")
+    if market.BANNER.search(start[:1024]):
+        _check_unused(options, "a Matrix Market file")
+        return market.read(path, options.encoding)
+    if options.is_edge_list:
+        return edge_lists.read(path, options)
+    if options.format is None:
+        other_formats.check_text(start)
+        if ".mtx" in path.suffixes:  # as an edge list, its line of sizes would be an edge
+            raise GraphError(
+                "line 1 must begin with %%MatrixMarket; if this is an edge list, pass format='edges'"
+            )
+    kind = options.format or next((_SUFFIXES[each] for each in path.suffixes if each in _SUFFIXES), None)
+    if kind == "adjacency":
+        return adjacency_lists.read(path, options)
+    found = metis.read(path, options.encoding) if kind == "metis" else metis.recognise(path, options.encoding)
+    if found is None:
+        return edge_lists.read(path, options)
+    _check_unused(replace(options, format=None), "a METIS file")
+    return found
+
+
+def _check_unused(options: Options, what: str) -> None:
+    """To ignore one of these would give another graph than the caller asked for."""
+    for name in ("format", "columns", "bipartite"):
+        if getattr(options, name):
+            raise GraphError(
+                f"it is {what}, so {name}={getattr(options, name)!r} does not apply; leave it out"
+            )

@@ -1,9 +1,9 @@
 """What all readers share: opening a file however it was saved, and what they return."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +14,7 @@ import psutil
 
 from edgefuse.core.errors import GraphError
 
-_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
-_MARKS = {
-    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _BYTES_A_NODE, _BYTES_AN_EDGE = 24, 40  # while a graph is read and sorted
 
 
@@ -38,16 +33,22 @@ def open_bytes(path: Path) -> IO[bytes]:
     return next((opener for magic, opener in _COMPRESSED.items() if head.startswith(magic)), open)(path, "rb")
 
 
-def open_text(path: Path, fallback: bool = False) -> IO[str]:
-    """With any line ends. `fallback` reads what is not UTF-8 as Windows writes it."""
+def open_text(path: Path, encoding: str | None) -> IO[str]:
+    """With any line ends, and by default in UTF-8, 16 or 32.
+
+    Bytes that do not decode become surrogates. They do no harm in a comment, and `node_ids` refuses them in an id.
+    """
     with open_bytes(path) as file:
-        head = file.read(1024)
-    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-    if encoding is None and b"\0" in head:
-        raise GraphError("it is no text, .npz or .npy file; save it as an edge list in UTF-8")
-    if encoding is None and fallback:
-        return io.TextIOWrapper(open_bytes(path), "cp1252", "surrogateescape")
-    return io.TextIOWrapper(open_bytes(path), encoding or "utf-8")
+        head = file.read(4)
+    return io.TextIOWrapper(open_bytes(path), encoding or json.detect_encoding(head), "surrogateescape")
+
+
+def is_symmetric(sources: np.ndarray, targets: np.ndarray) -> bool:
+    """Whether every edge is listed as often as its reverse."""
+    forward, backward = np.lexsort((targets, sources)), np.lexsort((sources, targets))
+    return np.array_equal(sources[forward], targets[backward]) and np.array_equal(
+        targets[forward], sources[backward]
+    )
 
 
 def check_memory(nodes: int, edges: int, where: str) -> None:

@@ -1,0 +1,83 @@
+"""Turns the ids in a text file into the numbers of nodes."""
+
+import array
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from edgefuse.core.errors import GraphError
+from edgefuse.graph.files.fields import whole_number
+from edgefuse.graph.files.source import Contents
+
+_FEW_STRAYS = 3
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+@dataclass(frozen=True)
+class Edges:
+    ends: np.ndarray  # [2, edges]: the file's own ids, or places in `names`
+    weights: np.ndarray | None = None
+    names: np.ndarray | None = None  # the ids in order, if they are text
+
+    def numbered(self, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct ids in order, and the place of each of `ends` among them."""
+        if ends.size and 0 <= ends.min() <= ends.max() < 4 * ends.size:
+            present = np.zeros(ends.max() + 1, bool)
+            present[ends] = True
+            ids, numbers = np.flatnonzero(present), (np.cumsum(present) - 1)[ends]
+        else:
+            ids, numbers = np.unique(ends, return_inverse=True)
+        return ids if self.names is None else self.names[ids], numbers.reshape(ends.shape)
+
+    def contents(self, bipartite: bool) -> Contents:
+        if not bipartite:
+            ids, numbers = self.numbered(self.ends)
+            return Contents(numbers[0], numbers[1], (len(ids), len(ids)), self.weights, ids)
+        (source_ids, sources), (target_ids, targets) = map(self.numbered, self.ends)
+        sizes = (len(source_ids), len(target_ids))
+        return Contents(sources, targets, sizes, self.weights, (source_ids, target_ids))
+
+
+@dataclass
+class Collector:
+    """Gathers edges whose ids are still text, with the line of each."""
+
+    seen: dict[str, int] = field(default_factory=dict)
+    ends: array.array = field(default_factory=lambda: array.array("q"))
+    lines: array.array = field(default_factory=lambda: array.array("q"))
+
+    def add(self, line: int, source: str, target: str) -> None:
+        self.ends.append(self.seen.setdefault(source, len(self.seen)))
+        self.ends.append(self.seen.setdefault(target, len(self.seen)))
+        self.lines.append(line)
+
+    def edges(self, text_ids: bool) -> Edges:
+        """The ids are whole numbers if all of them can be, unless `text_ids`."""
+        pairs, names = np.frombuffer(self.ends, np.int64).reshape(-1, 2).T, list(self.seen)
+        for at, name in enumerate(names):
+            if "\n" in name or _UNDECODED.search(name):
+                raise GraphError(f"line {self.lines[np.argmax((pairs == at).any(0))]}: {_fault_of(name)}")
+        numbers = list(map(whole_number, names))
+        is_text = np.array([number is None for number in numbers])
+        strays = np.flatnonzero(is_text[pairs].any(0))
+        if 0 < len(strays) < min(_FEW_STRAYS, len(self.lines) / 2) and not text_ids:
+            stray = next(names[at] for at in pairs[:, strays[0]] if is_text[at])
+            raise GraphError(
+                f"line {self.lines[strays[0]]} has the id {stray!r} among whole numbers; "
+                "remove it, or pass text_ids=True"
+            )
+        if not (len(strays) or text_ids):
+            return Edges(np.array(numbers, np.int64)[pairs])
+        order = sorted(range(len(names)), key=names.__getitem__)
+        return Edges(np.argsort(order)[pairs], names=np.array([names[at] for at in order], object))
+
+
+def _fault_of(name: str) -> str:
+    if "\n" in name:
+        return "a quote is left open"
+    shown = _UNDECODED.sub("?", name)
+    return (
+        f"the id {shown!r} has bytes of another encoding; save the file as UTF-8, or name its encoding, "
+        "such as encoding='cp1252' for a Western Windows"
+    )
