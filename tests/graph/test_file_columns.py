@@ -23,8 +23,12 @@ def read(tmp_path):
         ",0,1,2\n" + INDEXED,
         ",0,1,2\n" + INDEXED.replace("0,10,11", "7,10.0,11.0"),
         (",0,1,2\n" + INDEXED).replace(",", "\t"),
+        (",0,1,2\n" + INDEXED).replace("\n", ",\n"),
         ",source,target,weight\n" + INDEXED,
         ",u,v,w\n" + INDEXED,
+        "id,node1_id,node2_id,weight\n" + INDEXED,
+        "timestamp,sender,receiver,value\n" + INDEXED,
+        ",parent,weight\n10,11,0.5\n11,12,2.0\n12,10,1.5\n",
         '"","V1","V2","V3"\n' + INDEXED,
         ",Unnamed: 0,0,1,2\n" + "".join(f"{at},{line}\n" for at, line in enumerate(INDEXED.split())),
         "source,target,0\n10,11,0.5\n11,12,2.0\n12,10,1.5\n",
@@ -151,6 +155,18 @@ def test_triples_under_a_header(header, read):
     assert (listed(graph), graph.weight) == (EDGES, None)
 
 
+def test_numbered_triples_under_an_unknown_header(read):
+    content = "h,r,t\n" + "".join(f"{h},{r},{t}\n" for h, r, t in triples(24))
+    with pytest.raises(ValueError, match=r"pass columns=\(0, 2\)"):
+        read(content, weights=False)
+    assert listed(read(content, columns=("h", "t"))) == [(h, t) for h, _, t in triples(24)]
+
+
+def test_a_class_may_be_a_node(read):
+    graph = read("student,class,grade\nAnn,art,3\nBo,law,5\n", weights=False)
+    assert (listed(graph), graph.weight) == ([("Ann", "art"), ("Bo", "law")], None)
+
+
 def test_a_label_after_the_edge_is_no_tail(read):
     assert listed(read("a,b,knows\nb,c,likes\nc,a,knows\n")) == [("a", "b"), ("b", "c"), ("c", "a")]
 
@@ -160,10 +176,12 @@ def test_a_label_after_the_edge_is_no_tail(read):
     [
         ("from,to,weight,sign\n0,1,2,-1\n", {}, "'weight' or 'sign' could be the weight"),
         ("h,r,t\n0,0,1\n", {}, r"if it holds the targets, pass columns=\('h', 't'\)"),
+        ("edge_id,user_id,item_id\n0,5,7\n", {}, r"or columns=\('user_id', 'item_id'\)"),
         ("u,v,start,end\n0,1,5,9\n", {}, r"nodes or times; .* columns=\('u', 'v'\)"),
         ("from,to,weight\n0,1,2\n1,2,0,5\n", {}, "line 3 has 4 fields, but the header has 3"),
         ("0 1\n1 2 0.5\n2 0\n", {}, "line 1 has no weight"),
         ("from,to\n0,1\n", {"columns": ("from", "too")}, r"the first row is \['from', 'to'\]"),
+        ("from,to\n1.23457E+11,7\n1.23457E+11,8\n", {}, "line 2 .* a spreadsheet may have rounded"),
         ("from,to\n0,1\n", {"columns": ("from", 0)}, "one column twice"),
         (SIGNED, {"columns": (0, 5)}, "line 1 has no target in column 6"),
         *((SIGNED, {"columns": bad}, "columns must be") for bad in ("ab", (0,), (0, 0), (0, -1), (0, 1.0))),

@@ -55,6 +55,12 @@ def test_a_longer_list_far_down_is_noticed(read):
         read("".join(f"{n} {n + 1}\n" for n in range(600)) + "600 1 2\n")
 
 
+@pytest.mark.parametrize("content", ["0 1:3 2:5\n", "0 1 0.5 2 1.5\n", "0 1\n1 {}\n"])
+def test_weights_are_not_taken_for_neighbours(content, read):
+    with pytest.raises(ValueError, match="holds weights or attributes"):
+        read(content, format="adjacency")
+
+
 def test_lists_from_users_to_items(read):
     graph = read("0 0 5\n1\n2 5\n", format="adjacency", bipartite=True)
     assert [ids.tolist() for ids in graph.node_ids] == [[0, 1, 2], [0, 5]]

@@ -13,6 +13,7 @@ from edgefuse.graph.files.options import Options
 from edgefuse.graph.files.source import Contents, open_text
 
 _NUMBERS = re.compile(r"[0-9\s,;|:\[\]()]*")
+_WEIGHT = re.compile(r"\{.*|[0-9]*\.0*[1-9][0-9]*")  # NetworkX's dict, or a fraction
 _AFTER_NODE = re.compile(r":(?:\s+|$)")
 
 
@@ -50,9 +51,8 @@ def read(path: Path, options: Options) -> Contents:
     in_cells, colons = has_lists_in_cells(sample), has_colons(sample)
     collector, listed = Collector(), list[int]()
     with open_text(path, options.encoding) as file:
-        for line, row in fields.rows(
-            itertools.islice(enumerate(file, 1), first_line - 1, None), found.delimiter
-        ):
+        lines = itertools.islice(enumerate(file, 1), first_line - 1, None)
+        for line, row in fields.rows(lines, found.delimiter):
             node, *neighbours = _ids(line, row, in_cells, colons)
             listed.append(len(collector.lines))
             for each in (node, *neighbours):  # first a loop, which keeps a node that has no edges
@@ -76,9 +76,8 @@ def read(path: Path, options: Options) -> Contents:
 def _ids(line: int, row: list[str], in_cells: bool, colons: bool) -> list[str]:
     if not row[0]:
         raise GraphError(f"line {line} has no node in column 1")
-    if any(
-        re.fullmatch(r"\{.*|[0-9]+:[0-9]*\.[0-9]+|[0-9]*\.[0-9]*[1-9][0-9]{0,12}", field) for field in row[1:]
-    ):
+    has_pairs = row[0].isdigit() and any(re.fullmatch(r"[0-9]+:[0-9.]+", field) for field in row[1:])
+    if has_pairs or any(map(_WEIGHT.fullmatch, row[1:])):
         raise GraphError(
             f"line {line} holds weights or attributes, which an adjacency list cannot; save an edge list"
         )

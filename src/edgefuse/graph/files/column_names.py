@@ -4,11 +4,11 @@ import re
 
 _ROLES = {
     "source": re.compile(
-        r"(source|src|from|start|origin|head|row|subject)(node|vertex|entity)?(id)?|(node|id|vertex)(id)?[1a]"
+        r"(source|src|from|start|origin|head|row|subject)(node|vertex|entity)?(id)?|(node|id|vertex)(id)?[1a](id)?"
     ),
     "target": re.compile(
         r"(target|tgt|dst|dest|destination|to|end|tail|col|object)(node|vertex|entity)?(id)?"
-        r"|(node|id|vertex)(id)?[2b]"
+        r"|(node|id|vertex)(id)?[2b](id)?"
     ),
     "weight": re.compile(r"(edge)?(weights?|w|value|sign|rating)"),
 }
@@ -18,7 +18,8 @@ _DIRECTIONS = {
     "target": {"target", "tgt", "dst", "dest", "destination", "to"},
 }
 _TIME = re.compile(r"time|timestamp|ts|unixts|datetime|date|year|month|day")
-_RELATION = re.compile(r"relation|relationship|rel|predicate|type|etype|label|class|category")
+_PREDICATE = re.compile(r"relation|relationship|rel|predicate|etype")
+_RELATION = re.compile(rf"{_PREDICATE.pattern}|type|label|class|category")
 _ID = re.compile(r"ids?|idx|index|key|no|nr|code|name")
 _NO_KIND = re.compile(rf"{_ID.pattern}|.|\d+|num|number|node|vertex")
 # A column with such a name holds the same kind of node as the other end does, as in user_id,friend_id.
@@ -57,7 +58,13 @@ def is_time(name: str) -> bool:
     return any(map(_TIME.fullmatch, words)) or words[1:] == ["at"]
 
 
+def is_predicate(name: str) -> bool:
+    """The middle of a triple."""
+    return any(map(_PREDICATE.fullmatch, _words(name)))
+
+
 def is_relation(name: str) -> bool:
+    """Any kind of edge. Unlike a predicate, a class or a label may also be a node."""
     return any(map(_RELATION.fullmatch, _words(name)))
 
 
@@ -67,7 +74,7 @@ def is_id(name: str) -> bool:
 
 def is_index(name: str) -> bool:
     """The labels of the rows, as pandas and R save them, or as pandas saves them for the second time."""
-    return bool(re.fullmatch(r"|index|level_0|Unnamed: \d+(\.\d+)?", name))
+    return bool(re.fullmatch(r"|Unnamed: \d+(\.\d+)?", name))
 
 
 def is_placeholder(name: str) -> bool:

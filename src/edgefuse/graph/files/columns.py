@@ -25,20 +25,22 @@ class Columns:
 
 
 def choose(table: Table, options: Options) -> Columns:
-    """A weight that has no name is chosen even if it is not wanted, since it may show what the file is."""
+    """Without `options.weights` a third column of numbers may still be chosen, as it can show what the file is."""
     names = _names(table)
     if options.columns is not None:
         return _given(table, names, options.columns, options.weights)
     known = column_names.named_ends(names)
     source, target = known or _first_two(table, names)
-    others = [at for at in range(len(names)) if at not in (source, target)]
     if known and not options.is_edge_list:
         _check_start_and_end(names, source, target)
     if not names or (not table.header and (source, target) == (0, 1)):
         after = 2 * target - source
         weight = after if weights.are_weights([fields[after:] for _, fields in table.sample]) else None
+    elif options.weights:
+        weight = _named_weight(table, names, (source, target), known is not None)
     else:
-        weight = _named_weight(table, names, (source, target), others) if options.weights else None
+        unexplained = [] if known else _unexplained(table, names, (source, target), False)
+        weight = target + 1 if target + 1 in unexplained else None
     return Columns(source, target, weight, names, known is not None)
 
 
@@ -65,15 +67,13 @@ def _first_two(table: Table, names: list[str]) -> tuple[int, int]:
         for at in range(min(width, 100))
         if table.column(at) and not (at < len(table.header) and column_names.is_index(table.header[at]))
     ]
-    weight = column_names.with_role(names, "weight")
-    plain = [
-        at
-        for at in places
-        if at < len(names)
-        and at not in weight
-        and not (column_names.is_time(names[at]) or column_names.is_relation(names[at]))
-    ]
-    first, second = next(each for each in (plain, places, (0, 1)) if len(each) > 1)[:2]
+    places = [at for at in places if at not in column_names.with_role(names, "weight")]
+    if len(names) > max(places, default=0) and len(places) > 2:
+        if column_names.is_time(names[places[0]]):
+            del places[0]
+        elif column_names.is_predicate(names[places[1]]):
+            del places[1]
+    first, second = places[:2] if len(places) > 1 else (0, 1)
     return first, second
 
 
@@ -87,29 +87,39 @@ def _check_start_and_end(names: list[str], source: int, target: int) -> None:
         )
 
 
-def _named_weight(table: Table, names: list[str], ends: tuple[int, int], others: list[int]) -> int | None:
+def _named_weight(table: Table, names: list[str], ends: tuple[int, int], are_ends_known: bool) -> int | None:
     """A column of numbers is never dropped in silence, unless another is named as the weight."""
-    named = [at for at in column_names.with_role(names, "weight") if at in others]
-    candidates = named or [at for at in others if _could_be_weight(names[at], table.column(at))]
+    named = [at for at in column_names.with_role(names, "weight") if at not in ends]
+    candidates = named or _unexplained(table, names, ends, are_ends_known)
     if not candidates:
         return None
     if len(candidates) == 1 and (named or names[candidates[0]] == "0"):  # pandas' name for a Series
         return candidates[0]
     listed = " or ".join(repr(names[at]) for at in candidates[:5])
     source, target, weight = (names[at] if table.header else at for at in (*ends, candidates[0]))
-    other = (
-        "" if column_names.named_ends(names) else f"; if it holds the targets, pass columns={source, weight}"
-    )
-    raise GraphError(
+    message = (
         f"the column {listed} could be the weight; pass columns={source, target, weight} to use it, "
-        f"or weights=False to leave it out{other}"
+        f"or columns={source, target} or weights=False to leave it out"
     )
+    if not (are_ends_known or named):
+        message += f"; if it holds the targets, pass columns={source, weight} or columns={target, weight}"
+    raise GraphError(message)
 
 
-def _could_be_weight(name: str, values: list[str]) -> bool:
-    if not values or 2 * sum(map(is_number, values)) <= len(values):
-        return False
-    if column_names.is_index(name) or column_names.is_time(name) or column_names.is_id(name):
-        return False
-    # The types of edges are numbered from 0, so a label of -1 is a sign.
-    return not column_names.is_relation(name) or any(value.startswith("-") for value in values)
+def _unexplained(table: Table, names: list[str], ends: tuple[int, int], are_ends_known: bool) -> list[int]:
+    """The other columns of numbers, less those whose names say that they are neither weights nor ends."""
+
+    def is_explained(name: str, values: list[str]) -> bool:
+        if (
+            column_names.is_index(name)
+            or column_names.is_time(name)
+            or column_names.with_role([name], "weight")
+        ):
+            return True
+        if column_names.is_relation(name):  # types are numbered from 0, so a label of -1 is a sign
+            return not any(value.startswith("-") for value in values)
+        return are_ends_known and column_names.is_id(name)
+
+    others = {at: table.column(at) for at in range(len(names)) if at not in ends}
+    numeric = [at for at, values in others.items() if 2 * sum(map(is_number, values)) > len(values)]
+    return [at for at in numeric if not is_explained(names[at], others[at])]

@@ -48,7 +48,8 @@ def read(path: Path, options: Options) -> Contents:
         _check_width(layout, line, fields)
 
     edges = _read_edges(opened, layout, options)
-    if not (is_certain or columns.names):
+    is_weight_named = columns.are_ends_known or (bool(columns.names) and options.weights)
+    if not (is_certain or is_weight_named):
         ambiguities.check_weights(edges, columns)
     if options.bipartite is None and table.konect is None:
         ambiguities.check_kinds(edges, columns)
@@ -129,9 +130,8 @@ def _read_anything(opened: Opener, layout: _Layout, text_ids: bool) -> Edges:
         return GraphError(f"line {line} has no {name} in column {columns.used[name] + 1}: {shown!r}{fix}")
 
     with opened() as file:
-        for line, fields in rows(
-            itertools.islice(enumerate(file, 1), table.first_line - 1, None), table.delimiter
-        ):
+        lines = itertools.islice(enumerate(file, 1), table.first_line - 1, None)
+        for line, fields in rows(lines, table.delimiter):
             for name, at in (("source", columns.source), ("target", columns.target)):
                 if at >= len(fields) or not fields[at]:
                     raise missing(name)

@@ -11,6 +11,7 @@ from edgefuse.graph.files.fields import whole_number
 from edgefuse.graph.files.source import Contents
 
 _FEW_STRAYS = 3
+_ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?[eE]\+[0-9]+")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -52,12 +53,15 @@ class Collector:
         self.ends.append(self.seen.setdefault(target, len(self.seen)))
         self.lines.append(line)
 
+    def _line_of(self, pairs: np.ndarray, name: int) -> int:
+        return self.lines[np.argmax((pairs == name).any(0))]
+
     def edges(self, text_ids: bool) -> Edges:
         """The ids are whole numbers if all of them can be, unless `text_ids`."""
         pairs, names = np.frombuffer(self.ends, np.int64).reshape(-1, 2).T, list(self.seen)
         for at, name in enumerate(names):
             if "\n" in name or _UNDECODED.search(name):
-                raise GraphError(f"line {self.lines[np.argmax((pairs == at).any(0))]}: {_fault_of(name)}")
+                raise GraphError(f"line {self._line_of(pairs, at)}: {_fault_of(name)}")
         numbers = list(map(whole_number, names))
         is_text = np.array([number is None for number in numbers])
         strays = np.flatnonzero(is_text[pairs].any(0))
@@ -66,6 +70,14 @@ class Collector:
             raise GraphError(
                 f"line {self.lines[strays[0]]} has the id {stray!r} among whole numbers; "
                 "remove it, or pass text_ids=True"
+            )
+        rounded = next(
+            (at for at, name in enumerate(names) if is_text[at] and _ROUNDED.fullmatch(name)), None
+        )
+        if rounded is not None and not text_ids:
+            raise GraphError(
+                f"line {self._line_of(pairs, rounded)} has the id {names[rounded]!r}, which a spreadsheet may have "
+                "rounded; save the ids with all their digits, or pass text_ids=True"
             )
         if not (len(strays) or text_ids):
             return Edges(np.array(numbers, np.int64)[pairs])

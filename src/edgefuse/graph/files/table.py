@@ -93,7 +93,8 @@ def _header_end(sample: list[Row], options: Options) -> int | None:
     for at, (_, fields) in enumerate(sample[:20] if options.header is not False else ()):
         if has_whole_ids(fields):
             break
-        if _is_header(fields, [below for _, below in sample[at + 1 :]], is_first=at == 0):
+        below = [without_trailer(each) for _, each in sample[at + 1 :]]
+        if _is_header(without_trailer(fields) or fields, list(filter(None, below)), is_first=at == 0):
             return at + 1
     return None
 
