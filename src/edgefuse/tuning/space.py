@@ -35,9 +35,8 @@ _NEAR, _SAMPLE = 4096, 512
 class Space:
     schedule_type: ClassVar[type] = Schedule
     most_challengers: ClassVar[int] = 12
-    revision: ClassVar[int] = (
-        1  # raise it when a schedule comes to run other code, so that all are timed again
-    )
+    # Raise this when a schedule comes to run other code, so that stored races are run again.
+    revision: ClassVar[int] = 1
 
     task: Task
     rows: int
