@@ -144,7 +144,9 @@ class Run:
 
             message = Message(self.seed + 1, parameter, (lambda: None) if is_recomputed else self.scribble)
             self.trace.append(message.trace)
-            return layer(self.aggregation, flow)(x, edge_index, edge, weight, message, second_graph)
+            # A checkpoint's function runs twice, and so must not write to what it is given.
+            data = (edge.clone(), weight.clone()) if is_recomputed else (edge, weight)
+            return layer(self.aggregation, flow)(x, edge_index, *data, message, second_graph)
 
         return forward
 

@@ -145,6 +145,10 @@ RECIPES = {
     "PointNetConv, three Linears": (lambda: conv.PointNetConv(deep_mlp(W + D), mlp(W)), with_positions),
     "PointTransformerConv, MLPs": (lambda: conv.PointTransformerConv(W, W, mlp(D), mlp(W)), with_positions),
     "PNAConv, towers of 8": (lambda: pna(2, divide_input=True), plain),
+    "PNAConv, max and mean": (
+        lambda: conv.PNAConv(2 * W, W, ["max", "mean"], ["identity"], DEGREES, towers=4, divide_input=True),
+        lambda x: (torch.cat([x, x.sin()], 1), EDGES),
+    ),
     "PNAConv, towers of 4": (lambda: pna(4, divide_input=True), plain),
     "PNAConv, 5 towers of 16": (lambda: pna(5, 75, edge_dim=D), with_attributes(D)),
     "PNAConv, deep towers": (lambda: pna(2, divide_input=True, pre_layers=2, post_layers=2), plain),

@@ -1,6 +1,7 @@
 """Unusual programs that stock runs, and that must give its result under the patch."""
 
 import contextlib
+import gc
 import io
 
 import pytest
@@ -214,3 +215,20 @@ def test_inference_mode_fuses_as_no_grad_does(name):
         (entry,) = edgefuse.report(reset=True).layers
         seen.append((entry.accelerated, entry.made_real))
     assert seen[0][0] and seen[1] == seen[0]
+
+
+def test_second_derivatives_of_edge_data_are_plain_tensors():
+    def program(patch):
+        x, e = features(), features(E)
+        with patch():
+            out = Sends(lambda a, b, e: (a * e).tanh() * b)(x, EDGES, e)
+        (first,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+        second = torch.autograd.grad(first.square().sum(), [x, e])
+        assert [type(each) for each in second] == [torch.Tensor] * 2
+        del out, first
+        gc.collect()
+        assert not e._backward_hooks
+        return second
+
+    agree(program)
+    assert only_entry().accelerated

@@ -1,5 +1,6 @@
 """Sends each ATen op on a lazy tensor to a view, a rule or, failing those, to real tensors."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from edgefuse.lazy import rules
-from edgefuse.lazy.route import NotLazy, blame
+from edgefuse.lazy import ends, rules
+from edgefuse.lazy.route import NotLazy, Route, blame
 from edgefuse.lazy.tensor import Lazy, adopt, is_pending, layout_of, make_real
 from edgefuse.ops.tracing import flags_honoured, is_composite, run_parts
 
@@ -39,14 +40,19 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return op(like, *args[1:], **kwargs | {"device": kwargs.get("device") or first.device})
     if is_composite(op):
         return run_parts(op, args, kwargs)
-    pending = list(filter(is_pending, first if isinstance(first, list | tuple) else args))
+    operands = first if isinstance(first, list | tuple) else args
+    pending = list(filter(is_pending, operands))
     if pending and all(tensor.dim() for tensor in pending) and "out" not in kwargs:
         route = pending[0].cell.route
         if route.is_open or _may_take_lazy_gradients(node):
             try:
-                return rules.apply(route, op, name, args, kwargs)
+                out = rules.apply(route, op, name, args, kwargs)
             except NotLazy:
                 pass
+            else:
+                if not route.is_open and torch.is_grad_enabled():
+                    _keep_gradients_real(route, operands)
+                return out
     return _on_real_tensors(op, args, kwargs)
 
 
@@ -56,6 +62,18 @@ def _may_take_lazy_gradients(node: Any) -> bool:
     A custom function's backward gets none, since it could return one as the gradient of a real tensor.
     """
     return node is not None and getattr(node, "_forward_cls", Lazy).__module__.startswith("edgefuse.")
+
+
+def _keep_gradients_real(route: Route, operands: Sequence[Any]) -> None:
+    """For a backward that will be differentiated. Torch's formulas do not pass `boundary`, which sets barriers."""
+    for operand in operands:
+        if isinstance(operand, Tensor) and not isinstance(operand, Lazy) and operand.requires_grad:
+            weakref.finalize(route, operand.register_hook(_real_gradient).remove)
+
+
+@torch.utils.hooks.unserializable_hook
+def _real_gradient(gradient: Tensor) -> Tensor:
+    return ends.realise(gradient)
 
 
 def _on_real_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -28,6 +28,8 @@ def reduce(
     """The "sum", "max" or "min" of lazy or real messages at each of `rows` nodes."""
     if not (isinstance(messages, Lazy) or holds_plain_values(messages)):
         return messages.new_zeros(rows, *messages.shape[1:]).index_add(0, route.index(end), messages)
+    if not isinstance(messages, Lazy) and messages.requires_grad:
+        messages = Barrier.apply(messages)
     needs_winners = how != "sum" and torch.is_grad_enabled() and messages.requires_grad
     return _Reduce.apply(messages, route, end, rows, how, ties if needs_winners else None)
 
