@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -64,6 +65,17 @@ def test_the_script_runs_patched_and_the_report_goes_to_stderr(tmp_path):
     assert (run.returncode, run.stdout) == (0, "torch.Size([3, 2]) 1\n"), run.stderr
     assert "1 of 1 accelerated" in run.stderr
     assert json.loads((tmp_path / "report.json").read_text())["layers"][0]["kind"] == "GCNConv(4, 2)"
+
+
+def test_edge_conv_pna_and_gcn_train_on_cora_with_stocks_losses(planetoid_root, monkeypatch):
+    monkeypatch.delenv("EDGEFUSE_BACKEND")
+    arguments = (Path(__file__).with_name("train_on_real_graph.py"), planetoid_root, "Cora", 8, 256)
+    runs = python(*arguments), python(*RUN, *arguments)
+    assert "4 of 4 accelerated" in runs[1].stderr, runs[1].stderr  # the three layers, and dropout
+    stock, ours = (json.loads(run.stdout) for run in runs)
+    for name, losses in stock.items():
+        assert ours[name] == pytest.approx(losses, abs=1e-4), name
+        assert losses[-1] < 0.9 * losses[0]
 
 
 def test_ctrl_c_ends_it_as_it_would_python(tmp_path):
