@@ -51,7 +51,11 @@ def _train(hosts: namespaces.Hosts, rank: int, job: dict[str, Any], pipe: Any) -
         "MASTER_ADDR": hosts.address(0),
         "MASTER_PORT": "29500",
     }
-    os.environ |= {"EDGEFUSE_CACHE_DIR": job["cache"], "EDGEFUSE_TUNE": "0"}
+    os.environ |= {
+        "EDGEFUSE_CACHE_DIR": job["cache"],
+        "EDGEFUSE_DATA_DIR": job["cache"],
+        "EDGEFUSE_TUNE": "0",
+    }
     os.dup2(os.open(Path(job["cache"], "errors"), os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     torch.set_num_threads(1)
     torch.manual_seed(job["seed"])

@@ -158,7 +158,7 @@ def main() -> None:
         )
     for name in options.graphs:
         with tempfile.TemporaryDirectory() as folder:
-            os.environ["EDGEFUSE_CACHE_DIR"] = folder
+            os.environ["EDGEFUSE_CACHE_DIR"] = os.environ["EDGEFUSE_DATA_DIR"] = folder
             data, pieces = Data(**vars(graphs.labelled(name))), str(Path(folder, "pieces"))
             job = {
                 "graph": name,

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,18 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda", "simulated"], default="cpu", help="for tensors")
 
 
+def _keep_out_of_user_folders(config):
+    """For what runs outside a test's own folders, such as a module's fixtures."""
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    patch = stack.enter_context(pytest.MonkeyPatch.context())
+    patch.setenv("EDGEFUSE_CACHE_DIR", str(folder / "cache"))
+    patch.setenv("EDGEFUSE_DATA_DIR", str(folder / "user-data"))
+
+
 def pytest_configure(config):
+    _keep_out_of_user_folders(config)
     if BACKEND == "triton":
         resident.PIECE = 8  # so that small graphs have cut rows, and the interpreter short loops
     if config.option.device != "cpu":
@@ -57,6 +69,7 @@ def _clean_state(tmp_path, monkeypatch):
     for name in settings.VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("EDGEFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("EDGEFUSE_DATA_DIR", str(tmp_path / "user-data"))
     monkeypatch.setenv("EDGEFUSE_BACKEND", BACKEND)  # so that a kernel that fails to compile fails its test
     threads = torch.get_num_threads()
     torch.manual_seed(0)

@@ -25,6 +25,7 @@ def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = 
         "gpus": _gpus(),
         "threads": _threads(),
         "cache": _cache(),
+        "data": {"folder": str(settings.data_dir())},
     }
     sections["environment"] = {
         name: os.environ[name] for name in (*settings.VARIABLES, "OMP_NUM_THREADS") if name in os.environ

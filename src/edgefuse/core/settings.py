@@ -11,7 +11,14 @@ import psutil
 
 DECISIONS, TIMINGS, LLVM_IR, ASSEMBLY = 1, 2, 3, 4
 
-VARIABLES = ("EDGEFUSE_BACKEND", "EDGEFUSE_CACHE_DIR", "EDGEFUSE_DEBUG", "EDGEFUSE_SCHEDULE", "EDGEFUSE_TUNE")
+VARIABLES = (
+    "EDGEFUSE_BACKEND",
+    "EDGEFUSE_CACHE_DIR",
+    "EDGEFUSE_DATA_DIR",
+    "EDGEFUSE_DEBUG",
+    "EDGEFUSE_SCHEDULE",
+    "EDGEFUSE_TUNE",
+)
 
 configured: dict[str, Any] = {}
 
@@ -54,6 +61,11 @@ def cache_dir() -> Path:
 def _cache_dir(chosen: str | None, *_also_decide: str | None) -> Path:
     """Each new graph asks several times."""
     return Path(os.path.expanduser(chosen or platformdirs.user_cache_dir("edgefuse")))
+
+
+def data_dir() -> Path:
+    """For what cannot be made again, and so must outlive the cache."""
+    return Path(os.environ.get("EDGEFUSE_DATA_DIR") or platformdirs.user_data_dir("edgefuse")).expanduser()
 
 
 def debugging(level: int) -> bool:

@@ -3,6 +3,7 @@
 import json
 import math
 import time
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,31 @@ from typing import Any
 import xxhash
 
 from edgefuse.core import files, settings
+from edgefuse.distributed.health import migration
 from edgefuse.distributed.health.measuring import Measurement
 
 FORMAT, VERSION = "edgefuse health measurement", 1
 _RECENT, _MOST_KEPT = 20, 200
 
 
+def default_root() -> Path:
+    """In the user's data folder, to which it first moves any baselines and logs that are in the cache."""
+    old, new = settings.cache_dir() / "health", settings.data_dir() / "health"
+    try:
+        migration.move(old, new)
+    except OSError as error:
+        warnings.warn(
+            f"edgefuse: baselines and logs stay in {old}, so do not delete it. They cannot be moved to {new}: "
+            f"{error}. Set EDGEFUSE_DATA_DIR to a folder that can be written",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return old
+    return new
+
+
 def folder_for(names: Iterable[str], root: Path | None = None) -> Path:
-    return (root or settings.cache_dir() / "health") / xxhash.xxh3_64_hexdigest(
-        json.dumps(sorted(names)).encode()
-    )
+    return (root or default_root()) / xxhash.xxh3_64_hexdigest(json.dumps(sorted(names)).encode())
 
 
 def _are_figures(values: Any) -> bool:
