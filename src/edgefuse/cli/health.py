@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import json
-import os
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -16,15 +15,19 @@ from rich.text import Text
 
 from edgefuse.cli.options import check_writable, fail
 from edgefuse.cli.training import launcher
+from edgefuse.core import launch
 from edgefuse.core.units import as_time, count_of, printable
 
 app = typer.Typer(
     no_args_is_help=True, help="Measure links and workers against a baseline, and read a job's log."
 )
 
-Workers = Annotated[int, typer.Option(min=1, max=64, help="Local processes, unless torchrun started this.")]
+Workers = Annotated[
+    int, typer.Option(min=1, max=64, help="Local processes, unless torchrun or srun started this.")
+]
 Store = Annotated[
-    Path | None, typer.Option(metavar="DIR", file_okay=False, help="Of baselines; by default the cache.")
+    Path | None,
+    typer.Option(metavar="DIR", file_okay=False, help="Of baselines; by default the data folder."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -57,7 +60,11 @@ def _work(job: dict[str, Any], _: Callable[..., None] | None = None) -> dict[str
 
 def _measure(job: dict[str, Any], workers: int, as_json: bool) -> None:
     outcome: dict[str, Any] = {"code": 1, "error": "a worker ended early"}
-    if {"RANK", "MASTER_ADDR"} <= os.environ.keys():
+    try:
+        is_first = launch.current().rank == 0 if launch.is_launched() else True
+    except ValueError as error:
+        fail(error)
+    if launch.is_launched():
         outcome = _work(job)
     else:
         with contextlib.closing(launcher.events_of(__name__, job, workers)) as events:
@@ -68,7 +75,7 @@ def _measure(job: dict[str, Any], workers: int, as_json: bool) -> None:
                     )
                     break
                 outcome = event["result"] if "result" in event and rank == 0 else outcome
-    if os.environ.get("RANK", "0") == "0":
+    if is_first:
         outcome = {"healthy": outcome["code"] == 0} | outcome
         print(json.dumps(outcome, indent=2)) if as_json else _show(outcome)
     raise typer.Exit(outcome["code"])
@@ -129,7 +136,7 @@ def _show_matrix(now: dict[str, Any], drifts: dict[tuple[str, str], dict[str, An
 @app.command()
 def report(
     log: Annotated[
-        Path | None, typer.Argument(help="A job's JSON Lines; by default the newest in the cache.")
+        Path | None, typer.Argument(help="A job's JSON Lines; by default the newest in the data folder.")
     ] = None,
     plot: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf.")] = Path("health.png"),
     job: Annotated[
@@ -143,7 +150,7 @@ def report(
         raise typer.BadParameter("it must end in .png, .svg or .pdf", param_hint="--plot")
     from edgefuse.distributed.health import events, picture, store
 
-    logs = store.folder_for([]).parent.glob("*/events.jsonl")
+    logs = store.default_root().glob("*/events.jsonl")
     log = (
         log
         or max(logs, key=lambda path: path.stat().st_mtime, default=None)

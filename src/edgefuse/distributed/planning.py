@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 from typing import Any
 
 import psutil
@@ -80,11 +79,11 @@ class Planner:
         if not self.is_ready:
             return None
         fields, slices = self.predict(None, None, None), self._team.world.slices
-        room = min(
-            self._team.group.share(
-                psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-            )
+        network = self._team.network
+        workers_here = sum(
+            each.address == network.workers[network.number].address for each in network.workers
         )
+        room = min(self._team.group.share(psutil.virtual_memory().total / workers_here))
         candidates = as_prediction(fields).candidates
         fitting = [each for each in candidates if each.memory_bytes <= room]
         best = fitting[0] if fitting else min(candidates, key=lambda each: each.memory_bytes)

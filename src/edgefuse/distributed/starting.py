@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 import torch
 
+from edgefuse.core import launch
 from edgefuse.distributed import checkpoints as stored
 from edgefuse.distributed.data.holding import pieces_of
 from edgefuse.distributed.health import drills as drilling
@@ -55,7 +56,9 @@ def shard(
     Training goes on after faults while `min_workers` are left. A link that is silent for `timeout` seconds counts
     as cut. Events go to the JSON Lines file `log`, and to `on_event`. `drills` are faults to rehearse.
     """
-    workers = int(os.environ.get("WORLD_SIZE", "1"))
+    launched = launch.current()
+    launch.warn_of_copies(launched)
+    workers = launched.workers
     _check_objects(model, optimiser, also, on_event)
     for name, value, low, high in (
         ("checkpoint_every", checkpoint_every, 1, math.inf),
@@ -74,7 +77,7 @@ def shard(
     fixed_bytes, own_state, meeting = (
         psutil.Process().memory_info().rss,
         stored.encoded(training.state()),
-        Meeting(),
+        Meeting(launched),
     )
     source, digest = pieces_of(data, meeting)
     meeting.close()

@@ -1,8 +1,9 @@
-"""Measures a set of workers outside any job: those of `torchrun`, or this process alone."""
+"""Measures a set of workers outside any job: those of a launcher, or this process alone."""
 
 from pathlib import Path
 from typing import Any
 
+from edgefuse.core import launch
 from edgefuse.distributed.health import judging, measuring, store
 from edgefuse.distributed.health.decree import first_hops
 from edgefuse.distributed.health.measuring import Measurement
@@ -16,7 +17,7 @@ _SAMPLES, _TIMEOUT = 15, 6.0
 
 def run(command: str, root: str | None, replace: bool) -> dict[str, Any]:
     """For "baseline" or "check". Every worker gets the first one's outcome, whose "code" is for the scheduler."""
-    meeting = Meeting()
+    meeting = Meeting(launch.current())
     meeting.close()
     network = Network(meeting, _TIMEOUT)
     try:

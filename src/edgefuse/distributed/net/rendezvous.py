@@ -1,16 +1,21 @@
 """Who the workers are and where they listen. The launcher's store serves only this, since it dies with its host."""
 
 import functools
+import ipaddress
 import itertools
 import json
 import os
 import socket
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import psutil
 import torch.distributed as dist
+
+from edgefuse.core.launch import LOOPBACK, Launch
 
 PATIENCE = timedelta(hours=1)  # for the others to start, and for the first to partition the graph
 _LARGEST_VALUE = 4 << 20  # a store refuses much more
@@ -27,14 +32,80 @@ class Worker:
     port: int  # of its own store, through which others link to it
 
 
+def _listening_store(address: str, port: int = 0) -> dist.TCPStore:
+    """Left to itself, a store would listen on every interface."""
+    with socket.create_server(
+        (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+    ) as server:
+        return dist.TCPStore(
+            address,
+            server.getsockname()[1],
+            is_master=True,
+            timeout=PATIENCE,
+            wait_for_workers=False,
+            multi_tenant=True,  # so that the script can still call init_process_group
+            master_listen_fd=server.detach(),
+        )
+
+
+def _script_has_opened(port: int) -> bool:
+    """As `init_process_group` does."""
+    own = psutil.Process().net_connections("tcp")
+    return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in own)
+
+
+def _launchers_store(launch: Launch) -> dist.Store:
+    address, port = launch.master_address, launch.master_port
+    is_open = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or _script_has_opened(port)
+    if launch.is_one_machine and not is_open:
+        address = LOOPBACK
+    if is_open or launch.rank > 0:
+        return dist.TCPStore(address, port, timeout=PATIENCE, wait_for_workers=False)
+    try:
+        if launch.is_one_machine:
+            return _listening_store(LOOPBACK, port)
+        return dist.TCPStore(
+            address, port, is_master=True, timeout=PATIENCE, wait_for_workers=False, multi_tenant=True
+        )
+    except (OSError, dist.DistNetworkError) as error:
+        raise OSError(
+            f"the workers cannot meet at port {port}: {error}; set MASTER_PORT to a free one"
+        ) from None
+
+
+def _exchange(store: dist.Store, launch: Launch, topic: str, own: Any) -> list[Any]:
+    """Every worker's value, by rank."""
+    store.set(f"{topic}/{launch.rank}", json.dumps(own))
+    return [json.loads(store.get(f"{topic}/{rank}")) for rank in range(launch.workers)]
+
+
 @functools.cache
-def _launchers_store() -> dist.Store:
-    store, _, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
-    return dist.PrefixStore(f"edgefuse/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+def _contact(launch: Launch) -> tuple[dist.Store, str]:
+    """The store for all of this process's meetings, and the address on which it takes links."""
+    store: dist.Store = dist.PrefixStore(f"edgefuse/{launch.name}", _launchers_store(launch))
+    if launch.is_one_machine:
+        return store, LOOPBACK
+    address = _own_address(launch.master_address)
+    machines = _exchange(store, launch, "machine", [socket.gethostname(), address])
+    if all(each == machines[0] for each in machines):
+        return _moved_to_loopback(store, launch), LOOPBACK
+    remote = [other for _, other in machines if not ipaddress.ip_address(other).is_loopback]
+    if remote and address not in remote:  # Debian resolves a machine's own name to a loopback address
+        address = _own_address(remote[0])
+    return store, address
 
 
-def _own_address() -> str:
-    """That of the interface which gloo was told to use, or else of the one that leads to the first node."""
+def _moved_to_loopback(store: dist.Store, launch: Launch) -> dist.Store:
+    """For workers that turn out to share a machine. The old store closes once the first worker drops it."""
+    own = _listening_store(LOOPBACK) if launch.rank == 0 else None
+    port = _exchange(store, launch, "port", own.port if own else None)[0]
+    moved = own or dist.TCPStore(LOOPBACK, port, timeout=PATIENCE, wait_for_workers=False)
+    _exchange(moved, launch, "moved", None)
+    return moved
+
+
+def _own_address(peer: str) -> str:
+    """That of the interface which gloo was told to use, or else of the one that leads to `peer`."""
     if name := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
         found = [
             each.address for each in psutil.net_if_addrs().get(name, ()) if each.family == socket.AF_INET
@@ -42,8 +113,7 @@ def _own_address() -> str:
         if not found:
             raise ValueError(f"GLOO_SOCKET_IFNAME is {name!r}, but no such interface has an IPv4 address")
         return found[0]
-    targets = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)
-    family, kind, _, _, target = min(targets)
+    family, kind, _, _, target = min(socket.getaddrinfo(peer, 1, type=socket.SOCK_DGRAM))
     with socket.socket(family, kind) as probe:
         probe.connect(target)  # which only looks up the route
         return str(probe.getsockname()[0])
@@ -52,23 +122,18 @@ def _own_address() -> str:
 class Meeting:
     """The start of one job. Without a launcher it has a single worker."""
 
-    def __init__(self) -> None:
-        self.count, self.number = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
-        self.listener: dist.Store | None = None
+    def __init__(self, launch: Launch) -> None:
+        self.count, self.number = launch.workers, launch.rank
+        self.listener: dist.TCPStore | None = None
+        self.job_token = uuid.uuid4().hex  # the same on all workers of this job, and on no other
         if self.count == 1:
-            self.number, self.workers = 0, [Worker(0, f"{socket.gethostname()}:0", "", 0)]
+            self.workers = [Worker(0, f"{socket.gethostname()}:0", "", 0)]
             return
-        self._store = dist.PrefixStore(str(next(_meetings)), _launchers_store())
-        address = _own_address()
-        with socket.create_server(
-            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-        ) as own:
-            port = own.getsockname()[1]
-            self.listener = dist.TCPStore(
-                address, port, is_master=True, wait_for_workers=False, master_listen_fd=own.detach()
-            )
-        self._store.set(f"worker/{self.number}", json.dumps([socket.gethostname(), address, port]))
-        places = [json.loads(self._store.get(f"worker/{number}")) for number in range(self.count)]
+        store, address = _contact(launch)
+        self._store = dist.PrefixStore(str(next(_meetings)), store)
+        self.listener = _listening_store(address)
+        places = _exchange(self._store, launch, "worker", [socket.gethostname(), address, self.listener.port])
+        self.job_token = _exchange(self._store, launch, "token", self.job_token)[0]
         self.workers = []
         for number, (host, address, port) in enumerate(places):
             if any(other[0] == host and other[1] != address for other in places):
