@@ -1,20 +1,23 @@
 """What `shard` returns."""
 
-import atexit
 import math
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from edgefuse.distributed import checkpoints, costs, planning
+from edgefuse.distributed import costs, planning
 from edgefuse.distributed.costs import Prediction
 from edgefuse.distributed.council import Stopped
+from edgefuse.distributed.health.voting import WeightsDiffer
 from edgefuse.distributed.planning import Planner
+from edgefuse.distributed.recovery.checkpointer import Checkpointer
+from edgefuse.distributed.shutdown import Shutdown
 from edgefuse.distributed.team import Team
 from edgefuse.distributed.tensors.calls import mapped
 from edgefuse.distributed.tensors.factories import Stepping
@@ -33,19 +36,19 @@ class Job:
         team: Team,
         training: Training,
         planner: Planner,
+        checkpointer: Checkpointer,
         chooses_mesh: bool,
-        folder: Path | None,
-        every: int,
         before_step: Callable[[int], None],
         closing: ExitStack,
     ) -> None:
         self._team, self._training, self._planner, self._before_step = team, training, planner, before_step
-        self._folder, self._every, self._saved, self._evaluations = folder, every, training.step, 0
+        self._checkpointer, self._evaluations = checkpointer, 0
+        self._is_in_loop = self._is_after_loop = False  # the one that `steps` drives
         self._chooses_at = (
             training.step + planning.STEADY_AFTER if chooses_mesh and team.network.links else None
         )
-        self._closing: ExitStack | None = closing
-        atexit.register(self.close)
+        self._shutdown = Shutdown(team, checkpointer, closing)
+        weakref.finalize(self, checkpointer.close).atexit = False  # a job that was dropped frees its folder
 
     @property
     def is_first(self) -> bool:
@@ -67,10 +70,18 @@ class Job:
         return dict(self._planner.traffic)
 
     def steps(self, count: int) -> Iterator[int]:
-        """Like `range(count)`, but from where training stands. It saves a checkpoint at the end."""
-        yield from range(self.steps_done, count)
-        if self._folder and self._saved != self.steps_done:
-            self.save()
+        """Like `range(count)`, but from where training stands. It saves a checkpoint however the loop ends."""
+        self._is_in_loop, self._is_after_loop = True, False
+        try:
+            for step in range(self.steps_done, count):
+                self._checkpointer.at_top(self._call)
+                yield step
+            self._checkpointer.at_top(self._call, is_last=True)
+            self._is_after_loop = True
+        finally:
+            self._is_in_loop = False
+            self._checkpointer.save_alone()
+        self._checkpointer.masks.warn_if_unchecked()
 
     def step(self, closure: Callable[[Any], Tensor]) -> float:
         """One step of training. `closure(data)` returns the loss, and this does the rest.
@@ -80,23 +91,29 @@ class Job:
         training, optimiser = self._training, self._training.optimiser
         if optimiser is None:
             raise RuntimeError("there is no optimiser; pass one to shard, or call evaluate")
-        if self._folder and training.step // self._every > self._saved // self._every:
-            self.save()  # only now, since the caller's scheduler steps after ours
+        checkpointer = self._checkpointer
+        if checkpointer.snapshots.has_stepped or not self._is_in_loop:  # the script has a loop of its own
+            checkpointer.at_top(self._call)
         if training.step == self._chooses_at:
             self._choose_mesh()
         self._before_step(training.step)
 
         def work() -> float:
             training.clear_gradients()
-            return training.backward(self._run(closure), self._team.group)
+            loss = self._run(closure)
+            checkpointer.masks.check_step(self._team.world.outside_masks)
+            return training.backward(loss, self._team.group)
 
-        loss = self._call(work, "step")
-        if not self._team.was_replayed:
-            optimiser.step()
-            self._planner.note_step(
-                sum(each.grad.nbytes for each in training.parameters() if each.grad is not None)
-            )
-        training.step, self._evaluations = training.step + 1, 0
+        with checkpointer.snapshots.in_call():
+            loss = self._call(work, "step")
+            if not self._team.was_replayed:
+                optimiser.step()
+                checkpointer.masks.note_step(self._team.world.outside_masks)
+                self._planner.note_step(
+                    sum(each.grad.nbytes for each in training.parameters() if each.grad is not None)
+                )
+            training.step, self._evaluations = training.step + 1, 0
+            checkpointer.snapshots.after_step()
         return loss
 
     def evaluate(self, closure: Callable[[Any], T]) -> T:
@@ -104,10 +121,14 @@ class Job:
 
         def work() -> T:
             with torch.no_grad():
-                return mapped(whole, self._run(closure))
+                result = mapped(whole, self._run(closure))
+            if self._is_after_loop:
+                self._checkpointer.masks.check_last_evaluation(self._team.world.outside_masks)
+            return result
 
         self._evaluations += 1
-        return self._call(work, self._evaluations)
+        with self._checkpointer.snapshots.in_call():
+            return self._call(work, self._evaluations)
 
     def predict(
         self, workers: int | None = None, bandwidth: str | None = None, latency: float | None = None
@@ -125,63 +146,36 @@ class Job:
 
     def save(self) -> Path:
         """Writes a checkpoint now, once on each machine, and returns its path."""
-        if self._folder is None:
+        if self._training.optimiser is None:
+            raise RuntimeError("a job without an optimiser only reads checkpoints; pass one to shard")
+        if self._checkpointer.folder is None:
             raise RuntimeError("there is no folder for checkpoints; pass checkpoints= to shard")
-        folder, team = self._folder, self._team
-
-        def write() -> None:
-            if team.network.is_first_here(team.decree.members):
-                checkpoints.save(folder, self.steps_done, checkpoints.encoded(self._training.state()))
-
-        self._call(lambda: None)  # whose vote compares the workers' weights
-        self._call(write)
-        self._saved = self.steps_done
-        return checkpoints.path_for(folder, self.steps_done)
+        return self._checkpointer.save_now(self._call)
 
     def close(self) -> None:
-        """Ends the links and the patch. It happens by itself at exit, and at the end of a `with` block."""
-        self._close(has_finished=not hasattr(sys, "last_value"))
+        """Saves the finished steps, and ends the links and the patch.
+
+        It happens by itself at exit, and at the end of a `with` block.
+        """
+        self._shutdown.at_exit()
 
     def __enter__(self) -> "Job":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self._close(has_finished=kind is None)
-
-    def _close(self, has_finished: bool) -> None:
-        closing, self._closing = self._closing, None
-        if closing is not None:
-            atexit.unregister(self.close)
-            with closing:
-                self._team.close(has_finished)
+        self._shutdown.close(has_finished=kind is None)
 
     def _call(self, work: Callable[[], T], purpose: object = None) -> T:
-        if self._closing is None:
+        if self._shutdown.is_closed:
             raise RuntimeError("this job has been closed")
         try:
             return self._team.call(work, purpose)
+        except WeightsDiffer:
+            self._checkpointer.snapshots.discard()
+            raise
         except Stopped as stop:
-            self._stop(str(stop))
-
-    def _stop(self, why: str) -> NoReturn:
-        folder = self._folder or Path(f"edgefuse-{self._team.monitor.log.job.partition('.')[0]}").absolute()
-        outcome = "This worker's weights are not current, so it saved nothing"
-        try:
-            if self._team.is_current:
-                checkpoints.save(folder, self.steps_done, checkpoints.encoded(self._training.state()))
-                outcome = f"To go on from there, start again with checkpoints={str(folder)!r}"
-        except OSError as error:
-            outcome = f"Saving a checkpoint failed: {error}"
-        event = {
-            "fault": "too few workers",
-            "place": "",
-            "verdict": "permanent",
-            "action": "stopped",
-            "evidence": {"why": why},
-        }
-        self._team.monitor.record_faults("stop", [event])
-        self._close(has_finished=False)
-        raise Stopped(f"training stops after {self.steps_done} steps: {why}. {outcome}") from None
+            outcome = self._shutdown.stop(str(stop))
+            raise Stopped(f"training stops after {self.steps_done} steps: {stop}. {outcome}") from None
 
     def _run(self, closure: Callable[[Any], T]) -> T:
         holding = self._team.holding

@@ -12,17 +12,19 @@ import psutil
 import torch
 
 from edgefuse.core import launch
-from edgefuse.distributed import checkpoints as stored
 from edgefuse.distributed.data.holding import pieces_of
 from edgefuse.distributed.health import drills as drilling
 from edgefuse.distributed.health import measuring
 from edgefuse.distributed.health.monitor import Monitor
 from edgefuse.distributed.job import Job
 from edgefuse.distributed.net import speed
-from edgefuse.distributed.net.messages import as_payload
 from edgefuse.distributed.net.network import Network
 from edgefuse.distributed.net.rendezvous import Meeting
 from edgefuse.distributed.planning import Planner
+from edgefuse.distributed.recovery import lock
+from edgefuse.distributed.recovery.checkpointer import Checkpointer
+from edgefuse.distributed.recovery.checkpoints import CheckpointFolder
+from edgefuse.distributed.recovery.origin import Origin
 from edgefuse.distributed.team import Team
 from edgefuse.distributed.tensors.sharded import CannotShard
 from edgefuse.distributed.training import Training
@@ -39,19 +41,22 @@ def shard(
     checkpoints: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 100,
     also: Sequence[Any] = (),
+    warm_start: str | os.PathLike[str] | None = None,
     min_workers: int = 1,
     timeout: float = 6.0,
     log: str | os.PathLike[str] | None = None,
     on_event: Callable[[dict[str, Any]], object] | None = None,
     drills: Sequence[str] = (),
 ) -> Job:
-    """Deals a graph out to the workers that `torchrun` started, or gives it all to this process if there are none.
+    """Deals a graph out to the workers that `torchrun` or `srun` started, or else gives it all to this process.
 
     `data` is a PyG `Data` or `HeteroData`, or a folder that `partition` wrote. `mesh` is graph parts by feature
     slices, such as "4x2". Every worker takes the first one's weights, and its `seed`, which is torch's by default.
 
     With a folder for `checkpoints`, training resumes from the newest sound one there, and saves one every
-    `checkpoint_every` steps. They also hold the objects in `also`, such as a scheduler.
+    `checkpoint_every` steps. They also hold the objects in `also`, such as a scheduler. A checkpoint of other data,
+    another model or other settings is refused. `warm_start` is a checkpoint, or a folder of them, whose weights a
+    new job begins with.
 
     Training goes on after faults while `min_workers` are left. A link that is silent for `timeout` seconds counts
     as cut. Events go to the JSON Lines file `log`, and to `on_event`. `drills` are faults to rehearse.
@@ -71,17 +76,26 @@ def shard(
         _slices_of(mesh, workers),
         [drilling.parse(each, workers) for each in ([drills] if isinstance(drills, str) else drills)],
     )
-    training = Training(model, optimiser, tuple(also), torch.initial_seed() if seed is None else int(seed))
-    folder = None if checkpoints is None else Path(checkpoints).absolute()
-    events = Path(log).absolute() if log is not None else folder and folder / "events.jsonl"
-    fixed_bytes, own_state, meeting = (
-        psutil.Process().memory_info().rss,
-        stored.encoded(training.state()),
-        Meeting(launched),
+    seed = None if seed is None else int(seed)
+    training = Training(model, optimiser, tuple(also), torch.initial_seed() if seed is None else seed)
+    folder = (
+        None
+        if checkpoints is None
+        else CheckpointFolder(Path(checkpoints).absolute(), training.is_finite_state)
     )
-    source, digest = pieces_of(data, meeting)
-    meeting.close()
+    events = Path(log).absolute() if log is not None else folder.path / "events.jsonl" if folder else None
+    fixed_bytes = psutil.Process().memory_info().rss
+    origin = Origin(training, folder, None if warm_start is None else Path(warm_start).absolute(), seed)
+    meeting = Meeting(launched)
     with contextlib.ExitStack() as closing:
+        claim = closing.enter_context(contextlib.ExitStack())
+        saves = folder if optimiser else None  # a job that only evaluates may read beside one that trains
+        if saves:
+            meeting.on_all(
+                lambda: claim.enter_context(lock.claimed(saves.path, meeting.job_token, meeting.number))
+            )
+        source, digest = pieces_of(data, meeting)
+        meeting.close()
         closing.enter_context(patch())
         network = Network(meeting, timeout)
         closing.callback(network.close)
@@ -89,13 +103,8 @@ def shard(
         network.await_links()
         team = Team(network, source, training, Monitor(network, events, on_event), min_workers)
         team.world.slices = slices or 1
-        start = team.call(
-            lambda: _start(team, folder, {"data": digest, "meshes": slices}, own_state), "start"
-        )
-        try:
-            training.adopt(stored.decoded(start["state"].numpy().tobytes()))
-        except ValueError as error:
-            raise ValueError(f"cannot start from {start['origin']}: {error}") from None
+        start = team.call(lambda: _start(team, origin, {"data": digest, "meshes": slices}), "start")
+        identity, masks = origin.adopt(start["origin"], start["digests"], is_first=network.number == 0)
         team.monitor.step, planner = training.step, Planner(team, fixed_bytes)
         team.monitor.start(start["baseline"])
         planner.link, injector = (
@@ -103,16 +112,8 @@ def shard(
             drilling.Injector(faults, network.number, network.links, training.parameters),
         )
         closing.callback(injector.close)
-        return Job(
-            team,
-            training,
-            planner,
-            slices is None,
-            folder,
-            int(checkpoint_every),
-            injector.before,
-            closing.pop_all(),
-        )
+        checkpointer = Checkpointer(team, training, saves, int(checkpoint_every), identity, masks, claim)
+        return Job(team, training, planner, checkpointer, slices is None, injector.before, closing.pop_all())
 
 
 def _check_objects(model: object, optimiser: object, also: Sequence[Any], on_event: object) -> None:
@@ -146,25 +147,18 @@ def _slices_of(mesh: object, workers: int) -> int | None:
     return int(match[2])
 
 
-def _start(team: Team, folder: Path | None, given: dict[str, Any], own_state: bytes) -> dict[str, Any]:
+def _start(team: Team, origin: Origin, given: dict[str, Any]) -> dict[str, Any]:
     group = team.group
-    step, content, refused = stored.newest(folder) if folder else (-1, b"", [])
-    found = group.share(given | {"step": step, "refused": refused})
+    found = group.share(given)
     for name in given:
         if any(each[name] != found[0][name] for each in found):
             raise ValueError(
                 f"the workers were given different {name}; pass the same on all, and seed any random split"
             )
-    newest = max(range(group.size), key=lambda rank: found[rank]["step"])
-    step, refused = found[newest]["step"], [reason for each in found for reason in each["refused"]]
-    if step < 0 and refused:
-        raise ValueError(f"no checkpoint is sound ({refused[0]}); move them away to start anew")
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
     team.holding.data()
     return {
+        "origin": origin.find(group),
+        "digests": team.holding.digests(),
         "baseline": measuring.measure(group, 5 if group.size > 1 else 1),
         "link": speed.measure(group) if group.size > 1 else None,
-        "origin": f"the checkpoint of step {step}" if step >= 0 else "the first worker's model",
-        "state": as_payload(group.broadcast(lambda: content or own_state, newest)),
     }

@@ -66,6 +66,12 @@ def digest(text: str, tensors: dict[str, Tensor]) -> str:
     return running.hexdigest()
 
 
+def digest_of(value: Any) -> str:
+    """Of nested plain data and tensors. Raises TypeError."""
+    tensors: dict[str, Tensor] = {}
+    return digest(json.dumps(_flattened(value, tensors, "a value")), tensors)
+
+
 def encoded(value: Any, kind: str, version: int) -> bytes:
     tensors: dict[str, Tensor] = {}
     tree = json.dumps(_flattened(value, tensors, kind))

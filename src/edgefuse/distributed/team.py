@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from edgefuse.core import memory, watch
-from edgefuse.distributed import checkpoints, errors
+from edgefuse.distributed import errors
 from edgefuse.distributed.council import Council, Stopped
 from edgefuse.distributed.data.holding import Holding
 from edgefuse.distributed.data.pieces import Pieces
@@ -23,7 +23,8 @@ from edgefuse.distributed.history import History
 from edgefuse.distributed.net.group import Group
 from edgefuse.distributed.net.messages import as_payload
 from edgefuse.distributed.net.network import Network
-from edgefuse.distributed.tensors.spaces import World
+from edgefuse.distributed.recovery import checkpoints
+from edgefuse.distributed.recovery.outside_masks import WatchedWorld
 from edgefuse.distributed.training import Training
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ class Team:
         self.calls, self.votes = 0, list[dict[str, Any]]()
         self.decree = Decree(0, list(range(len(network.workers))))
         self.group = Group(network, self.decree.members, 0, self._check)
-        self.world = World(self.group)
+        self.world = WatchedWorld(self.group)
         self._holding: Holding | None = None
         self._state: tuple[int, bytes] | None = None  # from the donor, for the call of that number
         self._is_stale = False  # the weights here are not those of this call
@@ -255,7 +256,7 @@ class Team:
             self._training.forget_shards()
             self.world.end()
             slices = math.gcd(self.world.slices, len(decree.members))
-            self.world, self._holding = World(self.group), None
+            self.world, self._holding = WatchedWorld(self.group), None
             self.world.slices = slices
 
     def _catch_up(self) -> bool:

@@ -42,8 +42,14 @@ class Training:
     seed: int
     step: int = 0  # how many are done
     is_diverged: bool = False  # the last step was not finite, by the model's own doing
+    adoptions: int = 0  # how often another state has replaced this one
+    _unbounded: set[str] = field(default_factory=set)  # the model's tensors that hold infinities by design
     _outer: dict[str, Any] | None = None  # the script's own random state, during a call
     _cached: list[tuple[torch.nn.Module, str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        tensors = self.state()["model"].items()
+        self._unbounded = {name for name, each in tensors if any(t.isinf().any() for t in tensors_in(each))}
 
     def parameters(self) -> list[Tensor]:
         groups = self.optimiser.param_groups if self.optimiser else []
@@ -66,10 +72,17 @@ class Training:
             "random": self._outer or _random_state(),
         }
 
-    def adopt(self, state: dict[str, Any]) -> None:
-        """Raises ValueError if it is of another model."""
-        current, own = self.model.state_dict(keep_vars=True), {id(each) for each in self.model.parameters()}
-        others = [each for each in self.parameters() if id(each) not in own]
+    def is_finite_state(self, state: dict[str, Any]) -> bool:
+        """Whether the weights, the buffers and the optimiser's moments in a `state()` are finite."""
+        bounded = [each for name, each in state["model"].items() if name not in self._unbounded]
+        bounded += [state["other parameters"], state["optimiser"] and state["optimiser"]["state"]]
+        unbounded = [each for name, each in state["model"].items() if name in self._unbounded]
+        has_nan = any(each.isnan().any() for each in tensors_in(unbounded))
+        return not has_nan and all(each.isfinite().all() for each in tensors_in(bounded))
+
+    def misfit(self, state: dict[str, Any]) -> str | None:
+        """How the model in a `state()` differs from this one."""
+        current = self.model.state_dict(keep_vars=True)
         for name in sorted({*current, *state["model"]}):
             ours, theirs = current.get(name), state["model"].get(name)
             shapes = [
@@ -78,9 +91,15 @@ class Training:
             if name not in current or (
                 not is_lazy(current[name]) and (name not in state["model"] or shapes[0] != shapes[1])
             ):
-                raise ValueError(
-                    f"its {name} is {shapes[1] or 'missing'}, and the model's {shapes[0] or 'missing'}"
-                )
+                return f"its {name} is {shapes[1] or 'missing'}, and the model's {shapes[0] or 'missing'}"
+        return None
+
+    def adopt(self, state: dict[str, Any]) -> None:
+        """Raises ValueError if it is of another model."""
+        if misfit := self.misfit(state):
+            raise ValueError(misfit)
+        own = {id(each) for each in self.model.parameters()}
+        others = [each for each in self.parameters() if id(each) not in own]
         if self.optimiser and (len(self.also), len(others)) != (
             len(state["also"]),
             len(state["other parameters"]),
@@ -95,6 +114,7 @@ class Training:
         for each, stored in zip(self.also, state["also"], strict=False):
             each.load_state_dict(stored)
         self.step, self.seed = state["step"], state["seed"]
+        self.adoptions += 1
         _set_random_state(state["random"])
 
     def adopt_weights(self, state: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from edgefuse.distributed import state
-from edgefuse.distributed.data import cutting, pieces
+from edgefuse.distributed.data import cutting, digests, pieces
 from edgefuse.distributed.data.folder import Folder
 from edgefuse.distributed.data.pieces import IDS, InMemory, Pieces
 from edgefuse.distributed.data.tables import ENDS, tables_of
@@ -52,18 +52,16 @@ class Holding:
         self._schema, self._columns, spaces = source.schema, [], list[Space]()
         contents = pieces.load(source, shares, world.group.rank)
         self.nbytes = sum(tensor.nbytes for own in contents for tensor in own.values())
-        for at, (table, own) in enumerate(zip(source.schema.tables, contents, strict=True)):
-            ids, targets = own.pop(IDS), spaces[table.ends[1]] if table.ends else None
+        self._ids = [own.pop(IDS) for own in contents]
+        self._rows = [{name: rows.to(device) for name, rows in own.items()} for own in contents]
+        for at, (table, own) in enumerate(zip(source.schema.tables, self._rows, strict=True)):
+            ids, targets = self._ids[at], spaces[table.ends[1]] if table.ends else None
             space = Space(world, f"table {at}", table.size, len(ids), table.size, ids.detach, targets)
             spaces.append(space)
             world.nodes += [] if table.ends else [space]
             columns = {}
             for name, rows in own.items():
-                tensor = (
-                    sharded(rows.to(device).t(), space, 1)
-                    if name == ENDS
-                    else sharded(rows.to(device), space)
-                )
+                tensor = sharded(rows.t(), space, 1) if name == ENDS else sharded(rows, space)
                 columns[name] = tensor.named(f"{at}/{name}") if isinstance(tensor, Sharded) else tensor
             self._columns.append(columns)
         self._spaces = spaces
@@ -72,6 +70,14 @@ class Holding:
         for space in self._spaces:
             space.world.note(space)
         return self._schema.assembled(self._columns)
+
+    def digests(self) -> dict[str, str]:
+        """Of each of the whole data's attributes. Inside a call."""
+        sums = [
+            {name: digests.sum_of_rows(rows, ids) for name, rows in own.items()}
+            for ids, own in zip(self._ids, self._rows, strict=True)
+        ]
+        return digests.of_data(self._schema, sums, self._spaces[0].world.group)
 
     def changed(self) -> str | None:
         """The name of a tensor that has been written to."""

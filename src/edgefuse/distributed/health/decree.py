@@ -39,6 +39,9 @@ class Decree:
     events: list[dict[str, Any]] = field(default_factory=list)
     retried: list[dict[str, Any]] = field(default_factory=list)  # events that hold if the call now succeeds
     juniors: list[int] = field(default_factory=list)  # whose scripts have run through calls that they missed
+    half: str = (
+        ""  # marks the checkpoints, once a larger group, or an equal one with a lower worker, is cut off
+    )
     stop: str = ""  # why training cannot go on
 
     @property

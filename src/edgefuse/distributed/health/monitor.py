@@ -51,7 +51,10 @@ class Monitor:
     ) -> None:
         network, members = self._network, self._decree.members
         event = {"kind": kind, "step": self.step, "workers": list(workers), **facts, "evidence": evidence}
-        writes = network.is_first_here(members) and (len(self.names) > 1 or kind == "fault")
+        if len(members) < len(self.names):  # those who are missing may go on, and number their events alike
+            name, event["members"] = f"{name}@{min(members, default='')}", sorted(members)
+        is_stop = facts.get("action") == "stopped"  # which this machine's first worker may not see
+        writes = (network.is_first_here(members) or is_stop) and (len(self.names) > 1 or kind == "fault")
         self.log.add(name, event, writes, network.number == min(members, default=network.number))
 
     def record_faults(self, name: str, events: list[dict[str, Any]], **facts: Any) -> None:
@@ -61,6 +64,10 @@ class Monitor:
                 "ranks": numbers_in(each["place"])
             }
             self.record(f"{name}.{at}", "fault", each["evidence"], workers, **own, **facts)
+
+    def record_stop(self, why: str) -> None:
+        event = {"fault": "too few workers", "place": "", "verdict": "permanent", "action": "stopped"}
+        self.record_faults("stop", [event | {"evidence": {"why": why}}])
 
     def _note(self, name: str, findings: list[Finding], verdict: str) -> None:
         events = [

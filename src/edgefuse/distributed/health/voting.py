@@ -7,6 +7,10 @@ from typing import Any
 _SAME_WEIGHTS = 1e-4  # other CPUs may round an optimiser's step differently
 
 
+class WeightsDiffer(RuntimeError):
+    """Nobody knows whose are right, so none may be saved."""
+
+
 def _agree(one: Sequence[float], other: Sequence[float]) -> bool:
     """Each is the norm of the weights, and then sums of them."""
     if not (math.isfinite(one[0]) and math.isfinite(other[0])):
@@ -17,7 +21,7 @@ def _agree(one: Sequence[float], other: Sequence[float]) -> bool:
 def objections(
     votes: Sequence[dict[str, Any]], members: Sequence[int], juniors: Sequence[int], accepts_nan: bool
 ) -> list[list[Any]]:
-    """Raises RuntimeError if the weights differ and no majority can say whose are right."""
+    """Raises WeightsDiffer if the weights differ and no majority can say whose are right."""
     if not all(_agree(vote["weights"], votes[0]["weights"]) for vote in votes):
         # A script that missed steps may have restored a snapshot which it never saw, so it counts for less.
         says = [0.4 / len(members) if number in juniors else 1 for number in members]
@@ -30,7 +34,7 @@ def objections(
             for vote in votes
         ]
         if 2 * max(support) <= sum(says) + 1e-9:
-            raise RuntimeError(
+            raise WeightsDiffer(
                 "the workers' weights differ, and no majority agrees: either a script changed them on some workers "
                 "only, or memory is corrupt. Resume from a checkpoint"
             )

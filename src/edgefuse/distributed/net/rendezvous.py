@@ -1,5 +1,6 @@
 """Who the workers are and where they listen. The launcher's store serves only this, since it dies with its host."""
 
+import contextlib
 import functools
 import ipaddress
 import itertools
@@ -16,6 +17,7 @@ import psutil
 import torch.distributed as dist
 
 from edgefuse.core.launch import LOOPBACK, Launch
+from edgefuse.distributed import errors
 
 PATIENCE = timedelta(hours=1)  # for the others to start, and for the first to partition the graph
 _LARGEST_VALUE = 4 << 20  # a store refuses much more
@@ -123,7 +125,7 @@ class Meeting:
     """The start of one job. Without a launcher it has a single worker."""
 
     def __init__(self, launch: Launch) -> None:
-        self.count, self.number = launch.workers, launch.rank
+        self._launch, self.count, self.number = launch, launch.workers, launch.rank
         self.listener: dist.TCPStore | None = None
         self.job_token = uuid.uuid4().hex  # the same on all workers of this job, and on no other
         if self.count == 1:
@@ -140,6 +142,23 @@ class Meeting:
                 host = address
             earlier = sum(other[1] == address for other in places[:number])
             self.workers.append(Worker(number, f"{host}:{earlier}", address, port))
+
+    def on_all(self, action: Callable[[], object]) -> None:
+        """Once in a meeting. If `action` fails on any worker, all raise its error."""
+        if self.count == 1:
+            action()
+            return
+        failure = None
+        try:
+            action()
+        except Exception as error:
+            failure = errors.described(error)
+        failures = _exchange(self._store, self._launch, "failure", failure)
+        for worker, each in zip(self.workers, failures, strict=True):
+            if each:
+                with contextlib.suppress(dist.DistError):  # the store's host may be the first to exit
+                    self.close()
+                raise errors.rebuilt(each[0], f"on {worker.name}: {each[1]}")
 
     def from_first(self, name: str, make: Callable[[], bytes]) -> bytes:
         """What the first worker makes, however long that takes."""

@@ -1,0 +1,1 @@
+"""When a job saves a checkpoint, and whether it may resume from one."""

@@ -1,0 +1,78 @@
+"""Masks and indices that a closure takes from outside `data`, such as a fold's split.
+
+The data's digest cannot cover them, and they show only when a closure runs. So a checkpoint records those that every
+step used, and those of the evaluations after the loop, and a resumed job is checked at its first calls.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+
+from edgefuse.distributed import state
+from edgefuse.distributed.tensors.spaces import World
+from edgefuse.lazy.entry import realise
+
+_DIFFERENCE = (
+    "the closure takes another mask or index from outside `data`, as another fold or an unseeded split would"
+)
+
+
+class WatchedWorld(World):
+    """Keeps a digest of each plain mask or index that meets the graph's rows in a call."""
+
+    def begin(self) -> None:
+        super().begin()
+        self.outside_masks: set[str] = set()
+
+    def witness(self, plain: Tensor) -> None:
+        super().witness(plain)
+        if plain.numel() > 1 and not (plain.is_floating_point() or plain.is_complex()):
+            self.outside_masks.add(state.digest("", {"": realise(plain)}))
+
+
+class OutsideMasks:
+    def __init__(
+        self,
+        of_steps: Iterable[str] = (),
+        of_evaluations: Iterable[str] = (),
+        refusal: Callable[[str], Exception] = ValueError,
+    ) -> None:
+        """The first two are what `stored` gave. `refusal` makes the error for a difference."""
+        self._stored_of_steps, self._stored_of_evaluations = set(of_steps), set(of_evaluations)
+        self._of_steps, self._of_evaluations = set[str](), set(of_evaluations)
+        self._steps, self._refusal = 0, refusal
+
+    @property
+    def _is_unchecked(self) -> bool:
+        """Whether the job resumed from training with such masks, and has taken no step to compare them."""
+        return bool(self._stored_of_steps) and self._steps == 0
+
+    def stored(self) -> dict[str, list[str]]:
+        """One step cannot tell a fixed mask from one that is drawn anew each time."""
+        of_steps = self._of_steps if self._steps > 1 else self._stored_of_steps
+        return {"of_steps": sorted(of_steps), "of_evaluations": sorted(self._of_evaluations)}
+
+    def check_step(self, used: set[str]) -> None:
+        if self._is_unchecked and not self._stored_of_steps <= used:
+            raise self._refusal(_DIFFERENCE)
+
+    def note_step(self, used: set[str]) -> None:
+        self._of_steps = self._of_steps & used if self._steps else set(used)
+        self._of_evaluations, self._steps = set(), self._steps + 1
+
+    def check_last_evaluation(self, used: set[str]) -> None:
+        """For an evaluation after the loop, which is all that the restart of a finished job does."""
+        if not self._is_unchecked:
+            self._of_evaluations |= used if self.stored()["of_steps"] else set()
+        elif self._stored_of_evaluations and not used <= self._stored_of_evaluations:
+            raise self._refusal(_DIFFERENCE)
+
+    def warn_if_unchecked(self) -> None:
+        if self._is_unchecked:
+            warnings.warn(
+                "edgefuse: the checkpoint has no steps left, and was trained with a mask or index from outside `data`, "
+                "which may not be this job's. Put splits in `data`, and give each fold a folder of its own",
+                RuntimeWarning,
+                stacklevel=3,
+            )

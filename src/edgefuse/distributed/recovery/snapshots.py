@@ -1,0 +1,100 @@
+"""The newest state from which a restarted script reaches the same weights.
+
+A restart begins at the top of the training loop. But an iteration goes on after `job.step`, to step a scheduler for
+instance. So a state from the middle of an iteration will do only if the rest of that iteration would not change it.
+Otherwise the copy from the top of the iteration is saved, and its step is taken again.
+"""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from edgefuse.distributed import state
+from edgefuse.distributed.recovery.checkpoints import State
+from edgefuse.distributed.training import Training
+
+
+class Snapshots:
+    def __init__(self, training: Training, watches_script: bool) -> None:
+        """Without `watches_script`, only the top of an iteration is ever offered."""
+        self._training, self._watches_script = training, watches_script
+        self._top: State | None = None
+        self._adoptions = training.adoptions
+        self._after_step: dict[str, object] = {}  # the digests as the step left them
+        self._script_changes = {
+            f"also {at}" for at in range(len(training.also))
+        }  # after a step, as far as seen
+        self.has_stepped = False  # in this iteration
+        self._is_in_call = False
+
+    def at_top(self, is_current: bool) -> None:
+        """`is_current` is whether this worker holds the weights that training has reached."""
+        if self._after_step and self._adoptions == self._training.adoptions:
+            self._script_changes |= self._changed()
+        self._top = _copied(self._training.state()) if is_current else None
+        self._adoptions, self._after_step = self._training.adoptions, {}
+        self.has_stepped = self._is_in_call = False
+
+    @contextlib.contextmanager
+    def in_call(self) -> Iterator[None]:
+        self._is_in_call = True
+        yield
+        self._is_in_call = False  # but not after an exception, which leaves the iteration unfinished
+
+    def after_step(self) -> None:
+        self._after_step = self._digests() if self._watches_script else {}
+        self.has_stepped = True
+
+    def discard(self) -> None:
+        """For weights that may be corrupt."""
+        self._top, self._after_step = None, {}
+
+    def newest(self) -> State | None:
+        if (
+            self._adoptions != self._training.adoptions
+        ):  # this worker's state was wrong, and has been replaced
+            return None
+        return self._training.state() if self._has_finished_iteration() else self._top
+
+    def _has_finished_iteration(self) -> bool:
+        if self._is_in_call or not self._after_step:
+            return False
+        changed = self._changed()
+        has_new_weights = "model" in changed - self._script_changes  # such as the best so far, before a break
+        return self._script_changes <= changed and not has_new_weights
+
+    def _changed(self) -> set[str]:
+        return {part for part, digest in self._digests().items() if digest != self._after_step[part]}
+
+    def _digests(self) -> dict[str, object]:
+        now = self._training.state()
+        parts = {f"also {at}": each for at, each in enumerate(now["also"])}
+        parts |= {"model": now["model"], "settings": now["optimiser"]["param_groups"]}
+        generators = (
+            state.digest_of([now["random"]["torch"], now["random"]["numpy"]]),
+            hash(now["random"]["python"]),
+        )
+        return {name: state.digest_of(part) for name, part in parts.items()} | {"random": generators}
+
+
+def _copied(training: State) -> State:
+    """The random state is a copy already."""
+    return {name: part if name == "random" else _copy(part) for name, part in training.items()}
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, dict):
+        duplicate = copy.copy(value)  # which keeps its class
+        for key, item in value.items():
+            duplicate[key] = _copy(item)
+        return duplicate
+    if isinstance(value, list | tuple):
+        items = [_copy(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value.copy() if isinstance(value, np.ndarray) else value
