@@ -149,6 +149,7 @@ def report(
     if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise typer.BadParameter("it must end in .png, .svg or .pdf", param_hint="--plot")
     from edgefuse.distributed.health import events, picture, store
+    from edgefuse.distributed.health.splits import splits_in
 
     logs = store.default_root().glob("*/events.jsonl")
     log = (
@@ -166,6 +167,7 @@ def report(
         own = sorted(found.values(), key=lambda each: each["time"]) or fail(
             f"{log} holds no events" + " of that job" * bool(job)
         )
+        splits = splits_in(own)
         picture.draw(own, str(plot))
     except (OSError, ValueError) as error:
         fail(error)
@@ -174,13 +176,21 @@ def report(
     if as_json:
         print(
             json.dumps(
-                {"job": own[0]["job"], "events": own, "unread lines": lines.count(None), "plot": str(plot)},
+                {
+                    "job": own[0]["job"],
+                    "events": own,
+                    "splits": list(map(vars, splits)),
+                    "unread lines": lines.count(None),
+                    "plot": str(plot),
+                },
                 indent=2,
             )
         )
         return
     faults = [each for each in own if each["kind"] == "fault"]
     print(printable(f"Job {own[0]['job']} in {log}: {count_of(len(faults), 'event')}"))
+    for split in splits:
+        print(split)
     for each in own:
         if each["kind"] in ("fault", "resumed"):
             text = (

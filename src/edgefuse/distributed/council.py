@@ -78,6 +78,13 @@ class Council:
             else None
         )
 
+    def _may_be_training(self, absent: int) -> bool:
+        """A refused connection proves a worker dead only on this machine. Elsewhere it may be a firewall's."""
+        network, link = self._network, self._network.links[absent]
+        has_ended = link.has_left or network.notes.get(absent, {}).get("is_leaving")
+        has_died = link.refuses and link.peer.address == link.own.address
+        return not (has_ended or has_died or network.hears(absent))
+
     def convene(self, old: Decree, own: dict[str, Any], own_seconds: float) -> Decree:
         """Raises Stopped where only a minority can be reached."""
         network, started = self._network, time.monotonic()
@@ -123,11 +130,10 @@ class Council:
                 raise Stopped(
                     f"{network.name} has lost {len(absent)} of {len(old.members)} workers, who may have gone on"
                 )
-            return (
-                deciding.decide(old, came, absent, self._fewest, network.timeout)
-                if min(came) == network.number
-                else None
-            )
+            if min(came) != network.number:
+                return None
+            cut_off = list(filter(self._may_be_training, absent))
+            return deciding.decide(old, came, absent, self._fewest, network.timeout, cut_off)
 
         decree = network.wait(settled)
         assert decree is not None

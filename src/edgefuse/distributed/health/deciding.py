@@ -63,6 +63,14 @@ class _Council:
             self.new.behind.pop(str(number), None)
             self.sentence(fault, str(number), "quarantined", evidence)
 
+    def split(self, cut_off: Sequence[int], silent: Sequence[int]) -> None:
+        """If as many are cut off as have come, they may be a quorum too, and go on beyond the cut."""
+        if len(silent) >= len(self.notes):
+            halves = {"this half": sorted(self.notes), "other half": sorted(silent)}
+            self.log("split", "", "suspected", "this half goes on", halves)
+        if cut_off and (len(cut_off), -min(cut_off)) > (len(self.notes), -min(self.notes)):
+            self.new.half = f"half-{min(self.notes)}"
+
     def links(self) -> None:
         found: dict[tuple[str, str], dict[str, Any]] = {}
         for number, note in self.notes.items():
@@ -110,6 +118,8 @@ class _Council:
             new.sentences = {
                 key: each for key, each in new.sentences.items() if int(place) not in numbers_in(key)
             }
+            if all("-" in key or int(key) in new.members for key in new.sentences):  # the job is whole again
+                new.half = ""
         self.log(fault, place, "recovered", "readmitted", evidence)
 
     def _nan(self, origins: list[int] | None) -> None:
@@ -162,12 +172,18 @@ def decide(
     absent: Mapping[int, tuple[str, str]],
     fewest: int,
     timeout: float,
+    cut_off: Sequence[int] = (),
 ) -> Decree:
-    """`notes` are those of the members who came. `absent` gives the fault of each other one, and how it showed."""
+    """`notes` are those of the members who came. `absent` gives the fault of each other one, and how it showed.
+
+    `cut_off` are the absent ones that may still be training.
+    """
     council = _Council(old, notes, timeout)
     new = council.new
     for number, (fault, how) in absent.items():
         council.quarantine(fault, number, {"seen as": how})
+    if len(notes) >= fewest:
+        council.split(cut_off, [number for number in cut_off if absent[number][0] != "dead worker"])
     council.links()
     reasons: Sequence[list[Any]] = [each for note in notes.values() for each in note["council"]["reasons"]]
     for (fault, place), evidence in {(fault, place): evidence for fault, place, evidence in reasons}.items():

@@ -22,6 +22,8 @@ Event = dict[str, Any]
 def describe(event: Event) -> str:
     where = " to ".join(map(str, event["workers"]))
     head = f"step {event['step']}: {event['fault']}{f' at {where}' if where else ''}"
+    if event["fault"] == "split":
+        head += f" of ranks {event['evidence']['this half']} from {event['evidence']['other half']}"
     return printable(f"{head}: {event['verdict']}; action: {event['action']}")
 
 
