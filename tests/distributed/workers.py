@@ -38,14 +38,33 @@ def _work(environment, result, function, arguments):
         result.send((False, traceback.format_exc()))
 
 
-def on_workers(count, function, *arguments, seconds=240, lost=()):
+def like_torchrun(rank, count, port):
+    return {"RANK": str(rank), "WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+
+
+def exit_code_of(function, *arguments):
+    """For a process that a signal may end."""
+    _start_server()
+    _, result = pipe = CONTEXT.Pipe(False)
+    process = CONTEXT.Process(target=_work, args=(dict(os.environ), result, function, arguments))
+    process.start()
+    try:
+        process.join(240)
+        return process.exitcode
+    finally:
+        process.kill()
+        for end in pipe:
+            end.close()
+
+
+def on_workers(count, function, *arguments, seconds=240, lost=(), launcher=like_torchrun):
     """Each worker's result, which must be plain data. Those in `lost` need not finish, and give None."""
     _start_server()
-    launch = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    port = free_port()
     pipes, running, results = [CONTEXT.Pipe(False) for _ in range(count)], [], [None] * count
     try:
         for rank, (_, result) in enumerate(pipes):
-            environment = os.environ | launch | {"RANK": str(rank), "EDGEFUSE_TUNE": "0"}
+            environment = os.environ | launcher(rank, count, port) | {"EDGEFUSE_TUNE": "0"}
             running.append(CONTEXT.Process(target=_work, args=(environment, result, function, arguments)))
             running[-1].start()
             result.close()

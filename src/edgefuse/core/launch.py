@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import warnings
 import zlib
 from dataclasses import dataclass
@@ -34,8 +35,12 @@ def current() -> Launch:
     return launch
 
 
-def warn_of_copies(launch: Launch) -> None:
-    """Of processes that were started together, but do not belong to one job."""
+def announce(launch: Launch) -> None:
+    """Says that srun's tasks join, and warns of processes that were started together but do not."""
+    if _is_srun_task() and launch.rank == 0:
+        sys.stderr.write(
+            f"edgefuse: srun's {launch.workers} tasks form one job; set WORLD_SIZE=1 if each should train alone\n"
+        )
     if launch.workers == 1 and "WORLD_SIZE" not in os.environ and _number("OMPI_COMM_WORLD_SIZE", 1) > 1:
         problem = "each process of mpirun trains alone; set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
     elif "GROUP_WORLD_SIZE" in os.environ and _srun_tasks() > _number("GROUP_WORLD_SIZE"):

@@ -81,7 +81,7 @@ class Job:
         finally:
             self._is_in_loop = False
             self._checkpointer.save_alone()
-        self._checkpointer.masks.warn_if_unchecked()
+        self._checkpointer.masks.note_end_of_loop()
 
     def step(self, closure: Callable[[Any], Tensor]) -> float:
         """One step of training. `closure(data)` returns the loss, and this does the rest.

@@ -62,7 +62,7 @@ def shard(
     as cut. Events go to the JSON Lines file `log`, and to `on_event`. `drills` are faults to rehearse.
     """
     launched = launch.current()
-    launch.warn_of_copies(launched)
+    launch.announce(launched)
     workers = launched.workers
     _check_objects(model, optimiser, also, on_event)
     for name, value, low, high in (

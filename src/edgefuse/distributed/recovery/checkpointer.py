@@ -41,8 +41,9 @@ class Checkpointer:
         self._was_saved_midway = False
         self._on_disk = (training.step, masks.stored())  # as far as this worker knows
         self._take_snapshot()
-        if folder:
+        if training.optimiser:
             used_optimisers.add(training.optimiser)
+        if folder:
             claim.enter_context(signals.listening(self.save_alone, self._is_finishing_iteration))
 
     def _take_snapshot(self) -> None:

@@ -42,6 +42,7 @@ class OutsideMasks:
         self._stored_of_steps, self._stored_of_evaluations = set(of_steps), set(of_evaluations)
         self._of_steps, self._of_evaluations = set[str](), set(of_evaluations)
         self._steps, self._refusal = 0, refusal
+        self._is_past_loop = False  # a later loop is a new phase of training, which may have other masks
 
     @property
     def _is_unchecked(self) -> bool:
@@ -54,7 +55,7 @@ class OutsideMasks:
         return {"of_steps": sorted(of_steps), "of_evaluations": sorted(self._of_evaluations)}
 
     def check_step(self, used: set[str]) -> None:
-        if self._is_unchecked and not self._stored_of_steps <= used:
+        if self._is_unchecked and not (self._is_past_loop or self._stored_of_steps <= used):
             raise self._refusal(_DIFFERENCE)
 
     def note_step(self, used: set[str]) -> None:
@@ -68,7 +69,8 @@ class OutsideMasks:
         elif self._stored_of_evaluations and not used <= self._stored_of_evaluations:
             raise self._refusal(_DIFFERENCE)
 
-    def warn_if_unchecked(self) -> None:
+    def note_end_of_loop(self) -> None:
+        self._is_past_loop = True
         if self._is_unchecked:
             warnings.warn(
                 "edgefuse: the checkpoint has no steps left, and was trained with a mask or index from outside `data`, "
