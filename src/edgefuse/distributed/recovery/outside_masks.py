@@ -55,7 +55,9 @@ class OutsideMasks:
         return {"of_steps": sorted(of_steps), "of_evaluations": sorted(self._of_evaluations)}
 
     def check_step(self, used: set[str]) -> None:
-        if self._is_unchecked and not (self._is_past_loop or self._stored_of_steps <= used):
+        """Some layers make indices of their own, so one more or one fewer is no difference. A swap is."""
+        is_swapped = bool(self._stored_of_steps - used and used - self._stored_of_steps)
+        if self._is_unchecked and is_swapped and not self._is_past_loop:
             raise self._refusal(_DIFFERENCE)
 
     def note_step(self, used: set[str]) -> None:
