@@ -6,13 +6,27 @@ import types
 import pytest
 import torch
 import torch_geometric.utils
+from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, MessagePassing, SAGEConv
+from torch_geometric.data import Data
+from torch_geometric.nn import (
+    EdgeConv,
+    GATConv,
+    GATv2Conv,
+    GCNConv,
+    GENConv,
+    Linear,
+    MessagePassing,
+    SAGEConv,
+    Sequential,
+    SGConv,
+)
 from torch_geometric.nn.aggr import base as aggregations
-from torch_geometric.nn.conv import gat_conv
+from torch_geometric.nn.conv import gat_conv, gcn_conv
 
 import edgefuse
+from edgefuse.distributed import shard
 from tests.support import only_entry, outputs_and_gradients, random_edges
 
 X, EDGES = torch.randn(20, 6, dtype=torch.float64, requires_grad=True), random_edges(20, 20, 90)
@@ -22,6 +36,19 @@ LINEAR, DROPOUT, SCATTER = functional.linear, functional.dropout, aggregations.s
 @functools.wraps(LINEAR)
 def quantised(x, weight, bias=None):
     return LINEAR(x, weight + ((weight * 4).round() / 4 - weight).detach(), bias)
+
+
+def doubled(function):
+    return lambda *args, **kwargs: 2 * function(*args, **kwargs)
+
+
+def wrapped(owner, name):
+    """A replacement that calls the original, and that must not be applied twice."""
+    return owner, name, doubled(getattr(owner, name))
+
+
+def edge_conv():
+    return EdgeConv(nn.Sequential(nn.Linear(12, 9), nn.ReLU()), "sum")
 
 
 def gat():
@@ -38,6 +65,17 @@ REPLACEMENTS = {
     "one activation by another": (gat, functional, "leaky_relu", functional.elu),
     "the module's F": (gat, gat_conv, "F", OTHER_F),
     "scatter": (lambda: SAGEConv(6, 3), aggregations, "scatter", lambda *given: 2 * SCATTER(*given)),
+    "a wrapper round F.relu": (edge_conv, *wrapped(functional, "relu")),
+    "a wrapper round F.leaky_relu": (gat, *wrapped(functional, "leaky_relu")),
+    "a wrapper round Tensor.relu": (lambda: GENConv(6, 6, norm="layer"), *wrapped(torch.Tensor, "relu")),
+    "Tensor.exp in a softmax": (gat, torch.Tensor, "exp", lambda x: torch.exp(2 * x)),
+    "Aggregation.reduce": (lambda: GCNConv(6, 9), *wrapped(aggregations.Aggregation, "reduce")),
+    "Linear.__call__": (lambda: GCNConv(6, 9), *wrapped(Linear, "__call__")),
+    "self loops in gcn_norm": (
+        lambda: GCNConv(6, 9),
+        *(gcn_conv, "add_remaining_self_loops", torch_geometric.utils.add_self_loops),
+    ),
+    "a remembered gcn_norm": (lambda: SGConv(6, 9), *wrapped(gcn_conv, "scatter")),
 }
 
 
@@ -70,6 +108,18 @@ def test_a_compiled_layer_notices_a_later_replacement(name, monkeypatch):
     torch.testing.assert_close(ours, layer(X, EDGES))
 
 
+def test_a_wrapper_is_applied_once_in_a_plan_and_in_a_job(monkeypatch):
+    monkeypatch.setattr(*wrapped(functional, "relu"))
+    model, x = (
+        Sequential("x, edges", [(GCNConv(6, 4), "x, edges -> x"), nn.ReLU()]).eval(),
+        X.detach().float(),
+    )
+    expected = model(x, EDGES).detach()
+    torch.testing.assert_close(edgefuse.freeze(model, x, EDGES)(x), expected)
+    with shard(Data(x, EDGES), model, torch.optim.SGD(model.parameters(), lr=0.0)) as job:
+        torch.testing.assert_close(job.evaluate(lambda data: model(data.x, data.edge_index)), expected)
+
+
 class Quantising(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is functional.leaky_relu:
@@ -83,10 +133,6 @@ def test_a_function_mode_sees_stocks_calls():
         stock = run(layer)
         with edgefuse.patch():
             torch.testing.assert_close(run(layer), stock)
-
-
-def doubled(function):
-    return lambda *args, **kwargs: 2 * function(*args, **kwargs)
 
 
 @pytest.mark.parametrize("name", ["__call__", "_index_select_safe"])

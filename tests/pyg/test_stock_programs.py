@@ -1,6 +1,7 @@
 """Unusual programs that stock runs, and that must give its result under the patch."""
 
 import contextlib
+import functools
 import gc
 import io
 
@@ -9,8 +10,9 @@ import torch
 from torch import nn
 from torch.autograd.graph import allow_mutation_on_saved_tensors, save_on_cpu, saved_tensors_hooks
 from torch.nn.functional import dropout
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch_geometric.nn import GATConv, GCNConv, GINEConv, MessagePassing, ResGatedGraphConv
+from torch_geometric.utils import softmax
 
 import edgefuse
 from tests.pyg import catalogue
@@ -91,6 +93,7 @@ def from_bytes(data):
 
 MESSAGES = {
     "one element": lambda a, b, e: a * (a[0, 0] * 2 + b[3, 1].sum()),
+    "a list of elements": lambda a, b, e: b * torch.tensor([a.detach()[0, 0], a.detach()[0, 1]]).sum(),
     "slices of edge data": lambda a, b, e: (a[:, :10] + e[:, 1:11]).relu() * e[:, 2:],
     "many parts": lambda a, b, e: torch.stack([a * step for step in range(40)], -1).mean(-1) * b,
     "shared memory": lambda a, b, e: (a * 2).share_memory_() * b,
@@ -232,3 +235,64 @@ def test_second_derivatives_of_edge_data_are_plain_tensors():
 
     agree(program)
     assert only_entry().accelerated
+
+
+def test_a_softmax_of_column_major_edge_data_keeps_its_layout():
+    layer = Sends(lambda a, b, e: dropout(softmax(e, EDGES[1], num_nodes=N), 0.5) * a)
+    x, e = features(), torch.randn(W, E, dtype=torch.float64).t()
+    assert_like_stock(layer, (x, EDGES, e), [x], accelerated=False)
+
+
+class CheckpointsItsSteps(MessagePassing):
+    def __init__(self, step):
+        super().__init__("max")
+        self.step = step
+
+    def forward(self, x, edge_index):
+        if self.step == "propagate":
+            return checkpoint(lambda x: self.propagate(edge_index, x=x), x, use_reentrant=False)
+        return self.propagate(edge_index, x=x)
+
+    def message(self, x_i, x_j):
+        return x_j * x_i.sigmoid()
+
+    def aggregate(self, inputs, index, dim_size):
+        reduce = functools.partial(super().aggregate, index=index, dim_size=dim_size)
+        return checkpoint(reduce, inputs, use_reentrant=False) if self.step == "aggregate" else reduce(inputs)
+
+
+@pytest.mark.parametrize("step", ["propagate", "aggregate"])
+def test_a_checkpoint_within_a_layer(step):
+    def program(patch):
+        x = features()
+        with patch():
+            return torch.autograd.grad(CheckpointsItsSteps(step)(x, EDGES).square().sum(), x)
+
+    agree(program)
+
+
+@pytest.mark.parametrize("make", LAYERS[::2], ids=["lazy", "gcn"])
+def test_a_selective_checkpoint(make):
+    products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, products)
+
+    def program(patch):
+        layer, x = make().double(), features().detach()
+        with patch():
+            outs = [checkpoint(layer, x, EDGES, use_reentrant=False, context_fn=contexts) for _ in range(3)]
+            return torch.autograd.grad(sum(outs).square().sum(), list(layer.parameters()))
+
+    agree(program)
+    assert "selective checkpoint" in str(edgefuse.report())
+
+
+def test_a_weight_that_stock_does_not_save_may_change_before_backward():
+    def program(patch):
+        layer, weights = GCNConv(W, 2 * W).double(), torch.rand(E, dtype=torch.float64, requires_grad=True)
+        with patch():
+            out = layer(features().detach(), EDGES, weights)
+        nn.init.zeros_(layer.lin.weight)
+        return torch.autograd.grad(out.square().sum(), [weights, layer.lin.weight])
+
+    agree(program)
+    assert "aggregates" in only_entry().method

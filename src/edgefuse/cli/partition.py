@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from edgefuse.cli import options
 from edgefuse.cli.options import fail
 from edgefuse.core.units import printable
 
@@ -33,6 +34,14 @@ def partition(
         bool | None, typer.Option(help="Cut with METIS. By default, if pymetis is installed.")
     ] = None,
     root: Annotated[Path, typer.Option(metavar="DIR", help="Where PyG keeps the data set.")] = Path("data"),
+    file_format: options.Format = None,
+    columns: options.Columns = None,
+    bipartite: options.Bipartite = None,
+    delimiter: options.Delimiter = None,
+    header: options.Header = None,
+    weights: Annotated[bool, typer.Option(help="Keep the file's weights, as data.edge_weight.")] = True,
+    text_ids: options.TextIds = False,
+    encoding: options.Encoding = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Write a graph, its features and its labels in pieces that any number of workers can read."""
@@ -45,10 +54,13 @@ def partition(
         arrays[name] = Path(path)
     from edgefuse import distributed
 
+    reading = {"format": file_format, "columns": options.split_columns(columns), "bipartite": bipartite}
+    reading |= {"delimiter": delimiter, "header": header, "weights": weights}
+    reading |= {"text_ids": text_ids, "encoding": encoding}
     try:
-        summary = distributed.partition(_data(graph, root, arrays), folder, pieces, metis=metis)
+        summary = distributed.partition(_data(graph, root, arrays, reading), folder, pieces, metis=metis)
     except (OSError, ValueError, TypeError) as error:
-        fail(printable(str(error)))
+        fail(printable(options.with_flags(str(error))))
     if as_json:
         print(json.dumps(dataclasses.asdict(summary), indent=2))
         return
@@ -64,7 +76,7 @@ def partition(
     print(f"Train with edgefuse.distributed.shard({summary.folder!r}, model, optimiser).")
 
 
-def _data(graph: str, root: Path, arrays: dict[str, Path]) -> Any:
+def _data(graph: str, root: Path, arrays: dict[str, Path], reading: dict[str, Any]) -> Any:
     import torch
     from torch_geometric.data import Data
 
@@ -77,10 +89,10 @@ def _data(graph: str, root: Path, arrays: dict[str, Path]) -> Any:
         names = dict(zip(("train_mask", "test_mask", "val_mask"), masks or (), strict=False))
         data = Data(problem.x, problem.edge_index, y=problem.y, num_nodes=len(problem.y), **names)
     else:
-        found = read_graph(graph)
+        found = read_graph(graph, **reading)
         topology = topology_of(found)
-        if topology.num_sources != topology.num_targets:
-            raise ValueError(f"{graph} is not square; partition a HeteroData from Python instead")
+        if isinstance(found.node_ids, tuple):
+            raise ValueError(f"{graph} has two kinds of node; partition a HeteroData from Python instead")
         data = Data(edge_index=torch.from_numpy(topology.edges()), num_nodes=topology.num_targets)
         data.edge_weight = found.weight if found.weight is None else found.weight.float()
         _number_as_the_file_does(

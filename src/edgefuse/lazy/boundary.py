@@ -13,7 +13,8 @@ from edgefuse.lazy import ends
 from edgefuse.lazy.route import blame
 from edgefuse.lazy.tensor import Lazy, adopt, is_pending, make_real
 from edgefuse.ops.gradients import Ties
-from edgefuse.ops.tracing import holds_plain_values
+from edgefuse.ops.originals import original
+from edgefuse.ops.tracing import holds_plain_values, saved_tensor_hooks
 
 _SCATTERS = {"scatter_add", "index_add", "scatter_reduce"}
 # These reach for the memory itself, and never come to dispatch.
@@ -30,6 +31,7 @@ _RAW = {
         "apply_",
     ),
     *("__array__", "__dlpack__", "__repr__", "__format__"),
+    *("__float__", "__int__", "__index__", "__bool__", "__complex__"),  # as `torch.tensor` calls them
 }
 _METADATA = {"__get__", "__set__", "dim", "size", "__len__", "numel", "new_zeros", "new_ones"}
 _COPIES = {"__reduce_ex__", "__deepcopy__"}
@@ -38,17 +40,23 @@ _HOOKS_THAT_TAKE_LAZY_TENSORS = ("torch.utils.checkpoint", __name__)
 
 
 def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    function, hooks = original(function), saved_tensor_hooks()
     name = getattr(function, "__name__", "")
+    if name.removesuffix("_") in _SCATTERS and (out := _scatter(name, args, kwargs)) is not None:
+        return out
+    if hooks is None or getattr(hooks[0], "__module__", None) in _HOOKS_THAT_TAKE_LAZY_TENSORS:
+        return _call(function, name, args, kwargs)
+    with _saving_real_tensors(*hooks):
+        return _call(function, name, args, kwargs)
+
+
+def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name == "__get__":
         name = "data" if getattr(function.__self__, "__name__", "") == "data" else name
     if name == "__set__" and getattr(function.__self__, "__name__", "") == "data":
         return _set_data(*args)
     if name in _METADATA:
         return function(*args, **kwargs)
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks is not None and getattr(hooks[0], "__module__", None) not in _HOOKS_THAT_TAKE_LAZY_TENSORS:
-        with _saving_real_tensors(*hooks):
-            return call(function, args, kwargs)
     if name in _RAW and isinstance(args[0], Lazy):
         out = function(make_real(args[0], lambda: blame(name)), *args[1:], **kwargs)
         return args[0] if name in ("share_memory_", "apply_") else out
@@ -63,8 +71,6 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(function, OpOverload | OpOverloadPacket) and _bypasses_dispatch(function):
         args, kwargs = tree_map_only(Lazy, lambda each: ends.InMemory.apply(each, function), (args, kwargs))
         return function(*args, **kwargs)
-    if name.removesuffix("_") in _SCATTERS and (out := _scatter(name, args, kwargs)) is not None:
-        return out
 
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     real = [tensor for tensor in tensors if not isinstance(tensor, Lazy) and tensor.requires_grad]
@@ -125,6 +131,8 @@ def _scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor |
     ):
         return None
     route = messages.cell.route
+    if saved_tensor_hooks() != route.hooks:  # a checkpoint within the layer would recompute it as stock does
+        return None
     end = route.end_of(index) if isinstance(index, Tensor) and index.device == route.device else None
     if (
         end is None

@@ -13,7 +13,7 @@ from edgefuse.core.decisions import Caller
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Place
-from edgefuse.ops.tracing import holds_plain_values
+from edgefuse.ops.tracing import holds_plain_values, saved_tensor_hooks
 
 _NOT_THE_USERS = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__))
 
@@ -32,11 +32,13 @@ class Route:
     # While the layer runs: the fingerprint of each end's index, to know it in a scatter.
     contents: dict[Place, Hashable] = field(default_factory=dict)
     is_static: bool = False  # the user's promise that indices do not change in place
+    hooks: object = field(default_factory=saved_tensor_hooks)  # as they were when the layer began
     is_open: bool = True
     reductions: int = 0
 
     def close(self) -> None:
         self.is_open = False
+        self.hooks = None
         self.contents.clear()
 
     def rows(self, end: Place) -> int:

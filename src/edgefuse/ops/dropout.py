@@ -13,7 +13,7 @@ from edgefuse.backends.cpu import masks
 from edgefuse.core import decisions, settings
 from edgefuse.core.errors import CompileError
 from edgefuse.ops.dispatch import DTYPES
-from edgefuse.ops.tracing import active_transform, holds_plain_values, is_freezing
+from edgefuse.ops.tracing import active_transform, holds_plain_values, is_freezing, saved_tensor_hooks
 
 FEWEST_ELEMENTS = 1 << 14
 
@@ -64,7 +64,7 @@ def _refusal(x: Tensor, inplace: bool) -> str | None:
         or (x.requires_grad and (x.is_leaf or x._base is not None or not torch.is_grad_enabled()))
     ):
         return "it works in place where autograd has rules of its own"
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    if saved_tensor_hooks() is not None:
         return "checkpointing or other hooks watch the saved tensors"
     if settings.backend() == "reference":
         return "EDGEFUSE_BACKEND is reference"

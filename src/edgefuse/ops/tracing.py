@@ -40,6 +40,11 @@ def active_transform() -> str | None:
     return None
 
 
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The innermost pair of pack and unpack hooks, such as a checkpoint's."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def holds_plain_values(tensor: Tensor) -> bool:
     """Whether the tensor's memory is all there is to it."""
     if torch.compiler.is_compiling():

@@ -11,7 +11,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from edgefuse.ops.tracing import saved_tensor_hooks
+
+_HOME = "torch.utils.checkpoint"
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,8 @@ _ran_patched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def _running() -> _Running | None:
     """The innermost checkpoint, found through the saved-tensor hook that it has installed."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+    hooks = saved_tensor_hooks()
+    if hooks is None or getattr(hooks[0], "__module__", None) != _HOME:
         return None
     pack = inspect.unwrap(hooks[0])
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
@@ -49,18 +53,20 @@ def current() -> weakref.ref | None:
     return None if running is None else weakref.ref(running.frame)
 
 
-def allow_patch() -> bool:
-    """Whether the patch applies to the call at hand. If so, it will when that call is recomputed."""
+def refusal() -> str | None:
+    """Why the call at hand must run stock. If it need not, it will be recomputed patched."""
     if (running := _running()) is None or running.frame in _ran_patched:
-        return True
+        return None
+    if any(type(mode).__module__ == _HOME for mode in _get_current_dispatch_mode_stack()):
+        return "a selective checkpoint replays stock's ops one by one"
     frame = running.frame
     outer = [patch for patch in open_patches if patch.begun_in is None or patch.begun_in() is not frame]
     if running.is_recomputing:
-        return len(outer) < len(open_patches)
+        return None if len(outer) < len(open_patches) else "its checkpoint first ran without the patch"
     if outer:
         _ran_patched.add(frame)
         frame.recompute_fn = _under(outer[-1], frame.recompute_fn)
-    return True
+    return None
 
 
 def _under(patch: OpenPatch, recompute: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.nn.modules import module as torch_module
 from torch_geometric.nn import Linear
 from torch_geometric.nn.aggr import (
@@ -74,7 +73,7 @@ def is_plain_linear(module: Any) -> bool:
         type(module) in (Linear, torch.nn.Linear)
         and is_untouched(module)
         and holds_plain_values(module.weight)
-        and replacements.is_torch_function(functional.linear, "linear")
+        and replacements.is_linear_stock(type(module))
     )
 
 
@@ -97,8 +96,6 @@ def check_layer(layer: Any) -> None:
             raise Unsupported(f"its {method} method was replaced")
     if replaced := replacements.found_for(type(layer)):
         raise Unsupported(replaced)
-    if not _has_stock(torch.nn.Module, "__call__"):
-        raise Unsupported("torch.nn.Module.__call__ was replaced")
     if not is_untouched(layer):
         raise Unsupported("it has hooks, or was compiled")
     if any(getattr(torch_module, f"_global{name}") for name in _MODULE_HOOKS):

@@ -13,12 +13,12 @@ from edgefuse.core import decisions
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.matrices import as_matrix
 from edgefuse.lazy.entry import can_gather, gather, realise, reduce_messages
-from edgefuse.lazy.tensor import is_pending
+from edgefuse.lazy.tensor import is_pending, is_permuted
 from edgefuse.lazy.terms import NARROW
 from edgefuse.ops.aggregate import REDUCTIONS, aggregate
 from edgefuse.ops.softmax import normalise
 from edgefuse.ops.tracing import active_transform, holds_plain_values, varies
-from edgefuse.pyg import edges, guards, recognition, sizes, visit
+from edgefuse.pyg import edges, guards, recognition, replacements, sizes, visit
 from edgefuse.pyg.guards import Unsupported
 
 Stock = Callable[..., Any]
@@ -26,7 +26,7 @@ Stock = Callable[..., Any]
 
 def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = "sum") -> Tensor:
     """PyG's `spmm` or torch-sparse's, which have one signature."""
-    layer = visit.current.get()
+    layer = visit.current()
     caller, how = layer.caller if layer else decisions.named(name), "sum" if reduce == "add" else reduce
     try:
         guards.check_untraced()
@@ -62,12 +62,13 @@ def softmax_dtype(like: Tensor, dtype: torch.dtype) -> torch.dtype:
 def softmax(
     stock: Stock, src: Any, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: int = 0
 ) -> Tensor:
-    layer = visit.current.get()
-    found = layer and layer.find(index, src)
+    layer = visit.current()
+    found = layer and not replacements.found_in_softmax() and layer.find(index, src)
     if (
         found
         and isinstance(src, Tensor)
         and src.dim()
+        and not is_permuted(src)  # stock's result would lie in memory as `src` does
         and dim in (0, -src.dim())
         and src.shape[:1] == index.shape
     ):
@@ -140,6 +141,7 @@ def remembered(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         graph = _vectors(args[0])
         key = (
             stock,
+            replacements.called_by(stock),
             tuple(kwargs),
             _key(given[1:]),
             torch.get_default_dtype(),
@@ -147,13 +149,8 @@ def remembered(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         )
 
         def compute() -> _Results:
-            token = visit.current.set(
-                None
-            )  # or the helpers that this one calls would store their results too
-            try:
+            with visit.running(visit.Stock()):  # or the helpers that it calls would store their results too
                 return _Results([_store(result, given) for result in stock(*args, **kwargs)])
-            finally:
-                visit.current.reset(token)
 
         memo = graphs.recognise(graph, ("helpers", tuple(args[0].shape)), recognition.static_graphs)
         results = memo.recent(key, compute)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import process, settings
+from edgefuse.graph.cache import graphs
 from edgefuse.graph.content import Owned, fingerprint
 from edgefuse.ops.aggregate import Adjacency, aggregate
 from edgefuse.ops.tracing import active_transform, holds_plain_values, is_freezing
@@ -61,7 +62,7 @@ def aggregated(adjacency: Adjacency, x: Tensor, reduce: str) -> Tensor:
     else:
         kept.last = last = None  # freed first
         out = aggregate(adjacency, x, reduce)
-        if topology.nbytes + out.nbytes > settings.cache_bytes():
+        if max(graphs.nbytes, topology.nbytes) + out.nbytes > settings.cache_bytes():
             return out
         kept.last = last = (content, Owned.copy_of(out))
     return last[1].tensor()

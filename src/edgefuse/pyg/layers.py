@@ -36,7 +36,10 @@ def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome
         and (x.is_cpu or lin.weight.shape[0] > lin.weight.shape[1])  # on a GPU, a tie is not worth a wait
         and ordering.values_commute(adjacency, x, lin.weight)
     ):
-        return linear(aggregated(adjacency, x, names[0]), lin.weight, layer.bias), _aggregated_first(x)
+        sums = aggregated(adjacency, x, names[0])
+        # Backward needs the weight for learned edge weights, where stock's does not and lets it change.
+        weight = lin.weight.clone() if sums.requires_grad and not x.requires_grad else lin.weight
+        return linear(sums, weight, layer.bias), _aggregated_first(x)
     projected = applied(lin, x)
     return _reduce(layer, adjacency, projected, names, layer.bias), _projected_first(projected)
 

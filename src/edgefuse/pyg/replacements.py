@@ -4,17 +4,32 @@ Quantisation replaces `F.linear`, and Monte Carlo dropout `F.dropout`. The layer
 """
 
 import functools
-from types import BuiltinFunctionType
+import inspect
+import sys
+from types import BuiltinFunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 from torch.utils._device import DeviceContext
+from torch_geometric.nn import Aggregation, MessagePassing
 from torch_geometric.nn.aggr import base as aggregations
+from torch_geometric.nn.conv import gcn_conv
+from torch_geometric.utils import softmax
 
-_PYG_FUNCTIONS = ("gcn_norm", "softmax", "spmm", "add_self_loops", "remove_self_loops")
 _METHODS = ("forward", "message", "message_and_aggregate", "edge_update")
 _TORCH_MODULES = {"F": functional, "torch": torch}  # by the names that PyG imports them under
+_SOFTMAX = sys.modules[softmax.__module__]
+# Functions of PyG's that a layer's own module imports, and those that stock calls on the way from any layer.
+_IMPORTED = ("gcn_norm", "softmax", "spmm", "add_self_loops", "remove_self_loops")
+_ON_THE_WAY = (
+    *((torch.nn.Module, name) for name in ("__call__", "_call_impl")),
+    *((MessagePassing, name) for name in ("_collect", "_lift", "_index_select")),
+    *((Aggregation, name) for name in ("__call__", "reduce")),
+    (aggregations, "scatter"),
+)
+_IN_GCN_NORM = ((gcn_conv, "scatter"), (gcn_conv, "add_remaining_self_loops"))
 
 gathers_over_stock: set[Any] = set()  # our own wrappers of PyG's gather, which replace nothing
 
@@ -27,7 +42,7 @@ def is_stock_code(function: Any) -> bool:
 
 @torch.compiler.assume_constant_result  # which the compiler runs as it is, once for each function it is given
 def is_torch_function(function: Any, name: str) -> bool:
-    if isinstance(function, BuiltinFunctionType):
+    if isinstance(function, BuiltinFunctionType | MethodDescriptorType):
         return function.__name__ == name
     home = getattr(function, "__globals__", {}).get("__name__", "")
     return home.startswith("torch.") and function.__code__.co_name == name
@@ -35,14 +50,56 @@ def is_torch_function(function: Any, name: str) -> bool:
 
 @functools.cache
 def _names_in(*functions: Any) -> tuple[tuple[str, str], ...]:
-    names = {name for function in functions for name in function.__code__.co_names}
+    names = sorted({name for function in functions for name in function.__code__.co_names})
     return tuple(
         (alias, name)
         for alias, module in _TORCH_MODULES.items()
         if alias in names
-        for name in sorted(names)
+        for name in names
         if name.islower() and callable(vars(module).get(name))
     )
+
+
+@functools.cache
+def _tensor_methods_in(*functions: Any) -> frozenset[str]:
+    names = {name for function in functions for name in function.__code__.co_names}
+    return frozenset(name for name in names if callable(getattr(torch._C.TensorBase, name, None)))
+
+
+def _replaced_method(*functions: Any) -> str:
+    """Torch defines few of a tensor's methods in Python, so a replacement stands out in the class."""
+    for name in _tensor_methods_in(*functions):
+        if name in vars(Tensor) and not is_torch_function(vars(Tensor)[name], name):
+            return f"Tensor.{name} was replaced"
+    return ""
+
+
+def _replaced_among(places: tuple[tuple[Any, str], ...]) -> str:
+    for owner, name in places:
+        function = getattr(owner, name)
+        if not is_stock_code(function) or (isinstance(owner, ModuleType) and function.__name__ != name):
+            return f"{owner.__name__}.{name} was replaced"
+    return ""
+
+
+def found_in_softmax() -> str:
+    return _replaced_among(((_SOFTMAX, "scatter"),)) or _replaced_method(inspect.unwrap(_SOFTMAX.softmax))
+
+
+def called_by(function: Any) -> tuple[Any, ...]:
+    """The functions that it calls by their global names. A result that we remember holds only for these."""
+    found = map(function.__globals__.get, function.__code__.co_names)
+    return tuple(each for each in found if callable(each))
+
+
+def is_linear_stock(kind: type) -> bool:
+    """Whether calling a Linear of this class ends in torch's own product."""
+    return is_torch_function(functional.linear, "linear") and _is_way_to_linear_stock(kind)
+
+
+@torch.compiler.assume_constant_result
+def _is_way_to_linear_stock(kind: type) -> bool:
+    return is_stock_code(kind.__call__) and sys.modules[kind.__module__].F is functional
 
 
 @torch.compiler.assume_constant_result
@@ -54,13 +111,17 @@ def _torch_functions_of(kind: type) -> tuple[tuple[str, str], ...]:
 @torch.compiler.assume_constant_result
 def _replaced_in_pyg(kind: Any) -> str:
     home = kind.forward.__globals__
-    replaced = [name for name in _PYG_FUNCTIONS if name in home and not is_stock_code(home[name])]
-    replaced += [alias for alias, module in _TORCH_MODULES.items() if home.get(alias, module) is not module]
-    if replaced:
-        return f"{replaced[0]} was replaced in {home['__name__']}"
+    for alias, module in _TORCH_MODULES.items():
+        if home.get(alias, module) is not module:
+            return f"{alias} was replaced in {home['__name__']}"
+    imported = tuple((sys.modules[home["__name__"]], name) for name in _IMPORTED if name in home)
     if not (is_stock_code(kind._index_select_safe) or kind._index_select_safe in gathers_over_stock):
         return "its _index_select_safe method was replaced"
-    return "" if is_stock_code(aggregations.scatter) else f"scatter was replaced in {aggregations.__name__}"
+    return (
+        _replaced_among(imported + _ON_THE_WAY + (_IN_GCN_NORM if "gcn_norm" in home else ()))
+        or _replaced_method(*(getattr(kind, method) for method in _METHODS))
+        or (found_in_softmax() if "softmax" in home else "")
+    )
 
 
 def _foreign_mode() -> str:

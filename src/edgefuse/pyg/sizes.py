@@ -23,7 +23,8 @@ _BREAK_EVEN = {
 }
 _LAZY = (32, 2_500_000)
 _SPARSE_PRODUCT = (8, 1_500_000)
-_FEWEST_EDGES_A_NODE = 0.5  # a lazy gather copies every node's row, and stock only those that it reads
+_MOST_OF_A_GRAPH = 0.9  # as a layer gathers after it has removed self loops
+_FEWEST_EDGES_A_NODE = 2  # a lazy gather copies every node's row, and stock only those that it reads
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _FEWEST_ON_GPU = 16_000_000  # below it, stock's kernels should take less time than our Python and its wait
 
@@ -33,12 +34,18 @@ def graph_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     second = args[1] if len(args) > 1 else None
     if _is_edge_index(second):
         return second
-    named = kwargs.get("edge_index")
-    dense = next(filter(_is_edge_index, (named, *args)), None)
-    return dense if dense is not None else next(filter(_is_sparse, (named, *args[1:])), None)
+    named = [kwargs.get("edge_index"), *(value for name, value in kwargs.items() if name != "x")]
+    dense = next(filter(_is_edge_index, (*named, *args)), None)
+    return dense if dense is not None else next(filter(_is_sparse, (*named, *args[1:])), None)
 
 
-def width_of(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+def edges_in(graph: Any) -> Any:
+    if isinstance(graph, Tensor):
+        return graph.shape[1] if graph.layout is strided else graph._nnz()
+    return None if graph is None else graph.nnz()  # torch-sparse's
+
+
+def _width_of(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     """The larger of a layer's input and output widths, as far as they can be seen."""
     x = args[0] if args else kwargs.get("x")
     x = x[0] if type(x) is tuple and x else x
@@ -51,7 +58,7 @@ def width_of(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
 def is_tiny(layer: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if graph is None or is_sharded(graph):
         return False
-    return _is_below(_BREAK_EVEN.get(type(layer), _LAZY), graph, width_of(layer, args, kwargs))
+    return _is_below(_BREAK_EVEN.get(type(layer), _LAZY), graph, _width_of(layer, args, kwargs))
 
 
 def is_tiny_product(matrix: Any, x: Any) -> bool:
@@ -59,21 +66,19 @@ def is_tiny_product(matrix: Any, x: Any) -> bool:
     return has_sizes and _is_below(_SPARSE_PRODUCT, matrix, x.numel() // (x.shape[-2] or 1))
 
 
-def is_tiny_gather(kind: type, x: Tensor, index: Tensor, layer_width: int) -> bool:
+def is_tiny_gather(x: Tensor, index: Tensor, edges_in_graph: int | None) -> bool:
     """A layer may cut a large graph into many small ones, as RGCNConv does by relation."""
-    edges, width = index.numel(), max(layer_width, x.shape[1:].numel())
-    more, fewest = _BREAK_EVEN.get(kind, _LAZY)
-    is_small = edges * (width + more) < (fewest if index.is_cpu else _FEWEST_ON_GPU)
+    edges, (more, fewest) = index.numel(), _LAZY
+    if edges_in_graph is not None and edges >= _MOST_OF_A_GRAPH * edges_in_graph:
+        return False
+    is_small = edges * (x.shape[1:].numel() + more) < (fewest if index.is_cpu else _FEWEST_ON_GPU)
     return (is_small or edges < _FEWEST_EDGES_A_NODE * len(x)) and _may_choose()
 
 
 def _is_below(break_even: tuple[int, int], graph: Any, width: int) -> bool:
     more, fewest = break_even
-    if not isinstance(graph, Tensor):  # torch-sparse's
-        edges, is_cpu = graph.nnz(), not graph.is_cuda()
-    else:
-        edges, is_cpu = graph.shape[1] if graph.layout is strided else graph._nnz(), graph.is_cpu
-    small = edges * (width + more) < (fewest if is_cpu else _FEWEST_ON_GPU)
+    is_cpu = graph.is_cpu if isinstance(graph, Tensor) else not graph.is_cuda()
+    small = edges_in(graph) * (width + more) < (fewest if is_cpu else _FEWEST_ON_GPU)
     if torch.compiler.is_compiling():
         small = guard_or_false(small)  # the size may depend on data
     return type(small) is bool and small and _may_choose()  # a tracer's sizes are not numbers

@@ -20,7 +20,7 @@ from edgefuse.ir.expressions import Place
 from edgefuse.lazy.entry import can_gather, gather
 from edgefuse.lazy.route import Route, index_content
 from edgefuse.lazy.tensor import is_pending
-from edgefuse.ops.tracing import holds_plain_values, is_sharded, on_shards
+from edgefuse.ops.tracing import holds_plain_values, is_sharded, on_shards, saved_tensor_hooks
 from edgefuse.pyg import guards, recognition, sizes
 
 _ENDS = (Place.SOURCE, Place.TARGET)
@@ -32,7 +32,8 @@ class Visit:
     caller: Caller
     reason: str  # why nothing ran on our kernels, should that be so
     is_lazy: bool
-    width: int  # for the size rule
+    edges: int | None  # in the graph that the layer was given, which has passed the size rule
+    hooks: object = field(default_factory=saved_tensor_hooks)
     products: int = 0
     routes: dict[Hashable, Route] = field(default_factory=dict)  # by the contents of both ends
     _by_location: dict[Hashable, Route] = field(default_factory=dict)  # where both ends were last seen
@@ -61,7 +62,7 @@ class Visit:
         if is_sharded(index):
             ends = _ends_in_caller()
             return on_shards(index, self.lazy_rows, self, x, index, ends) if ends else None
-        if sizes.is_tiny_gather(type(self.layer), x, index, self.width):
+        if sizes.is_tiny_gather(x, index, self.edges):
             self.reason = sizes.TINY_GATHERS
             return None
         return self.local_rows(x, index, None)
@@ -116,18 +117,38 @@ class Visit:
         return route
 
 
-current: ContextVar[Visit | None] = ContextVar("edgefuse visit", default=None)
-is_suspended: ContextVar[bool] = ContextVar("edgefuse suspended", default=False)
+@dataclass(frozen=True)
+class Stock:
+    """A call in which PyG's functions run stock."""
+
+    hooks: object = field(default_factory=saved_tensor_hooks)
+
+
+_running: ContextVar[Visit | Stock | None] = ContextVar("edgefuse visit", default=None)
 
 
 @contextmanager
-def suspended() -> Iterator[None]:
-    """PyG's functions run stock in this block."""
-    token = is_suspended.set(True)
+def running(call: Visit | Stock) -> Iterator[None]:
+    token = _running.set(call)
     try:
         yield
     finally:
-        is_suspended.reset(token)
+        _running.reset(token)
+
+
+def _innermost() -> Visit | Stock | None:
+    """A checkpoint within a layer is recomputed outside the layer's call, so it must first run as if it were."""
+    call = _running.get()
+    return call if call is not None and call.hooks == saved_tensor_hooks() else None
+
+
+def current() -> Visit | None:
+    call = _innermost()
+    return call if isinstance(call, Visit) else None
+
+
+def is_stock() -> bool:
+    return isinstance(_innermost(), Stock)
 
 
 def _range(sources: Any, targets: Any) -> list[int]:

@@ -71,11 +71,12 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
             caller_for(self).fell_back(sizes.TINY)
             if type(graph) is Tensor and graph.layout is torch.strided:
                 return stock(self, *args, **kwargs)
-            with visit.suspended():  # or its sparse product would come back to us
+            with visit.running(visit.Stock()):  # or its sparse product would come back to us
                 return stock(self, *args, **kwargs)
         if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
             return stock(self, *args, **kwargs)
-        if not checkpoints.allow_patch():
+        if reason := checkpoints.refusal():
+            caller_for(self).fell_back(reason)
             return stock(self, *args, **kwargs)
         return _call_layer(stock, self, args, kwargs)
 
@@ -98,23 +99,22 @@ def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kw
         else:
             caller.ran(method)
             return out
-        call = visit.Visit(layer, caller, reason, is_lazy, sizes.width_of(layer, args, kwargs))
+        call = visit.Visit(layer, caller, reason, is_lazy, sizes.edges_in(sizes.graph_in(args, kwargs)))
         return _run_own_code(call, stock, args, kwargs)
 
 
 def _run_own_code(
     call: visit.Visit, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    token = visit.current.set(call)
     try:
-        out = stock(call.layer, *args, **kwargs)
+        with visit.running(call):
+            out = stock(call.layer, *args, **kwargs)
         return (
             tree_map_only(Lazy, realise, out)
             if call.routes and tree_any_only(Lazy, lambda _: True, out)
             else out
         )
     finally:
-        visit.current.reset(token)
         call.close()
         if method := call.method():
             call.caller.ran(method)
@@ -143,7 +143,7 @@ def gather(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return stock
 
     def _index_select_safe(self: Any, src: Tensor, index: Tensor) -> Tensor:
-        call = visit.current.get()
+        call = visit.current()
         rows = call.lazy_rows(src, index) if call is not None and call.layer is self else None
         return stock(self, src, index) if rows is None else rows
 
@@ -156,12 +156,12 @@ def function(stock: Callable[..., Any], ours: Callable[..., Any], in_layers_only
 
     @torch.compiler.disable
     def untraced(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return ours(stock, *args, **kwargs) if checkpoints.allow_patch() else stock(*args, **kwargs)
+        return stock(*args, **kwargs) if checkpoints.refusal() else ours(stock, *args, **kwargs)
 
     def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or not active or visit.is_suspended.get():
+        if torch.compiler.is_compiling() or not active or visit.is_stock():
             return stock(*args, **kwargs)
-        if in_layers_only and visit.current.get() is None:
+        if in_layers_only and visit.current() is None:
             return stock(*args, **kwargs)
         return untraced(args, kwargs)
 

@@ -11,6 +11,7 @@ from edgefuse.distributed.tensors import rules, views
 from edgefuse.distributed.tensors.calls import Call, rule
 from edgefuse.distributed.tensors.sharded import Sharded
 from edgefuse.distributed.tensors.spaces import World
+from edgefuse.ops.originals import original
 
 _FILLED = {torch.zeros, torch.ones, torch.full}
 _LIKE = {Tensor.new_zeros, Tensor.new_ones, Tensor.new_full}
@@ -29,7 +30,7 @@ class Stepping(TorchFunctionMode):
             views.check(self._world)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        function, kwargs = original(function), kwargs or {}
         if self._world.slices_taken:
             views.check(self._world, getattr(function, "__name__", ""), args)
         if function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], Sharded):

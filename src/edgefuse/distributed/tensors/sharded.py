@@ -19,6 +19,7 @@ from edgefuse.distributed.tensors.spaces import Space, name_of
 from edgefuse.graph.content import fingerprint
 from edgefuse.lazy.entry import realise
 from edgefuse.lazy.route import version
+from edgefuse.ops.originals import original
 
 _OURS = tuple(
     path + os.sep
@@ -68,7 +69,7 @@ class Sharded(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return cls.function(function, args, kwargs or {})
+        return cls.function(original(function), args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -6,6 +6,8 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from edgefuse.ops.originals import original
+
 _METHODS = (
     *("numpy", "tolist", "data_ptr", "apply_", "map_", "__array__", "__dlpack__", "__reduce_ex__"),
     *("__float__", "__int__", "__bool__", "__complex__"),
@@ -19,6 +21,7 @@ class Escapes(TorchFunctionMode):
         self._on_read = on_read
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func = original(func)
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _METHODS:
             self._on_read(name, args[0])
