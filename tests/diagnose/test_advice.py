@@ -8,9 +8,9 @@ from torch import nn
 from torch_geometric.nn import GCN, GraphSAGE
 
 import edgefuse
+from edgefuse.core.limits import physical_cores
 from edgefuse.diagnose.advice import memory
 from edgefuse.machine import probe, workloads
-from edgefuse.machine.bench import cores
 from tests import machines
 from tests.support import random_edges
 
@@ -64,14 +64,14 @@ def test_a_ragged_hidden_width_gets_a_neighbour_and_the_classes_do_not(machine, 
 
 def test_bfloat16_and_threads_follow_the_machine(machine):
     model, x = nn.Linear(512, 512), torch.randn(1024, 512)
-    torch.set_num_threads(cores() + 1)
+    torch.set_num_threads(physical_cores() + 1)
     assert not {"bf16", "threads"} & advised(model, x)[0].keys()
     machine.seconds = lambda case: (
         1e-6 if case.key.dtype == "bfloat16" and case.key.name == "matmul" else 1e-4
     )
     assert "torch.autocast" in advised(model, x)[0]["bf16"].change
-    machine.seconds = lambda case: 0.5 if case.key.threads == cores() else 1.0
-    assert f"torch.set_num_threads({cores()})" in advised(model, x)[0]["threads"].change
+    machine.seconds = lambda case: 0.5 if case.key.threads == physical_cores() else 1.0
+    assert f"torch.set_num_threads({physical_cores()})" in advised(model, x)[0]["threads"].change
 
 
 def test_a_missing_figure_is_measured_once_and_leaves_no_trace():

@@ -1,6 +1,8 @@
 import pytest
 
 from edgefuse.backends.triton import checking
+from edgefuse.graph import devices
+from edgefuse.ops import gpu
 
 
 @pytest.fixture
@@ -10,9 +12,10 @@ def device(request):
 
 @pytest.fixture
 def unforced(device, monkeypatch):
-    """As a user's program runs, with no verdict on any kernel yet."""
+    """As a user's program will run once the back end is on by default, with no verdict on any kernel yet."""
     if device == "cpu":
         pytest.skip("only a device's tensors take Triton's way unforced")
     monkeypatch.setenv("EDGEFUSE_BACKEND", "auto")
+    monkeypatch.setattr(gpu, "DEFAULT_ON", frozenset(devices.GPUS))
     monkeypatch.setattr(checking, "_verdicts", {})
     monkeypatch.setattr(checking, "distrusted", {})

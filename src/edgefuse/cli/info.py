@@ -6,11 +6,10 @@ import os
 import platform
 from typing import Annotated, Any
 
-import psutil
 import typer
 
 from edgefuse import __version__
-from edgefuse.core import settings
+from edgefuse.core import limits, settings
 from edgefuse.core.errors import CompileError
 
 _PACKAGES = ("torch", "torch-geometric", "torch-sparse", "llvmlite", "triton", "numpy", "scipy")
@@ -56,8 +55,8 @@ def _cpu() -> dict[str, Any]:
     from edgefuse.jit.target import host
 
     facts: dict[str, Any] = {
-        "cores": psutil.cpu_count(),
-        "memory_gb": round(psutil.virtual_memory().total / 1e9, 1),
+        "cores": limits.logical_cores(),
+        "memory_gb": round(limits.total_memory() / 1e9, 1),
     }
     try:
         features = sorted(name for name in host().features if name.startswith(_FEATURES))
@@ -75,9 +74,13 @@ def _gpus() -> dict[str, Any]:
 
 
 def _threads() -> dict[str, Any]:
-    from edgefuse.jit.launch import pool_name, thread_count
+    from edgefuse.jit.compiler import team
+    from edgefuse.jit.launch import thread_count
 
-    return {"count": thread_count(), "pool": pool_name()}
+    try:
+        return {"count": thread_count(), "pool": team().name}
+    except CompileError:  # which the section on the CPU has reported
+        return {"count": thread_count()}
 
 
 def _cache() -> dict[str, Any]:

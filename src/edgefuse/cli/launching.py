@@ -14,7 +14,10 @@ from typing import Annotated
 
 import typer
 
+from edgefuse.core import compat, limits
 from edgefuse.core.imports import after_import
+
+_HUGE_PAGE_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="The Python file to run.")]
 ScriptArguments = Annotated[
@@ -58,17 +61,23 @@ def patch_as_run_does(static_graphs: bool) -> None:
 
         patch(static_graphs=static_graphs)
 
-    if _grants_huge_pages():  # torch reads this before its first allocation
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    for name, value in (huge_page_setting() | thread_setting()).items():  # torch reads them as it starts
+        os.environ.setdefault(name, value)
     after_import(("torch_geometric", "torch_sparse"), patch)
 
 
-def _grants_huge_pages() -> bool:
-    """Where the system has none, torch would warn at its first request."""
+def huge_page_setting() -> dict[str, str]:
+    """Puts torch's large tensors on huge pages. Where the system has none, torch would warn at its first request."""
     try:
-        return "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+        is_granted = "[never]" not in _HUGE_PAGE_MODE.read_text()
     except OSError:
-        return False
+        return {}
+    return {"THP_MEM_ALLOC_ENABLE": "1"} if is_granted and compat.huge_pages_spare_small_tensors() else {}
+
+
+def thread_setting() -> dict[str, str]:
+    """Torch starts a thread for each of the host's cores. Past a container's quota they would only be throttled."""
+    return {"OMP_NUM_THREADS": str(limits.physical_cores())} if limits.cpu_quota() else {}
 
 
 def _execute(script: str) -> None:

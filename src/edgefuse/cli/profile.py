@@ -11,6 +11,7 @@ import typer
 
 from edgefuse.cli.launching import Launch, Script, ScriptArguments, patch_as_run_does
 from edgefuse.cli.options import check_writable
+from edgefuse.core import launch
 from edgefuse.core.imports import after_import
 from edgefuse.core.units import parse_bytes
 
@@ -89,7 +90,7 @@ class _Job:
             )
             return
         self.result.__exit__()
-        if os.environ.get("RANK", "0") != "0" or isinstance(sys.exception(), Exception):
+        if (launch.is_launched() and launch.current().rank) or isinstance(sys.exception(), Exception):
             return  # the first worker reports, and a script that failed has only its error to show
         sys.stdout.flush()
         with open(self._stdout, "w", encoding="utf-8", errors="replace") as stdout:

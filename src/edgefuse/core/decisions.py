@@ -36,7 +36,7 @@ class Caller:
         default_factory=dict
     )  # op, width, dtype, threads
     detour: str = ""  # why the reference back end ran in the current call, if it did
-    gpu_failure: str = ""  # why one of its Triton kernels cannot run
+    compile_failure: str = ""  # why one of its kernels cannot run
     listed: bool = False
     clock: int = 0  # its calls, which no reset clears
 

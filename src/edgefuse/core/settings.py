@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
-import psutil
+
+from edgefuse.core import limits
 
 DECISIONS, TIMINGS, LLVM_IR, ASSEMBLY = 1, 2, 3, 4
 
@@ -25,7 +26,6 @@ configured: dict[str, Any] = {}
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 _BACKENDS = {name: name for name in ("auto", "cpu", "triton", "reference")}
 _LEVELS = {str(level): level for level in range(5)}
-_MEMORY = int(psutil.virtual_memory().total)
 
 
 def _one_of(variable: str, choices: dict[str, Any], default: str) -> Any:
@@ -50,7 +50,7 @@ def schedule() -> str:
 
 
 def cache_bytes() -> int:
-    return configured.get("cache_bytes", _MEMORY // 4)
+    return configured.get("cache_bytes", limits.total_memory() // 4)
 
 
 def cache_dir() -> Path:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from edgefuse.core import internals
 from edgefuse.diagnose.replaying import Replay
 
 M = TypeVar("M", bound=nn.Module)
@@ -94,6 +95,7 @@ def rematerialise(model: M, *names: str) -> M:
     Names are those of `model.named_modules()`. Results, random draws, running statistics and the keys of
     `state_dict()` stay as they were.
     """
+    internals.REMATERIALISING.require()
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but is {type(model).__name__}")
     layers = {name: layer for name, layer in model.named_modules(remove_duplicate=False) if name}

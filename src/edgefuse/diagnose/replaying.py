@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from edgefuse.core.trees import tensors_in
 from edgefuse.ops.tracing import holds_plain_values
 
 _LARGEST_COPY = 1 << 20  # elements; a larger buffer is data, such as a graph
@@ -64,7 +64,7 @@ class Replay:
 
     def checked(self, result: Any) -> Any:
         """Keeps a sample of the first result, and compares later ones with it."""
-        outputs = (x for x in tree_leaves(result) if isinstance(x, Tensor) and x.requires_grad)
+        outputs = (x for x in tensors_in(result) if x.requires_grad)
         flat = (x.detach().reshape(-1) for x in outputs if holds_plain_values(x) and x.numel())
         samples = [x[:: len(x) // _SAMPLED | 1].clone() for x in flat]
         if self._samples is None:

@@ -7,11 +7,10 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-import psutil
 import torch
 from torch import Tensor
 
-from edgefuse.core import decisions
+from edgefuse.core import decisions, limits
 from edgefuse.graph.content import Owned
 from edgefuse.graph.graph import Graph, topology_of
 from edgefuse.ops.aggregate import Adjacency, aggregate
@@ -50,7 +49,7 @@ def widths_around(wanted: int | None) -> list[int]:
 
 
 def fits_memory(graph: Graph, width: int) -> bool:
-    return (graph.num_sources + 3 * graph.num_targets) * width * 4 < psutil.virtual_memory().available * 0.8
+    return (graph.num_sources + 3 * graph.num_targets) * width * 4 < limits.available_memory() * 0.8
 
 
 def _seconds(call: Callable[[], object]) -> float:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from edgefuse.core.trees import map_tensors
 from edgefuse.distributed import costs, planning
 from edgefuse.distributed.costs import Prediction
 from edgefuse.distributed.council import Stopped
@@ -19,7 +20,6 @@ from edgefuse.distributed.planning import Planner
 from edgefuse.distributed.recovery.checkpointer import Checkpointer
 from edgefuse.distributed.shutdown import Shutdown
 from edgefuse.distributed.team import Team
-from edgefuse.distributed.tensors.calls import mapped
 from edgefuse.distributed.tensors.factories import Stepping
 from edgefuse.distributed.tensors.placing import whole
 from edgefuse.distributed.tensors.sharded import CannotShard
@@ -121,7 +121,7 @@ class Job:
 
         def work() -> T:
             with torch.no_grad():
-                result = mapped(whole, self._run(closure))
+                result = map_tensors(whole, self._run(closure))
             if self._is_after_loop:
                 self._checkpointer.masks.check_last_evaluation(self._team.world.outside_masks)
             return result

@@ -4,8 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
-import psutil
-
+from edgefuse.core import limits
 from edgefuse.distributed import costs
 from edgefuse.distributed.costs import Candidate, Measured, Prediction
 from edgefuse.distributed.geometry import Survey
@@ -83,7 +82,7 @@ class Planner:
         workers_here = sum(
             each.address == network.workers[network.number].address for each in network.workers
         )
-        room = min(self._team.group.share(psutil.virtual_memory().total / workers_here))
+        room = min(self._team.group.share(limits.total_memory() / workers_here))
         candidates = as_prediction(fields).candidates
         fitting = [each for each in candidates if each.memory_bytes <= room]
         best = fitting[0] if fitting else min(candidates, key=lambda each: each.memory_bytes)

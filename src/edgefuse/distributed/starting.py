@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from edgefuse.core import launch
+from edgefuse.core import internals, launch
 from edgefuse.distributed.data.holding import pieces_of
 from edgefuse.distributed.health import drills as drilling
 from edgefuse.distributed.health import measuring
@@ -61,6 +61,7 @@ def shard(
     Training goes on after faults while `min_workers` are left. A link that is silent for `timeout` seconds counts
     as cut. Events go to the JSON Lines file `log`, and to `on_event`. `drills` are faults to rehearse.
     """
+    internals.SHARDING.require()
     launched = launch.current()
     launch.announce(launched)
     workers = launched.workers

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from edgefuse.core.trees import tensors_in
 from edgefuse.distributed.net.group import Group
-from edgefuse.distributed.tensors.calls import tensors_in
 from edgefuse.distributed.tensors.sharded import CannotShard, Sharded
 from edgefuse.distributed.tensors.spaces import name_of
 

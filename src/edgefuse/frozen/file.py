@@ -7,10 +7,10 @@ import math
 from typing import Any
 
 import numpy as np
-import psutil
 import safetensors
 import safetensors.numpy
 
+from edgefuse.core import limits
 from edgefuse.frozen import consistency
 from edgefuse.frozen.recipe import Recipe, Slice, Step
 from edgefuse.graph.topology import Topology
@@ -132,7 +132,7 @@ def from_bytes(data: bytes) -> Recipe:
 
 def _recipe(body: dict[str, Any], arrays: dict[str, np.ndarray]) -> Recipe:
     shapes, sizes = ([(a, b) for a, b in map(_whole_numbers, body[name])] for name in ("shapes", "graphs"))
-    if 4 * max(map(math.prod, shapes)) + 8 * sum(map(sum, sizes)) > psutil.virtual_memory().total:
+    if 4 * max(map(math.prod, shapes)) + 8 * sum(map(sum, sizes)) > limits.total_memory():
         raise ValueError("it needs more memory than this machine has")
     recipe = Recipe(
         _whole_numbers(body["input_shape"]), shapes, output_shape=_whole_numbers(body["output_shape"])

@@ -7,7 +7,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from edgefuse.core import watch
+from edgefuse.core import internals, watch
 from edgefuse.graph.block_sums import block_sums
 from edgefuse.graph.devices import lasting, uses_triton
 from edgefuse.graph.digest import digest
@@ -19,7 +19,7 @@ _BLOCK = 1 << 18
 
 def unwrapped(array: np.ndarray) -> Tensor:
     """The array as a tensor that has a storage, even under `torch.func`."""
-    with torch._C._DisableFuncTorch():
+    with internals.without_functorch():
         return torch.from_numpy(array)
 
 
@@ -63,7 +63,7 @@ def fingerprints(tensors: Sequence[Tensor]) -> list[Hashable]:
     """On a GPU, it waits for the device once for all of them."""
     if not (tensors and all(uses_triton(each.device) and not is_owned(each) for each in tensors)):
         return list(map(fingerprint, tensors))
-    with torch._C._DisableFuncTorch():
+    with internals.without_functorch():
         sums = list(map(block_sums, tensors))
         parts = torch.cat(sums).cpu().split(list(map(len, sums)))
     return [

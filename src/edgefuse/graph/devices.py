@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from edgefuse.core import settings
+from edgefuse.core import internals, settings
 
 GPUS = ("cuda",)
 
@@ -22,5 +22,5 @@ def uses_triton(device: torch.device) -> bool:
 @contextlib.contextmanager
 def lasting() -> Iterator[None]:
     """For tensors that we keep, which must bear no trace of the mode that they were made in."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
+    with torch.inference_mode(False), torch.no_grad(), internals.without_functorch():
         yield

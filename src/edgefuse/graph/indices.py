@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from edgefuse.core import watch
+from edgefuse.core import internals, watch
 from edgefuse.core.errors import GraphError
 from edgefuse.graph.devices import uses_triton
 
@@ -33,7 +33,7 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A view for the moment. `numpy()` would forbid the tensor's owner ever to resize it."""
     if (tape := watch.tape.get()) is not None:
         tape.escape("numpy", tensor)
-    with torch._C._DisableFuncTorch():
+    with internals.without_functorch():
         tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
         return np.from_dlpack(tensor) if tensor.numel() else torch.empty_like(tensor).numpy()
 

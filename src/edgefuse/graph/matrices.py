@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.core import internals
 from edgefuse.core.errors import GraphError
 from edgefuse.graph.devices import uses_triton
 from edgefuse.graph.indices import as_integers, expand_pointers
@@ -102,8 +103,12 @@ def _from_torch(matrix: Tensor) -> Matrix:
         raise TypeError(f"the layout {matrix.layout} is not supported; convert it with .to_sparse_coo()")
     if matrix.requires_grad:  # torch differentiates only the values of a coalesced matrix
         matrix = matrix.coalesce()
+    if matrix.is_coalesced():
+        rows, columns = matrix.indices()
+        return Matrix(rows, columns, matrix.values(), shape)
+    internals.UNCOALESCED.require()
     rows, columns = matrix._indices()
-    return Matrix(rows, columns, matrix.values() if matrix.is_coalesced() else matrix._values(), shape)
+    return Matrix(rows, columns, matrix._values(), shape)
 
 
 def _from_scipy(matrix: Any) -> Matrix:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from edgefuse.core import process, settings, watch
 from edgefuse.core.errors import CompileError
-from edgefuse.jit import residency
+from edgefuse.jit import residency, threads
 from edgefuse.jit.launch import Kernel
 from edgefuse.jit.target import Target, host
 
@@ -78,7 +78,12 @@ def _compile(generator: Generator, parameters: tuple[Hashable, ...]) -> Kernel:
     settings.debug(
         settings.TIMINGS, f"compiled {builder.name} in {(time.perf_counter() - started) * 1e3:.1f} ms"
     )
-    return Kernel(address, tuple(builder.arguments))
+    return Kernel(address, tuple(builder.arguments), team())
+
+
+@functools.cache
+def team() -> threads.Team:
+    return threads.find_team(lambda text, name: _emit(_parse(text, host()), name))
 
 
 def _optimised(target: Target, generator: Generator, parameters: tuple[Hashable, ...]) -> tuple[Builder, Any]:

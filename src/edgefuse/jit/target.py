@@ -37,6 +37,11 @@ class Target:
         return next((name for feature, name in names.items() if feature in self.features), fallback)
 
     @functools.cached_property
+    def has_fma(self) -> bool:
+        """Without the instruction, LLVM calls the C library's `fma` for each element."""
+        return not self.is_x86 or "fma" in self.features or "fma4" in self.features
+
+    @functools.cached_property
     def converts_float16(self) -> bool:
         """Without the instructions LLVM calls helper functions that the process may not have."""
         return "f16c" in self.features or self.vector_name == "NEON"

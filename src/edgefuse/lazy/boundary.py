@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from edgefuse.core import compat, internals
+from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.lazy import ends
 from edgefuse.lazy.route import blame
 from edgefuse.lazy.tensor import Lazy, adopt, is_pending, make_real
 from edgefuse.ops.gradients import Ties
 from edgefuse.ops.originals import original
-from edgefuse.ops.tracing import holds_plain_values, saved_tensor_hooks
+from edgefuse.ops.tracing import Op, OpPacket, holds_plain_values, saved_tensor_hooks
 
 _SCATTERS = {"scatter_add", "index_add", "scatter_reduce"}
 # These reach for the memory itself, and never come to dispatch.
@@ -36,7 +36,7 @@ _RAW = {
 _METADATA = {"__get__", "__set__", "dim", "size", "__len__", "numel", "new_zeros", "new_ones"}
 _COPIES = {"__reduce_ex__", "__deepcopy__"}
 _AUTOGRAD = {"grad", "backward"}  # these must get the very tensors that they were given
-_HOOKS_THAT_TAKE_LAZY_TENSORS = ("torch.utils.checkpoint", __name__)
+_HOOKS_THAT_TAKE_LAZY_TENSORS = ("torch.utils.checkpoint", __name__, compat.__name__)
 
 
 def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -68,11 +68,11 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
         args[0].register_hook(ends.realise)
     if name in _AUTOGRAD:
         return function(*args, **kwargs)
-    if isinstance(function, OpOverload | OpOverloadPacket) and _bypasses_dispatch(function):
-        args, kwargs = tree_map_only(Lazy, lambda each: ends.InMemory.apply(each, function), (args, kwargs))
+    if isinstance(function, Op | OpPacket) and _bypasses_dispatch(function):
+        args, kwargs = map_tensors(lambda each: ends.InMemory.apply(each, function), (args, kwargs), Lazy)
         return function(*args, **kwargs)
 
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    tensors = tensors_in((args, kwargs))
     real = [tensor for tensor in tensors if not isinstance(tensor, Lazy) and tensor.requires_grad]
     if not (real and torch.is_grad_enabled()):
         return function(*args, **kwargs)
@@ -86,7 +86,7 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
         needs = any(tensor is other for other in real) and tensor.shape[:1] == (edges,) and not is_written
         return ends.Barrier.apply(tensor) if needs and holds_plain_values(tensor) else tensor
 
-    args, kwargs = tree_map_only(Tensor, guarded, (args, kwargs))
+    args, kwargs = map_tensors(guarded, (args, kwargs))
     return function(*args, **kwargs)
 
 
@@ -100,13 +100,13 @@ def _saving_real_tensors(pack: Callable[[Tensor], Any], unpack: Callable[[Any], 
 
 
 @functools.cache
-def _bypasses_dispatch(op: OpOverload | OpOverloadPacket) -> bool:
+def _bypasses_dispatch(op: Any) -> bool:
     """An extension's op with one kernel above autograd, as in torch-scatter, reads whatever tensor it is given."""
-    overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+    overloads = [op] if isinstance(op, Op) else [getattr(op, name) for name in op.overloads()]
     names = [each.name() for each in overloads if each.namespace not in ("aten", "prims")]
     return any(
-        torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
-        for name in filter(torch._C._dispatch_has_kernel, names)
+        internals.has_kernel_for(name, "CompositeImplicitAutograd")
+        for name in filter(internals.has_kernel, names)
     )
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from edgefuse.core import internals
+from edgefuse.core.trees import map_tensors
 from edgefuse.lazy import ends, rules
 from edgefuse.lazy.route import NotLazy, Route, blame
 from edgefuse.lazy.tensor import Lazy, adopt, is_pending, layout_of, make_real
@@ -24,17 +25,17 @@ _LOOK_ALIKES = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like
 
 def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name, first = op.overloadpacket.__name__, args[0] if args else None
-    node = torch._C._current_autograd_node()
+    node = internals.current_autograd_node()
     if isinstance(first, Lazy) and name in _VIEWS_IN_PLACE:
         like = op(layout_of(first), *args[1:], **kwargs)
-        with torch._C._DisableTorchDispatch():
+        with internals.without_torch_dispatch():
             return first.as_strided_(like.shape, like.stride(), like.storage_offset())
-    if op.namespace != "aten" or isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+    if op.namespace != "aten" or (node is not None and node.name().endswith("AccumulateGrad")):
         return _on_real_tensors(op, args, kwargs)
-    if isinstance(first, Lazy) and name in _VIEWS and op._overloadname != "dtype":
+    if isinstance(first, Lazy) and name in _VIEWS and op is not torch.ops.aten.view.dtype:
         layouts = op(layout_of(first), *args[1:], **kwargs)
         with torch.inference_mode(first.is_inference()):  # a view is of its base's kind, in any mode
-            return tree_map_only(Tensor, lambda like: Lazy(first.cell, like), layouts)
+            return map_tensors(lambda like: Lazy(first.cell, like), layouts)
     if isinstance(first, Lazy) and (name in _FACTORIES or (name in _LOOK_ALIKES and first.is_contiguous())):
         like = torch.empty(first.shape, dtype=first.dtype, device="meta")
         return op(like, *args[1:], **kwargs | {"device": kwargs.get("device") or first.device})
@@ -85,7 +86,7 @@ def _on_real_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
             stand_ins[id(tensor)] = tensor, real, _geometry(real)
         return stand_ins[id(tensor)][1]
 
-    real_args, real_kwargs = tree_map_only(Lazy, stand_in, (args, kwargs))
+    real_args, real_kwargs = map_tensors(stand_in, (args, kwargs), Lazy)
     with flags_honoured():
         out = op(*real_args, **real_kwargs)
     if not op._schema.is_mutable:
@@ -94,8 +95,8 @@ def _on_real_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         if _geometry(real) != before:  # as by `resize_`, `set_` or `out=`
             adopt(tensor, real)
     originals = {id(real): tensor for tensor, real, _ in stand_ins.values()}
-    return tree_map_only(Tensor, lambda result: originals.get(id(result), result), out)
+    return map_tensors(lambda result: originals.get(id(result), result), out)
 
 
 def _geometry(tensor: Tensor) -> object:
-    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
+    return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()

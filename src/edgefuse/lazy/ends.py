@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgefuse.core import internals
 from edgefuse.ir.expressions import Place
 from edgefuse.lazy import evaluation, linear, terms, winners
 from edgefuse.lazy.route import NotLazy, Route, blame
@@ -59,7 +60,7 @@ class _Reduce(torch.autograd.Function):
     def forward(
         ctx: Any, messages: Tensor, route: Route, end: Place, rows: int, how: str, ties: Ties | None
     ) -> Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclass_functions():
             try:
                 term = term_of(route, messages, read_at_once=True)
             except NotLazy:
@@ -96,7 +97,7 @@ class _Reduce(torch.autograd.Function):
 class _Realise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Lazy) -> Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclass_functions():
             cell = tensor.cell
             if isinstance(cell.term, Tensor):
                 return placed_in(cell.term, tensor).clone()

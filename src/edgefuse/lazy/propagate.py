@@ -23,7 +23,7 @@ _REDUCE_STORED = {
 }
 
 
-@torch._disable_dynamo  # lazy tensors are themselves a way of tracing
+@torch.compiler.disable  # lazy tensors are themselves a way of tracing
 @public_op
 def propagate(
     graph: Graph,

@@ -9,6 +9,7 @@ from types import FrameType
 import torch
 from torch import Tensor
 
+from edgefuse.core import internals
 from edgefuse.core.decisions import Caller
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.topology import Topology
@@ -81,7 +82,7 @@ def version(tensor: Tensor) -> int:
 
 def blame(op: object) -> str:
     """The op, and the line of the layer's code that called it."""
-    if (node := torch._C._current_autograd_node()) is not None:
+    if (node := internals.current_autograd_node()) is not None:
         return f"{op} in {node.name()}"
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):

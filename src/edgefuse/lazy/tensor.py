@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.core import internals
 from edgefuse.ir.expressions import Place
 from edgefuse.lazy import terms
 from edgefuse.lazy.evaluation import evaluate, exact
@@ -52,7 +53,7 @@ class Lazy(Tensor):
     @staticmethod
     def __new__(cls: type[Lazy], cell: Cell, like: Tensor) -> Lazy:
         """`like` is a meta tensor that says where this view's elements lie in the cell."""
-        tensor = Tensor._make_wrapper_subclass(
+        tensor = internals.make_wrapper_subclass(
             cls,
             like.shape,
             like.stride(),
@@ -60,18 +61,18 @@ class Lazy(Tensor):
             dtype=cell.dtype,
             device=cell.route.device,
         )
-        torch._C._set_throw_on_mutable_data_ptr(tensor)  # an extension that bypasses dispatch must not crash
+        internals.forbid_data_pointer(tensor)  # an extension that bypasses dispatch must not crash
         tensor.cell = cell
         return tensor
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclass_functions():
             return cls.dispatch(op, args, kwargs or {})
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclass_functions():
             return cls.function(function, args, kwargs or {})
 
 

@@ -1,35 +1,19 @@
 """What the cases of one probe share: the device, its threads, and memory to work on."""
 
-import contextlib
 import functools
-import math
-import os
 from collections.abc import Hashable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import memory
-from edgefuse.core import settings
+from edgefuse.core import limits, settings
 from edgefuse.core.errors import CompileError
 from edgefuse.jit.compiler import Generator, compiled
 from edgefuse.jit.target import host
 from edgefuse.machine.figures import Key
-
-
-def cores() -> int:
-    """The physical cores that this process may use."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    with contextlib.suppress(AttributeError):
-        limits.append(len(os.sched_getaffinity(0)))
-    with contextlib.suppress(OSError, ValueError):  # a container's quota
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits)
 
 
 def usable(name: str | torch.device) -> torch.device:
@@ -44,7 +28,7 @@ def usable(name: str | torch.device) -> torch.device:
 def memory_of(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return int(psutil.virtual_memory().total)
+    return limits.total_memory()
 
 
 def default_largest(device: torch.device) -> int:
@@ -58,7 +42,7 @@ class Bench:
 
     @functools.cached_property
     def threads(self) -> int:
-        return cores() if self.device.type == "cpu" else 0
+        return limits.physical_cores() if self.device.type == "cpu" else 0
 
     @functools.cached_property
     def has_kernels(self) -> bool:

@@ -121,7 +121,7 @@ def measure_locally(
     workers: int, sizes: Sequence[int], seconds: float, device: torch.device, on_wait: Callable[[], None]
 ) -> list[Figure]:
     """On new processes, over loopback. Each takes a device of its own if there are enough, or else the CPU."""
-    kind = device.type if device.type != "cpu" and torch.accelerator.device_count() >= workers else "cpu"
+    kind = device.type if torch.get_device_module(device).device_count() >= workers else "cpu"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback(), "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder, Path(folder, "errors").open("w+") as errors:
         job = json.dumps(
@@ -149,7 +149,7 @@ def measure_locally(
 def _work(rank: int, folder: str, workers: int, sizes: list[int], seconds: float, kind: str) -> None:
     device = torch.device("cpu") if kind == "cpu" else torch.device(kind, rank)
     if kind != "cpu":
-        torch.accelerator.set_device_index(rank)
+        torch.get_device_module(device).set_device(rank)
     store = dist.FileStore(os.path.join(folder, "store"), workers)
     dist.init_process_group(backend_for(device), store=store, rank=rank, world_size=workers, timeout=TIMEOUT)
     figures = measure(sizes, seconds, device)

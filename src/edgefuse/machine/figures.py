@@ -103,7 +103,7 @@ def repeated(call: Callable[[], object]) -> Run:
 
 def synchronise(device: torch.device) -> None:
     if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+        torch.get_device_module(device).synchronize()
 
 
 def _seconds(run: Run, count: int, device: torch.device) -> float:

@@ -78,8 +78,8 @@ def own_device(name: str) -> torch.device:
     device = usable(name)
     if launched() and device.type != "cpu" and ":" not in name:
         device = usable(f"{device.type}:{os.environ.get('LOCAL_RANK', '0')}")
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(device.index or 0)
+    if device.index:
+        torch.get_device_module(device).set_device(device.index)
     return device
 
 

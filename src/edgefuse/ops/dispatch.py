@@ -9,14 +9,14 @@ from torch import Tensor
 from edgefuse.backends import reference
 from edgefuse.core import decisions, settings, watch
 from edgefuse.core.decisions import Choice
-from edgefuse.core.errors import CompileError, warn_once
+from edgefuse.core.errors import CompileError
 from edgefuse.graph.devices import is_gpu
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.cost import cost
 from edgefuse.ir.expressions import Place
 from edgefuse.ir.program import BITS, Program, Task
 from edgefuse.jit.launch import thread_count
-from edgefuse.ops import gpu, hubs
+from edgefuse.ops import cpu, gpu, hubs
 
 DTYPES = {getattr(torch, name): name for name in ("float32", "float64", "bfloat16", "float16")}
 _STORED = DTYPES | {getattr(torch, BITS): BITS}
@@ -86,7 +86,9 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
     except CompileError as error:
         if backend == "cpu":
             raise
-        warn_once("compile", f"cannot compile kernels, so the slow reference back end runs instead: {error}")
+        cpu.warn_of(error)
+        if caller := decisions.current():  # a layer finishes this call in plain torch, and then runs stock
+            caller.compile_failure = f"compiling failed: {error}"
         return run_reference(task, topology, tensors, "compiling failed")
     for hook in watch.after_kernel:
         hook(task, topology, tensors, out)

@@ -12,11 +12,18 @@ from edgefuse.graph.topology import Topology
 from edgefuse.ir.program import Task
 from edgefuse.tuning import tuner
 
+# The kinds of device on which the kernels have passed `scripts/test-triton --cuda` and beaten stock.
+DEFAULT_ON: frozenset[str] = frozenset()
+
 
 def refusal(device: torch.device) -> str | None:
     """Why the current caller must do without them. Forced, the back end raises instead."""
+    if device.type not in DEFAULT_ON and settings.backend() != "triton":
+        return "Triton's kernels have never run on a GPU, so only EDGEFUSE_BACKEND=triton turns them on"
     caller = decisions.current()
-    reason = compiler.obstacle(device) or checking.distrusted.get(device) or (caller and caller.gpu_failure)
+    reason = (
+        compiler.obstacle(device) or checking.distrusted.get(device) or (caller and caller.compile_failure)
+    )
     if reason and settings.backend() == "triton":
         raise CompileError(f"EDGEFUSE_BACKEND is triton, but {reason}")
     return reason or None
@@ -33,5 +40,5 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor], device: t
             raise
         warn_once("triton", f"{error}, so torch's own ops run instead")
         if caller := decisions.current():
-            caller.gpu_failure = str(error)
+            caller.compile_failure = str(error)
         return str(error)

@@ -168,12 +168,22 @@ def _degree_values(graph: Tensor, rows: int, kind: str, dtype: torch.dtype) -> T
     )
 
 
-_forward = torch.library.custom_op("edgefuse::execute", _execute, mutates_args=())
+# The schemas are written out, since torch 2.5 infers none from `list[Tensor]`.
+_forward = torch.library.custom_op(
+    "edgefuse::execute",
+    _execute,
+    mutates_args=(),
+    schema="(str recipe, str names, Tensor[] inputs, Tensor graph, SymInt[] sizes, ScalarType dtype, str ties, "
+    "str caller) -> Tensor[]",
+)
 _forward.register_fake(_execute_fake)
 _forward.register_autograd(_backward, setup_context=_remember)
-torch.library.custom_op("edgefuse::execute_backward", _execute_backward, mutates_args=()).register_fake(
-    _execute_backward_fake
-)
+torch.library.custom_op(
+    "edgefuse::execute_backward",
+    _execute_backward,
+    mutates_args=(),
+    schema="(str call, Tensor[] kept, Tensor gradient, Tensor graph, SymInt[] sizes) -> Tensor[]",
+).register_fake(_execute_backward_fake)
 torch.library.custom_op("edgefuse::degree_values", _degree_values, mutates_args=()).register_fake(
     lambda graph, rows, kind, dtype: graph.new_empty(rows, dtype=dtype)
 )

@@ -29,6 +29,7 @@ FEWEST_WORDS = 128  # features, for an input to be treated as a bag of words
 _FEWEST_ROWS = 512
 _LARGEST_WEIGHT = 1 << 17  # elements; a larger one needs the cache blocking of a BLAS
 _SAMPLED_ROWS = 32
+_TORCH_LINEAR = torch.ops.aten.linear.default  # the program may have replaced `F.linear`
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -52,9 +53,9 @@ def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequ
             pass  # the sparse kernel warns of it
     outputs = []
     for weights, bias in projections:
-        out = torch._C._nn.linear(inputs[0], weights[0], bias)
+        out = _TORCH_LINEAR(inputs[0], weights[0], bias)
         for x, weight in zip(inputs[1:], weights[1:], strict=True):
-            out = out + torch._C._nn.linear(x, weight)
+            out = out + _TORCH_LINEAR(x, weight)
         outputs.append(out)
     return outputs
 
@@ -94,9 +95,9 @@ def _suits(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
 
 
 def _has_fast_kernels() -> bool:
-    """Other CPUs may have matrix units, which only their own BLAS uses."""
+    """The products were written for these instruction sets."""
     try:
-        return {"avx2", "fma"} <= host().features
+        return {"avx2", "fma"} <= host().features or host().vector_name == "NEON"
     except CompileError:
         return False
 

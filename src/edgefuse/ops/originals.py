@@ -43,4 +43,4 @@ def _method_behind(function: Any) -> Any:
     name = (
         None if is_torchs else next((name for name, each in vars(Tensor).items() if each is function), None)
     )
-    return function if name is None else getattr(torch._C.TensorBase, name, function)
+    return function if name is None else getattr(Tensor.__base__, name, function)

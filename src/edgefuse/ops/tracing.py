@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from edgefuse.core import compat, internals
 from edgefuse.core.watch import tape
 
-_TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
+# The types of `torch.ops.aten.add` and of one of its overloads, which have no public names.
+OpPacket, Op = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
 
 
 def is_freezing() -> bool:
@@ -31,18 +32,20 @@ def varies(tensor: Tensor) -> bool:
 
 def active_transform() -> str | None:
     """What is watching this call, if anything. `torch.compile` must be ruled out before."""
+    if internals.KERNELS.obstacle:  # then there is no telling
+        return internals.KERNELS.obstacle
     if torch.jit.is_tracing():
         return "torch.jit.trace is recording"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if internals.functorch_is_active() or forward_ad._current_level >= 0:
         return "a torch.func transform or forward-mode differentiation is active"
-    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
+    if any(mode.is_infra_mode() for mode in internals.dispatch_modes()):
         return "torch is tracing with fake or proxy tensors"
     return None
 
 
-def saved_tensor_hooks() -> tuple[Any, Any] | None:
-    """The innermost pair of pack and unpack hooks, such as a checkpoint's."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+def saved_tensor_hooks() -> compat.SavedTensorHooks | None:
+    """The innermost pair of pack and unpack hooks, such as a checkpoint's. It may be `UNIDENTIFIED_HOOKS`."""
+    return compat.unidentified_hooks() if internals.HOOKS.obstacle else internals.top_saved_tensor_hooks(True)
 
 
 def holds_plain_values(tensor: Tensor) -> bool:
@@ -56,8 +59,8 @@ def holds_plain_values(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor._is_zerotensor())
-        and not (_functorch.is_functorch_wrapped_tensor(tensor) or _functorch.is_legacy_batchedtensor(tensor))
+        and not (tensor.is_nested or internals.is_zero_tensor(tensor))
+        and not (internals.is_functorch_tensor(tensor) or internals.is_batched_tensor(tensor))
     )
 
 
@@ -68,12 +71,12 @@ def is_sharded(value: object) -> bool:
 
 def on_shards(value: Any, function: Callable[..., Any], *args: Any) -> Any:
     """What the rule for `function` gives, which the sharded `value` knows. It runs below any mode, as torch's would."""
-    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    modes = [internals.pop_function_mode() for _ in internals.function_modes()]
     try:
         return value.function(function, args, {})
     finally:
         for mode in reversed(modes):
-            torch._C._push_on_torch_function_stack(mode)
+            internals.push_function_mode(mode)
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -93,22 +96,22 @@ def is_positive(weights: Tensor) -> bool:
 @functools.cache
 def is_composite(op: Any) -> bool:
     """Below autograd, as in inference mode, such an op reaches a dispatch mode whole and not as its parts."""
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    has = functools.partial(internals.has_kernel_for, op.name())
     return op.namespace == "aten" and has("CompositeImplicitAutograd") and not has("CPU")
 
 
 def run_parts(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Torch's own parts. `decompose` may pick others, written in Python, that round differently."""
     with flags_honoured():
-        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return op._op_dk(internals.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def flags_honoured() -> Any:
     """Inside `__torch_dispatch__`, torch's kernels would ignore the conjugate and negative flags that they set."""
-    return torch._C._ForceDispatchKeyGuard(
-        torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set() - _FLAGS
-    )
+    return internals.with_keys(internals.included_keys(), internals.excluded_keys() - _flag_keys())
 
 
-_KEY, _KEYS = torch._C.DispatchKey, torch._C.DispatchKeySet
-_FLAGS = _KEYS(_KEY.Conjugate) | _KEYS(_KEY.Negative) | _KEYS(_KEY.ZeroTensor)
+@functools.cache
+def _flag_keys() -> Any:
+    key, keys = internals.DispatchKey, internals.DispatchKeySet
+    return keys(key.Conjugate) | keys(key.Negative) | keys(key.ZeroTensor)

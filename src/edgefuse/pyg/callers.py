@@ -5,11 +5,8 @@ import weakref
 from types import FrameType
 from typing import Any
 
-import torch
-
 from edgefuse.core.decisions import Caller
 
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
 _callers: dict[int, Caller] = {}  # by identity, since a layer may define its own equality
 
 
@@ -28,7 +25,7 @@ def running_modules() -> list[Any]:
     running = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code is _MODULE_CALL:
+        if frame.f_code.co_name == "_call_impl" and frame.f_globals["__name__"] == "torch.nn.modules.module":
             running.append(frame.f_locals["self"])
         elif frame.f_code.co_name == "_call_layer" and frame.f_globals["__name__"] == "edgefuse.pyg.wrappers":
             running.append(frame.f_locals["layer"])

@@ -4,6 +4,7 @@ It sits on `torch._VF`, through which `F.dropout` reaches its C++ code. So `F.dr
 modules have imported, and that tensor subclasses and compilers know.
 """
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -11,13 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgefuse.core import internals
 from edgefuse.ops.dropout import dropout
 
+_NAMES = ("dropout", "dropout_")
 _active = False  # a wrapper of ours that someone else has wrapped stays, and then runs stock
 
 
+@functools.cache  # so that patching again does not make torch.compile start over
 def _wrapper(name: str) -> Callable[..., Tensor]:
-    stock = getattr(torch._C._VariableFunctions, name)
+    stock = getattr(internals.compiled_functions, name)
 
     def wrapper(*args: Any, **kwargs: Any) -> Tensor:
         is_training = len(args) == 3 and not kwargs and args[2] is True and args[1]
@@ -27,17 +31,16 @@ def _wrapper(name: str) -> Callable[..., Tensor]:
                 return out
         return stock(*args, **kwargs)
 
-    torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")  # what TorchScript compiles it to
+    internals.register_script_builtin(wrapper, f"aten::{name}")  # what TorchScript compiles it to
     return wrapper
-
-
-_WRAPPERS = {name: _wrapper(name) for name in ("dropout", "dropout_")}
 
 
 def install(undo: ExitStack) -> None:
     global _active
-    for name, wrapper in _WRAPPERS.items():
-        vars(torch._VF).setdefault(name, wrapper)  # unless someone else has hooked it
+    if internals.DROPOUT.obstacle:
+        return
+    for name in _NAMES:
+        vars(internals.dropout_home).setdefault(name, _wrapper(name))  # unless someone else has hooked it
     _active = True
     undo.callback(_remove)
 
@@ -45,6 +48,6 @@ def install(undo: ExitStack) -> None:
 def _remove() -> None:
     global _active
     _active = False
-    for name, wrapper in _WRAPPERS.items():
-        if vars(torch._VF).get(name) is wrapper:
-            delattr(torch._VF, name)
+    for name in _NAMES:
+        if vars(internals.dropout_home).get(name) is _wrapper(name):
+            delattr(internals.dropout_home, name)

@@ -14,18 +14,15 @@ from torch_geometric.nn.aggr import (
     SumAggregation,
 )
 
+from edgefuse.core import internals
+from edgefuse.core.decisions import Caller
+from edgefuse.core.trees import tensors_in
 from edgefuse.graph.devices import is_gpu
-from edgefuse.ops import gpu
+from edgefuse.ops import cpu, gpu
 from edgefuse.ops.dispatch import DTYPES
-from edgefuse.ops.tracing import active_transform, holds_plain_values, is_sharded
-from edgefuse.pyg import replacements
+from edgefuse.ops.tracing import active_transform, holds_plain_values, is_freezing, is_sharded
+from edgefuse.pyg import checkpoints, replacements
 
-_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-LAYER_HOOKS = tuple(
-    f"_{step}_forward_{kind}"
-    for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
-    for kind in ("pre_hooks", "hooks")
-)
 LAYER_METHODS = (
     "forward",
     "propagate",
@@ -63,7 +60,7 @@ def _is_stock(module: Any, method: str) -> bool:
 def is_untouched(module: Any) -> bool:
     """Whether calling `module` does nothing but run the forward that its class came with."""
     state = vars(module)
-    watched = any(state[name] for name in _MODULE_HOOKS) or module._compiled_call_impl is not None
+    watched = any(state[name] for name in internals.MODULE_HOOKS) or module._compiled_call_impl is not None
     return not watched and _is_stock(module, "forward")
 
 
@@ -82,11 +79,18 @@ def check_untraced() -> None:
         raise Unsupported(watcher)
 
 
+def check_kernels(caller: Caller, arguments: Any) -> None:
+    """A plan has no stock code to run instead, and the workers of a sharded job must all take the same path."""
+    reason = cpu.obstacle() or checkpoints.pinned(caller, caller.compile_failure)
+    if reason and not (is_freezing() or any(map(is_sharded, tensors_in(arguments)))):
+        raise Unsupported(reason)
+
+
 def check_edges_unwatched(layer: Any) -> None:
     """Whoever looks at the messages gets real tensors."""
     if layer.explain:
         raise Unsupported("an explainer is masking its edges")
-    if any(vars(layer)[name] for name in LAYER_HOOKS):
+    if any(vars(layer)[name] for name in internals.LAYER_HOOKS):
         raise Unsupported("it has message-passing hooks")
 
 
@@ -98,7 +102,7 @@ def check_layer(layer: Any) -> None:
         raise Unsupported(replaced)
     if not is_untouched(layer):
         raise Unsupported("it has hooks, or was compiled")
-    if any(getattr(torch_module, f"_global{name}") for name in _MODULE_HOOKS):
+    if any(getattr(torch_module, f"_global{name}") for name in internals.MODULE_HOOKS):
         raise Unsupported("hooks are registered for all modules")
 
 

@@ -30,6 +30,7 @@ def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = 
     caller, how = layer.caller if layer else decisions.named(name), "sum" if reduce == "add" else reduce
     try:
         guards.check_untraced()
+        guards.check_kernels(caller, other)
         guards.check_features(other)
         if layer is None and sizes.is_tiny_product(src, other):
             raise Unsupported(sizes.TINY)

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import torch_geometric.utils
-from torch_geometric.nn import GCNConv, MessagePassing
+from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
 from edgefuse.pyg import dropout, guards, helpers, recognition, replacements, wrappers
@@ -20,10 +20,6 @@ _UNRELATED = sys.stdlib_module_names.union(_LIBRARIES)
 
 _PYG_SPMM = functools.partial(helpers.sparse_product, "torch_geometric.utils.spmm")
 _TORCH_SPARSE_SPMM = functools.partial(helpers.sparse_product, "torch_sparse.matmul")
-_PRIVATE = (
-    *("fuse", "aggr_module", "SUPPORTS_FUSED_EDGE_INDEX", "_index_select", "_index_select_safe"),
-    *("_cached_edge_index", "_cached_adj_t"),
-)
 _LOOP_HELPERS = ("add_self_loops", "add_remaining_self_loops", "remove_self_loops")
 
 
@@ -40,14 +36,8 @@ def drift() -> str | None:
             != list(inspect.signature(path).parameters)[1:]
         ):
             return f"{kind.__name__}.forward takes other arguments"
-    # Read from the class: making an instance would generate a `propagate` for it, and so for all its subclasses.
-    known = {
-        *dir(MessagePassing),
-        *inspect.unwrap(MessagePassing.__init__).__code__.co_names,
-        *GCNConv.__annotations__,
-    }
-    missing = [name for name in (*guards.LAYER_HOOKS, *guards.LAYER_METHODS, *_PRIVATE) if name not in known]
-    return f"{missing[0]} is gone" if missing else None
+    missing = [name for name in guards.LAYER_METHODS if not hasattr(MessagePassing, name)]
+    return f"MessagePassing.{missing[0]} is gone" if missing else None
 
 
 def set_options(static_graphs: bool) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, ParamSpec, TypeVar, overload
 
-from edgefuse.core import process
+from edgefuse.core import internals, process
 from edgefuse.core.errors import CompileError, warn_once
 from edgefuse.graph.cache import graphs
 from edgefuse.jit.target import host
@@ -71,17 +71,17 @@ def _apply() -> None:
         return
     import torch_geometric
 
+    if internals.PATCH.obstacle:
+        return
     try:
         from edgefuse.pyg import hooks
 
         drift = hooks.drift()
+        drift = drift and f"torch_geometric {torch_geometric.__version__} has changed: {drift}"
     except (ImportError, AttributeError) as error:
-        drift = str(error)
+        drift = str(error)  # which names the module that lacks something
     if drift:
-        warn_once(
-            "drift",
-            f"PyG {torch_geometric.__version__} runs unpatched, as it differs from what we know: {drift}",
-        )
+        warn_once("drift", f"PyG runs unpatched, as {drift}")
         return
     with suppress(CompileError):  # the first kernel warns of it
         host()  # loads LLVM with the other imports, and not in the middle of the first step

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._device import DeviceContext
 from torch_geometric.nn import Aggregation, MessagePassing
 from torch_geometric.nn.aggr import base as aggregations
 from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.utils import softmax
+
+from edgefuse.core import internals
 
 _METHODS = ("forward", "message", "message_and_aggregate", "edge_update")
 _TORCH_MODULES = {"F": functional, "torch": torch}  # by the names that PyG imports them under
@@ -63,7 +64,7 @@ def _names_in(*functions: Any) -> tuple[tuple[str, str], ...]:
 @functools.cache
 def _tensor_methods_in(*functions: Any) -> frozenset[str]:
     names = {name for function in functions for name in function.__code__.co_names}
-    return frozenset(name for name in names if callable(getattr(torch._C.TensorBase, name, None)))
+    return frozenset(name for name in names if callable(getattr(Tensor.__base__, name, None)))
 
 
 def _replaced_method(*functions: Any) -> str:
@@ -125,8 +126,8 @@ def _replaced_in_pyg(kind: Any) -> str:
 
 
 def _foreign_mode() -> str:
-    for mode in torch.overrides._get_current_function_mode_stack():
-        if not (isinstance(mode, DeviceContext) or type(mode).__module__.startswith("edgefuse.")):
+    for mode in internals.function_modes():
+        if not (isinstance(mode, internals.DeviceContext) or type(mode).__module__.startswith("edgefuse.")):
             return f"{type(mode).__name__} may replace any of torch's functions"
     return ""
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_any_only, tree_map_only
 from torch_geometric.nn import MessagePassing
 
-from edgefuse.core import decisions
+from edgefuse.core import compat, decisions, internals
+from edgefuse.core.trees import map_tensors
 from edgefuse.lazy.entry import realise
 from edgefuse.lazy.tensor import Lazy
+from edgefuse.ops import cpu
 from edgefuse.pyg import attention, checkpoints, diffusion, guards, layers, replacements, sizes, visit
 from edgefuse.pyg.callers import caller_for
 from edgefuse.pyg.guards import Unsupported
@@ -22,12 +23,18 @@ FAST_PATHS = layers.FAST_PATHS | attention.FAST_PATHS | diffusion.FAST_PATHS
 active = False  # set by `patch`; a wrapper that someone kept after `unpatch` runs stock
 
 _WRAPPED = "someone else has wrapped MessagePassing.__call__"
+_is_exporting = compat.exporting_test()
 
 
 @torch.compiler.assume_constant_result  # so this runs once, while the compiler traces
 def _log_traced(kind: str, reason: str) -> bool:
     decisions.named(f"{kind} under torch.compile").fell_back(reason)
     return True
+
+
+@torch.compiler.assume_constant_result
+def _cpu_obstacle() -> str:
+    return cpu.obstacle()
 
 
 def inherited_call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,15 +55,17 @@ def _trace_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], k
 
 
 def _untraceable(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    if torch.compiler.is_exporting():
+    if _is_exporting():
         return "torch.export traces the stock code"
     if type(layer) not in FAST_PATHS:
         return "it has no fast path, and lazy edge tensors cannot be compiled"
     edge_index = args[1] if len(args) > 1 else kwargs.get("edge_index")
     if type(edge_index) is not Tensor or edge_index.layout != torch.strided:
         return "only a plain edge_index can be compiled"
-    if torch._C._are_functorch_transforms_active():
+    if internals.functorch_is_active():
         return "a torch.func transform is active"
+    if reason := _cpu_obstacle():
+        return reason
     return sizes.TINY if sizes.is_tiny(layer, sizes.graph_in(args, kwargs), args, kwargs) else None
 
 
@@ -89,6 +98,7 @@ def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kw
     with decisions.calling(caller):
         try:
             guards.check_untraced()
+            guards.check_kernels(caller, (args, kwargs))
             guards.check_edges_unwatched(layer)
             is_lazy = True
             if stock is not inherited_call:
@@ -109,11 +119,7 @@ def _run_own_code(
     try:
         with visit.running(call):
             out = stock(call.layer, *args, **kwargs)
-        return (
-            tree_map_only(Lazy, realise, out)
-            if call.routes and tree_any_only(Lazy, lambda _: True, out)
-            else out
-        )
+        return map_tensors(realise, out, Lazy) if call.routes else out
     finally:
         call.close()
         if method := call.method():

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.core import process
+from edgefuse.core import internals, process
 from edgefuse.graph.layouts import address
 
 _HUGE_PAGE = 2 << 20
@@ -52,7 +52,7 @@ class _Buffer:
 
     def holders(self) -> tuple[int, int, int]:
         """Tensors and arrays on it, references to the storage object, and weak ones."""
-        in_torch = torch._C._storage_Use_Count(self.storage._cdata)
+        in_torch = internals.storage_use_count(self.storage._cdata)
         return in_torch, sys.getrefcount(self.storage), weakref.getweakrefcount(self.storage)
 
     def is_as_allocated(self) -> bool:
@@ -87,7 +87,7 @@ class Results:
             if previous is not None:
                 with process.lock:
                     self._buffers, previous._buffers = (self._buffers + previous._buffers)[-self._most :], []
-        if nbytes < FEWEST_RECYCLED or not hasattr(torch._C, "_storage_Use_Count"):
+        if nbytes < FEWEST_RECYCLED or internals.RECYCLING.obstacle:
             return empty(shape, dtype)
         with process.lock:
             free = [buffer for buffer in self._buffers if buffer.holders() == _no_holders()]

@@ -11,6 +11,9 @@ import threading
 from collections.abc import Callable, Generator
 from typing import IO, Any
 
+from edgefuse.cli.launching import huge_page_setting
+from edgefuse.core import limits
+
 Event = dict[str, Any]
 
 
@@ -21,12 +24,11 @@ def events_of(
 
     Closing the iterator ends the workers.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     arrived: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
         port = listener.getsockname()[1]
-        environment = {"OMP_NUM_THREADS": str(max(1, cores // count))} | dict(os.environ)
+        environment = {"OMP_NUM_THREADS": str(max(1, limits.logical_cores() // count))} | dict(os.environ)
         environment |= {
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(port),
@@ -34,7 +36,7 @@ def events_of(
         }
         environment |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": ""}
         environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
-        environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        environment = huge_page_setting() | environment
         for rank in range(count):
             worker = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, json.dumps(job)],

@@ -3,6 +3,7 @@
 import mmap
 import os
 
+from edgefuse.core import compat
 from edgefuse.core.units import count_of
 from edgefuse.diagnose.advice.item import LEAST_GAIN, Advice, Evidence, like_elements, like_product
 from edgefuse.diagnose.recording.steps import Site, Tally
@@ -99,6 +100,8 @@ def huge_pages(evidence: Evidence) -> list[Advice]:
         [f.best * 1e9 for f in profile.named("memory", name)] for name in ("fresh pages", "fresh huge pages")
     ]
     if not all(rates) or os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
+        return []
+    if not compat.huge_pages_spare_small_tensors():
         return []
     large = [
         t

@@ -8,21 +8,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from edgefuse.core import decisions
+from edgefuse.core import decisions, internals
+from edgefuse.core.trees import tensors_in
 from edgefuse.diagnose.recording import our_ops, torch_ops
 from edgefuse.diagnose.recording.lifetimes import Moment
 from edgefuse.diagnose.recording.places import UNKNOWN, Place, Places
 from edgefuse.diagnose.recording.steps import Site, Step, Tally
-from edgefuse.diagnose.recording.work import MISCOUNTS, Work, tensors_in
+from edgefuse.diagnose.recording.work import MISCOUNTS, Work
 from edgefuse.ops.tracing import flags_honoured, run_parts
 
 _now = time.perf_counter
 _MOST_ORIGINS = 200_000
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(internals.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -68,8 +68,7 @@ class Recorder(TorchDispatchMode):
         with flags_honoured():
             started = _now()
             out = func(*args, **kwargs)
-            if _on_a_device(out):
-                torch.accelerator.synchronize()
+            _await_device(out)
             seconds = _now() - started
         seconds = max(seconds - self.inner_cost, seconds / 4)
         try:
@@ -125,12 +124,12 @@ class Recorder(TorchDispatchMode):
 
     def _locate(self) -> tuple[Place, str, int | None]:
         """The place and phase of the current op, and in backward the op that it is the derivative of."""
-        place, node = self._places.find(sys._getframe(2)), torch._C._current_autograd_node()
+        place, node = self._places.find(sys._getframe(2)), internals.current_autograd_node()
         if node is None:
             place, lifetimes = place or UNKNOWN, self.step.lifetimes
             if place.passes_messages and place.caller is None:
                 place.caller = decisions.current()
-            count = torch.autograd._get_sequence_nr()
+            count = internals.next_sequence_number()
             if not self._counts or self._counts[-1] != count:
                 if len(self._counts) > _MOST_ORIGINS:
                     del self._counts[: _MOST_ORIGINS // 2], self._origins[: _MOST_ORIGINS // 2]
@@ -170,9 +169,10 @@ class Recorder(TorchDispatchMode):
         self.step.lifetimes.note(Moment(where[0], where[2], seconds), tensors_in(inputs), tensors_in(out))
 
 
-def _on_a_device(out: Any) -> bool:
+def _await_device(out: Any) -> None:
     first = out[0] if type(out) in (tuple, list) and out else out
-    return isinstance(first, torch.Tensor) and not (first.is_cpu or first.is_meta)
+    if isinstance(first, torch.Tensor) and not (first.is_cpu or first.is_meta):
+        torch.get_device_module(first.device).synchronize()
 
 
 def _handle(out: Any) -> Any:

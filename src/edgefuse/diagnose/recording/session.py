@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from edgefuse.core import watch
+from edgefuse.core import internals, watch
 from edgefuse.diagnose.recording.lifetimes import Lifetimes
 from edgefuse.diagnose.recording.recorder import Recorder
 from edgefuse.diagnose.recording.steps import Step, combined
@@ -29,8 +28,13 @@ def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
+def _innermost_mode() -> object:
+    return next(reversed(internals.dispatch_modes()), None)
+
+
 class Session:
     def __init__(self, tracks_memory: bool) -> None:
+        internals.PROFILING.require()
         self._tracks_memory, self._recorder = tracks_memory, Recorder()
         self._recorded: deque[tuple[int, Step]] = deque(maxlen=_MOST_KEPT)
         self._first: Step | None = None
@@ -41,7 +45,7 @@ class Session:
     def start(self) -> None:
         if not _active.acquire(blocking=False):
             raise RuntimeError("a profile is already running; they cannot be nested")
-        self._below = _get_current_dispatch_mode()
+        self._below = _innermost_mode()
         self._calibrate()
         self._hook = register_optimizer_step_post_hook(self._after_optimiser)
         self._started = time.perf_counter()
@@ -110,7 +114,7 @@ class Session:
     def _switch(self, on: bool) -> None:
         """The modes form a stack, so ours stays as it is while the program has one of its own in effect."""
         expected = self._below if on else self._recorder
-        if on != self._recording and _get_current_dispatch_mode() is expected:
+        if on != self._recording and _innermost_mode() is expected:
             self._recorder.__enter__() if on else self._recorder.__exit__(None, None, None)
             self._recording, watch.observer = on, self._recorder.observe if on else None
 

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.core.trees import tensors_in
 from edgefuse.diagnose.recording import products
-from edgefuse.diagnose.recording.work import WIDEST, Gather, Work, distinct_bytes, dtype_name, tensors_in
-from edgefuse.ops.tracing import is_composite
+from edgefuse.diagnose.recording.work import WIDEST, Gather, Work, distinct_bytes, dtype_name
+from edgefuse.ops import tracing
 
 _FEWEST_GATHERED = 1 << 14
 _VIEW = Work("view")
@@ -73,10 +74,10 @@ class Op:
 
 @functools.cache
 def describe(op: Any) -> Op:
-    if not isinstance(op, torch._ops.OpOverload):  # a higher-order op
+    if not isinstance(op, tracing.Op):  # a higher-order op
         return Op(op.__name__, functools.partial(_dense, "", (), False), False)
     name = op._schema.name.partition("::")[2]
-    stem, composite = name.removesuffix("_"), is_composite(op)
+    stem, composite = name.removesuffix("_"), tracing.is_composite(op)
     if op.namespace in ("c10d", "_c10d_functional"):
         return Op(name.strip("_"), functools.partial(_collective, name), False)
     if stem in _FREE or torch.Tag.inplace_view in op.tags or (op.is_view and not composite):

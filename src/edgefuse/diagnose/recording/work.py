@@ -64,15 +64,5 @@ def distinct_bytes(tensor: Tensor) -> int:
     return min(elements, spanned) * tensor.element_size()
 
 
-def tensors_in(values: Any) -> list[Tensor]:
-    if isinstance(values, Tensor):
-        return [values]
-    return (
-        [tensor for value in values for tensor in tensors_in(value)]
-        if isinstance(values, list | tuple)
-        else []
-    )
-
-
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype)[6:]

@@ -9,14 +9,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import psutil
+from edgefuse.core import limits
 
 _PROGRAM = "\n".join(f"def f{n}(a, b):\n  return [a * {n} + x for x in b if x > {n}]" for n in range(150))
 _BYTES = bytes(4 << 20)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _spin(seconds: float) -> float:
@@ -35,7 +31,7 @@ def measure() -> dict[str, float]:
         compile(ast.unparse(ast.parse(_PROGRAM)), "control", "exec")
     seconds = time.perf_counter() - started
     gc.enable()
-    with ThreadPoolExecutor(threads := min(_cores(), 16)) as pool:
+    with ThreadPoolExecutor(threads := min(limits.logical_cores(), 16)) as pool:
         shares = list(pool.map(_spin, [0.02] * threads))
     return {"control": seconds, "busy": min(max(1 - sum(shares) / threads, 0.0), 1.0)}
 
@@ -57,7 +53,7 @@ def hardware() -> dict[str, Any]:
         name = " / ".join(fields[key] for key in keys if key in fields)
     return {
         "cpu": name,
-        "cores": _cores(),
+        "cores": limits.logical_cores(),
         "system": f"{platform.system()} {platform.machine()}",
-        "memory_gb": round(psutil.virtual_memory().total / 2**30),
+        "memory_gb": round(limits.total_memory() / 2**30),
     }

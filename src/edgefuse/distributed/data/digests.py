@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.core.trees import tensors_in
 from edgefuse.distributed import state
 from edgefuse.distributed.data.tables import Schema, Table
 from edgefuse.distributed.net.group import Group
-from edgefuse.distributed.tensors.calls import tensors_in
 from edgefuse.distributed.tensors.spaces import name_of
 
 _BLOCK_WORDS = 1 << 18

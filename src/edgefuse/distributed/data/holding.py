@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from edgefuse.core.trees import tensors_in
 from edgefuse.distributed import state
 from edgefuse.distributed.data import cutting, digests, pieces
 from edgefuse.distributed.data.folder import Folder
 from edgefuse.distributed.data.pieces import IDS, InMemory, Pieces
 from edgefuse.distributed.data.tables import ENDS, tables_of
 from edgefuse.distributed.net.rendezvous import Meeting
-from edgefuse.distributed.tensors.calls import tensors_in
 from edgefuse.distributed.tensors.placing import sharded
 from edgefuse.distributed.tensors.sharded import Sharded
 from edgefuse.distributed.tensors.spaces import Space, World, name_of

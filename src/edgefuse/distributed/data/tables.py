@@ -52,12 +52,10 @@ def tables_of(data: Any) -> tuple[Schema, list[dict[str, Tensor]]]:
         raise TypeError(
             "data needs an edge_index; a sparse adj_t cannot be sharded, so leave out ToSparseTensor"
         )
-    keys = [store._key if is_typed else None for store in node_stores]
+    keys: list[Any] = [*data.node_types, *data.edge_types] if is_typed else [None, None]
     tables, contents = list[Table](), list[dict[str, Tensor]]()
-    for store, is_edges in (
-        *((each, False) for each in node_stores),
-        *((each, True) for each in edge_stores),
-    ):
+    for at, (key, store) in enumerate(zip(keys, (*node_stores, *edge_stores), strict=True)):
+        is_edges = at >= len(node_stores)
         names = [
             name for name in store if name not in (ENDS, "num_nodes") and isinstance(store[name], Tensor)
         ]
@@ -68,11 +66,11 @@ def tables_of(data: Any) -> tuple[Schema, list[dict[str, Tensor]]]:
                 )
         size, ends = store.num_nodes if not is_edges else store[ENDS].shape[-1], None
         if size is None:
-            raise TypeError(f"set num_nodes for {store._key or 'data'}")
+            raise TypeError(f"set num_nodes for {key or 'data'}")
         belongs = store.is_edge_attr if is_edges else store.is_node_attr
         own = {name: store[name] for name in names if store[name].shape[:1] == (size,) and belongs(name)}
         if is_edges:
-            ends = (keys.index(store._key[0]), keys.index(store._key[-1])) if is_typed else (0, 0)
+            ends = (keys.index(key[0]), keys.index(key[-1])) if is_typed else (0, 0)
             own = {name: tensor for name, tensor in own.items() if is_typed or name not in contents[0]}
             own[ENDS] = _checked(store[ENDS], [tables[end].size for end in ends]).t()
         columns = {
@@ -84,10 +82,10 @@ def tables_of(data: Any) -> tuple[Schema, list[dict[str, Tensor]]]:
             if is_typed
             else {}
         )
-        tables.append(Table(store._key if is_typed else None, int(size), columns, ends, rest))
+        tables.append(Table(key, int(size), columns, ends, rest))
         contents.append(own)
     dealt = set() if is_typed else {"num_nodes", *contents[0], *contents[1]}
-    whole = data._global_store if is_typed else data._store
+    whole = data.stores[0]  # of typed data too, this holds what belongs to no type
     return Schema(tables, {name: whole[name] for name in whole if name not in dealt}), contents
 
 

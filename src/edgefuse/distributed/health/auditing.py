@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu.runner import is_small
-from edgefuse.core import decisions
+from edgefuse.core import decisions, internals
 from edgefuse.core.errors import CompileError
 from edgefuse.distributed.health import checksums
 from edgefuse.graph.topology import Topology
@@ -93,7 +93,7 @@ class Auditor:
             return
         self._is_busy, started = True, time.perf_counter()
         try:
-            with decisions.unlogged(), torch.no_grad(), torch._C.DisableTorchFunction():
+            with decisions.unlogged(), torch.no_grad(), internals.without_torch_functions():
                 self._check(task, topology, tensors, out)
         except CompileError:
             pass

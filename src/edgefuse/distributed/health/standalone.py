@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from edgefuse.core import launch
+from edgefuse.core import internals, launch
 from edgefuse.distributed.health import judging, measuring, store
 from edgefuse.distributed.health.decree import first_hops
 from edgefuse.distributed.health.measuring import Measurement
@@ -17,6 +17,7 @@ _SAMPLES, _TIMEOUT = 15, 6.0
 
 def run(command: str, root: str | None, replace: bool) -> dict[str, Any]:
     """For "baseline" or "check". Every worker gets the first one's outcome, whose "code" is for the scheduler."""
+    internals.SHARDING.require()
     meeting = Meeting(launch.current())
     meeting.close()
     network = Network(meeting, _TIMEOUT)

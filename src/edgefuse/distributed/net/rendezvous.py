@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
+from edgefuse.core import compat
 from edgefuse.core.launch import LOOPBACK, Launch
 from edgefuse.distributed import errors
 
@@ -52,7 +53,7 @@ def _listening_store(address: str, port: int = 0) -> dist.TCPStore:
 
 def _script_has_opened(port: int) -> bool:
     """As `init_process_group` does."""
-    own = psutil.Process().net_connections("tcp")
+    own = compat.own_tcp_connections()
     return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in own)
 
 

@@ -1,12 +1,13 @@
 """One call of a torch function, as the rules see it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.distributed.tensors.placing import rows_on, sharded, whole
 from edgefuse.distributed.tensors.sharded import Sharded, refuse
 from edgefuse.distributed.tensors.spaces import Space
@@ -21,25 +22,6 @@ def rule(names: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
-
-
-def mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, dict):
-        return {key: mapped(change, item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        items = [mapped(change, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
 
 
 @dataclass(frozen=True)
@@ -68,10 +50,10 @@ class Call:
         return next((self.kwargs[name] for name in names.split() if name in self.kwargs), default)
 
     def tensors(self) -> list[Tensor]:
-        return list(tensors_in((self.args, self.kwargs)))
+        return tensors_in((self.args, self.kwargs))
 
     def run(self, change: Callable[[Any], Any]) -> Any:
-        return self.function(*mapped(change, self.args), **mapped(change, self.kwargs))
+        return self.function(*map_tensors(change, self.args), **map_tensors(change, self.kwargs))
 
     def on_meta(self) -> Any:
         """Gives the whole result's shape, or torch's own error."""
@@ -106,7 +88,9 @@ class Call:
         out = self.run(lambda tensor: self.aligned(tensor, lead.space, tensor.dim() - back))
         axis = result_axis or (lambda result: result.dim() - back)
         return (
-            lead if out is before else mapped(lambda result: sharded(result, lead.space, axis(result)), out)
+            lead
+            if out is before
+            else map_tensors(lambda result: sharded(result, lead.space, axis(result)), out)
         )
 
 

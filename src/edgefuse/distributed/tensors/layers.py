@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from edgefuse.backends.cpu import keyed_masks
-from edgefuse.distributed.tensors.calls import Call, dimensions, mapped, rule
+from edgefuse.core.trees import map_tensors
+from edgefuse.distributed.tensors.calls import Call, dimensions, rule
 from edgefuse.distributed.tensors.exchange import total
 from edgefuse.distributed.tensors.placing import rows_on, whole
 from edgefuse.distributed.tensors.shapes import along
@@ -61,7 +62,7 @@ def _recurrent(call: Call) -> tuple[Tensor, ...]:
         call.refuse("runs along rows that lie on different workers")
     if call.args[5] and call.args[6]:
         call.refuse("has dropout of its own, whose masks would depend on the mesh")
-    states = mapped(lambda state: call.aligned(state, lead.space, 1), call.args[1])
+    states = map_tensors(lambda state: call.aligned(state, lead.space, 1), call.args[1])
     out, *last = call.function(x.local, states, *call.args[2:])
     return Sharded(out, x.space, x.axis), *(Sharded(state, x.space, 1) for state in last)
 

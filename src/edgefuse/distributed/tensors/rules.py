@@ -8,11 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.core import internals
+from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.distributed.tensors import hooks, indexing, layers, products, reductions, scattering, shapes  # noqa: F401
-from edgefuse.distributed.tensors.calls import RULES, Call, Rule, mapped, rule, tensors_in
+from edgefuse.distributed.tensors.calls import RULES, Call, Rule, rule
 from edgefuse.distributed.tensors.placing import rows_on, sharded, whole
 from edgefuse.distributed.tensors.sharded import MADE, Sharded
 from edgefuse.distributed.tensors.spaces import name_of
+from edgefuse.ops.tracing import OpPacket
 
 _OF_THE_WHOLE = {
     *(
@@ -62,7 +65,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     if name == "data":  # whose writes no version counter would see
         return args[0].detach()
     if name in _OF_THE_WHOLE:
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclass_functions():
             return function(*args, **kwargs)
     if name in _OF_OUR_ROWS:
         return function(args[0].local)
@@ -89,7 +92,7 @@ def token_for(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
     if any(part in name for part in _UNREPEATABLE) or not _is_fixed((args, kwargs)):
         return None
     is_made = all(tensor.is_made for tensor in tensors_in((args, kwargs)))  # type: ignore[attr-defined]
-    return MADE * is_made + name_of(name, mapped(lambda tensor: tensor.token, (args, kwargs)))
+    return MADE * is_made + name_of(name, map_tensors(lambda tensor: tensor.token, (args, kwargs)))
 
 
 def _is_fixed(value: Any) -> bool:
@@ -104,7 +107,7 @@ def _is_fixed(value: Any) -> bool:
 @functools.cache
 def _if_pointwise(name: str) -> Rule | None:
     packet = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+    overloads = packet.overloads() if isinstance(packet, OpPacket) else ()
     tags = {tag for overload in overloads for tag in getattr(packet, overload).tags}
     return (
         pointwise if torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags else None

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch import Tensor
 
+from edgefuse.core import internals
 from edgefuse.distributed.tensors.spaces import Space, name_of
 from edgefuse.graph.content import fingerprint
 from edgefuse.lazy.entry import realise
@@ -59,7 +60,7 @@ class Sharded(Tensor):
         assert shape[axis] == space.rows, (shape, axis, space.rows)
         shape[axis] = space.size
         # To autograd the wrapper always needs a gradient, so that `local` sees any Function that it went through.
-        self = Tensor._make_wrapper_subclass(
+        self = internals.make_wrapper_subclass(
             cls, shape, dtype=local.dtype, device=local.device, requires_grad=local.is_floating_point()
         )
         self._local, self.space, self.axis, self._shape = local, space, axis, torch.Size(shape)
@@ -82,7 +83,7 @@ class Sharded(Tensor):
                 "this tensor was kept from a closure, and its rows lie on several workers; return it from "
                 "job.evaluate, alone or in a list, tuple or dict, to get it whole"
             )
-        with torch._C.DisableTorchFunction():
+        with internals.without_torch_functions():
             node = Tensor.grad_fn.__get__(self)  # type: ignore[union-attr]
         if node is not None:  # only a Function bypasses the rules
             refuse(

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from edgefuse.distributed.tensors.calls import tensors_in
+from edgefuse.core.trees import tensors_in
 from edgefuse.distributed.tensors.sharded import Sharded, refuse
 from edgefuse.distributed.tensors.spaces import World
 from edgefuse.lazy.route import version

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import psutil
 
+from edgefuse.core import limits
 from edgefuse.core.errors import GraphError
 
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
@@ -52,9 +52,9 @@ def is_symmetric(sources: np.ndarray, targets: np.ndarray) -> bool:
 
 
 def check_memory(nodes: int, edges: int, where: str) -> None:
-    needed, available = nodes * _BYTES_A_NODE + edges * _BYTES_AN_EDGE, psutil.virtual_memory().total
+    needed, available = nodes * _BYTES_A_NODE + edges * _BYTES_AN_EDGE, limits.total_memory()
     if needed > available:
         raise GraphError(
             f"{where} makes it {nodes:,} nodes and {edges:,} edges, which need {needed // 10**9:,} GB; "
-            f"this machine has {available // 10**9:,}"
+            f"this process may use {available // 10**9:,}"
         )

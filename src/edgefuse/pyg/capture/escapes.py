@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from edgefuse.core.trees import tensors_in
 from edgefuse.ops.originals import original
 
 _METHODS = (
@@ -27,6 +27,6 @@ class Escapes(TorchFunctionMode):
             self._on_read(name, args[0])
         elif name in _READ_LISTS:
             lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
-            for element in tree_leaves(lists):
+            for element in tensors_in(lists):
                 self._on_read(name, element)
         return func(*args, **kwargs)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from edgefuse.core import decisions, watch
+from edgefuse.core import decisions, internals, watch
+from edgefuse.core.trees import tensors_in
 from edgefuse.frozen.draft import Refusal
 from edgefuse.frozen.plan import Plan
 from edgefuse.frozen.recipe import Recipe
@@ -31,9 +31,10 @@ def freeze(model: Callable[..., Tensor], x: Any, /, *args: Any, **kwargs: Any) -
     it. The weights, the graph and all other arguments are copied into the plan. An op that a plan lacks, or code
     that looks at values which depend on `x`, is a ValueError that names the op and the module.
     """
+    internals.FREEZING.require()
     model, features = getattr(model, "_orig_mod", model), x if isinstance(x, Tensor) else getattr(x, "x", x)
     _check_arguments(model, features)
-    _check_apart(features, tree_leaves((args, kwargs)))
+    _check_apart(features, tensors_in((args, kwargs)))
 
     def run(values: Tensor) -> Any:
         given: Any = values if features is x else copy.copy(x)
@@ -76,9 +77,9 @@ def _check_arguments(model: object, x: object) -> None:
         )
 
 
-def _check_apart(x: Tensor, others: list[Any]) -> None:
+def _check_apart(x: Tensor, others: list[Tensor]) -> None:
     for other in others:
-        if isinstance(other, Tensor) and tracing.holds_plain_values(other) and _overlap(x, other):
+        if tracing.holds_plain_values(other) and _overlap(x, other):
             raise ValueError(
                 "another argument is x or a view of it, and would keep these values in every run; freeze a "
                 "function such as `lambda x: model(x, x, edge_index)`, or pass a clone if it is meant to stay"

@@ -15,7 +15,7 @@ from edgefuse.frozen.draft import Draft, Refusal, Rows
 class _Content:
     """The storage is [outer, count, inner]. `columns` is [outer, inner], or None for what a plan cannot compute."""
 
-    storage: torch.UntypedStorage  # held, so that nothing else gets its memory
+    storage: torch.UntypedStorage  # held, so that torch gives this very object for all its tensors
     columns: np.ndarray | None
     count: int = 1
     origin: str = ""
@@ -38,23 +38,23 @@ class Storages:
             and value.layout is torch.strided
             and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
         )
-        return plain and value.numel() > 0 and value.untyped_storage()._cdata in self._contents  # type: ignore[attr-defined]
+        return plain and value.numel() > 0 and id(value.untyped_storage()) in self._contents  # type: ignore[attr-defined]
 
     def fill(self, tensor: Tensor, rows: Rows | None, origin: str = "") -> None:
         """`tensor` is contiguous, and the only one of its storage."""
         storage = tensor.untyped_storage()
         if rows is None:
-            self._contents[storage._cdata] = _Content(storage, None, origin=origin)
+            self._contents[id(storage)] = _Content(storage, None, origin=origin)
             return
         rows = rows.expanded(tensor.dim()) if rows.columns.ndim < tensor.dim() else rows
         if rows.columns.size * rows.count != tensor.numel() or tensor.storage_offset():
             raise Refusal(f"its result of shape {list(tensor.shape)} has no rows that we can follow")
         outer = math.prod(rows.columns.shape[: rows.axis or 0])
-        self._contents[storage._cdata] = _Content(storage, rows.columns.reshape(outer, -1), rows.count)
+        self._contents[id(storage)] = _Content(storage, rows.columns.reshape(outer, -1), rows.count)
 
     def _locate(self, tensor: Tensor) -> tuple[_Content, int | None, np.ndarray, np.ndarray]:
         """Its dimension of rows, their numbers, and each feature's place among the content's columns."""
-        content = self._contents[tensor.untyped_storage()._cdata]
+        content = self._contents[id(tensor.untyped_storage())]
         if content.columns is None:
             raise Refusal(f"it uses {content.origin}, which a plan does not compute")
         inner, whole = content.columns.shape[1], content.count * content.columns.shape[1]
@@ -77,7 +77,7 @@ class Storages:
 
     def unfolded(self, matrix: Tensor) -> Tensor:
         """Torch flattens a product's left factor. This parts its rows from the dimension that they were merged with."""
-        count = self._contents[matrix.untyped_storage()._cdata].count
+        count = self._contents[id(matrix.untyped_storage())].count
         if 1 < count < len(matrix) and not len(matrix) % count:
             for shape in ((count, -1), (-1, count)):
                 with contextlib.suppress(Refusal):
@@ -110,4 +110,4 @@ class Storages:
         assert content.columns is not None
         columns = content.columns.copy()
         columns.ravel()[places] = rows.columns
-        self._contents[content.storage._cdata] = _Content(content.storage, columns, content.count)
+        self._contents[id(content.storage)] = _Content(content.storage, columns, content.count)

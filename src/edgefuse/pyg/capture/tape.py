@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from edgefuse.core import internals
+from edgefuse.core.trees import tensors_in
 from edgefuse.frozen.draft import Draft, Refusal, Rows
 from edgefuse.graph.indices import as_array
 from edgefuse.graph.matrices import as_matrix
@@ -47,7 +47,7 @@ _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 _PRODUCTS = {"mm": 0, "addmm": 1, "_sparse_addmm": 1}
 
 
-class Tape(TorchDispatchMode):
+class Tape(internals.TorchDispatchMode):
     def __init__(self, model: object, x: Tensor, density: float) -> None:
         super().__init__()
         self.draft, self.paused = Draft(tuple(x.shape), density), False
@@ -96,7 +96,7 @@ class Tape(TorchDispatchMode):
                 raise Refusal("it has no weights yet; run the model once, or load its state")
         if any(kind is not Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # a lazy edge tensor or an EdgeIndex, whose own ops come back here
-        if not self.paused and is_composite(func) and any(map(self.follows, tree_leaves((args, kwargs)))):
+        if not self.paused and is_composite(func) and any(map(self.follows, tensors_in((args, kwargs)))):
             with self:
                 return run_parts(func, args, kwargs)
         name = func._schema.name.partition("::")[2]
@@ -108,7 +108,7 @@ class Tape(TorchDispatchMode):
             self.paused
             or is_view
             or name in _SHAPE_ONLY
-            or not (random or any(map(self.follows, tree_leaves((args, kwargs)))))
+            or not (random or any(map(self.follows, tensors_in((args, kwargs)))))
         ):
             return func(*args, **kwargs)
         with self.taking({"_local_scalar_dense": "item"}.get(name, name)):
@@ -125,7 +125,7 @@ class Tape(TorchDispatchMode):
         if any(each.is_out for each in schema):
             raise Refusal("it has an out= argument")
         given = [*args, *(kwargs.get(each.name, each.default_value) for each in schema[len(args) :])]
-        if name == stem and any(map(self._picks_nothing, tree_leaves(given))):
+        if name == stem and any(map(self._picks_nothing, tensors_in(given))):
             out = func(*args, **kwargs)
             if isinstance(out, Tensor) and not out.numel():
                 return out

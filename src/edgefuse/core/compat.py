@@ -1,0 +1,104 @@
+"""What differs between the supported releases of torch, PyG and psutil.
+
+`edgefuse run` reads this before its script has imported torch, so torch is imported only within functions.
+"""
+
+import functools
+import importlib.metadata
+import re
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+SavedTensorHooks = tuple[Callable[..., Any], Callable[..., Any]]  # pack, then unpack
+
+
+@functools.cache
+def _release(package: str) -> tuple[int, ...]:
+    """Such as (2, 7)."""
+    module = sys.modules.get(package)
+    version = module.__version__ if module else importlib.metadata.version(package)
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def huge_pages_spare_small_tensors() -> bool:
+    """Earlier releases align every tensor to a page once THP_MEM_ALLOC_ENABLE is set, however small it is."""
+    return _release("torch") >= (2, 13)
+
+
+def exporting_test() -> Callable[[], bool]:
+    """`torch.compiler.is_exporting`, which came in torch 2.7."""
+    from torch import compiler
+
+    if _release("torch") >= (2, 7):
+        return compiler.is_exporting
+
+    @compiler.assume_constant_result  # so it runs untraced, where only `torch.export` counts as compiling
+    def is_exporting() -> bool:
+        return compiler.is_compiling()
+
+    return is_exporting
+
+
+def size_guard() -> Callable[[Any], bool]:
+    """`guard_or_false`, which came in torch 2.8: a comparison of sizes, or False if it depends on data."""
+    from torch.fx.experimental import symbolic_shapes
+
+    older, newer = "statically_known_true", "guard_or_false"
+    return getattr(symbolic_shapes, newer if _release("torch") >= (2, 8) else older)
+
+
+def saved_tensor_hooks_tracker() -> Callable[[bool], SavedTensorHooks | None] | None:
+    """Before 2.8, torch does not tell which saved-tensor hooks are in effect. This notes each pair as it is entered."""
+    if _release("torch") >= (2, 8):
+        return None
+    from torch.autograd.graph import saved_tensors_hooks
+
+    enter, leave, this_thread = saved_tensors_hooks.__enter__, saved_tensors_hooks.__exit__, threading.local()
+
+    def entered() -> list[Any]:
+        return vars(this_thread).setdefault("entered", [])
+
+    @functools.wraps(enter)
+    def noting_enter(self: Any) -> None:
+        enter(self)
+        entered().append(self)
+
+    @functools.wraps(leave)
+    def noting_exit(self: Any, *exception: Any) -> None:
+        if entered():  # which it is not for hooks that were entered before we came
+            entered().pop()
+        leave(self, *exception)
+
+    def innermost(_ignores_tracing: bool) -> SavedTensorHooks | None:
+        return (entered()[-1].pack_hook, entered()[-1].unpack_hook) if entered() else unidentified_hooks()
+
+    saved_tensors_hooks.__enter__, saved_tensors_hooks.__exit__ = noting_enter, noting_exit  # type: ignore[method-assign]
+    return innermost
+
+
+def _unidentified(tensor: Any) -> Any:
+    raise AssertionError("this only marks hooks that cannot be told")
+
+
+UNIDENTIFIED_HOOKS: SavedTensorHooks = (_unidentified, _unidentified)
+
+
+def unidentified_hooks() -> SavedTensorHooks | None:
+    """All that torch's public calls tell: whether there are any. It refuses to disable hooks that are in effect."""
+    from torch.autograd.graph import disable_saved_tensors_hooks
+
+    try:
+        with disable_saved_tensors_hooks(""):
+            return None
+    except RuntimeError:
+        return UNIDENTIFIED_HOOKS
+
+
+def own_tcp_connections() -> list[Any]:
+    """The method was renamed in psutil 6."""
+    process = psutil.Process()
+    return process.net_connections("tcp") if _release("psutil") >= (6, 0) else process.connections("tcp")
