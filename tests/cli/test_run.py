@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from edgefuse.cli.launching import _grants_huge_pages
+from edgefuse.cli.launching import huge_page_setting
 from tests.support import python
 
 RUN = ("-m", "edgefuse", "run")
@@ -109,5 +109,5 @@ def test_torch_is_asked_for_huge_pages_before_it_loads(given, tmp_path, monkeypa
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
     if given:
         monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", given)
-    expected = given or ("1" if _grants_huge_pages() else None)
+    expected = given or huge_page_setting().get("THP_MEM_ALLOC_ENABLE")
     assert python("-m", "edgefuse", "run", script).stdout == f"{expected} False\n"

@@ -1,4 +1,4 @@
-"""What differs between the supported releases of torch, PyG and psutil.
+"""What differs between the supported releases of torch, llvmlite and psutil.
 
 `edgefuse run` reads this before its script has imported torch, so torch is imported only within functions.
 """
@@ -102,3 +102,20 @@ def own_tcp_connections() -> list[Any]:
     """The method was renamed in psutil 6."""
     process = psutil.Process()
     return process.net_connections("tcp") if _release("psutil") >= (6, 0) else process.connections("tcp")
+
+
+def llvm_context(binding: Any) -> Any:
+    """A context in which pointers are opaque. Llvmlite 0.44 has only a global switch for that, which breaks numba."""
+    if _release("llvmlite") >= (0, 45):
+        return binding.create_context()
+    return binding.context.ContextRef(binding.ffi.lib.LLVMPY_ContextCreate(True))
+
+
+def add_sroa_pass(binding: Any, passes: Any, module: Any) -> None:
+    """Llvmlite 0.44 has this pass only in its legacy manager, so there it runs at once."""
+    if _release("llvmlite") >= (0, 45):
+        passes.add_sroa_pass()
+    else:
+        legacy = binding.create_module_pass_manager()
+        legacy.add_sroa_pass()
+        legacy.run(module)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from edgefuse.core import process, settings, watch
+from edgefuse.core import compat, process, settings, watch
 from edgefuse.core.errors import CompileError
 from edgefuse.jit import residency, threads
 from edgefuse.jit.launch import Kernel
@@ -100,7 +100,7 @@ def _optimised(target: Target, generator: Generator, parameters: tuple[Hashable,
 def _parse(text: str, target: Target) -> Any:
     import llvmlite.binding as llvm
 
-    module = llvm.parse_assembly(text)
+    module = llvm.parse_assembly(text, compat.llvm_context(llvm))
     module.data_layout = str(_machine(target).target_data)
     module.verify()
     return module
@@ -111,7 +111,7 @@ def _optimise(module: Any, target: Target) -> None:
     import llvmlite.binding as llvm
 
     passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
+    compat.add_sroa_pass(llvm, passes, module)
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.run(module, llvm.create_pass_builder(_machine(target), llvm.create_pipeline_tuning_options()))
@@ -149,4 +149,4 @@ def _engine() -> Any:
     import llvmlite.binding as llvm
 
     llvm.check_jit_execution()
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host()))
+    return llvm.create_mcjit_compiler(llvm.parse_assembly("", compat.llvm_context(llvm)), _machine(host()))
