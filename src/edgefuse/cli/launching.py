@@ -16,6 +16,7 @@ import typer
 
 from edgefuse.core import compat, limits
 from edgefuse.core.imports import after_import
+from edgefuse.pyg import workers
 
 _HUGE_PAGE_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
@@ -63,6 +64,7 @@ def patch_as_run_does(static_graphs: bool) -> None:
 
     for name, value in (huge_page_setting() | thread_setting()).items():  # torch reads them as it starts
         os.environ.setdefault(name, value)
+    workers.start()
     after_import(("torch_geometric", "torch_sparse"), patch)
 
 

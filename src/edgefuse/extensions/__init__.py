@@ -1,1 +1,1 @@
-"""Stand-ins for torch_scatter, torch_sparse and torch_cluster, which a patched program imports where they are absent."""
+"""Stand-ins for torch_scatter, torch_sparse and torch_cluster, for programs that lack them."""

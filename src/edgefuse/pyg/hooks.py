@@ -12,6 +12,7 @@ import torch_geometric.utils
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
+from edgefuse.core import stand_ins
 from edgefuse.pyg import dropout, guards, helpers, recognition, replacements, wrappers
 
 # These never import PyG's functions by value, and are most of what a process has loaded.
@@ -56,8 +57,9 @@ def install() -> ExitStack:
     ours |= dict.fromkeys(
         (gcn_conv.gcn_norm, *(getattr(utils, name) for name in _LOOP_HELPERS)), helpers.remembered
     )
-    if "torch_sparse.matmul" in sys.modules:  # `matmul`, `@` and their kin all end in this function
-        ours[sys.modules["torch_sparse.matmul"].spmm] = _TORCH_SPARSE_SPMM
+    products = sys.modules.get("torch_sparse.matmul")
+    if products is not None and not stand_ins.is_stand_in(products):
+        ours[products.spmm] = _TORCH_SPARSE_SPMM  # `matmul`, `@` and their kin all end in this function
     swaps = {
         stock: _function(stock, replacement, replacement in (helpers.softmax, helpers.remembered))
         for stock, replacement in ours.items()
@@ -67,6 +69,7 @@ def install() -> ExitStack:
     undo.callback(_rebind, {wrapper: function for function, wrapper in swaps.items()})
 
     dropout.install(undo)
+    stand_ins.install(undo)
     wrappers.active = True
     undo.callback(setattr, wrappers, "active", False)
     return undo

@@ -1,0 +1,78 @@
+"""Tells an import that a program needs from one that it can do without, by reading the `try` around it.
+
+A program with a fallback for a missing package must keep taking that fallback, or its results could change.
+"""
+
+import ast
+import linecache
+from collections.abc import Iterator
+from types import FrameType
+
+_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
+_CATCH_ALLS = {"Exception", "BaseException"}
+_EXITS = {"exit", "quit", "_exit"}
+
+
+def is_optional(frame: FrameType | None) -> bool:
+    """Whether the program only asks if the package exists, or would carry on if the import failed.
+
+    `frame` is the import system's innermost. The search follows modules that import each other, and then the calls
+    that led there. In those only a handler that names ImportError counts: a catch-all is some framework's main loop.
+    """
+    is_import_chain, is_importing = True, False
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] in ("importlib", "_frozen_importlib"):
+            is_importing = is_importing or frame.f_code.co_name == "_find_and_load"
+        elif not is_importing:
+            return True  # `importlib.util.find_spec` or its kin
+        else:
+            for handler in _handlers(
+                frame, _IMPORT_ERRORS | _CATCH_ALLS if is_import_chain else _IMPORT_ERRORS
+            ):
+                if not _gives_up(handler):
+                    return True
+                if isinstance(handler[-1], ast.Raise) and handler[-1].exc is not None and not is_import_chain:
+                    return False  # another error goes on from here
+            is_import_chain = is_import_chain and frame.f_code.co_name == "<module>"
+        frame = frame.f_back
+    return False
+
+
+def _handlers(frame: FrameType, errors: set[str]) -> Iterator[list[ast.stmt]]:
+    """The code that would handle one of `errors` at the frame's line, innermost first."""
+    if not frame.f_code.co_exceptiontable:
+        return
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+    except (SyntaxError, ValueError):
+        return
+    is_function = frame.f_code.co_name != "<module>"
+    blocks = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Try | ast.With)
+        and node.body[0].lineno <= frame.f_lineno <= (node.body[-1].end_lineno or 0)
+        and (not is_function or node.lineno >= frame.f_code.co_firstlineno)
+    ]
+    for block in reversed(blocks):
+        if isinstance(block, ast.With):
+            names = {name for item in block.items for name in _names(item.context_expr)}
+            if "suppress" in names and names & errors:
+                yield []
+            continue
+        for handler in block.handlers:
+            if (_names(handler.type) if handler.type else _CATCH_ALLS) & errors:
+                yield handler.body
+                break
+
+
+def _names(expression: ast.expr) -> set[str]:
+    return {getattr(node, "id", None) or getattr(node, "attr", "") for node in ast.walk(expression)}
+
+
+def _gives_up(handler: list[ast.stmt]) -> bool:
+    """Whether it ends by raising or exiting, as one does that only says what to install."""
+    last = handler[-1] if handler else None
+    if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
+        return bool(_names(last.value.func) & _EXITS)
+    return isinstance(last, ast.Raise)
