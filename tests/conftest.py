@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from edgefuse.core import errors, settings
 from edgefuse.graph import resident
 from tests.gpu import devices
 from tests.support import BACKEND
+
+NEED_POSIX = ("test_stopping.py", "test_investigating.py")  # its signals, and fork
 
 hypothesis_settings.register_profile(
     "quick",
@@ -54,6 +57,8 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path):
+    if sys.platform == "win32" and collection_path.name in NEED_POSIX:
+        return True
     return (collection_path.name == "gpu" and BACKEND != "triton") or None
 
 

@@ -101,9 +101,9 @@ def assert_like_stock(module, arguments, leaves=(), accelerated=True, **toleranc
     return layers[0]
 
 
-def python(*arguments, **options):
+def python(*arguments, timeout=300, **options):
     return subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
     )
 
 

@@ -19,8 +19,6 @@ from benchmarks import namespaces
 from tests.distributed.workers import free_port
 from tests.support import python
 
-pytestmark = pytest.mark.long
-
 SCRIPT = """
 import json, os, sys, time
 from tests.distributed.models import build, graph, loss_of, shard
@@ -53,6 +51,16 @@ def assert_as_alone(script, lines):
     assert [line["loss"] for line in lines] == pytest.approx(alone, abs=1e-4) and len(alone) == 30
 
 
+def test_two_workers_under_torchrun_train_as_one_does(script):
+    options = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    run = python(*TORCHRUN[1:], *options, script)
+    assert run.returncode == 0, run.stderr
+    lines = [json.loads(line) for line in run.stdout.splitlines()]
+    first, _second = {line["pid"] for line in lines}
+    assert_as_alone(script, [line for line in lines if line["pid"] == first])
+
+
+@pytest.mark.long
 @pytest.mark.skipif(
     not (shutil.which("ip") and os.geteuid() == 0), reason="network namespaces need root and ip"
 )
@@ -86,6 +94,7 @@ def test_across_namespaces_a_whole_node_is_lost(nodes, lost, script):
     assert_as_alone(script, lines)
 
 
+@pytest.mark.long
 def test_a_supervised_worker_dies_alone(script):
     options = ["--nproc-per-node", "3", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     agent, steps = (
@@ -105,6 +114,7 @@ def test_a_supervised_worker_dies_alone(script):
     assert_as_alone(script, steps.values())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("victim", [0, 1, 2])
 def test_the_demo_outlives_a_killed_worker(victim, tmp_path):
     command, log = (
@@ -127,6 +137,7 @@ def test_the_demo_outlives_a_killed_worker(victim, tmp_path):
     assert result["losses"] == pytest.approx(json.loads(python(*command[1:], 1).stdout)["losses"], abs=1e-4)
 
 
+@pytest.mark.long
 def test_the_health_commands(tmp_path):
     def health(*arguments):
         return python("-m", "edgefuse", "health", *arguments, "--store", tmp_path)

@@ -1,16 +1,22 @@
 """Threads, forks and a compiler that fails."""
 
+import sys
 import textwrap
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
+from torch_geometric.nn import GATConv, GCNConv, ResGatedGraphConv
 
+import edgefuse
 from edgefuse import Graph, spmm
 from edgefuse.core.errors import CompileError
-from edgefuse.jit import compiler, launch
-from tests.support import only_entry, oracle, python, random_edges
+from edgefuse.jit import compiler, launch, threads
+from edgefuse.jit.target import Target, host
+from edgefuse.ops import cpu
+from tests.support import assert_like_stock, only_entry, oracle, python, random_edges
 
 
 @pytest.fixture
@@ -49,7 +55,7 @@ def test_a_forced_back_end_raises(case):
         spmm(Graph(case[0], 300), case[1])
 
 
-def test_without_llvmlite_a_patched_layer_is_right_and_says_that_it_is_slow(monkeypatch):
+def test_without_llvmlite_a_patched_layer_runs_stock(monkeypatch):
     monkeypatch.delenv("EDGEFUSE_BACKEND")
     script = """
         import sys; sys.modules["llvmlite"] = None
@@ -58,7 +64,8 @@ def test_without_llvmlite_a_patched_layer_is_right_and_says_that_it_is_slow(monk
         layer, arguments = GCNConv(2, 2), (torch.randn(3000, 2), torch.randint(3000, (2, 10_000)))
         stock = layer(*arguments)
         edgefuse.patch()
-        torch.testing.assert_close(layer(*arguments), stock)
+        assert torch.equal(layer(*arguments), stock)
+        assert not edgefuse.report().layers[0].kernels
         print(edgefuse.report())
     """
     run = python("-c", textwrap.dedent(script))
@@ -67,10 +74,68 @@ def test_without_llvmlite_a_patched_layer_is_right_and_says_that_it_is_slow(monk
     assert "compiling failed" in run.stdout
 
 
-def test_python_threads_stand_in_for_openmp(case, monkeypatch):
-    monkeypatch.setattr(launch, "_gomp_parallel", lambda: None)
-    torch.set_num_threads(3)
-    torch.testing.assert_close(spmm(Graph(case[0], 300), case[1]), case[2])
+def large_layer_call(kind):
+    return kind(8, 32), (torch.randn(3000, 8), random_edges(3000, 3000, 100_000))
+
+
+@pytest.mark.parametrize("kind", [GCNConv, GATConv, ResGatedGraphConv])
+def test_a_cpu_without_fma_runs_stock(kind, monkeypatch):
+    monkeypatch.delenv("EDGEFUSE_BACKEND")
+    ivy_bridge = Target("x86_64-unknown-linux-gnu", "ivybridge", frozenset({"sse2", "avx"}))
+    monkeypatch.setattr(cpu, "host", lambda: ivy_bridge)
+    with pytest.warns(match="no FMA") as caught:
+        entry = assert_like_stock(*large_layer_call(kind), accelerated=False, rtol=0, atol=0)
+    assert len(caught) == 1
+    assert "no FMA" in str(entry) and not entry.kernels
+
+
+def test_a_layer_runs_stock_once_one_of_its_kernels_has_failed_to_compile(monkeypatch):
+    monkeypatch.delenv("EDGEFUSE_BACKEND")
+    layer, arguments = large_layer_call(GCNConv)
+    stock = layer(*arguments)
+    assert not cpu.obstacle()
+    monkeypatch.setattr(compiler, "_kernels", {(cpu._trial,): compiler.compiled(cpu._trial)})
+    monkeypatch.setattr(compiler, "_emit", lambda *_: 0)
+    edgefuse.patch()
+    with pytest.warns(match="cannot compile"):
+        torch.testing.assert_close(layer(*arguments), stock)
+    edgefuse.report(reset=True)
+    assert torch.equal(layer(*arguments), stock)
+    assert not only_entry().kernels
+
+
+def meeting(k):
+    """Each thread waits until all have come, so this ends only on a team of the full size."""
+    arrived = k.array("arrived", "int64")
+    arrived.fetch_add(1)
+    with k.repeat(lambda: arrived.acquire() < k.integer("threads")):
+        k.pause()
+
+
+def intel_team():
+    """LLVM's runtime, as in conda-forge's torch, has the entry points of the one that torch ships on Windows."""
+    for runtime in threads.torch_runtimes():
+        if hasattr(runtime, "__kmpc_fork_call"):
+            microtask = compiler._emit(compiler._parse(threads._MICROTASK, host()), "run_kernel")
+            return threads.IntelTeam(runtime, microtask)
+    pytest.skip("this torch has GNU's OpenMP runtime")
+
+
+@pytest.mark.parametrize("make", [compiler.team, threads.PythonTeam, intel_team])
+def test_a_team_runs_a_kernel_on_each_of_its_threads_and_keeps_them(make):
+    kernel = compiler.compiled(meeting)
+    kernel = launch.Kernel(kernel.address, kernel.arguments, make())
+    seen = set()
+    for _ in range(10):
+        arrived = torch.zeros(1, dtype=torch.long)
+        kernel.launch(3, {"arrived": arrived.data_ptr(), "threads": 3})
+        assert arrived.item() == 3
+        seen |= {thread.id for thread in psutil.Process().threads()}
+    assert seen <= {thread.id for thread in psutil.Process().threads()}
+
+
+def test_kernels_run_on_torchs_own_threads():
+    assert compiler.team().name == "torch's OpenMP pool"
 
 
 def test_calls_from_several_threads_while_the_graph_is_prepared_and_tuned(case):
@@ -82,6 +147,7 @@ def test_calls_from_several_threads_while_the_graph_is_prepared_and_tuned(case):
     assert all(torch.equal(out, outs[0]) for out in outs)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="forking a process with threads is safe only on Linux")
 def test_forked_children_get_the_same_bits():
     script = """
         import os, signal, numpy, torch, edgefuse

@@ -1,3 +1,4 @@
+import inspect
 import json
 import sys
 import types
@@ -91,12 +92,12 @@ def test_backward_after_the_block_has_ended():
 
 def test_a_pyg_that_has_moved_is_left_alone_with_one_warning(monkeypatch):
     monkeypatch.setattr(hooks, "drift", hooks.drift.__wrapped__)
-    monkeypatch.delitem(GCNConv.__annotations__, "_cached_edge_index")
+    monkeypatch.setattr(GCNConv.forward, "__signature__", inspect.signature(lambda self, x: x), raising=False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         edgefuse.patch()
         edgefuse.patch()
-    assert ["_cached_edge_index is gone" in str(warning.message) for warning in caught] == [True]
+    assert ["GCNConv.forward takes other arguments" in str(warning.message) for warning in caught] == [True]
     assert not is_patched()
 
 

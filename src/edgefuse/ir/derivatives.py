@@ -78,7 +78,8 @@ def _placed(program: Program, message: Expr | None, read: Read) -> Program | Non
     if message is None:
         return None
     place = Place.TARGET if read.place is Place.SHARED else read.place  # the caller sums a shared one's rows
-    return Program(f"{program.name}, gradient of {read.name}", _widened(message, read), place)
+    name = f"{program.name}, gradient of {read.name.removeprefix('of ')}"
+    return Program(name, _widened(message, read), place)
 
 
 @functools.cache

@@ -1,0 +1,36 @@
+"""What differs between releases of torch and llvmlite. `scripts/test-stack` runs these on the others."""
+
+import os
+import sys
+import textwrap
+
+import pytest
+
+from edgefuse.core import compat
+from tests.support import python
+
+
+@pytest.mark.parametrize("order", ["theirs(), ours(), theirs()", "ours(), theirs(), ours()"])
+def test_numba_shares_llvm_with_our_kernels(order):
+    pytest.importorskip("numba")
+    script = """
+        import itertools, numpy, torch, edgefuse
+        widths = itertools.count(3)
+
+        def theirs():
+            import numba
+            assert numba.njit(lambda values: (values * 2).sum())(numpy.arange(5.0)) == 20
+
+        def ours():
+            x = torch.randn(2, next(widths))
+            assert torch.equal(edgefuse.spmm(edgefuse.Graph(torch.tensor([[0, 1], [1, 0]]), 2), x), x.flip(0))
+    """
+    run = python("-c", textwrap.dedent(script) + order)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch asks for huge pages only on Linux")
+def test_huge_pages_are_asked_for_only_where_small_tensors_stay_small():
+    script = "import torch; print(any(t.data_ptr() % 4096 for t in [torch.empty(3) for _ in range(50)]))"
+    run = python("-c", script, env=os.environ | {"THP_MEM_ALLOC_ENABLE": "1"})
+    assert run.stdout == f"{compat.huge_pages_spare_small_tensors()}\n"
