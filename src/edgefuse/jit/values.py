@@ -184,6 +184,10 @@ class Value:
         """The float with this integer's value."""
         return self._new(self.code.sitofp(self.raw, like.raw.type))
 
+    def truncated(self) -> Value:
+        """This float's integer part, which must fit 64 bits."""
+        return self._new(self.code.fptosi(self.raw, _shaped(I64, self.raw.type)))
+
     def reinterpreted(self, dtype: str) -> Value:
         """This integer vector's bits, as lanes of another size."""
         bits = self.lanes * _element(self.raw.type).width

@@ -1,0 +1,158 @@
+"""The kernels of `walks.py`.
+
+A step waits for two loads that miss the cache. So a thread moves a group of walks one step at a time, and the
+loads of the group overlap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder
+    from edgefuse.jit.values import Array, Value
+
+_GROUP = 32
+# After so many refusals more than a node has edges, weighing each of its edges is cheaper than going on.
+_SPARE_TRIALS = 8
+# SplitMix64 (Steele, Lea and Flood, 2014), as signed numbers.
+_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+_MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A walk that stands on a node with edges."""
+
+    walk: Value
+    number: Value
+    visited: Array  # the walk's nodes; it stands on `visited[number]`
+    first_edge: Value
+    degree: Value
+
+
+def _take_steps(k: Builder, index: str, with_edges: bool, choose: Callable[[_Step], Value]) -> None:
+    """`choose` gives the edge to follow, counted from the node's first. A walk stays on a node with none."""
+    pointers, columns = k.array("pointers", index), k.array("columns", index)
+    nodes, length, count = k.array("nodes", "int64"), k.integer("length"), k.integer("count")
+    chosen = k.local("int64", _GROUP)
+
+    with k.share((count + (_GROUP - 1)) // _GROUP) as group, k.loop(0, length) as number:
+
+        @contextmanager
+        def each_walk() -> Iterator[tuple[Value, Value, Array]]:
+            with k.loop(0, (count - group * _GROUP).at_most(_GROUP)) as member:
+                walk = group * _GROUP + member
+                yield member, walk, nodes + walk * (length + 1)
+
+        with each_walk() as (member, walk, visited):
+            first_edge = pointers[visited[number]]
+            degree = pointers[visited[number] + 1] - first_edge
+            chosen[member] = k.constant(-1)
+            with k.when(degree > 0):
+                edge = first_edge + choose(_Step(walk, number, visited, first_edge, degree))
+                chosen[member] = edge
+                (columns + edge).prefetch()
+        with each_walk() as (member, walk, visited):
+            visited[number + 1] = visited[number]
+            with k.when(chosen[member] > -1):
+                node = columns[chosen[member]]
+                visited[number + 1] = node
+                (pointers + node).prefetch()
+            if with_edges:
+                k.array("edges", "int64")[walk * length + number] = chosen[member]
+
+
+def by_fractions(k: Builder, index: str, with_edges: bool) -> None:
+    """Uniform steps, each from a float32 in [0, 1)."""
+
+    def choose(step: _Step) -> Value:
+        fraction = k.array("draws", "float32")[step.walk * k.integer("length") + step.number]
+        return (fraction * step.degree.converted(fraction)).truncated().at_most(step.degree - 1)
+
+    _take_steps(k, index, with_edges, choose)
+
+
+def by_remainders(k: Builder, index: str, with_edges: bool) -> None:
+    """Uniform steps, each from 16 bits. A walk's draws start at its entry of "offsets"."""
+
+    def choose(step: _Step) -> Value:
+        draw = k.array("draws", "uint16")[k.array("offsets", "int64")[step.walk] + step.number]
+        # Exact for numbers this small, and much quicker than a division of 64-bit integers.
+        like = k.constant(0, "float64")
+        return draw - (draw.converted(like) / step.degree.converted(like)).truncated() * step.degree
+
+    _take_steps(k, index, with_edges, choose)
+
+
+def _mixed(bits: Value) -> Value:
+    for shift, factor in _MIXERS:
+        bits = (bits ^ bits.unsigned_shift(shift)) * factor
+    return bits ^ bits.unsigned_shift(31)
+
+
+def _has_edge(k: Builder, index: str, source: Value, target: Value) -> Value:
+    """A binary search without branches. It may read the index after an empty row, which the padding allows."""
+    pointers, ordered = k.array("pointers", index), k.array("ordered", index)
+    place, remaining = k.variable(pointers[source]), k.variable(pointers[source + 1] - pointers[source])
+    with k.repeat(lambda: remaining.value > 1):
+        half = remaining.value >> 1
+        place.value = (ordered[place.value + half] <= target).select(place.value + half, place.value)
+        remaining.value = remaining.value - half
+    return (remaining.value > 0) & ordered[place.value].equals(target)
+
+
+def by_rejection(k: Builder, index: str, with_edges: bool) -> None:
+    """Node2vec's steps. "weights" are those of going back, of staying near and of going far; the largest is 1.
+
+    Each step has a stream of its own, which follows from "seed" and the step's number.
+    """
+    columns, weights = k.array("columns", index), k.array("weights", "float64")
+
+    def choose(step: _Step) -> Value:
+        back, near, far = weights[0], weights[1], weights[2]
+        serial = step.walk * k.integer("length") + step.number
+        state = k.variable(_mixed(k.integer("seed") + serial * _INCREMENT))
+
+        def fraction() -> Value:
+            state.value = state.value + _INCREMENT
+            return _mixed(state.value).unsigned_shift(11).converted(back) * 2.0**-53
+
+        def any_edge() -> Value:
+            return (fraction() * step.degree.converted(back)).truncated().at_most(step.degree - 1)
+
+        def weight_of(edge: Value) -> Value:
+            node, previous = columns[step.first_edge + edge], step.visited[step.number - 1]
+            return node.equals(previous).select(back, _has_edge(k, index, node, previous).select(near, far))
+
+        def accepts(edge: Value) -> Value:
+            level = fraction()
+            goes_back = columns[step.first_edge + edge].equals(step.visited[step.number - 1])
+            verdict = k.variable(level < goes_back.select(back, far))
+            with k.when((level < near) ^ (level < far)):  # only then does the search matter
+                verdict.value = level < weight_of(edge)
+            return verdict.value
+
+        def edge_by_weight() -> Value:
+            total, winner = k.variable(back.like(0)), k.variable(k.constant(0))
+            with k.loop(0, step.degree) as edge:
+                weight = weight_of(edge)
+                total.value = total.value + weight
+                winner.value = (fraction() * total.value < weight).select(edge, winner.value)
+            return winner.value
+
+        edge = k.variable(any_edge())
+        with k.when((step.number > 0) & (step.degree > 1)):
+            trials_left = k.variable(step.degree + _SPARE_TRIALS)
+            with k.repeat(lambda: trials_left.value > 0):
+                trials_left.value = accepts(edge.value).select(k.constant(-1), trials_left.value - 1)
+                with k.when(trials_left.value > 0):
+                    edge.value = any_edge()
+            with k.when(trials_left.value.equals(0)):
+                edge.value = edge_by_weight()
+        return edge.value
+
+    _take_steps(k, index, with_edges, choose)

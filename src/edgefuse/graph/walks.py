@@ -1,0 +1,160 @@
+"""Random walks on a CSR graph, for Node2Vec and the stand-ins' `random_walk`.
+
+All randomness comes from torch's default generator, and no result depends on the number of threads.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.core.errors import CompileError, GraphError
+from edgefuse.graph import walk_kernels
+from edgefuse.graph.compressed import as_vector, checked_rows
+from edgefuse.graph.indices import as_array, as_count, padded
+from edgefuse.graph.layouts import address
+from edgefuse.jit.compiler import compiled
+
+_FEWEST_STEPS_FOR_THREADS = 4096
+_WORDS_A_BLOCK, _DRAWS_A_WORD = 128, 4  # pyg-lib takes 64-bit words in blocks, and 16 bits for a draw
+
+
+class Walks(NamedTuple):
+    nodes: Tensor  # (walks, length + 1), starting with the start
+    edges: Tensor | None  # (walks, length): positions in `columns`, and -1 where a walk could not move
+
+
+class WalkGraph:
+    """A validated copy of a square CSR graph. Make it once: `walk` then costs by the number of steps alone."""
+
+    def __init__(self, pointers: Any, columns: Any) -> None:
+        self._pointers, self._columns = checked_rows(pointers, columns)
+        self.num_nodes = len(self._pointers) - 1
+
+    def walk(
+        self,
+        starts: Tensor,
+        length: int,
+        p: float = 1.0,
+        q: float = 1.0,
+        *,
+        with_edges: bool = False,
+        draws: Literal["torch_cluster", "pyg_lib"] = "torch_cluster",
+    ) -> Walks:
+        """A walk of `length` steps from each start, as int64 on the starts' device.
+
+        A walk stays on a node that has no edges. After its first step, an edge weighs 1/p if it leads back to the
+        node before, 1 if it leads to a node with an edge to that one, and 1/q otherwise.
+
+        With p = q = 1 a seed gives the walks of torch-cluster and torch-sparse. `draws="pyg_lib"` gives those of
+        pyg-lib on one thread instead, if no edge leads to a dead end and every degree is under 65,536.
+        """
+        length = as_count(length, "walk_length")
+        if not (0 < p < math.inf and 0 < q < math.inf):
+            raise ValueError(f"p and q must be positive and finite, but are {p} and {q}")
+        first_nodes = self._checked_starts(starts)
+        nodes = np.empty((len(first_nodes), length + 1), np.int64)
+        nodes[:, 0] = first_nodes
+        edges = np.empty((len(nodes), length), np.int64) if with_edges else None
+        if p != 1 or q != 1:
+            self._biased(nodes, edges, p, q)
+        elif draws == "pyg_lib" and self._every_step_takes_16_bits:
+            self._uniform_by_remainders(nodes, edges)
+        else:
+            self._uniform_by_fractions(nodes, edges)
+        return Walks(
+            torch.from_numpy(nodes).to(starts.device),
+            None if edges is None else torch.from_numpy(edges).to(starts.device),
+        )
+
+    def prepare(self, p: float, q: float) -> None:
+        """Does now what the first walk would do for the whole graph, so that forked workers inherit it."""
+        _ = self._every_step_takes_16_bits if p == q == 1 else self._ordered_columns
+
+    def _checked_starts(self, starts: Tensor) -> np.ndarray:
+        copy = as_vector(starts, "start").astype(np.int64)
+        outside = (copy < 0) | (copy >= self.num_nodes)
+        if outside.any():
+            walk = int(outside.argmax())
+            raise GraphError(
+                f"walk {walk} starts at node {copy[walk]}, but there are {self.num_nodes} nodes, "
+                "numbered from 0; check the starts and num_nodes"
+            )
+        return copy
+
+    @functools.cached_property
+    def _every_step_takes_16_bits(self) -> bool:
+        """pyg-lib's walks share one stream of bits. Only then is each walk's place in it known beforehand."""
+        degrees = np.diff(self._pointers)
+        is_dead_end = degrees == 0
+        return degrees.max(initial=0) < 2**16 and not (is_dead_end.any() and is_dead_end[self._columns].any())
+
+    @functools.cached_property
+    def _ordered_columns(self) -> np.ndarray:
+        """The columns, sorted within each row."""
+        may_fall = np.zeros(len(self._columns) + 1, bool)
+        may_fall[self._pointers] = True
+        if (may_fall[1:-1] | (self._columns[1:] >= self._columns[:-1])).all():
+            return self._columns
+        rows = np.repeat(np.arange(self.num_nodes), np.diff(self._pointers))
+        ordered = padded(len(self._columns), self._columns.dtype)
+        ordered[:] = self._columns[np.lexsort((self._columns, rows))]
+        return ordered
+
+    def _uniform_by_fractions(self, nodes: np.ndarray, edges: np.ndarray | None) -> None:
+        draws = as_array(torch.rand(len(nodes), nodes.shape[1] - 1, dtype=torch.float32, device="cpu"))
+        try:
+            self._launch(walk_kernels.by_fractions, nodes, edges, draws=address(draws))
+        except CompileError:
+            self._in_numpy(nodes, edges, lambda step, degrees: draws[:, step] * degrees.astype(np.float32))
+
+    def _uniform_by_remainders(self, nodes: np.ndarray, edges: np.ndarray | None) -> None:
+        moves = self._pointers[nodes[:, 0] + 1] > self._pointers[nodes[:, 0]]
+        needed = moves.astype(np.int64) * (nodes.shape[1] - 1)
+        offsets = np.cumsum(needed) - needed
+        blocks = max(-(-int(needed.sum()) // (_WORDS_A_BLOCK * _DRAWS_A_WORD)), min(len(nodes), 1))
+        words = torch.randint(-(2**63), 2**63 - 1, (blocks, _WORDS_A_BLOCK), device="cpu")
+        draws = as_array(words.flip(1)).reshape(-1).view(np.uint16)
+        try:
+            self._launch(
+                walk_kernels.by_remainders, nodes, edges, draws=address(draws), offsets=address(offsets)
+            )
+        except CompileError:
+            self._in_numpy(
+                nodes, edges, lambda step, degrees: draws.take(offsets + step, mode="clip") % degrees
+            )
+
+    def _biased(self, nodes: np.ndarray, edges: np.ndarray | None, p: float, q: float) -> None:
+        weights = min(p, 1.0, q) / np.array([p, 1.0, q], np.float64)
+        seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+        arguments = {"seed": seed, "weights": address(weights), "ordered": address(self._ordered_columns)}
+        try:
+            self._launch(walk_kernels.by_rejection, nodes, edges, **arguments)
+        except CompileError as error:
+            raise CompileError(f"walks with p or q other than 1 need a compiled kernel: {error}") from error
+
+    def _launch(
+        self, generator: Callable[..., None], nodes: np.ndarray, edges: np.ndarray | None, **arguments: int
+    ) -> None:
+        arguments |= {"pointers": address(self._pointers), "columns": address(self._columns)}
+        arguments |= {"nodes": address(nodes), "edges": address(edges)}
+        arguments |= {"count": len(nodes), "length": nodes.shape[1] - 1}
+        kernel = compiled(generator, self._columns.dtype.name, edges is not None)
+        kernel.share(nodes.size >= _FEWEST_STEPS_FOR_THREADS, arguments)
+
+    def _in_numpy(
+        self, nodes: np.ndarray, edges: np.ndarray | None, choose: Callable[[int, np.ndarray], np.ndarray]
+    ) -> None:
+        for step in range(nodes.shape[1] - 1):
+            first_edges = self._pointers[nodes[:, step]]
+            degrees = self._pointers[nodes[:, step] + 1] - first_edges
+            moves = degrees > 0
+            chosen = first_edges + np.minimum(choose(step, degrees.clip(1)).astype(np.int64), degrees - 1)
+            nodes[:, step + 1] = nodes[:, step]
+            nodes[moves, step + 1] = self._columns[chosen[moves]]
+            if edges is not None:
+                edges[:, step] = np.where(moves, chosen, -1)
