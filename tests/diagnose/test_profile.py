@@ -86,6 +86,7 @@ def test_time_outside_ops_is_shown():
 
 def test_a_figure_above_its_roof_is_not_clamped(machine):
     record = json.loads(machine.path.read_text())
+    record.pop("checksum", None)
     for figure in record["compute"]["figures"]:
         figure["best"] /= 1e4
     machine.path.write_text(json.dumps(record))

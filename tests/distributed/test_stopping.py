@@ -64,7 +64,9 @@ def test_a_break_before_the_script_lowers_its_own_rate(tmp_path):
     assert run(tmp_path, breaks=False) == run(None, breaks=False)
 
 
-def test_ctrl_c_in_the_middle_of_the_optimisers_step(tmp_path):
+def test_ctrl_c_in_the_middle_of_the_optimisers_step(tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     script = Script(tmp_path)
     script.optimiser.register_step_post_hook(
         lambda *_: script.also[0].last_epoch == 3 and signal.raise_signal(signal.SIGINT)

@@ -107,7 +107,7 @@ def test_a_ring_in_metis_could_be_an_edge_list(read):
         ("4 3\n2 3 4\n1\n1\n2\n", "at both its ends"),
         ("4 3\n2 3 4\n1\n1\n1\n1\n", "line 6 is one too many"),
         ("4 3 1\n2 5 3 5 4\n1 5\n1 5\n1 5\n", "line 2 has no weight"),
-        (f"{10**15} 3\n2 3 4\n1\n1\n1\n", "this machine has"),
+        (f"{10**15} 3\n2 3 4\n1\n1\n1\n", "this process may use"),
     ],
 )
 def test_damaged_metis(content, message, read):

@@ -116,8 +116,8 @@ NAMES = "person,friend\na,b\nb,c\nc,a\na,d\nd,b\n"
         (BANNER + "2 2 1\n1 2 1,5\n", "line 3: ',' is no part of real"),
         (BANNER + "2 2 2\n1 2 1\n", "line 3: Truncated"),
         (BANNER.replace("real", "complex") + "2 2 1\n1 2 1 1\n", "line 1: the matrix is complex"),
-        (BANNER + f"% big\n{10**14} {10**14} 1\n1 2 1\n", "line 3 makes it .* this machine has"),
-        (BANNER + f"2 2 {10**14}\n1 2 1\n", "line 2 makes it .* this machine has"),
+        (BANNER + f"% big\n{10**14} {10**14} 1\n1 2 1\n", "line 3 makes it .* this process may use"),
+        (BANNER + f"2 2 {10**14}\n1 2 1\n", "line 2 makes it .* this process may use"),
     ],
 )
 def test_a_refusal_names_the_file_the_line_and_the_cause(content, message, read):

@@ -26,7 +26,7 @@ def _release(package: str) -> tuple[int, ...]:
 
 def huge_pages_spare_small_tensors() -> bool:
     """Earlier releases align every tensor to a page once THP_MEM_ALLOC_ENABLE is set, however small it is."""
-    return _release("torch") >= (2, 13)
+    return _release("torch") >= (2, 8)
 
 
 def exporting_test() -> Callable[[], bool]:

@@ -23,7 +23,7 @@ _RELEVANT = re.compile(
 )
 _IGNORED = re.compile(
     r".*(TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH).*|PYTHONPATH|PYTHONDONTWRITEBYTECODE|PATH|HOME|PWD|"
-    + "|".join(CACHES)
+    + "|".join((*CACHES, "EDGEFUSE_DATA_DIR"))
 )
 _CONFIGS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
 
