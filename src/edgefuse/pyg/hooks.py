@@ -13,7 +13,7 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
 from edgefuse.core import stand_ins
-from edgefuse.pyg import dropout, guards, helpers, recognition, replacements, wrappers
+from edgefuse.pyg import clusters, dropout, guards, helpers, recognition, replacements, wrappers
 
 # These never import PyG's functions by value, and are most of what a process has loaded.
 _LIBRARIES = ("torch", "numpy", "scipy", "sympy", "mpmath", "networkx", "pandas", "edgefuse")
@@ -68,6 +68,7 @@ def install() -> ExitStack:
     _rebind(swaps)
     undo.callback(_rebind, {wrapper: function for function, wrapper in swaps.items()})
 
+    clusters.install(undo)
     dropout.install(undo)
     stand_ins.install(undo)
     wrappers.active = True

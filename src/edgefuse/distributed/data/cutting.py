@@ -4,35 +4,19 @@ Any run of pieces is then a good part too. Without METIS, label propagation merg
 graph is bisected by its spectrum, and label propagation mends the cut on the way back.
 """
 
-from __future__ import annotations
-
-import contextlib
-import importlib.util
-from typing import TYPE_CHECKING, TypeAlias
-
 import numpy as np
 import scipy.linalg
 import scipy.sparse
 import scipy.sparse.csgraph
 
-from edgefuse.core.errors import CompileError
-from edgefuse.graph.layouts import address
-from edgefuse.jit.compiler import compiled
-
-if TYPE_CHECKING:
-    from edgefuse.jit.builder import Builder
-
-Matrix: TypeAlias = scipy.sparse.csr_array
+from edgefuse.graph.partitioning.label_propagation import Matrix, propagated
+from edgefuse.graph.partitioning.metis import by_metis
 
 _COARSEST, _NODES_A_PIECE = 600, 6
 _IMBALANCE = 1.03
 _MERGING_ROUNDS, _MENDING_ROUNDS = 3, 4
 _GROWTH = 64  # of a cluster's weight in one level
 _LARGEST_SPECTRUM = 1500
-
-
-def has_metis() -> bool:
-    return importlib.util.find_spec("pymetis") is not None
 
 
 def cut(sources: np.ndarray, targets: np.ndarray, work: np.ndarray, pieces: int, metis: bool) -> np.ndarray:
@@ -43,18 +27,9 @@ def cut(sources: np.ndarray, targets: np.ndarray, work: np.ndarray, pieces: int,
     links = Matrix(((sources != targets).astype(np.float32), (targets, sources)), shape=(nodes, nodes))
     links = links + links.T
     links.eliminate_zeros()
-    labels = _by_metis(links, work, pieces) if metis and links.nnz else _by_levels(links, work, pieces)
+    labels = by_metis(links, work, pieces) if metis and links.nnz else _by_levels(links, work, pieces)
     between, weights = _contracted(links, work, labels, pieces)
     return np.argsort(_ordered(between, weights))[labels]
-
-
-def _by_metis(links: Matrix, work: np.ndarray, pieces: int) -> np.ndarray:
-    import pymetis
-
-    index = pymetis.zero_copy_dtype()
-    weights = np.maximum(work // (1 + int(work.sum()) // 2**30), 1).astype(index)
-    graph = pymetis.CSRAdjacency(links.indptr.astype(index), links.indices.astype(index))
-    return np.asarray(pymetis.part_graph(pieces, graph, vweights=weights, recursive=False)[1])
 
 
 def _by_levels(links: Matrix, work: np.ndarray, pieces: int) -> np.ndarray:
@@ -62,7 +37,7 @@ def _by_levels(links: Matrix, work: np.ndarray, pieces: int) -> np.ndarray:
     while len(work) > max(_COARSEST, _NODES_A_PIECE * pieces):
         most = min(share / _NODES_A_PIECE, work.sum() / _COARSEST * 2)
         limit = min(limit * (_GROWTH if links.nnz > 16 * len(work) else 4), most)
-        merged = _propagated(links, work, np.arange(len(work)), len(work), limit, _MERGING_ROUNDS)
+        merged = propagated(links, work, np.arange(len(work)), len(work), limit, _MERGING_ROUNDS)
         alone = np.flatnonzero(np.diff(links.indptr) == 0)
         groups = (np.cumsum(work[alone]) // limit).astype(np.int64)
         merged[alone] = alone[np.searchsorted(groups, groups)]
@@ -74,7 +49,7 @@ def _by_levels(links: Matrix, work: np.ndarray, pieces: int) -> np.ndarray:
     order, labels = _ordered(links, work), np.empty(len(work), np.int64)
     labels[order] = np.minimum((np.cumsum(work[order]) - work[order] / 2) // share, pieces - 1)
     for links, work, merged in [(links, work, np.arange(len(work))), *reversed(levels)]:  # noqa: B020
-        labels = _propagated(links, work, labels[merged], pieces, share * _IMBALANCE, _MENDING_ROUNDS)
+        labels = propagated(links, work, labels[merged], pieces, share * _IMBALANCE, _MENDING_ROUNDS)
     return labels
 
 
@@ -112,57 +87,3 @@ def _ordered(links: Matrix, work: np.ndarray) -> np.ndarray:
     return np.concatenate(
         [half[_ordered(links[half][:, half], work[half])] for half in np.split(order, [middle])]
     )
-
-
-def _move_nodes(k: Builder, index: str) -> None:
-    """Each node takes the label that its edges favour, among those with room for it."""
-    pointers, columns, strengths = (
-        k.array("pointers", index),
-        k.array("columns", index),
-        k.array("strengths", "float32"),
-    )
-    labels, loads, work, order = (k.array(name, "int64") for name in ("labels", "loads", "work", "order"))
-    votes, limit, nothing = k.array("votes", "float32"), k.integer("limit"), k.constant(0.0, "float32")
-    with k.loop(0, k.integer("nodes")) as turn:
-        node = order[turn]
-        own, start, end = labels[node], pointers[node], pointers[node + 1]
-        with k.loop(start, end) as edge:
-            label = labels[columns[edge]]
-            votes[label] = votes[label] + strengths[edge]
-        best, most = k.variable(own), k.variable((loads[own] > limit).select(nothing, votes[own]))
-        with k.loop(start, end) as edge:
-            label = labels[columns[edge]]
-            with k.when((votes[label] > most.value) & (loads[label] + work[node] <= limit)):
-                best.value, most.value = label, votes[label]
-            votes[label] = nothing
-        loads[own] = loads[own] - work[node]
-        loads[best.value] = loads[best.value] + work[node]
-        labels[node] = best.value
-
-
-def _propagated(
-    links: Matrix, work: np.ndarray, labels: np.ndarray, count: int, limit: float, rounds: int
-) -> np.ndarray:
-    labels, order = labels.astype(np.int64), np.argsort(np.diff(links.indptr), kind="stable").astype(np.int64)
-    arrays = {
-        "pointers": links.indptr.astype(links.indices.dtype),
-        "columns": links.indices,
-        "labels": labels,
-    }
-    arrays |= {
-        "strengths": links.data.astype(np.float32, copy=False),
-        "work": work.astype(np.int64),
-        "order": order,
-    }
-    arrays |= {
-        "loads": np.bincount(labels, work, count).astype(np.int64),
-        "votes": np.zeros(count, np.float32),
-    }
-    arguments = {name: address(array) for name, array in arrays.items()} | {
-        "nodes": len(work),
-        "limit": int(limit),
-    }
-    with contextlib.suppress(CompileError):  # the cut is then only worse
-        for _ in range(rounds):
-            compiled(_move_nodes, links.indices.dtype.name).launch(1, arguments)
-    return labels

@@ -16,9 +16,10 @@ import xxhash
 
 from edgefuse.core import files
 from edgefuse.distributed import state
-from edgefuse.distributed.data import cutting, pieces
+from edgefuse.distributed.data import pieces
 from edgefuse.distributed.data.pieces import IDS, POINTERS, WORK, InMemory, Reader
 from edgefuse.distributed.data.tables import ENDS, Schema, Table, tables_of
+from edgefuse.graph.partitioning.metis import has_metis
 
 FORMAT, VERSION = "edgefuse partition", 1
 INDEX = "index.safetensors"
@@ -50,12 +51,12 @@ def partition(
     """
     if isinstance(pieces, bool) or not isinstance(pieces, int) or not 1 <= pieces <= _MOST_PIECES:
         raise ValueError(f"pieces must be a whole number from 1 to {_MOST_PIECES}, but is {pieces!r}")
-    if metis and not cutting.has_metis():
+    if metis and not has_metis():
         raise ValueError("METIS needs the package pymetis; install it, or do without")
     target = Path(folder).absolute()
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise FileExistsError(f"{target} exists already; remove it, or choose another folder")
-    return _write(*tables_of(data), target, pieces, cutting.has_metis() if metis is None else metis)
+    return _write(*tables_of(data), target, pieces, has_metis() if metis is None else metis)
 
 
 def _write(

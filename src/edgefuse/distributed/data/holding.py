@@ -10,7 +10,7 @@ import torch
 
 from edgefuse.core.trees import tensors_in
 from edgefuse.distributed import state
-from edgefuse.distributed.data import cutting, digests, pieces
+from edgefuse.distributed.data import digests, pieces
 from edgefuse.distributed.data.folder import Folder
 from edgefuse.distributed.data.pieces import IDS, InMemory, Pieces
 from edgefuse.distributed.data.tables import ENDS, tables_of
@@ -18,6 +18,7 @@ from edgefuse.distributed.net.rendezvous import Meeting
 from edgefuse.distributed.tensors.placing import sharded
 from edgefuse.distributed.tensors.sharded import Sharded
 from edgefuse.distributed.tensors.spaces import Space, World, name_of
+from edgefuse.graph.partitioning.metis import has_metis
 
 _PIECES_A_WORKER = 4
 
@@ -30,7 +31,7 @@ def pieces_of(data: Any, meeting: Meeting) -> tuple[Pieces, str]:
     schema, contents = tables_of(data)
     count = 1 if meeting.count == 1 else meeting.count * _PIECES_A_WORKER
     made = meeting.from_first(
-        "cut", lambda: pieces.labels_for(schema, contents, count, cutting.has_metis()).tobytes()
+        "cut", lambda: pieces.labels_for(schema, contents, count, has_metis()).tobytes()
     )
     labels = np.frombuffer(bytearray(made), np.int32)
     if len(labels) != sum(table.size for table in schema.tables if not table.ends):

@@ -1,0 +1,29 @@
+"""Lets `ClusterData` partition a graph where neither pyg-lib nor torch-sparse brings METIS."""
+
+import contextlib
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+import torch_geometric.typing
+from torch import Tensor
+from torch_geometric.loader import ClusterData
+
+from edgefuse.core import internals
+from edgefuse.graph.partitioning.parts import partition
+
+
+def install(undo: ExitStack) -> None:
+    if internals.CLUSTER_DATA.obstacle:
+        return
+    stock = ClusterData._metis
+
+    @functools.wraps(stock)
+    def _metis(self: Any, edge_index: Tensor, num_nodes: int) -> Tensor:
+        if torch_geometric.typing.WITH_METIS or torch_geometric.typing.WITH_TORCH_SPARSE:
+            with contextlib.suppress(ImportError):  # torch-sparse is often built without METIS
+                return stock(self, edge_index, num_nodes)
+        return partition(edge_index[0], edge_index[1], num_nodes, self.num_parts, self.recursive)
+
+    ClusterData._metis = _metis
+    undo.callback(setattr, ClusterData, "_metis", stock)
