@@ -15,6 +15,7 @@ from edgefuse.graph.generators import Labelled, communities
 GENERATED = {
     "arxiv-like": (169_343, 2_300_000, 0.65, 128, 40),
     "proteins-like": (132_534, 18_000_000, 0.90, 8, 8),
+    "products-like": (600_000, 15_000_000, 0.80, 100, 47),
     "reddit-like": (232_965, 25_000_000, 0.76, 602, 41),
     "reddit-size": (232_965, 114_000_000, 0.76, 602, 41),
     "reddit-tenth": (23_297, 11_400_000, 0.25, 602, 41),

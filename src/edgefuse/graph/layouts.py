@@ -143,6 +143,11 @@ def _sort(keys: np.ndarray, buckets: int, values: np.ndarray | Rows, num_values:
     return Rows(pointers, columns, new_ids, num_values)
 
 
+def grouped(rows: np.ndarray, num_rows: int, columns: np.ndarray, num_columns: int) -> Rows:
+    """Sorted by row alone, so that a row keeps the caller's order. For the sampler: no kernel may sum over it."""
+    return _sort(rows, num_rows, columns, num_columns)
+
+
 @watch.point("prepare")
 def transposed(rows: Rows) -> Rows:
     return _sort(rows.columns, rows.num_columns, rows, rows.num_rows)

@@ -1,4 +1,4 @@
-"""exp, log and their kin on scalars and vectors, within a few units in the last place.
+"""exp, log and their kin on scalars and vectors, within a few units in the last place, and random bits.
 
 They use only exactly rounded instructions, so their bits are the same on every CPU. A maths library's are not.
 """
@@ -98,3 +98,11 @@ def log1p(x: Value) -> Value:
     rounded = x + 1.0
     corrected = log(rounded) * (x / (rounded - 1.0))  # undoes the rounding of 1 + x
     return rounded.equals(1.0).select(x, x.equals(_INF).select(x, corrected))
+
+
+def split_mix(key: Value, number: Value) -> Value:
+    """Word `number` of the SplitMix64 stream that `key` starts (Steele, Lea and Flood, 2014)."""
+    bits = key + number * (0x9E3779B97F4A7C15 - 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ bits.unsigned_shift(shift)) * (factor - 2**64)
+    return bits ^ bits.unsigned_shift(31)

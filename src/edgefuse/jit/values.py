@@ -223,6 +223,11 @@ class Value:
         compare = self.code.fcmp_unordered if self.is_float else self.code.icmp_signed
         return self._new(compare("!=", *self._align(other)))
 
+    def remainder(self, divisor: Value) -> Value:
+        """Of integers from 0 to 2^32 - 1, which divide faster than those of 64 bits."""
+        narrow = (self.code.trunc(value.raw, I32) for value in (self, divisor))
+        return self._new(self.code.urem(*narrow)).unsigned()
+
     def at_most(self, limit: Value | int) -> Value:
         return (self < limit).select(self, limit)
 

@@ -14,6 +14,7 @@ from torch_geometric.nn.conv import gcn_conv
 
 from edgefuse.core import stand_ins
 from edgefuse.pyg import clusters, dropout, guards, helpers, recognition, replacements, wrappers
+from edgefuse.pyg.sampling import hooks as sampling
 
 # These never import PyG's functions by value, and are most of what a process has loaded.
 _LIBRARIES = ("torch", "numpy", "scipy", "sympy", "mpmath", "networkx", "pandas", "edgefuse")
@@ -70,6 +71,7 @@ def install() -> ExitStack:
 
     clusters.install(undo)
     dropout.install(undo)
+    sampling.install(undo)
     stand_ins.install(undo)
     wrappers.active = True
     undo.callback(setattr, wrappers, "active", False)

@@ -116,6 +116,11 @@ POINTS: dict[str, Callable[..., Named]] = {
     "check": _check,
     "arrange": _arrange,
     "prepare": lambda *_, **__: ("edgefuse preparing the graph", Work("setup")),
+    "sample": lambda *_: ("edgefuse sampling neighbours", Work("uncounted")),
+    "gather": lambda out, *_: (
+        "edgefuse gathering a batch",
+        Work("other", 0, out.nbytes, out.nbytes, 2 * out.nbytes),
+    ),
     "compile": lambda *_: ("edgefuse compiling", Work("setup")),
 }
 

@@ -1,0 +1,70 @@
+"""The stream of random bits that pyg-lib draws from, so that one seed gives its batches.
+
+It takes blocks of 128 words from torch's generator, one at the start and more only when a draw needs them. A block
+is used from its last word to its first, and a word from its low bits up. A draw below n takes 16 bits if n < 2^16
+and otherwise 32, and gives them modulo n. It never spans two words. A cursor counts units of 16 bits.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder, Variable
+    from edgefuse.jit.values import Value
+
+_WORDS_A_BLOCK, _UNITS_A_WORD = 128, 4
+_UNITS_A_BLOCK = _WORDS_A_BLOCK * _UNITS_A_WORD
+_REVERSED_WORDS = (_WORDS_A_BLOCK - 1) * _UNITS_A_WORD  # XOR with this turns a cursor into a place in memory
+NARROW = 1 << 16  # a draw below less than this takes one unit
+
+
+class RandomBits:
+    """The blocks that are not used up yet. `cursor` counts from the first of them."""
+
+    def __init__(self, blocks: int = 1) -> None:
+        self.words, self.cursor = _blocks(blocks), 0
+
+    def extend_to(self, cursor: int) -> None:
+        missing = -(-cursor // _UNITS_A_BLOCK) - len(self.words) // _WORDS_A_BLOCK
+        if missing > 0:
+            self.words = torch.cat([self.words, _blocks(missing)])
+
+    def advance_to(self, cursor: int) -> None:
+        used, self.cursor = divmod(cursor, _UNITS_A_BLOCK)
+        if used:
+            self.words = self.words[used * _WORDS_A_BLOCK :]
+
+
+def _blocks(count: int) -> Tensor:
+    return torch.randint(-(2**63), 2**63 - 1, (count * _WORDS_A_BLOCK,), device="cpu")
+
+
+def _place(cursor: Variable, is_wide: Value) -> Value:
+    """Where the next draw starts. Moves the cursor past it."""
+    is_cut = is_wide & (cursor.value & (_UNITS_A_WORD - 1)).equals(_UNITS_A_WORD - 1)
+    place = is_cut.select(cursor.value + 1, cursor.value)
+    cursor.value = is_wide.select(place + 2, place + 1)
+    return place
+
+
+def draw_below(k: Builder, cursor: Variable, bound: Value, may_be_wide: bool) -> Value:
+    units = k.array("words", "uint16")
+    if not may_be_wide:
+        place, cursor.value = cursor.value, cursor.value + 1
+        return units[place ^ _REVERSED_WORDS].remainder(bound)
+    is_wide = bound > NARROW - 1
+    place = _place(cursor, is_wide)
+    high = units[(cursor.value - 1) ^ _REVERSED_WORDS]
+    return (units[place ^ _REVERSED_WORDS] | is_wide.select(high << 16, 0)).remainder(bound)
+
+
+def skip(k: Builder, cursor: Variable, draws: Value, degree: Value, replace: bool) -> None:
+    """Moves the cursor past a node's draws. Without replacement their bounds rise by one, up to the degree."""
+    is_narrow = degree < NARROW
+    cursor.value = cursor.value + is_narrow.select(draws, 0)
+    with k.when(degree > NARROW - 1), k.loop(degree - draws, degree) as last:
+        _place(cursor, (degree if replace else last + 1) > NARROW - 1)

@@ -1,0 +1,1 @@
+"""PyG's neighbour loaders on our sampler. `hooks.install` puts it in place."""
