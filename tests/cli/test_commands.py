@@ -38,6 +38,14 @@ def test_the_demo_trains_both_sides_alike(capsys):
     assert "Stock PyG failed: out of memory" in shown
 
 
+def test_the_demo_on_sampled_batches():
+    run = command("demo", "--epochs", 2, "--fan-out", "15,10", "--batch-size", 2048, "--json")
+    result = json.loads(run.stdout)
+    assert result["patched"]["losses"] == pytest.approx(result["stock"]["losses"], rel=1e-4)
+    assert {layer["kind"]: layer["calls"] for layer in result["report"]["layers"]}["NeighborSampler"] == 6
+    assert "such as 15,10" in command("demo", "--fan-out", "15;10").stderr
+
+
 def test_the_demo_on_a_data_set(planetoid_root):
     run = command("demo", "--dataset", "cora", "--root", planetoid_root, "--epochs", 2)
     for part in ("2,708 nodes", "Epoch", "Peak memory", "Final loss", "Test accuracy"):

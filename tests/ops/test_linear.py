@@ -79,7 +79,7 @@ def test_bits_do_not_depend_on_the_cpus_choice_to_skip_zeros(ran, monkeypatch):
     tensors, runs = (words(500, 0.35), torch.randn(128, 500), torch.randn(128)), []
     for cpu in ("znver4", "icelake-server"):
         monkeypatch.setattr(
-            module, "host", lambda cpu=cpu: Target("x86_64", cpu, host().features | {"avx512f"})
+            module, "host", lambda cpu=cpu: Target("x86_64", cpu, frozenset({"avx2", "fma", "avx512f"}))
         )
         runs.append(results(linear, *tensors))
     assert ran == [True, False, True, False, False, False]

@@ -2,6 +2,7 @@
 
 import enum
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,8 @@ from rich.table import Table
 
 from edgefuse.cli import demo_workers
 from edgefuse.cli.options import fail
+
+_BATCH_SIZE = 1024
 
 
 class Model(enum.StrEnum):
@@ -40,6 +43,13 @@ def demo(
     dropout: Annotated[float, typer.Option(min=0, max=1, help="Dropout between the layers.")] = 0.5,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed of the weights and of dropout.")] = 0,
     device: Annotated[str, typer.Option(metavar="NAME", help="cpu, or a GPU such as cuda.")] = "cpu",
+    fan_out: Annotated[
+        str | None,
+        typer.Option(metavar="N,N", help="Train on sampled batches, with so many neighbours at each hop."),
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help=f"Seed nodes in a sampled batch; {_BATCH_SIZE} by default.")
+    ] = None,
     workers: Annotated[
         int | None,
         typer.Option(min=1, max=64, help="Shard the training over so many local processes instead."),
@@ -66,6 +76,12 @@ def demo(
         "seed": seed,
         "device": device,
     }
+    if fan_out is not None:
+        if workers is not None:
+            raise typer.BadParameter("--workers trains on the whole graph only", param_hint="--fan-out")
+        options |= {"fan_out": _fan_outs(fan_out), "batch_size": batch_size or _BATCH_SIZE}
+    elif batch_size is not None:
+        raise typer.BadParameter("--batch-size needs --fan-out")
     sides, errors = {}, Console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     if workers is not None:
@@ -104,6 +120,13 @@ def demo(
         _show(result)
 
 
+def _fan_outs(text: str) -> list[int]:
+    if not re.fullmatch(r"(-1|\d{1,9})(, ?(-1|\d{1,9}))*", text):
+        message = f"expected numbers such as 15,10, with -1 for all neighbours, but got {text!r}"
+        raise typer.BadParameter(message, param_hint="--fan-out")
+    return [int(count) for count in text.split(",")]
+
+
 def _train(job: dict[str, Any], on_epoch: Callable[[], None]) -> dict[str, Any]:
     command = [sys.executable, "-P", "-m", "edgefuse.cli.training.worker", json.dumps(job)]
     outcome = None
@@ -136,6 +159,10 @@ def _show(result: dict[str, Any]) -> None:
         f"{graph['nodes']:,} nodes, {graph['edges']:,} edges, {graph['features']} features; "
         + (result["gpu"] or f"{result['threads']} threads")
     )
+    if "fan_out" in result:
+        print(
+            f"Batches of {result['batch_size']:,} seeds, with fan-outs {', '.join(map(str, result['fan_out']))}"
+        )
     rows: list[tuple[str, str, Callable[[float], str], tuple[str, str] | None]] = [
         ("Epoch (median)", "epoch_seconds", lambda s: f"{s * 1e3:,.1f} ms", ("faster", "slower")),
         ("First epoch", "first_epoch_seconds", lambda s: f"{s * 1e3:,.1f} ms", None),
@@ -156,4 +183,6 @@ def _show(result: dict[str, Any]) -> None:
     Console().print(table)
     if "error" in stock:
         print(f"Stock PyG failed: {stock['error']}")
+    if stock.get("borrowed_sampler"):
+        print("Stock PyG cannot sample without pyg-lib, so both sides used edgefuse's sampler.")
     print("For your own program: edgefuse run train.py, or call edgefuse.patch() in it.")

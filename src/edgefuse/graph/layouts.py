@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
 
 _EDGES_A_THREAD = 1 << 15
+_MOST_COMPARISONS_AN_EDGE = 26  # beyond which two counting sorts are faster
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,13 +154,37 @@ def transposed(rows: Rows) -> Rows:
     return _sort(rows.columns, rows.num_columns, rows, rows.num_rows)
 
 
+def _rank(k: Builder, index: str) -> None:
+    """An edge's place in its row is the number of the row's edges that go before it."""
+    pointers, given, columns, ids = (k.array(name, index) for name in ("pointers", "given", "columns", "ids"))
+    with k.share(k.integer("rows")) as row:
+        start, end = pointers[row], pointers[row + 1]
+        with k.loop(start, end) as edge:
+            column, place = given[edge], k.variable(start)
+            with k.loop(start, end) as other:
+                is_before = (given[other] < column) | (given[other].equals(column) & (other < edge))
+                place.value = place.value + is_before.unsigned()
+            columns[place.value], ids[place.value] = column, edge
+
+
 @watch.point("prepare")
-def already_sorted(rows: np.ndarray, num_rows: int, columns: np.ndarray, num_columns: int) -> Rows | None:
-    """The layout of edges that arrive in its order, which shares `columns`; otherwise None."""
-    if (rows[1:] < rows[:-1]).any() or ((rows[1:] == rows[:-1]) & (columns[1:] < columns[:-1])).any():
+def already_grouped(rows: np.ndarray, num_rows: int, columns: np.ndarray, num_columns: int) -> Rows | None:
+    """The layout of edges that arrive row by row; otherwise None.
+
+    If each row is in order too, it shares `columns`. Short rows, such as a sampler's, are put in order one by one.
+    """
+    if (rows[1:] < rows[:-1]).any():
         return None
     pointers, _ = _histogram(rows, num_rows, np.array([0, len(rows)], np.int64))
-    return Rows(pointers, columns, None, num_columns)
+    if not ((rows[1:] == rows[:-1]) & (columns[1:] < columns[:-1])).any():
+        return Rows(pointers, columns, None, num_columns)
+    if np.square(np.diff(pointers), dtype=np.float64).sum() > _MOST_COMPARISONS_AN_EDGE * len(rows):
+        return None
+    ordered, ids = padded(len(rows), rows.dtype), padded(len(rows), rows.dtype)
+    arrays = {"pointers": pointers, "given": columns, "columns": ordered, "ids": ids}
+    arguments = {name: address(array) for name, array in arrays.items()} | {"rows": int(rows[-1]) + 1}
+    compiled(_rank, rows.dtype.name).share(_parts(len(rows)) > 1, arguments)
+    return Rows(pointers, ordered, ids, num_columns)
 
 
 @watch.point("prepare")

@@ -95,7 +95,7 @@ class Topology:
             True: (sources, self.num_sources, targets, self.num_targets),
         }
         for side in (reverse, not reverse):
-            if rows := layouts.already_sorted(*ends[side]):
+            if rows := layouts.already_grouped(*ends[side]):
                 self._rows[side] = rows
                 return
         self._rows[reverse] = layouts.sorted_rows(*ends[reverse])

@@ -115,4 +115,4 @@ def torch_runtimes() -> Iterator[ctypes.CDLL]:
         places = [*([None] if sys.platform == "linux" else []), *folder.glob("libtorch_python.*")]
     for place in places:
         with contextlib.suppress(OSError):
-            yield ctypes.CDLL(place and str(place))
+            yield ctypes.CDLL(None if place is None else str(place))

@@ -115,7 +115,7 @@ def _is_sparse(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> b
     # Measured cycles for each element of x. Fewer than 32 sums wait for their own additions.
     waited = sum(max(len(weight), 32) for weight in weights)
     skipping = 1 + waited / 53 + share * (3 + waited / 13)
-    dense = 0.4 + 0.7 * width * 4 / host().multiplier_bytes
+    dense = 0.4 + 0.7 * width * 4 / max(host().multiplier_bytes, 32)  # narrower vectors slow both alike
     return bool(skipping < dense) and all(map(is_finite, weights))
 
 

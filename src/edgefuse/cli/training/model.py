@@ -44,9 +44,9 @@ def step(
     x: Tensor,
     graph: Any,
     y: Tensor,
-    mask: Tensor | None = None,
+    mask: Tensor | slice | None = None,
 ) -> float:
-    """One full-batch epoch. Returns its loss."""
+    """One step of the optimiser, on the whole graph or on a batch. Returns its loss."""
     optimiser.zero_grad()
     out = model(x, graph)
     loss = functional.cross_entropy(out, y) if mask is None else functional.cross_entropy(out[mask], y[mask])

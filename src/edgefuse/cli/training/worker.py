@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.loader import NeighborLoader
+from torch_geometric.typing import WITH_PYG_LIB, WITH_TORCH_SPARSE
 
 from edgefuse.cli.training import datasets, launcher
 from edgefuse.cli.training.model import LAYERS, Net, step
@@ -19,6 +22,7 @@ from edgefuse.core.report import report
 from edgefuse.graph.generators import Labelled, communities
 from edgefuse.machine.probe import own_device
 from edgefuse.pyg.patching import patch
+from edgefuse.pyg.sampling import hooks as sampling
 
 
 def problem(options: dict[str, Any]) -> tuple[Labelled, tuple[Tensor, Tensor], Net, torch.optim.Optimizer]:
@@ -39,18 +43,39 @@ def problem(options: dict[str, Any]) -> tuple[Labelled, tuple[Tensor, Tensor], N
     return data, (train_mask, test_mask), model, optimiser
 
 
+def _loader(data: Labelled, train_mask: Tensor, options: dict[str, Any]) -> NeighborLoader:
+    graph = Data(x=data.x, edge_index=data.edge_index, y=data.y)
+    return NeighborLoader(
+        graph, options["fan_out"], train_mask, batch_size=options["batch_size"], shuffle=True
+    )
+
+
 def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
     device = own_device(options["device"])
     data, (train_mask, test_mask), model, optimiser = problem(options)
-    data, model = data.to(device), model.to(device)
-    train_mask, test_mask = train_mask.to(device), test_mask.to(device)
+    is_sampled = "fan_out" in options
+    borrows_sampler = is_sampled and not (options["patched"] or WITH_PYG_LIB or WITH_TORCH_SPARSE)
     if options["patched"]:
         patch()
+    elif borrows_sampler:
+        sampling.install_for_good()
+    loader = _loader(data, train_mask, options) if is_sampled else None
+    data, model = data.to(device), model.to(device)
+    train_mask, test_mask = train_mask.to(device), test_mask.to(device)
+
+    def epoch() -> float:
+        if loader is None:
+            return step(model, optimiser, data.x, data.edge_index, data.y, train_mask)
+        batches = (batch.to(device) for batch in loader)
+        return statistics.fmean(
+            step(model, optimiser, batch.x, batch.edge_index, batch.y, slice(batch.batch_size))
+            for batch in batches
+        )
 
     resident, seconds, losses = memory.restart_peak(device), [], []
     for _ in range(options["epochs"]):
         started = time.perf_counter()
-        losses.append(step(model, optimiser, data.x, data.edge_index, data.y, train_mask))
+        losses.append(epoch())
         seconds.append(time.perf_counter() - started)
         send(epoch=True)
     peak = memory.peak(device)
@@ -68,7 +93,7 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
         "losses": losses,
         "accuracy": right[test_mask].float().mean().item(),
         "report": report().to_dict(),
-    }
+    } | ({"borrowed_sampler": borrows_sampler} if is_sampled else {})
 
 
 if __name__ == "__main__":
