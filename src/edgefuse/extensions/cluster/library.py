@@ -1,0 +1,43 @@
+"""Registers functions as torch ops, through which TorchScript and `torch.compile` can call NumPy and our kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.graph.content import unwrapped
+
+_library = torch.library.Library("edgefuse", "FRAGMENT")
+
+
+def operator(schema: str, fake: Callable[..., Any], is_random: bool = False) -> Callable[[Any], Any]:
+    """Replaces a function by its op. `fake` takes the same arguments, and gives a result of the right shape."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        name = function.__name__
+        _library.define(name + schema, tags=(torch.Tag.nondeterministic_seeded,) if is_random else ())
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"edgefuse::{name}", fake, lib=_library)
+        return getattr(torch.ops.edgefuse, name)
+
+    return register
+
+
+def beside(tensor: Tensor, array: np.ndarray) -> Tensor:
+    """The array on that tensor's device."""
+    result = unwrapped(array)
+    return result if tensor.is_cpu else result.to(tensor.device)
+
+
+def fake_edges(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((2, torch.library.get_ctx().new_dynamic_size()), dtype=torch.long)
+
+
+def fake_subset(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.long)
+
+
+def fake_labels(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape[0], dtype=torch.long)

@@ -1,0 +1,61 @@
+"""Ops with the arguments of pyg-lib's, which PyG 2.8 calls as `torch.ops.pyg.*`. A `ptr` gives the clouds' bounds."""
+
+from torch import Tensor
+
+from edgefuse.extensions.cluster.library import beside, fake_edges, fake_labels, fake_subset, operator
+from edgefuse.graph.geometry import clouds, farthest, neighbours
+from edgefuse.graph.geometry.clouds import Clouds
+
+_PAIR = "Tensor x, Tensor y, Tensor? ptr_x=None, Tensor? ptr_y=None"
+
+
+def _both(x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None) -> tuple[Clouds, Clouds]:
+    """Without `ptr_x`, pyg-lib takes each side as one cloud."""
+    of_x = clouds.from_pointers(x, ptr_x, "x")
+    if y is x and ptr_y is ptr_x:
+        return of_x, of_x
+    if ptr_y is None and len(of_x.sizes) > 1:
+        raise ValueError("with several clouds, pass both batch_x and batch_y")
+    return of_x, clouds.from_pointers(y, None if ptr_x is None else ptr_y, "y")
+
+
+@operator(f"({_PAIR}, int k=1, bool cosine=False, int num_workers=1) -> Tensor", fake_edges)
+def knn(
+    x: Tensor,
+    y: Tensor,
+    ptr_x: Tensor | None = None,
+    ptr_y: Tensor | None = None,
+    k: int = 1,
+    cosine: bool = False,
+    num_workers: int = 1,
+) -> Tensor:
+    return beside(x, neighbours.nearest_neighbours(*_both(x, y, ptr_x, ptr_y), k, neighbours.EdgeOptions(), cosine))
+
+
+@operator(
+    f"({_PAIR}, float r=1.0, int max_num_neighbors=32, int num_workers=1, bool ignore_same_index=False) -> Tensor",
+    fake_edges,
+)
+def radius(
+    x: Tensor,
+    y: Tensor,
+    ptr_x: Tensor | None = None,
+    ptr_y: Tensor | None = None,
+    r: float = 1.0,
+    max_num_neighbors: int = 32,
+    num_workers: int = 1,
+    ignore_same_index: bool = False,
+) -> Tensor:
+    options = neighbours.EdgeOptions(skip_own_number=ignore_same_index)
+    return beside(x, neighbours.neighbours_within(*_both(x, y, ptr_x, ptr_y), r, max_num_neighbors, options))
+
+
+@operator(f"({_PAIR}) -> Tensor", fake_labels)
+def nearest(x: Tensor, y: Tensor, ptr_x: Tensor | None = None, ptr_y: Tensor | None = None) -> Tensor:
+    queries, points = _both(x, y, ptr_x, ptr_y)
+    return beside(x, neighbours.nearest_point(points, queries))
+
+
+@operator("(Tensor src, Tensor ptr, float ratio=0.5, bool random_start=True) -> Tensor", fake_subset, is_random=True)
+def fps(src: Tensor, ptr: Tensor, ratio: float = 0.5, random_start: bool = True) -> Tensor:
+    return beside(src, farthest.farthest_points(clouds.from_pointers(src, ptr, "x"), ratio, random_start))

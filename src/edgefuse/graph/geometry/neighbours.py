@@ -1,0 +1,133 @@
+"""For each query, its nearest points or those within a radius, in the cloud of the same number.
+
+Results are exact and do not depend on the tree, the threads or the machine: ties and limits go by the points' numbers.
+A point at an infinite or NaN distance is nobody's neighbour.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgefuse.graph.geometry import search_kernels
+from edgefuse.graph.geometry.clouds import Clouds, directions, paired, pointers_of
+from edgefuse.graph.geometry.search_kernels import LANES, WORD_BITS
+from edgefuse.graph.geometry.tree import Tree
+from edgefuse.graph.indices import as_count
+from edgefuse.graph.layouts import address
+from edgefuse.jit.compiler import compiled
+from edgefuse.jit.launch import CHUNKS_A_THREAD, Kernel, thread_count
+
+_FEWEST_QUERIES_FOR_THREADS = 128
+_MOST_SLOTS_UNCOUNTED = 1 << 26  # before more are reserved, a first search counts how many are needed
+_PADDING_WORDS = 16  # between the threads' scratch, so that they share no cache line
+
+
+@dataclass(frozen=True)
+class EdgeOptions:
+    skip_own_number: bool = False  # never pair query i with point i
+    queries_first: bool = True  # which row of the result holds the queries
+
+
+def nearest_neighbours(
+    points: Clouds, queries: Clouds, k: int, options: EdgeOptions, cosine: bool = False
+) -> np.ndarray:
+    """Edges (2, count), by query and then by distance. A query has fewer than k if its cloud does."""
+    k = min(as_count(k, "k"), points.largest)
+    if not (k and len(queries.points)):
+        return np.empty((2, 0), np.int64)
+    if cosine:
+        points, queries = [directions(points)] * 2 if points is queries else map(directions, (points, queries))
+    search = _Search(points, queries, options)
+    kernel = search.tree.tiles.kernel(search_kernels.nearest_points, search.tree.levels)
+    list_length = -(-k // LANES) * LANES
+    search.run(kernel, search.room_for(k), 2 * (list_length + _PADDING_WORDS))
+    return search.edges(search.counts)
+
+
+def neighbours_within(
+    points: Clouds, queries: Clouds, radius: float, limit: int, options: EdgeOptions
+) -> np.ndarray:
+    """Edges (2, count) to the points nearer than `radius`, by query and then by point, at most `limit` a query."""
+    limit = min(as_count(limit, "max_num_neighbors"), points.largest)
+    if not radius >= 0:
+        raise ValueError(f"r must not be negative or NaN, but is {radius}")
+    if not (limit and len(queries.points)):
+        return np.empty((2, 0), np.int64)
+    search = _Search(points, queries, options)
+    dtype = search.tree.tiles.coordinates.dtype
+    reach = np.array([min(float(radius) * float(radius), float(np.finfo(dtype).max))], dtype)
+    search.arguments["reach"] = address(reach)
+    set_levels = -(-(points.largest - 1).bit_length() // WORD_BITS) if search.tree.levels else 0
+    words = 0
+    for level in range(set_levels):
+        search.arguments[f"set_start{level}"] = words
+        words += (points.largest >> (level + 1) * WORD_BITS) + 1
+    kernel = search.tree.tiles.kernel(search_kernels.points_within, search.tree.levels, set_levels)
+    room = search.room_for(limit)
+    if limit * len(room) > _MOST_SLOTS_UNCOUNTED:
+        search.run(kernel, np.zeros_like(room), words + _PADDING_WORDS)
+        room = np.minimum(search.counts, room)
+    search.run(kernel, room, words + _PADDING_WORDS)
+    return search.edges(np.minimum(search.counts, room))
+
+
+def nearest_point(points: Clouds, queries: Clouds) -> np.ndarray:
+    """The number of each query's nearest point."""
+    served, found = nearest_neighbours(points, queries, 1, EdgeOptions())
+    if len(found) < len(queries.points):
+        query = np.setdiff1d(np.arange(len(queries.points)), served)[0]
+        raise ValueError(
+            f"point {query} of x has no nearest point in y: its cloud is empty in y, or no distance is finite"
+        )
+    return found
+
+
+class _Search:
+    """The tree, and the arrays that the kernels of one call share."""
+
+    def __init__(self, points: Clouds, queries: Clouds, options: EdgeOptions) -> None:
+        self._points, self._queries = paired(points, queries)
+        self._queries_first = options.queries_first
+        self.tree = Tree(self._points)
+        count = len(queries.points)
+        self._clouds = np.arange(len(self._queries.sizes), dtype=np.int64).repeat(self._queries.sizes)
+        self.counts = np.empty(count, np.int64)
+        self._is_parallel = count >= _FEWEST_QUERIES_FOR_THREADS or self.tree.tiles.is_large
+        self.arguments = {
+            **self.tree.arguments,
+            "queries": address(self._queries.points),
+            "query_clouds": address(self._clouds),
+            "query_count": count,
+            "counts": address(self.counts),
+            "in_tree_order": points is queries,
+            "skips_own_number": options.skip_own_number,
+        }
+
+    def room_for(self, limit: int) -> np.ndarray:
+        """The most that each query can find."""
+        return np.minimum(self._points.sizes, limit).repeat(self._queries.sizes)
+
+    def run(self, kernel: Kernel, room: np.ndarray, scratch_words: int) -> None:
+        self._offsets = pointers_of(room)
+        self._slots = np.empty(self._offsets[-1], np.int32)
+        threads = thread_count() if self._is_parallel else 1
+        scratch = np.zeros(_PADDING_WORDS + threads * scratch_words, np.int64)
+        start = address(scratch)  # its first word counts the threads as they come
+        self.arguments |= {
+            "offsets": address(self._offsets),
+            "slots": address(self._slots),
+            "threads": start,
+            "scratch": (start + 8 * _PADDING_WORDS) // 64 * 64,
+            "scratch_words": scratch_words,
+            "chunks": threads * CHUNKS_A_THREAD,
+        }
+        kernel.launch(threads, self.arguments)
+
+    def edges(self, counts: np.ndarray) -> np.ndarray:
+        starts = pointers_of(counts)
+        edges = np.empty((2, starts[-1]), np.int64)
+        rows = address(edges), address(edges) + edges.nbytes // 2
+        query_row, point_row = rows if self._queries_first else rows[::-1]
+        self.arguments |= {"starts": address(starts), "query_row": query_row, "point_row": point_row}
+        compiled(search_kernels.write_edges).share(self._is_parallel, self.arguments)
+        return edges

@@ -1,0 +1,109 @@
+"""Points in tiles, so that one vector holds a coordinate of many points. All geometric kernels read these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from edgefuse.core.errors import CompileError
+from edgefuse.graph.geometry.clouds import Clouds, pointers_of
+from edgefuse.graph.layouts import address
+from edgefuse.jit.compiler import compiled
+
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder
+    from edgefuse.jit.launch import Kernel
+    from edgefuse.jit.values import Value
+
+TILE = 32  # points
+FEWEST_NUMBERS_FOR_THREADS = 2048
+_MOST_UNROLLED = 4
+_TYPE_NAMES = {4: "float32", 8: "float64"}
+
+
+class Tiles:
+    """Each cloud starts a new tile, and NaN fills its last one."""
+
+    def __init__(self, clouds: Clouds) -> None:
+        self.clouds = clouds
+        self.counts = (clouds.sizes + (TILE - 1)) // TILE
+        self.first_tiles = pointers_of(self.counts)
+        self._owners = np.arange(len(self.counts), dtype=np.int64).repeat(self.counts)
+        width, dtype = clouds.points.shape[1], clouds.points.dtype
+        self.coordinates = np.empty((len(self._owners), width, TILE), dtype)
+        self.ids = np.empty((len(self._owners), TILE), np.int32)  # each point's number within its cloud
+        self.is_large = clouds.points.size >= FEWEST_NUMBERS_FOR_THREADS
+        self.arguments = {
+            "points": address(clouds.points),
+            "pointers": address(clouds.pointers),
+            "first_tiles": address(self.first_tiles),
+            "owners": address(self._owners),
+            "tiles": address(self.coordinates),
+            "ids": address(self.ids),
+            "tile_count": len(self._owners),
+            "width": width,
+        }
+
+    def kernel(self, generator: Callable[..., None], *parameters: object) -> Kernel:
+        """The generator also takes the points' type, and their width if it is small enough to unroll, or 0."""
+        width = self.coordinates.shape[1]
+        dtype = _TYPE_NAMES[self.coordinates.itemsize]
+        try:
+            return compiled(generator, dtype, width if width <= _MOST_UNROLLED else 0, *parameters)
+        except CompileError as error:
+            raise CompileError(f"knn, radius, nearest and fps need compiled kernels: {error}") from error
+
+    def fill(self, by_ids: bool) -> None:
+        """Copies the points in the order that `ids` gives, or else in their own."""
+        self.kernel(_fill, by_ids).share(self.is_large, self.arguments)
+
+
+def width_of(k: Builder, unrolled: int) -> Value:
+    return k.constant(unrolled) if unrolled else k.integer("width")
+
+
+def squared_length(k: Builder, unrolled: int, component: Callable[[Value | int], Value]) -> Value:
+    """Summed in order and without fused multiply-adds, so it has the same bits on any machine."""
+
+    def square(axis: Value | int) -> Value:
+        value = component(axis)
+        return value * value
+
+    total = k.variable(square(0))
+    if unrolled:
+        for axis in range(1, unrolled):
+            total.value = total.value + square(axis)
+    else:
+        with k.loop(1, k.integer("width")) as later_axis:
+            total.value = total.value + square(later_axis)
+    return total.value
+
+
+def least_lane(vector: Value) -> Value:
+    """Of a vector without NaN."""
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        low, high = vector.pick(list(range(half))), vector.pick(list(range(half, 2 * half)))
+        vector = (low < high).select(low, high)
+    return vector.lane(0)
+
+
+def _fill(k: Builder, dtype: str, unrolled: int, by_ids: bool) -> None:
+    pointers, ids, width = k.array("pointers", "int64"), k.array("ids", "int32"), width_of(k, unrolled)
+    with k.share(k.integer("tile_count")) as tile:
+        cloud = k.array("owners", "int64")[tile]
+        first = (tile - k.array("first_tiles", "int64")[cloud]) * TILE
+        count = (pointers[cloud + 1] - pointers[cloud] - first).at_most(TILE)
+        out = k.array("tiles", dtype) + tile * width * TILE
+        with k.loop(0, width) as axis:
+            (out + axis * TILE).store(k.constant(math.nan, dtype).broadcast(TILE), TILE)
+        if not by_ids:
+            with k.loop(0, TILE) as lane:
+                ids[tile * TILE + lane] = first + lane
+        with k.loop(0, count) as lane:
+            point = k.array("points", dtype) + (pointers[cloud] + ids[tile * TILE + lane]) * width
+            with k.loop(0, width) as axis:
+                out[axis * TILE + lane] = point[axis]
