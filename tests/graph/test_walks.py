@@ -46,24 +46,38 @@ def test_uniform_walks_follow_one_fraction_a_step(any_engine):
             assert (nodes[walk, step + 1], edges[walk, step]) == (node, edge)
 
 
-def test_pyg_libs_walks_share_one_stream_of_bits(any_engine):
-    rows, starts = random_rows(dead_ends=False), torch.arange(60).repeat(3)
+def check_against_pyg_libs_stream(rows, starts):
+    words, bits = [], 0
 
-    def stream():
-        while True:
-            for word in reversed(torch.randint(-(2**63), 2**63 - 1, (128,)).tolist()):
-                yield from (word >> shift & 0xFFFF for shift in range(0, 64, 16))
+    def draw(degree):
+        nonlocal bits
+        needed = 16 if degree < 2**16 else 32
+        if bits < needed:
+            words[:] = words[:-1] or torch.randint(-(2**63), 2**63 - 1, (128,)).tolist()
+            bits = 64
+        bits -= needed
+        words[-1], low = divmod(words[-1], 2**needed)
+        return low % degree
 
     torch.manual_seed(3)
-    draws, expected = stream(), [[start] for start in starts.tolist()]
+    expected = [[start] for start in starts.tolist()]
     for walk in expected:
         for _ in range(7):
             row = rows[walk[-1]]
-            walk.append(row[next(draws) % len(row)] if row else walk[-1])
+            walk.append(row[draw(len(row))] if row else walk[-1])
     state = torch.get_rng_state()
     torch.manual_seed(3)
     assert WalkGraph(*csr(rows)).walk(starts, 7, draws="pyg_lib").nodes.tolist() == expected
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_pyg_libs_walks_share_one_stream_of_bits(any_engine):
+    check_against_pyg_libs_stream(random_rows(dead_ends=False), torch.arange(60).repeat(3))
+
+
+def test_pyg_libs_walks_with_dead_ends_and_hubs():
+    hub = np.random.default_rng(0).integers(60, size=70_000).tolist()
+    check_against_pyg_libs_stream([hub] * 15 + random_rows()[15:], torch.arange(60).repeat(9))
 
 
 @pytest.mark.parametrize(("p", "q"), [(0.25, 4), (4, 0.25), (1, 2), (3, 1), (1e-9, 1), (1e9, 1e9), (50, 100)])

@@ -13,7 +13,9 @@ def spline_basis(
     """
     pseudo = pseudo.unsqueeze(1) if pseudo.dim() == 1 else pseudo
     if pseudo.size(1) != kernel_size.numel() or pseudo.size(1) != is_open_spline.numel():
-        raise ValueError(f"the edges have {pseudo.size(1)} coordinates, but the kernel has {kernel_size.numel()} axes")
+        raise ValueError(
+            f"the edges have {pseudo.size(1)} coordinates, but the kernel has {kernel_size.numel()} axes"
+        )
     places = pseudo * (kernel_size - degree * is_open_spline.long()).to(pseudo.dtype)
     pieces = _pieces(places - places.floor(), degree)
     knots = places.long().unsqueeze(2) + torch.arange(degree + 1, device=pseudo.device)

@@ -26,7 +26,9 @@ def greedy_matching(pointers: Any, columns: Any, weight: Tensor | None) -> np.nd
     """
     pointers, columns = checked_rows(pointers, columns)
     if weight is not None and weight.shape != columns.shape:
-        raise ValueError(f"weight must have shape {columns.shape}, as the edges, but has {tuple(weight.shape)}")
+        raise ValueError(
+            f"weight must have shape {columns.shape}, as the edges, but has {tuple(weight.shape)}"
+        )
     weights = None if weight is None else as_array(weight.detach().cpu().double().contiguous())
     try:
         kernel = compiled(_match, columns.dtype.name, weights is not None)
@@ -40,7 +42,11 @@ def greedy_matching(pointers: Any, columns: Any, weight: Tensor | None) -> np.nd
 
 
 def _match(k: Builder, index: str, weighted: bool) -> None:
-    pointers, columns, labels = k.array("pointers", index), k.array("columns", index), k.array("labels", "int64")
+    pointers, columns, labels = (
+        k.array("pointers", index),
+        k.array("columns", index),
+        k.array("labels", "int64"),
+    )
     with k.loop(0, k.integer("nodes")) as turn:
         node = k.array("order", "int64")[turn]
         with k.when(labels[node] < 0):

@@ -88,6 +88,33 @@ def by_remainders(k: Builder, index: str, with_edges: bool) -> None:
     _take_steps(k, index, with_edges, choose)
 
 
+def by_one_block(k: Builder, index: str) -> None:
+    """Uniform steps, one walk after another, from step "progress" on until the block of 16-bit draws runs out.
+
+    A degree of 65,536 or more takes two draws, which must lie in one 64-bit word.
+    """
+    pointers, columns, draws = (
+        k.array("pointers", index),
+        k.array("columns", index),
+        k.array("draws", "uint16"),
+    )
+    progress, length = k.array("progress", "int64"), k.integer("length")
+    used, has_draws = k.variable(k.constant(0)), k.variable(k.constant(1))
+    with k.repeat(lambda: (progress[0] < k.integer("count") * length) & (has_draws.value > 0)):
+        here = k.array("nodes", "int64") + (progress[0] + progress[0] // length)
+        degree = pointers[here[0] + 1] - pointers[here[0]]
+        is_wide = degree > 0xFFFF
+        first = used.value + (is_wide & (used.value & 3).equals(3)).unsigned()
+        used.value = first + (degree > 0).unsigned() + is_wide.unsigned()
+        has_draws.value = (used.value <= k.integer("draw_count")).unsigned()
+        with k.when(has_draws.value > 0):
+            here[1] = here[0]
+            with k.when(degree > 0):
+                draw = draws[first] | is_wide.select(draws[used.value - 1] << 16, 0)
+                here[1] = columns[pointers[here[0]] + draw - draw // degree * degree]
+            progress[0] = progress[0] + 1
+
+
 def _mixed(bits: Value) -> Value:
     for shift, factor in _MIXERS:
         bits = (bits ^ bits.unsigned_shift(shift)) * factor

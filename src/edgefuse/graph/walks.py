@@ -21,6 +21,7 @@ from edgefuse.jit.compiler import compiled
 
 _FEWEST_STEPS_FOR_THREADS = 4096
 _WORDS_A_BLOCK, _DRAWS_A_WORD = 128, 4  # pyg-lib takes 64-bit words in blocks, and 16 bits for a draw
+_PYG_LIB_GRAIN = 32768  # steps
 
 
 class Walks(NamedTuple):
@@ -51,7 +52,8 @@ class WalkGraph:
         node before, 1 if it leads to a node with an edge to that one, and 1/q otherwise.
 
         With p = q = 1 a seed gives the walks of torch-cluster and torch-sparse. `draws="pyg_lib"` gives those of
-        pyg-lib on one thread instead, if no edge leads to a dead end and every degree is under 65,536.
+        pyg-lib instead, up to the 32,768 steps after which its own depend on its threads. Beyond that it gives
+        those of pyg-lib on one thread, if no edge leads to a dead end and every degree is under 65,536.
         """
         length = as_count(length, "walk_length")
         if not (0 < p < math.inf and 0 < q < math.inf):
@@ -64,6 +66,8 @@ class WalkGraph:
             self._biased(nodes, edges, p, q)
         elif draws == "pyg_lib" and self._every_step_takes_16_bits:
             self._uniform_by_remainders(nodes, edges)
+        elif draws == "pyg_lib" and len(nodes) * length <= _PYG_LIB_GRAIN and edges is None:
+            self._uniform_in_order(nodes)
         else:
             self._uniform_by_fractions(nodes, edges)
         return Walks(
@@ -117,8 +121,7 @@ class WalkGraph:
         needed = moves.astype(np.int64) * (nodes.shape[1] - 1)
         offsets = np.cumsum(needed) - needed
         blocks = max(-(-int(needed.sum()) // (_WORDS_A_BLOCK * _DRAWS_A_WORD)), min(len(nodes), 1))
-        words = torch.randint(-(2**63), 2**63 - 1, (blocks, _WORDS_A_BLOCK), device="cpu")
-        draws = as_array(words.flip(1)).reshape(-1).view(np.uint16)
+        draws = _pyg_lib_draws(blocks)
         try:
             self._launch(
                 walk_kernels.by_remainders, nodes, edges, draws=address(draws), offsets=address(offsets)
@@ -127,6 +130,17 @@ class WalkGraph:
             self._in_numpy(
                 nodes, edges, lambda step, degrees: draws.take(offsets + step, mode="clip") % degrees
             )
+
+    def _uniform_in_order(self, nodes: np.ndarray) -> None:
+        progress = np.zeros(1, np.int64)
+        try:
+            kernel = compiled(walk_kernels.by_one_block, self._columns.dtype.name)
+        except CompileError:
+            return self._uniform_by_fractions(nodes, None)
+        arguments = self._arguments(nodes) | {"progress": address(progress)}
+        while progress[0] < nodes[:, 1:].size:
+            draws = _pyg_lib_draws(1)
+            kernel.launch(1, arguments | {"draws": address(draws), "draw_count": len(draws)})
 
     def _biased(self, nodes: np.ndarray, edges: np.ndarray | None, p: float, q: float) -> None:
         weights = min(p, 1.0, q) / np.array([p, 1.0, q], np.float64)
@@ -140,11 +154,13 @@ class WalkGraph:
     def _launch(
         self, generator: Callable[..., None], nodes: np.ndarray, edges: np.ndarray | None, **arguments: int
     ) -> None:
-        arguments |= {"pointers": address(self._pointers), "columns": address(self._columns)}
-        arguments |= {"nodes": address(nodes), "edges": address(edges)}
-        arguments |= {"count": len(nodes), "length": nodes.shape[1] - 1}
+        arguments |= self._arguments(nodes) | {"edges": address(edges)}
         kernel = compiled(generator, self._columns.dtype.name, edges is not None)
         kernel.share(nodes.size >= _FEWEST_STEPS_FOR_THREADS, arguments)
+
+    def _arguments(self, nodes: np.ndarray) -> dict[str, int]:
+        graph = {"pointers": address(self._pointers), "columns": address(self._columns)}
+        return graph | {"nodes": address(nodes), "count": len(nodes), "length": nodes.shape[1] - 1}
 
     def _in_numpy(
         self, nodes: np.ndarray, edges: np.ndarray | None, choose: Callable[[int, np.ndarray], np.ndarray]
@@ -158,3 +174,9 @@ class WalkGraph:
             nodes[moves, step + 1] = self._columns[chosen[moves]]
             if edges is not None:
                 edges[:, step] = np.where(moves, chosen, -1)
+
+
+def _pyg_lib_draws(blocks: int) -> np.ndarray:
+    """In the order of their use: each block's words from the last to the first, and low bits first."""
+    words = torch.randint(-(2**63), 2**63 - 1, (blocks, _WORDS_A_BLOCK), device="cpu")
+    return as_array(words.flip(1)).reshape(-1).view(np.uint16)

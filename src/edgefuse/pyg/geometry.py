@@ -14,6 +14,7 @@ import torch
 import torch_geometric.typing as flags
 from torch_geometric.nn import Node2Vec
 
+from edgefuse.core import spawned
 from edgefuse.extensions import cluster, splines
 from edgefuse.extensions.cluster import clusterings, pyg_lib_ops, sampling
 
@@ -50,10 +51,14 @@ def install(undo: ExitStack) -> None:
             _set(undo, _module("nn.conv.spline_conv"), "spline_basis", splines.spline_basis)
             _set(undo, _module("nn.conv.spline_conv"), "spline_weighting", splines.spline_weighting)
     _set(undo, Node2Vec, "__init__", _with_our_walks(Node2Vec.__init__))
+    spawned.run_at_start(undo, "edgefuse.pyg.geometry_workers:start")
 
 
 def _stand_in_for_pyg_lib(undo: ExitStack) -> None:
     """Our ops are only given a second name there. Defining them in that namespace could not be undone safely."""
+    if not flags.WITH_KNN:
+        for module in ("pool", "conv.edge_conv", "conv.gravnet_conv", "conv.x_conv"):
+            _set(undo, _module(f"nn.{module}"), "index2ptr", pyg_lib_ops.batch_pointers)
     for flag, name, ours in _PYG_LIB_OPS:
         if not getattr(flags, flag, True):
             _set(undo, flags, flag, True)

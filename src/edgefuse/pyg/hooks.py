@@ -13,7 +13,7 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
 from edgefuse.core import stand_ins
-from edgefuse.pyg import clusters, dropout, guards, helpers, recognition, replacements, wrappers
+from edgefuse.pyg import clusters, dropout, geometry, guards, helpers, recognition, replacements, wrappers
 from edgefuse.pyg.sampling import hooks as sampling
 
 # These never import PyG's functions by value, and are most of what a process has loaded.
@@ -71,6 +71,7 @@ def install() -> ExitStack:
 
     clusters.install(undo)
     dropout.install(undo)
+    geometry.install(undo)
     sampling.install(undo)
     stand_ins.install(undo)
     wrappers.active = True

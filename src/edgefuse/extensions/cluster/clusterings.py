@@ -8,7 +8,9 @@ from edgefuse.extensions.cluster.sampling import check_edges, count_nodes, row_p
 from edgefuse.graph.matching import greedy_matching
 
 
-def graclus_cluster(row: Tensor, col: Tensor, weight: Tensor | None = None, num_nodes: int | None = None) -> Tensor:
+def graclus_cluster(
+    row: Tensor, col: Tensor, weight: Tensor | None = None, num_nodes: int | None = None
+) -> Tensor:
     """Pairs nodes greedily in a random order, by the heaviest edge or else a random one. Loops are ignored.
 
     Each node's label is the lower number of its pair, or its own if it stays alone.

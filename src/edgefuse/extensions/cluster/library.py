@@ -18,7 +18,8 @@ def operator(schema: str, fake: Callable[..., Any], is_random: bool = False) -> 
     def register(function: Callable[..., Any]) -> Any:
         name = function.__name__
         _library.define(name + schema, tags=(torch.Tag.nondeterministic_seeded,) if is_random else ())
-        _library.impl(name, function, "CompositeExplicitAutograd")
+        # Where the op breaks a graph, torch.compile would otherwise go on to trace its implementation.
+        _library.impl(name, torch.compiler.disable(function), "CompositeExplicitAutograd")
         torch.library.register_fake(f"edgefuse::{name}", fake, lib=_library)
         return getattr(torch.ops.edgefuse, name)
 

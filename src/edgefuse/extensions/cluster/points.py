@@ -164,10 +164,16 @@ def batched_nearest(x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tenso
     is_random=True,
 )
 def batched_fps(
-    src: Tensor, batch: Tensor | None, ptr: Tensor | None, batch_size: int | None, ratio: Tensor, random_start: bool
+    src: Tensor,
+    batch: Tensor | None,
+    ptr: Tensor | None,
+    batch_size: int | None,
+    ratio: Tensor,
+    random_start: bool,
 ) -> Tensor:
-    if ptr is None:
-        points = clouds.from_batch(src, batch, "src", batch_size)
-    else:
-        points = clouds.from_pointers(src, ptr, "src")
+    points = (
+        clouds.from_batch(src, batch, "src", batch_size)
+        if ptr is None
+        else clouds.from_pointers(src, ptr, "src")
+    )
     return beside(src, farthest.farthest_points(points, ratio, random_start))

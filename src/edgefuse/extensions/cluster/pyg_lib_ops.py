@@ -1,5 +1,6 @@
 """Ops with the arguments of pyg-lib's, which PyG 2.8 calls as `torch.ops.pyg.*`. A `ptr` gives the clouds' bounds."""
 
+import torch
 from torch import Tensor
 
 from edgefuse.extensions.cluster.library import beside, fake_edges, fake_labels, fake_subset, operator
@@ -29,7 +30,9 @@ def knn(
     cosine: bool = False,
     num_workers: int = 1,
 ) -> Tensor:
-    return beside(x, neighbours.nearest_neighbours(*_both(x, y, ptr_x, ptr_y), k, neighbours.EdgeOptions(), cosine))
+    return beside(
+        x, neighbours.nearest_neighbours(*_both(x, y, ptr_x, ptr_y), k, neighbours.EdgeOptions(), cosine)
+    )
 
 
 @operator(
@@ -56,6 +59,18 @@ def nearest(x: Tensor, y: Tensor, ptr_x: Tensor | None = None, ptr_y: Tensor | N
     return beside(x, neighbours.nearest_point(points, queries))
 
 
-@operator("(Tensor src, Tensor ptr, float ratio=0.5, bool random_start=True) -> Tensor", fake_subset, is_random=True)
+@operator(
+    "(Tensor src, Tensor ptr, float ratio=0.5, bool random_start=True) -> Tensor", fake_subset, is_random=True
+)
 def fps(src: Tensor, ptr: Tensor, ratio: float = 0.5, random_start: bool = True) -> Tensor:
     return beside(src, farthest.farthest_points(clouds.from_pointers(src, ptr, "x"), ratio, random_start))
+
+
+def _fake_pointers(batch: Tensor, size: int | None = None) -> Tensor:
+    return fake_subset(batch) if size is None else batch.new_empty(size + 1, dtype=torch.long)
+
+
+@operator("(Tensor index, SymInt? size=None) -> Tensor", _fake_pointers)
+def batch_pointers(batch: Tensor, size: int | None = None) -> Tensor:
+    """As PyG's `index2ptr`, which gives wrong clouds without a word if the batch is strided or unsorted."""
+    return beside(batch, clouds.batch_pointers(batch, size, "the batch"))

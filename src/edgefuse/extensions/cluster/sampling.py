@@ -65,7 +65,9 @@ def count_nodes(indices: list[Tensor]) -> int:
 
 def check_edges(row: Tensor, col: Tensor, num_nodes: int) -> None:
     if row.dim() != 1 or row.shape != col.shape:
-        raise ValueError(f"row and col must be vectors of one length, but have shapes {row.shape} and {col.shape}")
+        raise ValueError(
+            f"row and col must be vectors of one length, but have shapes {row.shape} and {col.shape}"
+        )
     _check_nodes(row, num_nodes, "row")
 
 
@@ -75,7 +77,9 @@ def _check_nodes(nodes: Tensor, count: int, name: str) -> None:
     if nodes.numel() > 0:
         low, high = torch.aminmax(nodes)
         if int(low) < 0 or int(high) >= count:
-            raise IndexError(f"{name} runs from {int(low)} to {int(high)}, but there are {count} nodes, numbered from 0")
+            raise IndexError(
+                f"{name} runs from {int(low)} to {int(high)}, but there are {count} nodes, numbered from 0"
+            )
 
 
 def row_pointers(sorted_rows: Tensor, num_nodes: int) -> Tensor:
@@ -91,7 +95,9 @@ def _fake_walks(rowptr: Tensor, col: Tensor, start: Tensor, steps: int, *_: floa
     return start.new_empty((start.shape[0], steps + 1), dtype=torch.long)
 
 
-def _fake_walks_and_edges(rowptr: Tensor, col: Tensor, start: Tensor, steps: int, *_: float) -> tuple[Tensor, ...]:
+def _fake_walks_and_edges(
+    rowptr: Tensor, col: Tensor, start: Tensor, steps: int, *_: float
+) -> tuple[Tensor, ...]:
     return _fake_walks(rowptr, col, start, steps), _fake_walks(rowptr, col, start, steps - 1)
 
 
@@ -101,7 +107,9 @@ def walk_with_edges(rowptr: Tensor, col: Tensor, start: Tensor, steps: int, p: f
 
 
 @operator(f"{_WALK} -> Tensor", _fake_walks, is_random=True)
-def walk_as_torch_cluster(rowptr: Tensor, col: Tensor, start: Tensor, steps: int, p: float, q: float) -> Tensor:
+def walk_as_torch_cluster(
+    rowptr: Tensor, col: Tensor, start: Tensor, steps: int, p: float, q: float
+) -> Tensor:
     return WalkGraph(rowptr, col).walk(start, steps, p, q).nodes
 
 

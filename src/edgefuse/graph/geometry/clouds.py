@@ -64,23 +64,26 @@ def from_batch(x: Tensor, batch: Tensor | None, name: str, batch_size: int | Non
     """`batch` gives each point's cloud, and is sorted."""
     if batch is None:
         return from_pointers(x, None, name)
-    points, labels = coordinates(x, name), as_vector(batch, f"the batch of {name}").astype(np.int64)
-    if len(labels) != len(points):
-        raise GraphError(f"{name} has {len(points)} points, but its batch has {len(labels)} entries")
+    points, pointers = coordinates(x, name), batch_pointers(batch, batch_size, f"the batch of {name}")
+    if len(batch) != len(points):
+        raise GraphError(f"{name} has {len(points)} points, but its batch has {len(batch)} entries")
+    return Clouds.of(points, pointers)
+
+
+def batch_pointers(batch: Tensor, batch_size: int | None, name: str) -> np.ndarray:
+    labels = as_vector(batch, name).astype(np.int64)
     falls = labels[1:] < labels[:-1]
     if falls.any():
         at = int(falls.argmax())
         raise GraphError(
-            f"the batch of {name} is not sorted: it falls from {labels[at]} to {labels[at + 1]} at entry {at}; "
+            f"{name} is not sorted: it falls from {labels[at]} to {labels[at + 1]} at entry {at}; "
             "sort the points by cloud"
         )
     first, last = (int(labels[0]), int(labels[-1])) if len(labels) else (0, -1)
     count = last + 1 if batch_size is None else batch_size
     if first < 0 or last >= count:
-        raise GraphError(
-            f"the batch of {name} runs from {first} to {last}, but there are {count} clouds, numbered from 0"
-        )
-    return Clouds.of(points, labels.searchsorted(np.arange(count + 1)).astype(np.int64, copy=False))
+        raise GraphError(f"{name} runs from {first} to {last}, but there are {count} clouds, numbered from 0")
+    return labels.searchsorted(np.arange(count + 1)).astype(np.int64, copy=False)
 
 
 def paired(x: Clouds, y: Clouds) -> tuple[Clouds, Clouds]:

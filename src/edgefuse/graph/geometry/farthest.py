@@ -42,7 +42,7 @@ def farthest_points(clouds: Clouds, ratio: Tensor | float, random_start: bool) -
 
 
 def _sample_sizes(clouds: Clouds, ratio: Tensor | float) -> np.ndarray:
-    """In float32 as torch-cluster and pyg-lib compute them, since 0.1 * 30 rounds up to 4 in float64."""
+    """In float32 as torch-cluster and pyg-lib compute them, so that they round up alike."""
     ratios = torch.as_tensor(ratio, dtype=None if isinstance(ratio, Tensor) else torch.float32, device="cpu")
     if ratios.dim() > 1 or ratios.numel() not in (1, len(clouds.sizes)):
         raise ValueError(
@@ -59,7 +59,10 @@ def _sample(k: Builder, dtype: str, unrolled: int) -> None:
     offsets, first_tiles = k.array("offsets", "int64"), k.array("first_tiles", "int64")
     width = width_of(k, unrolled)
     with k.claim(k.integer("clouds")) as cloud:
-        first_point, tile_count = k.array("pointers", "int64")[cloud], first_tiles[cloud + 1] - first_tiles[cloud]
+        first_point, tile_count = (
+            k.array("pointers", "int64")[cloud],
+            first_tiles[cloud + 1] - first_tiles[cloud],
+        )
         tiles = k.array("tiles", dtype) + first_tiles[cloud] * width * TILE
         gaps = k.array("gaps", dtype) + first_tiles[cloud] * TILE
         latest = k.variable(k.array("starts", "int64")[cloud])
@@ -84,6 +87,8 @@ def _sample(k: Builder, dtype: str, unrolled: int) -> None:
                 largest.value = (top > largest.value).select(top, largest.value)
                 number.value = number.value + 1
             farthest = -least_lane(-largest.value)
-            first_seen = least_lane(largest.value.equals(farthest).select(seen_in.value, 2**31 - 1)).unsigned()
+            first_seen = least_lane(
+                largest.value.equals(farthest).select(seen_in.value, 2**31 - 1)
+            ).unsigned()
             lanes = (gaps + first_seen * TILE).load(TILE, TILE).equals(farthest).packed()
             latest.value = first_seen * TILE + lanes.lowest_bit()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgefuse.graph.geometry import search_kernels
+from edgefuse.graph.geometry import search_kernels, small_search
 from edgefuse.graph.geometry.clouds import Clouds, directions, paired, pointers_of
 from edgefuse.graph.geometry.search_kernels import LANES, WORD_BITS
 from edgefuse.graph.geometry.tree import Tree
@@ -35,8 +35,11 @@ def nearest_neighbours(
     k = min(as_count(k, "k"), points.largest)
     if not (k and len(queries.points)):
         return np.empty((2, 0), np.int64)
+    points, queries = paired(points, queries)
     if cosine:
-        points, queries = [directions(points)] * 2 if points is queries else map(directions, (points, queries))
+        points, queries = directions(points), directions(queries)
+    if small_search.is_small(points, queries):
+        return small_search.search(points, queries, k, None, options.skip_own_number, options.queries_first)
     search = _Search(points, queries, options)
     kernel = search.tree.tiles.kernel(search_kernels.nearest_points, search.tree.levels)
     list_length = -(-k // LANES) * LANES
@@ -53,10 +56,14 @@ def neighbours_within(
         raise ValueError(f"r must not be negative or NaN, but is {radius}")
     if not (limit and len(queries.points)):
         return np.empty((2, 0), np.int64)
-    search = _Search(points, queries, options)
-    dtype = search.tree.tiles.coordinates.dtype
-    reach = np.array([min(float(radius) * float(radius), float(np.finfo(dtype).max))], dtype)
-    search.arguments["reach"] = address(reach)
+    points, queries = paired(points, queries)
+    reach = float(radius) * float(radius)
+    if small_search.is_small(points, queries):
+        return small_search.search(
+            points, queries, limit, reach, options.skip_own_number, options.queries_first
+        )
+    search, reach_array = _Search(points, queries, options), np.array([reach], np.float64)
+    search.arguments["reach"] = address(reach_array)
     set_levels = -(-(points.largest - 1).bit_length() // WORD_BITS) if search.tree.levels else 0
     words = 0
     for level in range(set_levels):
@@ -86,7 +93,7 @@ class _Search:
     """The tree, and the arrays that the kernels of one call share."""
 
     def __init__(self, points: Clouds, queries: Clouds, options: EdgeOptions) -> None:
-        self._points, self._queries = paired(points, queries)
+        self._points, self._queries = points, queries
         self._queries_first = options.queries_first
         self.tree = Tree(self._points)
         count = len(queries.points)

@@ -117,7 +117,10 @@ def _search(
 def nearest_points(k: Builder, dtype: str, unrolled: int, levels: int) -> None:
     """Fills the slots with the nearest points, by distance and then by number."""
     scratch, tile_distances = _scratch(k), k.local(dtype, TILE)
-    best_distances, best_ids = scratch.viewed(dtype), (scratch + (k.integer("scratch_words") >> 1)).viewed("word")
+    best_distances, best_ids = (
+        scratch.viewed(dtype),
+        (scratch + (k.integer("scratch_words") >> 1)).viewed("word"),
+    )
     shifted = [LANES - 1, *range(LANES, 2 * LANES - 1)]
 
     def precedes(distance: Value, point: Value, other_distance: Value, other_point: Value) -> Value:
@@ -133,7 +136,9 @@ def nearest_points(k: Builder, dtype: str, unrolled: int, levels: int) -> None:
             ids_before = last_ids.value.pick(shifted, ids)
             changes = precedes(distance, point, distances, ids)
             moves = precedes(distance, point, distances_before, ids_before)
-            (best_distances + at).store(changes.select(moves.select(distances_before, distance), distances), LANES)
+            (best_distances + at).store(
+                changes.select(moves.select(distances_before, distance), distances), LANES
+            )
             (best_ids + at).store(changes.select(moves.select(ids_before, point), ids), LANES)
             last_distances.value, last_ids.value = distances, ids
 
@@ -143,7 +148,10 @@ def nearest_points(k: Builder, dtype: str, unrolled: int, levels: int) -> None:
         def visit(distances: Value, ids: Array) -> None:
             tile_distances.store(distances, TILE)
             enters = precedes(distances, ids.load(TILE, TILE), best_distances[last], best_ids[last])
-            with _each_bit(k, enters.packed()) as lane, k.when(ids.viewed("int32")[lane].differs(query.skipped)):
+            with (
+                _each_bit(k, enters.packed()) as lane,
+                k.when(ids.viewed("int32")[lane].differs(query.skipped)),
+            ):
                 insert(tile_distances[lane], ids[lane], query.room)
                 count.value = count.value + 1
 
@@ -163,7 +171,7 @@ def points_within(k: Builder, dtype: str, unrolled: int, levels: int, set_levels
     A tree yields points in no useful order. They are sorted through a bit set, each level of which has a bit for
     each word of the level below. With no such levels, points are taken as they come.
     """
-    reach, scratch = k.array("reach", dtype)[0], _scratch(k)
+    reach, scratch = k.array("reach", "float64")[0].to(dtype), _scratch(k)
     bit_sets = [scratch + k.integer(f"set_start{level}") for level in range(set_levels)]
 
     with _each_query(k, dtype, unrolled) as query:

@@ -48,17 +48,20 @@ class Tiles:
         }
 
     def kernel(self, generator: Callable[..., None], *parameters: object) -> Kernel:
-        """The generator also takes the points' type, and their width if it is small enough to unroll, or 0."""
-        width = self.coordinates.shape[1]
-        dtype = _TYPE_NAMES[self.coordinates.itemsize]
-        try:
-            return compiled(generator, dtype, width if width <= _MOST_UNROLLED else 0, *parameters)
-        except CompileError as error:
-            raise CompileError(f"knn, radius, nearest and fps need compiled kernels: {error}") from error
+        return kernel_for(self.clouds.points, generator, *parameters)
 
     def fill(self, by_ids: bool) -> None:
         """Copies the points in the order that `ids` gives, or else in their own."""
         self.kernel(_fill, by_ids).share(self.is_large, self.arguments)
+
+
+def kernel_for(points: np.ndarray, generator: Callable[..., None], *parameters: object) -> Kernel:
+    """The generator first takes the points' type, and their width if that is small enough to unroll, or else 0."""
+    unrolled = points.shape[1] if points.shape[1] <= _MOST_UNROLLED else 0
+    try:
+        return compiled(generator, _TYPE_NAMES[points.itemsize], unrolled, *parameters)
+    except CompileError as error:
+        raise CompileError(f"knn, radius, nearest and fps need compiled kernels: {error}") from error
 
 
 def width_of(k: Builder, unrolled: int) -> Value:
