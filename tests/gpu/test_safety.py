@@ -108,3 +108,15 @@ def test_the_demo_trains_on_the_device_with_stocks_losses(model, monkeypatch):
     stock, ours = (worker.train(options | {"patched": each}, lambda **_: None) for each in (False, True))
     assert ours["losses"] == pytest.approx(stock["losses"], rel=1e-5)
     assert [layer.accelerated and not layer.fallbacks for layer in edgefuse.report().layers] == [True] * 2
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_by_default_a_devices_tensors_run_stock(kind, unforced, monkeypatch):
+    monkeypatch.setattr("edgefuse.ops.gpu.DEFAULT_ON", frozenset())
+    monkeypatch.setattr("edgefuse.pyg.sizes._FEWEST_ON_GPU", 0)
+    monkeypatch.delattr(compiler, "launch")
+    layer, x = kind(8, 8).to(EDGES.device), torch.randn(30, 8)
+    stock = layer(x, EDGES)
+    with edgefuse.patch():
+        torch.testing.assert_close(layer(x, EDGES), stock)
+    assert not only_entry().accelerated and "EDGEFUSE_BACKEND=triton" in str(only_entry())

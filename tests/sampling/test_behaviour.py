@@ -19,6 +19,7 @@ from torch_geometric.nn import SAGEConv
 from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
 import edgefuse
+from edgefuse.backends.cpu import batch_memory
 from edgefuse.graph import layouts
 from edgefuse.pyg.sampling.index import index_of
 from tests.sampling.cases import CITES, WRITES, graph, typed_graph
@@ -126,6 +127,22 @@ def test_features_of_any_type_and_layout(x):
     batch = first_batch(data, [15, 10], torch.arange(500))
     assert_true_edges(batch, data)
     assert batch.x.requires_grad == x.requires_grad
+
+
+def test_a_batchs_memory_is_used_again_only_when_nothing_can_reach_it():
+    data = Data(x=torch.randn(3000, 500), edge_index=graph().edge_index)
+    loader, kept, addresses = NeighborLoader(data, [15, 10], torch.arange(2000), batch_size=200), [], []
+    for number, batch in enumerate(loader):
+        addresses.append(batch.x.data_ptr())
+        if number < 3:
+            hold = (lambda x: x[5:], torch.Tensor.numpy, torch.Tensor.detach)[number]
+            kept.append((hold(batch.x), hold(data.x[batch.n_id])))
+    assert len(set(addresses)) == 5
+    for held, expected in kept:
+        torch.testing.assert_close(held, expected, rtol=0, atol=0)
+    assert batch.x.untyped_storage().nbytes() == batch.x.nbytes
+    del kept, held, batch
+    assert batch_memory._pool() is None
 
 
 def with_edge(source, target, count):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.backends.cpu import memory
+from edgefuse.backends.cpu import batch_memory, memory
 from edgefuse.core import watch
 from edgefuse.graph.layouts import address
 from edgefuse.jit.compiler import compiled
@@ -89,7 +89,7 @@ def is_worthwhile(values: Tensor | np.ndarray, rows: int) -> bool:
 def gather(values: Tensor | np.ndarray, index: np.ndarray) -> Tensor:
     """Rows of contiguous values, each a multiple of four bytes long. Raises IndexError."""
     dtype = values.dtype if isinstance(values, Tensor) else torch.from_numpy(np.empty(0, values.dtype)).dtype
-    out = memory.empty((len(index), *values.shape[1:]), dtype)
+    out = batch_memory.empty((len(index), *values.shape[1:]), dtype)
     return _launch(compiled(_gather, _row_bytes(values) // 4), values, index, out)
 
 

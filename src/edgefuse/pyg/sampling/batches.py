@@ -64,11 +64,14 @@ def filter_data(
 def filter_hetero_data(
     stock: Callable[..., Any], data: Any, nodes: Any, rows: Any, cols: Any, edges: Any, perms: Any = None
 ) -> Any:
-    batch = stock(data, nodes, rows, cols, edges, perms)
-    edge_ids = {kind: _edge_ids(edge, (perms or {}).get(kind)) for kind, edge in edges.items()}
+    found = {kind: _edge_ids(edge, (perms or {}).get(kind)) for kind, edge in edges.items()}
+    edge_ids = {kind: ids for kind, ids in found.items() if ids is not None}
+    if not edge_ids:
+        return stock(data, nodes, rows, cols, edges, perms)
+    batch = stock(data, nodes, rows, cols, edges | edge_ids, perms | dict.fromkeys(edge_ids))
     _set_ids(
         [(batch[kind], node) for kind, node in nodes.items()],
-        [(batch[kind], ids) for kind, ids in edge_ids.items() if ids is not None],
+        [(batch[kind], ids) for kind, ids in edge_ids.items()],
     )
     return batch
 
