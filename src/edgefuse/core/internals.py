@@ -105,6 +105,7 @@ LAZY = Feature("layers with no fast path are not fused", needs=KERNELS)
 DROPOUT = Feature("dropout is torch's own", needs=KERNELS)
 HOOKS = Feature("layers run stock under checkpoints and saved-tensor hooks")
 RECYCLING = Feature("the memory of results is not used again")
+SEGMENTS = Feature("PyG's segment needs torch-scatter beyond the first dimension")
 CLUSTER_DATA = Feature("ClusterData needs pyg-lib or torch-sparse")
 UNCOALESCED = Feature("a sparse COO matrix must be coalesced before it is read")
 SAMPLING = Feature("neighbour loaders need pyg-lib", needs=PATCH)
@@ -199,6 +200,9 @@ _LAYER = "torch_geometric.nn:MessagePassing"
 _expect(_LAYER, " ".join(LAYER_HOOKS), PATCH)
 _expect(_LAYER, "_collect _lift _index_select _index_select_safe", PATCH)
 _expect(_LAYER, "fuse aggr_module SUPPORTS_FUSED_EDGE_INDEX", PATCH)
+_expect(
+    "torch_geometric.utils:", "_segment _segment._torch_segment _scatter _scatter.scatter_argmax", SEGMENTS
+)
 _expect("torch_geometric.loader:ClusterData", "_metis", CLUSTER_DATA)
 _expect("torch_geometric.nn:GCNConv", "_cached_edge_index _cached_adj_t", PATCH)
 _expect("torch_geometric.nn:Aggregation", "_deterministic", PATCH)

@@ -24,11 +24,16 @@ class Kernel:
 
     def launch(self, threads: int, arguments: Mapping[str, int]) -> None:
         """Run to the end. The caller keeps alive every buffer whose address it passes."""
-        block = self._block(0, *[arguments[name] for name in self.arguments])
+        self.launch_in_order(threads, *[arguments[name] for name in self.arguments])
+
+    def launch_in_order(self, threads: int, *values: int) -> "ctypes.Array[ctypes.c_int64]":
+        """`values` follow `self.arguments`. It gives the kernel's block, which the kernel may have written to."""
+        block = self._block(0, *values)
         if threads == 1:
             self._entry(block)
         else:
             self._team.run(self.address, block, threads)
+        return block
 
     def share(self, parallel: bool, arguments: Mapping[str, int]) -> None:
         """Launch a kernel that deals out its work in "chunks"."""

@@ -13,7 +13,17 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
 from edgefuse.core import stand_ins
-from edgefuse.pyg import clusters, dropout, geometry, guards, helpers, recognition, replacements, wrappers
+from edgefuse.pyg import (
+    clusters,
+    dropout,
+    geometry,
+    guards,
+    helpers,
+    recognition,
+    replacements,
+    segments,
+    wrappers,
+)
 from edgefuse.pyg.sampling import hooks as sampling
 
 # These never import PyG's functions by value, and are most of what a process has loaded.
@@ -66,6 +76,7 @@ def install() -> ExitStack:
         for stock, replacement in ours.items()
         if replacement is _TORCH_SPARSE_SPMM or replacements.is_stock_code(stock)
     }
+    swaps |= segments.swaps()
     _rebind(swaps)
     undo.callback(_rebind, {wrapper: function for function, wrapper in swaps.items()})
 

@@ -1,5 +1,6 @@
 """Names and counts for the watch points in our own code. Each takes the result, then the call's arguments."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -101,6 +102,14 @@ def _keyed_mask(out: Tensor, x: Tensor, *_: object) -> Named:
     return "edgefuse dropout", work
 
 
+def _grouped(
+    name: str, results: tuple[Tensor, Tensor | None], src: Tensor, index: Tensor, *_: object
+) -> Named:
+    read, written = src.nbytes + index.nbytes, sum(out.nbytes for out in results if out is not None)
+    flops = max(src.numel(), results[0].numel())
+    return f"edgefuse {name}", Work("other", flops, read, written, read + written, dtype_name(src.dtype))
+
+
 POINTS: dict[str, Callable[..., Named]] = {
     "sparse": _sparse,
     "multiply": _multiply,
@@ -108,6 +117,7 @@ POINTS: dict[str, Callable[..., Named]] = {
     "mask": _mask,
     "keyed mask": _keyed_mask,
     "exchange": _exchange,
+    **{name: functools.partial(_grouped, name) for name in ("scatter", "segment", "spread")},
     # Two words of the generator an element, at about 14 integer operations each.
     "draw": lambda out, count, *_: (
         "edgefuse dropout mask",

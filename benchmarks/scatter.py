@@ -1,0 +1,145 @@
+"""Our torch_scatter, HGT sampler and partitioner, beside torch-scatter, torch-sparse and METIS if installed."""
+
+import argparse
+import functools
+import importlib.util
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import graphs, results
+from edgefuse.extensions import scatter as stand_in
+from edgefuse.graph.partitioning.metis import has_metis
+from edgefuse.graph.partitioning.parts import partition
+
+Case = dict[str, Any]
+
+# elements, groups, width
+SIZES = {
+    "molecule-scalars": (1_200, 580, 1),
+    "molecule-pooling": (580, 32, 64),
+    "molecule-edges": (1_200, 580, 64),
+    "molecule-positions": (20_000, 2_300, 3),
+    "molecule-radius": (20_000, 2_300, 128),
+    "large-scalars": (5_000_000, 200_000, 1),
+    "large-heads": (2_300_000, 170_000, 8),
+    "large-features": (2_000_000, 170_000, 64),
+}
+OPERATIONS = [("scatter", reduce) for reduce in ("sum", "mean", "min", "max", "mul")] + [
+    ("segment_csr", reduce) for reduce in ("sum", "mean", "min", "max")
+]
+PARTITIONS = (
+    "reddit-like:1500",
+    "products-quarter:3750",
+    "arxiv-like:1500",
+    "com-dblp:1500",
+    "cnr-2000:1500",
+    "road-NE:1500",
+)
+_SECONDS_A_CASE, _FEWEST_ROUNDS = 0.15, 3
+
+
+def _medians(calls: dict[str, Callable[[], object]]) -> dict[str, dict[str, float]]:
+    """The contenders take turns, after one call each that is not timed."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for call in calls.values():
+        call()
+    deadline = time.perf_counter() + _SECONDS_A_CASE
+    while len(times["ours"]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        for name, call in calls.items():
+            started = time.perf_counter()
+            call()
+            times[name].append(time.perf_counter() - started)
+    return {name: {"seconds": statistics.median(each)} for name, each in times.items()}
+
+
+def _reduce(
+    package: Any, function: str, reduce: str, src: Tensor, indices: Iterator[Tensor], gradient: Tensor
+) -> None:
+    options = {"dim": 0, "dim_size": len(gradient)} if function == "scatter" else {}
+    out = getattr(package, function)(src, next(indices), reduce=reduce, **options)
+    if src.requires_grad:
+        torch.autograd.grad(out, src, gradient)
+
+
+def reductions(names: list[str]) -> Iterator[Case]:
+    """Each call gets another index than the one before."""
+    packages = {"ours": stand_in}
+    if importlib.util.find_spec("torch_scatter"):
+        packages["original"] = importlib.import_module("torch_scatter")
+    results.print_heading("Size", "Function", "Forward, µs: original / ours", "With backward")
+    for name in names or SIZES:
+        length, groups, width = SIZES[name]
+        row = (width,) if width > 1 else ()
+        src, gradient = torch.rand(length, *row) + 0.5, torch.randn(groups, *row)
+        drawn = [torch.randint(groups, (length,)) for _ in range(4)]
+        pointers = [torch.searchsorted(index.sort().values, torch.arange(groups + 1)) for index in drawn]
+        for function, reduce in OPERATIONS:
+            cells = []
+            for backward in (False, True):
+                indices = itertools.cycle(drawn if function == "scatter" else pointers)
+                arguments = function, reduce, src.requires_grad_(backward), indices, gradient
+                runs = _medians(
+                    {
+                        who: functools.partial(_reduce, package, *arguments)
+                        for who, package in packages.items()
+                    }
+                )
+                cells.append(" / ".join(f"{run['seconds'] * 1e6:,.0f}" for run in reversed(runs.values())))
+                yield {
+                    "size": name,
+                    "function": function,
+                    "reduce": reduce,
+                    "backward": backward,
+                    "runs": runs,
+                }
+            results.print_row(name, f"{function} {reduce}", *cells)
+
+
+def partitions(names: list[str]) -> Iterator[Case]:
+    results.print_heading(
+        "Graph", "Parts", "Method", "Seconds", "Edges cut", "Smallest / mean / largest part"
+    )
+    for name, count in (each.split(":") for each in names or PARTITIONS):
+        if (matrix := graphs.adjacency(name)) is None:
+            continue
+        nodes, parts, runs = matrix.shape[0], int(count), {}
+        sources, targets = map(torch.from_numpy, matrix.nonzero())
+        del matrix
+        for method in ("ours", "original")[: 1 + has_metis()]:
+            started = time.perf_counter()
+            labels = partition(sources, targets, nodes, parts, metis=method == "original").int()
+            seconds, sizes = time.perf_counter() - started, labels.bincount(minlength=parts)
+            cut = int((labels[sources] != labels[targets]).sum()) / len(sources)
+            runs[method] = {"seconds": seconds, "cut": cut}
+            spread = f"{sizes.min()} / {nodes / parts:.0f} / {sizes.max()}"
+            results.print_row(
+                name, parts, method.replace("original", "METIS"), f"{seconds:.1f}", f"{cut:.2%}", spread
+            )
+        yield {"graph": name, "parts": parts, "runs": runs}
+
+
+SUITES = {"reductions": reductions, "partitions": partitions}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("cases", nargs="*", help="names of sizes, GRAPH:PARTS, or numbers of papers")
+    parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    cases = list(SUITES[options.suite](options.cases))
+    results.save(options.json, cases)
+    print()
+    results.summarise("Speed-up over the original", results.speed_ups(cases, "original", "ours"))
+
+
+if __name__ == "__main__":
+    main()

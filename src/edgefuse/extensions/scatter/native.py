@@ -1,0 +1,204 @@
+"""The CPU's kernels under autograd. Each function gives None for a call that they do not take.
+
+Every backward pass is made of differentiable steps, so derivatives of any order work.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgefuse.backends.cpu import memory
+from edgefuse.core import settings, watch
+from edgefuse.core.errors import CompileError
+from edgefuse.extensions.scatter import plain, runner
+from edgefuse.extensions.scatter.arguments import broadcast, resized
+from edgefuse.extensions.scatter.runner import Reduction
+from edgefuse.ops import cpu
+from edgefuse.ops.dispatch import DTYPES
+from edgefuse.ops.tracing import active_transform, holds_plain_values
+
+Result = tuple[Tensor, Any]  # with the winners, if they were asked for
+# The runner's arguments after `src`, and a list that receives the kernel's `extra`.
+Call = tuple[Tensor, int, int, Reduction, list[Tensor | None]]
+
+# A sum is one op of torch's, which beats a kernel's launch, and autograd in Python, below so many elements.
+_FEWEST_SUMMED, _FEWEST_SUMMED_WITH_GRADIENT = 1 << 13, 1 << 17
+_TORCH_VECTOR_WIDTH = 16  # its `scatter_add_` takes narrower rows an element at a time
+
+
+def _takes(src: Tensor, index: Tensor, reduce: str) -> bool:
+    return (
+        src.is_cpu
+        and index.is_cpu
+        and src.dtype in (DTYPES if reduce == "mean" else runner.DTYPES)
+        and holds_plain_values(src)
+        and holds_plain_values(index)
+        and src.numel() > 0
+        and not (active_transform() or watch.tape.get() is not None or settings.backend() == "reference")
+    )
+
+
+def _run(
+    function: Callable[..., Result],
+    differentiable: Any,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    size: int,
+    how: Reduction,
+) -> Result | None:
+    try:
+        if not (src.requires_grad and torch.is_grad_enabled()):
+            return function(src, index, dim, size, how)
+        if how.reduce in ("min", "max"):
+            how = Reduction(how.reduce, True, how.is_infinite)
+        extra: list[Tensor | None] = []  # autograd takes longer over a second output
+        return differentiable.apply(src, (index, dim, size, how, extra)), extra[0]
+    except CompileError as error:
+        if settings.backend() == "cpu":
+            raise
+        cpu.warn_of(error)
+        return None
+
+
+def as_vector(index: Tensor, src: Tensor, dim: int) -> Tensor | None:
+    """The index, if it varies along `dim` alone."""
+    if index.dim() == 1 and index.size(0) == src.size(dim):
+        return index
+    index = broadcast(index, src, dim)
+    others = [other for other in range(index.dim()) if other != dim]
+    if index.numel() == 0 or any(index.size(other) > 1 and index.stride(other) for other in others):
+        return None
+    return index[tuple(0 if other in others else slice(None) for other in range(index.dim()))]
+
+
+def _is_small_sum(src: Tensor) -> bool:
+    elements = src.numel()
+    if elements < _FEWEST_SUMMED:
+        return True
+    is_fast_in_torch = src.dim() == 1 or src.shape[-1] >= _TORCH_VECTOR_WIDTH
+    return elements < _FEWEST_SUMMED_WITH_GRADIENT and src.requires_grad and is_fast_in_torch
+
+
+def scatter(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> Result | None:
+    if (how.reduce == "sum" and _is_small_sum(src)) or not _takes(src, index, how.reduce):
+        return None
+    vector = as_vector(index, src, dim)
+    if vector is not None:
+        return _run(runner.scatter, _Scatter, src, vector, dim, size, how)
+    return None if how.reduce in ("sum", "mean") else _scatter_elements(src, index, dim, size, how)
+
+
+def _scatter_elements(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> Result | None:
+    """For an index of each element's own: as one scatter of the flattened tensor."""
+    lowest, highest = index.aminmax()
+    if lowest < 0 or highest >= size:
+        raise runner.out_of_range(index, size)
+    shape, width = resized(src, dim, size), math.prod(src.shape[dim + 1 :])
+    batches, length = math.prod(shape[:dim]), src.size(dim)
+    offsets = torch.arange(batches, device="cpu")[:, None] * (size * width) + torch.arange(
+        width, device="cpu"
+    )
+    places = offsets.view(resized(src, dim, 1)).add(broadcast(index, src, dim), alpha=width)
+    found = scatter(src.flatten(), places.flatten(), 0, math.prod(shape), how)
+    if found is None:
+        return None
+    out, winners = found
+    if how.has_winners:
+        winners = torch.where(winners < src.numel(), winners // width % length, length).view(shape)
+    return out.view(shape), winners
+
+
+def segment(src: Tensor, indptr: Tensor, dim: int, how: Reduction) -> Result | None:
+    rows = indptr.shape[-1] - 1
+    if rows < 1 or not _takes(src, indptr, how.reduce):
+        return None
+    return _run(runner.segment, _Segment, src, _for_batches(indptr, src) if dim else indptr, dim, rows, how)
+
+
+def spread(src: Tensor, indptr: Tensor, dim: int, length: int, how: Reduction) -> Result | None:
+    if src.shape[dim] != indptr.shape[-1] - 1 or not _takes(src, indptr, how.reduce):
+        return None
+    return _run(runner.spread, _Spread, src, _for_batches(indptr, src) if dim else indptr, dim, length, how)
+
+
+def _for_batches(indptr: Tensor, src: Tensor) -> Tensor:
+    """One row of pointers for all batches, or one for each."""
+    return indptr if indptr.numel() == indptr.size(-1) else indptr.expand(*src.shape[: indptr.dim() - 1], -1)
+
+
+def _is_large_and_final(gradient: Tensor, dim: int, length: int) -> bool:
+    """Then we allocate what it becomes, since its page faults would take longer than filling it."""
+    is_large = gradient.nbytes * length >= memory.FEWEST_RECYCLED * gradient.shape[dim]
+    return is_large and not (torch.is_grad_enabled() or active_transform()) and holds_plain_values(gradient)
+
+
+def _to_members(gradient: Tensor, index: Tensor, dim: int, length: int) -> Tensor:
+    select = torch.gather if gradient.dim() == 1 else torch.index_select  # which has one thread for a vector
+    if not _is_large_and_final(gradient, dim, length):
+        return select(gradient, dim, index)
+    out = memory.empty(tuple(resized(gradient, dim, length)), gradient.dtype)
+    return select(gradient.contiguous(), dim, index, out=out)
+
+
+def _to_winners(gradient: Tensor, winners: Tensor, dim: int, length: int) -> Tensor:
+    shape = resized(gradient, dim, length + 1)  # groups without a winner write past the end
+    if _is_large_and_final(gradient, dim, length):
+        zeros = memory.empty(tuple(shape), gradient.dtype).zero_()
+    else:
+        zeros = gradient.new_zeros(shape)
+    return zeros.scatter_(dim, winners, gradient).narrow(dim, 0, length)
+
+
+def _forward(function: Callable[..., Result], ctx: Any, src: Tensor, call: Call) -> Tensor:
+    index, dim, size, how, extras = call
+    out, extra = function(src, index, dim, size, how)
+    extras.append(extra)
+    ctx.call = dim, src.shape[dim], how
+    if how.reduce == "mul":
+        ctx.save_for_backward(index, src, out)
+    else:
+        ctx.save_for_backward(None if how.has_winners else index, extra)
+    return out
+
+
+class _Scatter(torch.autograd.Function):
+    forward = staticmethod(functools.partial(_forward, runner.scatter))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (dim, length, how), (index, *saved) = ctx.call, ctx.saved_tensors
+        if how.has_winners:
+            return _to_winners(gradient, saved[0], dim, length), None
+        if how.reduce == "mul":
+            src, out = saved
+            quotients = _to_members(gradient * out, index, dim, length).div_(src)
+            return quotients.nan_to_num_(0.0, math.inf, -math.inf), None  # a factor of zero gets none
+        shares = plain.divided(gradient, saved[0], "floor") if how.reduce == "mean" else gradient
+        return _to_members(shares, index, dim, length), None
+
+
+class _Segment(torch.autograd.Function):
+    forward = staticmethod(functools.partial(_forward, runner.segment))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (dim, length, how), (indptr, winners) = ctx.call, ctx.saved_tensors
+        if how.has_winners:
+            return _to_winners(gradient, winners, dim, length), None
+        found = spread(gradient, indptr, dim, length, how)
+        return found[0] if found else plain.spread(gradient, indptr, dim, length, how.reduce), None
+
+
+class _Spread(torch.autograd.Function):
+    forward = staticmethod(functools.partial(_forward, runner.spread))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (dim, _, how), (indptr, _) = ctx.call, ctx.saved_tensors
+        found = segment(gradient, indptr, dim, how)
+        return found[0] if found else plain.segment_total(gradient, indptr, dim, how.reduce), None
