@@ -11,7 +11,7 @@ from edgefuse.graph.geometry import neighbours, small_search, tiles
 
 @pytest.fixture(params=["tiles", "one launch"])
 def either_search(request, monkeypatch):
-    monkeypatch.setattr(small_search, "_MOST_DIFFERENCES", 0 if request.param == "tiles" else 10**9)
+    monkeypatch.setattr(small_search, "_MOST_QUERIES", 0 if request.param == "tiles" else 10**9)
 
 
 def cloud(sizes, width, dtype=torch.float32):
@@ -43,6 +43,7 @@ SHAPES = [
     ([5, 0, 33, 128, 1], 3, torch.float32),  # no tree
     ([129, 0, 2, 256], 1, torch.float64),  # one level
     ([700, 31, 257], 3, torch.float32),
+    ([384, 32], 8, torch.float64),
     ([300, 40], 67, torch.float32),
     ([2100, 3], 2, torch.float32),  # three
 ]

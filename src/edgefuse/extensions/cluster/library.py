@@ -7,9 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.core import internals
 from edgefuse.graph.content import unwrapped
+from edgefuse.ops.tracing import active_transform
 
 _library = torch.library.Library("edgefuse", "FRAGMENT")
+implementations: dict[str, Callable[..., Any]] = {}
 
 
 def operator(schema: str, fake: Callable[..., Any], is_random: bool = False) -> Callable[[Any], Any]:
@@ -19,11 +22,19 @@ def operator(schema: str, fake: Callable[..., Any], is_random: bool = False) -> 
         name = function.__name__
         _library.define(name + schema, tags=(torch.Tag.nondeterministic_seeded,) if is_random else ())
         # Where the op breaks a graph, torch.compile would otherwise go on to trace its implementation.
-        _library.impl(name, torch.compiler.disable(function), "CompositeExplicitAutograd")
+        implementations[name] = torch.compiler.disable(function)
+        _library.impl(name, implementations[name], "CompositeExplicitAutograd")
         torch.library.register_fake(f"edgefuse::{name}", fake, lib=_library)
         return getattr(torch.ops.edgefuse, name)
 
     return register
+
+
+def needs_no_dispatch(points: Tensor, batch: Tensor | None) -> bool:
+    """Whether an op's implementation may be called directly. Dispatch takes as long as searching a molecule."""
+    if torch.compiler.is_compiling() or active_transform() or internals.dispatch_modes():
+        return False
+    return type(points) is Tensor and not points.is_meta and (batch is None or type(batch) is Tensor)
 
 
 def beside(tensor: Tensor, array: np.ndarray) -> Tensor:

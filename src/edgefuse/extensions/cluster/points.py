@@ -7,6 +7,7 @@ The public functions are written so that TorchScript compiles them.
 import torch
 from torch import Tensor
 
+from edgefuse.extensions.cluster import library
 from edgefuse.extensions.cluster.library import beside, fake_edges, fake_labels, fake_subset, operator
 from edgefuse.graph.geometry import clouds, farthest, neighbours
 from edgefuse.graph.geometry.clouds import Clouds
@@ -43,7 +44,11 @@ def knn_graph(
     batch_size: int | None = None,
 ) -> Tensor:
     """An edge_index that leads to each point from its k nearest."""
-    return batched_knn(x, x, batch, batch, batch_size, k, cosine, not loop, _is_reversed(flow))
+    arguments = (x, x, batch, batch, batch_size, k, cosine, not loop, _is_reversed(flow))
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a whole block)
+        if library.needs_no_dispatch(x, batch):
+            return library.implementations["batched_knn"](*arguments)
+    return batched_knn(*arguments)
 
 
 def radius(
@@ -75,7 +80,11 @@ def radius_graph(
     batch_size: int | None = None,
 ) -> Tensor:
     """An edge_index that leads to each point from those that `radius` finds for it."""
-    return batched_radius(x, x, batch, batch, batch_size, r, max_num_neighbors, not loop, _is_reversed(flow))
+    arguments = (x, x, batch, batch, batch_size, r, max_num_neighbors, not loop, _is_reversed(flow))
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a whole block)
+        if library.needs_no_dispatch(x, batch):
+            return library.implementations["batched_radius"](*arguments)
+    return batched_radius(*arguments)
 
 
 def nearest(x: Tensor, y: Tensor, batch_x: Tensor | None = None, batch_y: Tensor | None = None) -> Tensor:

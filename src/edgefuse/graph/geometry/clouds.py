@@ -25,7 +25,7 @@ class Clouds:
     @classmethod
     def of(cls, points: np.ndarray, pointers: np.ndarray) -> "Clouds":
         sizes = pointers[1:] - pointers[:-1]
-        largest = int(sizes.max(initial=0))
+        largest = len(points) if len(sizes) == 1 else int(sizes.max(initial=0))
         if largest > INT32_LIMIT:
             raise ValueError(f"a cloud can have at most {INT32_LIMIT} points, but one has {largest}")
         return cls(points, pointers, sizes, largest)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from edgefuse.graph.geometry.tiles import TILE, least_lane, squared_length, width_of
+from edgefuse.graph.geometry.tiles import TILE, each_bit, least_lane, squared_length, width_of
 from edgefuse.graph.geometry.tree import FAN_OUT, FAN_OUT_BITS
 
 if TYPE_CHECKING:
@@ -47,15 +47,6 @@ def _each_query(k: Builder, dtype: str, unrolled: int) -> Iterator[_Query]:
             k.array("slots", "int32") + offsets[number.value],
             offsets[number.value + 1] - offsets[number.value],
         )
-
-
-@contextmanager
-def _each_bit(k: Builder, bits: Value) -> Iterator[Value]:
-    left = k.variable(bits)
-    with k.repeat(lambda: left.value.differs(0)):
-        position = left.value.lowest_bit()
-        left.value = left.value & (left.value - 1)
-        yield position
 
 
 def _scratch(k: Builder) -> Array:
@@ -149,7 +140,7 @@ def nearest_points(k: Builder, dtype: str, unrolled: int, levels: int) -> None:
             tile_distances.store(distances, TILE)
             enters = precedes(distances, ids.load(TILE, TILE), best_distances[last], best_ids[last])
             with (
-                _each_bit(k, enters.packed()) as lane,
+                each_bit(k, enters.packed()) as lane,
                 k.when(ids.viewed("int32")[lane].differs(query.skipped)),
             ):
                 insert(tile_distances[lane], ids[lane], query.room)
@@ -183,7 +174,7 @@ def points_within(k: Builder, dtype: str, unrolled: int, levels: int, set_levels
             count.value = count.value + point.differs(query.skipped).unsigned()
 
         def visit(distances: Value, ids: Array) -> None:
-            with _each_bit(k, (distances < reach).packed()) as lane:
+            with each_bit(k, (distances < reach).packed()) as lane:
                 point = ids.viewed("int32")[lane]
                 for level, words in enumerate(bit_sets):
                     bit = point >> level * WORD_BITS
@@ -194,7 +185,7 @@ def points_within(k: Builder, dtype: str, unrolled: int, levels: int, set_levels
         def drain(level: int, word: Value) -> None:
             if level < 0:
                 return take(word)
-            with _each_bit(k, bit_sets[level][word]) as bit:
+            with each_bit(k, bit_sets[level][word]) as bit:
                 drain(level - 1, (word << WORD_BITS) + bit)
             bit_sets[level][word] = k.constant(0)
 

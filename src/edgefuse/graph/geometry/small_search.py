@@ -1,25 +1,27 @@
-"""The searches of `neighbours.py` for a molecule or two, in one launch. Preparing a tree would take longer."""
+"""The searches of `neighbours.py` for a few hundred points, in one launch. Preparing a tree would take longer."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from edgefuse.graph.geometry.clouds import Clouds
-from edgefuse.graph.geometry.tiles import kernel_for, squared_length, width_of
+from edgefuse.graph.geometry.tiles import TILE, each_bit, kernel_for, least_lane, squared_length, width_of
 from edgefuse.graph.layouts import address
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Array, Value
 
-_MOST_POINTS, _MOST_DIFFERENCES = 256, 30_000
-_LANES = 32
+_MOST_POINTS, _MOST_QUERIES, _MOST_WIDTH = 384, 384, 8
 
 
 def is_small(points: Clouds, queries: Clouds) -> bool:
-    return points.largest <= _MOST_POINTS and points.largest * queries.points.size <= _MOST_DIFFERENCES
+    count, width = queries.points.shape
+    return 0 < points.largest <= _MOST_POINTS and count <= _MOST_QUERIES and width <= _MOST_WIDTH
 
 
 def search(
@@ -55,44 +57,63 @@ def search(
 
 def _compare_all(k: Builder, dtype: str, unrolled: int, by_distance: bool) -> None:
     pointers, query_pointers = k.array("pointers", "int64"), k.array("query_pointers", "int64")
-    header, limit, width = k.array("header", "int64"), k.integer("limit"), width_of(k, unrolled)
-    reach = header.viewed("float64")[1].to(dtype)
-    found, distances = k.local("int64", _MOST_POINTS), k.local(dtype, _MOST_POINTS)
-    edges = k.variable(k.constant(0))
-    with k.loop(0, _MOST_POINTS, _LANES) as start:  # `_rank` reads whole vectors
-        (distances + start).store(reach.broadcast(_LANES), _LANES)
-    with (
-        k.loop(0, k.integer("clouds")) as cloud,
-        k.loop(query_pointers[cloud], query_pointers[cloud + 1]) as query,
-    ):
-        here, count = k.array("queries", dtype) + query * width, k.variable(k.constant(0))
-        skipped = (k.integer("skips_own_number") > 0).select(query, -1)
-        with k.loop(pointers[cloud], pointers[cloud + 1]) as point:
-            there = k.array("points", dtype) + point * width
-            distance = squared_length(k, unrolled, lambda axis: there[axis] - here[axis])
-            found[count.value], distances[count.value] = point, distance
-            count.value = count.value + ((distance < reach) & point.differs(skipped)).unsigned()
-        kept = count.value.at_most(limit)
-        point_row = k.array("point_row", "int64") + edges.value
-        with k.loop(0, count.value) as at:
-            rank = _rank(k, distances, count.value, at) if by_distance else at
-            with k.when(rank < kept):
-                point_row[rank] = found[at]
-                k.array("query_row", "int64")[edges.value + rank] = query
-        edges.value = edges.value + kept
+    header, width = k.array("header", "int64"), width_of(k, unrolled)
+    axes, distances = k.local(dtype, _MOST_WIDTH * _MOST_POINTS), k.local(dtype, _MOST_POINTS)
+    infinity, edges = k.constant(math.inf, dtype), k.variable(k.constant(0))
+    with k.loop(0, k.integer("clouds")) as cloud:
+        first, size = pointers[cloud], pointers[cloud + 1] - pointers[cloud]
+        with k.when(size > 0), k.loop(0, width) as axis:
+            row = axes + axis * _MOST_POINTS
+            (row + ((size - 1) & -TILE)).store(infinity.broadcast(TILE), TILE)
+            with k.loop(0, size) as point:
+                row[point] = k.array("points", dtype)[(first + point) * width + axis]
+        with k.when(size > 0), k.loop(query_pointers[cloud], query_pointers[cloud + 1]) as query:
+            here = k.array("queries", dtype) + query * width
+            with k.loop(0, size, TILE) as at:
+                squares = squared_length(
+                    k, unrolled, lambda axis: (axes + at + axis * _MOST_POINTS).load(TILE, TILE) - here[axis]
+                )
+                (distances + at).store(squares.at_most(infinity), TILE)  # which NaN becomes too
+            with k.when((k.integer("skips_own_number") > 0) & (first <= query) & (query < first + size)):
+                distances[query - first] = infinity
+            stop = edges.value + k.integer("limit")
+
+            def has_room() -> Value:
+                return edges.value < stop
+
+            def take(point: Value) -> None:
+                k.array("query_row", "int64")[edges.value] = query
+                k.array("point_row", "int64")[edges.value] = first + point
+                edges.value = edges.value + 1
+
+            if by_distance:
+                _take_nearest(k, distances, size, has_room, take)
+            else:
+                reach = header.viewed("float64")[1].to(dtype)
+                with (
+                    k.loop(0, size, TILE) as at,
+                    each_bit(k, ((distances + at).load(TILE, TILE) < reach).packed()) as lane,
+                    k.when(has_room()),
+                ):
+                    take(at + lane)
     header[0] = edges.value
 
 
-def _rank(k: Builder, distances: Array, count: Value, at: Value) -> Value:
-    """The place of entry `at` in a stable sort. Counting takes no branch that could be mispredicted."""
-    rank = k.variable(k.constant(0))
-    with k.loop(0, count, _LANES) as start:
-        others = (distances + start).load(_LANES, _LANES)
-        earlier, present = ((k.constant(1) << _clamped(stop - start)) - 1 for stop in (at, count))
-        before = (others < distances[at]).packed() & present | others.equals(distances[at]).packed() & earlier
-        rank.value = rank.value + before.set_bits()
-    return rank.value
-
-
-def _clamped(lanes: Value) -> Value:
-    return (lanes > 0).select(lanes.at_most(_LANES), 0)
+def _take_nearest(
+    k: Builder, distances: Array, size: Value, has_room: Callable[[], Value], take: Callable[[Value], None]
+) -> None:
+    """A selection sort. Each point that is taken moves to infinity."""
+    infinity = k.constant(math.inf, distances.dtype)
+    nearest = k.variable(infinity.like(0))
+    with k.repeat(lambda: has_room() & (nearest.value < infinity)):
+        least, point = k.variable(infinity.broadcast(TILE)), k.variable(k.constant(0))
+        with k.loop(0, size, TILE) as at:
+            least.value = (distances + at).load(TILE, TILE).at_most(least.value)
+        nearest.value = least_lane(least.value)
+        with k.loop(0, size, TILE) as step:  # backwards, so that the first of equals is kept
+            at = ((size - 1) & -TILE) - step
+            lanes = (distances + at).load(TILE, TILE).equals(nearest.value).packed()
+            point.value = lanes.differs(0).select(at + (lanes | 1 << TILE).lowest_bit(), point.value)
+        with k.when(nearest.value < infinity):
+            take(point.value)
+            distances[point.value] = infinity

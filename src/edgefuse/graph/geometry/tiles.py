@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -92,6 +93,15 @@ def least_lane(vector: Value) -> Value:
         low, high = vector.pick(list(range(half))), vector.pick(list(range(half, 2 * half)))
         vector = (low < high).select(low, high)
     return vector.lane(0)
+
+
+@contextmanager
+def each_bit(k: Builder, bits: Value) -> Iterator[Value]:
+    left = k.variable(bits)
+    with k.repeat(lambda: left.value.differs(0)):
+        position = left.value.lowest_bit()
+        left.value = left.value & (left.value - 1)
+        yield position
 
 
 def _fill(k: Builder, dtype: str, unrolled: int, by_ids: bool) -> None:
