@@ -1,6 +1,7 @@
 """Our torch_scatter, HGT sampler and partitioner, beside torch-scatter, torch-sparse and METIS if installed."""
 
 import argparse
+import copy
 import functools
 import importlib.util
 import itertools
@@ -12,11 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric.data import HeteroData
+from torch_geometric.sampler import HGTSampler, NodeSamplerInput
 
+import edgefuse
 from benchmarks import graphs, results
 from edgefuse.extensions import scatter as stand_in
 from edgefuse.graph.partitioning.metis import has_metis
 from edgefuse.graph.partitioning.parts import partition
+from edgefuse.pyg.sampling.hgt import StandaloneHGTSampler
 
 Case = dict[str, Any]
 
@@ -125,7 +130,38 @@ def partitions(names: list[str]) -> Iterator[Case]:
         yield {"graph": name, "parts": parts, "runs": runs}
 
 
-SUITES = {"reductions": reductions, "partitions": partitions}
+def _academic(papers: int) -> HeteroData:
+    """In the proportions of ogbn-mag, with heavy-tailed degrees and every edge type both ways."""
+    data, counts = HeteroData(), {"paper": papers, "author": papers * 3 // 2, "field": papers // 12}
+    for kind, count in counts.items():
+        data[kind].num_nodes = count
+    for kind, edges_a_paper in (("paper", 7), ("author", 10), ("field", 10)):
+        ends = [(torch.rand(papers * edges_a_paper) ** 2 * counts[end]).long() for end in (kind, "paper")]
+        data[kind, "to", "paper"].edge_index = torch.stack(ends)
+        data["paper", "from", kind].edge_index = torch.stack(ends[::-1])
+    return data
+
+
+def _draw(sampler: Any, papers: int) -> None:
+    sampler.sample_from_nodes(NodeSamplerInput(None, torch.randint(papers, (1024,)), input_type="paper"))
+
+
+def hgt_batches(names: list[str]) -> Iterator[Case]:
+    """1,024 seeds and four hops of 1,024 nodes a type, as in PyG's example for ogbn-mag."""
+    edgefuse.patch()
+    results.print_heading("Papers", "A batch, ms: torch-sparse / ours")
+    for papers in map(int, names or (70_000, 700_000)):
+        sampler = HGTSampler(_academic(papers), [1024] * 4)
+        samplers = {"ours": sampler}
+        if not isinstance(sampler, StandaloneHGTSampler):  # the real package wins under the patch
+            samplers = {"ours": copy.copy(sampler), "original": sampler}
+            samplers["ours"].__class__, samplers["ours"].node_counts = StandaloneHGTSampler, {"paper": papers}
+        runs = _medians({who: functools.partial(_draw, each, papers) for who, each in samplers.items()})
+        results.print_row(papers, " / ".join(map(results.milliseconds, reversed(runs.values()))))
+        yield {"papers": papers, "runs": runs}
+
+
+SUITES = {"reductions": reductions, "hgt": hgt_batches, "partitions": partitions}
 
 
 def main() -> None:

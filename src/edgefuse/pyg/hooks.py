@@ -24,6 +24,7 @@ from edgefuse.pyg import (
     segments,
     wrappers,
 )
+from edgefuse.pyg.sampling import hgt
 from edgefuse.pyg.sampling import hooks as sampling
 
 # These never import PyG's functions by value, and are most of what a process has loaded.
@@ -84,6 +85,7 @@ def install() -> ExitStack:
     dropout.install(undo)
     geometry.install(undo)
     sampling.install(undo)
+    hgt.install(undo)
     stand_ins.install(undo)
     wrappers.active = True
     undo.callback(setattr, wrappers, "active", False)
