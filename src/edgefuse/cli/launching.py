@@ -64,7 +64,7 @@ def patch_as_run_does(static_graphs: bool) -> None:
 
     for name, value in (huge_page_setting() | thread_setting()).items():  # torch reads them as it starts
         os.environ.setdefault(name, value)
-    workers.start()
+    workers.offer_stand_ins()
     after_import(("torch_geometric", "torch_sparse"), patch)
 
 

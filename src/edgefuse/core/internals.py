@@ -139,6 +139,7 @@ push_function_mode = _resolve("torch:_C._push_on_torch_function_stack", SHARDING
 # Tensor subclasses.
 make_wrapper_subclass = _resolve("torch:Tensor._make_wrapper_subclass", LAZY, SHARDING)
 without_subclass_functions = _resolve("torch:_C.DisableTorchFunctionSubclass", LAZY, SHARDING)
+no_torch_function = _resolve("torch:_C._disabled_torch_function_impl", PATCH)
 without_torch_functions = _resolve("torch:_C.DisableTorchFunction", SHARDING)
 without_torch_dispatch = _resolve("torch:_C._DisableTorchDispatch", LAZY)
 forbid_data_pointer = _resolve("torch:_C._set_throw_on_mutable_data_ptr", LAZY)
@@ -205,6 +206,7 @@ _expect(
 )
 _expect("torch_geometric.loader:ClusterData", "_metis", CLUSTER_DATA)
 _expect("torch_geometric.nn:GCNConv", "_cached_edge_index _cached_adj_t", PATCH)
+_expect("torch_geometric.loader:GraphSAINTEdgeSampler", "_sample_nodes", PATCH)
 _expect("torch_geometric.nn:Aggregation", "_deterministic", PATCH)
 _expect("torch_geometric.sampler:NeighborSampler", "_sample", SAMPLING)
 _expect("torch_geometric.sampler.neighbor_sampler:", "to_csc to_hetero_csc", SAMPLING)

@@ -61,7 +61,9 @@ class Matrix:
 
 
 def is_sparse_tensor(matrix: Any) -> bool:
-    """Whether this is torch-sparse's SparseTensor. If that package is not imported, it cannot be."""
+    """Whether this is a SparseTensor: our stand-in's, or torch-sparse's if that package is imported."""
+    if hasattr(type(matrix), "is_sparse_tensor"):
+        return True
     kind = getattr(sys.modules.get("torch_sparse"), "SparseTensor", None)
     return isinstance(kind, type) and isinstance(matrix, kind)
 

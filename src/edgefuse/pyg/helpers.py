@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 
 from edgefuse.core import decisions
+from edgefuse.extensions.sparse.adjacency import AdjacencyTensor
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.matrices import as_matrix
 from edgefuse.lazy.entry import can_gather, gather, realise, reduce_messages
@@ -113,7 +114,8 @@ class _Results:
 
 def _vectors(tensor: Tensor) -> tuple[Tensor, ...]:
     """The data of a tensor that can be remembered."""
-    if type(tensor) is not Tensor or varies(tensor) or not tensor.is_cpu or tensor.dtype == torch.bfloat16:
+    is_plain = type(tensor) in (Tensor, AdjacencyTensor)
+    if not is_plain or varies(tensor) or not tensor.is_cpu or tensor.dtype == torch.bfloat16:
         raise Unsupported
     if tensor.layout == torch.sparse_csr and tensor.dim() == 2:
         matrix = as_matrix(tensor)

@@ -22,6 +22,7 @@ from edgefuse.pyg import (
     recognition,
     replacements,
     segments,
+    sparse_tensors,
     wrappers,
 )
 from edgefuse.pyg.sampling import hgt
@@ -87,6 +88,7 @@ def install() -> ExitStack:
     sampling.install(undo)
     hgt.install(undo)
     stand_ins.install(undo)
+    sparse_tensors.install(undo)
     wrappers.active = True
     undo.callback(setattr, wrappers, "active", False)
     return undo

@@ -7,7 +7,20 @@ import importlib
 from contextlib import ExitStack
 
 from edgefuse.core import stand_ins
+from edgefuse.core.imports import after_import
+
+
+def offer_stand_ins() -> None:
+    stand_ins.install(ExitStack(), before=lambda: importlib.import_module("torch_geometric"))
 
 
 def start() -> None:
-    stand_ins.install(ExitStack(), before=lambda: importlib.import_module("torch_geometric"))
+    """A spawned worker's layers run stock, but its PyG must know the `SparseTensor`s that it is sent."""
+
+    def accept_sparse_tensors() -> None:
+        from edgefuse.pyg import sparse_tensors
+
+        sparse_tensors.install(ExitStack())
+
+    offer_stand_ins()
+    after_import(("torch_geometric",), accept_sparse_tensors)

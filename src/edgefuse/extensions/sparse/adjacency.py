@@ -1,0 +1,125 @@
+"""What PyG's `ToSparseTensor` returns to a program that never imports torch_sparse.
+
+Such a program may expect torch's sparse tensor, as it gets without torch-sparse, or a `SparseTensor`, as it gets with
+it. This is the former, and answers as the latter wherever torch's own would raise.
+"""
+
+from __future__ import annotations
+
+import copy
+import dis
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgefuse.core import internals
+from edgefuse.extensions.sparse.storage import SparseStorage
+from edgefuse.extensions.sparse.tensor import SparseTensor
+
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+def _keeping_methods(name: str) -> Callable[..., Any]:
+    def method(self: AdjacencyTensor, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(Tensor, name)(self, *args, **kwargs)
+        if result is self:
+            return self
+        exact = self._exact
+        if exact is not None:
+            exact = exact.t() if name == "t" else exact.to(result)
+        return as_adjacency(result, self._has_values, exact.clone() if exact and name == "clone" else exact)
+
+    return method
+
+
+def _torch_first(name: str) -> Callable[..., Any]:
+    def method(self: AdjacencyTensor, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return getattr(Tensor, name)(self, *args, **kwargs)
+        except (RuntimeError, TypeError) as refusal:
+            try:
+                return getattr(self.as_sparse_tensor(), name)(*args, **kwargs)
+            except (TypeError, ValueError, IndexError, RuntimeError):
+                raise refusal from None
+
+    return method
+
+
+class AdjacencyTensor(Tensor):
+    __torch_function__ = internals.no_torch_function
+    _has_values: bool = True  # if not, torch's tensor holds ones
+    _exact: SparseTensor | None = None  # kept from the start only if torch's tensor has merged duplicates
+    replace_with: Callable[[Tensor, SparseTensor], None] | None = None  # in the object that holds it
+
+    def as_sparse_tensor(self) -> SparseTensor:
+        if self._exact is not None:
+            return self._exact
+        is_csr = self.layout == torch.sparse_csr
+        convert = (
+            SparseTensor.from_torch_sparse_csr_tensor if is_csr else SparseTensor.from_torch_sparse_coo_tensor
+        )
+        matrix = convert(self if is_csr else self.to_sparse_coo())
+        if not self._has_values and not self.requires_grad and matrix.storage.value().eq(1).all():
+            matrix.set_value_(None)
+        self._exact = None if self.requires_grad else matrix
+        return matrix
+
+    def __getattr__(self, name: str) -> Any:
+        caller = sys._getframe(1)
+        # `hasattr(adj_t, "coo")` asks which kind it is, and must get the answer that it gets unpatched.
+        is_read = dis.opname[caller.f_code.co_code[caller.f_lasti]] in _ATTRIBUTE_READS
+        if name.startswith("_") or not is_read or not hasattr(SparseTensor, name):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        return self._in_place(name) if name.endswith("_") else getattr(self.as_sparse_tensor(), name)
+
+    def _in_place(self, name: str) -> Callable[..., SparseTensor]:
+        def method(*args: Any, **kwargs: Any) -> SparseTensor:
+            matrix = getattr(self.as_sparse_tensor().copy(), name)(*args, **kwargs)
+            if self.replace_with is not None:
+                self.replace_with(self, matrix)
+            is_flat = matrix.dim() == 2
+            changed = (
+                matrix.to_torch_sparse_csr_tensor()
+                if is_flat
+                else matrix.to_torch_sparse_coo_tensor().coalesce()
+            )
+            torch.utils.swap_tensors(
+                self, as_adjacency(changed, matrix.has_value(), matrix)
+            )  # for other holders
+            return matrix
+
+        return method
+
+    @property
+    def storage(self) -> SparseStorage:  # type: ignore[override]
+        return self.as_sparse_tensor().storage
+
+    to, cpu, cuda, t, clone = map(_keeping_methods, ("to", "cpu", "cuda", "t", "clone"))
+    float, double = map(_keeping_methods, ("float", "double"))
+    sum, mean, min, max = map(_torch_first, ("sum", "mean", "min", "max"))
+    matmul, narrow, index_select = map(_torch_first, ("matmul", "narrow", "index_select"))
+    __mul__, __rmul__, __getitem__ = map(_torch_first, ("__mul__", "__rmul__", "__getitem__"))
+
+    def _plain(self) -> Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
+
+    def __repr__(self, **options: Any) -> str:
+        return Tensor.__repr__(self, **options).replace(type(self).__name__, "tensor", 1)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As torch's own tensor, so that the file opens without edgefuse."""
+        return self._plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> AdjacencyTensor:
+        plain = self.detach().clone().requires_grad_(self.requires_grad)
+        return as_adjacency(plain, self._has_values, copy.deepcopy(self._exact, memo))
+
+
+def as_adjacency(matrix: Any, has_values: bool, exact: SparseTensor | None) -> AdjacencyTensor:
+    """Changes the class of `matrix`, which must be a sparse tensor that no one else holds."""
+    matrix.__class__ = AdjacencyTensor
+    matrix._has_values, matrix._exact = has_values, exact
+    return matrix

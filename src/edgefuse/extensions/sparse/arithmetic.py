@@ -1,0 +1,86 @@
+"""Sums and products of a matrix's stored entries. A matrix without values counts as holding ones."""
+
+import torch
+from torch import Tensor
+
+from edgefuse.extensions.sparse.base import SparseBase
+from edgefuse.extensions.sparse.indexing import entry_keys
+from edgefuse.extensions.sparse.selection import S
+
+
+def _for_each_entry(src: SparseBase, other: Tensor) -> Tensor:
+    """`other` holds something for each row or for each column."""
+    rows, columns = src.sparse_sizes()
+    if not isinstance(other, Tensor):
+        raise TypeError(
+            f"a SparseTensor combines with a Tensor or another SparseTensor, not {type(other).__name__}"
+        )
+    if other.shape[:2] == (rows, 1):
+        return other.squeeze(1).index_select(0, src.storage.row())
+    if other.shape[:2] == (1, columns):
+        return other.squeeze(0).index_select(0, src.storage.col())
+    raise ValueError(
+        f"the tensor must have shape [{rows}, 1, ...] or [1, {columns}, ...], but has {list(other.shape)}"
+    )
+
+
+def add_nnz(src: S, other: Tensor, layout: str | None = None) -> S:
+    value, other = src.storage.value(), _in_row_order(src, other, layout)
+    return src.set_value(other + 1 if value is None else value + other.to(value.dtype), "coo")
+
+
+def add_nnz_(src: S, other: Tensor, layout: str | None = None) -> S:
+    value, other = src.storage.value(), _in_row_order(src, other, layout)
+    return src.set_value_(other + 1 if value is None else value.add_(other.to(value.dtype)), "coo")
+
+
+def mul_nnz(src: S, other: Tensor, layout: str | None = None) -> S:
+    value, other = src.storage.value(), _in_row_order(src, other, layout)
+    return src.set_value(other if value is None else value * other.to(value.dtype), "coo")
+
+
+def mul_nnz_(src: S, other: Tensor, layout: str | None = None) -> S:
+    value, other = src.storage.value(), _in_row_order(src, other, layout)
+    return src.set_value_(other if value is None else value.mul_(other.to(value.dtype)), "coo")
+
+
+def _in_row_order(src: SparseBase, other: Tensor, layout: str | None) -> Tensor:
+    """It may also be something that broadcasts, such as one number."""
+    return src.storage.in_row_order(other, layout) if other.shape[:1] == (src.nnz(),) else other
+
+
+def _common_sizes(src: SparseBase, other: SparseBase) -> tuple[int, int]:
+    return max(src.size(0), other.size(0)), max(src.size(1), other.size(1))
+
+
+def add(src: S, other: Tensor | SparseBase) -> S:
+    """The sum of two matrices is coalesced, and has values only if both have."""
+    if not isinstance(other, SparseBase):
+        return add_nnz(src, _for_each_entry(src, other), "coo")
+    (row, col, value), (other_row, other_col, other_value) = src.coo(), other.coo()
+    value = None if value is None or other_value is None else torch.cat([value, other_value])
+    row, col = torch.cat([row, other_row]), torch.cat([col, other_col])
+    return src.from_entries(row, col, value, _common_sizes(src, other), is_sorted=False).coalesce()
+
+
+def add_(src: S, other: Tensor) -> S:
+    return add_nnz_(src, _for_each_entry(src, other), "coo")
+
+
+def mul(src: S, other: Tensor | SparseBase) -> S:
+    """The product of two matrices has the entries that both have."""
+    if not isinstance(other, SparseBase):
+        return mul_nnz(src, _for_each_entry(src, other), "coo")
+    (row, col, value), (other_row, other_col, other_value) = src.coo(), other.coo()
+    if value is None or other_value is None or not (src.is_coalesced() and other.is_coalesced()):
+        raise ValueError("two SparseTensors can be multiplied only if both are coalesced and have values")
+    sizes = _common_sizes(src, other)
+    keys = entry_keys(torch.cat([row, other_row]), torch.cat([col, other_col]), sizes)
+    mine, theirs = keys.split([len(row), len(other_row)])
+    is_shared = torch.isin(mine, theirs, assume_unique=True)
+    product = value[is_shared] * other_value[torch.searchsorted(theirs, mine[is_shared])]
+    return src.from_entries(row[is_shared], col[is_shared], product, sizes)
+
+
+def mul_(src: S, other: Tensor) -> S:
+    return mul_nnz_(src, _for_each_entry(src, other), "coo")

@@ -1,0 +1,215 @@
+"""The part of `SparseTensor` that only holds a storage: its formats, sizes, values, types and devices.
+
+The other modules' functions are written against this class, and `tensor.py` makes methods of them.
+"""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Sequence
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor
+
+from edgefuse.extensions.sparse.storage import SparseStorage
+
+Flag, Count, Number = builtins.bool, builtins.int, builtins.float  # the class has methods with those names
+
+
+def _cast(dtype: torch.dtype) -> Callable[[Any], Any]:
+    return lambda self: self.type(dtype)
+
+
+class SparseBase:
+    is_sparse_tensor = True  # by which graph/ knows it
+    storage = cast(SparseStorage, None)  # hides the property of PyG's placeholder, once that is a base class
+
+    def __init__(
+        self,
+        row: Tensor | None = None,
+        rowptr: Tensor | None = None,
+        col: Tensor | None = None,
+        value: Tensor | None = None,
+        sparse_sizes: Sequence[Count | None] | None = None,
+        is_sorted: Flag = False,
+        trust_data: Flag = False,
+    ) -> None:
+        self.storage = SparseStorage(
+            row, rowptr, col, value, sparse_sizes, is_sorted=is_sorted, trust_data=trust_data
+        )
+
+    @classmethod
+    def from_storage(cls, storage: SparseStorage) -> Self:
+        matrix = object.__new__(cls)
+        matrix.storage = storage.copy()
+        return matrix
+
+    @classmethod
+    def from_entries(
+        cls, row: Tensor, col: Tensor, value: Tensor | None, sizes: Sequence[Count], is_sorted: Flag = True
+    ) -> Self:
+        """Of indices that are known to be in range."""
+        return cls.from_storage(
+            SparseStorage(row, None, col, value, sizes, is_sorted=is_sorted, trust_data=True)
+        )
+
+    def copy(self) -> Self:
+        return self.from_storage(self.storage)
+
+    def clone(self) -> Self:
+        return self.from_storage(self.storage.clone())
+
+    def coo(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.storage.row(), self.storage.col(), self.storage.value()
+
+    def csr(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.storage.rowptr(), self.storage.col(), self.storage.value()
+
+    def csc(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        order = self.storage.csr2csc()
+        return self.storage.colptr(), self.storage.row().index_select(0, order), self.values_at(order)
+
+    def values_at(self, positions: Tensor) -> Tensor | None:
+        value = self.storage.value()
+        return None if value is None else value.index_select(0, positions)
+
+    def values_or_ones(self, dtype: torch.dtype | None = None) -> Tensor:
+        value = self.storage.value()
+        return torch.ones(self.nnz(), dtype=dtype, device=self.device()) if value is None else value
+
+    def has_value(self) -> Flag:
+        return self.storage.has_value()
+
+    def set_value_(self, value: Tensor | None, layout: str | None = None) -> Self:
+        self.storage.set_value_(value, layout)
+        return self
+
+    def set_value(self, value: Tensor | None, layout: str | None = None) -> Self:
+        return self.copy().set_value_(value, layout)
+
+    def fill_value_(self, fill_value: Number, dtype: torch.dtype | None = None) -> Self:
+        return self.set_value_(
+            torch.full((self.nnz(),), fill_value, dtype=dtype, device=self.device()), "coo"
+        )
+
+    def fill_value(self, fill_value: Number, dtype: torch.dtype | None = None) -> Self:
+        return self.copy().fill_value_(fill_value, dtype)
+
+    def sparse_sizes(self) -> tuple[Count, Count]:
+        return self.storage.sparse_sizes()
+
+    def sparse_size(self, dim: Count) -> Count:
+        return self.storage.sparse_size(dim)
+
+    def sizes(self) -> list[Count]:
+        value = self.storage.value()
+        return [*self.sparse_sizes(), *(() if value is None else value.shape[1:])]
+
+    def size(self, dim: Count) -> Count:
+        return self.sizes()[dim]
+
+    def dim(self) -> Count:
+        return len(self.sizes())
+
+    def nnz(self) -> Count:
+        return self.storage.col().shape[0]
+
+    def numel(self) -> Count:
+        value = self.storage.value()
+        return self.nnz() if value is None else value.numel()
+
+    def is_quadratic(self) -> Flag:
+        return self.sparse_size(0) == self.sparse_size(1)
+
+    def sparse_resize(self, sparse_sizes: Sequence[Count]) -> Self:
+        return self.from_storage(self.storage.sparse_resize(sparse_sizes))
+
+    def sparse_reshape(self, num_rows: Count, num_cols: Count) -> Self:
+        return self.from_storage(self.storage.sparse_reshape(num_rows, num_cols))
+
+    def is_coalesced(self) -> Flag:
+        return self.storage.is_coalesced()
+
+    def coalesce(self, reduce: str = "sum") -> Self:
+        return self.from_storage(self.storage.coalesce(reduce))
+
+    def fill_cache_(self) -> Self:
+        self.storage.fill_cache_()
+        return self
+
+    def clear_cache_(self) -> Self:
+        self.storage.clear_cache_()
+        return self
+
+    def requires_grad(self) -> Flag:
+        return getattr(self.storage.value(), "requires_grad", False)
+
+    def requires_grad_(self, requires_grad: Flag = True, dtype: torch.dtype | None = None) -> Self:
+        if requires_grad or self.has_value():
+            self.set_value_(self.values_or_ones(dtype).requires_grad_(requires_grad), "coo")
+        return self
+
+    def detach(self) -> Self:
+        return self.set_value(self.values_or_ones().detach(), "coo") if self.has_value() else self.copy()
+
+    def detach_(self) -> Self:
+        if self.has_value():
+            self.values_or_ones().detach_()
+        return self
+
+    def device(self) -> torch.device:
+        return self.storage.col().device
+
+    def is_cuda(self) -> Flag:
+        return self.storage.col().is_cuda
+
+    def dtype(self) -> torch.dtype:
+        return getattr(self.storage.value(), "dtype", torch.float32)
+
+    def is_floating_point(self) -> Flag:
+        return self.dtype().is_floating_point
+
+    def _with_storage(self, storage: SparseStorage) -> Self:
+        return self if storage is self.storage else self.from_storage(storage)
+
+    def type(self, dtype: torch.dtype, non_blocking: Flag = False) -> Self:
+        return self._with_storage(self.storage.type(dtype, non_blocking))
+
+    def type_as(self, tensor: Tensor, non_blocking: Flag = False) -> Self:
+        return self.type(tensor.dtype, non_blocking)
+
+    def to_device(self, device: torch.device | str | Count, non_blocking: Flag = False) -> Self:
+        return self._with_storage(self.storage.to_device(device, non_blocking))
+
+    def device_as(self, tensor: Tensor, non_blocking: Flag = False) -> Self:
+        return self.to_device(tensor.device, non_blocking)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Takes what `Tensor.to` takes. The type applies to the values alone."""
+        sample = torch.empty(0, dtype=self.dtype(), device=self.device()).to(*args, **kwargs)
+        non_blocking = kwargs.get("non_blocking", any(argument is True for argument in args))
+        return self.type_as(sample, non_blocking).device_as(sample, non_blocking)
+
+    def cpu(self) -> Self:
+        return self.to_device("cpu")
+
+    def cuda(self, device: torch.device | str | Count | None = None, non_blocking: Flag = False) -> Self:
+        return self.to_device("cuda" if device is None else device, non_blocking)
+
+    def pin_memory(self) -> Self:
+        return self.from_storage(self.storage.pin_memory())
+
+    def is_pinned(self) -> Flag:
+        return self.storage.is_pinned()
+
+    def share_memory_(self) -> Self:
+        self.storage.share_memory_()
+        return self
+
+    def is_shared(self) -> Flag:
+        return self.storage.is_shared()
+
+    bfloat16, half, float, double = map(_cast, (torch.bfloat16, torch.half, torch.float, torch.double))
+    bool, byte, char = map(_cast, (torch.bool, torch.uint8, torch.int8))
+    short, int, long = map(_cast, (torch.short, torch.int, torch.long))

@@ -1,0 +1,152 @@
+"""Makes PyG accept the stand-in for torch-sparse, with `WITH_TORCH_SPARSE` left off.
+
+Without the real package PyG defines placeholder classes that only raise, and every module holds them by value. They
+stay where they are: ours become their subclasses, and their constructors and functions lead to ours. TorchScript
+still compiles the placeholders' own source.
+"""
+
+import functools
+import inspect
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch_geometric.typing
+from torch import Tensor
+from torch_geometric.transforms import ToSparseTensor
+
+from edgefuse.core import stand_ins
+from edgefuse.extensions import sparse
+from edgefuse.extensions.sparse import SparseStorage, SparseTensor, indexing, samplers
+from edgefuse.extensions.sparse.adjacency import as_adjacency
+from edgefuse.pyg import subgraph_loaders
+
+_OPS = (indexing.ind2ptr, indexing.ptr2ind, samplers.ego_k_hop_sample_adj)
+_NOTHING = object()
+
+
+def install(undo: ExitStack) -> None:
+    placeholders = torch_geometric.typing
+    if placeholders.WITH_TORCH_SPARSE or "cat" in vars(placeholders.torch_sparse):  # real, or ours already
+        return
+
+    def replace(owner: Any, name: str, value: Any) -> None:
+        undo.callback(_restore, owner, name, value, vars(owner).get(name, _NOTHING))
+        setattr(owner, name, value)
+
+    for placeholder, ours in (
+        (placeholders.SparseTensor, SparseTensor),
+        (placeholders.SparseStorage, SparseStorage),
+    ):
+        if not issubclass(ours, placeholder):
+            ours.__bases__ = (*ours.__bases__, placeholder)
+        replace(placeholder, "__init__", _in_place_of(placeholder.__init__, functools.partial(_become, ours)))
+        for name, method in inspect.getmembers(ours, inspect.ismethod):
+            replace(placeholder, name, _forwarder(placeholder, name, method))
+    for name in sparse.__all__:
+        replace(
+            placeholders.torch_sparse,
+            name,
+            _forwarder(placeholders.torch_sparse, name, getattr(sparse, name)),
+        )
+    for op in _OPS:
+        replace(torch.ops.torch_sparse, op.__name__, op)
+    replace(ToSparseTensor, "forward", _to_sparse_tensor(ToSparseTensor.forward))
+    subgraph_loaders.install(replace)
+    _allow_loading()
+
+
+def _restore(owner: Any, name: str, ours: Any, before: Any) -> None:
+    if vars(owner).get(name) is not ours:
+        return
+    if before is _NOTHING:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, before)
+
+
+def _become(kind: type, placeholder: Any, /, *args: Any, **kwargs: Any) -> None:
+    if type(placeholder) not in kind.__bases__:
+        name = type(placeholder).__name__
+        raise TypeError(f"{name} derives from PyG's placeholder; derive it from torch_sparse.{kind.__name__}")
+    placeholder.__class__ = kind
+    placeholder.__init__(*args, **kwargs)
+
+
+def _in_place_of(stock: Any, ours: Callable[..., Any]) -> Any:
+    """TorchScript reads the source of `__wrapped__`, and looks its names up in the wrapper's globals."""
+
+    def template(*args: Any, **kwargs: Any) -> Any:
+        return ours(*args, **kwargs)
+
+    wrapper = types.FunctionType(template.__code__, stock.__globals__, closure=template.__closure__)
+    return functools.update_wrapper(wrapper, stock)
+
+
+def _forwarder(placeholder: type, name: str, ours: Callable[..., Any]) -> Any:
+    stock = vars(placeholder).get(name)
+    if isinstance(stock, classmethod):
+        return classmethod(_in_place_of(stock.__func__, lambda _, *args, **kwargs: ours(*args, **kwargs)))
+    if isinstance(stock, staticmethod):
+        return staticmethod(_in_place_of(stock.__func__, ours))
+    return _Unscripted(ours)
+
+
+class _Unscripted:
+    """TorchScript compiles every function that it finds in a class, but not other callables."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+@functools.cache
+def _allow_loading() -> None:
+    """For `torch.load(weights_only=True)`, as PyG does for the original. From 2.6 on, under its names too."""
+    torch.serialization.add_safe_globals([SparseTensor, SparseStorage])
+    if torch.__version__ >= "2.6":
+        torch.serialization.add_safe_globals(
+            [
+                (SparseTensor, "torch_sparse.tensor.SparseTensor"),
+                (SparseStorage, "torch_sparse.storage.SparseStorage"),
+            ]
+        )
+
+
+def _to_sparse_tensor(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def forward(self: Any, data: Any) -> Any:
+        given = [
+            (store, store.edge_index, store.get(self.attr) if self.attr is not None else None)
+            for store in data.edge_stores
+            if "edge_index" in store and self.layout is None
+        ]
+        data = stock(self, data)
+        # A program that imports torch_sparse cannot run unpatched, so it has no results to keep.
+        wants_sparse_tensor = stand_ins.is_stand_in(sys.modules.get("torch_sparse"))
+        for store, edge_index, weight in given:
+            exact = None
+            if wants_sparse_tensor or store.adj_t._nnz() != edge_index.shape[1]:
+                exact = SparseTensor(
+                    edge_index[1].long(), None, edge_index[0].long(), weight, store.adj_t.shape[:2]
+                )
+            if wants_sparse_tensor:
+                store.adj_t = exact
+            elif type(store.adj_t) is Tensor:
+                adjacency = as_adjacency(store.adj_t, weight is not None, exact)
+                adjacency.replace_with = functools.partial(_replace_adjacency, weakref.ref(store))
+        return data
+
+    return forward
+
+
+def _replace_adjacency(holder: Callable[[], Any], old: Tensor, new: SparseTensor) -> None:
+    store = holder()
+    if store is not None and store.get("adj_t") is old:
+        store.adj_t = new

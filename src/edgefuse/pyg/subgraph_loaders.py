@@ -1,0 +1,63 @@
+"""What GraphSAINT's samplers, ShaDowKHopSampler and the old NeighborSampler need beyond a working `SparseTensor`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.loader import GraphSAINTEdgeSampler, GraphSAINTRandomWalkSampler, NeighborSampler, shadow
+
+from edgefuse.extensions.sparse.adjacency import AdjacencyTensor
+from edgefuse.extensions.sparse.samplers import walk_graph
+
+
+def install(replace: Callable[[Any, str, Any], None]) -> None:
+    replace(shadow, "WITH_TORCH_SPARSE", True)  # that module's own copy, which nothing else reads
+    replace(NeighborSampler, "__init__", _taking_adjacency(NeighborSampler.__init__))
+    replace(GraphSAINTEdgeSampler, "_sample_nodes", _ends_of_random_edges)
+    _prepare_after_init(replace, GraphSAINTEdgeSampler, _cumulative_weights)
+    _prepare_after_init(replace, GraphSAINTRandomWalkSampler, lambda sampler: walk_graph(sampler.adj))
+
+
+def _taking_adjacency(stock: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(stock)
+    def __init__(self: Any, edge_index: Any, *args: Any, **kwargs: Any) -> None:
+        is_adjacency = isinstance(edge_index, AdjacencyTensor)
+        stock(self, edge_index.as_sparse_tensor() if is_adjacency else edge_index, *args, **kwargs)
+
+    return __init__
+
+
+def _prepare_after_init(
+    replace: Callable[[Any, str, Any], None], kind: Any, prepare: Callable[[Any], object]
+) -> None:
+    """Work on the whole graph is done once, so that forked workers do not repeat it in every epoch."""
+    stock = kind.__init__
+
+    @functools.wraps(stock)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        self.adj.storage.rowptr()
+        prepare(self)
+
+    replace(kind, "__init__", __init__)
+
+
+def _cumulative_weights(sampler: Any) -> Tensor:
+    """An edge weighs its source's in-degree plus its target's out-degree, as in PyG."""
+    storage = sampler.adj.storage
+    if "edge weights" not in storage.prepared:
+        weights = storage.colcount()[storage.row()] + storage.rowcount()[storage.col()]
+        storage.prepared["edge weights"] = (weights if weights.any() else weights + 1).cumsum(0)
+    return storage.prepared["edge weights"]
+
+
+def _ends_of_random_edges(self: Any, batch_size: int) -> Tensor:
+    """Stock draws from the same distribution, but by a random number for every edge and every draw."""
+    cumulative, (row, col, _) = _cumulative_weights(self), self.adj.coo()
+    if not len(cumulative):
+        raise ValueError("GraphSAINTEdgeSampler needs a graph with at least one edge")
+    draws = (torch.rand(batch_size, 1, dtype=torch.float64) * cumulative[-1]).long()
+    edges = torch.searchsorted(cumulative, draws, right=True)
+    return torch.cat([col[edges], row[edges]], -1)
