@@ -45,7 +45,9 @@ def _handlers(frame: FrameType, errors: set[str]) -> Iterator[list[ast.stmt]]:
     try:
         tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
     except (SyntaxError, ValueError):
-        return
+        tree = ast.parse("")
+    if not tree.body and _IMPORT_ERRORS & set(frame.f_code.co_names):
+        yield []  # there is no source to read, as under `python -c`
     is_function = frame.f_code.co_name != "<module>"
     blocks = [
         node

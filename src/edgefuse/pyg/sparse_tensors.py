@@ -21,11 +21,11 @@ from torch_geometric.transforms import ToSparseTensor
 
 from edgefuse.core import stand_ins
 from edgefuse.extensions import sparse
-from edgefuse.extensions.sparse import SparseStorage, SparseTensor, indexing, samplers
+from edgefuse.extensions.sparse import SparseStorage, SparseTensor
 from edgefuse.extensions.sparse.adjacency import as_adjacency
+from edgefuse.extensions.sparse.operators import OPERATORS
 from edgefuse.pyg import subgraph_loaders
 
-_OPS = (indexing.ind2ptr, indexing.ptr2ind, samplers.ego_k_hop_sample_adj)
 _NOTHING = object()
 
 
@@ -53,8 +53,8 @@ def install(undo: ExitStack) -> None:
             name,
             _forwarder(placeholders.torch_sparse, name, getattr(sparse, name)),
         )
-    for op in _OPS:
-        replace(torch.ops.torch_sparse, op.__name__, op)
+    for name, operator in OPERATORS.items():
+        replace(torch.ops.torch_sparse, name, operator)
     replace(ToSparseTensor, "forward", _to_sparse_tensor(ToSparseTensor.forward))
     subgraph_loaders.install(replace)
     _allow_loading()

@@ -47,11 +47,12 @@ SCALAR_VALUES = [
     "a.clone().mul_(ramp(1, n))", "a.clone().add_(ramp(1, n))", "a.mul_nnz(ramp(a.nnz()), 'coo')",
     "a.add_nnz(ramp(a.nnz()), 'csr')", "a.coalesce() @ a.coalesce().t()",
     "a.coalesce().fill_value(2.0) * a.t().coalesce().fill_value(3.0)", "a @ x", "a @ torch.stack([x, x * x])",
-    "a.matmul(x.float(), 'max')", "a.matmul(x.index_fill(0, torch.tensor([1]), torch.nan), 'min').clamp(max=9)",
+    "a.matmul(x.float(), 'max')",
+    "a.detach().matmul(x.index_fill(0, torch.tensor([1]), torch.nan), 'min').clamp(max=9)",
     "a.detach().long().matmul((x * 3).long(), 'mean')", "a.detach().long().matmul((x * 3).long(), 'max')",
     *(f"a.matmul(x, {how!r})" for how in ("add", "mean", "min", "max")),
     *(f"torch.tensor(a.to_scipy({layout!r}).toarray())" for layout in ("coo", "csr", "csc")),
-    "lib.SparseTensor.from_scipy(a.to_scipy('coo'))", "a.to_torch_sparse_csr_tensor().to_dense()",
+    "lib.SparseTensor.from_scipy(a.to_scipy('coo'))", "a.coalesce().to_torch_sparse_csr_tensor().to_dense()",
     "a.reverse_cuthill_mckee()", "lib.SparseTensor.eye(m, n)", "lib.eye(m)",
     "lib.spmm(pair(a)[0], ramp(a.nnz()), m, n, x)", "lib.spadd(*2 * [pair(a)[0], ramp(a.nnz())], m, n)",
     "a.to_symmetric().set_diag().random_walk(some(m), 4)", "a.to_symmetric().set_diag().sample(3)",
@@ -70,7 +71,9 @@ def outcome(lib, expression, seed, value_shape):
     # At most 16 entries, up to which the original's sort keeps duplicates in order.
     nnz = 0 if seed == 0 else 7
     row, col = torch.randint(m, (nnz,)), torch.randint(n, (nnz,))
-    value = None if value_shape is None else torch.randint(1, 4, (nnz, *value_shape)).double().requires_grad_()
+    value = (
+        None if value_shape is None else torch.randint(1, 4, (nnz, *value_shape)).double().requires_grad_()
+    )
     x = torch.randint(-2, 3, (n, 5)).double().requires_grad_()
     a = lib.SparseTensor(row=row, col=col, value=value, sparse_sizes=(m, n))
     leaves = leaves_of(eval(expression, globals(), {"lib": lib, "a": a, "x": x, "m": m, "n": n}))

@@ -106,8 +106,8 @@ class AdjacencyTensor(Tensor):
     def _plain(self) -> Tensor:
         return self.detach().requires_grad_(self.requires_grad)
 
-    def __repr__(self, **options: Any) -> str:
-        return Tensor.__repr__(self, **options).replace(type(self).__name__, "tensor", 1)
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return Tensor.__repr__(self).replace(type(self).__name__, "tensor", 1)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As torch's own tensor, so that the file opens without edgefuse."""

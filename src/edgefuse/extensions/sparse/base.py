@@ -5,16 +5,18 @@ The other modules' functions are written against this class, and `tensor.py` mak
 
 from __future__ import annotations
 
-import builtins
 from collections.abc import Callable, Sequence
-from typing import Any, Self, cast
+from typing import Any, Self, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
 from edgefuse.extensions.sparse.storage import SparseStorage
 
-Flag, Count, Number = builtins.bool, builtins.int, builtins.float  # the class has methods with those names
+# The class has methods with these types' names.
+Flag: TypeAlias = bool
+Count: TypeAlias = int
+Number: TypeAlias = float
 
 
 def _cast(dtype: torch.dtype) -> Callable[[Any], Any]:

@@ -105,7 +105,7 @@ def to_scipy(src: SparseBase, layout: str | None = None, dtype: torch.dtype | No
 def to_text(src: SparseBase) -> str:
     name = type(src).__name__
     labelled = zip(("row", "col", "val"), src.coo(), strict=True)
-    lines = [f"{label}={part!r}".replace("\n", "\n    ") for label, part in labelled if part is not None]
+    lines = [f"{label}={part!r}".replace("\n", "\n      ") for label, part in labelled if part is not None]
     share = src.nnz() / (src.size(0) * src.size(1) or 1)
     lines.append(f"size={tuple(src.sizes())}, nnz={src.nnz()}, density={share:.2%}")
     return f"{name}(" + ",\n".join(lines).replace("\n", "\n " + " " * len(name)) + ")"

@@ -21,7 +21,7 @@ from edgefuse.ops.dispatch import DTYPES
 from edgefuse.ops.gradients import Ties
 from edgefuse.ops.tracing import active_transform, holds_plain_values, is_finite
 
-_FEWEST_TERMS_TO_TUNE = 1 << 25  # entries times width
+_FEWEST_TERMS_TO_TUNE = 1 << 24  # entries times width
 _CALLER = decisions.named("torch_sparse.matmul")
 
 

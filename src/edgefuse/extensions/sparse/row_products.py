@@ -135,18 +135,17 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         weight, x = ctx.saved_tensors
-        of_weight, of_x, _ = ctx.needs_input_grad
+        (rows, reduce, winners), (of_weight, of_x, _) = ctx.call, ctx.needs_input_grad
         if not torch.is_grad_enabled() and holds_plain_values(gradient):
             try:
-                return *_gradients(*ctx.call, weight, x, gradient, of_weight, of_x), None
+                return *_gradients(rows, reduce, winners, weight, x, gradient, of_weight, of_x), None
             except CompileError:
                 pass
-        rows, reduce, _ = ctx.call
         pointers, col = torch.from_numpy(rows.pointers.array), torch.from_numpy(rows.columns.array)
         keeps_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             # Views, so that the gradient of x does not also come through weights that depend on x.
-            weight, x = (each if each is None else each.view_as(each) for each in (weight, x))
+            weight, x = weight if weight is None else weight.view_as(weight), x.view_as(x)
             out, _ = in_torch(ptr2ind(pointers, len(col)), col, weight, x, rows.sizes[0], reduce)
         wanted = [weight] * of_weight + [x] * of_x
         found = torch.autograd.grad(out, wanted, gradient, create_graph=keeps_graph)

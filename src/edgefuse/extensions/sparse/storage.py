@@ -88,6 +88,7 @@ class SparseStorage(_Base):
         self._csr2csc = self._optional_index(csr2csc, "csr2csc", nnz)
         self._csc2csr = self._optional_index(csc2csr, "csc2csr", nnz)
         self.prepared: dict[str, Any] = {}  # what kernels keep, shared by all copies with these indices
+        self._value: Tensor | None = None
         self.set_value_(value, "coo")
         if not is_sorted:
             self._sort()

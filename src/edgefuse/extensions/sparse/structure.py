@@ -107,7 +107,7 @@ def cat(tensors: Sequence[S], dim: int | Sequence[int]) -> S:
     if dims not in ([0], [1], [0, 1]):
         raise ValueError(f"dim must be (0, 1) or a dimension that every part has, but is {dim}")
     counts = torch.tensor([each.nnz() for each in tensors], device=first.device())
-    indices = [torch.cat([each.coo()[side] for each in tensors]) for side in range(2)]
+    indices = [torch.cat([each.coo()[:2][side] for each in tensors]) for side in range(2)]
     sizes = []
     for side, index in enumerate(indices):
         lengths = [each.sparse_size(side) for each in tensors]
