@@ -21,7 +21,12 @@ from edgefuse.extensions import sparse
 from edgefuse.extensions.sparse.operators import OPERATORS
 
 Cases = Iterator[tuple[str, Callable[[], object]]]
-SMALL = ((30, 100, 16), (2_700, 10_000, 16), (2_700, 10_000, 64), (20_000, 200_000, 64))  # nodes, entries, width
+SMALL = (
+    (30, 100, 16),
+    (2_700, 10_000, 16),
+    (2_700, 10_000, 64),
+    (20_000, 200_000, 64),
+)  # nodes, entries, width
 LARGE = ((170_000, 2_300_000, 128),)
 
 
@@ -31,7 +36,9 @@ def random_entries(nodes: int, entries: int) -> Tensor:
 
 
 def random_matrix(library: ModuleType, nodes: int, entries: int) -> Any:
-    return library.SparseTensor.from_edge_index(random_entries(nodes, entries), torch.rand(entries), (nodes, nodes))
+    return library.SparseTensor.from_edge_index(
+        random_entries(nodes, entries), torch.rand(entries), (nodes, nodes)
+    )
 
 
 def train(matrix: Any, x: Tensor, reduce: str, gradient: Tensor) -> None:
@@ -53,7 +60,11 @@ def products(library: ModuleType, nodes: int, entries: int, width: int) -> Cases
 
 
 def structure(library: ModuleType, nodes: int, entries: int, width: int) -> Cases:
-    matrix, scale, some = random_matrix(library, nodes, entries), torch.rand(nodes, 1), torch.arange(0, nodes, 9)
+    matrix, scale, some = (
+        random_matrix(library, nodes, entries),
+        torch.rand(nodes, 1),
+        torch.arange(0, nodes, 9),
+    )
     yield "to_symmetric", matrix.to_symmetric
     yield "set_diag", matrix.set_diag
     yield "sum of rows", lambda: matrix.sum(1)
@@ -62,8 +73,15 @@ def structure(library: ModuleType, nodes: int, entries: int, width: int) -> Case
 
 
 def samplers(library: ModuleType, nodes: int, entries: int, width: int) -> Cases:
-    matrix, seeds = random_matrix(library, nodes, entries).set_diag(), torch.arange(0, nodes, 1 + nodes // 1024)
-    ego = OPERATORS["ego_k_hop_sample_adj"] if library is sparse else torch.ops.torch_sparse.ego_k_hop_sample_adj
+    matrix, seeds = (
+        random_matrix(library, nodes, entries).set_diag(),
+        torch.arange(0, nodes, 1 + nodes // 1024),
+    )
+    ego = (
+        OPERATORS["ego_k_hop_sample_adj"]
+        if library is sparse
+        else torch.ops.torch_sparse.ego_k_hop_sample_adj
+    )
     yield "sample_adj 15", lambda: matrix.sample_adj(seeds, 15)
     yield "sample_adj all", lambda: matrix.sample_adj(seeds, -1)
     yield "GraphSAINT walks", lambda: matrix.saint_subgraph(matrix.random_walk(seeds, 2).unique())
@@ -84,13 +102,18 @@ def main() -> None:
     parser.add_argument("suite", nargs="?", choices=suites, default="products")
     parser.add_argument("--large", action="store_true", help="a graph of the size of ogbn-arxiv")
     options = parser.parse_args()
-    libraries = [sparse, *([importlib.import_module("torch_sparse")] if importlib.util.find_spec("torch_sparse") else [])]
+    libraries = [
+        sparse,
+        *([importlib.import_module("torch_sparse")] if importlib.util.find_spec("torch_sparse") else []),
+    ]
     for size in LARGE if options.large else SMALL:
         print("{:,} nodes, {:,} entries, width {}".format(*size))
         for cases in zip(*(suites[options.suite](library, *size) for library in libraries), strict=True):
             rounds = [[seconds_a_call(function) for _, function in cases] for _ in range(5)]
             ours, *original = map(min, zip(*rounds, strict=True))
-            beside = f"  torch-sparse {original[0] * 1e3:9.3f} ms  {original[0] / ours:5.2f}x" if original else ""
+            beside = (
+                f"  torch-sparse {original[0] * 1e3:9.3f} ms  {original[0] / ours:5.2f}x" if original else ""
+            )
             print(f"  {cases[0][0]:32}{ours * 1e3:9.3f} ms{beside}", flush=True)
 
 

@@ -14,7 +14,9 @@ from edgefuse.core.errors import EdgefuseWarning
 from edgefuse.extensions import sparse
 from tests.support import python
 
-pytestmark = pytest.mark.skipif(bool(importlib.util.find_spec("torch_sparse")), reason="torch-sparse is installed")
+pytestmark = pytest.mark.skipif(
+    bool(importlib.util.find_spec("torch_sparse")), reason="torch-sparse is installed"
+)
 
 
 @pytest.fixture
@@ -40,7 +42,11 @@ def test_the_package_and_its_submodules_last_as_long_as_the_patch():
         from torch_sparse.matmul import spmm, spmm_max
         from torch_sparse.tensor import SparseTensor
 
-        assert (torch_sparse.matmul, torch_sparse.spmm, SparseTensor) == (sparse.matmul, sparse.spmm, sparse.SparseTensor)
+        assert (torch_sparse.matmul, torch_sparse.spmm, SparseTensor) == (
+            sparse.matmul,
+            sparse.spmm,
+            sparse.SparseTensor,
+        )
         assert spmm.__module__ == spmm_max.__module__ != sparse.spmm.__module__
         assert not torch_geometric.typing.WITH_TORCH_SPARSE
     with pytest.raises(ModuleNotFoundError):
@@ -51,7 +57,9 @@ def test_what_is_not_covered_is_named():
     edgefuse.patch()
     import torch_sparse
 
-    with pytest.raises(AttributeError, match="stand-in for torch_sparse does not cover torch_sparse.padded_index"):
+    with pytest.raises(
+        AttributeError, match="stand-in for torch_sparse does not cover torch_sparse.padded_index"
+    ):
         _ = torch_sparse.padded_index
     with pytest.raises(ImportError, match="padded_index"):
         from torch_sparse import padded_index  # noqa: F401

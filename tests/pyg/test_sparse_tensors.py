@@ -94,7 +94,11 @@ def test_a_program_that_uses_torchs_csr_tensor_keeps_its_results(edge_index):
         adj_t = copy.deepcopy(data.adj_t)
         facts = (repr(adj_t), repr(data), hasattr(adj_t, "coo"), type(pickle.loads(pickle.dumps(adj_t))))
         products = [adj_t @ data.x, adj_t.sum(), (adj_t * 2).to_dense(), adj_t.t().double().to_dense()]
-        return facts, [*products, Batch.from_data_list([data, data]).adj_t, *(each(data.x, adj_t) for each in layers)]
+        return facts, [
+            *products,
+            Batch.from_data_list([data, data]).adj_t,
+            *(each(data.x, adj_t) for each in layers),
+        ]
 
     facts, results = program()
     edgefuse.patch()
@@ -133,7 +137,10 @@ def test_a_program_that_imports_torch_sparse_gets_the_thing_itself():
     edgefuse.patch()
     import torch_sparse
 
-    assert ToSparseTensor()(graph(MULTI)).adj_t == torch_sparse.SparseTensor.from_edge_index(MULTI, None, (N, N)).t()
+    assert (
+        ToSparseTensor()(graph(MULTI)).adj_t
+        == torch_sparse.SparseTensor.from_edge_index(MULTI, None, (N, N)).t()
+    )
     assert ToSparseTensor(layout=torch.sparse_csr)(graph()).adj_t.layout == torch.sparse_csr
 
 
@@ -160,7 +167,10 @@ def test_the_edge_sampler_draws_as_stocks_does():
     stock = loader.GraphSAINTEdgeSampler._sample_nodes
     edgefuse.patch()
     sampler = loader.GraphSAINTEdgeSampler(graph(MULTI), 1)
-    ours, theirs = (ends.view(-1).bincount(minlength=N) for ends in (sampler._sample_nodes(20_000), stock(sampler, 20_000)))
+    ours, theirs = (
+        ends.view(-1).bincount(minlength=N)
+        for ends in (sampler._sample_nodes(20_000), stock(sampler, 20_000))
+    )
     assert ((ours - theirs).abs() <= 4 * (ours + theirs).sqrt()).all()
 
 

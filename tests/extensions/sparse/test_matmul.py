@@ -24,7 +24,10 @@ def matrix(value=None):
 
 
 def with_gradients(out, *leaves):
-    return [out, *torch.autograd.grad(out, leaves, torch.linspace(-1, 2, out.numel()).view(out.shape).to(out))]
+    return [
+        out,
+        *torch.autograd.grad(out, leaves, torch.linspace(-1, 2, out.numel()).view(out.shape).to(out)),
+    ]
 
 
 @pytest.fixture(params=["rows", "tuned", "torch"])
@@ -37,7 +40,9 @@ def path(request, monkeypatch):
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
-@pytest.mark.parametrize(("weighted", "width", "dtype"), [(True, 75, torch.float64), (False, 3, torch.float32)])
+@pytest.mark.parametrize(
+    ("weighted", "width", "dtype"), [(True, 75, torch.float64), (False, 3, torch.float32)]
+)
 def test_results_and_gradients(path, reduce, weighted, width, dtype):
     x = torch.randn(SOURCES, width, dtype=dtype, requires_grad=True)
     weight = torch.randn(40, dtype=dtype, requires_grad=True) if weighted else None
@@ -75,7 +80,9 @@ def test_batches_strides_and_other_types():
     for dtype in (torch.float32, torch.bfloat16, torch.int64):
         torch.testing.assert_close(matrix() @ x.to(dtype), expected.to(dtype))
     torch.testing.assert_close(torch.vmap(matrix().matmul)(x.double()), expected)
-    torch.testing.assert_close(torch.compile(lambda x: matrix() @ x, backend="eager")(x[0].double()), expected[0])
+    torch.testing.assert_close(
+        torch.compile(lambda x: matrix() @ x, backend="eager")(x[0].double()), expected[0]
+    )
 
 
 def test_no_entries_rows_or_features():
@@ -100,7 +107,9 @@ def test_too_few_rows_and_bad_pointers_are_refused():
     with pytest.raises(GraphError, match="holds 10, but must be below 4"):
         matrix() @ torch.ones(4, 2)
     with pytest.raises(GraphError, match="falls from 9 to 2"):
-        SparseTensor(rowptr=torch.tensor([0, 9, 2]), col=torch.tensor([0, 1]), is_sorted=True) @ torch.ones(2, 2)
+        SparseTensor(rowptr=torch.tensor([0, 9, 2]), col=torch.tensor([0, 1]), is_sorted=True) @ torch.ones(
+            2, 2
+        )
 
 
 def test_without_a_compiler_it_runs_in_torch(monkeypatch):
@@ -128,6 +137,10 @@ def test_inference_then_training_and_copies():
 @pytest.mark.parametrize("entries", [40, 20_000])
 def test_the_older_spmm_keeps_the_callers_order(entries):
     index = random_edges(SOURCES, TARGETS, entries)
-    x, value = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((SOURCES, 16), entries))
+    x, value = (
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((SOURCES, 16), entries)
+    )
     found = sparse.spmm(index.flip(0), value, TARGETS, SOURCES, x)
-    torch.testing.assert_close(with_gradients(found, x, value), with_gradients(oracle(index, TARGETS, x, value), x, value))
+    torch.testing.assert_close(
+        with_gradients(found, x, value), with_gradients(oracle(index, TARGETS, x, value), x, value)
+    )

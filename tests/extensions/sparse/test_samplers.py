@@ -63,15 +63,23 @@ def test_saint_subgraph(nodes):
 def test_ego_graphs(nodes, count):
     rowptr, col, ids = graph(nodes).csr()
     roots = torch.tensor([3, 29, 0])
-    pointers, columns, found, positions, starts, places = ego_k_hop_sample_adj(rowptr, col, roots, 2, count, False)
+    pointers, columns, found, positions, starts, places = ego_k_hop_sample_adj(
+        rowptr, col, roots, 2, count, False
+    )
     assert torch.equal(found[places], roots)
-    assert torch.equal(torch.stack([found[columns], found.repeat_interleave(pointers.diff())]), EDGES[:, ids[positions]])
+    assert torch.equal(
+        torch.stack([found[columns], found.repeat_interleave(pointers.diff())]), EDGES[:, ids[positions]]
+    )
     for root, start, end in zip(roots, starts, starts[1:], strict=False):
         reachable = root.view(1)
         for _ in range(2):
             reachable = torch.cat([reachable, EDGES[0, torch.isin(EDGES[1], reachable)]]).unique()
         block = found[start:end]
-        assert torch.equal(block, reachable) if count == 150 else len(block) <= 7 and torch.isin(block, reachable).all()
+        assert (
+            torch.equal(block, reachable)
+            if count == 150
+            else len(block) <= 7 and torch.isin(block, reachable).all()
+        )
         assert sorted(ids[positions[pointers[start] : pointers[end]]].tolist()) == edges_among(block)
 
 

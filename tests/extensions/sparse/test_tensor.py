@@ -10,7 +10,11 @@ from edgefuse.extensions.sparse import SparseTensor
 pytestmark = pytest.mark.cpu_tensors
 DENSE = torch.tensor([[2.0, 0, 1, 0], [0, 0, 0, 0], [3, 4, 5, 0], [0, 6, 0, 0]], dtype=torch.float64)
 STORED, EYE, UPPER = DENSE != 0, torch.eye(4).double(), torch.ones(3).diag(1).double()
-SOME, MASK, SCALE = torch.tensor([3, 0, 0, -2]), torch.tensor([True, False, True, True]), torch.arange(4.0) + 1
+SOME, MASK, SCALE = (
+    torch.tensor([3, 0, 0, -2]),
+    torch.tensor([True, False, True, True]),
+    torch.arange(4.0) + 1,
+)
 
 
 def halves(index, value):
@@ -41,7 +45,10 @@ CASES = {
     "one row": (lambda a: a[2], lambda d: d[2:3]),
     "permute": (lambda a: a.permute(SOME), lambda d: d[SOME][:, SOME]),
     "entries by mask": (lambda a: a.masked_select_nnz(a.csc()[2] > 3, "csc"), lambda d: d * (d > 3)),
-    "entries by index": (lambda a: a.index_select_nnz(torch.tensor([1, 0]), "csc"), lambda d: d * (SCALE == 1)),
+    "entries by index": (
+        lambda a: a.index_select_nnz(torch.tensor([1, 0]), "csc"),
+        lambda d: d * (SCALE == 1),
+    ),
     "values by column": (lambda a: a.mul_nnz(a.csc()[2], "csc"), lambda d: d * d),
     "scale": (lambda a: SCALE.view(-1, 1) * a * SCALE.view(1, -1), lambda d: SCALE.outer(SCALE) * d),
     "shift": (lambda a: a.clone().add_(SCALE.view(1, -1)), lambda d: (d + SCALE) * STORED),
@@ -58,7 +65,10 @@ CASES = {
     "coalesce": (lambda a: from_pair(*sparse.coalesce(*halves(*pair(a)), 4, 4)), lambda d: d),
     "transpose": (lambda a: from_pair(*sparse.transpose(*halves(*pair(a)), 4, 4)), lambda d: d.t()),
     "spadd": (lambda a: from_pair(*sparse.spadd(*pair(a), *pair(a.t()), 4, 4)), lambda d: d + d.t()),
-    "torch's COO": (lambda a: SparseTensor.from_torch_sparse_coo_tensor(a.to_torch_sparse_coo_tensor()), lambda d: d),
+    "torch's COO": (
+        lambda a: SparseTensor.from_torch_sparse_coo_tensor(a.to_torch_sparse_coo_tensor()),
+        lambda d: d,
+    ),
 }
 
 
@@ -68,7 +78,10 @@ def test_results_and_gradients(function, on_dense):
     found, expected = function(SparseTensor.from_dense(dense)), on_dense(dense * STORED)
     if isinstance(found, SparseTensor):
         assert found.is_coalesced()
-        assert found.storage.rowptr().diff().tolist() == found.storage.row().bincount(minlength=found.size(0)).tolist()
+        assert (
+            found.storage.rowptr().diff().tolist()
+            == found.storage.row().bincount(minlength=found.size(0)).tolist()
+        )
         found = found.to_dense()
     torch.testing.assert_close(found, expected)
     seed = torch.randn_like(expected)
@@ -119,4 +132,6 @@ def test_orderings():
 def test_bad_input_is_named(arguments, error, message):
     given = {"row": [0, 1], "col": [0, 1]} | arguments
     with pytest.raises(error, match=message):
-        SparseTensor(**{key: torch.tensor(value) if type(value) is list else value for key, value in given.items()}).csr()
+        SparseTensor(
+            **{key: torch.tensor(value) if type(value) is list else value for key, value in given.items()}
+        ).csr()
