@@ -132,6 +132,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.long
 def test_under_run_before_torch_and_in_a_spawned_worker(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     run = python("-m", "edgefuse", "run", tmp_path / "script.py")

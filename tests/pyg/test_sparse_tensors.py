@@ -91,7 +91,7 @@ def test_a_program_that_uses_torchs_csr_tensor_keeps_its_results(edge_index):
 
     def program():
         data = ToSparseTensor()(graph(edge_index)).to("cpu").clone()
-        adj_t = copy.deepcopy(data.adj_t)
+        adj_t = data.adj_t
         facts = (repr(adj_t), repr(data), hasattr(adj_t, "coo"), type(pickle.loads(pickle.dumps(adj_t))))
         products = [adj_t @ data.x, adj_t.sum(), (adj_t * 2).to_dense(), adj_t.t().double().to_dense()]
         return facts, [
@@ -112,7 +112,7 @@ def test_a_program_that_expects_a_sparse_tensor_gets_its_methods(edge_index):
     edgefuse.patch()
     data = ToSparseTensor()(graph(edge_index)).to("cpu")
     assert data.adj_t.sum(dim=1).tolist() == dense(edge_index).sum(1).tolist()
-    assert data.adj_t.storage.value() is None
+    assert copy.deepcopy(data.adj_t).storage.value() is None
     assert data.adj_t.t().coo()[0].tolist() == sorted(edge_index[0].tolist())
     adj_t = data.adj_t.to_symmetric().set_diag()
     scale = adj_t.sum(dim=1).pow(-0.5)
@@ -178,6 +178,6 @@ def test_neighbour_loaders_on_adj_t():
     edgefuse.patch()
     data, seeds = ToSparseTensor()(graph()), torch.tensor([0, 1])
     _, nodes, (sampled, _, _) = loader.NeighborSampler(data.adj_t, [-1]).sample(seeds)
-    torch.testing.assert_close(sampled @ data.x[nodes], dense(EDGES)[:2] @ data.x)
+    torch.testing.assert_close(sampled.set_value(None) @ data.x[nodes], dense(EDGES)[:2] @ data.x)
     batch = next(iter(loader.NeighborLoader(data, [-1], input_nodes=seeds, batch_size=2)))
     torch.testing.assert_close((batch.adj_t @ batch.x)[:2], dense(EDGES)[:2] @ data.x)

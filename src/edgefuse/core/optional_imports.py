@@ -26,9 +26,7 @@ def is_optional(frame: FrameType | None) -> bool:
         elif not is_importing:
             return True  # `importlib.util.find_spec` or its kin
         else:
-            for handler in _handlers(
-                frame, _IMPORT_ERRORS | _CATCH_ALLS if is_import_chain else _IMPORT_ERRORS
-            ):
+            for handler in _handlers(frame, with_catch_alls=is_import_chain):
                 if not _gives_up(handler):
                     return True
                 if isinstance(handler[-1], ast.Raise) and handler[-1].exc is not None and not is_import_chain:
@@ -38,15 +36,17 @@ def is_optional(frame: FrameType | None) -> bool:
     return False
 
 
-def _handlers(frame: FrameType, errors: set[str]) -> Iterator[list[ast.stmt]]:
-    """The code that would handle one of `errors` at the frame's line, innermost first."""
-    if not frame.f_code.co_exceptiontable:
+def _handlers(frame: FrameType, with_catch_alls: bool) -> Iterator[list[ast.stmt]]:
+    """The code that would handle an ImportError at the frame's line, innermost first."""
+    names_the_error = not _IMPORT_ERRORS.isdisjoint(frame.f_code.co_names)
+    if not frame.f_code.co_exceptiontable or not (with_catch_alls or names_the_error):
         return
+    errors = _IMPORT_ERRORS | _CATCH_ALLS if with_catch_alls else _IMPORT_ERRORS
     try:
         tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
     except (SyntaxError, ValueError):
         tree = ast.parse("")
-    if not tree.body and _IMPORT_ERRORS & set(frame.f_code.co_names):
+    if not tree.body and names_the_error:
         yield []  # there is no source to read, as under `python -c`
     is_function = frame.f_code.co_name != "<module>"
     blocks = [

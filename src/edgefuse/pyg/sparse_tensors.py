@@ -24,7 +24,7 @@ from edgefuse.extensions import sparse
 from edgefuse.extensions.sparse import SparseStorage, SparseTensor
 from edgefuse.extensions.sparse.adjacency import as_adjacency
 from edgefuse.extensions.sparse.operators import OPERATORS
-from edgefuse.pyg import subgraph_loaders
+from edgefuse.pyg import sparse_loaders
 
 _NOTHING = object()
 
@@ -56,7 +56,7 @@ def install(undo: ExitStack) -> None:
     for name, operator in OPERATORS.items():
         replace(torch.ops.torch_sparse, name, operator)
     replace(ToSparseTensor, "forward", _to_sparse_tensor(ToSparseTensor.forward))
-    subgraph_loaders.install(replace)
+    sparse_loaders.install(replace)
     _allow_loading()
 
 

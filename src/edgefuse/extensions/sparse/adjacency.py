@@ -10,6 +10,7 @@ import copy
 import dis
 import sys
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -57,11 +58,11 @@ class AdjacencyTensor(Tensor):
     def as_sparse_tensor(self) -> SparseTensor:
         if self._exact is not None:
             return self._exact
-        is_csr = self.layout == torch.sparse_csr
-        convert = (
-            SparseTensor.from_torch_sparse_csr_tensor if is_csr else SparseTensor.from_torch_sparse_coo_tensor
-        )
-        matrix = convert(self if is_csr else self.to_sparse_coo())
+        plain = self if self.requires_grad else self.detach()  # a view of `self` would prevent `_in_place`
+        if self.layout == torch.sparse_csr:
+            matrix = SparseTensor.from_torch_sparse_csr_tensor(plain)
+        else:
+            matrix = SparseTensor.from_torch_sparse_coo_tensor(plain.to_sparse_coo())
         if not self._has_values and not self.requires_grad and matrix.storage.value().eq(1).all():
             matrix.set_value_(None)
         self._exact = None if self.requires_grad else matrix
@@ -76,19 +77,24 @@ class AdjacencyTensor(Tensor):
         return self._in_place(name) if name.endswith("_") else getattr(self.as_sparse_tensor(), name)
 
     def _in_place(self, name: str) -> Callable[..., SparseTensor]:
+        """The object that holds this tensor gets the changed SparseTensor, and anyone else its entries."""
+
         def method(*args: Any, **kwargs: Any) -> SparseTensor:
             matrix = getattr(self.as_sparse_tensor().copy(), name)(*args, **kwargs)
-            if self.replace_with is not None:
-                self.replace_with(self, matrix)
-            is_flat = matrix.dim() == 2
-            changed = (
-                matrix.to_torch_sparse_csr_tensor()
-                if is_flat
-                else matrix.to_torch_sparse_coo_tensor().coalesce()
-            )
-            torch.utils.swap_tensors(
-                self, as_adjacency(changed, matrix.has_value(), matrix)
-            )  # for other holders
+            if matrix.dim() == 2:
+                changed = matrix.to_torch_sparse_csr_tensor()
+            else:
+                changed = matrix.to_torch_sparse_coo_tensor().coalesce()
+            replace_with = self.replace_with
+            try:
+                torch.utils.swap_tensors(self, as_adjacency(changed, matrix.has_value(), matrix))
+            except RuntimeError:
+                raise RuntimeError(
+                    f"{name} cannot change this adj_t while it has views or is in use by autograd; "
+                    "import torch_sparse before ToSparseTensor runs, to get a SparseTensor from the start"
+                ) from None
+            if replace_with is not None:
+                replace_with(self, matrix)
             return matrix
 
         return method
@@ -107,7 +113,7 @@ class AdjacencyTensor(Tensor):
         return self.detach().requires_grad_(self.requires_grad)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return Tensor.__repr__(self).replace(type(self).__name__, "tensor", 1)
+        return repr(self._plain())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As torch's own tensor, so that the file opens without edgefuse."""
@@ -123,3 +129,10 @@ def as_adjacency(matrix: Any, has_values: bool, exact: SparseTensor | None) -> A
     matrix.__class__ = AdjacencyTensor
     matrix._has_values, matrix._exact = has_values, exact
     return matrix
+
+
+def _for_another_process(adjacency: AdjacencyTensor) -> tuple[Any, ...]:
+    return as_adjacency, (adjacency._plain(), adjacency._has_values, adjacency._exact)
+
+
+ForkingPickler.register(AdjacencyTensor, _for_another_process)

@@ -147,7 +147,7 @@ class _Product(torch.autograd.Function):
             # Views, so that the gradient of x does not also come through weights that depend on x.
             weight, x = weight if weight is None else weight.view_as(weight), x.view_as(x)
             out, _ = in_torch(ptr2ind(pointers, len(col)), col, weight, x, rows.sizes[0], reduce)
-        wanted = [weight] * of_weight + [x] * of_x
+        wanted: list[Any] = [weight] * of_weight + [x] * of_x
         found = torch.autograd.grad(out, wanted, gradient, create_graph=keeps_graph)
         return found[0] if of_weight else None, found[-1] if of_x else None, None
 

@@ -1,12 +1,19 @@
-"""What GraphSAINT's samplers, ShaDowKHopSampler and the old NeighborSampler need beyond a working `SparseTensor`."""
+"""What PyG's loaders need beyond a working `SparseTensor`. `sparse_tensors.py` installs it."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.loader import GraphSAINTEdgeSampler, GraphSAINTRandomWalkSampler, NeighborSampler, shadow
+from torch_geometric.loader import (
+    GraphSAINTEdgeSampler,
+    GraphSAINTRandomWalkSampler,
+    NeighborSampler,
+    shadow,
+    utils,
+)
 
 from edgefuse.extensions.sparse.adjacency import AdjacencyTensor
 from edgefuse.extensions.sparse.samplers import walk_graph
@@ -15,6 +22,7 @@ from edgefuse.extensions.sparse.samplers import walk_graph
 def install(replace: Callable[[Any, str, Any], None]) -> None:
     replace(shadow, "WITH_TORCH_SPARSE", True)  # that module's own copy, which nothing else reads
     replace(NeighborSampler, "__init__", _taking_adjacency(NeighborSampler.__init__))
+    replace(utils, "filter_edge_store_", _filtering_adjacency(utils.filter_edge_store_))
     replace(GraphSAINTEdgeSampler, "_sample_nodes", _ends_of_random_edges)
     _prepare_after_init(replace, GraphSAINTEdgeSampler, _cumulative_weights)
     _prepare_after_init(replace, GraphSAINTRandomWalkSampler, lambda sampler: walk_graph(sampler.adj))
@@ -27,6 +35,17 @@ def _taking_adjacency(stock: Callable[..., None]) -> Callable[..., None]:
         stock(self, edge_index.as_sparse_tensor() if is_adjacency else edge_index, *args, **kwargs)
 
     return __init__
+
+
+def _filtering_adjacency(stock: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(stock)
+    def filter_edge_store_(store: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(store.get("adj_t"), AdjacencyTensor):
+            store = copy.copy(store)
+            store.adj_t = store.adj_t.as_sparse_tensor()
+        stock(store, *args, **kwargs)
+
+    return filter_edge_store_
 
 
 def _prepare_after_init(
