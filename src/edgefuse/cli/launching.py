@@ -6,6 +6,7 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -64,7 +65,7 @@ def patch_as_run_does(static_graphs: bool) -> None:
 
     for name, value in (huge_page_setting() | thread_setting()).items():  # torch reads them as it starts
         os.environ.setdefault(name, value)
-    workers.offer_stand_ins()
+    workers.offer_stand_ins(ExitStack())
     after_import(("torch_geometric", "torch_sparse"), patch)
 
 

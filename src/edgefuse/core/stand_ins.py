@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from edgefuse.core import optional_imports, spawned
+from edgefuse.core import optional_imports
 from edgefuse.core.errors import warn_once
 
 # The originals' submodules. Each offers the names of our module of the same name, if any, and those of our package.
@@ -57,12 +57,11 @@ class _Finder:
             _register(name)
 
 
-def install(undo: ExitStack, before: Callable[[], object] = lambda: None) -> None:
+def install(undo: ExitStack, before: Callable[[], object]) -> None:
     """`before` runs ahead of a stand-in's import. It imports PyG, which must not see the stand-in."""
     finder = _Finder(before)
     sys.meta_path.insert(0, finder)
     undo.callback(_uninstall, finder)
-    spawned.run_at_start(undo, "edgefuse.pyg.workers:start")
 
 
 def is_stand_in(module: object) -> bool:

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from edgefuse.jit.functions import split_mix
+
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Array, Value
@@ -18,9 +20,6 @@ if TYPE_CHECKING:
 _GROUP = 32
 # After so many refusals more than a node has edges, weighing each of its edges is cheaper than going on.
 _SPARE_TRIALS = 8
-# SplitMix64 (Steele, Lea and Flood, 2014), as signed numbers.
-_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
-_MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 @dataclass(frozen=True)
@@ -115,12 +114,6 @@ def by_one_block(k: Builder, index: str) -> None:
             progress[0] = progress[0] + 1
 
 
-def _mixed(bits: Value) -> Value:
-    for shift, factor in _MIXERS:
-        bits = (bits ^ bits.unsigned_shift(shift)) * factor
-    return bits ^ bits.unsigned_shift(31)
-
-
 def _has_edge(k: Builder, index: str, source: Value, target: Value) -> Value:
     """A binary search without branches. It may read the index after an empty row, which the padding allows."""
     pointers, ordered = k.array("pointers", index), k.array("ordered", index)
@@ -142,11 +135,11 @@ def by_rejection(k: Builder, index: str, with_edges: bool) -> None:
     def choose(step: _Step) -> Value:
         back, near, far = weights[0], weights[1], weights[2]
         serial = step.walk * k.integer("length") + step.number
-        state = k.variable(_mixed(k.integer("seed") + serial * _INCREMENT))
+        key, draws = split_mix(k.integer("seed"), serial), k.variable(serial * 0)
 
         def fraction() -> Value:
-            state.value = state.value + _INCREMENT
-            return _mixed(state.value).unsigned_shift(11).converted(back) * 2.0**-53
+            draws.value = draws.value + 1
+            return split_mix(key, draws.value).unsigned_shift(11).converted(back) * 2.0**-53
 
         def any_edge() -> Value:
             return (fraction() * step.degree.converted(back)).truncated().at_most(step.degree - 1)

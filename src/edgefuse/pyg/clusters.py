@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_geometric.loader import ClusterData
 
 from edgefuse.core import internals
+from edgefuse.core.overrides import override
 from edgefuse.graph.partitioning.parts import partition
 
 
@@ -25,5 +26,4 @@ def install(undo: ExitStack) -> None:
                 return stock(self, edge_index, num_nodes)
         return partition(edge_index[0], edge_index[1], num_nodes, self.num_parts, self.recursive)
 
-    ClusterData._metis = _metis
-    undo.callback(setattr, ClusterData, "_metis", stock)
+    override(undo, ClusterData, "_metis", _metis)

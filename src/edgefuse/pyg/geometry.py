@@ -14,7 +14,7 @@ import torch
 import torch_geometric.typing as flags
 from torch_geometric.nn import Node2Vec
 
-from edgefuse.core import spawned
+from edgefuse.core.overrides import override
 from edgefuse.extensions import cluster, splines
 from edgefuse.extensions.cluster import clusterings, pyg_lib_ops, sampling
 
@@ -37,7 +37,6 @@ _TORCH_CLUSTER_NAMES = (
     ("conv.x_conv", "knn_graph", cluster.knn_graph),
     ("models.node2vec", "WITH_TORCH_CLUSTER", True),
 )
-_ABSENT = object()
 
 
 def install(undo: ExitStack) -> None:
@@ -47,36 +46,35 @@ def install(undo: ExitStack) -> None:
         _stand_in_for_torch_cluster(undo)
     for flag in ("WITH_SPLINE", "WITH_TORCH_SPLINE_CONV"):
         if not getattr(flags, flag, True):
-            _set(undo, flags, flag, True)
-            _set(undo, _module("nn.conv.spline_conv"), "spline_basis", splines.spline_basis)
-            _set(undo, _module("nn.conv.spline_conv"), "spline_weighting", splines.spline_weighting)
-    _set(undo, Node2Vec, "__init__", _with_our_walks(Node2Vec.__init__))
-    spawned.run_at_start(undo, "edgefuse.pyg.geometry_workers:start")
+            override(undo, flags, flag, True)
+            override(undo, _module("nn.conv.spline_conv"), "spline_basis", splines.spline_basis)
+            override(undo, _module("nn.conv.spline_conv"), "spline_weighting", splines.spline_weighting)
+    override(undo, Node2Vec, "__init__", _with_our_walks(Node2Vec.__init__))
 
 
 def _stand_in_for_pyg_lib(undo: ExitStack) -> None:
     """Our ops are only given a second name there. Defining them in that namespace could not be undone safely."""
     if not flags.WITH_KNN:
         for module in ("pool", "conv.edge_conv", "conv.gravnet_conv", "conv.x_conv"):
-            _set(undo, _module(f"nn.{module}"), "index2ptr", pyg_lib_ops.batch_pointers)
+            override(undo, _module(f"nn.{module}"), "index2ptr", pyg_lib_ops.batch_pointers)
     for flag, name, ours in _PYG_LIB_OPS:
         if not getattr(flags, flag, True):
-            _set(undo, flags, flag, True)
-            _set(undo, torch.ops.pyg, name, ours)
+            override(undo, flags, flag, True)
+            override(undo, torch.ops.pyg, name, ours)
     if not hasattr(torch.ops.pyg, "random_walk"):
-        _set(undo, torch.ops.pyg, "random_walk", sampling.walk_as_pyg_lib)
+        override(undo, torch.ops.pyg, "random_walk", sampling.walk_as_pyg_lib)
         # Only these two modules are told of pyg-lib. Elsewhere its flag changes what working programs do.
-        _set(undo, _module("nn.models.node2vec"), "WITH_PYG_LIB", True)
+        override(undo, _module("nn.models.node2vec"), "WITH_PYG_LIB", True)
         package = SimpleNamespace(typing=SimpleNamespace(**{**vars(flags), "WITH_PYG_LIB": True}))
-        _set(undo, _module("utils.dropout"), "torch_geometric", package)
+        override(undo, _module("utils.dropout"), "torch_geometric", package)
 
 
 def _stand_in_for_torch_cluster(undo: ExitStack) -> None:
-    _set(undo, flags, "WITH_TORCH_CLUSTER", True)
-    _set(undo, flags, "WITH_TORCH_CLUSTER_BATCH_SIZE", True)
-    _set(undo, torch.ops.torch_cluster, "random_walk", sampling.walk_with_edges)
+    override(undo, flags, "WITH_TORCH_CLUSTER", True)
+    override(undo, flags, "WITH_TORCH_CLUSTER_BATCH_SIZE", True)
+    override(undo, torch.ops.torch_cluster, "random_walk", sampling.walk_with_edges)
     for module, name, ours in _TORCH_CLUSTER_NAMES:
-        _set(undo, _module(f"nn.{module}"), name, ours)
+        override(undo, _module(f"nn.{module}"), name, ours)
 
 
 def _with_our_walks(stock: Any) -> Any:
@@ -106,18 +104,3 @@ def _plain(indices: Any) -> torch.Tensor:
 def _module(name: str) -> Any:
     """By import, since a package may hold a function under its module's name."""
     return importlib.import_module(f"torch_geometric.{name}")
-
-
-def _set(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    before = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-
-    def restore() -> None:
-        if vars(owner).get(name) is not value:
-            return  # someone has put their own there since
-        if before is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
-
-    undo.callback(restore)

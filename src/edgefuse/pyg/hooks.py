@@ -23,6 +23,7 @@ from edgefuse.pyg import (
     replacements,
     segments,
     sparse_tensors,
+    workers,
     wrappers,
 )
 from edgefuse.pyg.sampling import hgt
@@ -87,7 +88,7 @@ def install() -> ExitStack:
     geometry.install(undo)
     sampling.install(undo)
     hgt.install(undo)
-    stand_ins.install(undo)
+    workers.offer_stand_ins(undo)
     sparse_tensors.install(undo)
     wrappers.active = True
     undo.callback(setattr, wrappers, "active", False)

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,17 +16,18 @@ from torch_geometric.loader import (
     utils,
 )
 
+from edgefuse.core.overrides import override
 from edgefuse.extensions.sparse.adjacency import AdjacencyTensor
 from edgefuse.extensions.sparse.samplers import walk_graph
 
 
-def install(replace: Callable[[Any, str, Any], None]) -> None:
-    replace(shadow, "WITH_TORCH_SPARSE", True)  # that module's own copy, which nothing else reads
-    replace(NeighborSampler, "__init__", _taking_adjacency(NeighborSampler.__init__))
-    replace(utils, "filter_edge_store_", _filtering_adjacency(utils.filter_edge_store_))
-    replace(GraphSAINTEdgeSampler, "_sample_nodes", _ends_of_random_edges)
-    _prepare_after_init(replace, GraphSAINTEdgeSampler, _cumulative_weights)
-    _prepare_after_init(replace, GraphSAINTRandomWalkSampler, lambda sampler: walk_graph(sampler.adj))
+def install(undo: ExitStack) -> None:
+    override(undo, shadow, "WITH_TORCH_SPARSE", True)  # that module's own copy, which nothing else reads
+    override(undo, NeighborSampler, "__init__", _taking_adjacency(NeighborSampler.__init__))
+    override(undo, utils, "filter_edge_store_", _filtering_adjacency(utils.filter_edge_store_))
+    override(undo, GraphSAINTEdgeSampler, "_sample_nodes", _ends_of_random_edges)
+    _prepare_after_init(undo, GraphSAINTEdgeSampler, _cumulative_weights)
+    _prepare_after_init(undo, GraphSAINTRandomWalkSampler, lambda sampler: walk_graph(sampler.adj))
 
 
 def _taking_adjacency(stock: Callable[..., None]) -> Callable[..., None]:
@@ -48,9 +50,7 @@ def _filtering_adjacency(stock: Callable[..., None]) -> Callable[..., None]:
     return filter_edge_store_
 
 
-def _prepare_after_init(
-    replace: Callable[[Any, str, Any], None], kind: Any, prepare: Callable[[Any], object]
-) -> None:
+def _prepare_after_init(undo: ExitStack, kind: Any, prepare: Callable[[Any], object]) -> None:
     """Work on the whole graph is done once, so that forked workers do not repeat it in every epoch."""
     stock = kind.__init__
 
@@ -60,7 +60,7 @@ def _prepare_after_init(
         self.adj.storage.rowptr()
         prepare(self)
 
-    replace(kind, "__init__", __init__)
+    override(undo, kind, "__init__", __init__)
 
 
 def _cumulative_weights(sampler: Any) -> Tensor:

@@ -20,13 +20,12 @@ from torch import Tensor
 from torch_geometric.transforms import ToSparseTensor
 
 from edgefuse.core import stand_ins
+from edgefuse.core.overrides import override
 from edgefuse.extensions import sparse
 from edgefuse.extensions.sparse import SparseStorage, SparseTensor
 from edgefuse.extensions.sparse.adjacency import as_adjacency
 from edgefuse.extensions.sparse.operators import OPERATORS
 from edgefuse.pyg import sparse_loaders
-
-_NOTHING = object()
 
 
 def install(undo: ExitStack) -> None:
@@ -34,39 +33,24 @@ def install(undo: ExitStack) -> None:
     if placeholders.WITH_TORCH_SPARSE or "cat" in vars(placeholders.torch_sparse):  # real, or ours already
         return
 
-    def replace(owner: Any, name: str, value: Any) -> None:
-        undo.callback(_restore, owner, name, value, vars(owner).get(name, _NOTHING))
-        setattr(owner, name, value)
-
     for placeholder, ours in (
         (placeholders.SparseTensor, SparseTensor),
         (placeholders.SparseStorage, SparseStorage),
     ):
         if not issubclass(ours, placeholder):
             ours.__bases__ = (*ours.__bases__, placeholder)
-        replace(placeholder, "__init__", _in_place_of(placeholder.__init__, functools.partial(_become, ours)))
+        constructor = _in_place_of(placeholder.__init__, functools.partial(_become, ours))
+        override(undo, placeholder, "__init__", constructor)
         for name, method in inspect.getmembers(ours, inspect.ismethod):
-            replace(placeholder, name, _forwarder(placeholder, name, method))
+            override(undo, placeholder, name, _forwarder(placeholder, name, method))
     for name in sparse.__all__:
-        replace(
-            placeholders.torch_sparse,
-            name,
-            _forwarder(placeholders.torch_sparse, name, getattr(sparse, name)),
-        )
+        function = _forwarder(placeholders.torch_sparse, name, getattr(sparse, name))
+        override(undo, placeholders.torch_sparse, name, function)
     for name, operator in OPERATORS.items():
-        replace(torch.ops.torch_sparse, name, operator)
-    replace(ToSparseTensor, "forward", _to_sparse_tensor(ToSparseTensor.forward))
-    sparse_loaders.install(replace)
+        override(undo, torch.ops.torch_sparse, name, operator)
+    override(undo, ToSparseTensor, "forward", _to_sparse_tensor(ToSparseTensor.forward))
+    sparse_loaders.install(undo)
     _allow_loading()
-
-
-def _restore(owner: Any, name: str, ours: Any, before: Any) -> None:
-    if vars(owner).get(name) is not ours:
-        return
-    if before is _NOTHING:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, before)
 
 
 def _become(kind: type, placeholder: Any, /, *args: Any, **kwargs: Any) -> None:

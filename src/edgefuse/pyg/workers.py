@@ -6,21 +6,24 @@ It imports neither torch nor PyG until the program does.
 import importlib
 from contextlib import ExitStack
 
-from edgefuse.core import stand_ins
+from edgefuse.core import spawned, stand_ins
 from edgefuse.core.imports import after_import
 
 
-def offer_stand_ins() -> None:
-    stand_ins.install(ExitStack(), before=lambda: importlib.import_module("torch_geometric"))
+def offer_stand_ins(undo: ExitStack) -> None:
+    """To this process, and to those that it spawns."""
+    stand_ins.install(undo, before=lambda: importlib.import_module("torch_geometric"))
+    spawned.run_at_start(undo, f"{__name__}:start")
 
 
 def start() -> None:
-    """A spawned worker's layers run stock, but its PyG must know the `SparseTensor`s that it is sent."""
+    """A spawned worker's layers run stock, but it may be sent a `SparseTensor` or run a transform such as KNNGraph."""
 
-    def accept_sparse_tensors() -> None:
-        from edgefuse.pyg import sparse_tensors
+    def extend_pyg() -> None:
+        from edgefuse.pyg import geometry, sparse_tensors
 
+        geometry.install(ExitStack())
         sparse_tensors.install(ExitStack())
 
-    offer_stand_ins()
-    after_import(("torch_geometric",), accept_sparse_tensors)
+    offer_stand_ins(ExitStack())
+    after_import(("torch_geometric",), extend_pyg)

@@ -36,7 +36,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     lent = buffer[:nbytes]
     weakref.finalize(lent, spare.append, buffer).atexit = False
     storage = torch.from_numpy(lent).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload]
 
 
 def _take(spare: deque[np.ndarray], nbytes: int) -> np.ndarray | None:

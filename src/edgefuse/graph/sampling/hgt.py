@@ -35,7 +35,8 @@ class _Nodes:
 
     def __init__(self) -> None:
         self.sampled = self._sorted = self._places = _NOTHING
-        self._candidates, self._budgets = [_NOTHING], [np.empty(0)]  # a candidate may be listed many times
+        self._candidates: list[np.ndarray] = [_NOTHING]  # a candidate may be listed many times
+        self._budgets: list[np.ndarray] = [np.empty(0)]
 
     def add(self, nodes: np.ndarray) -> None:
         if len(nodes):

@@ -12,6 +12,7 @@ from torch_geometric.sampler import HeteroSamplerOutput, HGTSampler, hgt_sampler
 
 from edgefuse.core import decisions
 from edgefuse.core.errors import GraphError
+from edgefuse.core.overrides import override
 from edgefuse.graph.indices import as_array, as_count, as_integers
 from edgefuse.graph.sampling import hgt
 
@@ -33,17 +34,9 @@ def install(undo: ExitStack) -> None:
         if type(self) is HGTSampler:
             self.__class__ = StandaloneHGTSampler
 
-    for owner, name, value in (
-        (
-            hgt_sampler,
-            "WITH_TORCH_SPARSE",
-            True,
-        ),  # this module's copy of the flag guards only the constructor
-        (HGTSampler, "__init__", construct),
-        (HGTSampler, "sample_from_nodes", StandaloneHGTSampler.sample_from_nodes),  # for subclasses
-    ):
-        undo.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
+    override(undo, hgt_sampler, "WITH_TORCH_SPARSE", True)  # that module's copy guards only the constructor
+    override(undo, HGTSampler, "__init__", construct)
+    override(undo, HGTSampler, "sample_from_nodes", StandaloneHGTSampler.sample_from_nodes)  # for subclasses
 
 
 class StandaloneHGTSampler(HGTSampler):

@@ -16,12 +16,12 @@ from torch_geometric.sampler import NeighborSampler, neighbor_sampler
 
 from edgefuse.core import decisions, internals, settings
 from edgefuse.core.errors import CompileError
+from edgefuse.core.overrides import override
 from edgefuse.ops import cpu
 from edgefuse.pyg.sampling import batches, index, neighbours
 
 # The constructor refuses times on edges and weights without these, which switch nothing else.
 _FLAGS = ("WITH_EDGE_TIME_NEIGHBOR_SAMPLE", "WITH_WEIGHTED_NEIGHBOR_SAMPLE")
-_ABSENT = object()
 
 _without_csc_tensors: weakref.WeakSet[Any] = weakref.WeakSet()
 _installed: ExitStack | None = None
@@ -35,9 +35,9 @@ def install(undo: ExitStack) -> None:
     undo.callback(_uninstalled)
     _wrap(undo, NeighborSampler, "__init__", _construct)
     _wrap(undo, NeighborSampler, "_sample", _sample)
-    _set(undo, NeighborSampler, "__getattr__", _missing_attribute)
-    _set(undo, NeighborSampler, "__getstate__", _get_state)
-    _set(undo, NeighborSampler, "__setstate__", _set_state)
+    override(undo, NeighborSampler, "__getattr__", _missing_attribute)
+    override(undo, NeighborSampler, "__getstate__", _get_state)
+    override(undo, NeighborSampler, "__setstate__", _set_state)
     _wrap(undo, neighbor_sampler, "to_csc", _to_csc)
     _wrap(undo, neighbor_sampler, "to_hetero_csc", _to_hetero_csc)
     _wrap(undo, loader_utils, "index_select", batches.index_select)
@@ -46,7 +46,7 @@ def install(undo: ExitStack) -> None:
         _wrap(undo, loader, "filter_hetero_data", batches.filter_hetero_data)
     if not torch_geometric.typing.WITH_PYG_LIB:
         for flag in _FLAGS:
-            _set(undo, torch_geometric.typing, flag, True)
+            override(undo, torch_geometric.typing, flag, True)
 
 
 def install_for_good() -> None:
@@ -60,17 +60,6 @@ def _uninstalled() -> None:
         _restore(sampler)
 
 
-def _set(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    before = vars(owner).get(name, _ABSENT)
-
-    def remove() -> None:
-        if vars(owner).get(name) is value:  # or someone has wrapped ours, which then passes calls on
-            delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
-
-    setattr(owner, name, value)
-    undo.callback(remove)
-
-
 def _wrap(undo: ExitStack, owner: Any, name: str, ours: Callable[..., Any]) -> None:
     """`ours` gets the function that it replaces, then the arguments."""
     stock = getattr(owner, name)
@@ -79,7 +68,7 @@ def _wrap(undo: ExitStack, owner: Any, name: str, ours: Callable[..., Any]) -> N
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return ours(stock, *args, **kwargs) if _installed is undo else stock(*args, **kwargs)
 
-    _set(undo, owner, name, wrapper)
+    override(undo, owner, name, wrapper)
 
 
 def _restore(sampler: Any) -> None:

@@ -1,0 +1,22 @@
+"""Replaces an attribute of another package's module or class, in a way that `unpatch()` can undo."""
+
+from contextlib import ExitStack
+from typing import Any
+
+_ABSENT = object()
+
+
+def override(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Closing `undo` puts back what was there, unless someone has replaced `value` in the meantime."""
+    before = vars(owner).get(name, _ABSENT)
+
+    def restore() -> None:
+        if vars(owner).get(name) is not value:
+            return
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+    setattr(owner, name, value)
+    undo.callback(restore)
