@@ -1,6 +1,5 @@
 """Every Python example in the docs runs. A page's examples share one namespace."""
 
-import importlib.util
 import re
 from pathlib import Path
 
@@ -24,8 +23,7 @@ def test_examples_run_on_our_kernels(page):
     machines.install()
     namespace = {"__name__": "__main__"}
     for example in examples(page):
-        if "import torch_sparse" not in example or importlib.util.find_spec("torch_sparse"):
-            exec(compile(example, str(page), "exec"), namespace)
+        exec(compile(example, str(page), "exec"), namespace)
     assert "plan" in namespace or any(layer.accelerated for layer in edgefuse.report().layers)
 
 
