@@ -5,8 +5,9 @@ import sys
 import textwrap
 
 import pytest
+import torch
 
-from edgefuse.core import compat
+from edgefuse.core import compat, internals
 from tests.support import python
 
 
@@ -34,3 +35,12 @@ def test_huge_pages_are_asked_for_only_where_small_tensors_stay_small():
     script = "import torch; print(any(t.data_ptr() % 4096 for t in [torch.empty(3) for _ in range(50)]))"
     run = python("-c", script, env=os.environ | {"THP_MEM_ALLOC_ENABLE": "1"})
     assert run.stdout == f"{compat.huge_pages_spare_small_tensors()}\n"
+
+
+def test_a_storages_holders_are_counted():
+    storage = torch.empty(4).untyped_storage()
+    alone = internals.storage_use_count(storage._cdata)
+    views = [torch.empty(0).set_(storage) for _ in range(3)]
+    assert internals.storage_use_count(storage._cdata) == alone + 3
+    del views
+    assert internals.storage_use_count(storage._cdata) == alone

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -181,3 +182,13 @@ def test_neighbour_loaders_on_adj_t():
     torch.testing.assert_close(sampled.set_value(None) @ data.x[nodes], dense(EDGES)[:2] @ data.x)
     batch = next(iter(loader.NeighborLoader(data, [-1], input_nodes=seeds, batch_size=2)))
     torch.testing.assert_close((batch.adj_t @ batch.x)[:2], dense(EDGES)[:2] @ data.x)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_edge_indexs_product_by_torch_sparse(reduce):
+    module, x = sys.modules[EdgeIndex.__module__], graph().x
+    edges = EdgeIndex(EDGES, sparse_size=(N, N), sort_order="row")
+    with edgefuse.patch():
+        found = module._torch_sparse_spmm(edges, x, reduce=reduce)
+        assert not torch_geometric.typing.WITH_TORCH_SPARSE
+    torch.testing.assert_close(found, edges.matmul(x, reduce=reduce))

@@ -3,6 +3,7 @@
 `edgefuse run` reads this before its script has imported torch, so torch is imported only within functions.
 """
 
+import ctypes
 import functools
 import importlib.metadata
 import re
@@ -96,6 +97,16 @@ def unidentified_hooks() -> SavedTensorHooks | None:
             return None
     except RuntimeError:
         return UNIDENTIFIED_HOOKS
+
+
+def storage_use_counter() -> Callable[[int], int] | None:
+    """Counts the holders of the storage at an address. Up to torch 2.8, a build without CUDA may have no call for it.
+
+    In those releases a storage starts with its virtual table, and a count of 32 bits follows.
+    """
+    if _release("torch") > (2, 8):
+        return None
+    return lambda address: ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 def own_tcp_connections() -> list[Any]:

@@ -107,6 +107,7 @@ HOOKS = Feature("layers run stock under checkpoints and saved-tensor hooks")
 RECYCLING = Feature("the memory of results is not used again")
 SEGMENTS = Feature("PyG's segment needs torch-scatter beyond the first dimension")
 CLUSTER_DATA = Feature("ClusterData needs pyg-lib or torch-sparse")
+EDGE_INDEX_SPMM = Feature("EdgeIndex's product by torch-sparse needs the real package")
 UNCOALESCED = Feature("a sparse COO matrix must be coalesced before it is read")
 SAMPLING = Feature("neighbour loaders need pyg-lib", needs=PATCH)
 FREEZING = Feature("a model cannot be frozen", needs=KERNELS)
@@ -160,7 +161,7 @@ current_autograd_node = _resolve("torch:_C._current_autograd_node", LAZY, PROFIL
 next_sequence_number = _resolve("torch.autograd:_get_sequence_nr", PROFILING)
 _expect("torch.autograd.graph:", "_allow_mutation_on_saved_tensors_enabled", LAZY)
 _expect("torch.autograd.graph:", "_engine_run_backward", PROFILING)
-_expect("torch.autograd.graph:Node", "_sequence_nr", PROFILING)
+_expect("torch.autograd.function:BackwardCFunction", "_sequence_nr", PROFILING)
 _expect("torch.autograd.function:InplaceFunction._backward_cls", "_forward_cls", LAZY)
 _expect("torch.utils.checkpoint:_CheckpointFrame", "recompute_fn", HOOKS)
 top_saved_tensor_hooks = compat.saved_tensor_hooks_tracker() or _resolve(
@@ -169,7 +170,7 @@ top_saved_tensor_hooks = compat.saved_tensor_hooks_tracker() or _resolve(
 _expect("torch:ScriptObject", "_type", PROFILING)
 
 # Storages.
-storage_use_count = _resolve("torch:_C._storage_Use_Count", RECYCLING)
+storage_use_count = compat.storage_use_counter() or _resolve("torch:_C._storage_Use_Count", RECYCLING)
 _expect("torch:UntypedStorage", "_cdata", RECYCLING)
 
 # The way from `F.dropout` to its C++ code.
@@ -204,6 +205,7 @@ _expect(_LAYER, "fuse aggr_module SUPPORTS_FUSED_EDGE_INDEX", PATCH)
 _expect(
     "torch_geometric.utils:", "_segment _segment._torch_segment _scatter _scatter.scatter_argmax", SEGMENTS
 )
+_expect("torch_geometric.edge_index:", "_torch_sparse_spmm", EDGE_INDEX_SPMM)
 _expect("torch_geometric.loader:ClusterData", "_metis", CLUSTER_DATA)
 _expect("torch_geometric.nn:GCNConv", "_cached_edge_index _cached_adj_t", PATCH)
 _expect("torch_geometric.loader:GraphSAINTEdgeSampler", "_sample_nodes", PATCH)

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 import torch_geometric.typing
 from torch import Tensor
+from torch_geometric import EdgeIndex
 from torch_geometric.transforms import ToSparseTensor
 
-from edgefuse.core import stand_ins
+from edgefuse.core import internals, stand_ins
 from edgefuse.core.overrides import override
 from edgefuse.extensions import sparse
 from edgefuse.extensions.sparse import SparseStorage, SparseTensor
@@ -49,8 +50,18 @@ def install(undo: ExitStack) -> None:
     for name, operator in OPERATORS.items():
         override(undo, torch.ops.torch_sparse, name, operator)
     override(undo, ToSparseTensor, "forward", _to_sparse_tensor(ToSparseTensor.forward))
+    if not internals.EDGE_INDEX_SPMM.obstacle:
+        module = sys.modules[EdgeIndex.__module__]
+        override(undo, module, "_torch_sparse_spmm", _told_of_torch_sparse(module._torch_sparse_spmm))
     sparse_loaders.install(undo)
     _allow_loading()
+
+
+def _told_of_torch_sparse(function: Any) -> Any:
+    """A copy that alone sees `WITH_TORCH_SPARSE` on. PyG's own choice among its products stays as it is."""
+    flags = types.SimpleNamespace(**vars(torch_geometric.typing) | {"WITH_TORCH_SPARSE": True})
+    names = function.__globals__ | {"torch_geometric": types.SimpleNamespace(typing=flags)}
+    return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
 def _become(kind: type, placeholder: Any, /, *args: Any, **kwargs: Any) -> None:
