@@ -74,6 +74,14 @@ def test_edges_of_weight_zero_come_last_and_threads_change_nothing():
     assert torch.equal(runs[0].e_id, runs[1].e_id) and len(runs[0].e_id.unique()) == runs[0].num_edges
 
 
+def test_new_weights_count_even_at_the_address_of_the_old():
+    loader = NeighborLoader(star([1.0] * 8), [1], weight_attr="weight", is_sorted=True)
+    for edge in range(8):
+        loader.node_sampler.edge_weight = None
+        loader.node_sampler.edge_weight = torch.from_numpy(np.arange(8) == edge)
+        assert loader([0]).e_id.tolist() == [edge]
+
+
 def test_an_induced_subgraph_has_every_edge_between_its_nodes():
     data = graph()
     batch = first_batch(data, [3, 2], torch.arange(20), subgraph_type="induced")

@@ -22,6 +22,14 @@ CSC_ATTRIBUTES = ("colptr", "row", "colptr_dict", "row_dict")
 _VALUE_ATTRIBUTES = ("node_time", "edge_time", "edge_weight")
 
 
+@dataclass(frozen=True)
+class Identity:
+    """Of some attributes. It changes when someone assigns to one, or writes to its tensors through torch."""
+
+    locations: tuple[Hashable, ...] = ()
+    values: tuple[Any, ...] = field(default=(), compare=False)  # kept alive, so no other gets their addresses
+
+
 @dataclass(eq=False)
 class Index:
     """Keyed by edge type. A graph of one type has the key None, and so have its nodes."""
@@ -29,10 +37,10 @@ class Index:
     edges: dict[Any, InEdges]
     tables: NodeTables
     dtype: torch.dtype  # of PyG's tensors, and so of the results
-    made_from: Hashable = None  # those tensors, if the sampler still has them
+    made_from: Identity  # those tensors, if the sampler still has them
     # The sampler's times and weights, as kernels read them, by attribute and then by type.
     values: dict[str, dict[Any, Tensor]] = field(default_factory=dict)
-    values_from: Hashable = None
+    values_from: Identity | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A spawned worker has no patch of its own."""
@@ -69,13 +77,16 @@ def _by_type(sampler: Any, value: Any) -> dict[Any, Any]:
     return {sampler.to_edge_type.get(key, key): each for key, each in value.items()}
 
 
-def _identity(sampler: Any, attributes: tuple[str, ...]) -> Hashable:
-    """Changes when someone assigns to one of these attributes, or writes to its tensors through torch."""
-    return tuple(
-        (name, kind, location(value) if isinstance(value, Tensor) else id(value))
+def _identity(sampler: Any, attributes: tuple[str, ...]) -> Identity:
+    values = {
+        (name, kind): value
         for name in attributes
         for kind, value in _by_type(sampler, vars(sampler).get(name)).items()
+    }
+    locations = tuple(
+        (key, location(value) if isinstance(value, Tensor) else id(value)) for key, value in values.items()
     )
+    return Identity(locations, tuple(values.values()))
 
 
 def index_of(sampler: Any) -> Index:
@@ -125,7 +136,7 @@ def drop_csc_tensors(sampler: Any) -> None:
     index = index_of(sampler)
     for name in CSC_ATTRIBUTES:
         vars(sampler).pop(name, None)
-    index.made_from = ()
+    index.made_from = Identity()
 
 
 def restore_csc_tensors(sampler: Any) -> None:
