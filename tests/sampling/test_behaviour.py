@@ -238,6 +238,20 @@ def test_loaders_made_before_the_patch_copied_or_kept_after_it():
     assert all(torch.equal(edge_ids(loader), expected) for loader in (earlier, patched, *copies))
 
 
+@pytest.mark.filterwarnings("ignore:.*without a 'pyg-lib'")
+def test_copying_a_loader_after_unpatching_patches_nothing():
+    edgefuse.unpatch()
+    stock, earlier = NeighborSampler._sample, NeighborLoader(graph(), [5])
+    with edgefuse.patch():
+        loaders = [earlier, NeighborLoader(graph(), [5]), NeighborLoader(graph(), [5])]
+        assert len(loaders[2].node_sampler.row) == 60_000
+        for loader in loaders:
+            loader([0])
+    for loader in loaders:
+        assert vars(copy.deepcopy(loader).node_sampler).keys() == vars(NeighborSampler(graph(), [5])).keys()
+    assert NeighborSampler._sample is stock
+
+
 def test_threads_share_a_loader():
     data = graph()
     loader = NeighborLoader(data, [15, 10])

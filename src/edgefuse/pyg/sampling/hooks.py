@@ -23,7 +23,7 @@ from edgefuse.pyg.sampling import batches, index, neighbours
 # The constructor refuses times on edges and weights without these, which switch nothing else.
 _FLAGS = ("WITH_EDGE_TIME_NEIGHBOR_SAMPLE", "WITH_WEIGHTED_NEIGHBOR_SAMPLE")
 
-_without_csc_tensors: weakref.WeakSet[Any] = weakref.WeakSet()
+_samplers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that may have an index
 _installed: ExitStack | None = None
 
 
@@ -54,10 +54,13 @@ def install_for_good() -> None:
 
 
 def _uninstalled() -> None:
+    """The indices go too, since copying one would install these hooks again."""
     global _installed
     _installed = None
-    for sampler in list(_without_csc_tensors):
+    for sampler in list(_samplers):
         _restore(sampler)
+        vars(sampler).pop(index.ATTRIBUTE, None)
+    _samplers.clear()
 
 
 def _wrap(undo: ExitStack, owner: Any, name: str, ours: Callable[..., Any]) -> None:
@@ -72,8 +75,7 @@ def _wrap(undo: ExitStack, owner: Any, name: str, ours: Callable[..., Any]) -> N
 
 
 def _restore(sampler: Any) -> None:
-    if sampler in _without_csc_tensors:
-        _without_csc_tensors.discard(sampler)
+    if index.ATTRIBUTE in vars(sampler):
         index.restore_csc_tensors(sampler)
 
 
@@ -86,6 +88,7 @@ def _missing_attribute(sampler: Any, name: str) -> Any:
 def _get_state(sampler: Any) -> dict[str, Any]:
     """One that was made before the patch needs an index too, which brings these hooks to a spawned worker."""
     if "temporal_strategy" in vars(sampler) and not neighbours.refusal(sampler):
+        _samplers.add(sampler)
         index.index_of(sampler)
     return vars(sampler)
 
@@ -94,7 +97,7 @@ def _set_state(sampler: Any, state: dict[str, Any]) -> None:
     """Of a copy, or in a spawned worker."""
     vars(sampler).update(state)
     if index.ATTRIBUTE in state:
-        _without_csc_tensors.add(sampler)
+        _samplers.add(sampler)
 
 
 def _sorts_for_us() -> bool:
@@ -133,7 +136,7 @@ def _construct(stock: Callable[..., None], sampler: Any, /, *args: Any, **kwargs
         stock(sampler, *args, **kwargs)
     if _sorts_for_us():
         index.drop_csc_tensors(sampler)
-        _without_csc_tensors.add(sampler)
+        _samplers.add(sampler)
 
 
 def _sample(
@@ -141,6 +144,7 @@ def _sample(
 ) -> Any:
     caller = decisions.named(type(sampler).__name__)
     if not (reason := neighbours.refusal(sampler)):
+        _samplers.add(sampler)
         try:
             out = neighbours.sample(sampler, seed, seed_time)
         except CompileError as error:
