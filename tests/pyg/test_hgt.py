@@ -141,3 +141,9 @@ def test_bad_input_is_named():
         HGTLoader(data, [-1], "paper")
     with pytest.raises(GraphError, match="holds node 1, but there are 1 nodes of type 'author'"):
         HGTLoader(graph(3, 1, edges(), edges("1>0")), [1], "paper")
+
+
+def test_seeds_may_be_the_column_that_nonzero_gives():
+    seeds = (torch.arange(300) % 100 == 7).nonzero()
+    batch = HGTLoader(random_graph(), [4], ("paper", seeds))([0, 1, 2])
+    assert batch["paper"].n_id[:3].tolist() == [7, 107, 207]

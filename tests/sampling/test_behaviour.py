@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch_geometric.typing as flags
 from torch_geometric.data import Data
-from torch_geometric.loader import NeighborLoader
+from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.nn import SAGEConv
 from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
@@ -106,6 +106,16 @@ def test_repeated_seeds_keep_their_places_and_their_edges():
     assert_true_edges(batch, data)
 
 
+@pytest.mark.parametrize("odd", [torch.Tensor.float, lambda seeds: seeds[:, None]])
+def test_seeds_as_floats_or_as_a_column(odd):
+    data, seeds = graph(), torch.tensor([5, 2999, 7])
+    for options in ({}, {"time_attr": "time"}):
+        batch, expected = (first_batch(data, [-1], each, **options) for each in (odd(seeds), seeds))
+        torch.testing.assert_close((batch.n_id, batch.e_id), (expected.n_id, expected.e_id))
+    links = LinkNeighborLoader(data, [2], data.edge_index[:, :3].float())([0, 1, 2])
+    assert torch.equal(links.n_id[links.edge_label_index], data.edge_index[:, :3])
+
+
 def test_a_seed_that_is_older_than_all_its_edges_gets_none_with_replacement():
     data = Data(edge_index=edges("1>0 2>0 0>1"), edge_time=torch.tensor([5, 6, 1]), num_nodes=3)
     options = {"time_attr": "edge_time", "input_time": torch.tensor([4, 4]), "replace": True}
@@ -168,6 +178,8 @@ def unsorted_times():
     [
         (graph, [3000], {}, "seed node 3000 is out of range: the graph has 3000 nodes"),
         (graph, [2, -1], {"disjoint": True}, "seed node -1 is out of range"),
+        (graph, torch.tensor([1.5]), {}, "must hold integers, but starts with 1.5"),
+        (graph, torch.ones(3, 2).long(), {}, "must have one dimension"),
         (graph, [10**12], {"time_attr": "time"}, "seed node 1000000000000 is out of range"),
         (typed_graph, ("author", torch.tensor([400])), {}, "400 nodes of type 'author'"),
         *((lambda n=n: with_edge(3000, 1, n), [1], {}, "has source node 3000, but") for n in (100, 60_000)),

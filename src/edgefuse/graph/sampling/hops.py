@@ -83,8 +83,18 @@ class NodeTables:
         self._spare.append(tables)
 
 
+def seed_vector(seeds: Any, name: str) -> np.ndarray:
+    """An int64 copy. Like pyg-lib, it takes the column that `nonzero` gives, and whole numbers of a float type."""
+    if isinstance(seeds, Tensor):
+        if seeds.shape[1:] == (1,):
+            seeds = seeds[:, 0]
+        if seeds.is_floating_point() and (seeds.long() == seeds).all():
+            seeds = seeds.long()
+    return as_vector(seeds, name).astype(np.int64)
+
+
 def checked_seeds(seeds: Any, kind: Any, count: int) -> np.ndarray:
-    copy = as_vector(seeds, "the seed nodes").astype(np.int64)
+    copy = seed_vector(seeds, "the seed nodes")
     if len(copy) and (copy.min() < 0 or copy.max() >= count):
         of_type = "" if kind is None else f" of type {kind!r}"
         raise GraphError(

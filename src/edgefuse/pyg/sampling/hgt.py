@@ -15,6 +15,7 @@ from edgefuse.core.errors import GraphError
 from edgefuse.core.overrides import override
 from edgefuse.graph.indices import as_array, as_count, as_integers
 from edgefuse.graph.sampling import hgt
+from edgefuse.graph.sampling.hops import seed_vector
 
 
 def install(undo: ExitStack) -> None:
@@ -47,14 +48,14 @@ class StandaloneHGTSampler(HGTSampler):
             raise GraphError(
                 f"the seeds are of type {inputs.input_type!r}, but the graph has {self.node_types}"
             )
-        seeds = as_integers(inputs.node, "input_nodes")
+        seeds = seed_vector(inputs.node, "input_nodes")
         _check_range(seeds, self.node_counts[inputs.input_type], "input_nodes", inputs.input_type)
         graph = {
             kind: hgt.Columns(as_array(self.colptr_dict[name]), as_array(self.row_dict[name]))
             for kind, name in self.to_rel_type.items()
         }
         random = np.random.default_rng(int(torch.randint(2**63 - 1, (), device="cpu")))
-        nodes, edges = hgt.sample(graph, inputs.input_type, seeds.astype(np.int64), self.num_samples, random)
+        nodes, edges = hgt.sample(graph, inputs.input_type, seeds, self.num_samples, random)
         decisions.named("HGTSampler").ran("our layer-wise sampler")
         return HeteroSamplerOutput(
             node={kind: _tensor(each) for kind, each in nodes.items() if len(each)},
