@@ -147,6 +147,19 @@ def test_features_of_any_type_and_layout(x):
     assert batch.x.requires_grad == x.requires_grad
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16])
+def test_more_edges_than_their_type_can_count(dtype):
+    data = graph(nodes=200)
+    batch = first_batch(Data(x=data.x, edge_index=data.edge_index.to(dtype)), [3, 3], torch.arange(9))
+    assert torch.equal(batch.n_id[batch.edge_index].long(), data.edge_index[:, batch.e_id])
+
+
+def test_weights_in_a_numpy_array():
+    data = star([0.0, 0.0, 3.0, 0.0])
+    data.weight = data.weight.numpy()
+    assert first_batch(data, [1], [0], weight_attr="weight").e_id.tolist() == [2]
+
+
 def test_a_batchs_memory_is_used_again_only_when_nothing_can_reach_it():
     data = Data(x=torch.randn(3000, 500), edge_index=graph().edge_index)
     loader, kept, addresses = NeighborLoader(data, [15, 10], torch.arange(2000), batch_size=200), [], []
@@ -169,6 +182,12 @@ def with_edge(source, target, count):
     return data
 
 
+def typed_with_bad_edge():
+    data = typed_graph()
+    data[WRITES].edge_index[0, 7] = 400
+    return data
+
+
 def unsorted_times():
     return Data(edge_index=edges("0>0 1>2 0>2 3>2"), edge_time=torch.tensor([9, 1, 5, 2]), num_nodes=4)
 
@@ -182,8 +201,15 @@ def unsorted_times():
         (graph, torch.ones(3, 2).long(), {}, "must have one dimension"),
         (graph, [10**12], {"time_attr": "time"}, "seed node 1000000000000 is out of range"),
         (typed_graph, ("author", torch.tensor([400])), {}, "400 nodes of type 'author'"),
-        *((lambda n=n: with_edge(3000, 1, n), [1], {}, "has source node 3000, but") for n in (100, 60_000)),
+        *((lambda n=n: with_edge(3000, 1, n), [1], {}, "edge 7 has source node 3000") for n in (100, 60_000)),
         *((lambda n=n: with_edge(1, -2, n), [1], {}, "edge 7 has target node -2") for n in (100, 60_000)),
+        (
+            typed_with_bad_edge,
+            ("paper", torch.arange(2)),
+            {},
+            "'writes', 'paper'., edge 7 has source node 400",
+        ),
+        (lambda: Data(edge_index=torch.ones(5, 2).long(), num_nodes=2), [1], {}, "shape .2, edges."),
         (graph, [1], {"is_sorted": True}, "is_sorted is True, but edge"),
         (
             unsorted_times,

@@ -48,7 +48,7 @@ class InEdges:
             if len(unsorted := targets[pointers[targets] != falls]):
                 raise ValueError(
                     f"the edges into node {unsorted[0]} are not sorted by time; "
-                    "sort them, or pass is_sorted=False and the sampler will"
+                    "sort them, or make a loader on an edge_index with is_sorted=False, which will"
                 )
 
 
@@ -73,8 +73,9 @@ def as_times(times: Any, count: int | None, name: str) -> Tensor:
     return _vector(times, count, name, torch.int64)
 
 
-def as_weights(weights: Tensor, count: int) -> Tensor:
+def as_weights(weights: Any, count: int) -> Tensor:
     """Contiguous float32 or float64 on the CPU, finite and not negative."""
+    weights = torch.as_tensor(weights)
     dtype = torch.float64 if weights.dtype == torch.float64 else torch.float32
     weights = _vector(weights, count, "the edge weights", dtype)
     if len(unfit := weights[~(weights.isfinite() & (weights >= 0))]):

@@ -15,7 +15,7 @@ from torch_geometric.loader import utils as loader_utils
 from torch_geometric.sampler import NeighborSampler, neighbor_sampler
 
 from edgefuse.core import decisions, internals, settings
-from edgefuse.core.errors import CompileError
+from edgefuse.core.errors import CompileError, GraphError
 from edgefuse.core.overrides import override
 from edgefuse.ops import cpu
 from edgefuse.pyg.sampling import batches, index, neighbours
@@ -126,7 +126,12 @@ def _to_hetero_csc(
             "edge_time": (edge_time_dict or {}).get(kind),
         }
         key = kind[::-1] if options.get("to_transpose") else kind
-        pointers[key], sources[key], permutations[key] = neighbor_sampler.to_csc(store, **times, **options)
+        try:
+            pointers[key], sources[key], permutations[key] = neighbor_sampler.to_csc(
+                store, **times, **options
+            )
+        except GraphError as error:
+            raise GraphError(f"in the edges of type {kind}, {error}") from None
     return pointers, sources, permutations
 
 

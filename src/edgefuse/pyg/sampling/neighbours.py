@@ -51,6 +51,8 @@ def to_csc(stock: Callable[..., Any], data: Any, **options: Any) -> tuple[Tensor
     """PyG's function of that name, by a stable counting sort. The sources and the permutation come in 32 bits."""
     if hasattr(data, "adj") or hasattr(data, "adj_t") or data.edge_index is None:
         return stock(data, **options)
+    if data.edge_index.ndim != 2 or len(data.edge_index) != 2:
+        raise GraphError(f"edge_index must have shape [2, edges], but has {list(data.edge_index.shape)}")
     step = -1 if options.get("to_transpose") else 1
     ends = [as_vector(end, "edge_index") for end in data.edge_index.unbind()][::step]
     sizes = [data.size(0), data.size(1)][::step]
@@ -60,18 +62,20 @@ def to_csc(stock: Callable[..., Any], data: Any, **options: Any) -> tuple[Tensor
     edge_time = options.get("edge_time")
     times = options.get("src_node_time") if edge_time is None else edge_time
     if options.get("is_sorted") or (times is None and len(ends[1]) <= _MOST_SORTED_BY_TORCH):
-        _check_targets(ends[1], targets, bool(options.get("is_sorted")))
+        _check_edges(ends, (sources, targets), bool(options.get("is_sorted")))
         return stock(data, **options)
     rows = sorted_by_target(ends, (sources, targets), times, of_edges=edge_time is not None)
-    pointers = torch.from_numpy(rows.pointers).to(data.edge_index.dtype)
+    pointers = torch.from_numpy(rows.pointers).to(torch.promote_types(data.edge_index.dtype, torch.int32))
     return pointers, torch.from_numpy(rows.columns), torch.from_numpy(rows.ids)
 
 
-def _check_targets(targets: np.ndarray, count: int, is_sorted: bool) -> None:
-    if len(targets) and (targets.min() < 0 or targets.max() >= count):
-        edge = int(np.argmax((targets < 0) | (targets >= count)))
-        raise out_of_range(edge, "target", int(targets[edge]), count)
-    if is_sorted and (falls := targets[1:] < targets[:-1]).any():
+def _check_edges(ends: list[np.ndarray], counts: tuple[int, int], is_sorted: bool) -> None:
+    """Before the sort, so that an error gives the caller's number for the edge."""
+    for nodes, count, role in zip(ends, counts, ("source", "target"), strict=True):
+        if len(nodes) and (nodes.min() < 0 or nodes.max() >= count):
+            edge = int(np.argmax((nodes < 0) | (nodes >= count)))
+            raise out_of_range(edge, role, int(nodes[edge]), count)
+    if is_sorted and (falls := ends[1][1:] < ends[1][:-1]).any():
         raise GraphError(
             f"is_sorted is True, but edge {falls.argmax() + 1} has a lower target than the edge before it; "
             "sort edge_index by its second row, or pass is_sorted=False"
