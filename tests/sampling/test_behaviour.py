@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch_geometric.typing as flags
 from torch_geometric.data import Data
-from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
+from torch_geometric.loader import LinkNeighborLoader, NeighborLoader, node_loader
 from torch_geometric.nn import SAGEConv
 from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
@@ -288,6 +288,12 @@ def test_copying_a_loader_after_unpatching_patches_nothing():
     for loader in loaders:
         assert vars(copy.deepcopy(loader).node_sampler).keys() == vars(NeighborSampler(graph(), [5])).keys()
     assert NeighborSampler._sample is stock
+
+
+def test_another_samplers_permutation_off_the_cpu_is_left_to_pyg():
+    data, ids = Data(edge_index=edges("1>0 0>1"), num_nodes=2), torch.arange(2)
+    perm = torch.empty(2, dtype=torch.int32, device="meta")
+    assert node_loader.filter_data(data, ids, ids, ids, ids, perm).edge_index.tolist() == [[0, 1], [0, 1]]
 
 
 def test_threads_share_a_loader():

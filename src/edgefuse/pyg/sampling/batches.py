@@ -77,8 +77,8 @@ def filter_hetero_data(
 
 
 def _edge_ids(positions: Tensor | None, perm: Tensor | None) -> Tensor | None:
-    """Our permutation has 32 bits, where the loader expects 64 in `e_id`."""
-    if positions is None or perm is None or perm.dtype != torch.int32:
+    """Our permutation has 32 bits, where the loader expects 64 in `e_id`. Other samplers' may be anywhere."""
+    if positions is None or perm is None or (perm.dtype, perm.dim(), perm.is_cpu) != (torch.int32, 1, True):
         return None
     try:
         return row_gather.widening_gather(perm, as_array(positions.long()))
