@@ -98,6 +98,15 @@ def test_an_induced_subgraph_has_every_edge_between_its_nodes():
         assert sorted(batch[kind].e_id.tolist()) == inside.nonzero().view(-1).tolist()
 
 
+def test_seeds_of_a_type_that_no_edge_points_to():
+    """Pyg-lib makes room for such nodes only up to the highest seed, and misnumbers the rest."""
+    data = typed_graph().edge_type_subgraph([WRITES])
+    batch = LinkNeighborLoader(data, [-1], (WRITES, torch.tensor([[0, 1], [5, 6]])))([0, 1])
+    sources, targets = batch[WRITES].edge_index
+    found = torch.stack([batch["author"].n_id[sources], batch["paper"].n_id[targets]])
+    assert torch.equal(found, data[WRITES].edge_index[:, batch[WRITES].e_id]) and found[0].max() > 1
+
+
 def test_repeated_seeds_keep_their_places_and_their_edges():
     data = graph()
     batch = first_batch(data, [4, 4], torch.tensor([5, 7, 5, 5, 9]))
