@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch_geometric.typing as flags
 from torch_geometric.data import Data
-from torch_geometric.loader import NeighborLoader
+from torch_geometric.loader import LinkNeighborLoader, NeighborLoader, node_loader
 from torch_geometric.nn import SAGEConv
 from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
@@ -74,6 +74,14 @@ def test_edges_of_weight_zero_come_last_and_threads_change_nothing():
     assert torch.equal(runs[0].e_id, runs[1].e_id) and len(runs[0].e_id.unique()) == runs[0].num_edges
 
 
+def test_new_weights_count_even_at_the_address_of_the_old():
+    loader = NeighborLoader(star([1.0] * 8), [1], weight_attr="weight", is_sorted=True)
+    for edge in range(8):
+        loader.node_sampler.edge_weight = None
+        loader.node_sampler.edge_weight = torch.from_numpy(np.arange(8) == edge)
+        assert loader([0]).e_id.tolist() == [edge]
+
+
 def test_an_induced_subgraph_has_every_edge_between_its_nodes():
     data = graph()
     batch = first_batch(data, [3, 2], torch.arange(20), subgraph_type="induced")
@@ -90,12 +98,31 @@ def test_an_induced_subgraph_has_every_edge_between_its_nodes():
         assert sorted(batch[kind].e_id.tolist()) == inside.nonzero().view(-1).tolist()
 
 
+def test_seeds_of_a_type_that_no_edge_points_to():
+    """Pyg-lib makes room for such nodes only up to the highest seed, and misnumbers the rest."""
+    data = typed_graph().edge_type_subgraph([WRITES])
+    batch = LinkNeighborLoader(data, [-1], (WRITES, torch.tensor([[0, 1], [5, 6]])))([0, 1])
+    sources, targets = batch[WRITES].edge_index
+    found = torch.stack([batch["author"].n_id[sources], batch["paper"].n_id[targets]])
+    assert torch.equal(found, data[WRITES].edge_index[:, batch[WRITES].e_id]) and found[0].max() > 1
+
+
 def test_repeated_seeds_keep_their_places_and_their_edges():
     data = graph()
     batch = first_batch(data, [4, 4], torch.tensor([5, 7, 5, 5, 9]))
     assert batch.n_id[:5].tolist() == [5, 7, 5, 5, 9]
     assert batch.edge_index[1, :20].tolist() == [seed for seed in range(5) for _ in range(4)]
     assert_true_edges(batch, data)
+
+
+@pytest.mark.parametrize("odd", [torch.Tensor.float, lambda seeds: seeds[:, None]])
+def test_seeds_as_floats_or_as_a_column(odd):
+    data, seeds = graph(), torch.tensor([5, 2999, 7])
+    for options in ({}, {"time_attr": "time"}):
+        batch, expected = (first_batch(data, [-1], each, **options) for each in (odd(seeds), seeds))
+        torch.testing.assert_close((batch.n_id, batch.e_id), (expected.n_id, expected.e_id))
+    links = LinkNeighborLoader(data, [2], data.edge_index[:, :3].float())([0, 1, 2])
+    assert torch.equal(links.n_id[links.edge_label_index], data.edge_index[:, :3])
 
 
 def test_a_seed_that_is_older_than_all_its_edges_gets_none_with_replacement():
@@ -129,6 +156,19 @@ def test_features_of_any_type_and_layout(x):
     assert batch.x.requires_grad == x.requires_grad
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16])
+def test_more_edges_than_their_type_can_count(dtype):
+    data = graph(nodes=200)
+    batch = first_batch(Data(x=data.x, edge_index=data.edge_index.to(dtype)), [3, 3], torch.arange(9))
+    assert torch.equal(batch.n_id[batch.edge_index].long(), data.edge_index[:, batch.e_id])
+
+
+def test_weights_in_a_numpy_array():
+    data = star([0.0, 0.0, 3.0, 0.0])
+    data.weight = data.weight.numpy()
+    assert first_batch(data, [1], [0], weight_attr="weight").e_id.tolist() == [2]
+
+
 def test_a_batchs_memory_is_used_again_only_when_nothing_can_reach_it():
     data = Data(x=torch.randn(3000, 500), edge_index=graph().edge_index)
     loader, kept, addresses = NeighborLoader(data, [15, 10], torch.arange(2000), batch_size=200), [], []
@@ -151,6 +191,12 @@ def with_edge(source, target, count):
     return data
 
 
+def typed_with_bad_edge():
+    data = typed_graph()
+    data[WRITES].edge_index[0, 7] = 400
+    return data
+
+
 def unsorted_times():
     return Data(edge_index=edges("0>0 1>2 0>2 3>2"), edge_time=torch.tensor([9, 1, 5, 2]), num_nodes=4)
 
@@ -160,10 +206,19 @@ def unsorted_times():
     [
         (graph, [3000], {}, "seed node 3000 is out of range: the graph has 3000 nodes"),
         (graph, [2, -1], {"disjoint": True}, "seed node -1 is out of range"),
+        (graph, torch.tensor([1.5]), {}, "must hold integers, but starts with 1.5"),
+        (graph, torch.ones(3, 2).long(), {}, "must have one dimension"),
         (graph, [10**12], {"time_attr": "time"}, "seed node 1000000000000 is out of range"),
         (typed_graph, ("author", torch.tensor([400])), {}, "400 nodes of type 'author'"),
-        *((lambda n=n: with_edge(3000, 1, n), [1], {}, "has source node 3000, but") for n in (100, 60_000)),
+        *((lambda n=n: with_edge(3000, 1, n), [1], {}, "edge 7 has source node 3000") for n in (100, 60_000)),
         *((lambda n=n: with_edge(1, -2, n), [1], {}, "edge 7 has target node -2") for n in (100, 60_000)),
+        (
+            typed_with_bad_edge,
+            ("paper", torch.arange(2)),
+            {},
+            "'writes', 'paper'., edge 7 has source node 400",
+        ),
+        (lambda: Data(edge_index=torch.ones(5, 2).long(), num_nodes=2), [1], {}, "shape .2, edges."),
         (graph, [1], {"is_sorted": True}, "is_sorted is True, but edge"),
         (
             unsorted_times,
@@ -228,6 +283,26 @@ def test_loaders_made_before_the_patch_copied_or_kept_after_it():
             torch.testing.assert_close(vars(loader.node_sampler)[name], vars(earlier.node_sampler)[name])
     edgefuse.patch()
     assert all(torch.equal(edge_ids(loader), expected) for loader in (earlier, patched, *copies))
+
+
+@pytest.mark.filterwarnings("ignore:.*without a 'pyg-lib'")
+def test_copying_a_loader_after_unpatching_patches_nothing():
+    edgefuse.unpatch()
+    stock, earlier = NeighborSampler._sample, NeighborLoader(graph(), [5])
+    with edgefuse.patch():
+        loaders = [earlier, NeighborLoader(graph(), [5]), NeighborLoader(graph(), [5])]
+        assert len(loaders[2].node_sampler.row) == 60_000
+        for loader in loaders:
+            loader([0])
+    for loader in loaders:
+        assert vars(copy.deepcopy(loader).node_sampler).keys() == vars(NeighborSampler(graph(), [5])).keys()
+    assert NeighborSampler._sample is stock
+
+
+def test_another_samplers_permutation_off_the_cpu_is_left_to_pyg():
+    data, ids = Data(edge_index=edges("1>0 0>1"), num_nodes=2), torch.arange(2)
+    perm = torch.empty(2, dtype=torch.int32, device="meta")
+    assert node_loader.filter_data(data, ids, ids, ids, ids, perm).edge_index.tolist() == [[0, 1], [0, 1]]
 
 
 def test_threads_share_a_loader():
