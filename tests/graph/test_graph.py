@@ -209,7 +209,7 @@ def test_a_damaged_matrix_is_refused(pointers, columns, message):
     [
         (torch.eye(2), "a dense tensor"),
         (torch.ones(2, 2, 2).to_sparse(), "shape is"),
-        (scipy.sparse.eye_array(2, dtype=complex), "complex"),
+        (scipy.sparse.eye(2, dtype=complex), "complex"),
     ],
 )
 def test_what_is_not_a_real_matrix_is_refused(matrix, message):
