@@ -135,3 +135,28 @@ def test_bad_input_is_named(arguments, error, message):
         SparseTensor(
             **{key: torch.tensor(value) if type(value) is list else value for key, value in given.items()}
         ).csr()
+
+
+HANDED_TO_TORCH_OR_SCIPY = {
+    "product": lambda a: a @ SparseTensor.eye(4, dtype=torch.float64),
+    "coo": lambda a: a.to_torch_sparse_coo_tensor(),
+    "csr": lambda a: a.to_torch_sparse_csr_tensor(),
+    "scipy": lambda a: a.to_scipy("csr"),
+}
+
+
+@pytest.mark.parametrize("column", [-1, 4])
+@pytest.mark.parametrize("name", HANDED_TO_TORCH_OR_SCIPY)
+def test_a_column_written_out_of_range_never_reaches_torch_or_scipy(name, column):
+    matrix = SparseTensor.from_dense(DENSE)
+    matrix.storage.col()[-1] = column
+    with pytest.raises(GraphError, match=f"col holds {column}"):
+        HANDED_TO_TORCH_OR_SCIPY[name](matrix)
+
+
+def test_bad_rows_never_reach_torch():
+    index = torch.tensor([0, 9])
+    with pytest.raises(GraphError, match="row holds 9"):
+        SparseTensor(index, None, index * 0, None, (2, 2), trust_data=True).to_torch_sparse_csc_tensor()
+    with pytest.raises(GraphError, match="pointers must rise"):
+        SparseTensor(None, torch.tensor([0, 9, 2]), index, is_sorted=True).to_torch_sparse_csr_tensor()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.extensions.sparse.base import SparseBase
+from edgefuse.extensions.sparse.indexing import check_range, checked_counts
 from edgefuse.extensions.sparse.selection import S
 from edgefuse.extensions.sparse.storage import SparseStorage, get_layout
 
@@ -74,20 +75,35 @@ def to_dense(src: SparseBase, dtype: torch.dtype | None = None) -> Tensor:
     return value.new_zeros(src.sizes()).index_put_((src.storage.row(), src.storage.col()), value)
 
 
+def _checked_parts(src: SparseBase, layout: str, dtype: torch.dtype | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The indices and values in that layout.
+
+    Torch and SciPy trust the indices, but these may have been written to, or passed with `trust_data`.
+    """
+    first, second, value = getattr(src, layout)()
+    rows, columns = src.sparse_sizes()
+    if layout == "coo":
+        check_range(first, rows, "row")
+    else:
+        checked_counts(first, len(second))
+    if layout == "csc":
+        check_range(second, rows, "row")
+    else:
+        check_range(second, columns, "col")
+    return first, second, src.values_or_ones(dtype) if value is None else value
+
+
 def to_torch_sparse_coo_tensor(src: SparseBase, dtype: torch.dtype | None = None) -> Tensor:
-    index = torch.stack([src.storage.row(), src.storage.col()])
-    return torch.sparse_coo_tensor(index, src.values_or_ones(dtype), src.sizes())
+    row, col, value = _checked_parts(src, "coo", dtype)
+    return torch.sparse_coo_tensor(torch.stack([row, col]), value, src.sizes())
 
 
 def to_torch_sparse_csr_tensor(src: SparseBase, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.sparse_csr_tensor(*src.csr()[:2], src.values_or_ones(dtype), src.sizes())
+    return torch.sparse_csr_tensor(*_checked_parts(src, "csr", dtype), src.sizes())
 
 
 def to_torch_sparse_csc_tensor(src: SparseBase, dtype: torch.dtype | None = None) -> Tensor:
-    colptr, row, value = src.csc()
-    return torch.sparse_csc_tensor(
-        colptr, row, src.values_or_ones(dtype) if value is None else value, src.sizes()
-    )
+    return torch.sparse_csc_tensor(*_checked_parts(src, "csc", dtype), src.sizes())
 
 
 def to_scipy(src: SparseBase, layout: str | None = None, dtype: torch.dtype | None = None) -> Any:
@@ -96,8 +112,7 @@ def to_scipy(src: SparseBase, layout: str | None = None, dtype: torch.dtype | No
     if src.dim() != 2:
         raise ValueError(f"SciPy holds one number in each entry, but the SparseTensor has size {src.sizes()}")
     layout = get_layout(layout)
-    parts = getattr(src.set_value(src.values_or_ones(dtype), "coo"), layout)()
-    first, second, value = (part.detach().cpu().numpy() for part in parts)
+    first, second, value = (part.detach().cpu().numpy() for part in _checked_parts(src, layout, dtype))
     arrays = (value, (first, second)) if layout == "coo" else (value, second, first)
     return getattr(scipy.sparse, f"{layout}_matrix")(arrays, src.sizes())
 

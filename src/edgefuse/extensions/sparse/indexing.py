@@ -19,10 +19,17 @@ def ind2ptr(ind: Tensor, M: int) -> Tensor:
 
 def ptr2ind(ptr: Tensor, E: int) -> Tensor:
     """The row of each of `E` entries."""
-    counts = ptr.diff()
-    if int(ptr[0]) != 0 or int(ptr[-1]) != E or (counts < 0).any():
-        raise GraphError(f"the pointers must rise from 0 to {E}, the number of entries, but are {ptr}")
-    return torch.repeat_interleave(counts, output_size=E)
+    return torch.repeat_interleave(checked_counts(ptr, E), output_size=E)
+
+
+def checked_counts(pointers: Tensor, entries: int) -> Tensor:
+    """The length of each row."""
+    counts = pointers.diff()
+    if int(pointers[0]) != 0 or int(pointers[-1]) != entries or (counts < 0).any():
+        raise GraphError(
+            f"the pointers must rise from 0 to {entries}, the number of entries, but are {pointers}"
+        )
+    return counts
 
 
 def pointers_of(counts: Tensor) -> Tensor:
