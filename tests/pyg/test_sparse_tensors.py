@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch_geometric.typing import SparseTensor as PygSparseTensor
 from torch_geometric.utils import coalesce, remove_self_loops, to_edge_index
 
 import edgefuse
+from edgefuse.core.errors import EdgefuseWarning
 from edgefuse.extensions.sparse import SparseTensor
 from tests.support import outputs_and_gradients, random_edges
 
@@ -107,6 +109,7 @@ def test_a_program_that_uses_torchs_csr_tensor_keeps_its_results(edge_index):
     assert sum(entry.accelerated for entry in edgefuse.report().layers) >= 2
 
 
+@pytest.mark.filterwarnings("ignore:.*counts duplicate edges")
 @pytest.mark.parametrize("edge_index", [EDGES, MULTI], ids=["simple", "duplicates"])
 def test_a_program_that_expects_a_sparse_tensor_gets_its_methods(edge_index):
     edgefuse.patch()
@@ -131,6 +134,69 @@ def test_edge_features_are_averaged_and_then_dropped_in_place():
     assert isinstance(data.adj_t, SparseTensor)
     assert not held.has_value()
     assert torch.equal(held.to_dense(), dense(EDGES))
+
+
+def assign(storage, value):
+    storage._value = value
+
+
+@pytest.mark.parametrize("change", [assign, lambda storage, value: storage.set_value_(value, "coo")])
+def test_values_given_to_the_storage_reach_products_and_layers(change):
+    edgefuse.patch()
+    data, layer = ToSparseTensor()(graph()), nn.SimpleConv()
+    held, weight = data.adj_t, torch.full((EDGES.shape[1],), 2.0, requires_grad=True)
+    layer(data.x, held)
+    change(held.storage, weight)
+    for out in (held @ data.x, layer(data.x, held), layer(data.x, data.adj_t)):
+        torch.testing.assert_close(out, 2 * dense(EDGES) @ data.x)
+    (gradient,) = torch.autograd.grad(out.sum(), weight)
+    torch.testing.assert_close(gradient, data.x.sum(1)[held.storage.col()])
+    assert torch.equal(copy.deepcopy(ToSparseTensor()(graph()).adj_t.storage).col(), held.storage.col())
+
+
+def test_every_change_in_place_reaches_the_data_and_no_clone():
+    edgefuse.patch()
+    data = ToSparseTensor()(graph())
+    held, clone = data.adj_t, data.adj_t.clone()
+    held.fill_value_(2.0)
+    held.fill_value_(3.0)
+    assert torch.equal(data.adj_t.to_dense(), 3 * dense(EDGES))
+    assert torch.equal(clone.sum(dim=1), dense(EDGES).sum(1))
+
+
+SCALE, ORDER = torch.arange(1.0, N + 1).view(-1, 1), torch.arange(N).flip(0)
+REFUSED_BY_TORCH = {
+    "mul": (lambda a: a.mul(SCALE), lambda d: d * SCALE),
+    "in place": (lambda a: a.__imul__(SCALE), lambda d: d * SCALE),
+    "plus transpose": (lambda a: a + a.t(), lambda d: (d + d.t()).sign()),
+    "plus identity": (lambda a: SparseTensor.eye(N) + a, lambda d: d + torch.eye(N)),
+    "left factor": (lambda a: a @ a.fill_value(2.0), lambda d: 2 * d @ d),
+    "right factor": (lambda a: a.fill_value(2.0) @ a, lambda d: 2 * d @ d),
+    "coalesce": (lambda a: a.coalesce(), lambda d: d),
+    "permute": (lambda a: a.permute(ORDER), lambda d: d[ORDER][:, ORDER]),
+    "masked_select": (lambda a: a.masked_select(0, ORDER < 5), lambda d: d[ORDER < 5]),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED_BY_TORCH)
+def test_calls_that_torchs_tensor_refuses_are_a_sparse_tensors(name):
+    edgefuse.patch()
+    function, on_dense = REFUSED_BY_TORCH[name]
+    result = function(ToSparseTensor()(graph()).adj_t)
+    assert isinstance(result, SparseTensor)
+    assert torch.equal(result.to_dense(), on_dense(dense(EDGES)))
+
+
+def test_counting_duplicates_that_torchs_tensor_has_merged_warns():
+    edgefuse.patch()
+    data = ToSparseTensor()(graph(MULTI))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", EdgefuseWarning)
+        data.adj_t @ data.x
+        data.adj_t.to_symmetric()
+        ToSparseTensor()(graph()).adj_t.sum(dim=1)
+    with pytest.warns(EdgefuseWarning, match="adj_t.sum counts duplicate edges"):
+        data.adj_t.sum(dim=1)
 
 
 def test_a_program_that_imports_torch_sparse_gets_the_thing_itself():

@@ -17,10 +17,14 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
+from edgefuse.core.errors import warn_once
+from edgefuse.extensions.sparse.base import as_operand
 from edgefuse.extensions.sparse.storage import SparseStorage
 from edgefuse.extensions.sparse.tensor import SparseTensor
 
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
+_MERGE_DUPLICATES = ("to_symmetric", "coalesce")
+_ADVICE = "import torch_sparse before ToSparseTensor runs, to get a SparseTensor from the start"
 
 
 def _keeping_methods(name: str) -> Callable[..., Any]:
@@ -30,7 +34,7 @@ def _keeping_methods(name: str) -> Callable[..., Any]:
             return self
         exact = self._exact
         if exact is not None:
-            exact = exact.t() if name == "t" else exact.to(result)
+            exact = exact.t() if name == "t" else exact.to(result).copy()
         return as_adjacency(result, self._has_values, exact.clone() if exact and name == "clone" else exact)
 
     return method
@@ -39,12 +43,16 @@ def _keeping_methods(name: str) -> Callable[..., Any]:
 def _torch_first(name: str) -> Callable[..., Any]:
     def method(self: AdjacencyTensor, *args: Any, **kwargs: Any) -> Any:
         try:
+            if any(isinstance(argument, SparseTensor) for argument in args):
+                raise TypeError(f"torch's {name} takes no SparseTensor")
             return getattr(Tensor, name)(self, *args, **kwargs)
         except (RuntimeError, TypeError) as refusal:
             try:
-                return getattr(self.as_sparse_tensor(), name)(*args, **kwargs)
+                result = self._sparse_tensor_method(name)(*map(as_operand, args), **kwargs)
             except (TypeError, ValueError, IndexError, RuntimeError):
                 raise refusal from None
+        self._warn_of_duplicates(name)
+        return result
 
     return method
 
@@ -74,40 +82,60 @@ class AdjacencyTensor(Tensor):
         is_read = dis.opname[caller.f_code.co_code[caller.f_lasti]] in _ATTRIBUTE_READS
         if name.startswith("_") or not is_read or not hasattr(SparseTensor, name):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-        return self._in_place(name) if name.endswith("_") else getattr(self.as_sparse_tensor(), name)
+        self._warn_of_duplicates(name)
+        return self._sparse_tensor_method(name)
+
+    def _sparse_tensor_method(self, name: str) -> Any:
+        is_in_place = name == "__imul__" or (name.endswith("_") and not name.endswith("__"))
+        return self._in_place(name) if is_in_place else getattr(self.as_sparse_tensor(), name)
+
+    def _warn_of_duplicates(self, name: str) -> None:
+        exact = self._exact
+        if exact is not None and name not in _MERGE_DUPLICATES and exact.nnz() != self._nnz():
+            warn_once(
+                "adj_t's duplicates",
+                f"adj_t.{name} counts duplicate edges, but products and layers get torch's sparse tensor, "
+                f"which has merged them; {_ADVICE}",
+            )
 
     def _in_place(self, name: str) -> Callable[..., SparseTensor]:
         """The object that holds this tensor gets the changed SparseTensor, and anyone else its entries."""
 
         def method(*args: Any, **kwargs: Any) -> SparseTensor:
-            matrix = getattr(self.as_sparse_tensor().copy(), name)(*args, **kwargs)
+            exact = self.as_sparse_tensor()
+            matrix = getattr(exact.copy(), name)(*args, **kwargs)
             if matrix.dim() == 2:
                 changed = matrix.to_torch_sparse_csr_tensor()
             else:
                 changed = matrix.to_torch_sparse_coo_tensor().coalesce()
             replace_with = self.replace_with
             try:
-                torch.utils.swap_tensors(self, as_adjacency(changed, matrix.has_value(), matrix))
+                torch.utils.swap_tensors(self, as_adjacency(changed, matrix.has_value(), exact))
             except RuntimeError:
                 raise RuntimeError(
-                    f"{name} cannot change this adj_t while it has views or is in use by autograd; "
-                    "import torch_sparse before ToSparseTensor runs, to get a SparseTensor from the start"
+                    f"{name} cannot change this adj_t while it has views or is in use by autograd; {_ADVICE}"
                 ) from None
+            exact.storage = matrix.storage  # an earlier change may have given `exact` to the holder
             if replace_with is not None:
-                replace_with(self, matrix)
-            return matrix
+                replace_with(self, exact)
+            return exact
 
         return method
 
     @property
     def storage(self) -> SparseStorage:  # type: ignore[override]
-        return self.as_sparse_tensor().storage
+        self._warn_of_duplicates("storage")
+        return _AdjacencyStorage(self)
 
     to, cpu, cuda, t, clone = map(_keeping_methods, ("to", "cpu", "cuda", "t", "clone"))
     float, double = map(_keeping_methods, ("float", "double"))
     sum, mean, min, max = map(_torch_first, ("sum", "mean", "min", "max"))
     matmul, narrow, index_select = map(_torch_first, ("matmul", "narrow", "index_select"))
-    __mul__, __rmul__, __getitem__ = map(_torch_first, ("__mul__", "__rmul__", "__getitem__"))
+    add, mul, mul_, type_as = map(_torch_first, ("add", "mul", "mul_", "type_as"))
+    permute, masked_select = map(_torch_first, ("permute", "masked_select"))
+    coalesce, is_coalesced = map(_torch_first, ("coalesce", "is_coalesced"))
+    __mul__, __rmul__, __imul__ = map(_torch_first, ("__mul__", "__rmul__", "__imul__"))
+    __add__, __matmul__, __getitem__ = map(_torch_first, ("__add__", "__matmul__", "__getitem__"))
 
     def _plain(self) -> Tensor:
         return self.detach().requires_grad_(self.requires_grad)
@@ -122,6 +150,25 @@ class AdjacencyTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> AdjacencyTensor:
         plain = self.detach().clone().requires_grad_(self.requires_grad)
         return as_adjacency(plain, self._has_values, copy.deepcopy(self._exact, memo))
+
+
+class _AdjacencyStorage(SparseStorage):
+    """`adj_t.storage`. New values that are given to it reach torch's tensor too."""
+
+    __slots__ = ("_adjacency",)  # so that copies, which take `__dict__`, are free of it
+
+    def __init__(self, adjacency: AdjacencyTensor) -> None:
+        self._adjacency = adjacency
+        self.__dict__ = vars(adjacency.as_sparse_tensor().storage)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_value":
+            self.__dict__ = vars(self._adjacency._in_place("set_value_")(value, "coo").storage)
+        else:
+            super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SparseStorage.copy, (self.copy(),)
 
 
 def as_adjacency(matrix: Any, has_values: bool, exact: SparseTensor | None) -> AdjacencyTensor:

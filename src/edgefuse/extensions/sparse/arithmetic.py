@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from edgefuse.extensions.sparse.base import SparseBase
+from edgefuse.extensions.sparse.base import SparseBase, as_operand
 from edgefuse.extensions.sparse.indexing import entry_keys
 from edgefuse.extensions.sparse.selection import S
 
@@ -55,6 +55,7 @@ def _common_sizes(src: SparseBase, other: SparseBase) -> tuple[int, int]:
 
 def add(src: S, other: Tensor | SparseBase) -> S:
     """The sum of two matrices is coalesced, and has values only if both have."""
+    other = as_operand(other)
     if not isinstance(other, SparseBase):
         return add_nnz(src, _for_each_entry(src, other), "coo")
     (row, col, value), (other_row, other_col, other_value) = src.coo(), other.coo()
@@ -69,6 +70,7 @@ def add_(src: S, other: Tensor) -> S:
 
 def mul(src: S, other: Tensor | SparseBase) -> S:
     """The product of two matrices has the entries that both have."""
+    other = as_operand(other)
     if not isinstance(other, SparseBase):
         return mul_nnz(src, _for_each_entry(src, other), "coo")
     (row, col, value), (other_row, other_col, other_value) = src.coo(), other.coo()

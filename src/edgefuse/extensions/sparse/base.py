@@ -215,3 +215,8 @@ class SparseBase:
     bfloat16, half, float, double = map(_cast, (torch.bfloat16, torch.half, torch.float, torch.double))
     bool, byte, char = map(_cast, (torch.bool, torch.uint8, torch.int8))
     short, int, long = map(_cast, (torch.short, torch.int, torch.long))
+
+
+def as_operand(other: Any) -> Any:
+    """The `adj_t` of PyG's ToSparseTensor is a Tensor, but takes part in sums and products as a SparseTensor."""
+    return other.as_sparse_tensor() if hasattr(type(other), "as_sparse_tensor") else other

@@ -8,7 +8,7 @@ from torch import Tensor
 from edgefuse.core import decisions, settings, watch
 from edgefuse.core.errors import CompileError
 from edgefuse.extensions.sparse import row_products
-from edgefuse.extensions.sparse.base import SparseBase
+from edgefuse.extensions.sparse.base import SparseBase, as_operand
 from edgefuse.extensions.sparse.conversions import to_torch_sparse_coo_tensor
 from edgefuse.extensions.sparse.groups import checked_reduction
 from edgefuse.extensions.sparse.selection import S
@@ -27,6 +27,7 @@ _CALLER = decisions.named("torch_sparse.matmul")
 
 def matmul(src: SparseBase, other: Any, reduce: str = "sum") -> Any:
     """`src` times a dense tensor, as `spmm`, or times another SparseTensor, as `spspmm`."""
+    src, other = as_operand(src), as_operand(other)
     if isinstance(other, Tensor):
         return _product(src, other, reduce)[0]
     if not isinstance(other, SparseBase):
