@@ -137,6 +137,12 @@ def test_bad_input_is_named(arguments, error, message):
         ).csr()
 
 
+def test_a_matrix_without_values_becomes_symmetric_without_duplicates():
+    matrix = SparseTensor(torch.tensor([0, 0, 1, 1]), None, torch.tensor([2, 2, 0, 1])).to_symmetric()
+    assert [index.tolist() for index in matrix.coo()[:2]] == [[0, 0, 1, 1, 2], [1, 2, 0, 1, 0]]
+    assert (matrix.sizes(), matrix.has_value()) == ([3, 3], False)
+
+
 HANDED_TO_TORCH_OR_SCIPY = {
     "product": lambda a: a @ SparseTensor.eye(4, dtype=torch.float64),
     "coo": lambda a: a.to_torch_sparse_coo_tensor(),

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from edgefuse.extensions.scatter import scatter, segment_csr
 from edgefuse.extensions.sparse.base import SparseBase
-from edgefuse.extensions.sparse.groups import checked_reduction, reduce_groups
+from edgefuse.extensions.sparse.groups import checked_reduction
 from edgefuse.extensions.sparse.indexing import checked_dim
 
 
@@ -20,8 +21,10 @@ def reduction(src: SparseBase, dim: int | None = None, reduce: str = "sum") -> T
     if value is None:
         counts = (storage.rowcount() if dim else storage.colcount()).to(src.dtype())
         return counts if reduce == "sum" else torch.ones_like(counts)
-    if dim < 2:
-        return reduce_groups(value, storage.row() if dim else storage.col(), src.size(1 - dim), reduce)
+    if dim == 0:
+        return scatter(value, storage.col(), 0, None, src.size(1), reduce)
+    if dim == 1:
+        return segment_csr(value, storage.rowptr(), None, reduce)
     out = getattr(value, reduce)(dim - 1)
     return out if isinstance(out, Tensor) else out.values
 

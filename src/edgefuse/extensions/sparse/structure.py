@@ -48,10 +48,14 @@ def is_symmetric(src: SparseBase) -> bool:
 def to_symmetric(src: S, reduce: str = "sum") -> S:
     """The matrix and its transpose, with the values of shared entries reduced. Those on the diagonal count twice."""
     row, col, value = src.coo()
+    size = max(src.sparse_sizes())
+    row, col, sizes = torch.cat([row, col]), torch.cat([col, row]), (size, size)
+    if value is None and size * size < 2**63:  # then the keys alone are sorted, and give the indices back
+        keys = entry_keys(row, col, sizes).sort().values.unique_consecutive()
+        row = keys // size
+        return src.from_entries(row, keys.sub_(row, alpha=size), None, sizes)
     value = None if value is None else torch.cat([value, value])
-    sizes = [max(src.sparse_sizes())] * 2
-    both = src.from_entries(torch.cat([row, col]), torch.cat([col, row]), value, sizes, is_sorted=False)
-    return both.coalesce(reduce)
+    return src.from_entries(row, col, value, sizes, is_sorted=False).coalesce(reduce)
 
 
 def remove_diag(src: S, k: int = 0) -> S:
