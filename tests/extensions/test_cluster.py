@@ -135,3 +135,10 @@ def test_neighbor_sampler_draws_evenly_without_replacement(size, counts):
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, IndexError), match=message):
         call()
+
+
+def test_a_batch_may_hold_whole_floats():
+    points = torch.tensor([[0.0], [5.0], [1.0], [6.0]])
+    assert cluster.knn_graph(points, 1, torch.tensor([0.0, 0, 1, 1]))[0].tolist() == [1, 0, 3, 2]
+    with pytest.raises(TypeError, match="must hold integers"):
+        cluster.knn_graph(points, 1, torch.tensor([0.0, 0, 0.5, 1]))

@@ -131,6 +131,15 @@ def test_dropout_path_drops_whole_walks():
     assert torch.equal(kept, chain[:, mask])
 
 
+def test_torch_clusters_walk_can_be_called_as_an_op():
+    edgefuse.patch()
+    import torch_cluster  # noqa: F401
+
+    ring = torch.arange(4), torch.tensor([1, 2, 0])
+    nodes, edges = torch.ops.torch_cluster.random_walk(*ring, torch.tensor([1]), 3, 1.0, 1.0)
+    assert (nodes.tolist(), edges.tolist()) == ([[1, 2, 0, 1]], [[1, 2, 0]])
+
+
 def node2vec(p, q):
     return nn.Node2Vec(RING, 4, walk_length=3, context_size=3, walks_per_node=200, p=p, q=q)
 

@@ -6,6 +6,7 @@ between these ops and an ImportError, so no program that ran before changes.
 
 import functools
 import importlib
+import importlib.machinery
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
@@ -44,6 +45,10 @@ def install(undo: ExitStack) -> None:
         _stand_in_for_pyg_lib(undo)
     elif not getattr(flags, "WITH_TORCH_CLUSTER", True):
         _stand_in_for_torch_cluster(undo)
+    is_installed = importlib.machinery.PathFinder.find_spec("torch_cluster") is not None
+    if not is_installed and not hasattr(torch.ops.torch_cluster, "random_walk"):
+        # Programs with their own Node2Vec call it by this name.
+        override(undo, torch.ops.torch_cluster, "random_walk", sampling.walk_with_edges)
     for flag in ("WITH_SPLINE", "WITH_TORCH_SPLINE_CONV"):
         if not getattr(flags, flag, True):
             override(undo, flags, flag, True)

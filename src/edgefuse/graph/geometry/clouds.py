@@ -71,6 +71,8 @@ def from_batch(x: Tensor, batch: Tensor | None, name: str, batch_size: int | Non
 
 
 def batch_pointers(batch: Tensor, batch_size: int | None, name: str) -> np.ndarray:
+    if batch.is_floating_point() and batch.frac().eq(0).all():  # torch-cluster takes `torch.zeros(n)`
+        batch = batch.long()
     labels = as_vector(batch, name).astype(np.int64)
     falls = labels[1:] < labels[:-1]
     if falls.any():
