@@ -23,6 +23,8 @@ def reduction(src: SparseBase, dim: int | None = None, reduce: str = "sum") -> T
         return counts if reduce == "sum" else torch.ones_like(counts)
     if dim == 0:
         return scatter(value, storage.col(), 0, None, src.size(1), reduce)
+    if dim == 1 and reduce == "sum" and not storage.has_rowptr():  # finding the pointers would take longer
+        return scatter(value, storage.row(), 0, None, src.size(0))
     if dim == 1:
         return segment_csr(value, storage.rowptr(), None, reduce)
     out = getattr(value, reduce)(dim - 1)
