@@ -148,7 +148,7 @@ def dense(graph):
 
 @pytest.mark.parametrize("kind", ["csr", "csc", "coo"])
 def test_scipys_archives_have_a_row_for_each_source(kind, tmp_path):
-    matrix = scipy.sparse.random_array((4, 7), density=0.4, format=kind, rng=0)
+    matrix = scipy.sparse.random(4, 7, density=0.4, format=kind, random_state=0)
     scipy.sparse.save_npz(tmp_path / "m.npz", matrix)
     assert np.array_equal(dense(read_graph(tmp_path / "m.npz")), matrix.toarray())
 

@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 import sys
-import warnings
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ from torch_geometric.typing import SparseTensor as PygSparseTensor
 from torch_geometric.utils import coalesce, remove_self_loops, to_edge_index
 
 import edgefuse
-from edgefuse.core.errors import EdgefuseWarning
 from edgefuse.extensions.sparse import SparseTensor
 from tests.support import outputs_and_gradients, random_edges
 
@@ -110,7 +108,6 @@ def test_a_program_that_uses_torchs_csr_tensor_keeps_its_results(edge_index):
     assert sum(entry.accelerated for entry in edgefuse.report().layers) >= 2
 
 
-@pytest.mark.filterwarnings("ignore:.*counts duplicate edges")
 @pytest.mark.parametrize("edge_index", [EDGES, MULTI], ids=["simple", "duplicates"])
 def test_a_program_that_expects_a_sparse_tensor_gets_its_methods(edge_index):
     edgefuse.patch()
@@ -188,16 +185,14 @@ def test_calls_that_torchs_tensor_refuses_are_a_sparse_tensors(name):
     assert torch.equal(result.to_dense(), on_dense(dense(EDGES)))
 
 
-def test_counting_duplicates_that_torchs_tensor_has_merged_warns():
+@pytest.mark.parametrize("count", [lambda a: a.sum(dim=1), lambda a: a.storage.rowcount().float()])
+def test_once_duplicates_are_counted_products_and_layers_count_them_too(count):
     edgefuse.patch()
     data = ToSparseTensor()(graph(MULTI))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", EdgefuseWarning)
-        data.adj_t @ data.x
-        data.adj_t.to_symmetric()
-        ToSparseTensor()(graph()).adj_t.sum(dim=1)
-    with pytest.warns(EdgefuseWarning, match="adj_t.sum counts duplicate edges"):
-        data.adj_t.sum(dim=1)
+    held = data.adj_t
+    assert torch.equal(count(held), dense(MULTI).sum(1))
+    for out in (held @ data.x, data.adj_t @ data.x, nn.SimpleConv()(data.x, held)):
+        torch.testing.assert_close(out, dense(MULTI) @ data.x)
 
 
 def test_a_program_that_imports_torch_sparse_gets_the_thing_itself():

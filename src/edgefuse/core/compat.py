@@ -30,6 +30,11 @@ def huge_pages_spare_small_tensors() -> bool:
     return _release("torch") >= (2, 8)
 
 
+def safe_globals_take_aliases() -> bool:
+    """Whether `add_safe_globals` takes pairs of a class and the name that files know it by."""
+    return _release("torch") >= (2, 6)
+
+
 def exporting_test() -> Callable[[], bool]:
     """`torch.compiler.is_exporting`, which came in torch 2.7."""
     from torch import compiler

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.transforms import ToSparseTensor
 
-from edgefuse.core import internals, stand_ins
+from edgefuse.core import compat, internals, stand_ins
 from edgefuse.core.overrides import override
 from edgefuse.extensions import sparse
 from edgefuse.extensions.sparse import SparseStorage, SparseTensor
@@ -105,7 +105,7 @@ class _Unscripted:
 def _allow_loading() -> None:
     """For `torch.load(weights_only=True)`, as PyG does for the original. From 2.6 on, under its names too."""
     torch.serialization.add_safe_globals([SparseTensor, SparseStorage])
-    if torch.__version__ >= "2.6":
+    if compat.safe_globals_take_aliases():
         torch.serialization.add_safe_globals(
             [
                 (SparseTensor, "torch_sparse.tensor.SparseTensor"),

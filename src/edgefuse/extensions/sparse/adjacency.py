@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.core.errors import warn_once
 from edgefuse.extensions.sparse.base import as_operand
 from edgefuse.extensions.sparse.storage import SparseStorage
 from edgefuse.extensions.sparse.tensor import SparseTensor
@@ -51,7 +50,7 @@ def _torch_first(name: str) -> Callable[..., Any]:
                 result = self._sparse_tensor_method(name)(*map(as_operand, args), **kwargs)
             except (TypeError, ValueError, IndexError, RuntimeError):
                 raise refusal from None
-        self._warn_of_duplicates(name)
+        self._restore_duplicates(name)
         return result
 
     return method
@@ -82,49 +81,45 @@ class AdjacencyTensor(Tensor):
         is_read = dis.opname[caller.f_code.co_code[caller.f_lasti]] in _ATTRIBUTE_READS
         if name.startswith("_") or not is_read or not hasattr(SparseTensor, name):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-        self._warn_of_duplicates(name)
+        self._restore_duplicates(name)
         return self._sparse_tensor_method(name)
 
     def _sparse_tensor_method(self, name: str) -> Any:
         is_in_place = name == "__imul__" or (name.endswith("_") and not name.endswith("__"))
         return self._in_place(name) if is_in_place else getattr(self.as_sparse_tensor(), name)
 
-    def _warn_of_duplicates(self, name: str) -> None:
+    def _restore_duplicates(self, name: str) -> None:
+        """Once the method `name` has counted the duplicate edges that torch merged, products must count them too."""
         exact = self._exact
         if exact is not None and name not in _MERGE_DUPLICATES and exact.nnz() != self._nnz():
-            warn_once(
-                "adj_t's duplicates",
-                f"adj_t.{name} counts duplicate edges, but products and layers get torch's sparse tensor, "
-                f"which has merged them; {_ADVICE}",
-            )
+            self._take_entries(exact, f"{name} cannot give this adj_t its duplicate edges back")
+
+    def _take_entries(self, matrix: SparseTensor, refusal: str) -> SparseTensor:
+        """The object that holds this tensor gets the SparseTensor, and anyone else its entries."""
+        exact, replace_with = self.as_sparse_tensor(), self.replace_with
+        if matrix.dim() == 2:
+            changed = matrix.to_torch_sparse_csr_tensor()
+        else:
+            changed = matrix.to_torch_sparse_coo_tensor().coalesce()
+        try:
+            torch.utils.swap_tensors(self, as_adjacency(changed, matrix.has_value(), exact))
+        except RuntimeError:
+            raise RuntimeError(f"{refusal} while it has views or is in use by autograd; {_ADVICE}") from None
+        exact.storage = matrix.storage  # an earlier change may have given `exact` to the holder
+        if replace_with is not None:
+            replace_with(self, exact)
+        return exact
 
     def _in_place(self, name: str) -> Callable[..., SparseTensor]:
-        """The object that holds this tensor gets the changed SparseTensor, and anyone else its entries."""
-
         def method(*args: Any, **kwargs: Any) -> SparseTensor:
-            exact = self.as_sparse_tensor()
-            matrix = getattr(exact.copy(), name)(*args, **kwargs)
-            if matrix.dim() == 2:
-                changed = matrix.to_torch_sparse_csr_tensor()
-            else:
-                changed = matrix.to_torch_sparse_coo_tensor().coalesce()
-            replace_with = self.replace_with
-            try:
-                torch.utils.swap_tensors(self, as_adjacency(changed, matrix.has_value(), exact))
-            except RuntimeError:
-                raise RuntimeError(
-                    f"{name} cannot change this adj_t while it has views or is in use by autograd; {_ADVICE}"
-                ) from None
-            exact.storage = matrix.storage  # an earlier change may have given `exact` to the holder
-            if replace_with is not None:
-                replace_with(self, exact)
-            return exact
+            matrix = getattr(self.as_sparse_tensor().copy(), name)(*args, **kwargs)
+            return self._take_entries(matrix, f"{name} cannot change this adj_t")
 
         return method
 
     @property
     def storage(self) -> SparseStorage:  # type: ignore[override]
-        self._warn_of_duplicates("storage")
+        self._restore_duplicates("storage")
         return _AdjacencyStorage(self)
 
     to, cpu, cuda, t, clone = map(_keeping_methods, ("to", "cpu", "cuda", "t", "clone"))
