@@ -1,12 +1,14 @@
-"""Tells an import that a program needs from one that it can do without, by reading the `try` around it.
+"""Tells an import that a program needs from one that it can do without, by reading its source.
 
 A program with a fallback for a missing package must keep taking that fallback, or its results could change.
 """
 
 import ast
+import functools
 import linecache
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 _CATCH_ALLS = {"Exception", "BaseException"}
@@ -36,16 +38,44 @@ def is_optional(frame: FrameType | None) -> bool:
     return False
 
 
+@functools.cache
+def only_requires(filename: str, flag: str) -> bool:
+    """Whether that file reads the flag, and only to stop if it is off, as in `if not flag: quit()` or `assert flag`."""
+    nodes = list(ast.walk(_parsed(filename)))
+    required = []
+    for node in nodes:
+        if isinstance(node, ast.Assert):
+            required += _operands(node.test, negated=False)
+        elif isinstance(node, ast.If) and _gives_up(node.body):
+            required += _operands(node.test, negated=True)
+    uses = [node for node in nodes if flag in (getattr(node, "id", None), getattr(node, "attr", None))]
+    return bool(uses) and all(use in required for use in uses)
+
+
+def _operands(test: ast.expr, negated: bool) -> list[ast.expr]:
+    """Those of `and`, `or` and `not` in `test` that stand under an odd number of `not`s, or under an even one."""
+    if isinstance(test, ast.BoolOp):
+        return [operand for value in test.values for operand in _operands(value, negated)]
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return _operands(test.operand, not negated)
+    return [] if negated else [test]
+
+
+def _parsed(filename: str, module_globals: dict[str, Any] | None = None) -> ast.Module:
+    """Empty if there is no source to read."""
+    try:
+        return ast.parse("".join(linecache.getlines(filename, module_globals)))
+    except (SyntaxError, ValueError):
+        return ast.parse("")
+
+
 def _handlers(frame: FrameType, with_catch_alls: bool) -> Iterator[list[ast.stmt]]:
     """The code that would handle an ImportError at the frame's line, innermost first."""
     names_the_error = not _IMPORT_ERRORS.isdisjoint(frame.f_code.co_names)
     if not frame.f_code.co_exceptiontable or not (with_catch_alls or names_the_error):
         return
     errors = _IMPORT_ERRORS | _CATCH_ALLS if with_catch_alls else _IMPORT_ERRORS
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-    except (SyntaxError, ValueError):
-        tree = ast.parse("")
+    tree = _parsed(frame.f_code.co_filename, frame.f_globals)
     if not tree.body and names_the_error:
         yield []  # there is no source to read, as under `python -c`
     is_function = frame.f_code.co_name != "<module>"

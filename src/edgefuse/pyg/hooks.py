@@ -14,6 +14,7 @@ from torch_geometric.nn.conv import gcn_conv
 
 from edgefuse.core import stand_ins
 from edgefuse.pyg import (
+    availability,
     clusters,
     dropout,
     geometry,
@@ -83,6 +84,7 @@ def install() -> ExitStack:
     _rebind(swaps)
     undo.callback(_rebind, {wrapper: function for function, wrapper in swaps.items()})
 
+    availability.install(undo)
     clusters.install(undo)
     dropout.install(undo)
     geometry.install(undo)
