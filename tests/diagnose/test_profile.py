@@ -88,7 +88,7 @@ def test_a_figure_above_its_roof_is_not_clamped(machine):
     record = json.loads(machine.path.read_text())
     record.pop("checksum", None)
     for figure in record["compute"]["figures"]:
-        figure["best"] /= 1e4
+        figure.update({rate: figure[rate] / 1e4 for rate in ("p90", "median", "best")})
     machine.path.write_text(json.dumps(record))
     a = torch.randn(300, 300)
     profile = profiled(lambda: a @ a)

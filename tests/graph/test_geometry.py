@@ -167,7 +167,7 @@ X, BATCH = torch.ones(3, 2), torch.tensor([0, 0, 1])
         (lambda: cluster.knn_graph(X, 1, BATCH[:2]), GraphError, "3 points, but its batch has 2"),
         (lambda: cluster.knn_graph(X, 1, BATCH - 1), GraphError, "from -1 to 0"),
         (lambda: cluster.knn_graph(X, 1, BATCH, batch_size=1), GraphError, "there are 1 clouds"),
-        (lambda: cluster.knn_graph(X, 1, BATCH.float()), TypeError, "must hold integers"),
+        (lambda: cluster.knn_graph(X, 1, BATCH + 0.5), TypeError, "must hold integers"),
         (lambda: cluster.knn_graph(X, -1), GraphError, "k must not be negative"),
         (lambda: cluster.knn_graph(X, 1, flow="up"), ValueError, "flow must be"),
         (lambda: cluster.knn(X, X.T, 1), ValueError, "x has 2 coordinates a point, but y has 3"),

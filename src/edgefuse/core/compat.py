@@ -10,6 +10,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import psutil
@@ -47,6 +48,20 @@ def exporting_test() -> Callable[[], bool]:
         return compiler.is_compiling()
 
     return is_exporting
+
+
+def without_compiling() -> AbstractContextManager[Any]:
+    """Compiled functions run eagerly within it. `set_stance` came in torch 2.6."""
+    import torch
+
+    if _release("torch") >= (2, 6):
+        return torch.compiler.set_stance("force_eager")
+    return importlib.import_module("torch._dynamo.config").patch(disable=True)
+
+
+def store_options_for_own_socket() -> dict[str, Any]:
+    """Before torch 2.6, only the TCPStore without libuv takes a socket that is listening already."""
+    return {} if _release("torch") >= (2, 6) else {"use_libuv": False}
 
 
 def size_guard() -> Callable[[Any], bool]:

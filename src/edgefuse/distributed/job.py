@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from edgefuse.core import compat
 from edgefuse.core.trees import map_tensors
 from edgefuse.distributed import costs, planning
 from edgefuse.distributed.costs import Prediction
@@ -180,7 +181,7 @@ class Job:
     def _run(self, closure: Callable[[Any], T]) -> T:
         holding = self._team.holding
         data = holding.data()
-        with Stepping(self._team.world), torch.compiler.set_stance("force_eager"):
+        with Stepping(self._team.world), compat.without_compiling():
             result = closure(data)
         if name := holding.changed():
             raise CannotShard(

@@ -155,7 +155,9 @@ def _work(rank: int, folder: str, workers: int, sizes: list[int], seconds: float
     figures = measure(sizes, seconds, device)
     if rank == 0:
         Path(folder, "out").write_text(json.dumps([figure.to_dict() for figure in figures]))
-    dist.destroy_process_group()
+    store.set(f"done {rank}", "")
+    store.wait([f"done {other}" for other in range(workers)], TIMEOUT)
+    os._exit(0)  # destroying a gloo group can deadlock with its threads, as it does in torch 2.5
 
 
 if __name__ == "__main__":

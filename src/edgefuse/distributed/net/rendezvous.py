@@ -48,6 +48,7 @@ def _listening_store(address: str, port: int = 0) -> dist.TCPStore:
             wait_for_workers=False,
             multi_tenant=True,  # so that the script can still call init_process_group
             master_listen_fd=server.detach(),
+            **compat.store_options_for_own_socket(),
         )
 
 

@@ -23,7 +23,7 @@ def claimed(folder: Path, job_token: str, rank: int) -> Iterator[None]:
     """Raises RuntimeError if another job has the folder, and OSError if it cannot be written."""
     process = os.getpid()
     path = folder / f".job-{job_token}-{rank}-{process}@{socket.gethostname()}.lock"
-    own = FileLock(path, mode=_MODE, blocking=False, thread_local=False)
+    own = FileLock(path, timeout=0, mode=_MODE, thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # One at a time, so that of two jobs that start at once, one wins.
@@ -48,7 +48,7 @@ def claimed(folder: Path, job_token: str, rank: int) -> Iterator[None]:
 
 def _remove_if_stale(path: Path) -> None:
     try:
-        with FileLock(path, blocking=False):
+        with FileLock(path, timeout=0):
             pass
     except Timeout:
         process, _, host = path.stem.split("-", 3)[3].partition("@")
