@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from edgefuse.core import launch
+from edgefuse.core import compat, launch
 from edgefuse.distributed.net import rendezvous
 from tests.distributed.scripts import Script, uninterrupted
 from tests.distributed.workers import like_torchrun, on_workers
@@ -97,7 +97,7 @@ def trains_and_lists_its_addresses():
     script = Script(None, mesh="2x1")
     script.run(3)
     with script.start():
-        sockets = psutil.Process().net_connections("tcp")
+        sockets = compat.own_tcp_connections()
         return script.weights(), {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
 

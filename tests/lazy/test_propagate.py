@@ -334,3 +334,26 @@ def test_few_edges_and_the_true_gradient_of_a_zero_maximum(text, wanted):
 def test_bad_arguments_are_explained(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         propagate(Graph(EDGES, (S, T)), *arguments)
+
+
+CONFORMING = {
+    "expand_as": lambda real, like: real.expand_as(like),
+    "view_as": lambda real, like: real.view_as(like),
+    "reshape_as": lambda real, like: real.reshape_as(like),
+    "type_as": lambda real, like: real.type_as(like),
+    "to": lambda real, like: real.to(like),
+    "broadcast_tensors": lambda real, like: torch.broadcast_tensors(real, like)[0],
+}
+
+
+@pytest.mark.parametrize("name", CONFORMING)
+def test_a_real_tensor_that_conforms_to_a_lazy_one_may_change_in_place(name):
+    (source, target, _), weight = inputs(), torch.randn(E, W).double().requires_grad_()
+
+    def message(a, b, e):
+        real = CONFORMING[name](weight * 2, a)
+        real[:, 0].zero_()
+        return real * a
+
+    outs = [run(message, source, target, weight, "sum").square().sum() for run in (fused, plain)]
+    torch.testing.assert_close(*((out, *torch.autograd.grad(out, (source, weight))) for out in outs))

@@ -11,10 +11,11 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
+F = TypeVar("F", bound=Callable[..., Any])
 SavedTensorHooks = tuple[Callable[..., Any], Callable[..., Any]]  # pack, then unpack
 
 
@@ -36,6 +37,17 @@ def safe_globals_take_aliases() -> bool:
     return _release("torch") >= (2, 6)
 
 
+def constant_when_compiled(function: F) -> F:
+    """`torch.compiler.assume_constant_result`.
+
+    Torch 2.5 stores the result in a global named after the function's code, which would replace the function itself.
+    """
+    from torch import compiler
+
+    function.__code__ = function.__code__.replace(co_name=f"result_of_{function.__name__}")
+    return compiler.assume_constant_result(function)
+
+
 def exporting_test() -> Callable[[], bool]:
     """`torch.compiler.is_exporting`, which came in torch 2.7."""
     from torch import compiler
@@ -43,7 +55,7 @@ def exporting_test() -> Callable[[], bool]:
     if _release("torch") >= (2, 7):
         return compiler.is_exporting
 
-    @compiler.assume_constant_result  # so it runs untraced, where only `torch.export` counts as compiling
+    @constant_when_compiled  # so it runs untraced, where only `torch.export` counts as compiling
     def is_exporting() -> bool:
         return compiler.is_compiling()
 

@@ -34,6 +34,8 @@ _RAW = {
     *("__float__", "__int__", "__index__", "__bool__", "__complex__"),  # as `torch.tensor` calls them
 }
 _METADATA = {"__get__", "__set__", "dim", "size", "__len__", "numel", "new_zeros", "new_ones"}
+# A real tensor that is given to these may come back itself or as a view, and takes no values from the others.
+_CONFORMING = {"expand_as", "view_as", "reshape_as", "type_as", "to", "broadcast_tensors"}
 _COPIES = {"__reduce_ex__", "__deepcopy__"}
 _AUTOGRAD = {"grad", "backward"}  # these must get the very tensors that they were given
 _HOOKS_THAT_TAKE_LAZY_TENSORS = ("torch.utils.checkpoint", __name__, compat.__name__)
@@ -66,7 +68,7 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
         )
     if name in ("register_hook", "retain_grad") and args[0].requires_grad:
         args[0].register_hook(ends.realise)
-    if name in _AUTOGRAD:
+    if name in _AUTOGRAD or name in _CONFORMING:
         return function(*args, **kwargs)
     if isinstance(function, Op | OpPacket) and _bypasses_dispatch(function):
         args, kwargs = map_tensors(lambda each: ends.InMemory.apply(each, function), (args, kwargs), Lazy)

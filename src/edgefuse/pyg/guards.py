@@ -14,7 +14,7 @@ from torch_geometric.nn.aggr import (
     SumAggregation,
 )
 
-from edgefuse.core import internals
+from edgefuse.core import compat, internals
 from edgefuse.core.decisions import Caller
 from edgefuse.core.trees import tensors_in
 from edgefuse.graph.devices import is_gpu
@@ -41,7 +41,7 @@ class Unsupported(Exception):
     """Run the stock code. Raised only before the call has had any effect that stock's would not."""
 
 
-@torch.compiler.assume_constant_result  # which the compiler runs as it is, and does not trace
+@compat.constant_when_compiled  # which the compiler runs as it is, and does not trace
 def _has_stock(kind: type, method: str) -> bool:
     return replacements.is_stock_code(getattr(kind, method))
 

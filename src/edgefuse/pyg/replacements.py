@@ -17,7 +17,7 @@ from torch_geometric.nn.aggr import base as aggregations
 from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.utils import softmax
 
-from edgefuse.core import internals
+from edgefuse.core import compat, internals
 
 _METHODS = ("forward", "message", "message_and_aggregate", "edge_update")
 _TORCH_MODULES = {"F": functional, "torch": torch}  # by the names that PyG imports them under
@@ -41,7 +41,7 @@ def is_stock_code(function: Any) -> bool:
     return home.startswith(("torch_geometric.", "torch.nn."))
 
 
-@torch.compiler.assume_constant_result  # which the compiler runs as it is, once for each function it is given
+@compat.constant_when_compiled  # which the compiler runs as it is, once for each function it is given
 def is_torch_function(function: Any, name: str) -> bool:
     if isinstance(function, BuiltinFunctionType | MethodDescriptorType):
         return function.__name__ == name
@@ -98,18 +98,18 @@ def is_linear_stock(kind: type) -> bool:
     return is_torch_function(functional.linear, "linear") and _is_way_to_linear_stock(kind)
 
 
-@torch.compiler.assume_constant_result
+@compat.constant_when_compiled
 def _is_way_to_linear_stock(kind: type) -> bool:
     return is_stock_code(kind.__call__) and sys.modules[kind.__module__].F is functional
 
 
-@torch.compiler.assume_constant_result
+@compat.constant_when_compiled
 def _torch_functions_of(kind: type) -> tuple[tuple[str, str], ...]:
     """Such as ("F", "leaky_relu"), for each function of torch's that the layer's methods name."""
     return _names_in(*(getattr(kind, method) for method in _METHODS))
 
 
-@torch.compiler.assume_constant_result
+@compat.constant_when_compiled
 def _replaced_in_pyg(kind: Any) -> str:
     home = kind.forward.__globals__
     for alias, module in _TORCH_MODULES.items():

@@ -26,13 +26,13 @@ _WRAPPED = "someone else has wrapped MessagePassing.__call__"
 _is_exporting = compat.exporting_test()
 
 
-@torch.compiler.assume_constant_result  # so this runs once, while the compiler traces
+@compat.constant_when_compiled  # so this runs once, while the compiler traces
 def _log_traced(kind: str, reason: str) -> bool:
     decisions.named(f"{kind} under torch.compile").fell_back(reason)
     return True
 
 
-@torch.compiler.assume_constant_result
+@compat.constant_when_compiled
 def _cpu_obstacle() -> str:
     return cpu.obstacle()
 
