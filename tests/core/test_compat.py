@@ -6,7 +6,9 @@ import textwrap
 
 import pytest
 import torch
+from torch_geometric.nn import GATConv, GCNConv, SAGEConv
 
+import edgefuse
 from edgefuse.core import compat, internals
 from tests.support import python
 
@@ -44,3 +46,16 @@ def test_a_storages_holders_are_counted():
     assert internals.storage_use_count(storage._cdata) == alone + 3
     del views
     assert internals.storage_use_count(storage._cdata) == alone
+
+
+@pytest.mark.parametrize("kind", [GCNConv, SAGEConv, GATConv])
+def test_a_compiled_model_equals_stock_and_eager_calls_stay_fast(kind):
+    layer, x, edges = kind(8, 8), torch.randn(40, 8), torch.randint(40, (2, 300))
+    expected = layer(x, edges)
+    torch.compiler.reset()
+    edgefuse.patch()
+    for model in (layer, lambda *inputs: layer(*inputs)):
+        torch.testing.assert_close(torch.compile(model, backend="aot_eager")(x, edges), expected)
+    edgefuse.report(reset=True)
+    torch.testing.assert_close(layer(x, edges), expected)
+    assert [entry.accelerated for entry in edgefuse.report().layers] == [True]

@@ -49,15 +49,15 @@ def constant_when_compiled(function: F) -> F:
 
 
 def exporting_test() -> Callable[[], bool]:
-    """`torch.compiler.is_exporting`, which came in torch 2.7."""
+    """`torch.compiler.is_exporting`, which came in torch 2.7. That release traces it as always true."""
     from torch import compiler
 
-    if _release("torch") >= (2, 7):
-        return compiler.is_exporting
+    # Untraced, only `torch.export` counts as compiling.
+    untraced = compiler.is_exporting if _release("torch") >= (2, 7) else compiler.is_compiling
 
-    @constant_when_compiled  # so it runs untraced, where only `torch.export` counts as compiling
+    @constant_when_compiled
     def is_exporting() -> bool:
-        return compiler.is_compiling()
+        return untraced()
 
     return is_exporting
 
@@ -72,16 +72,13 @@ def without_compiling() -> AbstractContextManager[Any]:
 
 
 def store_options_for_own_socket() -> dict[str, Any]:
-    """Before torch 2.6, only the TCPStore without libuv takes a socket that is listening already."""
-    return {} if _release("torch") >= (2, 6) else {"use_libuv": False}
+    """In old releases, only the TCPStore without libuv takes a socket that is listening already."""
+    return {} if _release("torch") >= (2, 9) else {"use_libuv": False}
 
 
-def size_guard() -> Callable[[Any], bool]:
-    """`guard_or_false`, which came in torch 2.8: a comparison of sizes, or False if it depends on data."""
-    from torch.fx.experimental import symbolic_shapes
-
-    older, newer = "statically_known_true", "guard_or_false"
-    return getattr(symbolic_shapes, newer if _release("torch") >= (2, 8) else older)
+def compiler_traces_fast_paths() -> bool:
+    """Before 2.8, Dynamo breaks its graph inside them, and then fails in code that must not be traced."""
+    return _release("torch") >= (2, 8)
 
 
 def saved_tensor_hooks_tracker() -> Callable[[bool], SavedTensorHooks | None] | None:

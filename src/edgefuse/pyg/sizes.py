@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, strided
+from torch.fx.experimental import symbolic_shapes
 from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GINConv, GraphConv, SAGEConv, TransformerConv
 
-from edgefuse.core import compat, settings
+from edgefuse.core import settings
 from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.ops.tracing import is_freezing, is_sharded
 
@@ -26,7 +27,6 @@ _MOST_OF_A_GRAPH = 0.9  # as a layer gathers after it has removed self loops
 _FEWEST_EDGES_A_NODE = 2  # a lazy gather copies every node's row, and stock only those that it reads
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _FEWEST_ON_GPU = 16_000_000  # below it, stock's kernels should take less time than our Python and its wait
-_guard_or_false = compat.size_guard()
 
 
 def graph_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -80,7 +80,7 @@ def _is_below(break_even: tuple[int, int], graph: Any, width: int) -> bool:
     is_cpu = graph.is_cpu if isinstance(graph, Tensor) else not graph.is_cuda()
     small = edges_in(graph) * (width + more) < (fewest if is_cpu else _FEWEST_ON_GPU)
     if torch.compiler.is_compiling():
-        small = _guard_or_false(small)  # the size may depend on data
+        small = symbolic_shapes.guard_or_false(small)  # the size may depend on data
     return type(small) is bool and small and _may_choose()  # a tracer's sizes are not numbers
 
 

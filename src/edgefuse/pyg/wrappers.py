@@ -23,6 +23,7 @@ FAST_PATHS = layers.FAST_PATHS | attention.FAST_PATHS | diffusion.FAST_PATHS
 active = False  # set by `patch`; a wrapper that someone kept after `unpatch` runs stock
 
 _WRAPPED = "someone else has wrapped MessagePassing.__call__"
+_CAN_TRACE = compat.compiler_traces_fast_paths()
 _is_exporting = compat.exporting_test()
 
 
@@ -55,6 +56,8 @@ def _trace_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], k
 
 
 def _untraceable(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    if not _CAN_TRACE:
+        return "the fast paths compile only from torch 2.8 on"
     if _is_exporting():
         return "torch.export traces the stock code"
     if type(layer) not in FAST_PATHS:
