@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from edgefuse.core import compat
+
 __version__ = "0.1.0"
 __all__ = [
     "Graph",
@@ -21,6 +23,8 @@ __all__ = [
     "spmm",
     "unpatch",
 ]
+
+compat.let_pyg_import_without_torchscript()
 
 if TYPE_CHECKING:
     from edgefuse.core.report import report

@@ -39,6 +39,18 @@ def test_huge_pages_are_asked_for_only_where_small_tensors_stay_small():
     assert run.stdout == f"{compat.huge_pages_spare_small_tensors()}\n"
 
 
+def test_pyg_imports_and_pools_on_a_torch_without_torchscript():
+    script = """
+        import torch, edgefuse
+        vars(torch.jit).pop("script", None)
+        from torch_geometric.nn import TopKPooling
+        pooled = TopKPooling(4, 0.5)(torch.randn(6, 4), torch.randint(6, (2, 20)))[0]
+        print(len(pooled), hasattr(torch.jit, "script"))
+    """
+    run = python("-c", textwrap.dedent(script))
+    assert run.stdout == "3 False\n", run.stderr
+
+
 def test_a_storages_holders_are_counted():
     storage = torch.empty(4).untyped_storage()
     alone = internals.storage_use_count(storage._cdata)

@@ -1,19 +1,20 @@
 """What differs between the supported releases of torch, llvmlite and psutil.
 
-`edgefuse run` reads this before its script has imported torch, so torch is imported only within functions.
+`import edgefuse` reads this, perhaps before the program has imported torch, so they are imported only in functions.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib.metadata
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-import psutil
+from edgefuse.core.imports import during_import
 
 F = TypeVar("F", bound=Callable[..., Any])
 SavedTensorHooks = tuple[Callable[..., Any], Callable[..., Any]]  # pack, then unpack
@@ -25,6 +26,25 @@ def _release(package: str) -> tuple[int, ...]:
     module = sys.modules.get(package)
     version = module.__version__ if module else importlib.metadata.version(package)
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def let_pyg_import_without_torchscript() -> None:
+    """Torch 2.16 has no `torch.jit.script`, and PyG up to 2.8.1 calls it on two dataclasses as it is imported."""
+    during_import("torch_geometric.nn.pool", _script_as_identity)
+
+
+@contextlib.contextmanager
+def _script_as_identity() -> Iterator[None]:
+    from torch import jit
+
+    if hasattr(jit, "script"):
+        yield
+        return
+    vars(jit)["script"] = lambda definition: definition
+    try:
+        yield
+    finally:
+        del vars(jit)["script"]
 
 
 def huge_pages_spare_small_tensors() -> bool:
@@ -140,6 +160,8 @@ def storage_use_counter() -> Callable[[int], int] | None:
 
 def own_tcp_connections() -> list[Any]:
     """The method was renamed in psutil 6."""
+    import psutil
+
     process = psutil.Process()
     return process.net_connections("tcp") if _release("psutil") >= (6, 0) else process.connections("tcp")
 
