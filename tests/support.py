@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 from hypothesis import strategies
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -99,6 +100,13 @@ def assert_like_stock(module, arguments, leaves=(), accelerated=True, **toleranc
             assert layers
             assert all(layer.accelerated == accelerated for layer in layers), edgefuse.report()
     return layers[0]
+
+
+def torchscript():
+    """`torch.jit`. The rest of the test is skipped from torch 2.16 on, which has no TorchScript."""
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit
 
 
 def python(*arguments, timeout=300, **options):

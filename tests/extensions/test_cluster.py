@@ -8,6 +8,7 @@ import torch
 import edgefuse
 from edgefuse.extensions import cluster
 from tests.gpu import devices
+from tests.support import torchscript
 
 ROW, COL = torch.tensor([0, 0, 1, 1, 1, 2, 2, 3, 3, 3]), torch.tensor([1, 2, 0, 2, 3, 0, 1, 1, 3, 4])
 X = torch.rand(40, 3, generator=torch.Generator().manual_seed(0))
@@ -67,8 +68,8 @@ def test_answers_recorded_from_torch_cluster():
 def test_torchscript_and_compile(name):
     function = getattr(cluster, name)
     expected = seeded(function, *CALLS[name])
-    assert torch.equal(seeded(torch.jit.script(function), *CALLS[name]), expected)
     assert torch.equal(seeded(torch.compile(function, backend="eager"), *CALLS[name]), expected)
+    assert torch.equal(seeded(torchscript().script(function), *CALLS[name]), expected)
 
 
 @pytest.mark.parametrize("name", ["knn", "radius_graph", "nearest", "fps", "grid_cluster", "random_walk"])

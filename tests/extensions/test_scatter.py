@@ -15,6 +15,7 @@ from edgefuse.core import watch
 from edgefuse.core.errors import CompileError, EdgefuseWarning
 from edgefuse.extensions import scatter as ours
 from edgefuse.extensions.scatter import native, runner
+from tests.support import torchscript
 
 pytestmark = [pytest.mark.cpu_tensors, pytest.mark.cpu_kernels]
 NAN, INF, LOWEST = math.nan, math.inf, torch.finfo(torch.float32).min
@@ -307,7 +308,7 @@ class Pooling(torch.nn.Module):
 
 def scripted(model, _):
     file = io.BytesIO()
-    torch.jit.save(torch.jit.script(model), file)
+    torchscript().save(torchscript().script(model), file)
     loaded = torch.jit.load(io.BytesIO(file.getvalue()))
     assert "edgefuse::" not in str(loaded.inlined_graph)
     return loaded
@@ -315,7 +316,7 @@ def scripted(model, _):
 
 TRACERS = {
     "script": scripted,
-    "trace": torch.jit.trace,
+    "trace": lambda model, example: torchscript().trace(model, example),
     "export": lambda model, example: torch.export.export(model, example).module(),
     "compile": lambda model, _: torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True),
 }
@@ -335,4 +336,4 @@ def test_tracers(tracer):
 
 def test_every_function_can_be_scripted():
     for name in ours.__all__:
-        assert torch.jit.script(getattr(ours, name)).name == name
+        assert torchscript().script(getattr(ours, name)).name == name

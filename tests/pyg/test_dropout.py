@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import edgefuse
 from edgefuse.backends.cpu import masks
 from edgefuse.ops import dropout as ours
-from tests.support import INF, NAN, only_entry
+from tests.support import INF, NAN, only_entry, torchscript
 
 SIZE = ours.FEWEST_ELEMENTS
 
@@ -118,7 +118,7 @@ def test_it_steps_aside_and_says_why(function, x, reason):
         lambda x: dropout(x, training=False),
         nn.Dropout(0.0),
         nn.Dropout(1.0),
-        lambda x: torch.jit.script(nn.Dropout())(x),
+        lambda x: torchscript().script(nn.Dropout())(x),
         lambda x: torch.func.vmap(dropout, randomness="different")(x.view(1, -1)).view(-1),
         lambda x: torch.compile(nn.Dropout(), fullgraph=True, backend="aot_eager")(x),
     ],

@@ -160,7 +160,8 @@ def test_node2vec_takes_any_p_and_q(p, q):
 def test_node2vec_validates_its_graph_once_and_survives_copies(monkeypatch):
     with edgefuse.patch():
         model = node2vec(0.25, 1.0)
-    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), torch.jit.script(model)):
+    scripted = [torch.jit.script(model)] if hasattr(torch.jit, "script") else []
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), *scripted):
         assert share_going_back(each.sample(torch.arange(30))[0]) == pytest.approx(0.8, abs=0.03)
     built = []
     monkeypatch.setattr(sampling, "WalkGraph", lambda *graph: built.append(graph) or walks.WalkGraph(*graph))

@@ -25,6 +25,7 @@ from tests.support import (
     only_entry,
     outputs_and_gradients,
     random_edges,
+    torchscript,
 )
 
 N, E, W = 30, 2000, 12
@@ -208,8 +209,8 @@ def test_torchscript_and_compile_see_stock_code(make):
     expected = layer(x, EDGES)
     torch.compiler.reset()
     with edgefuse.patch():
-        torch.testing.assert_close(torch.jit.script(layer)(x, EDGES), expected)
         torch.testing.assert_close(torch.compile(layer, backend="aot_eager")(x, EDGES), expected)
+        torch.testing.assert_close(torchscript().script(layer)(x, EDGES), expected)
 
 
 def test_an_explainer_finds_stocks_mask():

@@ -15,7 +15,7 @@ from torch_geometric.utils import spmm as imported_early
 import edgefuse
 from edgefuse.cli.training.model import Net
 from edgefuse.pyg import hooks
-from tests.support import REDUCTIONS, assert_like_stock, csr, only_entry, random_edges
+from tests.support import REDUCTIONS, assert_like_stock, csr, only_entry, random_edges, torchscript
 
 X, EDGES = torch.randn(20, 6), random_edges(20, 20, 90)
 pytestmark = pytest.mark.filterwarnings("ignore:Converting sparse tensor to CSR")
@@ -183,8 +183,8 @@ class Pair(torch.nn.Module):
 
 TRACERS = {
     "strict export": lambda model: torch.export.export(model, (X, EDGES), strict=True).module(),
-    "script": torch.jit.script,
-    "trace": lambda model: torch.jit.trace(model, (X, EDGES), check_trace=False),
+    "script": lambda model: torchscript().script(model),
+    "trace": lambda model: torchscript().trace(model, (X, EDGES), check_trace=False),
     "export": lambda model: torch.export.export(model, (X, EDGES)).module(),
 }
 

@@ -10,7 +10,7 @@ from torch_geometric.nn import MessagePassing, aggr
 
 import edgefuse
 from edgefuse.extensions import scatter as stand_in
-from tests.support import LargestTensor, only_entry, random_edges
+from tests.support import LargestTensor, only_entry, random_edges, torchscript
 
 N, E, W = 30, 2000, 12
 EDGES = utils.sort_edge_index(random_edges(N, N - 3, E), sort_by_row=False)  # with duplicates, which tie
@@ -90,7 +90,7 @@ def test_pyg_reduces_segments_in_any_dimension(reduce):
     edgefuse.patch()
     expected = utils.scatter(x, index, 1, reduce=reduce)
     assert_close(getattr(aggr, f"{reduce.title()}Aggregation")()(x, ptr=pointers, dim=1), expected)
-    assert_close(torch.jit.script(utils.segment)(x, pointers[None], reduce), expected)
+    assert_close(torchscript().script(utils.segment)(x, pointers[None], reduce), expected)
 
 
 def test_pyg_takes_softmax_and_argmax_in_any_dimension():
