@@ -1,9 +1,10 @@
 """Torch's elementwise ops, and the ops of their derivatives, as terms.
 
 Each rule takes the arguments of the ATen op of its name, with a term for each tensor. It returns None for a
-variant that it does not cover.
+variant that it does not cover. Where torch's vector and scalar loops differ on a NaN, a rule follows the vector loop.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -51,8 +52,9 @@ _POWERS: dict[float, Callable[[Term], Term]] = {
     0.5: sqrt,
     -0.5: lambda x: 1 / sqrt(x),
     -1: lambda x: 1 / x,
-    -1.5: lambda x: 1 / (x * sqrt(x)),
+    -1.5: lambda x: _if_equal(x, -math.inf, 0, 1 / (x * sqrt(x))),
     -2: lambda x: 1 / (x * x),
+    -3: lambda x: 1 / (x * x * x),
 }
 
 
@@ -62,7 +64,7 @@ def _elu(x: Term, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
 
 def _elu_backward(g: Term, alpha: float, scale: float, input_scale: float, is_result: bool, x: Term) -> Term:
     slope = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
-    return _if_at_most(x, 0, g * input_scale * slope, g * scale)
+    return _if_less(0, x, g * scale, g * input_scale * slope)
 
 
 def _softplus(x: Term, beta: float = 1, threshold: float = 20) -> Term:
@@ -109,7 +111,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "relu": lambda x: _clamp(x, 0),
     "threshold_backward": lambda g, x, threshold: _if_at_most(x, threshold, 0, g),
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
-    "hardtanh_backward": lambda g, x, low, high: _if_at_most(x, low, 0, _if_at_most(high, x, 0, g)),
+    "hardtanh_backward": lambda g, x, low, high: _if_less(low, x, _if_less(x, high, g, 0), 0),
     "leaky_relu": lambda x, slope=0.01: _if_less(0, x, x, x * slope),
     "leaky_relu_backward": lambda g, x, slope, is_result: _if_less(0, x, g, g * slope),
     "elu": _elu,

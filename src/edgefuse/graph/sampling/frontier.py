@@ -58,6 +58,15 @@ def _edges_until(k: Builder, start: Value, end: Value, limit: Value, index: str,
     return low.value
 
 
+def _prefetch_times(k: Builder, node: Value, index: str, timed_by: str) -> None:
+    """Each step of a bisection waits for the one before, so without this a node's cache misses come one by one."""
+    pointers, num_targets = k.array("pointers", index), k.integer("num_targets")
+    start, end = pointers[node.at_most(num_targets)], pointers[(node + 1).at_most(num_targets)]
+    bisected = k.array("times", "int64") if timed_by == "edge" else k.array("sources", index)
+    for position in (start, (start + end) >> 1, end):
+        (bisected + position).prefetch()
+
+
 def _find_edges(k: Builder, index: str, timed_by: str, latest: bool) -> None:
     nodes, pointers, rows = k.array("nodes", "int64"), k.array("pointers", index), k.integer("rows")
     num_targets, fan_out = k.integer("num_targets"), k.integer("fan_out")
@@ -69,6 +78,7 @@ def _find_edges(k: Builder, index: str, timed_by: str, latest: bool) -> None:
             pointers[(nodes[row] + 1).at_most(num_targets)],
         )
         if timed_by:
+            _prefetch_times(k, nodes[(row + _AHEAD // 2).at_most(rows - 1)], index, timed_by)
             limit = k.array("seed_times", "int64")[k.array("seeds", "int64")[row]]
             end = _edges_until(k, start, end, limit, index, timed_by)
             if latest:
