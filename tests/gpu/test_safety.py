@@ -85,7 +85,7 @@ def test_a_small_graph_runs_stock(kind, unforced):
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("widths", [(8, 8), (16, 4), (4, 16)])
 @pytest.mark.parametrize("kind", LAYERS)
-def test_a_layer_waits_once_for_the_content_check_and_once_to_change_order(kind, widths, static, device):
+def test_a_layer_waits_for_each_content_check_and_once_to_change_order(kind, widths, static, device):
     if device != "simulated":
         pytest.skip("the simulated device counts waits")
     layer, x = kind(*widths), torch.randn(30, widths[0], requires_grad=True)
@@ -95,7 +95,9 @@ def test_a_layer_waits_once_for_the_content_check_and_once_to_change_order(kind,
             devices.waits.clear()
             layer(x, EDGES).sum().backward()
     reorders = (kind, widths) in ((GCNConv, (4, 16)), (SAGEConv, (16, 4)))
-    assert len(devices.waits) == (not static) + reorders, devices.waits
+    # Its own code runs between its three gathers and its scatter, and may refill the index.
+    checks = 4 if kind is ResGatedGraphConv else 1
+    assert len(devices.waits) == (0 if static else checks) + reorders, devices.waits
 
 
 @pytest.mark.parametrize("model", ["gcn", "gat"])
