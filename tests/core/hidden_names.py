@@ -14,13 +14,15 @@ import traceback
 import warnings
 from types import ModuleType
 
+import edgefuse  # before PyG, which cannot be imported otherwise on a torch without TorchScript
+
+# isort: split
 import torch
 import torch.utils.checkpoint
 from torch.nn import functional
 from torch_geometric.data import Data
 from torch_geometric.nn import GATConv, GCNConv, ResGatedGraphConv
 
-import edgefuse
 from edgefuse.core import internals
 
 SOURCE = os.path.dirname(edgefuse.__file__)

@@ -134,14 +134,17 @@ def test_views_broadcasts_and_masks_count_only_what_they_touch():
     assert one(profile, "attention").flops == 2 * (64 * 65 // 2) * 4 * 8
 
 
+ZERO = torch.tensor(0.0)
+
+
 @pytest.mark.parametrize(
     ("op", "call", "moved"),
     [
         ("index_fill_", lambda x, ids: x.index_fill_(0, ids, 1), 2 * 4000 + 80),
         ("scatter_", lambda x, ids: x.scatter_(1, ids[:, None], 1), 2 * 40 + 80),
         ("scatter_add_", lambda x, ids: x.scatter_add_(1, ids[:, None], x + 1), 3 * 40 + 80),
-        ("index_put_", lambda x, ids: x.__setitem__(ids, 0), 2 * 4000 + 80 + 4),
-        ("index_put_", lambda x, ids: x.__setitem__((slice(None), ids), 0), 2 * 40_000 + 80 + 4),
+        ("index_put_", lambda x, ids: x.index_put_([ids], ZERO), 2 * 4000 + 80 + 4),
+        ("index_put_", lambda x, ids: torch.ops.aten.index_put_(x, [None, ids], ZERO), 2 * 40_000 + 80 + 4),
         ("index_put_", lambda x, ids: x.__setitem__(torch.arange(1000) < 10, x[0] + 1), 2 * 4000 + 1400),
         (
             "add_",

@@ -20,7 +20,7 @@ from tests.distributed.workers import free_port
 from tests.support import python
 
 SCRIPT = """
-import json, os, sys, time
+import json, os, sys, time, edgefuse
 from tests.distributed.models import build, graph, loss_of, shard
 model, optimiser = build("gat", graph(), 0.5)
 job = shard(graph(), model, optimiser)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.distributed.warm"])
+CONTEXT.set_forkserver_preload(["edgefuse", "tests.distributed.warm"])
 
 
 def _start_server():

@@ -94,7 +94,10 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
 def _softmax(scores: Tensor, targets: Tensor, nodes: int, tensors: Mapping[str, Tensor]) -> Tensor:
     peak = _reduce(scores.detach(), targets, nodes, "max")
     weights = (scores - peak[targets]).exp()
-    mass = _reduce(weights, targets, nodes, "sum").clamp(min=1)  # which only an empty row is below
+    mass = _reduce(weights, targets, nodes, "sum")
+    mass = mass.masked_fill(
+        mass == 0, 1
+    )  # an empty row; not by clamp, whose gradient at 1 is 0 in torch 2.16
     for read, value in ((PEAK, peak), (MASS, mass)):
         if read.name in tensors:
             tensors[read.name].copy_(value.squeeze(-1))

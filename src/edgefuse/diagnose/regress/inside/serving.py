@@ -24,6 +24,7 @@ _PRELOADED = (
     "torch",
     "torch._dynamo",
     "torch._inductor.compile_fx",
+    "edgefuse",  # before PyG, which it lets import on a torch without TorchScript
     "torch_geometric.nn",
     "llvmlite.binding",
     "llvmlite.ir",

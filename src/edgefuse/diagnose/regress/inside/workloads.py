@@ -6,11 +6,12 @@ They use only edgefuse's public names, so that they run on any release.
 from collections.abc import Callable
 from typing import Any
 
+import edgefuse  # before PyG, which cannot be imported otherwise on a torch without TorchScript
+
+# isort: split
 import torch
 from torch import Tensor
 from torch_geometric.nn import GATConv, GCNConv, ResGatedGraphConv, SAGEConv
-
-import edgefuse
 
 
 def _training(size: int, *layers: Any) -> Callable[[], None]:
