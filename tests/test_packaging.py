@@ -2,11 +2,14 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import python
 
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_a_built_wheel_runs_outside_the_checkout(tmp_path):
     built = python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)  # by way of the sdist
     assert built.returncode == 0, built.stderr

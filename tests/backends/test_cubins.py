@@ -51,6 +51,7 @@ def leaves(dtype, *shapes):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.slow
 def test_each_op_both_ways(dtype, launched):
     x, weight, heads, bias = leaves(dtype, (50, 47), (3000,), (50, 4, 16), (3000, 4))
     results = [edgefuse.spmm(GRAPH, x, weight, reduce) for reduce in REDUCTIONS[1:3]]
@@ -62,6 +63,7 @@ def test_each_op_both_ways(dtype, launched):
 
 
 @pytest.mark.parametrize("width", [3, 40, 300])
+@pytest.mark.slow
 def test_the_winners_of_a_maximum(width, launched):
     (x,) = leaves(torch.float32, (50, width))
     edgefuse.propagate(GRAPH, lambda a, b, _: (a - b).tanh(), x, x, reduce="max").sum().backward()

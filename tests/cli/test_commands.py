@@ -38,6 +38,7 @@ def test_the_demo_trains_both_sides_alike(capsys):
     assert "Stock PyG failed: out of memory" in shown
 
 
+@pytest.mark.slow
 def test_the_demo_on_sampled_batches():
     run = command("demo", "--epochs", 2, "--fan-out", "15,10", "--batch-size", 2048, "--json")
     result = json.loads(run.stdout)

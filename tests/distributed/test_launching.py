@@ -51,6 +51,7 @@ def assert_as_alone(script, lines):
     assert [line["loss"] for line in lines] == pytest.approx(alone, abs=1e-4) and len(alone) == 30
 
 
+@pytest.mark.slow
 def test_two_workers_under_torchrun_train_as_one_does(script):
     options = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     run = python(*TORCHRUN[1:], *options, script)

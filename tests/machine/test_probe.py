@@ -26,6 +26,7 @@ def command(*arguments):
     return CliRunner().invoke(app, ["probe", *map(str, arguments)])
 
 
+@pytest.mark.slow
 def test_every_family_is_printed_stored_and_written_as_csv(tmp_path):
     run = python("-m", "edgefuse", "probe", *SMALL, "--workers", 3, "--json", "--csv", tmp_path / "out.csv")
     record = json.loads(run.stdout)
@@ -50,6 +51,7 @@ def test_every_family_is_printed_stored_and_written_as_csv(tmp_path):
     assert not profile.measured  # a sweep is no base for roofs
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_collectives_run_on_its_workers():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -95,6 +95,7 @@ def test_nothing_is_compiled_or_tuned_for_each_batch():
     assert not store.folder().exists()
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_ten_thousand_graphs():
     layer, x = SAGEConv(4, 4), torch.randn(300, 4)
 

@@ -101,6 +101,7 @@ def test_new_graphs_of_new_sizes_are_not_compiled_again(kind):
     assert only_entry().calls == 3
 
 
+@pytest.mark.slow
 def test_inductor_with_edges_that_change_in_place():
     model, x, graph = Model(SAGEConv(6, 4)), torch.randn(N, 6), EDGES.clone()
     ours = compiled(model, backend="inductor")

@@ -62,6 +62,7 @@ def test_a_cause_that_no_single_change_undoes_is_only_suspected(regress):
 
 
 @pytest.mark.parametrize(("culprit", "broken"), [(1, None), (11, 8), (6, 5)])
+@pytest.mark.slow
 def test_one_commit_among_sixteen_and_the_checkout_is_untouched(regress, culprit, broken):
     git("init", "-q")
     for number in range(17):

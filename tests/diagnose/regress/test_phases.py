@@ -34,6 +34,7 @@ def sample(workload, size, **variables):
 
 @pytest.mark.skipif("avx2" not in host().features, reason="the counts are for AVX2")
 @pytest.mark.parametrize(("name", "size"), COUNTS)
+@pytest.mark.slow
 def test_our_compile_cost_has_not_moved(name, size, tmp_path):
     (path := tmp_path / "narrow.py").write_text(ON_AVX2)
     assert sample(Workload(str(path), name), size, EDGEFUSE_TUNE="0")["counts"] == COUNTS[name, size]
