@@ -15,6 +15,7 @@ def command(*arguments):
     return python("-m", "edgefuse", *arguments)
 
 
+@pytest.mark.slow
 def test_the_demo_trains_both_sides_alike(capsys):
     run = command(
         "demo", "--epochs", 3, "--model", "sage", "--hidden", 8, "--dropout", 0.1, "--seed", 3, "--json"

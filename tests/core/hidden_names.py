@@ -102,8 +102,9 @@ def profiled():
 
 
 def rematerialised():
-    layer = edgefuse.rematerialise(torch.nn.Linear(4, 4))
-    layer(torch.randn(3, 4)).sum().backward()
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    edgefuse.rematerialise(model, "0")
+    model(torch.randn(3, 4)).sum().backward()
 
 
 def sharded():
@@ -112,7 +113,7 @@ def sharded():
     data = Data(x=torch.randn(50, 4), edge_index=torch.randint(50, (2, 300)))
     model = GCNConv(4, 4)
     with edgefuse.distributed.shard(data, model, torch.optim.SGD(model.parameters(), 0.1)) as job:
-        job.step(lambda: model(job.data.x, job.data.edge_index).square().mean())
+        job.step(lambda part: model(part.x, part.edge_index).square().mean())
 
 
 def outcome(path, uses):

@@ -61,6 +61,7 @@ def test_a_storages_holders_are_counted():
 
 
 @pytest.mark.parametrize("kind", [GCNConv, SAGEConv, GATConv])
+@pytest.mark.slow
 def test_a_compiled_model_equals_stock_and_eager_calls_stay_fast(kind):
     layer, x, edges = kind(8, 8), torch.randn(40, 8), torch.randint(40, (2, 300))
     expected = layer(x, edges)

@@ -59,6 +59,7 @@ def test_the_source_uses_no_private_name_that_is_not_declared():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="each name is hidden in a forked child")
 @pytest.mark.parametrize("options", [[], pytest.param(["--cold"], marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_a_missing_name_turns_its_feature_off_and_says_so_once(options):
     run = python(Path(__file__).with_name("hidden_names.py"), *options, timeout=1200)
     outcomes = {}

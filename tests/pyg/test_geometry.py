@@ -173,6 +173,7 @@ def test_node2vec_validates_its_graph_once_and_survives_copies(monkeypatch):
 
 
 @pytest.mark.skipif(HAS_REAL_WALKS, reason="a real package walks")
+@pytest.mark.slow
 def test_forked_and_spawned_workers_walk_alike():
     edgefuse.patch()
     model, batches = node2vec(0.25, 1.0), []
@@ -184,6 +185,7 @@ def test_forked_and_spawned_workers_walk_alike():
     assert share_going_back(batches[0]) == pytest.approx(0.8, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_runs_transforms():
     edgefuse.patch()
     options = {"num_workers": 1, "multiprocessing_context": "spawn", "timeout": 120}

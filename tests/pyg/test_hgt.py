@@ -94,6 +94,7 @@ def test_a_seed_decides_the_batches():
     assert node_lists(1) == node_lists(1) != node_lists(2)
 
 
+@pytest.mark.slow
 def test_forked_and_spawned_workers_draw_alike_and_apart():
     forked, spawned = (
         node_lists(1, num_workers=count, multiprocessing_context=how)
