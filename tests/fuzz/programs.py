@@ -150,7 +150,7 @@ class Run:
 
         return forward
 
-    def results(self, patch):
+    def results(self, patch, checkpoint=checkpoint):
         """The output, every gradient, the data afterwards and the next random number."""
         forward = self.forward_function()
         torch.manual_seed(self.seed)
@@ -186,6 +186,12 @@ class Run:
         return found
 
 
+def saving_copies(function, use_reentrant):
+    """What a checkpoint should amount to: backward reads each tensor as it was when it was saved."""
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy):
+        return function()
+
+
 def difference(ours, stock, tolerance):
     """Words for the first result that differs, or None."""
     if [(type(each), each.shape, each.dtype) for each in ours] != [
@@ -203,7 +209,8 @@ def compare(seed):
     """Raises AssertionError on a difference. Otherwise says how the program ran.
 
     Stock has no one answer where a few bits of its input change its result, as at a near tie. Only then do other
-    values get a turn.
+    values get a turn. Under a checkpoint, torch misses a write to a tensor that backward needs, and stock's gradient
+    is then false. Ours may be the true one instead.
     """
     for draw in range(DRAWS):
         try:
@@ -219,6 +226,10 @@ def compare(seed):
         tolerance = TOLERANCES[run.dtype]
         if (found := difference(ours, stock, tolerance)) is None:
             return "fused" if any(layer.accelerated for layer in edgefuse.report().layers) else "not fused"
+        if "checkpoint" in run.mode:
+            true = Run(seed, draw).results(contextlib.nullcontext, saving_copies)
+            if difference(ours, true, tolerance) is None:
+                return "stock's gradient is false"
         nudged = (Run(seed, draw, nudge).results(contextlib.nullcontext) for nudge in range(1, NUDGES + 1))
         assert any(difference(each, stock, tolerance) for each in nudged), (
             f"program {seed}: {found}: {run.trace}"

@@ -204,6 +204,16 @@ def test_a_checkpoint_recomputes_as_it_first_ran(make, graph, patched):
     assert patched == "backward" or only_entry().accelerated
 
 
+def test_a_checkpointed_message_that_overwrites_a_saved_tensor_gets_the_true_gradient():
+    """Stock's is false: `exp` keeps its result for backward, and a checkpoint does not notice the write."""
+    x, e = features(), features(E)
+    (expected,) = torch.autograd.grad(Sends(lambda a, b, e: a.exp() + a)(x, EDGES, e).sum(), x)
+    with edgefuse.patch():
+        out = checkpoint(Sends(lambda a, b, e: a.exp().add_(a)), x, EDGES, e, use_reentrant=False)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], expected)
+    assert only_entry().accelerated
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "name",
