@@ -95,9 +95,8 @@ def _softmax(scores: Tensor, targets: Tensor, nodes: int, tensors: Mapping[str, 
     peak = _reduce(scores.detach(), targets, nodes, "max")
     weights = (scores - peak[targets]).exp()
     mass = _reduce(weights, targets, nodes, "sum")
-    mass = mass.masked_fill(
-        mass == 0, 1
-    )  # an empty row; not by clamp, whose gradient at 1 is 0 in torch 2.16
+    # Only an empty row has no mass. A clamp would lose a gradient, which torch 2.16 makes 0 at the bound.
+    mass = mass.masked_fill(mass == 0, 1)
     for read, value in ((PEAK, peak), (MASS, mass)):
         if read.name in tensors:
             tensors[read.name].copy_(value.squeeze(-1))

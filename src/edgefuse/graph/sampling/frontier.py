@@ -48,6 +48,12 @@ def takes_all(fan_out: Value, degree: Value, replace: bool) -> Value:
     return (fan_out < 0) | (degree.equals(0) if replace else degree <= fan_out)
 
 
+def _edges_into(k: Builder, node: Value, index: str) -> tuple[Value, Value]:
+    """Their start and end. A relation may know fewer nodes of a type than others do; the rest have no edges in it."""
+    pointers, num_targets = k.array("pointers", index), k.integer("num_targets")
+    return pointers[node.at_most(num_targets)], pointers[(node + 1).at_most(num_targets)]
+
+
 def _edges_until(k: Builder, start: Value, end: Value, limit: Value, index: str, timed_by: str) -> Value:
     """The end of the edges that are no later than `limit`."""
     times, low, high = k.array("times", "int64"), k.variable(start), k.variable(end)
@@ -60,8 +66,7 @@ def _edges_until(k: Builder, start: Value, end: Value, limit: Value, index: str,
 
 def _prefetch_times(k: Builder, node: Value, index: str, timed_by: str) -> None:
     """Each step of a bisection waits for the one before, so without this a node's cache misses come one by one."""
-    pointers, num_targets = k.array("pointers", index), k.integer("num_targets")
-    start, end = pointers[node.at_most(num_targets)], pointers[(node + 1).at_most(num_targets)]
+    start, end = _edges_into(k, node, index)
     bisected = k.array("times", "int64") if timed_by == "edge" else k.array("sources", index)
     for position in (start, (start + end) >> 1, end):
         (bisected + position).prefetch()
@@ -69,14 +74,10 @@ def _prefetch_times(k: Builder, node: Value, index: str, timed_by: str) -> None:
 
 def _find_edges(k: Builder, index: str, timed_by: str, latest: bool) -> None:
     nodes, pointers, rows = k.array("nodes", "int64"), k.array("pointers", index), k.integer("rows")
-    num_targets, fan_out = k.integer("num_targets"), k.integer("fan_out")
+    fan_out = k.integer("fan_out")
     with k.share(rows) as row:
         (pointers + nodes[(row + _AHEAD).at_most(rows - 1)]).prefetch()
-        # A relation may know fewer nodes of a type than others do. The rest have no edges in it.
-        start, end = (
-            pointers[nodes[row].at_most(num_targets)],
-            pointers[(nodes[row] + 1).at_most(num_targets)],
-        )
+        start, end = _edges_into(k, nodes[row], index)
         if timed_by:
             _prefetch_times(k, nodes[(row + _AHEAD // 2).at_most(rows - 1)], index, timed_by)
             limit = k.array("seed_times", "int64")[k.array("seeds", "int64")[row]]
