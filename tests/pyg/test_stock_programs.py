@@ -178,6 +178,24 @@ def test_saved_tensor_hooks(make, hooks):
     agree(program)
 
 
+@pytest.mark.parametrize("written", [lambda a: a, lambda a: a[:, 1:]], ids=["whole", "a view"])
+@pytest.mark.parametrize("earlier_writes", [0, 1])
+def test_a_message_that_allows_writes_to_saved_tensors(earlier_writes, written):
+    def message(a, b, e):
+        for _ in range(earlier_writes):
+            a.mul_(0.5)
+        with allow_mutation_on_saved_tensors():
+            product = a * b
+            written(a).mul_(2)
+            return a + torch.autograd.grad(product.sum(), b)[0]
+
+    def program(patch):
+        with patch():
+            return Sends(message)(features(), EDGES, features(E))
+
+    agree(program)
+
+
 @pytest.mark.parametrize("patched", ["forward", "backward", "inside", "inside and backward"])
 @pytest.mark.parametrize("graph", [EDGES, csr(EDGES, N).double()], ids=["edge_index", "csr"])
 @pytest.mark.parametrize("make", LAYERS[::2], ids=["lazy", "gcn"])

@@ -46,7 +46,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name.removesuffix("_") in _SCATTERS and (out := _scatter(name, args, kwargs)) is not None:
         return out
-    if hooks is None or getattr(hooks[0], "__module__", None) in _HOOKS_THAT_TAKE_LAZY_TENSORS:
+    if hooks is None or _takes_lazy_tensors(hooks[0]):
         return _call(function, name, args, kwargs)
     with _saving_real_tensors(*hooks):
         return _call(function, name, args, kwargs)
@@ -90,6 +90,14 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
 
     args, kwargs = map_tensors(guarded, (args, kwargs))
     return function(*args, **kwargs)
+
+
+def _takes_lazy_tensors(pack: Callable[[Tensor], Any]) -> bool:
+    home = getattr(pack, "__module__", None)
+    if home == torch.autograd.graph.__name__:
+        # This hook knows a saved tensor by its address and version, so it must get the one that is written to.
+        return torch.autograd.graph._allow_mutation_on_saved_tensors_enabled
+    return home in _HOOKS_THAT_TAKE_LAZY_TENSORS
 
 
 def _saving_real_tensors(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> Any:

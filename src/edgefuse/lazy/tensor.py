@@ -18,7 +18,7 @@ from edgefuse.core import internals
 from edgefuse.ir.expressions import Place
 from edgefuse.lazy import terms
 from edgefuse.lazy.evaluation import evaluate, exact
-from edgefuse.lazy.route import NotLazy, Route
+from edgefuse.lazy.route import NotLazy, Route, blame
 from edgefuse.lazy.snapshots import edge_leaf
 from edgefuse.lazy.terms import NARROW, Term
 from edgefuse.ops.dispatch import DTYPES
@@ -64,6 +64,11 @@ class Lazy(Tensor):
         internals.forbid_data_pointer(tensor)  # an extension that bypasses dispatch must not crash
         tensor.cell = cell
         return tensor
+
+    def data_ptr(self) -> int:
+        """A dispatch mode, such as that of `allow_mutation_on_saved_tensors`, asks with both protocols off."""
+        with internals.without_subclass_functions():
+            return make_real(self, lambda: blame("data_ptr")).data_ptr()
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
