@@ -176,7 +176,9 @@ def main() -> None:
         "--quiet-steps", type=int, default=2000, help="with no fault, beside a process that hogs a core"
     )
     options, cases = parser.parse_args(), []
-    _CONTEXT.set_forkserver_preload(["benchmarks.models", "edgefuse.distributed", "edgefuse.pyg.hooks"])
+    _CONTEXT.set_forkserver_preload(
+        ["benchmarks.models", "edgefuse.distributed", "edgefuse.pyg.installation"]
+    )
     clean = [run(None, seed)["losses"] for seed in range(options.seeds if options.faults else 0)]
     results.print_heading(
         "Fault",

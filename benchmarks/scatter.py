@@ -21,7 +21,7 @@ from benchmarks import graphs, results
 from edgefuse.extensions import scatter as stand_in
 from edgefuse.graph.partitioning.metis import has_metis
 from edgefuse.graph.partitioning.parts import partition
-from edgefuse.pyg.sampling.hgt import StandaloneHGTSampler
+from edgefuse.pyg.loaders.hgt import StandaloneHGTSampler
 
 Case = dict[str, Any]
 

@@ -22,8 +22,8 @@ from benchmarks import graphs, models, results
 from edgefuse.cli.training import launcher
 from edgefuse.core import memory
 from edgefuse.distributed import partition, shard
+from edgefuse.distributed.comm import messages
 from edgefuse.distributed.health.auditing import Auditor
-from edgefuse.distributed.net import messages
 from edgefuse.distributed.team import Team
 from edgefuse.distributed.training import Training
 

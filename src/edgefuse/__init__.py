@@ -28,37 +28,37 @@ compat.let_pyg_import_without_torchscript()
 
 if TYPE_CHECKING:
     from edgefuse.core.report import report
-    from edgefuse.diagnose.profiling import profile
-    from edgefuse.diagnose.rematerialising import rematerialise
+    from edgefuse.frozen.freeze import freeze
     from edgefuse.frozen.plan import load_plan
     from edgefuse.graph.files.reading import read_graph
     from edgefuse.graph.graph import Graph
-    from edgefuse.lazy.propagate import propagate
     from edgefuse.ops.attention import attention
+    from edgefuse.ops.propagate import propagate
     from edgefuse.ops.sddmm import sddmm
     from edgefuse.ops.softmax import edge_softmax
     from edgefuse.ops.spmm import spmm
-    from edgefuse.pyg.capture.freezing import freeze
-    from edgefuse.pyg.patching import patch, unpatch
+    from edgefuse.profiler.profiling import profile
+    from edgefuse.profiler.rematerialising import rematerialise
+    from edgefuse.pyg.patch import patch, unpatch
     from edgefuse.tuning.controls import configure
 else:
     # Names load on first use, so that `edgefuse run` starts its script before torch is imported.
     _HOMES = {
         "Graph": "graph.graph",
         "configure": "tuning.controls",
-        "freeze": "pyg.capture.freezing",
+        "freeze": "frozen.freeze",
         "load_plan": "frozen.plan",
-        "patch": "pyg.patching",
-        "profile": "diagnose.profiling",
-        "rematerialise": "diagnose.rematerialising",
+        "patch": "pyg.patch",
+        "profile": "profiler.profiling",
+        "rematerialise": "profiler.rematerialising",
         "read_graph": "graph.files.reading",
         "report": "core.report",
         "spmm": "ops.spmm",
         "sddmm": "ops.sddmm",
         "edge_softmax": "ops.softmax",
         "attention": "ops.attention",
-        "propagate": "lazy.propagate",
-        "unpatch": "pyg.patching",
+        "propagate": "ops.propagate",
+        "unpatch": "pyg.patch",
     }
 
     def __getattr__(name: str) -> object:

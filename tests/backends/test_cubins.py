@@ -7,9 +7,9 @@ import torch
 
 import edgefuse
 from edgefuse import Graph
-from edgefuse.backends.triton import checking, compiler
+from edgefuse.backends.triton import compiler, self_test
 from edgefuse.core.errors import CompileError
-from tests.lazy import test_propagate as messages
+from tests.frontend import test_propagate as messages
 from tests.pyg import catalogue
 from tests.support import REDUCTIONS, random_edges
 
@@ -33,7 +33,7 @@ def launched(monkeypatch, tmp_path, _clean_state):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "obstacle", lambda device: None)
     monkeypatch.setattr(compiler, "launch", launch)
-    monkeypatch.setattr(checking, "check", lambda variant, device: None)
+    monkeypatch.setattr(self_test, "check", lambda variant, device: None)
     return sources
 
 

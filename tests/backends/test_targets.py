@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from edgefuse.backends.cpu import dense, masks, skipping
+from edgefuse.backends.cpu import dense, masks, sparse_input
 from edgefuse.backends.cpu.kernels import Pass, find_rows, pack_panel, walk_edges
 from edgefuse.core.errors import CompileError
 from edgefuse.ir.derivatives import sum_gradient
@@ -51,10 +51,10 @@ def test_no_kernel_calls_a_helper_function(target, fma, lanes, dtype):
 
 
 @each_target
-@pytest.mark.parametrize("module", [dense, skipping])
+@pytest.mark.parametrize("module", [dense, sparse_input])
 def test_the_matrix_products_use_native_fmas(target, fma, lanes, module):
     for kernel in (module.multiply, module.correlate):
-        text = assembly(target, kernel, dense.Panels.of(target, 200, module is skipping))
+        text = assembly(target, kernel, dense.Panels.of(target, 200, module is sparse_input))
         assert len(re.findall(fma, text)) >= 64 // lanes
         assert not re.search(CALL, text, re.MULTILINE)
 

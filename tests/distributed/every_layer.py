@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 
 import edgefuse
 from edgefuse.distributed import shard
-from edgefuse.distributed.tensors.sharded import CannotShard
+from edgefuse.distributed.tensor.sharded import CannotShard
 from tests.pyg import catalogue
 from tests.pyg.catalogue import EDGES, E, N, W
 

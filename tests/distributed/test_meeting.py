@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from edgefuse.core import compat, launch
-from edgefuse.distributed.net import rendezvous
+from edgefuse.distributed.comm import rendezvous
 from tests.distributed.scripts import Script, uninterrupted
 from tests.distributed.workers import like_torchrun, on_workers
 

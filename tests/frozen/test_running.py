@@ -10,8 +10,8 @@ from torch_geometric.nn import GCN
 from torch_geometric.utils import k_hop_subgraph
 
 import edgefuse
-from edgefuse.frozen import calibration, calls, driver, kernels, loads, staging
-from edgefuse.frozen.running import Runner
+from edgefuse.frozen import calibration, calls, driver, kernels, loads, stages
+from edgefuse.frozen.runner import Runner
 from edgefuse.jit import launch
 from edgefuse.jit.compiler import assembly
 from edgefuse.jit.target import Target
@@ -151,7 +151,7 @@ def test_tiles_change_no_bit(monkeypatch):
     strategies.lists(strategies.tuples(*[strategies.integers(0, most) for most in (999, 5, 3)]), min_size=1)
 )
 def test_buffers_that_live_together_never_overlap(drawn):
-    placed, total = staging.lay_out(
+    placed, total = stages.lay_out(
         {at: (size + 1, first, first + more) for at, (size, first, more) in enumerate(drawn)}
     )
     for stage in range(9):
@@ -199,9 +199,9 @@ def test_the_estimate_follows_the_profile_and_never_runs_the_plan(frozen, monkey
 
 
 def test_the_benchmark_drops_no_outlier(frozen, monkeypatch):
-    from edgefuse.frozen import timing
+    from edgefuse.frozen import latency
 
     ticks = iter(np.cumsum([[0, 500 if at == 7 else 50 if at < 3 else 1] for at in range(200)]))
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: float(next(ticks)))
+    monkeypatch.setattr(latency.time, "perf_counter", lambda: float(next(ticks)))
     found = frozen[0].benchmark(runs=200, nodes=[1])
     assert (found.p50, found.p99, found.max, found.runs) == (1, 50, 500, 200)

@@ -1,8 +1,8 @@
 import pytest
 
-from edgefuse.backends.triton import checking
+from edgefuse.backends.triton import self_test
 from edgefuse.graph import devices
-from edgefuse.ops import gpu
+from edgefuse.runtime import gpu
 
 
 @pytest.fixture
@@ -17,5 +17,5 @@ def unforced(device, monkeypatch):
         pytest.skip("only a device's tensors take Triton's way unforced")
     monkeypatch.setenv("EDGEFUSE_BACKEND", "auto")
     monkeypatch.setattr(gpu, "DEFAULT_ON", frozenset(devices.GPUS))
-    monkeypatch.setattr(checking, "_verdicts", {})
-    monkeypatch.setattr(checking, "distrusted", {})
+    monkeypatch.setattr(self_test, "_verdicts", {})
+    monkeypatch.setattr(self_test, "distrusted", {})

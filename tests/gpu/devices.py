@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import edgefuse
 from edgefuse.backends.triton import compiler
 from edgefuse.graph import devices
-from edgefuse.ops.tracing import is_composite, run_parts
+from edgefuse.runtime.torch_state import is_composite, run_parts
 
 _MAY_MIX = {"copy_", "_to_copy", "index", "index_put", "index_put_", "_index_put_impl_"}
 _WAIT = {"_local_scalar_dense", "nonzero", "equal", "allclose", "masked_select", "_unique2", "bincount"}

@@ -8,7 +8,7 @@ from torch_geometric.nn import GATConv, GCNConv, ResGatedGraphConv, SAGEConv
 
 import edgefuse
 from edgefuse import Graph, spmm
-from edgefuse.backends.triton import checking, compiler
+from edgefuse.backends.triton import compiler, self_test
 from edgefuse.cli.training import worker
 from edgefuse.core.errors import CompileError, EdgefuseWarning
 from edgefuse.graph.generators import communities
@@ -31,8 +31,8 @@ def fault(request, monkeypatch):
         launch(replace(source, text=source.text.replace(*FAULTS[request.param])), *rest)
 
     monkeypatch.setattr(compiler, "launch", damaged)
-    monkeypatch.setattr(checking, "_verdicts", {})
-    monkeypatch.setattr(checking, "distrusted", {})
+    monkeypatch.setattr(self_test, "_verdicts", {})
+    monkeypatch.setattr(self_test, "distrusted", {})
     return request.param
 
 
@@ -66,10 +66,10 @@ def test_a_missing_triton_is_named(unforced, monkeypatch):
 
 
 def test_a_kernel_is_checked_once(monkeypatch):
-    monkeypatch.setattr(checking, "_verdicts", {})
+    monkeypatch.setattr(self_test, "_verdicts", {})
     for count in (200, 300):
         spmm(Graph(random_edges(30, 30, count), 30), torch.randn(30, 8))
-    assert list(checking._verdicts.values()) == [""]
+    assert list(self_test._verdicts.values()) == [""]
 
 
 @pytest.mark.parametrize("kind", LAYERS)
@@ -114,7 +114,7 @@ def test_the_demo_trains_on_the_device_with_stocks_losses(model, monkeypatch):
 
 @pytest.mark.parametrize("kind", LAYERS)
 def test_by_default_a_devices_tensors_run_stock(kind, unforced, monkeypatch):
-    monkeypatch.setattr("edgefuse.ops.gpu.DEFAULT_ON", frozenset())
+    monkeypatch.setattr("edgefuse.runtime.gpu.DEFAULT_ON", frozenset())
     monkeypatch.setattr("edgefuse.pyg.sizes._FEWEST_ON_GPU", 0)
     monkeypatch.delattr(compiler, "launch")
     layer, x = kind(8, 8).to(EDGES.device), torch.randn(30, 8)

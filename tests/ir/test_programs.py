@@ -6,16 +6,16 @@ import torch
 from edgefuse import Graph, configure
 from edgefuse.graph.graph import topology_of
 from edgefuse.ir.cost import Cost, cost
-from edgefuse.ir.expressions import Const, FeatureSum, Place, Read, Total
+from edgefuse.ir.expressions import Const, Domain, FeatureSum, Input, Total
 from edgefuse.ir.program import Program, Task
-from edgefuse.ops.autograd import execute
+from edgefuse.runtime.autograd import execute
 from tests.support import random_edges
 
 SOURCES, TARGETS, EDGES = 40, 7, 60
 EDGE_INDEX = random_edges(SOURCES, TARGETS, EDGES)
 S, T = EDGE_INDEX
-a, b, e = Read("a", Place.SOURCE), Read("b", Place.TARGET), Read("e", Place.EDGE)
-gain, p, q = Read("gain", Place.SHARED), Read("p", Place.SOURCE, False), Read("q", Place.SHARED, False)
+a, b, e = Input("a", Domain.SOURCE), Input("b", Domain.TARGET), Input("e", Domain.EDGE)
+gain, p, q = Input("gain", Domain.SHARED), Input("p", Domain.SOURCE, False), Input("q", Domain.SHARED, False)
 
 
 def into(index, rows, messages):
@@ -27,14 +27,14 @@ CASES = {
         Program("", FeatureSum(a * b) * a),
         lambda a, b: into(T, TARGETS, (a[S] * b[T]).sum(1, keepdim=True) * a[S]),
     ),
-    "kept dot product": (Program("", FeatureSum(a * b), Place.EDGE), lambda a, b: (a[S] * b[T]).sum(1)),
-    "kept rows": (Program("", a + -b * e, Place.EDGE), lambda a, b, e: a[S] - b[T] * e),
+    "kept dot product": (Program("", FeatureSum(a * b), Domain.EDGE), lambda a, b: (a[S] * b[T]).sum(1)),
+    "kept rows": (Program("", a + -b * e, Domain.EDGE), lambda a, b, e: a[S] - b[T] * e),
     "edge features and a parameter": (
         Program("", (a + e) * gain * q),
         lambda a, e, gain, q: into(T, TARGETS, (a[S] + e) * gain * q),
     ),
     "to sources, with a finish": (
-        Program("", b / (p * p + Const(1.0)), Place.SOURCE, finish=Total() * Const(2.0) + gain),
+        Program("", b / (p * p + Const(1.0)), Domain.SOURCE, epilogue=Total() * Const(2.0) + gain),
         lambda b, p, gain: into(S, SOURCES, b[T] / (p[S, None] ** 2 + 1)) * 2 + gain,
     ),
     "a scalar added to every feature": (
@@ -84,10 +84,10 @@ def test_a_tensor_with_too_few_rows_never_reaches_a_kernel():
 @pytest.mark.parametrize(
     "arguments",
     [
-        (a, Place.SHARED),
+        (a, Domain.SHARED),
         (a + Total(),),
-        (a, Place.TARGET, "sum", Total() + a),
-        (a * Read("a", Place.TARGET),),
+        (a, Domain.TARGET, "sum", Total() + a),
+        (a * Input("a", Domain.TARGET),),
     ],
 )
 def test_malformed_programs_are_refused(arguments):
@@ -96,7 +96,7 @@ def test_malformed_programs_are_refused(arguments):
 
 
 def test_counts_of_a_weighted_sum():
-    task = Task(Program("", a * Read("w", Place.EDGE, False)), 8, ("float32", "float32"), "float32")
+    task = Task(Program("", a * Input("w", Domain.EDGE, False)), 8, ("float32", "float32"), "float32")
     features, weights, indices = (10 + 5) * 8 * 4, 100 * 4, (100 + 6) * 4
     assert cost(task, sources=10, targets=5, edges=100) == Cost(
         2 * 100 * 8, features + weights + indices, 5 * 8 * 4

@@ -3,9 +3,9 @@ import torch
 
 from edgefuse import Graph
 from edgefuse.graph.graph import topology_of
-from edgefuse.ir.expressions import Place, Read, call
+from edgefuse.ir.expressions import Domain, Input, call
 from edgefuse.ir.program import Program
-from edgefuse.ops.autograd import execute
+from edgefuse.runtime.autograd import execute
 from tests.support import INF, NAN
 
 
@@ -19,7 +19,7 @@ def test_within_four_ulps_over_the_whole_range(name, dtype):
     x = torch.cat(
         [sizes, -sizes, 1 + torch.randn(999).double() / 100, torch.tensor([INF, -INF, NAN, -1])]
     ).to(dtype)[None]
-    program = Program(name, call(name, Read("x", Place.SOURCE)), Place.EDGE)
+    program = Program(name, call(name, Input("x", Domain.SOURCE)), Domain.EDGE)
     out = execute(program, topology_of(Graph([[0], [0]])), {"x": x}, dtype)
     expected = getattr(torch, name)(x.double()).to(dtype)
     torch.testing.assert_close(out, expected, rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True)
@@ -28,7 +28,7 @@ def test_within_four_ulps_over_the_whole_range(name, dtype):
 @pytest.mark.parametrize("name", ["abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid"])
 def test_derivatives(name):
     program, topology = (
-        Program(name, call(name, Read("x", Place.SOURCE))),
+        Program(name, call(name, Input("x", Domain.SOURCE))),
         topology_of(Graph([[0, 1], [0, 0]])),
     )
     x = (torch.rand(2, 3, dtype=torch.float64) + 0.5).requires_grad_()
@@ -38,7 +38,7 @@ def test_derivatives(name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_exp_has_the_same_bits_in_vectors_of_any_length(dtype):
     x = torch.cat([torch.linspace(-760, 720, 63_996), torch.tensor([INF, -INF, 0.0, -1e-30])]).to(dtype)
-    program = Program("exp", call("exp", Read("x", Place.SOURCE)), Place.EDGE)
+    program = Program("exp", call("exp", Input("x", Domain.SOURCE)), Domain.EDGE)
 
     def at_width(width):
         loops = torch.arange(len(x) // width).expand(2, -1)

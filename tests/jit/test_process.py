@@ -15,7 +15,7 @@ from edgefuse import Graph, spmm
 from edgefuse.core.errors import CompileError
 from edgefuse.jit import compiler, launch, threads
 from edgefuse.jit.target import Target, host
-from edgefuse.ops import cpu
+from edgefuse.runtime import cpu
 from tests.support import assert_like_stock, only_entry, oracle, python, random_edges
 
 

@@ -14,7 +14,7 @@ from torch_geometric.utils import spmm as imported_early
 
 import edgefuse
 from edgefuse.cli.training.model import Net
-from edgefuse.pyg import hooks
+from edgefuse.pyg import installation
 from tests.support import REDUCTIONS, assert_like_stock, csr, only_entry, random_edges, torchscript
 
 X, EDGES = torch.randn(20, 6), random_edges(20, 20, 90)
@@ -67,7 +67,9 @@ def test_nothing_is_left_behind(monkeypatch):
 
     layer, late = GCNConv(6, 2), types.ModuleType("imported_while_patched")
     monkeypatch.setitem(sys.modules, late.__name__, late)
-    monkeypatch.setattr(hooks, "drift", hooks.drift.__wrapped__)  # as at the first patch of a process
+    monkeypatch.setattr(
+        installation, "drift", installation.drift.__wrapped__
+    )  # as at the first patch of a process
     before = snapshot()
     with edgefuse.patch():
         late.alias = kept = torch_geometric.utils.spmm
@@ -91,7 +93,7 @@ def test_backward_after_the_block_has_ended():
 
 
 def test_a_pyg_that_has_moved_is_left_alone_with_one_warning(monkeypatch):
-    monkeypatch.setattr(hooks, "drift", hooks.drift.__wrapped__)
+    monkeypatch.setattr(installation, "drift", installation.drift.__wrapped__)
     monkeypatch.setattr(GCNConv.forward, "__signature__", inspect.signature(lambda self, x: x), raising=False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

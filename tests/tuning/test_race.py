@@ -80,7 +80,7 @@ def test_all_races_on_a_graph_hold_one_trial_layout(ran):
             spmm(shared, torch.ones(NODES, width, requires_grad=True)).sum().backward()
             races = topology_of(shared).memo.once("races", set)
             winners = {
-                (r._space.task.program.place.value == "source", r._best.schedule.tile, False) for r in races
+                (r._space.task.program.domain.value == "source", r._best.schedule.tile, False) for r in races
             }
             trials.append(len(set(topology_of(shared).live_layouts()) - winners))
     assert (max(trials), trials[-1]) == (1, 0)

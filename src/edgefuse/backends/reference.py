@@ -8,7 +8,7 @@ from torch import Tensor
 
 from edgefuse.backends import bit_masks
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, Place, Read, Round, Total, walk
+from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Input, Round, Total, walk
 from edgefuse.ir.program import BITS, MASS, PEAK, Task
 
 _OPS: dict[str, Callable[..., Tensor]] = {
@@ -26,13 +26,13 @@ _OPS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def evaluate(expr: Expr, leaf: Callable[[Read | Total], Tensor], dtype: torch.dtype) -> Tensor:
+def evaluate(expr: Expr, leaf: Callable[[Input | Total], Tensor], dtype: torch.dtype) -> Tensor:
     """The value of `expr`. `leaf` gives tensors as `as_rows` shapes them."""
     values: dict[Expr, Tensor] = {}
     for node in walk(expr):
         operands = [values[operand] for operand in node.operands]
         match node:
-            case Read() | Total():
+            case Input() | Total():
                 values[node] = leaf(node).to(dtype)
             case Const(number):
                 values[node] = torch.tensor(number, dtype=dtype, device="cpu")
@@ -45,9 +45,9 @@ def evaluate(expr: Expr, leaf: Callable[[Read | Total], Tensor], dtype: torch.dt
     return values[expr]
 
 
-def as_rows(read: Read, tensor: Tensor) -> Tensor:
+def as_rows(read: Input, tensor: Tensor) -> Tensor:
     """`tensor` with both a row and a feature dimension."""
-    tensor = tensor.unsqueeze(0) if read.place is Place.SHARED else tensor
+    tensor = tensor.unsqueeze(0) if read.domain is Domain.SHARED else tensor
     return tensor if read.wide else tensor.unsqueeze(-1)
 
 
@@ -59,33 +59,33 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
         if stored == BITS:
             tensors[read.name] = bit_masks.unpack(tensors[read.name], task.width)
     sources, targets = topology.ends(device)
-    ends = {Place.SOURCE: sources, Place.TARGET: targets}
+    ends = {Domain.SOURCE: sources, Domain.TARGET: targets}
 
-    def on_edges(read: Read | Total) -> Tensor:
-        assert isinstance(read, Read)
+    def on_edges(read: Input | Total) -> Tensor:
+        assert isinstance(read, Input)
         rows = as_rows(read, tensors[read.name]).to(dtype)  # widened first, so gradients are summed wide too
-        return rows.index_select(0, ends[read.place]) if read.place in ends else rows
+        return rows.index_select(0, ends[read.domain]) if read.domain in ends else rows
 
-    def on_nodes(leaf: Read | Total) -> Tensor:
-        return as_rows(leaf, tensors[leaf.name]) if isinstance(leaf, Read) else out
+    def on_nodes(leaf: Input | Total) -> Tensor:
+        return as_rows(leaf, tensors[leaf.name]) if isinstance(leaf, Input) else out
 
     shape = (topology.num_edges, *task.row_shape(wide=False))
     out = evaluate(program.message, on_edges, dtype).expand(*shape, task.result_width)
-    if program.place is not Place.EDGE:
-        nodes = topology.num_targets if program.place is Place.TARGET else topology.num_sources
+    if program.domain is not Domain.EDGE:
+        nodes = topology.num_targets if program.domain is Domain.TARGET else topology.num_sources
         if program.reduce != "sum":
             out = out.to(getattr(torch, task.result)).to(dtype)  # edges tie as the result is stored
         if program.score is not None:
             scores = evaluate(program.score, on_edges, dtype).expand(*shape, 1)
             out = out * _softmax(scores, targets, nodes, tensors)
-        out = _reduce(out, ends[program.place], nodes, program.reduce)
-        for home, message in zip(program.homes, program.also, strict=False):
+        out = _reduce(out, ends[program.domain], nodes, program.reduce)
+        for home, message in zip(program.side_outputs, program.also, strict=False):
             values = evaluate(message, on_edges, dtype).expand(*shape, task.width if home.wide else 1)
             tensors[home.name].copy_(
-                _reduce(values, ends[program.place], nodes, "sum").view_as(tensors[home.name])
+                _reduce(values, ends[program.domain], nodes, "sum").view_as(tensors[home.name])
             )
-    if program.finish is not None:
-        out = evaluate(program.finish, on_nodes, dtype)
+    if program.epilogue is not None:
+        out = evaluate(program.epilogue, on_nodes, dtype)
     if task.result == BITS:
         return bit_masks.pack(out)
     return (out if program.wide else out.squeeze(-1)).to(getattr(torch, task.result))

@@ -59,7 +59,7 @@ class Launch(BaseException):
 
 def patch_as_run_does(static_graphs: bool) -> None:
     def patch() -> None:
-        from edgefuse.pyg.patching import patch
+        from edgefuse.pyg.patch import patch
 
         patch(static_graphs=static_graphs)
 

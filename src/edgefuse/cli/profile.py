@@ -77,7 +77,7 @@ class _Job:
         after_import(("torch",), self._start)
 
     def _start(self) -> None:
-        from edgefuse.diagnose.profiling import profile
+        from edgefuse.profiler.profiling import profile
 
         self.result = profile(memory_budget=self.budget).__enter__()
 

@@ -17,10 +17,10 @@ import typer
 from edgefuse.cli import regress_text
 from edgefuse.cli.options import check_writable
 from edgefuse.core.units import printable
-from edgefuse.diagnose.regress.environment import Environment, RegressError, Workload
-from edgefuse.diagnose.regress.inside.facts import CACHES
-from edgefuse.diagnose.regress.record import FEWEST_ROUNDS, Record
-from edgefuse.diagnose.regress.recording import Sweep, take
+from edgefuse.regress.environment import Environment, RegressError, Workload
+from edgefuse.regress.inside.facts import CACHES
+from edgefuse.regress.record import FEWEST_ROUNDS, Record
+from edgefuse.regress.recording import Sweep, take
 
 app = typer.Typer(no_args_is_help=True, help="Find out whether compile time changed, where, and why.")
 
@@ -77,7 +77,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Judge B against A. Exits with 1 for a regression, 3 if they are not comparable, and otherwise 0."""
-    from edgefuse.diagnose.regress import comparing
+    from edgefuse.regress import comparing
 
     _check_plot(plot)
     with _errors():
@@ -107,7 +107,7 @@ def investigate(
     as_json: Json = False,
 ) -> None:
     """Run two environments in turns, then confirm what makes the second slower. Exits as `compare` does."""
-    from edgefuse.diagnose.regress import comparing, confirming, revisions
+    from edgefuse.regress import comparing, confirming, revisions
 
     _check_plot(plot)
     with _errors(), tempfile.TemporaryDirectory(prefix="edgefuse-regress-") as folder:
@@ -193,7 +193,7 @@ def _finish(records: list[Record], found: Any, cause: Any, plot: Path | None, as
     else:
         print(regress_text.of_comparison(found, cause))
     if plot:
-        from edgefuse.diagnose.regress.plot import draw
+        from edgefuse.regress.plot import draw
 
         draw(records[0], records[1], found, regress_text.headline(found), plot)
     raise typer.Exit(_CODES.get(found.verdict, 0))

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from edgefuse.core.units import as_time, printable
-from edgefuse.diagnose.regress.record import Record
-from edgefuse.diagnose.regress.suspects import PHASES
+from edgefuse.regress.record import Record
+from edgefuse.regress.suspects import PHASES
 
 if TYPE_CHECKING:
-    from edgefuse.diagnose.regress.comparing import Comparison
-    from edgefuse.diagnose.regress.confirming import Cause
+    from edgefuse.regress.comparing import Comparison
+    from edgefuse.regress.confirming import Cause
 
 _MOST_SUSPECTS = 5
 

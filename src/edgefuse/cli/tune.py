@@ -38,8 +38,8 @@ def tune(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Tune a graph's kernels for widths 16 to 1024, and recommend widths near yours."""
-    from edgefuse.diagnose import widths
     from edgefuse.graph.files.reading import read_graph
+    from edgefuse.profiler import widths
 
     if plot is not None and (
         plot.suffix.lower() not in _PICTURES or not os.access(plot.absolute().parent, os.W_OK)
@@ -91,7 +91,7 @@ def tune(
     title = f"{path.name}: {max(graph.num_sources, graph.num_targets):,} nodes, {graph.num_edges:,} edges"
     print(json.dumps(summary, indent=2)) if as_json else _show(title, summary)
     if plot is not None:
-        from edgefuse.diagnose import width_plot
+        from edgefuse.profiler import width_plot
 
         width_plot.draw(results, title, width, plot)
 

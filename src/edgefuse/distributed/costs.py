@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from edgefuse.core.units import as_bytes, as_time, count_of
+from edgefuse.distributed.comm.group import summed_bytes
 from edgefuse.distributed.geometry import Geometry, Survey, slice_counts
-from edgefuse.distributed.net.group import summed_bytes
-from edgefuse.distributed.tensors.programs import Traffic, Use, cut_for
-from edgefuse.ir.expressions import Place
+from edgefuse.distributed.tensor.programs import Traffic, Use, cut_for
+from edgefuse.ir.expressions import Domain
 from edgefuse.machine import probe, stored, workloads
 
 LAYOUT_BYTES = 24  # an edge: its source and number, both ways, and one tuned copy
@@ -99,7 +99,7 @@ def _trips(use: Use, shape: Geometry) -> tuple[np.ndarray, np.ndarray, np.ndarra
     """For each worker: bytes of far rows, bytes within its part, and bytes that it holds. And the rounds."""
     far, pooled, held, rounds = *(np.zeros(len(shape.sent)) for _ in range(3)), 0
     result = Traffic(
-        Place.TARGET,
+        Domain.TARGET,
         use.task.row_shape(use.task.program.wide),
         getattr(torch, use.task.result).itemsize,
         1 + use.has_backward,
@@ -107,12 +107,12 @@ def _trips(use: Use, shape: Geometry) -> tuple[np.ndarray, np.ndarray, np.ndarra
     for item in (*use.traffic, result) if shape.slices > 1 else use.unsliced:
         own = _slice_bytes(item, use, shape)
         whole = own[: shape.slices].sum()
-        if item.place is Place.SOURCE:
+        if item.domain is Domain.SOURCE:
             far += shape.sent.sum(1) * whole * (item.trips > 0) + shape.far * own * (item.trips > 1)
             held += shape.far * own * max(item.trips, 1) + shape.sent.sum(1) * whole * (item.trips > 0)
             rounds += item.trips
         if shape.slices > 1:
-            rows, part = shape.rows[item.place], shape.of_part(item.place)
+            rows, part = shape.rows[item.domain], shape.of_part(item.domain)
             ways = [rows * (whole - own), (part - rows) * own]
             pooled += sum((ways[::-1] if item is result else ways)[: item.trips])
             held += 2 * part * own
@@ -126,11 +126,11 @@ def kernel_prices() -> Callable[[Use, Geometry], float]:
     profile = stored.load(stored.identity(bench))
 
     def price(use: Use, shape: Geometry) -> float:
-        task, edges = use.task, int(shape.of_part(Place.EDGE).max())
+        task, edges = use.task, int(shape.of_part(Domain.EDGE).max())
         by_heads = task.head_count >= shape.slices
         heads = math.ceil(task.head_count / shape.slices) if by_heads else task.head_count
         width = workloads.power_near(task.width if by_heads else task.width / shape.slices)
-        columns = int((shape.of_part(Place.SOURCE) + shape.far).max())
+        columns = int((shape.of_part(Domain.SOURCE) + shape.far).max())
         nodes, degree = workloads.like_graph(max(columns, 256), edges, heads * width)
         if task.program.score is None:
             case, passes = workloads.sparse_sum(bench, nodes, degree, heads * width), 1 + use.has_backward
@@ -165,7 +165,7 @@ def predict(
             (far, pooled, held, rounds), kernels = _trips(use, shape), price(use, shape)
             hides = use.can_slice and use.task.program.score is None and use.task.program.reduce == "sum"
             total["transfers"].append((far.max(), pooled.max(), kernels * shape.near_share * hides))
-            layouts[use.graph.name, shape.slices] = shape.of_part(Place.EDGE).max() * LAYOUT_BYTES
+            layouts[use.graph.name, shape.slices] = shape.of_part(Domain.EDGE).max() * LAYOUT_BYTES
             added = (
                 kernels,
                 (far + pooled).max() * _COPIES / _COPY_RATE,

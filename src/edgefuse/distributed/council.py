@@ -4,9 +4,9 @@ import dataclasses
 import time
 from typing import Any
 
+from edgefuse.distributed.comm.network import Network
 from edgefuse.distributed.health import deciding, known_answer
 from edgefuse.distributed.health.decree import Decree
-from edgefuse.distributed.net.network import Network
 
 _GRACE = 1 / 3  # of the time-out: for a link to come back, before its peer counts as lost
 _HUNG = 5  # time-outs, and ten times the longest call, without a sign of progress

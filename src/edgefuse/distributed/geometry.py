@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from edgefuse.distributed.tensors import placing
-from edgefuse.distributed.tensors.graphs import ShardedGraph
-from edgefuse.distributed.tensors.spaces import Space
-from edgefuse.ir.expressions import Place
+from edgefuse.distributed.tensor import placing
+from edgefuse.distributed.tensor.graphs import ShardedGraph
+from edgefuse.distributed.tensor.spaces import Space
+from edgefuse.ir.expressions import Domain
 
 _SAMPLED_EDGES = 1 << 19
 _FEWEST_NODES = 2000
@@ -18,13 +18,13 @@ _FEWEST_NODES = 2000
 @dataclass(frozen=True)
 class Geometry:
     slices: int
-    rows: dict[Place, np.ndarray]  # of each worker
+    rows: dict[Domain, np.ndarray]  # of each worker
     sent: np.ndarray  # [workers, parts]: the rows that are far for that part
     near_share: float  # of the edges
 
-    def of_part(self, place: Place) -> np.ndarray:
+    def of_part(self, domain: Domain) -> np.ndarray:
         """For each worker, the rows of its whole part."""
-        return self.rows[place].reshape(-1, self.slices).sum(1).repeat(self.slices)
+        return self.rows[domain].reshape(-1, self.slices).sum(1).repeat(self.slices)
 
     @property
     def far(self) -> np.ndarray:
@@ -40,8 +40,8 @@ class Survey:
 
     def __init__(self, graph: ShardedGraph) -> None:
         group, spaces = graph.world.group, graph.spaces
-        self._rows = {place: np.array(group.share(space.rows)) for place, space in spaces.items()}
-        needs: Any = placing.access(spaces[Place.SOURCE], graph.ids(Place.SOURCE)).far.sent
+        self._rows = {domain: np.array(group.share(space.rows)) for domain, space in spaces.items()}
+        needs: Any = placing.access(spaces[Domain.SOURCE], graph.ids(Domain.SOURCE)).far.sent
         self._sent = {}
         for slices in slice_counts(group.size):
             parts = [needs[first : first + slices] for first in range(0, group.size, slices)]
@@ -51,25 +51,25 @@ class Survey:
             self._sent[slices] = np.array(group.share(counts))
         # All the edges of some sources, with where each end lies in the order in which rows are dealt.
         self._every = max(1, min(graph.num_edges // _SAMPLED_EDGES, graph.num_sources // _FEWEST_NODES))
-        sources, targets = graph.ids(Place.SOURCE).numpy(), graph.ids(Place.TARGET).numpy()
+        sources, targets = graph.ids(Domain.SOURCE).numpy(), graph.ids(Domain.TARGET).numpy()
         chosen = np.flatnonzero(
             (np.random.default_rng(0).integers(self._every, size=graph.num_sources) == 0)[sources]
         )
         self._ends = [
             torch.cat(group.gather(_places(spaces[end], ids[chosen]))).numpy().astype(np.int64)
-            for end, ids in ((Place.SOURCE, sources), (Place.TARGET, targets))
+            for end, ids in ((Domain.SOURCE, sources), (Domain.TARGET, targets))
         ]
 
     def geometry(self, workers: int, slices: int) -> Geometry:
-        is_ours = workers == len(self._rows[Place.EDGE])
+        is_ours = workers == len(self._rows[Domain.EDGE])
         rows = (
             self._rows
             if is_ours
-            else {place: np.full(workers, own.sum() / workers) for place, own in self._rows.items()}
+            else {domain: np.full(workers, own.sum() / workers) for domain, own in self._rows.items()}
         )
         owner, reader = (
-            np.minimum(np.searchsorted(rows[end].cumsum(), places, "right"), workers - 1)
-            for end, places in zip((Place.SOURCE, Place.TARGET), self._ends, strict=True)
+            np.minimum(np.searchsorted(rows[end].cumsum(), domains, "right"), workers - 1)
+            for end, domains in zip((Domain.SOURCE, Domain.TARGET), self._ends, strict=True)
         )
         is_far, parts = owner // slices != reader // slices, workers // slices
         if is_ours:

@@ -21,9 +21,9 @@ from edgefuse.distributed.planning import Planner
 from edgefuse.distributed.recovery.checkpointer import Checkpointer
 from edgefuse.distributed.shutdown import Shutdown
 from edgefuse.distributed.team import Team
-from edgefuse.distributed.tensors.factories import Stepping
-from edgefuse.distributed.tensors.placing import whole
-from edgefuse.distributed.tensors.sharded import CannotShard
+from edgefuse.distributed.tensor.factories import Stepping
+from edgefuse.distributed.tensor.placing import whole
+from edgefuse.distributed.tensor.sharded import CannotShard
 from edgefuse.distributed.training import Training
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from edgefuse.distributed import costs
 from edgefuse.distributed.costs import Candidate, Measured, Prediction
 from edgefuse.distributed.geometry import Survey
 from edgefuse.distributed.team import Team
-from edgefuse.distributed.tensors.programs import Use
-from edgefuse.distributed.tensors.spaces import World
+from edgefuse.distributed.tensor.programs import Use
+from edgefuse.distributed.tensor.spaces import World
 
 STEADY_AFTER = 2  # steps: the first prepares the graph and compiles
 _WORTH_CHANGING = 0.95

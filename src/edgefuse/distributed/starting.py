@@ -12,23 +12,23 @@ import psutil
 import torch
 
 from edgefuse.core import internals, launch
+from edgefuse.distributed.comm import speed
+from edgefuse.distributed.comm.network import Network
+from edgefuse.distributed.comm.rendezvous import Meeting
 from edgefuse.distributed.data.holding import pieces_of
 from edgefuse.distributed.health import drills as drilling
 from edgefuse.distributed.health import measuring
 from edgefuse.distributed.health.monitor import Monitor
 from edgefuse.distributed.job import Job
-from edgefuse.distributed.net import speed
-from edgefuse.distributed.net.network import Network
-from edgefuse.distributed.net.rendezvous import Meeting
 from edgefuse.distributed.planning import Planner
 from edgefuse.distributed.recovery import lock
 from edgefuse.distributed.recovery.checkpointer import Checkpointer
 from edgefuse.distributed.recovery.checkpoints import CheckpointFolder
 from edgefuse.distributed.recovery.origin import Origin
 from edgefuse.distributed.team import Team
-from edgefuse.distributed.tensors.sharded import CannotShard
+from edgefuse.distributed.tensor.sharded import CannotShard
 from edgefuse.distributed.training import Training
-from edgefuse.pyg.patching import patch
+from edgefuse.pyg.patch import patch
 
 
 def shard(

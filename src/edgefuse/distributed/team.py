@@ -12,6 +12,9 @@ import torch
 
 from edgefuse.core import memory, watch
 from edgefuse.distributed import errors
+from edgefuse.distributed.comm.group import Group
+from edgefuse.distributed.comm.messages import as_payload
+from edgefuse.distributed.comm.network import Network
 from edgefuse.distributed.council import Council, Stopped
 from edgefuse.distributed.data.holding import Holding
 from edgefuse.distributed.data.pieces import Pieces
@@ -20,9 +23,6 @@ from edgefuse.distributed.health.auditing import Auditor, WrongResult
 from edgefuse.distributed.health.decree import Decree, first_hops, numbers_in
 from edgefuse.distributed.health.monitor import Monitor, Reason
 from edgefuse.distributed.history import History
-from edgefuse.distributed.net.group import Group
-from edgefuse.distributed.net.messages import as_payload
-from edgefuse.distributed.net.network import Network
 from edgefuse.distributed.recovery import checkpoints
 from edgefuse.distributed.recovery.outside_masks import WatchedWorld
 from edgefuse.distributed.training import Training

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from edgefuse.core.trees import tensors_in
-from edgefuse.distributed.net.group import Group
-from edgefuse.distributed.tensors.sharded import CannotShard, Sharded
-from edgefuse.distributed.tensors.spaces import name_of
+from edgefuse.distributed.comm.group import Group
+from edgefuse.distributed.tensor.sharded import CannotShard, Sharded
+from edgefuse.distributed.tensor.spaces import name_of
 
 
 def _random_state() -> dict[str, Any]:

@@ -14,16 +14,16 @@ import torch
 
 from edgefuse.frozen import loads
 from edgefuse.frozen.draft import Draft, Rows
-from edgefuse.frozen.running import Whole
-from edgefuse.frozen.staging import Staging
+from edgefuse.frozen.runner import Whole
+from edgefuse.frozen.stages import Staging
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import (
     ZERO,
     Const,
+    Domain,
     Expr,
     FeatureSum,
-    Place,
-    Read,
+    Input,
     Total,
     call,
     if_less,
@@ -38,10 +38,10 @@ from edgefuse.machine.stored import NOISY
 
 _NAME = "plan step, edition 1"  # a change to the kernels or the samples needs a new one
 _SECONDS = 15
-_X, _OWN = Read("x", Place.SOURCE), Read("own", Place.TARGET)
-_ADDED = Read("of source", Place.SOURCE, False) + Read("of target", Place.TARGET, False)
+_X, _OWN = Input("x", Domain.SOURCE), Input("own", Domain.TARGET)
+_ADDED = Input("of source", Domain.SOURCE, False) + Input("of target", Domain.TARGET, False)
 _PROGRAMS = {
-    "sum": Program("sum", _X, finish=Total() * Read("of target", Place.TARGET, False)),
+    "sum": Program("sum", _X, epilogue=Total() * Input("of target", Domain.TARGET, False)),
     "max": Program("max", _X, reduce="max"),
     "attention": Program("attention", _X, score=leaky_relu(_ADDED, Const(0.2))),
     "dot attention": Program("attention", _X, score=FeatureSum(_X * _OWN)),

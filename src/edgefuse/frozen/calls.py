@@ -18,7 +18,7 @@ from edgefuse.frozen.driver import Base, Call, Word
 from edgefuse.frozen.recipe import Recipe, Slice, Step
 from edgefuse.graph import layouts
 from edgefuse.graph.layouts import Tiles, address
-from edgefuse.ir.expressions import Place
+from edgefuse.ir.expressions import Domain
 from edgefuse.ir.program import Task
 from edgefuse.jit.compiler import compiled
 from edgefuse.jit.target import host
@@ -48,7 +48,7 @@ def task_of(recipe: Recipe, step: Step) -> Task:
     """Without heads, one number an edge is read from a copy in the layout's order, which only a constant can have."""
     assert step.program is not None
     changing = any(
-        read.place is Place.EDGE and each.value not in recipe.constants for each, read in step.reads()
+        read.domain is Domain.EDGE and each.value not in recipe.constants for each, read in step.reads()
     )
     heads = (
         None
@@ -187,7 +187,7 @@ def _sparse(recipe: Recipe, step: Step, homes: Homes, listed: Word | None) -> li
                 arguments |= _at(homes(step.out), name, head * task.result_width + column) | {
                     f"{name} head stride": step.width
                 }
-            for at, home in enumerate(task.program.homes):
+            for at, home in enumerate(task.program.side_outputs):
                 arguments |= _at(homes(statistics_of(step)), home.name, at * step.heads + head)
             shape = Pass(
                 features=min(features, task.result_width - column),

@@ -3,7 +3,7 @@
 import math
 
 from edgefuse.frozen.recipe import INPUT, KINDS, Recipe, Step
-from edgefuse.ir.expressions import Place
+from edgefuse.ir.expressions import Domain
 from edgefuse.ir.program import Program
 
 WIDEST = 1 << 20
@@ -60,11 +60,11 @@ def _check_step(recipe: Recipe, step: Step) -> None:
     _require(
         step.heads >= 1 and 1 <= step.width <= WIDEST and 0 <= step.density <= 1, "a size is out of range"
     )
-    rows = {Place.TARGET: recipe.rows_of(step), Place.SHARED: 1}
+    rows = {Domain.TARGET: recipe.rows_of(step), Domain.SHARED: 1}
     if step.graph is not None:
         rows |= {
-            Place.SOURCE: recipe.graphs[step.graph].num_sources,
-            Place.EDGE: recipe.graphs[step.graph].num_edges,
+            Domain.SOURCE: recipe.graphs[step.graph].num_sources,
+            Domain.EDGE: recipe.graphs[step.graph].num_edges,
         }
     width = {"peak": step.heads, "join": depth}.get(step.kind, 0)
     if step.kind == "product":
@@ -76,7 +76,7 @@ def _check_step(recipe: Recipe, step: Step) -> None:
         )
         skippable = len(step.inputs) == 2 and FEWEST_SKIPPED <= depth <= MOST_SKIPPED
         _require(depth and (step.density == 1 or skippable), "its inputs do not fit its product")
-        rows[Place.SHARED] = depth + 1
+        rows[Domain.SHARED] = depth + 1
     elif step.kind == "peak":
         _require(
             len(step.inputs) == 1 and depth == step.heads * step.width,
@@ -86,11 +86,11 @@ def _check_step(recipe: Recipe, step: Step) -> None:
         width = _check_program(step, program)
     for each, read in step.reads():
         _require(
-            recipe.shapes[each.value][0] == rows.get(read.place),
+            recipe.shapes[each.value][0] == rows.get(read.domain),
             f"value {each.value} has the wrong number of rows",
         )
     _require(
-        recipe.shapes[step.out] == (rows[Place.EDGE if step.keeps_edges else Place.TARGET], width),
+        recipe.shapes[step.out] == (rows[Domain.EDGE if step.keeps_edges else Domain.TARGET], width),
         "its result has the wrong shape",
     )
 
@@ -102,10 +102,10 @@ def _check_program(step: Step, program: Program) -> int:
         "its names are not its inputs",
     )
     _require(
-        program.place is not Place.SOURCE and not program.also, "its program is not one that a plan runs"
+        program.domain is not Domain.SOURCE and not program.also, "its program is not one that a plan runs"
     )
-    plain = (program.place, program.reduce, program.finish, program.score) == (
-        Place.TARGET,
+    plain = (program.domain, program.reduce, program.epilogue, program.score) == (
+        Domain.TARGET,
         "sum",
         None,
         None,

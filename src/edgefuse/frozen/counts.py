@@ -94,7 +94,7 @@ def of_step(recipe: Recipe, step: Step) -> tuple[dict[str, float], dict[str, flo
     passes = pass_count(task, schedule)
     tiles = -(-recipe.graphs[step.graph].num_sources // schedule.tile) if schedule.tile else 1
     a_row: dict[str, float] = {"sparse row": passes * tiles, "sparse result": vectors * step.heads * tiles}
-    a_row["map operation"] = _operations(vectors, program.finish) * step.heads
+    a_row["map operation"] = _operations(vectors, program.epilogue) * step.heads
     an_edge: dict[str, float] = {"edge": passes, "dot product": _dots(*program.on_edges) * step.heads}
     operations = _operations(vectors * step.heads, *program.on_edges) + 2 * vectors * step.heads * (
         program.reduce != "sum"

@@ -15,7 +15,7 @@ import numpy as np
 from edgefuse.frozen.consistency import FEWEST_SKIPPED, MOST_SKIPPED
 from edgefuse.frozen.recipe import INPUT, Recipe, Slice, Step
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Const, Expr, Place, Read, rewrite
+from edgefuse.ir.expressions import Const, Domain, Expr, Input, rewrite
 from edgefuse.ir.program import Program
 
 _MOST_PARTS = 8  # that a product reads where they lie
@@ -122,12 +122,12 @@ class Draft:
         aligned, lead = self.aligned(tensors, dims)
         shape = np.broadcast_shapes(*(each.columns.shape for each in aligned))
         width = head_width or math.prod(shape)
-        heads, remaining, inputs = math.prod(shape) // width, iter(aligned), dict[Read, Slice]()
+        heads, remaining, inputs = math.prod(shape) // width, iter(aligned), dict[Input, Slice]()
 
         def read(each: Rows) -> Expr:
             columns = np.broadcast_to(each.columns, shape).reshape(heads, width)
             wide = not (columns == columns[:, :1]).all() or (width == 1 and head_width is not None)
-            leaf = Read(str(len(inputs)), Place.TARGET if each.count == lead.count else Place.SHARED, wide)
+            leaf = Input(str(len(inputs)), Domain.TARGET if each.count == lead.count else Domain.SHARED, wide)
             inputs[leaf] = self.together(columns if wide else columns[:, 0])
             return leaf
 
@@ -179,7 +179,7 @@ class Draft:
         self, program: Program, graph: Topology, operands: Mapping[str, Rows], heads: int, width: int
     ) -> Rows:
         """[rows, heads times width]. Each operand has the features of its read."""
-        key = (id(graph), program.place is Place.SOURCE)
+        key = (id(graph), program.domain is Domain.SOURCE)
         if key not in self._graphs:
             self._kept.append(graph)
             self._graphs[key] = len(self.recipe.graphs)
@@ -190,18 +190,18 @@ class Draft:
             )
         graph, program = self.recipe.graphs[self._graphs[key]], program.toward_targets
         counts = {
-            Place.SOURCE: graph.num_sources,
-            Place.TARGET: graph.num_targets,
-            Place.EDGE: graph.num_edges,
+            Domain.SOURCE: graph.num_sources,
+            Domain.TARGET: graph.num_targets,
+            Domain.EDGE: graph.num_edges,
         }
         inputs = {
-            read: self.together(self.repeated(operands[read.name], counts.get(read.place, 1)).columns)
+            read: self.together(self.repeated(operands[read.name], counts.get(read.domain, 1)).columns)
             for read in program.inputs
         }
         program, slices = renamed(program, inputs)
         fields = {"program": program, "heads": heads, "width": width, "graph": self._graphs[key]}
         out = self._add(
-            "sparse", counts[program.place], heads * (width if program.wide else 1), slices, **fields
+            "sparse", counts[program.domain], heads * (width if program.wide else 1), slices, **fields
         )
         return self._rows(out, (1, -1), 0)
 
@@ -231,7 +231,7 @@ class Draft:
 
     def _over(self, x: Rows, graph: Topology, reduce: str) -> Rows:
         out = self.sparse(
-            Program("pool", Read("x", Place.SOURCE), reduce=reduce), graph, {"x": x}, 1, x.columns.size
+            Program("pool", Input("x", Domain.SOURCE), reduce=reduce), graph, {"x": x}, 1, x.columns.size
         )
         return out.reshaped(out.columns.reshape(x.columns.shape), x.axis or 0)
 
@@ -247,11 +247,11 @@ class Draft:
         return self.recipe.compacted()
 
 
-def renamed(program: Program, inputs: Mapping[Read, Slice]) -> tuple[Program, tuple[Slice, ...]]:
+def renamed(program: Program, inputs: Mapping[Input, Slice]) -> tuple[Program, tuple[Slice, ...]]:
     """The program with its reads numbered, and their slices. Reads of one slice in one way become one."""
-    keys = {read: (inputs[read], read.place, read.wide) for read in program.inputs}
+    keys = {read: (inputs[read], read.domain, read.wide) for read in program.inputs}
     numbers = {key: str(at) for at, key in enumerate(dict.fromkeys(keys.values()))}
     names: dict[Expr, Expr] = {read: replace(read, name=numbers[key]) for read, key in keys.items()}
-    present = ((name, getattr(program, name)) for name in ("message", "finish", "score"))
+    present = ((name, getattr(program, name)) for name in ("message", "epilogue", "score"))
     parts: dict[str, Any] = {name: rewrite(expr, names.get) for name, expr in present if expr}
     return replace(program, **parts), tuple(each for each, *_ in numbers)

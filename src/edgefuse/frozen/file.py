@@ -14,7 +14,7 @@ from edgefuse.core import limits
 from edgefuse.frozen import consistency
 from edgefuse.frozen.recipe import Recipe, Slice, Step
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, Place, Read, Total
+from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Input, Total
 from edgefuse.ir.program import Program
 
 FORMAT, VERSION = "edgefuse plan", 1
@@ -28,8 +28,8 @@ _PARTS = ("message", "finish", "score")
 
 def _written(expr: Expr) -> list[Any]:
     match expr:
-        case Read(name, place, wide):
-            return ["read", name, place.value, wide]
+        case Input(name, domain, wide):
+            return ["read", name, domain.value, wide]
         case Const(number):
             return ["const", float(number).hex()]
         case Total(wide):
@@ -43,8 +43,8 @@ def _written(expr: Expr) -> list[Any]:
 
 def _expression(tree: Any, may_total: bool, wide: bool) -> Expr:
     match tree:
-        case ["read", str(name), place, bool(is_wide)]:
-            return Read(name, Place(place), is_wide)
+        case ["read", str(name), domain, bool(is_wide)]:
+            return Input(name, Domain(domain), is_wide)
         case ["const", str(number)]:
             return Const(float.fromhex(number))
         case ["total", bool(is_wide)] if may_total and is_wide == wide:
@@ -59,8 +59,12 @@ def _expression(tree: Any, may_total: bool, wide: bool) -> Expr:
 def _step_record(step: Step) -> dict[str, Any]:
     record = vars(step) | {"inputs": [dataclasses.astuple(each) for each in step.inputs]}
     if program := step.program:
-        parts = {name: _written(expr) for name in _PARTS if (expr := getattr(program, name))}
-        record["program"] = {"place": program.place.value, "reduce": program.reduce, **parts}
+        parts = {
+            name: _written(expr)
+            for name in _PARTS
+            if (expr := getattr(program, name.replace("finish", "epilogue")))
+        }
+        record["program"] = {"place": program.domain.value, "reduce": program.reduce, **parts}
     return record
 
 
@@ -75,11 +79,11 @@ def _step(record: dict[str, Any]) -> Step:
     if (listed := record["program"]) is not None:
         message = _expression(listed["message"], False, False)
         rest = {
-            name: _expression(listed[name], name == "finish", message.wide)
+            name.replace("finish", "epilogue"): _expression(listed[name], name == "finish", message.wide)
             for name in _PARTS[1:]
             if name in listed
         }
-        program = Program("frozen", message, Place(listed["place"]), listed["reduce"], **rest)  # type: ignore[arg-type]
+        program = Program("frozen", message, Domain(listed["place"]), listed["reduce"], **rest)  # type: ignore[arg-type]
     out, heads, width = _whole_numbers([record[name] for name in ("out", "heads", "width")])
     (graph,) = (None,) if record["graph"] is None else _whole_numbers([record["graph"]])
     inputs = tuple(Slice(*_whole_numbers(each)) for each in record["inputs"])

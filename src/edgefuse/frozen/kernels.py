@@ -13,7 +13,7 @@ from edgefuse.backends.cpu import dense
 from edgefuse.backends.cpu.dense import Panels
 from edgefuse.backends.cpu.kernels import listed_row
 from edgefuse.backends.cpu.lowering import Scope, Span, across, declare, declare_inputs, scalar_parts, spans
-from edgefuse.ir.expressions import Place
+from edgefuse.ir.expressions import Domain
 from edgefuse.ir.program import Task
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ def map_rows(k: Builder, listed: bool, task: Task) -> None:
             for read, each in operands.items()
         }
         scope, into = (
-            Scope(k, task, own, 1, 0).at({Place.TARGET: row}),
+            Scope(k, task, own, 1, 0).at({Domain.TARGET: row}),
             out.at(row, Span(0, 0, 1)) + head * task.result_width,
         )
         if not message.wide:

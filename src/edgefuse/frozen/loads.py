@@ -6,9 +6,9 @@ from edgefuse.frozen import counts
 from edgefuse.frozen.calls import pass_count, schedule_of, task_of
 from edgefuse.frozen.driver import Base
 from edgefuse.frozen.recipe import INPUT, Step
-from edgefuse.frozen.running import Whole
-from edgefuse.frozen.staging import Group
-from edgefuse.ir.expressions import Place
+from edgefuse.frozen.runner import Whole
+from edgefuse.frozen.stages import Group
+from edgefuse.ir.expressions import Domain
 from edgefuse.machine import locality
 from edgefuse.machine.roofs import Roofs
 
@@ -56,9 +56,9 @@ def of_step(whole: Whole, group: Group, step: Step, rows: range, roofs: Roofs) -
     def moved(value: int, width: int, count: float) -> float:
         return 4 * width * count * (whole.staging.homes[value].start.base is not Base.SCRATCH)
 
-    touched = {Place.TARGET: len(rows), Place.EDGE: edges}
+    touched = {Domain.TARGET: len(rows), Domain.EDGE: edges}
     read = 4 * edges + sum(
-        moved(each.value, each.width, touched.get(way.place, 0)) for each, way in step.reads()
+        moved(each.value, each.width, touched.get(way.domain, 0)) for each, way in step.reads()
     )
     written = moved(step.out, recipe.shapes[step.out][1], edges if step.keeps_edges else len(rows))
     # The curves are those of all cores at once.
@@ -76,7 +76,7 @@ def _far_seconds(whole: Whole, step: Step, roofs: Roofs) -> float:
     assert step.graph is not None
     recipe = whole.staging.recipe
     task, schedule, graph = task_of(recipe, step), schedule_of(recipe, step), recipe.graphs[step.graph]
-    tables = sum(read.wide and read.place is Place.SOURCE for _, read in step.reads())
+    tables = sum(read.wide and read.domain is Domain.SOURCE for _, read in step.reads())
     passes = pass_count(task, schedule)
     row = 4 * step.heads * step.width / passes
     sizes = graph.memo.once(

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from edgefuse.core.units import as_time
-from edgefuse.frozen.staging import Staging
+from edgefuse.frozen.latency import Estimate
+from edgefuse.frozen.stages import Staging
 from edgefuse.frozen.text import buffer_name
-from edgefuse.frozen.timing import Estimate
 
 _MOST_NAMED, _LONGEST_NAME = 20, 60
 

@@ -15,16 +15,16 @@ from edgefuse.core import files
 from edgefuse.core.errors import GraphError
 from edgefuse.frozen import consistency, file, text
 from edgefuse.frozen.recipe import INPUT, Recipe
-from edgefuse.frozen.running import Whole
-from edgefuse.frozen.staging import Staging
+from edgefuse.frozen.runner import Whole
+from edgefuse.frozen.stages import Staging
 from edgefuse.frozen.subsets import Subsets
 from edgefuse.graph.indices import as_array, as_integers
 from edgefuse.graph.layouts import address
 from edgefuse.jit.launch import thread_count
-from edgefuse.ops.tracing import holds_plain_values
+from edgefuse.runtime.torch_state import holds_plain_values
 
 if TYPE_CHECKING:
-    from edgefuse.frozen.timing import Benchmark, Estimate
+    from edgefuse.frozen.latency import Benchmark, Estimate
 
 _PICTURES = (".png", ".svg", ".pdf")
 
@@ -107,13 +107,13 @@ class Plan:
 
         On a machine with no profile yet, the first estimate measures one, which takes about half a minute.
         """
-        from edgefuse.frozen import timing
+        from edgefuse.frozen import latency
 
-        return timing.estimate(self._whole, thread_count())
+        return latency.estimate(self._whole, thread_count())
 
     def benchmark(self, x: Tensor | None = None, *, runs: int = 1000, nodes: Any = None) -> Benchmark:
         """Times calls one after another, and drops none. By default `x` is random, and as sparse as at freezing."""
-        from edgefuse.frozen import timing
+        from edgefuse.frozen import latency
 
         if type(runs) is not int or runs < 1:
             raise ValueError(f"runs must be a whole number, 1 or more, but is {runs!r}")
@@ -121,7 +121,7 @@ class Plan:
             values = np.random.default_rng(0).random(self._recipe.shapes[INPUT], np.float32)
             values *= values < min(step.density for step in self._recipe.steps)
             x = torch.from_numpy(values).view(self._recipe.input_shape).clone()
-        return timing.benchmark(lambda: self(x, nodes=nodes), runs, self._whole.threads_of(thread_count()))
+        return latency.benchmark(lambda: self(x, nodes=nodes), runs, self._whole.threads_of(thread_count()))
 
     def timeline(self, path: str | os.PathLike[str]) -> None:
         """Draws each thread's predicted work and the arena, as .png, .svg or .pdf."""

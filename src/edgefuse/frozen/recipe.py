@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Place, Read
+from edgefuse.ir.expressions import Domain, Input
 from edgefuse.ir.program import Program
 
 INPUT = 0  # the value that x is
@@ -43,20 +43,20 @@ class Step:
     graph: int | None = None
     density: float = 1.0  # below 1, a product skips zeros and expects this share of others
 
-    def reads(self) -> list[tuple[Slice, Read]]:
+    def reads(self) -> list[tuple[Slice, Input]]:
         """Each input, with where its rows are read."""
         if self.program is not None:
             return [(self.inputs[int(read.name)], read) for read in self.program.inputs]
-        places = [Place.TARGET] * len(self.inputs)
-        places[-1] = Place.SHARED if self.kind == "product" else Place.TARGET
+        domains = [Domain.TARGET] * len(self.inputs)
+        domains[-1] = Domain.SHARED if self.kind == "product" else Domain.TARGET
         return [
-            (each, Read(str(at), place))
-            for at, (each, place) in enumerate(zip(self.inputs, places, strict=True))
+            (each, Input(str(at), domain))
+            for at, (each, domain) in enumerate(zip(self.inputs, domains, strict=True))
         ]
 
     @property
     def keeps_edges(self) -> bool:
-        return self.kind == "sparse" and self.program is not None and self.program.place is Place.EDGE
+        return self.kind == "sparse" and self.program is not None and self.program.domain is Domain.EDGE
 
 
 @dataclass

@@ -9,14 +9,14 @@ import numpy as np
 from edgefuse.backends.cpu.lowering import split_packed
 from edgefuse.frozen.draft import renamed
 from edgefuse.frozen.recipe import INPUT, Recipe, Slice, Step
-from edgefuse.ir.expressions import Apply, Const, Expr, Place, Read, Total, rewrite
+from edgefuse.ir.expressions import Apply, Const, Domain, Expr, Input, Total, rewrite
 from edgefuse.ir.program import Program
 
 _LARGEST_EXPRESSION = 120  # nodes, counted as a tree
 _DEGREE_TO_COPY = 4  # from which it pays to copy sources into rows that start on a cache line
 
 Fusion = Callable[
-    [Recipe, Step, Read, Step], Step | None
+    [Recipe, Step, Input, Step], Step | None
 ]  # of a map, with the step that makes one of its reads
 
 
@@ -29,7 +29,7 @@ def simplified(recipe: Recipe) -> Recipe:
     return recipe.compacted()
 
 
-def _sole_makers(recipe: Recipe, step: Step) -> dict[Read, Step]:
+def _sole_makers(recipe: Recipe, step: Step) -> dict[Input, Step]:
     """For the reads that take a whole value, row by row, which nothing else uses."""
     uses, makers = (
         Counter(each.value for s in recipe.steps for each in s.inputs),
@@ -41,7 +41,7 @@ def _sole_makers(recipe: Recipe, step: Step) -> dict[Read, Step]:
         if each.value in makers
         and uses[each.value] == 1
         and each == recipe.whole(each.value)
-        and read.place is Place.TARGET
+        and read.domain is Domain.TARGET
     }
 
 
@@ -65,7 +65,7 @@ def _fuse(recipe: Recipe, fusion: Fusion) -> None:
         )
 
 
-def _into_weights(recipe: Recipe, step: Step, read: Read, product: Step) -> Step | None:
+def _into_weights(recipe: Recipe, step: Step, read: Input, product: Step) -> Step | None:
     """A bias, a scale for each feature, or a second product."""
     assert step.program is not None
     top = step.program.message
@@ -90,7 +90,7 @@ def _into_weights(recipe: Recipe, step: Step, read: Read, product: Step) -> Step
     if isinstance(other, Const):
         row = np.array([other.value], np.float32)
     elif (
-        isinstance(other, Read)
+        isinstance(other, Input)
         and (each := step.inputs[int(other.name)]).value in recipe.constants
         and recipe.shapes[each.value][0] == 1
     ):
@@ -140,21 +140,21 @@ def _with_sources_prepared(recipe: Recipe, step: Step) -> Iterator[Step]:
     panels |= {
         read: read
         for read in replace(program, message=message).inputs
-        if read.wide and read.place is Place.SOURCE and read not in panels
+        if read.wide and read.domain is Domain.SOURCE and read not in panels
     }
     for read, expr in panels.items():
-        if isinstance(expr, Read):
+        if isinstance(expr, Input):
             inputs[read] = each = inputs[expr]
             loose = each != recipe.whole(each.value) or (
                 each.value == INPUT and each.width % 16 and each.width > 4
             )
             if not loose or graph.num_edges < _DEGREE_TO_COPY * graph.num_sources:
                 continue
-        own = {old: replace(old, place=Place.TARGET) for old in inputs if old.place is Place.SOURCE}
+        own = {old: replace(old, domain=Domain.TARGET) for old in inputs if old.domain is Domain.SOURCE}
         rowwise = Program("map", rewrite(expr, own.get))  # type: ignore[arg-type]
         mapping, slices = renamed(rowwise, {own.get(old, old): each for old, each in inputs.items()})
         out = recipe.new_value(graph.num_sources, step.heads * step.width)
-        label = "copy" if isinstance(expr, Read) else "source scale"
+        label = "copy" if isinstance(expr, Input) else "source scale"
         yield Step("map", out, slices, label, step.module, mapping, step.heads, step.width)
         inputs[read] = recipe.whole(out)
     program, slices = renamed(replace(program, message=message), inputs)
@@ -165,7 +165,7 @@ def _size(expr: Expr) -> int:
     return 1 + sum(map(_size, expr.operands))
 
 
-def _around(step: Step, read: Read, maker: Step, inner: Expr) -> tuple[Expr, dict[Read, Slice]]:
+def _around(step: Step, read: Input, maker: Step, inner: Expr) -> tuple[Expr, dict[Input, Slice]]:
     """The map's message with `inner` in place of `read`, and the slices of both steps."""
     assert step.program is not None
     outer = {old: replace(old, name=f"outer {old.name}") for _, old in step.reads()}
@@ -175,7 +175,7 @@ def _around(step: Step, read: Read, maker: Step, inner: Expr) -> tuple[Expr, dic
     }
 
 
-def _into_map(recipe: Recipe, step: Step, read: Read, maker: Step) -> Step | None:
+def _into_map(recipe: Recipe, step: Step, read: Input, maker: Step) -> Step | None:
     if (
         maker.kind != "map"
         or maker.program is None
@@ -187,16 +187,18 @@ def _into_map(recipe: Recipe, step: Step, read: Read, maker: Step) -> Step | Non
     return replace(step, program=program, inputs=slices) if _size(message) <= _LARGEST_EXPRESSION else None
 
 
-def _into_finish(recipe: Recipe, step: Step, read: Read, maker: Step) -> Step | None:
+def _into_finish(recipe: Recipe, step: Step, read: Input, maker: Step) -> Step | None:
     """The sum is still in registers then."""
     program = maker.program
     if maker.kind != "sparse" or program is None or step.program is None or step.program.sums_features:
         return None
-    plain = (program.place, program.reduce, program.score) == (Place.TARGET, "sum", None) and program.wide
+    plain = (program.domain, program.reduce, program.score) == (Domain.TARGET, "sum", None) and program.wide
     if not (plain and read.wide and (maker.heads, maker.width) == (step.heads, step.width)):
         return None
-    finish, inputs = _around(step, read, maker, program.finish or Total())
-    program, slices = renamed(replace(program, finish=finish), inputs)
+    epilogue, inputs = _around(step, read, maker, program.epilogue or Total())
+    program, slices = renamed(replace(program, epilogue=epilogue), inputs)
     return (
-        replace(maker, program=program, inputs=slices) if _size(finish) <= _LARGEST_EXPRESSION // 4 else None
+        replace(maker, program=program, inputs=slices)
+        if _size(epilogue) <= _LARGEST_EXPRESSION // 4
+        else None
     )

@@ -10,10 +10,10 @@ from edgefuse.frozen import counts, kernels
 from edgefuse.frozen.calls import Home, calls_of
 from edgefuse.frozen.driver import Base, Call, Chain, Word
 from edgefuse.frozen.recipe import Recipe, Step
-from edgefuse.frozen.running import FEWEST_CYCLES, Runner
-from edgefuse.frozen.staging import WHOLE_SHARE, given_homes, lay_out, shapes_written, stride_for
+from edgefuse.frozen.runner import FEWEST_CYCLES, Runner
+from edgefuse.frozen.stages import WHOLE_SHARE, given_homes, lay_out, shapes_written, stride_for
 from edgefuse.graph.layouts import address
-from edgefuse.ir.expressions import Place
+from edgefuse.ir.expressions import Domain
 from edgefuse.jit.compiler import compiled
 
 _ASKED, _FIRST_ROW = -1, -2  # the lists that are given
@@ -86,9 +86,11 @@ class Subsets:
             if step.keeps_edges:
                 rows = self._list_for(recipe.rows_of(step), {(rows, ("target", graph))})
             self._of_step[step.out] = rows
-            ways = {Place.TARGET: _SAME, Place.SOURCE: ("sources", graph), Place.EDGE: ("edges", graph)}
+            ways = {Domain.TARGET: _SAME, Domain.SOURCE: ("sources", graph), Domain.EDGE: ("edges", graph)}
             for each, read in step.reads():
-                needs[each.value].add((rows, ways[read.place]) if read.place in ways else (_FIRST_ROW, _SAME))
+                needs[each.value].add(
+                    (rows, ways[read.domain]) if read.domain in ways else (_FIRST_ROW, _SAME)
+                )
 
     def _in_arena(self, key: Hashable) -> Word:
         return Word(Base.ARENA, self._buffers[key].offset)

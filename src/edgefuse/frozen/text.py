@@ -5,8 +5,8 @@ import itertools
 from edgefuse.core.units import as_bytes, count_of, printable
 from edgefuse.frozen.driver import Base
 from edgefuse.frozen.recipe import INPUT, Step
-from edgefuse.frozen.running import Whole
-from edgefuse.frozen.staging import Staging
+from edgefuse.frozen.runner import Whole
+from edgefuse.frozen.stages import Staging
 
 _MOST_SHARES = 4
 

@@ -8,10 +8,10 @@ from edgefuse.ir.expressions import (
     ZERO,
     Apply,
     Const,
+    Domain,
     Expr,
     FeatureSum,
-    Place,
-    Read,
+    Input,
     Round,
     Total,
     call,
@@ -63,46 +63,48 @@ def _widened(expr: Expr, like: Expr) -> Expr:
     return expr if expr.wide or not like.wide else if_equal(like, like, expr, expr)
 
 
-def extra(program: Program, role: str) -> Read:
+def extra(program: Program, role: str) -> Input:
     """A further input shaped like the program's result, under a name that the program does not use."""
     while any(read.name == role for read in program.inputs):
         role += "_"
-    return Read(role, program.place, program.wide)
+    return Input(role, program.domain, program.wide)
 
 
-def _gradient(program: Program, seed: Expr, read: Read) -> Program | None:
+def _gradient(program: Program, seed: Expr, read: Input) -> Program | None:
     return _placed(program, adjoints(program.message, seed).get(read), read)
 
 
-def _placed(program: Program, message: Expr | None, read: Read) -> Program | None:
+def _placed(program: Program, message: Expr | None, read: Input) -> Program | None:
     if message is None:
         return None
-    place = Place.TARGET if read.place is Place.SHARED else read.place  # the caller sums a shared one's rows
+    domain = (
+        Domain.TARGET if read.domain is Domain.SHARED else read.domain
+    )  # the caller sums a shared one's rows
     name = f"{program.name}, gradient of {read.name.removeprefix('of ')}"
-    return Program(name, _widened(message, read), place)
+    return Program(name, _widened(message, read), domain)
 
 
 @functools.cache
-def finish_gradient(program: Program, leaf: Expr) -> Expr | None:
+def epilogue_gradient(program: Program, leaf: Expr) -> Expr | None:
     """The gradient that reaches `leaf` through the finish, as an expression on one node."""
-    gradient = adjoints(program.finish or Total(program.wide), extra(program, "gradient")).get(leaf)
+    gradient = adjoints(program.epilogue or Total(program.wide), extra(program, "gradient")).get(leaf)
     if gradient is not None and Total(program.wide) in walk(gradient):
-        raise NotImplementedError(f"the gradient of {leaf} needs the total before {program.finish}")
+        raise NotImplementedError(f"the gradient of {leaf} needs the total before {program.epilogue}")
     return gradient
 
 
 @functools.cache
-def sum_gradient(program: Program, read: Read) -> Program | None:
+def sum_gradient(program: Program, read: Input) -> Program | None:
     """The gradient of an input of a summed or kept message. It reads `extra(program, "gradient")`."""
-    seed = finish_gradient(program, Total(program.wide))
+    seed = epilogue_gradient(program, Total(program.wide))
     return None if seed is None else _gradient(program, seed, read)
 
 
-SHARE, COMMON = (Read(name, Place.TARGET, wide=False) for name in ("share", "common gradient"))
+SHARE, COMMON = (Input(name, Domain.TARGET, wide=False) for name in ("share", "common gradient"))
 
 
 @functools.cache
-def softmax_gradient(program: Program, read: Read) -> Program | None:
+def softmax_gradient(program: Program, read: Input) -> Program | None:
     """The gradient of an input of a softmax-weighted sum, with each edge's weight computed again.
 
     `SHARE` is 1 / mass. `COMMON` is the gradient of log(mass), which all of a node's scores get by their weights.
@@ -126,34 +128,34 @@ def _if_extreme(program: Program, dtype: str, then: Expr, otherwise: Expr) -> Ex
 @functools.cache
 def winners(program: Program, dtype: str) -> Program:
     """Keeps a 1 on each edge that gave a max or min. It reads `extra(program, "result")`."""
-    return Program(f"{program.name}, winners", _if_extreme(program, dtype, ONE, ZERO), Place.EDGE)
+    return Program(f"{program.name}, winners", _if_extreme(program, dtype, ONE, ZERO), Domain.EDGE)
 
 
 @functools.cache
 def tie_count(program: Program, dtype: str) -> Program:
     """How many edges share each max or min. It reads `extra(program, "result")`."""
-    return Program(f"{program.name}, ties", _if_extreme(program, dtype, ONE, ZERO), program.place)
+    return Program(f"{program.name}, ties", _if_extreme(program, dtype, ONE, ZERO), program.domain)
 
 
 @functools.cache
-def shared_gradient(program: Program, dtype: str, read: Read) -> Program | None:
+def shared_gradient(program: Program, dtype: str, read: Input) -> Program | None:
     """Gives every tied edge the gradient, which the caller has divided by `tie_count`."""
     # A product and not a choice, so that a NaN result has a NaN gradient, as in torch.
     return _gradient(program, _if_extreme(program, dtype, ONE, ZERO) * extra(program, "gradient"), read)
 
 
-RANK = Read("rank", Place.EDGE, wide=False)
+RANK = Input("rank", Domain.EDGE, wide=False)
 
 
 @functools.cache
 def first_rank(program: Program, dtype: str) -> Program:
     """The lowest `RANK` among the edges that share each max or min."""
     message = _if_extreme(program, dtype, RANK, Const(float("inf")))
-    return Program(f"{program.name}, first tie", message, program.place, "min")
+    return Program(f"{program.name}, first tie", message, program.domain, "min")
 
 
 @functools.cache
-def first_gradient(program: Program, read: Read) -> Program | None:
+def first_gradient(program: Program, read: Input) -> Program | None:
     """Gives the gradient to one edge: `extra(program, "first")` holds the result of `first_rank`."""
     return _gradient(program, if_equal(RANK, extra(program, "first"), extra(program, "gradient"), ZERO), read)
 
@@ -163,4 +165,4 @@ def together(first: Program, *others: Program) -> Program:
     """Gradients that are summed to the same end, as one program that computes once what they share."""
     names = [program.name.rpartition("gradient of ")[2] for program in others]
     also = tuple(program.message for program in others)
-    return Program(" and ".join([first.name, *names]), first.message, first.place, also=also)
+    return Program(" and ".join([first.name, *names]), first.message, first.domain, also=also)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 
-class Place(enum.Enum):
+class Domain(enum.Enum):
     """What a tensor has one row for. A SHARED tensor, such as a bias, is a single row."""
 
     SOURCE = "source"
@@ -22,8 +22,8 @@ class Place(enum.Enum):
     SHARED = "shared"
 
     @property
-    def opposite(self) -> Place:
-        return {Place.SOURCE: Place.TARGET, Place.TARGET: Place.SOURCE}.get(self, self)
+    def opposite(self) -> Domain:
+        return {Domain.SOURCE: Domain.TARGET, Domain.TARGET: Domain.SOURCE}.get(self, self)
 
 
 class Expr:
@@ -55,15 +55,15 @@ class Expr:
 
 
 @dataclass(frozen=True)
-class Read(Expr):
+class Input(Expr):
     """This edge's row of the tensor called `name`: [rows, heads, width], less the parts that do not apply."""
 
     name: str
-    place: Place
+    domain: Domain
     wide: bool = True
 
     def __str__(self) -> str:
-        return f"{self.name}[{self.place.value}{', :' if self.wide else ''}]"
+        return f"{self.name}[{self.domain.value}{', :' if self.wide else ''}]"
 
 
 @dataclass(frozen=True)
@@ -187,12 +187,12 @@ def walk(expr: Expr) -> Iterator[Expr]:
     return visit(expr)
 
 
-def reads(expr: Expr) -> list[Read]:
-    return [node for node in walk(expr) if isinstance(node, Read)]
+def reads(expr: Expr) -> list[Input]:
+    return [node for node in walk(expr) if isinstance(node, Input)]
 
 
-def places(expr: Expr) -> set[Place]:
-    return {read.place for read in reads(expr)}
+def domains(expr: Expr) -> set[Domain]:
+    return {read.domain for read in reads(expr)}
 
 
 def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, replace
 
-from edgefuse.ir.expressions import Expr, FeatureSum, Place, Read, Total, places, reads, rewrite, walk
+from edgefuse.ir.expressions import Domain, Expr, FeatureSum, Input, Total, domains, reads, rewrite, walk
 
 # The largest score of each node, and the sum of exp(score - peak). A softmax writes them to tensors of these
 # names. They are the two terms of its log-sum-exp, kept apart since a huge peak would swallow the other.
-PEAK, MASS = Read("peak", Place.TARGET, wide=False), Read("mass", Place.TARGET, wide=False)
+PEAK, MASS = Input("peak", Domain.TARGET, wide=False), Input("mass", Domain.TARGET, wide=False)
 
 IDENTITY = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}
 
@@ -37,31 +37,31 @@ class Program:
 
     name: str
     message: Expr
-    place: Place = Place.TARGET
+    domain: Domain = Domain.TARGET
     reduce: str = "sum"
-    finish: Expr | None = None
+    epilogue: Expr | None = None
     score: Expr | None = None
     also: tuple[Expr, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.place is Place.SHARED or self.reduce not in IDENTITY:
-            raise ValueError(f"a program cannot {self.reduce} into a {self.place.value} tensor")
+        if self.domain is Domain.SHARED or self.reduce not in IDENTITY:
+            raise ValueError(f"a program cannot {self.reduce} into a {self.domain.value} tensor")
         if any(isinstance(node, Total) for node in walk(self.message)):
             raise ValueError("only a program's finish may use the total")
-        if self.finish is not None and (
-            self.place is Place.EDGE
+        if self.epilogue is not None and (
+            self.domain is Domain.EDGE
             or self.reduce != "sum"
-            or self.finish.wide != self.message.wide
-            or not places(self.finish) <= {self.place, Place.SHARED}
+            or self.epilogue.wide != self.message.wide
+            or not domains(self.epilogue) <= {self.domain, Domain.SHARED}
         ):
-            raise ValueError(f"{self.finish} cannot finish a {self.reduce} on each {self.place.value}")
-        plain_sum = (self.place, self.reduce, self.finish) == (Place.TARGET, "sum", None)
+            raise ValueError(f"{self.epilogue} cannot finish a {self.reduce} on each {self.domain.value}")
+        plain_sum = (self.domain, self.reduce, self.epilogue) == (Domain.TARGET, "sum", None)
         if self.score is not None and (self.score.wide or not (plain_sum and self.wide)):
             raise ValueError("a score must be a scalar, and can only weight a plain sum of rows to targets")
         if self.also and not (
             self.wide
-            and self.place is not Place.EDGE
-            and (self.reduce, self.finish, self.score) == ("sum", None, None)
+            and self.domain is not Domain.EDGE
+            and (self.reduce, self.epilogue, self.score) == ("sum", None, None)
         ):
             raise ValueError("only a plain sum of rows can also sum other messages")
         if len({read.name for read in self.inputs}) != len(self.inputs):
@@ -76,18 +76,18 @@ class Program:
         return self.messages if self.score is None else (self.message, self.score)
 
     @functools.cached_property
-    def homes(self) -> tuple[Read, ...]:
+    def side_outputs(self) -> tuple[Input, ...]:
         """The tensors that it fills beside its result, in the type of its arithmetic."""
         if self.score is not None:
             return PEAK, MASS
-        return tuple(Read(f"also {at}", self.place, expr.wide) for at, expr in enumerate(self.also))
+        return tuple(Input(f"also {at}", self.domain, expr.wide) for at, expr in enumerate(self.also))
 
     @property
     def _roots(self) -> tuple[Expr, ...]:
-        return self.on_edges if self.finish is None else (*self.on_edges, self.finish)
+        return self.on_edges if self.epilogue is None else (*self.on_edges, self.epilogue)
 
     @functools.cached_property
-    def inputs(self) -> tuple[Read, ...]:
+    def inputs(self) -> tuple[Input, ...]:
         return tuple(dict.fromkeys(read for root in self._roots for read in reads(root)))
 
     @functools.cached_property
@@ -101,23 +101,23 @@ class Program:
     @functools.cached_property
     def toward_targets(self) -> Program:
         """The same program, to run on the reversed graph if it reduces to sources."""
-        if self.place is not Place.SOURCE:
+        if self.domain is not Domain.SOURCE:
             return self
 
         def swap(node: Expr) -> Expr | None:
-            return replace(node, place=node.place.opposite) if isinstance(node, Read) else None
+            return replace(node, domain=node.domain.opposite) if isinstance(node, Input) else None
 
-        finish = self.finish and rewrite(self.finish, swap)
+        epilogue = self.epilogue and rewrite(self.epilogue, swap)
         message, *also = (rewrite(expr, swap) for expr in self.messages)
-        return Program(self.name, message, Place.TARGET, self.reduce, finish, also=tuple(also))
+        return Program(self.name, message, Domain.TARGET, self.reduce, epilogue, also=tuple(also))
 
     def __str__(self) -> str:
-        if self.place is Place.EDGE:
+        if self.domain is Domain.EDGE:
             return f"keep {self.message}"
         if self.score is not None:
             return f"sum {self.message} by softmax of {self.score}"
-        return f"{self.reduce} {' and '.join(map(str, self.messages))} to {self.place.value}" + (
-            f", then {self.finish}" if self.finish else ""
+        return f"{self.reduce} {' and '.join(map(str, self.messages))} to {self.domain.value}" + (
+            f", then {self.epilogue}" if self.epilogue else ""
         )
 
 

@@ -8,12 +8,12 @@ from torch import Tensor
 from edgefuse.graph.content import Owned
 from edgefuse.graph.handles import Traced
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Expr, Place, Read, Total
+from edgefuse.ir.expressions import Domain, Expr, Input, Total
 from edgefuse.ir.program import Program
-from edgefuse.ops.autograd import execute
-from edgefuse.ops.gradients import Ties
-from edgefuse.ops.library import degree_values
-from edgefuse.ops.traced import recipe
+from edgefuse.runtime.autograd import execute
+from edgefuse.runtime.gradients import Ties
+from edgefuse.runtime.library import degree_values
+from edgefuse.runtime.traced import recipe
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -39,22 +39,22 @@ class Adjacency:
 
 @recipe
 def aggregation(reduce: str, weighted: bool, scaled: bool, offset: str | None) -> Program:
-    message: Expr = Read("x", Place.SOURCE)
+    message: Expr = Input("x", Domain.SOURCE)
     total: Expr = Total()
     if weighted:
-        message *= Read("weight", Place.EDGE, wide=False)
+        message *= Input("weight", Domain.EDGE, wide=False)
     if scaled:
-        message *= Read("source scale", Place.SOURCE, wide=False)
-        total *= Read("target scale", Place.TARGET, wide=False)
+        message *= Input("source scale", Domain.SOURCE, wide=False)
+        total *= Input("target scale", Domain.TARGET, wide=False)
     if reduce == "mean":
-        total /= Read("count", Place.TARGET, wide=False)
+        total /= Input("count", Domain.TARGET, wide=False)
     if offset:
-        total += Read("offset", Place(offset))
+        total += Input("offset", Domain(offset))
     name = f"{'weighted ' if weighted else 'normalised ' if scaled else ''}{reduce}"
     return Program(
         name,
         message,
-        Place.TARGET,
+        Domain.TARGET,
         "sum" if reduce == "mean" else reduce,
         None if total == Total() else total,
     )
@@ -76,7 +76,7 @@ def aggregate(adjacency: Adjacency, x: Tensor, reduce: str, offset: Tensor | Non
         out = out.clone(memory_format=torch.contiguous_format)
         return out if offset is None else out + offset
 
-    tensors, weight, place = {"x": x}, adjacency.weight, None
+    tensors, weight, domain = {"x": x}, adjacency.weight, None
     if weight is not None:
         tensors["weight"] = weight.tensor() if isinstance(weight, Owned) else weight
     if adjacency.scale is not None:
@@ -87,9 +87,9 @@ def aggregate(adjacency: Adjacency, x: Tensor, reduce: str, offset: Tensor | Non
         tensors["count"] = _of_degrees(topology, "divisors", dtype, x.device)
     if offset is not None and offset.dtype == dtype and reduce in ("sum", "mean"):
         if offset.dim() == 1 and offset.shape[0] == x.shape[1]:
-            tensors["offset"], offset, place = offset, None, "shared"
+            tensors["offset"], offset, domain = offset, None, "shared"
         elif offset.shape == (topology.num_targets, x.shape[1]):
-            tensors["offset"], offset, place = offset, None, "target"
-    program = aggregation(reduce, weight is not None, adjacency.scale is not None, place)
+            tensors["offset"], offset, domain = offset, None, "target"
+    program = aggregation(reduce, weight is not None, adjacency.scale is not None, domain)
     out = execute(program, topology, tensors, dtype, adjacency.ties)
     return out if offset is None else out + offset

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from edgefuse.core import decisions
 from edgefuse.ops.aggregate import REDUCTIONS
-from edgefuse.ops.dispatch import DTYPES
+from edgefuse.runtime.launch import DTYPES
 
 P = ParamSpec("P")
 

@@ -8,24 +8,28 @@ from torch import Tensor
 
 from edgefuse.graph.graph import Graph, topology_of
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Expr, FeatureSum, Place, Read, leaky_relu
+from edgefuse.ir.expressions import Domain, Expr, FeatureSum, Input, leaky_relu
 from edgefuse.ir.program import Program
 from edgefuse.ops.arguments import check_floats, check_one_device, check_rows, promoted, public_op
-from edgefuse.ops.autograd import execute
-from edgefuse.ops.traced import recipe
+from edgefuse.runtime.autograd import execute
+from edgefuse.runtime.traced import recipe
 
-_VALUE, _KEY, _QUERY = Read("value", Place.SOURCE), Read("key", Place.SOURCE), Read("query", Place.TARGET)
-_BIAS, _FACTOR = (Read(name, Place.EDGE, wide=False) for name in ("bias", "factor"))
-_SCALE, _SLOPE = (Read(name, Place.SHARED, wide=False) for name in ("scale", "slope"))
-_ON_EDGE = Read("edge", Place.EDGE)
+_VALUE, _KEY, _QUERY = (
+    Input("value", Domain.SOURCE),
+    Input("key", Domain.SOURCE),
+    Input("query", Domain.TARGET),
+)
+_BIAS, _FACTOR = (Input(name, Domain.EDGE, wide=False) for name in ("bias", "factor"))
+_SCALE, _SLOPE = (Input(name, Domain.SHARED, wide=False) for name in ("scale", "slope"))
+_ON_EDGE = Input("edge", Domain.EDGE)
 
 
 def _score(names: tuple[str, ...]) -> Expr:
     """Each kind of attention is known by its tensors."""
     if "vector" in names:
         mixed = _QUERY + _VALUE + _ON_EDGE if "edge" in names else _QUERY + _VALUE
-        return FeatureSum(leaky_relu(mixed, _SLOPE) * Read("vector", Place.SHARED))
-    terms: list[Expr] = [Read(f"of {end.value}", end, False) for end in Place if f"of {end.value}" in names]
+        return FeatureSum(leaky_relu(mixed, _SLOPE) * Input("vector", Domain.SHARED))
+    terms: list[Expr] = [Input(f"of {end.value}", end, False) for end in Domain if f"of {end.value}" in names]
     if "key" in names:
         terms.append(FeatureSum(_QUERY * (_KEY + _ON_EDGE if "edge" in names else _KEY)) * _SCALE)
     total = functools.reduce(Expr.__add__, [*terms, _BIAS] if "bias" in names else terms)
@@ -36,7 +40,7 @@ def _score(names: tuple[str, ...]) -> Expr:
 def attending(stage: str, names: tuple[str, ...]) -> Program:
     """The "whole" of it, or its "scores", or the "sum" by given weights. A "factor" scales each message."""
     if stage == "scores":
-        return Program("attention scores", _score(names), Place.EDGE)
+        return Program("attention scores", _score(names), Domain.EDGE)
     message = _VALUE + _ON_EDGE if "edge" in names and "key" in names else _VALUE
     message = message * _FACTOR if "factor" in names else message
     if stage == "sum":

@@ -12,8 +12,8 @@ from torch import Tensor
 from edgefuse.backends.cpu import masks
 from edgefuse.core import decisions, settings
 from edgefuse.core.errors import CompileError
-from edgefuse.ops.dispatch import DTYPES
-from edgefuse.ops.tracing import active_transform, holds_plain_values, is_freezing, saved_tensor_hooks
+from edgefuse.runtime.launch import DTYPES
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values, is_freezing, saved_tensor_hooks
 
 FEWEST_ELEMENTS = 1 << 14
 

@@ -3,13 +3,13 @@
 from torch import Tensor
 
 from edgefuse.graph.graph import Graph, topology_of
-from edgefuse.ir.expressions import FeatureSum, Place, Read
+from edgefuse.ir.expressions import Domain, FeatureSum, Input
 from edgefuse.ir.program import Program
 from edgefuse.ops.arguments import check_floats, check_one_device, check_rows, promoted, public_op
-from edgefuse.ops.autograd import execute
-from edgefuse.ops.traced import recipe
+from edgefuse.runtime.autograd import execute
+from edgefuse.runtime.traced import recipe
 
-_SOURCE, _TARGET = Read("source", Place.SOURCE), Read("target", Place.TARGET)
+_SOURCE, _TARGET = Input("source", Domain.SOURCE), Input("target", Domain.TARGET)
 _MESSAGES = {
     "dot": FeatureSum(_SOURCE * _TARGET),
     "add": _SOURCE + _TARGET,
@@ -20,7 +20,7 @@ _MESSAGES = {
 
 @recipe
 def combination(op: str) -> Program:
-    return Program(op, _MESSAGES[op], Place.EDGE)
+    return Program(op, _MESSAGES[op], Domain.EDGE)
 
 
 @public_op

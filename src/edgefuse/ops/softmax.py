@@ -7,19 +7,19 @@ from torch import Tensor
 
 from edgefuse.graph.graph import Graph, topology_of
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Place, Read, call
+from edgefuse.ir.expressions import Domain, Input, call
 from edgefuse.ir.program import Program
 from edgefuse.ops.arguments import check_floats, check_rows, public_op
-from edgefuse.ops.autograd import execute
-from edgefuse.ops.traced import recipe
+from edgefuse.runtime.autograd import execute
+from edgefuse.runtime.traced import recipe
 
 
 @recipe
 def softmax_step(step: str, end_name: str) -> Program:
-    scores, end = Read("scores", Place.EDGE), Place(end_name)
-    weight = call("exp", scores - Read("peak", end))
+    scores, end = Input("scores", Domain.EDGE), Domain(end_name)
+    weight = call("exp", scores - Input("peak", end))
     if step == "weights":
-        return Program("softmax", weight / Read("mass", end), Place.EDGE)
+        return Program("softmax", weight / Input("mass", end), Domain.EDGE)
     return (
         Program("softmax peak", scores, end, "max")
         if step == "peak"
@@ -27,7 +27,7 @@ def softmax_step(step: str, end_name: str) -> Program:
     )
 
 
-def normalise(topology: Topology, scores: Tensor, end: Place = Place.TARGET) -> Tensor:
+def normalise(topology: Topology, scores: Tensor, end: Domain = Domain.TARGET) -> Tensor:
     """The softmax of [edges, ...] over the edges that share that end."""
     peak, mass, weights = [softmax_step(step, end.value) for step in ("peak", "mass", "weights")]
     exact = torch.promote_types(scores.dtype, torch.float32)

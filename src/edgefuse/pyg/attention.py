@@ -14,12 +14,11 @@ from torch_geometric.utils import add_self_loops, remove_self_loops
 from edgefuse.graph.topology import Topology
 from edgefuse.ops.arguments import promoted
 from edgefuse.ops.attention import for_each_head, run_stage
-from edgefuse.ops.linear import linear
 from edgefuse.ops.softmax import normalise
-from edgefuse.ops.tracing import is_finite, is_sharded
 from edgefuse.pyg import recognition
 from edgefuse.pyg.edges import for_layer, is_sparse
-from edgefuse.pyg.guards import (
+from edgefuse.pyg.helpers import softmax_dtype
+from edgefuse.pyg.preconditions import (
     Unsupported,
     check_features,
     feature_pair,
@@ -27,8 +26,9 @@ from edgefuse.pyg.guards import (
     is_plain_linear,
     is_untouched,
 )
-from edgefuse.pyg.helpers import softmax_dtype
 from edgefuse.pyg.projections import applied, both_ends
+from edgefuse.runtime.matmul import linear
+from edgefuse.runtime.torch_state import is_finite, is_sharded
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgefuse.core import compat, internals
-from edgefuse.ops.tracing import saved_tensor_hooks
+from edgefuse.runtime.torch_state import saved_tensor_hooks
 
 _HOME = "torch.utils.checkpoint"
 

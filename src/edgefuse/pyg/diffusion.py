@@ -7,8 +7,8 @@ from torch_geometric.nn import APPNP, LGConv
 
 from edgefuse.ops.aggregate import Adjacency, aggregate
 from edgefuse.pyg.edges import for_layer, is_sparse
-from edgefuse.pyg.guards import Unsupported, check_features, reductions
 from edgefuse.pyg.normalisation import normalised
+from edgefuse.pyg.preconditions import Unsupported, check_features, reductions
 from edgefuse.pyg.recognition import adjacency_of
 
 

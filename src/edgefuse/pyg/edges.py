@@ -10,10 +10,10 @@ from torch_geometric import EdgeIndex
 
 from edgefuse.graph.matrices import Matrix, as_matrix, is_sparse_tensor
 from edgefuse.ops.arguments import checked_weight
-from edgefuse.ops.dispatch import DTYPES
-from edgefuse.ops.gradients import Ties
-from edgefuse.ops.tracing import is_finite, is_sharded
-from edgefuse.pyg.guards import Unsupported, check_tensor, reductions
+from edgefuse.pyg.preconditions import Unsupported, check_tensor, reductions
+from edgefuse.runtime.gradients import Ties
+from edgefuse.runtime.launch import DTYPES
+from edgefuse.runtime.torch_state import is_finite, is_sharded
 
 
 @dataclass(frozen=True)

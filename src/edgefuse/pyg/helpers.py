@@ -11,16 +11,16 @@ from torch_geometric import EdgeIndex
 
 from edgefuse.core import decisions
 from edgefuse.extensions.sparse.adjacency import AdjacencyTensor
+from edgefuse.frontend.entry import can_gather, gather, realise, reduce_messages
+from edgefuse.frontend.tensor import is_pending, is_permuted
+from edgefuse.frontend.terms import NARROW
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.matrices import as_matrix
-from edgefuse.lazy.entry import can_gather, gather, realise, reduce_messages
-from edgefuse.lazy.tensor import is_pending, is_permuted
-from edgefuse.lazy.terms import NARROW
 from edgefuse.ops.aggregate import REDUCTIONS, aggregate
 from edgefuse.ops.softmax import normalise
-from edgefuse.ops.tracing import active_transform, holds_plain_values, varies
-from edgefuse.pyg import edges, guards, recognition, replacements, sizes, visit
-from edgefuse.pyg.guards import Unsupported
+from edgefuse.pyg import edges, preconditions, recognition, replacements, sizes, visit
+from edgefuse.pyg.preconditions import Unsupported
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values, varies
 
 Stock = Callable[..., Any]
 
@@ -30,9 +30,9 @@ def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = 
     layer = visit.current()
     caller, how = layer.caller if layer else decisions.named(name), "sum" if reduce == "add" else reduce
     try:
-        guards.check_untraced()
-        guards.check_kernels(caller, other)
-        guards.check_features(other)
+        preconditions.check_untraced()
+        preconditions.check_kernels(caller, other)
+        preconditions.check_features(other)
         if layer is None and sizes.is_tiny_product(src, other):
             raise Unsupported(sizes.TINY)
         if how not in REDUCTIONS or not (edges.is_sparse(src) or type(src) is EdgeIndex):
@@ -57,7 +57,7 @@ def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = 
 
 def softmax_dtype(like: Tensor, dtype: torch.dtype) -> torch.dtype:
     """CUDA's autocast takes every exp in float32."""
-    is_widened = like.is_cuda and guards.is_autocast(like)
+    is_widened = like.is_cuda and preconditions.is_autocast(like)
     return torch.promote_types(dtype, torch.float32) if is_widened else dtype
 
 

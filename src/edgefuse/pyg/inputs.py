@@ -10,7 +10,7 @@ from edgefuse.core import process, settings
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.content import Owned, fingerprint
 from edgefuse.ops.aggregate import Adjacency, aggregate
-from edgefuse.ops.tracing import active_transform, holds_plain_values, is_freezing
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values, is_freezing
 
 FEWEST_EDGES_A_NODE = 4  # with fewer, reading x for its fingerprint saves little
 _TRIES, _PAUSE = 3, 100  # after so many new contents in a row, it looks at only two calls in so many

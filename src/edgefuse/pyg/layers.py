@@ -10,14 +10,14 @@ from torch.nn import functional
 from torch_geometric.nn import MLP, GCNConv, GINConv, GraphConv, SAGEConv
 
 from edgefuse.ops.aggregate import Adjacency, aggregate
-from edgefuse.ops.linear import linear
 from edgefuse.pyg import ordering
 from edgefuse.pyg.edges import for_layer
-from edgefuse.pyg.guards import check_features, feature_pair, is_plain_linear, is_untouched, reductions
 from edgefuse.pyg.inputs import aggregated
 from edgefuse.pyg.normalisation import normalised
+from edgefuse.pyg.preconditions import check_features, feature_pair, is_plain_linear, is_untouched, reductions
 from edgefuse.pyg.projections import applied, summed
 from edgefuse.pyg.recognition import adjacency_of
+from edgefuse.runtime.matmul import linear
 
 Outcome = tuple[Tensor, str]
 

@@ -9,10 +9,10 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.graph.memo import Memo
 from edgefuse.ops.aggregate import Adjacency
-from edgefuse.ops.tracing import is_sharded, varies
 from edgefuse.pyg import recognition
 from edgefuse.pyg.edges import Edges, for_layer, is_sparse
-from edgefuse.pyg.guards import Unsupported
+from edgefuse.pyg.preconditions import Unsupported
+from edgefuse.runtime.torch_state import is_sharded, varies
 
 
 def normalised(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> Adjacency:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from edgefuse.ops.aggregate import Adjacency
-from edgefuse.ops.linear import project
-from edgefuse.ops.tracing import is_finite, is_positive
-from edgefuse.pyg.guards import is_autocast, is_plain_linear
+from edgefuse.pyg.preconditions import is_autocast, is_plain_linear
+from edgefuse.runtime.matmul import project
+from edgefuse.runtime.torch_state import is_finite, is_positive
 
 _EDGE_COST = 8  # one feature of one edge takes about as long as this many dense multiply-adds
 

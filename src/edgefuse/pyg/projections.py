@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from edgefuse.ops.linear import project
-from edgefuse.pyg.guards import is_plain_linear
+from edgefuse.pyg.preconditions import is_plain_linear
+from edgefuse.runtime.matmul import project
 
 
 def each_of(x: Tensor, *modules: Any) -> list[Tensor]:

@@ -18,11 +18,11 @@ from edgefuse.graph.memo import Memo
 from edgefuse.graph.resident import with_loops
 from edgefuse.graph.topology import Topology
 from edgefuse.ops.aggregate import Adjacency
-from edgefuse.ops.dispatch import DTYPES
-from edgefuse.ops.gradients import Ties
-from edgefuse.ops.tracing import is_positive, is_sharded, on_shards, varies
 from edgefuse.pyg.edges import Edges
-from edgefuse.pyg.guards import Unsupported
+from edgefuse.pyg.preconditions import Unsupported
+from edgefuse.runtime.gradients import Ties
+from edgefuse.runtime.launch import DTYPES
+from edgefuse.runtime.torch_state import is_positive, is_sharded, on_shards, varies
 
 _BLOCK = 1 << 16
 _MOST_RANKS = 1 << 24  # the order of tied edges is counted in float32

@@ -9,7 +9,7 @@ from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GINConv, GraphConv, 
 
 from edgefuse.core import settings
 from edgefuse.graph.matrices import is_sparse_tensor
-from edgefuse.ops.tracing import is_freezing, is_sharded
+from edgefuse.runtime.torch_state import is_freezing, is_sharded
 
 TINY = "the graph is so small that stock is faster"
 TINY_GATHERS = "it gathers so few edges at a time that stock is faster"

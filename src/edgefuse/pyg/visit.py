@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from edgefuse.core.decisions import Caller
+from edgefuse.frontend.entry import can_gather, gather
+from edgefuse.frontend.route import Route, index_content
+from edgefuse.frontend.tensor import is_pending
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.content import location
 from edgefuse.graph.indices import as_indices
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Place
-from edgefuse.lazy.entry import can_gather, gather
-from edgefuse.lazy.route import Route, index_content
-from edgefuse.lazy.tensor import is_pending
-from edgefuse.ops.tracing import holds_plain_values, is_sharded, on_shards, saved_tensor_hooks
-from edgefuse.pyg import guards, recognition, sizes
+from edgefuse.ir.expressions import Domain
+from edgefuse.pyg import preconditions, recognition, sizes
+from edgefuse.runtime.torch_state import holds_plain_values, is_sharded, on_shards, saved_tensor_hooks
 
-_ENDS = (Place.SOURCE, Place.TARGET)
+_ENDS = (Domain.SOURCE, Domain.TARGET)
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Visit:
     products: int = 0
     routes: dict[Hashable, Route] = field(default_factory=dict)  # by the contents of both ends
     _by_location: dict[Hashable, Route] = field(default_factory=dict)  # where both ends were last seen
-    _by_index: dict[Hashable, tuple[Route, Place]] = field(default_factory=dict)  # by the content of one
+    _by_index: dict[Hashable, tuple[Route, Domain]] = field(default_factory=dict)  # by the content of one
 
     def close(self) -> None:
         for route in self.routes.values():
@@ -48,7 +48,7 @@ class Visit:
             return "its own code, with its messages fused"
         return "its own code, with its sparse products on our kernels" if self.products else None
 
-    def find(self, index: object, values: Any) -> tuple[Route, Place] | None:
+    def find(self, index: object, values: Any) -> tuple[Route, Domain] | None:
         """A route that has `index` as one of its ends. If `values` are lazy, it is their own."""
         if is_pending(values):
             end = values.cell.route.end_of(index)
@@ -70,7 +70,7 @@ class Visit:
     def local_rows(self, x: Tensor, index: Tensor, ends: tuple[Tensor, ...] | None) -> Tensor | None:
         if not can_gather(x, index.numel()) or x.device != index.device:
             return None
-        if reason := guards.device_refusal(x):
+        if reason := preconditions.device_refusal(x):
             self.reason = f"x is on {x.device.type}: {reason}"
             return None
         found = self._route_for(index, ends or _ends_in_caller(), len(x))
@@ -78,7 +78,7 @@ class Visit:
 
     def _route_for(
         self, index: Tensor, ends: tuple[Tensor, ...] | None, rows: int
-    ) -> tuple[Route, Place] | None:
+    ) -> tuple[Route, Domain] | None:
         """Where the ends lie only suggests a route. The content of `index` decides."""
         if ends is None:
             return self.find(index, None)

@@ -11,12 +11,12 @@ from torch_geometric.nn import MessagePassing
 
 from edgefuse.core import compat, decisions, internals
 from edgefuse.core.trees import map_tensors
-from edgefuse.lazy.entry import realise
-from edgefuse.lazy.tensor import Lazy
-from edgefuse.ops import cpu
-from edgefuse.pyg import attention, checkpoints, diffusion, guards, layers, replacements, sizes, visit
+from edgefuse.frontend.entry import realise
+from edgefuse.frontend.tensor import Lazy
+from edgefuse.pyg import attention, checkpoints, diffusion, layers, preconditions, replacements, sizes, visit
 from edgefuse.pyg.callers import caller_for
-from edgefuse.pyg.guards import Unsupported
+from edgefuse.pyg.preconditions import Unsupported
+from edgefuse.runtime import cpu
 
 FAST_PATHS = layers.FAST_PATHS | attention.FAST_PATHS | diffusion.FAST_PATHS
 
@@ -46,8 +46,8 @@ def _trace_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], k
     reason = _untraceable(layer, args, kwargs) if stock is inherited_call else _WRAPPED
     if reason is None:
         try:
-            guards.check_edges_unwatched(layer)
-            guards.check_layer(layer)
+            preconditions.check_edges_unwatched(layer)
+            preconditions.check_layer(layer)
             return FAST_PATHS[type(layer)](layer, *args, **kwargs)[0]
         except Unsupported as refusal:
             reason = refusal.args[0]
@@ -100,9 +100,9 @@ def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kw
     caller, is_lazy = caller_for(layer), False
     with decisions.calling(caller):
         try:
-            guards.check_untraced()
-            guards.check_kernels(caller, (args, kwargs))
-            guards.check_edges_unwatched(layer)
+            preconditions.check_untraced()
+            preconditions.check_kernels(caller, (args, kwargs))
+            preconditions.check_edges_unwatched(layer)
             is_lazy = True
             if stock is not inherited_call:
                 raise Unsupported(_WRAPPED)
@@ -138,7 +138,7 @@ def _fast_path(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
         raise Unsupported(
             "it has no fast path, and gathers no plain floating-point [nodes, ...] tensor on the CPU or CUDA"
         )
-    guards.check_layer(layer)
+    preconditions.check_layer(layer)
     try:
         return path(layer, *args, **kwargs)
     except TypeError as error:

@@ -13,7 +13,7 @@ from edgefuse.backends.triton import compiler
 from edgefuse.backends.triton.runner import Runner
 from edgefuse.backends.triton.schedule import Schedule, panel_shape, power_of_two
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Place, walk
+from edgefuse.ir.expressions import Domain, walk
 from edgefuse.ir.program import Task
 
 _THREADS_A_WARP = 32
@@ -37,7 +37,7 @@ class GpuSpace:
     @classmethod
     def of(cls, task: Task, topology: Topology, device: torch.device) -> "GpuSpace":
         sizes = (topology.num_sources, topology.num_targets)
-        rows, columns = sizes if task.program.place is Place.SOURCE else sizes[::-1]
+        rows, columns = sizes if task.program.domain is Domain.SOURCE else sizes[::-1]
         return cls(task, device, rows, columns, topology.num_edges)
 
     @property
@@ -74,7 +74,7 @@ class GpuSpace:
         """The nearest schedule that can run here. Equal behaviour gets equal fields."""
         panel = math.prod(panel_shape(self.task, schedule.panel))
         block = max(1, min(power_of_two(schedule.block), _LARGEST_BLOCK // panel, 1024))
-        unroll = 1 if self.task.program.place is Place.EDGE else max(1, min(schedule.unroll, 8))
+        unroll = 1 if self.task.program.domain is Domain.EDGE else max(1, min(schedule.unroll, 8))
         return Schedule(block, min(panel, 512), min(power_of_two(schedule.warps), 16), unroll)
 
     def rule(self) -> Schedule:

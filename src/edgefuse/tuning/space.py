@@ -10,14 +10,14 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor
 
-from edgefuse.backends.cpu.batching import gains_by_batching
+from edgefuse.backends.cpu.edge_batches import gains_by_batching
 from edgefuse.backends.cpu.lowering import native_lanes
 from edgefuse.backends.cpu.runner import Runner, can_stream, heads_in, needs_edge_ids, packed_panels
 from edgefuse.backends.cpu.schedule import LARGEST_TILE, Schedule
 from edgefuse.graph.indices import LOOKAHEAD
 from edgefuse.graph.layouts import Rows
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Place
+from edgefuse.ir.expressions import Domain
 from edgefuse.ir.program import Task
 from edgefuse.jit.target import host
 
@@ -46,7 +46,7 @@ class Space:
 
     @classmethod
     def of(cls, task: Task, topology: Topology) -> "Space":
-        reverse = task.program.place is Place.SOURCE
+        reverse = task.program.domain is Domain.SOURCE
         rows = topology.rows(reverse)
         local = topology.memo.once(("local", reverse), lambda: _is_local(rows))
         return cls(task, rows.num_rows, rows.num_columns, topology.num_edges, local)
@@ -67,7 +67,7 @@ class Space:
     def layout_beyond(self, best: Schedule, schedule: Schedule) -> tuple[object, ...] | None:
         """What a challenger needs beyond the layouts that the best schedule holds."""
         needs = (schedule.tile, schedule.order) not in ((0, 0), (0, best.order), (best.tile, best.order))
-        return (self.task.program.place, schedule.tile, schedule.order) if needs else None
+        return (self.task.program.domain, schedule.tile, schedule.order) if needs else None
 
     @functools.cached_property
     def _degree(self) -> float:
@@ -111,7 +111,7 @@ class Space:
             tile=tile,
             pack=schedule.pack if packed_panels(self.task) else 0,
             batch=batch,
-            rows=1 if batch > 1 or self.task.program.place is Place.EDGE else schedule.rows,
+            rows=1 if batch > 1 or self.task.program.domain is Domain.EDGE else schedule.rows,
         )
         return schedule if can_stream(self.task, schedule) else replace(schedule, stream=0)
 

@@ -16,7 +16,7 @@ import xxhash
 
 from edgefuse.backends.fields import parse_fields
 from edgefuse.core import files, settings
-from edgefuse.ir.expressions import Place, Read, reads, walk
+from edgefuse.ir.expressions import Domain, Input, reads, walk
 from edgefuse.ir.program import Program
 from edgefuse.tuning.gpu_space import GpuSpace
 from edgefuse.tuning.space import Space
@@ -63,11 +63,11 @@ def _text(program: Program) -> str:
 def _kind_of_sum(program: Program) -> str | None:
     program = program.toward_targets
     gathered = (
-        read for read in reads(program.message) if read.wide or read.place in (Place.SOURCE, Place.EDGE)
+        read for read in reads(program.message) if read.wide or read.domain in (Domain.SOURCE, Domain.EDGE)
     )
-    kinds = [(read.place.value, read.wide) for read in gathered]
-    plain = (program.place, program.reduce) == (Place.TARGET, "sum") and not program.homes
-    wide = (node for node in walk(program.message) if node.wide and not isinstance(node, Read))
+    kinds = [(read.domain.value, read.wide) for read in gathered]
+    plain = (program.domain, program.reduce) == (Domain.TARGET, "sum") and not program.side_outputs
+    wide = (node for node in walk(program.message) if node.wide and not isinstance(node, Input))
     is_product = not program.sums_features and all(getattr(node, "op", "") == "mul" for node in wide)
     return f"like a sum of {sorted(kinds)}" if plain and is_product and ("source", True) in kinds else None
 

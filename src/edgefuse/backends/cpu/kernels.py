@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from edgefuse.backends.cpu import reductions
-from edgefuse.backends.cpu.batching import Batch, costly_scalars
+from edgefuse.backends.cpu.edge_batches import Batch, costly_scalars
 from edgefuse.backends.cpu.lowering import (
     Operand,
     Scope,
@@ -29,7 +29,7 @@ from edgefuse.backends.cpu.lowering import (
     split_packed,
 )
 from edgefuse.backends.cpu.stores import LINE_BYTES, rows_in_a_run, store, stream_in_runs
-from edgefuse.ir.expressions import Expr, Place, Read, reads
+from edgefuse.ir.expressions import Domain, Expr, Input, reads
 from edgefuse.ir.program import Task
 
 if TYPE_CHECKING:
@@ -60,7 +60,9 @@ class Pass:
     given: str = ""  # a plan gives each call its rows, as a "range" or a "list"; otherwise threads claim them
 
 
-def _packed_operands(k: Builder, task: Task, panels: dict[Read, Expr], features: int) -> dict[Read, Operand]:
+def _packed_operands(
+    k: Builder, task: Task, panels: dict[Input, Expr], features: int
+) -> dict[Input, Operand]:
     stride = packed_stride(features, native_lanes(k.target, task.arithmetic))
     return {read: Operand(k.array(read.name, task.arithmetic), stride, packed=True) for read in panels}
 
@@ -70,7 +72,7 @@ def pack_panel(k: Builder, task: Task, features: int) -> None:
     operands = declare_inputs(k, task) | _packed_operands(k, task, panels, features)
     outer = Scope(k, task, operands, 1, k.integer("column"))
     with k.share(k.integer("sources")) as source:
-        scope = outer.at({Place.SOURCE: source})
+        scope = outer.at({Domain.SOURCE: source})
         for read, expr in panels.items():
             for span in spans(features, native_lanes(k.target, task.arithmetic)):
                 scope.address(read, span).store(scope.value(expr, span), span.lanes)
@@ -94,7 +96,7 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
         if prefetch:  # runs on past the row's end, into the next rows and the layout's padding
             _prefetch(edge_at(row, position + prefetch, 0), on_edges, shape)
         edge = k.array("ids", shape.index)[position] if shape.has_ids else position
-        return row.at({Place.SOURCE: columns[position], Place.EDGE: edge}, position)
+        return row.at({Domain.SOURCE: columns[position], Domain.EDGE: edge}, position)
 
     @contextmanager
     def each_edge(
@@ -121,21 +123,21 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
             shape.heads,
             k.integer("column"),
         )
-        rows = [outer.at({Place.TARGET: node(row)}) for row in group]
+        rows = [outer.at({Domain.TARGET: node(row)}) for row in group]
         starts, ends = ([pointers[row + step] for row in group] for step in (0, 1))
         for row, expr in itertools.product(rows, on_edges):
             row.hoist(expr, panel)
         if shape.ordered:  # the hardware cannot foresee these rows
-            _prefetch_node(outer.at({Place.TARGET: node(group[-1] + _ROWS_AHEAD)}), out, shape)
-        if program.place is Place.EDGE:
+            _prefetch_node(outer.at({Domain.TARGET: node(group[-1] + _ROWS_AHEAD)}), out, shape)
+        if program.domain is Domain.EDGE:
             costly = [message] if not message.wide else costly_scalars((message,))
             with each_edge(
                 rows[0], starts[0], ends[0], lambda batch: {e: batch.value(e) for e in costly}
             ) as edge:
-                store(out, edge.rows[Place.EDGE], {span: edge.value(message, span) for span in panel})
+                store(out, edge.rows[Domain.EDGE], {span: edge.value(message, span) for span in panel})
             return
 
-        sums = [(row.rows[Place.TARGET], reductions.start(row, message, panel)) for row in rows]
+        sums = [(row.rows[Domain.TARGET], reductions.start(row, message, panel)) for row in rows]
         if shape.tiled:
             partial = declare(k, task, "partial", task.arithmetic, program.wide)
             with k.when(k.integer("tiles before") + tile > 0):
@@ -166,11 +168,11 @@ def walk_edges(k: Builder, task: Task, shape: Pass) -> None:
                     store(out, target, finished, shape.stream)
 
 
-def _within_tile(k: Builder, operands: dict[Read, Operand], tile: Value) -> dict[Read, Operand]:
+def _within_tile(k: Builder, operands: dict[Input, Operand], tile: Value) -> dict[Input, Operand]:
     first = tile * k.integer("tile size")
     return {
         read: replace(operand, array=operand.array + first * operand.stride)
-        if read.place is Place.SOURCE
+        if read.domain is Domain.SOURCE
         else operand
         for read, operand in operands.items()
     }
@@ -233,18 +235,18 @@ def _prefetch_node(ahead: Scope, out: Operand, shape: Pass) -> None:
         for at in range(0, shape.features, LINE_BYTES // 4)
     ]
     for read in program.inputs:
-        for span in (lines if read.wide else lines[:1]) if read.place is Place.TARGET else ():
+        for span in (lines if read.wide else lines[:1]) if read.domain is Domain.TARGET else ():
             ahead.address(read, span).prefetch()
-    if program.place is not Place.EDGE and (shape.tiled or not shape.stream):
+    if program.domain is not Domain.EDGE and (shape.tiled or not shape.stream):
         for span in lines:
-            out.at(ahead.rows[Place.TARGET], span).prefetch()
+            out.at(ahead.rows[Domain.TARGET], span).prefetch()
 
 
 def _prefetch(ahead: Scope, expressions: tuple[Expr, ...], shape: Pass) -> None:
     task = ahead.task
-    scattered = (Place.SOURCE, Place.EDGE) if shape.has_ids else (Place.SOURCE,)
+    scattered = (Domain.SOURCE, Domain.EDGE) if shape.has_ids else (Domain.SOURCE,)
     for read in dict.fromkeys(read for expr in expressions for read in reads(expr)):
-        if read.place not in scattered or is_arranged(task, read):
+        if read.domain not in scattered or is_arranged(task, read):
             continue
         if not read.wide:
             if task.heads is not None:  # with one head they are few enough to stay in cache

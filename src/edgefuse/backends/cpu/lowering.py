@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, Place, Read, Round, places, rewrite
+from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Input, Round, domains, rewrite
 from edgefuse.ir.program import BITS, WORD_BITS, Task
 from edgefuse.jit import functions
 from edgefuse.jit.target import Target
@@ -74,16 +74,16 @@ def packed_stride(features: int, lanes: int) -> int:
 
 
 def is_per_source(expr: Expr) -> bool:
-    return expr.wide and places(expr) - {Place.SHARED} == {Place.SOURCE}
+    return expr.wide and domains(expr) - {Domain.SHARED} == {Domain.SOURCE}
 
 
-def split_packed(message: Expr) -> tuple[Expr, dict[Read, Expr]]:
+def split_packed(message: Expr) -> tuple[Expr, dict[Input, Expr]]:
     """`message` reading from packed panels, and what each holds: all that depends on the source alone."""
-    panels: dict[Expr, Read] = {}
+    panels: dict[Expr, Input] = {}
 
     def rule(node: Expr) -> Expr | None:
         if is_per_source(node):
-            return panels.setdefault(node, Read(f"packed {len(panels)}", Place.SOURCE))
+            return panels.setdefault(node, Input(f"packed {len(panels)}", Domain.SOURCE))
         return node if isinstance(node, FeatureSum) else None  # that needs whole rows, not a panel
 
     return rewrite(message, rule), {read: expr for expr, read in panels.items()}
@@ -114,17 +114,19 @@ def declare(k: Builder, task: Task, name: str, dtype: str, wide: bool) -> Operan
     return Operand(k.array(name, "uint16" if is_mask else dtype), stride, head_stride, is_mask=is_mask)
 
 
-def declare_inputs(k: Builder, task: Task) -> dict[Read, Operand]:
-    homes = {read: declare(k, task, read.name, task.arithmetic, read.wide) for read in task.program.homes}
+def declare_inputs(k: Builder, task: Task) -> dict[Input, Operand]:
+    homes = {
+        read: declare(k, task, read.name, task.arithmetic, read.wide) for read in task.program.side_outputs
+    }
     return homes | {
         read: declare(k, task, f"input {read.name}", dtype, read.wide)
         for read, dtype in zip(task.program.inputs, task.dtypes, strict=True)
     }
 
 
-def is_arranged(task: Task, read: Read) -> bool:
+def is_arranged(task: Task, read: Input) -> bool:
     """One value an edge is worth a copy in the layout's order. More are read where the caller has them."""
-    return read.place is Place.EDGE and not read.wide and task.heads is None
+    return read.domain is Domain.EDGE and not read.wide and task.heads is None
 
 
 @dataclass(frozen=True)
@@ -133,31 +135,31 @@ class Scope:
 
     k: Builder
     task: Task
-    operands: dict[Read, Operand]
+    operands: dict[Input, Operand]
     heads: int  # in this pass
     column: Value | int  # the panel's first feature
-    rows: dict[Place, Value] = field(default_factory=dict)
+    rows: dict[Domain, Value] = field(default_factory=dict)
     position: Value | None = None  # of the edge in the layout
     known: dict[tuple[Expr, Span | None], Value] = field(default_factory=dict)
     stacked: dict[Expr, Array] = field(default_factory=dict)  # this edge's scalars, if a batch computed them
 
-    def at(self, rows: dict[Place, Value], position: Value | None = None) -> Scope:
+    def at(self, rows: dict[Domain, Value], position: Value | None = None) -> Scope:
         return replace(self, rows=self.rows | rows, position=position, known=dict(self.known))
 
     def hoist(self, expr: Expr, panel: list[Span]) -> None:
         """Compute here the parts of `expr` that inner loops cannot change."""
-        if places(expr) <= {Place.SHARED, *self.rows}:
+        if domains(expr) <= {Domain.SHARED, *self.rows}:
             for span in panel:
                 self.value(expr, span)
         elif not isinstance(expr, FeatureSum):
             for operand in expr.operands:
                 self.hoist(operand, panel)
 
-    def address(self, read: Read, span: Span) -> Array:
+    def address(self, read: Input, span: Span) -> Array:
         operand = self.operands[read]
         if read.wide and not operand.packed:
             operand = replace(operand, array=operand.array + operand.elements(self.column))
-        return operand.at(self.position if is_arranged(self.task, read) else self.rows.get(read.place), span)
+        return operand.at(self.position if is_arranged(self.task, read) else self.rows.get(read.domain), span)
 
     def value(self, expr: Expr, span: Span) -> Value:
         """A wide expression at `span`; a scalar one for all heads, as `across` lays them out."""
@@ -193,10 +195,10 @@ class Scope:
         match expr:
             case Const(number):
                 return self.k.constant(number, arithmetic)
-            case Read() if self.operands[expr].is_mask:
+            case Input() if self.operands[expr].is_mask:
                 word = self.address(expr, span)[0] >> span.offset % WORD_BITS
                 return word.unpacked(span.lanes).select(self.k.constant(1.0, arithmetic), 0.0)
-            case Read():
+            case Input():
                 count = span.lanes if self.operands[expr].packed else span.count
                 return self.address(expr, span).load(span.lanes, count).to(arithmetic)
             case Round(operand, dtype):

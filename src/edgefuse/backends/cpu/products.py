@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.backends.cpu import dense, memory, panel_copies, skipping
+from edgefuse.backends.cpu import dense, memory, panel_copies, sparse_input
 from edgefuse.backends.cpu.dense import Panels
 from edgefuse.core import watch
 from edgefuse.graph.layouts import address
@@ -84,7 +84,7 @@ def multiply(
         total * panels.padded(width),
     )
     stream = width % 16 == 0 and all(map(memory.is_streamed, results))
-    kernel = compiled(skipping.multiply, panels) if sparse else compiled(dense.multiply, panels, stream)
+    kernel = compiled(sparse_input.multiply, panels) if sparse else compiled(dense.multiply, panels, stream)
     _alive, factors = memory.scratch(4 * floats * len(projections))
     _pack(projections, panels, total, factors)
     runs = []
@@ -130,7 +130,7 @@ def correlate(gradients: Sequence[Tensor], x: Tensor, sparse: bool = False) -> l
     }
     arguments |= {"scale": ctypes.addressof(scale), "flag": ctypes.addressof(overflowed)}
     if sparse:
-        kernel, arguments["slice"] = compiled(skipping.correlate, panels), skipping.SLICE
+        kernel, arguments["slice"] = compiled(sparse_input.correlate, panels), sparse_input.SLICE
     else:
         kernel = compiled(dense.correlate, panels, min(depth, dense.GROUP))
         arguments["slice"] = -(-groups // slices) * dense.GROUP

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edgefuse.backends.cpu.batching import Batch, costly_scalars
+from edgefuse.backends.cpu.edge_batches import Batch, costly_scalars
 from edgefuse.backends.cpu.lowering import Scope, Span, across, for_head
-from edgefuse.ir.expressions import Expr, Place, Read, Total
+from edgefuse.ir.expressions import Domain, Expr, Input, Total
 from edgefuse.ir.program import IDENTITY, MASS, PEAK
 from edgefuse.jit import functions
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Panel = dict[Span, "Value"]
 
-_SHRINK, _WEIGHT = (Read(name, Place.EDGE, wide=False) for name in ("softmax shrink", "softmax weight"))
+_SHRINK, _WEIGHT = (Input(name, Domain.EDGE, wide=False) for name in ("softmax shrink", "softmax weight"))
 
 
 class Sum:
@@ -29,7 +29,7 @@ class Sum:
         program = row.task.program
         self._also = [
             (home, expr, span, self._variable(0.0, span))
-            for home, expr in zip(program.homes, program.also, strict=False)
+            for home, expr in zip(program.side_outputs, program.also, strict=False)
             for span in (panel if home.wide else [across(row.heads)])
         ]
 
@@ -61,16 +61,16 @@ class Sum:
         program, totals = self._row.task.program, self.pause()
         for home, _, span, total in self._also:
             self._row.address(home, span).store(total.value, span.count)
-        if program.finish is None:
+        if program.epilogue is None:
             return totals
         known: dict[tuple[Expr, Span | None], Value] = {
             (Total(program.wide), span if program.wide else None): totals[span] for span in totals
         }
         scope = replace(self._row, known={**self._row.known, **known})
-        return {span: scope.value(program.finish, span) for span in totals}
+        return {span: scope.value(program.epilogue, span) for span in totals}
 
     def _has_edges(self, index: str) -> Value:
-        pointers, target = self._row.k.array("whole rows", index), self._row.rows[Place.TARGET]
+        pointers, target = self._row.k.array("whole rows", index), self._row.rows[Domain.TARGET]
         return pointers[target] < pointers[target + 1]
 
 

@@ -18,7 +18,7 @@ from edgefuse.graph.content import fingerprint
 from edgefuse.graph.layouts import Tiles, address
 from edgefuse.graph.memo import recently_used
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Place, Read
+from edgefuse.ir.expressions import Domain, Input
 from edgefuse.ir.program import BITS, WORD_BITS, Program, Task, words_for
 from edgefuse.jit import residency
 from edgefuse.jit.compiler import compiled
@@ -47,7 +47,7 @@ Bound = dict[str, _Located]
 
 
 @functools.cache
-def _panels_of(program: Program) -> tuple[Read, ...]:
+def _panels_of(program: Program) -> tuple[Input, ...]:
     return (
         ()
         if program.sums_features or program.also
@@ -55,15 +55,15 @@ def _panels_of(program: Program) -> tuple[Read, ...]:
     )
 
 
-def packed_panels(task: Task) -> tuple[Read, ...]:
+def packed_panels(task: Task) -> tuple[Input, ...]:
     """A packed panel holds part of one head's row, which is of no use to a sum over features."""
     return _panels_of(task.program) if task.heads is None else ()
 
 
 def needs_edge_ids(task: Task) -> bool:
     """Such a task cannot run on tiles, which do not keep the caller's edge numbers."""
-    on_edges = (read for read in task.program.inputs if read.place is Place.EDGE)
-    return task.program.place is Place.EDGE or not all(is_arranged(task, read) for read in on_edges)
+    on_edges = (read for read in task.program.inputs if read.domain is Domain.EDGE)
+    return task.program.domain is Domain.EDGE or not all(is_arranged(task, read) for read in on_edges)
 
 
 def can_stream(task: Task, schedule: Schedule) -> bool:
@@ -72,7 +72,7 @@ def can_stream(task: Task, schedule: Schedule) -> bool:
     whole = task.width * item_bytes % 64 == min(schedule.panel, task.width) * item_bytes % 64 == 0
     in_order = not (schedule.tile or schedule.order) and schedule.rows == 1
     in_runs = in_order and schedule.panel >= task.width * task.head_count
-    return (whole or in_runs) and task.program.wide and task.program.place is not Place.EDGE
+    return (whole or in_runs) and task.program.wide and task.program.domain is not Domain.EDGE
 
 
 def is_small(task: Task, topology: Topology) -> bool:
@@ -95,13 +95,13 @@ def _with_contiguous_rows(tensor: Tensor) -> Tensor:
     return memory.empty(tuple(distinct.shape), tensor.dtype).copy_(distinct).expand(tensor.shape)
 
 
-def _locate(task: Task, tensor: Tensor, place: Place) -> _Located:
+def _locate(task: Task, tensor: Tensor, domain: Domain) -> _Located:
     if tensor.is_neg() or (tensor.dim() and tensor.stride(-1) != 1 and tensor.shape[-1] > 1):
         tensor = _with_contiguous_rows(tensor.detach())
-    strides = (0, *tensor.stride()) if place is Place.SHARED else tensor.stride()
+    strides = (0, *tensor.stride()) if domain is Domain.SHARED else tensor.stride()
     head_stride = 0 if task.heads is None else strides[1]
     return _Located(
-        tensor.data_ptr(), tensor.element_size(), strides[0], head_stride, tensor, place is Place.SOURCE
+        tensor.data_ptr(), tensor.element_size(), strides[0], head_stride, tensor, domain is Domain.SOURCE
     )
 
 
@@ -109,7 +109,7 @@ class Runner:
     @watch.point("prepare")
     def __init__(self, task: Task, topology: Topology, schedule: Schedule) -> None:
         """Compiles the kernels and builds the layout. Raises CompileError."""
-        reverse = task.program.place is Place.SOURCE
+        reverse = task.program.domain is Domain.SOURCE
         self.schedule, self._serial = schedule, is_small(task, topology)
         self._results = topology.memo.once(
             "results", lambda: memory.Results(topology.num_edges, topology.num_sources, topology.num_targets)
@@ -124,7 +124,7 @@ class Runner:
         near = rows.num_columns * min(schedule.panel, task.width * task.head_count) * 4 <= _NEAR_BYTES
         self._together = self._tiles if near else 1
         self._item_bytes = 8 if task.arithmetic == "float64" else 4
-        count = topology.num_edges if task.program.place is Place.EDGE else rows.num_rows
+        count = topology.num_edges if task.program.domain is Domain.EDGE else rows.num_rows
         self._shape = (count, *task.row_shape(task.program.wide, task.result))
         self._pointers = address(self.layout.pointers)
         arrays = {"columns": self.layout.columns, "ids": rows.ids, "visit": rows.visit}
@@ -166,13 +166,13 @@ class Runner:
         """The caller has checked each tensor's shape and type against the task and the graph."""
         task, bound = self.task, {}
         for read in task.program.inputs:
-            located = _locate(task, tensors[read.name], read.place)
+            located = _locate(task, tensors[read.name], read.domain)
             if is_arranged(task, read) and (self.layout is not self._rows or self._rows.ids is not None):
                 values = self._in_layout_order(tensors[read.name], located)
                 located = replace(located, address=address(values), keep_alive=values)
             bound[f"input {read.name}"] = located
-        for read in task.program.homes:
-            bound[read.name] = _locate(task, tensors[read.name], read.place)
+        for read in task.program.side_outputs:
+            bound[read.name] = _locate(task, tensors[read.name], read.domain)
         return bound
 
     @watch.point("arrange")
@@ -191,7 +191,7 @@ class Runner:
         arguments = self._fixed | {
             "chunks": 1 if threads == 1 else threads * (CHUNKS_A_THREAD if self._together == 1 else 4)
         }
-        result = _locate(task, out, Place.TARGET)
+        result = _locate(task, out, Domain.TARGET)
         for name, tensor in (*bound.items(), ("out", result), ("partial", result)):
             arguments[f"{name} stride"], arguments[f"{name} head stride"] = tensor.stride, tensor.head_stride
         # Partial sums keep their full precision between tiles, so a half-precision result cannot hold them.

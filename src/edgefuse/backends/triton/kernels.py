@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from edgefuse.backends.triton import reductions
 from edgefuse.backends.triton.lowering import Code, Scope
 from edgefuse.backends.triton.schedule import Schedule, panel_shape
-from edgefuse.ir.expressions import Place, Read, places, walk
+from edgefuse.ir.expressions import Domain, Input, domains, walk
 from edgefuse.ir.program import BITS, WORD_BITS, Task, words_for
 
 _ELEMENTS = {
@@ -91,11 +91,11 @@ class _Kernel:
         width = self.task.width if wide else 1
         return self._place(name, row, (self.task.head_count * width, width, 1), live, wide)
 
-    def scope(self, rows: dict[Place, str], live: str, position: str = "") -> Scope:
-        def load(read: Read) -> str:
+    def scope(self, rows: dict[Domain, str], live: str, position: str = "") -> Scope:
+        def load(read: Input) -> str:
             at = self.program.inputs.index(read)
             operand = self.variant.operands[at]
-            row = position if operand.is_arranged else rows.get(read.place, "item")
+            row = position if operand.is_arranged else rows.get(read.domain, "item")
             if self.task.dtypes[at] == BITS:
                 return self._load_bits(f"input{at}", row, operand.strides, live)
             address, mask = self._place(f"input{at}", row, operand.strides, live, read.wide)
@@ -137,7 +137,7 @@ class _Kernel:
             f"longest = tl.load(table + tl.program_id(0).to(tl.int64) * {self.code.block[0] * 4} + 2)"
         )
         self.code.line("step = longest * 0")
-        return self.scope({Place.TARGET: "row"}, "valid"), reductions.start(self.code, self.program)
+        return self.scope({Domain.TARGET: "row"}, "valid"), reductions.start(self.code, self.program)
 
     def end_rows(self, row: Scope, reduction: reductions.Sum) -> None:
         widths = reductions.state_widths(self.program)
@@ -149,7 +149,7 @@ class _Kernel:
         task, parts = self.task, range(len(reductions.state_widths(self.program)))
         arrays = dict.fromkeys(indices, self.variant.index)
         arrays |= {f"out{at}": task.arithmetic if at else task.result for at in parts}
-        arrays |= {f"partial{at}": task.arithmetic for at in parts if self.program.place is not Place.EDGE}
+        arrays |= {f"partial{at}": task.arithmetic for at in parts if self.program.domain is not Domain.EDGE}
         arrays |= {f"input{at}": dtype for at, dtype in enumerate(task.dtypes)}
         signature = (("count", "i32"), *((array, f"*{_ELEMENTS[dtype]}") for array, dtype in arrays.items()))
         text = "\n".join([f"def {name}({', '.join(dict(signature))}):", *self.code.lines, ""])
@@ -158,7 +158,7 @@ class _Kernel:
 
 def keep_edges(variant: Variant) -> Source:
     k = _Kernel(variant)
-    ends = {end: k.index(f"{end.value}s + item", "valid") for end in (Place.SOURCE, Place.TARGET)}
+    ends = {end: k.index(f"{end.value}s + item", "valid") for end in (Domain.SOURCE, Domain.TARGET)}
     value = k.scope(ends, "valid").value(k.program.message)
     if k.task.result == BITS:
         k.store_bits("out0", "item", "valid", value)
@@ -172,7 +172,7 @@ def walk_pieces(variant: Variant) -> Source:
     code, (row, reduction) = k.code, k.begin_rows()
     nodes = [node for root in k.program.on_edges for node in walk(root)]
     for node in nodes:
-        if places(node) <= {Place.TARGET, Place.SHARED}:
+        if domains(node) <= {Domain.TARGET, Domain.SHARED}:
             row.value(node)
     with code.repeat("step < longest"):
         edges = []
@@ -180,10 +180,10 @@ def walk_pieces(variant: Variant) -> Source:
             live, position = code.let(f"step + {ahead} < length"), code.let(f"start + step + {ahead}")
             source = k.index(f"columns + {position}", live)
             edge = k.index(f"ids + {position}", live) if variant.has_ids else position
-            edges.append((k.scope({Place.SOURCE: source, Place.EDGE: edge}, live, position), live))
+            edges.append((k.scope({Domain.SOURCE: source, Domain.EDGE: edge}, live, position), live))
         for scope, _ in edges:
             scope.known |= row.known
-            for read in (node for node in nodes if isinstance(node, Read)):
+            for read in (node for node in nodes if isinstance(node, Input)):
                 scope.value(read)
         for scope, live in edges:
             reduction.include(scope, live)

@@ -14,7 +14,7 @@ from edgefuse.ir.expressions import (
     Const,
     Expr,
     FeatureSum,
-    Read,
+    Input,
     Round,
     call,
     if_equal,
@@ -131,7 +131,7 @@ class Scope:
     """The values at one row, or at one edge of it."""
 
     code: Code
-    load: Callable[[Read], str]
+    load: Callable[[Input], str]
     known: dict[Expr, str] = field(default_factory=dict)
 
     def value(self, expr: Expr) -> str:
@@ -142,7 +142,7 @@ class Scope:
     def _lower(self, expr: Expr) -> str:
         code = self.code
         match expr:
-            case Read():
+            case Input():
                 return self.load(expr)
             case Const(number):
                 return code.full(number)

@@ -8,8 +8,8 @@ from edgefuse.ir.program import IDENTITY, Program
 
 
 def state_widths(program: Program) -> tuple[bool, ...]:
-    """Whether each part of the state is wide: first the result's, then one for each of `program.homes`."""
-    return (program.wide, *(home.wide for home in program.homes))
+    """Whether each part of the state is wide: first the result's, then one for each of `program.side_outputs`."""
+    return (program.wide, *(home.wide for home in program.side_outputs))
 
 
 class Sum:
@@ -34,10 +34,10 @@ class Sum:
         self._update(live, [f"{total} + {part}" for total, part in zip(self.state, piece, strict=True)])
 
     def finish(self, row: Scope) -> list[str]:
-        if self._program.finish is None:
+        if self._program.epilogue is None:
             return self.state
         row.known[Total(self._program.wide)] = self.state[0]
-        return [row.value(self._program.finish)]
+        return [row.value(self._program.epilogue)]
 
 
 class Extreme(Sum):

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from edgefuse.backends.triton import checking, launching
+from edgefuse.backends.triton import launch, self_test
 from edgefuse.backends.triton.kernels import Operand, Variant
 from edgefuse.backends.triton.schedule import Schedule
 from edgefuse.graph.content import fingerprint, is_owned
 from edgefuse.graph.devices import lasting
 from edgefuse.graph.memo import recently_used
 from edgefuse.graph.resident import Resident
-from edgefuse.ir.expressions import Place, Read
+from edgefuse.ir.expressions import Domain, Input
 from edgefuse.ir.program import Task
 
 _SPARSEST = 16  # a stride of more rows than this may follow from the graph's size, and compile anew for each
@@ -27,28 +27,28 @@ class Bound:
 
 class Runner:
     def __init__(self, task: Task, graph: Resident, schedule: Schedule) -> None:
-        self.schedule, self._graph, self._reverse = schedule, graph, task.program.place is Place.SOURCE
+        self.schedule, self._graph, self._reverse = schedule, graph, task.program.domain is Domain.SOURCE
         self.task = replace(task, program=task.program.toward_targets)
-        self._pieces = None if task.program.place is Place.EDGE else graph.pieces(self._reverse)
+        self._pieces = None if task.program.domain is Domain.EDGE else graph.pieces(self._reverse)
         self._ids = self._pieces.ids if self._pieces else None
 
     def bind(self, tensors: Mapping[str, Tensor]) -> Bound:
         """The caller has checked each tensor's shape and type. Raises CompileError."""
         program = self.task.program
         located = [self._locate(read, tensors[read.name]) for read in program.inputs]
-        has_ids = self._ids is not None and any(read.place is Place.EDGE for read in program.inputs)
+        has_ids = self._ids is not None and any(read.domain is Domain.EDGE for read in program.inputs)
         index = str(self._graph.sources.dtype).removeprefix("torch.")
         variant = Variant(self.task, self.schedule, tuple(operand for _, operand in located), index, has_ids)
-        checking.check(variant, self._graph.device)
+        self_test.check(variant, self._graph.device)
         return Bound(
-            variant, [tensor for tensor, _ in located], [tensors[home.name] for home in program.homes]
+            variant, [tensor for tensor, _ in located], [tensors[home.name] for home in program.side_outputs]
         )
 
     def run(self, bound: Bound, threads: int = 0) -> Tensor:
-        return launching.run(bound.variant, self._graph, self._reverse, bound.inputs, bound.homes)
+        return launch.run(bound.variant, self._graph, self._reverse, bound.inputs, bound.homes)
 
-    def _locate(self, read: Read, tensor: Tensor) -> tuple[Tensor, Operand]:
-        is_arranged = read.place is Place.EDGE and self._ids is not None and is_owned(tensor)
+    def _locate(self, read: Input, tensor: Tensor) -> tuple[Tensor, Operand]:
+        is_arranged = read.domain is Domain.EDGE and self._ids is not None and is_owned(tensor)
         if is_arranged:
             tensor = self._in_layout_order(tensor)
         tensor = tensor.detach().resolve_neg().to(self._graph.device)
@@ -59,9 +59,9 @@ class Runner:
             strides = self._strides(read, tensor)
         return tensor, Operand(strides, tensor.data_ptr() % 16 == 0, is_arranged)
 
-    def _strides(self, read: Read, tensor: Tensor) -> tuple[int, int, int]:
+    def _strides(self, read: Input, tensor: Tensor) -> tuple[int, int, int]:
         given = (stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        present = (read.place is not Place.SHARED, self.task.heads is not None, read.wide)
+        present = (read.domain is not Domain.SHARED, self.task.heads is not None, read.wide)
         row, head, feature = (next(given) if is_present else 0 for is_present in present)
         return row, head, feature
 

@@ -21,8 +21,8 @@ from edgefuse.core import memory
 from edgefuse.core.report import report
 from edgefuse.graph.generators import Labelled, communities
 from edgefuse.machine.probe import own_device
-from edgefuse.pyg.patching import patch
-from edgefuse.pyg.sampling import hooks as sampling
+from edgefuse.pyg.loaders import hooks as sampling
+from edgefuse.pyg.patch import patch
 
 
 def problem(options: dict[str, Any]) -> tuple[Labelled, tuple[Tensor, Tensor], Net, torch.optim.Optimizer]:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from edgefuse.core.trees import tensors_in
 from edgefuse.distributed import state
+from edgefuse.distributed.comm.group import Group
 from edgefuse.distributed.data.tables import Schema, Table
-from edgefuse.distributed.net.group import Group
-from edgefuse.distributed.tensors.spaces import name_of
+from edgefuse.distributed.tensor.spaces import name_of
 
 _BLOCK_WORDS = 1 << 18
 

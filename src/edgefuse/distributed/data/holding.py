@@ -10,14 +10,14 @@ import torch
 
 from edgefuse.core.trees import tensors_in
 from edgefuse.distributed import state
+from edgefuse.distributed.comm.rendezvous import Meeting
 from edgefuse.distributed.data import digests, pieces
 from edgefuse.distributed.data.folder import Folder
 from edgefuse.distributed.data.pieces import IDS, InMemory, Pieces
 from edgefuse.distributed.data.tables import ENDS, tables_of
-from edgefuse.distributed.net.rendezvous import Meeting
-from edgefuse.distributed.tensors.placing import sharded
-from edgefuse.distributed.tensors.sharded import Sharded
-from edgefuse.distributed.tensors.spaces import Space, World, name_of
+from edgefuse.distributed.tensor.placing import sharded
+from edgefuse.distributed.tensor.sharded import Sharded
+from edgefuse.distributed.tensor.spaces import Space, World, name_of
 from edgefuse.graph.partitioning.metis import has_metis
 
 _PIECES_A_WORKER = 4

@@ -16,9 +16,9 @@ from edgefuse.core import decisions, internals
 from edgefuse.core.errors import CompileError
 from edgefuse.distributed.health import checksums
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Place
+from edgefuse.ir.expressions import Domain
 from edgefuse.ir.program import Task
-from edgefuse.ops import dispatch, gradients, hubs
+from edgefuse.runtime import gradients, hubs, launch
 
 _SAMPLES, _SAMPLED_ROWS, _SAMPLED_EDGES = 16, 24, 1024
 _SHARE_OF_TIME = 0.015  # for sampled rows
@@ -35,7 +35,7 @@ class _Sample:
     """Some rows with all their edges, as a graph of its own. The numbering keeps the order of summation."""
 
     topology: Topology
-    ids: dict[Place, Tensor]
+    ids: dict[Domain, Tensor]
 
     @property
     def nbytes(self) -> int:
@@ -60,19 +60,19 @@ def _sample(topology: Topology, reverse: bool, chosen: np.ndarray) -> _Sample:
     ends, nodes = (columns, np.repeat(np.arange(len(chosen)), list(map(len, spans)))), (far, chosen)
     ends, nodes = (ends[::-1], nodes[::-1]) if reverse else (ends, nodes)
     ids = {
-        Place.SOURCE: nodes[0],
-        Place.TARGET: nodes[1],
-        Place.EDGE: positions if rows.ids is None else rows.ids[positions],
+        Domain.SOURCE: nodes[0],
+        Domain.TARGET: nodes[1],
+        Domain.EDGE: positions if rows.ids is None else rows.ids[positions],
     }
     return _Sample(
         Topology(*ends, *map(len, nodes)),
-        {place: torch.from_numpy(each).long() for place, each in ids.items()},
+        {domain: torch.from_numpy(each).long() for domain, each in ids.items()},
     )
 
 
 def _results(task: Task, topology: Topology, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-    homes = gradients.homes(task, topology, next(iter(inputs.values())))
-    return [dispatch.run(task, topology, {**inputs, **homes}), *homes.values()]
+    homes = gradients.side_outputs(task, topology, next(iter(inputs.values())))
+    return [launch.run(task, topology, {**inputs, **homes}), *homes.values()]
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:
@@ -102,7 +102,7 @@ class Auditor:
 
     def _check(self, task: Task, topology: Topology, tensors: Mapping[str, Tensor], out: Tensor) -> None:
         inputs = {read.name: tensors[read.name] for read in task.program.inputs}
-        results = [out, *(tensors[read.name] for read in task.program.homes)]
+        results = [out, *(tensors[read.name] for read in task.program.side_outputs)]
         if is_small(task, topology):  # all of it again costs less than choosing some
             if not all(map(_is_same, results, _results(task, topology, inputs))):
                 raise WrongResult({"check": "all rows", "kernel": task.name})
@@ -120,7 +120,7 @@ class Auditor:
     def _recompute_rows(
         self, task: Task, topology: Topology, inputs: dict[str, Tensor], results: list[Tensor]
     ) -> None:
-        reverse = task.program.place is Place.SOURCE
+        reverse = task.program.domain is Domain.SOURCE
         if (row := self._outlier(task, topology, results[0])) is not None:
             _compare(task, _sample(topology, reverse, np.array([row])), inputs, results, "largest row")
         if (started := time.perf_counter()) < self._next_sample.get(task, 0):
@@ -137,7 +137,7 @@ class Auditor:
 
     def _outlier(self, task: Task, topology: Topology, out: Tensor) -> int | None:
         """The row of the largest value, if that has leapt since the last call. Such errors do the most harm."""
-        if task.program.place is Place.EDGE:
+        if task.program.domain is Domain.EDGE:
             return None
         (low, high), before = map(float, out.aminmax()), self._largest.get((task, id(topology)), 0.0)
         if len(self._largest) > 1024:
@@ -147,7 +147,7 @@ class Auditor:
             return None
         row, pointers = (
             int(out.abs().argmax()) // out[0].numel(),
-            topology.rows(task.program.place is Place.SOURCE).pointers,
+            topology.rows(task.program.domain is Domain.SOURCE).pointers,
         )
         return (
             row if pointers[row + 1] - pointers[row] <= hubs.FEWEST_EDGES else None
@@ -157,12 +157,13 @@ class Auditor:
 def _compare(
     task: Task, sample: _Sample, inputs: dict[str, Tensor], results: list[Tensor], check: str
 ) -> None:
-    places = {read.name: read.place for read in task.program.inputs}
+    domains = {read.name: read.domain for read in task.program.inputs}
     few = {
-        name: t if places[name] is Place.SHARED else t[sample.ids[places[name]]] for name, t in inputs.items()
+        name: t if domains[name] is Domain.SHARED else t[sample.ids[domains[name]]]
+        for name, t in inputs.items()
     }
     for first, second in zip(results, _results(task, sample.topology, few), strict=True):
-        if not _is_same(first[sample.ids[task.program.place]], second):
+        if not _is_same(first[sample.ids[task.program.domain]], second):
             raise WrongResult({"check": check, "kernel": task.name})
 
 

@@ -18,10 +18,10 @@ from edgefuse.backends.cpu.lowering import native_lanes, spans
 from edgefuse.graph.content import fingerprint
 from edgefuse.graph.layouts import address
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Apply, Expr, Place, Read, Total, reads
+from edgefuse.ir.expressions import Apply, Domain, Expr, Input, Total, reads
 from edgefuse.ir.program import Program, Task
 from edgefuse.jit.compiler import compiled
-from edgefuse.ops.autograd import execute
+from edgefuse.runtime.autograd import execute
 from edgefuse.tuning.controls import configure
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _BLOCK_ROWS, _PARALLEL, _MOST_KNOWN = 32, 1 << 18, 32
 def _is_linear(expr: Expr) -> bool:
     """Each term is one wide leaf times scalars."""
     if not isinstance(expr, Apply):
-        return isinstance(expr, Read | Total) and expr.wide
+        return isinstance(expr, Input | Total) and expr.wide
     left, *right = expr.operands
     if expr.op == "add":
         return all(map(_is_linear, expr.operands))
@@ -50,9 +50,9 @@ def _is_product(expr: Expr) -> bool:
 
 @functools.cache
 def _suits(program: Program) -> bool:
-    plain = program.reduce == "sum" and program.place is not Place.EDGE and not program.homes
-    on_edges = any(read.wide and read.place is Place.EDGE for read in reads(program.message))
-    return plain and not on_edges and _is_linear(program.message) and _is_linear(program.finish or Total())
+    plain = program.reduce == "sum" and program.domain is not Domain.EDGE and not program.side_outputs
+    on_edges = any(read.wide and read.domain is Domain.EDGE for read in reads(program.message))
+    return plain and not on_edges and _is_linear(program.message) and _is_linear(program.epilogue or Total())
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class _Known:
 
 def _coefficients(program: Program, topology: Topology, tensors: Mapping[str, Tensor]) -> _Coefficients:
     """They are the program's gradients at width 1. A row of n edges rounds at most n times its terms' norm."""
-    degrees = np.diff(topology.rows(program.place is Place.SOURCE).pointers).astype(np.float64)
+    degrees = np.diff(topology.rows(program.domain is Domain.SOURCE).pointers).astype(np.float64)
     signs, found = np.random.default_rng(0).choice([-1.0, 1.0], len(degrees)), []
     for power, seed in ((1, signs), (2, (degrees + _FEW_ROUNDINGS) ** 2)):
         given = {

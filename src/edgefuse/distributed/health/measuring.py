@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from edgefuse.distributed.comm.group import Group
+from edgefuse.distributed.comm.network import Network
 from edgefuse.distributed.health import known_answer
-from edgefuse.distributed.net.group import Group
-from edgefuse.distributed.net.network import Network
 
 # {"time", "workers": {name: figures}, "links": [{"from", "to", figures}]}, all of it plain data.
 Measurement = dict[str, Any]

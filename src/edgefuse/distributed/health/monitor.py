@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from edgefuse.distributed.comm.group import Group
+from edgefuse.distributed.comm.network import Network
 from edgefuse.distributed.health import judging, measuring, store
 from edgefuse.distributed.health.deciding import probation_seconds
 from edgefuse.distributed.health.decree import Decree, numbers_in, place_of
@@ -13,8 +15,6 @@ from edgefuse.distributed.health.events import Event, Log
 from edgefuse.distributed.health.judging import Finding
 from edgefuse.distributed.health.measuring import Measurement
 from edgefuse.distributed.health.watching import Meter, Watch
-from edgefuse.distributed.net.group import Group
-from edgefuse.distributed.net.network import Network
 
 Reason = list[Any]  # for a council: a fault, its place, and the evidence
 

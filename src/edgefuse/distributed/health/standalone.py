@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from edgefuse.core import internals, launch
+from edgefuse.distributed.comm.group import Group
+from edgefuse.distributed.comm.network import Network
+from edgefuse.distributed.comm.rendezvous import Meeting
 from edgefuse.distributed.health import judging, measuring, store
 from edgefuse.distributed.health.decree import first_hops
 from edgefuse.distributed.health.measuring import Measurement
-from edgefuse.distributed.net.group import Group
-from edgefuse.distributed.net.network import Network
-from edgefuse.distributed.net.rendezvous import Meeting
 
 HEALTHY, FAULTY, NO_BASELINE = 0, 1, 3
 _SAMPLES, _TIMEOUT = 15, 6.0

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from edgefuse.distributed.comm.messages import INLINE_BYTES, Message
 from edgefuse.distributed.health import judging, known_answer
 from edgefuse.distributed.health.judging import Finding
 from edgefuse.distributed.health.measuring import Measurement
-from edgefuse.distributed.net.messages import INLINE_BYTES, Message
 
 _WINDOW_SECONDS, _WINDOWS = 0.2, 8
 _SLOW_LINK_WINDOWS, _SLOW_WORKER_WINDOWS = 3, 7  # of those

@@ -5,8 +5,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from edgefuse.distributed.net.group import Group
-from edgefuse.distributed.net.messages import as_payload
+from edgefuse.distributed.comm.group import Group
+from edgefuse.distributed.comm.messages import as_payload
 from edgefuse.distributed.recovery import checkpoints, identity
 from edgefuse.distributed.recovery.checkpoints import CheckpointFolder, Found, State
 from edgefuse.distributed.recovery.identity import Identity

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 
 from edgefuse.distributed import state
-from edgefuse.distributed.tensors.spaces import World
-from edgefuse.lazy.entry import realise
+from edgefuse.distributed.tensor.spaces import World
+from edgefuse.frontend.entry import realise
 
 _DIFFERENCE = (
     "the closure takes another mask or index from outside `data`, as another fold or an unseeded split would"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from edgefuse.core import internals
 from edgefuse.graph.content import unwrapped
-from edgefuse.ops.tracing import active_transform
+from edgefuse.runtime.torch_state import active_transform
 
 _library = torch.library.Library("edgefuse", "FRAGMENT")
 implementations: dict[str, Callable[..., Any]] = {}

@@ -11,7 +11,7 @@ from torch import Tensor
 from edgefuse.core import compat, internals
 from edgefuse.extensions.scatter import fused, native, plain
 from edgefuse.extensions.scatter.runner import Reduction
-from edgefuse.ops.tracing import holds_plain_values
+from edgefuse.runtime.torch_state import holds_plain_values
 
 _is_exporting = compat.exporting_test()
 _SUM, _MEAN, _PRODUCT = Reduction("sum"), Reduction("mean"), Reduction("mul")

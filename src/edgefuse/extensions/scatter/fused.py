@@ -11,13 +11,13 @@ from torch import Tensor
 
 from edgefuse.core import internals
 from edgefuse.extensions.scatter.arguments import aligned
-from edgefuse.ir.expressions import Place
-from edgefuse.lazy import ends, evaluation, winners
-from edgefuse.lazy.route import NotLazy, Route
-from edgefuse.lazy.tensor import Lazy, from_term, is_pending, term_of
-from edgefuse.lazy.terms import NARROW
-from edgefuse.ops.dispatch import DTYPES
-from edgefuse.ops.tracing import saved_tensor_hooks
+from edgefuse.frontend import ends, evaluation, winners
+from edgefuse.frontend.route import NotLazy, Route
+from edgefuse.frontend.tensor import Lazy, from_term, is_pending, term_of
+from edgefuse.frontend.terms import NARROW
+from edgefuse.ir.expressions import Domain
+from edgefuse.runtime.launch import DTYPES
+from edgefuse.runtime.torch_state import saved_tensor_hooks
 
 _MOST_EDGES_IN_FLOAT32 = 1 << 24
 
@@ -27,7 +27,7 @@ def materialised(src: Tensor, cause: str) -> Tensor:
     return ends.InMemory.apply(src, cause) if type(src) is Lazy else src
 
 
-def _graph_of(src: Any, index: Tensor, dim: int, size: int) -> tuple[Route, Place] | None:
+def _graph_of(src: Any, index: Tensor, dim: int, size: int) -> tuple[Route, Domain] | None:
     """The route of `src` and the end that `index` lists, if `src` is lazy and too wide to be worth storing."""
     if not (
         type(src) is Lazy
@@ -81,7 +81,7 @@ def _countdown(route: Route, dims: int) -> Tensor:
 class _FirstExtreme(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, messages: Tensor, route: Route, end: Place, rows: int, reduce: str
+        ctx: Any, messages: Tensor, route: Route, end: Domain, rows: int, reduce: str
     ) -> tuple[Tensor, Tensor]:
         with internals.without_subclass_functions():
             term = term_of(route, messages, read_at_once=True)

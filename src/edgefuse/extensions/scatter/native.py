@@ -17,9 +17,9 @@ from edgefuse.core.errors import CompileError
 from edgefuse.extensions.scatter import plain, runner
 from edgefuse.extensions.scatter.arguments import broadcast, resized
 from edgefuse.extensions.scatter.runner import Reduction
-from edgefuse.ops import cpu
-from edgefuse.ops.dispatch import DTYPES
-from edgefuse.ops.tracing import active_transform, holds_plain_values
+from edgefuse.runtime import cpu
+from edgefuse.runtime.launch import DTYPES
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 Result = tuple[Tensor, Any]  # with the winners, if they were asked for
 # The runner's arguments after `src`, and a list that receives the kernel's `extra`.

@@ -17,9 +17,9 @@ from edgefuse.core import watch
 from edgefuse.extensions.scatter import kernels, plain
 from edgefuse.jit.compiler import compiled
 from edgefuse.jit.launch import CHUNKS_A_THREAD, Kernel, thread_count
-from edgefuse.ops import dispatch
+from edgefuse.runtime import launch
 
-DTYPES = dispatch.DTYPES | {torch.int64: "int64", torch.int32: "word"}
+DTYPES = launch.DTYPES | {torch.int64: "int64", torch.int32: "word"}
 
 _PARALLEL_ELEMENTS, _LARGE_RESULT = 1 << 16, 1 << 19
 

@@ -15,11 +15,11 @@ from edgefuse.extensions.sparse.selection import S
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.devices import uses_triton
 from edgefuse.graph.matrices import Matrix
-from edgefuse.ops import cpu
 from edgefuse.ops.aggregate import Adjacency, aggregate
-from edgefuse.ops.dispatch import DTYPES
-from edgefuse.ops.gradients import Ties
-from edgefuse.ops.tracing import active_transform, holds_plain_values, is_finite
+from edgefuse.runtime import cpu
+from edgefuse.runtime.gradients import Ties
+from edgefuse.runtime.launch import DTYPES
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values, is_finite
 
 _FEWEST_TERMS_TO_TUNE = 1 << 24  # entries times width
 _CALLER = decisions.named("torch_sparse.matmul")

@@ -18,7 +18,7 @@ from edgefuse.graph.compressed import checked_pointers
 from edgefuse.graph.indices import as_array, out_of_range
 from edgefuse.jit.compiler import compiled
 from edgefuse.jit.target import host
-from edgefuse.ops.tracing import holds_plain_values
+from edgefuse.runtime.torch_state import holds_plain_values
 
 DTYPES = {torch.float32: "float32", torch.float64: "float64"}
 _FEWEST_TERMS_FOR_THREADS = 1 << 16

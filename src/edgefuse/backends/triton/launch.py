@@ -1,0 +1,46 @@
+"""Runs one variant of a task on one graph."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from edgefuse.backends.triton import compiler, kernels
+from edgefuse.backends.triton.kernels import Source, Variant
+from edgefuse.backends.triton.reductions import state_widths
+from edgefuse.graph.resident import Resident
+from edgefuse.ir.expressions import Domain
+
+
+@functools.cache
+def _source(generator: Callable[[Variant], Source], variant: Variant) -> Source:
+    return generator(variant)
+
+
+def run(
+    variant: Variant, graph: Resident, reverse: bool, inputs: Sequence[Tensor], homes: Sequence[Tensor]
+) -> Tensor:
+    """The caller has checked the tensors' shapes against the graph, and they lie in memory as the variant says."""
+    task, program = variant.task, variant.task.program
+
+    def empty(rows: int, wide: bool, dtype: str) -> Tensor:
+        return torch.empty(
+            (rows, *task.row_shape(wide, dtype)), dtype=getattr(torch, dtype), device=graph.device
+        )
+
+    def launch(generator: Callable[[Variant], Source], count: int, *tensors: Tensor) -> None:
+        if count and out.numel():
+            grid = (-(-count // variant.block[0]), variant.panels[0] * variant.panels[1])
+            compiler.launch(_source(generator, variant), grid, count, *tensors, *inputs)
+
+    if program.domain is Domain.EDGE:
+        out = empty(len(graph.sources), program.wide, task.result)
+        launch(kernels.keep_edges, len(out), graph.sources, graph.targets, out)
+        return out
+    pieces, out = graph.pieces(reverse), empty(graph.sizes[not reverse], program.wide, task.result)
+    results = (out, *homes, *(empty(pieces.slots, wide, task.arithmetic) for wide in state_widths(program)))
+    ids = pieces.columns if pieces.ids is None else pieces.ids
+    launch(kernels.walk_pieces, len(pieces.walk), pieces.walk, pieces.columns, ids, *results)
+    launch(kernels.join_pieces, len(pieces.join), pieces.join, *results)
+    return out

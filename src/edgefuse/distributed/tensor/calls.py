@@ -1,0 +1,102 @@
+"""One call of a torch function, as the rules see it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from edgefuse.core.trees import map_tensors, tensors_in
+from edgefuse.distributed.tensor.placing import rows_on, sharded, whole
+from edgefuse.distributed.tensor.sharded import Sharded, refuse
+from edgefuse.distributed.tensor.spaces import Space
+
+Rule = Callable[["Call"], Any]
+RULES: dict[str, Rule] = {}  # by the function's name, without the underscores at its ends
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    name: str  # as written, such as "add_" or "__iadd__"
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def stem(self) -> str:
+        return self.name.strip("_")
+
+    @property
+    def is_in_place(self) -> bool:
+        augmented = self.name.startswith("__i") and self.stem not in ("int", "index", "invert", "iter")
+        return augmented or (self.name.endswith("_") and not self.name.endswith("__"))
+
+    @property
+    def x(self) -> Any:
+        return self.given(0, "input x self tensors")
+
+    def given(self, position: int, names: str, default: Any = None) -> Any:
+        if position < len(self.args):
+            return self.args[position]
+        return next((self.kwargs[name] for name in names.split() if name in self.kwargs), default)
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    def run(self, change: Callable[[Any], Any]) -> Any:
+        return self.function(*map_tensors(change, self.args), **map_tensors(change, self.kwargs))
+
+    def on_meta(self) -> Any:
+        """Gives the whole result's shape, or torch's own error."""
+        return self.run(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+
+    def refuse(self, why: str = "would combine rows that lie on different workers") -> NoReturn:
+        refuse(self.name, why)
+
+    def lead(self) -> Sharded:
+        """The operand whose rows stay where they are."""
+        operands = [tensor for tensor in self.tensors() if isinstance(tensor, Sharded)]
+        return operands[0] if self.is_in_place else min(operands, key=lambda tensor: tensor.is_made)
+
+    def aligned(self, tensor: Tensor, space: Space, axis: int) -> Tensor:
+        """What this worker needs of an operand whose dimension `axis` broadcasts against the rows."""
+        if isinstance(tensor, Sharded) and tensor.axis != axis:
+            tensor = whole(tensor) if tensor.is_made else self.refuse()
+        if axis < 0 or tensor.shape[axis] == 1:
+            return tensor
+        if tensor.shape[axis] != space.size:
+            raise RuntimeError(
+                f"{self.name} got {tensor.shape[axis]} and {space.size} rows, which must be equal"
+            )
+        return rows_on(space, tensor, axis)
+
+    def row_by_row(self, result_axis: Callable[[Tensor], int] | None = None) -> Any:
+        """Broadcasts the operands against each other, and runs the function on our rows."""
+        if self.is_in_place and not isinstance(self.x, Sharded):
+            return self.run(whole)
+        lead = self.lead()
+        back, before = lead.dim() - lead.axis, lead.local
+        out = self.run(lambda tensor: self.aligned(tensor, lead.space, tensor.dim() - back))
+        axis = result_axis or (lambda result: result.dim() - back)
+        return (
+            lead
+            if out is before
+            else map_tensors(lambda result: sharded(result, lead.space, axis(result)), out)
+        )
+
+
+def dimensions(given: int | Sequence[int] | None, count: int) -> list[int]:
+    """None and an empty list mean all."""
+    listed = [given] if isinstance(given, int) else list(given or range(count))
+    if any(not -count <= dim < count for dim in listed):
+        raise IndexError(f"dimension {given} is out of range for a tensor with {count}")
+    return sorted({dim % count for dim in listed})

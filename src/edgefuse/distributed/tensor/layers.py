@@ -1,0 +1,219 @@
+"""Rules for the functions behind torch's layers and losses, and for our own projections and programs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from edgefuse.backends.cpu import keyed_masks
+from edgefuse.core.trees import map_tensors
+from edgefuse.distributed.tensor.calls import Call, dimensions, rule
+from edgefuse.distributed.tensor.exchange import total
+from edgefuse.distributed.tensor.placing import rows_on, whole
+from edgefuse.distributed.tensor.shapes import along
+from edgefuse.distributed.tensor.sharded import Sharded
+from edgefuse.runtime import matmul
+from edgefuse.runtime.torch_state import holds_plain_values
+
+
+def _on_rows(call: Call, count: int, fewest_dims: int, last_dims: int = 0) -> Any:
+    """The first `count` tensors have a row each. The rest are parameters."""
+    data = call.tensors()[:count]
+    lead = next((tensor for tensor in data if isinstance(tensor, Sharded)), None)
+    if lead is None:
+        return call.run(whole)
+    if lead.dim() < fewest_dims or lead.axis >= (lead.dim() - last_dims if last_dims else 1):
+        call.refuse()
+    out = call.run(
+        lambda t: call.aligned(t, lead.space, lead.axis) if any(t is d for d in data) else whole(t)
+    )
+    if isinstance(out, tuple):
+        return tuple(Sharded(each, lead.space, lead.axis) for each in out)
+    return Sharded(out, lead.space, lead.axis)
+
+
+rule("linear")(lambda call: _on_rows(call, 1, 2, 1))
+rule("bilinear")(lambda call: _on_rows(call, 2, 2, 1))
+rule("prelu group_norm")(lambda call: _on_rows(call, 1, 1 + (call.stem == "group_norm")))
+rule("layer_norm rms_norm")(lambda call: _on_rows(call, 1, 2, len(call.given(1, "normalized_shape"))))
+rule("conv1d")(lambda call: _on_rows(call, 1, 3))
+rule("conv2d")(lambda call: _on_rows(call, 1, 4))
+rule("gru_cell rnn_tanh_cell rnn_relu_cell")(lambda call: _on_rows(call, 2, 2))
+rule("lstm_cell")(lambda call: _on_rows(call, 3, 2))
+rule("cross linalg_cross")(lambda call: along(call, dimensions(call.given(2, "dim", -1), call.x.dim())))
+rule("cosine_similarity")(lambda call: along(call, dimensions(call.given(2, "dim", 1), call.lead().dim())))
+rule("pairwise_distance")(lambda call: along(call, [call.lead().dim() - 1]))
+rule("pad")(lambda call: _on_rows(call, 1, 2, len(call.given(1, "pad")) // 2))
+
+
+rule("cdist")(
+    lambda call: _on_rows(call, 1, 2, 1) if not isinstance(call.args[1], Sharded) else call.refuse()
+)
+
+
+@rule("lstm gru rnn_tanh rnn_relu")
+def _recurrent(call: Call) -> tuple[Tensor, ...]:
+    """Each row is a sequence of its own."""
+    x, lead = call.x, call.lead()
+    if not isinstance(x, Sharded):
+        return call.run(whole)
+    if len(call.args) != 9 or not isinstance(call.args[3], bool) or x.axis != 1 - call.args[8]:
+        call.refuse("runs along rows that lie on different workers")
+    if call.args[5] and call.args[6]:
+        call.refuse("has dropout of its own, whose masks would depend on the mesh")
+    states = map_tensors(lambda state: call.aligned(state, lead.space, 1), call.args[1])
+    out, *last = call.function(x.local, states, *call.args[2:])
+    return Sharded(out, x.space, x.axis), *(Sharded(state, x.space, 1) for state in last)
+
+
+@rule("instance_norm")
+def _instance_norm(call: Call) -> Tensor:
+    x, options = call.x, call.kwargs
+    if call.function is not functional.instance_norm or options["running_mean"] is not None:
+        call.refuse("cannot keep running statistics")
+    dims, across = list(range(2, x.dim())), [-1, *[1] * (x.dim() - 2)]
+    variance, mean = torch.var_mean(x, dims, unbiased=False, keepdim=True)
+    out = (x - mean) * (variance + options["eps"]).rsqrt()
+    out = out if options["weight"] is None else out * options["weight"].view(across)
+    return out if options["bias"] is None else out + options["bias"].view(across)
+
+
+@rule("gumbel_softmax")
+def _gumbel(call: Call) -> Tensor:
+    x, dim = call.x, call.kwargs["dim"]
+    soft = ((x - torch.empty_like(x).exponential_().log()) / call.kwargs["tau"]).softmax(dim)
+    if not call.kwargs["hard"]:
+        return soft
+    return torch.zeros_like(x).scatter_(dim, soft.argmax(dim, keepdim=True), 1.0) - soft.detach() + soft
+
+
+@rule("embedding")
+def _embedded(call: Call) -> Tensor:
+    index, table = call.x, call.given(1, "weight")
+    if call.function is not functional.embedding or isinstance(table, Sharded):
+        call.refuse("needs a plain table; index it instead")
+    if call.kwargs["max_norm"] is not None or call.kwargs["scale_grad_by_freq"] or call.kwargs["sparse"]:
+        call.refuse("cannot use max_norm, scale_grad_by_freq or sparse")
+    return Sharded(call.run(lambda t: index.local if t is index else t), index.space, index.axis)
+
+
+@rule("one_hot")
+def _one_hot(call: Call) -> Tensor:
+    x, classes = call.x, call.given(1, "num_classes", -1)
+    return Sharded(functional.one_hot(x.local, int(x.max()) + 1 if classes < 0 else classes), x.space, x.axis)
+
+
+class _Dropped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keys: Tensor, seed: int, keep: float) -> Tensor:
+        ctx.mask = (keys, seed, keep)
+        return keyed_masks.dropped(x, keys, seed, keep)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _dropped(gradient, *ctx.mask), None, None, None
+
+
+def _dropped(x: Tensor, keys: Tensor, seed: int, keep: float) -> Tensor:
+    if holds_plain_values(x):
+        return _Dropped.apply(x, keys, seed, keep)
+    return x * keyed_masks.dropped(torch.ones(x.shape, dtype=x.dtype, device=x.device), keys, seed, keep)
+
+
+@rule("dropout")
+def _dropout(call: Call) -> Tensor:
+    """Each call draws its seed from torch's generator, which the job seeds from its own seed and the step."""
+    x, p, training = call.x, call.given(1, "p", 0.5), call.given(2, "training train", True)
+    if not (training and 0 < p < 1):
+        return call.row_by_row()
+    rows = x.local.movedim(x.axis, 0) if x.axis else x.local
+    out = _dropped(rows, x.space.keys, int(torch.randint(2**62, (), device="cpu")), 1 - p)
+    out = Sharded(out.movedim(0, x.axis) if x.axis else out, x.space, x.axis)
+    return x.copy_(out) if call.is_in_place or call.given(3, "inplace", False) else out
+
+
+@rule("batch_norm")
+def _batch_norm(call: Call) -> Tensor:
+    if call.function is not functional.batch_norm:
+        call.refuse("has a rule only as torch.nn.functional.batch_norm")
+    x, running, options = call.x, call.args[1:3], call.kwargs
+    if not options["training"]:
+        return _on_rows(call, 1, 2)
+    dims, across = [0, *range(2, x.dim())], [-1, *[1] * (x.dim() - 2)]
+    count, exact = x.numel() // x.shape[1], x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = exact.mean(dims)
+    centred = exact - mean.view(across)
+    variance = (centred * centred).mean(dims)
+    with torch.no_grad():
+        for kept, value in zip(running, (mean, variance * count / (count - 1)), strict=True):
+            if kept is not None:
+                kept.lerp_(value.to(kept.dtype), options["momentum"])
+    scale = (variance + options["eps"]).rsqrt() * (1 if options["weight"] is None else options["weight"])
+    out = centred * scale.view(across)
+    return (out if options["bias"] is None else out + options["bias"].view(across)).to(x.dtype)
+
+
+def _reduction(call: Call) -> str:
+    if (
+        any(call.kwargs.get(name) is not None for name in ("size_average", "reduce"))
+        or "reduction" not in call.kwargs
+    ):
+        call.refuse("needs to be called through torch.nn.functional, with reduction=")
+    return call.kwargs["reduction"]
+
+
+@rule("cross_entropy nll_loss")
+def _classified(call: Call) -> Tensor:
+    (x, target), reduction, lead = call.args, _reduction(call), call.lead()
+    if lead.axis or x.dim() < 2:
+        call.refuse()
+    x, target = (call.aligned(tensor, lead.space, 0) for tensor in (x, target))
+    weight = None if call.kwargs["weight"] is None else whole(call.kwargs["weight"])
+    options = call.kwargs | {"reduction": reduction.replace("mean", "sum"), "weight": weight}
+    out = call.function(x, target, **options)
+    if reduction == "none":
+        return Sharded(out, lead.space)
+    if target.is_floating_point():
+        count = torch.tensor(x.numel() / x.shape[1])
+    else:
+        counted = target != call.kwargs["ignore_index"]
+        count = counted.sum() if weight is None else weight[target[counted]].sum()
+    both = total(lead.space.world.group, torch.stack([out.double(), count.to(out.device, torch.float64)]))
+    return (both[0] / both[1].detach() if reduction == "mean" else both[0]).to(out.dtype)
+
+
+@rule(
+    "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits kl_div "
+    "poisson_nll_loss soft_margin_loss hinge_embedding_loss margin_ranking_loss"
+)
+def _elementwise_loss(call: Call) -> Tensor:
+    reduction = _reduction(call)
+    if call.stem in ("mse_loss", "l1_loss", "huber_loss") and call.kwargs.get("weight") is not None:
+        call.refuse("cannot use weight=; multiply its result for reduction='none' instead")
+    losses = Call(call.function, call.name, call.args, call.kwargs | {"reduction": "none"}).row_by_row()
+    if reduction == "batchmean":
+        return losses.sum() / len(call.x)
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+@rule("multilabel_soft_margin_loss multi_margin_loss triplet_margin_loss cosine_embedding_loss")
+def _loss_of_each_row(call: Call) -> Tensor:
+    reduction = _reduction(call)
+    losses = _on_rows(
+        Call(call.function, call.name, call.args, call.kwargs | {"reduction": "none"}), len(call.args), 2
+    )
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+@rule("project")
+def _projected(call: Call) -> list[Tensor]:
+    (inputs, projections), lead = call.args, call.lead()
+    if any(x.dim() < 2 or (isinstance(x, Sharded) and x.axis) for x in inputs):
+        call.refuse()
+    outputs = matmul.project([rows_on(lead.space, x) for x in inputs], projections)
+    results = [Sharded(out, lead.space) for out in outputs]
+    for result, projection in zip(results, projections, strict=True):
+        if len(inputs) == 1 and lead.shape[-1] < result.shape[-1]:
+            result.made_from(lead, lambda rows, own=projection: matmul.project([rows], [own])[0])  # type: ignore[misc]
+    return list(results)

@@ -1,0 +1,190 @@
+"""Finds each function's rule, and holds the rules of those that treat every row alone."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.core import internals
+from edgefuse.core.trees import map_tensors, tensors_in
+from edgefuse.distributed.tensor import hooks, indexing, layers, products, reductions, scattering, shapes  # noqa: F401
+from edgefuse.distributed.tensor.calls import RULES, Call, Rule, rule
+from edgefuse.distributed.tensor.placing import rows_on, sharded, whole
+from edgefuse.distributed.tensor.sharded import MADE, Sharded
+from edgefuse.distributed.tensor.spaces import name_of
+from edgefuse.runtime.torch_state import OpPacket
+
+_OF_THE_WHOLE = {
+    *(
+        "size",
+        "numel",
+        "nelement",
+        "ndim",
+        "ndimension",
+        "dtype",
+        "device",
+        "layout",
+        "element_size",
+        "itemsize",
+    ),
+    *("nbytes", "is_floating_point", "is_complex", "is_signed", "is_cpu", "is_cuda", "is_meta", "is_sparse"),
+    *("is_nested", "is_quantized", "is_mkldnn", "is_sparse_csr", "result_type", "_is_zerotensor", "__hash__"),
+}
+_OF_OUR_ROWS = {"requires_grad", "grad_fn", "is_leaf", "is_inference", "_version", "is_neg", "is_conj"}
+_UNREPEATABLE = (
+    "rand",
+    "dropout",
+    "bernoulli",
+    "empty",
+    "normal",
+    "uniform",
+    "exponential",
+    "gumbel",
+    "rrelu",
+)
+_PLAIN = (
+    int,
+    float,
+    str,
+    type(None),
+    type(...),
+    torch.dtype,
+    torch.device,
+    torch.memory_format,
+    torch.layout,
+)
+
+
+def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        name = function.__self__.__name__  # type: ignore[attr-defined]
+    if name == "data":  # whose writes no version counter would see
+        return args[0].detach()
+    if name in _OF_THE_WHOLE:
+        with internals.without_subclass_functions():
+            return function(*args, **kwargs)
+    if name in _OF_OUR_ROWS:
+        return function(args[0].local)
+    if name == "__repr__" and not args[0].space.world.group.is_open:
+        return f"<a sharded tensor of shape {list(args[0].shape)}>"
+    for tensor in tensors_in(args):
+        getattr(tensor, "local", None)  # which raises if it cannot be used
+    made = Call(function, name, tuple(args), kwargs)
+    found = RULES.get(made.stem) or _if_pointwise(made.stem)
+    if not (found or made.is_in_place) and all(t.is_made for t in made.tensors() if isinstance(t, Sharded)):
+        return made.run(whole)
+    if found is None or kwargs.get("out") is not None:
+        made.refuse("has no rule for rows that lie on several workers" + " with out=" * bool(found))
+    before = made.tensors()
+    token = token_for(name, args, kwargs)
+    out = found(made)
+    for at, result in enumerate(tensors_in(out) if token else ()):
+        if isinstance(result, Sharded) and (made.is_in_place or all(result is not old for old in before)):
+            result.named(f"{token}.{at}")
+    return out
+
+
+def token_for(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
+    if any(part in name for part in _UNREPEATABLE) or not _is_fixed((args, kwargs)):
+        return None
+    is_made = all(tensor.is_made for tensor in tensors_in((args, kwargs)))  # type: ignore[attr-defined]
+    return MADE * is_made + name_of(name, map_tensors(lambda tensor: tensor.token, (args, kwargs)))
+
+
+def _is_fixed(value: Any) -> bool:
+    """Whether its text tells all about it."""
+    if isinstance(value, slice):
+        return all(type(part) in (int, type(None)) for part in (value.start, value.stop, value.step))
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_fixed, value.values() if isinstance(value, dict) else value))
+    return value.token is not None if isinstance(value, Sharded) else isinstance(value, _PLAIN)
+
+
+@functools.cache
+def _if_pointwise(name: str) -> Rule | None:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if isinstance(packet, OpPacket) else ()
+    tags = {tag for overload in overloads for tag in getattr(packet, overload).tags}
+    return (
+        pointwise if torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags else None
+    )
+
+
+@rule(
+    "radd rsub rmul rdiv truediv rtruediv floordiv rfloordiv floor_divide mod rmod rpow "
+    "and or xor invert rand ror rxor "
+    "iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor lshift rshift pos "
+    "subtract multiply divide true_divide negative absolute greater greater_equal less less_equal not_equal isclose "
+    "isfinite masked_fill fill zero copy leaky_relu elu celu selu gelu silu mish relu6 softplus softsign hardtanh "
+    "hardswish hardsigmoid hardshrink softshrink tanhshrink threshold logsigmoid log_sigmoid special_expit "
+    "float double half bfloat16 long int short char byte bool cpu cuda contiguous detach clone resolve_neg "
+    "resolve_conj zeros_like ones_like full_like empty_like broadcast_tensors"
+)
+def pointwise(call: Call) -> Any:
+    return call.row_by_row()
+
+
+@rule("to type type_as")
+def _converted(call: Call) -> Any:
+    """Other tensors lend only their type."""
+    out = call.run(lambda tensor: tensor.local if isinstance(tensor, Sharded) else tensor)
+    if not (isinstance(call.x, Sharded) and isinstance(out, Tensor)):
+        return out
+    return call.x if out is call.x.local else Sharded(out, call.x.space, call.x.axis)
+
+
+@rule("where")
+def _where(call: Call) -> Any:
+    return call.row_by_row() if len(call.args) + len(call.kwargs) > 1 else call.x.nonzero(as_tuple=True)
+
+
+@rule("isin bucketize")
+def _looked_up(call: Call) -> Any:
+    x = call.given(0, "elements input")
+    out = call.run(lambda tensor: tensor.local if tensor is x and isinstance(x, Sharded) else whole(tensor))
+    return Sharded(out, x.space, x.axis) if isinstance(x, Sharded) else out
+
+
+@rule("rand_like randn_like randint_like bernoulli")
+def _drawn(call: Call) -> Any:
+    """Every worker draws the whole, from generators that are seeded alike."""
+    x = call.lead()
+    drawn = call.run(
+        whole if call.name == "bernoulli" else lambda t: torch.empty(t.shape, dtype=t.dtype, device=t.device)
+    )
+    rows = sharded(rows_on(x.space, drawn, x.axis), x.space, x.axis)
+    return x.copy_(rows) if call.is_in_place else rows
+
+
+@rule("normal uniform exponential")
+def _filled_at_random(call: Call) -> Any:
+    return _drawn(call) if call.is_in_place else call.run(whole)
+
+
+@rule("tolist numpy array repr format item")
+def _read(call: Call) -> Any:
+    out = call.run(whole)
+    if isinstance(out, np.ndarray):
+        out.flags.writeable = False  # it is a copy, so a write would be lost
+    return out
+
+
+@rule("contains")
+def _contains(call: Call) -> bool:
+    return bool((call.x == call.args[1]).any())
+
+
+@rule("float int bool index")
+def _as_number(call: Call) -> Any:
+    return call.on_meta() if call.name.startswith("__") else call.row_by_row()
+
+
+rule("base")(lambda call: None)
+rule("is_contiguous")(
+    lambda call: False
+)  # it may differ between workers, and asking for a copy is always right
+Sharded.function = staticmethod(call)

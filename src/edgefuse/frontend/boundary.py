@@ -1,0 +1,172 @@
+"""Calls on lazy tensors as Python makes them, above autograd: scatters, and meetings with real tensors."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgefuse.core import compat, internals
+from edgefuse.core.trees import map_tensors, tensors_in
+from edgefuse.frontend import ends
+from edgefuse.frontend.originals import original
+from edgefuse.frontend.route import blame
+from edgefuse.frontend.tensor import Lazy, adopt, is_pending, materialise
+from edgefuse.runtime.gradients import Ties
+from edgefuse.runtime.torch_state import Op, OpPacket, holds_plain_values, saved_tensor_hooks
+
+_SCATTERS = {"scatter_add", "index_add", "scatter_reduce"}
+# These reach for the memory itself, and never come to dispatch.
+_RAW = {
+    *(
+        "data",
+        "data_ptr",
+        "numpy",
+        "tolist",
+        "storage",
+        "untyped_storage",
+        "share_memory_",
+        "is_shared",
+        "apply_",
+    ),
+    *("__array__", "__dlpack__", "__repr__", "__format__"),
+    *("__float__", "__int__", "__index__", "__bool__", "__complex__"),  # as `torch.tensor` calls them
+}
+_METADATA = {"__get__", "__set__", "dim", "size", "__len__", "numel", "new_zeros", "new_ones"}
+# A real tensor that is given to these may come back itself or as a view, and takes no values from the others.
+_CONFORMING = {"expand_as", "view_as", "reshape_as", "type_as", "to", "broadcast_tensors"}
+_COPIES = {"__reduce_ex__", "__deepcopy__"}
+_AUTOGRAD = {"grad", "backward"}  # these must get the very tensors that they were given
+_HOOKS_THAT_TAKE_LAZY_TENSORS = ("torch.utils.checkpoint", __name__, compat.__name__)
+
+
+def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    function, hooks = original(function), saved_tensor_hooks()
+    name = getattr(function, "__name__", "")
+    if name.removesuffix("_") in _SCATTERS and (out := _scatter(name, args, kwargs)) is not None:
+        return out
+    if hooks is None or _takes_lazy_tensors(hooks[0]):
+        return _call(function, name, args, kwargs)
+    with _saving_real_tensors(*hooks):
+        return _call(function, name, args, kwargs)
+
+
+def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if name == "__get__":
+        name = "data" if getattr(function.__self__, "__name__", "") == "data" else name
+    if name == "__set__" and getattr(function.__self__, "__name__", "") == "data":
+        return _set_data(*args)
+    if name in _METADATA:
+        return function(*args, **kwargs)
+    if name in _RAW and isinstance(args[0], Lazy):
+        out = function(materialise(args[0], lambda: blame(name)), *args[1:], **kwargs)
+        return args[0] if name in ("share_memory_", "apply_") else out
+    if name in _COPIES:
+        return function(
+            ends.realise(args[0]).detach().requires_grad_(args[0].requires_grad), *args[1:], **kwargs
+        )
+    if name in ("register_hook", "retain_grad") and args[0].requires_grad:
+        args[0].register_hook(ends.realise)
+    if name in _AUTOGRAD or name in _CONFORMING:
+        return function(*args, **kwargs)
+    if isinstance(function, Op | OpPacket) and _bypasses_dispatch(function):
+        args, kwargs = map_tensors(lambda each: ends.InMemory.apply(each, function), (args, kwargs), Lazy)
+        return function(*args, **kwargs)
+
+    tensors = tensors_in((args, kwargs))
+    real = [tensor for tensor in tensors if not isinstance(tensor, Lazy) and tensor.requires_grad]
+    if not (real and torch.is_grad_enabled()):
+        return function(*args, **kwargs)
+    writes = (
+        name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    )
+    edges = next(tensor for tensor in tensors if isinstance(tensor, Lazy)).cell.route.topology.num_edges
+
+    def guarded(tensor: Tensor) -> Tensor:
+        is_written = writes and tensor is args[0]
+        needs = any(tensor is other for other in real) and tensor.shape[:1] == (edges,) and not is_written
+        return ends.Barrier.apply(tensor) if needs and holds_plain_values(tensor) else tensor
+
+    args, kwargs = map_tensors(guarded, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _takes_lazy_tensors(pack: Callable[[Tensor], Any]) -> bool:
+    home = getattr(pack, "__module__", None)
+    if home == torch.autograd.graph.__name__:
+        # This hook knows a saved tensor by its address and version, so it must get the one that is written to.
+        return torch.autograd.graph._allow_mutation_on_saved_tensors_enabled
+    return home in _HOOKS_THAT_TAKE_LAZY_TENSORS
+
+
+def _saving_real_tensors(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> Any:
+    """The user's saved-tensor hooks may do anything to a tensor, such as write its memory to a file."""
+
+    def pack_real(tensor: Tensor) -> Any:
+        return pack(
+            materialise(tensor, lambda: "a saved-tensor hook") if isinstance(tensor, Lazy) else tensor
+        )
+
+    return torch.autograd.graph.saved_tensors_hooks(pack_real, unpack)
+
+
+@functools.cache
+def _bypasses_dispatch(op: Any) -> bool:
+    """An extension's op with one kernel above autograd, as in torch-scatter, reads whatever tensor it is given."""
+    overloads = [op] if isinstance(op, Op) else [getattr(op, name) for name in op.overloads()]
+    names = [each.name() for each in overloads if each.namespace not in ("aten", "prims")]
+    return any(
+        internals.has_kernel_for(name, "CompositeImplicitAutograd")
+        for name in filter(internals.has_kernel, names)
+    )
+
+
+def _set_data(tensor: Tensor, value: Tensor) -> None:
+    value = materialise(value, lambda: blame("data")) if isinstance(value, Lazy) else value
+    if isinstance(tensor, Lazy):
+        adopt(tensor, value)
+    else:
+        tensor.data = value
+
+
+def _scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """A scatter of lazy messages along the graph's own index. Its stock backward would gather a real tensor."""
+    given = dict(zip(("input", "dim", "index", "src", "reduce"), args, strict=False)) | kwargs
+    into, dim, index = given.pop("input", None), given.pop("dim", None), given.pop("index", None)
+    messages = given.pop("source" if "source" in given else "src", None)
+    if not (
+        is_pending(messages)
+        and isinstance(into, Tensor)
+        and holds_plain_values(into)
+        and into.device == messages.device
+    ):
+        return None
+    route = messages.cell.route
+    if saved_tensor_hooks() != route.hooks:  # a checkpoint within the layer would recompute it as stock does
+        return None
+    end = route.end_of(index) if isinstance(index, Tensor) and index.device == route.device else None
+    if (
+        end is None
+        or dim not in (0, -messages.dim())
+        or (into.shape[1:], into.dtype) != (messages.shape[1:], messages.dtype)
+    ):
+        return None
+    index_shape = messages.shape[:1] if name.startswith("index") else messages.shape
+    if (
+        index.shape != index_shape
+        or into.dim() == 0
+        or len(into) < route.needed[end]
+        or into.dtype == torch.bool
+    ):
+        return None
+    if given in ({}, {"reduce": "sum"}) and ("reduce" in given) == ("reduce" in name):
+        how = "sum"
+    elif given in [{"reduce": each, "include_self": False} for each in ("amax", "amin")]:
+        if into.requires_grad or into.any():
+            return None
+        how = given["reduce"][1:]
+    else:
+        return None
+    reduced = ends.reduce(route, messages, end, len(into), how, Ties.SHARE_WITH_ZERO)
+    return into.add_(reduced) if name.endswith("_") else into + reduced

@@ -1,0 +1,159 @@
+"""The lazy tensor: it has a shape and strides as any other, over a cell that may never be filled.
+
+Its term grows in `__torch_dispatch__`, below autograd. Torch's own derivative formulas therefore build the
+backward terms, and hooks, custom functions and second derivatives work as they do on real tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.core import internals
+from edgefuse.frontend import terms
+from edgefuse.frontend.evaluation import evaluate, exact
+from edgefuse.frontend.route import NotLazy, Route, blame
+from edgefuse.frontend.snapshots import edge_leaf
+from edgefuse.frontend.terms import NARROW, Term
+from edgefuse.ir.expressions import Domain
+from edgefuse.runtime.launch import DTYPES
+
+_LARGEST_TERM = 400  # nodes in its tree; past that, compiling and recomputing cost more than storing
+_DEEPEST_TERM = 48  # every pass over a term recurses, by several Python frames a level
+
+
+@dataclass(eq=False)
+class Cell:
+    """What a tensor and its views share: [edges, size] values, as a term until they are made real."""
+
+    route: Route
+    term: Term | Tensor
+    size: int
+    dtype: torch.dtype
+
+    def values(self) -> Tensor:
+        """A new tensor, while the cell is pending."""
+        assert isinstance(self.term, Term)
+        return evaluate(self.route, self.term, self.dtype if self.dtype in DTYPES else torch.float32).to(
+            self.dtype
+        )
+
+
+class Lazy(Tensor):
+    cell: Cell
+    # The two protocols are set in `entry`, since their code builds on this module.
+    dispatch: ClassVar[Callable[..., Any]]
+    function: ClassVar[Callable[..., Any]]
+
+    @staticmethod
+    def __new__(cls: type[Lazy], cell: Cell, like: Tensor) -> Lazy:
+        """`like` is a meta tensor that says where this view's elements lie in the cell."""
+        tensor = internals.make_wrapper_subclass(
+            cls,
+            like.shape,
+            like.stride(),
+            like.storage_offset(),
+            dtype=cell.dtype,
+            device=cell.route.device,
+        )
+        internals.forbid_data_pointer(tensor)  # an extension that bypasses dispatch must not crash
+        tensor.cell = cell
+        return tensor
+
+    def data_ptr(self) -> int:
+        """A dispatch mode, such as that of `allow_mutation_on_saved_tensors`, asks with both protocols off."""
+        with internals.without_subclass_functions():
+            return materialise(self, lambda: blame("data_ptr")).data_ptr()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with internals.without_subclass_functions():
+            return cls.dispatch(op, args, kwargs or {})
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with internals.without_subclass_functions():
+            return cls.function(function, args, kwargs or {})
+
+
+def from_term(route: Route, term: Term, row_shape: Sequence[int], dtype: torch.dtype) -> Lazy:
+    if term.count > _LARGEST_TERM or term.depth > _DEEPEST_TERM:
+        if term.size > NARROW:
+            route.note_real("an expression too long for one kernel", term.size)
+        term = terms.leaf(Domain.EDGE, evaluate(route, term, exact(dtype)))
+    like = torch.empty((route.topology.num_edges, *row_shape), device="meta")
+    return Lazy(Cell(route, term, term.size, dtype), like)
+
+
+def placed_in(whole: Tensor, tensor: Lazy) -> Tensor:
+    return whole.as_strided(tensor.shape, tensor.stride(), whole.storage_offset() + tensor.storage_offset())
+
+
+def layout_of(tensor: Lazy) -> Tensor:
+    """A meta tensor that lies in its storage as `tensor` does in its cell."""
+    cell = tensor.cell
+    is_real = isinstance(cell.term, Tensor)
+    elements = cell.route.topology.num_edges * cell.size
+    if is_real:
+        elements = cell.term.untyped_storage().nbytes() // cell.dtype.itemsize  # type: ignore[union-attr]
+    return placed_in(torch.empty(elements, dtype=cell.dtype, device="meta"), tensor)
+
+
+def adopt(tensor: Lazy, real: Tensor) -> None:
+    """Make `tensor` alias `real`, with its shape and strides, as `set_` does."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        cell = Cell(tensor.cell.route, real.detach().as_strided((0,), (1,), 0), tensor.cell.size, real.dtype)
+        tensor.data, tensor.cell = Lazy(cell, real), cell
+
+
+def materialise(tensor: Lazy, cause: Callable[[], str]) -> Tensor:
+    """The real tensor that this one and its views now alias."""
+    cell = tensor.cell
+    if not isinstance(cell.term, Tensor):
+        cell.route.note_real(cause(), cell.size)
+        with torch.inference_mode(False), torch.no_grad():  # it may be written to later, in any mode
+            cell.term = cell.values()
+    return placed_in(cell.term, tensor)
+
+
+def is_pending(tensor: object) -> bool:
+    return isinstance(tensor, Lazy) and not isinstance(tensor.cell.term, Tensor)
+
+
+def is_permuted(tensor: Tensor) -> bool:
+    """Whether its dimensions lie in memory in another order than they are listed."""
+    steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and step]
+    return steps != sorted(steps, reverse=True)
+
+
+def term_of(
+    route: Route,
+    tensor: Tensor,
+    row_shape: Sequence[int] | None = None,
+    edges_at: int = 0,
+    read_at_once: bool = False,
+) -> Term:
+    """A tensor with the edges in dimension `edges_at`, its other dimensions broadcast to `row_shape`."""
+    shape, strides = list(tensor.shape), list(tensor.stride())
+    if len(shape) <= edges_at or shape.pop(edges_at) != route.topology.num_edges or 0 in shape:
+        raise NotLazy
+    step, offset = strides.pop(edges_at), int(tensor.storage_offset())
+    if isinstance(tensor, Lazy) and isinstance(tensor.cell.term, Term):
+        if tensor.cell.route is not route or step != tensor.cell.size:
+            raise NotLazy
+        whole = tensor.cell.term
+    else:
+        real = placed_in(tensor.cell.term, tensor) if isinstance(tensor, Lazy) else tensor  # type: ignore[arg-type]
+        copy = edge_leaf(route, real, edges_at, read_at_once)
+        whole, strides, offset = copy.term, list(copy.strides), 0
+    columns = np.full((), offset)
+    for size, stride in zip(shape, strides, strict=True):
+        columns = np.add.outer(columns, np.arange(size) * stride)
+    if columns.max() >= whole.size:
+        raise NotLazy
+    return terms.take(whole, np.broadcast_to(columns, shape if row_shape is None else row_shape).flatten())

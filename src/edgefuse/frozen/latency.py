@@ -1,0 +1,105 @@
+"""A plan's latency: predicted from its counts, or measured."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgefuse.core.units import as_time, count_of
+from edgefuse.frozen import calibration, loads
+from edgefuse.frozen.runner import Whole
+from edgefuse.frozen.text import title
+
+_NOISY = "The machine was noisy when it was measured, so this is rough. Run `edgefuse probe` when it is idle."
+
+
+@dataclass(frozen=True)
+class StepEstimate:
+    name: str
+    stage: int
+    seconds: float  # on the slowest thread of its stage
+    by_thread: tuple[float, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Estimate:
+    """`seconds` is the sum of the steps' and of `call_seconds`."""
+
+    seconds: float
+    low: float
+    high: float
+    threads: int
+    call_seconds: float
+    steps: tuple[StepEstimate, ...]
+    noisy: bool  # the machine was, when the prices were measured
+
+    def __repr__(self) -> str:
+        rows = [(step.seconds, step.name) for step in self.steps] + [
+            (self.call_seconds, "the call and its barriers")
+        ]
+        band = f"{as_time(self.low)} to {as_time(self.high)}"
+        head = f"{as_time(self.seconds)} predicted ({band}), on {count_of(self.threads, 'thread')}"
+        return "\n".join(
+            [
+                head,
+                *(f"{as_time(seconds):>10} {seconds / self.seconds:4.0%}  {name}" for seconds, name in rows),
+                *([_NOISY] if self.noisy else []),
+            ]
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Benchmark:
+    """In seconds."""
+
+    p50: float
+    p99: float
+    max: float
+    runs: int
+    threads: int
+
+    def __repr__(self) -> str:
+        times = ", ".join(f"{name} {as_time(getattr(self, name))}" for name in ("p50", "p99", "max"))
+        return f"{times}, over {count_of(self.runs, 'run')} on {count_of(self.threads, 'thread')}"
+
+
+def estimate(whole: Whole, offered: int) -> Estimate:
+    prices, threads, steps = calibration.prices(), whole.threads_of(offered), []
+    crowding = max(1, threads / prices.roofs.profile.identity["cores"])
+
+    def seconds(load: loads.Load) -> float:
+        return crowding * sum(count * prices.seconds[unit] for unit, count in load.items())
+
+    for at, stage in enumerate(whole.staging.stages):
+        times = []
+        for group in stage.values():
+            shares = list(itertools.starmap(range, itertools.pairwise(whole.bounds(group, threads))))
+            for step in group.tiled + group.steps:
+                times.append(
+                    (
+                        step,
+                        tuple(
+                            seconds(loads.of_step(whole, group, step, rows, prices.roofs)) for rows in shares
+                        ),
+                    )
+                )
+        slowest = int(np.sum([each for _, each in times], axis=0).argmax())
+        steps += [StepEstimate(title(step), at + 1, each[slowest], each) for step, each in times]
+    call = seconds(loads.of_call(whole, threads))
+    total = call + sum(step.seconds for step in steps)
+    low, high = (total * ratio for ratio in prices.range)
+    return Estimate(total, low, high, threads, call, tuple(steps), prices.noisy)
+
+
+def benchmark(call: Callable[[], object], runs: int, threads: int) -> Benchmark:
+    """One run first binds the schedule and touches the arena. Every run after it counts."""
+    call()
+    times = np.empty(runs)
+    for at in range(runs):
+        started = time.perf_counter()
+        call()
+        times[at] = time.perf_counter() - started
+    p50, p99, most = np.percentile(times, (50, 99, 100), method="higher").tolist()
+    return Benchmark(p50, p99, most, runs, threads)

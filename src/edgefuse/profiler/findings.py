@@ -1,0 +1,116 @@
+"""What a finished recording says: the ops on the roofline, the verdict and the advice."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from edgefuse.core.units import as_bytes
+from edgefuse.machine import bandwidth, probe, roofs, stored
+from edgefuse.machine.roofs import Roofs
+from edgefuse.profiler import roofline
+from edgefuse.profiler.advice import memory, mesh, patching, settings, widths
+from edgefuse.profiler.advice.item import Advice, Evidence
+from edgefuse.profiler.recording.session import Session
+from edgefuse.profiler.recording.steps import Step
+from edgefuse.profiler.roofline import Op
+
+_ABOVE = 1.1
+_KINDS = (
+    patching.advise,
+    widths.advise,
+    settings.bfloat16,
+    settings.threads,
+    settings.huge_pages,
+    memory.advise,
+)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Times are for one step."""
+
+    seconds: float
+    steps: int
+    steps_averaged: int  # 0 if the whole run counts as one
+    bound: str
+    seconds_by_bound: dict[str, float]
+    unattributed_seconds: float
+    profiler_share: float  # of the whole run
+    threads: int
+    peak_bytes: float | None
+    machine: dict[str, Any]
+    ops: tuple[Op, ...]
+    advice: tuple[Advice, ...]
+    notes: tuple[str, ...]
+
+
+def findings_of(session: Session, memory_budget: int | None) -> Findings:
+    step, averaged = session.typical_step()
+    attributed = sum(tally.seconds for tally in step.tallies.values())
+    step.wall += max(attributed - step.seconds, 0) + 1e-9  # the recorder's own cost is an estimate
+    by_device: Counter[str] = Counter(cpu=0)
+    for site, tally in step.tallies.items():
+        by_device["cpu" if site.device == "meta" else site.device] += tally.seconds  # type: ignore[assignment]
+    limits = {name: Roofs(probe.profile_with(torch.device(name), roofs.FAMILIES)) for name in by_device}
+    device = by_device.most_common(1)[0][0]
+    main, ops = limits[device], roofline.ops_of(step, limits | {"meta": limits["cpu"]})
+    evidence = Evidence(step, main.profile, probe.bench_for(torch.device(device)), memory_budget)
+    advice = [item for kind in _KINDS for item in kind(evidence)]
+    advice = sorted(advice + mesh.advise(evidence, advice), key=lambda a: (-a.bytes_saved, -a.seconds_saved))
+    by_bound = roofline.seconds_by_bound(ops, step.seconds - attributed)
+    peak = float(memory.held(step.lifetimes).max()) if step.lifetimes else None
+    notes = _notes(step, ops, main)
+    if averaged and session.after_steps > session.wall / 2:
+        notes.append(
+            "Most of the run came after its last step, and is not shown. Profile that part by itself."
+        )
+    if peak and memory_budget and not any(item.bytes_saved for item in advice):
+        verdict = (
+            "within" if peak <= memory_budget else "and rematerialising no module would bring it nearer to"
+        )
+        notes.append(f"A step peaks at {as_bytes(peak)}, {verdict} the budget of {as_bytes(memory_budget)}.")
+    dtype = max(ops, key=lambda op: op.flops).dtype if ops else "float32"
+    return Findings(
+        seconds=step.seconds,
+        steps=session.steps,
+        steps_averaged=averaged,
+        bound=max(by_bound, key=by_bound.__getitem__),
+        seconds_by_bound=by_bound,
+        unattributed_seconds=step.seconds - attributed,
+        profiler_share=session.own_cost / max(session.wall, 1e-9),
+        threads=step.threads,
+        peak_bytes=peak,
+        machine=main.profile.identity
+        | {
+            "dtype": dtype,
+            "peak_flops": main.flops(dtype),
+            "levels": bandwidth.levels(main.profile.named("memory")),
+        },
+        ops=tuple(ops),
+        advice=tuple(advice),
+        notes=tuple(notes),
+    )
+
+
+def _notes(step: Step, ops: list[Op], limits: Roofs) -> list[str]:
+    notes = []
+    if not ops:
+        notes.append("No torch op ran on the thread that was profiled.")
+    if above := [op.name for op in ops if (op.of_roof or 0) > _ABOVE and op.roof != "network"]:
+        notes.append(
+            f"Above its roof: {', '.join(above[:3])}. Either it skips work that we count, or the machine was busier "
+            "when it was probed; run `edgefuse probe` again."
+        )
+    if limits.profile.noise > stored.NOISY:
+        notes.append("The machine was noisy when it was probed, so the roofs and the predictions are rough.")
+    if any(
+        op.bound == "network" and not op.op.startswith("edgefuse ") for op in ops
+    ) and not limits.profile.named("collectives"):
+        notes.append(
+            "Collectives have no roof until `edgefuse probe --family collectives` runs under torchrun."
+        )
+    if any(tally.example.kind == "uncounted" for tally in step.tallies.values()):
+        notes.append("Some ops could not be counted, and appear as overhead.")
+    return notes

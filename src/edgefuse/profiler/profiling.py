@@ -1,0 +1,89 @@
+"""`profile()`: the context manager, and the result that it becomes."""
+
+import functools
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from edgefuse.core.units import parse_bytes
+from edgefuse.profiler import summary
+from edgefuse.profiler.advice.item import Advice
+from edgefuse.profiler.findings import Findings, findings_of
+from edgefuse.profiler.recording.session import Session
+from edgefuse.profiler.roofline import Op
+
+
+class Profile:
+    def __init__(self, memory_budget: int | None) -> None:
+        self._budget, self._session, self._state = memory_budget, Session(memory_budget is not None), "new"
+
+    def __enter__(self) -> "Profile":
+        if self._state != "new":
+            raise RuntimeError("a profile records one block; call edgefuse.profile() again for the next")
+        self._session.start()
+        self._state = "running"
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._state = "ended"
+        self._session.stop()
+
+    def step(self) -> None:
+        """End a step. Without these calls an optimiser's `step` does so."""
+        if self._state != "running":
+            raise RuntimeError("step() belongs inside the profile's `with` block")
+        self._session.mark()
+
+    @functools.cached_property
+    def _findings(self) -> Findings:
+        if self._state != "ended":
+            raise RuntimeError("a profile has results once its `with` block has ended")
+        return findings_of(self._session, self._budget)
+
+    @property
+    def seconds(self) -> float:
+        """Of one step."""
+        return self._findings.seconds
+
+    @property
+    def bound(self) -> str:
+        """Which of compute, memory, network and overhead holds the most time."""
+        return self._findings.bound
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return self._findings.ops
+
+    @property
+    def advice(self) -> tuple[Advice, ...]:
+        return self._findings.advice
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = asdict(self._findings)
+        for item in fields["advice"]:
+            item["modules"] = list(item["modules"])
+        return {"version": 1} | {
+            name: list(value) if type(value) is tuple else value for name, value in fields.items()
+        }
+
+    def save_html(self, path: str | os.PathLike[str], title: str = "Profile") -> None:
+        """One page that needs no other file."""
+        from edgefuse.profiler import page
+
+        Path(path).write_text(page.render(self._findings, title), "utf-8", "replace")
+
+    def __repr__(self) -> str:
+        return (
+            summary.text(self._findings) if self._state == "ended" else f"<edgefuse profile, {self._state}>"
+        )
+
+
+def profile(*, memory_budget: int | str | None = None) -> Profile:
+    """Put the ops of a `with` block on this machine's roofline, and say what to change.
+
+    Print the result, or read its `.ops`, `.advice` or `.to_dict()`. If the machine has never been probed, the
+    first look at a result probes it for some seconds. With a `memory_budget` for the process, such as "8GB",
+    the advice names the layers to rematerialise.
+    """
+    return Profile(None if memory_budget is None else parse_bytes(memory_budget, "memory_budget"))

@@ -1,0 +1,64 @@
+"""When each large tensor of a step is made, read and freed, counted in ops."""
+
+from dataclasses import dataclass, field
+
+import psutil
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from edgefuse.profiler.recording.places import Place
+from edgefuse.profiler.recording.work import parts
+
+_FEWEST_BYTES, _MOST_OPS = 1 << 16, 100_000
+
+
+@dataclass(slots=True)
+class Life:
+    nbytes: int
+    born: int
+    freed: int | None = None  # the first op that ran without it; None if it outlived the step
+    readers: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Moment:
+    place: Place
+    origin: int | None  # for an op of backward, the op of forward that it belongs to; -1 if unknown
+    seconds: float
+
+
+class Lifetimes:
+    def __init__(self) -> None:
+        self.resident = int(psutil.Process().memory_info().rss)  # as the step began
+        self.moments: list[Moment] = []
+        self.lives: list[Life] = []
+        # Torch's own weak reference, since a Python one would stop our kernels from reusing the memory.
+        self._alive: dict[int, tuple[StorageWeakRef, Life]] = {}
+
+    def note(self, moment: Moment, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if (now := len(self.moments)) >= _MOST_OPS:
+            return
+        self.moments.append(moment)
+        for key in [key for key, (storage, _) in self._alive.items() if storage.expired()]:
+            self._alive.pop(key)[1].freed = now
+        read = {storage._cdata for storage in _storages(inputs)}
+        for key in read & self._alive.keys():
+            self._alive[key][1].readers.append(now)
+        for storage in _storages(outputs):
+            if (
+                storage.nbytes() >= _FEWEST_BYTES
+                and storage._cdata not in read
+                and storage._cdata not in self._alive
+            ):
+                self.lives.append(Life(storage.nbytes(), now))
+                self._alive[storage._cdata] = StorageWeakRef(storage), self.lives[-1]
+
+    def close(self) -> None:
+        self.note(Moment(Place(""), None, 0), [], [])
+        self._alive.clear()
+
+
+def _storages(tensors: list[Tensor]) -> list[torch.UntypedStorage]:
+    dense = (part for tensor in tensors for part in parts(tensor))
+    return [part.untyped_storage() for part in dense if part.layout is torch.strided and part.is_cpu]

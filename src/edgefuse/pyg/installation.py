@@ -1,0 +1,144 @@
+"""Puts the wrappers into PyG and takes them out again."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+import torch_geometric.utils
+from torch_geometric.nn import MessagePassing
+from torch_geometric.nn.conv import gcn_conv
+
+from edgefuse.core import stand_ins
+from edgefuse.pyg import (
+    availability,
+    clusters,
+    dropout,
+    geometry,
+    helpers,
+    preconditions,
+    recognition,
+    replacements,
+    segments,
+    sparse_tensors,
+    workers,
+    wrappers,
+)
+from edgefuse.pyg.loaders import hgt
+from edgefuse.pyg.loaders import hooks as sampling
+
+# These never import PyG's functions by value, and are most of what a process has loaded.
+_LIBRARIES = ("torch", "numpy", "scipy", "sympy", "mpmath", "networkx", "pandas", "edgefuse")
+_UNRELATED = sys.stdlib_module_names.union(_LIBRARIES)
+
+_PYG_SPMM = functools.partial(helpers.sparse_product, "torch_geometric.utils.spmm")
+_TORCH_SPARSE_SPMM = functools.partial(helpers.sparse_product, "torch_sparse.matmul")
+_LOOP_HELPERS = ("add_self_loops", "add_remaining_self_loops", "remove_self_loops")
+
+
+@functools.cache
+def drift() -> str | None:
+    """What has moved in PyG since the fast paths were written, if anything has."""
+    for kind, path in wrappers.FAST_PATHS.items():
+        if not hasattr(kind.forward, "__code__") or not kind.forward.__module__.startswith(
+            "torch_geometric."
+        ):
+            continue  # someone replaced it, which each call checks
+        if (
+            list(inspect.signature(kind.forward).parameters)[1:]
+            != list(inspect.signature(path).parameters)[1:]
+        ):
+            return f"{kind.__name__}.forward takes other arguments"
+    missing = [name for name in preconditions.LAYER_METHODS if not hasattr(MessagePassing, name)]
+    return f"MessagePassing.{missing[0]} is gone" if missing else None
+
+
+def set_options(static_graphs: bool) -> None:
+    recognition.static_graphs = static_graphs
+
+
+def install() -> ExitStack:
+    """Closing the result undoes it all."""
+    undo = ExitStack()
+    # PyG generates `propagate` on each subclass and TorchScript reads `forward`, so `__call__` is the place.
+    _CALL.install(undo)
+    _GATHER.install(undo)
+
+    utils = torch_geometric.utils
+    ours: dict[Any, Any] = {utils.spmm: _PYG_SPMM, utils.softmax: helpers.softmax}
+    ours |= dict.fromkeys(
+        (gcn_conv.gcn_norm, *(getattr(utils, name) for name in _LOOP_HELPERS)), helpers.remembered
+    )
+    products = sys.modules.get("torch_sparse.matmul")
+    if products is not None and not stand_ins.is_stand_in(products):
+        ours[products.spmm] = _TORCH_SPARSE_SPMM  # `matmul`, `@` and their kin all end in this function
+    swaps = {
+        stock: _function(stock, replacement, replacement in (helpers.softmax, helpers.remembered))
+        for stock, replacement in ours.items()
+        if replacement is _TORCH_SPARSE_SPMM or replacements.is_stock_code(stock)
+    }
+    swaps |= segments.swaps()
+    _rebind(swaps)
+    undo.callback(_rebind, {wrapper: function for function, wrapper in swaps.items()})
+
+    availability.install(undo)
+    clusters.install(undo)
+    dropout.install(undo)
+    geometry.install(undo)
+    sampling.install(undo)
+    hgt.install(undo)
+    workers.offer_stand_ins(undo)
+    sparse_tensors.install(undo)
+    wrappers.active = True
+    undo.callback(setattr, wrappers, "active", False)
+    return undo
+
+
+class _MethodHook:
+    """Our wrapper on one method of MessagePassing, which others may wrap or restore in any order."""
+
+    def __init__(self, name: str, wrap: Callable[[Any], Any]) -> None:
+        self._name = name
+        self._wrap = functools.cache(wrap)  # so that patching again does not make torch.compile start over
+        self._beneath: dict[Any, Any] = {}  # each wrapper of ours, and what it took the place of
+        self._above: Any = None  # someone else's wrapper, which was on top of ours when we left
+
+    def install(self, undo: ExitStack) -> None:
+        found = vars(MessagePassing).get(self._name)
+        if found is None or found is not self._above:
+            stock = self._beneath.get(found, found)
+            wrapper = self._wrap(stock or wrappers.inherited_call)
+            self._beneath[wrapper] = stock
+            setattr(MessagePassing, self._name, wrapper)
+        undo.callback(self._remove)
+
+    def _remove(self) -> None:
+        found = vars(MessagePassing).get(self._name)
+        if found not in self._beneath:
+            # Ours stays beneath it and runs stock, unless someone has put back what was there before.
+            self._above = None if found in self._beneath.values() else found
+        elif self._beneath[found] is None:
+            delattr(MessagePassing, self._name)
+        else:
+            setattr(MessagePassing, self._name, self._beneath[found])
+
+
+_CALL = _MethodHook("__call__", wrappers.layer_call)
+_GATHER = _MethodHook("_index_select_safe", wrappers.gather)
+_function = functools.cache(wrappers.function)
+
+
+def _rebind(swaps: dict[Callable[..., Any], Callable[..., Any]]) -> None:
+    """Replace functions under whatever name any module has imported them."""
+    by_identity = {id(old): new for old, new in swaps.items()}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in _UNRELATED or not issubclass(type(module), ModuleType):
+            continue
+        namespace = object.__getattribute__(module, "__dict__")  # which does not wake a lazy module
+        if not by_identity.keys().isdisjoint(map(id, list(namespace.values()))):
+            namespace.update(
+                {key: by_identity[id(old)] for key, old in list(namespace.items()) if id(old) in by_identity}
+            )

@@ -1,0 +1,165 @@
+"""Puts our sampler behind `NeighborSampler`, and so behind NeighborLoader and LinkNeighborLoader."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch_geometric.typing
+from torch_geometric.loader import link_loader, node_loader
+from torch_geometric.loader import utils as loader_utils
+from torch_geometric.sampler import NeighborSampler, neighbor_sampler
+
+from edgefuse.core import decisions, internals, settings
+from edgefuse.core.errors import CompileError, GraphError
+from edgefuse.core.overrides import override
+from edgefuse.pyg.loaders import batches, index, neighbours
+from edgefuse.runtime import cpu
+
+# The constructor refuses times on edges and weights without these, which switch nothing else.
+_FLAGS = ("WITH_EDGE_TIME_NEIGHBOR_SAMPLE", "WITH_WEIGHTED_NEIGHBOR_SAMPLE")
+
+_samplers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that may have an index
+_installed: ExitStack | None = None
+
+
+def install(undo: ExitStack) -> None:
+    global _installed
+    if _installed is not None or internals.SAMPLING.obstacle:
+        return
+    _installed = undo
+    undo.callback(_uninstalled)
+    _wrap(undo, NeighborSampler, "__init__", _construct)
+    _wrap(undo, NeighborSampler, "_sample", _sample)
+    override(undo, NeighborSampler, "__getattr__", _missing_attribute)
+    override(undo, NeighborSampler, "__getstate__", _get_state)
+    override(undo, NeighborSampler, "__setstate__", _set_state)
+    _wrap(undo, neighbor_sampler, "to_csc", _to_csc)
+    _wrap(undo, neighbor_sampler, "to_hetero_csc", _to_hetero_csc)
+    _wrap(undo, loader_utils, "index_select", batches.index_select)
+    for loader in (node_loader, link_loader):
+        _wrap(undo, loader, "filter_data", batches.filter_data)
+        _wrap(undo, loader, "filter_hetero_data", batches.filter_hetero_data)
+    if not torch_geometric.typing.WITH_PYG_LIB:
+        for flag in _FLAGS:
+            override(undo, torch_geometric.typing, flag, True)
+
+
+def install_for_good() -> None:
+    install(ExitStack())
+
+
+def _uninstalled() -> None:
+    """The indices go too, since copying one would install these hooks again."""
+    global _installed
+    _installed = None
+    for sampler in list(_samplers):
+        _restore(sampler)
+        vars(sampler).pop(index.ATTRIBUTE, None)
+    _samplers.clear()
+
+
+def _wrap(undo: ExitStack, owner: Any, name: str, ours: Callable[..., Any]) -> None:
+    """`ours` gets the function that it replaces, then the arguments."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return ours(stock, *args, **kwargs) if _installed is undo else stock(*args, **kwargs)
+
+    override(undo, owner, name, wrapper)
+
+
+def _restore(sampler: Any) -> None:
+    if index.ATTRIBUTE in vars(sampler):
+        index.restore_csc_tensors(sampler)
+
+
+def _missing_attribute(sampler: Any, name: str) -> Any:
+    if name in index.CSC_ATTRIBUTES:
+        _restore(sampler)
+    return object.__getattribute__(sampler, name)
+
+
+def _get_state(sampler: Any) -> dict[str, Any]:
+    """One that was made before the patch needs an index too, which brings these hooks to a spawned worker."""
+    if "temporal_strategy" in vars(sampler) and not neighbours.refusal(sampler):
+        _samplers.add(sampler)
+        index.index_of(sampler)
+    return vars(sampler)
+
+
+def _set_state(sampler: Any, state: dict[str, Any]) -> None:
+    """Of a copy, or in a spawned worker."""
+    vars(sampler).update(state)
+    if index.ATTRIBUTE in state:
+        _samplers.add(sampler)
+
+
+def _sorts_for_us() -> bool:
+    """Torch-sparse will probably sample, and must get the order that stock gives it."""
+    return settings.backend() != "reference" and not neighbours.has_only_torch_sparse()
+
+
+def _to_csc(stock: Callable[..., Any], data: Any, **options: Any) -> Any:
+    try:
+        return neighbours.to_csc(stock, data, **options) if _sorts_for_us() else stock(data, **options)
+    except CompileError:
+        return stock(data, **options)
+
+
+def _to_hetero_csc(
+    stock: Callable[..., Any],
+    data: Any,
+    node_time_dict: Any = None,
+    edge_time_dict: Any = None,
+    **options: Any,
+) -> Any:
+    pointers, sources, permutations = {}, {}, {}
+    for kind, store in data.edge_items():
+        times = {
+            "src_node_time": (node_time_dict or {}).get(kind[0]),
+            "edge_time": (edge_time_dict or {}).get(kind),
+        }
+        key = kind[::-1] if options.get("to_transpose") else kind
+        try:
+            pointers[key], sources[key], permutations[key] = neighbor_sampler.to_csc(
+                store, **times, **options
+            )
+        except GraphError as error:
+            raise GraphError(f"in the edges of type {kind}, {error}") from None
+    return pointers, sources, permutations
+
+
+def _construct(stock: Callable[..., None], sampler: Any, /, *args: Any, **kwargs: Any) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Using '.*' without a 'pyg-lib' installation")
+        stock(sampler, *args, **kwargs)
+    if _sorts_for_us():
+        index.drop_csc_tensors(sampler)
+        _samplers.add(sampler)
+
+
+def _sample(
+    stock: Callable[..., Any], sampler: Any, /, seed: Any, seed_time: Any = None, **kwargs: Any
+) -> Any:
+    caller = decisions.named(type(sampler).__name__)
+    if not (reason := neighbours.refusal(sampler)):
+        _samplers.add(sampler)
+        try:
+            out = neighbours.sample(sampler, seed, seed_time)
+        except CompileError as error:
+            if settings.backend() == "cpu":
+                raise
+            cpu.warn_of(error)
+            reason = f"compiling failed: {error}"
+        else:
+            caller.ran("our neighbour sampler")
+            return out
+    caller.fell_back(reason)
+    _restore(sampler)
+    return stock(sampler, seed, seed_time, **kwargs)

@@ -1,0 +1,161 @@
+"""What must hold for a call to leave the stock path. Each failed check says why."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as torch_module
+from torch_geometric.nn import Linear
+from torch_geometric.nn.aggr import (
+    MaxAggregation,
+    MeanAggregation,
+    MinAggregation,
+    MultiAggregation,
+    SumAggregation,
+)
+
+from edgefuse.core import compat, internals
+from edgefuse.core.decisions import Caller
+from edgefuse.core.trees import tensors_in
+from edgefuse.graph.devices import is_gpu
+from edgefuse.pyg import checkpoints, replacements
+from edgefuse.runtime import cpu, gpu
+from edgefuse.runtime.launch import DTYPES
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values, is_freezing, is_sharded
+
+LAYER_METHODS = (
+    "forward",
+    "propagate",
+    "message",
+    "aggregate",
+    "message_and_aggregate",
+    "update",
+    "edge_updater",
+    "edge_update",
+)
+
+_REDUCTIONS = {SumAggregation: "sum", MeanAggregation: "mean", MaxAggregation: "max", MinAggregation: "min"}
+
+
+class Unsupported(Exception):
+    """Run the stock code. Raised only before the call has had any effect that stock's would not."""
+
+
+@compat.constant_when_compiled  # which the compiler runs as it is, and does not trace
+def _has_stock(kind: type, method: str) -> bool:
+    return replacements.is_stock_code(getattr(kind, method))
+
+
+def _is_stock(module: Any, method: str) -> bool:
+    if method not in vars(module):
+        return _has_stock(type(module), method)
+    bound = vars(module)[method]
+    return (
+        not torch.compiler.is_compiling()
+        and replacements.is_stock_code(bound)
+        and getattr(bound, "__self__", None) is module
+    )
+
+
+def is_untouched(module: Any) -> bool:
+    """Whether calling `module` does nothing but run the forward that its class came with."""
+    state = vars(module)
+    watched = any(state[name] for name in internals.MODULE_HOOKS) or module._compiled_call_impl is not None
+    return not watched and _is_stock(module, "forward")
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Whether `module` is only a product with its weight. A lazy one has a hook until its first call."""
+    return (
+        type(module) in (Linear, torch.nn.Linear)
+        and is_untouched(module)
+        and holds_plain_values(module.weight)
+        and replacements.is_linear_stock(type(module))
+    )
+
+
+def check_untraced() -> None:
+    if watcher := active_transform():
+        raise Unsupported(watcher)
+
+
+def check_kernels(caller: Caller, arguments: Any) -> None:
+    """A plan has no stock code to run instead, and the workers of a sharded job must all take the same path."""
+    reason = cpu.obstacle() or checkpoints.pinned(caller, caller.compile_failure)
+    if reason and not (is_freezing() or any(map(is_sharded, tensors_in(arguments)))):
+        raise Unsupported(reason)
+
+
+def check_edges_unwatched(layer: Any) -> None:
+    """Whoever looks at the messages gets real tensors."""
+    if layer.explain:
+        raise Unsupported("an explainer is masking its edges")
+    if any(vars(layer)[name] for name in internals.LAYER_HOOKS):
+        raise Unsupported("it has message-passing hooks")
+
+
+def check_layer(layer: Any) -> None:
+    for method in LAYER_METHODS:
+        if not _is_stock(layer, method):
+            raise Unsupported(f"its {method} method was replaced")
+    if replaced := replacements.found_for(type(layer)):
+        raise Unsupported(replaced)
+    if not is_untouched(layer):
+        raise Unsupported("it has hooks, or was compiled")
+    if any(getattr(torch_module, f"_global{name}") for name in internals.MODULE_HOOKS):
+        raise Unsupported("hooks are registered for all modules")
+
+
+def check_tensor(tensor: Any, name: str) -> None:
+    if not isinstance(tensor, Tensor) or not (holds_plain_values(tensor) or is_sharded(tensor)):
+        kind = tensor.layout if type(tensor) is Tensor else type(tensor).__name__
+        raise Unsupported(f"{name} is not a plain dense tensor ({kind})")
+    if reason := device_refusal(tensor):
+        raise Unsupported(f"{name} is on {tensor.device.type}: {reason}")
+
+
+def device_refusal(tensor: Tensor) -> str | None:
+    if tensor.is_cpu:
+        return None
+    if not is_gpu(tensor.device):
+        return "there are kernels only for the CPU and CUDA"
+    if torch.compiler.is_compiling() or is_sharded(tensor):
+        return "compiled and sharded layers have kernels only for the CPU"
+    return gpu.refusal(tensor.device)
+
+
+def is_autocast(tensor: Tensor) -> bool:
+    return torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu")
+
+
+def check_features(x: Any, node_dim: int = -2) -> None:
+    check_tensor(x, "x")
+    if x.dtype not in DTYPES:
+        raise Unsupported(f"x is {x.dtype}")
+    if x.dim() < 2 or node_dim not in (-2, x.dim() - 2):
+        raise Unsupported(f"x has {x.dim()} dimensions, with nodes in dimension {node_dim}")
+
+
+def feature_pair(layer: Any, x: Any) -> tuple[Tensor, Tensor | None]:
+    if isinstance(x, Tensor):
+        x = (x, x)
+    if not isinstance(x, tuple | list) or len(x) != 2:
+        raise Unsupported(f"x is {type(x).__name__}, not a tensor or a pair")
+    check_features(x[0], layer.node_dim)
+    if x[1] is not None and x[1] is not x[0]:
+        check_features(x[1], layer.node_dim)
+    return x[0], x[1]
+
+
+def reductions(layer: Any) -> list[str]:
+    """The layer's aggregation: one reduction, or those that a MultiAggregation combines."""
+    module = layer.aggr_module
+    parts = list(module.aggrs) if type(module) is MultiAggregation else [module]
+    if len(parts) > 1 and layer.decomposed_layers > 1:
+        raise Unsupported("it combines its aggregations chunk by chunk")
+    for part in parts:
+        if type(part) not in _REDUCTIONS:
+            raise Unsupported(f"there is no kernel for {type(part).__name__}")
+    if not all(map(is_untouched, {module, *parts})):
+        raise Unsupported("its aggregation has hooks")
+    return [_REDUCTIONS[type(part)] for part in parts]

@@ -1,0 +1,181 @@
+"""The verdict on two records."""
+
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from edgefuse.regress import effects, suspects
+from edgefuse.regress.effects import TOTAL, Effect, Ratio, ratio_of
+from edgefuse.regress.record import FEWEST_ROUNDS, Record
+from edgefuse.regress.suspects import Suspect
+
+REGRESSION, IMPROVEMENT, NO_CHANGE, NOT_COMPARABLE = (
+    "regression",
+    "improvement",
+    "no change",
+    "not comparable",
+)
+THRESHOLD = 0.10
+_BUSIER, _SLOWER = (
+    0.15,
+    0.25,
+)  # a share of the cores, and of the control's time, that no allowance makes up for
+
+
+@dataclass
+class Comparison:
+    verdict: str
+    reason: str | None = None  # method, cache state, machine or too noisy
+    detail: str | None = None
+    effects: list[Effect] = field(default_factory=list)
+    worst: Effect | None = None  # of the phase that holds the change
+    total: Ratio | None = None  # where it is worst, or else over all cases
+    shape: str | None = None
+    workloads: list[str] = field(default_factory=list)
+    counts: dict[str, tuple[int, int]] = field(default_factory=dict)  # that differ there
+    left_out: list[str] = field(default_factory=list)  # cases that only one record has
+    steady: Ratio | None = None
+    control: Ratio | None = None
+    suspects: list[Suspect] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        worst = self.worst
+        ratios = {"change": self.total, "phase_change": worst and worst.change}
+        ratios |= {"steady_step": self.steady, "control": self.control}
+        return {
+            **{name: getattr(self, name) for name in ("verdict", "reason", "detail", "shape", "workloads")},
+            "left_out": self.left_out,
+            "phase": worst and worst.phase,
+            "worst": worst and {"workload": worst.workload, "size": worst.size},
+            **{name: asdict(ratio) if ratio else None for name, ratio in ratios.items()},
+            "counts": {name: {"before": pair[0], "after": pair[1]} for name, pair in self.counts.items()},
+            "suspects": [asdict(each) | {"fix": each.fix} for each in self.suspects],
+            "phases": [
+                {
+                    "workload": each.workload,
+                    "size": each.size,
+                    "phase": each.phase,
+                    "seconds_before": each.before,
+                }
+                | asdict(each.change)
+                | {"changed": each.is_real}
+                for each in self.effects
+            ],
+        }
+
+
+def _differences(before: dict[str, Any], after: dict[str, Any]) -> str:
+    names = sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name))
+    return "; ".join(f"{name}: {before.get(name)} -> {after.get(name)}" for name in names)
+
+
+def _obstacle(before: Record, after: Record, cases: list[tuple[str, int]]) -> tuple[str, str] | None:
+    if differing := _differences(before.method, after.method):
+        return "method", f"they were measured in different ways ({differing})"
+    if not cases:
+        return "method", "they have no workload and size in common"
+    if (before.cache == "cold") != (after.cache == "cold"):
+        return "cache state", f"the caches were {before.cache} before, and {after.cache} after"
+    if differing := _differences(before.hardware | {"memory_gb": 0}, after.hardware | {"memory_gb": 0}):
+        return "machine", f"they are from different machines ({differing})"
+    busy = [statistics.median(each.busy for each in record.samples) for record in (before, after)]
+    if abs(busy[1] - busy[0]) > _BUSIER:
+        return "machine", f"other work had {busy[0]:.0%} of the cores before, and {busy[1]:.0%} after"
+    if min(len(record.of(*case)) for record in (before, after) for case in cases) < FEWEST_ROUNDS:
+        return "too noisy", f"it takes at least {FEWEST_ROUNDS} rounds to tell a change from noise"
+    return None
+
+
+def _by_round(record: Record, cases: list[tuple[str, int]], value: Any) -> np.ndarray:
+    """The mean logarithm in each round. Rounds are independent, and the samples of one are not."""
+    rounds: dict[int, list[float]] = {}
+    for each in (sample for case in cases for sample in record.of(*case)):
+        rounds.setdefault(each.round, []).append(max(value(each), 1e-9))
+    return np.array([np.log(values).mean() for values in rounds.values()])
+
+
+def compare(before: Record, after: Record, threshold: float = THRESHOLD) -> Comparison:
+    cases = sorted(set(before.cases) & set(after.cases))
+    if obstacle := _obstacle(before, after, cases):
+        return Comparison(NOT_COMPARABLE, *obstacle)
+
+    def overall(value: Any, where: list[tuple[str, int]] = cases) -> Ratio:
+        return ratio_of(_by_round(before, where, value), _by_round(after, where, value))
+
+    result = Comparison(NO_CHANGE, effects=effects.between(before, after, cases, threshold))
+    result.left_out = [f"{name} at size {size}" for name, size in sorted({*before.cases} ^ {*after.cases})]
+    bare = result.total = overall(lambda each: sum(each.wall.values()))
+    if before.control == after.control:
+        result.control = overall(lambda each: each.control)
+        levelled = overall(lambda each: sum(each.wall.values()) / each.control)
+        result.total = min(
+            bare, levelled, key=lambda each: abs(np.log(each.high * each.low)) + np.log(each.high / each.low)
+        )
+    machine = f"the control took {result.control}, so the machine itself changed speed"
+    if result.control and result.control.exceeds(_SLOWER) and result.control.p < 0.05:
+        result.verdict, result.reason, result.detail = NOT_COMPARABLE, "machine", machine
+        return result
+    for sign, verdict in ((1, REGRESSION), (-1, IMPROVEMENT)):
+        if touched := [case for case in cases if sign * _net(result.effects, case) > 0]:
+            result.verdict = verdict
+            _explain(result, before, after, touched, sign, threshold)
+            assert result.worst
+            where = [(result.worst.workload, result.worst.size)]
+            if all(each.steady for record in (before, after) for each in record.of(*where[0])):
+                result.steady = overall(lambda each: each.steady, where)
+            return result
+    if max(result.total.high, 1 / result.total.low) > 1 + 3 * threshold:
+        result.verdict, result.reason = NOT_COMPARABLE, "too noisy"
+        control = f" and the control by {result.control}" if result.control else ""
+        result.detail = (
+            f"the total changed by {result.total}{control}, but no phase surely did; take more rounds"
+        )
+    result.counts = _counts(before, after, cases)
+    return result
+
+
+def _net(all_effects: list[Effect], case: tuple[str, int]) -> float:
+    """The seconds that a case gained. Work that only moved between phases is no change."""
+    real = [each for each in all_effects if each.is_real and (each.workload, each.size) == case]
+    parts = [each.added for each in real if each.phase == TOTAL] or [each.added for each in real]
+    return sum(parts) if abs(sum(parts)) > sum(map(abs, parts)) / 3 else 0.0
+
+
+def _explain(
+    result: Comparison,
+    before: Record,
+    after: Record,
+    touched: list[tuple[str, int]],
+    sign: int,
+    threshold: float,
+) -> None:
+    there = [each for each in result.effects if (each.workload, each.size) in touched]
+    parts = [each for each in there if each.phase != TOTAL]
+    parts = [each for each in parts if each.is_real and sign * each.added > 0] or parts or there
+    shares = defaultdict[str, float](float)
+    for each in parts:
+        shares[each.phase] += sign * each.added / each.whole
+    phase = max(shares, key=shares.__getitem__)
+    worst = result.worst = max((e for e in parts if e.phase == phase), key=lambda each: sign * each.added)
+    same = [each for each in result.effects if each.workload == worst.workload]
+    result.total = next(each.change for each in same if (each.size, each.phase) == (worst.size, TOTAL))
+    result.shape = effects.shape([each for each in same if each.phase == phase], threshold)
+    result.workloads = sorted({workload for workload, _ in touched})
+    result.counts = _counts(before, after, [(worst.workload, worst.size)])
+    result.suspects = suspects.ranked(before, after, phase)
+
+
+def typical_counts(record: Record, cases: list[tuple[str, int]]) -> Counter[str]:
+    total = Counter[str]()
+    for samples in (record.of(*case) for case in cases):
+        for name in dict.fromkeys(name for each in samples for name in each.counts):
+            total[name] += statistics.median_low(each.counts.get(name, 0) for each in samples)
+    return total
+
+
+def _counts(before: Record, after: Record, cases: list[tuple[str, int]]) -> dict[str, tuple[int, int]]:
+    old, new = typical_counts(before, cases), typical_counts(after, cases)
+    return {name: (old[name], new[name]) for name in {**old, **new} if old[name] != new[name]}

@@ -1,0 +1,146 @@
+"""How much each phase changed from one record to another, and how sure that is.
+
+Times are compared as logarithms, by Welch's test on trimmed means (Yuen's), so that one stall decides nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import special, stats
+
+from edgefuse.regress.record import Record, Sample
+
+TOTAL = "total"
+_FALSE_DISCOVERIES = 0.025
+_FLOOR = 0.002  # of the total. It is added to each phase, so that one which is absent has a logarithm
+_MATTERS = 0.015  # of the total
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """After over before, with its 95% interval."""
+
+    ratio: float
+    low: float
+    high: float
+    p: float
+
+    def exceeds(self, threshold: float) -> bool:
+        return abs(math.log(self.ratio)) >= math.log1p(threshold)
+
+    def __str__(self) -> str:
+        return f"{self.ratio - 1:+.0%} (95% interval {self.low - 1:+.0%} to {self.high - 1:+.0%})"
+
+
+def _trimmed(values: np.ndarray, trim: float) -> tuple[float, float, int]:
+    """The trimmed mean, its variance as the winsorised values give it, and its degrees of freedom."""
+    cut = int(trim * len(values))
+    kept = np.sort(values)[cut : len(values) - cut]
+    winsorised, freedom = values.clip(kept[0], kept[-1]), len(kept) - 1
+    squares = float(np.square(winsorised - winsorised.mean()).sum())
+    return float(kept.mean()), squares / (freedom * len(kept)) if freedom else math.nan, freedom
+
+
+def ratio_of(before: np.ndarray, after: np.ndarray) -> Ratio:
+    """From the logarithms of both. It is SciPy's `ttest_ind` with `trim`, which takes milliseconds a call."""
+    trim = 0.2 if min(len(before), len(after)) >= 6 else 0.0
+    old_mean, old_variance, old_freedom = _trimmed(before, trim)
+    new_mean, new_variance, new_freedom = _trimmed(after, trim)
+    shift, variance = new_mean - old_mean, old_variance + new_variance
+    ratio = math.exp(shift)
+    if not variance > 0:  # a single value, or values that are all the same
+        return Ratio(ratio, ratio, ratio, float(abs(shift) < 1e-9))
+    freedom = variance**2 / (old_variance**2 / old_freedom + new_variance**2 / new_freedom)
+    margin = special.stdtrit(freedom, 0.975) * math.sqrt(variance)
+    p = 2 * float(special.stdtr(freedom, -abs(shift) / math.sqrt(variance)))
+    return Ratio(ratio, math.exp(max(shift - margin, -50)), math.exp(min(shift + margin, 50)), p)
+
+
+def seconds(samples: list[Sample], phase: str) -> np.ndarray:
+    return np.array(
+        [sum(each.wall.values()) if phase == TOTAL else each.wall.get(phase, 0) for each in samples]
+    )
+
+
+@dataclass(frozen=True)
+class Effect:
+    workload: str
+    size: int
+    phase: str
+    before: float  # median seconds
+    whole: float  # of the total before
+    change: Ratio
+    raw: Ratio  # with no allowance for the machine's speed
+    is_real: bool = False
+
+    @property
+    def added(self) -> float:
+        return (self.before + _FLOOR * self.whole * (self.phase != TOTAL)) * (self.change.ratio - 1)
+
+
+def _case(workload: str, size: int, sides: list[list[Sample]], same_control: bool) -> list[Effect]:
+    whole = max(float(np.median(seconds(sides[0], TOTAL))), 1e-9)
+    phases = list(dict.fromkeys(phase for side in sides for each in side for phase in each.wall))
+    typical = {phase: float(np.median(seconds(sides[0], phase))) for phase in (*phases, TOTAL)}
+    logs = {phase: [np.log(seconds(side, phase) + _FLOOR * whole) for side in sides] for phase in typical}
+    controls = [np.log([each.control for each in side]) * same_control for side in sides]
+    effects = []
+    for phase, (before, after) in logs.items():
+        # A change must show both in the bare times and against the control, so the weaker of the two counts.
+        raw, levelled = ratio_of(before, after), (before - controls[0], after - controls[1])
+        allowed = ratio_of(*levelled)
+        agree = (raw.ratio - 1) * (allowed.ratio - 1) > 0
+        weaker = min(raw, allowed, key=lambda each: abs(math.log(each.ratio)))
+        change = replace(weaker, p=max(raw.p, allowed.p) if agree else 1.0)
+        # The other phases of the same run felt the same machine, and make a far closer control for one phase.
+        peers = [other for other in phases if other != phase and typical[other] > 2 * _MATTERS * whole]
+        if phase != TOTAL and len(peers) >= 3:
+            speeds = [
+                np.median([logs[n][at] - np.median(logs[n][0]) for n in peers], axis=0) for at in (0, 1)
+            ]
+            among_peers = (before - speeds[0], after - speeds[1])
+            close = ratio_of(*among_peers)
+            is_backed = (
+                agree and math.log(weaker.ratio) * math.log(close.ratio) > math.log(close.ratio) ** 2 / 2
+            )
+            is_whole = abs(math.log(close.ratio)) > abs(math.log(weaker.ratio)) / 2
+            if is_backed and is_whole and 2 * close.p < change.p:
+                change = replace(close, p=2 * close.p)  # doubled for the second try
+        effects.append(Effect(workload, size, phase, typical[phase], whole, change, raw))
+    return effects
+
+
+def between(before: Record, after: Record, cases: list[tuple[str, int]], threshold: float) -> list[Effect]:
+    """An effect is real if it is large, matters to the total, and survives Benjamini and Hochberg's correction."""
+    effects = [
+        effect
+        for case in cases
+        for effect in _case(*case, [before.of(*case), after.of(*case)], before.control == after.control)
+    ]
+    corrected = stats.false_discovery_control([effect.change.p for effect in effects])
+    return [
+        replace(
+            effect,
+            is_real=bool(p < _FALSE_DISCOVERIES)
+            and effect.change.exceeds(threshold)
+            and abs(effect.added) >= _MATTERS * effect.whole,
+        )
+        for effect, p in zip(effects, corrected, strict=True)
+    ]
+
+
+def shape(by_size: list[Effect], threshold: float) -> str | None:
+    """Whether one phase's ratio is the same at the smallest size and the largest."""
+    small, large = by_size[0], by_size[-1]
+    if small is large:
+        return None
+    # The variances add, as in Welch's test for a difference of differences.
+    gap = math.log(large.change.ratio / small.change.ratio)
+    margin = math.hypot(*(math.log(each.change.high / each.change.low) / 2 for each in (small, large)))
+    if abs(gap) < math.log1p(threshold) or (abs(gap) < margin and small.is_real == large.is_real):
+        return "uniform"
+    is_growing = abs(math.log(large.change.ratio)) > abs(math.log(small.change.ratio))
+    return "grows with size" if is_growing else "shrinks with size"

@@ -1,0 +1,187 @@
+"""An interpreter with its settings, and the process that takes samples in it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from edgefuse.regress.inside.facts import CACHES
+
+_BOOT = """
+import importlib, importlib.util, json, sys
+path, preload, fork = json.loads(sys.argv.pop())
+spec = importlib.util.spec_from_file_location("_regress", path)
+sys.modules["_regress"] = importlib.util.module_from_spec(spec)
+importlib.import_module("_regress.serving").serve(preload, fork)
+"""
+# Inductor's pool of compiling processes would hide their time, and make it depend on the number of cores.
+_DEFAULTS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+
+class RegressError(Exception):
+    """Something that the user can put right; the message says what."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    module: str  # a name, or the absolute path of a file
+    function: str
+
+    @classmethod
+    def parse(cls, text: str) -> Workload:
+        module, _, function = text.rpartition(":")
+        if not (module and function.isidentifier()):
+            raise RegressError(f"write a workload as FILE.py:FUNCTION or MODULE:FUNCTION, not {text!r}")
+        if module.endswith(".py") and not os.path.isfile(module):
+            raise RegressError(f"the workload's file {module!r} does not exist")
+        return cls(os.path.realpath(module) if module.endswith(".py") else module, function)
+
+    @property
+    def name(self) -> str:
+        stem = Path(self.module).stem if self.module.endswith(".py") else self.module
+        return self.function if self in BUILT_IN else f"{stem}:{self.function}"
+
+
+BUILT_IN = (Workload(".workloads", "convolutions"), Workload(".workloads", "attention"))
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A revision of the repository at `origin`, checked out in `folder`."""
+
+    origin: Path
+    folder: Path
+    commit: str
+
+    def place_of(self, path: Path) -> Path:
+        return self.folder / path.relative_to(self.origin) if path.is_relative_to(self.origin) else path
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: str = sys.executable
+    variables: Mapping[str, str | None] = field(default_factory=dict)  # over our own; None unsets
+    tree: Tree | None = None
+    overlay: Path | None = None  # packages that take the place of its own
+
+    def environ(self) -> dict[str, str]:
+        merged = {**_DEFAULTS, **os.environ, **self.variables, "PYTHONDONTWRITEBYTECODE": "1"}
+        paths = [Path(path).resolve() for path in (merged.get("PYTHONPATH") or "").split(os.pathsep) if path]
+        if self.tree:
+            paths = [self.tree.folder / "src", self.tree.folder, *map(self.tree.place_of, paths)]
+        merged["PYTHONPATH"] = os.pathsep.join(str(path) for path in (self.overlay, *paths) if path)
+        return {name: value for name, value in merged.items() if value is not None}
+
+    def located(self, workload: Workload) -> str:
+        """The revision's own copy of the workload's file. Where it has none, the user's is put there."""
+        if self.tree is None or not workload.module.endswith(".py"):
+            return workload.module
+        place = self.tree.place_of(Path(workload.module))
+        if not place.exists():
+            place.parent.mkdir(parents=True, exist_ok=True)
+            place.write_bytes(Path(workload.module).read_bytes())
+        return str(place)
+
+
+class Sampler(contextlib.AbstractContextManager["Sampler"]):
+    """Every cache that we know of is in a folder of its own, which is emptied after each sample unless `warm`."""
+
+    def __init__(self, environment: Environment, fork: bool, warm: bool) -> None:
+        self._environment, self._fork, self._warm = environment, fork, warm
+        self._folder = tempfile.TemporaryDirectory(prefix="edgefuse-regress-", ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "log")
+        self._caches = {name: Path(self._folder.name, "caches", name.lower()) for name in CACHES}
+        self._process: subprocess.Popen[str] | None = None
+        self._folders: list[Path] = []
+        self.preload: list[str] = []
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._folder.cleanup()
+
+    def stop(self) -> None:
+        """The next sample starts a new interpreter, with another hash seed and memory layout."""
+        if process := self._process:
+            self._process = None
+            family = [process.pid]
+            with contextlib.suppress(psutil.Error):
+                family += [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+            for pid in family:  # the groups hold workers whose parents have gone
+                for kill in (getattr(os, "killpg", os.kill), os.kill):
+                    with contextlib.suppress(OSError):
+                        kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+            for pipe in filter(None, (process.stdin, process.stdout)):
+                with contextlib.suppress(OSError):
+                    pipe.close()
+            process.wait()
+
+    def start(self) -> None:
+        if self._process:
+            return
+        for folder in self._caches.values():
+            folder.mkdir(parents=True, exist_ok=True)
+        environment, inside = self._environment, Path(__file__).with_name("inside") / "__init__.py"
+        folder = environment.tree.place_of(Path.cwd()) if environment.tree else Path.cwd()
+        folder.mkdir(parents=True, exist_ok=True)
+        arguments = json.dumps([str(inside), self.preload if self._fork else [], self._fork])
+        try:
+            with self._log.open("w") as log:
+                self._process = subprocess.Popen(
+                    [environment.python, "-c", _BOOT, arguments],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    text=True,
+                    errors="replace",
+                    start_new_session=True,
+                    cwd=folder,
+                    env=environment.environ() | {name: str(path) for name, path in self._caches.items()},
+                )
+        except OSError as error:
+            raise RegressError(f"cannot run {environment.python}: {error.strerror}") from None
+        self._reply()
+        self._folders = [path for path in Path(self._folder.name, "caches").rglob("*") if path.is_dir()]
+
+    def _empty_caches(self) -> None:
+        shutil.rmtree(Path(self._folder.name, "caches"), ignore_errors=True)
+        for folder in self._folders:  # which torch made as it was imported
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def _reply(self) -> dict[str, Any]:
+        assert self._process and self._process.stdout
+        for line in self._process.stdout:
+            with contextlib.suppress(ValueError):  # what the interpreter printed as it started
+                if isinstance(reply := json.loads(line), dict):
+                    return reply
+        last = self._log.read_text(errors="replace")[-1500:].strip()
+        raise RegressError(f"{self._environment.python} ended with status {self._process.wait()}: {last}")
+
+    def sample(self, workload: Workload, size: int, steps: int, facts: bool = False) -> dict[str, Any]:
+        self.start()
+        assert self._process and self._process.stdin
+        request = {"module": self._environment.located(workload), "function": workload.function, "size": size}
+        request |= {"steps": steps, "facts": facts, "warm": self._warm}
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(request), file=self._process.stdin, flush=True)
+        sample = self._reply()
+        if not self._fork:
+            self.stop()
+        if not self._warm:
+            self._empty_caches()
+        if "error" in sample:
+            tree, where = self._environment.tree, self._environment.python
+            where += f" on revision {tree.commit[:10]}, which has only committed files" if tree else ""
+            raise RegressError(f"{workload.name} failed at size {size}, in {where}:\n{sample['error']}")
+        return sample

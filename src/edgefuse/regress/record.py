@@ -1,0 +1,94 @@
+"""What `record` stores, and the checks on a file that claims to be one."""
+
+from __future__ import annotations
+
+import json
+import types
+import typing
+from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from edgefuse.core import files
+from edgefuse.regress.environment import RegressError
+
+FORMAT, VERSION = "edgefuse compile record", 1
+FEWEST_ROUNDS = 3
+_LARGEST_FILE, _LARGEST_NUMBER = 64 << 20, 1e15
+
+
+@dataclass(frozen=True)
+class Sample:
+    workload: str
+    size: int
+    round: int
+    wall: dict[str, float]  # seconds in each phase
+    cpu: dict[str, float]
+    steady: float | None  # seconds of a later step
+    counts: dict[str, int]
+    cache_hits: int
+    control: float  # seconds, the mean of those just before and after
+    busy: float
+
+
+@dataclass(frozen=True)
+class Record:
+    time: float
+    method: dict[str, str]
+    cache: str  # "cold", or why it was not
+    hardware: dict[str, str | int]
+    control: str
+    packages: dict[str, str]
+    settings: dict[str, str]
+    sources: dict[str, str]
+    commit: str | None
+    samples: list[Sample]
+
+    def of(self, workload: str, size: int) -> list[Sample]:
+        return [each for each in self.samples if (each.workload, each.size) == (workload, size)]
+
+    @property
+    def cases(self) -> list[tuple[str, int]]:
+        return sorted({(each.workload, each.size) for each in self.samples})
+
+    def save(self, path: Path) -> None:
+        text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1)
+        files.replace(path, f"{text}\n".encode())
+
+    @classmethod
+    def load(cls, path: Path) -> Record:
+        try:
+            with path.open("rb") as file:
+                stored = json.loads(file.read(_LARGEST_FILE))
+            if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+                raise ValueError("`edgefuse regress record` did not write it")
+            if stored.get("version") != VERSION:
+                raise ValueError(f"it has version {stored.get('version')!r}; upgrade edgefuse")
+            record: Record = _checked(stored, cls, "record")
+            if not record.samples or min(each.control for each in record.samples) <= 0:
+                raise ValueError("it has no samples, or one without a control")
+            if len({(each.workload, each.size, each.round) for each in record.samples}) < len(record.samples):
+                raise ValueError("it holds a sample twice")
+        except OSError as error:
+            raise RegressError(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise RegressError(f"cannot use {path} as a record: {error}") from None
+        return record
+
+
+def _checked(value: Any, kind: Any, where: str) -> Any:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
+        hints = typing.get_type_hints(kind)
+        return kind(
+            **{name: _checked(value.get(name), hint, f"{where}.{name}") for name, hint in hints.items()}
+        )
+    if origin is list and isinstance(value, list):
+        return [_checked(item, parts[0], f"{where}[{at}]") for at, item in enumerate(value)]
+    if origin is dict and isinstance(value, dict):
+        return {name: _checked(item, parts[1], f"{where}.{name}") for name, item in value.items()}
+    allowed = parts if origin in (types.UnionType, typing.Union) else (kind,)
+    fits = type(value) in allowed or (type(value) is int and float in allowed)
+    if fits and (not isinstance(value, int | float) or 0 <= value < _LARGEST_NUMBER):
+        return value
+    raise ValueError(f"{where} is {'missing' if value is None else repr(value)[:40]}")

@@ -1,0 +1,124 @@
+"""Takes records: of one environment, or of several that take turns sample by sample."""
+
+import contextlib
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from edgefuse.regress import control
+from edgefuse.regress.environment import BUILT_IN, Environment, RegressError, Sampler, Workload
+from edgefuse.regress.record import Record, Sample
+
+# Enough for the tuner to try one challenger. With more, what it compiles would depend on who won.
+_STEPS = 4
+_ROUNDS_AN_INTERPRETER = 4  # importing torch takes as long as a round
+_FACTS = ("packages", "settings", "sources", "entries")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    workloads: tuple[Workload, ...] = BUILT_IN
+    sizes: tuple[int, ...] = (32, 64, 128)
+    rounds: int = 7
+    warm: bool = False
+    fork: bool = sys.platform == "linux"
+    say: Callable[[str], None] = lambda _: None
+
+
+@dataclass
+class Taken:
+    """A record, and what must stay on this machine: where the environment keeps each package."""
+
+    record: Record
+    entries: dict[str, list[str]]
+
+
+@dataclass
+class _Side:
+    environment: Environment
+    sampler: Sampler
+    facts: dict[str, dict[str, Any]] = field(default_factory=lambda: {name: {} for name in _FACTS})
+    unmeasured: set[str] = field(default_factory=set)
+    first_counts: dict[tuple[str, int], dict[str, int]] = field(default_factory=dict)
+    samples: list[Sample] = field(default_factory=list)
+
+    def rehearse(self, workload: Workload, size: int) -> None:
+        """An untimed run, which learns the facts and brings the libraries' files into memory."""
+        found = self.sampler.sample(workload, size, _STEPS, facts=True)
+        for name in _FACTS:
+            self.facts[name] |= found[name]
+        if more := [name for name in found["preload"] if name not in self.sampler.preload]:
+            self.sampler.preload += more
+            self.sampler.stop()
+        self.unmeasured |= set(found["unmeasured"])
+        self.first_counts[workload.name, size] = found["counts"]
+        tree = self.environment.tree
+        for file in found["files"] if tree else ():
+            if tree and Path(file).is_relative_to(tree.origin) and not Path(file).is_relative_to(tree.folder):
+                raise RegressError(
+                    f"{file} was imported from the checkout, not from revision {tree.commit[:10]}; "
+                    "commit it, or put its package's folder on PYTHONPATH"
+                )
+
+    def cache_state(self, warm: bool) -> str:
+        if warm:
+            return "warm, as --warm asked"
+        if hits := max(sample.cache_hits for sample in self.samples):
+            return f"warm: the workload brought a cache of its own, with up to {hits} hits a run"
+        for (workload, size), counts in self.first_counts.items():
+            later = [each.counts for each in self.samples if (each.workload, each.size) == (workload, size)]
+            for name, count in counts.items():
+                if all(each.get(name, 0) < count for each in later):
+                    return f"warm: only the first run of {workload} had {count} {name}, so something kept its work"
+        return "cold"
+
+    def taken(self, sweep: Sweep) -> Taken:
+        method = {
+            "process": "forked after the imports" if sweep.fork else "a new interpreter",
+            "steps": str(_STEPS),
+            "imports": "not timed",
+            "phases without a hook": ", ".join(sorted(self.unmeasured)) or "none",
+        }
+        record = Record(
+            time=time.time(),
+            method=method,
+            cache=self.cache_state(sweep.warm),
+            hardware=control.hardware(),
+            control=control.identity(),
+            commit=self.environment.tree.commit if self.environment.tree else None,
+            samples=self.samples,
+            **{name: self.facts[name] for name in ("packages", "settings", "sources")},
+        )
+        return Taken(record, self.facts["entries"])
+
+
+def take(sweep: Sweep, *environments: Environment) -> list[Taken]:
+    if len({workload.name for workload in sweep.workloads}) < len(sweep.workloads):
+        raise RegressError("two workloads have the same name")
+    cases = list(itertools.product(sweep.workloads, sweep.sizes))
+    with contextlib.ExitStack() as stack:
+        fork = sweep.fork and hasattr(os, "fork")
+        sides = [_Side(each, stack.enter_context(Sampler(each, fork, sweep.warm))) for each in environments]
+        sweep.say("rehearsing")
+        for side, (workload, size) in itertools.product(sides, cases):
+            if sweep.warm or size == min(sweep.sizes):
+                side.rehearse(workload, size)
+        for at in range(sweep.rounds):
+            sweep.say(f"round {at + 1} of {sweep.rounds}")
+            for side in sides:
+                if at and at % _ROUNDS_AN_INTERPRETER == 0:
+                    side.sampler.stop()
+                side.sampler.start()
+            before = control.measure()
+            for (workload, size), side in itertools.product(cases, sides[:: -1 if at % 2 else 1]):
+                found = side.sampler.sample(workload, size, _STEPS)
+                after = control.measure()
+                around: dict[str, Any] = {name: (before[name] + after[name]) / 2 for name in after}
+                side.samples.append(Sample(workload.name, size, at, **found, **around))
+                before = after
+        return [side.taken(sweep) for side in sides]

@@ -1,0 +1,191 @@
+"""A layer's projections, on the product that a fixed rule expects to be fastest."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.backends.cpu import products
+from edgefuse.backends.cpu.products import Projection
+from edgefuse.core import settings
+from edgefuse.core.errors import CompileError
+from edgefuse.graph.indices import as_array
+from edgefuse.jit.target import host
+from edgefuse.runtime.torch_state import (
+    active_transform,
+    holds_plain_values,
+    is_finite,
+    is_freezing,
+    is_sharded,
+    on_shards,
+)
+
+FEWEST_PRODUCTS = 1 << 21  # multiply-adds, below which torch's call is cheaper than ours
+FEWEST_WORDS = 128  # features, for an input to be treated as a bag of words
+_FEWEST_ROWS = 512
+_LARGEST_WEIGHT = 1 << 17  # elements; a larger one needs the cache blocking of a BLAS
+_SAMPLED_ROWS = 32
+_TORCH_LINEAR = torch.ops.aten.linear.default  # the program may have replaced `F.linear`
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As torch's `linear`."""
+    return project([x], [([weight], bias)])[0]
+
+
+def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
+    """For each projection, its bias plus the sum of `x @ weight.T` over the inputs.
+
+    Several inputs make one product, and projections of one width read them once, in backward too.
+    """
+    for x in inputs:
+        if is_sharded(x):
+            return on_shards(x, project, inputs, projections)
+    if not (torch.compiler.is_compiling() or is_freezing()) and _suits(inputs, projections):
+        flat = [tensor for weights, bias in projections for tensor in (*weights, bias)]
+        try:
+            return _Project.apply(len(inputs), _is_sparse(inputs, projections), *inputs, *flat)
+        except CompileError:
+            pass  # the sparse kernel warns of it
+    outputs = []
+    for weights, bias in projections:
+        out = _TORCH_LINEAR(inputs[0], weights[0], bias)
+        for x, weight in zip(inputs[1:], weights[1:], strict=True):
+            out = out + _TORCH_LINEAR(x, weight)
+        outputs.append(out)
+    return outputs
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        holds_plain_values(tensor)
+        and tensor.dtype == torch.float32
+        and tensor.is_cpu
+        and not tensor.data_ptr() % 4
+    )
+
+
+def _suits(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
+    """Also the last check of shapes before generated code."""
+    if (
+        any(x.dim() != 2 or x.shape[0] != inputs[0].shape[0] for x in inputs)
+        or inputs[0].shape[0] < _FEWEST_ROWS
+    ):
+        return False
+    elements = 0
+    for weights, bias in projections:
+        width = weights[0].shape[:1]
+        for x, weight in zip(inputs, weights, strict=True):
+            if (
+                weight.shape != (*width, x.shape[1])
+                or not 0 < weight.numel() <= _LARGEST_WEIGHT
+                or not _is_plain(weight)
+            ):
+                return False
+            elements += max(width[0], 8) * max(x.shape[1], 8)
+        if bias is not None and not (bias.shape == width and _is_plain(bias)):
+            return False
+    if elements * inputs[0].shape[0] < FEWEST_PRODUCTS or not all(map(_is_plain, inputs)):
+        return False
+    return not torch.is_autocast_enabled("cpu") and settings.backend() != "reference" and _has_fast_kernels()
+
+
+def _has_fast_kernels() -> bool:
+    """The products were written for these instruction sets."""
+    try:
+        return {"avx2", "fma"} <= host().features or host().vector_name == "NEON"
+    except CompileError:
+        return False
+
+
+def _is_sparse(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
+    """Whether to skip the input's zeros. That changes no bit, so the answer may depend on the CPU.
+
+    Zero times infinity is NaN, so the weights must be finite.
+    """
+    x, weights = inputs[0], [weights[0] for weights, _ in projections]
+    if len(inputs) > 1 or x.shape[1] < FEWEST_WORDS or x.grad_fn is not None:
+        return False
+    sample = as_array(x[:: len(x) // _SAMPLED_ROWS]) != 0
+    share, width = np.count_nonzero(sample) / sample.size, sum(map(len, weights))
+    # Measured cycles for each element of x. Fewer than 32 sums wait for their own additions.
+    waited = sum(max(len(weight), 32) for weight in weights)
+    skipping = 1 + waited / 53 + share * (3 + waited / 13)
+    dense = 0.4 + 0.7 * width * 4 / max(host().multiplier_bytes, 32)  # narrower vectors slow both alike
+    return bool(skipping < dense) and all(map(is_finite, weights))
+
+
+def _of_one_width(widths: dict[int, int]) -> Iterable[list[int]]:
+    groups: dict[int, list[int]] = {}
+    for key, width in widths.items():
+        groups.setdefault(width, []).append(key)
+    return groups.values()
+
+
+class _Project(torch.autograd.Function):
+    """Takes the inputs, then each projection's weights and bias."""
+
+    @staticmethod
+    def forward(ctx: Any, count: int, sparse: bool, *tensors: Any) -> tuple[Tensor, ...]:
+        ctx.count, ctx.sparse, wanted = count, sparse, ctx.needs_input_grad[2:]
+        ctx.starts = range(count, len(tensors), count + 1)
+        ctx.set_materialize_grads(False)
+        # Only what torch would save, so that the same tensors may be changed in place.
+        saved: list[Tensor | None] = [None] * len(tensors)
+        for start in ctx.starts:
+            for i in range(count):
+                saved[i] = tensors[i] if wanted[start + i] else saved[i]
+                saved[start + i] = tensors[start + i] if wanted[i] else None
+        ctx.save_for_backward(*saved)
+        ctx.shapes = [each if each is None else each.shape for each in saved]
+        made: dict[int, Tensor] = {}
+        for starts in _of_one_width({start: tensors[start].shape[0] for start in ctx.starts}):
+            projections = [(tensors[start : start + count], tensors[start + count]) for start in starts]
+            made.update(zip(starts, products.multiply(tensors[:count], projections, sparse), strict=True))
+        outputs = tuple(made[start] for start in ctx.starts)
+        fixed = (not any(wanted[:count] + wanted[start : start + count + 1]) for start in ctx.starts)
+        ctx.mark_non_differentiable(*itertools.compress(outputs, fixed))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, wanted, count = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.count
+        given = {start: each for start, each in zip(ctx.starts, gradients, strict=True) if each is not None}
+        ours = not (torch.is_grad_enabled() or active_transform()) and all(map(_is_plain, given.values()))
+        # A hook, or a write to `.data`, may have put other tensors in their place.
+        ours = ours and all(
+            each is None or (each.shape == shape and _is_plain(each))
+            for each, shape in zip(saved, ctx.shapes, strict=True)
+        )
+        found: list[Tensor | None] = [None] * len(saved)
+        with torch.autocast("cpu", enabled=False):
+            for i in range(count):
+                if wanted[i] and given:
+                    flowing, weights = list(given.values()), [saved[start + i] for start in given]
+                    found[i] = (
+                        products.multiply(flowing, [([weight.t() for weight in weights], None)])[0]
+                        if ours
+                        else functools.reduce(torch.add, map(torch.matmul, flowing, weights))
+                    )
+            sums: dict[int, Tensor] = {}
+            for i in range(count):
+                widths = {start: each.shape[1] for start, each in given.items() if wanted[start + i]}
+                for starts in _of_one_width(widths):
+                    alike = [given[start] for start in starts]
+                    if ours:
+                        pairs = products.correlate(alike, saved[i], ctx.sparse and all(map(is_finite, alike)))
+                        for start, pair in zip(starts, pairs, strict=True):
+                            found[start + i], sums[start] = pair
+                    else:
+                        for start in starts:
+                            found[start + i] = given[start].t() @ saved[i]
+            for start, gradient in given.items():
+                if wanted[start + count]:
+                    if start not in sums:
+                        sums[start] = products.column_sums(gradient) if ours else gradient.sum(0)
+                    found[start + count] = sums[start]
+        return None, None, *found
