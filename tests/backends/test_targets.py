@@ -8,10 +8,12 @@ from edgefuse.backends.cpu import dense, masks, sparse_input
 from edgefuse.backends.cpu.kernels import Pass, find_rows, pack_panel, walk_edges
 from edgefuse.core.errors import CompileError
 from edgefuse.ir.derivatives import sum_gradient
+from edgefuse.ir.expressions import Domain, Input
 from edgefuse.ir.program import Task
 from edgefuse.jit.compiler import assembly
 from edgefuse.jit.target import Target
-from edgefuse.ops.aggregate import aggregation
+from edgefuse.ops.aggregate import reduce_neighbours
+from edgefuse.passes.fusion import fuse
 
 CALL = r"^\s+(?:call\w*|blr?)\s.*"
 X86 = "x86_64-unknown-linux-gnu"
@@ -24,6 +26,10 @@ TARGETS = {
 each_target = pytest.mark.parametrize(("target", "fma", "lanes"), TARGETS.values(), ids=TARGETS)
 
 
+def aggregation_program(reduce, weighted):
+    return fuse(reduce_neighbours(Input("x", Domain.SOURCE), reduce, weighted)).program
+
+
 def task(program, dtype):
     return Task(program, 47, (dtype,) * len(program.inputs), dtype)
 
@@ -31,7 +37,7 @@ def task(program, dtype):
 @each_target
 def test_the_sum_uses_one_native_fma_for_each_vector(target, fma, lanes):
     shape = Pass(32, "int32", tiled=True, pack=True, prefetch=16, has_ids=False)
-    text = assembly(target, walk_edges, task(aggregation("sum", True, False, None), "float32"), shape)
+    text = assembly(target, walk_edges, task(aggregation_program("sum", True), "float32"), shape)
     assert len(re.findall(fma, text)) == 32 // lanes
     assert re.search("prefetch|prfm", text)
 
@@ -39,8 +45,8 @@ def test_the_sum_uses_one_native_fma_for_each_vector(target, fma, lanes):
 @each_target
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16"])
 def test_no_kernel_calls_a_helper_function(target, fma, lanes, dtype):
-    mean = aggregation("mean", True, False, None)
-    programs = {mean: 47, aggregation("max", True, False, None): 47, sum_gradient(mean, mean.inputs[1]): 1}
+    mean = aggregation_program("mean", True)
+    programs = {mean: 47, aggregation_program("max", True): 47, sum_gradient(mean, mean.inputs[1]): 1}
     texts = [assembly(target, pack_panel, task(mean, dtype), 47), assembly(target, find_rows, "int32")]
     for program, features in programs.items():
         texts.append(
@@ -53,7 +59,7 @@ def test_no_kernel_calls_a_helper_function(target, fma, lanes, dtype):
 @each_target
 @pytest.mark.parametrize("module", [dense, sparse_input])
 def test_the_matrix_products_use_native_fmas(target, fma, lanes, module):
-    for kernel in (module.multiply, module.correlate):
+    for kernel in (module.multiply, module.weight_gradient):
         text = assembly(target, kernel, dense.Panels.of(target, 200, module is sparse_input))
         assert len(re.findall(fma, text)) >= 64 // lanes
         assert not re.search(CALL, text, re.MULTILINE)
@@ -69,6 +75,6 @@ def test_float16_is_refused_where_it_would_need_helpers():
         assembly(
             Target(X86, "nehalem", frozenset({"sse2"})),
             pack_panel,
-            task(aggregation("sum", False, False, None), "float16"),
+            task(aggregation_program("sum", False), "float16"),
             8,
         )

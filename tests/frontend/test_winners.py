@@ -68,13 +68,13 @@ def test_any_schedule_reads_and_writes_whole_words(name, schedule):
 
 
 def test_kernels_that_disagree_give_way_to_stored_messages(monkeypatch):
-    run = evaluation.Lowering.run
+    run = evaluation.LazyKernel.run
 
     def one_bit_off(self, program, *arguments):
         out = run(self, program, *arguments)
         return out.nextafter(out * 2) if program.reduce == "max" and len(program.inputs) > 1 else out
 
-    monkeypatch.setattr(evaluation.Lowering, "run", one_bit_off)
+    monkeypatch.setattr(evaluation.LazyKernel, "run", one_bit_off)
     assert_right("linear, relu", 12)
     assert any("disagree" in cause for cause in only_entry().made_real)
 

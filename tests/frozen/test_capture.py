@@ -169,10 +169,10 @@ def test_activations_match_torchs_over_their_range():
 
 def test_batch_norm_folds_and_neighbouring_steps_share_a_stage():
     model = ready(nn.Sequential(nn.Linear(W, 20), nn.BatchNorm1d(20), nn.ReLU(), nn.Linear(20, 3)))
-    assert [step.kind for step in edgefuse.freeze(model, torch.randn(NODES, W))._recipe.steps] == [
-        "product",
-        "map",
-        "product",
+    assert [type(step).__name__ for step in edgefuse.freeze(model, torch.randn(NODES, W))._graph.steps] == [
+        "MatMul",
+        "RowKernel",
+        "MatMul",
     ]
     text = str(edgefuse.freeze(g.GCN(W, 32, 5, 4).eval(), torch.randn(NODES, W), EDGES))
     assert text.count("Stage") == 6 and "in cache" in text and "GCN.convs.3: normalised sum" in text

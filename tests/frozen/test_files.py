@@ -134,8 +134,8 @@ def test_no_size_can_change_without_notice():
             else [found for key, part in items for found in sizes(part, (*path, key))]
         )
 
-    paths = []
-    rewritten(lambda body, _: paths.extend(sizes(body)))
+    original = {}
+    rewritten(lambda body, _: original.update(body))
 
     def enlarge(body, _):
         *parents, last = path
@@ -143,10 +143,10 @@ def test_no_size_can_change_without_notice():
             body = body[key]
         body[last] += 1000
 
-    for path in paths:
+    for path in sizes(original):
         step = path[0] == "steps" and path[-1] in ("heads", "width")
         try:
-            recipe = file.from_bytes(rewritten(enlarge))
+            file.from_bytes(rewritten(enlarge))
         except ValueError:
             continue
-        assert step and recipe.steps[path[1]].kind in ("product", "join"), path  # which use neither
+        assert step and original["steps"][path[1]]["kind"] in ("product", "join"), path  # which use neither

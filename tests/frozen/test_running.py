@@ -139,11 +139,11 @@ def test_bad_calls_name_the_cause_and_any_strides_work(frozen):
 
 
 def test_tiles_change_no_bit(monkeypatch):
-    monkeypatch.setattr(calls, "_FEWEST_EDGES_A_TILE", 1)  # so that they are used at any vector width
+    monkeypatch.setattr(calls, "_MIN_ROW_EDGES_A_TILE", 1)  # so that they are used at any vector width
     edges, x = torch.randint(5000, (2, 400_000)), torch.randn(5000, 70)
     weight, model = torch.rand(400_000), ready(GCN(70, 70, 2))
     plan = edgefuse.freeze(model, x, edges, weight)
-    assert any(group.tiled for stage in plan._whole.staging.stages for group in stage.values())
+    assert any(group.tiled for stage in plan._full_run.stages.groups for group in stage.values())
     assert torch.equal(plan(x), plan(x, nodes=torch.arange(5000)))
 
 
@@ -174,7 +174,7 @@ def test_the_estimate_follows_the_profile_and_never_runs_the_plan(frozen, monkey
 
     def estimate_where_a_unit_takes(seconds, swings=(1,)):
         times = [
-            seconds * sum(calibration._total_load(calibration._whole(each), threads, roofs))
+            seconds * sum(calibration._total_load(calibration._run_of(each), threads, roofs))
             for each in samples
         ]
         figures = [Figure.of(None, "calls/ms", 1, [time * swing for swing in swings]) for time in times]
@@ -185,11 +185,11 @@ def test_the_estimate_follows_the_profile_and_never_runs_the_plan(frozen, monkey
     torch.set_num_threads(threads := roofs.profile.identity["cores"])
     fast, slow = map(estimate_where_a_unit_takes, (1e-9, 3e-9))
     assert fast.seconds == pytest.approx(
-        1e-9 * sum(calibration._total_load(plan._whole, threads, roofs)), rel=0.1
+        1e-9 * sum(calibration._total_load(plan._full_run, threads, roofs)), rel=0.1
     )
     assert slow.seconds == pytest.approx(3 * fast.seconds, rel=0.01) and fast.low <= fast.seconds <= fast.high
     assert fast.seconds == pytest.approx(fast.call_seconds + sum(step.seconds for step in fast.steps))
-    assert len(fast.steps) == len(plan._recipe.steps) and "Composed.gat: attention" in str(fast)
+    assert len(fast.steps) == len(plan._graph.steps) and "Composed.gat: attention" in str(fast)
     assert set(calibration.prices().seconds) == set(loads.UNITS)
     rough = estimate_where_a_unit_takes(1e-9, swings=(1, 2, 3))
     assert rough.noisy and "edgefuse probe" in str(rough) and not fast.noisy and "probe" not in str(fast)

@@ -3,7 +3,8 @@ import torch
 
 from edgefuse import Graph
 from edgefuse.graph.graph import topology_of
-from edgefuse.ir.expressions import Domain, Input, call
+from edgefuse.ir.elementwise import call
+from edgefuse.ir.expressions import Domain, Input
 from edgefuse.ir.program import Program
 from edgefuse.runtime.autograd import execute
 from tests.support import INF, NAN

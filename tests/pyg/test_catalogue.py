@@ -23,8 +23,8 @@ def test_each_layer_equals_stock_and_is_as_the_docs_say(name):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", catalogue.CASES | catalogue.RECIPES)
 def test_each_layer_in_float32_through_our_matrix_product(name, monkeypatch):
-    monkeypatch.setattr(matmul, "FEWEST_PRODUCTS", 0)
-    monkeypatch.setattr(matmul, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(matmul, "MIN_MULTIPLY_ADDS", 0)
+    monkeypatch.setattr(matmul, "_MIN_ROWS", 1)
     case, x = catalogue.Case(name), torch.randn(catalogue.N, catalogue.W, requires_grad=True)
     stock = outputs_and_gradients(case, (x,), [x])
     with edgefuse.patch():

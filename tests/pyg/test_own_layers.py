@@ -14,7 +14,7 @@ from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.utils import add_self_loops, softmax
 
 import edgefuse
-from edgefuse.pyg import helpers
+from edgefuse.pyg import graph_functions
 from tests.support import (
     LargestTensor,
     assert_like_stock,
@@ -281,8 +281,8 @@ class Scribbles(MessagePassing):
 
 
 def test_remembered_results_are_copies_and_follow_their_inputs(monkeypatch):
-    stored, store = [], helpers._store
-    monkeypatch.setattr(helpers, "_store", lambda *arguments: stored.append(1) or store(*arguments))
+    stored, store = [], graph_functions._store
+    monkeypatch.setattr(graph_functions, "_store", lambda *arguments: stored.append(1) or store(*arguments))
     graph, weight = edges("0>1 1>0"), torch.ones(2)
     with edgefuse.patch():
         for _ in range(3):

@@ -6,10 +6,10 @@ from torch_geometric.nn import GCNConv
 
 import edgefuse
 from edgefuse.graph.graph import topology_of
-from edgefuse.runtime.hubs import FEWEST_EDGES, PIECE
+from edgefuse.runtime.hubs import EDGES_A_PIECE, MIN_HUB_EDGES
 from tests.support import outputs_and_gradients, random_edges
 
-NODES = FEWEST_EDGES + 5000
+NODES = MIN_HUB_EDGES + 5000
 SPOKES = torch.stack([torch.arange(NODES), torch.full((NODES,), 7)])
 EDGES = torch.cat([SPOKES, random_edges(NODES, NODES, 9000), SPOKES.flip(0)], 1)
 
@@ -31,7 +31,7 @@ def test_against_float64_on_any_threads(reduce, dtype, tolerance):
     torch.testing.assert_close(runs[0], [each.to(dtype) for each in expected], rtol=tolerance, atol=1e-6)
     for reverse in (False, True):
         split = topology_of(graph).memo.once(("hubs", reverse), lambda: None)
-        assert split.owners.tolist() == [7] * -(-NODES // PIECE)
+        assert split.owners.tolist() == [7] * -(-NODES // EDGES_A_PIECE)
 
 
 def test_a_virtual_node_in_a_layer():
@@ -39,4 +39,4 @@ def test_a_virtual_node_in_a_layer():
     stock = outputs_and_gradients(layer, (x, EDGES), [x])
     with edgefuse.patch():
         torch.testing.assert_close(outputs_and_gradients(layer, (x, EDGES), [x]), stock)
-    assert "normalised sum, finish" in [kernel.op for kernel in edgefuse.report().layers[0].kernels]
+    assert "normalised sum, epilogue" in [kernel.op for kernel in edgefuse.report().layers[0].kernels]

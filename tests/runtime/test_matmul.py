@@ -7,8 +7,8 @@ from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GraphConv, SAGEConv,
 from edgefuse.backends.cpu import memory, products
 from edgefuse.jit import compiler
 from edgefuse.jit.target import Target, host
+from edgefuse.ops.linear import linear, project
 from edgefuse.runtime import matmul as module
-from edgefuse.runtime.matmul import linear, project
 from tests.support import INF, NAN, assert_like_stock, random_edges
 
 pytestmark = pytest.mark.skipif(not module._has_fast_kernels(), reason="this CPU keeps torch's products")
@@ -18,9 +18,9 @@ ROWS = 1031
 @pytest.fixture
 def ran(monkeypatch):
     """For each of our products, whether it skipped zeros."""
-    monkeypatch.setattr(module, "FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(module, "MIN_MULTIPLY_ADDS", 0)
     calls = []
-    for name, position in (("multiply", 2), ("correlate", 2)):
+    for name, position in (("multiply", 2), ("weight_gradient", 2)):
 
         def spy(*arguments, real=getattr(products, name), position=position):
             calls.append(any(arguments[position:]))
@@ -91,7 +91,7 @@ def test_skipping_zeros_changes_no_bit(features, width):
     x, gradient = words(features, 0.2), torch.randn(ROWS, width)
     projection = ([torch.randn(width, features)], torch.randn(width))
     runs = [
-        [*products.multiply([x], [projection], sparse), *products.correlate([gradient], x, sparse)[0]]
+        [*products.multiply([x], [projection], sparse), *products.weight_gradient([gradient], x, sparse)[0]]
         for sparse in (False, True)
     ]
     for dense, skipped in zip(*runs, strict=True):

@@ -1,6 +1,5 @@
 """Programs in plain torch: any device, any transform, and an edges-by-features tensor as in stock PyG."""
 
-import operator
 from collections.abc import Callable, Mapping
 
 import torch
@@ -8,22 +7,9 @@ from torch import Tensor
 
 from edgefuse.backends import bit_masks
 from edgefuse.graph.topology import Topology
+from edgefuse.ir.elementwise import OPS
 from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Input, Round, Total, walk
 from edgefuse.ir.program import BITS, MASS, PEAK, Task
-
-_OPS: dict[str, Callable[..., Tensor]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-    **{
-        name: getattr(torch, name)
-        for name in ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid")
-    },
-    "if_less": lambda left, right, then, otherwise: torch.where(left < right, then, otherwise),
-    "if_equal": lambda left, right, then, otherwise: torch.where(left == right, then, otherwise),
-}
 
 
 def evaluate(expr: Expr, leaf: Callable[[Input | Total], Tensor], dtype: torch.dtype) -> Tensor:
@@ -41,7 +27,7 @@ def evaluate(expr: Expr, leaf: Callable[[Input | Total], Tensor], dtype: torch.d
             case FeatureSum():
                 values[node] = operands[0].sum(-1, keepdim=True)
             case Apply(op):
-                values[node] = _OPS[op](*operands)
+                values[node] = (OPS[op].reference or getattr(torch.ops.aten, op))(*operands)
     return values[expr]
 
 

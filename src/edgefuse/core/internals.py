@@ -161,7 +161,7 @@ current_autograd_node = _resolve("torch:_C._current_autograd_node", LAZY, PROFIL
 next_sequence_number = _resolve("torch.autograd:_get_sequence_nr", PROFILING)
 _expect("torch.autograd.graph:", "_allow_mutation_on_saved_tensors_enabled", LAZY)
 _expect("torch.autograd.graph:", "_engine_run_backward", PROFILING)
-_expect("torch.autograd.function:BackwardCFunction", "_sequence_nr", PROFILING)
+_expect("torch.autograd.function:BackwardCFunction", "_sequence_nr", LAZY, PROFILING)
 _expect("torch.autograd.function:InplaceFunction._backward_cls", "_forward_cls", LAZY)
 _expect("torch.utils.checkpoint:_CheckpointFrame", "recompute_fn", HOOKS)
 top_saved_tensor_hooks = compat.saved_tensor_hooks_tracker() or _resolve(
@@ -200,7 +200,7 @@ LAYER_HOOKS = tuple(
 )
 _LAYER = "torch_geometric.nn:MessagePassing"
 _expect(_LAYER, " ".join(LAYER_HOOKS), PATCH)
-_expect(_LAYER, "_collect _lift _index_select _index_select_safe", PATCH)
+_expect(_LAYER, "_check_input _collect _lift _index_select _index_select_safe", PATCH)
 _expect(_LAYER, "fuse aggr_module SUPPORTS_FUSED_EDGE_INDEX", PATCH)
 _expect(
     "torch_geometric.utils:", "_segment _segment._torch_segment _scatter _scatter.scatter_argmax", SEGMENTS

@@ -11,8 +11,8 @@ R = TypeVar("R")
 
 # Called with a point's label, its function and the arguments. It returns the function's result.
 observer: Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] | None = None
-# What `freeze` records with.
-tape: ContextVar[Any] = ContextVar("edgefuse tape", default=None)
+# The executor that records a plan, while `freeze` runs.
+recorder: ContextVar[Any] = ContextVar("edgefuse recorder", default=None)
 # Each is called with the task, the graph, the tensors and the result of every program that the CPU back end runs.
 after_kernel: list[Callable[..., None]] = []
 

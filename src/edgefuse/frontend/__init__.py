@@ -1,1 +1,1 @@
-"""Lazy edge tensors: ordinary torch code on gathered rows, run as edge expressions."""
+"""The front end: torch calls in, a graph of the IR out. Lazy tensors and `freeze` both build with its rules."""

@@ -10,8 +10,8 @@ from torch import Tensor
 from edgefuse.core import compat, internals
 from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.frontend import ends
+from edgefuse.frontend.edge_sets import blame
 from edgefuse.frontend.originals import original
-from edgefuse.frontend.route import blame
 from edgefuse.frontend.tensor import Lazy, adopt, is_pending, materialise
 from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.torch_state import Op, OpPacket, holds_plain_values, saved_tensor_hooks
@@ -19,18 +19,8 @@ from edgefuse.runtime.torch_state import Op, OpPacket, holds_plain_values, saved
 _SCATTERS = {"scatter_add", "index_add", "scatter_reduce"}
 # These reach for the memory itself, and never come to dispatch.
 _RAW = {
-    *(
-        "data",
-        "data_ptr",
-        "numpy",
-        "tolist",
-        "storage",
-        "untyped_storage",
-        "share_memory_",
-        "is_shared",
-        "apply_",
-    ),
-    *("__array__", "__dlpack__", "__repr__", "__format__"),
+    *("data", "data_ptr", "numpy", "tolist", "storage", "untyped_storage", "share_memory_", "is_shared"),
+    *("apply_", "__array__", "__dlpack__", "__repr__", "__format__"),
     *("__float__", "__int__", "__index__", "__bool__", "__complex__"),  # as `torch.tensor` calls them
 }
 _METADATA = {"__get__", "__set__", "dim", "size", "__len__", "numel", "new_zeros", "new_ones"}
@@ -42,7 +32,8 @@ _HOOKS_THAT_TAKE_LAZY_TENSORS = ("torch.utils.checkpoint", __name__, compat.__na
 
 
 def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    function, hooks = original(function), saved_tensor_hooks()
+    function = original(function)
+    hooks = saved_tensor_hooks()
     name = getattr(function, "__name__", "")
     if name.removesuffix("_") in _SCATTERS and (out := _scatter(name, args, kwargs)) is not None:
         return out
@@ -81,11 +72,11 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
     writes = (
         name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
     )
-    edges = next(tensor for tensor in tensors if isinstance(tensor, Lazy)).cell.route.topology.num_edges
+    count = next(tensor for tensor in tensors if isinstance(tensor, Lazy)).cell.edges.topology.num_edges
 
     def guarded(tensor: Tensor) -> Tensor:
         is_written = writes and tensor is args[0]
-        needs = any(tensor is other for other in real) and tensor.shape[:1] == (edges,) and not is_written
+        needs = any(tensor is other for other in real) and tensor.shape[:1] == (count,) and not is_written
         return ends.Barrier.apply(tensor) if needs and holds_plain_values(tensor) else tensor
 
     args, kwargs = map_tensors(guarded, (args, kwargs))
@@ -130,35 +121,30 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
         tensor.data = value
 
 
+def _can_receive(into: object, messages: Tensor) -> bool:
+    if not (isinstance(into, Tensor) and holds_plain_values(into) and into.dim()):
+        return False
+    is_alike = (into.shape[1:], into.dtype, into.device) == (
+        messages.shape[1:],
+        messages.dtype,
+        messages.device,
+    )
+    return is_alike and into.dtype != torch.bool
+
+
 def _scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """A scatter of lazy messages along the graph's own index. Its stock backward would gather a real tensor."""
     given = dict(zip(("input", "dim", "index", "src", "reduce"), args, strict=False)) | kwargs
-    into, dim, index = given.pop("input", None), given.pop("dim", None), given.pop("index", None)
+    into, dim, index = (given.pop(key, None) for key in ("input", "dim", "index"))
     messages = given.pop("source" if "source" in given else "src", None)
-    if not (
-        is_pending(messages)
-        and isinstance(into, Tensor)
-        and holds_plain_values(into)
-        and into.device == messages.device
-    ):
+    if not (is_pending(messages) and _can_receive(into, messages) and dim in (0, -messages.dim())):
         return None
-    route = messages.cell.route
-    if saved_tensor_hooks() != route.hooks:  # a checkpoint within the layer would recompute it as stock does
-        return None
-    end = route.end_of(index) if isinstance(index, Tensor) and index.device == route.device else None
-    if (
-        end is None
-        or dim not in (0, -messages.dim())
-        or (into.shape[1:], into.dtype) != (messages.shape[1:], messages.dtype)
-    ):
-        return None
+    edges = messages.cell.edges
     index_shape = messages.shape[:1] if name.startswith("index") else messages.shape
-    if (
-        index.shape != index_shape
-        or into.dim() == 0
-        or len(into) < route.needed[end]
-        or into.dtype == torch.bool
-    ):
+    if not (isinstance(index, Tensor) and index.shape == index_shape and index.device == edges.device):
+        return None
+    end = edges.end_of(index) if edges.has_same_hooks() else None
+    if end is None or len(into) < edges.needed[end]:
         return None
     if given in ({}, {"reduce": "sum"}) and ("reduce" in given) == ("reduce" in name):
         how = "sum"
@@ -168,5 +154,5 @@ def _scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor |
         how = given["reduce"][1:]
     else:
         return None
-    reduced = ends.reduce(route, messages, end, len(into), how, Ties.SHARE_WITH_ZERO)
+    reduced = ends.reduce(edges, messages, end, len(into), how, Ties.SHARE_WITH_ZERO)
     return into.add_(reduced) if name.endswith("_") else into + reduced

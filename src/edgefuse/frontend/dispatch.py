@@ -9,9 +9,10 @@ from torch import Tensor
 
 from edgefuse.core import internals
 from edgefuse.core.trees import map_tensors
-from edgefuse.frontend import ends, rules
-from edgefuse.frontend.route import NotLazy, Route, blame
+from edgefuse.frontend import ends, lazy_rules
+from edgefuse.frontend.edge_sets import EdgeSet, blame
 from edgefuse.frontend.tensor import Lazy, adopt, is_pending, layout_of, materialise
+from edgefuse.frontend.views import NoRule
 from edgefuse.runtime.torch_state import flags_honoured, is_composite, run_parts
 
 _VIEWS = {
@@ -24,7 +25,8 @@ _LOOK_ALIKES = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like
 
 
 def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    name, first = op.overloadpacket.__name__, args[0] if args else None
+    name = op.overloadpacket.__name__
+    first = args[0] if args else None
     node = internals.current_autograd_node()
     if isinstance(first, Lazy) and name in _VIEWS_IN_PLACE:
         like = op(layout_of(first), *args[1:], **kwargs)
@@ -44,32 +46,30 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operands = first if isinstance(first, list | tuple) else args
     pending = list(filter(is_pending, operands))
     if pending and all(tensor.dim() for tensor in pending) and "out" not in kwargs:
-        route = pending[0].cell.route
-        if route.is_open or _may_take_lazy_gradients(node):
+        edges = pending[0].cell.edges
+        is_forward = edges.is_in_forward()
+        if is_forward or _may_take_lazy_gradients(node):
             try:
-                out = rules.apply(route, op, name, args, kwargs)
-            except NotLazy:
+                out = lazy_rules.apply(edges, op, name, args, kwargs)
+            except NoRule:
                 pass
             else:
-                if not route.is_open and torch.is_grad_enabled():
-                    _keep_gradients_real(route, operands)
+                if not is_forward and torch.is_grad_enabled():
+                    _keep_gradients_real(edges, operands)
                 return out
     return _on_real_tensors(op, args, kwargs)
 
 
 def _may_take_lazy_gradients(node: Any) -> bool:
-    """Once its layer has returned, only backward has a use for more lazy tensors.
-
-    A custom function's backward gets none, since it could return one as the gradient of a real tensor.
-    """
-    return node is not None and getattr(node, "_forward_cls", Lazy).__module__.startswith("edgefuse.")
+    """A custom function's backward gets none, since it could return one as the gradient of a real tensor."""
+    return getattr(node, "_forward_cls", Lazy).__module__.startswith("edgefuse.")
 
 
-def _keep_gradients_real(route: Route, operands: Sequence[Any]) -> None:
+def _keep_gradients_real(edges: EdgeSet, operands: Sequence[Any]) -> None:
     """For a backward that will be differentiated. Torch's formulas do not pass `boundary`, which sets barriers."""
     for operand in operands:
         if isinstance(operand, Tensor) and not isinstance(operand, Lazy) and operand.requires_grad:
-            weakref.finalize(route, operand.register_hook(_real_gradient).remove)
+            weakref.finalize(edges, operand.register_hook(_real_gradient).remove)
 
 
 @torch.utils.hooks.unserializable_hook

@@ -1,172 +1,161 @@
-"""Matrix products and sums over edges, moved to the nodes wherever they commute."""
+"""Matrix products of lazy values and their sums over edges, moved to the nodes wherever they commute."""
 
 import functools
 import operator
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.frontend.evaluation import evaluate, precision, product, run, with_rows
-from edgefuse.frontend.route import Route
-from edgefuse.frontend.terms import (
-    FEW,
-    NARROW,
-    Cat,
-    Leaf,
-    Map,
-    Number,
-    Project,
-    Repeat,
-    Term,
-    current,
-    leaf,
-    take,
-    times,
-)
-from edgefuse.ir.expressions import Domain
-from edgefuse.runtime.torch_state import is_finite, is_freezing
+from edgefuse.frontend.edge_sets import EdgeSet
+from edgefuse.frontend.evaluation import NARROW, arithmetic, evaluate, product, reduce, with_rows
+from edgefuse.ir.expressions import Apply, Const, Domain, Expr, Origin, Round
+from edgefuse.ir.primitives import Concat, Data, MatMul, Repeat
+from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT, column, times
+from edgefuse.runtime.executors import executor_for, is_finite
 
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 
 
-def _gathers(term: Term, sign: int = 1) -> list[tuple[int, Leaf]] | None:
-    """`term` as a signed sum of gathered rows, if it is one.
+class _Gathered(NamedTuple):
+    sign: int
+    end: Domain
+    rows: Tensor
+
+
+class _Scaled(NamedTuple):
+    row: Expr
+    factor: Expr  # one number on each edge
+
+
+def _as_gathers(expr: Expr, sign: int = 1) -> list[_Gathered] | None:
+    """`expr` as a signed sum of gathered rows, if it is one.
 
     A node that is not finite would reach every weight's gradient, whether or not an edge reads it.
     """
-    term = current(term)
-    if isinstance(term, Leaf):
-        return (
-            [(sign, term)]
-            if term.domain in (Domain.SOURCE, Domain.TARGET) and is_finite(term.tensor)
-            else None
-        )
-    if not (isinstance(term, Map) and term.op in _SIGNS):
-        return None
-    parts = [
-        _gathers(operand, sign * own) for operand, own in zip(term.operands, _SIGNS[term.op], strict=True)
-    ]
-    return None if None in parts else [gather for part in parts for gather in part or ()]
-
-
-def _column(term: Term, index: int, size: int) -> Term:
-    return take(term, np.full(size, index))
-
-
-def _pieces(whole: Term) -> list[tuple[Term, slice]]:
-    ends = np.cumsum([part.size for part in whole.operands]).tolist()
-    return [(part, slice(end - part.size, end)) for part, end in zip(whole.operands, ends, strict=True)]
-
-
-def project(term: Term, matrix: Tensor, cause: str) -> Term:
-    """`term @ matrix`. The matrix is finite, and ours to keep."""
-    term, size = current(term), matrix.shape[1]
-    if gathers := _gathers(term):
-        return _project_nodes(gathers, matrix)
-    if isinstance(term, Map) and (scaling := _scaling(term)) and _gathers(scaling[0]):
-        return project(scaling[0], matrix, cause) * _column(scaling[1], 0, size)
-    if isinstance(term, Cat):
-        return functools.reduce(
-            operator.add, (project(part, matrix[rows], cause) for part, rows in _pieces(term))
-        )
-    if term.size <= FEW:
-        rows = [leaf(Domain.SHARED, row[None]) for row in matrix]
-        return functools.reduce(
-            operator.add, (_column(term, index, size) * row for index, row in enumerate(rows))
-        )
-    return times(term, matrix, cause)
-
-
-def _project_nodes(gathers: list[tuple[int, Leaf]], matrix: Tensor) -> Term:
-    # In x_j - x_i near neighbours cancel, and with them the leading digits of their projections. So each
-    # projection is made in float64, and kept as a float32 and its rounding error.
-    cancels = len(gathers) > 1 and matrix.dtype != torch.float64 and not is_freezing()
-    levels: list[list[Term]] = [[], []]
-    for sign, gather in gathers:
-        rows = product(gather.tensor, sign * (matrix.double() if cancels else matrix))
-        levels[0].append(leaf(gather.domain, rows.float() if cancels else rows))
-        if cancels:
-            levels[1].append(leaf(gather.domain, (rows - rows.float()).float()))
-    return functools.reduce(
-        operator.add, (functools.reduce(operator.add, level) for level in levels if level)
-    )
-
-
-def _defers(term: Term) -> bool:
-    """Whether a product that has not been made yet is in linear position."""
-    term = current(term)
-    if isinstance(term, Map):
-        return (term.op in (*_SIGNS, "copy") or _scaling(term) is not None) and any(
-            map(_defers, term.operands)
-        )
-    return isinstance(term, Project) or (isinstance(term, Cat) and any(map(_defers, term.operands)))
-
-
-def _scaling(term: Map) -> tuple[Term, Term] | None:
-    """A row, and the one number on each edge that it is multiplied by."""
-    for row, factor in (term.operands, term.operands[::-1]) if term.op == "mul" else ():
-        if isinstance(factor, Number) or (isinstance(factor, Repeat) and factor.operands[0].size == 1):
-            return row, _column(factor, 0, 1)
+    match expr.materialised or expr:
+        case Data(rows, Domain.SOURCE | Domain.TARGET as end):
+            return [_Gathered(sign, end, rows)] if is_finite(rows) else None
+        case Apply(op, operands) if op in _SIGNS:
+            parts = [_as_gathers(each, sign * own) for each, own in zip(operands, _SIGNS[op], strict=True)]
+            return None if None in parts else [gather for part in parts for gather in part or ()]
     return None
 
 
-def total(route: Route, term: Term, end: Domain, factor: Term | None = None) -> Tensor:
-    """The sum of `factor * term` at each node of that end, in float32 or float64."""
-    term = current(term)
-    if isinstance(term, Project):
-        return product(total(route, term.operands[0], end, factor), term.matrix)
-    if isinstance(term, Cat):
-        return torch.cat([total(route, part, end, factor) for part in term.operands], 1)
-    if isinstance(term, Map) and _defers(term):
-        if scaling := _scaling(term):
-            return total(route, scaling[0], end, scaling[1] if factor is None else scaling[1] * factor)
-        signed = zip(term.operands, _SIGNS.get(term.op, (1,)), strict=True)
-        return functools.reduce(torch.add, (sign * total(route, part, end, factor) for part, sign in signed))
+def _as_scaled(expr: Expr) -> _Scaled | None:
+    is_product = isinstance(expr, Apply) and expr.op == "mul"
+    for row, factor in (expr.operands, expr.operands[::-1]) if is_product else ():
+        is_scalar = isinstance(factor, Const) or (isinstance(factor, Repeat) and factor.operand.width == 1)
+        if is_scalar and row.width == expr.width:
+            return _Scaled(row, column(factor, 0))
+    return None
+
+
+def _add(parts: list[Expr]) -> Expr:
+    return functools.reduce(operator.add, parts)
+
+
+def project(expr: Expr, matrix: Tensor, cause: str) -> Expr:
+    """`expr @ matrix`. The matrix is finite, and ours to keep."""
+    expr, width = expr.materialised or expr, matrix.shape[1]
+    if gathers := _as_gathers(expr):
+        return _project_nodes(gathers, matrix)
+    if (scaled := _as_scaled(expr)) and _as_gathers(scaled.row):
+        return project(scaled.row, matrix, cause) * column(scaled.factor, 0, width)
+    if isinstance(expr, Concat):
+        blocks = matrix.split([part.width for part in expr.operands])
+        return _add([project(part, block, cause) for part, block in zip(expr.operands, blocks, strict=True)])
+    if expr.width <= MAX_UNROLLED_PRODUCT:
+        return _add(
+            [column(expr, at, width) * Data(row[None], Domain.SHARED) for at, row in enumerate(matrix)]
+        )
+    return times(expr, matrix, Origin(cause))
+
+
+def _project_nodes(gathers: list[_Gathered], matrix: Tensor) -> Expr:
+    # In x_j - x_i near neighbours cancel, and with them the leading digits of their projections. So each
+    # projection is made in float64, and kept as a float32 and its rounding error.
+    cancels = len(gathers) > 1 and matrix.dtype != torch.float64 and executor_for().has_float64
+    projections: list[Expr] = []
+    errors: list[Expr] = []
+    for sign, end, rows in gathers:
+        projected = product(rows, sign * (matrix.double() if cancels else matrix))
+        projections.append(Data(projected.float() if cancels else projected, end))
+        if cancels:
+            errors.append(Data((projected - projected.float()).float(), end))
+    return _add(projections) + _add(errors) if cancels else _add(projections)
+
+
+def _has_linear_product(expr: Expr) -> bool:
+    """Whether it is linear in a matrix product that has not been made yet."""
+    expr = expr.materialised or expr
+    is_linear = isinstance(expr, Round | Concat) or (isinstance(expr, Apply) and expr.op in _SIGNS)
+    if is_linear or _as_scaled(expr):
+        return any(map(_has_linear_product, expr.operands))
+    return isinstance(expr, MatMul)
+
+
+def total(edges: EdgeSet, expr: Expr, end: Domain, factor: Expr | None = None) -> Tensor:
+    """The sum of `factor * expr` at each node of that end, in float32 or float64."""
+    match expr := expr.materialised or expr:
+        case MatMul((operand,), Data(matrix)):
+            return product(total(edges, operand, end, factor), matrix)
+        case Concat(parts):
+            return torch.cat([total(edges, part, end, factor) for part in parts], 1)
+        case Round(operand) if _has_linear_product(expr):
+            return total(edges, operand, end, factor)
+        case Apply(op, operands) if _has_linear_product(expr):
+            if scaled := _as_scaled(expr):
+                return total(
+                    edges, scaled.row, end, scaled.factor if factor is None else scaled.factor * factor
+                )
+            signed = zip(operands, _SIGNS[op], strict=True)
+            return functools.reduce(
+                torch.add, (sign * total(edges, part, end, factor) for part, sign in signed)
+            )
     if factor is not None:
-        term = term * _column(factor, 0, term.size)
-    return run(route, term, end, "sum", precision(term))
+        expr = expr * column(factor, 0, expr.width)
+    return reduce(edges, expr, end, "sum", arithmetic(expr))
 
 
-def outer(route: Route, left: Term, right: Term, cause: str) -> Tensor:
-    """left.T @ right, which sums over the edges: the gradient of a weight."""
-    left, right = current(left), current(right)
-    for attempt in (_outer_on_nodes, _outer_by_parts):
-        if (result := attempt(route, left, right, cause)) is not None:
+def weight_gradient(edges: EdgeSet, left: Expr, right: Expr, cause: str) -> Tensor:
+    """left.T @ right, which sums over the edges."""
+    left, right = left.materialised or left, right.materialised or right
+    for attempt in (_gradient_on_nodes, _gradient_by_parts):
+        if (result := attempt(edges, left, right, cause)) is not None:
             return result
-        if (result := attempt(route, right, left, cause)) is not None:
+        if (result := attempt(edges, right, left, cause)) is not None:
             return result.t()
-    if max(left.size, right.size) > NARROW:
-        route.note_real(cause, max(left.size, right.size))
-    rows = [
-        t.tensor if isinstance(t, Leaf) and t.domain is Domain.EDGE else evaluate(route, t, precision(t))
-        for t in (left, right)
-    ]
-    return product(rows[0].t(), rows[1])
+    if (width := max(left.width, right.width)) > NARROW:
+        edges.note_materialised(cause, width)
+    return product(_on_edges(edges, left).t(), _on_edges(edges, right))
 
 
-def _outer_on_nodes(route: Route, left: Term, right: Term, cause: str) -> Tensor | None:
-    if isinstance(right, Map) and (scaling := _scaling(right)):
-        return _outer_on_nodes(route, left * _column(scaling[1], 0, left.size), scaling[0], cause)
-    gathers = _gathers(right)
+def _on_edges(edges: EdgeSet, expr: Expr) -> Tensor:
+    if isinstance(expr, Data) and expr.domain is Domain.EDGE:
+        return expr.values
+    return evaluate(edges, expr, arithmetic(expr))
+
+
+def _gradient_on_nodes(edges: EdgeSet, left: Expr, right: Expr, cause: str) -> Tensor | None:
+    if scaled := _as_scaled(right):
+        return _gradient_on_nodes(edges, left * column(scaled.factor, 0, left.width), scaled.row, cause)
+    gathers = _as_gathers(right)
     if not gathers:
         return None
     if len(gathers) > 1:  # they may cancel, as above
-        left = Map(left.size, (left,), torch.float64, op="copy")
+        left = Round(left, "float64")
     parts = (
-        sign
-        * product(total(route, left, gather.domain).t(), with_rows(gather.tensor, route.rows(gather.domain)))
-        for sign, gather in gathers
+        sign * product(total(edges, left, end).t(), with_rows(rows, edges.rows(end)))
+        for sign, end, rows in gathers
     )
     return functools.reduce(torch.add, parts)
 
 
-def _outer_by_parts(route: Route, left: Term, right: Term, cause: str) -> Tensor | None:
-    if isinstance(right, Cat):
-        return torch.cat([outer(route, left, part, cause) for part in right.operands], 1)
-    if right.size <= FEW:
-        sums = [
-            total(route, left, Domain.TARGET, _column(right, index, 1)).sum(0) for index in range(right.size)
-        ]
+def _gradient_by_parts(edges: EdgeSet, left: Expr, right: Expr, cause: str) -> Tensor | None:
+    if isinstance(right, Concat):
+        return torch.cat([weight_gradient(edges, left, part, cause) for part in right.operands], 1)
+    if right.width <= MAX_UNROLLED_PRODUCT:
+        sums = [total(edges, left, Domain.TARGET, column(right, at)).sum(0) for at in range(right.width)]
         return torch.stack(sums, 1)
     return None

@@ -1,254 +1,197 @@
-"""The ATen ops that build terms from lazy tensors."""
+"""Rules for torch's reductions, norms and products. `row_rules.py` has those that join, pick and scatter.
+
+A rule takes a builder, and then the ATen op's arguments in the order of its schema. A tensor comes as a `View`, or in
+a plan as an array if it does not depend on the input.
+"""
 
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from edgefuse.frontend import linear, terms
-from edgefuse.frontend.elementwise import ARITHMETIC, PREDICATES
-from edgefuse.frontend.route import NotLazy, Route, blame
-from edgefuse.frontend.snapshots import shared_leaf
-from edgefuse.frontend.tensor import Lazy, from_term, is_pending, is_permuted, term_of
-from edgefuse.frontend.terms import Term
-from edgefuse.ir.expressions import Domain
-from edgefuse.runtime.launch import DTYPES
-from edgefuse.runtime.torch_state import holds_plain_values, is_finite
+from edgefuse.frontend.views import Builder, NoRule, View
+from edgefuse.ir.elementwise import OPS, absolute, clamp, exp, log, log1p, sigmoid, sqrt
+from edgefuse.ir.expressions import Expr, FeatureSum
+from edgefuse.ir.primitives import FeatureMax, concat
 
-_MOST_SUMMANDS = 16
-_MOST_PARTS = 32  # of a concatenation
+COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "sum": operator.add,
+    "max": clamp,
+    "min": lambda a, b: clamp(a, None, b),
+}
+_MAX_SLICES = 16  # up to so many are combined one by one, where their features lie apart
 
 
-def apply(route: Route, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The op's result, lazy if it has a row for each edge. Raises NotLazy if no rule covers the call."""
-    if name.removesuffix("_") in ARITHMETIC or name.removesuffix("_") in PREDICATES:
-        return _elementwise(route, op, name, args, kwargs)
-    if name in _RULES:
-        return _RULES[name](route, *args, **kwargs)
-    raise NotLazy
+def require_constant(*values: object) -> None:
+    if any(isinstance(value, View) for value in values):
+        raise NoRule("an argument that must be constant depends on x")
 
 
-def _elementwise(route: Route, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    try:
-        shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
-        # One element of each tells the result's type, by torch's own rules.
-        samples = [
-            torch.ones([1] * min(a.dim(), 1), dtype=a.dtype, device="cpu") if isinstance(a, Tensor) else a
-            for a in args
-        ]
-        dtype = op(*samples, **kwargs).dtype
-    except (ValueError, RuntimeError):
-        raise NotLazy from None  # so that the real op raises it
-    rules = PREDICATES if dtype == torch.bool else ARITHMETIC if dtype in DTYPES else {}
-    rule, in_place = rules.get(name.removesuffix("_")), name.endswith("_")
-    if (
-        rule is None
-        or 0 in shape
-        or shape[0] != route.topology.num_edges
-        or (in_place and not _fills_cell(args[0], shape))
-        or (not in_place and route.is_open and _gives_permuted(op, args, kwargs))
-    ):
-        raise NotLazy
-    operands = [_operand(route, arg, shape) if isinstance(arg, Tensor) else arg for arg in args]
-    if rules is PREDICATES and len(args) == 2 and (common := torch.result_type(*samples)) in DTYPES:
-        operands = [
-            terms.typed(each, common)
-            if isinstance(each, Term)
-            else torch.tensor(each, dtype=common, device="cpu").item()
-            for each in operands
-        ]
-    term = rule(*operands, **kwargs)
-    if term is None:
-        raise NotLazy
-    result = from_term(route, terms.typed(term, dtype), shape[1:], dtype)
-    if not in_place:
-        return result
-    args[0].cell.term = result.cell.term  # its views see this; terms that were built from it do not
-    return args[0]
+def _dims(x: View, dims: int | Sequence[int] | None) -> list[int]:
+    listed = [dims] if isinstance(dims, int) else dims or range(x.dims)
+    return sorted({dim % x.dims for dim in listed if x.dims})
 
 
-def _gives_permuted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Torch hands its operands' order in memory on to the result. Dropout draws in that order."""
-    if not any(isinstance(arg, Tensor) and is_permuted(arg) for arg in args):
-        return False
-    return is_permuted(op(*(_miniature(arg) if isinstance(arg, Tensor) else arg for arg in args), **kwargs))
-
-
-def _miniature(tensor: Tensor) -> Tensor:
-    """At most two long in each dimension, with strides in the same order."""
-    steps = sorted({0, *tensor.stride()})
-    strides = [1 << steps.index(step) >> 1 for step in tensor.stride()]
-    elements = torch.ones(sum(strides) + 1, dtype=tensor.dtype, device="cpu")
-    return elements.as_strided([min(size, 2) for size in tensor.shape], strides)
-
-
-def _fills_cell(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    whole = is_pending(tensor) and tensor.numel() == shape[0] * tensor.cell.size  # type: ignore[attr-defined]
-    return whole and tensor.is_contiguous() and tensor.shape == shape
-
-
-def _operand(route: Route, tensor: Tensor, shape: tuple[int, ...]) -> Term:
-    if tensor.dim() == len(shape) and len(tensor) == shape[0]:
-        return term_of(route, tensor, shape[1:])
-    if isinstance(tensor, Lazy):
-        raise NotLazy
-    columns = np.arange(tensor.numel()).reshape(tensor.shape)
-    return terms.take(shared_leaf(route, tensor), np.broadcast_to(columns, (1, *shape[1:])).flatten())
-
-
-def _copy(
-    route: Route, tensor: Tensor, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any
-) -> Tensor:
-    dtype = dtype or tensor.dtype
-    keeps_layout = memory_format == torch.contiguous_format or (
-        memory_format in (None, torch.preserve_format)
-        and list(tensor.stride()) == sorted(tensor.stride(), reverse=True)
-    )
-    if (
-        dtype not in (*DTYPES, tensor.dtype)
-        or (device is not None and device != route.device)
-        or not keeps_layout
-    ):
-        raise NotLazy
-    return from_term(route, terms.typed(term_of(route, tensor), dtype), tensor.shape[1:], dtype)
-
-
-def _sum(
-    route: Route,
-    tensor: Tensor,
-    dims: Any = None,
-    keepdim: bool = False,
-    *,
-    dtype: Any = None,
-    finish: Any = None,
-) -> Tensor:
-    """`finish(total, count)` turns the sum into a mean or a norm; it takes a term or a tensor."""
-    dtype, rank = dtype or tensor.dtype, tensor.dim()
-    if dtype not in DTYPES or any(not -rank <= dim < rank for dim in dims or ()):
-        raise NotLazy
-    dims = sorted({dim % rank for dim in dims or range(rank)})
-    term, count = term_of(route, tensor), math.prod(tensor.shape[dim] for dim in dims)
-    shape = [
-        1 if dim in dims else size for dim, size in enumerate(tensor.shape) if keepdim or dim not in dims
-    ]
-    if dims[0] == 0:
-        nodes = linear.total(route, term, Domain.TARGET)
-        total = nodes.view(len(nodes), *tensor.shape[1:]).sum(dims, keepdim)
-        return (finish(total, count) if finish else total).to(dtype)
-    columns = np.arange(term.size).reshape(tensor.shape[1:])
-    summands = np.moveaxis(columns, [dim - 1 for dim in dims], range(-len(dims), 0)).reshape(-1, count)
-    if count <= _MOST_SUMMANDS and (count == 1 or summands[0, 1] != 1):  # over heads, say
-        term = functools.reduce(operator.add, (terms.take(term, column.copy()) for column in summands.T))
+def _reduce_features(build: Builder, x: View, dims: list[int], how: str) -> View:
+    kept_shape = [1 if dim in dims else size for dim, size in enumerate(x.columns.shape)]
+    groups = np.moveaxis(x.columns, dims, range(-len(dims), 0)).reshape(math.prod(kept_shape), -1)
+    count = groups.shape[1]
+    if count <= _MAX_SLICES and (count == 1 or groups[0, 1] != groups[0, 0] + 1):  # over heads, say
+        result = functools.reduce(COMBINE[how], (build.select(x.expr, each.copy()) for each in groups.T))
     else:
-        term = terms.Sum(len(summands), (terms.take(term, summands.flatten()),))
-    return from_term(route, terms.typed(finish(term, count) if finish else term, dtype), shape[1:], dtype)
+        rows = build.select(x.expr, groups.ravel())
+        if how == "min":
+            result = -FeatureMax(-rows, len(groups))
+        else:
+            result = (FeatureSum if how == "sum" else FeatureMax)(rows, len(groups))
+    return View.of(build.made(result), kept_shape, x.count, x.axis)
 
 
-def _norm(
-    route: Route, tensor: Tensor, order: float = 2, dims: Any = None, keepdim: bool = False, dtype: Any = None
-) -> Tensor:
-    if order not in (1, 2) or dtype is not None or not dims or 0 in [dim % tensor.dim() for dim in dims]:
-        raise NotLazy
-    term = term_of(route, tensor)
-    powers = from_term(
-        route, term * term if order == 2 else terms.apply("abs", term), tensor.shape[1:], tensor.dtype
-    )
-    return _sum(
-        route,
-        powers,
-        dims,
-        keepdim,
-        finish=lambda total, _: terms.apply("sqrt", total) if order == 2 else total,
-    )
+def _reduce(build: Builder, x: View, dims: list[int], how: str) -> View:
+    """The dimensions stay, with size 1."""
+    if features := [dim for dim in dims if dim != x.axis]:
+        x = _reduce_features(build, x, features, how)
+    return build.pool(x, np.zeros(x.count, np.int64), 1, how) if x.axis in dims else x
 
 
-def _cat(route: Route, tensors: Sequence[Tensor], dim: int = 0, stacked: bool = False) -> Tensor:
-    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
-    if dtype not in DTYPES or dim % (tensors[0].dim() + stacked) == 0 or len(tensors) > _MOST_PARTS:
-        raise NotLazy
-    if all(tensor.dim() + stacked >= 4 and is_permuted(tensor) for tensor in tensors):
-        raise NotLazy  # torch keeps the channels last
-    parts, start, columns = [term_of(route, tensor) for tensor in tensors], 0, []
-    for tensor, part in zip(tensors, parts, strict=True):
-        columns.append(np.arange(start, start + part.size).reshape(1, *tensor.shape[1:]))
-        start += part.size
-    try:
-        joined = np.stack(columns, dim) if stacked else np.concatenate(columns, dim)
-    except ValueError:
-        raise NotLazy from None
-    return from_term(route, terms.take(terms.cat(parts), joined.flatten()), joined.shape[1:], dtype)
+def _dropped(x: View, dims: list[int], keep: bool) -> View:
+    if keep:
+        return x
+    axis = x.axis or 0
+    return x.reshaped(x.columns.squeeze(tuple(dims)), axis - sum(dim < axis for dim in dims))
 
 
-def _embed(route: Route, gradient: Tensor, sizes: Sequence[int], dim: int, where: Any) -> Tensor:
-    """Zeros of shape `sizes`, with `gradient` at `where` along `dim`."""
-    if dim % len(sizes) == 0 and where != slice(0, sizes[0], 1):
-        raise NotLazy
-    term, columns = term_of(route, gradient), np.full((1, *sizes[1:]), -1)
-    spot = columns[(slice(None),) * (dim % len(sizes)) + (where,)]
-    spot[...] = np.arange(term.size).reshape(spot.shape)
-    flat = columns.flatten()
-    runs = np.split(flat, np.flatnonzero(np.diff(flat < 0)) + 1)
-    if len(runs) > 3:
-        return from_term(
-            route,
-            terms.take(terms.cat([terms.Number(1, value=0.0), term]), flat + 1),
-            sizes[1:],
-            gradient.dtype,
-        )
-    parts = [terms.Number(len(run), value=0.0) if run[0] < 0 else terms.take(term, run) for run in runs]
-    return from_term(route, terms.cat(parts), sizes[1:], gradient.dtype)
+def _mean(build: Builder, x: View, dims: list[int], correction: float = 0) -> View:
+    count = math.prod(map(x.size, dims)) - correction
+    return build.map(operator.truediv, _reduce(build, x, dims, "sum"), count)
 
 
-def _product(route: Route, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    dtypes = {tensor.dtype for tensor in (left, right, bias) if tensor is not None}
-    if (
-        len(dtypes) > 1
-        or left.dtype not in DTYPES
-        or (left.dim(), right.dim()) != (2, 2)
-        or left.shape[1] != len(right)
-    ):
-        raise NotLazy
-    cause = blame("a matrix product between elementwise steps")
-    if isinstance(left, Lazy) and holds_plain_values(right) and left.stride(0) == left.cell.size:
-        if not (right.numel() and is_finite(right)):
-            raise NotLazy
-        term = linear.project(term_of(route, left), right.detach().clone(), cause)
-        term = term if bias is None else term + _operand(route, bias, (len(left), term.size))
-        return from_term(route, terms.typed(term, left.dtype), (term.size,), left.dtype)
-    if bias is not None:
-        raise NotLazy
-    rows = term_of(route, left, edges_at=1, read_at_once=True), term_of(route, right, read_at_once=True)
-    return linear.outer(route, *rows, cause).to(left.dtype).contiguous()
+def _reduction(how: str) -> Callable[..., View]:
+    def rule(build: Builder, x: View, dim: Any = None, keep: Any = False, dtype: object = None) -> View:
+        dims = _dims(x, dim)
+        return _dropped(_mean(build, x, dims) if how == "mean" else _reduce(build, x, dims, how), dims, keep)
+
+    return rule
 
 
-def _add_product(
-    route: Route, bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1
-) -> Tensor:
-    if (beta, alpha) != (1, 1):
-        raise NotLazy
-    return _product(route, left, right, bias)
+def _variance(build: Builder, x: View, dim: Any, correction: float | None, keep: bool) -> View:
+    dims = _dims(x, dim)
+    squares = build.map(lambda a, mean: (a - mean) * (a - mean), x, _mean(build, x, dims))
+    return _dropped(_mean(build, squares, dims, 1 if correction is None else correction), dims, keep)
 
 
-_RULES: dict[str, Callable[..., Tensor]] = {
-    "clone": _copy,
-    "_to_copy": _copy,
-    "sum": _sum,
-    "mean": functools.partial(_sum, finish=operator.truediv),
+def _norm(build: Builder, x: View, order: float, dim: Any, keep: bool, dtype: object = None) -> View:
+    if order not in (1, 2, math.inf):
+        raise NoRule("only the 1-, 2- and maximum norms can be frozen")
+    dims = _dims(x, dim)
+    sizes = build.map((lambda a: a * a) if order == 2 else absolute, x)
+    total = _dropped(_reduce(build, sizes, dims, "max" if order == math.inf else "sum"), dims, keep)
+    return build.map(sqrt, total) if order == 2 else total
+
+
+def _softmax(build: Builder, x: View, dim: int, half_to_float: bool, logarithm: bool = False) -> View:
+    dims = _dims(x, dim)
+    shifted = build.map(operator.sub, x, _reduce(build, x, dims, "max"))
+    weights = build.map(exp, shifted)
+    mass = _reduce(build, weights, dims, "sum")
+    if logarithm:
+        return build.map(operator.sub, shifted, build.map(log, mass))
+    return build.map(operator.truediv, weights, mass)
+
+
+def _affine(build: Builder, x: View, scale: Any, shift: Any) -> View:
+    x = x if scale is None else build.map(operator.mul, x, scale)
+    return x if shift is None else build.map(operator.add, x, shift)
+
+
+def _standardised(build: Builder, x: View, dims: list[int], eps: float) -> View:
+    centred = build.map(operator.sub, x, _mean(build, x, dims))
+    variance = _mean(build, build.map(lambda a: a * a, centred), dims)
+    return build.map(operator.mul, centred, build.map(lambda v: 1 / sqrt(v + eps), variance))
+
+
+def _layer_norm(build: Builder, x: View, shape: list[int], weight: Any, bias: Any, eps: float) -> View:
+    dims = list(range(x.dims))[-len(shape) :]
+    return _affine(build, _standardised(build, x, dims, eps), weight, bias)
+
+
+def _batch_norm(
+    build: Builder,
+    x: View,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    training: bool,
+    _: float,
+    eps: float,
+) -> View:
+    """With running statistics it folds into a scale and a shift."""
+    require_constant(weight, bias, mean, variance)
+    shape = (-1, *[1] * (x.dims - 2))
+    if training:
+        if mean is not None:
+            raise NoRule("it is updating its statistics; call model.eval() first")
+        x = _standardised(build, x, [dim for dim in range(x.dims) if dim != 1], eps)
+        return _affine(build, x, *(None if each is None else each.reshape(shape) for each in (weight, bias)))
+    scale = (1 if weight is None else weight) / np.sqrt(variance.astype(np.float64) + eps)
+    shift = (0 if bias is None else bias) - mean * scale
+    return _affine(build, x, scale.reshape(shape), shift.reshape(shape))
+
+
+def _mm(build: Builder, x: Any, weight: Any) -> View:
+    if not isinstance(x, View) or isinstance(weight, View) or x.axis == x.dims - 1:
+        raise NoRule("a dense product must have the rows on its left, and a weight that does not depend on x")
+    matrix = weight.reshape(len(weight), -1)
+    products = [
+        build.product(replace(x, columns=row), matrix).expr for row in x.columns.reshape(-1, len(weight))
+    ]
+    return View.of(concat(products), (*x.columns.shape[:-1], *weight.shape[1:]), x.count, x.axis)
+
+
+def _addmm(build: Builder, bias: Any, x: Any, weight: Any, beta: float, alpha: float) -> View:
+    if not isinstance(x, View) and not isinstance(weight, View):
+        out: Any = alpha * (x.astype(np.float64) @ weight)
+    else:
+        out = build.map(operator.mul, _mm(build, x, weight), alpha)
+    if not beta:  # which ignores even a NaN
+        return out
+    bias = build.map(operator.mul, bias, beta) if isinstance(bias, View) else bias * beta
+    return build.map(operator.add, out, bias)
+
+
+def _glu(build: Builder, x: View, dim: int) -> View:
+    if dim % x.dims == x.axis:
+        raise NoRule("it splits the rows")
+    halves = (replace(x, columns=half) for half in np.split(x.columns, 2, dim))
+    return build.map(lambda a, gate: a * sigmoid(gate), *halves)
+
+
+def _rrelu(build: Builder, x: View, noise: object, lower: float, upper: float, *_: object) -> View:
+    """Outside training, where its slope is fixed."""
+    return build.map(OPS["leaky_relu"].formula, x, (lower + upper) / 2)  # type: ignore[arg-type]
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("clone", "_to_copy"), lambda build, x, *_: x),
+    **{name: _reduction(name.removeprefix("a")) for name in ("sum", "mean", "amax", "amin", "max", "min")},
+    "var": _variance,
+    "std": lambda build, *arguments: build.map(sqrt, _variance(build, *arguments)),
     "linalg_vector_norm": _norm,
-    "cat": _cat,
-    "stack": functools.partial(_cat, stacked=True),
-    "slice_backward": lambda route, gradient, sizes, dim, start, end, step: _embed(
-        route, gradient, sizes, dim, slice(start, min(end, sizes[dim]), step)
+    "_softmax": _softmax,
+    "_log_softmax": functools.partial(_softmax, logarithm=True),
+    "native_layer_norm": _layer_norm,
+    "native_batch_norm": _batch_norm,
+    **dict.fromkeys(("mm", "mv"), _mm),
+    **dict.fromkeys(("addmm", "addmv"), _addmm),
+    "glu": _glu,
+    # These two fill a second tensor for backward, and so are no rows of the elementwise table.
+    "log_sigmoid_forward": lambda build, x: build.map(
+        lambda a: clamp(a, None, 0) - log1p(exp(-absolute(a))), x
     ),
-    "select_backward": lambda route, gradient, sizes, dim, index: _embed(
-        route, gradient, sizes, dim, slice(index, index + 1 or None)
-    ),
-    "mm": _product,
-    "addmm": _add_product,
+    "rrelu_with_noise": _rrelu,
 }

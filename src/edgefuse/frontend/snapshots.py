@@ -1,6 +1,6 @@
-"""Real tensors as leaves of terms.
+"""Real tensors as leaves of the graph.
 
-A term is evaluated later than the op that built it, and nothing reports a write to a real tensor in between.
+A lazy value is evaluated later than the op that built it, and nothing reports a write to a real tensor in between.
 So a leaf holds a copy, and equal edge data shares one.
 """
 
@@ -13,55 +13,73 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import memory
-from edgefuse.frontend import terms
-from edgefuse.frontend.route import NotLazy, Route
-from edgefuse.frontend.terms import NARROW, Term
+from edgefuse.frontend.edge_sets import EdgeSet
+from edgefuse.frontend.evaluation import NARROW
+from edgefuse.frontend.views import NoRule
 from edgefuse.graph.content import Owned, fingerprint
-from edgefuse.ir.expressions import Domain
+from edgefuse.ir.expressions import Domain, Expr
+from edgefuse.ir.primitives import Data
+from edgefuse.runtime.executors import executor_for, varies
 from edgefuse.runtime.launch import DTYPES
-from edgefuse.runtime.torch_state import holds_plain_values, is_freezing, varies
+from edgefuse.runtime.torch_state import holds_plain_values
 
-_LARGEST_EXACT_INTEGER = 1 << 24  # in float32
+_MAX_EXACT_INTEGER = 1 << 24  # in float32
 
-# The copies that some term still reads, by content. Every layer of a model gets the same `edge_attr`.
+# The copies that some value still reads, by content. Every layer of a model gets the same `edge_attr`.
 _in_use: weakref.WeakValueDictionary[Hashable, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
 class EdgeLeaf:
-    term: Term  # the distinct values of each row
+    expr: Expr  # the distinct values of each row
     strides: tuple[int, ...]  # at which the tensor's other dimensions read them
 
 
-def edge_leaf(route: Route, tensor: Tensor, edges_at: int, read_at_once: bool) -> EdgeLeaf:
-    """With `read_at_once`, the caller evaluates the term before any other code runs, and needs no copy."""
-    if not (holds_plain_values(tensor) and tensor.device == route.device) or tensor.is_complex():
-        raise NotLazy
+def edge_leaf(edges: EdgeSet, tensor: Tensor, edges_at: int, read_at_once: bool) -> EdgeLeaf:
+    """With `read_at_once`, the caller evaluates the value before any other code runs, and needs no copy."""
+    if not (holds_plain_values(tensor) and tensor.device == edges.device) or tensor.is_complex():
+        raise NoRule
     rows = tensor.detach().movedim(edges_at, 0)
     distinct = rows[(slice(None), *(slice(None if stride else 1) for stride in rows.stride()[1:]))]
     strides = torch.empty(distinct.shape[1:], device="meta").expand(rows.shape[1:]).stride()
     if rows.stride(0) == 0:
-        return EdgeLeaf(shared_leaf(route, distinct[0]), strides)
+        return EdgeLeaf(shared_leaf(edges, distinct[0]), strides)
     flat = distinct.reshape(len(rows), math.prod(distinct.shape[1:]))
     if flat.dtype not in DTYPES:
         flat = _float_copy(flat)
     elif not read_at_once:
-        flat = _copy_of_data(route, flat) if route.is_open and not varies(tensor) else _float_copy(flat)
-    return EdgeLeaf(terms.leaf(Domain.EDGE, flat), strides)
+        flat = (
+            _copy_of_data(edges, flat) if edges.is_in_forward() and not varies(tensor) else _float_copy(flat)
+        )
+    return EdgeLeaf(Data(flat, Domain.EDGE), strides)
 
 
-def shared_leaf(route: Route, tensor: Tensor) -> Term:
-    is_near = tensor.device == route.device or (tensor.is_cpu and not tensor.dim())  # as torch allows
+def shared_leaf(edges: EdgeSet, tensor: Tensor) -> Expr:
+    is_near = tensor.device == edges.device or (tensor.is_cpu and not tensor.dim())  # as torch allows
     if not (holds_plain_values(tensor) and is_near) or tensor.is_complex():
-        raise NotLazy
-    return terms.leaf(Domain.SHARED, _float_copy(tensor.detach().reshape(1, -1)).to(route.device))
+        raise NoRule
+    return Data(_float_copy(tensor.detach().reshape(1, -1)).to(edges.device), Domain.SHARED)
 
 
-def _copy_of_data(route: Route, flat: Tensor) -> Tensor:
+def _copy_of_data(edges: EdgeSet, flat: Tensor) -> Tensor:
     """For values that are not learned, and so are likely to come again."""
     if flat.shape[1] == 1 and flat.dtype in (torch.float32, torch.float64):
         # Fixed weights come back at every step, and one copy serves them all.
-        return route.topology.memo.recent(fingerprint(flat[:, 0]), lambda: Owned.copy_of(flat)).tensor()
+        return edges.topology.memo.recent(fingerprint(flat[:, 0]), lambda: Owned.copy_of(flat)).tensor()
+    return _shared_copy(flat)
+
+
+def for_backward(edge_data: Tensor) -> Tensor:
+    """A copy of [edges, width] for a kernel whose backward reads it, so that the caller may change the original."""
+    if not torch.is_grad_enabled():
+        return edge_data
+    is_fixed = (
+        not executor_for().records_ops and holds_plain_values(edge_data) and not edge_data.requires_grad
+    )
+    return _shared_copy(edge_data) if is_fixed else edge_data.clone()
+
+
+def _shared_copy(flat: Tensor) -> Tensor:
     if flat.shape[1] <= NARROW or not (flat.is_contiguous() and torch.is_grad_enabled()):
         return _float_copy(flat)
     content = fingerprint(flat.view(-1)), flat.shape, flat.device
@@ -75,11 +93,11 @@ def _copy_of_data(route: Route, flat: Tensor) -> Tensor:
 def _float_copy(tensor: Tensor) -> Tensor:
     dtype = tensor.dtype if tensor.dtype in DTYPES else torch.float32
     if not (tensor.is_floating_point() or tensor.element_size() <= 2 or _is_exact_as_float(tensor)):
-        raise NotLazy
-    if tensor.is_cpu and tensor.nbytes >= memory.FEWEST_RECYCLED and not is_freezing():
+        raise NoRule
+    if tensor.is_cpu and tensor.nbytes >= memory.FEWEST_RECYCLED and not executor_for().records_ops:
         return memory.empty(tuple(tensor.shape), dtype).copy_(tensor)
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _is_exact_as_float(integers: Tensor) -> bool:
-    return integers.dtype.is_signed and bool(integers.abs().max() <= _LARGEST_EXACT_INTEGER)
+    return integers.dtype.is_signed and bool(integers.abs().max() <= _MAX_EXACT_INTEGER)

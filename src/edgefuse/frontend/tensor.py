@@ -1,7 +1,7 @@
 """The lazy tensor: it has a shape and strides as any other, over a cell that may never be filled.
 
-Its term grows in `__torch_dispatch__`, below autograd. Torch's own derivative formulas therefore build the
-backward terms, and hooks, custom functions and second derivatives work as they do on real tensors.
+Its value in the IR grows in `__torch_dispatch__`, below autograd. Torch's own derivative formulas therefore build the
+backward graph, and hooks, custom functions and second derivatives work as they do on real tensors.
 """
 
 from __future__ import annotations
@@ -15,31 +15,32 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend import terms
-from edgefuse.frontend.evaluation import evaluate, exact
-from edgefuse.frontend.route import NotLazy, Route, blame
+from edgefuse.frontend.edge_sets import EdgeSet, blame
+from edgefuse.frontend.evaluation import NARROW, evaluate, exact
 from edgefuse.frontend.snapshots import edge_leaf
-from edgefuse.frontend.terms import NARROW, Term
-from edgefuse.ir.expressions import Domain
+from edgefuse.frontend.views import NoRule
+from edgefuse.ir.expressions import Domain, Expr
+from edgefuse.ir.primitives import Data
+from edgefuse.passes.columns import take
 from edgefuse.runtime.launch import DTYPES
 
-_LARGEST_TERM = 400  # nodes in its tree; past that, compiling and recomputing cost more than storing
-_DEEPEST_TERM = 48  # every pass over a term recurses, by several Python frames a level
+_MAX_TREE_SIZE = 400  # past that, compiling and recomputing cost more than storing
+_MAX_DEPTH = 48  # lowering recurses, by several Python frames a level
 
 
 @dataclass(eq=False)
 class Cell:
-    """What a tensor and its views share: [edges, size] values, as a term until they are made real."""
+    """What a tensor and its views share: [edges, width] elements, as a value of the IR until materialised."""
 
-    route: Route
-    term: Term | Tensor
-    size: int
+    edges: EdgeSet
+    expr: Expr | Tensor
+    width: int
     dtype: torch.dtype
 
     def values(self) -> Tensor:
         """A new tensor, while the cell is pending."""
-        assert isinstance(self.term, Term)
-        return evaluate(self.route, self.term, self.dtype if self.dtype in DTYPES else torch.float32).to(
+        assert isinstance(self.expr, Expr)
+        return evaluate(self.edges, self.expr, self.dtype if self.dtype in DTYPES else torch.float32).to(
             self.dtype
         )
 
@@ -59,7 +60,7 @@ class Lazy(Tensor):
             like.stride(),
             like.storage_offset(),
             dtype=cell.dtype,
-            device=cell.route.device,
+            device=cell.edges.device,
         )
         internals.forbid_data_pointer(tensor)  # an extension that bypasses dispatch must not crash
         tensor.cell = cell
@@ -81,13 +82,13 @@ class Lazy(Tensor):
             return cls.function(function, args, kwargs or {})
 
 
-def from_term(route: Route, term: Term, row_shape: Sequence[int], dtype: torch.dtype) -> Lazy:
-    if term.count > _LARGEST_TERM or term.depth > _DEEPEST_TERM:
-        if term.size > NARROW:
-            route.note_real("an expression too long for one kernel", term.size)
-        term = terms.leaf(Domain.EDGE, evaluate(route, term, exact(dtype)))
-    like = torch.empty((route.topology.num_edges, *row_shape), device="meta")
-    return Lazy(Cell(route, term, term.size, dtype), like)
+def from_expr(edges: EdgeSet, expr: Expr, row_shape: Sequence[int], dtype: torch.dtype) -> Lazy:
+    if expr.tree_size > _MAX_TREE_SIZE or expr.depth > _MAX_DEPTH:
+        if expr.width > NARROW:
+            edges.note_materialised("an expression too long for one kernel", expr.width)
+        expr = Data(evaluate(edges, expr, exact(dtype)), Domain.EDGE)
+    like = torch.empty((edges.topology.num_edges, *row_shape), device="meta")
+    return Lazy(Cell(edges, expr, expr.width, dtype), like)
 
 
 def placed_in(whole: Tensor, tensor: Lazy) -> Tensor:
@@ -97,32 +98,33 @@ def placed_in(whole: Tensor, tensor: Lazy) -> Tensor:
 def layout_of(tensor: Lazy) -> Tensor:
     """A meta tensor that lies in its storage as `tensor` does in its cell."""
     cell = tensor.cell
-    is_real = isinstance(cell.term, Tensor)
-    elements = cell.route.topology.num_edges * cell.size
+    is_real = isinstance(cell.expr, Tensor)
+    elements = cell.edges.topology.num_edges * cell.width
     if is_real:
-        elements = cell.term.untyped_storage().nbytes() // cell.dtype.itemsize  # type: ignore[union-attr]
+        elements = cell.expr.untyped_storage().nbytes() // cell.dtype.itemsize  # type: ignore[union-attr]
     return placed_in(torch.empty(elements, dtype=cell.dtype, device="meta"), tensor)
 
 
 def adopt(tensor: Lazy, real: Tensor) -> None:
     """Make `tensor` alias `real`, with its shape and strides, as `set_` does."""
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        cell = Cell(tensor.cell.route, real.detach().as_strided((0,), (1,), 0), tensor.cell.size, real.dtype)
-        tensor.data, tensor.cell = Lazy(cell, real), cell
+        cell = Cell(tensor.cell.edges, real.detach().as_strided((0,), (1,), 0), tensor.cell.width, real.dtype)
+        tensor.data = Lazy(cell, real)
+        tensor.cell = cell
 
 
 def materialise(tensor: Lazy, cause: Callable[[], str]) -> Tensor:
     """The real tensor that this one and its views now alias."""
     cell = tensor.cell
-    if not isinstance(cell.term, Tensor):
-        cell.route.note_real(cause(), cell.size)
+    if not isinstance(cell.expr, Tensor):
+        cell.edges.note_materialised(cause(), cell.width)
         with torch.inference_mode(False), torch.no_grad():  # it may be written to later, in any mode
-            cell.term = cell.values()
-    return placed_in(cell.term, tensor)
+            cell.expr = cell.values()
+    return placed_in(cell.expr, tensor)
 
 
 def is_pending(tensor: object) -> bool:
-    return isinstance(tensor, Lazy) and not isinstance(tensor.cell.term, Tensor)
+    return isinstance(tensor, Lazy) and not isinstance(tensor.cell.expr, Tensor)
 
 
 def is_permuted(tensor: Tensor) -> bool:
@@ -131,29 +133,33 @@ def is_permuted(tensor: Tensor) -> bool:
     return steps != sorted(steps, reverse=True)
 
 
-def term_of(
-    route: Route,
+def expr_of(
+    edges: EdgeSet,
     tensor: Tensor,
     row_shape: Sequence[int] | None = None,
     edges_at: int = 0,
     read_at_once: bool = False,
-) -> Term:
+) -> Expr:
     """A tensor with the edges in dimension `edges_at`, its other dimensions broadcast to `row_shape`."""
-    shape, strides = list(tensor.shape), list(tensor.stride())
-    if len(shape) <= edges_at or shape.pop(edges_at) != route.topology.num_edges or 0 in shape:
-        raise NotLazy
-    step, offset = strides.pop(edges_at), int(tensor.storage_offset())
-    if isinstance(tensor, Lazy) and isinstance(tensor.cell.term, Term):
-        if tensor.cell.route is not route or step != tensor.cell.size:
-            raise NotLazy
-        whole = tensor.cell.term
+    shape = list(tensor.shape)
+    strides = list(tensor.stride())
+    if len(shape) <= edges_at or shape.pop(edges_at) != edges.topology.num_edges or 0 in shape:
+        raise NoRule
+    step = strides.pop(edges_at)
+    offset = int(tensor.storage_offset())
+    if isinstance(tensor, Lazy) and isinstance(tensor.cell.expr, Expr):
+        if tensor.cell.edges is not edges or step != tensor.cell.width:
+            raise NoRule
+        whole = tensor.cell.expr
     else:
-        real = placed_in(tensor.cell.term, tensor) if isinstance(tensor, Lazy) else tensor  # type: ignore[arg-type]
-        copy = edge_leaf(route, real, edges_at, read_at_once)
-        whole, strides, offset = copy.term, list(copy.strides), 0
+        real = placed_in(tensor.cell.expr, tensor) if isinstance(tensor, Lazy) else tensor  # type: ignore[arg-type]
+        copy = edge_leaf(edges, real, edges_at, read_at_once)
+        whole = copy.expr
+        strides = list(copy.strides)
+        offset = 0
     columns = np.full((), offset)
     for size, stride in zip(shape, strides, strict=True):
         columns = np.add.outer(columns, np.arange(size) * stride)
-    if columns.max() >= whole.size:
-        raise NotLazy
-    return terms.take(whole, np.broadcast_to(columns, shape if row_shape is None else row_shape).flatten())
+    if columns.max() >= whole.width:
+        raise NoRule
+    return take(whole, np.broadcast_to(columns, shape if row_shape is None else row_shape).flatten())

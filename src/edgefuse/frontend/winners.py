@@ -11,50 +11,51 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends import bit_masks
-from edgefuse.frontend import evaluation, terms
-from edgefuse.frontend.route import Route
-from edgefuse.frontend.terms import Term
+from edgefuse.frontend import evaluation
+from edgefuse.frontend.edge_sets import EdgeSet
 from edgefuse.ir import derivatives
-from edgefuse.ir.expressions import Domain
+from edgefuse.ir.expressions import Domain, Expr
+from edgefuse.ir.primitives import Data, Mask, Reduce
 from edgefuse.ir.program import BITS
+from edgefuse.passes.columns import take
 from edgefuse.runtime.launch import DTYPES
 
 
 @dataclass(frozen=True)
 class Extreme:
-    values: Tensor  # [nodes, size]
-    ties: Tensor  # [nodes, size]: how many edges gave each value
-    record: Tensor  # which edges did; `as_term` reads it
+    values: Tensor  # [nodes, width]
+    ties: Tensor  # [nodes, width]: how many edges gave each value
+    record: Tensor  # which edges did; `as_expr` reads it
     heads: int
 
 
-def find(route: Route, term: Term, end: Domain, how: str, dtype: torch.dtype) -> Extreme:
-    found = _find(route, term, end, how, dtype)
+def find(edges: EdgeSet, expr: Expr, end: Domain, how: str, dtype: torch.dtype) -> Extreme:
+    found = _find(edges, expr, end, how, dtype)
     has_lost_winner = (found.ties == 0) & (found.values.abs() > 0)  # an empty row's 0 and a NaN have none
     if has_lost_winner.any():  # the two kernels ran on different back ends, as one did not compile
-        route.note_real("a max or min whose kernels disagree", term.size)
-        return _find(route, terms.leaf(Domain.EDGE, evaluation.evaluate(route, term, dtype)), end, how, dtype)
+        edges.note_materialised("a max or min whose kernels disagree", expr.width)
+        return _find(edges, Data(evaluation.evaluate(edges, expr, dtype), Domain.EDGE), end, how, dtype)
     return found
 
 
-def _find(route: Route, term: Term, end: Domain, how: str, dtype: torch.dtype) -> Extreme:
+def _find(edges: EdgeSet, expr: Expr, end: Domain, how: str, dtype: torch.dtype) -> Extreme:
     """Both kernels evaluate one lowered expression, and so get the same bits."""
-    lowered = evaluation.Lowering(route, term, dtype)
-    program = lowered.program(end, how)
-    values = lowered.run(program, dtype)
-    record = lowered.run(
+    kernel = evaluation.LazyKernel(edges, Reduce(expr, how, end), dtype)
+    program = kernel.program
+    values = kernel.run(program, dtype)
+    record = kernel.run(
         derivatives.winners(program, DTYPES[dtype]),
         getattr(torch, BITS) if program.wide else evaluation.exact(dtype),
         {derivatives.extra(program, "result").name: values},
     )
     record = record.view(len(record), -1)
-    won = as_term(record, lowered.heads, term.size)
-    ties = evaluation.run(route, won, end, "sum", evaluation.exact(dtype))
-    return Extreme(lowered.as_rows(values), ties, record, lowered.heads)
+    won = as_expr(record, kernel.heads, expr.width)
+    ties = evaluation.reduce(edges, won, end, "sum", evaluation.exact(dtype))
+    return Extreme(kernel.as_rows(values), ties, record, kernel.heads)
 
 
-def as_term(record: Tensor, heads: int, size: int) -> Term:
+def as_expr(record: Tensor, heads: int, width: int) -> Expr:
     """1 where an edge won, and 0 elsewhere."""
     if record.is_floating_point():  # one number for each head, since its features are all alike
-        return terms.take(terms.leaf(Domain.EDGE, record), np.arange(size) // (size // heads))
-    return terms.Mask(size, words=record, positions=bit_masks.positions(heads, size // heads))
+        return take(Data(record, Domain.EDGE), np.arange(width) // (width // heads))
+    return Mask(record, bit_masks.positions(heads, width // heads))

@@ -13,22 +13,13 @@ import scipy.optimize
 import torch
 
 from edgefuse.frozen import loads
-from edgefuse.frozen.draft import Draft, Rows
-from edgefuse.frozen.runner import Whole
-from edgefuse.frozen.stages import Staging
+from edgefuse.frozen.capture.builder import PlanBuilder
+from edgefuse.frozen.runner import FullRun
+from edgefuse.frozen.stages import Stages
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import (
-    ZERO,
-    Const,
-    Domain,
-    Expr,
-    FeatureSum,
-    Input,
-    Total,
-    call,
-    if_less,
-    leaky_relu,
-)
+from edgefuse.ir.elementwise import clamp, tanh
+from edgefuse.ir.expressions import Domain, Expr, FeatureSum, Input, Total, if_less
+from edgefuse.ir.primitives import Repeat
 from edgefuse.ir.program import Program
 from edgefuse.machine import probe, roofs
 from edgefuse.machine.bench import Bench
@@ -37,19 +28,20 @@ from edgefuse.machine.roofs import Roofs
 from edgefuse.machine.stored import NOISY
 
 _NAME = "plan step, edition 1"  # a change to the kernels or the samples needs a new one
-_SECONDS = 15
-_X, _OWN = Input("x", Domain.SOURCE), Input("own", Domain.TARGET)
+_BUDGET_SECONDS = 15
+_X = Input("x", Domain.SOURCE)
+_OWN = Input("own", Domain.TARGET)
 _ADDED = Input("of source", Domain.SOURCE, False) + Input("of target", Domain.TARGET, False)
 _PROGRAMS = {
     "sum": Program("sum", _X, epilogue=Total() * Input("of target", Domain.TARGET, False)),
     "max": Program("max", _X, reduce="max"),
-    "attention": Program("attention", _X, score=leaky_relu(_ADDED, Const(0.2))),
+    "attention": Program("attention", _X, score=_ADDED * if_less(0, _ADDED, 1, 0.2)),
     "dot attention": Program("attention", _X, score=FeatureSum(_X * _OWN)),
 }
 _MAPS: dict[str, Callable[[Expr], Expr]] = {
-    "relu": lambda x: if_less(x, ZERO, ZERO, x),
-    "tanh": lambda x: call("tanh", x),
-    "norm": lambda x: x / FeatureSum(x * x),
+    "relu": lambda x: clamp(x, 0),
+    "tanh": tanh,
+    "norm": lambda x: x / Repeat(FeatureSum(x * x), x.width),
 }
 
 
@@ -107,28 +99,28 @@ def _graph(nodes: int, degree: int) -> Topology:
     return Topology(sources, targets, nodes, nodes)
 
 
-def _whole(sample: _Sample) -> Whole:
+def _run_of(sample: _Sample) -> FullRun:
     features = sample.size if sample.kind == "product" else sample.heads * sample.width
-    draft = Draft((sample.rows, features), sample.density)
+    build = PlanBuilder((sample.rows, features), sample.density)
     if sample.kind == "product":
-        out = draft.product(draft.input, np.ones((features, sample.width), np.float32))
+        out = build.product(build.input, np.ones((features, sample.width), np.float32))
     elif sample.kind in _MAPS:
-        out = draft.map(_MAPS[sample.kind], draft.input)
+        out = build.map(_MAPS[sample.kind], build.input)
     else:
-        scalars: Rows = draft.constant(np.random.default_rng(0).random((sample.rows, sample.heads)), 0)
-        x = draft.map(_MAPS["relu"], draft.input)  # as in a real plan, the other threads have just written it
+        scalars = build.constant(np.random.default_rng(0).random((sample.rows, sample.heads)), 0)
+        x = build.map(_MAPS["relu"], build.input)  # as in a real plan, the other threads have just written it
         operands = {"x": x, "own": x, "of source": scalars, "of target": scalars}
-        out = draft.sparse(
+        out = build.kernel(
             _PROGRAMS[sample.kind], _graph(sample.rows, sample.size), operands, sample.heads, sample.width
         )
-    return Whole(Staging(draft.finish(out, (sample.rows, out.columns.size))))
+    return FullRun(Stages(build.graph(out, (sample.rows, out.columns.size))))
 
 
-def _case(bench: Bench, sample: _Sample, whole: Whole) -> Case:
+def _case(bench: Bench, sample: _Sample, run: FullRun) -> Case:
     def prepare() -> list[Run]:
-        x = bench.random(*whole.staging.recipe.input_shape)
+        x = bench.random(*run.stages.graph.input_shape)
         x *= x < sample.density
-        return [repeated(functools.partial(whole.run, x))]
+        return [repeated(functools.partial(run.run, x))]
 
     shape = " ".join(map(str, vars(sample).values()))
     return Case(bench.key("compute", _NAME, dtype="float32", shape=shape), "calls/ms", 1, prepare)
@@ -140,15 +132,13 @@ def prices() -> Prices:
     profile = probe.profile_with(bench.device, roofs.FAMILIES)
     stamp = (profile.path, *profile.measured.values())
     if stamp not in _known:
-        wholes, limits = {sample: _whole(sample) for sample in _samples()}, Roofs(profile)
+        runs = {sample: _run_of(sample) for sample in _samples()}
+        limits = Roofs(profile)
         figures = probe.figures_for(
-            profile, bench, *(_case(bench, *each) for each in wholes.items()), seconds=_SECONDS
+            profile, bench, *(_case(bench, *each) for each in runs.items()), seconds=_BUDGET_SECONDS
         )
         times = np.array([figure.seconds for figure in figures if figure])
-        matrix = (
-            np.array([_total_load(whole, bench.threads, limits) for whole in wholes.values()])
-            / times[:, None]
-        )
+        matrix = np.array([_total_load(run, bench.threads, limits) for run in runs.values()]) / times[:, None]
         scale = np.maximum(matrix.max(0), 1e-30)
         found = scipy.optimize.nnls(matrix / scale, np.ones(len(times)))[0] / scale
         found *= np.mean(1 / (matrix @ found))  # least squares on ratios leans low
@@ -167,11 +157,11 @@ def prices() -> Prices:
 _known: dict[object, Prices] = {}
 
 
-def _total_load(whole: Whole, offered: int, limits: Roofs) -> list[float]:
+def _total_load(run: FullRun, offered: int, limits: Roofs) -> list[float]:
     """Of the first thread, whose share is as large as any."""
-    threads = whole.threads_of(offered)
-    parts = [loads.of_call(whole, threads)]
-    for group in (group for stage in whole.staging.stages for group in stage.values()):
-        rows = range(*whole.bounds(group, threads)[:2])
-        parts += [loads.of_step(whole, group, step, rows, limits) for step in group.tiled + group.steps]
+    threads = run.threads_of(offered)
+    parts = [loads.of_call(run, threads)]
+    for group in (group for stage in run.stages.groups for group in stage.values()):
+        rows = range(*run.bounds(group, threads)[:2])
+        parts += [loads.of_step(run, group, step, rows, limits) for step in group.tiled + group.steps]
     return [sum(part.get(unit, 0) for part in parts) for unit in loads.UNITS]

@@ -1,9 +1,17 @@
-"""What a step does for each row and each edge, in units whose cost the calibration measures."""
+"""What a plan's step does for each row and each edge, in units whose price the calibration measures.
 
-from edgefuse.backends.cpu.dense import Panels
-from edgefuse.frozen.calls import pass_count, run_length, schedule_of, task_of
-from edgefuse.frozen.recipe import Recipe, Step
-from edgefuse.ir.expressions import Apply, Expr, FeatureSum, walk
+The arithmetic of a kernel is counted by `ir/cost.py`. This adds the loops around it, which depend on the schedule.
+"""
+
+from typing import NamedTuple
+
+from edgefuse.backends.cpu.dense import Panels, run_length
+from edgefuse.frozen.calls import pass_count, schedule_of, task_of
+from edgefuse.frozen.steps import graph_of, loop_rows
+from edgefuse.ir.cost import dot_products, row_instructions
+from edgefuse.ir.expressions import Expr
+from edgefuse.ir.primitives import FeatureMax, MatMul
+from edgefuse.ir.program import EdgeKernel, RowKernel
 from edgefuse.jit.target import host
 
 # Rough cycles for each. They share out the rows, which must not wait for a calibration.
@@ -25,95 +33,80 @@ UNITS = {
     "softmax operation": 0.7,
     "dot product": 3.0,
 }
-_INSTRUCTIONS = {
-    "div": 4,
-    "sqrt": 5,
-    "exp": 18,
-    "expm1": 20,
-    "sigmoid": 23,
-    "tanh": 28,
-    "log": 26,
-    "log1p": 32,
-    "if_less": 2,
-    "if_equal": 2,
-}
 
 
-def _operations(vectors: int, *roots: Expr | None) -> float:
-    """With one for each load."""
-    nodes = {node for root in roots if root is not None for node in walk(root)}
-    return sum(
-        (_INSTRUCTIONS.get(node.op, 1) if isinstance(node, Apply) else 1)
-        * (vectors if node.wide or isinstance(node, FeatureSum) else 0.5)
-        for node in nodes
-    )
+class Counts(NamedTuple):
+    a_row: dict[str, float]
+    an_edge: dict[str, float]
 
 
-def _dots(*roots: Expr) -> int:
-    return len({node for root in roots for node in walk(root) if isinstance(node, FeatureSum)})
+class Cycles(NamedTuple):
+    a_row: float
+    an_edge: float
+    total: float
 
 
-def of_step(recipe: Recipe, step: Step) -> tuple[dict[str, float], dict[str, float]]:
-    """For each row, and for each edge."""
-    lanes, program = host().vector_bytes // 4, step.program
-    vectors = -(-step.width // lanes)
-    if step.kind == "product":
-        depth, width = sum(each.width for each in step.inputs[:-1]), step.inputs[-1].width
-        vectors, found = -(-width // lanes), depth * step.density
-        if step.density == 1:
-            return {
-                "multiply-add" if vectors > 1 else "narrow multiply-add": depth * vectors,
-                "product result": vectors * -(-depth // run_length(width)),
-            }, {}
-        panels = Panels.of(host(), width, True)
-        passes = 1 + (width - panels.last) // (panels.whole or 1)
+def _vectors(width: int) -> int:
+    return -(-width // (host().vector_bytes // 4))
+
+
+def of_step(step: Expr) -> Counts:
+    if isinstance(step, EdgeKernel):
+        return _of_edge_kernel(step)
+    if isinstance(step, MatMul):
+        return Counts(_of_product(step), {})
+    if isinstance(step, RowKernel):
+        vectors, message = _vectors(step.head_width), step.program.message
+        operations = row_instructions(vectors, message) + vectors
+        a_head = {"map row": 1, "map operation": operations, "dot product": 2 * dot_products(message)}
+        return Counts({unit: count * step.heads for unit, count in a_head.items()}, {})
+    copies = sum(each.width / 4 + each.width % 8 for each in step.operands)
+    if isinstance(step, FeatureMax):
+        return Counts({"map row": step.heads, "map operation": copies + 8 * step.heads}, {})
+    return Counts({"map row": len(step.operands), "map operation": copies}, {})
+
+
+def _of_product(step: MatMul) -> dict[str, float]:
+    depth = sum(each.width for each in step.inputs)
+    vectors = _vectors(step.width)
+    if step.density == 1:
         return {
-            "scan": depth / lanes,
-            "feature found": found,
-            "picked multiply-add": found * max(vectors, 4 * passes),
-            "product result": vectors,
-            "sparse row": passes,
-        }, {}
-    if program is None:
-        parts = len(step.inputs) * step.heads
-        return {
-            "map row": parts,
-            "map operation": sum(each.width / 4 + each.width % 8 for each in step.inputs)
-            + 8 * step.heads * (step.kind == "peak"),
-        }, {}
-    if step.kind == "map":
-        each_head = {
-            "map row": 1,
-            "map operation": _operations(vectors, program.message) + vectors,
-            "dot product": 2 * _dots(program.message),
+            "multiply-add" if vectors > 1 else "narrow multiply-add": depth * vectors,
+            "product result": vectors * -(-depth // run_length(step.width)),
         }
-        return {unit: count * step.heads for unit, count in each_head.items()}, {}
-
-    assert step.graph is not None
-    task, schedule = task_of(recipe, step), schedule_of(recipe, step)
-    passes = pass_count(task, schedule)
-    tiles = -(-recipe.graphs[step.graph].num_sources // schedule.tile) if schedule.tile else 1
-    a_row: dict[str, float] = {"sparse row": passes * tiles, "sparse result": vectors * step.heads * tiles}
-    a_row["map operation"] = _operations(vectors, program.epilogue) * step.heads
-    an_edge: dict[str, float] = {"edge": passes, "dot product": _dots(*program.on_edges) * step.heads}
-    operations = _operations(vectors * step.heads, *program.on_edges) + 2 * vectors * step.heads * (
-        program.reduce != "sum"
-    )
-    if program.score is None:
-        return a_row, an_edge | {"edge operation": operations}
-    scores = passes + step.heads / 2
-    return a_row | {"softmax row": passes + vectors * step.heads / 8}, an_edge | {
-        "softmax edge": scores,
-        "softmax operation": operations,
+    panels = Panels.of(host(), step.width, True)
+    passes = 1 + (step.width - panels.last) // (panels.whole or 1)
+    found = depth * step.density
+    return {
+        "scan": depth / panels.lanes,
+        "feature found": found,
+        "picked multiply-add": found * max(vectors, 4 * passes),
+        "product result": vectors,
+        "sparse row": passes,
     }
 
 
-def cycles(recipe: Recipe, step: Step) -> tuple[tuple[int, float], tuple[int, float]]:
-    """Its rows with the cycles of each, and the same for its edges."""
-    a_row, an_edge = (
-        sum(UNITS[unit] * count for unit, count in each.items()) for each in of_step(recipe, step)
+def _of_edge_kernel(step: EdgeKernel) -> Counts:
+    assert step.graph is not None
+    program, schedule = step.program, schedule_of(step)
+    vectors = _vectors(step.head_width) * step.heads
+    passes = pass_count(task_of(step), schedule)
+    tiles = -(-step.graph.num_sources // schedule.tile) if schedule.tile else 1
+    a_row: dict[str, float] = {"sparse row": passes * tiles, "sparse result": vectors * tiles}
+    a_row["map operation"] = row_instructions(_vectors(step.head_width), program.epilogue) * step.heads
+    an_edge: dict[str, float] = {"edge": passes, "dot product": dot_products(*program.on_edges) * step.heads}
+    operations = row_instructions(vectors, *program.on_edges) + (
+        0 if program.reduce == "sum" else 2 * vectors
     )
-    return (recipe.rows_of(step), a_row), (
-        0 if step.graph is None else recipe.graphs[step.graph].num_edges,
-        an_edge,
-    )
+    if program.score is None:
+        an_edge["edge operation"] = operations
+    else:
+        a_row["softmax row"] = passes + vectors / 8
+        an_edge |= {"softmax edge": passes + step.heads / 2, "softmax operation": operations}
+    return Counts(a_row, an_edge)
+
+
+def cycles(step: Expr) -> Cycles:
+    a_row, an_edge = (sum(UNITS[unit] * count for unit, count in each.items()) for each in of_step(step))
+    graph = graph_of(step)
+    return Cycles(a_row, an_edge, a_row * loop_rows(step) + an_edge * (graph.num_edges if graph else 0))

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Array, Value
 
-LINE = 8  # counters a cache line
-_MOST_ARGUMENTS = 1024
-_SPINS = 2000  # before a waiting thread starts to yield its core
+COUNTERS_A_LINE = 8
+_MAX_ARGUMENTS = 1024
+_SPINS_BEFORE_YIELDING = 2000
 
 
 class Base(enum.IntEnum):
@@ -76,7 +76,7 @@ def tables(stages: Sequence[Sequence[Chain]], threads: int) -> np.ndarray:
     def of_call(call: Call) -> list[int]:
         given = {"first": Word(Base.FIRST), "last": Word(Base.LAST), **call.arguments}
         words = [given[name] for name in call.kernel.arguments]
-        if len(words) >= _MOST_ARGUMENTS:
+        if len(words) >= _MAX_ARGUMENTS:
             raise ValueError(f"a step has {len(words)} arguments")
         triples = (word if isinstance(word, Word) else Word(Base.NONE, word) for word in words)
         return record([call.kernel.address, *(number for triple in triples for number in triple)])
@@ -102,8 +102,10 @@ def yield_address() -> int:
 
 def drive(k: Builder) -> None:
     """The "counters" start at zero. A thread that finishes its share takes those of threads that have not come."""
-    table, threads = k.array("table", "int64"), k.integer("threads")
-    bases, arguments = k.local("int64", len(Base)), k.local("int64", _MOST_ARGUMENTS)
+    table = k.array("table", "int64")
+    threads = k.integer("threads")
+    bases = k.local("int64", len(Base))
+    arguments = k.local("int64", _MAX_ARGUMENTS)
     bases[Base.NONE] = k.constant(0)
     for base in (Base.ARENA, Base.INPUT, Base.OUTPUT, Base.NODES):
         bases[base] = k.integer(base.name.lower())
@@ -112,7 +114,7 @@ def drive(k: Builder) -> None:
     bases[Base.SCRATCH] = k.integer("scratch") + me * k.integer("scratch bytes")
 
     def counter(which: Value) -> Array:
-        return k.array("counters", "int64") + (counters.value + which) * LINE
+        return k.array("counters", "int64") + (counters.value + which) * COUNTERS_A_LINE
 
     def each(parent: Value, skipped: Value | int) -> AbstractContextManager[Value]:
         return k.follow(table, parent + skipped, parent + table[parent])
@@ -139,6 +141,6 @@ def drive(k: Builder) -> None:
         with k.repeat(lambda: counter(threads).acquire() < threads):
             k.pause()
             spins.value = spins.value + 1
-            with k.when((spins.value > _SPINS) & (k.integer("yield") > 0)):
+            with k.when((spins.value > _SPINS_BEFORE_YIELDING) & (k.integer("yield") > 0)):
                 k.call(k.integer("yield"), arguments)
         counters.value = counters.value + threads + 1

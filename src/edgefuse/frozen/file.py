@@ -1,94 +1,31 @@
-"""A recipe as one safetensors file: constants and edges as tensors, and the steps as JSON in its metadata."""
+"""A plan's graph as one safetensors file: constants and edges as tensors, and the steps as JSON in its metadata.
 
-import dataclasses
+The file numbers its values, and 0 is the argument. A step names each input as [value, first column, width], and its
+program reads input i under the name str(i). A product's last input holds its weight, with the bias as a final row.
+"""
+
 import hashlib
 import json
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
-from edgefuse.core import limits
+from edgefuse.core import formats, limits
 from edgefuse.frozen import consistency
-from edgefuse.frozen.recipe import Recipe, Slice, Step
+from edgefuse.frozen.consistency import require
+from edgefuse.frozen.steps import PlanGraph, reads, row_count
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Input, Total
-from edgefuse.ir.program import Program
+from edgefuse.ir import serialisation
+from edgefuse.ir.expressions import Expr, Origin, Rows
+from edgefuse.ir.primitives import Argument, Columns, Concat, Data, FeatureMax, MatMul
+from edgefuse.ir.program import EdgeKernel, Fused, RowKernel
+from edgefuse.passes.weights import constant, weight_and_bias
 
-FORMAT, VERSION = "edgefuse plan", 1
-_ARITY = {
-    **dict.fromkeys(("neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid"), 1),
-    **dict.fromkeys(("add", "sub", "mul", "div"), 2),
-    **dict.fromkeys(("if_less", "if_equal"), 4),
-}
-_PARTS = ("message", "finish", "score")
-
-
-def _written(expr: Expr) -> list[Any]:
-    match expr:
-        case Input(name, domain, wide):
-            return ["read", name, domain.value, wide]
-        case Const(number):
-            return ["const", float(number).hex()]
-        case Total(wide):
-            return ["total", wide]
-        case Apply(op):
-            return [op, *map(_written, expr.operands)]
-        case FeatureSum(operand):
-            return ["feature_sum", _written(operand)]
-    raise TypeError(f"a plan cannot hold {expr}")
-
-
-def _expression(tree: Any, may_total: bool, wide: bool) -> Expr:
-    match tree:
-        case ["read", str(name), domain, bool(is_wide)]:
-            return Input(name, Domain(domain), is_wide)
-        case ["const", str(number)]:
-            return Const(float.fromhex(number))
-        case ["total", bool(is_wide)] if may_total and is_wide == wide:
-            return Total(is_wide)
-        case ["feature_sum", operand] if (inner := _expression(operand, False, wide)).wide:
-            return FeatureSum(inner)
-        case [str(op), *operands] if _ARITY.get(op) == len(operands):
-            return Apply(op, tuple(_expression(operand, may_total, wide) for operand in operands))
-    raise ValueError(f"{str(tree)[:60]} is not an expression")
-
-
-def _step_record(step: Step) -> dict[str, Any]:
-    record = vars(step) | {"inputs": [dataclasses.astuple(each) for each in step.inputs]}
-    if program := step.program:
-        parts = {
-            name: _written(expr)
-            for name in _PARTS
-            if (expr := getattr(program, name.replace("finish", "epilogue")))
-        }
-        record["program"] = {"place": program.domain.value, "reduce": program.reduce, **parts}
-    return record
-
-
-def _whole_numbers(values: Any) -> tuple[Any, ...]:
-    if not all(type(value) is int and 0 <= value < 1 << 48 for value in values):
-        raise ValueError(f"{str(values)[:60]} are not sizes")
-    return tuple(values)
-
-
-def _step(record: dict[str, Any]) -> Step:
-    program = None
-    if (listed := record["program"]) is not None:
-        message = _expression(listed["message"], False, False)
-        rest = {
-            name.replace("finish", "epilogue"): _expression(listed[name], name == "finish", message.wide)
-            for name in _PARTS[1:]
-            if name in listed
-        }
-        program = Program("frozen", message, Domain(listed["place"]), listed["reduce"], **rest)  # type: ignore[arg-type]
-    out, heads, width = _whole_numbers([record[name] for name in ("out", "heads", "width")])
-    (graph,) = (None,) if record["graph"] is None else _whole_numbers([record["graph"]])
-    inputs = tuple(Slice(*_whole_numbers(each)) for each in record["inputs"])
-    kind, label, module = (str(record[name]) for name in ("kind", "label", "module"))
-    return Step(kind, out, inputs, label, module, program, heads, width, graph, float(record["density"]))
+_KINDS = {MatMul: "product", RowKernel: "map", FeatureMax: "peak", EdgeKernel: "sparse", Concat: "join"}
+_MAX_SIZE = 1 << 48
 
 
 def _digest(text: str, arrays: dict[str, np.ndarray]) -> str:
@@ -99,56 +36,138 @@ def _digest(text: str, arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def to_bytes(recipe: Recipe) -> bytes:
-    arrays = {f"constant {value}": array for value, array in recipe.constants.items()}
+def to_bytes(graph: PlanGraph) -> bytes:
+    numbers: dict[Expr, int] = {graph.argument: 0}
+    steps = [_record_of(step, numbers, graph.topologies) for step in graph.steps]
+    arrays = {f"constant {at}": value.values for value, at in numbers.items() if isinstance(value, Data)}
     arrays |= {
-        f"edges {at}": graph.edges().astype(graph.index_dtype) for at, graph in enumerate(recipe.graphs)
+        f"edges {at}": each.edges().astype(each.index_dtype) for at, each in enumerate(graph.topologies)
     }
-    body = {name: getattr(recipe, name) for name in ("input_shape", "output_shape", "shapes")}
-    body["graphs"] = [(graph.num_sources, graph.num_targets) for graph in recipe.graphs]
-    text = json.dumps(body | {"steps": list(map(_step_record, recipe.steps))})
-    metadata = {"format": FORMAT, "version": str(VERSION), "plan": text, "sha256": _digest(text, arrays)}
-    return safetensors.numpy.save(arrays, metadata)
+    body = {
+        "input_shape": graph.input_shape,
+        "output_shape": graph.output_shape,
+        "shapes": [(row_count(value), value.width) for value in numbers],
+        "graphs": [(each.num_sources, each.num_targets) for each in graph.topologies],
+        "steps": steps,
+    }
+    text = json.dumps(body)
+    return safetensors.numpy.save(arrays, formats.PLAN.metadata(plan=text, sha256=_digest(text, arrays)))
 
 
-def from_bytes(data: bytes) -> Recipe:
+def _record_of(step: Expr, numbers: dict[Expr, int], topologies: list[Topology]) -> dict[str, Any]:
+    def number(value: Expr) -> int:
+        return numbers.setdefault(value, len(numbers))
+
+    inputs = [(number(read.value), read.start, read.width) for read in reads(step)]
+    fields: dict[str, Any] = {"program": None, "heads": 1, "width": 1, "graph": None, "density": 1.0}
+    if isinstance(step, MatMul):
+        inputs.append((number(constant(np.vstack(weight_and_bias(step)))), 0, step.width))
+        fields["density"] = step.density
+    elif isinstance(step, FeatureMax):
+        fields |= {"heads": step.heads, "width": step.operand.width // step.heads}
+    elif isinstance(step, Fused):
+        names: dict[Expr, Expr] = {
+            each: replace(each, name=str(at)) for at, each in enumerate(step.program.inputs)
+        }
+        program = serialisation.encode(step.program.with_inputs(names))
+        fields |= {"program": program, "heads": step.heads, "width": step.head_width}
+        if isinstance(step, EdgeKernel) and step.graph:
+            fields["graph"] = topologies.index(step.graph)
+    label, module = step.origin or Origin("")
+    return {
+        "kind": _KINDS[type(step)],
+        "out": number(step),
+        "inputs": inputs,
+        "label": label,
+        "module": module,
+    } | fields
+
+
+def from_bytes(data: bytes) -> PlanGraph:
     """Raises ValueError, whose text completes "the file ...". No kernel has seen any of it."""
-    try:
-        arrays = safetensors.numpy.load(data)
-        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"is cut short, damaged, or no safetensors file: {error}") from None
-    if metadata.get("format") != FORMAT:
-        raise ValueError("is not a plan that edgefuse saved")
-    if metadata.get("version") != str(VERSION):
-        raise ValueError(
-            f"has version {metadata.get('version')!r}, and this edgefuse reads {VERSION}; upgrade it"
-        )
-    if metadata.get("sha256") != _digest(metadata.get("plan", ""), arrays):
-        raise ValueError("is damaged: its digest does not match its content")
-    try:
-        recipe = _recipe(json.loads(metadata["plan"]), arrays)
-        consistency.check(recipe)
-    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise ValueError(f"is inconsistent: {'it lacks ' * isinstance(error, KeyError)}{error}") from None
-    return recipe
-
-
-def _recipe(body: dict[str, Any], arrays: dict[str, np.ndarray]) -> Recipe:
-    shapes, sizes = ([(a, b) for a, b in map(_whole_numbers, body[name])] for name in ("shapes", "graphs"))
-    if 4 * max(map(math.prod, shapes)) + 8 * sum(map(sum, sizes)) > limits.total_memory():
-        raise ValueError("it needs more memory than this machine has")
-    recipe = Recipe(
-        _whole_numbers(body["input_shape"]), shapes, output_shape=_whole_numbers(body["output_shape"])
+    metadata, arrays = formats.PLAN.parse_safetensors(
+        data,
+        safetensors.numpy.load,
+        lambda header, found: header.get("sha256") == _digest(header.get("plan", ""), found),
     )
-    for at, size in enumerate(sizes):
+    try:
+        graph = _graph_of(json.loads(metadata["plan"]), arrays)
+        consistency.check(graph)
+    except KeyError as error:
+        raise ValueError(f"is inconsistent: it lacks {error}") from None
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise ValueError(f"is inconsistent: {error}") from None
+    return graph
+
+
+def _sizes(values: Any) -> tuple[Any, ...]:
+    require(
+        all(type(each) is int and 0 <= each < _MAX_SIZE for each in values),
+        f"{str(values)[:60]} are not sizes",
+    )
+    return tuple(values)
+
+
+def _graph_of(body: dict[str, Any], arrays: dict[str, np.ndarray]) -> PlanGraph:
+    shapes = {at: (rows, width) for at, (rows, width) in enumerate(map(_sizes, body["shapes"]))}
+    node_counts = [(sources, targets) for sources, targets in map(_sizes, body["graphs"])]
+    needed_bytes = 4 * max(map(math.prod, shapes.values())) + 8 * sum(map(sum, node_counts))
+    require(needed_bytes <= limits.total_memory(), "it needs more memory than this machine has")
+    topologies = {}
+    for at, counts in enumerate(node_counts):
         edges = arrays.pop(f"edges {at}")
-        if edges.dtype.kind != "i" or edges.shape[:-1] != (2,):
-            raise ValueError(f"the edges of graph {at} are {edges.dtype} of shape {list(edges.shape)}")
-        recipe.graphs.append(Topology(edges[0], edges[1], *size))
+        is_pairs = edges.dtype.kind == "i" and edges.shape[:-1] == (2,)
+        require(is_pairs, f"the edges of graph {at} are {edges.dtype} of shape {list(edges.shape)}")
+        topologies[at] = Topology(edges[0], edges[1], *counts)
+
+    result = argument = Argument(Rows(shapes[0][0]), shapes[0][1])
+    values: dict[int, Expr] = {0: argument}
     for name, array in arrays.items():
-        if array.dtype != np.float32:
-            raise ValueError(f"{name} is {array.dtype}")
-        recipe.constants[int(name.removeprefix("constant "))] = array.copy()
-    recipe.steps = list(map(_step, body["steps"]))
-    return recipe
+        number = int(name.removeprefix("constant "))
+        require(array.dtype == np.float32, f"{name} is {array.dtype}")
+        require(number and array.shape == shapes.get(number), f"constant {number} has the wrong shape")
+        values[number] = constant(array)
+    for at, record in enumerate(body["steps"]):
+        try:
+            (out,) = _sizes([record["out"]])
+            require(out in shapes and out not in values, "its result has no place of its own")
+            values[out] = result = _step_of(record, values, topologies, Rows(shapes[out][0]))  # type: ignore[assignment]
+            consistency.check_step(result)
+            require((row_count(result), result.width) == shapes[out], "its result has the wrong shape")
+        except ValueError as error:
+            raise ValueError(f"step {at}: {error}") from None
+        result.origin = Origin(str(record["label"]), str(record["module"]))
+    return PlanGraph(argument, result, _sizes(body["input_shape"]), _sizes(body["output_shape"]))
+
+
+def _step_of(
+    record: dict[str, Any], values: dict[int, Expr], topologies: dict[int, Topology], rows: Rows
+) -> Expr:
+    inputs = []
+    for number, start, width in map(_sizes, record["inputs"]):
+        require(number in values, f"it reads value {number}, which nothing has written")
+        require(start < start + width <= values[number].width, "it reads past a row")
+        inputs.append(
+            values[number] if width == values[number].width else Columns(values[number], start, width)
+        )
+    heads, width = _sizes([record["heads"], record["width"]])
+    match record["kind"], inputs:
+        case "product", [first, *others, Data(matrix)]:
+            return MatMul(
+                (first, *others), constant(matrix[:-1]), constant(matrix[-1:]), float(record["density"])
+            )
+        case "peak", [operand]:
+            require(operand.width == heads * width, "its input does not split into its heads")
+            return FeatureMax(operand, heads)
+        case "join", [_, *_]:
+            return Concat(tuple(inputs))
+        case "map" | "sparse" as kind, [_, *_]:
+            program = serialisation.decode("frozen", record["program"])
+            by_name = {str(at): operand for at, operand in enumerate(inputs)}
+            require({each.name for each in program.inputs} == by_name.keys(), "its names are not its inputs")
+            operands = tuple(by_name[each.name] for each in program.inputs)
+            if kind == "map":
+                return RowKernel(program, operands, rows, heads, width)
+            require(record["graph"] in topologies, "its graph is missing")
+            return EdgeKernel(program, operands, rows, heads, width, topologies[record["graph"]])
+    raise ValueError("it is of no known kind, or its inputs do not fit its kind")

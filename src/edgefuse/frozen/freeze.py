@@ -1,4 +1,4 @@
-"""`freeze()`: capture, simplify, and check against the model."""
+"""`freeze()`: records a model, optimises its graph, and checks the plan against the model."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -11,11 +11,10 @@ from torch import Tensor
 
 from edgefuse.core import decisions, internals, watch
 from edgefuse.core.trees import tensors_in
-from edgefuse.frozen.capture.tape import Tape
-from edgefuse.frozen.draft import Refusal
+from edgefuse.frontend.views import NoRule
+from edgefuse.frozen.capture.recorder import Recorder
 from edgefuse.frozen.plan import Plan
-from edgefuse.frozen.recipe import Recipe
-from edgefuse.frozen.simplify import simplified
+from edgefuse.frozen.steps import PlanGraph
 from edgefuse.graph.indices import as_array
 from edgefuse.pyg.patch import patch
 from edgefuse.runtime import torch_state
@@ -32,7 +31,8 @@ def freeze(model: Callable[..., Tensor], x: Any, /, *args: Any, **kwargs: Any) -
     that looks at values which depend on `x`, is a ValueError that names the op and the module.
     """
     internals.FREEZING.require()
-    model, features = getattr(model, "_orig_mod", model), x if isinstance(x, Tensor) else getattr(x, "x", x)
+    model = getattr(model, "_orig_mod", model)
+    features = x if isinstance(x, Tensor) else getattr(x, "x", x)
     _check_arguments(model, features)
     _check_apart(features, tensors_in((args, kwargs)))
 
@@ -44,7 +44,7 @@ def freeze(model: Callable[..., Tensor], x: Any, /, *args: Any, **kwargs: Any) -
 
     with _plain_modes():
         sample = features.detach().clone(memory_format=torch.contiguous_format)
-        plan = Plan(simplified(_capture(model, run, sample.clone())))
+        plan = Plan(_capture(model, run, sample.clone()))
         generator = torch.Generator(device="cpu").manual_seed(0)
         noise = torch.rand(sample.shape, generator=generator, dtype=torch.float32, device="cpu")
         other = sample.roll(1, 0).mul_(2).add_(noise, alpha=float(sample.abs().mean()) or 1)
@@ -105,24 +105,24 @@ def _plain_modes() -> Iterator[None]:
         yield
 
 
-def _capture(model: object, run: Callable[[Tensor], Any], x: Tensor) -> Recipe:
-    tape = Tape(model, x, int(x.count_nonzero()) / x.numel() or 1.0)
-    token = watch.tape.set(tape)
+def _capture(model: object, run: Callable[[Tensor], Any], x: Tensor) -> PlanGraph:
+    recorder = Recorder(model, x, int(x.count_nonzero()) / x.numel() or 1.0)
+    token = watch.recorder.set(recorder)
     try:
-        with tape.escapes, tape:
+        with recorder.escapes, recorder:
             out = run(x)
     finally:
-        watch.tape.reset(token)
-    if tape.refused is not None:
-        raise tape.refused
-    with tape.taking("the result"):
+        watch.recorder.reset(token)
+    if recorder.refused is not None:
+        raise recorder.refused
+    with recorder.recording("the result"):
         if not isinstance(out, Tensor) or out.dtype != torch.float32:
             kind = getattr(out, "dtype", type(out).__name__)
-            raise Refusal(f"it must be one float32 tensor, but is {kind}; freeze a function that returns one")
-        if not tape.follows(out):
-            raise Refusal("it does not depend on x; a layer with cached=True may have kept its features")
-        tape.draft.label = "copy"
-        return tape.draft.finish(tape.storages.read(out), tuple(out.shape))
+            raise NoRule(f"it must be one float32 tensor, but is {kind}; freeze a function that returns one")
+        if not recorder.is_from_input(out):
+            raise NoRule("it does not depend on x; a layer with cached=True may have kept its features")
+        recorder.build.origin = recorder.build.origin._replace(op="copy")
+        return recorder.build.graph(recorder.storages.read(out), tuple(out.shape))
 
 
 def _compare(ours: Tensor, theirs: Any, name: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from edgefuse.core.units import as_time, count_of
 from edgefuse.frozen import calibration, loads
-from edgefuse.frozen.runner import Whole
+from edgefuse.frozen.runner import FullRun
 from edgefuse.frozen.text import title
 
 _NOISY = "The machine was noisy when it was measured, so this is rough. Run `edgefuse probe` when it is idle."
@@ -17,6 +17,8 @@ _NOISY = "The machine was noisy when it was measured, so this is rough. Run `edg
 
 @dataclass(frozen=True)
 class StepEstimate:
+    """The predicted time of one step of a plan."""
+
     name: str
     stage: int
     seconds: float  # on the slowest thread of its stage
@@ -25,15 +27,15 @@ class StepEstimate:
 
 @dataclass(frozen=True, repr=False)
 class Estimate:
-    """`seconds` is the sum of the steps' and of `call_seconds`."""
+    """The predicted latency of one call of a plan. `seconds` is the sum of the steps' and of `call_seconds`."""
 
     seconds: float
-    low: float
+    low: float  # eight in ten of the calibration's samples fell between this and `high`
     high: float
     threads: int
     call_seconds: float
     steps: tuple[StepEstimate, ...]
-    noisy: bool  # the machine was, when the prices were measured
+    noisy: bool  # whether the machine was busy when it was measured
 
     def __repr__(self) -> str:
         rows = [(step.seconds, step.name) for step in self.steps] + [
@@ -52,7 +54,7 @@ class Estimate:
 
 @dataclass(frozen=True, repr=False)
 class Benchmark:
-    """In seconds."""
+    """The measured latency of a plan's calls, in seconds."""
 
     p50: float
     p99: float
@@ -65,29 +67,25 @@ class Benchmark:
         return f"{times}, over {count_of(self.runs, 'run')} on {count_of(self.threads, 'thread')}"
 
 
-def estimate(whole: Whole, offered: int) -> Estimate:
-    prices, threads, steps = calibration.prices(), whole.threads_of(offered), []
+def estimate(run: FullRun, offered: int) -> Estimate:
+    prices = calibration.prices()
+    threads = run.threads_of(offered)
+    steps = []
     crowding = max(1, threads / prices.roofs.profile.identity["cores"])
 
     def seconds(load: loads.Load) -> float:
         return crowding * sum(count * prices.seconds[unit] for unit, count in load.items())
 
-    for at, stage in enumerate(whole.staging.stages):
+    for at, stage in enumerate(run.stages.groups):
         times = []
         for group in stage.values():
-            shares = list(itertools.starmap(range, itertools.pairwise(whole.bounds(group, threads))))
+            shares = list(itertools.starmap(range, itertools.pairwise(run.bounds(group, threads))))
             for step in group.tiled + group.steps:
-                times.append(
-                    (
-                        step,
-                        tuple(
-                            seconds(loads.of_step(whole, group, step, rows, prices.roofs)) for rows in shares
-                        ),
-                    )
-                )
+                by_thread = (loads.of_step(run, group, step, rows, prices.roofs) for rows in shares)
+                times.append((step, tuple(map(seconds, by_thread))))
         slowest = int(np.sum([each for _, each in times], axis=0).argmax())
         steps += [StepEstimate(title(step), at + 1, each[slowest], each) for step, each in times]
-    call = seconds(loads.of_call(whole, threads))
+    call = seconds(loads.of_call(run, threads))
     total = call + sum(step.seconds for step in steps)
     low, high = (total * ratio for ratio in prices.range)
     return Estimate(total, low, high, threads, call, tuple(steps), prices.noisy)

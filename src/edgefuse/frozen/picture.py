@@ -9,16 +9,17 @@ from matplotlib.patches import Patch
 
 from edgefuse.core.units import as_time
 from edgefuse.frozen.latency import Estimate
-from edgefuse.frozen.stages import Staging
-from edgefuse.frozen.text import buffer_name
+from edgefuse.frozen.stages import Stages
+from edgefuse.frozen.text import name_of
 
-_MOST_NAMED, _LONGEST_NAME = 20, 60
+_MAX_STEPS_NAMED = 20
+_MAX_NAME_LENGTH = 60
 
 
-def draw(staging: Staging, estimate: Estimate) -> Figure:
+def draw(stages: Stages, estimate: Estimate) -> Figure:
     scale, unit = (1e3, "ms") if estimate.seconds >= 1e-3 else (1e6, "µs")
     named = sorted(
-        sorted(range(len(estimate.steps)), key=lambda at: -estimate.steps[at].seconds)[:_MOST_NAMED]
+        sorted(range(len(estimate.steps)), key=lambda at: -estimate.steps[at].seconds)[:_MAX_STEPS_NAMED]
     )
     palette = [colormaps["tab20"](at) for at in (*range(0, 20, 2), *range(1, 20, 2))]
     colours = dict(zip(named, palette, strict=False))
@@ -46,16 +47,17 @@ def draw(staging: Staging, estimate: Estimate) -> Figure:
     )
     work.invert_yaxis()
 
-    for value, buffer in staging.buffers.items():
-        left, right, size = starts[buffer.first], starts[buffer.last + 1], buffer.nbytes / 1e6
+    for value, buffer in stages.buffers.items():
+        left, right = starts[buffer.first], starts[buffer.last + 1]
+        size = buffer.nbytes / 1e6
         arena.bar(
             left, size, right - left, buffer.offset / 1e6, align="edge", color="#cfe0ee", edgecolor="#41698a"
         )
-        if buffer.nbytes > staging.arena_bytes / 14 and right - left > starts[-1] / 40:
+        if buffer.nbytes > stages.arena_bytes / 14 and right - left > starts[-1] / 40:
             arena.text(
                 (left + right) / 2,
                 buffer.offset / 1e6 + size / 2,
-                buffer_name(staging, value),
+                name_of(stages.graph, value),
                 ha="center",
                 va="center",
                 backgroundcolor="#cfe0ee",
@@ -65,7 +67,7 @@ def draw(staging: Staging, estimate: Estimate) -> Figure:
         axes.axvline(barrier, color="#333", linestyle="--", linewidth=0.8)
     keys = [Patch(color="#ddd", label=" the call")]
     keys += [
-        Patch(color=colours[at], label=" " + estimate.steps[at].name[:_LONGEST_NAME].replace("$", r"\$"))
+        Patch(color=colours[at], label=" " + estimate.steps[at].name[:_MAX_NAME_LENGTH].replace("$", r"\$"))
         for at in named
     ]
     figure.legend(handles=keys, loc="outside lower center", ncols=2, frameon=False, fontsize=9)

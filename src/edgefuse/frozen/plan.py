@@ -14,12 +14,13 @@ from torch import Tensor
 from edgefuse.core import files
 from edgefuse.core.errors import GraphError
 from edgefuse.frozen import consistency, file, text
-from edgefuse.frozen.recipe import INPUT, Recipe
-from edgefuse.frozen.runner import Whole
-from edgefuse.frozen.stages import Staging
-from edgefuse.frozen.subsets import Subsets
+from edgefuse.frozen.runner import FullRun
+from edgefuse.frozen.stages import Stages
+from edgefuse.frozen.steps import PlanGraph, row_count
+from edgefuse.frozen.subsets import SubsetRun
 from edgefuse.graph.indices import as_array, as_integers
 from edgefuse.graph.layouts import address
+from edgefuse.ir.primitives import MatMul
 from edgefuse.jit.launch import thread_count
 from edgefuse.runtime.torch_state import holds_plain_values
 
@@ -32,26 +33,20 @@ _PICTURES = (".png", ".svg", ".pdf")
 class Plan:
     """A frozen model. It comes from `freeze` or `load_plan`, and never changes."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        consistency.check(recipe)
-        self._recipe, self._whole = recipe, Whole(Staging(recipe))
-        self._whole.runner(thread_count())
+    def __init__(self, graph: PlanGraph) -> None:
+        consistency.check(graph)
+        self._graph = graph
+        self._full_run = FullRun(Stages(graph))
+        self._full_run.runner(thread_count())
 
     def __call__(self, x: Tensor, *, nodes: Any = None) -> Tensor:
         """The model's result for `x`, as a new tensor with no gradient.
 
         With `nodes`, a list of rows or a mask, it is `plan(x)[nodes]`, and only what those depend on is computed.
         """
-        plain = type(x) is Tensor and x.layout is torch.strided and x.dtype is torch.float32 and x.is_cpu
-        if not (
-            plain
-            and x.shape == self._recipe.input_shape
-            and x.is_contiguous()
-            and not x.is_neg()
-            and x.data_ptr()
-        ):
+        if not (_is_ready_for_kernels(x) and x.shape == self._graph.input_shape):
             x = self._checked(x)
-        return self._whole.run(x) if nodes is None else self._some(x, nodes)
+        return self._full_run.run(x) if nodes is None else self._run_subset(x, nodes)
 
     def _checked(self, x: Any) -> Tensor:
         if not isinstance(x, Tensor) and hasattr(x, "edge_index"):
@@ -64,19 +59,20 @@ class Plan:
             raise TypeError(
                 f"the plan takes float32 on the CPU, but x is {x.dtype} on {x.device}; use x.float().cpu()"
             )
-        if x.shape != self._recipe.input_shape:
+        if x.shape != self._graph.input_shape:
             raise ValueError(
-                f"the plan was frozen for x of shape {list(self._recipe.input_shape)}, but x has {list(x.shape)}; "
+                f"the plan was frozen for x of shape {list(self._graph.input_shape)}, but x has {list(x.shape)}; "
                 "freeze again for another graph or width"
             )
         return x.detach().resolve_neg().contiguous()
 
     @functools.cached_property
-    def _subsets(self) -> Subsets:
-        return Subsets(self._recipe)
+    def _subsets(self) -> SubsetRun:
+        return SubsetRun(self._graph)
 
-    def _some(self, x: Tensor, nodes: Any) -> Tensor:
-        count, shape = self._recipe.shapes[self._recipe.steps[-1].out][0], self._recipe.output_shape
+    def _run_subset(self, x: Tensor, nodes: Any) -> Tensor:
+        count = row_count(self._graph.result)
+        shape = self._graph.output_shape
         if shape[:1] != (count,):
             raise ValueError(f"nodes picks rows, but the result has shape {list(shape)}")
         if isinstance(nodes, slice | set) or getattr(nodes, "dtype", None) is torch.uint8:
@@ -92,7 +88,8 @@ class Plan:
             given = np.flatnonzero(given)
         ids = as_integers(given, "nodes")
         listed = np.empty(ids.size + 1, np.int64)  # a copy, so that what is checked is what is read
-        listed[0], listed[1:] = ids.size, ids.reshape(-1)
+        listed[0] = ids.size
+        listed[1:] = ids.reshape(-1)
         if len(bad := np.flatnonzero(listed[1:].view(np.uint64) >= count)):
             raise GraphError(
                 f"nodes holds {ids.flat[bad[0]]}, but the result has {count} rows, numbered from 0"
@@ -109,7 +106,7 @@ class Plan:
         """
         from edgefuse.frozen import latency
 
-        return latency.estimate(self._whole, thread_count())
+        return latency.estimate(self._full_run, thread_count())
 
     def benchmark(self, x: Tensor | None = None, *, runs: int = 1000, nodes: Any = None) -> Benchmark:
         """Times calls one after another, and drops none. By default `x` is random, and as sparse as at freezing."""
@@ -118,10 +115,14 @@ class Plan:
         if type(runs) is not int or runs < 1:
             raise ValueError(f"runs must be a whole number, 1 or more, but is {runs!r}")
         if x is None:
-            values = np.random.default_rng(0).random(self._recipe.shapes[INPUT], np.float32)
-            values *= values < min(step.density for step in self._recipe.steps)
-            x = torch.from_numpy(values).view(self._recipe.input_shape).clone()
-        return latency.benchmark(lambda: self(x, nodes=nodes), runs, self._whole.threads_of(thread_count()))
+            values = np.random.default_rng(0).random(self._graph.input_shape, np.float32)
+            values *= values < min(
+                (step.density for step in self._graph.steps if isinstance(step, MatMul)), default=1
+            )
+            x = torch.from_numpy(values).clone()
+        return latency.benchmark(
+            lambda: self(x, nodes=nodes), runs, self._full_run.threads_of(thread_count())
+        )
 
     def timeline(self, path: str | os.PathLike[str]) -> None:
         """Draws each thread's predicted work and the arena, as .png, .svg or .pdf."""
@@ -131,25 +132,31 @@ class Plan:
             raise ValueError(
                 f"the picture's name must end in one of {', '.join(_PICTURES)}, but is {str(path)!r}"
             )
-        picture.draw(self._whole.staging, self.estimate()).savefig(path, dpi=110)
+        picture.draw(self._full_run.stages, self.estimate()).savefig(path, dpi=110)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """One safetensors file, which holds the weights and the graph. It is replaced whole or not at all."""
-        files.replace(Path(path), file.to_bytes(self._recipe), durable=True)
+        files.replace(Path(path), file.to_bytes(self._graph), durable=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_bytes, (file.to_bytes(self._recipe), "the pickled plan")
+        return _from_bytes, (file.to_bytes(self._graph), "the pickled plan")
 
     def __repr__(self) -> str:
-        return text.describe(self._whole, thread_count())
+        return text.describe(self._full_run, thread_count())
+
+
+def _is_ready_for_kernels(x: Any) -> bool:
+    is_plain = type(x) is Tensor and x.layout is torch.strided and x.dtype is torch.float32 and x.is_cpu
+    return is_plain and x.is_contiguous() and not x.is_neg() and x.data_ptr() != 0
 
 
 def _from_bytes(data: bytes, name: str) -> Plan:
+    """Pickled plans name this function, so it cannot move."""
     try:
-        recipe = file.from_bytes(data)
+        graph = file.from_bytes(data)
     except ValueError as error:
         raise ValueError(f"{name} {error}") from None
-    return Plan(recipe)
+    return Plan(graph)
 
 
 def load_plan(path: str | os.PathLike[str]) -> Plan:

@@ -3,76 +3,78 @@
 import itertools
 
 from edgefuse.core.units import as_bytes, count_of, printable
+from edgefuse.frozen.calls import Statistics
 from edgefuse.frozen.driver import Base
-from edgefuse.frozen.recipe import INPUT, Step
-from edgefuse.frozen.runner import Whole
-from edgefuse.frozen.stages import Staging
+from edgefuse.frozen.runner import FullRun
+from edgefuse.frozen.stages import Stages
+from edgefuse.frozen.steps import PlanGraph, reads, row_count
+from edgefuse.ir.expressions import Expr, Origin
+from edgefuse.ir.primitives import Data, MatMul
+from edgefuse.ir.program import EdgeKernel
 
-_MOST_SHARES = 4
+_MAX_SHARES_SHOWN = 4
 
 
-def title(step: Step) -> str:
-    return printable(f"{step.module}: {step.label}")
+def title(step: Expr) -> str:
+    op, module = step.origin or Origin("")
+    return printable(f"{module}: {op}")
 
 
-def value_name(staging: Staging, value: int) -> str:
-    steps = staging.recipe.steps
+def name_of(graph: PlanGraph, value: object) -> str:
+    if isinstance(value, Statistics):
+        return f"{name_of(graph, value.step)}'s softmax"
+    assert isinstance(value, Expr)
     return (
         "x"
-        if value == INPUT
+        if value is graph.argument
         else "out"
-        if value == steps[-1].out
-        else f"t{[s.out for s in steps].index(value) + 1}"
+        if value is graph.result
+        else f"t{graph.steps.index(value) + 1}"
     )
 
 
-def _row(staging: Staging, step: Step) -> list[str]:
-    recipe = staging.recipe
+def _work(step: Expr) -> str:
+    if isinstance(step, MatMul):
+        sizes = f"{row_count(step.weight)} to {step.width}"
+        return f"{sizes}, skipping zeros" if step.density < 1 else sizes
+    if isinstance(step, EdgeKernel) and step.graph:
+        shape = f"{step.heads} x {step.head_width}" if step.heads > 1 else step.head_width
+        return f"width {shape}, {step.graph.num_edges:,} edges"
+    return f"width {step.width}"
+
+
+def _cells(stages: Stages, step: Expr) -> list[str]:
+    graph = stages.graph
     inputs = dict.fromkeys(
-        value_name(staging, each.value) for each in step.inputs if each.value not in recipe.constants
+        name_of(graph, read.value) for read in reads(step) if not isinstance(read.value, Data)
     )
-    shape = f"{step.heads} x {step.width}" if step.heads > 1 else str(step.width)
-    work = f"width {recipe.shapes[step.out][1]}"
-    if step.kind == "product":
-        work = (
-            f"{recipe.shapes[step.inputs[-1].value][0] - 1} to {step.inputs[-1].width}"
-            + ", skipping zeros" * (step.density < 1)
-        )
-    elif step.graph is not None:
-        work = f"width {shape}, {recipe.graphs[step.graph].num_edges:,} edges"
-    place = {Base.SCRATCH: "in cache", Base.ARENA: "arena"}.get(staging.homes[step.out].start.base, "result")
-    return [f"{value_name(staging, step.out)} <- {', '.join(inputs)}", place, work, title(step)]
+    place = {Base.SCRATCH: "in cache", Base.ARENA: "arena"}.get(stages.locations[step].start.base, "result")
+    return [f"{name_of(graph, step)} <- {', '.join(inputs)}", place, _work(step), title(step)]
 
 
-def describe(whole: Whole, offered: int) -> str:
-    staging, recipe, threads = whole.staging, whole.staging.recipe, whole.threads_of(offered)
-    rows = {step.out: _row(staging, step) for step in recipe.steps}
+def describe(run: FullRun, offered: int) -> str:
+    stages, threads = run.stages, run.threads_of(offered)
+    graph = stages.graph
+    rows = {step: _cells(stages, step) for step in graph.steps}
     widths = [max(map(len, column)) for column in zip(*rows.values(), strict=True)]
     lines = [
-        f"Plan from {list(recipe.input_shape)} to {list(recipe.output_shape)}, on {count_of(threads, 'thread')}"
+        f"Plan from {list(graph.input_shape)} to {list(graph.output_shape)}, on {count_of(threads, 'thread')}"
     ]
-    for at, stage in enumerate(staging.stages, 1):
-        for group in stage.values():
-            shares = [f"{end - start:,}" for start, end in itertools.pairwise(whole.bounds(group, threads))]
-            shown = " + ".join(shares[:_MOST_SHARES] + ["..."] * (threads > _MOST_SHARES))
+    for at, groups in enumerate(stages.groups, 1):
+        for group in groups.values():
+            shares = [f"{end - start:,}" for start, end in itertools.pairwise(run.bounds(group, threads))]
+            shown = " + ".join(
+                [*shares[:_MAX_SHARES_SHOWN], "..."] if threads > _MAX_SHARES_SHOWN else shares
+            )
             lines.append(f"Stage {at}: {shown} rows, in blocks of {min(group.block, group.rows)}")
-            cells = (map(str.ljust, rows[step.out], widths) for step in group.tiled + group.steps)
+            cells = (map(str.ljust, rows[step], widths) for step in group.tiled + group.steps)
             lines += ["  " + "  ".join(each).rstrip() for each in cells]
-    total, apart = (
-        as_bytes(staging.arena_bytes),
-        as_bytes(sum(each.nbytes for each in staging.buffers.values())),
-    )
+    values = as_bytes(sum(each.nbytes for each in stages.buffers.values()))
+    scratch = as_bytes(stages.scratch_bytes)
     lines.append(
-        f"Arena: {total} for {apart} of values, and {as_bytes(staging.scratch_bytes)} for each thread"
+        f"Arena: {as_bytes(stages.arena_bytes)} for {values} of values, and {scratch} for each thread"
     )
-    for value, buffer in sorted(staging.buffers.items(), key=lambda item: (item[1].first, item[1].offset)):
+    for value, buffer in sorted(stages.buffers.items(), key=lambda item: (item[1].first, item[1].offset)):
         life = f"stages {buffer.first + 1} to {buffer.last + 1}"
-        lines.append(
-            f"  {buffer_name(staging, value)} at {buffer.offset:,}: {as_bytes(buffer.nbytes)}, {life}"
-        )
+        lines.append(f"  {name_of(graph, value)} at {buffer.offset:,}: {as_bytes(buffer.nbytes)}, {life}")
     return "\n".join(lines)
-
-
-def buffer_name(staging: Staging, value: object) -> str:
-    assert isinstance(value, int)
-    return value_name(staging, abs(value)) + "'s softmax" * (value < 0)

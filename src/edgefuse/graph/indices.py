@@ -31,8 +31,8 @@ def padded(count: int, dtype: Any) -> np.ndarray:
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A view for the moment. `numpy()` would forbid the tensor's owner ever to resize it."""
-    if (tape := watch.tape.get()) is not None:
-        tape.escape("numpy", tensor)
+    if (recorder := watch.recorder.get()) is not None:
+        recorder.escape("numpy", tensor)
     with internals.without_functorch():
         tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
         return np.from_dlpack(tensor) if tensor.numel() else torch.empty_like(tensor).numpy()

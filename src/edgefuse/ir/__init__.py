@@ -1,1 +1,1 @@
-"""Edge expressions, their derivatives, and their FLOP and byte counts."""
+"""The graph IR: its values, the table of elementwise ops, kernels, derivatives and costs."""

@@ -1,44 +1,75 @@
-"""What a task must compute and move, whichever back end runs it."""
+"""The cost model: what a kernel must compute and move, whichever back end runs it.
+
+The profiler, the choice of a mesh and a plan's estimate all count with it. `machine/roofs.py` turns counts into times.
+"""
 
 from dataclasses import dataclass
 
-from edgefuse.ir.expressions import Apply, Domain, Expr, FeatureSum, domains, walk
+from edgefuse.ir.elementwise import OPS, expansion
+from edgefuse.ir.expressions import Apply, Domain, Expr, FeatureSum, walk
 from edgefuse.ir.program import BITS, Task
 
 _BITS = {"float64": 64, "float32": 32, "float16": 16, "bfloat16": 16, BITS: 1}
+_SOFTMAX_FLOPS_A_SCORE = 3  # its difference from the peak, the exp and the sum
+_SCALAR_SHARE = 0.5  # of a vector instruction's time, for an op on a scalar
 
 
 @dataclass(frozen=True)
 class Cost:
     flops: int
     bytes: int  # each tensor and index once: the traffic with a perfect cache
-    written: int  # of those
+    written: int  # of those bytes
 
 
 def cost(task: Task, sources: int, targets: int, edges: int, index_bytes: int = 4) -> Cost:
     program = task.program
-    rows = {Domain.SOURCE: sources, Domain.TARGET: targets, Domain.EDGE: edges, Domain.SHARED: 1}
-    written = sum(task.width if message.wide else 1 for message in program.messages)
+    rows: dict[object, int] = {Domain.SOURCE: sources, Domain.TARGET: targets, Domain.EDGE: edges}
+    rows[Domain.SHARED] = 1
+    results = sum(task.width if message.wide else 1 for message in program.messages)
     flops = 0
-    for node in {node for root in program.on_edges for node in walk(root)}:
-        ends = domains(node) - {Domain.SHARED}
-        once_a_node = len(ends) == 1 and node not in program.on_edges
-        flops += _operations(task.width, node) * (min(edges, rows[ends.pop()]) if once_a_node else edges)
+    for expr in walk(*program.on_edges):
+        is_once_a_node = expr.domain is not Domain.SHARED and expr not in program.on_edges
+        flops += _flops(task.width, expr) * (min(edges, rows[expr.domain]) if is_once_a_node else edges)
     if program.domain is not Domain.EDGE:
-        flops += edges * written
+        flops += edges * results
     if program.score is not None:
-        flops += edges * (task.width + 3)  # the product with the weight; its difference, exp and sum
+        flops += edges * (task.width + _SOFTMAX_FLOPS_A_SCORE)
     if program.epilogue is not None:
-        flops += rows[program.domain] * sum(_operations(task.width, node) for node in walk(program.epilogue))
+        flops += rows[program.domain] * sum(_flops(task.width, expr) for expr in walk(program.epilogue))
 
-    moved = stored = rows[program.domain] * written * _BITS[task.result] // 8
-    for read, dtype in zip(program.inputs, task.dtypes, strict=True):
-        touched = rows[read.domain] if read.domain is program.domain else min(rows[read.domain], edges)
-        moved += touched * (task.width if read.wide else 1) * _BITS[dtype] // 8
+    written = rows[program.domain] * results * _BITS[task.result] // 8
+    moved = written
+    for each, dtype in zip(program.inputs, task.dtypes, strict=True):
+        touched = rows[each.domain] if each.domain is program.domain else min(rows[each.domain], edges)
+        moved += touched * (task.width if each.wide else 1) * _BITS[dtype] // 8
     nodes = sources if program.domain is Domain.SOURCE else targets
     heads = task.head_count
-    return Cost(flops * heads, moved * heads + (edges + nodes + 1) * index_bytes, stored * heads)
+    return Cost(flops * heads, moved * heads + (edges + nodes + 1) * index_bytes, written * heads)
 
 
-def _operations(width: int, node: Expr) -> int:
-    return (width if node.wide or isinstance(node, FeatureSum) else 1) * isinstance(node, Apply | FeatureSum)
+def _flops(width: int, expr: Expr) -> int:
+    if isinstance(expr, FeatureSum):
+        return width
+    return (width if expr.wide else 1) if isinstance(expr, Apply) else 0
+
+
+def instructions(expr: Expr) -> int:
+    """The CPU's instructions for one vector of this value, given its operands. A load counts as one."""
+    if not isinstance(expr, Apply):
+        return 1
+    formula = expansion(expr)
+    if formula is None:
+        return OPS[expr.op].instructions
+    return sum(map(instructions, walk(formula, without=expr.operands)))
+
+
+def row_instructions(vectors: int, *roots: Expr | None) -> float:
+    """The CPU's instructions for one row of these values, which is so many vectors wide."""
+    return sum(
+        instructions(expr) * (vectors if expr.wide or isinstance(expr, FeatureSum) else _SCALAR_SHARE)
+        for expr in walk(*filter(None, roots))
+    )
+
+
+def dot_products(*roots: Expr) -> int:
+    return sum(isinstance(expr, FeatureSum) for expr in walk(*roots))

@@ -1,8 +1,8 @@
 """Reverse-mode derivatives. The gradient of a program is again a program, so any order can be taken."""
 
 import functools
-from collections.abc import Callable
 
+from edgefuse.ir.elementwise import OPS, exp
 from edgefuse.ir.expressions import (
     ONE,
     ZERO,
@@ -14,41 +14,28 @@ from edgefuse.ir.expressions import (
     Input,
     Round,
     Total,
-    call,
     if_equal,
-    if_less,
     walk,
 )
 from edgefuse.ir.program import PEAK, Program
 
-# op -> (gradient of the result, *operands) -> gradient of each operand, None where there is none
-_RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
-    "add": lambda g, a, b: (g, g),
-    "sub": lambda g, a, b: (g, -g),
-    "mul": lambda g, a, b: (g * b, g * a),
-    # A reciprocal is one scalar division an edge, where g / b would divide every feature.
-    "div": lambda g, a, b: (g * (ONE / b), -g * (a / b) / b),
-    "neg": lambda g, a: (-g,),
-    "abs": lambda g, a: (if_less(a, ZERO, -g, if_less(ZERO, a, g, ZERO)),),
-    "sqrt": lambda g, a: (g * (Const(0.5) / call("sqrt", a)),),
-    "exp": lambda g, a: (g * call("exp", a),),
-    "expm1": lambda g, a: (g * call("exp", a),),
-    "log": lambda g, a: (g / a,),
-    "log1p": lambda g, a: (g / (ONE + a),),
-    "tanh": lambda g, a: (g * (ONE - call("tanh", a) * call("tanh", a)),),
-    "sigmoid": lambda g, a: (g * (call("sigmoid", a) * (ONE - call("sigmoid", a))),),
-    "if_less": lambda g, a, b, *_: (None, None, if_less(a, b, g, ZERO), if_less(a, b, ZERO, g)),
-    "if_equal": lambda g, a, b, *_: (None, None, if_equal(a, b, g, ZERO), if_equal(a, b, ZERO, g)),
-}
+
+def _operand_gradients(expr: Expr, gradient: Expr) -> tuple[Expr | None, ...]:
+    if not isinstance(expr, Apply):
+        return (gradient,)
+    rule = OPS[expr.op].gradient
+    assert rule is not None  # `elementwise.call` expands the ops that have none
+    found = rule(gradient, *expr.operands)
+    return found if isinstance(found, tuple) else (found,)
 
 
 def adjoints(root: Expr, seed: Expr) -> dict[Expr, Expr]:
     """The gradient of each subexpression of `root`, given that of `root` itself."""
     found = {root: seed}
-    for node in reversed(list(walk(root))):
+    for node in reversed(walk(root)):
         if node not in found or not node.operands:
             continue
-        shares = _RULES[node.op](found[node], *node.operands) if isinstance(node, Apply) else (found[node],)
+        shares = _operand_gradients(node, found[node])
         for operand, share in zip(node.operands, shares, strict=True):
             if share is None:
                 continue
@@ -71,26 +58,31 @@ def extra(program: Program, role: str) -> Input:
 
 
 def _gradient(program: Program, seed: Expr, read: Input) -> Program | None:
-    return _placed(program, adjoints(program.message, seed).get(read), read)
+    return _at_input(program, adjoints(program.message, seed).get(read), read)
 
 
-def _placed(program: Program, message: Expr | None, read: Input) -> Program | None:
+def _at_input(program: Program, message: Expr | None, read: Input) -> Program | None:
     if message is None:
         return None
     domain = (
         Domain.TARGET if read.domain is Domain.SHARED else read.domain
     )  # the caller sums a shared one's rows
-    name = f"{program.name}, gradient of {read.name.removeprefix('of ')}"
+    name = f"{program.name}, gradient of {_short_name(read)}"
     return Program(name, _widened(message, read), domain)
 
 
 @functools.cache
 def epilogue_gradient(program: Program, leaf: Expr) -> Expr | None:
-    """The gradient that reaches `leaf` through the finish, as an expression on one node."""
-    gradient = adjoints(program.epilogue or Total(program.wide), extra(program, "gradient")).get(leaf)
-    if gradient is not None and Total(program.wide) in walk(gradient):
-        raise NotImplementedError(f"the gradient of {leaf} needs the total before {program.epilogue}")
-    return gradient
+    """The gradient that reaches `leaf` through the epilogue, as an expression on one node."""
+    return adjoints(program.epilogue or Total(program.wide), extra(program, "gradient")).get(leaf)
+
+
+@functools.cache
+def needs_total(program: Program, wanted: tuple[Input, ...]) -> bool:
+    """Whether the gradient of one of these inputs reads the total before the epilogue, which no kernel stores."""
+    total = Total(program.wide)
+    gradients = (epilogue_gradient(program, leaf) for leaf in (total, *wanted))
+    return bool(wanted) and total in walk(*filter(None, gradients))
 
 
 @functools.cache
@@ -100,7 +92,8 @@ def sum_gradient(program: Program, read: Input) -> Program | None:
     return None if seed is None else _gradient(program, seed, read)
 
 
-SHARE, COMMON = (Input(name, Domain.TARGET, wide=False) for name in ("share", "common gradient"))
+SHARE = Input("share", Domain.TARGET, wide=False)
+COMMON = Input("common gradient", Domain.TARGET, wide=False)
 
 
 @functools.cache
@@ -110,11 +103,12 @@ def softmax_gradient(program: Program, read: Input) -> Program | None:
     `SHARE` is 1 / mass. `COMMON` is the gradient of log(mass), which all of a node's scores get by their weights.
     """
     assert program.score is not None
-    weight, gradient = call("exp", program.score - PEAK) * SHARE, extra(program, "gradient")
+    weight = exp(program.score - PEAK) * SHARE
+    gradient = extra(program, "gradient")
     of_score = weight * (FeatureSum(gradient * program.message) + COMMON)
-    routes = (adjoints(program.message, weight * gradient), adjoints(program.score, of_score))
-    parts = [route[read] for route in routes if read in route]
-    return _placed(program, functools.reduce(Expr.__add__, parts) if parts else None, read)
+    paths = (adjoints(program.message, weight * gradient), adjoints(program.score, of_score))
+    parts = [path[read] for path in paths if read in path]
+    return _at_input(program, functools.reduce(Expr.__add__, parts) if parts else None, read)
 
 
 def _if_extreme(program: Program, dtype: str, then: Expr, otherwise: Expr) -> Expr:
@@ -161,8 +155,11 @@ def first_gradient(program: Program, read: Input) -> Program | None:
 
 
 @functools.cache
-def together(first: Program, *others: Program) -> Program:
-    """Gradients that are summed to the same end, as one program that computes once what they share."""
-    names = [program.name.rpartition("gradient of ")[2] for program in others]
-    also = tuple(program.message for program in others)
-    return Program(" and ".join([first.name, *names]), first.message, first.domain, also=also)
+def together(first: Program, others: tuple[Program, ...], inputs: tuple[Input, ...]) -> Program:
+    """The gradients of `inputs` that are summed to one end, as one program that computes once what they share."""
+    name = " and ".join([first.name, *map(_short_name, inputs[1:])])
+    return Program(name, first.message, first.domain, also=tuple(program.message for program in others))
+
+
+def _short_name(read: Input) -> str:
+    return read.name.removeprefix("of ")

@@ -98,7 +98,7 @@ class Builder:
         self._code.position_at_end(after)
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         """for index in range(start, stop, step): ..."""
         counter = Variable(start if isinstance(start, Value) else self.constant(start))
         with self.repeat(lambda: counter.value < stop):

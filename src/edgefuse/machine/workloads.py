@@ -13,8 +13,8 @@ from edgefuse.machine.bench import Bench
 from edgefuse.machine.figures import Case, Run, repeated
 from edgefuse.ops import attention as ours
 from edgefuse.ops.dropout import dropout
+from edgefuse.ops.linear import linear
 from edgefuse.ops.spmm import spmm
-from edgefuse.runtime.matmul import linear
 
 HEADS = 4
 _MOST_EDGES, _MOST_FEATURES = 1 << 21, 1 << 25

@@ -1,4 +1,4 @@
-"""Neighbourhood aggregation as an edge expression: the op behind `spmm` and the PyG fast paths."""
+"""Neighbourhood aggregation as a graph of the IR: the op behind `spmm` and most fast paths."""
 
 from dataclasses import dataclass
 
@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from edgefuse.graph.content import Owned
-from edgefuse.graph.handles import Traced
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Domain, Expr, Input, Total
-from edgefuse.ir.program import Program
-from edgefuse.runtime.autograd import execute
+from edgefuse.ir.expressions import Domain, Expr, Input
+from edgefuse.ir.primitives import Reduce
+from edgefuse.runtime.builders import graph_builder
+from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.gradients import Ties
-from edgefuse.runtime.library import degree_values
-from edgefuse.runtime.traced import recipe
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -33,63 +31,67 @@ class Adjacency:
     def nbytes(self) -> int:
         return self.weight.nbytes if isinstance(self.weight, Owned) else 0
 
-    def result_dtype(self, x: Tensor) -> torch.dtype:
-        return x.dtype if self.dtype is None else torch.promote_types(x.dtype, self.dtype)
+    def result_dtype(self, features: torch.dtype) -> torch.dtype:
+        return features if self.dtype is None else torch.promote_types(features, self.dtype)
+
+    def form(self) -> tuple[bool, bool]:
+        """The arguments `weighted` and `scaled` of `reduce_neighbours`."""
+        return self.weight is not None, self.scale is not None
+
+    def tensors(self, reduce: str, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+        """The inputs that `reduce_neighbours` adds to a graph."""
+        tensors = {}
+        if self.weight is not None:
+            tensors["weight"] = self.weight.tensor() if isinstance(self.weight, Owned) else self.weight
+        if self.scale is not None:
+            scales = executor_for(self.topology).degree_values(self.topology, "scales", self.scale, device)
+            tensors["source scale"] = tensors["target scale"] = scales
+        if reduce == "mean":
+            tensors["count"] = executor_for(self.topology).degree_values(
+                self.topology, "divisors", dtype, device
+            )
+        return tensors
 
 
-@recipe
-def aggregation(reduce: str, weighted: bool, scaled: bool, offset: str | None) -> Program:
-    message: Expr = Input("x", Domain.SOURCE)
-    total: Expr = Total()
+def reduce_neighbours(message: Expr, reduce: str, weighted: bool = False, scaled: bool = False) -> Expr:
+    """The sum, mean, max or min of `message` at each target, weighted as an `Adjacency` of that form says."""
     if weighted:
         message *= Input("weight", Domain.EDGE, wide=False)
     if scaled:
         message *= Input("source scale", Domain.SOURCE, wide=False)
+    name = f"weighted {reduce}" if weighted else f"normalised {reduce}" if scaled else reduce
+    total: Expr = Reduce(message, "sum" if reduce == "mean" else reduce, name=name)
+    if scaled:
         total *= Input("target scale", Domain.TARGET, wide=False)
     if reduce == "mean":
         total /= Input("count", Domain.TARGET, wide=False)
-    if offset:
-        total += Input("offset", Domain(offset))
-    name = f"{'weighted ' if weighted else 'normalised ' if scaled else ''}{reduce}"
-    return Program(
-        name,
-        message,
-        Domain.TARGET,
-        "sum" if reduce == "mean" else reduce,
-        None if total == Total() else total,
-    )
+    return total
 
 
-def _of_degrees(topology: Topology, kind: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    exact = torch.float64 if dtype == torch.float64 else torch.float32
-    if isinstance(topology, Traced):
-        return degree_values(topology, kind, exact)
-    return topology.values(kind, "float64" if exact == torch.float64 else "float32", device)
+@graph_builder
+def aggregation(reduce: str, weighted: bool, scaled: bool, offset_domain: str | None) -> Expr:
+    total = reduce_neighbours(Input("x", Domain.SOURCE), reduce, weighted, scaled)
+    return total + Input("offset", Domain(offset_domain)) if offset_domain else total
 
 
 def aggregate(adjacency: Adjacency, x: Tensor, reduce: str, offset: Tensor | None = None) -> Tensor:
-    """Reduce `weight * x[source]` into each target, then add `offset`. `x` is [..., sources, width]."""
-    topology, dtype = adjacency.topology, adjacency.result_dtype(x)
+    """Reduces `weight * x[source]` into each target, then adds `offset`. `x` is [..., sources, width]."""
+    topology = adjacency.topology
     if x.dim() > 2:  # a batch shares the graph, so it is just more features
         out = aggregate(adjacency, x.movedim(-2, 0).flatten(1), reduce)
         out = out.view(topology.num_targets, *x.shape[:-2], x.shape[-1]).movedim(0, -2)
         out = out.clone(memory_format=torch.contiguous_format)
         return out if offset is None else out + offset
 
-    tensors, weight, domain = {"x": x}, adjacency.weight, None
-    if weight is not None:
-        tensors["weight"] = weight.tensor() if isinstance(weight, Owned) else weight
-    if adjacency.scale is not None:
-        tensors["source scale"] = tensors["target scale"] = _of_degrees(
-            topology, "scales", adjacency.scale, x.device
-        )
-    if reduce == "mean":
-        tensors["count"] = _of_degrees(topology, "divisors", dtype, x.device)
+    dtype = adjacency.result_dtype(x.dtype)
+    tensors = {"x": x, **adjacency.tensors(reduce, dtype, x.device)}
+    offset_domain = None
     if offset is not None and offset.dtype == dtype and reduce in ("sum", "mean"):
-        if offset.dim() == 1 and offset.shape[0] == x.shape[1]:
-            tensors["offset"], offset, domain = offset, None, "shared"
+        tensors["offset"] = offset
+        if offset.shape == x.shape[1:]:
+            offset_domain = "shared"
         elif offset.shape == (topology.num_targets, x.shape[1]):
-            tensors["offset"], offset, domain = offset, None, "target"
-    program = aggregation(reduce, weight is not None, adjacency.scale is not None, domain)
-    out = execute(program, topology, tensors, dtype, adjacency.ties)
-    return out if offset is None else out + offset
+            offset_domain = "target"
+    graph = aggregation(reduce, *adjacency.form(), offset_domain)
+    out = executor_for(topology).run(graph, topology, tensors, dtype, adjacency.ties)
+    return out if offset is None or offset_domain else out + offset

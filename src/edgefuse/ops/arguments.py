@@ -1,4 +1,4 @@
-"""What every public op does on entry: check its arguments, and sign the decision log."""
+"""What every public op does on entry: check its arguments, and list the call in the report."""
 
 import functools
 from collections.abc import Callable

@@ -8,63 +8,62 @@ from torch import Tensor
 
 from edgefuse.graph.graph import Graph, topology_of
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Domain, Expr, FeatureSum, Input, leaky_relu
-from edgefuse.ir.program import Program
+from edgefuse.ir.expressions import Domain, Expr, FeatureSum, Input, if_less
+from edgefuse.ir.primitives import Gather, Reduce
 from edgefuse.ops.arguments import check_floats, check_one_device, check_rows, promoted, public_op
-from edgefuse.runtime.autograd import execute
-from edgefuse.runtime.traced import recipe
+from edgefuse.runtime.builders import graph_builder
+from edgefuse.runtime.executors import executor_for
 
-_VALUE, _KEY, _QUERY = (
-    Input("value", Domain.SOURCE),
-    Input("key", Domain.SOURCE),
-    Input("query", Domain.TARGET),
-)
-_BIAS, _FACTOR = (Input(name, Domain.EDGE, wide=False) for name in ("bias", "factor"))
-_SCALE, _SLOPE = (Input(name, Domain.SHARED, wide=False) for name in ("scale", "slope"))
+_VALUE = Input("value", Domain.SOURCE)
+_KEY = Input("key", Domain.SOURCE)
+_QUERY = Input("query", Domain.TARGET)
 _ON_EDGE = Input("edge", Domain.EDGE)
+_BIAS = Input("bias", Domain.EDGE, wide=False)
+_FACTOR = Input("factor", Domain.EDGE, wide=False)
+_SCALE = Input("scale", Domain.SHARED, wide=False)
+_SLOPE = Input("slope", Domain.SHARED, wide=False)
+
+
+def _leaky_relu(x: Expr) -> Expr:
+    """As a product, so that forward and backward share the factor."""
+    return x * if_less(0, x, 1, _SLOPE)
 
 
 def _score(names: tuple[str, ...]) -> Expr:
-    """Each kind of attention is known by its tensors."""
+    """Each kind of attention is known by the names of its tensors."""
     if "vector" in names:
         mixed = _QUERY + _VALUE + _ON_EDGE if "edge" in names else _QUERY + _VALUE
-        return FeatureSum(leaky_relu(mixed, _SLOPE) * Input("vector", Domain.SHARED))
+        return FeatureSum(_leaky_relu(mixed) * Input("vector", Domain.SHARED))
     terms: list[Expr] = [Input(f"of {end.value}", end, False) for end in Domain if f"of {end.value}" in names]
     if "key" in names:
         terms.append(FeatureSum(_QUERY * (_KEY + _ON_EDGE if "edge" in names else _KEY)) * _SCALE)
     total = functools.reduce(Expr.__add__, [*terms, _BIAS] if "bias" in names else terms)
-    return leaky_relu(total, _SLOPE) if "slope" in names else total
+    return _leaky_relu(total) if "slope" in names else total
 
 
-@recipe
-def attending(stage: str, names: tuple[str, ...]) -> Program:
-    """The "whole" of it, or its "scores", or the "sum" by given weights. A "factor" scales each message."""
-    if stage == "scores":
-        return Program("attention scores", _score(names), Domain.EDGE)
+@graph_builder
+def _attention(part: str, names: tuple[str, ...]) -> Expr:
+    if part == "scores":
+        return Gather(_score(names), "attention scores")
     message = _VALUE + _ON_EDGE if "edge" in names and "key" in names else _VALUE
     message = message * _FACTOR if "factor" in names else message
-    if stage == "sum":
-        return Program("attention-weighted sum", message)
-    return Program("attention", message, score=_score(names))
+    if part == "sum":
+        return Reduce(message, name="attention-weighted sum")
+    return Reduce(message, score=_score(names), name="attention")
 
 
-def run_stage(
-    stage: str, topology: Topology, tensors: dict[str, Tensor], dtype: torch.dtype, snapshot: bool = True
+def attend(
+    part: str, topology: Topology, tensors: dict[str, Tensor], dtype: torch.dtype, snapshot: bool = True
 ) -> Tensor:
-    return execute(attending(stage, tuple(tensors.keys())), topology, tensors, dtype, snapshot=snapshot)
+    """The "whole" of it, or its "scores", or the "sum" by given weights. A "factor" scales each message."""
+    graph = _attention(part, tuple(tensors.keys()))
+    return executor_for(topology).run(graph, topology, tensors, dtype, snapshot=snapshot)
 
 
 def for_each_head(number: float, like: Tensor) -> Tensor:
     """A shared scalar for tensors shaped as `like`. As a constant, each value would compile its own kernel."""
     exact = torch.promote_types(like.dtype, torch.float32)
     return torch.full(like.shape[1:-1], number, dtype=exact, device=like.device)
-
-
-def _attend(topology: Topology, tensors: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
-    if tensors["value"].shape[-1] != tensors["key"].shape[-1]:  # a program has one width, so keep the scores
-        scores = run_stage("scores", topology, tensors, torch.promote_types(dtype, torch.float32))
-        tensors = {"value": tensors["value"], "bias": scores}
-    return run_stage("whole", topology, tensors, dtype)
 
 
 @public_op
@@ -111,4 +110,4 @@ def attention(
     tensors["scale"] = for_each_head(
         1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(scale), query
     )
-    return _attend(topology, tensors, promoted(query, key, value))
+    return attend("whole", topology, tensors, promoted(query, key, value))

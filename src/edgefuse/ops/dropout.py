@@ -12,8 +12,9 @@ from torch import Tensor
 from edgefuse.backends.cpu import masks
 from edgefuse.core import decisions, settings
 from edgefuse.core.errors import CompileError
+from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.launch import DTYPES
-from edgefuse.runtime.torch_state import active_transform, holds_plain_values, is_freezing, saved_tensor_hooks
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
 
 FEWEST_ELEMENTS = 1 << 14
 
@@ -32,7 +33,7 @@ def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
     if (
         not (isinstance(p, float) and 0 < p < 1)
         or active_transform()
-        or is_freezing()
+        or executor_for().records_ops
         or x.numel() < FEWEST_ELEMENTS
     ):
         return None

@@ -6,21 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.core import decisions
+from edgefuse.frontend.edge_sets import EdgeSet
 from edgefuse.frontend.entry import can_gather, gather, realise, reduce_messages
-from edgefuse.frontend.route import Route
 from edgefuse.frontend.tensor import is_pending
 from edgefuse.graph.graph import Graph, topology_of
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Domain, Input
-from edgefuse.ir.program import Program
+from edgefuse.ir.expressions import Domain, Expr, Input
+from edgefuse.ir.primitives import Reduce
 from edgefuse.ops.arguments import check_floats, check_one_device, check_rows, checked_reduction, public_op
-from edgefuse.runtime.autograd import execute
+from edgefuse.runtime.builders import graph_builder
+from edgefuse.runtime.executors import executor_for
 
-_REDUCE_STORED = {
-    how: Program(f"{how} of stored messages", Input("messages", Domain.EDGE), reduce=how)
-    for how in ("sum", "max", "min")
-}
+
+@graph_builder
+def _reduction(how: str) -> Expr:
+    return Reduce(Input("messages", Domain.EDGE), how, name=f"{how} of stored messages")
 
 
 @torch.compiler.disable  # lazy tensors are themselves a way of tracing
@@ -37,12 +37,13 @@ def propagate(
 
     `message` is called once, as in PyG, with [edges, ...] tensors (None for one not given), and returns
     [edges, ...]. The gathered ones are lazy: elementwise ops, sums over features, views and Linear layers on them
-    become one kernel, and any other op makes them real, which `report()` names. The sum in plain torch is
+    become one kernel, and any other op materialises them, which `report()` names. The sum in plain torch is
     `zeros(targets, ...).index_add(0, t, message(source[s], target[t], edge))`.
 
     `reduce` is "sum", "mean", "max" or "min", with the same rules as in `spmm`. A target with no edges yields 0.
     """
-    topology, reduce = topology_of(graph), checked_reduction(reduce)
+    topology = topology_of(graph)
+    reduce = checked_reduction(reduce)
     if not callable(message):
         raise TypeError(
             f"message must be a function of (x_source, x_target, edge), but is {type(message).__name__}"
@@ -55,24 +56,21 @@ def propagate(
     check_one_device(source=source, target=target, edge=edge)
 
     needed = {Domain.SOURCE: topology.num_sources, Domain.TARGET: topology.num_targets}
-    route = Route(topology, decisions.current(), source.device, needed)
+    edges = EdgeSet(topology, source.device, needed)
 
     def rows(x: Tensor | None, end: Domain) -> Any:
         if x is None:
             return None
-        return gather(route, x, end) if can_gather(x, topology.num_edges) else x[route.index(end)]
+        return gather(edges, x, end) if can_gather(x, topology.num_edges) else x[edges.index(end)]
 
     how = "sum" if reduce == "mean" else reduce
-    try:
-        messages = message(rows(source, Domain.SOURCE), rows(target, Domain.TARGET), edge)
-        check_floats(messages, "the result of message")
-        check_rows(messages, "the result of message", topology.num_edges, "edges")
-        if is_pending(messages) and messages.numel():
-            out = reduce_messages(route, messages, Domain.TARGET, topology.num_targets, how)
-        else:
-            out = _reduce_stored(topology, realise(messages), how)
-    finally:
-        route.close()
+    messages = message(rows(source, Domain.SOURCE), rows(target, Domain.TARGET), edge)
+    check_floats(messages, "the result of message")
+    check_rows(messages, "the result of message", topology.num_edges, "edges")
+    if is_pending(messages) and messages.numel():
+        out = reduce_messages(edges, messages, Domain.TARGET, topology.num_targets, how)
+    else:
+        out = _reduce_stored(topology, realise(messages), how)
     if reduce != "mean":
         return out if how == "sum" else out.clone()  # backward reads the original
     counts = topology.values(
@@ -83,5 +81,5 @@ def propagate(
 
 def _reduce_stored(topology: Topology, messages: Tensor, how: str) -> Tensor:
     flat = messages.unsqueeze(1).flatten(1)
-    out = execute(_REDUCE_STORED[how], topology, {"messages": flat}, messages.dtype)
+    out = executor_for(topology).run(_reduction(how), topology, {"messages": flat}, messages.dtype)
     return out.view(topology.num_targets, *messages.shape[1:])

@@ -3,13 +3,14 @@
 from torch import Tensor
 
 from edgefuse.graph.graph import Graph, topology_of
-from edgefuse.ir.expressions import Domain, FeatureSum, Input
-from edgefuse.ir.program import Program
+from edgefuse.ir.expressions import Domain, Expr, FeatureSum, Input
+from edgefuse.ir.primitives import Gather
 from edgefuse.ops.arguments import check_floats, check_one_device, check_rows, promoted, public_op
-from edgefuse.runtime.autograd import execute
-from edgefuse.runtime.traced import recipe
+from edgefuse.runtime.builders import graph_builder
+from edgefuse.runtime.executors import executor_for
 
-_SOURCE, _TARGET = Input("source", Domain.SOURCE), Input("target", Domain.TARGET)
+_SOURCE = Input("source", Domain.SOURCE)
+_TARGET = Input("target", Domain.TARGET)
 _MESSAGES = {
     "dot": FeatureSum(_SOURCE * _TARGET),
     "add": _SOURCE + _TARGET,
@@ -18,9 +19,9 @@ _MESSAGES = {
 }
 
 
-@recipe
-def combination(op: str) -> Program:
-    return Program(op, _MESSAGES[op], Domain.EDGE)
+@graph_builder
+def _combination(op: str) -> Expr:
+    return Gather(_MESSAGES[op], op)
 
 
 @public_op
@@ -50,5 +51,5 @@ def sddmm(graph: Graph, source: Tensor, target: Tensor, op: str = "dot") -> Tens
         if vectors
         else {"source": source, "target": target}
     )
-    out = execute(combination(op), topology, tensors, promoted(source, target))
+    out = executor_for(topology).run(_combination(op), topology, tensors, promoted(source, target))
     return out.squeeze(1) if vectors and op != "dot" else out

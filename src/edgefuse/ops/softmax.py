@@ -7,35 +7,37 @@ from torch import Tensor
 
 from edgefuse.graph.graph import Graph, topology_of
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Domain, Input, call
-from edgefuse.ir.program import Program
+from edgefuse.ir.elementwise import exp
+from edgefuse.ir.expressions import Domain, Expr, Input
+from edgefuse.ir.primitives import Gather, Reduce
 from edgefuse.ops.arguments import check_floats, check_rows, public_op
-from edgefuse.runtime.autograd import execute
-from edgefuse.runtime.traced import recipe
+from edgefuse.runtime.builders import graph_builder
+from edgefuse.runtime.executors import executor_for
+
+_SCORES = Input("scores", Domain.EDGE)
 
 
-@recipe
-def softmax_step(step: str, end_name: str) -> Program:
-    scores, end = Input("scores", Domain.EDGE), Domain(end_name)
-    weight = call("exp", scores - Input("peak", end))
-    if step == "weights":
-        return Program("softmax", weight / Input("mass", end), Domain.EDGE)
-    return (
-        Program("softmax peak", scores, end, "max")
-        if step == "peak"
-        else Program("softmax mass", weight, end)
-    )
+@graph_builder
+def _peak(end: str) -> Expr:
+    return Reduce(_SCORES, "max", Domain(end), name="softmax peak")
+
+
+@graph_builder
+def _weights(end: str) -> Expr:
+    weight = exp(_SCORES - Input("peak", Domain(end)))
+    return Gather(weight / Reduce(weight, "sum", Domain(end), name="softmax mass"), "softmax")
 
 
 def normalise(topology: Topology, scores: Tensor, end: Domain = Domain.TARGET) -> Tensor:
     """The softmax of [edges, ...] over the edges that share that end."""
-    peak, mass, weights = [softmax_step(step, end.value) for step in ("peak", "mass", "weights")]
+    executor = executor_for(topology)
     exact = torch.promote_types(scores.dtype, torch.float32)
     flat = scores.reshape(len(scores), math.prod(scores.shape[1:]))
     tensors = {"scores": flat.clone() if flat.requires_grad else flat}  # which the caller may then overwrite
-    tensors["peak"] = execute(peak, topology, {"scores": flat.detach()}, exact)
-    tensors["mass"] = execute(mass, topology, tensors, exact, snapshot=False)
-    return execute(weights, topology, tensors, scores.dtype, snapshot=False).view(scores.shape)
+    tensors["peak"] = executor.run(_peak(end.value), topology, {"scores": flat.detach()}, exact)
+    return executor.run(_weights(end.value), topology, tensors, scores.dtype, snapshot=False).view(
+        scores.shape
+    )
 
 
 @public_op

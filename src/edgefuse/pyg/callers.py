@@ -27,7 +27,10 @@ def running_modules() -> list[Any]:
     while frame is not None:
         if frame.f_code.co_name == "_call_impl" and frame.f_globals["__name__"] == "torch.nn.modules.module":
             running.append(frame.f_locals["self"])
-        elif frame.f_code.co_name == "_call_layer" and frame.f_globals["__name__"] == "edgefuse.pyg.wrappers":
+        elif (
+            frame.f_code.co_name == "_call_layer"
+            and frame.f_globals["__name__"] == "edgefuse.pyg.layer_calls"
+        ):
             running.append(frame.f_locals["layer"])
         frame = frame.f_back
     return running

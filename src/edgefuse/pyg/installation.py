@@ -18,38 +18,40 @@ from edgefuse.pyg import (
     clusters,
     dropout,
     geometry,
-    helpers,
+    graph_functions,
+    interception,
+    layer_calls,
     preconditions,
-    recognition,
     replacements,
     segments,
     sparse_tensors,
     workers,
-    wrappers,
 )
 from edgefuse.pyg.loaders import hgt
 from edgefuse.pyg.loaders import hooks as sampling
+from edgefuse.pyg.registry import FAST_PATHS
+from edgefuse.runtime import topologies
 
 # These never import PyG's functions by value, and are most of what a process has loaded.
 _LIBRARIES = ("torch", "numpy", "scipy", "sympy", "mpmath", "networkx", "pandas", "edgefuse")
 _UNRELATED = sys.stdlib_module_names.union(_LIBRARIES)
 
-_PYG_SPMM = functools.partial(helpers.sparse_product, "torch_geometric.utils.spmm")
-_TORCH_SPARSE_SPMM = functools.partial(helpers.sparse_product, "torch_sparse.matmul")
+_PYG_SPMM = functools.partial(graph_functions.sparse_product, "torch_geometric.utils.spmm")
+_TORCH_SPARSE_SPMM = functools.partial(graph_functions.sparse_product, "torch_sparse.matmul")
 _LOOP_HELPERS = ("add_self_loops", "add_remaining_self_loops", "remove_self_loops")
 
 
 @functools.cache
 def drift() -> str | None:
     """What has moved in PyG since the fast paths were written, if anything has."""
-    for kind, path in wrappers.FAST_PATHS.items():
+    for kind, path in FAST_PATHS.items():
         if not hasattr(kind.forward, "__code__") or not kind.forward.__module__.startswith(
             "torch_geometric."
         ):
             continue  # someone replaced it, which each call checks
         if (
             list(inspect.signature(kind.forward).parameters)[1:]
-            != list(inspect.signature(path).parameters)[1:]
+            != list(inspect.signature(path.run).parameters)[1:]
         ):
             return f"{kind.__name__}.forward takes other arguments"
     missing = [name for name in preconditions.LAYER_METHODS if not hasattr(MessagePassing, name)]
@@ -57,7 +59,7 @@ def drift() -> str | None:
 
 
 def set_options(static_graphs: bool) -> None:
-    recognition.static_graphs = static_graphs
+    topologies.static_graphs = static_graphs
 
 
 def install() -> ExitStack:
@@ -65,18 +67,21 @@ def install() -> ExitStack:
     undo = ExitStack()
     # PyG generates `propagate` on each subclass and TorchScript reads `forward`, so `__call__` is the place.
     _CALL.install(undo)
+    _CHECK_INPUT.install(undo)
     _GATHER.install(undo)
 
     utils = torch_geometric.utils
-    ours: dict[Any, Any] = {utils.spmm: _PYG_SPMM, utils.softmax: helpers.softmax}
+    ours: dict[Any, Any] = {utils.spmm: _PYG_SPMM, utils.softmax: graph_functions.softmax}
     ours |= dict.fromkeys(
-        (gcn_conv.gcn_norm, *(getattr(utils, name) for name in _LOOP_HELPERS)), helpers.remembered
+        (gcn_conv.gcn_norm, *(getattr(utils, name) for name in _LOOP_HELPERS)), graph_functions.remembered
     )
     products = sys.modules.get("torch_sparse.matmul")
     if products is not None and not stand_ins.is_stand_in(products):
         ours[products.spmm] = _TORCH_SPARSE_SPMM  # `matmul`, `@` and their kin all end in this function
     swaps = {
-        stock: _function(stock, replacement, replacement in (helpers.softmax, helpers.remembered))
+        stock: _function(
+            stock, replacement, replacement in (graph_functions.softmax, graph_functions.remembered)
+        )
         for stock, replacement in ours.items()
         if replacement is _TORCH_SPARSE_SPMM or replacements.is_stock_code(stock)
     }
@@ -92,8 +97,8 @@ def install() -> ExitStack:
     hgt.install(undo)
     workers.offer_stand_ins(undo)
     sparse_tensors.install(undo)
-    wrappers.active = True
-    undo.callback(setattr, wrappers, "active", False)
+    layer_calls.active = True
+    undo.callback(setattr, layer_calls, "active", False)
     return undo
 
 
@@ -110,7 +115,7 @@ class _MethodHook:
         found = vars(MessagePassing).get(self._name)
         if found is None or found is not self._above:
             stock = self._beneath.get(found, found)
-            wrapper = self._wrap(stock or wrappers.inherited_call)
+            wrapper = self._wrap(stock or layer_calls.inherited_call)
             self._beneath[wrapper] = stock
             setattr(MessagePassing, self._name, wrapper)
         undo.callback(self._remove)
@@ -126,9 +131,10 @@ class _MethodHook:
             setattr(MessagePassing, self._name, self._beneath[found])
 
 
-_CALL = _MethodHook("__call__", wrappers.layer_call)
-_GATHER = _MethodHook("_index_select_safe", wrappers.gather)
-_function = functools.cache(wrappers.function)
+_CALL = _MethodHook("__call__", layer_calls.layer_call)
+_GATHER = _MethodHook("_index_select_safe", interception.wrap_gather)
+_CHECK_INPUT = _MethodHook("_check_input", interception.wrap_check_input)
+_function = functools.cache(interception.wrap_function)
 
 
 def _rebind(swaps: dict[Callable[..., Any], Callable[..., Any]]) -> None:

@@ -1,6 +1,6 @@
 """What must hold for a call to leave the stock path. Each failed check says why."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +20,9 @@ from edgefuse.core.trees import tensors_in
 from edgefuse.graph.devices import is_gpu
 from edgefuse.pyg import checkpoints, replacements
 from edgefuse.runtime import cpu, gpu
+from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.launch import DTYPES
-from edgefuse.runtime.torch_state import active_transform, holds_plain_values, is_freezing, is_sharded
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 LAYER_METHODS = (
     "forward",
@@ -51,7 +52,7 @@ def _is_stock(module: Any, method: str) -> bool:
         return _has_stock(type(module), method)
     bound = vars(module)[method]
     return (
-        not torch.compiler.is_compiling()
+        executor_for().sees_values
         and replacements.is_stock_code(bound)
         and getattr(bound, "__self__", None) is module
     )
@@ -80,9 +81,8 @@ def check_untraced() -> None:
 
 
 def check_kernels(caller: Caller, arguments: Any) -> None:
-    """A plan has no stock code to run instead, and the workers of a sharded job must all take the same path."""
     reason = cpu.obstacle() or checkpoints.pinned(caller, caller.compile_failure)
-    if reason and not (is_freezing() or any(map(is_sharded, tensors_in(arguments)))):
+    if reason and executor_for(*tensors_in(arguments)).may_run_stock:
         raise Unsupported(reason)
 
 
@@ -106,8 +106,15 @@ def check_layer(layer: Any) -> None:
         raise Unsupported("hooks are registered for all modules")
 
 
+def is_dense(tensor: Any) -> bool:
+    """Whether it is a plain tensor, or one of which the executor holds some rows."""
+    return isinstance(tensor, Tensor) and (
+        holds_plain_values(tensor) or not executor_for(tensor).holds_all_rows
+    )
+
+
 def check_tensor(tensor: Any, name: str) -> None:
-    if not isinstance(tensor, Tensor) or not (holds_plain_values(tensor) or is_sharded(tensor)):
+    if not is_dense(tensor):
         kind = tensor.layout if type(tensor) is Tensor else type(tensor).__name__
         raise Unsupported(f"{name} is not a plain dense tensor ({kind})")
     if reason := device_refusal(tensor):
@@ -119,7 +126,8 @@ def device_refusal(tensor: Tensor) -> str | None:
         return None
     if not is_gpu(tensor.device):
         return "there are kernels only for the CPU and CUDA"
-    if torch.compiler.is_compiling() or is_sharded(tensor):
+    executor = executor_for(tensor)
+    if not (executor.sees_values and executor.holds_all_rows):
         return "compiled and sharded layers have kernels only for the CPU"
     return gpu.refusal(tensor.device)
 
@@ -136,7 +144,13 @@ def check_features(x: Any, node_dim: int = -2) -> None:
         raise Unsupported(f"x has {x.dim()} dimensions, with nodes in dimension {node_dim}")
 
 
-def feature_pair(layer: Any, x: Any) -> tuple[Tensor, Tensor | None]:
+class Features(NamedTuple):
+    sources: Tensor
+    targets: Tensor | None
+
+
+def bipartite_features(layer: Any, x: Any) -> Features:
+    """From a layer's `x`, which is one tensor for both ends of the edges, or a pair."""
     if isinstance(x, Tensor):
         x = (x, x)
     if not isinstance(x, tuple | list) or len(x) != 2:
@@ -144,7 +158,7 @@ def feature_pair(layer: Any, x: Any) -> tuple[Tensor, Tensor | None]:
     check_features(x[0], layer.node_dim)
     if x[1] is not None and x[1] is not x[0]:
         check_features(x[1], layer.node_dim)
-    return x[0], x[1]
+    return Features(x[0], x[1])
 
 
 def reductions(layer: Any) -> list[str]:
@@ -159,3 +173,10 @@ def reductions(layer: Any) -> list[str]:
     if not all(map(is_untouched, {module, *parts})):
         raise Unsupported("its aggregation has hooks")
     return [_REDUCTIONS[type(part)] for part in parts]
+
+
+def only_reduction(layer: Any, allowed: tuple[str, ...] = ("sum", "mean", "max", "min")) -> str:
+    names = reductions(layer)
+    if len(names) > 1 or names[0] not in allowed:
+        raise Unsupported(f"its fast path takes one aggregation, of {', '.join(allowed)}")
+    return names[0]

@@ -1,23 +1,22 @@
-"""One autograd function for every program. Its backward runs further programs through itself."""
+"""One autograd function for every kernel that the eager executor runs. Its backward runs further kernels through it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from edgefuse.core import decisions
 from edgefuse.graph.content import is_owned
-from edgefuse.graph.handles import Traced
 from edgefuse.graph.topology import Topology
 from edgefuse.ir import derivatives
 from edgefuse.ir.derivatives import extra
 from edgefuse.ir.expressions import Domain, Input
 from edgefuse.ir.program import MASS, Program, Task
-from edgefuse.runtime import launch, library
+from edgefuse.runtime import launch
 from edgefuse.runtime.gradients import SOFTMAX_RESULT, Backward, Ties, saved_inputs, side_outputs
-from edgefuse.runtime.torch_state import active_transform, holds_plain_values, is_sharded, on_shards
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 
 def execute(
@@ -32,12 +31,6 @@ def execute(
 
     With `snapshot`, backward works from copies, so node features may be changed in place as after a gather.
     """
-    if isinstance(topology, Traced):
-        if snapshot and torch.is_grad_enabled():  # the compiler drops the copies that nothing needs
-            given = {name: tensor.clone() for name, tensor in given.items()}
-        return library.execute(cast(str, program), topology, given, dtype, ties)
-    if is_sharded(topology):
-        return on_shards(topology, execute, topology, program, given, dtype, ties, snapshot)
     tensors = {read.name: given[read.name] for read in program.inputs}
     task = launch.task_for(program, topology, tensors, dtype)
     watcher = active_transform()
@@ -80,11 +73,12 @@ class _Execute(torch.autograd.Function):
             kept[derivatives.RANK.name] = topology.values("ranks", "float32", exact.device)
             finder = derivatives.first_rank(program, task.arithmetic)
             first = run_in_backward(finder, topology, tensors | kept | {result: exact}, torch.float32)
-            kept[extra(program, "first").name], out = first, exact.to(getattr(torch, task.result))
+            kept[extra(program, "first").name] = first
+            out = exact.to(getattr(torch, task.result))
         else:
             out = launch.run(task, topology, tensors)
             kept |= {} if program.reduce == "sum" else {result: out}
-        _remember(ctx, task, topology, ties, kept)
+        _save(ctx, task, topology, ties, kept)
         return out
 
     @staticmethod
@@ -103,7 +97,7 @@ class _Softmax(torch.autograd.Function):
         statistics = side_outputs(task, topology, inputs[0])
         out = launch.run(task, topology, tensors | statistics)
         kept = {read.name: tensors[read.name] for read in saved} | statistics | {SOFTMAX_RESULT: out}
-        _remember(ctx, task, topology, Ties.SHARE, kept)
+        _save(ctx, task, topology, Ties.SHARE, kept)
         return out, statistics[MASS.name]
 
     @staticmethod
@@ -111,13 +105,16 @@ class _Softmax(torch.autograd.Function):
         return None, None, None, *_backward(ctx, gradient, of_mass)
 
 
-def _remember(ctx: Any, task: Task, topology: Topology, ties: Ties, kept: dict[str, Tensor]) -> None:
-    ctx.rest = Backward(task, topology, ties, run_in_backward)
-    ctx.names, ctx.caller = tuple(kept), decisions.current()
+def _save(ctx: Any, task: Task, topology: Topology, ties: Ties, kept: dict[str, Tensor]) -> None:
+    ctx.backward_pass = Backward(task, topology, ties, run_in_backward)
+    ctx.names = tuple(kept)
+    ctx.caller = decisions.current()
     ctx.save_for_backward(*kept.values())
 
 
 def _backward(ctx: Any, *gradients: Tensor) -> list[Tensor | None]:
     tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
     with decisions.calling(ctx.caller):
-        return ctx.rest(tensors, ctx.needs_input_grad[-len(ctx.rest.task.program.inputs) :], *gradients)
+        return ctx.backward_pass(
+            tensors, ctx.needs_input_grad[-len(ctx.backward_pass.task.program.inputs) :], *gradients
+        )

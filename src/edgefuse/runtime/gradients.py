@@ -13,7 +13,7 @@ from edgefuse.backends.cpu import memory
 from edgefuse.graph.topology import Topology
 from edgefuse.ir import derivatives
 from edgefuse.ir.derivatives import extra
-from edgefuse.ir.expressions import Domain, FeatureSum, Input, Total, reads
+from edgefuse.ir.expressions import Domain, FeatureSum, Input, Total, inputs_of
 from edgefuse.ir.program import MASS, Program, Task
 from edgefuse.runtime import launch
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
@@ -46,8 +46,8 @@ def saved_inputs(program: Program, result: str, ties: Ties, wanted: tuple[Input,
     for read in wanted:
         if gradient := _gradient_program(program, result, ties, read):
             needed.update(gradient.inputs)
-        if through_finish := derivatives.epilogue_gradient(program, read):
-            needed.update(reads(through_finish))
+        if through_epilogue := derivatives.epilogue_gradient(program, read):
+            needed.update(inputs_of(through_epilogue))
     return tuple(read for read in program.inputs if read in needed)
 
 
@@ -59,9 +59,10 @@ def side_outputs(task: Task, topology: Topology, like: Tensor) -> dict[str, Tens
     tensors = {
         read.name: empty((rows, *task.row_shape(read.wide)), dtype) for read in task.program.side_outputs
     }
-    return (
-        tensors if task.width else {name: tensor.fill_(1) for name, tensor in tensors.items()}
-    )  # no kernel will
+    if not task.width:  # no kernel will run and fill them
+        for tensor in tensors.values():
+            tensor.fill_(1)
+    return tensors
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,11 @@ class Backward:
         of_mass: Tensor | None = None,
     ) -> list[Tensor | None]:
         """The gradient of each input that is wanted."""
-        task, program = self.task, self.task.program
+        task = self.task
+        program = task.program
         if program.score is not None:
-            pair, mass = {"left": gradient, "right": tensors[SOFTMAX_RESULT]}, tensors[MASS.name]
+            pair = {"left": gradient, "right": tensors[SOFTMAX_RESULT]}
+            mass = tensors[MASS.name]
             dots = self.run(_ROW_DOTS, self.topology.diagonal(), pair, mass.dtype)
             tensors[derivatives.COMMON.name] = -dots if of_mass is None else of_mass * mass - dots
             tensors[derivatives.SHARE.name] = mass.reciprocal()
@@ -102,7 +105,8 @@ class Backward:
     def _through_edges(
         self, tensors: dict[str, Tensor], dtypes: dict[Input, torch.dtype]
     ) -> dict[Input, Tensor]:
-        task, found = self.task, dict[Input, Tensor]()
+        task = self.task
+        found: dict[Input, Tensor] = {}
         programs = {
             read: each
             for read in dtypes
@@ -115,7 +119,8 @@ class Backward:
                     key=lambda read: not read.wide,
                 )
                 if len(group) > 1 and group[0].wide:
-                    joint = derivatives.together(*map(programs.pop, group))
+                    first, *others = map(programs.pop, group)
+                    joint = derivatives.together(first, tuple(others), tuple(group))
                     results = self._run_together(joint, tensors, dtypes[group[0]])
                     found |= {
                         read: result.to(dtypes[read]) for read, result in zip(group, results, strict=True)
@@ -126,19 +131,22 @@ class Backward:
 
     def _run_together(self, program: Program, tensors: dict[str, Tensor], dtype: torch.dtype) -> list[Tensor]:
         inputs = {read.name: tensors[read.name] for read in program.inputs}
-        far = [
+        scalars = [
             read.name for read in program.inputs if read.domain is program.domain.opposite and not read.wide
         ]
         task = launch.task_for(program, self.topology, inputs, dtype)
-        if task.heads is not None and len(far) > 1 and len({inputs[name].dtype for name in far}) == 1:
+        if task.heads is not None and len(scalars) > 1 and len({inputs[name].dtype for name in scalars}) == 1:
             # Side by side, an edge finds all its scalars in one cache line.
-            inputs.update(zip(far, torch.stack([inputs[name] for name in far], 1).unbind(1), strict=True))
+            inputs.update(
+                zip(scalars, torch.stack([inputs[name] for name in scalars], 1).unbind(1), strict=True)
+            )
         others = side_outputs(task, self.topology, next(iter(inputs.values())))
         return [launch.run(task, self.topology, inputs | others), *others.values()]
 
     def _count_ties(self, tensors: dict[str, Tensor]) -> Tensor:
         """Also detaches the saved result in `tensors`: it only marks the edges that won."""
-        task, name = self.task, extra(self.task.program, "result").name
+        task = self.task
+        name = extra(task.program, "result").name
         result = tensors[name] = tensors[name].detach()
         with torch.no_grad():
             counter = derivatives.tie_count(task.program, task.result)
@@ -168,8 +176,8 @@ def _total(
         return reference.as_rows(leaf, tensors[leaf.name])
 
     parts = [] if through_edges is None else [through_edges]
-    if through_finish := derivatives.epilogue_gradient(program, read):
-        value = reference.evaluate(through_finish, on_nodes, dtype)
+    if through_epilogue := derivatives.epilogue_gradient(program, read):
+        value = reference.evaluate(through_epilogue, on_nodes, dtype)
         parts.append(value if read.wide else value.squeeze(-1))
     if read.domain is Domain.SHARED:
         parts = [part.sum(0) for part in parts]

@@ -17,8 +17,9 @@ from edgefuse.ir.expressions import Domain, Input, Total, rewrite
 from edgefuse.ir.program import Program, Task
 from edgefuse.tuning import tuner
 
-FEWEST_EDGES, PIECE = 1 << 16, 1 << 12
-_SHARE = 8  # a hub has more than one in so many of the edges
+MIN_HUB_EDGES = 1 << 16
+EDGES_A_PIECE = 1 << 12
+_MAX_HUBS = 8  # a hub has more than one in so many of the edges
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,14 @@ class _Split:
 
 def _split(topology: Topology, reverse: bool) -> _Split | None:
     rows = topology.rows(reverse)
-    hubs = np.flatnonzero(np.diff(rows.pointers) > max(FEWEST_EDGES, topology.num_edges // _SHARE))
+    hubs = np.flatnonzero(np.diff(rows.pointers) > max(MIN_HUB_EDGES, topology.num_edges // _MAX_HUBS))
     if not len(hubs):
         return None
-    edges, owners = topology.edges(), list[int]()
+    edges = topology.edges()
+    owners: list[int] = []
     for hub in hubs:
         start, end = rows.pointers[hub : hub + 2]
-        pieces = np.arange(end - start) // PIECE
+        pieces = np.arange(end - start) // EDGES_A_PIECE
         edges[int(not reverse), slice(start, end) if rows.ids is None else rows.ids[start:end]] = (
             rows.num_rows + len(owners) + pieces
         )
@@ -50,20 +52,29 @@ def _split(topology: Topology, reverse: bool) -> _Split | None:
 
 @functools.cache
 def _stages(program: Program) -> tuple[Program, Program | None]:
-    """The sum without its finish, and the finish as a program on a diagonal."""
+    """The sum without its epilogue, and the epilogue as a program on a diagonal."""
     if program.epilogue is None:
         return program, None
     total = Input("sum of pieces", Domain.SOURCE, program.wide)
     epilogue = rewrite(program.epilogue, lambda node: total if isinstance(node, Total) else None)
-    return replace(program, epilogue=None), Program(f"{program.name}, finish", epilogue)
+    return replace(program, epilogue=None), Program(f"{program.name}, epilogue", epilogue)
+
+
+def split_for(task: Task, topology: Topology) -> _Split | None:
+    """None unless the task is a plain sum, on a graph with a hub."""
+    program = task.program
+    reverse = program.domain is Domain.SOURCE
+    if topology.num_edges <= MIN_HUB_EDGES or not program.is_plain_sum or program.also:
+        return None
+    if reverse and program.epilogue:
+        return None
+    return topology.memo.once(("hubs", reverse), lambda: _split(topology, reverse))
 
 
 def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
     """As `tuner.run`."""
-    program, reverse = task.program, task.program.domain is Domain.SOURCE
-    plain = program.reduce == "sum" and not program.side_outputs and program.domain is not Domain.EDGE
-    plain = plain and topology.num_edges > FEWEST_EDGES and not (reverse and program.epilogue)
-    split = topology.memo.once(("hubs", reverse), lambda: _split(topology, reverse)) if plain else None
+    program = task.program
+    split = split_for(task, topology)
     if split is None:
         return tuner.run(task, topology, tensors)
 
@@ -75,7 +86,8 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
             task, program=program, dtypes=tuple(types[read.name] for read in program.inputs), result=result
         )
 
-    (summing, finishing), owners = _stages(program), torch.from_numpy(split.owners)
+    summing, finishing = _stages(program)
+    owners = torch.from_numpy(split.owners)
     own = (read.name for read in summing.inputs if read.domain is program.domain)
     longer = {name: torch.cat([tensors[name], tensors[name][owners]]) for name in own}
     out = tuner.run(stage(summing, task.arithmetic), split.topology, {**tensors, **longer})

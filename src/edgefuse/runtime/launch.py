@@ -1,4 +1,4 @@
-"""Checks a program's tensors against the graph, and picks the back end that runs it."""
+"""Checks a program's tensors against the graph, and launches it on the back end that suits them."""
 
 import time
 from collections.abc import Mapping
@@ -17,6 +17,7 @@ from edgefuse.ir.expressions import Domain
 from edgefuse.ir.program import BITS, Program, Task
 from edgefuse.jit.launch import thread_count
 from edgefuse.runtime import cpu, gpu, hubs
+from edgefuse.tuning import tuner
 
 DTYPES = {getattr(torch, name): name for name in ("float32", "float64", "bfloat16", "float16")}
 _STORED = DTYPES | {getattr(torch, BITS): BITS}
@@ -65,8 +66,8 @@ def check_shapes(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) 
 
 def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
     """The task's result, outside autograd."""
-    if (tape := watch.tape.get()) is not None and not tape.paused:
-        return tape.run(task, topology, tensors, lambda: run(task, topology, tensors))
+    if (recorder := watch.recorder.get()) is not None and not recorder.paused:
+        return recorder.record_kernel(task, topology, tensors, lambda: run(task, topology, tensors))
     backend = settings.backend()
     device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), _CPU)
     if backend == "reference":
@@ -82,7 +83,7 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
         return run_reference(task, topology, tensors, f"there are no kernels for {device.type}")
     started = time.perf_counter()
     try:
-        out = hubs.run(task, topology, tensors)
+        out = (hubs.run if hubs.split_for(task, topology) else tuner.run)(task, topology, tensors)
     except CompileError as error:
         if backend == "cpu":
             raise

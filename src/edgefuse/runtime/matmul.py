@@ -1,4 +1,4 @@
-"""A layer's projections, on the product that a fixed rule expects to be fastest."""
+"""The eager executor's matrix products. A fixed rule chooses between our dense kernel and torch's."""
 
 import functools
 import itertools
@@ -15,26 +15,14 @@ from edgefuse.core import settings
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.indices import as_array
 from edgefuse.jit.target import host
-from edgefuse.runtime.torch_state import (
-    active_transform,
-    holds_plain_values,
-    is_finite,
-    is_freezing,
-    is_sharded,
-    on_shards,
-)
+from edgefuse.runtime.torch_state import active_transform, has_finite_sum, holds_plain_values
 
-FEWEST_PRODUCTS = 1 << 21  # multiply-adds, below which torch's call is cheaper than ours
-FEWEST_WORDS = 128  # features, for an input to be treated as a bag of words
-_FEWEST_ROWS = 512
-_LARGEST_WEIGHT = 1 << 17  # elements; a larger one needs the cache blocking of a BLAS
+MIN_MULTIPLY_ADDS = 1 << 21  # below which torch's call is cheaper than ours
+MIN_SPARSE_FEATURES = 128  # for an input to be treated as a bag of words
+_MIN_ROWS = 512
+_MAX_WEIGHT_ELEMENTS = 1 << 17  # a larger weight needs the cache blocking of a BLAS
 _SAMPLED_ROWS = 32
 _TORCH_LINEAR = torch.ops.aten.linear.default  # the program may have replaced `F.linear`
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As torch's `linear`."""
-    return project([x], [([weight], bias)])[0]
 
 
 def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
@@ -42,15 +30,16 @@ def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequ
 
     Several inputs make one product, and projections of one width read them once, in backward too.
     """
-    for x in inputs:
-        if is_sharded(x):
-            return on_shards(x, project, inputs, projections)
-    if not (torch.compiler.is_compiling() or is_freezing()) and _suits(inputs, projections):
+    if _suits(inputs, projections):
         flat = [tensor for weights, bias in projections for tensor in (*weights, bias)]
         try:
             return _Project.apply(len(inputs), _is_sparse(inputs, projections), *inputs, *flat)
         except CompileError:
             pass  # the sparse kernel warns of it
+    return project_with_torch(inputs, projections)
+
+
+def project_with_torch(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
     outputs = []
     for weights, bias in projections:
         out = _TORCH_LINEAR(inputs[0], weights[0], bias)
@@ -73,7 +62,7 @@ def _suits(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
     """Also the last check of shapes before generated code."""
     if (
         any(x.dim() != 2 or x.shape[0] != inputs[0].shape[0] for x in inputs)
-        or inputs[0].shape[0] < _FEWEST_ROWS
+        or inputs[0].shape[0] < _MIN_ROWS
     ):
         return False
     elements = 0
@@ -82,14 +71,14 @@ def _suits(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
         for x, weight in zip(inputs, weights, strict=True):
             if (
                 weight.shape != (*width, x.shape[1])
-                or not 0 < weight.numel() <= _LARGEST_WEIGHT
+                or not 0 < weight.numel() <= _MAX_WEIGHT_ELEMENTS
                 or not _is_plain(weight)
             ):
                 return False
             elements += max(width[0], 8) * max(x.shape[1], 8)
         if bias is not None and not (bias.shape == width and _is_plain(bias)):
             return False
-    if elements * inputs[0].shape[0] < FEWEST_PRODUCTS or not all(map(_is_plain, inputs)):
+    if elements * inputs[0].shape[0] < MIN_MULTIPLY_ADDS or not all(map(_is_plain, inputs)):
         return False
     return not torch.is_autocast_enabled("cpu") and settings.backend() != "reference" and _has_fast_kernels()
 
@@ -107,16 +96,18 @@ def _is_sparse(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> b
 
     Zero times infinity is NaN, so the weights must be finite.
     """
-    x, weights = inputs[0], [weights[0] for weights, _ in projections]
-    if len(inputs) > 1 or x.shape[1] < FEWEST_WORDS or x.grad_fn is not None:
+    x = inputs[0]
+    weights = [own[0] for own, _ in projections]
+    if len(inputs) > 1 or x.shape[1] < MIN_SPARSE_FEATURES or x.grad_fn is not None:
         return False
     sample = as_array(x[:: len(x) // _SAMPLED_ROWS]) != 0
-    share, width = np.count_nonzero(sample) / sample.size, sum(map(len, weights))
+    share = np.count_nonzero(sample) / sample.size
+    width = sum(map(len, weights))
     # Measured cycles for each element of x. Fewer than 32 sums wait for their own additions.
     waited = sum(max(len(weight), 32) for weight in weights)
     skipping = 1 + waited / 53 + share * (3 + waited / 13)
     dense = 0.4 + 0.7 * width * 4 / max(host().multiplier_bytes, 32)  # narrower vectors slow both alike
-    return bool(skipping < dense) and all(map(is_finite, weights))
+    return bool(skipping < dense) and all(map(has_finite_sum, weights))
 
 
 def _of_one_width(widths: dict[int, int]) -> Iterable[list[int]]:
@@ -131,7 +122,9 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, count: int, sparse: bool, *tensors: Any) -> tuple[Tensor, ...]:
-        ctx.count, ctx.sparse, wanted = count, sparse, ctx.needs_input_grad[2:]
+        ctx.count = count
+        ctx.sparse = sparse
+        wanted = ctx.needs_input_grad[2:]
         ctx.starts = range(count, len(tensors), count + 1)
         ctx.set_materialize_grads(False)
         # Only what torch would save, so that the same tensors may be changed in place.
@@ -153,7 +146,9 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, wanted, count = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.count
+        saved = ctx.saved_tensors
+        wanted = ctx.needs_input_grad[2:]
+        count = ctx.count
         given = {start: each for start, each in zip(ctx.starts, gradients, strict=True) if each is not None}
         ours = not (torch.is_grad_enabled() or active_transform()) and all(map(_is_plain, given.values()))
         # A hook, or a write to `.data`, may have put other tensors in their place.
@@ -165,7 +160,8 @@ class _Project(torch.autograd.Function):
         with torch.autocast("cpu", enabled=False):
             for i in range(count):
                 if wanted[i] and given:
-                    flowing, weights = list(given.values()), [saved[start + i] for start in given]
+                    flowing = list(given.values())
+                    weights = [saved[start + i] for start in given]
                     found[i] = (
                         products.multiply(flowing, [([weight.t() for weight in weights], None)])[0]
                         if ours
@@ -177,7 +173,9 @@ class _Project(torch.autograd.Function):
                 for starts in _of_one_width(widths):
                     alike = [given[start] for start in starts]
                     if ours:
-                        pairs = products.correlate(alike, saved[i], ctx.sparse and all(map(is_finite, alike)))
+                        pairs = products.weight_gradient(
+                            alike, saved[i], ctx.sparse and all(map(has_finite_sum, alike))
+                        )
                         for start, pair in zip(starts, pairs, strict=True):
                             found[start + i], sums[start] = pair
                     else:

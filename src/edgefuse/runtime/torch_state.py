@@ -1,8 +1,7 @@
-"""Checks that decide whether a call may leave torch's own ops."""
+"""Asks torch what is watching a call and what a tensor holds, which decides whether our kernels may run."""
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,24 +9,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from edgefuse.core import compat, internals
-from edgefuse.core.watch import tape
 
 # The types of `torch.ops.aten.add` and of one of its overloads, which have no public names.
-OpPacket, Op = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
-
-
-def is_freezing() -> bool:
-    return not torch.compiler.is_compiling() and tape.get() is not None
-
-
-def is_followed(tensor: Tensor) -> bool:
-    """Whether it depends on the input of a plan that is being frozen, so that no choice may rest on its values."""
-    return is_freezing() and tape.get().follows(tensor)
-
-
-def varies(tensor: Tensor) -> bool:
-    """Whether the next call will bring other values, so that these are not worth remembering."""
-    return tensor.requires_grad or is_followed(tensor)
+OpPacket = type(torch.ops.aten.add)
+Op = type(torch.ops.aten.add.Tensor)
 
 
 def active_transform() -> str | None:
@@ -50,47 +35,22 @@ def saved_tensor_hooks() -> compat.SavedTensorHooks | None:
 
 def holds_plain_values(tensor: Tensor) -> bool:
     """Whether the tensor's memory is all there is to it."""
-    if torch.compiler.is_compiling():
-        return (
-            type(tensor) in (Tensor, torch.nn.Parameter)
-            and tensor.layout == torch.strided
-            and not tensor.is_nested
-        )
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or internals.is_zero_tensor(tensor))
-        and not (internals.is_functorch_tensor(tensor) or internals.is_batched_tensor(tensor))
-    )
-
-
-def is_sharded(value: object) -> bool:
-    """Whether it is a tensor or a graph whose rows lie on several workers."""
-    return hasattr(type(value), "is_sharded")
-
-
-def on_shards(value: Any, function: Callable[..., Any], *args: Any) -> Any:
-    """What the rule for `function` gives, which the sharded `value` knows. It runs below any mode, as torch's would."""
-    modes = [internals.pop_function_mode() for _ in internals.function_modes()]
-    try:
-        return value.function(function, args, {})
-    finally:
-        for mode in reversed(modes):
-            internals.push_function_mode(mode)
-
-
-def is_finite(tensor: Tensor) -> bool:
-    """May also say no when finite values overflow in their sum."""
-    if is_followed(tensor):
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    if torch.compiler.is_compiling():  # which cannot trace the tests below
         return True
+    is_wrapper = internals.is_functorch_tensor(tensor) or internals.is_batched_tensor(tensor)
+    return not (is_wrapper or internals.is_zero_tensor(tensor))
+
+
+def has_finite_sum(tensor: Tensor) -> bool:
+    """A quick test that all values are finite. It also says no when finite values overflow in their sum."""
     return math.isfinite(tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32)))
 
 
-def is_positive(weights: Tensor) -> bool:
-    """Finite and not negative. Weights of both signs cancel, and a projection before them loses the digits left."""
-    if is_followed(weights):
-        return False
-    return is_finite(weights) and not (weights.numel() and bool(weights.detach().min() < 0))
+def version(tensor: Tensor) -> int:
+    """Counts the tensor's changes in place, as far as torch knows of them."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 @functools.cache
@@ -113,5 +73,6 @@ def flags_honoured() -> Any:
 
 @functools.cache
 def _flag_keys() -> Any:
-    key, keys = internals.DispatchKey, internals.DispatchKeySet
+    key = internals.DispatchKey
+    keys = internals.DispatchKeySet
     return keys(key.Conjugate) | keys(key.Negative) | keys(key.ZeroTensor)

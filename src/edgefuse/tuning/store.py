@@ -16,7 +16,7 @@ import xxhash
 
 from edgefuse.backends.fields import parse_fields
 from edgefuse.core import files, settings
-from edgefuse.ir.expressions import Domain, Input, reads, walk
+from edgefuse.ir.expressions import Domain, Input, inputs_of, walk
 from edgefuse.ir.program import Program
 from edgefuse.tuning.gpu_space import GpuSpace
 from edgefuse.tuning.space import Space
@@ -63,7 +63,9 @@ def _text(program: Program) -> str:
 def _kind_of_sum(program: Program) -> str | None:
     program = program.toward_targets
     gathered = (
-        read for read in reads(program.message) if read.wide or read.domain in (Domain.SOURCE, Domain.EDGE)
+        read
+        for read in inputs_of(program.message)
+        if read.wide or read.domain in (Domain.SOURCE, Domain.EDGE)
     )
     kinds = [(read.domain.value, read.wide) for read in gathered]
     plain = (program.domain, program.reduce) == (Domain.TARGET, "sum") and not program.side_outputs

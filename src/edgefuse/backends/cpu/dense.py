@@ -1,4 +1,4 @@
-"""Kernels for a layer's float32 matrix products: very many rows, and a weight that stays in cache.
+"""Kernels for float32 matrix products: very many rows, and a weight that stays in cache.
 
 One factor is packed into *panels* of a few vectors. A tile of the result is summed in registers, while the other
 factor is read where it lies, and once for all of a layer's "projections". A row's bits depend neither on its
@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from edgefuse.backends.cpu.kernels import listed_row
 from edgefuse.jit.target import Target
 
 if TYPE_CHECKING:
@@ -19,9 +20,14 @@ if TYPE_CHECKING:
     from edgefuse.jit.values import Array, Value
 
 GROUP = 12  # rows of a result that are finished together; every tile's height divides it
-# These two fix the order of the sums, here and in `skipping`, so that both give the same bits.
+# These fix the order of the sums, here and in `sparse_input`. Stored plans depend on the first two for their bits.
 RUN = 256  # products summed in a row before they join the total, which keeps the error near that of a BLAS
+_NARROW_RUN = 32  # the same, for a result of up to 8 features
 BLOCK = 64  # rows summed in registers before they join a weight's gradient
+
+
+def run_length(width: int) -> int:
+    return RUN if width > 8 else _NARROW_RUN
 
 
 @dataclass(frozen=True)
@@ -154,51 +160,110 @@ def copy_block(
     return [total.value for total in totals]
 
 
+@dataclass(frozen=True)
+class _Product:
+    """The one dense product. Training and plans differ in who hands out its rows, and in when the bias is added."""
+
+    panels: Panels
+    inputs: Array  # the address, row stride and depth of each
+    input_count: Value | int
+    packed_rows: Value | int  # of a panel: the depth of all inputs, and one for the bias
+    run: Value | int
+    row_at: Callable[[Value], Value]
+    bias_first: bool = False
+    stream: bool = False
+
+    def group(
+        self, k: Builder, first: Value, end: Value, packed: Array, out: Array, out_stride: Value
+    ) -> None:
+        """Computes the rows at the positions from `first` to `end`, a tile at a time."""
+        lanes = self.panels.lanes
+
+        def panel_of_group(column: Value, features: int) -> None:
+            counts = self.panels.counts(features)
+            stride = self.panels.padded(features)
+            height = tile_height(k, len(counts))
+            panel = packed + column * self.packed_rows
+            bias_row = panel + (self.packed_rows - 1) * stride
+
+            def biases() -> list[Value]:
+                return [(bias_row + v * lanes).load(lanes, lanes) for v in range(len(counts))]
+
+            with k.loop(first, end, height) as at:
+                rows = [self.row_at(at + i) for i in range(height)]
+                if self.bias_first:
+                    starts = biases()
+                    totals = [[k.variable(value) for value in starts] for _ in rows]
+                else:
+                    totals = [zeros(k, lanes, len(counts)) for _ in rows]
+                self._accumulate(k, rows, panel, stride, totals)
+                ends = [] if self.bias_first else biases()
+                for row, variables in zip(rows, totals, strict=True):
+                    for v, count in enumerate(counts):
+                        into = out + row * out_stride + column + v * lanes
+                        value = variables[v].value + ends[v] if ends else variables[v].value
+                        into.stream(value) if self.stream else into.store(value, count)
+
+        self.panels.each(k, panel_of_group)
+
+    def _accumulate(
+        self, k: Builder, rows: list[Value], panel: Array, stride: int, totals: list[list[Variable]]
+    ) -> None:
+        done = k.variable(k.constant(0))  # rows of the panel
+        with k.loop(0, self.input_count * 3, 3) as entry:
+            x = self.inputs[entry].as_array("float32")
+            step = self.inputs[entry + 1]
+            depth = self.inputs[entry + 2]
+            with k.loop(0, depth, self.run) as start:
+                inputs = [x + start + row * step for row in rows]
+                coming = inputs[0] + step * (2 * GROUP)
+                weights = panel + (done.value + start) * stride
+                length = (depth - start).at_most(self.run)
+                sums = tile(k, inputs, 1, weights, len(totals[0]), length, lambda at: coming + at * len(rows))
+                for variables, values in zip(totals, sums, strict=True):
+                    for variable, value in zip(variables, values, strict=True):
+                        variable.value = variable.value + value
+            done.value = done.value + depth
+
+
 def multiply(k: Builder, panels: Panels, stream: bool = False) -> None:
-    """out = [x0 | x1 | ...] @ packed + its last row. Each of the "parts" is a run of one input's features.
+    """out = [x0 | x1 | ...] @ packed + its last row, on all threads, for each projection.
 
     To `stream` the results past the caches, their rows are whole cache lines.
     """
-    lanes, x = panels.lanes, k.array("x", "float32")
-    parts, rows, width, total = k.array("parts", "int64"), *map(k.integer, ("rows", "width", "total"))
-
-    def panel_of_group(column: Value, features: int) -> None:
-        counts = panels.counts(features)
-        panel, stride, height = packed + column * total, panels.padded(features), tile_height(k, len(counts))
-        with k.loop(first, first + GROUP, height) as row:
-            results, done = [zeros(k, lanes, len(counts)) for _ in range(height)], k.variable(k.constant(0))
-            with k.loop(0, k.integer("part count") * 3, 3) as part:
-                start, step, depth = x + parts[part], parts[part + 1], parts[part + 2]
-                inputs = [start + (row + i) * step for i in range(height)]
-                coming = start + (row + 2 * GROUP) * step
-                sums = tile(
-                    k,
-                    inputs,
-                    1,
-                    panel + done.value * stride,
-                    len(counts),
-                    depth,
-                    lambda at: coming + at * height,
-                )
-                for variables, values in zip(results, sums, strict=True):
-                    for variable, value in zip(variables, values, strict=True):
-                        variable.value = variable.value + value
-                done.value = done.value + depth
-            biases = [
-                (panel + (total - 1) * stride + v * lanes).load(lanes, lanes) for v in range(len(counts))
-            ]
-            for i, variables in enumerate(results):
-                for v, count in enumerate(counts):
-                    into, value = out + (row + i) * width + column + v * lanes, variables[v].value + biases[v]
-                    into.stream(value) if stream else into.store(value, count)
-
+    rows = k.integer("rows")
+    count, packed_rows, run = map(k.integer, ("input count", "total", "run"))
+    product = _Product(
+        panels, k.array("inputs", "int64"), count, packed_rows, run, lambda at: at, stream=stream
+    )
     with k.share((rows + GROUP - 1) // GROUP) as group:
         first = (group * GROUP).at_most(rows - GROUP)  # the last group overlaps, and writes the same bits
         with each_output(k) as (packed, out):
-            panels.each(k, panel_of_group)
+            product.group(k, first, first + GROUP, packed, out, k.integer("width"))
 
 
-def correlate(k: Builder, panels: Panels, tallest: int = GROUP) -> None:
+def multiply_rows(k: Builder, listed: bool, panels: Panels, depths: tuple[int, ...], run: int) -> None:
+    """The same for a plan: on one thread, for the rows from "first" to "last", or those at these places of a list."""
+    last = k.integer("last")
+    inputs = k.local("int64", 3 * len(depths))
+    for at, depth in enumerate(depths):
+        for slot, value in enumerate((k.integer(f"x{at}"), k.integer(f"x{at} stride"), k.constant(depth))):
+            inputs[3 * at + slot] = value
+
+    def row_at(position: Value) -> Value:
+        return listed_row(k, listed, position.at_most(last - 1))  # the last may repeat
+
+    product = _Product(panels, inputs, len(depths), sum(depths) + 1, run, row_at, bias_first=True)
+    packed, out = k.array("packed", "float32"), k.array("out", "float32")
+    with k.loop(k.integer("first"), last, GROUP) as first:
+        product.group(k, first, (first + GROUP).at_most(last), packed, out, k.integer("out stride"))
+
+
+def row_of(k: Builder, name: str, row: Value) -> Array:
+    return k.array(name, "float32") + row * k.integer(f"{name} stride")
+
+
+def weight_gradient(k: Builder, panels: Panels, tallest: int = GROUP) -> None:
     """sums[segment] += [x | 1].T @ (gradient * scale), over that segment's rows. x has at least `tallest` features."""
     lanes, x = panels.lanes, k.array("x", "float32")
     depth, wide, step = map(k.integer, ("depth", "wide", "x stride"))

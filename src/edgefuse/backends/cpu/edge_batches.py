@@ -9,23 +9,25 @@ import functools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from edgefuse.backends.cpu.lowering import OPS, Scope, across, scalar_parts, sum_lanes
-from edgefuse.ir.expressions import Apply, Domain, Expr, FeatureSum, Round, domains, walk
+from edgefuse.backends.cpu.lowering import Scope, across, primitive, scalar_parts, sum_lanes
+from edgefuse.ir.cost import instructions
+from edgefuse.ir.elementwise import expansion
+from edgefuse.ir.expressions import Apply, Domain, Expr, FeatureSum, Round, walk
 from edgefuse.ir.program import Program
 
 if TYPE_CHECKING:
     from edgefuse.jit.values import Array, Value
 
-_COSTLY = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sqrt")
+_MIN_COSTLY_INSTRUCTIONS = 5
 
 
 def _varies(expr: Expr) -> bool:
-    return not domains(expr) <= {Domain.TARGET, Domain.SHARED}
+    return expr.domain not in (Domain.TARGET, Domain.SHARED)
 
 
 def _is_costly(expr: Expr) -> bool:
     return any(
-        (isinstance(node, FeatureSum) or (isinstance(node, Apply) and node.op in _COSTLY)) and _varies(node)
+        (isinstance(node, FeatureSum) or instructions(node) >= _MIN_COSTLY_INSTRUCTIONS) and _varies(node)
         for node in walk(expr)
     )
 
@@ -76,8 +78,10 @@ class Batch:
     def _compute(self, expr: Expr) -> Value:
         if _varies(expr):
             match expr:
+                case Apply() if formula := expansion(expr):
+                    return self.value(formula)
                 case Apply(op):
-                    return OPS[op](*map(self.value, expr.operands))
+                    return primitive(op, *map(self.value, expr.operands))
                 case Round(operand, dtype):
                     return self.value(operand).rounded(dtype).to(self.row.task.arithmetic)
                 case FeatureSum(operand):

@@ -29,7 +29,7 @@ from edgefuse.backends.cpu.lowering import (
     split_packed,
 )
 from edgefuse.backends.cpu.stores import LINE_BYTES, rows_in_a_run, store, stream_in_runs
-from edgefuse.ir.expressions import Domain, Expr, Input, reads
+from edgefuse.ir.expressions import Domain, Expr, Input, inputs_of
 from edgefuse.ir.program import Task
 
 if TYPE_CHECKING:
@@ -245,7 +245,7 @@ def _prefetch_node(ahead: Scope, out: Operand, shape: Pass) -> None:
 def _prefetch(ahead: Scope, expressions: tuple[Expr, ...], shape: Pass) -> None:
     task = ahead.task
     scattered = (Domain.SOURCE, Domain.EDGE) if shape.has_ids else (Domain.SOURCE,)
-    for read in dict.fromkeys(read for expr in expressions for read in reads(expr)):
+    for read in dict.fromkeys(read for expr in expressions for read in inputs_of(expr)):
         if read.domain not in scattered or is_arranged(task, read):
             continue
         if not read.wide:

@@ -1,15 +1,13 @@
-"""Expressions as vector code."""
+"""Lowers the values of a program to vector code, for the kernels in this folder and those of plans."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Input, Round, domains, rewrite
+from edgefuse.ir.elementwise import OPS, expansion
+from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Input, Round, rewrite
 from edgefuse.ir.program import BITS, WORD_BITS, Task
-from edgefuse.jit import functions
 from edgefuse.jit.target import Target
 
 if TYPE_CHECKING:
@@ -20,18 +18,11 @@ if TYPE_CHECKING:
 _SUM_LANES = 16
 _UNROLLED_SUMS = 8
 
-OPS: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-    "abs": abs,
-    "sqrt": lambda operand: operand.sqrt(),
-    **{name: getattr(functions, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid")},
-    "if_less": lambda left, right, then, otherwise: (left < right).select(then, otherwise),
-    "if_equal": lambda left, right, then, otherwise: left.equals(right).select(then, otherwise),
-}
+
+def primitive(op: str, *operands: Value) -> Value:
+    generate = OPS[op].cpu
+    assert generate is not None
+    return generate(*operands)
 
 
 @dataclass(frozen=True)
@@ -74,7 +65,7 @@ def packed_stride(features: int, lanes: int) -> int:
 
 
 def is_per_source(expr: Expr) -> bool:
-    return expr.wide and domains(expr) - {Domain.SHARED} == {Domain.SOURCE}
+    return expr.wide and expr.domain is Domain.SOURCE
 
 
 def split_packed(message: Expr) -> tuple[Expr, dict[Input, Expr]]:
@@ -148,7 +139,7 @@ class Scope:
 
     def hoist(self, expr: Expr, panel: list[Span]) -> None:
         """Compute here the parts of `expr` that inner loops cannot change."""
-        if domains(expr) <= {Domain.SHARED, *self.rows}:
+        if expr.domain is Domain.SHARED or expr.domain in self.rows:
             for span in panel:
                 self.value(expr, span)
         elif not isinstance(expr, FeatureSum):
@@ -205,8 +196,10 @@ class Scope:
                 return self.value(operand, span).rounded(dtype).to(arithmetic)
             case FeatureSum(operand):
                 return sum_lanes(self.sum_features(operand))
+            case Apply() if formula := expansion(expr):
+                return self.value(formula, span)
             case Apply(op):
-                return OPS[op](*self._operands(expr, span, expr.wide))
+                return primitive(op, *self._operands(expr, span, expr.wide))
         raise TypeError(f"not an expression: {expr!r}")
 
     def sum_features(self, expr: Expr) -> list[Value]:

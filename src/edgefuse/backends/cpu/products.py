@@ -15,8 +15,6 @@ from edgefuse.jit.compiler import compiled
 from edgefuse.jit.launch import thread_count
 from edgefuse.jit.target import host
 
-_NARROW_WIDTH = 8  # up to which a result is summed in shorter runs than `dense.RUN`
-_NARROW_RUN = 32
 _SEGMENT_ROWS, _MOST_SEGMENTS, _SEGMENTS_FLOATS = 512, 128, 1 << 20
 # Saturated softmaxes give subnormal gradients, on which Intel's CPUs multiply many times slower. A power of two
 # lifts them into the normal range, and changes no other bit.
@@ -73,39 +71,33 @@ def multiply(
 
     With `sparse` there is one input.
     """
-    inputs, width = list(map(_with_contiguous_rows, inputs)), projections[0][0][0].shape[0]
-    rows, base, total = inputs[0].shape[0], inputs[0].data_ptr(), sum(x.shape[1] for x in inputs) + 1
+    inputs = list(map(_with_contiguous_rows, inputs))
+    rows = inputs[0].shape[0]
+    width = projections[0][0][0].shape[0]
+    total = sum(x.shape[1] for x in inputs) + 1
     assert rows >= dense.GROUP
-    run = dense.RUN if width > _NARROW_WIDTH else _NARROW_RUN
-    sparse = sparse and run == dense.RUN  # `skipping` knows no other order
+    run = dense.run_length(width)
+    sparse = sparse and run == dense.RUN  # `sparse_input` knows no other order
     panels = Panels.of(host(), width, sparse)
-    results, floats = (
-        [memory.result((rows, width), torch.float32) for _ in projections],
-        total * panels.padded(width),
-    )
+    results = [memory.result((rows, width), torch.float32) for _ in projections]
+    floats = total * panels.padded(width)
     stream = width % 16 == 0 and all(map(memory.is_streamed, results))
     kernel = compiled(sparse_input.multiply, panels) if sparse else compiled(dense.multiply, panels, stream)
     _alive, factors = memory.scratch(4 * floats * len(projections))
     _pack(projections, panels, total, factors)
-    runs = []
-    for x in inputs:
-        start, step, depth = (x.data_ptr() - base) // 4, x.stride(0), x.shape[1]
-        for at in range(0, depth, run):
-            runs += [start + at, step, min(run, depth - at)]
-    parts, outs = _table(runs), _table([out.data_ptr() for out in results])
-    arguments = {"x": base, "x stride": inputs[0].stride(0), "rows": rows, "width": width, "total": total}
-    arguments |= {"packed": factors, "packed floats": floats, "projections": len(results)}
-    arguments |= {
-        "outs": ctypes.addressof(outs),
-        "parts": ctypes.addressof(parts),
-        "part count": len(runs) // 3,
-    }
-    kernel.share(True, arguments)
+    given = _table([number for x in inputs for number in (x.data_ptr(), x.stride(0), x.shape[1])])
+    outs = _table([out.data_ptr() for out in results])
+    arguments = {"x": inputs[0].data_ptr(), "x stride": inputs[0].stride(0), "rows": rows, "width": width}
+    arguments |= {"packed": factors, "packed floats": floats, "projections": len(results), "total": total}
+    arguments |= {"inputs": ctypes.addressof(given), "input count": len(inputs), "run": run}
+    kernel.share(True, arguments | {"outs": ctypes.addressof(outs)})
     return results
 
 
 @watch.point("correlate")
-def correlate(gradients: Sequence[Tensor], x: Tensor, sparse: bool = False) -> list[tuple[Tensor, Tensor]]:
+def weight_gradient(
+    gradients: Sequence[Tensor], x: Tensor, sparse: bool = False
+) -> list[tuple[Tensor, Tensor]]:
     """`gradient.T @ x` and `gradient.sum(0)` for each of the equally wide gradients.
 
     They are summed in segments of rows that depend on the shapes alone.
@@ -130,9 +122,9 @@ def correlate(gradients: Sequence[Tensor], x: Tensor, sparse: bool = False) -> l
     }
     arguments |= {"scale": ctypes.addressof(scale), "flag": ctypes.addressof(overflowed)}
     if sparse:
-        kernel, arguments["slice"] = compiled(sparse_input.correlate, panels), sparse_input.SLICE
+        kernel, arguments["slice"] = compiled(sparse_input.weight_gradient, panels), sparse_input.SLICE
     else:
-        kernel = compiled(dense.correlate, panels, min(depth, dense.GROUP))
+        kernel = compiled(dense.weight_gradient, panels, min(depth, dense.GROUP))
         arguments["slice"] = -(-groups // slices) * dense.GROUP
     for scale.value in (_LIFT, 1.0):  # the lift may be what overflows
         kernel.launch(threads, arguments)
@@ -144,4 +136,4 @@ def correlate(gradients: Sequence[Tensor], x: Tensor, sparse: bool = False) -> l
 
 def column_sums(gradient: Tensor) -> Tensor:
     """`gradient.sum(0)`, in an order that is the same on every CPU, as torch's is not."""
-    return correlate([gradient], gradient.new_zeros(len(gradient), 1))[0][1]
+    return weight_gradient([gradient], gradient.new_zeros(len(gradient), 1))[0][1]

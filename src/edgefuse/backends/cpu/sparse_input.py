@@ -23,8 +23,10 @@ from edgefuse.backends.cpu.dense import (
     each_gradient,
     each_output,
     each_part,
+    row_of,
     zeros,
 )
+from edgefuse.backends.cpu.kernels import listed_row
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder, Variable
@@ -112,7 +114,55 @@ def multiply(k: Builder, panels: Panels) -> None:
                 panels.each(k, add_run)
 
 
-def correlate(k: Builder, panels: Panels) -> None:
+def multiply_rows(k: Builder, listed: bool, panels: Panels, depth: int) -> None:
+    """For a plan, whose format fixes another order of sums: one running total over a row's features that are not zero.
+
+    It takes its rows and arguments as `dense.multiply_rows` does.
+    """
+    lanes = panels.lanes
+    found = k.local("int32", depth + 8)
+
+    def panel_of_row(column: Value, features: int) -> None:
+        counts = panels.counts(features)
+        stride = panels.padded(features)
+        panel = k.array("packed", "float32") + column * (depth + 1)
+        sums = zeros(k, lanes, len(counts))
+        with k.loop(0, count.value) as at:
+            value = x[found[at]]
+            weights = panel + found[at] * stride
+            for v, total in enumerate(sums):
+                total.value = total.value.plus_product(value, (weights + v * lanes).load(lanes, lanes))
+        for v, total in enumerate(sums):
+            bias = (panel + depth * stride + v * lanes).load(lanes, lanes)
+            (row_of(k, "out", row) + column + v * lanes).store(total.value + bias, counts[v])
+
+    with k.loop(k.integer("first"), k.integer("last")) as at:
+        row = listed_row(k, listed, at)
+        x = row_of(k, "x0", row)
+        count = k.variable(k.constant(0))
+        with k.loop(0, depth, SCAN) as start:
+            window = start.at_most(depth - SCAN)
+            for line in range(0, SCAN, 16):
+                (x + start + 8 * SCAN + line).prefetch()
+            halves = [(x + window + half).load(32, 32).differs(0.0).packed() for half in (0, 32)]
+            bits = k.variable((halves[0] | halves[1] << 32).unsigned_shift(start - window))
+            at_next = k.variable(count.value)
+            count.value = count.value + bits.value.set_bits()
+
+            def take(several: int) -> None:
+                """Too many does no harm, and saves a branch that cannot be foreseen."""
+                for step in range(several):
+                    found[at_next.value + step] = start + (bits.value | 1 << 63).lowest_bit()
+                    bits.value = bits.value & (bits.value - 1)
+                at_next.value = at_next.value + several
+
+            take(3)
+            with k.repeat(lambda: bits.value.differs(0)):
+                take(6)
+        panels.each(k, panel_of_row)
+
+
+def weight_gradient(k: Builder, panels: Panels) -> None:
     """The argument "slice" is SLICE. A mask has a bit for each row of a BLOCK."""
     lanes, x = panels.lanes, k.array("x", "float32")
     depth, wide, step = map(k.integer, ("depth", "wide", "x stride"))

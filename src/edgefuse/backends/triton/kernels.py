@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from edgefuse.backends.triton import reductions
 from edgefuse.backends.triton.lowering import Code, Scope
 from edgefuse.backends.triton.schedule import Schedule, panel_shape
-from edgefuse.ir.expressions import Domain, Input, domains, walk
+from edgefuse.ir.expressions import Domain, Input, walk
 from edgefuse.ir.program import BITS, WORD_BITS, Task, words_for
 
 _ELEMENTS = {
@@ -172,7 +172,7 @@ def walk_pieces(variant: Variant) -> Source:
     code, (row, reduction) = k.code, k.begin_rows()
     nodes = [node for root in k.program.on_edges for node in walk(root)]
     for node in nodes:
-        if domains(node) <= {Domain.TARGET, Domain.SHARED}:
+        if node.domain in (Domain.TARGET, Domain.SHARED):
             row.value(node)
     with code.repeat("step < longest"):
         edges = []

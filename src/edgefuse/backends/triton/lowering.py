@@ -1,4 +1,4 @@
-"""Edge expressions as lines of Triton. Every value is a block that broadcasts to [rows, heads, features]."""
+"""Lowers a program's values to Triton. Every value is a block that broadcasts to [rows, heads, features]."""
 
 from __future__ import annotations
 
@@ -7,60 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from edgefuse.ir.expressions import (
-    ONE,
-    ZERO,
-    Apply,
-    Const,
-    Expr,
-    FeatureSum,
-    Input,
-    Round,
-    call,
-    if_equal,
-    if_less,
-)
-
-_INFINITY = Const(float("inf"))
-_OPS = {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "{0} / {1}",
-    "neg": "{0} * -1",  # Triton negates by taking from 0, which loses the sign of a zero
-    **{name: f"tl.{name}({{0}})" for name in ("abs", "sqrt", "exp", "log")},
-    "if_less": "tl.where({0} < {1}, {2}, {3})",
-    "if_equal": "tl.where({0} == {1}, {2}, {3})",
-}
-_EXACT_FLOAT32 = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}  # the plain ones approximate
-
-
-def _expm1(x: Expr) -> Expr:
-    power = call("exp", x)
-    corrected = if_equal(
-        power, ONE, x, (power - ONE) * (x / call("log", power))
-    )  # undoes the rounding of exp
-    return if_less(call("abs", x), Const(0.5), corrected, power - ONE)
-
-
-def _log1p(x: Expr) -> Expr:
-    rounded = x + ONE
-    return if_equal(rounded, ONE, x, if_equal(x, _INFINITY, x, call("log", rounded) * (x / (rounded - ONE))))
-
-
-def _tanh(x: Expr) -> Expr:
-    below = _expm1(call("abs", x) * Const(-2.0))
-    size = -below / (below + Const(2.0))
-    return if_less(x, ZERO, -size, size)
-
-
-# The interpreter has no libdevice, and it must run the very source that a GPU does.
-_EXPANSIONS: dict[str, Callable[..., Expr]] = {
-    "expm1": _expm1,
-    "log1p": _log1p,
-    "tanh": _tanh,
-    "sigmoid": lambda x: ONE / (ONE + call("exp", -x)),
-}
+from edgefuse.ir.elementwise import OPS, expansion
+from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, Input, Round
 
 
 class Code:
@@ -89,9 +37,9 @@ class Code:
         return self.let(f"tl.full({list(shape)}, float('{float(number)!r}'), tl.{self.arithmetic})")
 
     def apply(self, op: str, *operands: str) -> str:
-        return self.let(
-            (_OPS | _EXACT_FLOAT32 if self.arithmetic == "float32" else _OPS)[op].format(*operands)
-        )
+        line = (self.arithmetic == "float32" and OPS[op].exact_triton) or OPS[op].triton
+        assert isinstance(line, str)
+        return self.let(line.format(*operands))
 
     def decoded(self, value: str, dtype: str) -> str:
         """bfloat16 comes and goes as 16-bit integers, which the interpreter and every GPU round alike."""
@@ -151,13 +99,15 @@ class Scope:
                 return value if dtype == "float64" else code.decoded(code.encoded(value, dtype), dtype)
             case FeatureSum(operand):
                 return code.feature_sum(self.value(operand)) if operand.wide else self.value(operand)
-            case Apply(op, arguments) if op in _EXPANSIONS:
-                return self.value(_EXPANSIONS[op](*arguments))
+            case Apply() if formula := expansion(expr):
+                return self.value(formula)
+            case Apply(op, arguments) if callable(instead := OPS[op].triton):
+                return self.value(instead(*arguments))
             case Apply(op, arguments):
                 return code.apply(op, *map(self.value, arguments))
         raise AssertionError(f"{expr} has no value here")
 
     def added_to(self, total: str, expr: Expr) -> str:
         if isinstance(expr, Apply) and expr.op == "mul":
-            return f"tl.fma({', '.join(map(self.value, expr.arguments))}, {total})"
+            return f"tl.fma({', '.join(map(self.value, expr.operands))}, {total})"
         return f"{total} + {self.value(expr)}"

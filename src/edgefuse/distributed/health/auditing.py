@@ -150,7 +150,7 @@ class Auditor:
             topology.rows(task.program.domain is Domain.SOURCE).pointers,
         )
         return (
-            row if pointers[row + 1] - pointers[row] <= hubs.FEWEST_EDGES else None
+            row if pointers[row + 1] - pointers[row] <= hubs.MIN_HUB_EDGES else None
         )  # a hub is summed in pieces
 
 

@@ -18,7 +18,7 @@ from edgefuse.backends.cpu.lowering import native_lanes, spans
 from edgefuse.graph.content import fingerprint
 from edgefuse.graph.layouts import address
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Apply, Domain, Expr, Input, Total, reads
+from edgefuse.ir.expressions import Apply, Domain, Expr, Input, Total, inputs_of
 from edgefuse.ir.program import Program, Task
 from edgefuse.jit.compiler import compiled
 from edgefuse.runtime.autograd import execute
@@ -51,7 +51,7 @@ def _is_product(expr: Expr) -> bool:
 @functools.cache
 def _suits(program: Program) -> bool:
     plain = program.reduce == "sum" and program.domain is not Domain.EDGE and not program.side_outputs
-    on_edges = any(read.wide and read.domain is Domain.EDGE for read in reads(program.message))
+    on_edges = any(read.wide and read.domain is Domain.EDGE for read in inputs_of(program.message))
     return plain and not on_edges and _is_linear(program.message) and _is_linear(program.epilogue or Total())
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from edgefuse.distributed.tensor.sharded import Sharded
 from edgefuse.distributed.tensor.spaces import Space, joined
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Domain
+from edgefuse.runtime.eager import Executor
 
 _FEWEST_INTERIOR = 0.1  # of the edges, for a second kernel to be worth it
 
@@ -101,11 +102,7 @@ class Layout:
 class ShardedGraph:
     """Stands in for a Topology. With `loops`, it has the edges that are not loops and then a loop on each node."""
 
-    is_sharded = True
-
-    @staticmethod
-    def function(*call: Any) -> Any:
-        return Sharded.function(*call)
+    executor: ClassVar[Executor]
 
     def __init__(self, sources: Sharded, targets: Sharded, ends: tuple[Space, Space], loops: bool) -> None:
         self.world, self.name = (

@@ -10,10 +10,9 @@ from edgefuse.backends.cpu import keyed_masks
 from edgefuse.core.trees import map_tensors
 from edgefuse.distributed.tensor.calls import Call, dimensions, rule
 from edgefuse.distributed.tensor.exchange import total
-from edgefuse.distributed.tensor.placing import rows_on, whole
+from edgefuse.distributed.tensor.placing import whole
 from edgefuse.distributed.tensor.shapes import along
 from edgefuse.distributed.tensor.sharded import Sharded
-from edgefuse.runtime import matmul
 from edgefuse.runtime.torch_state import holds_plain_values
 
 
@@ -204,16 +203,3 @@ def _loss_of_each_row(call: Call) -> Tensor:
         Call(call.function, call.name, call.args, call.kwargs | {"reduction": "none"}), len(call.args), 2
     )
     return losses if reduction == "none" else getattr(losses, reduction)()
-
-
-@rule("project")
-def _projected(call: Call) -> list[Tensor]:
-    (inputs, projections), lead = call.args, call.lead()
-    if any(x.dim() < 2 or (isinstance(x, Sharded) and x.axis) for x in inputs):
-        call.refuse()
-    outputs = matmul.project([rows_on(lead.space, x) for x in inputs], projections)
-    results = [Sharded(out, lead.space) for out in outputs]
-    for result, projection in zip(results, projections, strict=True):
-        if len(inputs) == 1 and lead.shape[-1] < result.shape[-1]:
-            result.made_from(lead, lambda rows, own=projection: matmul.project([rows], [own])[0])  # type: ignore[misc]
-    return list(results)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from edgefuse.core import internals
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.distributed.tensor import hooks, indexing, layers, products, reductions, scattering, shapes  # noqa: F401
+from edgefuse.distributed.tensor import executor, indexing, layers, products, reductions, scattering, shapes  # noqa: F401
 from edgefuse.distributed.tensor.calls import RULES, Call, Rule, rule
 from edgefuse.distributed.tensor.placing import rows_on, sharded, whole
 from edgefuse.distributed.tensor.sharded import MADE, Sharded

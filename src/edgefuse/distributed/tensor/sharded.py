@@ -19,8 +19,9 @@ from edgefuse.core import internals
 from edgefuse.distributed.tensor.spaces import Space, name_of
 from edgefuse.frontend.entry import realise
 from edgefuse.frontend.originals import original
-from edgefuse.frontend.route import version
 from edgefuse.graph.content import fingerprint
+from edgefuse.runtime.eager import Executor
+from edgefuse.runtime.torch_state import version
 
 _OURS = tuple(
     path + os.sep
@@ -44,7 +45,7 @@ def refuse(what: str, why: str) -> NoReturn:
 
 
 class Sharded(Tensor):
-    is_sharded: ClassVar[bool] = True
+    executor: ClassVar[Executor]  # set in `executor.py`, which builds on this module
     function: ClassVar[Callable[..., Any]]
 
     space: Space

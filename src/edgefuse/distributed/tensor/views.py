@@ -8,7 +8,7 @@ from torch import Tensor
 from edgefuse.core.trees import tensors_in
 from edgefuse.distributed.tensor.sharded import Sharded, refuse
 from edgefuse.distributed.tensor.spaces import World
-from edgefuse.frontend.route import version
+from edgefuse.runtime.torch_state import version
 
 _REMEDY = "; assign to the whole instead, as in x[:5] = 0, or clone the slice"
 

@@ -12,14 +12,14 @@ from torch import Tensor
 from edgefuse.core import internals
 from edgefuse.extensions.scatter.arguments import aligned
 from edgefuse.frontend import ends, evaluation, winners
-from edgefuse.frontend.route import NotLazy, Route
-from edgefuse.frontend.tensor import Lazy, from_term, is_pending, term_of
-from edgefuse.frontend.terms import NARROW
+from edgefuse.frontend.edge_sets import EdgeSet
+from edgefuse.frontend.evaluation import NARROW
+from edgefuse.frontend.tensor import Lazy, expr_of, from_expr, is_pending
+from edgefuse.frontend.views import NoRule
 from edgefuse.ir.expressions import Domain
 from edgefuse.runtime.launch import DTYPES
-from edgefuse.runtime.torch_state import saved_tensor_hooks
 
-_MOST_EDGES_IN_FLOAT32 = 1 << 24
+_MAX_EDGES_IN_FLOAT32 = 1 << 24
 
 
 def materialised(src: Tensor, cause: str) -> Tensor:
@@ -27,8 +27,8 @@ def materialised(src: Tensor, cause: str) -> Tensor:
     return ends.InMemory.apply(src, cause) if type(src) is Lazy else src
 
 
-def _graph_of(src: Any, index: Tensor, dim: int, size: int) -> tuple[Route, Domain] | None:
-    """The route of `src` and the end that `index` lists, if `src` is lazy and too wide to be worth storing."""
+def _graph_of(src: Any, index: Tensor, dim: int, size: int) -> tuple[EdgeSet, Domain] | None:
+    """The edge set of `src` and the end that `index` lists, if `src` is lazy and too wide to be worth storing."""
     if not (
         type(src) is Lazy
         and dim == 0
@@ -37,15 +37,11 @@ def _graph_of(src: Any, index: Tensor, dim: int, size: int) -> tuple[Route, Doma
         and src.shape[1:].numel() > NARROW
     ):
         return None
-    route = src.cell.route
-    if (
-        saved_tensor_hooks() != route.hooks
-        or index.device != route.device
-        or index.shape[:1] != src.shape[:1]
-    ):
+    edges = src.cell.edges
+    if not edges.has_same_hooks() or index.device != edges.device or index.shape[:1] != src.shape[:1]:
         return None
-    end = route.end_of(index)
-    return (route, end) if end is not None and size >= route.needed[end] else None
+    end = edges.end_of(index)
+    return (edges, end) if end is not None and size >= edges.needed[end] else None
 
 
 def gather(values: Tensor, index: Tensor, dim: int, like: Tensor) -> Tensor | None:
@@ -64,37 +60,39 @@ def extreme(
     if has_winners or (src.requires_grad and torch.is_grad_enabled()):
         try:
             out, positions = _FirstExtreme.apply(src, *found, size, reduce)
-        except NotLazy:
+        except NoRule:
             return None
     else:
         out, positions = ends.reduce(found[0], src, found[1], size, reduce), None
     return (out, positions) if out.detach().abs().max() < torch.finfo(out.dtype).max else None
 
 
-def _countdown(route: Route, dims: int) -> Tensor:
+def _countdown(edges: EdgeSet, dims: int) -> Tensor:
     """From the number of edges down to 1, as floats: the first of several edges has the largest, and none has 0."""
-    edges = route.topology.num_edges
-    dtype = torch.float32 if edges <= _MOST_EDGES_IN_FLOAT32 else torch.float64
-    return aligned(torch.arange(edges, 0, -1, device=route.device).to(dtype), dims, 0)
+    count = edges.topology.num_edges
+    dtype = torch.float32 if count <= _MAX_EDGES_IN_FLOAT32 else torch.float64
+    return aligned(torch.arange(count, 0, -1, device=edges.device).to(dtype), dims, 0)
 
 
 class _FirstExtreme(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, messages: Tensor, route: Route, end: Domain, rows: int, reduce: str
+        ctx: Any, messages: Tensor, edges: EdgeSet, end: Domain, rows: int, reduce: str
     ) -> tuple[Tensor, Tensor]:
         with internals.without_subclass_functions():
-            term = term_of(route, messages, read_at_once=True)
-        found, row = winners.find(route, term, end, reduce, messages.dtype), messages.shape[1:]
-        won = from_term(route, winners.as_term(found.record, found.heads, term.size), row, torch.bool)
-        first = ends.reduce(route, won * _countdown(route, messages.dim()), end, rows, "max")
-        ctx.route, ctx.end = route, end
+            expr = expr_of(edges, messages, read_at_once=True)
+        found = winners.find(edges, expr, end, reduce, messages.dtype)
+        row = messages.shape[1:]
+        won = from_expr(edges, winners.as_expr(found.record, found.heads, expr.width), row, torch.bool)
+        first = ends.reduce(edges, won * _countdown(edges, messages.dim()), end, rows, "max")
+        ctx.edges, ctx.end = edges, end
         ctx.save_for_backward(first)
         out = evaluation.with_rows(found.values, rows).view(rows, *row).detach()  # so that it is no view
-        return out, route.topology.num_edges - first.long()
+        return out, edges.topology.num_edges - first.long()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        route, end, (first,) = ctx.route, ctx.end, ctx.saved_tensors
-        lost = ends.gather(route, first, end) != _countdown(route, first.dim())
-        return ends.gather(route, gradient, end).masked_fill(lost, 0), None, None, None, None
+        edges, end = ctx.edges, ctx.end
+        (first,) = ctx.saved_tensors
+        lost = ends.gather(edges, first, end) != _countdown(edges, first.dim())
+        return ends.gather(edges, gradient, end).masked_fill(lost, 0), None, None, None, None

@@ -38,7 +38,7 @@ def _takes(src: Tensor, index: Tensor, reduce: str) -> bool:
         and holds_plain_values(src)
         and holds_plain_values(index)
         and src.numel() > 0
-        and not (active_transform() or watch.tape.get() is not None or settings.backend() == "reference")
+        and not (active_transform() or watch.recorder.get() is not None or settings.backend() == "reference")
     )
 
 

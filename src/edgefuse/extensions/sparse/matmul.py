@@ -17,9 +17,10 @@ from edgefuse.graph.devices import uses_triton
 from edgefuse.graph.matrices import Matrix
 from edgefuse.ops.aggregate import Adjacency, aggregate
 from edgefuse.runtime import cpu
+from edgefuse.runtime.executors import is_finite
 from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.launch import DTYPES
-from edgefuse.runtime.torch_state import active_transform, holds_plain_values, is_finite
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 _FEWEST_TERMS_TO_TUNE = 1 << 24  # entries times width
 _CALLER = decisions.named("torch_sparse.matmul")
@@ -99,7 +100,7 @@ def _product(
     obstacle = _obstacle(weight, x)
     if not obstacle and not with_winners and _prefers_tuned_kernels(src, weight, x, reduce):
         return _tuned(src, weight, x, reduce), None
-    if not obstacle and is_on_cpu and watch.tape.get() is None:
+    if not obstacle and is_on_cpu and watch.recorder.get() is None:
         if x.dtype not in row_products.DTYPES:
             out, winners = _product(src.type(x.dtype), x.float(), reduce, with_winners)
             return out.to(x.dtype), winners
@@ -150,7 +151,7 @@ def _obstacle(weight: Tensor | None, x: Tensor) -> str:
 def _prefers_tuned_kernels(src: SparseBase, weight: Tensor | None, x: Tensor, reduce: str) -> bool:
     """Only they run on a GPU, and only they can be seen by `freeze` and the profiler."""
     is_sum = reduce in ("sum", "mean")
-    if x.is_cpu and watch.tape.get() is None and watch.observer is None:
+    if x.is_cpu and watch.recorder.get() is None and watch.observer is None:
         return is_sum and src.nnz() * x.shape[1] >= _FEWEST_TERMS_TO_TUNE
     if not (x.is_cpu or uses_triton(x.device)):
         return False

@@ -1,1 +1,1 @@
-"""Turns one run of a model into the recipe of a plan."""
+"""Records one run of a model as a graph of the IR."""

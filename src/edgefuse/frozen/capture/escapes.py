@@ -1,4 +1,4 @@
-"""The ways to a tensor's values that bypass the dispatcher, and so the tape."""
+"""The ways to a tensor's values that bypass the dispatcher, and so the recorder."""
 
 from collections.abc import Callable
 from typing import Any

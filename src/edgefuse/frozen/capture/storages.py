@@ -3,22 +3,42 @@
 import contextlib
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.frozen.draft import Draft, Refusal, Rows
+from edgefuse.frontend.views import Builder, NoRule, View
+from edgefuse.ir.expressions import Expr
+from edgefuse.ir.primitives import Concat
 
 
 @dataclass(frozen=True)
 class _Content:
-    """The storage is [outer, count, inner]. `columns` is [outer, inner], or None for what a plan cannot compute."""
+    """The storage is [outer, count, inner]. `columns` is [outer, inner], and picks from `expr`."""
 
     storage: torch.UntypedStorage  # held, so that torch gives this very object for all its tensors
-    columns: np.ndarray | None
-    count: int = 1
-    origin: str = ""
+    expr: Expr
+    columns: np.ndarray
+    count: int
+
+
+@dataclass(frozen=True)
+class _Uncomputed:
+    """A storage that depends on x, but that a plan does not compute."""
+
+    storage: torch.UntypedStorage
+    origin: str
+
+
+class _Position(NamedTuple):
+    """Where a tensor lies in its storage."""
+
+    content: _Content
+    axis: int | None  # its dimension of rows
+    ids: np.ndarray  # the numbers of those rows
+    places: np.ndarray  # of each feature, among the content's columns
 
 
 def _offsets(tensor: Tensor, without: int | None) -> np.ndarray:
@@ -29,8 +49,9 @@ def _offsets(tensor: Tensor, without: int | None) -> np.ndarray:
 
 
 class Storages:
-    def __init__(self, draft: Draft) -> None:
-        self._draft, self._contents = draft, dict[int, _Content]()
+    def __init__(self, build: Builder) -> None:
+        self._build = build
+        self._contents: dict[int, _Content | _Uncomputed] = {}
 
     def is_live(self, value: object) -> bool:
         plain = (
@@ -40,24 +61,26 @@ class Storages:
         )
         return plain and value.numel() > 0 and id(value.untyped_storage()) in self._contents  # type: ignore[attr-defined]
 
-    def fill(self, tensor: Tensor, rows: Rows | None, origin: str = "") -> None:
+    def fill(self, tensor: Tensor, rows: View | None, origin: str = "") -> None:
         """`tensor` is contiguous, and the only one of its storage."""
         storage = tensor.untyped_storage()
         if rows is None:
-            self._contents[id(storage)] = _Content(storage, None, origin=origin)
+            self._contents[id(storage)] = _Uncomputed(storage, origin)
             return
-        rows = rows.expanded(tensor.dim()) if rows.columns.ndim < tensor.dim() else rows
+        rows = rows.expanded(tensor.dim()) if rows.dims < tensor.dim() else rows
         if rows.columns.size * rows.count != tensor.numel() or tensor.storage_offset():
-            raise Refusal(f"its result of shape {list(tensor.shape)} has no rows that we can follow")
+            raise NoRule(f"its result of shape {list(tensor.shape)} has no rows that we can follow")
         outer = math.prod(rows.columns.shape[: rows.axis or 0])
-        self._contents[id(storage)] = _Content(storage, rows.columns.reshape(outer, -1), rows.count)
+        self._contents[id(storage)] = _Content(
+            storage, rows.expr, rows.columns.reshape(outer, -1), rows.count
+        )
 
-    def _locate(self, tensor: Tensor) -> tuple[_Content, int | None, np.ndarray, np.ndarray]:
-        """Its dimension of rows, their numbers, and each feature's place among the content's columns."""
+    def _locate(self, tensor: Tensor) -> _Position:
         content = self._contents[id(tensor.untyped_storage())]
-        if content.columns is None:
-            raise Refusal(f"it uses {content.origin}, which a plan does not compute")
-        inner, whole = content.columns.shape[1], content.count * content.columns.shape[1]
+        if isinstance(content, _Uncomputed):
+            raise NoRule(f"it uses {content.origin}, which a plan does not compute")
+        inner = content.columns.shape[1]
+        whole = content.count * inner
         dims = [
             d
             for d, step in enumerate(tensor.stride())
@@ -72,42 +95,42 @@ class Storages:
             else np.zeros(1, int)
         )
         if len(dims) > 1 or first.min() != first.max() or ids[-1] >= content.count:
-            raise Refusal(f"its input of shape {list(tensor.shape)} is a view that mixes rows and features")
-        return content, axis, ids, outer * inner + within % inner
+            raise NoRule(f"its input of shape {list(tensor.shape)} is a view that mixes rows and features")
+        return _Position(content, axis, ids, outer * inner + within % inner)
 
     def unfolded(self, matrix: Tensor) -> Tensor:
         """Torch flattens a product's left factor. This parts its rows from the dimension that they were merged with."""
-        count = self._contents[id(matrix.untyped_storage())].count
+        count = getattr(self._contents[id(matrix.untyped_storage())], "count", 1)
         if 1 < count < len(matrix) and not len(matrix) % count:
             for shape in ((count, -1), (-1, count)):
-                with contextlib.suppress(Refusal):
+                with contextlib.suppress(NoRule):
                     self._locate(view := matrix.unflatten(0, shape))
                     return view
         return matrix
 
-    def read(self, tensor: Tensor) -> Rows:
+    def read(self, tensor: Tensor) -> View:
         content, axis, ids, places = self._locate(tensor)
-        assert content.columns is not None
-        rows = Rows(content.columns.ravel()[places], content.count, axis)
-        return rows if len(ids) == content.count else self._draft.select(rows, ids)
+        rows = View(content.expr, content.columns.ravel()[places], content.count, axis)
+        return rows if len(ids) == content.count else self._build.select_rows(rows, ids)
 
-    def overwrite(self, tensor: Tensor, rows: Rows) -> None:
-        rows, size = rows.expanded(tensor.dim()), tensor.untyped_storage().nbytes() // tensor.element_size()
+    def overwrite(self, tensor: Tensor, rows: View) -> None:
+        rows = rows.expanded(tensor.dim())
+        size = tensor.untyped_storage().nbytes() // tensor.element_size()
         if tensor.is_contiguous() and tensor.numel() == size:
             self.fill(tensor, rows)
             return
         if not self.is_live(tensor):  # some columns of a constant matrix, such as a new one of zeros
             if rows.axis is None or size != rows.count * tensor.stride(rows.axis):
-                raise Refusal("it changes only some rows of a tensor in place")
+                raise NoRule("it changes only some rows of a tensor in place")
             whole = tensor.as_strided((rows.count, size // rows.count), (size // rows.count, 1), 0)
             self.fill(
                 whole,
-                self._draft.repeated(self._draft.constant(whole.detach().numpy().copy(), 0), rows.count),
+                self._build.repeated(self._build.constant(whole.detach().numpy().copy(), 0), rows.count),
             )
         content, axis, ids, places = self._locate(tensor)
         if len(ids) != content.count or (rows.count, rows.axis) != (content.count, axis):
-            raise Refusal("it changes only some rows of a tensor in place")
-        assert content.columns is not None
+            raise NoRule("it changes only some rows of a tensor in place")
         columns = content.columns.copy()
-        columns.ravel()[places] = rows.columns
-        self._contents[id(content.storage)] = _Content(content.storage, columns, content.count)
+        columns.ravel()[places] = rows.columns + content.expr.width
+        both = Concat((content.expr, rows.expr))
+        self._contents[id(content.storage)] = _Content(content.storage, both, columns, content.count)

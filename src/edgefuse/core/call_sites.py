@@ -1,0 +1,52 @@
+"""Names the module and line that a call came from, for reports, error messages and the stand-ins' import rules.
+
+This reads stack frames so that other modules need not. It hands out only positions in the code, never variables.
+"""
+
+import dis
+import sys
+import threading
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+
+class CallSite(NamedTuple):
+    module: str
+    code: CodeType
+    line: int
+    offset: int  # of the running instruction, in the bytecode
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def instruction(self) -> str:
+        """The name of the running instruction, such as "LOAD_ATTR"."""
+        return dis.opname[self.code.co_code[self.offset]]
+
+
+def call_site(skip: tuple[str, ...]) -> CallSite | None:
+    """The innermost caller outside `skip`: the paths of files, or of folders with a final separator."""
+    return next(call_stack(skip), None)
+
+
+def call_stack(skip: tuple[str, ...] = ()) -> Iterator[CallSite]:
+    """Every such caller, innermost first."""
+    skip = (*skip, __file__)
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(skip):
+            yield _site_of(frame)
+        frame = frame.f_back
+
+
+def other_threads() -> dict[int, CallSite]:
+    """Where each other Python thread is now, by its `ident`. It includes those that `threading` did not start."""
+    own_ident = threading.get_ident()
+    return {ident: _site_of(frame) for ident, frame in sys._current_frames().items() if ident != own_ident}
+
+
+def _site_of(frame: FrameType) -> CallSite:
+    return CallSite(str(frame.f_globals.get("__name__", "")), frame.f_code, frame.f_lineno, frame.f_lasti)

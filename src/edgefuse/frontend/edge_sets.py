@@ -1,0 +1,171 @@
+"""The edges that lazy tensors have a row for, and how an index tensor is recognised as one of their ends."""
+
+import os
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.core import decisions, internals
+from edgefuse.core.call_sites import call_site
+from edgefuse.core.decisions import Caller
+from edgefuse.graph.cache import graphs
+from edgefuse.graph.content import location
+from edgefuse.graph.indices import as_indices
+from edgefuse.graph.topology import Topology
+from edgefuse.ir.expressions import Domain
+from edgefuse.runtime import topologies
+from edgefuse.runtime.torch_state import holds_plain_values, saved_tensor_hooks
+
+_ENDS = (Domain.SOURCE, Domain.TARGET)
+_OURS = os.path.dirname(__file__).rpartition(os.sep + "frontend")[0]
+_NOT_THE_USERS = (_OURS + os.sep, os.path.dirname(torch.__file__) + os.sep)
+_MIN_SHARE_OF_ROWS = (
+    0.9  # that an end's highest index reaches, for the end to be taken as having all those rows
+)
+
+
+def _hooks_id() -> Hashable:
+    """Stands for the saved-tensor hooks in effect, without keeping them alive."""
+    return tuple(map(id, saved_tensor_hooks() or ()))
+
+
+def _autograd_node_id() -> int | None:
+    node = internals.current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+@dataclass(eq=False)
+class EdgeSet:
+    topology: Topology
+    device: torch.device
+    # The fewest rows that a tensor needs at each end. The topology may have more, which have no edges.
+    needed: dict[Domain, int]
+    # The fingerprint of each end's index, by which a scatter along it is known.
+    contents: dict[Domain, Hashable] = field(default_factory=dict)
+    caller: Caller | None = field(default_factory=decisions.current)
+    reductions: int = 0  # that ran fused
+    _hooks: Hashable = field(default_factory=_hooks_id)
+    _autograd_node: int | None = field(default_factory=_autograd_node_id)
+
+    def has_same_hooks(self) -> bool:
+        """False inside a checkpoint that began after the gathers. That will be recomputed as stock computes it."""
+        return self._hooks == _hooks_id()
+
+    def is_in_forward(self) -> bool:
+        """A checkpoint's second run counts as forward too, although it is part of an autograd node's backward."""
+        node = _autograd_node_id()
+        return node is None or (node == self._autograd_node and self.has_same_hooks())
+
+    def rows(self, end: object) -> int:
+        return self.topology.num_sources if end is Domain.SOURCE else self.topology.num_targets
+
+    def index(self, end: Domain) -> Tensor:
+        return self.topology.ends(self.device)[_ENDS.index(end)]
+
+    def end_of(self, index: object) -> Domain | None:
+        """The end that `index` lists, perhaps expanded over features."""
+        content = _index_content(index) if self.contents else None
+        return next((end for end, known in self.contents.items() if known == content), None)
+
+    def note_materialised(self, cause: str, width: int) -> None:
+        if self.caller is not None:
+            self.caller.made_real(f"{cause}, width {width}")
+
+
+class End(NamedTuple):
+    edges: EdgeSet
+    side: Domain
+
+
+class EdgeSets:
+    """The edge sets that some code has gathered along, so that equal indices lead to one and their tensors combine."""
+
+    def __init__(self) -> None:
+        self.by_contents: dict[Hashable, EdgeSet] = {}
+        self._by_location: dict[Hashable, EdgeSet] = {}  # where both ends were last seen
+        self._by_index: dict[Hashable, End] = {}  # by the content of one end
+
+    def known(self, index: object) -> End | None:
+        return self._by_index.get(_index_content(index)) if self._by_index else None
+
+    def find(self, index: Tensor, ends: tuple[Tensor, ...] | None, rows: int) -> End | None:
+        """`ends` are the sources and targets that `index` should be one of, and it will pick from so many `rows`.
+
+        Where tensors lie only suggests an edge set. The content of `index` decides.
+        """
+        if ends is None:
+            return self.known(index)
+        where = tuple(map(location, ends))
+        edges = self._by_location.get(where)
+        if edges is not None and (side := edges.end_of(index)):
+            return End(edges, side)
+        if (edges := self._prepare(ends, rows)) is None:
+            return None
+        self._by_location[where] = edges
+        side = dict(zip(where, _ENDS, strict=True)).get(location(plain_index(index))) or edges.end_of(index)
+        return End(edges, side) if side else self.known(index)
+
+    def _prepare(self, ends: tuple[Tensor, ...], rows: int) -> EdgeSet | None:
+        """None for indices out of range, so that stock raises its own error."""
+        contents = tuple(graphs.contents(ends, topologies.static_graphs))
+        if contents not in self.by_contents:
+            memo = graphs.memo_of(contents, "lazy", location(ends[0]))
+            arrays = [as_indices(end, "edge_index") for end in ends]
+            lowest, *needed = memo.once("range", lambda: _range(*arrays))
+            if lowest < 0 or min(needed) > rows:
+                return None
+            # Nobody has said how many nodes the other end has. If it could be as many, that saves padding.
+            nodes = tuple(rows if _MIN_SHARE_OF_ROWS * rows < count <= rows else count for count in needed)
+            self.by_contents[contents] = EdgeSet(
+                memo.once(nodes, lambda: Topology(arrays[0], arrays[1], *nodes)),
+                ends[0].device,
+                dict(zip(_ENDS, needed, strict=True)),
+                dict(zip(_ENDS, contents, strict=True)),
+            )
+        edges = self.by_contents[contents]
+        self._by_index |= {content: End(edges, side) for side, content in edges.contents.items()}
+        return edges
+
+
+def _range(sources: Any, targets: Any) -> list[int]:
+    """The lowest node, then the fewest rows that each end needs."""
+    bounds = [sources.min(), targets.min(), sources.max(), targets.max()]
+    first, second, *highest = (
+        torch.stack(bounds) if isinstance(sources, Tensor) else np.stack(bounds)
+    ).tolist()
+    return [min(first, second), *(node + 1 for node in highest)]
+
+
+def plain_index(index: Any) -> Tensor:
+    """The tensor inside PyG's `Index` or `EdgeIndex`."""
+    return index.as_tensor() if hasattr(index, "as_tensor") else index
+
+
+def _index_content(index: object) -> Hashable:
+    """The fingerprint of an index, which may be expanded over features; None for anything else.
+
+    It is taken at every use. Neither address nor version tells of a buffer that NumPy has refilled.
+    """
+    if not isinstance(index, Tensor):
+        return None
+    index = plain_index(index)
+    if not (holds_plain_values(index) and index.dtype in (torch.int32, torch.int64)):
+        return None
+    repeated = zip(index.shape[1:], index.stride()[1:], strict=True)
+    if not (index.dim() and index.numel()) or any(size > 1 and step for size, step in repeated):
+        return None
+    while index.dim() > 1:
+        index = index.select(1, 0)
+    return graphs.contents([index], topologies.static_graphs)[0]
+
+
+def blame(op: object) -> str:
+    """For the report: the op, and the line of the user's code that called it."""
+    if (node := internals.current_autograd_node()) is not None:
+        return f"{op} in {node.name()}"
+    site = call_site(_NOT_THE_USERS)
+    return str(op) if site is None else f"{op} at {site.file}:{site.line}"

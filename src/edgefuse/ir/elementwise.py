@@ -1,0 +1,230 @@
+"""The table of elementwise ops. Lazy tensors, plans, derivatives, costs and all three back ends read it.
+
+A row is either a *primitive*, which says how each back end computes it, or a *formula* in other rows. Where torch's
+vector and scalar loops differ on a NaN, a row follows the vector loop.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from edgefuse.ir.expressions import ONE, Apply, Expr, Operand, apply, if_equal, if_less
+from edgefuse.jit import functions
+
+Formula = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str  # ATen's name for it
+    # Takes the ATen op's arguments, with a value for each tensor. It returns None for a variant that it does not cover.
+    formula: Formula | None = None
+    # Takes the result's gradient and then the same arguments. It returns the gradient of the operand, or a tuple with
+    # one for each. It also serves as ATen's NAME_backward, unless that has other arguments and `backward` gives it.
+    gradient: Formula | None = None
+    backward: Formula | None = None
+    aliases: Sequence[str] = ()  # further ATen ops with the same formula
+    is_predicate: bool = False  # it yields bools, which are 0 or 1 here
+
+    # A primitive also has these.
+    cpu: Callable[..., Any] | None = None  # on the vectors of `jit`
+    triton: str | Formula | None = None  # a line of Triton, or a formula to compute instead
+    exact_triton: str | None = None  # for float32, where the plain line only approximates
+    reference: Callable[..., torch.Tensor] | None = None  # by default, the ATen op
+    instructions: int = 1  # about how many a vector takes on a CPU
+
+
+def call(name: str, operand: Expr) -> Expr:
+    """An op of the table on one operand. One with a gradient stays whole, to be differentiated as torch does."""
+    op = OPS[name]
+    return op.formula(operand) if op.formula and not op.gradient else apply(name, operand)
+
+
+def expansion(expr: Apply) -> Expr | None:
+    """What a back end computes in place of an op that is no primitive."""
+    op = OPS[expr.op]
+    return op.formula(*expr.operands) if op.formula and not op.cpu else None
+
+
+exp, expm1, log, log1p, sqrt, tanh, sigmoid, absolute, erf, sin, cos = (
+    functools.partial(apply, name)
+    for name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "sigmoid", "abs", "erf", "sin", "cos")
+)
+
+
+def if_at_most(left: Operand, right: Operand, then: Operand, otherwise: Operand) -> Expr:
+    return if_less(left, right, then, if_equal(left, right, then, otherwise))
+
+
+def clamp(x: Expr, min: Operand | None = None, max: Operand | None = None) -> Expr:
+    """A NaN in any of the three is the result."""
+    for bound, is_lower in ((min, True), (max, False)):
+        if bound is not None:
+            clamped = if_less(x, bound, bound, x) if is_lower else if_less(bound, x, bound, x)
+            is_number = not isinstance(bound, Expr) and bound == bound
+            x = clamped if is_number else if_equal(bound, bound, clamped, bound)
+    return x
+
+
+_MAX_EXPONENT = 8
+
+
+def _power(x: Operand, exponent: Operand) -> Expr | None:
+    """For constant multiples of a half, which products and one root give."""
+    if not isinstance(x, Expr) or isinstance(exponent, Expr) or not abs(exponent) <= _MAX_EXPONENT:
+        return None
+    whole, rest = divmod(abs(exponent), 1)
+    if rest not in (0, 0.5):
+        return None
+    if exponent == 0:
+        return if_equal(x, x, 1, 1)
+    factors = [x * x] * 2 if whole == 4 else [x] * int(whole)
+    size = functools.reduce(operator.mul, [*factors, sqrt(x)] if rest else factors)
+    result = size if exponent > 0 else 1 / size
+    return if_equal(x, -math.inf, math.inf if exponent > 0 else 0, result) if whole and rest else result
+
+
+def _lerp(start: Expr, end: Expr, weight: Operand) -> Expr:
+    """From the nearer end, as torch does."""
+    from_start = start + (end - start) * weight
+    from_end = end + (end - start) * (weight - 1)
+    if isinstance(weight, Expr):
+        return if_less(absolute(weight), 0.5, from_start, from_end)
+    return from_start if abs(weight) < 0.5 else from_end
+
+
+def _elu(x: Expr, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Expr:
+    return if_less(0, x, x * scale, expm1(x * input_scale) * (alpha * scale))
+
+
+def _elu_backward(g: Expr, alpha: float, scale: float, input_scale: float, is_result: bool, x: Expr) -> Expr:
+    slope = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
+    return if_less(0, x, g * scale, g * input_scale * slope)
+
+
+def _leaky_relu(x: Expr, slope: Operand = 0.01) -> Expr:
+    return if_less(0, x, x, x * slope)
+
+
+def _hardsigmoid(x: Expr) -> Expr:
+    return clamp(x + 3, 0, 6) / 6
+
+
+def _shrink_gradient(g: Expr, x: Expr, limit: float = 0.5) -> Expr:
+    return if_at_most(absolute(x), limit, 0, g)
+
+
+# Triton's interpreter has no libdevice, and it must run the very source that a GPU does. So these three are formulas.
+
+
+def _expm1_by_exp(x: Expr) -> Expr:
+    power = exp(x)
+    corrected = if_equal(power, 1, x, (power - 1) * (x / log(power)))  # undoes the rounding of exp
+    return if_less(absolute(x), 0.5, corrected, power - 1)
+
+
+def _log1p_by_log(x: Expr) -> Expr:
+    rounded = x + 1
+    return if_equal(rounded, 1, x, if_equal(x, math.inf, x, log(rounded) * (x / (rounded - 1))))
+
+
+def _tanh_by_expm1(x: Expr) -> Expr:
+    below = expm1(absolute(x) * -2)
+    size = -below / (below + 2)
+    return if_less(x, 0, -size, size)
+
+
+# fmt: off
+_ROWS = (
+    # Primitives.
+    Op("add", lambda a, b, alpha=1: a + b * alpha, lambda g, a, b: (g, g), cpu=operator.add, triton="{0} + {1}"),
+    Op("sub", lambda a, b, alpha=1: a - b * alpha, lambda g, a, b: (g, -g), cpu=operator.sub, triton="{0} - {1}"),
+    Op("mul", operator.mul, lambda g, a, b: (g * b, g * a), cpu=operator.mul, triton="{0} * {1}"),
+    # A reciprocal is one scalar division an edge, where g / b would divide every feature.
+    Op("div", lambda a, b, rounding_mode=None: None if rounding_mode else a / b,
+       gradient=lambda g, a, b: (g * (ONE / b), -g * (a / b) / b),
+       cpu=operator.truediv, triton="{0} / {1}", exact_triton="tl.div_rn({0}, {1})", instructions=4),
+    # Triton negates by subtracting from 0, which loses the sign of a zero.
+    Op("neg", gradient=lambda g, x: -g, cpu=operator.neg, triton="{0} * -1"),
+    Op("abs", gradient=lambda g, x: if_less(x, 0, -g, if_less(0, x, g, 0)), cpu=abs, triton="tl.abs({0})"),
+    Op("if_less", gradient=lambda g, a, b, *_: (None, None, if_less(a, b, g, 0), if_less(a, b, 0, g)),
+       cpu=lambda a, b, then, otherwise: (a < b).select(then, otherwise), triton="tl.where({0} < {1}, {2}, {3})",
+       reference=lambda a, b, then, otherwise: torch.where(a < b, then, otherwise), instructions=2),
+    Op("if_equal", gradient=lambda g, a, b, *_: (None, None, if_equal(a, b, g, 0), if_equal(a, b, 0, g)),
+       cpu=lambda a, b, then, otherwise: a.equals(b).select(then, otherwise), triton="tl.where({0} == {1}, {2}, {3})",
+       reference=lambda a, b, then, otherwise: torch.where(a == b, then, otherwise), instructions=2),
+    Op("sqrt", gradient=lambda g, x: g * (0.5 / sqrt(x)),
+       cpu=lambda x: x.sqrt(), triton="tl.sqrt({0})", exact_triton="tl.sqrt_rn({0})", instructions=5),
+    Op("exp", gradient=lambda g, x: g * exp(x), cpu=functions.exp, triton="tl.exp({0})", instructions=18),
+    Op("expm1", gradient=lambda g, x: g * exp(x), cpu=functions.expm1, triton=_expm1_by_exp, instructions=20),
+    Op("log", gradient=lambda g, x: g / x, cpu=functions.log, triton="tl.log({0})", instructions=26),
+    Op("log1p", gradient=lambda g, x: g / (ONE + x), cpu=functions.log1p, triton=_log1p_by_log, instructions=32),
+    Op("tanh", gradient=lambda g, x: g * (1 - tanh(x) * tanh(x)), backward=lambda g, y: g * (1 - y * y),
+       cpu=functions.tanh, triton=_tanh_by_expm1, instructions=28),
+    Op("sigmoid", gradient=lambda g, x: g * (sigmoid(x) * (1 - sigmoid(x))), backward=lambda g, y: g * (1 - y) * y,
+       cpu=functions.sigmoid, triton=lambda x: 1 / (ONE + exp(-x)), instructions=23),
+
+    # Arithmetic.
+    Op("rsub", lambda a, b, alpha=1: b - a * alpha),
+    Op("addcmul", lambda a, b, c, value=1: a + b * value * c),
+    Op("addcdiv", lambda a, b, c, value=1: a + b * value / c),
+    Op("lerp", _lerp),
+    Op("reciprocal", lambda x: 1 / x),
+    Op("rsqrt", lambda x: 1 / sqrt(x)),
+    Op("pow", _power),
+    Op("sign", lambda x: if_less(0, x, 1, if_less(x, 0, -1, 0)), aliases=["sgn"]),
+    Op("where", lambda condition, a, b: if_equal(condition, 0, b, a)),
+    Op("masked_fill", lambda x, mask, value: if_equal(mask, 0, x, value)),
+    Op("clamp", clamp),
+    Op("maximum", lambda x, bound: clamp(x, bound), aliases=["clamp_min"]),
+    Op("minimum", lambda x, bound: clamp(x, None, bound), aliases=["clamp_max"]),
+
+    # Activations.
+    Op("relu", lambda x: clamp(x, 0), lambda g, x: if_at_most(x, 0, 0, g)),
+    Op("threshold", lambda x, limit, value: if_at_most(x, limit, value, x),
+       backward=lambda g, x, limit: if_at_most(x, limit, 0, g)),
+    Op("hardtanh", lambda x, low=-1, high=1: clamp(x, low, high),
+       backward=lambda g, x, low, high: if_less(low, x, if_less(x, high, g, 0), 0)),
+    Op("leaky_relu", _leaky_relu, backward=lambda g, x, slope, is_result: if_less(0, x, g, g * slope),
+       aliases=["_prelu_kernel"]),
+    Op("elu", _elu, backward=_elu_backward),
+    Op("celu", lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha)),
+    Op("silu", lambda x: x / (1 + exp(-x)), lambda g, x: g * sigmoid(x) * (1 + x * (1 - sigmoid(x)))),
+    Op("softplus", lambda x, beta=1, threshold=20: if_less(threshold, x * beta, x, log1p(exp(x * beta)) / beta),
+       backward=lambda g, x, beta, threshold: if_less(threshold, x * beta, g, g * sigmoid(x * beta))),
+    Op("hardsigmoid", _hardsigmoid, lambda g, x: if_less(absolute(x), 3, g / 6, 0)),
+    Op("hardswish", lambda x: x * _hardsigmoid(x)),
+    Op("hardshrink", lambda x, limit=0.5: if_at_most(absolute(x), limit, 0, x), _shrink_gradient),
+    Op("softshrink", lambda x, limit=0.5: x - clamp(x, -limit, limit), _shrink_gradient),
+
+    # Predicates.
+    Op("eq", lambda a, b: if_equal(a, b, 1, 0), is_predicate=True),
+    Op("ne", lambda a, b: if_equal(a, b, 0, 1), is_predicate=True),
+    Op("lt", lambda a, b: if_less(a, b, 1, 0), is_predicate=True),
+    Op("gt", lambda a, b: if_less(b, a, 1, 0), is_predicate=True),
+    Op("le", lambda a, b: if_at_most(a, b, 1, 0), is_predicate=True),
+    Op("ge", lambda a, b: if_at_most(b, a, 1, 0), is_predicate=True),
+    Op("isnan", lambda x: if_equal(x, x, 0, 1), is_predicate=True),
+    Op("isinf", lambda x: if_equal(absolute(x), math.inf, 1, 0), is_predicate=True),
+    Op("logical_not", lambda x: if_equal(x, 0, 1, 0), aliases=["bitwise_not"], is_predicate=True),
+    Op("logical_and", lambda a, b: if_equal(a, 0, 0, if_equal(b, 0, 0, 1)), aliases=["bitwise_and"], is_predicate=True),
+    Op("logical_or", lambda a, b: if_equal(a, 0, if_equal(b, 0, 0, 1), 1), aliases=["bitwise_or"], is_predicate=True),
+)
+# fmt: on
+
+OPS = {name: op for op in _ROWS for name in (op.name, *op.aliases)}
+
+
+def for_aten(name: str) -> Op | None:
+    """The row whose formula computes the ATen op of this name, which may be a backward op or work in place."""
+    name = name.removesuffix("_")
+    if op := OPS.get(name):
+        return op if op.formula else Op(name, functools.partial(apply, name))
+    forward = OPS.get(name.removesuffix("_backward"))
+    formula = forward and forward.name + "_backward" == name and (forward.backward or forward.gradient)
+    return Op(name, formula) if formula else None

@@ -1,0 +1,89 @@
+"""Pushes a choice of columns down to the leaves, which is how every view and broadcast of a lazy tensor is taken."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Origin, Round, if_less
+from edgefuse.ir.primitives import Concat, Data, Mask, MatMul, Repeat, concat
+
+MAX_UNROLLED_PRODUCT = 4  # rows or columns of a matrix, up to which a product with it is written out
+
+
+def take(expr: Expr, columns: np.ndarray) -> Expr:
+    """The given columns of `expr`, in that order."""
+    expr, width = expr.materialised or expr, len(columns)
+    if width == expr.width and (columns == np.arange(width)).all():
+        return expr
+    if (run := run_length(columns)) > 1:
+        return Repeat(take(expr, columns[::run]), width)
+    match expr:
+        case Data(values, domain) if (np.diff(columns) == 1).all():
+            return Data(values[:, columns[0] : columns[-1] + 1], domain)
+        case Data(values, domain):
+            return Data(_columns_of(values, columns), domain)
+        case Mask(words, positions):
+            return Mask(words, positions[columns])
+        case Apply() | Round():
+            taken = (each if isinstance(each, Const) else take(each, columns) for each in expr.operands)
+            return expr.with_operands(tuple(taken))
+        case MatMul((operand,), Data(matrix)):
+            return times(operand, _columns_of(matrix, columns), expr.origin)
+        case Concat():
+            return _take_from_parts(expr, columns)
+        case Repeat(operand):
+            return take(operand, columns // (expr.width // operand.width))
+        case FeatureSum(operand, heads):
+            run = operand.width // heads
+            summands = (columns[:, None] * run + np.arange(run)).ravel()
+            return replace(expr, operand=take(operand, summands), heads=width)
+    raise TypeError(f"a lazy tensor cannot hold {expr!r}")
+
+
+def run_length(columns: np.ndarray) -> int:
+    """How many times running each column is listed, if that is the same for all; otherwise 1."""
+    run = int(np.argmax(columns != columns[0])) or len(columns)
+    is_regular = (
+        run > 1 and len(columns) % run == 0 and (columns.reshape(-1, run) == columns[::run, None]).all()
+    )
+    return run if is_regular else 1
+
+
+def column(expr: Expr, index: int, width: int = 1) -> Expr:
+    """One column, broadcast to `width`."""
+    return take(expr, np.full(width, index))
+
+
+def times(expr: Expr, matrix: Tensor, origin: Origin | None) -> Expr:
+    """`expr @ matrix`: a few dot products, which fuse, or else a product that is made only if it must be."""
+    if matrix.shape[1] <= MAX_UNROLLED_PRODUCT:
+        return concat(FeatureSum(expr * Data(each[None].contiguous(), Domain.SHARED)) for each in matrix.t())
+    product = MatMul((expr,), Data(matrix, Domain.SHARED))
+    product.origin = origin
+    return product
+
+
+def _columns_of(matrix: Tensor, columns: np.ndarray) -> Tensor:
+    return matrix.index_select(1, torch.from_numpy(columns).to(matrix.device, non_blocking=True))
+
+
+def _take_from_parts(whole: Concat, columns: np.ndarray) -> Expr:
+    starts = np.cumsum([0] + [part.width for part in whole.operands])
+    owners = np.searchsorted(starts, columns, "right") - 1
+    if (np.diff(owners) < 0).any():
+        return take(overlaid(whole), columns)
+    return concat(take(whole.operands[at], columns[owners == at] - starts[at]) for at in np.unique(owners))
+
+
+def overlaid(whole: Concat) -> Expr:
+    """A concatenation as an elementwise value: every part at full width, and a choice by the column's number."""
+    columns = np.arange(whole.width)
+    numbers = Data(torch.from_numpy(columns.astype(np.float32))[None], Domain.SHARED)
+    first, *others = whole.operands
+    result, start = take(first, columns % first.width), first.width
+    for part in others:
+        result = if_less(numbers, start, result, take(part, (columns - start) % part.width))
+        start += part.width
+    return result

@@ -1,0 +1,99 @@
+"""Which calls are too small to gain. This runs at every call, so it reads little but two shapes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, strided
+from torch.fx.experimental import symbolic_shapes
+
+from edgefuse.core import settings
+from edgefuse.graph.matrices import is_sparse_tensor
+from edgefuse.pyg.registry import ANY_MESSAGE, FAST_PATHS, PLAIN_SUM, BreakEven
+from edgefuse.runtime.executors import executor_for
+
+TINY = "the graph is so small that stock is faster"
+TINY_GATHERS = "it gathers so few edges at a time that stock is faster"
+
+_MIN_SHARE_OF_GRAPH = (
+    0.9  # for a gather to count as the whole graph's, as after a layer has removed self loops
+)
+_MIN_EDGES_A_NODE = 2  # a lazy gather copies every node's row, and stock only those that it reads
+_MIN_STEPS_ON_GPU = 16_000_000  # below it, stock's kernels should take less time than our Python and its wait
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+
+
+def graph_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A layer's edge_index or sparse matrix, or None. A sparse first argument holds features."""
+    second = args[1] if len(args) > 1 else None
+    if _is_edge_index(second):
+        return second
+    named = [kwargs.get("edge_index"), *(value for name, value in kwargs.items() if name != "x")]
+    dense = next(filter(_is_edge_index, (*named, *args)), None)
+    return dense if dense is not None else next(filter(_is_sparse, (*named, *args[1:])), None)
+
+
+def edges_in(graph: Any) -> Any:
+    if isinstance(graph, Tensor):
+        return graph.shape[1] if graph.layout is strided else graph._nnz()
+    return None if graph is None else graph.nnz()  # torch-sparse's
+
+
+def _width_of(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """The larger of a layer's input and output widths, as far as they can be seen."""
+    x = args[0] if args else kwargs.get("x")
+    x = x[0] if type(x) is tuple and x else x
+    shape = x.shape if type(x) is Tensor and not x.is_nested else ()
+    width = shape[1] if len(shape) == 2 else x.numel() // (shape[-2] or 1) if len(shape) > 2 else 0  # type: ignore[union-attr]
+    outputs = layer.__dict__.get("out_channels")
+    heads = layer.__dict__.get("heads", 1)
+    return max(width, outputs * heads) if type(outputs) is int and type(heads) is int else width
+
+
+def is_tiny(layer: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    path = FAST_PATHS.get(type(layer))
+    limit = ANY_MESSAGE if path is None else path.break_even
+    return graph is not None and _is_below(limit, graph, _width_of(layer, args, kwargs))
+
+
+def is_tiny_product(matrix: Any, x: Any) -> bool:
+    has_sizes = (_is_sparse(matrix) or _is_edge_index(matrix)) and type(x) is Tensor and x.dim() >= 2
+    return has_sizes and _is_below(PLAIN_SUM, matrix, x.numel() // (x.shape[-2] or 1))
+
+
+def is_tiny_gather(x: Tensor, index: Tensor, edges_in_graph: int | None) -> bool:
+    """A layer may cut a large graph into many small ones, as RGCNConv does by relation."""
+    edges = index.numel()
+    if edges_in_graph is not None and edges >= _MIN_SHARE_OF_GRAPH * edges_in_graph:
+        return False
+    is_small = _has_few_steps(ANY_MESSAGE, edges, x.shape[1:].numel(), index.is_cpu)
+    return (is_small or edges < _MIN_EDGES_A_NODE * len(x)) and _may_choose(index)
+
+
+def _has_few_steps(limit: BreakEven, edges: int, width: int, is_cpu: bool) -> bool:
+    return edges * (width + limit.edge_overhead) < (limit.min_steps if is_cpu else _MIN_STEPS_ON_GPU)
+
+
+def _is_below(limit: BreakEven, graph: Any, width: int) -> bool:
+    is_cpu = graph.is_cpu if isinstance(graph, Tensor) else not graph.is_cuda()
+    small = _has_few_steps(limit, edges_in(graph), width, is_cpu)
+    if torch.compiler.is_compiling():
+        small = symbolic_shapes.guard_or_false(small)  # the size may depend on data
+    return type(small) is bool and small and _may_choose(graph)  # a tracer's sizes are not numbers
+
+
+def _may_choose(graph: Any) -> bool:
+    return settings.backend() == "auto" and executor_for(graph).may_run_stock
+
+
+def _is_sparse(value: Any) -> bool:
+    return value.layout in _SPARSE_LAYOUTS if isinstance(value, Tensor) else is_sparse_tensor(value)
+
+
+def _is_edge_index(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.layout is strided
+        and not value.dtype.is_floating_point
+        and value.dim() == 2
+        and value.shape[0] == 2
+    )

@@ -1,0 +1,151 @@
+"""What a patched layer does when it is called: its fast path, its own code on lazy tensors, or stock.
+
+Whichever it is, the report is told why.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MessagePassing
+
+from edgefuse.core import compat, decisions, internals
+from edgefuse.core.trees import map_tensors
+from edgefuse.frontend.entry import realise
+from edgefuse.frontend.tensor import Lazy
+from edgefuse.pyg import break_even, checkpoints, layers, own_code, preconditions  # noqa: F401
+from edgefuse.pyg.callers import caller_for
+from edgefuse.pyg.preconditions import Unsupported
+from edgefuse.pyg.registry import FAST_PATHS, Outcome
+from edgefuse.runtime import cpu
+
+active = False  # set by `patch`; a wrapper that someone kept after `unpatch` runs stock
+
+_WRAPPED = "someone else has wrapped MessagePassing.__call__"
+_CAN_TRACE = compat.compiler_traces_fast_paths()
+_is_exporting = compat.exporting_test()
+
+
+@compat.constant_when_compiled  # so this runs once, while the compiler traces
+def _log_traced(kind: str, reason: str) -> bool:
+    decisions.named(f"{kind} under torch.compile").fell_back(reason)
+    return True
+
+
+@compat.constant_when_compiled
+def _cpu_obstacle() -> str:
+    return cpu.obstacle()
+
+
+def inherited_call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return super(MessagePassing, layer).__call__(*args, **kwargs)  # looked up each time: torch.fx swaps it
+
+
+def _trace_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    reason = _untraceable(layer, args, kwargs) if stock is inherited_call else _WRAPPED
+    if reason is None:
+        try:
+            preconditions.check_edges_unwatched(layer)
+            preconditions.check_layer(layer)
+            return FAST_PATHS[type(layer)].run(layer, *args, **kwargs).result
+        except Unsupported as refusal:
+            reason = refusal.args[0]
+    _log_traced(type(layer).__name__, reason)
+    return stock(layer, *args, **kwargs)
+
+
+def _untraceable(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    if not _CAN_TRACE:
+        return "the fast paths compile only from torch 2.8 on"
+    if _is_exporting():
+        return "torch.export traces the stock code"
+    if type(layer) not in FAST_PATHS:
+        return "it has no fast path, and lazy edge tensors cannot be compiled"
+    edge_index = break_even.graph_in(args, kwargs)
+    if type(edge_index) is not Tensor or edge_index.layout != torch.strided:
+        return "only a plain edge_index can be compiled"
+    if internals.functorch_is_active():
+        return "a torch.func transform is active"
+    if reason := _cpu_obstacle():
+        return reason
+    return break_even.TINY if break_even.is_tiny(layer, edge_index, args, kwargs) else None
+
+
+def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not active:
+            return stock(self, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            return _trace_layer(stock, self, args, kwargs)
+        graph = break_even.graph_in(args, kwargs)
+        if break_even.is_tiny(self, graph, args, kwargs):
+            caller_for(self).fell_back(break_even.TINY)
+            if type(graph) is Tensor and graph.layout is torch.strided:
+                return stock(self, *args, **kwargs)
+            with own_code.running(own_code.StockCall()):  # or its sparse product would come back to us
+                return stock(self, *args, **kwargs)
+        if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
+            return stock(self, *args, **kwargs)
+        if reason := checkpoints.refusal():
+            caller_for(self).fell_back(reason)
+            return stock(self, *args, **kwargs)
+        return _call_layer(stock, self, args, kwargs)
+
+    return __call__
+
+
+@torch.compiler.disable
+def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    caller = caller_for(layer)
+    is_lazy = False
+    with decisions.calling(caller):
+        try:
+            preconditions.check_untraced()
+            preconditions.check_kernels(caller, (args, kwargs))
+            preconditions.check_edges_unwatched(layer)
+            is_lazy = True
+            if stock is not inherited_call:
+                raise Unsupported(_WRAPPED)
+            out, method = _fast_path(layer, args, kwargs)
+        except Unsupported as refusal:
+            reason = str(refusal)
+        else:
+            caller.ran(method)
+            return out
+        call = own_code.LayerCall(
+            layer, caller, reason, is_lazy, break_even.edges_in(break_even.graph_in(args, kwargs))
+        )
+        return _run_own_code(call, stock, args, kwargs)
+
+
+def _run_own_code(
+    call: own_code.LayerCall, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    try:
+        with own_code.running(call):
+            out = stock(call.layer, *args, **kwargs)
+        return map_tensors(realise, out, Lazy) if call.edge_sets.by_contents else out
+    finally:
+        if method := call.method():
+            call.caller.ran(method)
+        else:
+            was_materialised = call.edge_sets.by_contents and type(call.layer) not in FAST_PATHS
+            call.caller.fell_back(
+                "its messages were real when it reduced them" if was_materialised else call.reason
+            )
+
+
+def _fast_path(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+    path = FAST_PATHS.get(type(layer))
+    if path is None:
+        raise Unsupported(
+            "it has no fast path, and gathers no plain floating-point [nodes, ...] tensor on the CPU or CUDA"
+        )
+    preconditions.check_layer(layer)
+    try:
+        return path.run(layer, *args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise
+        raise Unsupported("the arguments do not fit its forward") from None

@@ -1,0 +1,58 @@
+"""GINConv: the user's network on the neighbours' sum plus the node itself. Its first Linear may move before the sum."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MLP, GINConv
+
+from edgefuse.ops.aggregate import aggregate
+from edgefuse.pyg.blocks.adjacency import adjacency_of
+from edgefuse.pyg.blocks.edges import for_layer
+from edgefuse.pyg.blocks.neighbours import aggregated_first, combined_aggregate, projected_first
+from edgefuse.pyg.blocks.projection_order import project_early
+from edgefuse.pyg.preconditions import bipartite_features, is_untouched
+from edgefuse.pyg.registry import PLAIN_SUM, Outcome, fast_path
+from edgefuse.runtime.executors import is_positive
+
+
+@fast_path(GINConv, PLAIN_SUM)
+def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
+    features = bipartite_features(layer, x)
+    sources, targets = features
+    edges = for_layer(layer, edge_index, None, features, size, weighted=False)
+    adjacency = adjacency_of(edges, sources.dtype)
+    first = _first_module(layer.nn)
+    own_weight = 1 + layer.eps
+    may_reorder = sources is targets and own_weight.dtype == sources.dtype and is_positive(own_weight)
+    if may_reorder and (
+        early := project_early(adjacency, sources, first, edges.reductions, layer.eps.requires_grad)
+    ):
+        own = own_weight * early[0]
+        offset = own if first.bias is None else own.add_(first.bias)
+        out = aggregate(adjacency, early[0], edges.reductions[0], offset)
+        return Outcome(_after_first(layer.nn, out), projected_first(out.shape[-1]))
+    out = combined_aggregate(
+        layer, adjacency, sources, edges.reductions, None if targets is None else own_weight * targets
+    )
+    return Outcome(layer.nn(out), aggregated_first(sources.shape[-1]))
+
+
+def _first_module(network: Any) -> Any:
+    """The module that sees the network's input, if that can be known."""
+    if type(network) in (torch.nn.Sequential, MLP) and is_untouched(network):
+        return next(iter(network.lins if type(network) is MLP else network), None)
+    return network
+
+
+def _after_first(network: Any, x: Tensor) -> Tensor:
+    if type(network) is MLP:
+        rest = copy.copy(network)  # shares every parameter and buffer
+        rest._modules = network._modules | {
+            "lins": torch.nn.ModuleList([torch.nn.Identity(), *network.lins[1:]])
+        }
+        return rest(x)
+    for module in list(network)[1:] if type(network) is torch.nn.Sequential else ():
+        x = module(x)
+    return x

@@ -1,0 +1,118 @@
+"""A call in which a layer runs its own code. Its gathers become lazy tensors, which then look after themselves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.index import ptr2index
+
+from edgefuse.core.decisions import Caller
+from edgefuse.frontend.edge_sets import EdgeSets, plain_index
+from edgefuse.frontend.entry import can_gather, gather
+from edgefuse.graph.matrices import is_sparse_tensor
+from edgefuse.pyg import break_even, preconditions
+from edgefuse.runtime.executors import executor_for
+from edgefuse.runtime.torch_state import saved_tensor_hooks
+
+
+@dataclass
+class LayerCall:
+    layer: Any
+    caller: Caller
+    reason: str  # why nothing ran on our kernels, should that be so
+    is_lazy: bool
+    edge_count: int | None  # of the graph that the layer was given, which has passed the size rule
+    hooks: object = field(default_factory=saved_tensor_hooks)
+    products: int = 0  # sparse ones that ran on our kernels
+    edge_sets: EdgeSets = field(default_factory=EdgeSets)
+    _graph: Any = None
+    _ends: tuple[Tensor, ...] | None = None
+
+    def method(self) -> str | None:
+        if any(edges.reductions for edges in self.edge_sets.by_contents.values()):
+            return "its own code, with its messages fused"
+        return "its own code, with its sparse products on our kernels" if self.products else None
+
+    def begin_propagate(self, graph: Any) -> None:
+        """A gather is told only one end of the edges, so it finds the other here."""
+        self._graph = graph
+        self._ends = None
+
+    def lazy_rows(self, x: Tensor, index: Tensor) -> Tensor | None:
+        """x[index] if it can be lazy. A bad index gives None, and so stock's error."""
+        if not (self.is_lazy and x.dim() and self.layer.node_dim in (0, -x.dim())):
+            return None
+        if break_even.is_tiny_gather(x, index, self.edge_count):
+            self.reason = break_even.TINY_GATHERS
+            return None
+        self._ends = self._ends or _ends_of(self._graph, self.layer.flow)
+        return executor_for(index).gather(x, index, self._ends, self._gather_lazily)
+
+    def _gather_lazily(self, x: Tensor, index: Tensor, ends: tuple[Tensor, ...] | None) -> Tensor | None:
+        if not can_gather(x, index.numel()) or x.device != index.device:
+            return None
+        if reason := preconditions.device_refusal(x):
+            self.reason = f"x is on {x.device.type}: {reason}"
+            return None
+        end = self.edge_sets.find(index, ends, len(x))
+        return gather(end.edges, x, end.side) if end and len(x) >= end.edges.needed[end.side] else None
+
+
+def _ends_of(graph: Any, flow: str) -> tuple[Tensor, ...] | None:
+    """The sources and the targets, as PyG's `propagate` takes them from its first argument."""
+    if is_sparse_tensor(graph):
+        targets, sources, _ = graph.coo()
+    elif not isinstance(graph, Tensor):
+        return None
+    elif graph.layout == torch.strided:
+        first, second = plain_index(graph)[0], plain_index(graph)[1]
+        sources, targets = (first, second) if flow == "source_to_target" else (second, first)
+    elif graph.layout == torch.sparse_csr:
+        sources = graph.col_indices()
+        targets = ptr2index(graph.crow_indices(), output_size=sources.numel())
+    elif graph.layout == torch.sparse_coo:
+        targets, sources = graph._indices()
+    else:
+        return None
+    is_usable = all(
+        preconditions.is_dense(end) and end.dtype in (torch.int32, torch.int64) for end in (sources, targets)
+    )
+    return (sources, targets) if is_usable else None
+
+
+@dataclass(frozen=True)
+class StockCall:
+    """A call in which PyG's functions run stock."""
+
+    hooks: object = field(default_factory=saved_tensor_hooks)
+
+
+_running: ContextVar[LayerCall | StockCall | None] = ContextVar("edgefuse layer call", default=None)
+
+
+@contextmanager
+def running(call: LayerCall | StockCall) -> Iterator[None]:
+    token = _running.set(call)
+    try:
+        yield
+    finally:
+        _running.reset(token)
+
+
+def _innermost() -> LayerCall | StockCall | None:
+    """A checkpoint within a layer is recomputed outside the layer's call, so it must first run as if it were."""
+    call = _running.get()
+    return call if call is not None and call.hooks == saved_tensor_hooks() else None
+
+
+def current() -> LayerCall | None:
+    call = _innermost()
+    return call if isinstance(call, LayerCall) else None
+
+
+def is_stock() -> bool:
+    return isinstance(_innermost(), StockCall)

@@ -1,0 +1,49 @@
+"""The registry of fast paths. Each file in `layers/` adds one, and `layer_calls.py` finds it by the layer's class."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+
+class Outcome(NamedTuple):
+    result: Any  # what the layer's `forward` returns
+    method: str  # what ran, for the report
+
+
+@dataclass(frozen=True)
+class BreakEven:
+    """Stock takes about `edges * (width + edge_overhead)` steps. Below `min_steps`, that beats preparing a graph."""
+
+    edge_overhead: int
+    min_steps: int
+
+
+NORMALISED_SUM = BreakEven(96, 600_000)
+PLAIN_SUM = BreakEven(8, 1_500_000)
+ATTENTION = BreakEven(64, 1_000_000)
+ANY_MESSAGE = BreakEven(32, 2_500_000)
+
+
+@dataclass(frozen=True)
+class FastPath:
+    run: Callable[..., Outcome]
+    break_even: BreakEven
+
+
+FAST_PATHS: dict[Any, FastPath] = {}
+
+_Run = TypeVar("_Run", bound=Callable[..., Outcome])
+
+
+def fast_path(kind: type, break_even: BreakEven = ANY_MESSAGE) -> Callable[[_Run], _Run]:
+    """Registers a function that takes a layer of exactly this class, and then the arguments of its `forward`.
+
+    It may raise `Unsupported` to let the layer's own code run, but only before it has had an effect that stock's
+    code would not have.
+    """
+
+    def register(run: _Run) -> _Run:
+        FAST_PATHS[kind] = FastPath(run, break_even)
+        return run
+
+    return register
