@@ -1,6 +1,7 @@
 """exp, log and their kin on scalars and vectors, within a few units in the last place, and random bits.
 
-They use only exactly rounded instructions, so their bits are the same on every CPU. A maths library's are not.
+They use only exactly rounded instructions, so their bits are the same on every CPU. A maths library's are not. The
+exceptions are sin and cos in float64, which no plan uses.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from edgefuse.jit.values import Value
 
-_INF, _NAN = float("inf"), float("nan")
+_INF = float("inf")
+_NAN = float("nan")
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,65 @@ def log1p(x: Value) -> Value:
     rounded = x + 1.0
     corrected = log(rounded) * (x / (rounded - 1.0))  # undoes the rounding of 1 + x
     return rounded.equals(1.0).select(x, x.equals(_INF).select(x, corrected))
+
+
+# -ln(erfc(x)) / x as a polynomial, fitted by weighted least squares from 0 to a limit. Beyond that, erf rounds to 1.
+_ERF_LIMITS = {"float32": 4.0, "float64": 6.0}
+# fmt: off
+_ERF_COEFFICIENTS = {
+    "float32": [
+        1.1283791707544948, 0.6366194420977017, 0.1027771532386843, -0.019150231273223087, -0.00016606352689453518,
+        0.0016730283245923688, -0.0006362699509273604, 0.000118639720283405, -9.37154725885867e-06,
+    ],
+    "float64": [
+        1.1283791670955126, 0.6366197723676179, 0.10277260329970155, -0.01912844695514405, -0.00020919532184554112,
+        0.0016962111702599069, -0.0005901497705640095, 2.5964758940106507e-05, 6.426756606480758e-05,
+        -2.9284067465407463e-05, 2.742847053853765e-06, 3.6198627271612796e-06, -2.4747253485896152e-06,
+        8.824937270449286e-07, -1.8861893657271003e-07, 1.4133751518922211e-08, 5.998254581209665e-09,
+        -2.727572835648217e-09, 6.045736581958069e-10, -8.546487142635824e-11, 7.821319508283171e-12,
+        -4.259706297724857e-13, 1.0542461805571513e-14,
+    ],
+}
+# fmt: on
+
+
+def erf(x: Value) -> Value:
+    limit = _ERF_LIMITS[x.dtype]
+    size = (abs(x) > limit).select(x.like(limit), abs(x))
+    negated = expm1(-size * _polynomial(size, _ERF_COEFFICIENTS[x.dtype]))
+    return (x < 0.0).select(negated, x.equals(0.0).select(x, -negated))
+
+
+# 1 / pi in pieces so short that their products with a float32 are exact in float64, for any exponent that it has.
+_INVERSE_PI, _INVERSE_PI_BITS = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820F, 196
+_PIECE_BITS = 28
+_INVERSE_PI_PIECES = [
+    math.ldexp(_INVERSE_PI >> _INVERSE_PI_BITS - end & (1 << _PIECE_BITS) - 1, -end)
+    for end in range(_PIECE_BITS, _INVERSE_PI_BITS + 1, _PIECE_BITS)
+]
+_SINE_OF_HALF_TURNS = [(-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(7)]
+
+
+def _sine(x: Value, phase: float) -> Value:
+    """sin(x + phase * pi) of a float32, whose angle is reduced exactly however large it is."""
+    wide = x.to("float64")
+    half_turns = wide.like(0.0)
+    for piece in _INVERSE_PI_PIECES:
+        half_turns = half_turns.plus_product(wide, wide.like(piece))
+        half_turns = half_turns.plus_product((half_turns * 0.5).nearest_whole(), wide.like(-2.0))
+    half_turns = half_turns + phase
+    whole = half_turns.nearest_whole()
+    rest = half_turns - whole
+    sine = rest * _polynomial(rest * rest, _SINE_OF_HALF_TURNS)
+    return abs(whole).equals(1.0).select(-sine, sine).to("float32")
+
+
+def sin(x: Value) -> Value:
+    return x.equals(0.0).select(x, _sine(x, 0.0)) if x.dtype == "float32" else x.from_library("sin")
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 0.5) if x.dtype == "float32" else x.from_library("cos")
 
 
 def split_mix(key: Value, number: Value) -> Value:

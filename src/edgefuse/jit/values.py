@@ -156,6 +156,13 @@ class Value:
     def sqrt(self) -> Value:
         return self._unary("sqrt")
 
+    def nearest_whole(self) -> Value:
+        return self._unary("rint")
+
+    def from_library(self, function: str) -> Value:
+        """A function of the C library, such as "sin", which is called for one lane at a time."""
+        return self._unary(function)
+
     @property
     def can_scale(self) -> bool:
         return self.code.module.has_scalef and self.lanes * _ITEM_BYTES[self.dtype] == 64
