@@ -111,6 +111,30 @@ def _leaky_relu(x: Expr, slope: Operand = 0.01) -> Expr:
     return if_less(0, x, x, x * slope)
 
 
+_GELU_SCALE = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
+
+
+def _gelu(x: Expr, approximate: str = "none") -> Expr:
+    curve = tanh((x + x * x * x * _GELU_CUBIC) * _GELU_SCALE) if approximate == "tanh" else erf(x * math.sqrt(0.5))
+    return x * 0.5 * (1 + curve)
+
+
+def _gelu_gradient(g: Expr, x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        curve = tanh((x + x * x * x * _GELU_CUBIC) * _GELU_SCALE)
+        slope = (1 - curve * curve) * (1 + x * x * (3 * _GELU_CUBIC))
+    else:
+        curve = erf(x * math.sqrt(0.5))
+        slope = exp(x * x * -0.5)
+    return g * 0.5 * (1 + curve + x * slope * _GELU_SCALE)
+
+
+def _mish_gradient(g: Expr, x: Expr) -> Expr:
+    gate = tanh(log1p(exp(x)))
+    return g * (gate + x * sigmoid(x) * (1 - gate * gate))
+
+
 def _hardsigmoid(x: Expr) -> Expr:
     return clamp(x + 3, 0, 6) / 6
 
@@ -168,6 +192,10 @@ _ROWS = (
        cpu=functions.tanh, triton=_tanh_by_expm1, instructions=28),
     Op("sigmoid", gradient=lambda g, x: g * (sigmoid(x) * (1 - sigmoid(x))), backward=lambda g, y: g * (1 - y) * y,
        cpu=functions.sigmoid, triton=lambda x: 1 / (ONE + exp(-x)), instructions=23),
+    Op("erf", gradient=lambda g, x: g * exp(-(x * x)) * (2 / math.sqrt(math.pi)),
+       cpu=functions.erf, triton="tl.erf({0})", instructions=36),
+    Op("sin", gradient=lambda g, x: g * cos(x), cpu=functions.sin, triton="tl.sin({0})", instructions=80),
+    Op("cos", gradient=lambda g, x: -g * sin(x), cpu=functions.cos, triton="tl.cos({0})", instructions=80),
 
     # Arithmetic.
     Op("rsub", lambda a, b, alpha=1: b - a * alpha),
@@ -197,6 +225,8 @@ _ROWS = (
     Op("silu", lambda x: x / (1 + exp(-x)), lambda g, x: g * sigmoid(x) * (1 + x * (1 - sigmoid(x)))),
     Op("softplus", lambda x, beta=1, threshold=20: if_less(threshold, x * beta, x, log1p(exp(x * beta)) / beta),
        backward=lambda g, x, beta, threshold: if_less(threshold, x * beta, g, g * sigmoid(x * beta))),
+    Op("gelu", _gelu, _gelu_gradient),
+    Op("mish", lambda x: x * tanh(log1p(exp(x))), _mish_gradient),
     Op("hardsigmoid", _hardsigmoid, lambda g, x: if_less(absolute(x), 3, g / 6, 0)),
     Op("hardswish", lambda x: x * _hardsigmoid(x)),
     Op("hardshrink", lambda x, limit=0.5: if_at_most(absolute(x), limit, 0, x), _shrink_gradient),
