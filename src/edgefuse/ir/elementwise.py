@@ -116,7 +116,11 @@ _GELU_CUBIC = 0.044715
 
 
 def _gelu(x: Expr, approximate: str = "none") -> Expr:
-    curve = tanh((x + x * x * x * _GELU_CUBIC) * _GELU_SCALE) if approximate == "tanh" else erf(x * math.sqrt(0.5))
+    curve = (
+        tanh((x + x * x * x * _GELU_CUBIC) * _GELU_SCALE)
+        if approximate == "tanh"
+        else erf(x * math.sqrt(0.5))
+    )
     return x * 0.5 * (1 + curve)
 
 

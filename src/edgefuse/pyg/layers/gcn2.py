@@ -1,0 +1,60 @@
+"""GCN2Conv: a normalised sum that is mixed with the first layer's features in its kernel's epilogue."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import GCN2Conv
+
+from edgefuse.ir.expressions import Domain, Expr, Input
+from edgefuse.ops.aggregate import reduce_neighbours
+from edgefuse.pyg.blocks.normalisation import gcn_adjacency
+from edgefuse.pyg.preconditions import Unsupported, check_features, only_reduction
+from edgefuse.pyg.registry import NORMALISED_SUM, Outcome, fast_path
+from edgefuse.runtime.builders import graph_builder
+from edgefuse.runtime.executors import executor_for
+
+
+@graph_builder
+def _mixed(reduce: str, weighted: bool, scaled: bool, adds_initial: bool) -> Expr:
+    """(1 - alpha) * the neighbours' sum + alpha * x_0"""
+    neighbours = reduce_neighbours(Input("x", Domain.SOURCE), reduce, weighted, scaled)
+    mixed = neighbours * Input("1 - alpha", Domain.SHARED, wide=False)
+    return (
+        mixed + Input("x_0", Domain.TARGET) * Input("alpha", Domain.SHARED, wide=False)
+        if adds_initial
+        else mixed
+    )
+
+
+@fast_path(GCN2Conv, NORMALISED_SUM)
+def gcn2(layer: Any, x: Any, x_0: Any, edge_index: Any, edge_weight: Any = None) -> Outcome:
+    check_features(x, layer.node_dim)
+    check_features(x_0)
+    if x.dim() != 2 or x_0.shape[1:] != x.shape[1:] or len(x_0) < len(x) or x_0.dtype != x.dtype:
+        raise Unsupported("x and x_0 are not matrices of one width and type")
+    if not isinstance(layer.alpha, int | float):
+        raise Unsupported("its alpha is not a number")
+    reduce = only_reduction(layer, ("sum", "mean"))
+    adjacency = gcn_adjacency(layer, x, edge_index, edge_weight)
+    if adjacency.topology.num_targets != len(x):
+        raise Unsupported("its graph is bipartite")
+
+    x_0 = x_0 if len(x_0) == len(x) else x_0[: len(x)]
+    dtype = adjacency.result_dtype(x.dtype)
+    tensors = {"x": x, "x_0": x_0, **adjacency.tensors(reduce, dtype, x.device)}
+    for name, number in (("alpha", layer.alpha), ("1 - alpha", 1 - layer.alpha)):
+        tensors[name] = torch.full(
+            (), number, dtype=torch.promote_types(dtype, torch.float32), device=x.device
+        )
+    shares_weights = layer.weight2 is None
+    graph = _mixed(reduce, *adjacency.form(), shares_weights)
+    mixed = executor_for(adjacency.topology).run(graph, adjacency.topology, tensors, dtype)
+    out = _with_identity(mixed, layer.weight1, layer.beta)
+    if not shares_weights:
+        out = out + _with_identity(layer.alpha * x_0, layer.weight2, layer.beta)
+    return Outcome(out, f"aggregates and mixes with x_0 at width {x.shape[-1]}")
+
+
+def _with_identity(x: Tensor, weight: Tensor, beta: float) -> Tensor:
+    return torch.addmm(x, x, weight, beta=1.0 - beta, alpha=beta)
