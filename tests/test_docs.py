@@ -1,6 +1,7 @@
-"""Every Python example in the docs runs. A page's examples share one namespace."""
+"""The docs' examples run, their links resolve, and the API reference is current."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run_on_our_kernels(page):
+    """A page's examples share one namespace."""
     machines.install()
     namespace = {"__name__": "__main__"}
     for example in examples(page):
@@ -31,6 +33,24 @@ def test_links_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert links
     assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_sections_lead_to_headings(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text()):
+        assert anchor in anchors(page.parent / (path or page.name)), f"{path}#{anchor}"
+
+
+def test_the_api_reference_is_current():
+    script = runpy.run_path(str(ROOT / "scripts/write_api.py"))
+    stale = "docs/api.md is out of date; rewrite it with `python scripts/write_api.py`"
+    assert script["PAGE"].read_text(encoding="utf-8") == script["render"](), stale
 
 
 def test_every_public_name_and_variable_is_documented():
