@@ -1,7 +1,5 @@
 """Patched layers against stock PyG, on the same device."""
 
-from pathlib import Path
-
 import pytest
 import torch
 import torch_geometric.typing
@@ -11,7 +9,6 @@ import edgefuse
 from tests.pyg import catalogue
 from tests.support import assert_like_stock, column, edges, expect, random_edges
 
-TABLE = (Path(__file__).parents[2] / "docs/layers.md").read_text()
 EDGES = random_edges(30, 30, 200)
 
 
@@ -23,10 +20,9 @@ def _without_torch_scatter(monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", catalogue.CASES)
 def test_each_layer_equals_stock_and_runs_as_on_the_cpu(name):
-    stock, ours, report, fused = catalogue.measure(name)
+    stock, ours, report, _ = catalogue.measure(name)
     torch.testing.assert_close(ours, stock)
-    row = catalogue.row(name, report, fused)
-    assert row.rpartition(" | ")[0] in TABLE  # the last column counts the content check's own tensors
+    assert catalogue.path_taken(report) == catalogue.expected_path(name)
     assert all(kernel.threads == 0 for layer in report.layers for kernel in layer.kernels)
 
 

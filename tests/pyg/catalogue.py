@@ -1,4 +1,7 @@
-"""Every conv layer of PyG, with arguments to call it. `python -m tests.pyg.catalogue` prints the docs' table."""
+"""Every conv layer of PyG in a small form, which Triton's interpreter and sharded jobs can run quickly.
+
+`typical_layers.py` has the layers as people configure them, and docs/layers.md counts only those.
+"""
 
 import functools
 
@@ -20,6 +23,14 @@ NEED_EXTENSIONS = {
     *("CuGraphGATConv", "CuGraphRGCNConv", "CuGraphSAGEConv", "FusedGATConv"),
     *("DynamicEdgeConv", "GravNetConv", "XConv", "SplineConv", "PANConv"),
 }
+
+# How the CASES below run. All others run on lazy tensors, and make no edges-by-features tensor.
+ON_FAST_PATHS = {
+    *("GCNConv", "SAGEConv", "GINConv", "GraphConv", "GATConv", "GATv2Conv", "TransformerConv"),
+    *("APPNP", "LGConv", "AntiSymmetricConv", "DirGNNConv"),
+}
+RUN_STOCK = {"ARMAConv", "DNAConv", "FastRGCNConv", "MeshCNNConv", "NNConv", "RGATConv", "WLConv"}
+NOT_FUSED = {*RUN_STOCK, "FeaStConv", "HEATConv", "PointGNNConv", "SuperGATConv"}
 
 
 def mlp(inputs, outputs=W):
@@ -133,7 +144,7 @@ def with_positions(x):
     return x, data(N, D), EDGES
 
 
-# Layers as papers and PyG's examples set them up. name -> (the layer, the call's arguments from x)
+# Deeper messages, towers and maxima, for the float32 test. name -> (the layer, the call's arguments from x)
 RECIPES = {
     "EdgeConv, two Linears": (lambda: conv.EdgeConv(mlp(2 * W)), plain),
     "EdgeConv, three Linears": (lambda: conv.EdgeConv(deep_mlp(2 * W)), plain),
@@ -189,18 +200,14 @@ def measure(name):
     return stock, ours, report, fused
 
 
-def row(name, report, fused):
-    methods = [layer.method for layer in report.layers if layer.accelerated]
-    how = (
-        "stock"
-        if not methods
-        else "lazy tensors"
-        if any("own code" in method for method in methods)
-        else "fast path"
-    )
-    return f"| {name} | {how} | {'yes' if fused else 'no'} |"
+def path_taken(report):
+    methods = [layer.method for layer in report.layers if layer.accelerated and layer.kind != "dropout"]
+    if not methods:
+        return "stock"
+    return "lazy tensors" if any("own code" in method for method in methods) else "fast path"
 
 
-if __name__ == "__main__":
-    for name in sorted(CASES):
-        print(row(name, *measure(name)[2:]))
+def expected_path(name):
+    if name in RUN_STOCK:
+        return "stock"
+    return "fast path" if name in ON_FAST_PATHS else "lazy tensors"

@@ -1,23 +1,39 @@
-from pathlib import Path
-
 import pytest
 import torch
 from torch_geometric.nn import conv
 
 import edgefuse
 from edgefuse.runtime import matmul
-from tests.pyg import catalogue
+from tests.pyg import catalogue, layers_page
+from tests.pyg.typical_layers import SETUPS
 from tests.support import outputs_and_gradients
 
-TABLE = (Path(__file__).parents[2] / "docs/layers.md").read_text().splitlines()
+STALE = "docs/layers.md is out of date; rewrite it with `python -m tests.pyg.layers_page`"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("setup", SETUPS, ids=lambda setup: setup.name)
+def test_each_typical_layer_equals_stock_and_is_as_the_docs_say(setup):
+    stock, ours = layers_page.run_both(setup)
+    torch.testing.assert_close(ours.tensors, stock.tensors)
+    section, row = layers_page.describe(setup, stock, ours)
+    assert row in layers_page.rows_on_page()[section], STALE
+
+
+def test_the_docs_list_and_count_every_typical_layer():
+    rows = layers_page.rows_on_page()
+    assert sum(map(len, rows.values())) == len(SETUPS), STALE
+    for page in (layers_page.PAGE, layers_page.README):
+        assert layers_page.summary(rows) in page.read_text(encoding="utf-8"), STALE
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", catalogue.CASES)
-def test_each_layer_equals_stock_and_is_as_the_docs_say(name):
+def test_each_small_layer_equals_stock_on_the_expected_path(name):
     stock, ours, report, fused = catalogue.measure(name)
     torch.testing.assert_close(ours, stock)
-    assert catalogue.row(name, report, fused) in TABLE
+    assert catalogue.path_taken(report) == catalogue.expected_path(name)
+    assert fused == (name not in catalogue.NOT_FUSED)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -40,4 +56,5 @@ def test_each_layer_in_float32_through_our_matrix_product(name, monkeypatch):
 
 def test_the_catalogue_is_complete():
     assert {*catalogue.CASES, *catalogue.NEED_EXTENSIONS} == set(conv.classes) - {"MessagePassing"}
-    assert sum(line.endswith("| yes |") for line in TABLE) >= 35
+    assert {setup.name for setup in SETUPS} == set(catalogue.CASES)
+    assert len(catalogue.CASES) - len(catalogue.NOT_FUSED) >= 35
