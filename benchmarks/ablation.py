@@ -1,6 +1,6 @@
-"""What each measure contributes: patched epochs, with one measure turned off at a time.
+"""What each optimisation contributes: patched epochs, with one turned off at a time.
 
-A machine's speed drifts by more than most measures gain, so epochs with and without one take turns in one process.
+A machine's speed drifts by more than most of them gain, so epochs with and without one take turns in one process.
 """
 
 import contextlib
@@ -32,17 +32,18 @@ _CASES = (
 )
 
 
-def _out_of_reach(threshold: str) -> Switch:
+def _disabled_by(threshold: str) -> Switch:
+    """Turns an optimisation off by raising the size at which it starts to infinity."""
     return functools.partial(mock.patch, f"edgefuse.{threshold}", math.inf)
 
 
-_MEASURES: dict[str, Switch] = {
-    "dropout kernel": _out_of_reach("ops.dropout.FEWEST_ELEMENTS"),
-    "our matrix products": _out_of_reach("ops.linear.FEWEST_PRODUCTS"),
-    "skipping zeros": _out_of_reach("ops.linear.FEWEST_WORDS"),
-    "parallel content check": _out_of_reach("graph.digest.FEWEST_BYTES"),
-    "reusing results' memory": _out_of_reach("backends.cpu.memory.FEWEST_RECYCLED"),
-    "keeping the input's aggregate": _out_of_reach("pyg.inputs.FEWEST_EDGES_A_NODE"),
+_OPTIMISATIONS: dict[str, Switch] = {
+    "dropout kernel": _disabled_by("ops.dropout.FEWEST_ELEMENTS"),
+    "our matrix products": _disabled_by("runtime.matmul.FEWEST_PRODUCTS"),
+    "skipping zeros": _disabled_by("runtime.matmul.FEWEST_WORDS"),
+    "parallel content check": _disabled_by("graph.digest.FEWEST_BYTES"),
+    "reusing results' memory": _disabled_by("backends.cpu.memory.FEWEST_RECYCLED"),
+    "keeping the input's aggregate": _disabled_by("pyg.inputs.FEWEST_EDGES_A_NODE"),
     "tuning": lambda: edgefuse.configure(tune=False),
     "nothing, as a control": contextlib.nullcontext,
 }
@@ -55,6 +56,7 @@ def _ratios(graph: str, kind: str, hidden: str, rounds: int) -> dict[str, float]
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
 
     def last_of(epochs: int, switch: Switch = contextlib.nullcontext) -> float:
+        """Runs so many epochs, and returns the seconds of the last."""
         with switch():
             for _ in range(epochs):
                 started = time.perf_counter()
@@ -63,11 +65,11 @@ def _ratios(graph: str, kind: str, hidden: str, rounds: int) -> dict[str, float]
 
     edgefuse.patch()
     results.until_tuned(lambda: last_of(1))
-    for switch in _MEASURES.values():  # which may compile, or prepare the graph anew
+    for switch in _OPTIMISATIONS.values():  # which may compile, or prepare the graph anew
         last_of(4, switch)
-    ratios: dict[str, list[float]] = {name: [] for name in _MEASURES}
+    ratios: dict[str, list[float]] = {name: [] for name in _OPTIMISATIONS}
     for _ in range(rounds):
-        for name, switch in _MEASURES.items():
+        for name, switch in _OPTIMISATIONS.items():
             ratios[name].append(last_of(2, switch) / last_of(2))
     edgefuse.unpatch()
     return {name: statistics.median(each) for name, each in ratios.items()}
@@ -81,7 +83,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as os.environ["EDGEFUSE_CACHE_DIR"]:
         cases = {case: _ratios(*case.split(":"), options.rounds) for case in options.cases}
     results.print_heading("Epoch time without", *(case.replace(":", " ") for case in cases), "Geometric mean")
-    for name in _MEASURES:
+    for name in _OPTIMISATIONS:
         ratios = [case[name] for case in cases.values()]
         results.print_row(name, *(f"{ratio:.2f}x" for ratio in (*ratios, statistics.geometric_mean(ratios))))
     results.save(options.json, [cases])

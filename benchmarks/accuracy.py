@@ -37,11 +37,10 @@ def train_gcn(data: Labelled, masks: tuple[torch.Tensor, ...], seed: int) -> tup
 def train_gat(data: Labelled, masks: tuple[torch.Tensor, ...], seed: int) -> tuple[list[float], float]:
     """Every step's loss, and the test accuracy at the step with the least validation loss."""
     torch.manual_seed(seed)
-    x, (train_mask, test_mask, validation) = functional.normalize(data.x, p=1), masks
-    first, second = (
-        GATConv(x.shape[1], 8, heads=8, dropout=0.6),
-        GATConv(64, int(data.y.max()) + 1, dropout=0.6),
-    )
+    x = functional.normalize(data.x, p=1)
+    train_mask, test_mask, validation = masks
+    first = GATConv(x.shape[1], 8, heads=8, dropout=0.6)
+    second = GATConv(64, int(data.y.max()) + 1, dropout=0.6)
     model = torch.nn.ModuleList([first, second])
     optimiser = torch.optim.Adam(model.parameters(), lr=0.005, weight_decay=5e-4)
     words = x.nonzero(as_tuple=True)
@@ -51,7 +50,8 @@ def train_gat(data: Labelled, masks: tuple[torch.Tensor, ...], seed: int) -> tup
             x = torch.zeros_like(x).index_put_(words, functional.dropout(x[words], 0.6))
         return second(functional.dropout(functional.elu(first(x, graph)), 0.6, model.training), graph)
 
-    losses, best = [], (float("inf"), 0.0)
+    losses = []
+    best = (float("inf"), 0.0)
     for _ in range(_GAT_EPOCHS):
         model.train()
         losses.append(step(forward, optimiser, x, data.edge_index, data.y, train_mask))
@@ -68,7 +68,8 @@ def main() -> None:
     parser = results.parser(__doc__, ("Cora",))
     parser.add_argument("--models", nargs="+", default=list(recipes))
     parser.add_argument("--stock-seeds", type=int, default=10, help="how many seeds to repeat with stock PyG")
-    options, cases = parser.parse_args(), []
+    options = parser.parse_args()
+    cases = []
     results.print_heading(
         "Graph", "Model", "Patched, %", "Seeds run stock", "Largest gap in a loss", "In accuracy"
     )
@@ -80,12 +81,10 @@ def main() -> None:
             patched = [recipes[model](data, masks, seed) for seed in range(10)]
         pairs = list(zip(stock, patched, strict=False))
         gap = max(abs(a - b) for theirs, ours in pairs for a, b in zip(theirs[0], ours[0], strict=True))
-        scores, apart = (
-            [100 * run[1] for run in patched],
-            max(100 * abs(theirs[1] - ours[1]) for theirs, ours in pairs),
-        )
+        scores = [100 * run[1] for run in patched]
+        accuracy_gap = max(100 * abs(theirs[1] - ours[1]) for theirs, ours in pairs)
         mean = f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}"
-        results.print_row(name, model, mean, len(stock), f"{gap:.1e}", f"{apart:.1f}")
+        results.print_row(name, model, mean, len(stock), f"{gap:.1e}", f"{accuracy_gap:.1f}")
         cases.append({"graph": name, "model": model, "patched": scores, "gap": gap})
     results.save(options.json, cases)
 

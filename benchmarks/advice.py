@@ -7,6 +7,8 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,42 +18,48 @@ from benchmarks import programs, results
 from edgefuse.core import memory
 
 _BUDGET = "1.3GB"
-# case: (kind of advice, whether it starts patched, the program given whether the advice is followed, and its text)
-_CASES: dict[str, tuple[str, bool, Any]] = {
-    "patch, GCN on Computers": ("patch", False, lambda _: programs.gnn("Computers", "gcn", 128)),
-    "patch, SAGE on arxiv-like": ("patch", False, lambda _: programs.gnn("arxiv-like", "sage", 32)),
-    "patch, GAT on Tolokers": ("patch", False, lambda _: programs.gnn("Tolokers", "gat", 64)),
-    "fallback, a hook on Computers": (
-        "fallback",
-        True,
-        lambda change: programs.gnn("Computers", "gcn", 128, not change),
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str  # of advice
+    build: Callable[[str], programs.Program]  # takes the advice's change, or "" for the program before it
+    patched: bool = False
+
+
+_CASES = {
+    "patch, GCN on Computers": Case("patch", lambda _: programs.gnn("Computers", "gcn", 128)),
+    "patch, SAGE on arxiv-like": Case("patch", lambda _: programs.gnn("arxiv-like", "sage", 32)),
+    "patch, GAT on Tolokers": Case("patch", lambda _: programs.gnn("Tolokers", "gat", 64)),
+    "fallback, a hook on Computers": Case(
+        "fallback", lambda change: programs.gnn("Computers", "gcn", 128, hooked=not change), patched=True
     ),
-    "width 34, GCN on Tolokers": (
+    "width 34, GCN on Tolokers": Case(
         "width",
-        True,
         lambda change: programs.deep_gcn(int(re.findall(r"to (\d+)", change)[0]) if change else 34),
+        patched=True,
     ),
-    "bf16, elementwise": (
-        "bf16",
-        False,
-        lambda change: programs.elementwise("bfloat16" if change else "float32"),
+    "bf16, elementwise": Case(
+        "bf16", lambda change: programs.elementwise("bfloat16" if change else "float32")
     ),
-    "threads, from one": ("threads", False, lambda _: programs.perceptron(2048, 512, 2)),
-    "huge pages, elementwise": ("huge pages", False, lambda _: programs.elementwise()),
-    f"rematerialise, to {_BUDGET}": ("rematerialise", False, lambda _: programs.perceptron(100_000, 128, 8)),
+    "threads, from one": Case("threads", lambda _: programs.perceptron(2048, 512, 2)),
+    "huge pages, elementwise": Case("huge pages", lambda _: programs.elementwise()),
+    f"rematerialise, to {_BUDGET}": Case("rematerialise", lambda _: programs.perceptron(100_000, 128, 8)),
 }
 
 
-def _child(case: str, change: str, profiled: bool) -> dict[str, Any]:
-    kind, patched, build = _CASES[case]
-    if patched or (kind == "patch" and change):
+def _child(name: str, change: str, profiled: bool) -> dict[str, Any]:
+    case = _CASES[name]
+    kind = case.kind
+    if case.patched or (kind == "patch" and change):
         edgefuse.patch()
     if kind == "threads":
         torch.set_num_threads(int(re.findall(r"\d+", change)[0]) if change else 1)
-    run, model = build(change)
+    run, model = case.build(change)
     if kind == "rematerialise" and change:
         edgefuse.rematerialise(model, *re.findall(r'"([^"]+)"', change))
-    started, times = time.perf_counter(), []
+    started = time.perf_counter()
+    times = []
     for count in range(60):
         run()
         if count > 3 and not results.is_tuning():
@@ -79,7 +87,8 @@ def _run(case: str, change: str = "", profiled: bool = False) -> dict[str, Any]:
 
 
 def main() -> None:
-    options, cases = results.parser(__doc__, _CASES).parse_args(), []
+    options = results.parser(__doc__, _CASES).parse_args()
+    cases = []
     results.print_heading(
         "Advice", "Predicted", "Measured", "Speed-up, predicted over measured", "Saving, the same"
     )
@@ -87,7 +96,8 @@ def main() -> None:
         if not (item := _run(case, profiled=True)):
             results.print_row(case, "not given", "", "", "")
             continue
-        before, after = _run(case), _run(case, item["change"])
+        before = _run(case)
+        after = _run(case, item["change"])
         speed_up = before["seconds"] / after["seconds"]
         texts = [f"{item['speed_up']:.2f}x", f"{speed_up:.2f}x"]
         savings = [1 - 1 / item["speed_up"], 1 - 1 / speed_up]
@@ -104,4 +114,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_child(*json.loads(sys.argv[2])))) if sys.argv[1:2] == ["child"] else main()
+    if sys.argv[1:2] == ["child"]:
+        print(json.dumps(_child(*json.loads(sys.argv[2]))))
+    else:
+        main()

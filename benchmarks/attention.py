@@ -13,7 +13,8 @@ def main() -> None:
     parser = results.parser(__doc__, ("Computers", "Tolokers", "arxiv-like"), devices=True)
     parser.add_argument("--models", nargs="+", default=list(ATTENTION), help="also gated, appnp and lightgcn")
     parser.add_argument("--dgl", metavar="PYTHON", help="the interpreter of an environment with DGL")
-    options, cases = parser.parse_args(), []
+    options = parser.parse_args()
+    cases = []
     if options.dgl and options.device != "cpu":
         parser.error("DGL is timed on the CPU only")
     for name in options.graphs:

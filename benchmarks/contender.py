@@ -1,4 +1,4 @@
-"""One contender's training run, in a process of its own."""
+"""One contender's training run in its own process, for the epoch, attention and scale suites."""
 
 import json
 import math
@@ -21,8 +21,11 @@ from benchmarks import graphs, models, results
 from edgefuse.cli.training.model import step
 from edgefuse.core import memory
 
-_MOST_TUNING_EPOCHS, _MOST_TUNING_SECONDS = 100, 60
-_SECONDS, _FEWEST_EPOCHS, _LONG_EPOCH = 2.0, 3, 4.0
+_MAX_TUNING_EPOCHS = 100
+_MAX_TUNING_SECONDS = 60
+_MIN_TIMED_SECONDS = 2.0
+_MIN_EPOCHS = 3
+_LONG_EPOCH_SECONDS = 4.0
 
 
 def measure(contender: str, graph: str, model: str, hidden: int, device: str = "cpu") -> Any:
@@ -70,7 +73,8 @@ def check_losses(runs: dict[str, Any]) -> None:
 def _train(contender: str, graph: str, kind: str, hidden: int, device: torch.device) -> dict[str, Any]:
     from torch_geometric.utils import to_torch_csr_tensor
 
-    data, ours = graphs.labelled(graph).to(device), contender in ("patch", "run")
+    data = graphs.labelled(graph).to(device)
+    ours = contender in ("patch", "run")
     edges = data.edge_index
     if contender == "csr":
         edges = to_torch_csr_tensor(edges.flip(0), size=len(data.y))
@@ -88,14 +92,17 @@ def _train(contender: str, graph: str, kind: str, hidden: int, device: torch.dev
     started = time.perf_counter()
     if contender == "patch":
         edgefuse.patch()
-    patching, resident = time.perf_counter() - started, memory.restart_peak(device)
+    patching = time.perf_counter() - started
+    resident = memory.restart_peak(device)
     warm_up = [patching + epoch()]
-    while ours and len(warm_up) < _MOST_TUNING_EPOCHS and (len(warm_up) < 4 or results.is_tuning()):
+    while ours and len(warm_up) < _MAX_TUNING_EPOCHS and (len(warm_up) < 4 or results.is_tuning()):
         warm_up.append(epoch())
-        if sum(warm_up[1:]) > _MOST_TUNING_SECONDS:
+        if sum(warm_up[1:]) > _MAX_TUNING_SECONDS:
             break
     timed = [epoch()]
-    while len(timed) < (2 if timed[0] > _LONG_EPOCH else _FEWEST_EPOCHS) or sum(timed) < _SECONDS:
+    while (
+        len(timed) < (2 if timed[0] > _LONG_EPOCH_SECONDS else _MIN_EPOCHS) or sum(timed) < _MIN_TIMED_SECONDS
+    ):
         timed.append(epoch())
     if ours:
         assert all(layer.accelerated and not layer.fallbacks for layer in edgefuse.report().layers), (
@@ -114,7 +121,7 @@ def _train(contender: str, graph: str, kind: str, hidden: int, device: torch.dev
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    # Fail an allocation, where the system would kill some process.
+    # Make an allocation fail before the system runs out of memory and kills another process.
     if sys.platform == "linux" and sys.argv[5] == "cpu":
         psutil.Process().rlimit(psutil.RLIMIT_DATA, (psutil.virtual_memory().available * 2 // 3,) * 2)
     print(json.dumps(_train(*sys.argv[1:4], int(sys.argv[4]), torch.device(sys.argv[5]))))

@@ -12,16 +12,18 @@ import numpy as np
 import torch
 from dgl import graphbolt
 
-_WARM_UP, _TIMED = 4, 16
+_WARM_UP_BATCHES = 4
+_TIMED_BATCHES = 16
 
 
 def _median_seconds(loader: Iterable[Any]) -> float:
-    items, seconds = iter(loader), []
-    for _ in range(_WARM_UP + _TIMED):
+    items = iter(loader)
+    seconds = []
+    for _ in range(_WARM_UP_BATCHES + _TIMED_BATCHES):
         started = time.perf_counter()
         _held = next(items)
         seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds[_WARM_UP:])
+    return statistics.median(seconds[_WARM_UP_BATCHES:])
 
 
 def _classic(graph: Any, x: torch.Tensor, y: torch.Tensor, fan_outs: list[int], seeds: int) -> dict[str, Any]:

@@ -15,7 +15,8 @@ def main() -> None:
     parser.add_argument("--hidden", nargs="+", type=int, default=[32, 128])
     parser.add_argument("--peers", nargs="*", default=["stock", "csr", "compile"], choices=list(_TITLES)[:3])
     parser.add_argument("--dgl", metavar="PYTHON", help="the interpreter of an environment with DGL")
-    options, cases = parser.parse_args(), []
+    options = parser.parse_args()
+    cases = []
     if options.dgl and options.device != "cpu":
         parser.error("DGL is timed on the CPU only")
     peers = [*options.peers, *(["dgl"] if options.dgl else [])]

@@ -19,8 +19,9 @@ import edgefuse
 from benchmarks import graphs, models, results
 from edgefuse.graph.generators import Labelled, communities
 
-_ROUNDS, _SECONDS_A_TURN = 6, 0.15
-_OTHERS: dict[str, Callable[[int, int], nn.Module]] = {
+_ROUNDS = 6
+_SECONDS_PER_TURN = 0.15
+_ESTIMATED_MODELS: dict[str, Callable[[int, int], nn.Module]] = {
     "gcn 4 x 40": lambda features, classes: GCN(features, 40, 4, classes, norm="batch_norm"),
     "sage 3 x 56": lambda features, classes: GraphSAGE(features, 56, 3, classes),
     "gat 2 x 6 x 12": lambda features, classes: GAT(features, 72, 2, classes, heads=6, act="elu"),
@@ -34,12 +35,12 @@ def _load(name: str) -> Labelled:
 
 
 def _in_turns(calls: dict[str, tuple[Callable[[], object], Any]]) -> dict[str, dict[str, float]]:
-    """Each has a context in which it runs. A turn's first call refills the caches, and no other is dropped."""
+    """Times each call in its context, in turns. Only a turn's first call, which refills the caches, is dropped."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _, (name, (call, context)) in itertools.product(range(_ROUNDS), calls.items()):
         with context():
             call()
-            end = time.perf_counter() + _SECONDS_A_TURN
+            end = time.perf_counter() + _SECONDS_PER_TURN
             while (started := time.perf_counter()) < end:
                 call()
                 times[name].append(time.perf_counter() - started)
@@ -53,8 +54,10 @@ def _onnx(model: nn.Module, x: Tensor, edges: Tensor) -> Callable[[], Tensor] | 
         return None
     import onnxruntime
 
-    file, options = io.BytesIO(), onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    file = io.BytesIO()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it spins through the next turn
     try:
         torch.onnx.export(model, (x, edges), file, input_names=["x", "edges"], opset_version=18, dynamo=False)
@@ -65,23 +68,22 @@ def _onnx(model: nn.Module, x: Tensor, edges: Tensor) -> Callable[[], Tensor] | 
 
 
 def _latency(names: list[str]) -> list[dict[str, Any]]:
-    peers, cases = ("stock", "torch.compile", "ONNX Runtime", "patched"), []
+    peers = ("stock", "torch.compile", "ONNX Runtime", "patched")
+    cases = []
     results.print_heading("Graph", "Model", *peers, "plan", "One node")
     for name, kind in itertools.product(names, ("gcn", "sage", "gat")):
         data = _load(name)
         model = models.build(kind, data.x, 64, int(data.y.max()) + 1, cached=False).eval()
-        plan, inputs, plain = (
-            edgefuse.freeze(model, data.x, data.edge_index),
-            (data.x, data.edge_index),
-            contextlib.nullcontext,
-        )
+        plan = edgefuse.freeze(model, data.x, data.edge_index)
+        inputs = (data.x, data.edge_index)
+        unpatched = contextlib.nullcontext
         torch.compiler.reset()
         calls: dict[str, Any] = {
-            "stock": (functools.partial(model, *inputs), plain),
-            "torch.compile": (functools.partial(torch.compile(model), *inputs), plain),
-            "ONNX Runtime": (_onnx(model, *inputs), plain),
+            "stock": (functools.partial(model, *inputs), unpatched),
+            "torch.compile": (functools.partial(torch.compile(model), *inputs), unpatched),
+            "ONNX Runtime": (_onnx(model, *inputs), unpatched),
             "patched": (functools.partial(model, *inputs), edgefuse.patch),
-            "plan": (functools.partial(plan, data.x), plain),
+            "plan": (functools.partial(plan, data.x), unpatched),
         }
         expected = model(*inputs)
         calls = {who: each for who, each in calls.items() if each[0]}
@@ -92,7 +94,9 @@ def _latency(names: list[str]) -> list[dict[str, Any]]:
                 outputs[-1], expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max())
             )
         nodes = itertools.cycle(torch.randperm(len(data.y)).view(-1, 1))
-        runs = _in_turns(calls | {"one node": (lambda p=plan, x=data.x, n=nodes: p(x, nodes=next(n)), plain)})
+        runs = _in_turns(
+            calls | {"one node": (lambda p=plan, x=data.x, n=nodes: p(x, nodes=next(n)), unpatched)}
+        )
         cells = {
             who: f"{run['seconds'] * 1e3:.3g} ({run['p99'] / run['seconds']:.1f})"
             for who, run in runs.items()
@@ -106,23 +110,27 @@ def _latency(names: list[str]) -> list[dict[str, Any]]:
 
 
 def _estimates() -> list[dict[str, Any]]:
-    calls, cases = {}, []
+    calls = {}
+    cases = []
     for name, kind in itertools.product(
-        ("200 nodes", "Cora", "CiteSeer", "PubMed", "Computers", "Tolokers"), _OTHERS
+        ("200 nodes", "Cora", "CiteSeer", "PubMed", "Computers", "Tolokers"), _ESTIMATED_MODELS
     ):
         data = _load(name)
         plan = edgefuse.freeze(
-            _OTHERS[kind](data.x.shape[1], int(data.y.max()) + 1).eval(), data.x, data.edge_index
+            _ESTIMATED_MODELS[kind](data.x.shape[1], int(data.y.max()) + 1).eval(), data.x, data.edge_index
         )
         calls[f"{name} | {kind}"] = (functools.partial(plan, data.x), contextlib.nullcontext)
     estimates = {case: call.func.estimate() for case, (call, _) in calls.items()}
     results.print_heading("Graph", "Model", "Predicted ms", "Measured ms", "Error")
     for case, run in _in_turns(calls).items():
-        estimate, seconds = estimates[case], run["seconds"]
-        error, inside = estimate.seconds / seconds - 1, bool(estimate.low <= seconds <= estimate.high)
+        estimate = estimates[case]
+        seconds = run["seconds"]
+        error = estimate.seconds / seconds - 1
+        inside = bool(estimate.low <= seconds <= estimate.high)
         results.print_row(case, f"{estimate.seconds * 1e3:.3g}", f"{seconds * 1e3:.3g}", f"{error:+.0%}")
         cases.append({"case": case, "error": error, "inside": inside})
-    close, inside = sum(abs(case["error"]) <= 0.2 for case in cases), sum(case["inside"] for case in cases)
+    close = sum(abs(case["error"]) <= 0.2 for case in cases)
+    inside = sum(case["inside"] for case in cases)
     print(f"\nOf {len(cases)}, {close} are within 20%, and {inside} inside the predicted range")
     return cases
 

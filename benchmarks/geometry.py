@@ -19,7 +19,7 @@ from benchmarks import results
 from edgefuse.extensions import cluster
 from edgefuse.graph.walks import WalkGraph
 
-_SECONDS_A_CONTENDER = 0.4
+_SECONDS_PER_CONTENDER = 0.4
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ def _walk_cases() -> Iterator[Case]:
     nodes = 200_000
     ends = torch.randint(nodes, (2, 2_000_000))
     keys = torch.cat([ends[0] * nodes + ends[1], ends[1] * nodes + ends[0]]).unique()
-    row, col = keys // nodes, keys % nodes
+    row = keys // nodes
+    col = keys % nodes
     pointers = torch.searchsorted(row, torch.arange(nodes + 1))
     graph = WalkGraph(pointers, col)
 
@@ -98,7 +99,8 @@ def _walk_cases() -> Iterator[Case]:
         return torch.ops.torch_cluster.random_walk(pointers, col, starts, 40, p, q)
 
     for p, q in ((1.0, 1.0), (0.5, 2.0)):
-        starts, bias = torch.randint(nodes, (20_000,)), f"of 40 steps on 4M edges, p={p:g}, q={q:g}"
+        starts = torch.randint(nodes, (20_000,))
+        bias = f"of 40 steps on 4M edges, p={p:g}, q={q:g}"
         yield Case(
             "random_walk", f"20,000 walks {bias}", partial(_call, "random_walk", row, col, starts, 40, p, q)
         )
@@ -108,7 +110,7 @@ def _walk_cases() -> Iterator[Case]:
 def median_seconds(call: Callable[[], object]) -> float:
     """After a first call, which counts only if it is too slow to repeat."""
     times: list[float] = []
-    while sum(times[1:]) < _SECONDS_A_CONTENDER and sum(times[:1]) < 5 * _SECONDS_A_CONTENDER:
+    while sum(times[1:]) < _SECONDS_PER_CONTENDER and sum(times[:1]) < 5 * _SECONDS_PER_CONTENDER:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -120,7 +122,8 @@ def main() -> None:
     ops = ("knn_graph", "radius_graph", "fps", "random_walk")
     parser.add_argument("--ops", nargs="+", choices=ops, default=ops)
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
-    options, figures = parser.parse_args(), []
+    options = parser.parse_args()
+    figures = []
     real = importlib.import_module("torch_cluster") if importlib.util.find_spec("torch_cluster") else None
     torch.manual_seed(0)
     results.print_heading(

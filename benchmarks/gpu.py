@@ -43,9 +43,8 @@ def main() -> None:
     for title, (ratios, target) in targets.items():
         mean = statistics.geometric_mean(ratios)
         missed |= mean < target
-        results.print_row(
-            title, f"{mean:.2f}x", f"{min(ratios):.2f}x", f"{target}x" + ", missed" * (mean < target)
-        )
+        verdict = f"{target}x, missed" if mean < target else f"{target}x"
+        results.print_row(title, f"{mean:.2f}x", f"{min(ratios):.2f}x", verdict)
     sys.exit(missed)
 
 

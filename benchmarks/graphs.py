@@ -36,7 +36,8 @@ def _data() -> Path:
 
 def dataset_root(name: str) -> Path:
     """A writable root for PyG, with a copy of the files if we have them; otherwise PyG downloads them."""
-    source, copy = _data() / _FOLDERS[name] / "raw", _WORK / _FOLDERS[name] / "raw"
+    source = _data() / _FOLDERS[name] / "raw"
+    copy = _WORK / _FOLDERS[name] / "raw"
     if source.is_dir() and not copy.is_dir():
         shutil.copytree(source, copy, copy_function=shutil.copyfile)
     return copy.parent.parent
@@ -50,11 +51,12 @@ def labelled(name: str) -> Labelled:
     path = _WORK / f"{name}-{'-'.join(map(str, GENERATED[name]))}.npz"
     if not path.exists():
         _WORK.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(".draft.npz")
+        partial = path.with_suffix(".partial.npz")
         np.savez(
-            draft, **{field: tensor.numpy() for field, tensor in vars(communities(*GENERATED[name])).items()}
+            partial,
+            **{field: tensor.numpy() for field, tensor in vars(communities(*GENERATED[name])).items()},
         )
-        draft.rename(path)
+        partial.rename(path)
     with np.load(path) as arrays:
         return Labelled(**{field: torch.from_numpy(arrays[field]).clone() for field in arrays})
 

@@ -18,7 +18,8 @@ from benchmarks import graphs, results
 from edgefuse.machine import probe, roofs
 from edgefuse.machine.sweep import Sweep
 
-_SECONDS_A_CASE, _FEWEST_ROUNDS = 3.0, 4
+_SECONDS_PER_CASE = 3.0
+_MIN_ROUNDS = 4
 
 
 def _seconds(call: Callable[[], torch.Tensor]) -> float:
@@ -35,7 +36,8 @@ def _case(by_source: scipy.sparse.csr_array, width: int, mkl: bool, device: str)
     pointers, columns = (torch.from_numpy(array).int() for array in (matrix.indptr, matrix.indices))
     host_csr = torch.sparse_csr_tensor(pointers, columns, torch.from_numpy(matrix.data), matrix.shape)
     host_x = torch.randn(matrix.shape[1], width)
-    csr, x = host_csr.to(device), host_x.to(device)
+    csr = host_csr.to(device)
+    x = host_x.to(device)
 
     started = time.perf_counter()
     graph = edgefuse.Graph.from_sparse(csr)
@@ -71,16 +73,14 @@ def _case(by_source: scipy.sparse.csr_array, width: int, mkl: bool, device: str)
     if mkl:
         from sparse_dot_mkl import dot_product_mkl
 
-        stored, array = (
-            scipy.sparse.csr_matrix((matrix.data, columns.numpy(), pointers.numpy()), matrix.shape),
-            x.numpy(),
-        )
+        stored = scipy.sparse.csr_matrix((matrix.data, columns.numpy(), pointers.numpy()), matrix.shape)
+        array = x.numpy()
         calls["mkl"] = lambda: dot_product_mkl(stored, array)
         assert np.allclose(calls["mkl"](), calls["sum"](), rtol=1e-4, atol=1e-3)
 
     times: dict[str, list[float]] = {name: [] for name in calls}
-    deadline = time.perf_counter() + _SECONDS_A_CASE
-    while len(times["sum"]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+    deadline = time.perf_counter() + _SECONDS_PER_CASE
+    while len(times["sum"]) < _MIN_ROUNDS or time.perf_counter() < deadline:
         for name, call in calls.items():
             call()  # so that no contender inherits another's cache or heap
             times[name].append(_seconds(call))
@@ -97,7 +97,8 @@ def main() -> None:
     parser = results.parser(__doc__, (*graphs.MATRICES, "reddit-like"), devices=True)
     parser.add_argument("--widths", nargs="+", type=int, default=[32, 47, 128])
     parser.add_argument("--mkl", action="store_true", help="also time sparse-dot-mkl; set MKL_RT")
-    options, cases = parser.parse_args(), []
+    options = parser.parse_args()
+    cases = []
     if options.mkl and options.device != "cpu":
         parser.error("MKL runs on the CPU only")
     warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")
@@ -117,14 +118,14 @@ def main() -> None:
                 cases.append(
                     {"graph": name, "width": width, **_case(matrix, width, options.mkl, options.device)}
                 )
-                t = cases[-1]["seconds"]
+                seconds = cases[-1]["seconds"]
                 times = (
-                    f"{t[who] * 1e3:.{1 if t['sum'] > 1e-3 else 3}f}" if who in t else ""
+                    f"{seconds[who] * 1e3:.{1 if seconds['sum'] > 1e-3 else 3}f}" if who in seconds else ""
                     for who in ("torch", "mkl", "sum")
                 )
                 ratios = (
-                    f"{t['torch'] / t['sum']:.1f}x",
-                    f"{t['limit'] / t['sum']:.0%}" if "limit" in t else "",
+                    f"{seconds['torch'] / seconds['sum']:.1f}x",
+                    f"{seconds['limit'] / seconds['sum']:.0%}" if "limit" in seconds else "",
                 )
                 results.print_row(name, width, *times, *ratios, f"{cases[-1]['first'] * 1e3:.0f}")
     print()

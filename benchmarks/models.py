@@ -32,11 +32,9 @@ class Propagated(nn.Module):
 
     def __init__(self, features: int, hidden: int, classes: int) -> None:
         super().__init__()
-        self.first, self.second, self.steps = (
-            nn.Linear(features, hidden),
-            nn.Linear(hidden, classes),
-            APPNP(10, 0.1),
-        )
+        self.first = nn.Linear(features, hidden)
+        self.second = nn.Linear(hidden, classes)
+        self.steps = APPNP(10, 0.1)
 
     def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
         return self.steps(
@@ -49,7 +47,8 @@ class Embedded(nn.Module):
 
     def __init__(self, nodes: int, hidden: int, classes: int) -> None:
         super().__init__()
-        self.embedding, self.classifier = LightGCN(nodes, hidden, num_layers=3), nn.Linear(hidden, classes)
+        self.embedding = LightGCN(nodes, hidden, num_layers=3)
+        self.classifier = nn.Linear(hidden, classes)
 
     def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
         return self.classifier(self.embedding.get_embedding(edge_index))

@@ -1,4 +1,4 @@
-"""Hosts in network namespaces of our own making, each with an address and a cable to every other. It needs root."""
+"""Simulated hosts in network namespaces, each with an address and a veth link to every other. It needs root."""
 
 import contextlib
 import ctypes
@@ -32,7 +32,7 @@ class Hosts:
                 raise OSError(ctypes.get_errno(), "setns")
 
     def cut(self, host: int, peer: int) -> None:
-        """Drops the packets without a word."""
+        """Silently drops the packets that `host` gets from `peer`."""
         rule = f"table inet cut{peer} {{ chain in {{ type filter hook input priority 0; iifname to{peer} drop; }}; }}"
         _run(f"ip netns exec {self.names[host]} nft -f -", rule)
 

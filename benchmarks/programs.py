@@ -1,4 +1,4 @@
-"""Programs for the profiler's benchmarks. Each takes the change that a piece of advice names, and returns its step."""
+"""Programs for `roofline.py` and `advice.py`. Each function returns a training step and its model."""
 
 from collections.abc import Callable
 from typing import Any

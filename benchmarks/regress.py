@@ -30,8 +30,8 @@ def _slower(function, when):
     return slowed
 
 
-most_edges = 0
-_emit = _slower(_emit, lambda: most_edges >= {edges})
+max_edges = 0
+_emit = _slower(_emit, lambda: max_edges >= {edges})
 """
 _NOTE_SIZE = """
 
@@ -39,7 +39,7 @@ def _noting(self, *arguments, _made=Topology.__init__, **options):
     from edgefuse.jit import compiler
 
     _made(self, *arguments, **options)
-    compiler.most_edges = max(compiler.most_edges, self.num_edges)
+    compiler.max_edges = max(compiler.max_edges, self.num_edges)
 
 
 Topology.__init__ = _noting
@@ -81,7 +81,8 @@ def _plant(package: Path, edges: int) -> None:
 
 def large_sizes(folder: Path) -> Outcome:
     """30% more in LLVM emit, at the largest size only"""
-    package, path = _copy(folder), str(folder / "src")
+    package = _copy(folder)
+    path = str(folder / "src")
     _regress("record", folder / "a.json", PYTHONPATH=path)
     _plant(package, 100_000)
     _regress("record", folder / "b.json", PYTHONPATH=path)
@@ -151,7 +152,8 @@ CAUSES: dict[str, Callable[[Path], Outcome]] = {
 
 
 def _said(found: dict[str, Any]) -> str:
-    parts, cause = [found["verdict"], found["reason"]], found["cause"]
+    parts = [found["verdict"], found["reason"]]
+    cause = found["cause"]
     if found["phase"]:
         parts += [f"{found['phase']} {found['phase_change']['ratio'] - 1:+.0%}", found["shape"]]
     return "; ".join(filter(None, [*parts, cause and f"{cause['name']}, {cause['status']}"]))
@@ -164,7 +166,8 @@ def main() -> None:
         "--repeats", type=int, default=11, help="records of this version, compared in all pairs"
     )
     parser.add_argument("--keep", type=Path, help="a folder for the records")
-    options, cases = parser.parse_args(), []
+    options = parser.parse_args()
+    cases = []
     with tempfile.TemporaryDirectory() as scratch:
         root = (options.keep or Path(scratch)).resolve()
         root.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What the suites share in taking and showing figures."""
+"""The command-line options, tuning loop and table output that the suites share."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from typing import Any
 import edgefuse
 from edgefuse.machine.probe import own_device
 
-_MOST_TUNING_CALLS = 100
+_MAX_TUNING_CALLS = 100
 
 
 def parser(description: str | None, graphs: Iterable[str], devices: bool = False) -> argparse.ArgumentParser:
@@ -35,7 +35,7 @@ def is_tuning() -> bool:
 
 def until_tuned(call: Callable[[], object]) -> None:
     edgefuse.report(reset=True)
-    for count in range(_MOST_TUNING_CALLS):
+    for count in range(_MAX_TUNING_CALLS):
         call()
         if count > 3 and not is_tuning():
             break

@@ -74,7 +74,8 @@ def main() -> None:
     parser.add_argument(
         "--stored", action="store_true", help="keep the stored profile, and skip likwid-bench"
     )
-    options, cases = parser.parse_args(), []
+    options = parser.parse_args()
+    cases = []
     if not options.stored:
         _against_likwid()
     results.print_heading("Program", "Step ms", "Verdict", "Highest op", "Of its roof", "Time added")
@@ -83,12 +84,14 @@ def main() -> None:
         with edgefuse.patch() if patched else contextlib.nullcontext():
             run, _ = build()
             _seconds(run, 30 if patched else 2)
-            steps, ratios = min(max(3, round(0.5 / _seconds(run, 2))), 300), []
+            steps = min(max(3, round(0.5 / _seconds(run, 2))), 300)
+            ratios = []
             for _ in range(5):
                 plain = _seconds(run, steps)
                 with edgefuse.profile() as profile:
                     ratios.append(_seconds(run, steps) / plain)
-        top, added = max(profile.ops, key=lambda op: op.of_roof or 0), statistics.median(ratios) - 1
+        top = max(profile.ops, key=lambda op: op.of_roof or 0)
+        added = statistics.median(ratios) - 1
         cells = (
             f"{profile.seconds * 1e3:.1f}",
             profile.bound,

@@ -24,7 +24,8 @@ import edgefuse
 from benchmarks import graphs, results
 
 SEEDS = 1024
-_WARM_UP, _TIMED = 4, 16
+_WARM_UP_BATCHES = 4
+_TIMED_BATCHES = 16
 
 
 def _one_type(graph: str) -> Data:
@@ -33,7 +34,9 @@ def _one_type(graph: str) -> Data:
 
 def _typed(graph: str) -> HeteroData:
     """The even nodes are users and the odd ones items. Each edge has a time."""
-    whole, data, names = _one_type(graph), HeteroData(), ("user", "item")
+    whole = _one_type(graph)
+    data = HeteroData()
+    names = ("user", "item")
     for source in range(2):
         data[names[source]].x = whole.x[source::2].contiguous()
         for target in range(2):
@@ -41,7 +44,8 @@ def _typed(graph: str) -> HeteroData:
                 :, (whole.edge_index[0] % 2 == source) & (whole.edge_index[1] % 2 == target)
             ]
             store = data[names[source], "to", names[target]]
-            store.edge_index, store.time = edges // 2, torch.randint(1000, (edges.shape[1],))
+            store.edge_index = edges // 2
+            store.time = torch.randint(1000, (edges.shape[1],))
     return data
 
 
@@ -66,11 +70,11 @@ CASES: dict[str, Callable[..., Any]] = {
 
 def _median_seconds(items: Iterator[Any]) -> float:
     seconds = []
-    for _ in range(_WARM_UP + _TIMED):
+    for _ in range(_WARM_UP_BATCHES + _TIMED_BATCHES):
         started = time.perf_counter()
-        _held = next(items)  # until the next has come, as in a training loop
+        _held = next(items)  # kept alive until the next batch arrives, as in a training loop
         seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds[_WARM_UP:])
+    return statistics.median(seconds[_WARM_UP_BATCHES:])
 
 
 def _measure(graph: str, case: str, patched: bool) -> dict[str, Any]:
@@ -97,7 +101,8 @@ def _in_own_process(*arguments: Any) -> dict[str, Any]:
 
 def _dgl(python: str, graph: str, fan_outs: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(path := Path(folder) / "graph.npz", **vars(graphs.labelled(graph)))
+        path = Path(folder) / "graph.npz"
+        np.savez(path, **vars(graphs.labelled(graph)))
         script = Path(__file__).with_name("dgl_loaders.py")
         command = [python, script, path, fan_outs, str(SEEDS)]
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
@@ -107,13 +112,15 @@ def main() -> None:
     options = results.parser(__doc__, ["products-like"])
     options.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
     options.add_argument("--dgl", metavar="PYTHON", help="the interpreter of an environment that has DGL")
-    arguments, cases = options.parse_args(), []
+    arguments = options.parse_args()
+    cases = []
     results.print_heading(
         "Graph", "Case", "Nodes, edges", "Contender", "Sampling, ms", "Batch, ms", "Ours is faster by"
     )
     for graph in arguments.graphs:
         for case in arguments.cases:
-            runs = {"edgefuse": (ours := _in_own_process(graph, case, True))}
+            ours = _in_own_process(graph, case, True)
+            runs = {"edgefuse": ours}
             if torch_geometric.typing.WITH_PYG_LIB:
                 runs["pyg-lib"] = _in_own_process(graph, case, False)
                 # On several threads pyg-lib's typed batches vary from run to run.

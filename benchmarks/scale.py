@@ -8,7 +8,8 @@ def main() -> None:
     parser = results.parser(__doc__, ("reddit-tenth", "reddit-size"), devices=True)
     parser.add_argument("--models", nargs="+", default=["gcn", "sage"])
     parser.add_argument("--hidden", type=int, default=128)
-    options, cases = parser.parse_args(), []
+    options = parser.parse_args()
+    cases = []
     for name in options.graphs:
         graphs.labelled(name)
     results.print_heading("Graph", "Model", "Epoch s", "ns an edge", "First epoch s", "Process peak GB")

@@ -47,7 +47,8 @@ PARTITIONS = (
     "cnr-2000:1500",
     "road-NE:1500",
 )
-_SECONDS_A_CASE, _FEWEST_ROUNDS = 0.15, 3
+_SECONDS_PER_CASE = 0.15
+_MIN_ROUNDS = 3
 
 
 def _medians(calls: dict[str, Callable[[], object]]) -> dict[str, dict[str, float]]:
@@ -55,8 +56,8 @@ def _medians(calls: dict[str, Callable[[], object]]) -> dict[str, dict[str, floa
     times: dict[str, list[float]] = {name: [] for name in calls}
     for call in calls.values():
         call()
-    deadline = time.perf_counter() + _SECONDS_A_CASE
-    while len(times["ours"]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+    deadline = time.perf_counter() + _SECONDS_PER_CASE
+    while len(times["ours"]) < _MIN_ROUNDS or time.perf_counter() < deadline:
         for name, call in calls.items():
             started = time.perf_counter()
             call()
@@ -74,7 +75,7 @@ def _reduce(
 
 
 def reductions(names: list[str]) -> Iterator[Case]:
-    """Each call gets another index than the one before."""
+    """Each call gets a different index from the one before."""
     packages = {"ours": stand_in}
     if importlib.util.find_spec("torch_scatter"):
         packages["original"] = importlib.import_module("torch_scatter")
@@ -82,7 +83,8 @@ def reductions(names: list[str]) -> Iterator[Case]:
     for name in names or SIZES:
         length, groups, width = SIZES[name]
         row = (width,) if width > 1 else ()
-        src, gradient = torch.rand(length, *row) + 0.5, torch.randn(groups, *row)
+        src = torch.rand(length, *row) + 0.5
+        gradient = torch.randn(groups, *row)
         drawn = [torch.randint(groups, (length,)) for _ in range(4)]
         pointers = [torch.searchsorted(index.sort().values, torch.arange(groups + 1)) for index in drawn]
         for function, reduce in OPERATIONS:
@@ -114,13 +116,16 @@ def partitions(names: list[str]) -> Iterator[Case]:
     for name, count in (each.split(":") for each in names or PARTITIONS):
         if (matrix := graphs.adjacency(name)) is None:
             continue
-        nodes, parts, runs = matrix.shape[0], int(count), {}
+        nodes = matrix.shape[0]
+        parts = int(count)
+        runs = {}
         sources, targets = map(torch.from_numpy, matrix.nonzero())
         del matrix
-        for method in ("ours", "original")[: 1 + has_metis()]:
+        for method in ("ours", "original") if has_metis() else ("ours",):
             started = time.perf_counter()
             labels = partition(sources, targets, nodes, parts, metis=method == "original").int()
-            seconds, sizes = time.perf_counter() - started, labels.bincount(minlength=parts)
+            seconds = time.perf_counter() - started
+            sizes = labels.bincount(minlength=parts)
             cut = int((labels[sources] != labels[targets]).sum()) / len(sources)
             runs[method] = {"seconds": seconds, "cut": cut}
             spread = f"{sizes.min()} / {nodes / parts:.0f} / {sizes.max()}"
@@ -132,11 +137,12 @@ def partitions(names: list[str]) -> Iterator[Case]:
 
 def _academic(papers: int) -> HeteroData:
     """In the proportions of ogbn-mag, with heavy-tailed degrees and every edge type both ways."""
-    data, counts = HeteroData(), {"paper": papers, "author": papers * 3 // 2, "field": papers // 12}
+    data = HeteroData()
+    counts = {"paper": papers, "author": papers * 3 // 2, "field": papers // 12}
     for kind, count in counts.items():
         data[kind].num_nodes = count
-    for kind, edges_a_paper in (("paper", 7), ("author", 10), ("field", 10)):
-        ends = [(torch.rand(papers * edges_a_paper) ** 2 * counts[end]).long() for end in (kind, "paper")]
+    for kind, edges_per_paper in (("paper", 7), ("author", 10), ("field", 10)):
+        ends = [(torch.rand(papers * edges_per_paper) ** 2 * counts[end]).long() for end in (kind, "paper")]
         data[kind, "to", "paper"].edge_index = torch.stack(ends)
         data["paper", "from", kind].edge_index = torch.stack(ends[::-1])
     return data
@@ -155,7 +161,8 @@ def hgt_batches(names: list[str]) -> Iterator[Case]:
         samplers = {"ours": sampler}
         if not isinstance(sampler, StandaloneHGTSampler):  # the real package wins under the patch
             samplers = {"ours": copy.copy(sampler), "original": sampler}
-            samplers["ours"].__class__, samplers["ours"].node_counts = StandaloneHGTSampler, {"paper": papers}
+            samplers["ours"].__class__ = StandaloneHGTSampler
+            samplers["ours"].node_counts = {"paper": papers}
         runs = _medians({who: functools.partial(_draw, each, papers) for who, each in samplers.items()})
         results.print_row(papers, " / ".join(map(results.milliseconds, reversed(runs.values()))))
         yield {"papers": papers, "runs": runs}

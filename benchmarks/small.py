@@ -6,7 +6,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,13 @@ import edgefuse
 from benchmarks import graphs, results
 from edgefuse.cli.training.model import Net, step
 
-Case = tuple[nn.Module, Iterator[tuple[Any, ...]], int]  # a model, the arguments of its steps, and how many
 _SAMPLED_EDGES = 100_000
+
+
+class Case(NamedTuple):
+    model: nn.Module
+    batches: Iterator[tuple[Any, ...]]  # the arguments of each step
+    steps: int
 
 
 class Textbook(nn.Module):
@@ -45,7 +50,8 @@ class Textbook(nn.Module):
 class GraphClassifier(nn.Module):
     def __init__(self, features: int, classes: int) -> None:
         super().__init__()
-        self.gin, self.head = GIN(features, 32, num_layers=5, norm="batch_norm"), nn.Linear(32, classes)
+        self.gin = GIN(features, 32, num_layers=5, norm="batch_norm")
+        self.head = nn.Linear(32, classes)
 
     def forward(self, x: Tensor, batch: Any) -> Tensor:
         return self.head(global_add_pool(self.gin(x, batch.edge_index), batch.batch))
@@ -54,17 +60,19 @@ class GraphClassifier(nn.Module):
 def _textbook(name: str, kind: str) -> Case:
     data = graphs.labelled(name)
     model = Textbook(kind, data.x.shape[1], int(data.y.max()) + 1)
-    return model, itertools.repeat((functional.normalize(data.x, p=1), data.edge_index, data.y)), 50
+    return Case(model, itertools.repeat((functional.normalize(data.x, p=1), data.edge_index, data.y)), 50)
 
 
 def _mutag() -> Case:
     dataset = TUDataset(str(graphs.dataset_root("MUTAG")), "MUTAG")
     batches = itertools.chain.from_iterable(itertools.repeat(DataLoader(dataset, 32, shuffle=True)))
-    return GraphClassifier(dataset.num_features, 2), ((batch.x, batch, batch.y) for batch in batches), 2000
+    return Case(
+        GraphClassifier(dataset.num_features, 2), ((batch.x, batch, batch.y) for batch in batches), 2000
+    )
 
 
 def _sampled(name: str) -> Case:
-    """Subgraphs induced by random nodes, as many as give the edges wanted."""
+    """Subgraphs induced by random nodes, with enough nodes to give `_SAMPLED_EDGES` edges."""
     data = graphs.labelled(name)
     count = int(len(data.y) * (1.15 * _SAMPLED_EDGES / data.edge_index.shape[1]) ** 0.5)
 
@@ -73,11 +81,8 @@ def _sampled(name: str) -> Case:
         edges, _ = subgraph(nodes, data.edge_index, relabel_nodes=True, num_nodes=len(data.y))
         return data.x[nodes], edges[:, torch.randperm(edges.shape[1])[:_SAMPLED_EDGES]], data.y[nodes]
 
-    return (
-        Net(SAGEConv, data.x.shape[1], 128, int(data.y.max()) + 1, dropout=0.5),
-        (sample() for _ in itertools.count()),
-        60,
-    )
+    model = Net(SAGEConv, data.x.shape[1], 128, int(data.y.max()) + 1, dropout=0.5)
+    return Case(model, (sample() for _ in itertools.count()), 60)
 
 
 CASES: dict[str, Callable[[], Case]] = {
@@ -94,7 +99,8 @@ CASES: dict[str, Callable[[], Case]] = {
 def _compare(model: nn.Module, batches: Iterator[tuple[Any, ...]], steps: int) -> dict[str, float]:
     models = {"stock": model, "patched": copy.deepcopy(model)}
     optimisers = {name: torch.optim.Adam(each.parameters(), lr=0.005) for name, each in models.items()}
-    times, losses = ({name: [] for name in models} for _ in range(2))
+    times: dict[str, list[float]] = {name: [] for name in models}
+    losses: dict[str, list[float]] = {name: [] for name in models}
     for turn in range(steps // 5):
         given = list(itertools.islice(batches, 6))
         for name in sorted(models, reverse=bool(turn % 2)):
@@ -103,20 +109,21 @@ def _compare(model: nn.Module, batches: Iterator[tuple[Any, ...]], steps: int) -
                 for at, arguments in enumerate(given):
                     started = time.perf_counter()
                     losses[name].append(step(models[name], optimisers[name], *arguments))
-                    times[name] += (
-                        [time.perf_counter() - started] if at else []
-                    )  # the first refills the caches
+                    if at:  # the first step refills the caches
+                        times[name].append(time.perf_counter() - started)
     gap = max(abs(a - b) for a, b in zip(*losses.values(), strict=True))
     return {name: statistics.median(taken) for name, taken in times.items()} | {"gap": gap}
 
 
 def main() -> None:
     parser = results.parser(__doc__, CASES)
-    options, cases = parser.parse_args(), []
+    options = parser.parse_args()
+    cases = []
     results.print_heading("Case", "Stock", "Patched", "Speed-up", "Largest gap in a loss")
     for name in options.graphs:
         torch.manual_seed(0)
-        cases.append(case := {"case": name, **_compare(*CASES[name]())})
+        case = {"case": name, **_compare(*CASES[name]())}
+        cases.append(case)
         times = (f"{case[side] * 1e3:.1f}" for side in ("stock", "patched"))
         results.print_row(name, *times, f"{case['stock'] / case['patched']:.2f}x", f"{case['gap']:.0e}")
     results.save(options.json, cases)

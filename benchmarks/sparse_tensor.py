@@ -50,7 +50,8 @@ def build_and_train(library: ModuleType, index: Tensor, x: Tensor, gradient: Ten
 
 
 def products(library: ModuleType, nodes: int, entries: int, width: int) -> Cases:
-    matrix, x = random_matrix(library, nodes, entries), torch.randn(nodes, width)
+    matrix = random_matrix(library, nodes, entries)
+    x = torch.randn(nodes, width)
     learned = x.clone().requires_grad_()
     for reduce in ("sum", "mean", "max"):
         yield f"matmul {reduce}", functools.partial(matrix.matmul, x, reduce)
@@ -60,11 +61,9 @@ def products(library: ModuleType, nodes: int, entries: int, width: int) -> Cases
 
 
 def structure(library: ModuleType, nodes: int, entries: int, width: int) -> Cases:
-    matrix, scale, some = (
-        random_matrix(library, nodes, entries),
-        torch.rand(nodes, 1),
-        torch.arange(0, nodes, 9),
-    )
+    matrix = random_matrix(library, nodes, entries)
+    scale = torch.rand(nodes, 1)
+    some = torch.arange(0, nodes, 9)
     yield "to_symmetric", matrix.to_symmetric
     yield "set_diag", matrix.set_diag
     yield "sum of rows", lambda: matrix.sum(1)
@@ -73,10 +72,8 @@ def structure(library: ModuleType, nodes: int, entries: int, width: int) -> Case
 
 
 def samplers(library: ModuleType, nodes: int, entries: int, width: int) -> Cases:
-    matrix, seeds = (
-        random_matrix(library, nodes, entries).set_diag(),
-        torch.arange(0, nodes, 1 + nodes // 1024),
-    )
+    matrix = random_matrix(library, nodes, entries).set_diag()
+    seeds = torch.arange(0, nodes, 1 + nodes // 1024)
     ego = (
         OPERATORS["ego_k_hop_sample_adj"]
         if library is sparse
@@ -88,8 +85,9 @@ def samplers(library: ModuleType, nodes: int, entries: int, width: int) -> Cases
     yield "ShaDow 2 hops of 5", lambda: ego(*matrix.csr()[:2], seeds, 2, 5, False)
 
 
-def seconds_a_call(function: Callable[[], object]) -> float:
-    started, calls = time.perf_counter(), 0
+def seconds_per_call(function: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    calls = 0
     while (elapsed := time.perf_counter() - started) < 0.04:
         function()
         calls += 1
@@ -109,7 +107,7 @@ def main() -> None:
     for size in LARGE if options.large else SMALL:
         print("{:,} nodes, {:,} entries, width {}".format(*size))
         for cases in zip(*(suites[options.suite](library, *size) for library in libraries), strict=True):
-            rounds = [[seconds_a_call(function) for _, function in cases] for _ in range(5)]
+            rounds = [[seconds_per_call(function) for _, function in cases] for _ in range(5)]
             ours, *original = map(min, zip(*rounds, strict=True))
             beside = (
                 f"  torch-sparse {original[0] * 1e3:9.3f} ms  {original[0] / ours:5.2f}x" if original else ""

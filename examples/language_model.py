@@ -6,7 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-VOCABULARY, TOKENS, WIDTH, HEADS = 512, 64, 128, 4
+VOCABULARY = 512
+TOKENS = 64
+WIDTH = 128
+HEADS = 4
 
 
 class Block(nn.Module):
@@ -28,7 +31,8 @@ class Block(nn.Module):
 class LanguageModel(nn.Module):
     def __init__(self, depth: int) -> None:
         super().__init__()
-        self.words, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(torch.zeros(TOKENS, WIDTH))
+        self.words = nn.Embedding(VOCABULARY, WIDTH)
+        self.places = nn.Parameter(torch.zeros(TOKENS, WIDTH))
         self.blocks = nn.Sequential(*(Block() for _ in range(depth)), nn.LayerNorm(WIDTH))
 
     def forward(self, text: Tensor) -> Tensor:
@@ -38,5 +42,6 @@ class LanguageModel(nn.Module):
 
 def train(depth: int) -> Callable[[], None]:
     torch.manual_seed(0)
-    model, text = torch.compile(LanguageModel(depth)), torch.randint(VOCABULARY, (8, TOKENS + 1))
+    model = torch.compile(LanguageModel(depth))
+    text = torch.randint(VOCABULARY, (8, TOKENS + 1))
     return lambda: model(text).backward()

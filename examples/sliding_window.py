@@ -44,5 +44,6 @@ def milliseconds(attend: Callable[[], torch.Tensor]) -> float:
 
 
 torch.testing.assert_close(step(sparse), step(dense), rtol=1e-4, atol=1e-4)
-theirs, ours = milliseconds(dense), milliseconds(sparse)
+theirs = milliseconds(dense)
+ours = milliseconds(sparse)
 print(f"Results and gradients agree. Forward and backward: torch {theirs:.1f} ms, edgefuse {ours:.1f} ms")
