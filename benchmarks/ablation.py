@@ -39,11 +39,11 @@ def _disabled_by(threshold: str) -> Switch:
 
 _OPTIMISATIONS: dict[str, Switch] = {
     "dropout kernel": _disabled_by("ops.dropout.FEWEST_ELEMENTS"),
-    "our matrix products": _disabled_by("runtime.matmul.FEWEST_PRODUCTS"),
-    "skipping zeros": _disabled_by("runtime.matmul.FEWEST_WORDS"),
+    "our matrix products": _disabled_by("runtime.matmul.MIN_MULTIPLY_ADDS"),
+    "skipping zeros": _disabled_by("runtime.matmul.MIN_SPARSE_FEATURES"),
     "parallel content check": _disabled_by("graph.digest.FEWEST_BYTES"),
     "reusing results' memory": _disabled_by("backends.cpu.memory.FEWEST_RECYCLED"),
-    "keeping the input's aggregate": _disabled_by("pyg.inputs.FEWEST_EDGES_A_NODE"),
+    "keeping the input's aggregate": _disabled_by("pyg.blocks.input_cache.MIN_EDGES_A_NODE"),
     "tuning": lambda: edgefuse.configure(tune=False),
     "nothing, as a control": contextlib.nullcontext,
 }

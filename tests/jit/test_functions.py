@@ -9,9 +9,11 @@ from edgefuse.ir.program import Program
 from edgefuse.runtime.autograd import execute
 from tests.support import INF, NAN
 
+NAMES = ["abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos"]
+
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("name", ["abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid"])
+@pytest.mark.parametrize("name", NAMES)
 def test_within_four_ulps_over_the_whole_range(name, dtype):
     limits = torch.finfo(dtype)
     sizes = torch.cat(
@@ -26,7 +28,7 @@ def test_within_four_ulps_over_the_whole_range(name, dtype):
     torch.testing.assert_close(out, expected, rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid"])
+@pytest.mark.parametrize("name", NAMES)
 def test_derivatives(name):
     program, topology = (
         Program(name, call(name, Input("x", Domain.SOURCE))),

@@ -9,8 +9,10 @@ from torch_geometric.nn import (
     MLP,
     GATConv,
     GATv2Conv,
+    GCN2Conv,
     GCNConv,
     GINConv,
+    GINEConv,
     GraphConv,
     SAGEConv,
     SimpleConv,
@@ -63,6 +65,8 @@ CASES = {
     "graphconv": lambda: (GraphConv(6, 4), WEIGHTS),
     "gin": lambda: (GINConv(nn.Sequential(nn.Linear(6, 4), nn.ReLU(), nn.Linear(4, 4)), train_eps=True),),
     "gin mlp": lambda: (GINConv(MLP([6, 4, 4], norm=None)),),
+    "gine": lambda: (GINEConv(nn.Linear(6, 4), train_eps=True), torch.randn(200, 6, requires_grad=True)),
+    "gine edge_dim": lambda: (GINEConv(nn.Linear(6, 4), edge_dim=3, aggr="mean"), ATTRIBUTES),
     "gat": lambda: (GATConv(6, 4, heads=2),),
     "gat dropout": lambda: (GATConv(6, 4, heads=2, dropout=0.4),),
     "gat edges": lambda: (GATConv(6, 4, heads=2, edge_dim=3, concat=False), ATTRIBUTES),
@@ -87,6 +91,16 @@ def test_fast_paths_compile_whole_and_equal_stock(make):
         {},
     )
     assert any("gradient" in kernel.op for kernel in entry.kernels)
+
+
+def test_a_graph_that_is_not_the_second_argument():
+    conv, x = GCN2Conv(6, 0.2, 0.5, 1), torch.randn(N, 6, requires_grad=True)
+    stock = results(conv, (x, x * 2, EDGES), [x])
+    with edgefuse.patch():
+        ours = torch.compile(lambda *arguments: conv(*arguments), fullgraph=True, backend="aot_eager")
+        out = ours(x, x * 2, EDGES)
+    torch.testing.assert_close([out, *torch.autograd.grad(out.square().sum(), [x, conv.weight1])], stock)
+    assert only_entry().accelerated
 
 
 @pytest.mark.parametrize("kind", [GCNConv, SAGEConv, GATConv])

@@ -14,6 +14,7 @@ from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.utils import add_self_loops, softmax
 
 import edgefuse
+from edgefuse.frontend.tensor import Lazy
 from edgefuse.pyg import graph_functions
 from tests.support import (
     LargestTensor,
@@ -141,7 +142,8 @@ def test_a_tensor_that_the_layer_kept_still_works():
         switch()
         out = layer(x, EDGES)
         penalty = layer.scores.square()
-        assert type(penalty) is torch.Tensor
+        assert isinstance(penalty, Lazy) == (switch is edgefuse.patch)  # it stays lazy after the layer's call
+        assert type(penalty.sum()) is torch.Tensor
         results.append(
             [penalty, *torch.autograd.grad(out.sum() + penalty.sum(), [x, layer.vector, layer.scores])]
         )

@@ -71,6 +71,11 @@ class Lazy(Tensor):
         with internals.without_subclass_functions():
             return materialise(self, lambda: blame("data_ptr")).data_ptr()
 
+    def tolist(self) -> Any:
+        """`torch.ops` prints its arguments, with both protocols off, for each overload that does not fit them."""
+        with internals.without_subclass_functions():
+            return materialise(self, lambda: blame("tolist")).tolist()
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with internals.without_subclass_functions():

@@ -135,8 +135,9 @@ def _gelu_gradient(g: Expr, x: Expr, approximate: str = "none") -> Expr:
 
 
 def _mish_gradient(g: Expr, x: Expr) -> Expr:
-    gate = tanh(log1p(exp(x)))
-    return g * (gate + x * sigmoid(x) * (1 - gate * gate))
+    decay = sigmoid(-x) * sigmoid(-x)
+    slope = decay * 4 / ((1 + decay) * (1 + decay))  # 1 - tanh(softplus(x)) ** 2, without its cancellation
+    return g * (tanh(log1p(exp(x))) + x * sigmoid(x) * slope)
 
 
 def _hardsigmoid(x: Expr) -> Expr:
@@ -144,7 +145,7 @@ def _hardsigmoid(x: Expr) -> Expr:
 
 
 def _shrink_gradient(g: Expr, x: Expr, limit: float = 0.5) -> Expr:
-    return if_at_most(absolute(x), limit, 0, g)
+    return if_less(limit, absolute(x), g, 0)
 
 
 # Triton's interpreter has no libdevice, and it must run the very source that a GPU does. So these three are formulas.
@@ -229,9 +230,11 @@ _ROWS = (
     Op("silu", lambda x: x / (1 + exp(-x)), lambda g, x: g * sigmoid(x) * (1 + x * (1 - sigmoid(x)))),
     Op("softplus", lambda x, beta=1, threshold=20: if_less(threshold, x * beta, x, log1p(exp(x * beta)) / beta),
        backward=lambda g, x, beta, threshold: if_less(threshold, x * beta, g, g * sigmoid(x * beta))),
+    # At +inf it gives +inf, as torch's own kernel does. Where torch hands it to oneDNN, stock may give NaN.
     Op("gelu", _gelu, _gelu_gradient),
     Op("mish", lambda x: x * tanh(log1p(exp(x))), _mish_gradient),
     Op("hardsigmoid", _hardsigmoid, lambda g, x: if_less(absolute(x), 3, g / 6, 0)),
+    # Its gradient at the two kinks differs between releases of torch, so that is left to torch.
     Op("hardswish", lambda x: x * _hardsigmoid(x)),
     Op("hardshrink", lambda x, limit=0.5: if_at_most(absolute(x), limit, 0, x), _shrink_gradient),
     Op("softshrink", lambda x, limit=0.5: x - clamp(x, -limit, limit), _shrink_gradient),

@@ -57,7 +57,7 @@ def _names_in(*functions: Any) -> tuple[tuple[str, str], ...]:
         for alias, module in _TORCH_MODULES.items()
         if alias in names
         for name in names
-        if name.islower() and callable(vars(module).get(name))
+        if name.islower() and callable(found := vars(module).get(name)) and not isinstance(found, type)
     )
 
 

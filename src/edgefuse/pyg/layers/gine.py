@@ -70,6 +70,8 @@ def gine(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any =
 
 def _check_regular(tensors: dict[str, Tensor], edges: int) -> None:
     """Stock also broadcasts shapes and promotes types, which is left to its own code."""
+    if not edges:
+        raise Unsupported("it has no edges")
     x = tensors["x"]
     width = x.shape[-1]
     edge_width = len(tensors["edge weight"]) if "edge weight" in tensors else width
