@@ -7,8 +7,9 @@ from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GraphConv, SAGEConv,
 from edgefuse.backends.cpu import memory, products
 from edgefuse.jit import compiler
 from edgefuse.jit.target import Target, host
-from edgefuse.ops.linear import linear, project
+from edgefuse.pyg.blocks.projections import linear
 from edgefuse.runtime import matmul as module
+from edgefuse.runtime.matmul import project
 from tests.support import INF, NAN, assert_like_stock, random_edges
 
 pytestmark = pytest.mark.skipif(not module._has_fast_kernels(), reason="this CPU keeps torch's products")

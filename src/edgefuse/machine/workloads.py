@@ -13,8 +13,8 @@ from edgefuse.machine.bench import Bench
 from edgefuse.machine.figures import Case, Run, repeated
 from edgefuse.ops import attention as ours
 from edgefuse.ops.dropout import dropout
-from edgefuse.ops.linear import linear
 from edgefuse.ops.spmm import spmm
+from edgefuse.runtime.matmul import project
 
 HEADS = 4
 _MOST_EDGES, _MOST_FEATURES = 1 << 21, 1 << 25
@@ -100,7 +100,8 @@ def projection(bench: Bench, rows: int, depth: int, width: int, density: float =
 
     def prepare() -> list[Run]:
         x = bench.random(rows, depth)
-        return _pass(linear, [x * (x < density), bench.random(width, depth)], False)
+        factors = [x * (x < density), bench.random(width, depth)]
+        return _pass(lambda rows, weight: project([rows], [([weight], None)])[0], factors, False)
 
     key = bench.key(
         "compute", "projection", dtype="float32", shape=f"{rows}x{depth}x{width}, density {density:.1g}"

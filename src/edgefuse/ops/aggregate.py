@@ -1,6 +1,7 @@
 """Neighbourhood aggregation as a graph of the IR: the op behind `spmm` and most fast paths."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -95,3 +96,13 @@ def aggregate(adjacency: Adjacency, x: Tensor, reduce: str, offset: Tensor | Non
     graph = aggregation(reduce, *adjacency.form(), offset_domain)
     out = executor_for(topology).run(graph, topology, tensors, dtype, adjacency.ties)
     return out if offset is None or offset_domain else out + offset
+
+
+def combined_aggregate(
+    combiner: Any, adjacency: Adjacency, x: Tensor, reductions: list[str], offset: Tensor | None = None
+) -> Tensor:
+    """One reduction, or several joined by `combiner.combine` as in PyG's MultiAggregation, plus `offset`."""
+    if len(reductions) == 1:
+        return aggregate(adjacency, x, reductions[0], offset)
+    out = combiner.combine([aggregate(adjacency, x, name) for name in reductions])
+    return out if offset is None else out + offset

@@ -67,15 +67,17 @@ def check_one_device(**tensors: Tensor | None) -> None:
             )
 
 
-def checked_weight(weight: Tensor, x: Tensor, edges: int) -> Tensor:
+def checked_weight(weight: Tensor, dtype: torch.dtype, device: torch.device, edges: int) -> Tensor:
+    """For features of that type, on that device."""
     check_dense(weight, "weight")
     if weight.shape not in ((edges,), (edges, 1)):
         raise ValueError(
             f"weight has shape {list(weight.shape)}, but the graph has {edges} edges and needs [{edges}]"
         )
-    check_one_device(x=x, weight=weight)
+    if weight.device != device:
+        raise ValueError(f"weight is on {weight.device} and x on {device}; move them to one device")
     if not (weight.is_floating_point() or weight.is_complex()):
-        weight = weight.to(x.dtype)
+        weight = weight.to(dtype)
     check_floats(weight, "weight")
     return weight if weight.dim() == 1 else weight.squeeze(1)
 

@@ -30,7 +30,7 @@ def spmm(graph: Graph, x: Tensor, weight: Tensor | None = None, reduce: str = "s
     if weight is None:
         adjacency = Adjacency(topology, default_weight(graph, x.dtype, x.device))
     else:
-        weight = checked_weight(weight, x, topology.num_edges)
+        weight = checked_weight(weight, x.dtype, x.device, topology.num_edges)
         adjacency = Adjacency(topology, weight, dtype=weight.dtype)
     out = aggregate(adjacency, x.unsqueeze(1) if x.dim() == 1 else x, reduce)
     return out.squeeze(1) if x.dim() == 1 else out

@@ -22,41 +22,20 @@ _MIN_STEPS_ON_GPU = 16_000_000  # below it, stock's kernels should take less tim
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
-def graph_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A layer's edge_index or sparse matrix, or None. A sparse first argument holds features."""
-    second = args[1] if len(args) > 1 else None
-    if _is_edge_index(second):
-        return second
-    named = [kwargs.get("edge_index"), *(value for name, value in kwargs.items() if name != "x")]
-    dense = next(filter(_is_edge_index, (*named, *args)), None)
-    return dense if dense is not None else next(filter(_is_sparse, (*named, *args[1:])), None)
-
-
 def edges_in(graph: Any) -> Any:
     if isinstance(graph, Tensor):
         return graph.shape[1] if graph.layout is strided else graph._nnz()
     return None if graph is None else graph.nnz()  # torch-sparse's
 
 
-def _width_of(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """The larger of a layer's input and output widths, as far as they can be seen."""
-    x = args[0] if args else kwargs.get("x")
-    x = x[0] if type(x) is tuple and x else x
-    shape = x.shape if type(x) is Tensor and not x.is_nested else ()
-    width = shape[1] if len(shape) == 2 else x.numel() // (shape[-2] or 1) if len(shape) > 2 else 0  # type: ignore[union-attr]
-    outputs = layer.__dict__.get("out_channels")
-    heads = layer.__dict__.get("heads", 1)
-    return max(width, outputs * heads) if type(outputs) is int and type(heads) is int else width
-
-
-def is_tiny(layer: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    path = FAST_PATHS.get(type(layer))
+def is_tiny(kind: type, graph: Any, width: int) -> bool:
+    path = FAST_PATHS.get(kind)
     limit = ANY_MESSAGE if path is None else path.break_even
-    return graph is not None and _is_below(limit, graph, _width_of(layer, args, kwargs))
+    return graph is not None and _is_below(limit, graph, width)
 
 
 def is_tiny_product(matrix: Any, x: Any) -> bool:
-    has_sizes = (_is_sparse(matrix) or _is_edge_index(matrix)) and type(x) is Tensor and x.dim() >= 2
+    has_sizes = (is_sparse_matrix(matrix) or is_edge_index(matrix)) and type(x) is Tensor and x.dim() >= 2
     return has_sizes and _is_below(PLAIN_SUM, matrix, x.numel() // (x.shape[-2] or 1))
 
 
@@ -85,11 +64,11 @@ def _may_choose(graph: Any) -> bool:
     return settings.backend() == "auto" and executor_for(graph).may_run_stock
 
 
-def _is_sparse(value: Any) -> bool:
+def is_sparse_matrix(value: Any) -> bool:
     return value.layout in _SPARSE_LAYOUTS if isinstance(value, Tensor) else is_sparse_tensor(value)
 
 
-def _is_edge_index(value: Any) -> bool:
+def is_edge_index(value: Any) -> bool:
     return (
         isinstance(value, Tensor)
         and value.layout is strided

@@ -45,7 +45,7 @@ def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = 
         if how not in REDUCTIONS or not (edges.is_sparse(src) or type(src) is EdgeIndex):
             raise Unsupported(f"a {reduce} over a {type(src).__name__}")
         describe = edges.for_sorted_product if type(src) is EdgeIndex else edges.for_product
-        adjacency = adjacency_of(describe(src, other, how), other.dtype)
+        adjacency = adjacency_of(describe(src, preconditions.info_of(other, None), how), other.dtype)
     except Unsupported as refusal:
         if layer:
             layer.reason = str(refusal)

@@ -15,6 +15,7 @@ from edgefuse.core.trees import map_tensors
 from edgefuse.frontend.entry import realise
 from edgefuse.frontend.tensor import Lazy
 from edgefuse.pyg import break_even, checkpoints, layers, own_code, preconditions  # noqa: F401
+from edgefuse.pyg.break_even import is_edge_index, is_sparse_matrix
 from edgefuse.pyg.callers import caller_for
 from edgefuse.pyg.preconditions import Unsupported
 from edgefuse.pyg.registry import FAST_PATHS, Outcome
@@ -62,14 +63,18 @@ def _untraceable(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> s
         return "torch.export traces the stock code"
     if type(layer) not in FAST_PATHS:
         return "it has no fast path, and lazy edge tensors cannot be compiled"
-    edge_index = break_even.graph_in(args, kwargs)
+    edge_index = _graph_in(args, kwargs)
     if type(edge_index) is not Tensor or edge_index.layout != torch.strided:
         return "only a plain edge_index can be compiled"
     if internals.functorch_is_active():
         return "a torch.func transform is active"
     if reason := _cpu_obstacle():
         return reason
-    return break_even.TINY if break_even.is_tiny(layer, edge_index, args, kwargs) else None
+    return (
+        break_even.TINY
+        if break_even.is_tiny(type(layer), edge_index, _width_of(layer, args, kwargs))
+        else None
+    )
 
 
 def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,8 +83,8 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
             return stock(self, *args, **kwargs)
         if torch.compiler.is_compiling():
             return _trace_layer(stock, self, args, kwargs)
-        graph = break_even.graph_in(args, kwargs)
-        if break_even.is_tiny(self, graph, args, kwargs):
+        graph = _graph_in(args, kwargs)
+        if break_even.is_tiny(type(self), graph, _width_of(self, args, kwargs)):
             caller_for(self).fell_back(break_even.TINY)
             if type(graph) is Tensor and graph.layout is torch.strided:
                 return stock(self, *args, **kwargs)
@@ -114,7 +119,7 @@ def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kw
             caller.ran(method)
             return out
         call = own_code.LayerCall(
-            layer, caller, reason, is_lazy, break_even.edges_in(break_even.graph_in(args, kwargs))
+            layer, caller, reason, is_lazy, break_even.edges_in(_graph_in(args, kwargs))
         )
         return _run_own_code(call, stock, args, kwargs)
 
@@ -149,3 +154,24 @@ def _fast_path(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Out
         if error.__traceback__ is None or error.__traceback__.tb_next is not None:
             raise
         raise Unsupported("the arguments do not fit its forward") from None
+
+
+def _graph_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A layer's edge_index or sparse matrix, or None. A sparse first argument holds features."""
+    second = args[1] if len(args) > 1 else None
+    if is_edge_index(second):
+        return second
+    named = [kwargs.get("edge_index"), *(value for name, value in kwargs.items() if name != "x")]
+    dense = next(filter(is_edge_index, (*named, *args)), None)
+    return dense if dense is not None else next(filter(is_sparse_matrix, (*named, *args[1:])), None)
+
+
+def _width_of(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """The larger of a layer's input and output widths, as far as they can be seen."""
+    x = args[0] if args else kwargs.get("x")
+    x = x[0] if type(x) is tuple and x else x
+    shape = x.shape if type(x) is Tensor and not x.is_nested else ()
+    width = shape[1] if len(shape) == 2 else x.numel() // (shape[-2] or 1) if len(shape) > 2 else 0  # type: ignore[union-attr]
+    outputs = layer.__dict__.get("out_channels")
+    heads = layer.__dict__.get("heads", 1)
+    return max(width, outputs * heads) if type(outputs) is int and type(heads) is int else width

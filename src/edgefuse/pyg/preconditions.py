@@ -1,5 +1,6 @@
 """What must hold for a call to leave the stock path. Each failed check says why."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from edgefuse.core.trees import tensors_in
 from edgefuse.graph.devices import is_gpu
 from edgefuse.pyg import checkpoints, replacements
 from edgefuse.runtime import cpu, gpu
-from edgefuse.runtime.executors import executor_for
+from edgefuse.runtime.executors import executor_for, is_finite
 from edgefuse.runtime.launch import DTYPES
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
@@ -144,9 +145,29 @@ def check_features(x: Any, node_dim: int = -2) -> None:
         raise Unsupported(f"x has {x.dim()} dimensions, with nodes in dimension {node_dim}")
 
 
+class FeatureInfo(NamedTuple):
+    """All that the preparation of a layer's edges may know of its features."""
+
+    shape: torch.Size  # of the sources' features
+    targets: int | None  # how many have features
+    dtype: torch.dtype
+    device: torch.device
+    holds_all_rows: bool
+    is_finite: Callable[[], bool]  # which reads them all
+
+
+def info_of(sources: Tensor, targets: Tensor | None, node_dim: int = -2) -> FeatureInfo:
+    count = None if targets is None else targets.shape[node_dim]
+    is_whole = executor_for(sources).holds_all_rows
+    return FeatureInfo(
+        sources.shape, count, sources.dtype, sources.device, is_whole, lambda: is_finite(sources)
+    )
+
+
 class Features(NamedTuple):
     sources: Tensor
     targets: Tensor | None
+    info: FeatureInfo
 
 
 def bipartite_features(layer: Any, x: Any) -> Features:
@@ -158,7 +179,7 @@ def bipartite_features(layer: Any, x: Any) -> Features:
     check_features(x[0], layer.node_dim)
     if x[1] is not None and x[1] is not x[0]:
         check_features(x[1], layer.node_dim)
-    return Features(x[0], x[1])
+    return Features(x[0], x[1], info_of(x[0], x[1], layer.node_dim))
 
 
 def reductions(layer: Any) -> list[str]:

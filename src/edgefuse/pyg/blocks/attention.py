@@ -35,11 +35,12 @@ def attended_edges(
     layer: Any, x: Features, edge_index: Any, edge_attr: Any, size: Any, returns_weights: bool
 ) -> AttendedEdges:
     executor = executor_for(edge_index)
-    if is_sparse(edge_index) or any(part is not None and part.dim() != 2 for part in x):
+    given = [x.sources] if x.targets is None else [x.sources, x.targets]
+    if is_sparse(edge_index) or any(part.dim() != 2 for part in given):
         raise Unsupported("its fast path takes an edge_index and features of two dimensions")
     if returns_weights and not executor.holds_all_rows:
         raise Unsupported("it returns the attention weights of a sharded graph")
-    edges = for_layer(layer, edge_index, None, x, size, weighted=False)
+    edges = for_layer(layer, edge_index, None, x.info, size, weighted=False)
     if edges.reductions != ["sum"]:
         raise Unsupported("its fast path only sums")
     if edge_attr is not None:
@@ -51,7 +52,7 @@ def attended_edges(
 
     if size is not None and None in size:
         raise Unsupported("its size is incomplete")
-    loops = min(size) if size is not None else min(len(part) for part in x if part is not None)
+    loops = min(size) if size is not None else min([len(part) for part in given])
     is_bipartite = edges.matrix.shape[0] != edges.matrix.shape[1]
     if loops > min(edges.matrix.shape) or (type(edge_index) is not Tensor and is_bipartite):
         raise Unsupported("the self loops do not fit the graph's size")
@@ -64,7 +65,7 @@ def attended_edges(
         edge_index, edge_attr = remove_self_loops(edge_index, edge_attr)
         edge_index, edge_attr = add_self_loops(edge_index, edge_attr, layer.fill_value, loops)
     if topology is None:
-        topology = topology_for(for_layer(layer, edge_index, None, x, size, weighted=False))
+        topology = topology_for(for_layer(layer, edge_index, None, x.info, size, weighted=False))
     return AttendedEdges(topology, edge_index, edge_attr)
 
 

@@ -10,7 +10,7 @@ from torch_geometric import EdgeIndex
 
 from edgefuse.graph.matrices import Matrix, as_matrix, is_sparse_tensor
 from edgefuse.ops.arguments import checked_weight
-from edgefuse.pyg.preconditions import Features, Unsupported, check_tensor, reductions
+from edgefuse.pyg.preconditions import FeatureInfo, Unsupported, check_tensor, reductions
 from edgefuse.runtime.executors import executor_for, is_finite
 from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.launch import DTYPES
@@ -41,19 +41,19 @@ def _is_extreme(names: list[str]) -> bool:
     return "max" in names or "min" in names
 
 
-def _check_on_cpu(*tensors: Tensor) -> None:
-    if not all(tensor.is_cpu for tensor in tensors):
+def _check_on_cpu(x: FeatureInfo, index: Tensor) -> None:
+    if x.device.type != "cpu" or not index.is_cpu:
         raise Unsupported("on a GPU, sparse matrices and sorted products are left to cuSPARSE")
 
 
-def _check_finite(reduce: str, *tensors: Tensor | None) -> None:
-    if not all(is_finite(tensor) for tensor in tensors if tensor is not None):
+def _check_finite(reduce: str, x: FeatureInfo, *others: Tensor | None) -> None:
+    if not (x.is_finite() and all(is_finite(tensor) for tensor in others if tensor is not None)):
         raise Unsupported(f"sparse libraries each treat NaN and infinity in a {reduce} in their own way")
 
 
-def _sparse_matrix(adj_t: Any, x: Tensor) -> Matrix:
+def _sparse_matrix(adj_t: Any, x: FeatureInfo) -> Matrix:
     if isinstance(adj_t, Tensor):
-        if adj_t.dim() != 2 or adj_t.dense_dim() or x.dim() != 2:
+        if adj_t.dim() != 2 or adj_t.dense_dim() or len(x.shape) != 2:
             raise Unsupported("the sparse matrix or x is batched")
         if adj_t.layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
             raise Unsupported(f"the sparse matrix is {adj_t.layout}")
@@ -67,7 +67,7 @@ def _sparse_matrix(adj_t: Any, x: Tensor) -> Matrix:
     return matrix
 
 
-def for_product(adj_t: Any, x: Tensor, reduce: str, factors: tuple[Tensor, ...] = ()) -> Edges:
+def for_product(adj_t: Any, x: FeatureInfo, reduce: str, factors: tuple[Tensor, ...] = ()) -> Edges:
     """`spmm(adj_t, x, reduce)`. `factors` are whatever else enters x before the product."""
     if isinstance(adj_t, Tensor) and adj_t.layout == torch.sparse_coo:
         adj_t = adj_t.coalesce()  # stock's conversion to CSR adds up duplicates
@@ -81,14 +81,14 @@ def for_product(adj_t: Any, x: Tensor, reduce: str, factors: tuple[Tensor, ...] 
     return Edges(matrix, [reduce], Ties.FIRST, promotes=False, stock_checks_indices=False)
 
 
-def for_sorted_product(edge_index: Any, x: Tensor, reduce: str) -> Edges:
+def for_sorted_product(edge_index: Any, x: FeatureInfo, reduce: str) -> Edges:
     """`spmm` of an EdgeIndex, whose row 0 holds the rows of a matrix."""
-    if not edge_index.is_sorted_by_row or x.dim() != 2 or _is_extreme([reduce]):
+    if not edge_index.is_sorted_by_row or len(x.shape) != 2 or _is_extreme([reduce]):
         raise Unsupported("of an EdgeIndex only sums and means of sorted rows are accelerated")
     rows, columns = _index_rows(edge_index.as_tensor())
     _check_on_cpu(x, rows)
     shape = tuple(edge_index.get_sparse_size())
-    if shape[1] != len(x) or torch.is_autocast_enabled("cpu"):
+    if shape[1] != x.shape[0] or torch.is_autocast_enabled("cpu"):
         raise Unsupported("x does not match the EdgeIndex, or autocast is on")
     return Edges(
         Matrix(rows, columns, None, (shape[0], shape[1])),
@@ -99,7 +99,7 @@ def for_sorted_product(edge_index: Any, x: Tensor, reduce: str) -> Edges:
     )
 
 
-def for_layer(layer: Any, edge_index: Any, weight: Any, x: Features, size: Any, weighted: bool) -> Edges:
+def for_layer(layer: Any, edge_index: Any, weight: Any, x: FeatureInfo, size: Any, weighted: bool) -> Edges:
     """The layer's `propagate`. `weighted` says whether its `message` takes an edge weight."""
     names = reductions(layer)
     if not is_sparse(edge_index):
@@ -112,18 +112,16 @@ def for_layer(layer: Any, edge_index: Any, weight: Any, x: Features, size: Any, 
         # Torch's values always count. A SparseTensor's count only where the message is weighted.
         if is_sparse_tensor(edge_index) and not weighted:
             edge_index = edge_index.set_value(None, layout=None)
-        return for_product(
-            edge_index, x.sources, names[0], _made_parameters(layer) if _is_extreme(names) else ()
-        )
+        return for_product(edge_index, x, names[0], _made_parameters(layer) if _is_extreme(names) else ())
 
-    matrix = _sparse_matrix(edge_index, x.sources)
+    matrix = _sparse_matrix(edge_index, x)
     is_torch_coo = isinstance(edge_index, Tensor) and edge_index.layout == torch.sparse_coo
     if matrix.compressed == "columns" or (is_torch_coo and not edge_index.is_coalesced()):
         raise Unsupported("PyG gathers only from a CSR or coalesced COO matrix")
-    _sizes(layer, matrix.shape[::-1], x)
+    _sizes(matrix.shape[::-1], x)
     _check_no_segments(layer, names)
     values = (
-        _edge_weight(matrix.values if weight is None else weight, len(matrix.columns), x.sources)
+        _edge_weight(matrix.values if weight is None else weight, len(matrix.columns), x)
         if weighted
         else None
     )
@@ -137,7 +135,7 @@ def _made_parameters(layer: Any) -> tuple[Tensor, ...]:
 
 
 def _for_edge_index(
-    layer: Any, edge_index: Any, weight: Any, x: Features, size: Any, names: list[str]
+    layer: Any, edge_index: Any, weight: Any, x: FeatureInfo, size: Any, names: list[str]
 ) -> Edges:
     forward = layer.flow == "source_to_target"
     fused = False
@@ -145,30 +143,30 @@ def _for_edge_index(
         fused = layer.fuse and layer.SUPPORTS_FUSED_EDGE_INDEX and edge_index.is_sorted_by_col
         size = edge_index.get_sparse_size() if fused else edge_index.sparse_size()
         special = _is_extreme(names) and torch_geometric.typing.WITH_TORCH_SPARSE
-        if fused and (not forward or special or x.sources.dim() != 2):
+        if fused and (not forward or special or len(x.shape) != 2):
             raise Unsupported("PyG's own product of a sorted EdgeIndex has other rules for this case")
         if edge_index.is_sorted:
             _check_no_segments(layer, names)
         edge_index = edge_index.as_tensor()
     first, second = _index_rows(edge_index)
     if fused:
-        _check_on_cpu(x.sources, first)
-    if not (first.is_cpu and x.sources.is_cpu) and first.device != x.sources.device:
+        _check_on_cpu(x, first)
+    if not (first.is_cpu and x.device.type == "cpu") and first.device != x.device:
         raise Unsupported("x and edge_index are on different devices")
     holds_all_edges = executor_for(edge_index).holds_all_rows
-    if holds_all_edges and not executor_for(x.sources).holds_all_rows:
+    if holds_all_edges and not x.holds_all_rows:
         raise Unsupported("x is sharded, but edge_index is not; take it from the closure's argument")
-    if not holds_all_edges and x.sources.dim() != 2:
+    if not holds_all_edges and len(x.shape) != 2:
         raise Unsupported("x is a batch")
-    sizes = _sizes(layer, size, x)
+    sizes = _sizes(size, x)
     if not forward and sizes[0] != sizes[1]:
         raise Unsupported("flow='target_to_source' on a bipartite graph")
-    values = _edge_weight(weight, len(first), x.sources)
+    values = _edge_weight(weight, len(first), x)
     rows, columns = (second, first) if forward else (first, second)
     return Edges(
         Matrix(rows, columns, values, (sizes[1], sizes[0])),
         names,
-        _scatter_ties(layer, names, x.sources, values),
+        _scatter_ties(layer, names, x, values),
         promotes=True,
         stock_checks_indices=not fused
         and first.is_cpu,  # on a GPU, its check ends the process's use of the device
@@ -176,9 +174,9 @@ def _for_edge_index(
     )
 
 
-def _scatter_ties(layer: Any, names: list[str], x: Tensor, values: Tensor | None) -> Ties:
+def _scatter_ties(layer: Any, names: list[str], x: FeatureInfo, values: Tensor | None) -> Ties:
     """On a GPU, PyG gives a max or min to torch-scatter if it is installed. That picks any one of the ties."""
-    if x.is_cpu or not (_is_extreme(names) and torch_geometric.typing.WITH_TORCH_SCATTER):
+    if x.device.type == "cpu" or not (_is_extreme(names) and torch_geometric.typing.WITH_TORCH_SCATTER):
         return Ties.SHARE_WITH_ZERO
     _check_finite("max or min", x, values, *_made_parameters(layer))
     return Ties.FIRST
@@ -191,10 +189,9 @@ def _index_rows(edge_index: Any) -> tuple[Tensor, ...]:
     return edge_index.unbind()
 
 
-def _sizes(layer: Any, size: Any, x: Features) -> tuple[int, int]:
+def _sizes(size: Any, x: FeatureInfo) -> tuple[int, int]:
     """The number of sources and of targets."""
-    sources = x.sources.shape[-2]
-    targets = None if x.targets is None else x.targets.shape[layer.node_dim]
+    sources, targets = x.shape[-2], x.targets
     stated = (None, None) if size is None else tuple(size)
     if (
         len(stated) != 2
@@ -214,11 +211,11 @@ def _check_no_segments(layer: Any, names: list[str]) -> None:
         )
 
 
-def _edge_weight(weight: Any, edges: int, x: Tensor) -> Tensor | None:
+def _edge_weight(weight: Any, edges: int, x: FeatureInfo) -> Tensor | None:
     if weight is None:
         return None
     check_tensor(weight, "edge_weight")
     try:
-        return checked_weight(weight, x, edges)
+        return checked_weight(weight, x.dtype, x.device, edges)
     except (TypeError, ValueError) as error:
         raise Unsupported(str(error)) from None

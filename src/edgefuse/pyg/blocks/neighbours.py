@@ -4,11 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from edgefuse.ops.aggregate import Adjacency, aggregate
-from edgefuse.ops.linear import linear
+from edgefuse.ops.aggregate import Adjacency, aggregate, combined_aggregate
 from edgefuse.pyg.blocks.input_cache import cached_aggregate
-from edgefuse.pyg.blocks.projection_order import project_early
-from edgefuse.pyg.blocks.projections import applied, summed
+from edgefuse.pyg.blocks.projections import applied, linear, project_early, summed
 from edgefuse.pyg.preconditions import Features, is_plain_linear
 from edgefuse.pyg.registry import Outcome
 
@@ -19,16 +17,6 @@ def aggregated_first(width: int) -> str:
 
 def projected_first(width: int) -> str:
     return f"projects, then aggregates at width {width}"
-
-
-def combined_aggregate(
-    layer: Any, adjacency: Adjacency, x: Tensor, reductions: list[str], offset: Tensor | None = None
-) -> Tensor:
-    """One reduction, or several as the layer's MultiAggregation combines them, plus `offset`."""
-    if len(reductions) == 1:
-        return aggregate(adjacency, x, reductions[0], offset)
-    out = layer.aggr_module.combine([aggregate(adjacency, x, name) for name in reductions])
-    return out if offset is None else out + offset
 
 
 def neighbours_and_root(
@@ -53,7 +41,7 @@ def neighbours_and_root(
     if len(reductions) == 1 and is_plain_linear(lin):  # then nobody else sees the aggregate
         reduced = cached_aggregate(adjacency, sources, reductions[0])
     else:
-        reduced = combined_aggregate(layer, adjacency, sources, reductions)
+        reduced = combined_aggregate(layer.aggr_module, adjacency, sources, reductions)
     out = applied(lin, reduced) if root is None else summed(lin, reduced, root, targets)
     return Outcome(out, aggregated_first(sources.shape[-1]))
 

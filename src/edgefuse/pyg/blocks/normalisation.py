@@ -18,12 +18,12 @@ from edgefuse.pyg.blocks.adjacency import (
     with_weights,
 )
 from edgefuse.pyg.blocks.edges import Edges, for_layer, is_sparse
-from edgefuse.pyg.preconditions import Features, Unsupported
+from edgefuse.pyg.preconditions import FeatureInfo, Unsupported
 from edgefuse.runtime.executors import varies
 from edgefuse.runtime.topologies import memo_of
 
 
-def gcn_adjacency(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> Adjacency:
+def gcn_adjacency(layer: Any, x: FeatureInfo, edge_index: Any, edge_weight: Any) -> Adjacency:
     """What the layer sums over. It follows the layer's `normalize`, `improved`, `add_self_loops` and `cached`."""
     improved = getattr(layer, "improved", False)
     adds_loops = getattr(layer, "add_self_loops", False)
@@ -31,10 +31,10 @@ def gcn_adjacency(layer: Any, x: Tensor, edge_index: Any, edge_weight: Any) -> A
     dtype = x.dtype
 
     def edges_of(graph: Any, weight: Any) -> Edges:
-        return for_layer(layer, graph, weight, Features(x, x), None, weighted=True)
+        return for_layer(layer, graph, weight, x, None, weighted=True)
 
     def by_stock() -> tuple[Any, Any]:
-        if not x.is_cpu:  # there a bad index would end the process's use of the device
+        if x.device.type != "cpu":  # there a bad index would end the process's use of the device
             topology_for(edges_of(edge_index, edge_weight))
         result = gcn_norm(edge_index, edge_weight, nodes, improved, adds_loops, layer.flow, dtype)
         return (result, edge_weight) if is_sparse_tensor(edge_index) else result

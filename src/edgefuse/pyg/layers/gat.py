@@ -9,7 +9,6 @@ from torch_geometric.nn import GATConv
 
 from edgefuse.ops.arguments import promoted
 from edgefuse.ops.attention import for_each_head
-from edgefuse.ops.linear import linear
 from edgefuse.pyg.blocks.attention import (
     attended_edges,
     fused_attention,
@@ -17,7 +16,7 @@ from edgefuse.pyg.blocks.attention import (
     method_of,
     split_heads,
 )
-from edgefuse.pyg.blocks.projections import applied
+from edgefuse.pyg.blocks.projections import applied, linear
 from edgefuse.pyg.preconditions import bipartite_features, is_autocast, is_plain_linear
 from edgefuse.pyg.registry import ATTENTION, Outcome, fast_path
 from edgefuse.runtime.executors import is_finite
@@ -34,7 +33,7 @@ def gat(
 ) -> Outcome:
     returns_weights = bool(return_attention_weights)
     features = bipartite_features(layer, x)
-    sources, targets = features
+    sources, targets = features.sources, features.targets
     edges = attended_edges(layer, features, edge_index, edge_attr, size, returns_weights)
     residual = None if layer.res is None or targets is None else applied(layer.res, targets)
     value = split_heads(layer, applied(layer.lin_src if layer.lin is None else layer.lin, sources))

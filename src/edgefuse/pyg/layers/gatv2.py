@@ -25,7 +25,7 @@ def gatv2(
 ) -> Outcome:
     returns_weights = bool(return_attention_weights)
     features = bipartite_features(layer, x)
-    sources, targets = features
+    sources, targets = features.sources, features.targets
     if targets is None or (edge_attr is not None and layer.lin_edge is None):
         raise Unsupported("it lacks the targets' features, or edge_dim")
     edges = attended_edges(layer, features, edge_index, edge_attr, None, returns_weights)

@@ -4,13 +4,12 @@ from typing import Any
 
 from torch_geometric.nn import GCNConv
 
-from edgefuse.ops.linear import linear
-from edgefuse.pyg.blocks import projection_order
+from edgefuse.ops.aggregate import combined_aggregate
 from edgefuse.pyg.blocks.input_cache import cached_aggregate
-from edgefuse.pyg.blocks.neighbours import aggregated_first, combined_aggregate, projected_first
+from edgefuse.pyg.blocks.neighbours import aggregated_first, projected_first
 from edgefuse.pyg.blocks.normalisation import gcn_adjacency
-from edgefuse.pyg.blocks.projections import applied
-from edgefuse.pyg.preconditions import check_features, reductions
+from edgefuse.pyg.blocks.projections import applied, linear, may_project_late
+from edgefuse.pyg.preconditions import check_features, info_of, reductions
 from edgefuse.pyg.registry import NORMALISED_SUM, Outcome, fast_path
 
 
@@ -18,12 +17,12 @@ from edgefuse.pyg.registry import NORMALISED_SUM, Outcome, fast_path
 def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome:
     check_features(x, layer.node_dim)
     names, lin = reductions(layer), layer.lin
-    adjacency = gcn_adjacency(layer, x, edge_index, edge_weight)
-    if projection_order.may_project_late(adjacency, x, lin, names):
+    adjacency = gcn_adjacency(layer, info_of(x, x), edge_index, edge_weight)
+    if may_project_late(adjacency, x, lin, names):
         sums = cached_aggregate(adjacency, x, names[0])
         # Backward needs the weight for learned edge weights, where stock's does not and lets it change.
         weight = lin.weight.clone() if sums.requires_grad and not x.requires_grad else lin.weight
         return Outcome(linear(sums, weight, layer.bias), aggregated_first(x.shape[-1]))
     projected = applied(lin, x)
-    out = combined_aggregate(layer, adjacency, projected, names, layer.bias)
+    out = combined_aggregate(layer.aggr_module, adjacency, projected, names, layer.bias)
     return Outcome(out, projected_first(projected.shape[-1]))

@@ -9,7 +9,7 @@ from torch_geometric.nn import GCN2Conv
 from edgefuse.ir.expressions import Domain, Expr, Input
 from edgefuse.ops.aggregate import reduce_neighbours
 from edgefuse.pyg.blocks.normalisation import gcn_adjacency
-from edgefuse.pyg.preconditions import Unsupported, check_features, only_reduction
+from edgefuse.pyg.preconditions import Unsupported, check_features, info_of, only_reduction
 from edgefuse.pyg.registry import NORMALISED_SUM, Outcome, fast_path
 from edgefuse.runtime.builders import graph_builder
 from edgefuse.runtime.executors import executor_for
@@ -36,7 +36,7 @@ def gcn2(layer: Any, x: Any, x_0: Any, edge_index: Any, edge_weight: Any = None)
     if not isinstance(layer.alpha, int | float):
         raise Unsupported("its alpha is not a number")
     reduce = only_reduction(layer, ("sum", "mean"))
-    adjacency = gcn_adjacency(layer, x, edge_index, edge_weight)
+    adjacency = gcn_adjacency(layer, info_of(x, x), edge_index, edge_weight)
     if adjacency.topology.num_targets != len(x):
         raise Unsupported("its graph is bipartite")
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import MLP, GINConv
 
-from edgefuse.ops.aggregate import aggregate
+from edgefuse.ops.aggregate import aggregate, combined_aggregate
 from edgefuse.pyg.blocks.adjacency import adjacency_of
 from edgefuse.pyg.blocks.edges import for_layer
-from edgefuse.pyg.blocks.neighbours import aggregated_first, combined_aggregate, projected_first
-from edgefuse.pyg.blocks.projection_order import project_early
+from edgefuse.pyg.blocks.neighbours import aggregated_first, projected_first
+from edgefuse.pyg.blocks.projections import project_early
 from edgefuse.pyg.preconditions import bipartite_features, is_untouched
 from edgefuse.pyg.registry import PLAIN_SUM, Outcome, fast_path
 from edgefuse.runtime.executors import is_positive
@@ -20,8 +20,8 @@ from edgefuse.runtime.executors import is_positive
 @fast_path(GINConv, PLAIN_SUM)
 def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
     features = bipartite_features(layer, x)
-    sources, targets = features
-    edges = for_layer(layer, edge_index, None, features, size, weighted=False)
+    sources, targets = features.sources, features.targets
+    edges = for_layer(layer, edge_index, None, features.info, size, weighted=False)
     adjacency = adjacency_of(edges, sources.dtype)
     first = _first_module(layer.nn)
     own_weight = 1 + layer.eps
@@ -33,9 +33,8 @@ def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
         offset = own if first.bias is None else own.add_(first.bias)
         out = aggregate(adjacency, early[0], edges.reductions[0], offset)
         return Outcome(_after_first(layer.nn, out), projected_first(out.shape[-1]))
-    out = combined_aggregate(
-        layer, adjacency, sources, edges.reductions, None if targets is None else own_weight * targets
-    )
+    offset = None if targets is None else own_weight * targets
+    out = combined_aggregate(layer.aggr_module, adjacency, sources, edges.reductions, offset)
     return Outcome(layer.nn(out), aggregated_first(sources.shape[-1]))
 
 

@@ -41,13 +41,13 @@ def _summed(reduce: str, projects_edges: bool, adds_own: bool) -> Expr:
 @fast_path(GINEConv)
 def gine(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = None) -> Outcome:
     features = bipartite_features(layer, x)
-    sources, targets = features
+    sources, targets = features.sources, features.targets
     check_edge_index(edge_index)
     if layer.decomposed_layers > 1:
         raise Unsupported("it works chunk by chunk")
     check_tensor(edge_attr, "edge_attr")
     reduce = only_reduction(layer, ("sum", "mean"))
-    edges = for_layer(layer, edge_index, None, features, size, weighted=False)
+    edges = for_layer(layer, edge_index, None, features.info, size, weighted=False)
     lin = layer.lin
     if lin is not None and not (is_plain_linear(lin) and lin.bias is not None and not is_autocast(sources)):
         raise Unsupported("its projection of edge_attr has hooks, was replaced, or is under autocast")

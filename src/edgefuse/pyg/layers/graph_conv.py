@@ -14,7 +14,7 @@ from edgefuse.pyg.registry import PLAIN_SUM, Outcome, fast_path
 @fast_path(GraphConv, PLAIN_SUM)
 def graph_conv(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None, size: Any = None) -> Outcome:
     features = bipartite_features(layer, x)
-    edges = for_layer(layer, edge_index, edge_weight, features, size, weighted=True)
+    edges = for_layer(layer, edge_index, edge_weight, features.info, size, weighted=True)
     adjacency = adjacency_of(edges, features.sources.dtype)
     root = None if features.targets is None else layer.lin_root
     return neighbours_and_root(layer, adjacency, edges.reductions, features, layer.lin_rel, root)

@@ -26,7 +26,7 @@ def transformer(
 ) -> Outcome:
     returns_weights = isinstance(return_attention_weights, bool)  # as in stock, even if it is False
     features = bipartite_features(layer, x)
-    sources, targets = features
+    sources, targets = features.sources, features.targets
     if targets is None or (edge_attr is None) != (layer.lin_edge is None):
         raise Unsupported("it lacks the targets' features, or only one of edge_attr and edge_dim is given")
     if layer.flow != "source_to_target" and sources is not targets:
