@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import types
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,6 @@ import edgefuse
 from edgefuse import Graph, configure, spmm
 from edgefuse.backends.cpu.runner import Runner
 from edgefuse.backends.cpu.schedule import Schedule
-from edgefuse.core import files
 from edgefuse.graph.graph import topology_of
 from edgefuse.tuning import space, store
 from tests.support import only_entry, random_edges
@@ -211,15 +209,6 @@ def test_a_failed_write_leaves_no_draft(ran, monkeypatch):
     monkeypatch.setattr(os, "replace", refuse)
     assert call(graph(), 10).origin == "racing"
     assert list(store.folder().iterdir()) == []
-
-
-def test_readers_never_see_half_a_write(tmp_path):
-    def write_and_read(number):
-        files.write_record(tmp_path / "r.json", "test", 1, {"body": [number] * 2000})
-        return len(set(files.read_record(tmp_path / "r.json", "test", 1)["body"]))
-
-    with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(write_and_read, range(200))) == {1}
 
 
 def test_a_version_1_choice_opens(ran, monkeypatch):

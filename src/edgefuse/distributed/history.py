@@ -3,10 +3,11 @@
 from collections import OrderedDict
 from typing import Any
 
+from edgefuse.core.formats import Format
 from edgefuse.distributed import state
 
 _MOST_BYTES = 64 << 20
-_FORMAT = "edgefuse result"
+_FORMAT = Format("edgefuse result")
 
 
 class History:
@@ -21,9 +22,7 @@ class History:
         if type(entry) is not float:
             try:
                 entry = (
-                    state.encoded(outcome, _FORMAT, 1).decode("latin-1")
-                    if _keeps_its_types(outcome)
-                    else None
+                    state.encoded(outcome, _FORMAT).decode("latin-1") if _keeps_its_types(outcome) else None
                 )
             except TypeError:
                 entry = None
@@ -45,9 +44,7 @@ class History:
     def outcome(self, call: int) -> dict[str, Any]:
         entry = self._entries[call]
         return (
-            state.decoded(entry.encode("latin-1"), _FORMAT, 1)
-            if isinstance(entry, str)
-            else {"result": entry}
+            state.decoded(entry.encode("latin-1"), _FORMAT) if isinstance(entry, str) else {"result": entry}
         )
 
 

@@ -1,7 +1,6 @@
 """Nested plain data and tensors as one safetensors file, with a digest. Nothing in it can run."""
 
 import json
-import struct
 from collections import Counter
 from typing import Any
 
@@ -10,6 +9,8 @@ import safetensors.torch
 import torch
 import xxhash
 from torch import Tensor
+
+from edgefuse.core.formats import Format, Metadata
 
 _SEQUENCES = {"list": list, "tuple": tuple}
 _MAPPINGS = {"dict": dict, "counter": Counter}
@@ -72,45 +73,18 @@ def digest_of(value: Any) -> str:
     return digest(json.dumps(_flattened(value, tensors, "a value")), tensors)
 
 
-def encoded(value: Any, kind: str, version: int) -> bytes:
+def encoded(value: Any, kind: Format) -> bytes:
     tensors: dict[str, Tensor] = {}
-    tree = json.dumps(_flattened(value, tensors, kind))
-    facts = {
-        "format": kind,
-        "version": str(version),
-        "tree": tree,
-        "digest": digest(f"{version} {tree}", tensors),
-    }
-    return safetensors.torch.save(tensors, facts)
+    tree = json.dumps(_flattened(value, tensors, kind.name))
+    metadata = kind.metadata(tree=tree, digest=digest(f"{kind.version} {tree}", tensors))
+    return safetensors.torch.save(tensors, metadata)
 
 
-class NewerFormat(ValueError):
-    """Not damage, so nothing may take its place."""
+def _is_intact(metadata: Metadata, tensors: dict[str, Tensor]) -> bool:
+    return digest(f"{metadata.get('version')} {metadata.get('tree')}", tensors) == metadata.get("digest")
 
 
-def decoded(data: bytes, kind: str, version: int) -> Any:
-    """Raises ValueError, whose text says what is wrong with it."""
-    try:
-        facts = json.loads(data[8 : 8 + struct.unpack_from("<Q", data)[0]])["__metadata__"]
-        if facts["format"] != kind:
-            raise KeyError
-        tensors = safetensors.torch.load(data)
-        stored = int(facts["version"])
-        is_intact = digest(f"{stored} {facts['tree']}", tensors) == facts["digest"]
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        RuntimeError,
-        struct.error,
-        safetensors.SafetensorError,
-    ):
-        raise ValueError(f"it is cut short, damaged, or no {kind}") from None
-    if not is_intact:
-        raise ValueError("its content does not match its digest")
-    if stored > version:
-        raise NewerFormat(
-            f"it has version {stored}, and this release reads up to {version}; upgrade edgefuse"
-        )
-    return _rebuilt(json.loads(facts["tree"]), tensors)
+def decoded(data: bytes, kind: Format) -> Any:
+    """Raises FormatError."""
+    metadata, tensors = kind.parse_safetensors(data, safetensors.torch.load, _is_intact)
+    return _rebuilt(json.loads(metadata["tree"]), tensors)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import xxhash
 
-from edgefuse.core import files, settings
+from edgefuse.core import formats, settings
 from edgefuse.core.errors import CompileError, warn_once
 from edgefuse.jit.target import host
 from edgefuse.machine import bandwidth, gathers
@@ -22,7 +22,6 @@ from edgefuse.machine.bench import Bench, memory_of
 from edgefuse.machine.figures import Figure, Key
 from edgefuse.machine.sweep import FAMILIES
 
-FORMAT, VERSION = "edgefuse machine profile", 1
 NOISY = 0.15  # the median spread
 _MOST_FIGURES = 2000
 _NEEDED = (  # for the roofs: family, name and width
@@ -69,7 +68,7 @@ class MachineProfile:
         return statistics.median([figure.spread for figure in roofs] or [0])
 
     def to_dict(self) -> dict[str, Any]:
-        body: dict[str, Any] = {"format": FORMAT, "version": VERSION, "machine": self.identity}
+        body = formats.MACHINE_PROFILE.with_header({"machine": self.identity})
         body |= {"measured": self.measured, "noise": self.noise, "noisy": self.noise > NOISY}
         for family in FAMILIES:
             if figures := self.named(family):
@@ -91,7 +90,7 @@ class MachineProfile:
             self.path.unlink(missing_ok=True)
         else:
             record = self.to_dict()
-            files.write_record(self.path, FORMAT, VERSION, record | {"checksum": _checksum(record)})
+            formats.MACHINE_PROFILE.write_json(self.path, record | {"checksum": _checksum(record)})
 
 
 def _checksum(record: dict[str, Any]) -> str:
@@ -104,7 +103,7 @@ def load(machine: dict[str, Any]) -> MachineProfile:
     empty = MachineProfile(machine)
     if not os.path.exists(empty.path):
         return empty
-    record = files.read_record(empty.path, FORMAT, VERSION)
+    record = formats.MACHINE_PROFILE.read_cached(empty.path)
     if record is not None and (profile := _from_record(record, machine)) is not None:
         return profile
     warn_once(

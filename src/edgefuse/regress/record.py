@@ -9,12 +9,11 @@ from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from edgefuse.core import files
+from edgefuse.core import files, formats
 from edgefuse.regress.environment import RegressError
 
-FORMAT, VERSION = "edgefuse compile record", 1
 FEWEST_ROUNDS = 3
-_LARGEST_FILE, _LARGEST_NUMBER = 64 << 20, 1e15
+_LARGEST_NUMBER = 1e15
 
 
 @dataclass(frozen=True)
@@ -52,25 +51,21 @@ class Record:
         return sorted({(each.workload, each.size) for each in self.samples})
 
     def save(self, path: Path) -> None:
-        text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1)
+        text = json.dumps(formats.COMPILE_RECORD.with_header(asdict(self)), indent=1)
         files.replace(path, f"{text}\n".encode())
 
     @classmethod
     def load(cls, path: Path) -> Record:
         try:
-            with path.open("rb") as file:
-                stored = json.loads(file.read(_LARGEST_FILE))
-            if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-                raise ValueError("`edgefuse regress record` did not write it")
-            if stored.get("version") != VERSION:
-                raise ValueError(f"it has version {stored.get('version')!r}; upgrade edgefuse")
-            record: Record = _checked(stored, cls, "record")
+            record: Record = _checked(formats.COMPILE_RECORD.read_json(path), cls, "record")
             if not record.samples or min(each.control for each in record.samples) <= 0:
                 raise ValueError("it has no samples, or one without a control")
             if len({(each.workload, each.size, each.round) for each in record.samples}) < len(record.samples):
                 raise ValueError("it holds a sample twice")
         except OSError as error:
             raise RegressError(f"cannot read {path}: {error.strerror}") from None
+        except formats.FormatError as error:
+            raise RegressError(f"cannot use {path} as a record: it {error}") from None
         except (ValueError, RecursionError) as error:
             raise RegressError(f"cannot use {path} as a record: {error}") from None
         return record

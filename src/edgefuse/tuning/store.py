@@ -15,13 +15,12 @@ from typing import Any
 import xxhash
 
 from edgefuse.backends.fields import parse_fields
-from edgefuse.core import files, settings
+from edgefuse.core import formats, settings
 from edgefuse.ir.expressions import Domain, Input, inputs_of, walk
 from edgefuse.ir.program import Program
 from edgefuse.tuning.gpu_space import GpuSpace
 from edgefuse.tuning.space import Space
 
-FORMAT, VERSION = "edgefuse tuning choice", 1
 _FOLDER, _encode = "tuning", json.JSONEncoder(sort_keys=True).encode
 # The first release did not store its rules.
 _FIRST_RULES = {"cpu": {"revision": 1, "most_challengers": 12}, "gpu": {"revision": 1, "most_challengers": 5}}
@@ -98,7 +97,7 @@ def _rules_of(space: Space | GpuSpace) -> dict[str, int]:
 def load(key: dict[str, Any], space: Space | GpuSpace) -> Standing | None:
     """Of a race that ran under other rules only the winner is kept, as the schedule to start from."""
     kind = space.schedule_type
-    record = files.read_record(_path(key), FORMAT, VERSION)
+    record = formats.TUNING_CHOICE.read_cached(_path(key))
     if record is None or record.get("key") != key:
         return None
     try:
@@ -121,7 +120,7 @@ def save(key: dict[str, Any], space: Space | GpuSpace, standing: Standing) -> No
     body |= {"space": _rules_of(space), "skipped": sorted(map(str, standing.skipped))}
     body |= {"earlier_losers": standing.earlier_losers}
     try:
-        files.write_record(_path(key), FORMAT, VERSION, body)
+        formats.TUNING_CHOICE.write_json(_path(key), body)
     except OSError as error:
         settings.debug(settings.DECISIONS, f"the tuning choice was not stored: {error}")
 
@@ -129,7 +128,7 @@ def save(key: dict[str, Any], space: Space | GpuSpace, standing: Standing) -> No
 def state() -> dict[str, Any]:
     """Whether choices can be stored, and how many are."""
     records = [
-        files.read_record(Path(path), FORMAT, VERSION)
+        formats.TUNING_CHOICE.read_cached(Path(path))
         for path in glob.glob(f"{glob.escape(str(folder()))}/*.json")
     ]
     nearest = next(

@@ -14,14 +14,13 @@ import safetensors.torch
 import torch
 import xxhash
 
-from edgefuse.core import files
+from edgefuse.core import files, formats
 from edgefuse.distributed import state
 from edgefuse.distributed.data import pieces
 from edgefuse.distributed.data.pieces import IDS, POINTERS, WORK, InMemory, Reader
 from edgefuse.distributed.data.tables import ENDS, Schema, Table, tables_of
 from edgefuse.graph.partitioning.metis import has_metis
 
-FORMAT, VERSION = "edgefuse partition", 1
 INDEX = "index.safetensors"
 _MOST_PIECES = 4096
 
@@ -63,7 +62,7 @@ def _write(
     schema: Schema, contents: list[dict[str, torch.Tensor]], target: Path, count: int, metis: bool
 ) -> Summary:
     index = {"tables": [vars(table) for table in schema.tables], "shared": schema.shared}
-    state.encoded(index, FORMAT, VERSION)  # which refuses what it cannot store, before the long part
+    state.encoded(index, formats.PARTITION)  # which refuses what it cannot store, before the long part
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     draft.mkdir(parents=True)
     try:
@@ -74,7 +73,7 @@ def _write(
             files.replace(draft / _name(piece), content, durable=True)
             digests.append(xxhash.xxh3_128_hexdigest(content))
         index |= {"work": source.work, "digests": digests}
-        files.replace(draft / INDEX, state.encoded(index, FORMAT, VERSION), durable=True)
+        files.replace(draft / INDEX, state.encoded(index, formats.PARTITION), durable=True)
         draft.replace(target)
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
@@ -127,9 +126,9 @@ class Folder:
         if not (folder / INDEX).is_file():
             raise FileNotFoundError(f"{folder} holds no {INDEX}; write it with `edgefuse partition`")
         try:
-            index = state.decoded((folder / INDEX).read_bytes(), FORMAT, VERSION)
-        except ValueError as error:
-            raise ValueError(f"cannot read {folder / INDEX}: {error}") from None
+            index = state.decoded((folder / INDEX).read_bytes(), formats.PARTITION)
+        except formats.FormatError as error:
+            raise ValueError(f"cannot read {folder / INDEX}: it {error}") from None
         self.schema = Schema([Table(**table) for table in index["tables"]], index["shared"])
         self.work, self.digests = index["work"], index["digests"]
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from edgefuse.core import formats
 from edgefuse.core.units import printable
 
-FORMAT, VERSION = "edgefuse health event", 1
 _TAIL = 1 << 18
 
 Event = dict[str, Any]
@@ -35,13 +35,7 @@ class Log:
 
     def add(self, name: str, event: Event, writes: bool, prints: bool) -> None:
         """`name` tells an event from the job's others, since machines that share a disk each write it."""
-        event = {
-            "format": FORMAT,
-            "version": VERSION,
-            "job": self.job,
-            "id": name,
-            "time": time.time(),
-        } | event
+        event = formats.HEALTH_EVENT.with_header({"job": self.job, "id": name, "time": time.time()} | event)
         if prints and event["kind"] == "fault":
             sys.stderr.write(f"edgefuse: {describe(event)}\n")
         try:
@@ -79,22 +73,15 @@ def read(path: Path) -> Iterator[Event | None]:
     with path.open("rb") as lines:
         for line in filter(bytes.strip, lines):
             try:
-                event = json.loads(line)
-                is_newer = event["format"] == FORMAT and event["version"] > VERSION
-                is_sound = (
-                    event["format"] == FORMAT
-                    and 0 < event["time"] < 1e11
-                    and isinstance(event["evidence"], dict)
-                )
+                event = formats.HEALTH_EVENT.parse_json(line)
+                is_sound = 0 < event["time"] < 1e11 and isinstance(event["evidence"], dict)
                 is_sound &= all(
                     isinstance(each, str)
                     for each in (event["job"], event["id"], event["kind"], *event["workers"])
                 )
                 is_sound &= event["kind"] != "fault" or bool(describe(event))
+            except formats.NewerVersionError as error:
+                raise formats.NewerVersionError(f"{path} {error}") from None
             except (ValueError, KeyError, TypeError, RecursionError):
-                is_sound = is_newer = False
-            if is_newer:
-                raise ValueError(
-                    f"{path} has version {event['version']}, which this release cannot read; upgrade edgefuse"
-                )
+                is_sound = False
             yield event if is_sound else None

@@ -10,11 +10,10 @@ from typing import Any
 
 import xxhash
 
-from edgefuse.core import files, settings
+from edgefuse.core import files, formats, settings
 from edgefuse.distributed.health import migration
 from edgefuse.distributed.health.measuring import Measurement
 
-FORMAT, VERSION = "edgefuse health measurement", 1
 _RECENT, _MOST_KEPT = 20, 200
 
 
@@ -45,19 +44,17 @@ def _are_figures(values: Any) -> bool:
 def _read(path: Path) -> Measurement:
     """Raises OSError or ValueError."""
     try:
-        record = json.loads(path.read_bytes())
-        if record["format"] == FORMAT and record["version"] > VERSION:
-            raise OSError(
-                f"{path} has version {record['version']}, which this release cannot read; upgrade edgefuse"
-            )
-        sound = (record["format"], record["version"]) == (FORMAT, VERSION) and _are_figures([record["time"]])
+        record = formats.HEALTH_MEASUREMENT.read_json(path)
+        sound = _are_figures([record["time"]])
         sound &= all(each["seconds"] and _are_figures(each["seconds"]) for each in record["workers"].values())
         for link in record["links"]:
             sound &= _are_figures(link["latency"] + link["bandwidth"]) and bool(link["latency"]) == bool(
                 link["bandwidth"]
             )
             sound &= {link["from"], link["to"]} <= record["workers"].keys()
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except formats.NewerVersionError as error:
+        raise OSError(f"{path} {error}") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
         sound = False
     if not sound:
         raise ValueError(
@@ -67,7 +64,7 @@ def _read(path: Path) -> Measurement:
 
 
 def _write(path: Path, measurement: Measurement) -> None:
-    files.write_record(path, FORMAT, VERSION, measurement)
+    formats.HEALTH_MEASUREMENT.write_json(path, measurement)
 
 
 def baseline(folder: Path) -> Measurement | None:

@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from edgefuse.core import files
+from edgefuse.core import files, formats
 from edgefuse.distributed import state
 
-FORMAT, VERSION = "edgefuse checkpoint", 2
 _KEPT = 3
 _NAME = re.compile(r"(nonfinite-)?step-(\d+)(?:\.(half-\d+))?\.safetensors")
 
@@ -21,11 +20,11 @@ State = dict[str, Any]
 
 
 def encoded(training: State) -> bytes:
-    return state.encoded(training, FORMAT, VERSION)
+    return state.encoded(training, formats.CHECKPOINT)
 
 
 def decoded(data: bytes) -> State:
-    return state.decoded(data, FORMAT, VERSION)
+    return state.decoded(data, formats.CHECKPOINT)
 
 
 @dataclass(frozen=True, order=True)
@@ -73,10 +72,11 @@ class CheckpointFolder:
                 continue
             try:
                 training = decoded(content := path.read_bytes())
-            except state.NewerFormat as error:
-                raise ValueError(f"cannot resume from {path}: {error}") from None
+            except formats.NewerVersionError as error:
+                raise ValueError(f"cannot resume from {path}: it {error}") from None
             except (OSError, ValueError) as error:
-                found.damaged.append(f"{path}: {error}")
+                subject = "it " if isinstance(error, formats.FormatError) else ""
+                found.damaged.append(f"{path}: {subject}{error}")
                 self._unusable.add(name)
                 _warn(f"refusing the checkpoint {found.damaged[-1]}")
                 continue
