@@ -1,6 +1,5 @@
 """Sharded training: scaling, memory, the cut, and how well the cost model predicts. Each worker has one thread."""
 
-import contextlib
 import os
 import statistics
 import subprocess
@@ -19,8 +18,8 @@ from torch_geometric.data import Data
 
 import edgefuse
 from benchmarks import graphs, models, results
-from edgefuse.cli.training import launcher
-from edgefuse.core import memory
+from edgefuse.cli.script import worker_environment
+from edgefuse.core import memory, subprocesses
 from edgefuse.distributed import partition, shard
 from edgefuse.distributed.comm import messages
 from edgefuse.distributed.health.auditing import Auditor
@@ -100,11 +99,14 @@ def run(job: dict[str, Any], mesh: str | None, **changes: Any) -> dict[str, Any]
     parts, slices = map(int, (mesh or "1x1").split("x"))
     job = job | {"mesh": mesh, "predict": False} | ({} if mesh else {"folder": None}) | changes
     found = []
-    with contextlib.closing(launcher.events_of("benchmarks.sharding", job, parts * slices, 1)) as events:
-        for _, event in events:
-            if "error" in event or event.get("exit"):
-                raise RuntimeError(event)
-            found += [event["result"]] if "result" in event else []
+    count = parts * slices
+    with subprocesses.local_workers(
+        "benchmarks.sharding", job, count, worker_environment(count, 1)
+    ) as events:
+        for event in events:
+            if event.failure:
+                raise RuntimeError(event.failure)
+            found += [event.result] if event.result else []
     return found[0] | {name: max(each[name] for each in found) for name in ("seconds", "peak")}
 
 
@@ -198,4 +200,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    launcher.serve(work) if sys.argv[1:2] and sys.argv[1].startswith("{") else main()
+    subprocesses.serve(work) if sys.argv[1:2] and sys.argv[1].startswith("{") else main()

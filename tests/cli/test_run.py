@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from edgefuse.cli.launching import huge_page_setting
+from edgefuse.cli.script import huge_page_setting
 from tests.support import python
 
 RUN = ("-m", "edgefuse", "run")

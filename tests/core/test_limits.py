@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from edgefuse.cli.launching import thread_setting
+from edgefuse.cli.script import thread_setting
 from edgefuse.core import limits, settings
 
 GB = 10**9

@@ -4,7 +4,7 @@ import typer
 
 from edgefuse import __version__
 from edgefuse.cli import demo, health, info, partition, probe, profile, regress, run, tune
-from edgefuse.cli.launching import Launch
+from edgefuse.cli.script import ScriptRun
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
@@ -36,7 +36,7 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="edgefuse")
-    except Launch as launch:
+    except ScriptRun as launch:
         script = launch
     else:
         return

@@ -3,7 +3,6 @@
 import enum
 import json
 import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from rich.table import Table
 
 from edgefuse.cli import demo_workers
 from edgefuse.cli.options import fail
+from edgefuse.core.subprocesses import Child, job_arguments
 
 _BATCH_SIZE = 1024
 
@@ -128,27 +128,18 @@ def _fan_outs(text: str) -> list[int]:
 
 
 def _train(job: dict[str, Any], on_epoch: Callable[[], None]) -> dict[str, Any]:
-    command = [sys.executable, "-P", "-m", "edgefuse.cli.training.worker", json.dumps(job)]
     outcome = None
     with tempfile.TemporaryFile("w+") as log:
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as worker:
-            try:
-                for line in worker.stdout or ():
-                    event = json.loads(line) if line.startswith("{") else {}
-                    if "epoch" in event:
-                        on_epoch()
-                    elif event:
-                        outcome = event.get("result", event)
-            except BaseException:
-                worker.kill()
-                raise
+        with Child(job_arguments("edgefuse.cli.training.worker", job), stderr=log) as worker:
+            for message in worker.messages():
+                if "epoch" in message:
+                    on_epoch()
+                elif message:
+                    outcome = message.get("result", message)
+            code = worker.wait()
         log.seek(0)
         sys.stderr.write(log.read())
-    cause = (
-        "was killed, probably for lack of memory"
-        if worker.returncode == -9
-        else f"ended with code {worker.returncode}"
-    )
+    cause = "was killed, probably for lack of memory" if code == -9 else f"ended with code {code}"
     return outcome or {"error": f"the training process {cause}"}
 
 

@@ -1,34 +1,35 @@
 """`edgefuse demo --workers`: the demo's model, sharded over processes on this machine."""
 
-import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from edgefuse.cli.training.launcher import events_of
+from edgefuse.cli.script import worker_environment
+from edgefuse.core.subprocesses import local_workers
 from edgefuse.core.units import as_bytes, as_time, count_of
 
 
 def train(job: dict[str, Any], workers: int, on_epoch: Callable[[int], None]) -> dict[str, Any]:
-    """The result of the first worker to finish, or an "error"."""
-    has_begun, errors = False, []
-    with contextlib.closing(events_of("edgefuse.cli.training.sharded", job, workers)) as events:
-        for rank, event in events:
-            if "pid" in event:
-                print(f"worker {rank} is process {event['pid']}", file=sys.stderr)
-            elif "epoch" in event:
+    """Returns the result of the first worker to finish, or an "error"."""
+    has_begun = False
+    error = "the workers were interrupted"
+    with local_workers("edgefuse.cli.training.sharded", job, workers, worker_environment(workers)) as events:
+        for event in events:
+            if event.pid:
+                print(f"worker {event.rank} is process {event.pid}", file=sys.stderr)
+            elif event.epoch is not None:
                 has_begun = True
-                on_epoch(event["epoch"] + 1)
-            elif "result" in event:
-                return event["result"]
-            elif "error" in event or event["exit"]:
-                errors.append(event.get("error") or f"worker {rank} ended with code {event['exit']}")
+                on_epoch(event.epoch + 1)
+            elif event.result:
+                return event.result
+            elif event.failure:
+                error = event.failure
                 if not has_begun:
                     break
-    if not has_begun and event.get("exit", 0) < 0 and workers > 1:  # before the workers had met
-        print(f"worker {rank} was killed early, so the rest start anew", file=sys.stderr)
+    if not has_begun and (event.exit_code or 0) < 0 and workers > 1:  # killed before the rendezvous
+        print(f"worker {event.rank} was killed early, so the rest start anew", file=sys.stderr)
         return train(job | {"mesh": "auto", "drills": []}, workers - 1, on_epoch)
-    return {"error": errors[-1] if errors else "the workers were interrupted"}
+    return {"error": error}
 
 
 def show(result: dict[str, Any]) -> None:

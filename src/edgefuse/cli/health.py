@@ -1,6 +1,5 @@
 """`edgefuse health`: take a baseline of links and workers, check against it, and draw a job's log."""
 
-import contextlib
 import datetime
 import json
 import statistics
@@ -14,8 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from edgefuse.cli.options import check_writable, fail
-from edgefuse.cli.training import launcher
-from edgefuse.core import launch
+from edgefuse.cli.script import worker_environment
+from edgefuse.core import launch, subprocesses
 from edgefuse.core.units import as_time, count_of, printable
 
 app = typer.Typer(
@@ -67,14 +66,13 @@ def _measure(job: dict[str, Any], workers: int, as_json: bool) -> None:
     if launch.is_launched():
         outcome = _work(job)
     else:
-        with contextlib.closing(launcher.events_of(__name__, job, workers)) as events:
-            for rank, event in events:
-                if "error" in event or event.get("exit"):
-                    outcome["error"] = event.get(
-                        "error", f"worker {rank} ended with code {event.get('exit')}"
-                    )
+        with subprocesses.local_workers(__name__, job, workers, worker_environment(workers)) as events:
+            for event in events:
+                if event.failure:
+                    outcome["error"] = event.failure
                     break
-                outcome = event["result"] if "result" in event and rank == 0 else outcome
+                if event.result and event.rank == 0:
+                    outcome = event.result
     if is_first:
         outcome = {"healthy": outcome["code"] == 0} | outcome
         print(json.dumps(outcome, indent=2)) if as_json else _show(outcome)
@@ -203,4 +201,4 @@ def report(
 
 
 if __name__ == "__main__":
-    launcher.serve(_work)
+    subprocesses.serve(_work)

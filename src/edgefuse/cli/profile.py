@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from edgefuse.cli.launching import Launch, Script, ScriptArguments, patch_as_run_does
 from edgefuse.cli.options import check_writable
+from edgefuse.cli.script import Script, ScriptArguments, ScriptRun, patch_as_run_does
 from edgefuse.core import launch
 from edgefuse.core.imports import after_import
 from edgefuse.core.units import parse_bytes
@@ -54,7 +54,7 @@ def profile(
         None if to_stdout else json_file and json_file.absolute(),
         html_file and html_file.absolute(),
     )
-    raise Launch.of(script, args, job.before, job.after)
+    raise ScriptRun.of(script, args, job.before, job.after)
 
 
 @dataclass

@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from edgefuse.cli import supervising
-from edgefuse.cli.launching import Launch, Script, ScriptArguments, patch_as_run_does
+from edgefuse.cli import supervisor
 from edgefuse.cli.options import check_writable
+from edgefuse.cli.script import Script, ScriptArguments, ScriptRun, patch_as_run_does
 from edgefuse.core.report import report
 
 
@@ -35,14 +35,14 @@ def run(
     if supervise:
         arguments = sys.argv[1:]
         arguments.remove("--supervise")
-        raise typer.Exit(supervising.supervise(arguments))
+        raise typer.Exit(supervisor.supervise(arguments))
     target = json_file and json_file.absolute()
 
     def prepare() -> None:
         atexit.register(_print_report, os.getpid(), target)  # after the script's threads and handlers
         patch_as_run_does(static_graphs)
 
-    raise Launch.of(script, args, prepare)
+    raise ScriptRun.of(script, args, prepare)
 
 
 def _print_report(pid: int, json_file: Path | None) -> None:

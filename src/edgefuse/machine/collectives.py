@@ -4,23 +4,21 @@ The size is that of the largest buffer. Algorithm bandwidth is size over time, a
 traffic on one link, so that it can be compared between numbers of workers.
 """
 
-import json
 import math
 import os
-import subprocess
-import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from edgefuse.core import launch, subprocesses
 from edgefuse.machine.figures import Figure, Key, synchronise
 
 NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "point_to_point")
@@ -120,45 +118,39 @@ def loopback() -> str:
 def measure_locally(
     workers: int, sizes: Sequence[int], seconds: float, device: torch.device, on_wait: Callable[[], None]
 ) -> list[Figure]:
-    """On new processes, over loopback. Each takes a device of its own if there are enough, or else the CPU."""
-    kind = device.type if torch.get_device_module(device).device_count() >= workers else "cpu"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback(), "OMP_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "errors").open("w+") as errors:
-        job = json.dumps(
-            {"folder": folder, "workers": workers, "sizes": sizes, "seconds": seconds, "kind": kind}
-        )
-        command = [sys.executable, "-P", "-m", __name__, job]
-        running = [
-            subprocess.Popen([*command, str(rank)], env=environment, stdout=errors, stderr=errors)
-            for rank in range(workers)
-        ]
-        try:
-            while None in (codes := [process.poll() for process in running]) and not any(codes):
-                on_wait()
-                time.sleep(0.2)
-        finally:
-            for process in running:
-                process.kill()
-                process.wait()
-        if any(codes):
-            last = Path(errors.name).read_text().strip().splitlines()[-1:] or [f"exit codes {codes}"]
-            raise RuntimeError(f"a worker failed: {last[0]}")
-        return [Figure.from_dict("collectives", each) for each in json.loads(Path(folder, "out").read_text())]
+    """Measures on new processes, over loopback. Each takes a device of its own if there are enough, or else the CPU."""
+    device_type = device.type if torch.get_device_module(device).device_count() >= workers else "cpu"
+    job = {"sizes": sizes, "seconds": seconds, "device_type": device_type}
+    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback(), "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        with subprocesses.local_workers(__name__, job, workers, env, log, on_wait) as events:
+            for event in events:
+                if event.result:  # every worker has the same figures
+                    return [Figure.from_dict("collectives", each) for each in event.result]
+                if event.failure:
+                    break
+        log.seek(0)
+        last_line = log.read().strip().rpartition("\n")[2]
+    raise RuntimeError(f"a worker failed: {event.error or last_line or event.failure}")
 
 
-def _work(rank: int, folder: str, workers: int, sizes: list[int], seconds: float, kind: str) -> None:
-    device = torch.device("cpu") if kind == "cpu" else torch.device(kind, rank)
-    if kind != "cpu":
-        torch.get_device_module(device).set_device(rank)
-    store = dist.FileStore(os.path.join(folder, "store"), workers)
-    dist.init_process_group(backend_for(device), store=store, rank=rank, world_size=workers, timeout=TIMEOUT)
-    figures = measure(sizes, seconds, device)
-    if rank == 0:
-        Path(folder, "out").write_text(json.dumps([figure.to_dict() for figure in figures]))
-    store.set(f"done {rank}", "")
-    store.wait([f"done {other}" for other in range(workers)], TIMEOUT)
-    os._exit(0)  # destroying a gloo group can deadlock with its threads, as it does in torch 2.5
+def _work(job: dict[str, Any], _: object) -> list[dict[str, Any]]:
+    worker = launch.current()
+    device = (
+        torch.device("cpu") if job["device_type"] == "cpu" else torch.device(job["device_type"], worker.rank)
+    )
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(worker.rank)
+    store = dist.TCPStore(worker.master_address, worker.master_port, timeout=TIMEOUT)
+    dist.init_process_group(
+        backend_for(device), store=store, rank=worker.rank, world_size=worker.workers, timeout=TIMEOUT
+    )
+    figures = measure(job["sizes"], job["seconds"], device)
+    store.set(f"done {worker.rank}", "")
+    store.wait([f"done {other}" for other in range(worker.workers)], TIMEOUT)
+    return [figure.to_dict() for figure in figures]
 
 
 if __name__ == "__main__":
-    _work(int(sys.argv[2]), **json.loads(sys.argv[1]))
+    subprocesses.serve(_work)
+    os._exit(0)  # destroying a gloo group can deadlock with its threads, as it does in torch 2.5

@@ -3,8 +3,6 @@
 import functools
 import mmap
 import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -13,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from edgefuse.core.subprocesses import Child
 from edgefuse.machine.bench import Bench
 from edgefuse.machine.figures import Case, Key, Run, repeated
 
@@ -53,16 +52,13 @@ class _Peer:
             file.truncate(size)
             self._shared = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
         self._own = np.random.default_rng(0).integers(0, 256, size, np.uint8)
-        command = [sys.executable, "-I", str(Path(__file__).with_name("transfer_peer.py")), str(path)]
-        self._process = cleanup.enter_context(
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-        )
+        script = Path(__file__).with_name("transfer_peer.py")
+        self._process = cleanup.enter_context(Child(["-I", str(script), str(path)]))
 
     def _move(self, outward: bool, size: int) -> None:
-        assert self._process.stdin and self._process.stdout
         if outward:
             self._shared[:size] = self._own[:size]
-        self._process.stdin.write((size if outward else -size).to_bytes(8, "little", signed=True))
+        self._process.write((size if outward else -size).to_bytes(8, "little", signed=True))
         if not self._process.stdout.read(1):
             raise RuntimeError("the process that shares memory with the probe has ended")
         if not outward:

@@ -6,8 +6,6 @@ import contextlib
 import json
 import os
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -15,8 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from edgefuse.core.subprocesses import Child
 from edgefuse.regress.inside.facts import CACHES
 
 _BOOT = """
@@ -103,7 +100,7 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
         self._folder = tempfile.TemporaryDirectory(prefix="edgefuse-regress-", ignore_cleanup_errors=True)
         self._log = Path(self._folder.name, "log")
         self._caches = {name: Path(self._folder.name, "caches", name.lower()) for name in CACHES}
-        self._process: subprocess.Popen[str] | None = None
+        self._process: Child | None = None
         self._folders: list[Path] = []
         self.preload: list[str] = []
 
@@ -113,19 +110,9 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
 
     def stop(self) -> None:
         """The next sample starts a new interpreter, with another hash seed and memory layout."""
-        if process := self._process:
+        if self._process:
+            self._process.kill()
             self._process = None
-            family = [process.pid]
-            with contextlib.suppress(psutil.Error):
-                family += [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
-            for pid in family:  # the groups hold workers whose parents have gone
-                for kill in (getattr(os, "killpg", os.kill), os.kill):
-                    with contextlib.suppress(OSError):
-                        kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
-            for pipe in filter(None, (process.stdin, process.stdout)):
-                with contextlib.suppress(OSError):
-                    pipe.close()
-            process.wait()
 
     def start(self) -> None:
         if self._process:
@@ -136,18 +123,16 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
         folder = environment.tree.place_of(Path.cwd()) if environment.tree else Path.cwd()
         folder.mkdir(parents=True, exist_ok=True)
         arguments = json.dumps([str(inside), self.preload if self._fork else [], self._fork])
+        env = environment.environ() | {name: str(path) for name, path in self._caches.items()}
         try:
             with self._log.open("w") as log:
-                self._process = subprocess.Popen(
-                    [environment.python, "-c", _BOOT, arguments],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    text=True,
-                    errors="replace",
-                    start_new_session=True,
+                self._process = Child(
+                    ["-c", _BOOT, arguments],
+                    python=environment.python,
+                    env=env,
                     cwd=folder,
-                    env=environment.environ() | {name: str(path) for name, path in self._caches.items()},
+                    stderr=log,
+                    own_session=True,
                 )
         except OSError as error:
             raise RegressError(f"cannot run {environment.python}: {error.strerror}") from None
@@ -160,21 +145,19 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
             folder.mkdir(parents=True, exist_ok=True)
 
     def _reply(self) -> dict[str, Any]:
-        assert self._process and self._process.stdout
-        for line in self._process.stdout:
-            with contextlib.suppress(ValueError):  # what the interpreter printed as it started
-                if isinstance(reply := json.loads(line), dict):
-                    return reply
+        assert self._process
+        for reply in self._process.messages():
+            return reply
         last = self._log.read_text(errors="replace")[-1500:].strip()
         raise RegressError(f"{self._environment.python} ended with status {self._process.wait()}: {last}")
 
     def sample(self, workload: Workload, size: int, steps: int, facts: bool = False) -> dict[str, Any]:
         self.start()
-        assert self._process and self._process.stdin
+        assert self._process
         request = {"module": self._environment.located(workload), "function": workload.function, "size": size}
         request |= {"steps": steps, "facts": facts, "warm": self._warm}
         with contextlib.suppress(BrokenPipeError):
-            print(json.dumps(request), file=self._process.stdin, flush=True)
+            self._process.write(f"{json.dumps(request)}\n".encode())
         sample = self._reply()
         if not self._fork:
             self.stop()

@@ -3,9 +3,9 @@
 import compileall
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
+from edgefuse.core import subprocesses
 from edgefuse.regress.environment import RegressError, Tree
 
 
@@ -15,7 +15,7 @@ def _git(folder: Path, *arguments: str) -> str:
     variables = {name: value for name, value in os.environ.items() if name not in local}
     command = ["git", "-c", f"core.hooksPath={os.devnull}", "-C", str(folder), *arguments]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=variables)
+        done = subprocesses.run(command, variables)
     except OSError as error:
         raise RegressError(f"cannot run git: {error.strerror}") from None
     if done.returncode:

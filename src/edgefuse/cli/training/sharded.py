@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch_geometric.data import Data
 
-from edgefuse.cli.training import launcher, worker
-from edgefuse.core import memory
+from edgefuse.cli.training import worker
+from edgefuse.core import memory, subprocesses
 from edgefuse.distributed import shard
 
 
@@ -54,4 +54,4 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    launcher.serve(train)
+    subprocesses.serve(train)

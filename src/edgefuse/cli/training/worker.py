@@ -15,9 +15,9 @@ from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
 from torch_geometric.typing import WITH_PYG_LIB, WITH_TORCH_SPARSE
 
-from edgefuse.cli.training import datasets, launcher
+from edgefuse.cli.training import datasets
 from edgefuse.cli.training.model import LAYERS, Net, step
-from edgefuse.core import memory
+from edgefuse.core import memory, subprocesses
 from edgefuse.core.report import report
 from edgefuse.graph.generators import Labelled, communities
 from edgefuse.machine.probe import own_device
@@ -97,4 +97,4 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    launcher.serve(train, watches_parent=False)
+    subprocesses.serve(train, exits_with_parent=False)

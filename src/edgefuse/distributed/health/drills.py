@@ -4,8 +4,6 @@ import math
 import os
 import random
 import signal
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +14,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import watch
+from edgefuse.core.subprocesses import Child
 
 _OF_WORKERS = ("kill", "stop", "hang", "slow", "flip", "nan", "weights")
 _OF_LINKS = ("cut", "throttle", "corrupt")
@@ -110,14 +109,14 @@ class _Fault:
             self._undo.append(lambda: setattr(self, "_ends", 0))
         elif drill.kind in ("stop", "slow"):
             cycle = (min(drill.seconds, 1e6), -1) if drill.kind == "stop" else (0.012, 0.002)
-            command = [sys.executable, "-I", "-c", _STOPPER, *map(str, (os.getpid(), *cycle))]
-            stopper = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
-            self._undo.append(stopper.communicate)
+            with open(os.devnull, "wb") as discarded:
+                stopper = Child(["-I", "-c", _STOPPER, *map(str, (os.getpid(), *cycle))], stderr=discarded)
+            self._undo.append(stopper.close)  # killing it could leave this process stopped
             if drill.kind == "stop":
                 stopper.wait()
             elif drill.seconds < math.inf:
-                timer = threading.Timer(drill.seconds, stopper.stdin.close)  # type: ignore[union-attr]
-                timer.daemon, self._undo[-1] = True, lambda: (stopper.stdin.close(), stopper.wait())  # type: ignore[union-attr]
+                timer = threading.Timer(drill.seconds, stopper.close)
+                timer.daemon = True
                 timer.start()
         elif drill.kind == "weights":
             self._flip_bit(weights[0].detach())

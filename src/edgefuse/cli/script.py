@@ -1,4 +1,4 @@
-"""Runs a script as `python` would."""
+"""Runs a user's script as `python` would, for `run` and `profile`, and chooses the variables that torch starts with."""
 
 import builtins
 import os
@@ -28,12 +28,12 @@ ScriptArguments = Annotated[
 
 
 @dataclass
-class Launch(BaseException):
-    """Carries the parsed command out of typer."""
+class ScriptRun(BaseException):
+    """A command raises this to leave typer, and `main` then starts the script."""
 
     argv: list[str]
     before: Callable[[], None]
-    after: Callable[[], None]  # however the script ends
+    after: Callable[[], None]  # called however the script ends
 
     @classmethod
     def of(
@@ -42,7 +42,7 @@ class Launch(BaseException):
         args: list[str] | None,
         before: Callable[[], None],
         after: Callable[[], None] = lambda: None,
-    ) -> "Launch":
+    ) -> "ScriptRun":
         if not os.access(script, os.R_OK):
             raise typer.BadParameter(f"cannot open {script!r}", param_hint="SCRIPT")
         return cls([script, *(args or [])], before, after)
@@ -81,6 +81,13 @@ def huge_page_setting() -> dict[str, str]:
 def thread_setting() -> dict[str, str]:
     """Torch starts a thread for each of the host's cores. Past a container's quota they would only be throttled."""
     return {"OMP_NUM_THREADS": str(limits.physical_cores())} if limits.cpu_quota() else {}
+
+
+def worker_environment(count: int, threads: int | None = None) -> dict[str, str]:
+    """The variables of local workers, which share the cores unless `threads` or the user says otherwise."""
+    defaults = huge_page_setting() | {"OMP_NUM_THREADS": str(max(1, limits.logical_cores() // count))}
+    overrides = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    return {**defaults, **os.environ, **overrides, "GLOO_SOCKET_IFNAME": ""}
 
 
 def _execute(script: str) -> None:
