@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from edgefuse.ops.sddmm import sddmm
     from edgefuse.ops.softmax import edge_softmax
     from edgefuse.ops.spmm import spmm
-    from edgefuse.profiler.profiling import profile
-    from edgefuse.profiler.rematerialising import rematerialise
+    from edgefuse.profiler.profile import profile
+    from edgefuse.profiler.rematerialisation import rematerialise
     from edgefuse.pyg.patch import patch, unpatch
     from edgefuse.tuning.controls import configure
 else:
@@ -49,8 +49,8 @@ else:
         "freeze": "frozen.freeze",
         "load_plan": "frozen.plan",
         "patch": "pyg.patch",
-        "profile": "profiler.profiling",
-        "rematerialise": "profiler.rematerialising",
+        "profile": "profiler.profile",
+        "rematerialise": "profiler.rematerialisation",
         "read_graph": "graph.files.reading",
         "report": "core.report",
         "spmm": "ops.spmm",

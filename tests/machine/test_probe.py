@@ -127,7 +127,7 @@ def test_the_loops_do_the_work_that_is_counted():
     bench.launch((loops.stream, "copy", False), 2, x=x.data_ptr(), count=256, repeats=1)
     assert x.view(4, 256)[:, -1].tolist() == [255, 255, 767, 767]
 
-    start, result = (end.zero_().view(torch.float32) for end in bench._ends.values())
+    start, result = (end.zero_().view(torch.float32) for end in bench._accumulators.values())
     table, rows = torch.rand(50, 20), torch.randint(50, (64 + 8,), dtype=torch.int32)
     bench.launch((loops.gather, 20, 8), 1, table=table.data_ptr(), rows=rows.data_ptr(), count=64)
     assert result.sum().item() == pytest.approx(table[rows[:64]].sum().item())

@@ -77,7 +77,7 @@ def test_bfloat16_and_threads_follow_the_machine(machine):
 def test_a_missing_figure_is_measured_once_and_leaves_no_trace():
     profile, bench = machines.install(), probe.bench_for(torch.device("cpu"))
     cases, state = (
-        (workloads.sparse_sum(bench, 64, 4, 8), workloads.masking(bench, 1 << 15)),
+        (workloads.sparse_sum(bench, 64, 4, 8), workloads.dropout_case(bench, 1 << 15)),
         torch.get_rng_state(),
     )
     figures = probe.figures_for(profile, bench, *cases)
@@ -93,7 +93,7 @@ def test_rematerialising_as_advised_saves_what_was_predicted(machine):
 
     def growth(profile):
         lifetimes = profile._session.typical_step()[0].lifetimes
-        return memory.held(lifetimes).max() - lifetimes.resident
+        return memory.bytes_in_use(lifetimes).max() - lifetimes.resident
 
     assert "rematerialise" not in advised(model, x, memory_budget="1TB")[0]
     found, before = advised(model, x, memory_budget="1MB")

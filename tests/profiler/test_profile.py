@@ -58,8 +58,8 @@ def test_programs_are_called_by_what_bounds_them():
 def test_a_tiny_product_is_overhead_however_long_it_takes():
     a = torch.ones(4, 4)
     profile = profiled(lambda: a @ a)
-    (tally,) = profile._session._tail.tallies.values()
-    tally.seconds = 1.0  # as when its threads must first wake
+    (totals,) = profile._session._tail.totals_by_site.values()
+    totals.seconds = 1.0  # as when its threads must first wake
     assert one(profile, "mm").bound == "overhead"
 
 

@@ -1,7 +1,6 @@
 """`edgefuse demo`: one model trained stock and patched, side by side."""
 
 import enum
-import json
 import re
 import sys
 import tempfile
@@ -15,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 
 from edgefuse.cli import demo_workers
-from edgefuse.cli.options import fail
+from edgefuse.cli.options import Json, fail, print_result
 from edgefuse.core.subprocesses import Child, job_arguments
 
 _BATCH_SIZE = 1024
@@ -55,16 +54,16 @@ def demo(
         typer.Option(min=1, max=64, help="Shard the training over so many local processes instead."),
     ] = None,
     mesh: Annotated[
-        str, typer.Option(metavar="PxF", help="Of the workers: graph parts by feature slices.")
+        str, typer.Option(metavar="PxF", help="The workers' mesh: graph parts by feature slices.")
     ] = "auto",
     drill: Annotated[
         list[str] | None,
         typer.Option(metavar="TEXT", help='A fault to rehearse, such as "kill worker=1 step=10".'),
     ] = None,
     log: Annotated[
-        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="For the workers' events.")
+        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Where to log the workers' events.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Train one model with stock PyG and with edgefuse, and compare time, memory, loss and accuracy."""
     options: dict[str, Any] = {
@@ -82,7 +81,7 @@ def demo(
         options |= {"fan_out": _fan_outs(fan_out), "batch_size": batch_size or _BATCH_SIZE}
     elif batch_size is not None:
         raise typer.BadParameter("--batch-size needs --fan-out")
-    sides, errors = {}, Console(stderr=True)
+    errors = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     if workers is not None:
         if device != "cpu":
@@ -93,11 +92,11 @@ def demo(
             result = demo_workers.train(job, workers, lambda done: progress.update(task, completed=done))
         if "error" in result:
             fail(result["error"])
-        result = options | {"workers": workers} | result
-        print(json.dumps(result, indent=2)) if as_json else demo_workers.show(result)
+        print_result(options | {"workers": workers} | result, as_json, demo_workers.show)
         return
     if mesh != "auto" or drill or log:
         raise typer.BadParameter("--mesh, --drill and --log need --workers")
+    sides = {}
     with Progress(*columns, console=errors, redirect_stdout=False) as progress:
         for side, label in (("patched", "edgefuse"), ("stock", "stock PyG")):
             task = progress.add_task(label, total=epochs)
@@ -114,10 +113,7 @@ def demo(
     result |= {side: {k: v for k, v in facts.items() if k not in result} for side, facts in sides.items()}
     result["losses"] = patched["losses"]
     result["speedup"] = None if "error" in stock else stock["epoch_seconds"] / patched["epoch_seconds"]
-    if as_json:
-        print(json.dumps(result, indent=2))
-    else:
-        _show(result)
+    print_result(result, as_json, _show)
 
 
 def _fan_outs(text: str) -> list[int]:
@@ -144,12 +140,9 @@ def _train(job: dict[str, Any], on_epoch: Callable[[], None]) -> dict[str, Any]:
 
 
 def _show(result: dict[str, Any]) -> None:
-    graph, stock, patched = result["graph"], result["stock"], result["patched"]
-    print(
-        f"\n{result['model']}, hidden {result['hidden']}, on {result['dataset'] or 'a generated graph'}: "
-        f"{graph['nodes']:,} nodes, {graph['edges']:,} edges, {graph['features']} features; "
-        + (result["gpu"] or f"{result['threads']} threads")
-    )
+    stock, patched = result["stock"], result["patched"]
+    hardware = result["gpu"] or f"{result['threads']} threads"
+    print(f"\n{demo_workers.title(result)}; {hardware}")
     if "fan_out" in result:
         print(
             f"Batches of {result['batch_size']:,} seeds, with fan-outs {', '.join(map(str, result['fan_out']))}"

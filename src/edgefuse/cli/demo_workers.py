@@ -32,11 +32,17 @@ def train(job: dict[str, Any], workers: int, on_epoch: Callable[[int], None]) ->
     return {"error": error}
 
 
-def show(result: dict[str, Any]) -> None:
+def title(result: dict[str, Any]) -> str:
     graph = result["graph"]
+    return (
+        f"{result['model']}, hidden {result['hidden']}, on {result['dataset'] or 'a generated graph'}: "
+        f"{graph['nodes']:,} nodes, {graph['edges']:,} edges, {graph['features']} features"
+    )
+
+
+def show(result: dict[str, Any]) -> None:
     print(
-        f"\n{result['model']}, hidden {result['hidden']}, on {result['dataset'] or 'a generated graph'}: "
-        f"{graph['nodes']:,} nodes, {graph['edges']:,} edges, {graph['features']} features\n"
+        f"\n{title(result)}\n"
         f"{count_of(result['workers'], 'worker')} of {count_of(result['threads'], 'thread')}, "
         f"ending on a {result['mesh']} mesh (graph parts x feature slices)"
     )
@@ -48,5 +54,5 @@ def show(result: dict[str, Any]) -> None:
         "Test accuracy": f"{result['accuracy']:.1%}",
     }
     rows |= {"Longest epoch": as_time(result["longest_epoch_seconds"])} if result["events"] else {}
-    print(*(f"  {title:<25}{text}" for title, text in rows.items()), sep="\n")
+    print(*(f"  {name:<25}{text}" for name, text in rows.items()), sep="\n")
     print("For your own program, see docs/distributed.md.")

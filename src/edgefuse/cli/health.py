@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from edgefuse.cli.options import check_writable, fail
+from edgefuse.cli.options import Json, check_plot, fail, print_result
 from edgefuse.cli.script import worker_environment
 from edgefuse.core import launch, subprocesses
 from edgefuse.core.units import as_time, count_of, printable
@@ -26,9 +26,8 @@ Workers = Annotated[
 ]
 Store = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", file_okay=False, help="Of baselines; by default the data folder."),
+    typer.Option(metavar="DIR", file_okay=False, help="Where baselines are; by default the data folder."),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @app.command()
@@ -75,7 +74,7 @@ def _measure(job: dict[str, Any], workers: int, as_json: bool) -> None:
                     outcome = event.result
     if is_first:
         outcome = {"healthy": outcome["code"] == 0} | outcome
-        print(json.dumps(outcome, indent=2)) if as_json else _show(outcome)
+        print_result(outcome, as_json, _show)
     raise typer.Exit(outcome["code"])
 
 
@@ -84,23 +83,17 @@ def _show(outcome: dict[str, Any]) -> None:
         _show_matrix(now, {(each["sender"], each["receiver"]): each for each in outcome.get("drift", ())})
     for each in outcome.get("findings", ()):
         facts = ", ".join(f"{key} {value}" for key, value in each["evidence"].items())
-        print(
-            printable(
-                f"{each['fault'].capitalize()}: {' to '.join(each['workers']) or 'load or heat'} ({facts})"
-            )
-        )
+        where = " to ".join(each["workers"]) or "load or heat"
+        print(printable(f"{each['fault'].capitalize()}: {where} ({facts})"))
     for each in outcome.get("drift", ()):
         if each["crosses_at"] and each["share"] > each["threshold"]:
             when = datetime.datetime.fromtimestamp(each["crosses_at"]).strftime("%Y-%m-%d %H:%M")
-            print(
-                printable(
-                    f"Drifting: {each['sender']} to {each['receiver']} will cross its threshold about {when}"
-                )
-            )
+            link = f"{each['sender']} to {each['receiver']}"
+            print(printable(f"Drifting: {link} will cross its threshold about {when}"))
     if "error" in outcome:
         typer.echo(printable(f"edgefuse: {outcome['error']}"), err=True)
     elif "baseline" not in outcome:
-        before = ", beside the one that it replaces" * bool(outcome["replaced"])
+        before = ", beside the one that it replaces" if outcome["replaced"] else ""
         print(printable(f"Stored as the baseline, in {outcome['folder']}{before}"))
     elif outcome["healthy"]:
         print(f"Healthy, against the baseline of {datetime.date.fromtimestamp(outcome['baseline']['time'])}.")
@@ -115,13 +108,13 @@ def _show_matrix(now: dict[str, Any], drifts: dict[tuple[str, str], dict[str, An
             return "down" if link else ""
         text = f"{statistics.median(link['bandwidth']) / 1e6:,.0f} MB/s\n{as_time(statistics.median(link['latency']))}"
         text += f"\n{drifts[ends]['share']:.0%} of baseline" if ends in drifts else ""
-        return text + f"\n{count_of(link['errors'], 'error')}" * bool(link["errors"])
+        return f"{text}\n{count_of(link['errors'], 'error')}" if link["errors"] else text
 
     table = Table("From, to", show_lines=True)
     for heading in (*now["workers"], "Known answer"):
         table.add_column(Text(printable(heading)))
     for name, worker in now["workers"].items():
-        facts = [as_time(statistics.median(worker["seconds"])) + ", WRONG" * (not worker["is_right"])]
+        facts = [as_time(statistics.median(worker["seconds"])) + ("" if worker["is_right"] else ", WRONG")]
         facts += [
             f"{worker[key]:.0f} {unit}" for key, unit in (("mhz", "MHz"), ("celsius", "°C")) if worker[key]
         ]
@@ -143,47 +136,31 @@ def report(
     as_json: Json = False,
 ) -> None:
     """List a job's faults, and draw a timeline and a heat map of its links."""
-    check_writable(plot, "--plot")
-    if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise typer.BadParameter("it must end in .png, .svg or .pdf", param_hint="--plot")
+    check_plot(plot)
     from edgefuse.distributed.health import events, picture, store
     from edgefuse.distributed.health.splits import splits_in
 
     logs = store.default_root().glob("*/events.jsonl")
-    log = (
-        log
-        or max(logs, key=lambda path: path.stat().st_mtime, default=None)
-        or fail("no job has left a log here")
-    )
+    log = log or max(logs, key=lambda path: path.stat().st_mtime, default=None)
+    if log is None:
+        fail("no job has left a log here")
     try:
         lines = list(events.read(log))
-        found = {
-            each["id"]: each
-            for each in lines
-            if each and each["job"] == (job or [*filter(None, lines)][-1]["job"])
-        }
-        own = sorted(found.values(), key=lambda each: each["time"]) or fail(
-            f"{log} holds no events" + " of that job" * bool(job)
-        )
+        readable = [each for each in lines if each]
+        found = {each["id"]: each for each in readable if each["job"] == (job or readable[-1]["job"])}
+        if not found:
+            fail(f"{log} holds no events of that job" if job else f"{log} holds no events")
+        own = sorted(found.values(), key=lambda each: each["time"])
         splits = splits_in(own)
         picture.draw(own, str(plot))
     except (OSError, ValueError) as error:
         fail(error)
     except (KeyError, TypeError, AttributeError, ArithmeticError) as error:
         fail(f"{log} is damaged: an event lacks a field, or has one of the wrong kind ({error})")
+    unread = lines.count(None)
     if as_json:
-        print(
-            json.dumps(
-                {
-                    "job": own[0]["job"],
-                    "events": own,
-                    "splits": list(map(vars, splits)),
-                    "unread lines": lines.count(None),
-                    "plot": str(plot),
-                },
-                indent=2,
-            )
-        )
+        summary = {"job": own[0]["job"], "events": own, "splits": list(map(vars, splits))}
+        print(json.dumps(summary | {"unread lines": unread, "plot": str(plot)}, indent=2))
         return
     faults = [each for each in own if each["kind"] == "fault"]
     print(printable(f"Job {own[0]['job']} in {log}: {count_of(len(faults), 'event')}"))
@@ -191,13 +168,10 @@ def report(
         print(split)
     for each in own:
         if each["kind"] in ("fault", "resumed"):
-            text = (
-                events.describe(each)
-                if each["kind"] == "fault"
-                else f"training again, {each['evidence'].get('seconds')} s lost"
-            )
+            resumed = f"training again, {each['evidence'].get('seconds')} s lost"
+            text = events.describe(each) if each["kind"] == "fault" else resumed
             print(f"{each['time'] - own[0]['time']:9.1f} s  {printable(text)}")
-    print(f"Drew {plot}" + f"; {count_of(lines.count(None), 'line')} could not be read" * (None in lines))
+    print(f"Drew {plot}; {count_of(unread, 'line')} could not be read" if unread else f"Drew {plot}")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,12 @@
 """`edgefuse info`: what a bug report needs."""
 
 import importlib.metadata
-import json
 import os
 import platform
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from edgefuse import __version__
+from edgefuse.cli.options import Json, print_result
 from edgefuse.core import limits, settings
 from edgefuse.core.errors import CompileError
 
@@ -16,7 +14,7 @@ _PACKAGES = ("torch", "torch-geometric", "torch-sparse", "llvmlite", "triton", "
 _FEATURES = ("avx", "fma", "f16c", "sse4", "neon", "sve", "bf16", "fullfp16")
 
 
-def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def info(as_json: Json = False) -> None:
     """Print versions, CPU features, threads and cache state, for a bug report."""
     sections = {
         "versions": _versions(),
@@ -29,9 +27,10 @@ def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = 
     sections["environment"] = {
         name: os.environ[name] for name in (*settings.VARIABLES, "OMP_NUM_THREADS") if name in os.environ
     }
-    if as_json:
-        print(json.dumps(sections, indent=2))
-        return
+    print_result(sections, as_json, _show)
+
+
+def _show(sections: dict[str, dict[str, Any]]) -> None:
     for title, facts in sections.items():
         if facts:
             print(title)

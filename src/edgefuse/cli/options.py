@@ -1,25 +1,34 @@
-"""Options, checks and errors that the commands share."""
+"""The options, checks and output that several commands share."""
 
+import json
 import os
 import re
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 # The options of `read_graph`, for the commands that take a graph file.
-Format = Annotated[str | None, typer.Option("--format", help="Of a text file: edges, adjacency or metis.")]
+Format = Annotated[
+    str | None, typer.Option("--format", help="A text file's format: edges, adjacency or metis.")
+]
 Columns = Annotated[
     str | None,
     typer.Option(help="An edge list's source, target and weight, by name or from 0: from,to or 0,2."),
 ]
 Bipartite = Annotated[bool | None, typer.Option(help="Whether sources and targets each have their own ids.")]
-Delimiter = Annotated[str | None, typer.Option(help="Of a list; by default it is guessed.")]
-Header = Annotated[bool | None, typer.Option("--header/--no-header", help="Whether a list has one.")]
+Delimiter = Annotated[str | None, typer.Option(help="A list's delimiter; by default it is guessed.")]
+Header = Annotated[bool | None, typer.Option("--header/--no-header", help="Whether a list has a header.")]
 TextIds = Annotated[bool, typer.Option("--text-ids", help="Keep a list's ids as text.")]
-Encoding = Annotated[str | None, typer.Option(help="Of a text file that is not UTF-8, 16 or 32.")]
+Encoding = Annotated[
+    str | None, typer.Option(help="The encoding of a text file that is not UTF-8, 16 or 32.")
+]
 
 
 def split_columns(text: str | None) -> list[str | int] | None:
@@ -42,12 +51,26 @@ def with_flags(message: str) -> str:
 
 
 def check_writable(path: Path | None, option: str) -> None:
-    """Before the work, so that none of it is lost. "-" is stdout."""
+    """Call this before the work, so that none of it is lost. "-" is stdout."""
     if path is None or str(path) == "-":
         return
     folder = path.absolute().parent
     if path.is_dir() or not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
         raise typer.BadParameter(f"cannot write {str(path)!r}", param_hint=option)
+
+
+def check_plot(path: Path | None) -> None:
+    check_writable(path, "--plot")
+    if path and path.suffix.lower() not in _PLOT_SUFFIXES:
+        message = f"cannot write {str(path)!r}: its name must end in one of {', '.join(_PLOT_SUFFIXES)}"
+        raise typer.BadParameter(message, param_hint="--plot")
+
+
+def print_result(result: Any, as_json: bool, show: Callable[[Any], None]) -> None:
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        show(result)
 
 
 def fail(problem: object) -> NoReturn:

@@ -1,4 +1,4 @@
-"""`edgefuse partition`: a graph in pieces, for workers that each load only their own."""
+"""`edgefuse partition`: writes a graph in pieces, so that each worker loads only its own."""
 
 import dataclasses
 import json
@@ -42,7 +42,7 @@ def partition(
     weights: Annotated[bool, typer.Option(help="Keep the file's weights, as data.edge_weight.")] = True,
     text_ids: options.TextIds = False,
     encoding: options.Encoding = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: options.Json = False,
 ) -> None:
     """Write a graph, its features and its labels in pieces that any number of workers can read."""
     arrays = {name: path for name, path in (("x", features), ("y", labels)) if path}
@@ -54,11 +54,11 @@ def partition(
         arrays[name] = Path(path)
     from edgefuse import distributed
 
-    reading = {"format": file_format, "columns": options.split_columns(columns), "bipartite": bipartite}
-    reading |= {"delimiter": delimiter, "header": header, "weights": weights}
-    reading |= {"text_ids": text_ids, "encoding": encoding}
+    read_options = {"format": file_format, "columns": options.split_columns(columns), "bipartite": bipartite}
+    read_options |= {"delimiter": delimiter, "header": header, "weights": weights}
+    read_options |= {"text_ids": text_ids, "encoding": encoding}
     try:
-        summary = distributed.partition(_data(graph, root, arrays, reading), folder, pieces, metis=metis)
+        summary = distributed.partition(_data(graph, root, arrays, read_options), folder, pieces, metis=metis)
     except (OSError, ValueError, TypeError) as error:
         fail(printable(options.with_flags(str(error))))
     if as_json:
@@ -76,7 +76,7 @@ def partition(
     print(f"Train with edgefuse.distributed.shard({summary.folder!r}, model, optimiser).")
 
 
-def _data(graph: str, root: Path, arrays: dict[str, Path], reading: dict[str, Any]) -> Any:
+def _data(graph: str, root: Path, arrays: dict[str, Path], read_options: dict[str, Any]) -> Any:
     import torch
     from torch_geometric.data import Data
 
@@ -89,17 +89,17 @@ def _data(graph: str, root: Path, arrays: dict[str, Path], reading: dict[str, An
         names = dict(zip(("train_mask", "test_mask", "val_mask"), masks or (), strict=False))
         data = Data(problem.x, problem.edge_index, y=problem.y, num_nodes=len(problem.y), **names)
     else:
-        found = read_graph(graph, **reading)
+        found = read_graph(graph, **read_options)
         topology = topology_of(found)
         if isinstance(found.node_ids, tuple):
             raise ValueError(f"{graph} has two kinds of node; partition a HeteroData from Python instead")
         data = Data(edge_index=torch.from_numpy(topology.edges()), num_nodes=topology.num_targets)
         data.edge_weight = found.weight if found.weight is None else found.weight.float()
-        _number_as_the_file_does(
-            data, found.node_ids, {name: len(_rows(path)) for name, path in arrays.items()}
+        _use_file_node_ids(
+            data, found.node_ids, {name: len(_load_array(path)) for name, path in arrays.items()}
         )
     for name, path in arrays.items():
-        data[name] = _rows(path)
+        data[name] = _load_array(path)
         if len(data[name]) != data.num_nodes:
             raise ValueError(
                 f"{path} has {len(data[name]):,} rows, but the graph has {data.num_nodes:,} nodes"
@@ -107,23 +107,26 @@ def _data(graph: str, root: Path, arrays: dict[str, Path], reading: dict[str, An
     return data
 
 
-def _number_as_the_file_does(data: Any, ids: Any, lengths: dict[str, int]) -> None:
-    """An edge list leaves out isolated nodes. Where its ids can be rows of the arrays, they are."""
+def _use_file_node_ids(data: Any, ids: Any, lengths: dict[str, int]) -> None:
+    """An edge list leaves out isolated nodes. If its ids can index the arrays, they become the node numbers."""
     import numpy as np
     import torch
 
-    ids, rows = np.asarray(ids), max(lengths.values(), default=0)
+    ids = np.asarray(ids)
+    rows = max(lengths.values(), default=0)
     is_numbered = ids.dtype.kind in "iu" and len(ids) > 0
-    if not rows or (is_numbered and (np.diff(ids) == 1).all() and (len(ids) >= rows or ids[0] != 0)):
+    is_consecutive = is_numbered and (np.diff(ids) == 1).all()
+    if not rows or (is_consecutive and (len(ids) >= rows or ids[0] != 0)):
         return
     if not (is_numbered and ids.min() == 0 and ids.max() < rows):
         raise ValueError(
             "the file's node ids are not the rows of the arrays; number the nodes from 0, or use Python"
         )
-    data.edge_index, data.num_nodes = torch.from_numpy(ids.astype(np.int64))[data.edge_index], rows
+    data.edge_index = torch.from_numpy(ids.astype(np.int64))[data.edge_index]
+    data.num_nodes = rows
 
 
-def _rows(path: Path) -> Any:
+def _load_array(path: Path) -> Any:
     import numpy as np
     import torch
 
@@ -133,11 +136,5 @@ def _rows(path: Path) -> Any:
         array = None
     if not (isinstance(array, np.ndarray) and array.ndim and array.dtype.kind in "biuf"):
         raise ValueError(f"{path} must be a whole .npy file of numbers, with a row for each node")
-    plain = (
-        np.int64
-        if array.dtype.kind in "iu"
-        else np.float32
-        if array.dtype.itemsize >= 4
-        else array.dtype.newbyteorder("=")
-    )
-    return torch.from_numpy(array.astype(plain, copy=False))
+    floating = np.float32 if array.dtype.itemsize >= 4 else array.dtype.newbyteorder("=")
+    return torch.from_numpy(array.astype(np.int64 if array.dtype.kind in "iu" else floating, copy=False))

@@ -1,4 +1,4 @@
-"""A machine profile in the terminal. Figures that vary in two ways form a grid; the JSON and CSV hold the rest."""
+"""The tables that `edgefuse probe` prints. Figures that vary in two ways form a grid; JSON and CSV hold the rest."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,15 +35,11 @@ def _grid(title: str, figures: list[Row], column: Callable[[Row], str], rate: st
     return table
 
 
-def _list(title: str, figures: list[Row]) -> Table:
-    table = _table(title, "", "Median", "p90", "Unit", "Spread", "A call")
+def _list(family: str, figures: list[Row]) -> Table:
+    table = _table(family, "", "Median", "p90", "Unit", "Spread", "A call")
     for f in figures:
-        parts = (
-            f["name"],
-            f.get("dtype") if title == "compute" else "",
-            f.get("shape"),
-            _size(f) if "bytes" in f else "",
-        )
+        dtype = f.get("dtype") if family == "compute" else ""
+        parts = (f["name"], dtype, f.get("shape"), _size(f) if "bytes" in f else "")
         name = " ".join(filter(None, parts)) + (f" of {f['width']}" if "width" in f else "")
         call = "" if f["name"] == "fma" else as_time(f["seconds"])
         table.add_row(
@@ -53,24 +49,29 @@ def _list(title: str, figures: list[Row]) -> Table:
 
 
 def show(record: dict[str, Any]) -> None:
-    console, machine = Console(markup=False, highlight=False, emoji=False), record["machine"]
+    from edgefuse.machine.bandwidth import FRESH_PAGES
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    machine = record["machine"]
     cores = f", {machine['cores']} cores" if machine["cores"] else ""
     console.print(f"{machine['name']}{cores}, {machine['memory_gb']} GB")
     for family, found in record.items():
         figures = found.get("figures") if isinstance(found, dict) else None
-        console.print(end="\n" * bool(figures))
-        if family == "memory" and figures:
-            fresh = [figure for figure in figures if figure["name"].startswith("fresh")]
+        if not figures:
+            continue
+        console.print()
+        if family == "memory":
+            fresh = [figure for figure in figures if figure["name"] in FRESH_PAGES.values()]
             console.print(_grid(family, [f for f in figures if f not in fresh], lambda f: f["name"]))
             for level in found["levels"]:
                 size = f" to {_size(level)}" if level["bytes"] else ""
                 console.print(f"  {level['name']}{size}: reads {three_digits(level['bandwidth'])} GB/s")
             for figure in fresh:
                 console.print(f"  {figure['name']}: {three_digits(figure['median'])} GB/s")
-        elif family == "gather" and figures:
+        elif family == "gather":
             console.print(_grid("gather, by width", figures, lambda f: str(f["width"])))
-        elif family == "collectives" and figures:
+        elif family == "collectives":
             title = f"collectives, bus bandwidth of {figures[0]['workers']} workers"
             console.print(_grid(title, figures, lambda f: f["name"].replace("_", " "), "bus_bandwidth"))
-        elif figures:
+        else:
             console.print(_list(family, figures))

@@ -1,4 +1,4 @@
-"""`edgefuse profile`: a script on this machine's roofline, with advice."""
+"""`edgefuse profile`: runs a script under the profiler, and reports on it."""
 
 import json
 import os
@@ -46,14 +46,8 @@ def profile(
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--memory-budget") from None
     to_stdout = str(json_file) == "-"
-    job = _Job(
-        script,
-        budget,
-        patch,
-        to_stdout,
-        None if to_stdout else json_file and json_file.absolute(),
-        html_file and html_file.absolute(),
-    )
+    json_file = None if to_stdout else json_file and json_file.absolute()
+    job = _Job(script, budget, patch, to_stdout, json_file, html_file and html_file.absolute())
     raise ScriptRun.of(script, args, job.before, job.after)
 
 
@@ -77,7 +71,7 @@ class _Job:
         after_import(("torch",), self._start)
 
     def _start(self) -> None:
-        from edgefuse.profiler.profiling import profile
+        from edgefuse.profiler.profile import profile
 
         self.result = profile(memory_budget=self.budget).__enter__()
 

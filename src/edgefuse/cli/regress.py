@@ -15,17 +15,16 @@ from typing import Annotated, Any
 import typer
 
 from edgefuse.cli import regress_text
-from edgefuse.cli.options import check_writable
+from edgefuse.cli.options import Json, check_plot, check_writable
 from edgefuse.core.units import printable
 from edgefuse.regress.environment import Environment, RegressError, Workload
 from edgefuse.regress.inside.facts import CACHES
-from edgefuse.regress.record import FEWEST_ROUNDS, Record
-from edgefuse.regress.recording import Sweep, take
+from edgefuse.regress.record import MIN_ROUNDS, Record
+from edgefuse.regress.sweep import Sweep, measure
 
 app = typer.Typer(no_args_is_help=True, help="Find out whether compile time changed, where, and why.")
 
-_CODES = {"regression": 1, "not comparable": 3}
-_PICTURES = (".png", ".svg", ".pdf")
+_EXIT_CODES = {"regression": 1, "not comparable": 3}
 
 Workloads = Annotated[
     list[str] | None,
@@ -34,13 +33,12 @@ Workloads = Annotated[
 Sizes = Annotated[
     str | None, typer.Option(metavar="N,N,...", help="By default 32,64,128, or 1,2,4 for yours.")
 ]
-Rounds = Annotated[int, typer.Option(min=FEWEST_ROUNDS, help="Runs of each workload at each size.")]
+Rounds = Annotated[int, typer.Option(min=MIN_ROUNDS, help="Runs of each workload at each size.")]
 Fork = Annotated[bool, typer.Option(help="Fork each run from a process that has imported torch.")]
 Threshold = Annotated[
     float, typer.Option(min=1, max=1000, metavar="PERCENT", help="The least change that counts.")
 ]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the phases by size.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Python = Annotated[str, typer.Option(metavar="PATH", show_default="this one", help="An interpreter.")]
 Variables = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A bare NAME unsets it.")]
 Revision = Annotated[str | None, typer.Option(metavar="REV", help="A git revision; the other's is HEAD.")]
@@ -63,7 +61,7 @@ def record(
         raise typer.BadParameter("name a JSON file; a workload follows --workload", param_hint="OUT.json")
     with _errors():
         sweep = replace(_sweep(workloads, sizes, rounds, fork), warm=warm)
-        taken = take(sweep, _environment(python, None))[0].record
+        taken = measure(sweep, _environment(python, None))[0].record
         taken.save(out)
         print(out.read_text() if as_json else regress_text.of_record(taken, out), flush=True)
 
@@ -77,12 +75,12 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Judge B against A. Exits with 1 for a regression, 3 if they are not comparable, and otherwise 0."""
-    from edgefuse.regress import comparing
+    from edgefuse.regress import comparison
 
-    _check_plot(plot)
+    check_plot(plot)
     with _errors():
         records = [Record.load(before), Record.load(after)]
-        _finish(records, comparing.compare(records[0], records[1], threshold / 100), None, plot, as_json)
+        _finish(records, comparison.compare(records[0], records[1], threshold / 100), None, plot, as_json)
 
 
 @app.command()
@@ -107,37 +105,40 @@ def investigate(
     as_json: Json = False,
 ) -> None:
     """Run two environments in turns, then confirm what makes the second slower. Exits as `compare` does."""
-    from edgefuse.regress import comparing, confirming, revisions
+    from edgefuse.regress import comparison, revisions, root_cause
 
-    _check_plot(plot)
+    check_plot(plot)
     with _errors(), tempfile.TemporaryDirectory(prefix="edgefuse-regress-") as folder:
-        sweep, scratch, repository = _sweep(workloads, sizes, rounds, fork), Path(folder).resolve(), None
+        sweep = _sweep(workloads, sizes, rounds, fork)
+        scratch = Path(folder).resolve()
+        repository = None
         before, after = _environment(before_python, before_env), _environment(after_python, after_env)
         if before_rev or after_rev:
             repository = revisions.Repository(repo, scratch)
             before = replace(before, tree=repository.tree(repository.commit(before_rev or "HEAD")))
             after = replace(after, tree=repository.tree(repository.commit(after_rev or "HEAD")))
             if not (before_rev and after_rev) and repository.is_changed():
-                sweep.say("edgefuse: HEAD is measured without your uncommitted changes")
+                sweep.log("edgefuse: HEAD is measured without your uncommitted changes")
         if save:
             save.mkdir(parents=True, exist_ok=True)
-        taken = take(sweep, before, after)
+        taken = measure(sweep, before, after)
         records = [each.record for each in taken]
         for name, each in zip(("before", "after"), records, strict=True):
             if save:
                 each.save(save / f"{name}.json")
-        found, cause = comparing.compare(records[0], records[1], threshold / 100), None
-        if found.verdict == comparing.REGRESSION:
-            cause = confirming.Search(sweep, (before, after), taken, found, repository, scratch).cause()
+        found = comparison.compare(records[0], records[1], threshold / 100)
+        cause = None
+        if found.verdict == comparison.REGRESSION:
+            cause = root_cause.Search(sweep, (before, after), taken, found, repository, scratch).cause()
         _finish(records, found, cause, plot, as_json)
 
 
 @contextlib.contextmanager
 def _errors() -> Iterator[None]:
-    """Exit status 1 means a regression, so no failure may use it. A signal to end leaves through the clean-ups."""
-    ends = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    ends = [each for each in ends if signal.getsignal(each) == signal.SIG_DFL]
-    for each in ends:
+    """Exit status 1 means a regression, so no failure may use it. SIGTERM and SIGHUP exit through the clean-ups."""
+    signals = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    signals = [each for each in signals if signal.getsignal(each) == signal.SIG_DFL]
+    for each in signals:
         signal.signal(each, lambda number, _: sys.exit(128 + number))
     try:
         yield
@@ -149,18 +150,12 @@ def _errors() -> Iterator[None]:
             typer.echo("edgefuse: " + "\n".join(map(printable, text.splitlines())), err=True)
         raise typer.Exit(2) from None
     finally:
-        for each in ends:
+        for each in signals:
             signal.signal(each, signal.SIG_DFL)
 
 
-def _check_plot(plot: Path | None) -> None:
-    check_writable(plot, "--plot")
-    if plot and plot.suffix.lower() not in _PICTURES:
-        raise typer.BadParameter(f"its name must end in one of {', '.join(_PICTURES)}", param_hint="--plot")
-
-
 def _sweep(workloads: list[str] | None, sizes: str | None, rounds: int, fork: bool) -> Sweep:
-    sweep = Sweep(rounds=rounds, fork=fork, say=lambda text: typer.echo(printable(text), err=True))
+    sweep = Sweep(rounds=rounds, fork=fork, log=lambda text: typer.echo(printable(text), err=True))
     if workloads:
         sweep = replace(sweep, workloads=tuple(map(Workload.parse, workloads)), sizes=(1, 2, 4))
     if sizes is None:
@@ -196,4 +191,4 @@ def _finish(records: list[Record], found: Any, cause: Any, plot: Path | None, as
         from edgefuse.regress.plot import draw
 
         draw(records[0], records[1], found, regress_text.headline(found), plot)
-    raise typer.Exit(_CODES.get(found.verdict, 0))
+    raise typer.Exit(_EXIT_CODES.get(found.verdict, 0))

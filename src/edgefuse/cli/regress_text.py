@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from edgefuse.core.units import as_time, printable
 from edgefuse.regress.record import Record
-from edgefuse.regress.suspects import PHASES
+from edgefuse.regress.suspects import PHASES, phase_named
 
 if TYPE_CHECKING:
-    from edgefuse.regress.comparing import Comparison
-    from edgefuse.regress.confirming import Cause
+    from edgefuse.regress.comparison import Comparison
+    from edgefuse.regress.root_cause import Cause
 
-_MOST_SUSPECTS = 5
+_MAX_SUSPECTS = 5
 
 
 def of_record(record: Record, path: Path) -> str:
@@ -74,8 +74,8 @@ def of_comparison(found: Comparison, cause: Cause | None) -> str:
     rows["Control"] = [str(found.control)] if found.control else []
     rows["Left out"] = [f"{case}, which only one record has" for case in found.left_out]
     if worst:
-        rows["Suspects"] = [f"{at + 1}. {each}" for at, each in enumerate(found.suspects[:_MOST_SUSPECTS])]
-        if (more := len(found.suspects) - _MOST_SUSPECTS) > 0:
+        rows["Suspects"] = [f"{at + 1}. {each}" for at, each in enumerate(found.suspects[:_MAX_SUSPECTS])]
+        if (more := len(found.suspects) - _MAX_SUSPECTS) > 0:
             rows["Suspects"].append(f"and {more} more, which --json lists")
         rows["Suspects"] = rows["Suspects"] or ["nothing that was recorded differs"]
     if cause:
@@ -85,8 +85,8 @@ def of_comparison(found: Comparison, cause: Cause | None) -> str:
         rows["For now"] = [
             f"{each.fix}; `edgefuse regress investigate` can confirm it" for each in found.suspects[:1]
         ]
-        rows["Look at"] = [PHASES.get(worst.phase, PHASES["other"])[1]]
+        rows["Look at"] = [phase_named(worst.phase).hint]
     lines = [
-        f"  {name * (not at):<13}{text}" for name, texts in rows.items() for at, text in enumerate(texts)
+        f"  {'' if at else name:<13}{text}" for name, texts in rows.items() for at, text in enumerate(texts)
     ]
     return "\n".join(map(printable, [headline(found), *lines]))

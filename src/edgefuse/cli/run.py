@@ -1,4 +1,4 @@
-"""`edgefuse run`: a script as `python` would run it, patched."""
+"""`edgefuse run`: runs a script as `python` would, with PyG patched."""
 
 import atexit
 import json

@@ -1,7 +1,5 @@
 """`edgefuse tune`: tune a graph ahead of time, and see what each width costs on it."""
 
-import json
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,8 +11,6 @@ from rich.progress import Progress
 from rich.table import Table
 
 from edgefuse.cli import options
-
-_PICTURES = (".png", ".svg", ".pdf")
 
 
 def tune(
@@ -35,18 +31,13 @@ def tune(
     header: options.Header = None,
     text_ids: options.TextIds = False,
     encoding: options.Encoding = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: options.Json = False,
 ) -> None:
     """Tune a graph's kernels for widths 16 to 1024, and recommend widths near yours."""
     from edgefuse.graph.files.reading import read_graph
     from edgefuse.profiler import widths
 
-    if plot is not None and (
-        plot.suffix.lower() not in _PICTURES or not os.access(plot.absolute().parent, os.W_OK)
-    ):
-        raise typer.BadParameter(
-            f"cannot write {str(plot)!r} as one of {', '.join(_PICTURES)}", param_hint="--plot"
-        )
+    options.check_plot(plot)
     errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
     try:
         graph = read_graph(
@@ -68,8 +59,7 @@ def tune(
                 f"features of width {width or widths.WIDTHS[0]} would not fit this machine's memory"
             )
     except (OSError, ValueError) as error:
-        errors.print(f"edgefuse: {options.with_flags(str(error))}", soft_wrap=True)
-        raise typer.Exit(1) from None
+        options.fail(options.with_flags(str(error)))
     with Progress(
         console=errors, transient=True, disable=not errors.is_terminal, auto_refresh=False
     ) as progress:
@@ -89,7 +79,7 @@ def tune(
         "recommended": [{"width": result.width, "reason": reason} for result, reason in better],
     }
     title = f"{path.name}: {max(graph.num_sources, graph.num_targets):,} nodes, {graph.num_edges:,} edges"
-    print(json.dumps(summary, indent=2)) if as_json else _show(title, summary)
+    options.print_result(summary, as_json, lambda summary: _show(title, summary))
     if plot is not None:
         from edgefuse.profiler import width_plot
 
@@ -97,10 +87,8 @@ def tune(
 
 
 def _show(title: str, summary: dict[str, Any]) -> None:
-    console, table = (
-        Console(markup=False, highlight=False, emoji=False),
-        Table(box=box.SIMPLE_HEAD, pad_edge=False),
-    )
+    console = Console(markup=False, highlight=False, emoji=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for name in ("Width", "ms", "Over torch", "µs a feature"):
         table.add_column(name, justify="right")
     table.add_column("Schedule")

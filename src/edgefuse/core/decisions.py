@@ -1,5 +1,6 @@
 """The log behind `report()`: what each caller ran, and why."""
 
+import enum
 import functools
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -11,6 +12,16 @@ from edgefuse.core import settings
 
 _MOST_CALLERS = 4096
 _MOST_REASONS = 16
+
+
+class Cause(enum.Enum):
+    """The kinds of fallback that a user can remove. The profiler has advice for each."""
+
+    HOOKS = enum.auto()
+    EXPLAINER = enum.auto()
+    BACKEND_SETTING = enum.auto()
+    COMPILE_FAILURE = enum.auto()
+    SPARSE_MATRIX = enum.auto()
 
 
 @dataclass
@@ -31,11 +42,13 @@ class Caller:
     accelerated: int = 0
     method: str = ""
     fallbacks: Counter[str] = field(default_factory=Counter)
+    causes: dict[str, Cause] = field(default_factory=dict)  # of those fallbacks that have one, by reason
     real_tensors: Counter[str] = field(default_factory=Counter)  # by the op that made a lazy one real
     choices: dict[tuple[str, int, str, int], Choice] = field(
         default_factory=dict
     )  # op, width, dtype, threads
     detour: str = ""  # why the reference back end ran in the current call, if it did
+    detour_cause: Cause | None = None
     compile_failure: str = ""  # why one of its kernels cannot run
     listed: bool = False
     clock: int = 0  # its calls, which no reset clears
@@ -44,7 +57,7 @@ class Caller:
         if _unlogged.get():
             return
         if self.detour:
-            self.fell_back(f"the reference back end ran, as {self.detour}")
+            self.fell_back(f"the reference back end ran, as {self.detour}", self.detour_cause)
             return
         if method != self.method:
             settings.debug(settings.DECISIONS, f"{self.name}: {method}")
@@ -52,11 +65,13 @@ class Caller:
         self.method = method
         self._list()
 
-    def fell_back(self, reason: str) -> None:
+    def fell_back(self, reason: str, cause: Cause | None = None) -> None:
         if _unlogged.get():
             return
         self.clock += 1
         self._count(self.fallbacks, reason, "not accelerated")
+        if cause and reason in self.fallbacks:
+            self.causes[reason] = cause
 
     def made_real(self, cause: str) -> None:
         if not _unlogged.get():

@@ -131,7 +131,7 @@ def kernel_prices() -> Callable[[Use, Geometry], float]:
         heads = math.ceil(task.head_count / shape.slices) if by_heads else task.head_count
         width = workloads.power_near(task.width if by_heads else task.width / shape.slices)
         columns = int((shape.of_part(Domain.SOURCE) + shape.far).max())
-        nodes, degree = workloads.like_graph(max(columns, 256), edges, heads * width)
+        nodes, degree = workloads.proxy_graph(max(columns, 256), edges, heads * width)
         if task.program.score is None:
             case, passes = workloads.sparse_sum(bench, nodes, degree, heads * width), 1 + use.has_backward
         else:

@@ -1,1 +1,1 @@
-"""The hardware probe, and the profile that it stores."""
+"""The hardware probe, the machine profile that it stores, and the roofs that follow from that profile."""

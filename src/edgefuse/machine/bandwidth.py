@@ -1,4 +1,4 @@
-"""The memory family: bandwidth by working set, and the cache levels that its curve shows."""
+"""The probe's memory family: bandwidth by working set, and the cache levels that its curve shows."""
 
 import contextlib
 import functools
@@ -15,41 +15,49 @@ from edgefuse.machine.bench import Bench
 from edgefuse.machine.figures import Case, Figure, Run, repeated
 
 PATTERNS = ("read", "write", "copy", "update")
-_SMALLEST, _DENSE_UNTIL, _PAST_CACHES = 16 << 10, 128 << 20, 4 << 20
+FRESH_PAGES = {False: "fresh pages", True: "fresh huge pages"}
+_MIN_WORKING_SET_BYTES = 16 << 10
+_MAX_FINE_SWEEP_BYTES = 128 << 20  # few sizes are measured above this
+_MIN_NON_TEMPORAL_BYTES = 4 << 20
 _FRESH_BYTES = 32 << 20
-_SHORTEST_PLATEAU = 2  # steps of the curve
-_FALLING, _STEP_DOWN = 1.07, 1.2  # from one size to the next, and over a whole run of such
+_MIN_PLATEAU_STEPS = 2
+_MIN_STEP_DROP_RATIO = 1.07  # of the rate, from one size to the next
+_MIN_LEVEL_DROP_RATIO = 1.2  # over a whole run of such steps
 
 
 def working_sets(largest: int) -> list[int]:
-    sizes = [_SMALLEST << power for power in range((largest // _SMALLEST).bit_length())]
-    return [size for size in sizes if size <= 2 * _DENSE_UNTIL or size == largest]
+    sizes = [
+        _MIN_WORKING_SET_BYTES << power for power in range((largest // _MIN_WORKING_SET_BYTES).bit_length())
+    ]
+    return [size for size in sizes if size <= 2 * _MAX_FINE_SWEEP_BYTES or size == largest]
 
 
 def cases(bench: Bench, sizes: Sequence[int]) -> Iterator[Case]:
     usual = working_sets(bench.largest)
-    between = [size * 3 // 2 for size in usual if size < _DENSE_UNTIL]
+    between = [size * 3 // 2 for size in usual if size < _MAX_FINE_SWEEP_BYTES]
     for pattern in PATTERNS:
-        for size in sorted(sizes or usual + between * (pattern == "read")):
+        for size in sorted(sizes or (usual + between if pattern == "read" else usual)):
             yield _stream(bench, pattern, size)
     if bench.device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE") and not sizes:
         yield from (fresh_pages(bench, huge) for huge in (False, True))
 
 
 def _stream(bench: Bench, pattern: str, size: int) -> Case:
-    """The bytes counted are those that the loop names: a copy's reads and writes, and no line fills."""
-    parts, sides = max(bench.threads, 1), 2 if pattern == "copy" else 1
-    count = max(1, size // (parts * sides * loops.BLOCK_BYTES)) * loops.BLOCK_BYTES // 4
+    """Counts the bytes that the loop reads and writes, but not the cache lines that a write first fills."""
+    parts = max(bench.threads, 1)
+    buffers = 2 if pattern == "copy" else 1
+    count = max(1, size // (parts * buffers * loops.BLOCK_BYTES)) * loops.BLOCK_BYTES // 4
 
-    def ours(past_caches: bool) -> Run:
-        kernel, x = (loops.stream, pattern, past_caches), bench.floats(count * parts * sides).data_ptr()
+    def ours(non_temporal: bool) -> Run:
+        kernel = (loops.stream, pattern, non_temporal)
+        x = bench.floats(count * parts * buffers).data_ptr()
         return lambda repeats: bench.launch(kernel, parts, x=x, count=count, repeats=repeats)
 
     def prepare() -> list[Run]:
         if bench.has_kernels:
-            may_stream = pattern in ("write", "copy") and size >= _PAST_CACHES
+            may_stream = pattern in ("write", "copy") and size >= _MIN_NON_TEMPORAL_BYTES
             return [ours(False), *([ours(True)] if may_stream else [])]
-        x, *rest = bench.floats(count * parts * sides).chunk(sides)
+        x, *rest = bench.floats(count * parts * buffers).chunk(buffers)
         calls: dict[str, Any] = {
             "read": x.sum,
             "write": lambda: x.fill_(1),
@@ -71,7 +79,7 @@ def fresh_pages(bench: Bench, huge: bool) -> Case:
             pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
         torch.frombuffer(pages, dtype=torch.float32).fill_(1)
 
-    key = bench.key("memory", "fresh huge pages" if huge else "fresh pages", bytes=_FRESH_BYTES)
+    key = bench.key("memory", FRESH_PAGES[huge], bytes=_FRESH_BYTES)
     # Several in a row, as in a training loop: a virtual machine gives idle pages back, and their first use is slower.
     return Case(key, "GB/s", _FRESH_BYTES, lambda: [repeated(fill)] * 3)
 
@@ -93,18 +101,20 @@ def levels(figures: Iterable[Figure]) -> list[dict[str, Any]]:
     curve = sorted((figure.key.bytes, figure.best) for figure in figures if figure.key.name == "read")
     if len(curve) < 8:
         return []
-    sizes, rates = [size for size, _ in curve], np.maximum.accumulate([rate for _, rate in curve[::-1]])[::-1]
+    sizes = [size for size, _ in curve]
+    rates = np.maximum.accumulate([rate for _, rate in curve[::-1]])[::-1]
     drops: list[list[int]] = []  # the last point before each, and the first after it
-    for falling, run in itertools.groupby(
-        range(1, len(rates)), lambda at: rates[at - 1] > _FALLING * rates[at]
-    ):
+    runs = itertools.groupby(
+        range(1, len(rates)), lambda at: rates[at - 1] > _MIN_STEP_DROP_RATIO * rates[at]
+    )
+    for falling, run in runs:
         steps = list(run)
-        if falling and drops and steps[0] - 1 - drops[-1][1] < _SHORTEST_PLATEAU:
+        if falling and drops and steps[0] - 1 - drops[-1][1] < _MIN_PLATEAU_STEPS:
             drops[-1][1] = steps[-1]
         elif falling:
             drops.append([steps[0] - 1, steps[-1]])
     found, start = list[dict[str, Any]](), 0
-    for top, bottom in (drop for drop in drops if rates[drop[0]] > _STEP_DOWN * rates[drop[1]]):
+    for top, bottom in (drop for drop in drops if rates[drop[0]] > _MIN_LEVEL_DROP_RATIO * rates[drop[1]]):
         last = max(at for at in range(bottom) if rates[at] ** 2 > rates[top] * rates[bottom])
         plateau = float(np.median(rates[start : top + 1]))
         found.append({"name": f"L{len(found) + 1}", "bytes": sizes[last], "bandwidth": plateau})

@@ -1,4 +1,4 @@
-"""What the cases of one probe share: the device, its threads, and memory to work on."""
+"""`Bench`: what the cases of one probe share, which is the device, its threads, and memory to work on."""
 
 import functools
 from collections.abc import Hashable
@@ -38,7 +38,7 @@ def default_largest(device: torch.device) -> int:
 @dataclass(frozen=True)
 class Bench:
     device: torch.device
-    largest: int  # working set, in bytes
+    largest: int  # the largest working set, in bytes
 
     @functools.cached_property
     def threads(self) -> int:
@@ -46,7 +46,7 @@ class Bench:
 
     @functools.cached_property
     def has_kernels(self) -> bool:
-        """Without them the same figures come from torch's ops."""
+        """Whether our kernels run here. If not, the same figures come from torch's ops."""
         try:
             return self.device.type == "cpu" and settings.backend() != "reference" and bool(host())
         except CompileError:
@@ -63,7 +63,7 @@ class Bench:
         return torch.ones(count, dtype=torch.float32, device=self.device)
 
     def floats(self, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The start of memory that all cases share."""
+        """The first `count` values of the buffer that all cases share."""
         if count * dtype.itemsize > self._arena.nbytes:
             raise ValueError(f"{count} values of {dtype} do not fit the probe's {self.largest} bytes")
         return self._arena.view(dtype)[:count]
@@ -73,10 +73,10 @@ class Bench:
         return torch.from_numpy(values).to(self.device, getattr(torch, dtype))
 
     @functools.cached_property
-    def _ends(self) -> dict[str, Tensor]:
-        """What the loops' sums start from, and where they end."""
+    def _accumulators(self) -> dict[str, Tensor]:
+        """The initial values of the loops' sums, and the place for their result."""
         return {name: torch.zeros(16, dtype=torch.float64, device="cpu") for name in ("start", "result")}
 
     def launch(self, kernel: tuple[Generator, *tuple[Hashable, ...]], threads: int, **arguments: int) -> None:
-        ends = {name: tensor.data_ptr() for name, tensor in self._ends.items()}
-        compiled(*kernel).launch(threads, arguments | ends | {"parts": threads})
+        pointers = {name: tensor.data_ptr() for name, tensor in self._accumulators.items()}
+        compiled(*kernel).launch(threads, arguments | pointers | {"parts": threads})

@@ -1,4 +1,4 @@
-"""The collectives family, with sizes and bandwidths as nccl-tests defines them.
+"""The probe's collectives family, with sizes and bandwidths as nccl-tests defines them.
 
 The size is that of the largest buffer. Algorithm bandwidth is size over time, and bus bandwidth scales it to the
 traffic on one link, so that it can be compared between numbers of workers.
@@ -24,7 +24,7 @@ from edgefuse.machine.figures import Figure, Key, synchronise
 NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "point_to_point")
 SIZES = (1 << 10, 16 << 10, 256 << 10, 4 << 20, 16 << 20)
 TIMEOUT = timedelta(minutes=10)
-_FEWEST_SAMPLES, _MOST_SAMPLES = 3, 100
+_MIN_SAMPLES, _MAX_SAMPLES = 3, 100
 
 
 def bus_factor(name: str, workers: int) -> float:
@@ -39,11 +39,12 @@ def _values(rank: int, count: int, device: torch.device) -> Tensor:
 def _exchange(name: str, part: int, device: torch.device) -> tuple[Callable[[], object], Tensor, Tensor]:
     """A call, the tensor that it fills, and what that must hold after the first."""
     rank, workers = dist.get_rank(), dist.get_world_size()
-    whole, mine = workers * part, slice(rank * part, (rank + 1) * part)
+    whole = workers * part
+    mine = slice(rank * part, (rank + 1) * part)
     x = _values(rank, part if name == "all_gather" else whole, device)
     out = x if name == "all_reduce" else x.new_zeros(part if name == "reduce_scatter" else whole)
 
-    def round_the_ring() -> None:
+    def send_round_ring() -> None:
         ends = [
             dist.P2POp(dist.isend, x, (rank + 1) % workers),
             dist.P2POp(dist.irecv, out, (rank - 1) % workers),
@@ -65,42 +66,45 @@ def _exchange(name: str, part: int, device: torch.device) -> tuple[Callable[[], 
             lambda: dist.all_to_all_single(out, x),
             lambda: torch.cat([_values(other, whole, device)[mine] for other in range(workers)]),
         ),
-        "point_to_point": (round_the_ring, lambda: _values((rank - 1) % workers, whole, device)),
+        "point_to_point": (send_round_ring, lambda: _values((rank - 1) % workers, whole, device)),
     }
     return ways[name][0], out, ways[name][1]()
 
 
-def _largest(numbers: Sequence[float], device: torch.device) -> list[float]:
+def _max_over_workers(numbers: Sequence[float], device: torch.device) -> list[float]:
     shared = torch.tensor(numbers, dtype=torch.float32, device=device)
     dist.all_reduce(shared, dist.ReduceOp.MAX)
     return shared.tolist()
 
 
 def measure(sizes: Sequence[int], seconds: float, device: torch.device) -> list[Figure]:
-    """On every worker of the default group. A sample is the time of the slowest."""
-    workers, sizes, figures = dist.get_world_size(), sizes or SIZES, []
+    """Every worker of the default group must call this. A sample is the time of the slowest."""
+    workers = dist.get_world_size()
+    sizes = sizes or SIZES
+    figures = []
     for name, size in ((name, size) for name in NAMES for size in sizes):
         part = max(1, size // 4 // workers)
         call, out, expected = _exchange(name, part, device)
 
         def timed(call: Callable[[], object] = call) -> float:
             started = time.perf_counter()
-            with warnings.catch_warnings(
-                action="ignore", category=FutureWarning
-            ):  # newer names are not in 2.8
+            # The names that replace these collectives are not in torch 2.8.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
                 call()
             synchronise(device)
             return time.perf_counter() - started
 
         timed()
-        wrong, first = _largest([float(not torch.equal(out, expected)), timed()], device)
+        wrong, first = _max_over_workers([float(not torch.equal(out, expected)), timed()], device)
         if wrong:
             raise RuntimeError(f"{name} of {size} bytes gave a wrong result on at least one worker")
         out.zero_()
         wanted = math.ceil(seconds / len(NAMES) / len(sizes) / first)
-        times = [timed() for _ in range(min(max(wanted, _FEWEST_SAMPLES), _MOST_SAMPLES))]
+        times = [timed() for _ in range(min(max(wanted, _MIN_SAMPLES), _MAX_SAMPLES))]
         key = Key("collectives", name, "float32", 4 * part * workers, workers=workers)
-        figures.append(Figure.of(key, "GB/s", key.bytes, _largest(times, device), bus_factor(name, workers)))
+        figures.append(
+            Figure.of(key, "GB/s", key.bytes, _max_over_workers(times, device), bus_factor(name, workers))
+        )
     return figures
 
 

@@ -1,4 +1,4 @@
-"""The compute family: peak FMA, matrix products, and the cost of a call."""
+"""The probe's compute family: peak FMA, matrix products, and the cost of a call."""
 
 import functools
 import time
@@ -13,16 +13,16 @@ from edgefuse.machine.figures import Case, Run, repeated, synchronise
 
 # Rows, depth and width: squares, and a layer's tall products. The first is small enough for any machine.
 SHAPES = ((128, 128, 128), (512, 512, 512), (1024, 1024, 1024), (16384, 128, 128), (16384, 512, 32))
-_ON_DEVICES = ((4096, 4096, 4096), (8192, 8192, 8192))
-_LONGEST_PRODUCT = 0.2
+_ACCELERATOR_SHAPES = ((4096, 4096, 4096), (8192, 8192, 8192))
+_MAX_PRODUCT_SECONDS = 0.2
 
 
 def cases(bench: Bench, dtypes: Sequence[str], shapes: Sequence[tuple[int, int, int]]) -> Iterator[Case]:
     for dtype in dtypes:
         if bench.has_kernels and dtype in ("float32", "float64"):
             yield _fma(bench, dtype)
-        for shape in shapes or SHAPES + (() if bench.device.type == "cpu" else _ON_DEVICES):
-            yield matmul(bench, dtype, shape, if_quick=not shapes)
+        for shape in shapes or SHAPES + (() if bench.device.type == "cpu" else _ACCELERATOR_SHAPES):
+            yield matmul(bench, dtype, shape, skip_if_slow=not shapes)
     yield Case(bench.key("compute", "call"), "calls/ms", 1, lambda: [repeated(bench.random(1).neg)])
 
 
@@ -34,7 +34,11 @@ def _fma(bench: Bench, dtype: str) -> Case:
 
 
 def matmul(
-    bench: Bench, dtype: str, shape: tuple[int, int, int], threads: int | None = None, if_quick: bool = False
+    bench: Bench,
+    dtype: str,
+    shape: tuple[int, int, int],
+    threads: int | None = None,
+    skip_if_slow: bool = False,
 ) -> Case:
     def product(rows: int, depth: int, width: int) -> Run:
         x, weight = bench.random(rows, depth, dtype=dtype), bench.random(width, depth, dtype=dtype)
@@ -50,9 +54,10 @@ def matmul(
                 times.append(time.perf_counter() - started)
         except (RuntimeError, TypeError):  # the device lacks this type
             return []
-        slow = min(times) * flops / (2 * small[0] ** 3) > _LONGEST_PRODUCT
-        return [] if slow and if_quick and shape != small else [product(*shape)]
+        slow = min(times) * flops / (2 * small[0] ** 3) > _MAX_PRODUCT_SECONDS
+        return [] if slow and skip_if_slow and shape != small else [product(*shape)]
 
-    flops, small = 2 * shape[0] * shape[1] * shape[2], SHAPES[0 if bench.device.type == "cpu" else 2]
+    flops = 2 * shape[0] * shape[1] * shape[2]
+    small = SHAPES[0 if bench.device.type == "cpu" else 2]
     key = bench.key("compute", "matmul", threads, dtype=dtype, shape="x".join(map(str, shape)))
     return Case(key, "GFLOP/s", flops, prepare)

@@ -1,4 +1,4 @@
-"""What is measured, how, and the result."""
+"""A benchmark `Case`, the loop that times cases, and the resulting `Figure`. Every family of the probe uses them."""
 
 import math
 import time
@@ -12,7 +12,8 @@ import torch
 Run = Callable[[int], object]  # does the work so many times
 
 SCALES = {"GFLOP/s": 1e9, "GB/s": 1e9, "Medges/s": 1e6, "calls/ms": 1e3}
-_SAMPLE_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2e-3, 3, 40
+_SAMPLE_SECONDS = 2e-3
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 40
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,15 @@ class Figure:
     spread: float  # the interquartile range of the times, over their median
     samples: int
     seconds: float  # the median of one call
-    bus: float | None = None  # of a collective
+    bus: float | None = None  # a collective's bus bandwidth
 
     @classmethod
     def of(
         cls, key: Key, unit: str, work: float, times: Sequence[float], bus: float | None = None
     ) -> "Figure":
         least, low, median, high, slow = map(float, np.percentile(times, (0, 25, 50, 75, 90)))
-        rates = [work / SCALES[unit] / seconds for seconds in (median, slow, least)]
-        return cls(key, unit, *rates, (high - low) / median, len(times), median, bus and bus * rates[0])  # type: ignore[call-arg, arg-type]
+        rate, p90, best = (work / SCALES[unit] / seconds for seconds in (median, slow, least))
+        return cls(key, unit, rate, p90, best, (high - low) / median, len(times), median, bus and bus * rate)
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)
@@ -65,22 +66,12 @@ class Figure:
         blank = vars(Key(family, ""))
         key = Key(**{name: type(default)(fields.get(name, default)) for name, default in blank.items()})
         median, p90, best, seconds = (float(fields[name]) for name in ("median", "p90", "best", "seconds"))
-        if fields["unit"] not in SCALES or not (
-            0 < p90 <= median <= best < math.inf and 0 < seconds < math.inf
-        ):
+        is_rate = 0 < p90 <= median <= best < math.inf and 0 < seconds < math.inf
+        if fields["unit"] not in SCALES or not is_rate:
             raise ValueError(f"{fields} is not a rate")
         bus = float(fields["bus_bandwidth"]) if "bus_bandwidth" in fields else None
-        return cls(
-            key,
-            fields["unit"],
-            median,
-            p90,
-            best,
-            float(fields["spread"]),
-            int(fields["samples"]),
-            seconds,
-            bus,
-        )
+        spread, samples = float(fields["spread"]), int(fields["samples"])
+        return cls(key, fields["unit"], median, p90, best, spread, samples, seconds, bus)
 
 
 @dataclass(frozen=True)
@@ -115,10 +106,11 @@ def _seconds(run: Run, count: int, device: torch.device) -> float:
 
 
 class _Sampler:
-    """Repeats its work often enough to drown the timer and the launch."""
+    """Repeats its work so often that the cost of the timer and the launch is negligible."""
 
     def __init__(self, run: Run, device: torch.device) -> None:
-        self.run, self._device, self._count = run, device, 1
+        self.run, self._device = run, device
+        self._count = 1
         run(1)
 
     def sample(self) -> float:
@@ -131,7 +123,8 @@ def measure(
     cases: Iterable[Case], seconds: float, device: torch.device, on_progress: Callable[[float], None]
 ) -> list[Figure]:
     """The cases take turns for about `seconds`, so that a busy spell of the machine spoils a little of each."""
-    started, threads = time.perf_counter(), torch.get_num_threads()
+    started = time.perf_counter()
+    threads = torch.get_num_threads()
     ready: list[tuple[Case, list[_Sampler], list[float]]] = []
 
     def enter(case: Case) -> None:
@@ -144,14 +137,14 @@ def measure(
             enter(case)
             if runs := case.prepare():
                 ready.append((case, [_Sampler(run, device) for run in runs], []))
-        for turn in range(_MOST_ROUNDS):
+        for turn in range(_MAX_ROUNDS):
             began = time.perf_counter()
             for case, samplers, times in ready:
                 enter(case)
                 if not times or times[-1] < 5 * _SAMPLE_SECONDS:
                     samplers[0].run(1)  # fills the caches
                 times.append(min(sampler.sample() for sampler in samplers))
-            if turn + 1 >= _FEWEST_ROUNDS and 1.5 * time.perf_counter() - began / 2 > started + seconds:
+            if turn + 1 >= _MIN_ROUNDS and 1.5 * time.perf_counter() - began / 2 > started + seconds:
                 break
     finally:
         if torch.get_num_threads() != threads:

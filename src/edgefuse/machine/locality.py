@@ -1,29 +1,31 @@
-"""The working set that a sequence of gathered rows really has.
+"""The effective working set of a sequence of gathered rows, for the profiler and for frozen plans.
 
-A row's *distance* is the number of other rows read since it was last read. Random rows of a table of N have
+A row's reuse distance is the number of other rows read since it was last read. Random rows of a table of N have
 distances spread evenly from 0 to N, and that is what the probe measures. So if some share of a sequence's reads
 has distances at least as long as those, that share takes at least as long as random rows of that table.
 """
 
 import numpy as np
 
-_SAMPLE, _FEWEST_SAMPLED = 1 << 18, 64
+_SAMPLED_READS = 1 << 18
+_MIN_REUSES = 64
 _SHARES = (1.0, 0.75, 0.5, 0.25, 0.1)
 _QUANTILES = np.array([0.2, 0.4, 0.6, 0.8, 0.95])
 
 
 def tables(ids: np.ndarray) -> list[tuple[float, float]]:
-    """Pairs of a share of the reads, and the rows of the table that they are as hard as."""
-    positions = np.arange(len(ids)) if len(ids) <= _SAMPLE else _of_some_rows(ids)
+    """Pairs of a share of the reads, and the size in rows of a table whose random reads cost as much."""
+    positions = np.arange(len(ids)) if len(ids) <= _SAMPLED_READS else _sampled_positions(ids)
     order = np.argsort(ids[positions], kind="stable")
     positions, sorted_ids = positions[order], ids[positions[order]]
-    waits = np.sort(np.diff(positions)[np.diff(sorted_ids) == 0])
-    if len(waits) < _FEWEST_SAMPLED:
+    gaps = np.sort(np.diff(positions)[np.diff(sorted_ids) == 0])
+    if len(gaps) < _MIN_REUSES:
         return [(1.0, 1.0)]
     # The distinct rows among t reads: each read adds one if its row's last use lies further back.
-    new_share = 1 - np.arange(len(waits)) / len(positions)
-    distances = np.cumsum(np.diff(waits, prepend=0) * new_share)
-    found, reused = [(1.0, 1.0)], len(waits) / len(positions)  # a first read may be one of a stream
+    new_share = 1 - np.arange(len(gaps)) / len(positions)
+    distances = np.cumsum(np.diff(gaps, prepend=0) * new_share)
+    found = [(1.0, 1.0)]
+    reused = len(gaps) / len(positions)  # first reads do not count, since they may be sequential
     for share in _SHARES:
         far = distances[int(len(distances) * (1 - share)) :]
         rows = min((np.quantile(far, _QUANTILES) / _QUANTILES).min(), far[-1])
@@ -31,9 +33,9 @@ def tables(ids: np.ndarray) -> list[tuple[float, float]]:
     return found
 
 
-def _of_some_rows(ids: np.ndarray) -> np.ndarray:
+def _sampled_positions(ids: np.ndarray) -> np.ndarray:
     """The positions of every read of a random choice of rows."""
-    chosen = np.random.default_rng(0).random(1 << 20) < max(_SAMPLE / len(ids), 1 / 64)
+    chosen = np.random.default_rng(0).random(1 << 20) < max(_SAMPLED_READS / len(ids), 1 / 64)
     blocks = range(0, len(ids), 1 << 22)
     found = [
         at + np.flatnonzero(chosen[ids[at : at + (1 << 22)].astype(np.int64) & (len(chosen) - 1)])

@@ -1,4 +1,4 @@
-"""The plainest loops that reach a CPU's limits. In each, a thread claims one of the "parts" and repeats it."""
+"""The plainest kernels that reach a CPU's limits, for the probe. A thread claims one of the "parts" and repeats it."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ def _sums(k: Builder, dtype: str, lanes: int, count: int) -> list[Variable]:
     return [k.variable(k.array("start", dtype)[at].broadcast(lanes)) for at in range(count)]
 
 
-def _keep(k: Builder, dtype: str, sums: list[Variable]) -> None:
-    """So that none of it is dead code."""
+def _store_total(k: Builder, dtype: str, sums: list[Variable]) -> None:
+    """Stores the sum of the accumulators, or LLVM would remove the loop as dead code."""
     total = sum((each.value for each in sums[1:]), sums[0].value)
     k.array("result", dtype).store(total, total.lanes)
 
@@ -28,10 +28,10 @@ def fma(k: Builder, dtype: str) -> None:
     with k.claim(k.integer("parts")), k.loop(0, k.integer("repeats")):
         for total in sums * UNROLLED:
             total.value = total.value.plus_product(left.value, right.value)
-    _keep(k, dtype, sums)
+    _store_total(k, dtype, sums)
 
 
-def stream(k: Builder, pattern: str, past_caches: bool) -> None:
+def stream(k: Builder, pattern: str, non_temporal: bool) -> None:
     """Reads, writes, updates or copies "count" words of each part. A copy goes to as many after them."""
     lanes, count = k.target.vector_bytes // 4, k.integer("count")
     sums = _sums(k, "word", lanes, UNROLLED)
@@ -44,14 +44,14 @@ def stream(k: Builder, pattern: str, past_caches: bool) -> None:
                     total.value = total.value ^ here.load(lanes, lanes)
                     continue
                 value = total.value if pattern == "write" else here.load(lanes, lanes)
-                value, into = (value | total.value if pattern == "update" else value), here
-                into = here + count if pattern == "copy" else into
-                into.stream(value) if past_caches else into.store(value, lanes)
-    _keep(k, "word", sums)
+                value = value | total.value if pattern == "update" else value
+                into = here + count if pattern == "copy" else here
+                into.stream(value) if non_temporal else into.store(value, lanes)
+    _store_total(k, "word", sums)
 
 
 def gather(k: Builder, width: int, ahead: int) -> None:
-    """Sums "count" rows of a table for each part, and asks for each `ahead` rows early."""
+    """Sums "count" rows of a table for each part, and prefetches each one `ahead` rows early."""
     table, count = k.array("table", "float32"), k.integer("count")
     lanes = min(k.target.vector_bytes // 4, 1 << (width - 1).bit_length())
     starts = range(0, width, lanes)
@@ -66,4 +66,4 @@ def gather(k: Builder, width: int, ahead: int) -> None:
             for vector, start in enumerate(starts):
                 total = sums[(step * len(starts) + vector) % UNROLLED]
                 total.value = total.value + (row + start).load(lanes, min(lanes, width - start))
-    _keep(k, "float32", sums)
+    _store_total(k, "float32", sums)

@@ -1,4 +1,4 @@
-"""Runs a sweep, and adds its figures to the stored profile."""
+"""Runs a sweep, and adds its figures to the stored profile. `edgefuse probe` and all who need a figure call it."""
 
 import os
 import time
@@ -18,7 +18,8 @@ from edgefuse.machine.sweep import Sweep
 from edgefuse.tuning.controls import configure
 
 Progress = Callable[[float], None]
-_SECONDS_A_FAMILY, _SHORT_SECONDS = 10, 12
+_SECONDS_PER_FAMILY = 10
+_SHORT_PROBE_SECONDS = 12
 
 
 def bench_for(device: torch.device, sweep: Sweep | None = None) -> Bench:
@@ -45,7 +46,7 @@ def _cases(bench: Bench, sweep: Sweep, cleanup: ExitStack) -> Iterator[Case]:
 
 
 @contextmanager
-def _unnoticed() -> Iterator[None]:
+def _isolated() -> Iterator[None]:
     """The program's random state, report and tuning stay as they are, and its modes do not reach the cases."""
     with (
         torch.random.fork_rng(devices=[]),
@@ -64,7 +65,7 @@ def _unnoticed() -> Iterator[None]:
 def run_cases(
     bench: Bench, cases: Iterable[Case], seconds: float, on_progress: Progress = lambda _: None
 ) -> list[Figure]:
-    with _unnoticed():
+    with _isolated():
         return figures.measure(cases, seconds, bench.device, on_progress)
 
 
@@ -87,21 +88,23 @@ def probe(
     sweep: Sweep, device: torch.device, on_progress: Progress = lambda _: None, alone: bool = False
 ) -> MachineProfile:
     """The figures of this sweep alone. Among launched workers, the first of each node measures that node."""
-    bench, started = bench_for(device, sweep), time.perf_counter()
-    seconds = _SECONDS_A_FAMILY * len(sweep.families) if sweep.seconds is None else sweep.seconds
-    networked = "collectives" in sweep.families
-    share, found = seconds / len(sweep.families), []
+    bench = bench_for(device, sweep)
+    started = time.perf_counter()
+    seconds = _SECONDS_PER_FAMILY * len(sweep.families) if sweep.seconds is None else sweep.seconds
+    has_collectives = "collectives" in sweep.families
+    share = seconds / len(sweep.families)
+    found = []
 
     def tick(_: float = 0) -> None:
         on_progress(min((time.perf_counter() - started) / max(seconds, 1), 0.99))
 
-    if networked and launched():
+    if has_collectives and launched():
         dist.init_process_group(collectives.backend_for(device), timeout=collectives.TIMEOUT)
         try:
             found += collectives.measure(sweep.sizes, share / 2, device)
         finally:
             dist.destroy_process_group()
-    elif networked:
+    elif has_collectives:
         found += collectives.measure_locally(sweep.workers, sweep.sizes, share / 2, device, tick)
     if alone or not launched() or os.environ.get("LOCAL_RANK", "0") == "0":
         with ExitStack() as cleanup:
@@ -114,7 +117,7 @@ def probe(
 
 
 def store(result: MachineProfile, afresh: bool = False) -> MachineProfile:
-    """Lays `result` over the stored profile. Raises OSError.
+    """Merges `result` into the stored profile. Raises OSError.
 
     With `afresh`, a family that it covers also loses the figures that were measured on demand, to be measured anew.
     """
@@ -130,7 +133,7 @@ def profile_with(device: torch.device, families: tuple[str, ...]) -> MachineProf
     """The stored profile, after a short probe of any of these families that it lacks."""
     profile = stored.load(stored.identity(bench_for(device)))
     if missing := tuple(family for family in families if family not in profile.measured):
-        result = probe(Sweep(missing, seconds=_SHORT_SECONDS), device, alone=True)
+        result = probe(Sweep(missing, seconds=_SHORT_PROBE_SECONDS), device, alone=True)
         profile.add(result.figures.values(), missing)
         with suppress(OSError):
             store(result)

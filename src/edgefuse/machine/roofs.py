@@ -1,7 +1,7 @@
-"""The least time in which a machine could do some work.
+"""The time that a machine needs for some work. The profiler and frozen plans take their estimates from here.
 
-Roofs use each figure's best sample, on all cores. Between two measured sizes they take the faster, so that they
-stay above anything real.
+Roofs use each figure's best sample, on all cores. Between two measured sizes they take the faster, so that no
+real op can beat them.
 """
 
 import bisect
@@ -9,7 +9,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable
 
-from edgefuse.machine.bandwidth import PATTERNS
+from edgefuse.machine.bandwidth import FRESH_PAGES, PATTERNS
 from edgefuse.machine.collectives import bus_factor
 from edgefuse.machine.figures import SCALES, Figure
 from edgefuse.machine.gathers import WIDTHS
@@ -18,8 +18,12 @@ from edgefuse.machine.stored import MachineProfile
 FAMILIES = ("compute", "memory", "gather")
 
 
+def link_seconds(size: float, bytes_per_second: float) -> float:
+    return size / bytes_per_second
+
+
 class Curve:
-    """A rate by working set, which never rises."""
+    """A rate as a function of the working set, smoothed so that it never rises."""
 
     def __init__(self, figures: Iterable[Figure]) -> None:
         points = sorted((figure.key.bytes, figure.best * SCALES[figure.unit]) for figure in figures)
@@ -51,6 +55,9 @@ class Roofs:
             return self._peaks["float64"]
         return max(self._peaks[dtype], self._peaks["float32"])
 
+    def compute_seconds(self, flops: float, dtype: str) -> float:
+        return flops / self.flops(dtype)
+
     @property
     def call_seconds(self) -> float:
         return self.profile.named("compute", "call")[0].seconds
@@ -64,6 +71,15 @@ class Roofs:
             (read + written) / max(reads, writes, both),
         )
 
+    def uncached_read_seconds(self, size: float) -> float:
+        """A typical time and not a bound: it uses the slowest median of the read curve."""
+        return size / (1e9 * min(figure.median for figure in self.profile.named("memory", "read")))
+
+    def page_fault_seconds(self, size: float, huge: bool) -> float | None:
+        """The time to fill memory that the system must first supply, or None if that was not measured."""
+        figures = self.profile.named("memory", FRESH_PAGES[huge])
+        return size / (figures[0].best * 1e9) if figures else None
+
     def row_seconds(self, row_bytes: float, working_set: float) -> float:
         """For one random row: no less than a narrower row takes, nor than its share of a wider one."""
         narrower = [row for row in self._gathers if row <= row_bytes][-1:]
@@ -71,8 +87,10 @@ class Roofs:
         share = self._gathers[wider].at(working_set) if wider else self._streams["read"].at(working_set)
         return max([row_bytes / share, *(row / self._gathers[row].at(working_set) for row in narrower)])
 
-    def network_seconds(self, name: str, size: float, workers: int) -> float | None:
-        """At the best bus bandwidth that any collective reached; None if none was measured."""
+    def network_seconds(self, name: str, size: float, workers: int, link_rate: float = 0) -> float | None:
+        """At a job's own `link_rate`, or else at the best bus bandwidth that was probed. None if there is neither."""
+        if link_rate:
+            return link_seconds(size, link_rate)
         figures = self.profile.named("collectives")
         figures = [figure for figure in figures if figure.key.workers == workers] or figures
         rates = [figure.best * 1e9 * bus_factor(figure.key.name, figure.key.workers) for figure in figures]

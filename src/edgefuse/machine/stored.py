@@ -1,4 +1,4 @@
-"""A machine's profile, and its file."""
+"""`MachineProfile`: the figures of one machine, and their file in the cache folder. `probe` loads and saves it."""
 
 import contextlib
 import datetime
@@ -22,9 +22,9 @@ from edgefuse.machine.bench import Bench, memory_of
 from edgefuse.machine.figures import Figure, Key
 from edgefuse.machine.sweep import FAMILIES
 
-NOISY = 0.15  # the median spread
-_MOST_FIGURES = 2000
-_NEEDED = (  # for the roofs: family, name and width
+NOISY = 0.15  # a profile whose median spread is above this is called noisy
+_MAX_FIGURES = 2000
+_NEEDED_FOR_ROOFS = (  # family, name and width
     *(("compute", name, 0) for name in ("matmul", "call")),
     *(("memory", name, 0) for name in bandwidth.PATTERNS),
     *(("gather", "rows", width) for width in gathers.WIDTHS),
@@ -32,8 +32,9 @@ _NEEDED = (  # for the roofs: family, name and width
 
 
 def identity(bench: Bench) -> dict[str, Any]:
-    """What a profile holds for. Machines that share a cache folder share a profile only if they agree on it."""
-    name, device = platform.machine(), bench.device
+    """The key of a profile. Machines that share a cache folder share a profile only if they agree on it."""
+    device = bench.device
+    name = platform.machine()
     with contextlib.suppress(CompileError):
         name = f"{host().cpu} with {host().vector_name}"
     if device.type != "cpu":
@@ -63,7 +64,7 @@ class MachineProfile:
 
     @property
     def noise(self) -> float:
-        """Of the families that make the roofs, if there are any: traffic between processes always varies."""
+        """The median spread, of the roofs' families if there are any, since traffic between processes always varies."""
         roofs = [f for family in FAMILIES[:3] for f in self.named(family)] or self.figures.values()
         return statistics.median([figure.spread for figure in roofs] or [0])
 
@@ -84,9 +85,7 @@ class MachineProfile:
 
     def save(self) -> None:
         """Raises OSError."""
-        if (
-            len(self.figures) > _MOST_FIGURES
-        ):  # sweeps and advice have added many; the usual ones are measured anew
+        if len(self.figures) > _MAX_FIGURES:  # sweeps and advice have added too many, so start again
             self.path.unlink(missing_ok=True)
         else:
             record = self.to_dict()
@@ -115,7 +114,7 @@ def load(machine: dict[str, Any]) -> MachineProfile:
 
 
 def _from_record(record: dict[str, Any], machine: dict[str, Any]) -> MachineProfile | None:
-    """None if the record is damaged. The first release wrote no checksum, so its figures need only be possible."""
+    """None if the record is damaged. A file may lack the checksum, and then its figures need only be possible."""
     if record.get("machine") != machine or ("checksum" in record and record["checksum"] != _checksum(record)):
         return None
     try:
@@ -132,6 +131,6 @@ def _from_record(record: dict[str, Any], machine: dict[str, Any]) -> MachineProf
     whole = {
         family: when
         for family, when in measured.items()
-        if {need for need in _NEEDED if need[0] == family} <= present
+        if {need for need in _NEEDED_FOR_ROOFS if need[0] == family} <= present
     }
     return MachineProfile(machine, {figure.key: figure for figure in figures}, whole)

@@ -1,4 +1,4 @@
-"""What a probe is asked to measure, from flags or a file."""
+"""`Sweep`: what a probe is asked to measure, parsed from the flags of `edgefuse probe` or from a file."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from edgefuse.core.units import parse_bytes
 
 FAMILIES = ("compute", "memory", "gather", "host_transfer", "collectives", "attention")
 DTYPES = ("float32", "float64", "bfloat16", "float16")
-_SMALLEST = 1 << 10
+_MIN_SIZE_BYTES = 1 << 10
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Sweep:
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Sweep":
         """Raises ValueError."""
-        for name in given.keys() - _READERS.keys():
+        for name in given.keys() - _PARSERS.keys():
             raise ValueError(
                 f"a sweep has no {name!r}; it takes {', '.join(each.name for each in fields(cls))}"
             )
-        return cls(**{name: _READERS[name](value) for name, value in given.items()})
+        return cls(**{name: _PARSERS[name](value) for name, value in given.items()})
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def read_file(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is neither TOML nor a JSON object: {error}") from None
 
 
-def _each(what: str, read: Callable[[Any], list[Any]]) -> Callable[[Any], tuple[Any, ...]]:
+def _list_of(what: str, read: Callable[[Any], list[Any]]) -> Callable[[Any], tuple[Any, ...]]:
     def read_all(value: Any) -> tuple[Any, ...]:
         items = value if isinstance(value, list) else [value]
         parts = [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
@@ -70,7 +70,7 @@ def _one_of(what: str, names: tuple[str, ...]) -> Callable[[Any], list[str]]:
     return read
 
 
-def _whole(what: str, value: Any, low: int, high: int) -> int:
+def _integer(what: str, value: Any, low: int, high: int) -> int:
     if not (re.fullmatch("[0-9]{1,9}", str(value)) and low <= int(value) <= high):
         raise ValueError(f"{what} must be a whole number from {low} to {high}, but is {value!r}")
     return int(value)
@@ -79,7 +79,7 @@ def _whole(what: str, value: Any, low: int, high: int) -> int:
 def _sizes(text: Any) -> list[int]:
     """One size, or "1MiB..64MiB" for each doubling between two."""
     ends = [parse_bytes(end, "a size") for end in (text.split("..", 1) if isinstance(text, str) else [text])]
-    if not _SMALLEST <= ends[0] <= ends[-1]:
+    if not _MIN_SIZE_BYTES <= ends[0] <= ends[-1]:
         raise ValueError(f"sizes must rise from at least 1KiB, but are {text!r}")
     return [ends[0] << power for power in range((ends[-1] // ends[0]).bit_length())]
 
@@ -87,7 +87,7 @@ def _sizes(text: Any) -> list[int]:
 def _shape(text: Any) -> list[tuple[int, ...]]:
     if len(sides := str(text).lower().split("x")) != 3:
         raise ValueError(f'a shape is rows, depth and width, such as "4096x128x64", but is {text!r}')
-    return [tuple(_whole("a side of a shape", side, 1, 1 << 24) for side in sides)]
+    return [tuple(_integer("a side of a shape", side, 1, 1 << 24) for side in sides)]
 
 
 def _seconds(value: Any) -> float:
@@ -96,12 +96,12 @@ def _seconds(value: Any) -> float:
     return float(value)
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "families": _each("families", _one_of("family", FAMILIES)),
-    "sizes": _each("sizes", _sizes),
-    "widths": _each("widths", lambda value: [_whole("a width", value, 1, 1024)]),
-    "shapes": _each("shapes", _shape),
-    "dtypes": _each("dtypes", _one_of("dtype", DTYPES)),
-    "workers": lambda value: _whole("workers", value, 2, 256),
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "families": _list_of("families", _one_of("family", FAMILIES)),
+    "sizes": _list_of("sizes", _sizes),
+    "widths": _list_of("widths", lambda value: [_integer("a width", value, 1, 1024)]),
+    "shapes": _list_of("shapes", _shape),
+    "dtypes": _list_of("dtypes", _one_of("dtype", DTYPES)),
+    "workers": lambda value: _integer("workers", value, 2, 256),
     "seconds": _seconds,
 }

@@ -1,4 +1,4 @@
-"""The host_transfer family: to a device and back or, on a CPU, to another process through shared memory."""
+"""The probe's host_transfer family: to a device and back or, on a CPU, to another process through shared memory."""
 
 import functools
 import mmap
@@ -42,12 +42,9 @@ class _Peer:
     """One transfer is a copy into the shared pages, a signal, and the other side's copy out of them."""
 
     def __init__(self, size: int, cleanup: ExitStack) -> None:
-        roomy = (
-            os.path.isdir("/dev/shm") and (disk := os.statvfs("/dev/shm")).f_bavail * disk.f_frsize > 2 * size
-        )
-        path = Path(
-            cleanup.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm" if roomy else None)), "pages"
-        )
+        disk = os.statvfs("/dev/shm") if os.path.isdir("/dev/shm") else None
+        parent = "/dev/shm" if disk and disk.f_bavail * disk.f_frsize > 2 * size else None
+        path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=parent)), "pages")
         with path.open("w+b") as file:
             file.truncate(size)
             self._shared = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)

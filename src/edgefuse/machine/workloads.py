@@ -1,4 +1,4 @@
-"""Whole ops on made-up data: the attention family, and the figures from which advice predicts."""
+"""Whole ops on synthetic data: the probe's attention family, and the cases from which the profiler predicts."""
 
 import functools
 import math
@@ -17,25 +17,28 @@ from edgefuse.ops.linear import linear
 from edgefuse.ops.spmm import spmm
 
 HEADS = 4
-_MOST_EDGES, _MOST_FEATURES = 1 << 21, 1 << 25
-_TOKENS, _GRAPHS, _HEAD_WIDTHS = (256, 1024), ((8192, 32),), (16, 64)
+_MAX_PROXY_EDGES = 1 << 21
+_MAX_PROXY_FEATURES = 1 << 25
+_TOKENS = (256, 1024)
+_NODES, _DEGREE = 8192, 32
+_HEAD_WIDTHS = (16, 64)
 
 
 def power_near(number: float, base: int = 2) -> int:
     return base ** round(math.log(max(number, 1), base))
 
 
-def like_graph(nodes: int, edges: int, width: int) -> tuple[int, int]:
+def proxy_graph(nodes: int, edges: int, width: int) -> tuple[int, int]:
     """The nodes and degree of a graph that is quick to measure, and costs about as much for each edge."""
-    nodes = min(power_near(nodes), 1 << (_MOST_FEATURES // max(width, 32)).bit_length() - 1)
-    return nodes, max(1, min(power_near(edges / nodes), max(_MOST_EDGES // nodes, 8), nodes))
+    nodes = min(power_near(nodes), 1 << (_MAX_PROXY_FEATURES // max(width, 32)).bit_length() - 1)
+    return nodes, max(1, min(power_near(edges / nodes), max(_MAX_PROXY_EDGES // nodes, 8), nodes))
 
 
 def attention_cases(bench: Bench, widths: Sequence[int]) -> Iterator[Case]:
     for width in widths or _HEAD_WIDTHS:
         for backward in (False, True):
             yield from (_dense_attention(bench, tokens, width, backward) for tokens in _TOKENS)
-            yield from (graph_attention(bench, *graph, HEADS, width, backward) for graph in _GRAPHS)
+            yield graph_attention(bench, _NODES, _DEGREE, HEADS, width, backward)
 
 
 def _pass(call: Callable[..., Tensor], inputs: Sequence[Tensor], backward: bool) -> list[Run]:
@@ -56,8 +59,8 @@ def _dense_attention(bench: Bench, tokens: int, width: int, backward: bool) -> C
         inputs = [bench.random(1, HEADS, tokens, width) for _ in range(3)]
         return _pass(torch.nn.functional.scaled_dot_product_attention, inputs, backward)
 
-    shape, name = f"{tokens} tokens, {HEADS} heads", "dense" + "+backward" * backward
-    key = bench.key("attention", name, dtype="float32", width=width, shape=shape)
+    name = "dense+backward" if backward else "dense"
+    key = bench.key("attention", name, dtype="float32", width=width, shape=f"{tokens} tokens, {HEADS} heads")
     return Case(key, "GFLOP/s", _attention_flops(tokens**2, HEADS, width, backward), prepare)
 
 
@@ -76,7 +79,8 @@ def graph_attention(bench: Bench, nodes: int, degree: int, heads: int, width: in
         inputs = [bench.random(nodes, heads, width) for _ in range(3)]
         return _pass(functools.partial(ours.attention, _graph(nodes, degree)), inputs, backward)
 
-    shape, name = f"{nodes} nodes of degree {degree}, {heads} heads", "graph" + "+backward" * backward
+    name = "graph+backward" if backward else "graph"
+    shape = f"{nodes} nodes of degree {degree}, {heads} heads"
     key = bench.key("attention", name, dtype="float32", width=width, shape=shape)
     return Case(key, "GFLOP/s", _attention_flops(nodes * degree, heads, width, backward), prepare)
 
@@ -85,13 +89,11 @@ def sparse_sum(
     bench: Bench, nodes: int, degree: int, width: int, dtype: str = "float32", threads: int | None = None
 ) -> Case:
     def prepare() -> list[Run]:
-        return _pass(
-            functools.partial(spmm, _graph(nodes, degree)), [bench.random(nodes, width, dtype=dtype)], False
-        )
+        x = bench.random(nodes, width, dtype=dtype)
+        return _pass(functools.partial(spmm, _graph(nodes, degree)), [x], False)
 
-    key = bench.key(
-        "gather", "spmm", threads, dtype=dtype, width=width, shape=f"{nodes} nodes of degree {degree}"
-    )
+    shape = f"{nodes} nodes of degree {degree}"
+    key = bench.key("gather", "spmm", threads, dtype=dtype, width=width, shape=shape)
     return Case(key, "Medges/s", nodes * degree, prepare)
 
 
@@ -102,19 +104,17 @@ def projection(bench: Bench, rows: int, depth: int, width: int, density: float =
         x = bench.random(rows, depth)
         return _pass(linear, [x * (x < density), bench.random(width, depth)], False)
 
-    key = bench.key(
-        "compute", "projection", dtype="float32", shape=f"{rows}x{depth}x{width}, density {density:.1g}"
-    )
+    shape = f"{rows}x{depth}x{width}, density {density:.1g}"
+    key = bench.key("compute", "projection", dtype="float32", shape=shape)
     return Case(key, "GFLOP/s", 2 * rows * depth * width, prepare)
 
 
-def masking(bench: Bench, elements: int) -> Case:
+def dropout_case(bench: Bench, elements: int) -> Case:
     """Our dropout. It draws from torch's generator, whose state the probe restores."""
 
     def prepare() -> list[Run]:
         x = bench.random(elements)
         return [] if dropout(x, 0.5, False) is None else [repeated(lambda: dropout(x, 0.5, False))]
 
-    return Case(
-        bench.key("memory", "dropout", dtype="float32", bytes=8 * elements), "GB/s", 8 * elements, prepare
-    )
+    key = bench.key("memory", "dropout", dtype="float32", bytes=8 * elements)
+    return Case(key, "GB/s", key.bytes, prepare)

@@ -1,1 +1,1 @@
-"""What limits a program, and what to change."""
+"""The profiler: it records a program's ops, sets them against the machine's roofline, and gives advice."""

@@ -1,4 +1,4 @@
-"""What a finished recording says: the ops on the roofline, the verdict and the advice."""
+"""Turns a finished recording into a `Profile`'s results: the ops on the roofline, the verdict and the advice."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -10,15 +10,16 @@ from edgefuse.core.units import as_bytes
 from edgefuse.machine import bandwidth, probe, roofs, stored
 from edgefuse.machine.roofs import Roofs
 from edgefuse.profiler import roofline
-from edgefuse.profiler.advice import memory, mesh, patching, settings, widths
-from edgefuse.profiler.advice.item import Advice, Evidence
+from edgefuse.profiler.advice import memory, mesh, settings, stock_layers, widths
+from edgefuse.profiler.advice.evidence import Advice, Evidence
 from edgefuse.profiler.recording.session import Session
 from edgefuse.profiler.recording.steps import Step
+from edgefuse.profiler.recording.work import Kind
 from edgefuse.profiler.roofline import Op
 
-_ABOVE = 1.1
-_KINDS = (
-    patching.advise,
+_MAX_PLAUSIBLE_ROOF_SHARE = 1.1
+_ADVISERS = (
+    stock_layers.advise,
     widths.advise,
     settings.bfloat16,
     settings.threads,
@@ -48,19 +49,20 @@ class Findings:
 
 def findings_of(session: Session, memory_budget: int | None) -> Findings:
     step, averaged = session.typical_step()
-    attributed = sum(tally.seconds for tally in step.tallies.values())
+    attributed = sum(totals.seconds for totals in step.totals_by_site.values())
     step.wall += max(attributed - step.seconds, 0) + 1e-9  # the recorder's own cost is an estimate
     by_device: Counter[str] = Counter(cpu=0)
-    for site, tally in step.tallies.items():
-        by_device["cpu" if site.device == "meta" else site.device] += tally.seconds  # type: ignore[assignment]
+    for site, totals in step.totals_by_site.items():
+        by_device["cpu" if site.device == "meta" else site.device] += totals.seconds  # type: ignore[assignment]
     limits = {name: Roofs(probe.profile_with(torch.device(name), roofs.FAMILIES)) for name in by_device}
     device = by_device.most_common(1)[0][0]
-    main, ops = limits[device], roofline.ops_of(step, limits | {"meta": limits["cpu"]})
-    evidence = Evidence(step, main.profile, probe.bench_for(torch.device(device)), memory_budget)
-    advice = [item for kind in _KINDS for item in kind(evidence)]
+    main = limits[device]
+    ops = roofline.ops_of(step, limits | {"meta": limits["cpu"]})
+    evidence = Evidence(step, main, probe.bench_for(torch.device(device)), memory_budget)
+    advice = [item for advise in _ADVISERS for item in advise(evidence)]
     advice = sorted(advice + mesh.advise(evidence, advice), key=lambda a: (-a.bytes_saved, -a.seconds_saved))
     by_bound = roofline.seconds_by_bound(ops, step.seconds - attributed)
-    peak = float(memory.held(step.lifetimes).max()) if step.lifetimes else None
+    peak = float(memory.bytes_in_use(step.lifetimes).max()) if step.lifetimes else None
     notes = _notes(step, ops, main)
     if averaged and session.after_steps > session.wall / 2:
         notes.append(
@@ -79,7 +81,7 @@ def findings_of(session: Session, memory_budget: int | None) -> Findings:
         bound=max(by_bound, key=by_bound.__getitem__),
         seconds_by_bound=by_bound,
         unattributed_seconds=step.seconds - attributed,
-        profiler_share=session.own_cost / max(session.wall, 1e-9),
+        profiler_share=session.overhead / max(session.wall, 1e-9),
         threads=step.threads,
         peak_bytes=peak,
         machine=main.profile.identity
@@ -98,19 +100,21 @@ def _notes(step: Step, ops: list[Op], limits: Roofs) -> list[str]:
     notes = []
     if not ops:
         notes.append("No torch op ran on the thread that was profiled.")
-    if above := [op.name for op in ops if (op.of_roof or 0) > _ABOVE and op.roof != "network"]:
+    if above := [
+        op.name for op in ops if (op.of_roof or 0) > _MAX_PLAUSIBLE_ROOF_SHARE and op.roof != "network"
+    ]:
         notes.append(
             f"Above its roof: {', '.join(above[:3])}. Either it skips work that we count, or the machine was busier "
             "when it was probed; run `edgefuse probe` again."
         )
     if limits.profile.noise > stored.NOISY:
         notes.append("The machine was noisy when it was probed, so the roofs and the predictions are rough.")
-    if any(
-        op.bound == "network" and not op.op.startswith("edgefuse ") for op in ops
-    ) and not limits.profile.named("collectives"):
+    works = [totals.example for totals in step.totals_by_site.values()]
+    has_torch_collectives = any(work.kind is Kind.COLLECTIVE and not work.is_ours for work in works)
+    if has_torch_collectives and not limits.profile.named("collectives"):
         notes.append(
             "Collectives have no roof until `edgefuse probe --family collectives` runs under torchrun."
         )
-    if any(tally.example.kind == "uncounted" for tally in step.tallies.values()):
+    if any(work.kind is Kind.UNCOUNTED for work in works):
         notes.append("Some ops could not be counted, and appear as overhead.")
     return notes

@@ -1,4 +1,4 @@
-"""A profile as one HTML page, with no script and nothing to fetch."""
+"""A profile as one HTML page, with no script and nothing to fetch, for `Profile.save_html`."""
 
 import re
 from html import escape
@@ -7,7 +7,9 @@ from edgefuse.core.units import as_bytes
 from edgefuse.profiler import roofline_plot, summary
 from edgefuse.profiler.findings import Findings
 
-_OPEN_ROWS, _MOST_ROWS = 20, 500
+_OPEN_ROWS = 20  # the rest are folded away
+_MAX_ROWS = 500
+_BOUND_COLUMN = 7
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 66rem; margin: 2rem auto;
        padding: 0 1rem }
@@ -26,11 +28,9 @@ th, td { padding: .25rem .5rem; border-bottom: 1px solid #e4e4e4; text-align: ri
 
 def _row(tag: str, cells: list[str], bound: str = "") -> str:
     colour = f' style="color: {roofline_plot.COLOURS[bound]}"' if bound else ""
-    return (
-        "<tr>"
-        + "".join(f"<{tag}{colour * (at == 7)}>{escape(cell)}</{tag}>" for at, cell in enumerate(cells))
-        + "</tr>"
-    )
+    styles = [colour if at == _BOUND_COLUMN else "" for at in range(len(cells))]
+    row = "".join(f"<{tag}{style}>{escape(cell)}</{tag}>" for style, cell in zip(styles, cells, strict=True))
+    return f"<tr>{row}</tr>"
 
 
 def _table(found: Findings, start: int, stop: int, remainder: bool) -> str:
@@ -61,7 +61,7 @@ def render(found: Findings, title: str) -> str:
         for item in found.advice
     )
     more = (
-        f"<details><summary>The smaller ops</summary>{_table(found, _OPEN_ROWS, _MOST_ROWS, False)}</details>"
+        f"<details><summary>The smaller ops</summary>{_table(found, _OPEN_ROWS, _MAX_ROWS, False)}</details>"
     )
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">

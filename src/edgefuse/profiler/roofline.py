@@ -1,4 +1,4 @@
-"""Sets each op of a step against the machine's roofs."""
+"""Sets each op of a step against the machine's roofs, for `findings`."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from edgefuse.machine import locality
 from edgefuse.machine.roofs import Roofs
-from edgefuse.profiler.recording.steps import Site, Step, Tally
-from edgefuse.profiler.recording.work import Gather
+from edgefuse.profiler.recording.steps import Site, Step, Totals
+from edgefuse.profiler.recording.work import Gather, Kind
 
 BOUNDS = ("compute", "memory", "network", "overhead")
-# Calls of a trivial op that one of torch's, or one of ours with its Python, is worth before it does any work.
-_CALLS_OF_TORCH, _CALLS_OF_OURS = 3, 20
+# What an op costs before it does any work, counted in trivial torch ops.
+_TORCH_OVERHEAD_IN_CALLS = 3
+_OUR_OVERHEAD_IN_CALLS = 20
 
 
 @dataclass(frozen=True)
@@ -48,40 +49,40 @@ class _Limit:
 
 class _Limits:
     def __init__(self, roofs: Mapping[str, Roofs]) -> None:
-        self._roofs, self._tables = roofs, dict[object, list[tuple[float, float]]]()
+        self._roofs = roofs
+        self._tables: dict[object, list[tuple[float, float]]] = {}
 
-    def of(self, site: Site, tally: Tally) -> _Limit:
-        roofs, work, held = self._roofs[site.device], tally.example, tally.held / tally.calls
-        if work.link_rate:
-            return _Limit(tally.read / work.link_rate or None, "network", held, "network")
-        if work.workers:
-            return _Limit(
-                roofs.network_seconds(work.kind, tally.read, work.workers) or None, "network", held, "network"
-            )
+    def of(self, site: Site, totals: Totals) -> _Limit:
+        roofs, work = self._roofs[site.device], totals.example
+        working_set = totals.working_set / totals.calls
+        if work.kind is Kind.COLLECTIVE:
+            least = roofs.network_seconds(work.collective, totals.read, work.workers, work.link_rate)
+            return _Limit(least or None, "network", working_set, "network")
         options = [
-            (tally.flops / roofs.flops(site.dtype), "compute", held),
-            (roofs.streaming_seconds(tally.read, tally.written, held), "memory", held),
+            (roofs.compute_seconds(totals.flops, site.dtype), "compute", working_set),
+            (roofs.streaming_seconds(totals.read, totals.written, working_set), "memory", working_set),
         ]
         if work.gather is not None:
-            seconds, table = self._gathering(work.gather, roofs)
-            options.append((seconds * tally.held / work.held, "gather", table))
+            seconds, table = self._gather_seconds(work.gather, roofs)
+            options.append((seconds * totals.working_set / work.working_set, "gather", table))
         seconds, roof, working_set = max(options)
-        calls = tally.calls * (_CALLS_OF_OURS if site.op.startswith("edgefuse ") else _CALLS_OF_TORCH)
+        calls = totals.calls * (_OUR_OVERHEAD_IN_CALLS if work.is_ours else _TORCH_OVERHEAD_IN_CALLS)
+        overhead = calls * roofs.call_seconds
         bound = "compute" if roof == "compute" else "memory"
-        if work.kind == "random" and tally.seconds > 10 * calls * roofs.call_seconds:
+        is_undercounted = seconds > 0 and work.is_guess and totals.seconds >= 10 * overhead
+        if work.kind is Kind.RANDOM and totals.seconds > 10 * overhead:
             bound = "compute"  # a generator's arithmetic, on one thread, which no FLOP count shows
-        elif seconds < calls * roofs.call_seconds and (
-            not (seconds and work.is_guess) or tally.seconds < 10 * calls * roofs.call_seconds
-        ):
+        elif seconds < overhead and not is_undercounted:
             bound = "overhead"
         return _Limit(seconds or None, roof, working_set, bound)
 
-    def _gathering(self, gather: Gather, roofs: Roofs) -> tuple[float, float]:
+    def _gather_seconds(self, gather: Gather, roofs: Roofs) -> tuple[float, float]:
         ids: np.ndarray = gather.ids.detach().numpy() if isinstance(gather.ids, Tensor) else gather.ids
         key = (ids.ctypes.data, ids.shape, ids.strides)
         if key not in self._tables:
             self._tables[key] = locality.tables(ids)
-        reads, row = len(ids) * gather.passes * gather.tables, gather.row_bytes
+        reads = len(ids) * gather.passes * gather.tables
+        row = gather.row_bytes
         sizes = ((share, rows * row * gather.tables) for share, rows in self._tables[key])
         return max((share * reads * roofs.row_seconds(row, size), size) for share, size in sizes)
 
@@ -89,28 +90,29 @@ class _Limits:
 def ops_of(step: Step, roofs: Mapping[str, Roofs]) -> list[Op]:
     """Slowest first."""
     limits, rows = _Limits(roofs), defaultdict(list)
-    for site, tally in step.tallies.items():
-        rows[site.place.name, site.op, site.phase].append((site, tally, limits.of(site, tally)))
+    for site, totals in step.totals_by_site.items():
+        rows[site.scope.name, site.op, site.phase].append((site, totals, limits.of(site, totals)))
     ops = []
     for (module, op, phase), parts in rows.items():
         site, _, main = max(parts, key=lambda part: part[1].seconds)
-        tallies = [tally for _, tally, _ in parts]
-        seconds, least = sum(t.seconds for t in tallies), sum(limit.seconds or 0 for *_, limit in parts)
+        summed = [totals for _, totals, _ in parts]
+        seconds = sum(t.seconds for t in summed)
+        least = sum(limit.seconds or 0 for *_, limit in parts)
         ops.append(
             Op(
                 name=f"{module}: {op}" + ("" if phase == "forward" else f" ({phase})"),
                 module=module,
                 op=op,
                 phase=phase,
-                calls=sum(t.calls for t in tallies),
+                calls=sum(t.calls for t in summed),
                 seconds=seconds,
                 share=seconds / step.seconds,
-                flops=sum(t.flops for t in tallies),
-                bytes=sum(t.read + t.written for t in tallies),
+                flops=sum(t.flops for t in summed),
+                bytes=sum(t.read + t.written for t in summed),
                 bound=main.bound,
                 roof=main.roof,
                 least_seconds=least or None,
-                of_roof=least / max(seconds, sum(t.in_flight for t in tallies)) or None,
+                of_roof=least / max(seconds, sum(t.in_flight for t in summed)) or None,
                 working_set=main.working_set,
                 dtype=site.dtype,
             )

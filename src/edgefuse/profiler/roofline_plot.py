@@ -1,4 +1,4 @@
-"""The roofline, as SVG."""
+"""The roofline plot of the HTML page, as SVG."""
 
 import io
 import math
@@ -10,19 +10,21 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter
 
 from edgefuse.profiler.findings import Findings
+from edgefuse.profiler.summary import MIN_SHOWN_SHARE
 
 COLOURS = {"compute": "#0072b2", "memory": "#d55e00", "network": "#009e73", "overhead": "#767676"}
-_MOST_POINTS, _LEAST_SHARE = 20, 0.005
+_MAX_POINTS = 20
 
 
 def svg(found: Findings) -> str:
-    """Points are numbered as the table's rows. No text of the user's is in it."""
+    """Points are numbered as the table's rows. The plot holds no text from the user's program."""
     points = [
         (rank, op, op.flops / op.bytes, op.flops / op.seconds / 1e9)
-        for rank, op in enumerate(found.ops[:_MOST_POINTS], 1)
-        if op.flops and op.bytes and op.share >= _LEAST_SHARE
+        for rank, op in enumerate(found.ops[:_MAX_POINTS], 1)
+        if op.flops and op.bytes and op.share >= MIN_SHOWN_SHARE
     ]
-    peak, levels = found.machine["peak_flops"] / 1e9, found.machine["levels"]
+    peak = found.machine["peak_flops"] / 1e9
+    levels = found.machine["levels"]
     ridge = peak / levels[-1]["bandwidth"] if levels else 1
     left = min([ridge / 64, *(x / 2 for _, _, x, _ in points)])
     right = max([ridge * 8, *(x * 2 for _, _, x, _ in points)])
@@ -31,7 +33,7 @@ def svg(found: Findings) -> str:
     figure = Figure(figsize=(9.6, 5), layout="constrained")
     axes = figure.subplots()
     axes.set(xscale="log", yscale="log", xlim=(left, right), ylim=(bottom, peak * 2.2))
-    axes.set(xlabel="FLOPs a byte, each tensor counted once", ylabel="GFLOP/s")
+    axes.set(xlabel="FLOPs per byte, each tensor counted once", ylabel="GFLOP/s")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.grid(alpha=0.2)
@@ -40,12 +42,10 @@ def svg(found: Findings) -> str:
     axes.text(right, peak * 1.08, f"{found.machine['dtype']} peak, {peak:,.0f} GFLOP/s", ha="right", size=9)
     for at, level in enumerate(levels):
         rate, last = level["bandwidth"], level is levels[-1]
-        axes.plot(
-            [left, peak / rate],
-            [left * rate, peak],
-            color="#222" if last else "#aaa",
-            linewidth=1.5 if last else 1,
+        line: dict[str, Any] = (
+            {"color": "#222", "linewidth": 1.5} if last else {"color": "#aaa", "linewidth": 1}
         )
+        axes.plot([left, peak / rate], [left * rate, peak], **line)
         x = max(left, bottom / rate) * 1.1 * (2.6 ** (at % 2) if not last else 1)
         style: dict[str, Any] = {
             "rotation": math.degrees(math.atan(rate)),

@@ -1,16 +1,19 @@
-"""A profile in words and cells, which the terminal and the page share."""
+"""A profile as text, and the sentences and table cells that the HTML page shares with it."""
 
 import textwrap
 
 from edgefuse.core.units import as_bytes, as_time, count_of, printable, three_digits
-from edgefuse.profiler.advice.item import Advice
+from edgefuse.profiler.advice.evidence import Advice
 from edgefuse.profiler.findings import Findings
 from edgefuse.profiler.roofline import Op
 
 COLUMNS = ("Op", "Share", "Time", "GFLOP/s", "GB/s", "Of roof", "Bound")
 PREDICTED = "Each gain is a prediction for that change alone"
 NO_ADVICE = "No change that we know of is predicted to gain on this machine."
-_MOST_ROWS, _LEAST_SHARE, _NAME_WIDTH, _LINE = 15, 0.005, 58, 110
+MIN_SHOWN_SHARE = 0.005
+_MAX_ROWS = 15
+_NAME_WIDTH = 58
+_LINE_WIDTH = 110
 
 
 def headline(found: Findings) -> str:
@@ -21,19 +24,17 @@ def headline(found: Findings) -> str:
 
 
 def method(found: Findings) -> str:
-    steps = f"The mean of {found.steps_averaged} of the later steps, out of {found.steps}. " * bool(
-        found.steps_averaged
-    )
     threads = count_of(found.threads, "thread")
-    return (
-        f"{steps}On {found.machine['name']}, {threads}. Recording took {found.profiler_share:.0%} of the run."
-    )
+    setup = f"On {found.machine['name']}, {threads}. Recording took {found.profiler_share:.0%} of the run."
+    if not found.steps_averaged:
+        return setup
+    return f"The mean of {found.steps_averaged} of the later steps, out of {found.steps}. {setup}"
 
 
 def cells(op: Op) -> list[str]:
     rates = [three_digits(count / op.seconds / 1e9) if count else "" for count in (op.flops, op.bytes)]
     roof = "" if op.of_roof is None else f"{op.of_roof:.0%}"
-    bound = op.bound + " (gather)" * (op.roof == "gather" and op.bound == "memory")
+    bound = "memory (gather)" if op.roof == "gather" and op.bound == "memory" else op.bound
     return [op.name, f"{op.share:.1%}", as_time(op.seconds), *rates, roof, bound]
 
 
@@ -58,15 +59,12 @@ def gain(item: Advice) -> str:
 
 
 def text(found: Findings) -> str:
-    shown = [op for op in found.ops[:_MOST_ROWS] if op.share >= _LEAST_SHARE]
+    shown = [op for op in found.ops[:_MAX_ROWS] if op.share >= MIN_SHOWN_SHARE]
     rows = [list(COLUMNS), *map(cells, shown), *remainder(found, len(shown))]
     for row in rows:
-        name = printable(row[0])
-        row[0] = (
-            name
-            if len(name) <= _NAME_WIDTH
-            else f"{name[: _NAME_WIDTH // 2 - 2]}...{name[1 - _NAME_WIDTH // 2 :]}"
-        )
+        name = row[0] = printable(row[0])
+        if len(name) > _NAME_WIDTH:
+            row[0] = f"{name[: _NAME_WIDTH // 2 - 2]}...{name[1 - _NAME_WIDTH // 2 :]}"
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:-1]), row[-1]]).rstrip()
@@ -75,6 +73,8 @@ def text(found: Findings) -> str:
     lines = [headline(found), method(found), "", *table, ""]
     lines.append(f"Advice. {PREDICTED}:" if found.advice else NO_ADVICE)
     for rank, item in enumerate(found.advice, 1):
-        lines.append(textwrap.fill(f"{rank}. {gain(item)}. {item.finding}.", _LINE, subsequent_indent="   "))
+        lines.append(
+            textwrap.fill(f"{rank}. {gain(item)}. {item.finding}.", _LINE_WIDTH, subsequent_indent="   ")
+        )
         lines.append(f"   {item.change}.")
-    return "\n".join([*lines, *(textwrap.fill(note, _LINE) for note in found.notes)])
+    return "\n".join([*lines, *(textwrap.fill(note, _LINE_WIDTH) for note in found.notes)])

@@ -18,7 +18,7 @@ def draw(results: list[Width], title: str, wanted: int | None, path: Path) -> No
     speed.axhline(1, color="grey", linewidth=1)
     speed.set_ylabel("speed-up over torch's best")
     cost.plot(widths, [result.seconds_a_feature * 1e6 for result in results], "o-")
-    cost.set_ylabel("µs a feature (lower is better)")
+    cost.set_ylabel("µs per feature (lower is better)")
     for axes in (speed, cost):
         axes.set_xscale("log", base=2)
         ticks = [tick for tick in _TICKS if widths[0] <= tick <= widths[-1]] or widths

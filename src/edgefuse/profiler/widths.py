@@ -1,9 +1,10 @@
-"""Tunes a graph ahead of time, and measures what each width costs on it."""
+"""Tunes a graph ahead of time, and measures what each width costs on it, for `edgefuse tune`."""
 
 import functools
 import statistics
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -18,8 +19,10 @@ from edgefuse.tuning.controls import configure
 from edgefuse.tuning.race import AHEAD_OF_TIME
 
 WIDTHS = (16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256, 384, 512, 768, 1024)
-_FEWEST_ROUNDS, _MOST_CALLS = 3, 100
-_NEAR, _NOISE = 1.34, 1.05
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 15
+_MAX_TUNING_CALLS = 100
+_MAX_WIDTH_RATIO = 1.34  # between a recommended width and the wanted one
+_MIN_GAIN_RATIO = 1.05  # less could be noise
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Width:
     seconds: float
     torch_seconds: float  # the faster of its two CSR products
     schedule: str
-    tuned: bool  # False if time ran out; the race goes on in the next run
+    tuned: bool  # False if time ran out; tuning goes on in the next run
 
     @property
     def speed_up(self) -> float:
@@ -40,12 +43,10 @@ class Width:
 
 
 def widths_around(wanted: int | None) -> list[int]:
-    near = (
-        ()
-        if wanted is None
-        else (wanted, *(at * step for step in (8, 16) for at in (wanted // step, -(-wanted // step))))
-    )
-    return sorted({*WIDTHS, *near} - {0})
+    if wanted is None:
+        return list(WIDTHS)
+    multiples = (at * step for step in (8, 16) for at in (wanted // step, -(-wanted // step)))
+    return sorted({*WIDTHS, wanted, *multiples} - {0})
 
 
 def fits_memory(graph: Graph, width: int) -> bool:
@@ -58,11 +59,12 @@ def _seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def _race(adjacency: Adjacency, x: Tensor, seconds: float) -> decisions.Choice:
-    caller, deadline = AHEAD_OF_TIME, time.perf_counter() + seconds
+def _tune(adjacency: Adjacency, x: Tensor, seconds: float) -> decisions.Choice:
+    caller = AHEAD_OF_TIME
+    deadline = time.perf_counter() + seconds
     caller.choices.clear()
     with decisions.calling(caller):
-        for calls in range(_MOST_CALLS):
+        for calls in range(_MAX_TUNING_CALLS):
             aggregate(adjacency, x, "sum")
             choice = next(iter(caller.choices.values()))
             if (calls > 2 and choice.origin != "racing") or time.perf_counter() > deadline:
@@ -78,59 +80,60 @@ def sweep(
     At the `wanted` width it also tunes the sums that layers run: without weights, and with a scale for each node.
     """
     topology, widths = topology_of(graph), list(widths)
-    rows, share = topology.rows(), seconds / len(widths) / 2
+    rows = topology.rows()
+    share = seconds / len(widths) / 2
     weight = torch.rand(graph.num_edges, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
     in_rows = weight if rows.ids is None else weight[torch.from_numpy(rows.ids)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         pointers, columns = torch.from_numpy(rows.pointers), torch.from_numpy(rows.columns)
         matrix = torch.sparse_csr_tensor(pointers, columns, in_rows, (rows.num_rows, rows.num_columns))
-    weighted, values = Adjacency(topology, Owned(weight.numpy())), torch.ones(graph.num_sources * max(widths))
+    weighted = Adjacency(topology, Owned(weight.numpy()))
+    values = torch.ones(graph.num_sources * max(widths))
     features = {width: values[: graph.num_sources * width].view(-1, width) for width in widths}
 
-    choices, times = {}, {width: ([], [], []) for width in widths}  # type: ignore[var-annotated]
+    choices = {}
+    times: dict[int, defaultdict[str, list[float]]] = {width: defaultdict(list) for width in widths}
     for width, x in features.items():
-        choices[width] = _race(weighted, x, share * (4 if width == wanted else 1))
+        choices[width] = _tune(weighted, x, share * (4 if width == wanted else 1))
         if width == wanted:
-            _race(Adjacency(topology), x, 4 * share)
+            _tune(Adjacency(topology), x, 4 * share)
             if graph.num_sources == graph.num_targets:
-                _race(Adjacency(topology, scale=torch.float32), x, 4 * share)
+                _tune(Adjacency(topology, scale=torch.float32), x, 4 * share)
         on_step()
     # The widths take turns, so that a busy spell of the machine falls on all alike.
     deadline, rounds = time.perf_counter() + seconds / 2, 0
-    while rounds < _FEWEST_ROUNDS or (time.perf_counter() < deadline and rounds < 15):
+    while rounds < _MIN_ROUNDS or (time.perf_counter() < deadline and rounds < _MAX_ROUNDS):
         for width, x in features.items():
             ours = functools.partial(aggregate, weighted, x, "sum")
             with configure(schedule=choices[width].schedule):
                 ours()  # so that it inherits neither the cache nor the memory of another width
-                times[width][0].append(_seconds(ours))
-            if rounds < _FEWEST_ROUNDS:
-                times[width][1].append(_seconds(functools.partial(torch.matmul, matrix, x)))
-                times[width][2].append(_seconds(functools.partial(torch.sparse.mm, matrix, x, "sum")))
-            if rounds == _FEWEST_ROUNDS - 1:
+                times[width]["ours"].append(_seconds(ours))
+            if rounds < _MIN_ROUNDS:
+                times[width]["matmul"].append(_seconds(functools.partial(torch.matmul, matrix, x)))
+                times[width]["sparse.mm"].append(
+                    _seconds(functools.partial(torch.sparse.mm, matrix, x, "sum"))
+                )
+            if rounds == _MIN_ROUNDS - 1:
                 on_step()
         rounds += 1
-    medians = {width: list(map(statistics.median, taken)) for width, taken in times.items()}
-    return [
-        Width(
-            width, first, min(others), choices[width].schedule, choices[width].origin in ("tuned", "stored")
-        )
-        for width, (first, *others) in medians.items()
-    ]
+    results = []
+    for width, choice in choices.items():
+        medians = {name: statistics.median(taken) for name, taken in times[width].items()}
+        our_seconds = medians.pop("ours")
+        is_tuned = choice.origin in ("tuned", "stored")
+        results.append(Width(width, our_seconds, min(medians.values()), choice.schedule, is_tuned))
+    return results
 
 
 def recommend(results: list[Width], wanted: int) -> list[tuple[Width, str]]:
-    """Widths near `wanted` that are a better buy, best first, each with the reason."""
+    """Widths near `wanted` that cost less per feature, best first, each with the reason."""
     own = next(result for result in results if result.width == wanted)
     found = []
     for other in sorted(results, key=lambda result: result.seconds_a_feature):
-        near = wanted / _NEAR <= other.width <= wanted * _NEAR
-        if near and other.seconds_a_feature * _NOISE < own.seconds_a_feature:
-            features, ratio = other.width / wanted - 1, other.seconds / own.seconds
-            found.append(
-                (
-                    other,
-                    f"{abs(features):.0%} {'more' if features > 0 else 'fewer'} features in {ratio:.2f}x the time",
-                )
-            )
+        near = wanted / _MAX_WIDTH_RATIO <= other.width <= wanted * _MAX_WIDTH_RATIO
+        if near and other.seconds_a_feature * _MIN_GAIN_RATIO < own.seconds_a_feature:
+            growth = other.width / wanted - 1
+            features = f"{abs(growth):.0%} {'more' if growth > 0 else 'fewer'} features"
+            found.append((other, f"{features} in {other.seconds / own.seconds:.2f}x the time"))
     return found

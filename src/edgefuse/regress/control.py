@@ -1,4 +1,4 @@
-"""Fixed work that none of the code under test can change, timed between samples in the tool's own process."""
+"""The control: fixed work that the code under test cannot change. `sweep` times it between samples."""
 
 import ast
 import gc
@@ -19,7 +19,7 @@ def _spin(seconds: float) -> float:
     """The share of the time for which this thread had a core."""
     started, used = time.perf_counter(), time.thread_time()
     while time.perf_counter() < started + seconds:
-        hashlib.sha256(_BYTES).digest()  # which lets go of the GIL
+        hashlib.sha256(_BYTES).digest()  # which releases the GIL
     return (time.thread_time() - used) / (time.perf_counter() - started)
 
 

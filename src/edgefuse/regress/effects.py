@@ -14,9 +14,9 @@ from scipy import special, stats
 from edgefuse.regress.record import Record, Sample
 
 TOTAL = "total"
-_FALSE_DISCOVERIES = 0.025
-_FLOOR = 0.002  # of the total. It is added to each phase, so that one which is absent has a logarithm
-_MATTERS = 0.015  # of the total
+_MAX_FALSE_DISCOVERY_RATE = 0.025
+_FLOOR_SHARE = 0.002  # of the total. It is added to each phase, so that an absent one has a logarithm
+_MIN_EFFECT_SHARE = 0.015  # of the total
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ def _trimmed(values: np.ndarray, trim: float) -> tuple[float, float, int]:
     """The trimmed mean, its variance as the winsorised values give it, and its degrees of freedom."""
     cut = int(trim * len(values))
     kept = np.sort(values)[cut : len(values) - cut]
-    winsorised, freedom = values.clip(kept[0], kept[-1]), len(kept) - 1
+    winsorised = values.clip(kept[0], kept[-1])
+    freedom = len(kept) - 1
     squares = float(np.square(winsorised - winsorised.mean()).sum())
     return float(kept.mean()), squares / (freedom * len(kept)) if freedom else math.nan, freedom
 
@@ -71,43 +72,46 @@ class Effect:
     size: int
     phase: str
     before: float  # median seconds
-    whole: float  # of the total before
+    whole: float  # the median total before
     change: Ratio
-    raw: Ratio  # with no allowance for the machine's speed
+    raw: Ratio  # not normalised by the control
     is_real: bool = False
 
     @property
     def added(self) -> float:
-        return (self.before + _FLOOR * self.whole * (self.phase != TOTAL)) * (self.change.ratio - 1)
+        return (self.before + _FLOOR_SHARE * self.whole * (self.phase != TOTAL)) * (self.change.ratio - 1)
 
 
-def _case(workload: str, size: int, sides: list[list[Sample]], same_control: bool) -> list[Effect]:
+def _effects_of_case(workload: str, size: int, sides: list[list[Sample]], same_control: bool) -> list[Effect]:
     whole = max(float(np.median(seconds(sides[0], TOTAL))), 1e-9)
     phases = list(dict.fromkeys(phase for side in sides for each in side for phase in each.wall))
     typical = {phase: float(np.median(seconds(sides[0], phase))) for phase in (*phases, TOTAL)}
-    logs = {phase: [np.log(seconds(side, phase) + _FLOOR * whole) for side in sides] for phase in typical}
+    logs = {
+        phase: [np.log(seconds(side, phase) + _FLOOR_SHARE * whole) for side in sides] for phase in typical
+    }
     controls = [np.log([each.control for each in side]) * same_control for side in sides]
     effects = []
     for phase, (before, after) in logs.items():
-        # A change must show both in the bare times and against the control, so the weaker of the two counts.
-        raw, levelled = ratio_of(before, after), (before - controls[0], after - controls[1])
-        allowed = ratio_of(*levelled)
-        agree = (raw.ratio - 1) * (allowed.ratio - 1) > 0
-        weaker = min(raw, allowed, key=lambda each: abs(math.log(each.ratio)))
-        change = replace(weaker, p=max(raw.p, allowed.p) if agree else 1.0)
+        # A change must show both in the raw times and against the control, so the weaker of the two counts.
+        raw = ratio_of(before, after)
+        normalised = ratio_of(before - controls[0], after - controls[1])
+        agree = (raw.ratio - 1) * (normalised.ratio - 1) > 0
+        weaker = min(raw, normalised, key=lambda each: abs(math.log(each.ratio)))
+        change = replace(weaker, p=max(raw.p, normalised.p) if agree else 1.0)
         # The other phases of the same run felt the same machine, and make a far closer control for one phase.
-        peers = [other for other in phases if other != phase and typical[other] > 2 * _MATTERS * whole]
+        peers = [
+            other for other in phases if other != phase and typical[other] > 2 * _MIN_EFFECT_SHARE * whole
+        ]
         if phase != TOTAL and len(peers) >= 3:
             speeds = [
                 np.median([logs[n][at] - np.median(logs[n][0]) for n in peers], axis=0) for at in (0, 1)
             ]
-            among_peers = (before - speeds[0], after - speeds[1])
-            close = ratio_of(*among_peers)
-            is_backed = (
+            close = ratio_of(before - speeds[0], after - speeds[1])
+            is_supported = (
                 agree and math.log(weaker.ratio) * math.log(close.ratio) > math.log(close.ratio) ** 2 / 2
             )
-            is_whole = abs(math.log(close.ratio)) > abs(math.log(weaker.ratio)) / 2
-            if is_backed and is_whole and 2 * close.p < change.p:
+            explains_most = abs(math.log(close.ratio)) > abs(math.log(weaker.ratio)) / 2
+            if is_supported and explains_most and 2 * close.p < change.p:
                 change = replace(close, p=2 * close.p)  # doubled for the second try
         effects.append(Effect(workload, size, phase, typical[phase], whole, change, raw))
     return effects
@@ -118,18 +122,17 @@ def between(before: Record, after: Record, cases: list[tuple[str, int]], thresho
     effects = [
         effect
         for case in cases
-        for effect in _case(*case, [before.of(*case), after.of(*case)], before.control == after.control)
+        for effect in _effects_of_case(
+            *case, [before.of(*case), after.of(*case)], before.control == after.control
+        )
     ]
     corrected = stats.false_discovery_control([effect.change.p for effect in effects])
-    return [
-        replace(
-            effect,
-            is_real=bool(p < _FALSE_DISCOVERIES)
-            and effect.change.exceeds(threshold)
-            and abs(effect.added) >= _MATTERS * effect.whole,
-        )
-        for effect, p in zip(effects, corrected, strict=True)
-    ]
+
+    def is_real(effect: Effect, p: float) -> bool:
+        is_large = effect.change.exceeds(threshold) and abs(effect.added) >= _MIN_EFFECT_SHARE * effect.whole
+        return bool(p < _MAX_FALSE_DISCOVERY_RATE) and is_large
+
+    return [replace(each, is_real=is_real(each, p)) for each, p in zip(effects, corrected, strict=True)]
 
 
 def shape(by_size: list[Effect], threshold: float) -> str | None:

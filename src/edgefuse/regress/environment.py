@@ -1,4 +1,4 @@
-"""An interpreter with its settings, and the process that takes samples in it."""
+"""`Environment`, an interpreter with its settings, and `Sampler`, the process that `sweep` takes samples in."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ import importlib, importlib.util, json, sys
 path, preload, fork = json.loads(sys.argv.pop())
 spec = importlib.util.spec_from_file_location("_regress", path)
 sys.modules["_regress"] = importlib.util.module_from_spec(spec)
-importlib.import_module("_regress.serving").serve(preload, fork)
+importlib.import_module("_regress.server").serve(preload, fork)
 """
 # Inductor's pool of compiling processes would hide their time, and make it depend on the number of cores.
 _DEFAULTS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -62,7 +62,7 @@ class Tree:
     folder: Path
     commit: str
 
-    def place_of(self, path: Path) -> Path:
+    def counterpart(self, path: Path) -> Path:
         return self.folder / path.relative_to(self.origin) if path.is_relative_to(self.origin) else path
 
 
@@ -77,7 +77,7 @@ class Environment:
         merged = {**_DEFAULTS, **os.environ, **self.variables, "PYTHONDONTWRITEBYTECODE": "1"}
         paths = [Path(path).resolve() for path in (merged.get("PYTHONPATH") or "").split(os.pathsep) if path]
         if self.tree:
-            paths = [self.tree.folder / "src", self.tree.folder, *map(self.tree.place_of, paths)]
+            paths = [self.tree.folder / "src", self.tree.folder, *map(self.tree.counterpart, paths)]
         merged["PYTHONPATH"] = os.pathsep.join(str(path) for path in (self.overlay, *paths) if path)
         return {name: value for name, value in merged.items() if value is not None}
 
@@ -85,11 +85,11 @@ class Environment:
         """The revision's own copy of the workload's file. Where it has none, the user's is put there."""
         if self.tree is None or not workload.module.endswith(".py"):
             return workload.module
-        place = self.tree.place_of(Path(workload.module))
-        if not place.exists():
-            place.parent.mkdir(parents=True, exist_ok=True)
-            place.write_bytes(Path(workload.module).read_bytes())
-        return str(place)
+        copy = self.tree.counterpart(Path(workload.module))
+        if not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(Path(workload.module).read_bytes())
+        return str(copy)
 
 
 class Sampler(contextlib.AbstractContextManager["Sampler"]):
@@ -119,8 +119,9 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
             return
         for folder in self._caches.values():
             folder.mkdir(parents=True, exist_ok=True)
-        environment, inside = self._environment, Path(__file__).with_name("inside") / "__init__.py"
-        folder = environment.tree.place_of(Path.cwd()) if environment.tree else Path.cwd()
+        environment = self._environment
+        inside = Path(__file__).with_name("inside") / "__init__.py"
+        folder = environment.tree.counterpart(Path.cwd()) if environment.tree else Path.cwd()
         folder.mkdir(parents=True, exist_ok=True)
         arguments = json.dumps([str(inside), self.preload if self._fork else [], self._fork])
         env = environment.environ() | {name: str(path) for name, path in self._caches.items()}

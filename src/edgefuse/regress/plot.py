@@ -1,4 +1,4 @@
-"""Phases by size: their seconds before and after, and how much each changed."""
+"""The plot of `edgefuse regress`: each phase's seconds before and after, by size, and how much it changed."""
 
 import textwrap
 from pathlib import Path
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from edgefuse.core.units import printable
-from edgefuse.regress.comparing import Comparison
+from edgefuse.regress.comparison import Comparison
 from edgefuse.regress.effects import TOTAL, Effect, seconds
 from edgefuse.regress.record import Record
 from edgefuse.regress.suspects import PHASES
@@ -46,7 +46,8 @@ def _bars(axes: Axes, before: Record, after: Record, workload: str, sizes: list[
         for record, side in ((before, -0.2), (after, 0.2))
     ]
     present = {phase for samples, _ in bars for each in samples for phase in each.wall}
-    bottom, places = np.zeros(len(bars)), [place for _, place in bars]
+    bottom = np.zeros(len(bars))
+    places = [place for _, place in bars]
     for phase in [*(each for each in PHASES if each in present), *sorted(present - PHASES.keys())]:
         heights = [np.median(seconds(samples, phase)) if samples else 0 for samples, _ in bars]
         axes.bar(places, heights, 0.36, bottom, label=printable(phase), color=_COLOURS.get(phase))

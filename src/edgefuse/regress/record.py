@@ -1,4 +1,4 @@
-"""What `record` stores, and the checks on a file that claims to be one."""
+"""`Record`: the compile times that `edgefuse regress record` stores, and the checks on loading one."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from typing import Any
 from edgefuse.core import files, formats
 from edgefuse.regress.environment import RegressError
 
-FEWEST_ROUNDS = 3
-_LARGEST_NUMBER = 1e15
+MIN_ROUNDS = 3
+COLD = "cold"
+_MAX_NUMBER = 1e15
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,14 @@ class Sample:
     counts: dict[str, int]
     cache_hits: int
     control: float  # seconds, the mean of those just before and after
-    busy: float
+    busy: float  # the share of the cores that other work held
 
 
 @dataclass(frozen=True)
 class Record:
     time: float
     method: dict[str, str]
-    cache: str  # "cold", or why it was not
+    cache: str  # COLD, or why it was not
     hardware: dict[str, str | int]
     control: str
     packages: dict[str, str]
@@ -84,6 +85,6 @@ def _checked(value: Any, kind: Any, where: str) -> Any:
         return {name: _checked(item, parts[1], f"{where}.{name}") for name, item in value.items()}
     allowed = parts if origin in (types.UnionType, typing.Union) else (kind,)
     fits = type(value) in allowed or (type(value) is int and float in allowed)
-    if fits and (not isinstance(value, int | float) or 0 <= value < _LARGEST_NUMBER):
+    if fits and (not isinstance(value, int | float) or 0 <= value < _MAX_NUMBER):
         return value
     raise ValueError(f"{where} is {'missing' if value is None else repr(value)[:40]}")

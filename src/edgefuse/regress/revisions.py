@@ -1,4 +1,4 @@
-"""Revisions of a git repository, each in a temporary clone. `git worktree` would write to the user's own."""
+"""A repository's revisions for `investigate`, each in a temporary clone, since `git worktree` would write to it."""
 
 import compileall
 import os
@@ -10,7 +10,7 @@ from edgefuse.regress.environment import RegressError, Tree
 
 
 def _git(folder: Path, *arguments: str) -> str:
-    # A hook or an alias sets GIT_DIR and its kin, which would turn a clone's checkout on the user's repository.
+    # A hook or an alias sets these, and they would make a clone's checkout change the user's repository.
     local = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY")
     variables = {name: value for name, value in os.environ.items() if name not in local}
     command = ["git", "-c", f"core.hooksPath={os.devnull}", "-C", str(folder), *arguments]
@@ -25,7 +25,8 @@ def _git(folder: Path, *arguments: str) -> str:
 
 class Repository:
     def __init__(self, inside: Path, scratch: Path) -> None:
-        self._root, self._scratch = Path(_git(inside, "rev-parse", "--show-toplevel")).resolve(), scratch
+        self._root = Path(_git(inside, "rev-parse", "--show-toplevel")).resolve()
+        self._scratch = scratch
 
     def commit(self, revision: str) -> str:
         try:
@@ -39,10 +40,10 @@ class Repository:
             _git(self._root, "clone", "--quiet", "--shared", "--no-checkout", ".", str(folder))
             _git(folder, "checkout", "--quiet", "--detach", commit)
             shutil.rmtree(folder / ".git", ignore_errors=True)
-            compileall.compile_dir(folder, quiet=2)  # or every sample would
+            compileall.compile_dir(folder, quiet=2)  # or every sample would compile the sources again
         return Tree(self._root, folder, commit)
 
-    def line(self, before: str, after: str) -> list[str]:
+    def commits_between(self, before: str, after: str) -> list[str]:
         """The commits from one back to where they part and on to the other, by first parents."""
 
         def only_in(commit: str, other: str) -> list[str]:
@@ -54,7 +55,7 @@ class Repository:
     def _parent(self, commit: str) -> list[str]:
         return _git(self._root, "rev-list", "-1", "--parents", commit).split()[1:2]
 
-    def step(self, before: str, after: str) -> str:
+    def describe_step(self, before: str, after: str) -> str:
         if self._parent(after) == [before]:
             return f"commit {self.title(after)}"
         if self._parent(before) == [after]:

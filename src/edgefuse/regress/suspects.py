@@ -1,45 +1,55 @@
-"""What differs between two records, ranked by how well it fits the phase that changed."""
+"""What differs between two records, ranked for `comparison` by how well it fits the phase that changed."""
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from edgefuse.regress.inside import facts
 from edgefuse.regress.record import Record
 
-# For each phase: a pattern for the names that can slow it, and where to look for a lasting fix.
+
+class Phase(NamedTuple):
+    pattern: str  # matches the settings, packages and modules that can slow it
+    hint: str  # where to look for a lasting fix
+
+
 _LLVM = r"llvm|edgefuse\.(jit|backends|ir)|edgefuse$|edgefuse_(schedule|debug)"
 _TORCH = r"torch$|sympy|torch_logs|torch_compile"
 PHASES = {
-    "graph preparation": (r"numpy|edgefuse(\.graph|$|_schedule)|omp_|threads", "edgefuse/graph/layouts.py"),
-    "lowering": (
-        rf"{_LLVM}|edgefuse\.lazy|python$",
+    "graph preparation": Phase(
+        r"numpy|edgefuse(\.graph|$|_schedule)|omp_|threads", "edgefuse/graph/layouts.py"
+    ),
+    "lowering": Phase(
+        rf"{_LLVM}|edgefuse\.(lazy|frontend|passes)|python$",
         "the generators in edgefuse/backends/cpu; EDGEFUSE_DEBUG=2 times each kernel",
     ),
-    "LLVM parse": (_LLVM, "the size of the IR, which EDGEFUSE_DEBUG=3 prints"),
-    "LLVM optimise": (
-        _LLVM,
-        "the passes in edgefuse/jit/compiler.py, and the IR that EDGEFUSE_DEBUG=3 prints",
+    "LLVM parse": Phase(_LLVM, "the size of the IR, which EDGEFUSE_DEBUG=3 prints"),
+    "LLVM optimise": Phase(
+        _LLVM, "the passes in edgefuse/jit/compiler.py, and the IR that EDGEFUSE_DEBUG=3 prints"
     ),
-    "LLVM emit": (_LLVM, "the number and size of the kernels; EDGEFUSE_DEBUG=2 times each"),
-    "tuning": (rf"edgefuse[._]tun|{_LLVM}", "the challengers in edgefuse/tuning/space.py"),
-    "Dynamo": (
-        rf"dynamo|python$|{_TORCH}",
-        "recompiles and graph breaks: TORCH_LOGS=recompiles,graph_breaks",
+    "LLVM emit": Phase(_LLVM, "the number and size of the kernels; EDGEFUSE_DEBUG=2 times each"),
+    "tuning": Phase(rf"edgefuse[._]tun|{_LLVM}", "the challengers in edgefuse/tuning/space.py"),
+    "Dynamo": Phase(
+        rf"dynamo|python$|{_TORCH}", "recompiles and graph breaks: TORCH_LOGS=recompiles,graph_breaks"
     ),
-    "AOT autograd": (rf"functorch|{_TORCH}", "the traced graphs: TORCH_LOGS=aot_graphs"),
-    "Inductor": (
+    "AOT autograd": Phase(rf"functorch|{_TORCH}", "the traced graphs: TORCH_LOGS=aot_graphs"),
+    "Inductor": Phase(
         rf"inductor|triton|{_TORCH}",
         "its passes and scheduler: torch._dynamo.utils.compile_times() times each",
     ),
-    "C++": (
+    "C++": Phase(
         r"c\+\+|cxx|inductor.*(cpp|threads)|aten_cpu|torch$",
         "the number and size of the generated files, and their headers: TORCH_LOGS=output_code",
     ),
-    "other": (
-        r"torch|numpy|threads|omp_|malloc",
-        "the first step outside any compiler; run it under cProfile",
+    "other": Phase(
+        r"torch|numpy|threads|omp_|malloc", "the first step outside any compiler; run it under cProfile"
     ),
 }
-_ALWAYS_POSSIBLE = {"setting": 2, "source": 2, "package": 1}
+_PRIORITY_BY_KIND = {"setting": 2, "source": 2, "package": 1}
+
+
+def phase_named(name: str) -> Phase:
+    return PHASES.get(name, PHASES["other"])
 
 
 @dataclass(frozen=True)
@@ -56,9 +66,13 @@ class Suspect:
             return f"pin {self.name}=={self.before}" if self.before else f"uninstall {self.name}"
         if self.kind == "source":
             return f"undo the change to {self.name}"
-        if self.before is None or self.before.startswith("a value with"):
-            return f"unset {self.name}" if self.before is None else f"give {self.name} its former value"
-        return f"set {self.name}={self.before}"
+        if self.before is None:
+            return f"unset {self.name}"
+        return (
+            f"give {self.name} its former value"
+            if facts.is_redacted(self.before)
+            else f"set {self.name}={self.before}"
+        )
 
     def __str__(self) -> str:
         if self.kind == "source":
@@ -68,7 +82,7 @@ class Suspect:
 
 
 def ranked(before: Record, after: Record, phase: str) -> list[Suspect]:
-    pattern = re.compile(PHASES.get(phase, PHASES["other"])[0], re.IGNORECASE)
+    pattern = re.compile(phase_named(phase).pattern, re.IGNORECASE)
     tables = {"setting": "settings", "package": "packages", "source": "sources"}
     found = []
     for kind, table in tables.items():
@@ -81,6 +95,6 @@ def ranked(before: Record, after: Record, phase: str) -> list[Suspect]:
     def weight(suspect: Suspect) -> tuple[bool, bool, int]:
         # One of torch's options follows from a variable or a release more often than it is the cause itself.
         is_derived = suspect.kind == "setting" and suspect.name.startswith("torch.")
-        return suspect.fits_phase, not is_derived, _ALWAYS_POSSIBLE[suspect.kind]
+        return suspect.fits_phase, not is_derived, _PRIORITY_BY_KIND[suspect.kind]
 
     return sorted(found, key=weight, reverse=True)

@@ -1,4 +1,4 @@
-"""PyG's node classification data sets by name."""
+"""Loads PyG's node classification data sets by name, for `demo`, `partition` and the benchmarks."""
 
 import contextlib
 import pickle
@@ -24,7 +24,8 @@ _SINGLES = ("Flickr", "Reddit", "Reddit2", "WikiCS", "Actor")  # these keep `raw
 NAMES = (*(name for names in _FAMILIES.values() for name in names), *_SINGLES)
 
 # Some of PyG's readers unpickle. Nothing but these containers and array types may be named in their files.
-_DATA_TYPES = {
+_CONTAINER_PACKAGES = {"builtins", "__builtin__", "collections", "copyreg", "copy_reg", "_codecs"}
+_CONTAINERS = {
     "list",
     "dict",
     "set",
@@ -42,10 +43,9 @@ _guarded: list[bool] = []
 def _refuse_code(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "pickle.find_class" and _guarded[-1]:
         package, name = arguments[0].partition(".")[0], arguments[1]
-        containers = package in ("builtins", "__builtin__", "collections", "copyreg", "copy_reg", "_codecs")
-        if not (
-            (containers and name in _DATA_TYPES) or (package in ("numpy", "scipy") and name in _ARRAY_TYPES)
-        ):
+        is_container = package in _CONTAINER_PACKAGES and name in _CONTAINERS
+        is_array = package in ("numpy", "scipy") and name in _ARRAY_TYPES
+        if not (is_container or is_array):
             raise pickle.UnpicklingError(
                 f"a data file asks to run {arguments[0]}.{name}, so it was not loaded"
             )
@@ -55,7 +55,7 @@ def _refuse_code(event: str, arguments: tuple[Any, ...]) -> None:
 def _data_only() -> Iterator[None]:
     if not _guarded:
         _guarded.append(False)
-        sys.addaudithook(_refuse_code)  # cannot be removed again, so it is switched
+        sys.addaudithook(_refuse_code)  # it cannot be removed, so `_guarded` turns it on and off
     _guarded.append(True)
     try:
         yield

@@ -31,7 +31,9 @@ class Net(nn.Module):
         self, layer: Callable[..., nn.Module], features: int, hidden: int, classes: int, dropout: float
     ) -> None:
         super().__init__()
-        self.conv1, self.conv2, self.dropout = layer(features, hidden), layer(hidden, classes), dropout
+        self.conv1 = layer(features, hidden)
+        self.conv2 = layer(hidden, classes)
+        self.dropout = dropout
 
     def forward(self, x: Tensor, edge_index: Any) -> Tensor:
         x = self.conv1(x, edge_index).relu()

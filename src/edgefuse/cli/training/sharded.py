@@ -20,16 +20,16 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
     whole = Data(graph.x, graph.edge_index, y=graph.y, train_mask=train_mask, test_mask=test_mask)
 
     def loss(data: Any) -> Tensor:
-        return functional.cross_entropy(
-            model(data.x, data.edge_index)[data.train_mask], data.y[data.train_mask]
-        )
+        out = model(data.x, data.edge_index)
+        return functional.cross_entropy(out[data.train_mask], data.y[data.train_mask])
 
     def accuracy(data: Any) -> float:
-        return (
-            (model.eval()(data.x, data.edge_index).argmax(1) == data.y)[data.test_mask].float().mean().item()
-        )
+        is_right = model.eval()(data.x, data.edge_index).argmax(1) == data.y
+        return is_right[data.test_mask].float().mean().item()
 
-    resident, seconds, losses, events = memory.restart_peak(), [], [], list[dict[str, Any]]()
+    resident = memory.restart_peak()
+    seconds, losses = [], []
+    events: list[dict[str, Any]] = []
     given = {name: options[name] for name in ("mesh", "seed", "drills", "log")}
     with shard(whole, model, optimiser, on_event=events.append, **given) as job:
         for epoch in job.steps(options["epochs"]):

@@ -32,13 +32,8 @@ def problem(options: dict[str, Any]) -> tuple[Labelled, tuple[Tensor, Tensor], N
         data, masks = datasets.load(options["dataset"], Path(options["root"]))
     train_mask, test_mask, *_ = masks or datasets.random_split(len(data.y), options["seed"])
     torch.manual_seed(options["seed"])
-    model = Net(
-        LAYERS[options["model"]],
-        data.x.shape[1],
-        options["hidden"],
-        int(data.y.max()) + 1,
-        options["dropout"],
-    )
+    classes = int(data.y.max()) + 1
+    model = Net(LAYERS[options["model"]], data.x.shape[1], options["hidden"], classes, options["dropout"])
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
     return data, (train_mask, test_mask), model, optimiser
 
@@ -72,7 +67,8 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
             for batch in batches
         )
 
-    resident, seconds, losses = memory.restart_peak(device), [], []
+    resident = memory.restart_peak(device)
+    seconds, losses = [], []
     for _ in range(options["epochs"]):
         started = time.perf_counter()
         losses.append(epoch())

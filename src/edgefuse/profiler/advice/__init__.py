@@ -1,1 +1,1 @@
-"""Changes that the machine profile predicts to pay, one kind a file."""
+"""Changes to a program that are predicted to pay on this machine. `findings` calls each file's advisers."""

@@ -1,56 +1,57 @@
-"""A mesh of workers, for a graph that does not fit one machine."""
+"""Advice on a mesh of workers, for a graph that does not fit one machine."""
 
 from edgefuse.core import memory as resident
 from edgefuse.core.units import as_bytes
+from edgefuse.machine import roofs
 from edgefuse.machine.bench import memory_of
 from edgefuse.profiler.advice import memory
-from edgefuse.profiler.advice.item import Advice, Evidence
+from edgefuse.profiler.advice.evidence import Advice, Evidence
+from edgefuse.profiler.recording.work import Kind
 
-_FULL = 0.85  # of the machine's memory, where no budget is given
-_IMPORTS = 400e6  # torch, PyG and LLVM
-_EDGE_BYTES = 24  # of a layout, which the workers of one part each hold
-_ROW_COPIES = 2  # a far row and its gradient
-_WORKERS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
-_BANDWIDTH = 25e9 / 8
+_USABLE_MEMORY_SHARE = 0.85  # applies where no budget is given
+_LIBRARY_BYTES = 400e6  # torch, PyG and LLVM
+_LAYOUT_BYTES_PER_EDGE = 24  # each worker of a graph part holds a copy
+_ROW_COPIES = 2  # a halo row and its gradient
+_WORKER_COUNTS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+_LINK_BYTES_PER_SECOND = 25e9 / 8
 
 
 def advise(evidence: Evidence, others: list[Advice]) -> list[Advice]:
-    """It knows no partition, so it takes the worst: each edge's source is on a worker drawn at random."""
-    step, budget = evidence.step, evidence.memory_budget or _FULL * memory_of(evidence.bench.device)
-    tallies = step.tallies.items()
-    kernels = [
-        (site, tally)
-        for site, tally in tallies
-        if tally.example.kind == "sparse" and site.op.startswith("edgefuse ")
-    ]
-    if not kernels or any(tally.example.workers for _, tally in tallies):
+    """No partition is known yet, so this assumes the worst: each edge's source is on a worker drawn at random."""
+    step = evidence.step
+    budget = evidence.memory_budget or _USABLE_MEMORY_SHARE * memory_of(evidence.bench.device)
+    kernels = [totals for totals in step.totals_by_site.values() if totals.example.kind is Kind.OUR_SPARSE]
+    if not kernels or any(totals.example.workers for totals in step.totals_by_site.values()):
         return []  # on stock PyG, the patch comes first
-    peak = float(memory.held(step.lifetimes).max()) if step.lifetimes else resident.peak()
+    peak = float(memory.bytes_in_use(step.lifetimes).max()) if step.lifetimes else resident.peak()
     if peak - max((item.bytes_saved for item in others), default=0) <= budget:
         return []
-    nodes, edges, _ = max((tally.example.shape for _, tally in kernels), key=lambda shape: shape[1])
-    moved = sum(tally.calls * tally.example.shape[2] * 4 for _, tally in kernels)
-    widest = max(tally.example.shape[2] for _, tally in kernels)
-    for workers in _WORKERS:
+    nodes, edges, _ = max((totals.example.shape for totals in kernels), key=lambda shape: shape[1])
+    bytes_per_row = sum(totals.calls * totals.example.shape[2] * 4 for totals in kernels)
+    widest = max(totals.example.shape[2] for totals in kernels)
+    for workers in _WORKER_COUNTS:
         fitting = []
-        for slices in (count for count in (1, *_WORKERS) if count <= min(workers, widest)):
+        for slices in (count for count in (1, *_WORKER_COUNTS) if count <= min(workers, widest)):
             parts = workers // slices
-            far = nodes * (1 - 1 / parts) * (1 - (1 - 1 / parts) ** (edges / nodes))
-            rows = (far + 2 * nodes / parts * (1 - 1 / slices)) / slices
-            held = min(_IMPORTS, peak) + max(peak - _IMPORTS, 0) / workers + rows * widest * 4 * _ROW_COPIES
-            held += edges * _EDGE_BYTES * (slices - 1) / workers
-            if held <= budget:
-                fitting.append(
-                    (step.seconds / workers + rows * moved / _BANDWIDTH, held, f"{parts}x{slices}")
-                )
+            halo = nodes * (1 - 1 / parts) * (1 - (1 - 1 / parts) ** (edges / nodes))
+            rows = (halo + 2 * nodes / parts * (1 - 1 / slices)) / slices
+            needed = (
+                min(_LIBRARY_BYTES, peak)
+                + max(peak - _LIBRARY_BYTES, 0) / workers
+                + rows * widest * 4 * _ROW_COPIES
+            )
+            needed += edges * _LAYOUT_BYTES_PER_EDGE * (slices - 1) / workers
+            if needed <= budget:
+                exchange_seconds = roofs.link_seconds(rows * bytes_per_row, _LINK_BYTES_PER_SECOND)
+                fitting.append((step.seconds / workers + exchange_seconds, needed, f"{parts}x{slices}"))
         if fitting:
-            seconds, held, mesh = min(fitting)
+            seconds, needed, mesh = min(fitting)
             finding = f"A step peaks at {as_bytes(peak)}, and one machine has {as_bytes(budget)} for it"
             change = (
                 f"Run `edgefuse partition`, and train with `edgefuse.distributed` on {workers} machines like this: "
-                f"a {mesh} mesh should need about {as_bytes(held)} on each. The time is for links of 25 Gbit/s"
+                f"a {mesh} mesh should need about {as_bytes(needed)} on each. The time is for links of 25 Gbit/s"
             )
             return [
-                Advice("mesh", finding, change, step.seconds - seconds, step.seconds / seconds, peak - held)
+                Advice("mesh", finding, change, step.seconds - seconds, step.seconds / seconds, peak - needed)
             ]
     return []

@@ -1,4 +1,4 @@
-"""Changes that touch every op: the type, the number of threads, and huge pages."""
+"""Advice on settings that touch every op: the dtype, the number of threads, and huge pages."""
 
 import mmap
 import os
@@ -7,65 +7,69 @@ from edgefuse.core import compat
 from edgefuse.core.units import count_of
 from edgefuse.machine import bandwidth, compute, workloads
 from edgefuse.machine.figures import Case
-from edgefuse.machine.workloads import like_graph
-from edgefuse.profiler.advice.item import LEAST_GAIN, Advice, Evidence, like_elements, like_product
-from edgefuse.profiler.recording.steps import Site, Tally
+from edgefuse.machine.workloads import proxy_graph
+from edgefuse.profiler.advice.evidence import MIN_GAIN_SHARE, Advice, Evidence, proxy_elements, proxy_product
+from edgefuse.profiler.recording.steps import Site, Totals
+from edgefuse.profiler.recording.work import Kind
 
-_PRODUCTS, _SERIAL = ("product", "our product"), ("random", "our random", "setup", "view", "uncounted")
-_GRAIN = 1 << 15  # elements, below which torch keeps an op on one thread
-_ATTEMPT = (256, 256, 256)
+_PRODUCTS = (Kind.PRODUCT, Kind.OUR_PRODUCT)
+_SERIAL = (Kind.RANDOM, Kind.OUR_RANDOM, Kind.SETUP, Kind.VIEW, Kind.UNCOUNTED)
+_INDEX_BOUND = (Kind.BOOKKEEPING, Kind.SCATTER, Kind.TORCH_SPARSE)
+_GRAIN_ELEMENTS = 1 << 15  # below this, torch keeps an op on one thread
+_TRIAL_SHAPE = (256, 256, 256)
 
 
-def _like(evidence: Evidence, site: Site, tally: Tally, dtype: str, threads: int | None = None) -> Case:
+def _proxy_case(
+    evidence: Evidence, site: Site, totals: Totals, dtype: str, threads: int | None = None
+) -> Case:
     """A case that responds to a change as this op would."""
-    work, bench = tally.example, evidence.bench
+    work, bench = totals.example, evidence.bench
     if work.kind in _PRODUCTS:
-        return compute.matmul(
-            bench, dtype, like_product(*work.shape) if work.shape else (512, 512, 512), threads
+        shape = proxy_product(*work.shape) if work.shape else (512, 512, 512)
+        return compute.matmul(bench, dtype, shape, threads)
+    if work.kind is Kind.OUR_SPARSE:
+        return workloads.sparse_sum(
+            bench, *proxy_graph(*work.shape), min(work.shape[2], 1024), dtype, threads
         )
-    if work.kind == "sparse":
-        return workloads.sparse_sum(bench, *like_graph(*work.shape), min(work.shape[2], 1024), dtype, threads)
-    return bandwidth.addition(bench, dtype, like_elements(tally, bench), threads)
+    return bandwidth.addition(bench, dtype, proxy_elements(totals, bench), threads)
 
 
 def bfloat16(evidence: Evidence) -> list[Advice]:
-    ops = list(
-        evidence.costly(
-            lambda s, t: s.dtype == "float32" and t.example.kind not in _SERIAL and not t.example.workers
-        )
-    )
+    def would_change(site: Site, totals: Totals) -> bool:
+        return site.dtype == "float32" and totals.example.kind not in (*_SERIAL, Kind.COLLECTIVE)
+
+    ops = list(evidence.costly(would_change))
     trial = evidence.ratio(
-        *(compute.matmul(evidence.bench, dtype, _ATTEMPT) for dtype in ("bfloat16", "float32"))
+        *(compute.matmul(evidence.bench, dtype, _TRIAL_SHAPE) for dtype in ("bfloat16", "float32"))
     )
-    products = sum(tally.seconds for _, tally in ops if tally.example.kind in _PRODUCTS)
-    if (
-        products * (trial - 1) > evidence.step.seconds / 2
-    ):  # emulated, and beyond what other ops could make up
-        return []
-    cast = by_products = 0.0
-    for site, tally in ops:
-        kind = tally.example.kind
-        if kind in ("check", "scatter", "torch sparse") or (kind == "other" and tally.flops > tally.read):
+    products = sum(totals.seconds for _, totals in ops if totals.example.kind in _PRODUCTS)
+    if products * (trial - 1) > evidence.step.seconds / 2:
+        return []  # bfloat16 products are emulated here, and cost more than other ops could save
+    saved_by_cast = saved_by_autocast = 0.0
+    for site, totals in ops:
+        kind = totals.example.kind
+        if kind in _INDEX_BOUND or (kind is Kind.OTHER and totals.flops > totals.read):
             continue  # their time goes to indices or to float32 arithmetic
-        if tally.example.is_guess:
+        if totals.example.is_guess:
             continue
-        ratio = evidence.ratio(*(_like(evidence, site, tally, dtype) for dtype in ("bfloat16", "float32")))
+        ratio = evidence.ratio(
+            *(_proxy_case(evidence, site, totals, dtype) for dtype in ("bfloat16", "float32"))
+        )
         ratio = ratio if kind in _PRODUCTS else max(ratio, 0.5)
-        cast += tally.seconds * (1 - ratio)
+        saved_by_cast += totals.seconds * (1 - ratio)
         if kind in _PRODUCTS:  # autocast first copies the inputs
-            copy = bandwidth.addition(evidence.bench, "float32", like_elements(tally, evidence.bench))
-            by_products += tally.seconds * (1 - ratio) - 1.5 * tally.read / copy.work * (
-                evidence.seconds(copy) or 0
-            )
+            copy = bandwidth.addition(evidence.bench, "float32", proxy_elements(totals, evidence.bench))
+            copy_seconds = 1.5 * totals.read / copy.work * (evidence.seconds(copy) or 0)
+            saved_by_autocast += totals.seconds * (1 - ratio) - copy_seconds
     caution = "; it keeps about three digits, so check the accuracy"
-    if by_products > max(0.8 * cast, LEAST_GAIN * evidence.step.seconds):
+    if saved_by_autocast > max(0.8 * saved_by_cast, MIN_GAIN_SHARE * evidence.step.seconds):
         change = f'Run the forward pass under `with torch.autocast("{evidence.bench.device.type}", torch.bfloat16):`'
         return evidence.advice(
-            "bf16", "Matrix products are faster here in bfloat16", change + caution, by_products
+            "bf16", "Matrix products are faster here in bfloat16", change + caution, saved_by_autocast
         )
     change = "Convert the model and its inputs with `.to(torch.bfloat16)`"
     return evidence.advice(
-        "bf16", "bfloat16 would halve the bytes that these ops move", change + caution, cast
+        "bf16", "bfloat16 would halve the bytes that these ops move", change + caution, saved_by_cast
     )
 
 
@@ -74,17 +78,17 @@ def threads(evidence: Evidence) -> list[Advice]:
     if not cores or int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:  # the other workers need their cores
         return []
 
-    def is_shared(_: Site, tally: Tally) -> bool:
-        work = tally.example
-        large = tally.held / tally.calls >= 8 * _GRAIN or work.kind in _PRODUCTS
+    def is_parallel(_: Site, totals: Totals) -> bool:
+        work = totals.example
+        large = totals.working_set / totals.calls >= 8 * _GRAIN_ELEMENTS or work.kind in _PRODUCTS
         return large and work.kind not in _SERIAL and not work.workers
 
-    ops, savings = list(evidence.costly(is_shared)), {}
+    ops, savings = list(evidence.costly(is_parallel)), {}
     for count in {cores, cores // 2 if cores > 4 else cores} - {now}:
         savings[count] = sum(
-            tally.seconds
-            * (1 - evidence.ratio(*(_like(evidence, site, tally, "float32", n) for n in (count, now))))
-            for site, tally in ops
+            totals.seconds
+            * (1 - evidence.ratio(*(_proxy_case(evidence, site, totals, "float32", n) for n in (count, now))))
+            for site, totals in ops
         )
     if not savings:
         return []
@@ -95,24 +99,24 @@ def threads(evidence: Evidence) -> list[Advice]:
 
 
 def huge_pages(evidence: Evidence) -> list[Advice]:
-    step, profile = evidence.step, evidence.profile
-    rates = [
-        [f.best * 1e9 for f in profile.named("memory", name)] for name in ("fresh pages", "fresh huge pages")
-    ]
-    if not all(rates) or os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
-        return []
-    if not compat.huge_pages_spare_small_tensors():
+    step = evidence.step
+    if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" or not compat.huge_pages_spare_small_tensors():
         return []
     large = [
-        t
-        for t in step.tallies.values()
-        if t.written / t.calls >= 4 << 20 and not t.example.kind.startswith("our")
+        totals
+        for totals in step.totals_by_site.values()
+        if totals.written / totals.calls >= 4 << 20
+        and totals.example.kind not in (Kind.OUR_PRODUCT, Kind.OUR_RANDOM)
     ]
-    fresh = min(step.page_faults * mmap.PAGESIZE, sum(tally.written for tally in large))
-    others = sum(t.seconds for t in step.tallies.values()) - sum(
-        t.seconds for t in large
-    )  # freeing is in no op
-    saved = min(fresh / rates[0][0], 0.95 * (step.seconds - others)) * (1 - rates[0][0] / rates[1][0])
+    fresh_bytes = min(step.page_faults * mmap.PAGESIZE, sum(totals.written for totals in large))
+    now, on_huge_pages = (evidence.roofs.page_fault_seconds(fresh_bytes, huge) for huge in (False, True))
+    if not (now and on_huge_pages):
+        return []
+    # Freeing is in no op, so the faults may take all but the time of the small ops.
+    small_ops = sum(totals.seconds for totals in step.totals_by_site.values()) - sum(
+        each.seconds for each in large
+    )
+    saved = min(now, 0.95 * (step.seconds - small_ops)) * (1 - on_huge_pages / now)
     finding = f"Each step has the system supply {step.page_faults:,.0f} fresh pages, one fault at a time"
     change = "Set THP_MEM_ALLOC_ENABLE=1 before Python starts, as `edgefuse run` does"
     return evidence.advice("huge pages", finding, change, saved)

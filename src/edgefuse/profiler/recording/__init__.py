@@ -1,1 +1,1 @@
-"""Watches a program: which ops ran, where, for how long, and with how much work."""
+"""Records a program: which ops ran, in which module, for how long, and with how many FLOPs and bytes."""

@@ -1,4 +1,4 @@
-"""When each large tensor of a step is made, read and freed, counted in ops."""
+"""When each large tensor of a step is created, read and freed, counted in ops. The memory advice replays this."""
 
 from dataclasses import dataclass, field
 
@@ -7,23 +7,24 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from edgefuse.profiler.recording.places import Place
+from edgefuse.profiler.recording.scopes import Scope
 from edgefuse.profiler.recording.work import parts
 
-_FEWEST_BYTES, _MOST_OPS = 1 << 16, 100_000
+_MIN_TENSOR_BYTES = 1 << 16
+_MAX_OPS = 100_000
 
 
 @dataclass(slots=True)
-class Life:
+class Lifetime:
     nbytes: int
-    born: int
+    created: int
     freed: int | None = None  # the first op that ran without it; None if it outlived the step
     readers: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
-class Moment:
-    place: Place
+class OpRecord:
+    scope: Scope
     origin: int | None  # for an op of backward, the op of forward that it belongs to; -1 if unknown
     seconds: float
 
@@ -31,31 +32,28 @@ class Moment:
 class Lifetimes:
     def __init__(self) -> None:
         self.resident = int(psutil.Process().memory_info().rss)  # as the step began
-        self.moments: list[Moment] = []
-        self.lives: list[Life] = []
+        self.ops: list[OpRecord] = []
+        self.tensors: list[Lifetime] = []
         # Torch's own weak reference, since a Python one would stop our kernels from reusing the memory.
-        self._alive: dict[int, tuple[StorageWeakRef, Life]] = {}
+        self._alive: dict[int, tuple[StorageWeakRef, Lifetime]] = {}
 
-    def note(self, moment: Moment, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        if (now := len(self.moments)) >= _MOST_OPS:
+    def add(self, record: OpRecord, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if (now := len(self.ops)) >= _MAX_OPS:
             return
-        self.moments.append(moment)
+        self.ops.append(record)
         for key in [key for key, (storage, _) in self._alive.items() if storage.expired()]:
             self._alive.pop(key)[1].freed = now
         read = {storage._cdata for storage in _storages(inputs)}
         for key in read & self._alive.keys():
             self._alive[key][1].readers.append(now)
         for storage in _storages(outputs):
-            if (
-                storage.nbytes() >= _FEWEST_BYTES
-                and storage._cdata not in read
-                and storage._cdata not in self._alive
-            ):
-                self.lives.append(Life(storage.nbytes(), now))
-                self._alive[storage._cdata] = StorageWeakRef(storage), self.lives[-1]
+            is_new = storage._cdata not in read and storage._cdata not in self._alive
+            if is_new and storage.nbytes() >= _MIN_TENSOR_BYTES:
+                self.tensors.append(Lifetime(storage.nbytes(), now))
+                self._alive[storage._cdata] = StorageWeakRef(storage), self.tensors[-1]
 
     def close(self) -> None:
-        self.note(Moment(Place(""), None, 0), [], [])
+        self.add(OpRecord(Scope(""), None, 0), [], [])
         self._alive.clear()
 
 

@@ -1,4 +1,7 @@
-"""Names and counts for the watch points in our own code. Each takes the result, then the call's arguments."""
+"""The name and the work of each of edgefuse's own kernels, for the recorder.
+
+`POINTS` has a function for each label of `core.watch`. It takes the kernel's result, then the call's arguments.
+"""
 
 import functools
 import time
@@ -14,129 +17,138 @@ from edgefuse.backends.cpu.runner import Runner
 from edgefuse.graph.content import is_owned
 from edgefuse.graph.indices import as_array
 from edgefuse.graph.layouts import Tiles
-from edgefuse.ir.cost import cost
+from edgefuse.ir.cost import Cost, cost
 from edgefuse.ir.expressions import Domain
 from edgefuse.ir.program import BITS
-from edgefuse.profiler.recording.work import MISCOUNTS, Gather, Work, distinct_bytes, dtype_name
+from edgefuse.profiler.recording.work import COUNTING_ERRORS, Gather, Kind, Work, distinct_bytes, dtype_name
 
-Named = tuple[str, Work]
+NamedWork = tuple[str, Work]
 _SAMPLED_ROWS = 64
+_OPERATIONS_PER_DRAW = 28  # two words of the generator, at about 14 integer operations each
 
 
-def _sparse(out: Tensor, runner: Runner, *_: object) -> Named:
+def _work(kind: Kind, counts: Cost, dtype: str = "float32", **fields: Any) -> Work:
+    read = counts.bytes - counts.written
+    return Work(kind, counts.flops, read, counts.written, counts.bytes, dtype, **fields)
+
+
+def _sparse(out: Tensor, runner: Runner, *_: object) -> NamedWork:
     task, layout = runner.task, runner.layout
-    rows, edges = layout.rows if isinstance(layout, Tiles) else layout, len(layout.columns)
-    counts, width = cost(task, rows.num_columns, rows.num_rows, edges), task.width * task.head_count
+    rows = layout.rows if isinstance(layout, Tiles) else layout
+    edges = len(layout.columns)
+    width = task.width * task.head_count
+    counts = cost(task, rows.num_columns, rows.num_rows, edges)
     dtype = task.arithmetic if task.result == BITS else task.result
-    work = Work("sparse", counts.flops, counts.bytes - counts.written, counts.written, counts.bytes, dtype)
-    work.shape, work.widths = (rows.num_columns, edges, width), frozenset([width])
-    types = [
-        stored
+    work = _work(
+        Kind.OUR_SPARSE, counts, dtype, shape=(rows.num_columns, edges, width), widths=frozenset([width])
+    )
+    item_sizes = [
+        getattr(torch, stored).itemsize
         for read, stored in zip(task.program.inputs, task.dtypes, strict=True)
         if read.wide and read.domain is Domain.SOURCE
     ]
-    if types and edges:
-        row_bytes = width * min(getattr(torch, dtype).itemsize for dtype in types) / len(runner.passes)
-        work.gather = Gather(layout.columns, row_bytes, len(runner.passes), len(types))
-    return f"edgefuse {task.name}", work
+    if item_sizes and edges:
+        row_bytes = width * min(item_sizes) / len(runner.passes)
+        work.gather = Gather(layout.columns, row_bytes, len(runner.passes), len(item_sizes))
+    return task.name, work
 
 
 def _product(
-    inputs: Sequence[Tensor], alike: Sequence[Tensor], sparse: bool, read: int, written: int
-) -> Work:
-    """`alike` are the results, or their gradients. Skipped zeros are no work: their share is that of some rows."""
-    (rows, width), depth = alike[0].shape, sum(x.shape[1] for x in inputs)
-    sample = as_array(inputs[0].detach())[:: max(1, rows // _SAMPLED_ROWS)] if sparse else None
-    share = 1 if sample is None else np.count_nonzero(sample != 0) / sample.size
-    flops, read = 2 * rows * depth * width * len(alike) * share, read + sum(map(distinct_bytes, inputs))
+    name: str, inputs: Sequence[Tensor], results: Sequence[Tensor], sparse: bool, read: int, written: int
+) -> NamedWork:
+    """`results` are the outputs or their gradients. Skipped zeros are no work; a sample of rows gives their share."""
+    rows, width = results[0].shape
+    depth = sum(x.shape[1] for x in inputs)
+    flops = 2 * rows * depth * width * len(results)
+    if sparse:
+        sample = as_array(inputs[0].detach())[:: max(1, rows // _SAMPLED_ROWS)]
+        flops = flops * int(np.count_nonzero(sample != 0)) // sample.size
+        name += ", skipping zeros"
+    counts = Cost(flops, read + sum(map(distinct_bytes, inputs)) + written, written)
     widths = frozenset([width, *(x.shape[1] for x in inputs)])
-    return Work(
-        "our product", flops, read, written, read + written, shape=(rows, depth, width), widths=widths
-    )
+    return name, _work(Kind.OUR_PRODUCT, counts, shape=(rows, depth, width), widths=widths)
 
 
-def _multiply(
+def _linear(
     outs: list[Tensor], inputs: list[Tensor], projections: list[Projection], sparse: bool = False
-) -> Named:
+) -> NamedWork:
     read = sum(weight.nbytes for weights, _ in projections for weight in weights)
-    work = _product(inputs, outs, sparse, read, sum(out.nbytes for out in outs))
-    return "edgefuse linear" + ", skipping zeros" * sparse, work
+    return _product("linear", inputs, outs, sparse, read, sum(out.nbytes for out in outs))
 
 
-def _correlate(
+def _weight_gradient(
     outs: list[tuple[Tensor, Tensor]], gradients: list[Tensor], x: Tensor, sparse: bool = False
-) -> Named:
-    read, written = sum(map(distinct_bytes, gradients)), sum(out.nbytes for out, _ in outs)
-    return "edgefuse weight gradient" + ", skipping zeros" * sparse, _product(
-        [x], gradients, sparse, read, written
-    )
+) -> NamedWork:
+    read = sum(map(distinct_bytes, gradients))
+    return _product("weight gradient", [x], gradients, sparse, read, sum(out.nbytes for out, _ in outs))
 
 
-def _mask(out: Tensor, x: Tensor, mask: Tensor, _: Tensor, inplace: bool = False) -> Named:
-    read = x.nbytes + mask.nbytes
-    work = Work("other", x.numel(), read, x.nbytes, read + x.nbytes * (not inplace), dtype_name(x.dtype))
-    work.widths = frozenset(x.shape[1:])
-    return "edgefuse dropout", work
+def _dropout(out: Tensor, x: Tensor, mask: Tensor, _: Tensor, inplace: bool = False) -> NamedWork:
+    counts = Cost(x.numel(), 2 * x.nbytes + mask.nbytes, x.nbytes)
+    work = _work(Kind.OTHER, counts, dtype_name(x.dtype), widths=frozenset(x.shape[1:]))
+    if inplace:
+        work.working_set = work.read
+    return "dropout", work
 
 
-def _check(_: object, tensor: Tensor) -> Named:
-    size = 0 if is_owned(tensor) else tensor.nbytes
-    return "edgefuse content check", Work("check", read=size, held=size)
+def _keyed_dropout(out: Tensor, x: Tensor, *_: object) -> NamedWork:
+    return "dropout", _work(Kind.OTHER, Cost(x.numel(), 2 * x.nbytes, x.nbytes), dtype_name(x.dtype))
 
 
-def _arrange(_: object, runner: Runner, values: Tensor, *__: object) -> Named:
-    size = values.nbytes if values.requires_grad else 0  # others are arranged once
-    return "edgefuse arranging weights", Work("check", read=2 * size, written=size, held=3 * size)
+def _dropout_mask(out: object, count: int, *_: object) -> NamedWork:
+    return "dropout mask", Work(Kind.OUR_RANDOM, _OPERATIONS_PER_DRAW * count, 0, count / 8, count / 8)
 
 
-def _exchange(parts: list[Tensor], pending: Any) -> Named:
-    group = pending.group
+def _content_check(_: object, tensor: Tensor) -> NamedWork:
+    return "content check", _work(Kind.BOOKKEEPING, Cost(0, 0 if is_owned(tensor) else tensor.nbytes, 0))
+
+
+def _weight_permutation(_: object, runner: Runner, values: Tensor, *__: object) -> NamedWork:
+    size = values.nbytes if values.requires_grad else 0  # constant weights are permuted only once
+    return "arranging weights", _work(Kind.BOOKKEEPING, Cost(0, 3 * size, size))
+
+
+def _exchange(parts: list[Tensor], pending: Any) -> NamedWork:
+    group, name = pending.group, f"exchange of {pending.label}"
+    if group.size == 1:
+        return name, Work(Kind.VIEW)
     size = sum(part.nbytes for rank, part in enumerate(parts) if rank != group.rank)
-    work = Work("all_to_all", read=size, held=size, workers=group.size, link_rate=group.best_rate)
+    work = _work(Kind.COLLECTIVE, Cost(0, size, 0), collective="all_to_all", workers=group.size)
+    work.link_rate = group.best_rate
     work.in_flight = max([time.perf_counter() - pending.started, *pending.transfers])
-    return f"edgefuse exchange of {pending.label}", work if group.size > 1 else Work("view")
+    return name, work
 
 
-def _keyed_mask(out: Tensor, x: Tensor, *_: object) -> Named:
-    work = Work("other", x.numel(), x.nbytes, x.nbytes, 2 * x.nbytes, dtype_name(x.dtype))
-    return "edgefuse dropout", work
-
-
-def _grouped(
+def _scatter(
     name: str, results: tuple[Tensor, Tensor | None], src: Tensor, index: Tensor, *_: object
-) -> Named:
-    read, written = src.nbytes + index.nbytes, sum(out.nbytes for out in results if out is not None)
-    flops = max(src.numel(), results[0].numel())
-    return f"edgefuse {name}", Work("other", flops, read, written, read + written, dtype_name(src.dtype))
+) -> NamedWork:
+    written = sum(out.nbytes for out in results if out is not None)
+    counts = Cost(max(src.numel(), results[0].numel()), src.nbytes + index.nbytes + written, written)
+    return name, _work(Kind.OTHER, counts, dtype_name(src.dtype))
 
 
-POINTS: dict[str, Callable[..., Named]] = {
+POINTS: dict[str, Callable[..., NamedWork]] = {
     "sparse": _sparse,
-    "multiply": _multiply,
-    "correlate": _correlate,
-    "mask": _mask,
-    "keyed mask": _keyed_mask,
+    "multiply": _linear,
+    "correlate": _weight_gradient,
+    "mask": _dropout,
+    "keyed mask": _keyed_dropout,
     "exchange": _exchange,
-    **{name: functools.partial(_grouped, name) for name in ("scatter", "segment", "spread")},
-    # Two words of the generator an element, at about 14 integer operations each.
-    "draw": lambda out, count, *_: (
-        "edgefuse dropout mask",
-        Work("our random", 28 * count, 0, count / 8, count / 8),
-    ),
-    "check": _check,
-    "arrange": _arrange,
-    "prepare": lambda *_, **__: ("edgefuse preparing the graph", Work("setup")),
-    "sample": lambda *_: ("edgefuse sampling neighbours", Work("uncounted")),
-    "gather": lambda out, *_: (
-        "edgefuse gathering a batch",
-        Work("other", 0, out.nbytes, out.nbytes, 2 * out.nbytes),
-    ),
-    "compile": lambda *_: ("edgefuse compiling", Work("setup")),
+    **{name: functools.partial(_scatter, name) for name in ("scatter", "segment", "spread")},
+    "draw": _dropout_mask,
+    "check": _content_check,
+    "arrange": _weight_permutation,
+    "prepare": lambda *_, **__: ("preparing the graph", Work(Kind.SETUP)),
+    "sample": lambda *_: ("sampling neighbours", Work(Kind.UNCOUNTED)),
+    "gather": lambda out, *_: ("gathering a batch", _work(Kind.OTHER, Cost(0, 2 * out.nbytes, out.nbytes))),
+    "compile": lambda *_: ("compiling", Work(Kind.SETUP)),
 }
 
 
-def describe(label: str, out: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Named:
+def describe(label: str, out: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NamedWork:
     try:
-        return POINTS[label](out, *args, **kwargs)
-    except MISCOUNTS:
-        return f"edgefuse {label}", Work("uncounted")
+        name, work = POINTS[label](out, *args, **kwargs)
+    except COUNTING_ERRORS:
+        name, work = label, Work(Kind.UNCOUNTED)
+    work.is_ours = True
+    return f"edgefuse {name}", work

@@ -1,4 +1,4 @@
-"""FLOP counts of torch's products, dense and sparse. A multiply-add is two."""
+"""FLOP counts of torch's dense and sparse products, for `torch_ops`. A multiply-add counts as two."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.profiler.recording.work import Gather, Work, distinct_bytes, parts
+from edgefuse.profiler.recording.work import Gather, Kind, Work, distinct_bytes, parts
 
-_FEWEST_TO_SAMPLE = 1e8
-# Where the two factors stand among the arguments.
-_FACTORS = {
+_MIN_FLOPS_TO_SAMPLE_DENSITY = 1e8
+# The position of the two matrices among the arguments.
+_FIRST_OPERAND = {
     **dict.fromkeys(
         ("mm", "bmm", "mv", "dot", "_int_mm", "_sparse_mm_reduce_impl", "_sparse_sparse_matmul"), 0
     ),
@@ -23,10 +23,10 @@ def count(
     work: Work, stem: str, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Tensor]
 ) -> bool:
     """Completes `work`, if the op is a product."""
-    if stem in _FACTORS:
-        if _FACTORS[stem] and kwargs.get("beta") == 0:
+    if stem in _FIRST_OPERAND:
+        if _FIRST_OPERAND[stem] and kwargs.get("beta") == 0:
             work.read -= distinct_bytes(args[0])
-        _multiply(work, *args[_FACTORS[stem] :][:2])
+        _multiply(work, *args[_FIRST_OPERAND[stem] :][:2])
     elif stem == "sparse_sampled_addmm":
         _sparse(work, args[0], args[1].shape[-1], args[1].element_size())
     elif stem == "_sparse_mm_reduce_impl_backward":
@@ -34,9 +34,9 @@ def count(
         work.flops *= sum(args[-1])
         work.read -= 0 if args[-1][0] else distinct_bytes(args[2])
     elif stem.startswith("_scaled_dot_product") and "attention" in stem:
-        work.kind, work.flops = "product", _attention(stem, args, kwargs)
+        work.kind, work.flops = Kind.PRODUCT, _attention(stem, args, kwargs)
     elif stem in _OTHERS:
-        work.kind, work.flops = "product", _OTHERS[stem](args, outputs)
+        work.kind, work.flops = Kind.PRODUCT, _OTHERS[stem](args, outputs)
     else:
         return False
     work.flops *= 4 if outputs and outputs[0].is_complex() else 1
@@ -44,24 +44,22 @@ def count(
 
 
 def _multiply(work: Work, left: Tensor, right: Tensor) -> None:
-    rows, depth, width = math.prod(left.shape[:-1]), left.shape[-1], right.shape[-1] if right.dim() > 1 else 1
+    rows, depth = math.prod(left.shape[:-1]), left.shape[-1]
+    width = right.shape[-1] if right.dim() > 1 else 1
     if left.layout is not torch.strided and right.layout is not torch.strided:
         in_rows = torch.bincount(right.to_sparse_coo()._indices()[0], minlength=depth)
-        work.kind, work.flops = "torch sparse", 2 * int(in_rows[left.to_sparse_coo()._indices()[1]].sum())
+        work.kind, work.flops = Kind.TORCH_SPARSE, 2 * int(in_rows[left.to_sparse_coo()._indices()[1]].sum())
     elif left.layout is not torch.strided:
         _sparse(work, left, width, right.element_size())
     elif right.layout is not torch.strided:
         _sparse(work, right, rows, left.element_size())
         work.gather = None
     else:
-        work.kind, work.flops, work.shape = "product", 2 * rows * depth * width, (rows, depth, width)
+        work.kind, work.flops = Kind.PRODUCT, 2 * rows * depth * width
+        work.shape = (rows, depth, width)
         larger = max(left, right, key=Tensor.numel)
-        if (
-            work.flops > _FEWEST_TO_SAMPLE
-            and larger.dim() == 2
-            and larger.is_cpu
-            and not larger.requires_grad
-        ):
+        is_input_data = larger.dim() == 2 and larger.is_cpu and not larger.requires_grad
+        if is_input_data and work.flops > _MIN_FLOPS_TO_SAMPLE_DENSITY:
             tall = larger if larger.stride(1) == 1 else larger.t()
             sample = tall[:: -(-len(tall) // 16)]
             work.density = int(sample.count_nonzero()) / sample.numel()
@@ -69,7 +67,7 @@ def _multiply(work: Work, left: Tensor, right: Tensor) -> None:
 
 def _sparse(work: Work, matrix: Tensor, width: int, item_bytes: int) -> None:
     *_, ids, values = parts(matrix)
-    work.kind, work.flops = "torch sparse", 2 * values.numel() * width
+    work.kind, work.flops = Kind.TORCH_SPARSE, 2 * values.numel() * width
     work.shape = (max(matrix.shape[-2:]), values.numel(), width)
     if matrix.is_cpu and matrix.dim() == 2 and values.dim() == 1:
         work.gather = Gather(ids[-1] if ids.dim() == 2 else ids, width * item_bytes)

@@ -1,25 +1,31 @@
-"""Times every op of the thread that starts it, torch's through a dispatch mode and ours through their watch points."""
+"""Times every op on the thread that starts it: torch's through a dispatch mode, and ours through `core.watch`."""
 
 import bisect
 import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from edgefuse.core import decisions, internals
 from edgefuse.core.trees import tensors_in
 from edgefuse.profiler.recording import our_ops, torch_ops
-from edgefuse.profiler.recording.lifetimes import Moment
-from edgefuse.profiler.recording.places import UNKNOWN, Place, Places
-from edgefuse.profiler.recording.steps import Site, Step, Tally
-from edgefuse.profiler.recording.work import MISCOUNTS, Work
+from edgefuse.profiler.recording.lifetimes import OpRecord
+from edgefuse.profiler.recording.scopes import UNKNOWN, Scope, ScopeFinder
+from edgefuse.profiler.recording.steps import Site, Step, Totals
+from edgefuse.profiler.recording.work import COUNTING_ERRORS, Kind, Work
 from edgefuse.runtime.torch_state import flags_honoured, run_parts
 
 _now = time.perf_counter
-_MOST_ORIGINS = 200_000
+_MAX_ORIGINS = 200_000
+
+
+class _Location(NamedTuple):
+    scope: Scope
+    phase: str
+    origin: int | None  # in backward, the number of the forward op that this one differentiates
 
 
 class Recorder(internals.TorchDispatchMode):
@@ -27,15 +33,18 @@ class Recorder(internals.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.step, self.thread = Step(), threading.get_ident()
+        self.step = Step()
+        self.thread = threading.get_ident()
         self.entry_cost = self.inner_cost = 0.0  # of each op: outside this handler, and inside its timing
         self.examples: dict[Site, Work] = {}
-        self._places, self._last, self._modules = Places(), _now(), len(sys.modules)
-        # For each op of forward: the count of autograd's nodes by then, and its place and number in the step.
-        self._counts: list[int] = []
-        self._origins: list[tuple[Place, int]] = []
+        self._scopes = ScopeFinder()
+        self._last_op_ended = _now()
+        self._imported_modules = len(sys.modules)
+        # For each forward op: autograd's next sequence number, and the op's scope and number in the step.
+        self._sequence_numbers: list[int] = []
+        self._origins: list[tuple[Scope, int]] = []
         self._nested: list[float] = []  # for each of our kernels under way, the time of those inside it
-        self._pending: list[tuple[Any, Tally, float]] = []  # collectives
+        self._pending: list[tuple[Any, Totals, float]] = []  # collectives in flight: handle, totals and start
         self._counting = False
 
     @classmethod
@@ -43,20 +52,22 @@ class Recorder(internals.TorchDispatchMode):
         return True
 
     def begin(self, step: Step) -> None:
-        self.step, self._last, self._modules = step, _now(), len(sys.modules)
-        self._counts, self._origins, self._pending = [], [], []
+        self.step = step
+        self._last_op_ended = _now()
+        self._imported_modules = len(sys.modules)
+        self._sequence_numbers, self._origins, self._pending = [], [], []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         entered, kwargs = _now(), kwargs or {}
         if types and any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
             self._locate()  # a subclass, such as a lazy edge tensor: the ops that it runs come back here
-            self.step.own_cost += _now() - entered + self.entry_cost
+            self.step.overhead += _now() - entered + self.entry_cost
             return NotImplemented
         if self._nested or self._counting:
             out = func(*args, **kwargs)
             if self._nested:
                 self._nested[-1] += self.entry_cost + self.inner_cost
-                self.step.own_cost += self.entry_cost + self.inner_cost
+                self.step.overhead += self.entry_cost + self.inner_cost
                 if self.step.lifetimes is not None and not self._counting:
                     self._note_memory(self._locate(), 0, (args, tuple(kwargs.values())), out)
             return out
@@ -64,7 +75,7 @@ class Recorder(internals.TorchDispatchMode):
         if op.composite and all(x.layout is torch.strided and not x.is_nested for x in tensors_in(args)):
             with self:
                 return run_parts(func, args, kwargs)
-        self.settle(entered)
+        self.account_for_gap(entered)
         with flags_honoured():
             started = _now()
             out = func(*args, **kwargs)
@@ -73,13 +84,13 @@ class Recorder(internals.TorchDispatchMode):
         seconds = max(seconds - self.inner_cost, seconds / 4)
         try:
             work = op.count(args, kwargs, out)
-        except MISCOUNTS:
-            work = Work("uncounted")
-        tally = self._add(op.name, work, seconds, (args, tuple(kwargs.values())), out)
+        except COUNTING_ERRORS:
+            work = Work(Kind.UNCOUNTED)
+        totals = self._add(op.name, work, seconds, (args, tuple(kwargs.values())), out)
         if work.workers:
-            self._pending.append((_handle(out), tally, started))
-        self._last = _now()
-        self.step.own_cost += self._last - entered - seconds + self.entry_cost
+            self._pending.append((_handle(out), totals, started))
+        self._last_op_ended = _now()
+        self.step.overhead += self._last_op_ended - entered - seconds + self.entry_cost
         return out
 
     def observe(
@@ -89,13 +100,14 @@ class Recorder(internals.TorchDispatchMode):
             return function(*args, **kwargs)
         entered = _now()
         if not self._nested:
-            self.settle(entered)
+            self.account_for_gap(entered)
         self._nested.append(0.0)
         started = _now()
         try:
             out = function(*args, **kwargs)
         finally:
-            taken, inside = _now() - started, self._nested.pop()
+            taken = _now() - started
+            inside = self._nested.pop()
         self._counting = True
         try:
             name, work = our_ops.describe(label, out, args, kwargs)
@@ -103,70 +115,70 @@ class Recorder(internals.TorchDispatchMode):
             self._add(name, work, max(taken - inside, taken / 100), tensors, None).in_flight += work.in_flight
         finally:
             self._counting = False
-        self._last, self._modules = _now(), len(sys.modules)
-        self.step.own_cost += self._last - entered - taken
+        self._last_op_ended = _now()
+        self._imported_modules = len(sys.modules)
+        self.step.overhead += self._last_op_ended - entered - taken
         if self._nested:
-            self._nested[-1] += self._last - entered
+            self._nested[-1] += self._last_op_ended - entered
         return out
 
-    def settle(self, now: float) -> None:
+    def account_for_gap(self, now: float) -> None:
         """Accounts for the gap since the last op, if it held an import or a wait for a collective."""
-        gap = max(now - self._last - self.entry_cost, 0)
+        gap = max(now - self._last_op_ended - self.entry_cost, 0)
         if self._pending:
             done = [entry for entry in self._pending if entry[0] is None or entry[0].is_completed()]
             self._pending = [entry for entry in self._pending if not any(entry is each for each in done)]
-            for _, tally, started in done:
-                tally.seconds += gap / len(done)
-                tally.in_flight += now - started
-        elif len(sys.modules) != self._modules:
-            self.step.importing += gap
-        self._modules = len(sys.modules)
+            for _, totals, started in done:
+                totals.seconds += gap / len(done)
+                totals.in_flight += now - started
+        elif len(sys.modules) != self._imported_modules:
+            self.step.import_seconds += gap
+        self._imported_modules = len(sys.modules)
 
-    def _locate(self) -> tuple[Place, str, int | None]:
-        """The place and phase of the current op, and in backward the op that it is the derivative of."""
-        place, node = self._places.find(sys._getframe(2)), internals.current_autograd_node()
+    def _locate(self) -> _Location:
+        scope = self._scopes.find(sys._getframe(2))
+        node = internals.current_autograd_node()
         if node is None:
-            place, lifetimes = place or UNKNOWN, self.step.lifetimes
-            if place.passes_messages and place.caller is None:
-                place.caller = decisions.current()
+            scope, lifetimes = scope or UNKNOWN, self.step.lifetimes
+            if scope.is_message_passing and scope.caller is None:
+                scope.caller = decisions.current()
             count = internals.next_sequence_number()
-            if not self._counts or self._counts[-1] != count:
-                if len(self._counts) > _MOST_ORIGINS:
-                    del self._counts[: _MOST_ORIGINS // 2], self._origins[: _MOST_ORIGINS // 2]
-                self._counts.append(count)
-                self._origins.append((place, len(lifetimes.moments) if lifetimes else 0))
-            return place, "forward", None
-        at = bisect.bisect_right(self._counts, node._sequence_nr())
-        origin = self._origins[at] if at < len(self._origins) else (UNKNOWN, -1)
-        return (
-            (place, "recomputed", origin[1]) if place and place.kind else (origin[0], "backward", origin[1])
-        )
+            if not self._sequence_numbers or self._sequence_numbers[-1] != count:
+                if len(self._sequence_numbers) > _MAX_ORIGINS:
+                    del self._sequence_numbers[: _MAX_ORIGINS // 2], self._origins[: _MAX_ORIGINS // 2]
+                self._sequence_numbers.append(count)
+                self._origins.append((scope, len(lifetimes.ops) if lifetimes else 0))
+            return _Location(scope, "forward", None)
+        at = bisect.bisect_right(self._sequence_numbers, node._sequence_nr())
+        forward_scope, origin = self._origins[at] if at < len(self._origins) else (UNKNOWN, -1)
+        if scope and scope.kind:
+            return _Location(scope, "recomputed", origin)
+        return _Location(forward_scope, "backward", origin)
 
-    def _add(self, name: str, work: Work, seconds: float, inputs: Any, out: Any) -> Tally:
+    def _add(self, name: str, work: Work, seconds: float, inputs: Any, out: Any) -> Totals:
         where = self._locate()
-        site = Site(where[0], where[1], name, work.dtype, work.device, int(work.held * 1.01).bit_length())
-        tally = self.step.tallies.get(site)
-        if tally is None:
+        size_class = int(work.working_set * 1.01).bit_length()
+        site = Site(where.scope, where.phase, name, work.dtype, work.device, size_class)
+        totals = self.step.totals_by_site.get(site)
+        if totals is None:
             if work.gather is None or site not in self.examples:
                 self.examples[site] = work
             # One example serves all steps, so that the indices of only one mini-batch are kept.
-            tally = self.step.tallies[site] = Tally(self.examples[site])
+            totals = self.step.totals_by_site[site] = Totals(self.examples[site])
             if work.gather is not None:
-                tally.example.gather, tally.example.shape, tally.example.held = (
-                    work.gather,
-                    work.shape,
-                    work.held,
-                )
-        tally.add(work, 1, seconds)
+                totals.example.gather = work.gather
+                totals.example.shape = work.shape
+                totals.example.working_set = work.working_set
+        totals.add(work, 1, seconds)
         if self.step.lifetimes is not None:
             self._note_memory(where, seconds, inputs, out)
-        return tally
+        return totals
 
-    def _note_memory(
-        self, where: tuple[Place, str, int | None], seconds: float, inputs: Any, out: Any
-    ) -> None:
+    def _note_memory(self, where: _Location, seconds: float, inputs: Any, out: Any) -> None:
         assert self.step.lifetimes is not None
-        self.step.lifetimes.note(Moment(where[0], where[2], seconds), tensors_in(inputs), tensors_in(out))
+        self.step.lifetimes.add(
+            OpRecord(where.scope, where.origin, seconds), tensors_in(inputs), tensors_in(out)
+        )
 
 
 def _await_device(out: Any) -> None:
@@ -176,6 +188,6 @@ def _await_device(out: Any) -> None:
 
 
 def _handle(out: Any) -> Any:
-    """What says when a collective has ended, if the op returned it."""
+    """The handle that says when a collective has ended, if the op returned one."""
     last = out[-1] if isinstance(out, tuple) else out
     return torch.distributed.Work.unbox(last) if isinstance(last, torch.ScriptObject) else None

@@ -1,4 +1,4 @@
-"""FLOP and byte counts of torch's ops. Bytes are those that must move with a perfect cache."""
+"""FLOP and byte counts of torch's ops, for the recorder. Bytes are those that must move with a perfect cache."""
 
 import functools
 import math
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from edgefuse.core.trees import tensors_in
 from edgefuse.profiler.recording import products
-from edgefuse.profiler.recording.work import WIDEST, Gather, Work, distinct_bytes, dtype_name
+from edgefuse.profiler.recording.work import MAX_FEATURE_WIDTH, Gather, Kind, Work, distinct_bytes, dtype_name
 from edgefuse.runtime import torch_state
 
-_FEWEST_GATHERED = 1 << 14
-_VIEW = Work("view")
+_MIN_GATHERED_ROWS = 1 << 14
+_VIEW = Work(Kind.VIEW)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -45,8 +45,8 @@ _UNREAD = {
     **dict.fromkeys(("nll_loss_backward", "nll_loss2d_backward", "max_pool2d_with_indices_backward"), 1),
     **dict.fromkeys(("avg_pool2d_backward", "_adaptive_avg_pool2d_backward"), 1),
 }
-# About the fewest operations an element. Any other op counts one.
-_OPERATIONS = {
+# Roughly the fewest that each op needs. Any other op counts one.
+_FLOPS_PER_ELEMENT = {
     name: count
     for count, names in {
         2: "addcmul addcdiv lerp mse_loss leaky_relu _foreach_addcmul _foreach_addcdiv _foreach_lerp",
@@ -77,7 +77,8 @@ def describe(op: Any) -> Op:
     if not isinstance(op, torch_state.Op):  # a higher-order op
         return Op(op.__name__, functools.partial(_dense, "", (), False), False)
     name = op._schema.name.partition("::")[2]
-    stem, composite = name.removesuffix("_"), torch_state.is_composite(op)
+    stem = name.removesuffix("_")
+    composite = torch_state.is_composite(op)
     if op.namespace in ("c10d", "_c10d_functional"):
         return Op(name.strip("_"), functools.partial(_collective, name), False)
     if stem in _FREE or torch.Tag.inplace_view in op.tags or (op.is_view and not composite):
@@ -88,7 +89,7 @@ def describe(op: Any) -> Op:
         if each.alias_info and each.alias_info.is_write
     )
     plain = {tag.name for tag in op.tags} & {"pointwise", "reduction"} or stem.startswith("_foreach")
-    known = bool(plain) or stem in _OPERATIONS or stem in _UNREAD
+    known = bool(plain) or stem in _FLOPS_PER_ELEMENT or stem in _UNREAD
     return Op(name, functools.partial(_dense, stem, changed, known), composite)
 
 
@@ -107,49 +108,54 @@ def _dense(
     if not (tensors := inputs + outputs) or tensors[-1].is_meta:
         return _VIEW
     sizes = {id(tensor): distinct_bytes(tensor) for tensor in inputs}
-    unread = (
-        args[:1]
-        if stem in _FILLS or (stem in _RANDOM and (changed or stem.endswith("like")))
-        else args[_UNREAD[stem] :][:1]
-        if stem in _UNREAD
-        else ()
-    )
-    read = sum(sizes.values()) - sum(sizes[id(tensor)] for tensor in tensors_in(unread))
-    written, lengths = (
-        sum(map(distinct_bytes, outputs)),
-        {n for x in tensors if not x.is_nested for n in x.shape},
-    )
+    unread = tensors_in(_unread_arguments(stem, args, bool(changed)))
+    read = sum(sizes.values()) - sum(sizes[id(tensor)] for tensor in unread)
+    written = sum(map(distinct_bytes, outputs))
+    lengths = {n for x in tensors if not x.is_nested for n in x.shape}
     typed = next((tensor for tensor in tensors if tensor.is_floating_point()), tensors[0])
-    work = Work("other", 0, read, written, 0, dtype_name(typed.dtype), str(typed.device))
-    work.rows, work.widths = max(lengths, default=0), frozenset(n for n in lengths if n <= WIDEST)
+    work = Work(Kind.OTHER, 0, read, written, 0, dtype_name(typed.dtype), str(typed.device))
+    work.rows = max(lengths, default=0)
+    work.widths = frozenset(n for n in lengths if n <= MAX_FEATURE_WIDTH)
     if stem in _RANDOM:
-        work.kind = "random"
+        work.kind = Kind.RANDOM
     elif stem in _GATHERS:
         _gather(work, stem, inputs, sizes[id(inputs[0])])
     elif stem in _SCATTERS:
         _scatter(work, stem, args, inputs, bool(changed))
-    elif stem in ("add", "sub") and changed == (0,) and inputs[-1].is_sparse and not inputs[0].is_sparse:
-        work.kind, work.flops = "scatter", inputs[-1]._values().numel()
-        _touch(work, inputs[0], work.flops)
+    elif stem in ("add", "sub") and changed == (0,) and _is_sparse_into_dense(inputs):
+        work.kind, work.flops = Kind.SCATTER, inputs[-1]._values().numel()
+        _count_in_place(work, inputs[0], work.flops)
     elif not products.count(work, stem, args, kwargs, outputs) and stem not in _FILLS and stem not in _MOVES:
-        many = stem.startswith("_foreach") or stem.startswith("_fused")
-        elements = sum(x.numel() for x in outputs) if many else max(map(_stored, tensors))
-        work.flops = 0 if stem in _UNREAD else elements * _OPERATIONS.get(stem, 1)
+        many = stem.startswith(("_foreach", "_fused"))
+        elements = sum(x.numel() for x in outputs) if many else max(map(_stored_elements, tensors))
+        work.flops = 0 if stem in _UNREAD else elements * _FLOPS_PER_ELEMENT.get(stem, 1)
         work.is_guess = not known
-    work.held = max(work.read, work.written) if updated and stem not in _FILLS else work.read + work.written
+    work.working_set = (
+        max(work.read, work.written) if updated and stem not in _FILLS else work.read + work.written
+    )
     return work
 
 
-def _stored(tensor: Tensor) -> int:
+def _unread_arguments(stem: str, args: tuple[Any, ...], in_place: bool) -> tuple[Any, ...]:
+    if stem in _FILLS or (stem in _RANDOM and (in_place or stem.endswith("like"))):
+        return args[:1]
+    return args[_UNREAD[stem] :][:1] if stem in _UNREAD else ()
+
+
+def _is_sparse_into_dense(inputs: list[Tensor]) -> bool:
+    return inputs[-1].is_sparse and not inputs[0].is_sparse
+
+
+def _stored_elements(tensor: Tensor) -> int:
     return distinct_bytes(tensor) // tensor.element_size()
 
 
-def _visits(index: Tensor, row_bytes: float) -> Gather | None:
+def _row_order(index: Tensor, row_bytes: float) -> Gather | None:
     """An index that is broadcast along the features moves whole rows."""
     ids = index.as_strided(index.shape[:1], index.stride()[:1]) if index.dim() else index
     whole_rows = index.dim() == 1 or not any(index.stride()[1:])
     usable = whole_rows and index.is_cpu and index.dtype in (torch.int32, torch.int64)
-    return Gather(ids, row_bytes) if usable and ids.numel() >= _FEWEST_GATHERED else None
+    return Gather(ids, row_bytes) if usable and ids.numel() >= _MIN_GATHERED_ROWS else None
 
 
 def _gather(work: Work, stem: str, inputs: list[Tensor], table_bytes: int) -> None:
@@ -158,29 +164,28 @@ def _gather(work: Work, stem: str, inputs: list[Tensor], table_bytes: int) -> No
         return
     bag = stem.startswith("_embedding_bag")
     moved = index.numel() * math.prod(table.shape[1:]) * table.element_size() if bag else work.written
-    work.kind, work.read = "gather", work.read - table_bytes + min(table_bytes, moved)
+    work.kind = Kind.GATHER
+    work.read += min(table_bytes, moved) - table_bytes
     work.flops = moved / table.element_size() if bag else 0
     width = int(moved / table.element_size() / max(len(index), 1))
     work.shape = (len(table), len(index), width)
     if width == math.prod(table.shape[1:]):
-        work.gather = _visits(index, width * table.element_size())
+        work.gather = _row_order(index, width * table.element_size())
 
 
-def _touch(work: Work, table: Tensor, elements: float) -> None:
+def _count_in_place(work: Work, table: Tensor, elements: float) -> None:
     """Only so many elements of `table` are changed in place."""
     whole = distinct_bytes(table)
     work.written = min(whole, elements * table.element_size())
     work.read += work.written - whole
 
 
-def _scattered(stem: str, args: tuple[Any, ...]) -> int:
-    """The number of elements that it writes."""
+def _scattered_elements(stem: str, args: tuple[Any, ...]) -> int:
     table = args[0]
     if "index_put" not in stem:
         dim, index = args[1:3]
-        return index.numel() * (
-            1 if stem.startswith("scatter") else table.numel() // max(table.shape[dim], 1)
-        )
+        per_index = 1 if stem.startswith("scatter") else table.numel() // max(table.shape[dim], 1)
+        return index.numel() * per_index
     shapes, rest = [], list(table.shape)
     for index in args[1]:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
@@ -196,31 +201,28 @@ def _scatter(work: Work, stem: str, args: tuple[Any, ...], inputs: list[Tensor],
     table, index, values = inputs[0], inputs[1], inputs[-1]
     if values.layout is not torch.strided or not (table.dim() and index.dim()):
         return
-    work.kind, work.flops = "scatter", _scattered(stem, args)
+    work.kind, work.flops = Kind.SCATTER, _scattered_elements(stem, args)
     if len(inputs) > 2 and values is not table:
         work.read -= max(distinct_bytes(values) - work.flops * values.element_size(), 0)
     if in_place:
-        _touch(work, table, work.flops)
+        _count_in_place(work, table, work.flops)
     width = int(work.flops / max(len(index), 1))
     work.shape = (len(table), len(index), width)
     if width == math.prod(table.shape[1:]):
-        work.gather = _visits(index, width * table.element_size())
+        work.gather = _row_order(index, width * table.element_size())
 
 
 def _collective(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Work:
     """Its size is that of its largest buffer, or list of buffers."""
     plain = name.replace("_", "")
     kind = next((kind for part, kind in _COLLECTIVES.items() if part in plain), "point_to_point")
-    size = (
-        0
-        if "barrier" in plain or "wait" in plain
-        else max(sum(map(distinct_bytes, tensors_in(a))) for a in args)
+    sends_nothing = "barrier" in plain or "wait" in plain
+    size = 0 if sends_nothing else max(sum(map(distinct_bytes, tensors_in(each))) for each in args)
+    boxed = (each for each in args if isinstance(each, torch.ScriptObject))
+    group = next((each for each in boxed if str(each._type()).endswith("ProcessGroup")), None)
+    workers = (
+        torch.distributed.get_world_size()
+        if group is None
+        else torch.distributed.ProcessGroup.unbox(group).size()
     )
-    groups = (
-        each
-        for each in args
-        if isinstance(each, torch.ScriptObject) and str(each._type()).endswith("ProcessGroup")
-    )
-    group = next((torch.distributed.ProcessGroup.unbox(each) for each in groups), None)
-    workers = group.size() if group else torch.distributed.get_world_size()
-    return Work(kind, read=size, held=size, workers=workers)
+    return Work(Kind.COLLECTIVE, read=size, working_set=size, collective=kind, workers=workers)

@@ -1,5 +1,6 @@
-"""What one call of an op must do."""
+"""`Work`: the FLOPs and bytes of one call of an op. `torch_ops` and `our_ops` fill it in."""
 
+import enum
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-WIDEST = 1 << 13  # a longer dimension counts rows, not features
-MISCOUNTS = (RuntimeError, TypeError, ValueError, IndexError, AttributeError)  # must never break the program
+MAX_FEATURE_WIDTH = 1 << 13  # a longer dimension counts rows, not features
+# A mistake in counting must never break the user's program.
+COUNTING_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AttributeError)
 
 _PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -17,8 +19,25 @@ _PARTS = {
 }
 
 
+class Kind(enum.Enum):
+    OTHER = enum.auto()
+    PRODUCT = enum.auto()
+    TORCH_SPARSE = enum.auto()
+    GATHER = enum.auto()
+    SCATTER = enum.auto()
+    RANDOM = enum.auto()
+    VIEW = enum.auto()
+    COLLECTIVE = enum.auto()
+    OUR_PRODUCT = enum.auto()
+    OUR_SPARSE = enum.auto()
+    OUR_RANDOM = enum.auto()
+    BOOKKEEPING = enum.auto()  # hashing a graph, or permuting its weights
+    SETUP = enum.auto()  # compiling, or building a layout
+    UNCOUNTED = enum.auto()
+
+
 class Gather(NamedTuple):
-    """Rows that are visited in the order of `ids`, each id in so many `passes` and `tables`."""
+    """Rows that are read in the order of `ids`, from so many `tables` and in so many `passes`."""
 
     ids: Any  # an array or a tensor, which is read only when the profile is put together
     row_bytes: float
@@ -28,26 +47,28 @@ class Gather(NamedTuple):
 
 @dataclass(slots=True)
 class Work:
-    kind: str = "other"  # product, sparse, scatter, gather, random, view, setup, or a collective's name
+    kind: Kind = Kind.OTHER
     flops: float = 0
     read: float = 0
     written: float = 0
-    held: float = 0  # the bytes of the tensors it touches, each once
+    working_set: float = 0  # the bytes of the tensors it touches, each once
     dtype: str = "float32"
     device: str = "cpu"
     shape: tuple[int, ...] = ()  # rows, depth and width of a product; nodes, edges and width of a sparse op
     rows: int = 0  # the longest dimension of any tensor
     widths: frozenset[int] = frozenset()
     gather: Gather | None = None
-    density: float = 1.0  # of a large product's longer factor
+    density: float = 1.0  # the share of non-zeros in a large product's larger operand
     is_guess: bool = False  # there is no rule for the op
-    workers: int = 0  # of a collective
-    link_rate: float = 0  # of one of ours: the bytes a second that its job measured
-    in_flight: float = 0  # and how long it travelled
+    is_ours: bool = False
+    collective: str = ""  # its name in `machine.collectives`
+    workers: int = 0  # in a collective
+    link_rate: float = 0  # for a sharded job's exchange: the bytes per second that the job measured
+    in_flight: float = 0  # and the seconds for which it travelled
 
 
 def parts(tensor: Tensor) -> list[Tensor]:
-    """The dense tensors that hold it. A sparse one's last two are the minor indices and the values."""
+    """The dense tensors that store `tensor`. For a sparse one, the last two are the minor indices and the values."""
     return (
         [getattr(tensor, name)() for name in _PARTS[tensor.layout]] if tensor.layout in _PARTS else [tensor]
     )

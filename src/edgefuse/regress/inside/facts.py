@@ -25,6 +25,7 @@ _IGNORED = re.compile(
     r".*(TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH).*|PYTHONPATH|PYTHONDONTWRITEBYTECODE|PATH|HOME|PWD|"
     + "|".join((*CACHES, "EDGEFUSE_DATA_DIR"))
 )
+_REDACTED = "a value with digest "  # a record stores this, and four hex digits, in place of the value
 _CONFIGS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
 
 
@@ -33,12 +34,12 @@ def _digest(data: bytes, digits: int) -> str:
 
 
 @contextlib.contextmanager
-def noting_variables(read: set[str]) -> Iterator[None]:
+def tracking_variables(read: set[str]) -> Iterator[None]:
     """Adds the environment variables that the user's own code reads."""
     kind: Any = type(os.environ)
     look_up = kind.__getitem__
 
-    def noted(self: Any, name: str) -> str:
+    def tracked(self: Any, name: str) -> str:
         frame: Any = sys._getframe(1)
         while frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
             frame = frame.f_back
@@ -46,7 +47,7 @@ def noting_variables(read: set[str]) -> Iterator[None]:
             read.add(name)
         return look_up(self, name)
 
-    kind.__getitem__ = noted
+    kind.__getitem__ = tracked
     try:
         yield
     finally:
@@ -58,15 +59,19 @@ def _is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file or file.startswith(libraries)
 
 
-def shown(name: str, value: str) -> str:
+def redacted(name: str, value: str) -> str:
     """A variable that only the user's code knows may hold anything, so we keep just enough to see it change."""
     is_plain = _RELEVANT.fullmatch(name) and not _IGNORED.fullmatch(name)
-    return value if is_plain else f"a value with digest {_digest(os.fsencode(value), 4)}"
+    return value if is_plain else _REDACTED + _digest(os.fsencode(value), 4)
+
+
+def is_redacted(value: str) -> bool:
+    return value.startswith(_REDACTED)
 
 
 def settings(read: set[str]) -> dict[str, str]:
     found = {
-        name: shown(name, value)
+        name: redacted(name, value)
         for name, value in os.environ.items()
         if (name in read or _RELEVANT.fullmatch(name)) and not _IGNORED.fullmatch(name)
     }
@@ -84,15 +89,15 @@ def settings(read: set[str]) -> dict[str, str]:
 
 def packages(used_compiler: bool) -> tuple[dict[str, str], dict[str, list[str]]]:
     """The version of each package that was imported, and its files and folders."""
-    versions, entries = {"python": platform.python_version()}, dict[str, list[str]]()
+    versions = {"python": platform.python_version()}
+    entries: dict[str, list[str]] = {}
     loaded = {name.partition(".")[0] for name in sys.modules}
     for package in importlib.metadata.distributions():
         name = re.sub(r"[-_.]+", "-", package.metadata["Name"] or "").lower()
         listed = (package.read_text("RECORD") or package.read_text("top_level.txt") or "").splitlines()
         tops = {re.split("[/,]", line)[0] for line in listed} - {"..", "__pycache__", ""}
-        if name not in versions and loaded & {
-            top.partition(".")[0] for top in tops | {name.replace("-", "_")}
-        }:
+        modules = {top.partition(".")[0] for top in tops | {name.replace("-", "_")}}
+        if name not in versions and loaded & modules:
             versions[name] = package.version
             tops.add(getattr(package, "_path", Path()).name)
             entries[name] = sorted(str(package.locate_file(top)) for top in tops if top)

@@ -12,11 +12,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-IMPORTS, TUNING, CXX = "imports", "tuning", "C++"
+IMPORTS = "imports"
+TUNING = "tuning"
+CXX = "C++"
 _TORCH = ("Dynamo", "AOT autograd", "Inductor")
 
 # A phase's time excludes that of the phases inside it. Releases differ, so a name that is missing is skipped.
-HOOKS = {
+TIMED_FUNCTIONS = {
     "edgefuse.graph.topology": dict.fromkeys(
         ("Topology.__init__", "Topology.rows", "Topology.layout"), "graph preparation"
     ),
@@ -48,13 +50,15 @@ def clocks() -> tuple[float, float]:
 class Phases:
     def __init__(self) -> None:
         self.hooked: defaultdict[str, bool] = defaultdict(bool)  # for each phase whose module has loaded
-        self._pending, self._thread = dict(HOOKS), threading.local()
+        self._pending = dict(TIMED_FUNCTIONS)
+        self._thread = threading.local()
         self.reset()
 
     def reset(self) -> None:
         self.seconds: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self.counts: Counter[str] = Counter()
-        self.stored_choices, self.is_first_step = 0, True
+        self.stored_choices = 0
+        self.is_first_step = True
         self._frames: set[object] = set()
 
     def attributed(self) -> list[float]:
@@ -72,7 +76,7 @@ class Phases:
             return module
 
         bootstrap._find_and_load = load_and_hook
-        for name in HOOKS.keys() & sys.modules.keys():
+        for name in TIMED_FUNCTIONS.keys() & sys.modules.keys():
             self._hook(name)
 
     def _hook(self, module: str) -> None:

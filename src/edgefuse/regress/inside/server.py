@@ -1,4 +1,4 @@
-"""Answers requests for samples, a line of JSON each. A sample runs in a process that has compiled nothing."""
+"""Answers a `Sampler`'s requests, a line of JSON each. A sample runs in a process that has compiled nothing."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _PRELOADED = (
     "llvmlite.binding",
     "llvmlite.ir",
 )
-_ANSWERED = 113  # a child's exit status; 0 could be the workload's own
+_ANSWERED_EXIT_CODE = 113  # 0 could be the workload's own
 _modules_collected = 0
 
 
@@ -78,9 +78,10 @@ def _run(
 
 
 def _sample(phases: Phases, request: dict[str, Any]) -> dict[str, Any]:
-    caches, read = [os.environ.get(name) for name in facts.CACHES], set[str]()
+    caches = [os.environ.get(name) for name in facts.CACHES]
+    read: set[str] = set()
     phases.reset()
-    with facts.noting_variables(read) if request["facts"] else contextlib.nullcontext():
+    with facts.tracking_variables(read) if request["facts"] else contextlib.nullcontext():
         function = _function(request["module"], request["function"])
         if len(sys.modules) > 1.2 * _modules_collected:
             _collect()
@@ -88,15 +89,16 @@ def _sample(phases: Phases, request: dict[str, Any]) -> dict[str, Any]:
     seconds = {name: times for name, times in phases.seconds.items() if name != IMPORTS} | {"other": other}
     counts, hits, misses = facts.inductor_counts()
     is_redirected = caches != [os.environ.get(name) for name in facts.CACHES]
+    if is_redirected or request["warm"]:
+        hits += phases.stored_choices
+    elif misses:
+        hits = 0  # in folders that began empty, a hit is on something that this very process stored
     sample: dict[str, Any] = {
         "wall": {name: max(times[0], 0.0) for name, times in seconds.items()},
         "cpu": {name: max(times[1], 0.0) for name, times in seconds.items()},
         "steady": steady and max(steady[0], 0.0),
         "counts": {name: count for name, count in (dict(phases.counts) | counts).items() if count},
-        # In folders that began empty, a hit is on something that this very process stored.
-        "cache_hits": hits + phases.stored_choices
-        if is_redirected or request["warm"]
-        else hits * (not misses),
+        "cache_hits": hits,
     }
     if request["facts"]:
         sample["preload"] = [name for name in _PRELOADED if name in sys.modules]
@@ -133,10 +135,10 @@ def serve(preload: list[str], fork: bool) -> None:
             if fork:
                 os.setpgid(0, 0)
             print(_answer(phases, json.loads(line)), file=replies, flush=True)
-            os._exit(_ANSWERED)
+            os._exit(_ANSWERED_EXIT_CODE)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         with contextlib.suppress(OSError):
             os.killpg(child, signal.SIGKILL)  # the workers that it left
-        if status != _ANSWERED:
+        if status != _ANSWERED_EXIT_CODE:
             print(json.dumps({"error": f"its process ended with status {status}"}), file=replies, flush=True)
     os._exit(0)

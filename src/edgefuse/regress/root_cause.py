@@ -9,17 +9,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from edgefuse.regress import effects, suspects
-from edgefuse.regress.comparing import Comparison
+from edgefuse.regress.comparison import Comparison
 from edgefuse.regress.effects import Ratio
 from edgefuse.regress.environment import Environment, RegressError
 from edgefuse.regress.inside import facts
-from edgefuse.regress.recording import Sweep, Taken, take
 from edgefuse.regress.revisions import Repository
+from edgefuse.regress.sweep import Measurement, Sweep, measure
 
-_EXPLAINS = 0.6  # of the change, in logarithms
-_LEVEL = 0.025  # half the usual, since a trial that is unclear gets a second try
-_MOST_PACKAGES = 4
-_BISECTING_ROUNDS = 4
+_MIN_EXPLAINED_SHARE = 0.6  # of the change, in logarithms
+_SIGNIFICANCE_LEVEL = 0.025  # half the usual, since a trial that is unclear gets a second try
+_MAX_PACKAGES = 4
+_BISECTION_ROUNDS = 4
 
 
 @dataclass
@@ -44,14 +44,14 @@ class _Candidate:
 def _value(environment: Environment, name: str) -> str | None:
     """Only what the user typed is shown as it is."""
     value = environment.environ().get(name)
-    return value if value is None or name in environment.variables else facts.shown(name, value)
+    return value if value is None or name in environment.variables else facts.redacted(name, value)
 
 
 @dataclass
 class Search:
     sweep: Sweep
     environments: tuple[Environment, Environment]
-    taken: list[Taken]
+    measurements: list[Measurement]
     found: Comparison
     repository: Repository | None
     scratch: Path
@@ -61,7 +61,7 @@ class Search:
         assert self.found.worst
         cause = self._by_trial() or self._by_rank()
         cause.trials = self.trials
-        cause.look.append(suspects.PHASES.get(self.found.worst.phase, suspects.PHASES["other"])[1])
+        cause.look.append(suspects.phase_named(self.found.worst.phase).hint)
         return cause
 
     def _by_rank(self) -> Cause:
@@ -70,16 +70,18 @@ class Search:
         return Cause("nothing that was recorded", "keep the environment from before")
 
     def _by_trial(self) -> Cause | None:
-        is_open = False  # a likely suspect could not be tried, so minutes on unlikely ones would be wasted
+        has_untried_suspect = (
+            False  # if a likely one cannot be tried, minutes on unlikely ones would be wasted
+        )
         for candidate in self._candidates():
-            if is_open and candidate.is_unlikely:
+            if has_untried_suspect and candidate.is_unlikely:
                 continue
             explains = self._try(candidate)
             if explains and candidate.is_revision:
                 return self._bisect()
             if explains:
                 return Cause(candidate.name, candidate.fix, "confirmed")
-            is_open |= explains is None and not candidate.is_unlikely
+            has_untried_suspect |= explains is None and not candidate.is_unlikely
         return None
 
     def _try(self, candidate: _Candidate) -> bool | None:
@@ -111,11 +113,12 @@ class Search:
 
     def _packages(self) -> Iterator[_Candidate]:
         """One side's package is linked into a folder that goes first on the other interpreter's path."""
-        if len({each.record.packages["python"].rpartition(".")[0] for each in self.taken}) > 1:
+        if len({each.record.packages["python"].rpartition(".")[0] for each in self.measurements}) > 1:
             return  # its extension modules would not load
-        (before, after), (old, new) = self.environments, (each.entries for each in self.taken)
+        before, after = self.environments
+        old, new = (each.entries for each in self.measurements)
         changed = [e for e in self.found.suspects if e.kind == "package" and e.name in old and e.name in new]
-        for at, suspect in enumerate(changed[:_MOST_PACKAGES]):
+        for at, suspect in enumerate(changed[:_MAX_PACKAGES]):
             undone = replace(after, overlay=self._overlay(f"old-{at}", old[suspect.name]))
             done = replace(before, overlay=self._overlay(f"new-{at}", new[suspect.name]))
             yield _Candidate(str(suspect), suspect.fix, undone, done=done, is_unlikely=not suspect.fits_phase)
@@ -134,7 +137,7 @@ class Search:
         workloads = tuple(each for each in self.sweep.workloads if each.name == worst.workload)
         sweep = replace(self.sweep, workloads=workloads, sizes=(worst.size,), rounds=rounds)
         try:
-            records = take(replace(sweep, say=lambda text: self.sweep.say(f"{trial}: {text}")), fast, slow)
+            records = measure(replace(sweep, log=lambda text: self.sweep.log(f"{trial}: {text}")), fast, slow)
         except RegressError as error:
             self.trials.append(f"{trial}: it does not run ({str(error).splitlines()[-1]})")
             return None
@@ -147,7 +150,9 @@ class Search:
 
     def _is_unclear(self, change: Ratio) -> bool:
         """It could be nothing, and it could be the regression."""
-        return (change.p >= _LEVEL or change.ratio < 1) and self._share(change.high) >= _EXPLAINS
+        return (change.p >= _SIGNIFICANCE_LEVEL or change.ratio < 1) and self._share(
+            change.high
+        ) >= _MIN_EXPLAINED_SHARE
 
     def _explains(self, fast: Environment, slow: Environment, trial: str) -> bool | None:
         """None if the trial does not run."""
@@ -156,20 +161,22 @@ class Search:
             change = self._measure(fast, slow, trial, 2 * self.sweep.rounds)
         if change is None:
             return None
-        explains = change.p < _LEVEL and self._share(change.ratio) >= _EXPLAINS
+        explains = change.p < _SIGNIFICANCE_LEVEL and self._share(change.ratio) >= _MIN_EXPLAINED_SHARE
         verdict = "is" if explains else "may or may not be" if self._is_unclear(change) else "is not"
         self.trials.append(f"{trial}: it costs {change}, which {verdict} the regression")
         return explains
 
     def _bisect(self) -> Cause:
-        (before, after), repository = self.environments, self.repository
+        before, after = self.environments
+        repository = self.repository
         assert repository and before.tree and after.tree
 
         def at(commit: str) -> Environment:
             return replace(after, tree=repository.tree(commit))
 
-        line, skipped = repository.line(before.tree.commit, after.tree.commit), set[str]()
-        whole, rounds = line, min(self.sweep.rounds, _BISECTING_ROUNDS)
+        whole = line = repository.commits_between(before.tree.commit, after.tree.commit)
+        skipped: set[str] = set()
+        rounds = min(self.sweep.rounds, _BISECTION_ROUNDS)
         while untried := [commit for commit in line[1:-1] if commit not in skipped]:
             middle = untried[len(untried) // 2]
             trial = f"commit {repository.title(middle)}"
@@ -183,7 +190,7 @@ class Search:
             is_slow = self._share(change.ratio) > 0.5
             self.trials.append(f"{trial}: {'slow' if is_slow else 'fast'}, {change}")
             line = line[: line.index(middle) + 1] if is_slow else line[line.index(middle) :]
-        name = " or ".join(repository.step(*pair) for pair in itertools.pairwise(line))
+        name = " or ".join(repository.describe_step(*pair) for pair in itertools.pairwise(line))
         is_sure = len(line) == 2 and bool(
             line == whole or self._explains(at(line[0]), at(line[1]), f"{name} alone")
         )

@@ -1,4 +1,4 @@
-"""What a layer's second run needs in order to repeat its first, and the check that it did."""
+"""Lets a rematerialised layer repeat its first run exactly, and checks that it did."""
 
 import contextlib
 import random
@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from edgefuse.core.trees import tensors_in
 from edgefuse.runtime.torch_state import holds_plain_values
 
-_LARGEST_COPY = 1 << 20  # elements; a larger buffer is data, such as a graph
-_SAMPLED = 4099
+_MAX_COPIED_ELEMENTS = 1 << 20  # a larger buffer is data, such as a graph
+_SAMPLED_ELEMENTS = 4099
 _Setter = Callable[[Any], object]
 
 
 def _generators(layer: nn.Module) -> Iterator[tuple[Callable[[], Any], _Setter]]:
-    """All but torch's global ones, which its checkpoint restores."""
+    """The getter and setter of each generator's state. Torch's checkpoint restores its global ones itself."""
     yield from ((random.getstate, random.setstate), (np.random.get_state, np.random.set_state))
     for module in layer.modules():
         for each in vars(module).values():
@@ -27,19 +27,20 @@ def _generators(layer: nn.Module) -> Iterator[tuple[Callable[[], Any], _Setter]]
 
 
 class Replay:
-    """Made before the first run. Within it, the layer is as that run found it.
+    """A snapshot taken before the first run. Inside its `with` block, the layer is as that run found it.
 
     Otherwise BatchNorm would count each batch twice, and `functional_call` would have put other weights back.
     """
 
     def __init__(self, layer: nn.Module) -> None:
-        self._name, self._entries = type(layer).__name__, list[tuple[Any, str, Any]]()
+        self._name = type(layer).__name__
+        self._entries: list[tuple[Any, str, Any]] = []  # a dict, a key in it, and the value
         self._buffers: list[tuple[Any, str, Tensor, int]] = []  # with the version at which it may be shared
         for module in layer.modules():
             self._entries += [(module._parameters, *item) for item in module._parameters.items()]
             self._entries.append((vars(module), "training", module.training))
             for name, buffer in module._buffers.items():
-                if buffer is not None and buffer.numel() <= _LARGEST_COPY:
+                if buffer is not None and buffer.numel() <= _MAX_COPIED_ELEMENTS:
                     self._buffers.append((module._buffers, name, buffer.clone(), -1))
                 elif buffer is not None and not buffer.is_inference():
                     self._buffers.append((module._buffers, name, buffer, buffer._version))
@@ -66,7 +67,7 @@ class Replay:
         """Keeps a sample of the first result, and compares later ones with it."""
         outputs = (x for x in tensors_in(result) if x.requires_grad)
         flat = (x.detach().reshape(-1) for x in outputs if holds_plain_values(x) and x.numel())
-        samples = [x[:: len(x) // _SAMPLED | 1].clone() for x in flat]
+        samples = [x[:: len(x) // _SAMPLED_ELEMENTS | 1].clone() for x in flat]
         if self._samples is None:
             self._samples = samples
         elif len(samples) != len(self._samples) or not all(map(_agree, samples, self._samples)):

@@ -1,4 +1,4 @@
-"""Takes records: of one environment, or of several that take turns sample by sample."""
+"""Runs a sweep of workloads and sizes into records: of one environment, or of several that take turns."""
 
 import contextlib
 import itertools
@@ -12,11 +12,11 @@ from typing import Any
 
 from edgefuse.regress import control
 from edgefuse.regress.environment import BUILT_IN, Environment, RegressError, Sampler, Workload
-from edgefuse.regress.record import Record, Sample
+from edgefuse.regress.record import COLD, Record, Sample
 
 # Enough for the tuner to try one challenger. With more, what it compiles would depend on who won.
 _STEPS = 4
-_ROUNDS_AN_INTERPRETER = 4  # importing torch takes as long as a round
+_ROUNDS_PER_INTERPRETER = 4  # importing torch takes as long as a round
 _FACTS = ("packages", "settings", "sources", "entries")
 
 
@@ -27,11 +27,11 @@ class Sweep:
     rounds: int = 7
     warm: bool = False
     fork: bool = sys.platform == "linux"
-    say: Callable[[str], None] = lambda _: None
+    log: Callable[[str], None] = lambda _: None
 
 
 @dataclass
-class Taken:
+class Measurement:
     """A record, and what must stay on this machine: where the environment keeps each package."""
 
     record: Record
@@ -39,7 +39,7 @@ class Taken:
 
 
 @dataclass
-class _Side:
+class _EnvironmentRun:
     environment: Environment
     sampler: Sampler
     facts: dict[str, dict[str, Any]] = field(default_factory=lambda: {name: {} for name in _FACTS})
@@ -47,7 +47,7 @@ class _Side:
     first_counts: dict[tuple[str, int], dict[str, int]] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
 
-    def rehearse(self, workload: Workload, size: int) -> None:
+    def warm_up(self, workload: Workload, size: int) -> None:
         """An untimed run, which learns the facts and brings the libraries' files into memory."""
         found = self.sampler.sample(workload, size, _STEPS, facts=True)
         for name in _FACTS:
@@ -75,9 +75,9 @@ class _Side:
             for name, count in counts.items():
                 if all(each.get(name, 0) < count for each in later):
                     return f"warm: only the first run of {workload} had {count} {name}, so something kept its work"
-        return "cold"
+        return COLD
 
-    def taken(self, sweep: Sweep) -> Taken:
+    def measurement(self, sweep: Sweep) -> Measurement:
         method = {
             "process": "forked after the imports" if sweep.fork else "a new interpreter",
             "steps": str(_STEPS),
@@ -94,24 +94,27 @@ class _Side:
             samples=self.samples,
             **{name: self.facts[name] for name in ("packages", "settings", "sources")},
         )
-        return Taken(record, self.facts["entries"])
+        return Measurement(record, self.facts["entries"])
 
 
-def take(sweep: Sweep, *environments: Environment) -> list[Taken]:
+def measure(sweep: Sweep, *environments: Environment) -> list[Measurement]:
     if len({workload.name for workload in sweep.workloads}) < len(sweep.workloads):
         raise RegressError("two workloads have the same name")
     cases = list(itertools.product(sweep.workloads, sweep.sizes))
     with contextlib.ExitStack() as stack:
         fork = sweep.fork and hasattr(os, "fork")
-        sides = [_Side(each, stack.enter_context(Sampler(each, fork, sweep.warm))) for each in environments]
-        sweep.say("rehearsing")
+        sides = [
+            _EnvironmentRun(each, stack.enter_context(Sampler(each, fork, sweep.warm)))
+            for each in environments
+        ]
+        sweep.log("warming up")
         for side, (workload, size) in itertools.product(sides, cases):
             if sweep.warm or size == min(sweep.sizes):
-                side.rehearse(workload, size)
+                side.warm_up(workload, size)
         for at in range(sweep.rounds):
-            sweep.say(f"round {at + 1} of {sweep.rounds}")
+            sweep.log(f"round {at + 1} of {sweep.rounds}")
             for side in sides:
-                if at and at % _ROUNDS_AN_INTERPRETER == 0:
+                if at and at % _ROUNDS_PER_INTERPRETER == 0:
                     side.sampler.stop()
                 side.sampler.start()
             before = control.measure()
@@ -121,4 +124,4 @@ def take(sweep: Sweep, *environments: Environment) -> list[Taken]:
                 around: dict[str, Any] = {name: (before[name] + after[name]) / 2 for name in after}
                 side.samples.append(Sample(workload.name, size, at, **found, **around))
                 before = after
-        return [side.taken(sweep) for side in sides]
+        return [side.measurement(sweep) for side in sides]

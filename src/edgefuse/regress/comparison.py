@@ -1,4 +1,4 @@
-"""The verdict on two records."""
+"""Compares two records and gives the verdict, for `edgefuse regress compare` and `investigate`."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -9,20 +9,17 @@ import numpy as np
 
 from edgefuse.regress import effects, suspects
 from edgefuse.regress.effects import TOTAL, Effect, Ratio, ratio_of
-from edgefuse.regress.record import FEWEST_ROUNDS, Record
+from edgefuse.regress.record import COLD, MIN_ROUNDS, Record
 from edgefuse.regress.suspects import Suspect
 
-REGRESSION, IMPROVEMENT, NO_CHANGE, NOT_COMPARABLE = (
-    "regression",
-    "improvement",
-    "no change",
-    "not comparable",
-)
+REGRESSION = "regression"
+IMPROVEMENT = "improvement"
+NO_CHANGE = "no change"
+NOT_COMPARABLE = "not comparable"
 THRESHOLD = 0.10
-_BUSIER, _SLOWER = (
-    0.15,
-    0.25,
-)  # a share of the cores, and of the control's time, that no allowance makes up for
+# Beyond these, normalising by the control cannot make up for a change in the machine.
+_MAX_BUSY_DIFFERENCE = 0.15  # a share of the cores
+_MAX_CONTROL_CHANGE = 0.25  # a share of the control's time
 
 
 @dataclass
@@ -35,7 +32,9 @@ class Comparison:
     total: Ratio | None = None  # where it is worst, or else over all cases
     shape: str | None = None
     workloads: list[str] = field(default_factory=list)
-    counts: dict[str, tuple[int, int]] = field(default_factory=dict)  # that differ there
+    counts: dict[str, tuple[int, int]] = field(
+        default_factory=dict
+    )  # before and after, of those that differ there
     left_out: list[str] = field(default_factory=list)  # cases that only one record has
     steady: Ratio | None = None
     control: Ratio | None = None
@@ -54,12 +53,8 @@ class Comparison:
             "counts": {name: {"before": pair[0], "after": pair[1]} for name, pair in self.counts.items()},
             "suspects": [asdict(each) | {"fix": each.fix} for each in self.suspects],
             "phases": [
-                {
-                    "workload": each.workload,
-                    "size": each.size,
-                    "phase": each.phase,
-                    "seconds_before": each.before,
-                }
+                {"workload": each.workload, "size": each.size, "phase": each.phase}
+                | {"seconds_before": each.before}
                 | asdict(each.change)
                 | {"changed": each.is_real}
                 for each in self.effects
@@ -72,20 +67,22 @@ def _differences(before: dict[str, Any], after: dict[str, Any]) -> str:
     return "; ".join(f"{name}: {before.get(name)} -> {after.get(name)}" for name in names)
 
 
-def _obstacle(before: Record, after: Record, cases: list[tuple[str, int]]) -> tuple[str, str] | None:
+def _why_not_comparable(
+    before: Record, after: Record, cases: list[tuple[str, int]]
+) -> tuple[str, str] | None:
     if differing := _differences(before.method, after.method):
         return "method", f"they were measured in different ways ({differing})"
     if not cases:
         return "method", "they have no workload and size in common"
-    if (before.cache == "cold") != (after.cache == "cold"):
+    if (before.cache == COLD) != (after.cache == COLD):
         return "cache state", f"the caches were {before.cache} before, and {after.cache} after"
     if differing := _differences(before.hardware | {"memory_gb": 0}, after.hardware | {"memory_gb": 0}):
         return "machine", f"they are from different machines ({differing})"
     busy = [statistics.median(each.busy for each in record.samples) for record in (before, after)]
-    if abs(busy[1] - busy[0]) > _BUSIER:
+    if abs(busy[1] - busy[0]) > _MAX_BUSY_DIFFERENCE:
         return "machine", f"other work had {busy[0]:.0%} of the cores before, and {busy[1]:.0%} after"
-    if min(len(record.of(*case)) for record in (before, after) for case in cases) < FEWEST_ROUNDS:
-        return "too noisy", f"it takes at least {FEWEST_ROUNDS} rounds to tell a change from noise"
+    if min(len(record.of(*case)) for record in (before, after) for case in cases) < MIN_ROUNDS:
+        return "too noisy", f"it takes at least {MIN_ROUNDS} rounds to tell a change from noise"
     return None
 
 
@@ -99,29 +96,29 @@ def _by_round(record: Record, cases: list[tuple[str, int]], value: Any) -> np.nd
 
 def compare(before: Record, after: Record, threshold: float = THRESHOLD) -> Comparison:
     cases = sorted(set(before.cases) & set(after.cases))
-    if obstacle := _obstacle(before, after, cases):
-        return Comparison(NOT_COMPARABLE, *obstacle)
+    if reason := _why_not_comparable(before, after, cases):
+        return Comparison(NOT_COMPARABLE, *reason)
 
     def overall(value: Any, where: list[tuple[str, int]] = cases) -> Ratio:
         return ratio_of(_by_round(before, where, value), _by_round(after, where, value))
 
     result = Comparison(NO_CHANGE, effects=effects.between(before, after, cases, threshold))
     result.left_out = [f"{name} at size {size}" for name, size in sorted({*before.cases} ^ {*after.cases})]
-    bare = result.total = overall(lambda each: sum(each.wall.values()))
+    raw = result.total = overall(lambda each: sum(each.wall.values()))
     if before.control == after.control:
         result.control = overall(lambda each: each.control)
-        levelled = overall(lambda each: sum(each.wall.values()) / each.control)
+        normalised = overall(lambda each: sum(each.wall.values()) / each.control)
         result.total = min(
-            bare, levelled, key=lambda each: abs(np.log(each.high * each.low)) + np.log(each.high / each.low)
+            raw, normalised, key=lambda each: abs(np.log(each.high * each.low)) + np.log(each.high / each.low)
         )
     machine = f"the control took {result.control}, so the machine itself changed speed"
-    if result.control and result.control.exceeds(_SLOWER) and result.control.p < 0.05:
+    if result.control and result.control.exceeds(_MAX_CONTROL_CHANGE) and result.control.p < 0.05:
         result.verdict, result.reason, result.detail = NOT_COMPARABLE, "machine", machine
         return result
     for sign, verdict in ((1, REGRESSION), (-1, IMPROVEMENT)):
-        if touched := [case for case in cases if sign * _net(result.effects, case) > 0]:
+        if changed_cases := [case for case in cases if sign * _net_seconds(result.effects, case) > 0]:
             result.verdict = verdict
-            _explain(result, before, after, touched, sign, threshold)
+            _explain(result, before, after, changed_cases, sign, threshold)
             assert result.worst
             where = [(result.worst.workload, result.worst.size)]
             if all(each.steady for record in (before, after) for each in record.of(*where[0])):
@@ -137,7 +134,7 @@ def compare(before: Record, after: Record, threshold: float = THRESHOLD) -> Comp
     return result
 
 
-def _net(all_effects: list[Effect], case: tuple[str, int]) -> float:
+def _net_seconds(all_effects: list[Effect], case: tuple[str, int]) -> float:
     """The seconds that a case gained. Work that only moved between phases is no change."""
     real = [each for each in all_effects if each.is_real and (each.workload, each.size) == case]
     parts = [each.added for each in real if each.phase == TOTAL] or [each.added for each in real]
@@ -148,11 +145,11 @@ def _explain(
     result: Comparison,
     before: Record,
     after: Record,
-    touched: list[tuple[str, int]],
+    changed_cases: list[tuple[str, int]],
     sign: int,
     threshold: float,
 ) -> None:
-    there = [each for each in result.effects if (each.workload, each.size) in touched]
+    there = [each for each in result.effects if (each.workload, each.size) in changed_cases]
     parts = [each for each in there if each.phase != TOTAL]
     parts = [each for each in parts if each.is_real and sign * each.added > 0] or parts or there
     shares = defaultdict[str, float](float)
@@ -163,7 +160,7 @@ def _explain(
     same = [each for each in result.effects if each.workload == worst.workload]
     result.total = next(each.change for each in same if (each.size, each.phase) == (worst.size, TOTAL))
     result.shape = effects.shape([each for each in same if each.phase == phase], threshold)
-    result.workloads = sorted({workload for workload, _ in touched})
+    result.workloads = sorted({workload for workload, _ in changed_cases})
     result.counts = _counts(before, after, [(worst.workload, worst.size)])
     result.suspects = suspects.ranked(before, after, phase)
 

@@ -1,5 +1,6 @@
-"""`profile()`: the context manager, and the result that it becomes."""
+"""`edgefuse.profile()`: the context manager, which holds the results once its block has ended."""
 
+import enum
 import functools
 import os
 from dataclasses import asdict
@@ -8,42 +9,46 @@ from typing import Any
 
 from edgefuse.core.units import parse_bytes
 from edgefuse.profiler import summary
-from edgefuse.profiler.advice.item import Advice
+from edgefuse.profiler.advice.evidence import Advice
 from edgefuse.profiler.findings import Findings, findings_of
 from edgefuse.profiler.recording.session import Session
 from edgefuse.profiler.roofline import Op
 
+_State = enum.Enum("_State", ["new", "running", "ended"])
+
 
 class Profile:
     def __init__(self, memory_budget: int | None) -> None:
-        self._budget, self._session, self._state = memory_budget, Session(memory_budget is not None), "new"
+        self._budget = memory_budget
+        self._session = Session(tracks_memory=memory_budget is not None)
+        self._state = _State.new
 
     def __enter__(self) -> "Profile":
-        if self._state != "new":
+        if self._state is not _State.new:
             raise RuntimeError("a profile records one block; call edgefuse.profile() again for the next")
         self._session.start()
-        self._state = "running"
+        self._state = _State.running
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._state = "ended"
+        self._state = _State.ended
         self._session.stop()
 
     def step(self) -> None:
         """End a step. Without these calls an optimiser's `step` does so."""
-        if self._state != "running":
+        if self._state is not _State.running:
             raise RuntimeError("step() belongs inside the profile's `with` block")
         self._session.mark()
 
     @functools.cached_property
     def _findings(self) -> Findings:
-        if self._state != "ended":
+        if self._state is not _State.ended:
             raise RuntimeError("a profile has results once its `with` block has ended")
         return findings_of(self._session, self._budget)
 
     @property
     def seconds(self) -> float:
-        """Of one step."""
+        """The time of one step."""
         return self._findings.seconds
 
     @property
@@ -68,15 +73,15 @@ class Profile:
         }
 
     def save_html(self, path: str | os.PathLike[str], title: str = "Profile") -> None:
-        """One page that needs no other file."""
+        """Write the profile as one self-contained page."""
         from edgefuse.profiler import page
 
         Path(path).write_text(page.render(self._findings, title), "utf-8", "replace")
 
     def __repr__(self) -> str:
-        return (
-            summary.text(self._findings) if self._state == "ended" else f"<edgefuse profile, {self._state}>"
-        )
+        if self._state is _State.ended:
+            return summary.text(self._findings)
+        return f"<edgefuse profile, {self._state.name}>"
 
 
 def profile(*, memory_budget: int | str | None = None) -> Profile:

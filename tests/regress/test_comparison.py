@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from edgefuse.regress.comparing import compare
+from edgefuse.regress.comparison import compare
 from tests.regress.records import drawn
 
 STORED = Path(__file__).with_name("version_1")

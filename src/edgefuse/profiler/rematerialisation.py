@@ -9,14 +9,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from edgefuse.core import internals
-from edgefuse.profiler.replaying import Replay
+from edgefuse.profiler.replay import Replay
 
 M = TypeVar("M", bound=nn.Module)
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
 class Rematerialised(nn.Module):
-    """Stands in for a layer and shares its tables, so every parameter keeps its name.
+    """Wraps a layer and shares its dicts of parameters and children, so every parameter keeps its name.
 
     The layer itself is untouched, since a hook or a replaced method would cost it its fast path.
     """
