@@ -113,7 +113,8 @@ def levels(figures: Iterable[Figure]) -> list[dict[str, Any]]:
             drops[-1][1] = steps[-1]
         elif falling:
             drops.append([steps[0] - 1, steps[-1]])
-    found, start = list[dict[str, Any]](), 0
+    found: list[dict[str, Any]] = []
+    start = 0
     for top, bottom in (drop for drop in drops if rates[drop[0]] > _MIN_LEVEL_DROP_RATIO * rates[drop[1]]):
         last = max(at for at in range(bottom) if rates[at] ** 2 > rates[top] * rates[bottom])
         plateau = float(np.median(rates[start : top + 1]))

@@ -33,7 +33,8 @@ def fma(k: Builder, dtype: str) -> None:
 
 def stream(k: Builder, pattern: str, non_temporal: bool) -> None:
     """Reads, writes, updates or copies "count" words of each part. A copy goes to as many after them."""
-    lanes, count = k.target.vector_bytes // 4, k.integer("count")
+    lanes = k.target.vector_bytes // 4
+    count = k.integer("count")
     sums = _sums(k, "word", lanes, UNROLLED)
     with k.claim(k.integer("parts")) as part, k.loop(0, k.integer("repeats")):
         x = k.array("x", "word") + part * count * (2 if pattern == "copy" else 1)

@@ -89,7 +89,8 @@ class _Limits:
 
 def ops_of(step: Step, roofs: Mapping[str, Roofs]) -> list[Op]:
     """Slowest first."""
-    limits, rows = _Limits(roofs), defaultdict(list)
+    limits = _Limits(roofs)
+    rows = defaultdict(list)
     for site, totals in step.totals_by_site.items():
         rows[site.scope.name, site.op, site.phase].append((site, totals, limits.of(site, totals)))
     ops = []

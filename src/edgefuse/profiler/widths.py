@@ -79,7 +79,8 @@ def sweep(
 
     At the `wanted` width it also tunes the sums that layers run: without weights, and with a scale for each node.
     """
-    topology, widths = topology_of(graph), list(widths)
+    topology = topology_of(graph)
+    widths = list(widths)
     rows = topology.rows()
     share = seconds / len(widths) / 2
     weight = torch.rand(graph.num_edges, dtype=torch.float32, generator=torch.Generator().manual_seed(0))

@@ -141,7 +141,8 @@ class Session:
     def _finish_recording(self) -> Step | None:
         if not self._recording:
             return None
-        step, now = self._recorder.step, time.perf_counter()
+        step = self._recorder.step
+        now = time.perf_counter()
         self._recorder.account_for_gap(now)
         step.wall = now - self._step_started
         step.page_faults = _page_faults() - self._faults

@@ -54,12 +54,14 @@ def _function(module: str, name: str) -> Callable[[int], Any]:
 
 
 def _unattributed(phases: Phases, call: Callable[[], Any]) -> tuple[Any, list[float]]:
-    before, started = phases.attributed(), clocks()
+    before = phases.attributed()
+    started = clocks()
     result = call()
     cuda = sys.modules.get("torch.cuda")
     if cuda and cuda.is_initialized():
         cuda.synchronize()
-    ended, after = clocks(), phases.attributed()
+    ended = clocks()
+    after = phases.attributed()
     return result, [ended[at] - started[at] - (after[at] - before[at]) for at in (0, 1)]
 
 
