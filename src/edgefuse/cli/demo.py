@@ -1,9 +1,7 @@
 """`edgefuse demo`: one model trained stock and patched, side by side."""
 
 import enum
-import json
 import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -16,7 +14,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 
 from edgefuse.cli import demo_workers
-from edgefuse.cli.options import fail
+from edgefuse.cli.options import Json, fail, print_result
+from edgefuse.core.subprocesses import Child, job_arguments
 
 _BATCH_SIZE = 1024
 
@@ -55,16 +54,16 @@ def demo(
         typer.Option(min=1, max=64, help="Shard the training over so many local processes instead."),
     ] = None,
     mesh: Annotated[
-        str, typer.Option(metavar="PxF", help="Of the workers: graph parts by feature slices.")
+        str, typer.Option(metavar="PxF", help="The workers' mesh: graph parts by feature slices.")
     ] = "auto",
     drill: Annotated[
         list[str] | None,
         typer.Option(metavar="TEXT", help='A fault to rehearse, such as "kill worker=1 step=10".'),
     ] = None,
     log: Annotated[
-        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="For the workers' events.")
+        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Where to log the workers' events.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Train one model with stock PyG and with edgefuse, and compare time, memory, loss and accuracy."""
     options: dict[str, Any] = {
@@ -82,7 +81,7 @@ def demo(
         options |= {"fan_out": _fan_outs(fan_out), "batch_size": batch_size or _BATCH_SIZE}
     elif batch_size is not None:
         raise typer.BadParameter("--batch-size needs --fan-out")
-    sides, errors = {}, Console(stderr=True)
+    errors = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     if workers is not None:
         if device != "cpu":
@@ -93,11 +92,11 @@ def demo(
             result = demo_workers.train(job, workers, lambda done: progress.update(task, completed=done))
         if "error" in result:
             fail(result["error"])
-        result = options | {"workers": workers} | result
-        print(json.dumps(result, indent=2)) if as_json else demo_workers.show(result)
+        print_result(options | {"workers": workers} | result, as_json, demo_workers.show)
         return
     if mesh != "auto" or drill or log:
         raise typer.BadParameter("--mesh, --drill and --log need --workers")
+    sides = {}
     with Progress(*columns, console=errors, redirect_stdout=False) as progress:
         for side, label in (("patched", "edgefuse"), ("stock", "stock PyG")):
             task = progress.add_task(label, total=epochs)
@@ -114,10 +113,7 @@ def demo(
     result |= {side: {k: v for k, v in facts.items() if k not in result} for side, facts in sides.items()}
     result["losses"] = patched["losses"]
     result["speedup"] = None if "error" in stock else stock["epoch_seconds"] / patched["epoch_seconds"]
-    if as_json:
-        print(json.dumps(result, indent=2))
-    else:
-        _show(result)
+    print_result(result, as_json, _show)
 
 
 def _fan_outs(text: str) -> list[int]:
@@ -128,37 +124,25 @@ def _fan_outs(text: str) -> list[int]:
 
 
 def _train(job: dict[str, Any], on_epoch: Callable[[], None]) -> dict[str, Any]:
-    command = [sys.executable, "-P", "-m", "edgefuse.cli.training.worker", json.dumps(job)]
     outcome = None
     with tempfile.TemporaryFile("w+") as log:
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as worker:
-            try:
-                for line in worker.stdout or ():
-                    event = json.loads(line) if line.startswith("{") else {}
-                    if "epoch" in event:
-                        on_epoch()
-                    elif event:
-                        outcome = event.get("result", event)
-            except BaseException:
-                worker.kill()
-                raise
+        with Child(job_arguments("edgefuse.cli.training.worker", job), stderr=log) as worker:
+            for message in worker.messages():
+                if "epoch" in message:
+                    on_epoch()
+                elif message:
+                    outcome = message.get("result", message)
+            code = worker.wait()
         log.seek(0)
         sys.stderr.write(log.read())
-    cause = (
-        "was killed, probably for lack of memory"
-        if worker.returncode == -9
-        else f"ended with code {worker.returncode}"
-    )
+    cause = "was killed, probably for lack of memory" if code == -9 else f"ended with code {code}"
     return outcome or {"error": f"the training process {cause}"}
 
 
 def _show(result: dict[str, Any]) -> None:
-    graph, stock, patched = result["graph"], result["stock"], result["patched"]
-    print(
-        f"\n{result['model']}, hidden {result['hidden']}, on {result['dataset'] or 'a generated graph'}: "
-        f"{graph['nodes']:,} nodes, {graph['edges']:,} edges, {graph['features']} features; "
-        + (result["gpu"] or f"{result['threads']} threads")
-    )
+    stock, patched = result["stock"], result["patched"]
+    hardware = result["gpu"] or f"{result['threads']} threads"
+    print(f"\n{demo_workers.title(result)}; {hardware}")
     if "fan_out" in result:
         print(
             f"Batches of {result['batch_size']:,} seeds, with fan-outs {', '.join(map(str, result['fan_out']))}"

@@ -1,32 +1,30 @@
-"""The collectives family, with sizes and bandwidths as nccl-tests defines them.
+"""The probe's collectives family, with sizes and bandwidths as nccl-tests defines them.
 
 The size is that of the largest buffer. Algorithm bandwidth is size over time, and bus bandwidth scales it to the
 traffic on one link, so that it can be compared between numbers of workers.
 """
 
-import json
 import math
 import os
-import subprocess
-import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from edgefuse.core import launch, subprocesses
 from edgefuse.machine.figures import Figure, Key, synchronise
 
 NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "point_to_point")
 SIZES = (1 << 10, 16 << 10, 256 << 10, 4 << 20, 16 << 20)
 TIMEOUT = timedelta(minutes=10)
-_FEWEST_SAMPLES, _MOST_SAMPLES = 3, 100
+_MIN_SAMPLES, _MAX_SAMPLES = 3, 100
 
 
 def bus_factor(name: str, workers: int) -> float:
@@ -41,11 +39,12 @@ def _values(rank: int, count: int, device: torch.device) -> Tensor:
 def _exchange(name: str, part: int, device: torch.device) -> tuple[Callable[[], object], Tensor, Tensor]:
     """A call, the tensor that it fills, and what that must hold after the first."""
     rank, workers = dist.get_rank(), dist.get_world_size()
-    whole, mine = workers * part, slice(rank * part, (rank + 1) * part)
+    whole = workers * part
+    mine = slice(rank * part, (rank + 1) * part)
     x = _values(rank, part if name == "all_gather" else whole, device)
     out = x if name == "all_reduce" else x.new_zeros(part if name == "reduce_scatter" else whole)
 
-    def round_the_ring() -> None:
+    def send_round_ring() -> None:
         ends = [
             dist.P2POp(dist.isend, x, (rank + 1) % workers),
             dist.P2POp(dist.irecv, out, (rank - 1) % workers),
@@ -67,42 +66,45 @@ def _exchange(name: str, part: int, device: torch.device) -> tuple[Callable[[], 
             lambda: dist.all_to_all_single(out, x),
             lambda: torch.cat([_values(other, whole, device)[mine] for other in range(workers)]),
         ),
-        "point_to_point": (round_the_ring, lambda: _values((rank - 1) % workers, whole, device)),
+        "point_to_point": (send_round_ring, lambda: _values((rank - 1) % workers, whole, device)),
     }
     return ways[name][0], out, ways[name][1]()
 
 
-def _largest(numbers: Sequence[float], device: torch.device) -> list[float]:
+def _max_over_workers(numbers: Sequence[float], device: torch.device) -> list[float]:
     shared = torch.tensor(numbers, dtype=torch.float32, device=device)
     dist.all_reduce(shared, dist.ReduceOp.MAX)
     return shared.tolist()
 
 
 def measure(sizes: Sequence[int], seconds: float, device: torch.device) -> list[Figure]:
-    """On every worker of the default group. A sample is the time of the slowest."""
-    workers, sizes, figures = dist.get_world_size(), sizes or SIZES, []
+    """Every worker of the default group must call this. A sample is the time of the slowest."""
+    workers = dist.get_world_size()
+    sizes = sizes or SIZES
+    figures = []
     for name, size in ((name, size) for name in NAMES for size in sizes):
         part = max(1, size // 4 // workers)
         call, out, expected = _exchange(name, part, device)
 
         def timed(call: Callable[[], object] = call) -> float:
             started = time.perf_counter()
-            with warnings.catch_warnings(
-                action="ignore", category=FutureWarning
-            ):  # newer names are not in 2.8
+            # The names that replace these collectives are not in torch 2.8.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
                 call()
             synchronise(device)
             return time.perf_counter() - started
 
         timed()
-        wrong, first = _largest([float(not torch.equal(out, expected)), timed()], device)
+        wrong, first = _max_over_workers([float(not torch.equal(out, expected)), timed()], device)
         if wrong:
             raise RuntimeError(f"{name} of {size} bytes gave a wrong result on at least one worker")
         out.zero_()
         wanted = math.ceil(seconds / len(NAMES) / len(sizes) / first)
-        times = [timed() for _ in range(min(max(wanted, _FEWEST_SAMPLES), _MOST_SAMPLES))]
+        times = [timed() for _ in range(min(max(wanted, _MIN_SAMPLES), _MAX_SAMPLES))]
         key = Key("collectives", name, "float32", 4 * part * workers, workers=workers)
-        figures.append(Figure.of(key, "GB/s", key.bytes, _largest(times, device), bus_factor(name, workers)))
+        figures.append(
+            Figure.of(key, "GB/s", key.bytes, _max_over_workers(times, device), bus_factor(name, workers))
+        )
     return figures
 
 
@@ -120,45 +122,39 @@ def loopback() -> str:
 def measure_locally(
     workers: int, sizes: Sequence[int], seconds: float, device: torch.device, on_wait: Callable[[], None]
 ) -> list[Figure]:
-    """On new processes, over loopback. Each takes a device of its own if there are enough, or else the CPU."""
-    kind = device.type if torch.get_device_module(device).device_count() >= workers else "cpu"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback(), "OMP_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "errors").open("w+") as errors:
-        job = json.dumps(
-            {"folder": folder, "workers": workers, "sizes": sizes, "seconds": seconds, "kind": kind}
-        )
-        command = [sys.executable, "-P", "-m", __name__, job]
-        running = [
-            subprocess.Popen([*command, str(rank)], env=environment, stdout=errors, stderr=errors)
-            for rank in range(workers)
-        ]
-        try:
-            while None in (codes := [process.poll() for process in running]) and not any(codes):
-                on_wait()
-                time.sleep(0.2)
-        finally:
-            for process in running:
-                process.kill()
-                process.wait()
-        if any(codes):
-            last = Path(errors.name).read_text().strip().splitlines()[-1:] or [f"exit codes {codes}"]
-            raise RuntimeError(f"a worker failed: {last[0]}")
-        return [Figure.from_dict("collectives", each) for each in json.loads(Path(folder, "out").read_text())]
+    """Measures on new processes, over loopback. Each takes a device of its own if there are enough, or else the CPU."""
+    device_type = device.type if torch.get_device_module(device).device_count() >= workers else "cpu"
+    job = {"sizes": sizes, "seconds": seconds, "device_type": device_type}
+    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback(), "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        with subprocesses.local_workers(__name__, job, workers, env, log, on_wait) as events:
+            for event in events:
+                if event.result:  # every worker has the same figures
+                    return [Figure.from_dict("collectives", each) for each in event.result]
+                if event.failure:
+                    break
+        log.seek(0)
+        last_line = log.read().strip().rpartition("\n")[2]
+    raise RuntimeError(f"a worker failed: {event.error or last_line or event.failure}")
 
 
-def _work(rank: int, folder: str, workers: int, sizes: list[int], seconds: float, kind: str) -> None:
-    device = torch.device("cpu") if kind == "cpu" else torch.device(kind, rank)
-    if kind != "cpu":
-        torch.get_device_module(device).set_device(rank)
-    store = dist.FileStore(os.path.join(folder, "store"), workers)
-    dist.init_process_group(backend_for(device), store=store, rank=rank, world_size=workers, timeout=TIMEOUT)
-    figures = measure(sizes, seconds, device)
-    if rank == 0:
-        Path(folder, "out").write_text(json.dumps([figure.to_dict() for figure in figures]))
-    store.set(f"done {rank}", "")
-    store.wait([f"done {other}" for other in range(workers)], TIMEOUT)
-    os._exit(0)  # destroying a gloo group can deadlock with its threads, as it does in torch 2.5
+def _work(job: dict[str, Any], _: object) -> list[dict[str, Any]]:
+    worker = launch.current()
+    device = (
+        torch.device("cpu") if job["device_type"] == "cpu" else torch.device(job["device_type"], worker.rank)
+    )
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(worker.rank)
+    store = dist.TCPStore(worker.master_address, worker.master_port, timeout=TIMEOUT)
+    dist.init_process_group(
+        backend_for(device), store=store, rank=worker.rank, world_size=worker.workers, timeout=TIMEOUT
+    )
+    figures = measure(job["sizes"], job["seconds"], device)
+    store.set(f"done {worker.rank}", "")
+    store.wait([f"done {other}" for other in range(worker.workers)], TIMEOUT)
+    return [figure.to_dict() for figure in figures]
 
 
 if __name__ == "__main__":
-    _work(int(sys.argv[2]), **json.loads(sys.argv[1]))
+    subprocesses.serve(_work)
+    os._exit(0)  # destroying a gloo group can deadlock with its threads, as it does in torch 2.5

@@ -1,10 +1,8 @@
-"""The host_transfer family: to a device and back or, on a CPU, to another process through shared memory."""
+"""The probe's host_transfer family: to a device and back or, on a CPU, to another process through shared memory."""
 
 import functools
 import mmap
 import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -13,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from edgefuse.core.subprocesses import Child
 from edgefuse.machine.bench import Bench
 from edgefuse.machine.figures import Case, Key, Run, repeated
 
@@ -43,26 +42,20 @@ class _Peer:
     """One transfer is a copy into the shared pages, a signal, and the other side's copy out of them."""
 
     def __init__(self, size: int, cleanup: ExitStack) -> None:
-        roomy = (
-            os.path.isdir("/dev/shm") and (disk := os.statvfs("/dev/shm")).f_bavail * disk.f_frsize > 2 * size
-        )
-        path = Path(
-            cleanup.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm" if roomy else None)), "pages"
-        )
+        disk = os.statvfs("/dev/shm") if os.path.isdir("/dev/shm") else None
+        parent = "/dev/shm" if disk and disk.f_bavail * disk.f_frsize > 2 * size else None
+        path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=parent)), "pages")
         with path.open("w+b") as file:
             file.truncate(size)
             self._shared = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
         self._own = np.random.default_rng(0).integers(0, 256, size, np.uint8)
-        command = [sys.executable, "-I", str(Path(__file__).with_name("transfer_peer.py")), str(path)]
-        self._process = cleanup.enter_context(
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-        )
+        script = Path(__file__).with_name("transfer_peer.py")
+        self._process = cleanup.enter_context(Child(["-I", str(script), str(path)]))
 
     def _move(self, outward: bool, size: int) -> None:
-        assert self._process.stdin and self._process.stdout
         if outward:
             self._shared[:size] = self._own[:size]
-        self._process.stdin.write((size if outward else -size).to_bytes(8, "little", signed=True))
+        self._process.write((size if outward else -size).to_bytes(8, "little", signed=True))
         if not self._process.stdout.read(1):
             raise RuntimeError("the process that shares memory with the probe has ended")
         if not outward:

@@ -1,4 +1,4 @@
-"""What `record` stores, and the checks on a file that claims to be one."""
+"""`Record`: the compile times that `edgefuse regress record` stores, and the checks on loading one."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from edgefuse.core import files
+from edgefuse.core import files, formats
 from edgefuse.regress.environment import RegressError
 
-FORMAT, VERSION = "edgefuse compile record", 1
-FEWEST_ROUNDS = 3
-_LARGEST_FILE, _LARGEST_NUMBER = 64 << 20, 1e15
+MIN_ROUNDS = 3
+COLD = "cold"
+_MAX_NUMBER = 1e15
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class Sample:
     counts: dict[str, int]
     cache_hits: int
     control: float  # seconds, the mean of those just before and after
-    busy: float
+    busy: float  # the share of the cores that other work held
 
 
 @dataclass(frozen=True)
 class Record:
     time: float
     method: dict[str, str]
-    cache: str  # "cold", or why it was not
+    cache: str  # COLD, or why it was not
     hardware: dict[str, str | int]
     control: str
     packages: dict[str, str]
@@ -52,25 +52,21 @@ class Record:
         return sorted({(each.workload, each.size) for each in self.samples})
 
     def save(self, path: Path) -> None:
-        text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1)
+        text = json.dumps(formats.COMPILE_RECORD.with_header(asdict(self)), indent=1)
         files.replace(path, f"{text}\n".encode())
 
     @classmethod
     def load(cls, path: Path) -> Record:
         try:
-            with path.open("rb") as file:
-                stored = json.loads(file.read(_LARGEST_FILE))
-            if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-                raise ValueError("`edgefuse regress record` did not write it")
-            if stored.get("version") != VERSION:
-                raise ValueError(f"it has version {stored.get('version')!r}; upgrade edgefuse")
-            record: Record = _checked(stored, cls, "record")
+            record: Record = _checked(formats.COMPILE_RECORD.read_json(path), cls, "record")
             if not record.samples or min(each.control for each in record.samples) <= 0:
                 raise ValueError("it has no samples, or one without a control")
             if len({(each.workload, each.size, each.round) for each in record.samples}) < len(record.samples):
                 raise ValueError("it holds a sample twice")
         except OSError as error:
             raise RegressError(f"cannot read {path}: {error.strerror}") from None
+        except formats.FormatError as error:
+            raise RegressError(f"cannot use {path} as a record: it {error}") from None
         except (ValueError, RecursionError) as error:
             raise RegressError(f"cannot use {path} as a record: {error}") from None
         return record
@@ -89,6 +85,6 @@ def _checked(value: Any, kind: Any, where: str) -> Any:
         return {name: _checked(item, parts[1], f"{where}.{name}") for name, item in value.items()}
     allowed = parts if origin in (types.UnionType, typing.Union) else (kind,)
     fits = type(value) in allowed or (type(value) is int and float in allowed)
-    if fits and (not isinstance(value, int | float) or 0 <= value < _LARGEST_NUMBER):
+    if fits and (not isinstance(value, int | float) or 0 <= value < _MAX_NUMBER):
         return value
     raise ValueError(f"{where} is {'missing' if value is None else repr(value)[:40]}")

@@ -15,9 +15,9 @@ from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
 from torch_geometric.typing import WITH_PYG_LIB, WITH_TORCH_SPARSE
 
-from edgefuse.cli.training import datasets, launcher
+from edgefuse.cli.training import datasets
 from edgefuse.cli.training.model import LAYERS, Net, step
-from edgefuse.core import memory
+from edgefuse.core import memory, subprocesses
 from edgefuse.core.report import report
 from edgefuse.graph.generators import Labelled, communities
 from edgefuse.machine.probe import own_device
@@ -32,13 +32,8 @@ def problem(options: dict[str, Any]) -> tuple[Labelled, tuple[Tensor, Tensor], N
         data, masks = datasets.load(options["dataset"], Path(options["root"]))
     train_mask, test_mask, *_ = masks or datasets.random_split(len(data.y), options["seed"])
     torch.manual_seed(options["seed"])
-    model = Net(
-        LAYERS[options["model"]],
-        data.x.shape[1],
-        options["hidden"],
-        int(data.y.max()) + 1,
-        options["dropout"],
-    )
+    classes = int(data.y.max()) + 1
+    model = Net(LAYERS[options["model"]], data.x.shape[1], options["hidden"], classes, options["dropout"])
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
     return data, (train_mask, test_mask), model, optimiser
 
@@ -72,7 +67,8 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
             for batch in batches
         )
 
-    resident, seconds, losses = memory.restart_peak(device), [], []
+    resident = memory.restart_peak(device)
+    seconds, losses = [], []
     for _ in range(options["epochs"]):
         started = time.perf_counter()
         losses.append(epoch())
@@ -97,4 +93,4 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    launcher.serve(train, watches_parent=False)
+    subprocesses.serve(train, exits_with_parent=False)
