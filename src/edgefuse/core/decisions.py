@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from edgefuse.core import settings
 
-_MOST_CALLERS = 4096
-_MOST_REASONS = 16
+_MAX_CALLERS = 4096
+_MAX_REASONS = 16
 
 
 class Cause(enum.Enum):
@@ -22,6 +23,13 @@ class Cause(enum.Enum):
     BACKEND_SETTING = enum.auto()
     COMPILE_FAILURE = enum.auto()
     SPARSE_MATRIX = enum.auto()
+
+
+class KernelKey(NamedTuple):
+    op: str
+    width: int
+    dtype: str
+    threads: int
 
 
 @dataclass
@@ -43,10 +51,8 @@ class Caller:
     method: str = ""
     fallbacks: Counter[str] = field(default_factory=Counter)
     causes: dict[str, Cause] = field(default_factory=dict)  # of those fallbacks that have one, by reason
-    real_tensors: Counter[str] = field(default_factory=Counter)  # by the op that made a lazy one real
-    choices: dict[tuple[str, int, str, int], Choice] = field(
-        default_factory=dict
-    )  # op, width, dtype, threads
+    materialised: Counter[str] = field(default_factory=Counter)  # lazy tensors, by the op that did it
+    choices: dict[KernelKey, Choice] = field(default_factory=dict)
     detour: str = ""  # why the reference back end ran in the current call, if it did
     detour_cause: Cause | None = None
     compile_failure: str = ""  # why one of its kernels cannot run
@@ -61,7 +67,8 @@ class Caller:
             return
         if method != self.method:
             settings.debug(settings.DECISIONS, f"{self.name}: {method}")
-        self.accelerated, self.clock = self.accelerated + 1, self.clock + 1
+        self.accelerated += 1
+        self.clock += 1
         self.method = method
         self._list()
 
@@ -73,21 +80,21 @@ class Caller:
         if cause and reason in self.fallbacks:
             self.causes[reason] = cause
 
-    def made_real(self, cause: str) -> None:
+    def note_materialised(self, cause: str) -> None:
         if not _unlogged.get():
-            self._count(self.real_tensors, cause, "made an edge tensor real")
+            self._count(self.materialised, cause, "materialised an edge tensor")
 
     def _count(self, counts: Counter[str], reason: str, what: str) -> None:
         if reason not in counts:
             settings.debug(settings.DECISIONS, f"{self.name}: {what}: {reason}")
-            if len(counts) >= _MOST_REASONS:
+            if len(counts) >= _MAX_REASONS:
                 reason = "other reasons"
         counts[reason] += 1
         self._list()
 
     def _list(self) -> None:
         if not self.listed:
-            if len(callers) >= _MOST_CALLERS:
+            if len(callers) >= _MAX_CALLERS:
                 callers.popleft().listed = False
             self.listed = True
             callers.append(self)
@@ -132,7 +139,9 @@ def calling(caller: Caller | None) -> Iterator[None]:
 def clear() -> None:
     while callers:
         caller = callers.pop()
-        caller.accelerated, caller.method, caller.listed = 0, "", False
+        caller.accelerated = 0
+        caller.method = ""
+        caller.listed = False
         caller.fallbacks.clear()
-        caller.real_tensors.clear()
+        caller.materialised.clear()
         caller.choices.clear()

@@ -83,7 +83,7 @@ def report(*, reset: bool = False) -> Report:
             calls=caller.accelerated + caller.fallbacks.total(),
             method=caller.method,
             fallbacks=dict(caller.fallbacks),
-            made_real=dict(caller.real_tensors),
+            made_real=dict(caller.materialised),
             kernels=tuple(
                 KernelReport(*key, choice.schedule, choice.origin, dict(choice.beat))
                 for key, choice in list(caller.choices.items())

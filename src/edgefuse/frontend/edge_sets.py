@@ -73,7 +73,7 @@ class EdgeSet:
 
     def note_materialised(self, cause: str, width: int) -> None:
         if self.caller is not None:
-            self.caller.made_real(f"{cause}, width {width}")
+            self.caller.note_materialised(f"{cause}, width {width}")
 
 
 class End(NamedTuple):

@@ -47,6 +47,11 @@ def cost(task: Task, sources: int, targets: int, edges: int, index_bytes: int = 
     return Cost(flops * heads, moved * heads + (edges + nodes + 1) * index_bytes, written * heads)
 
 
+def matmul_flops(rows: int, depth: int, width: int) -> int:
+    """A multiply-add counts as two."""
+    return 2 * rows * depth * width
+
+
 def _flops(width: int, expr: Expr) -> int:
     if isinstance(expr, FeatureSum):
         return width

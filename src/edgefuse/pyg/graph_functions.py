@@ -48,9 +48,9 @@ def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = 
         adjacency = adjacency_of(describe(src, preconditions.info_of(other, None), how), other.dtype)
     except Unsupported as refusal:
         if layer:
-            layer.reason = str(refusal)
+            layer.refusal = Unsupported(*refusal.args)
         else:
-            caller.fell_back(str(refusal))
+            caller.fell_back(str(refusal), refusal.cause)
     else:
         with decisions.calling(caller):
             out = aggregate(adjacency, other, how)

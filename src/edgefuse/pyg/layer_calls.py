@@ -113,13 +113,13 @@ def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kw
             if stock is not inherited_call:
                 raise Unsupported(_WRAPPED)
             out, method = _fast_path(layer, args, kwargs)
-        except Unsupported as refusal:
-            reason = str(refusal)
+        except Unsupported as error:
+            refusal = Unsupported(*error.args)  # without the traceback, which holds the layer's tensors
         else:
             caller.ran(method)
             return out
         call = own_code.LayerCall(
-            layer, caller, reason, is_lazy, break_even.edges_in(_graph_in(args, kwargs))
+            layer, caller, refusal, is_lazy, break_even.edges_in(_graph_in(args, kwargs))
         )
         return _run_own_code(call, stock, args, kwargs)
 
@@ -134,11 +134,10 @@ def _run_own_code(
     finally:
         if method := call.method():
             call.caller.ran(method)
+        elif call.edge_sets.by_contents and type(call.layer) not in FAST_PATHS:
+            call.caller.fell_back("its messages were materialised before it reduced them")
         else:
-            was_materialised = call.edge_sets.by_contents and type(call.layer) not in FAST_PATHS
-            call.caller.fell_back(
-                "its messages were real when it reduced them" if was_materialised else call.reason
-            )
+            call.caller.fell_back(str(call.refusal), call.refusal.cause)
 
 
 def _fast_path(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:

@@ -15,6 +15,7 @@ from edgefuse.frontend.edge_sets import EdgeSets, plain_index
 from edgefuse.frontend.entry import can_gather, gather
 from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.pyg import break_even, preconditions
+from edgefuse.pyg.preconditions import Unsupported
 from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.torch_state import saved_tensor_hooks
 
@@ -23,7 +24,7 @@ from edgefuse.runtime.torch_state import saved_tensor_hooks
 class LayerCall:
     layer: Any
     caller: Caller
-    reason: str  # why nothing ran on our kernels, should that be so
+    refusal: Unsupported  # why nothing ran on our kernels, should that be so
     is_lazy: bool
     edge_count: int | None  # of the graph that the layer was given, which has passed the size rule
     hooks: object = field(default_factory=saved_tensor_hooks)
@@ -47,7 +48,7 @@ class LayerCall:
         if not (self.is_lazy and x.dim() and self.layer.node_dim in (0, -x.dim())):
             return None
         if break_even.is_tiny_gather(x, index, self.edge_count):
-            self.reason = break_even.TINY_GATHERS
+            self.refusal = Unsupported(break_even.TINY_GATHERS)
             return None
         self._ends = self._ends or _ends_of(self._graph, self.layer.flow)
         return executor_for(index).gather(x, index, self._ends, self._gather_lazily)
@@ -56,7 +57,7 @@ class LayerCall:
         if not can_gather(x, index.numel()) or x.device != index.device:
             return None
         if reason := preconditions.device_refusal(x):
-            self.reason = f"x is on {x.device.type}: {reason}"
+            self.refusal = Unsupported(f"x is on {x.device.type}: {reason}")
             return None
         end = self.edge_sets.find(index, ends, len(x))
         return gather(end.edges, x, end.side) if end and len(x) >= end.edges.needed[end.side] else None

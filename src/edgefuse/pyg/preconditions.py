@@ -16,7 +16,7 @@ from torch_geometric.nn.aggr import (
 )
 
 from edgefuse.core import compat, internals
-from edgefuse.core.decisions import Caller
+from edgefuse.core.decisions import Caller, Cause
 from edgefuse.core.trees import tensors_in
 from edgefuse.graph.devices import is_gpu
 from edgefuse.pyg import checkpoints, replacements
@@ -40,7 +40,17 @@ _REDUCTIONS = {SumAggregation: "sum", MeanAggregation: "mean", MaxAggregation: "
 
 
 class Unsupported(Exception):
-    """Run the stock code. Raised only before the call has had any effect that stock's would not."""
+    """Run the stock code. Raised only before the call has had any effect that stock's would not.
+
+    It takes the reason for the report, and then a `Cause` if the profiler can say how to remove it.
+    """
+
+    def __str__(self) -> str:
+        return self.args[0] if self.args else ""
+
+    @property
+    def cause(self) -> Cause | None:
+        return self.args[1] if len(self.args) > 1 else None
 
 
 @compat.constant_when_compiled  # which the compiler runs as it is, and does not trace
@@ -84,15 +94,15 @@ def check_untraced() -> None:
 def check_kernels(caller: Caller, arguments: Any) -> None:
     reason = cpu.obstacle() or checkpoints.pinned(caller, caller.compile_failure)
     if reason and executor_for(*tensors_in(arguments)).may_run_stock:
-        raise Unsupported(reason)
+        raise Unsupported(reason, Cause.COMPILE_FAILURE if caller.compile_failure or cpu.compile_error() else None)
 
 
 def check_edges_unwatched(layer: Any) -> None:
     """Whoever looks at the messages gets real tensors."""
     if layer.explain:
-        raise Unsupported("an explainer is masking its edges")
+        raise Unsupported("an explainer is masking its edges", Cause.EXPLAINER)
     if any(vars(layer)[name] for name in internals.LAYER_HOOKS):
-        raise Unsupported("it has message-passing hooks")
+        raise Unsupported("it has message-passing hooks", Cause.HOOKS)
 
 
 def check_layer(layer: Any) -> None:

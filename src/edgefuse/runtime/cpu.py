@@ -18,13 +18,20 @@ def _trial(k: Builder) -> None:
     k.array("out", "int64")[0] = k.integer("value")
 
 
+def compile_error() -> CompileError | None:
+    """Why no kernel at all compiles here, if that is so."""
+    try:
+        compiled(_trial)
+    except CompileError as error:
+        return error
+    return None
+
+
 def obstacle() -> str:
     """Why stock is the better choice, or "". A back end that was asked for by name always runs."""
     if settings.backend() != "auto":
         return ""
-    try:
-        compiled(_trial)
-    except CompileError as error:
+    if error := compile_error():
         warn_of(error)
         return f"compiling failed: {error}"
     if host().has_fma:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from edgefuse.backends import reference
 from edgefuse.core import decisions, settings, watch
-from edgefuse.core.decisions import Choice
+from edgefuse.core.decisions import Cause, Choice, KernelKey
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.devices import is_gpu
 from edgefuse.graph.topology import Topology
@@ -71,7 +71,7 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
     backend = settings.backend()
     device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), _CPU)
     if backend == "reference":
-        return run_reference(task, topology, tensors, "EDGEFUSE_BACKEND is reference")
+        return run_reference(task, topology, tensors, "EDGEFUSE_BACKEND is reference", Cause.BACKEND_SETTING)
     if device is not _CPU and (backend == "cpu" or (backend == "triton" and not is_gpu(device))):
         raise RuntimeError(
             f"EDGEFUSE_BACKEND is {backend}, but the tensors are on another device; move them or unset it"
@@ -90,7 +90,7 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
         cpu.warn_of(error)
         if caller := decisions.current():  # a layer finishes this call in plain torch, and then runs stock
             caller.compile_failure = f"compiling failed: {error}"
-        return run_reference(task, topology, tensors, "compiling failed")
+        return run_reference(task, topology, tensors, "compiling failed", Cause.COMPILE_FAILURE)
     for hook in watch.after_kernel:
         hook(task, topology, tensors, out)
     if settings.debugging(settings.TIMINGS):
@@ -101,8 +101,9 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
     return out
 
 
-def run_reference(task: Task, topology: Topology, tensors: Mapping[str, Tensor], reason: str) -> Tensor:
+def run_reference(task: Task, topology: Topology, tensors: Mapping[str, Tensor], reason: str, cause: Cause | None = None) -> Tensor:
     if caller := decisions.current():
         caller.detour = reason
-        caller.choices[task.name, task.width, task.result, thread_count()] = Choice("reference", reason)
+        caller.detour_cause = cause
+        caller.choices[KernelKey(task.name, task.width, task.result, thread_count())] = Choice("reference", reason)
     return reference.run(task, topology, tensors)

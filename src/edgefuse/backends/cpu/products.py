@@ -94,7 +94,7 @@ def multiply(
     return results
 
 
-@watch.point("correlate")
+@watch.point("weight gradient")
 def weight_gradient(
     gradients: Sequence[Tensor], x: Tensor, sparse: bool = False
 ) -> list[tuple[Tensor, Tensor]]:

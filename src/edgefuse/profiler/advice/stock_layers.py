@@ -40,7 +40,7 @@ def advise(evidence: Evidence) -> list[Advice]:
     found, unpatched = [], {}
     for layer, ops in layers.items():
         ran_our_kernels = any(totals.example.kind is Kind.OUR_SPARSE for _, totals in ops)
-        if ran_our_kernels and not (layer.caller and layer.caller.real_tensors):
+        if ran_our_kernels and not (layer.caller and layer.caller.materialised):
             continue
         if layer.caller is None:
             unpatched[layer.name] = _saving(evidence, layer, ops)
@@ -57,7 +57,7 @@ def advise(evidence: Evidence) -> list[Advice]:
 
 def _diagnosis(caller: Caller) -> tuple[str, str] | None:
     """What happened most often and what to change, if the user can change it."""
-    for op, _ in caller.real_tensors.most_common(1):
+    for op, _ in caller.materialised.most_common(1):
         return (
             f"materialised an edge tensor: {op}",
             "Apply that op to the nodes before propagate, or use one that fuses",

@@ -17,7 +17,7 @@ from edgefuse.backends.cpu.runner import Runner
 from edgefuse.graph.content import is_owned
 from edgefuse.graph.indices import as_array
 from edgefuse.graph.layouts import Tiles
-from edgefuse.ir.cost import Cost, cost
+from edgefuse.ir.cost import Cost, cost, matmul_flops
 from edgefuse.ir.expressions import Domain
 from edgefuse.ir.program import BITS
 from edgefuse.profiler.recording.work import COUNTING_ERRORS, Gather, Kind, Work, distinct_bytes, dtype_name
@@ -59,7 +59,7 @@ def _product(
     """`results` are the outputs or their gradients. Skipped zeros are no work; a sample of rows gives their share."""
     rows, width = results[0].shape
     depth = sum(x.shape[1] for x in inputs)
-    flops = 2 * rows * depth * width * len(results)
+    flops = matmul_flops(rows, depth, width * len(results))
     if sparse:
         sample = as_array(inputs[0].detach())[:: max(1, rows // _SAMPLED_ROWS)]
         flops = flops * int(np.count_nonzero(sample != 0)) // sample.size
@@ -130,7 +130,7 @@ def _scatter(
 POINTS: dict[str, Callable[..., NamedWork]] = {
     "sparse": _sparse,
     "multiply": _linear,
-    "correlate": _weight_gradient,
+    "weight gradient": _weight_gradient,
     "mask": _dropout,
     "keyed mask": _keyed_dropout,
     "exchange": _exchange,

@@ -8,6 +8,7 @@ import torch_geometric.typing
 from torch import Tensor
 from torch_geometric import EdgeIndex
 
+from edgefuse.core.decisions import Cause
 from edgefuse.graph.matrices import Matrix, as_matrix, is_sparse_tensor
 from edgefuse.ops.arguments import checked_weight
 from edgefuse.pyg.preconditions import FeatureInfo, Unsupported, check_tensor, reductions
@@ -43,7 +44,7 @@ def _is_extreme(names: list[str]) -> bool:
 
 def _check_on_cpu(x: FeatureInfo, index: Tensor) -> None:
     if x.device.type != "cpu" or not index.is_cpu:
-        raise Unsupported("on a GPU, sparse matrices and sorted products are left to cuSPARSE")
+        raise Unsupported("on a GPU, sparse matrices and sorted products are left to cuSPARSE", Cause.SPARSE_MATRIX)
 
 
 def _check_finite(reduce: str, x: FeatureInfo, *others: Tensor | None) -> None:
@@ -54,16 +55,16 @@ def _check_finite(reduce: str, x: FeatureInfo, *others: Tensor | None) -> None:
 def _sparse_matrix(adj_t: Any, x: FeatureInfo) -> Matrix:
     if isinstance(adj_t, Tensor):
         if adj_t.dim() != 2 or adj_t.dense_dim() or len(x.shape) != 2:
-            raise Unsupported("the sparse matrix or x is batched")
+            raise Unsupported("the sparse matrix or x is batched", Cause.SPARSE_MATRIX)
         if adj_t.layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
-            raise Unsupported(f"the sparse matrix is {adj_t.layout}")
+            raise Unsupported(f"the sparse matrix is {adj_t.layout}", Cause.SPARSE_MATRIX)
     elif len(adj_t.sizes()) != 2:
-        raise Unsupported("the sparse matrix has several values in an entry")
+        raise Unsupported("the sparse matrix has several values in an entry", Cause.SPARSE_MATRIX)
     matrix = as_matrix(adj_t)
     check_tensor(matrix.columns, "the sparse matrix")
     _check_on_cpu(x, matrix.columns)
     if matrix.shape[1] != x.shape[-2]:
-        raise Unsupported(f"the sparse matrix has {matrix.shape[1]} columns, and x {x.shape[-2]} rows")
+        raise Unsupported(f"the sparse matrix has {matrix.shape[1]} columns, and x {x.shape[-2]} rows", Cause.SPARSE_MATRIX)
     return matrix
 
 
@@ -75,7 +76,7 @@ def for_product(adj_t: Any, x: FeatureInfo, reduce: str, factors: tuple[Tensor, 
     if isinstance(adj_t, Tensor) and (adj_t.dtype != x.dtype or torch.is_autocast_enabled("cpu")):
         raise Unsupported("torch's sparse product decides what mixed precision means")
     if matrix.values is not None and matrix.values.dtype not in DTYPES:
-        raise Unsupported(f"the sparse matrix holds {matrix.values.dtype}")
+        raise Unsupported(f"the sparse matrix holds {matrix.values.dtype}", Cause.SPARSE_MATRIX)
     if _is_extreme([reduce]):
         _check_finite(reduce, x, matrix.values, *factors)
     return Edges(matrix, [reduce], Ties.FIRST, promotes=False, stock_checks_indices=False)
@@ -105,7 +106,7 @@ def for_layer(layer: Any, edge_index: Any, weight: Any, x: FeatureInfo, size: An
     if not is_sparse(edge_index):
         return _for_edge_index(layer, edge_index, weight, x, size, names)
     if layer.flow != "source_to_target":
-        raise Unsupported("PyG refuses a sparse matrix with flow='target_to_source'")
+        raise Unsupported("PyG refuses a sparse matrix with flow='target_to_source'", Cause.SPARSE_MATRIX)
     if layer.fuse:
         if layer.aggr.replace("add", "sum") != names[0]:
             raise Unsupported("its aggr and aggr_module disagree")
