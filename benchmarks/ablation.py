@@ -38,7 +38,7 @@ def _disabled_by(threshold: str) -> Switch:
 
 
 _OPTIMISATIONS: dict[str, Switch] = {
-    "dropout kernel": _disabled_by("ops.dropout.FEWEST_ELEMENTS"),
+    "dropout kernel": _disabled_by("ops.dropout.MIN_ELEMENTS"),
     "our matrix products": _disabled_by("runtime.matmul.FEWEST_PRODUCTS"),
     "skipping zeros": _disabled_by("runtime.matmul.FEWEST_WORDS"),
     "parallel content check": _disabled_by("graph.digest.FEWEST_BYTES"),

@@ -17,7 +17,7 @@ from edgefuse.backends.cpu import masks
 from edgefuse.ops import dropout as ours
 from tests.support import INF, NAN, only_entry, torchscript
 
-SIZE = ours.FEWEST_ELEMENTS
+SIZE = ours.MIN_ELEMENTS
 
 
 def torch_draws_with_the_twister():
@@ -188,3 +188,19 @@ def test_a_pool_stops_it_only_while_it_has_work():
         while_busy = is_ours()
         done.set(), work.result()
         assert not while_busy and any(is_ours() or time.sleep(0.01) for _ in range(500))
+
+
+def test_a_busy_pool_is_noticed_after_work_has_waited_in_its_queue():
+    queued, started, done = threading.Event(), threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(queued.wait)
+        for _ in range(5):
+            pool.submit(int)
+        pool.submit(lambda: (started.set(), done.wait()))
+        queued.set()
+        started.wait()
+        try:
+            compare(dropout, torch.randn(SIZE))
+        finally:
+            done.set()
+    assert not only_entry().accelerated

@@ -5,36 +5,42 @@ A program with a fallback for a missing package must keep taking that fallback, 
 
 import ast
 import functools
+import itertools
 import linecache
+import sys
 from collections.abc import Iterator
-from types import FrameType
-from typing import Any
+
+from edgefuse.core.call_sites import CallSite, call_stack
 
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 _CATCH_ALLS = {"Exception", "BaseException"}
 _EXITS = {"exit", "quit", "_exit"}
 
 
-def is_optional(frame: FrameType | None) -> bool:
+def is_optional() -> bool:
     """Whether the program only asks if the package exists, or would carry on if the import failed.
 
-    `frame` is the import system's innermost. The search follows modules that import each other, and then the calls
+    An import finder calls this. The search follows modules that import each other, and then the calls
     that led there. In those only a handler that names ImportError counts: a catch-all is some framework's main loop.
     """
-    is_import_chain, is_importing = True, False
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] in ("importlib", "_frozen_importlib"):
-            is_importing = is_importing or frame.f_code.co_name == "_find_and_load"
+    # Skip the finder, and any other finder that passed the question on to it.
+    stack = list(itertools.dropwhile(lambda site: site.code.co_name != "_find_spec", call_stack()))
+    if not stack:
+        return True  # the program asked the finder directly
+    is_import_chain = True
+    is_importing = False
+    for site in stack:
+        if site.module.partition(".")[0] in ("importlib", "_frozen_importlib"):
+            is_importing = is_importing or site.code.co_name == "_find_and_load"
         elif not is_importing:
-            return True  # `importlib.util.find_spec` or its kin
+            return True  # `importlib.util.find_spec` or the like
         else:
-            for handler in _handlers(frame, with_catch_alls=is_import_chain):
+            for handler in _handlers(site, with_catch_alls=is_import_chain):
                 if not _gives_up(handler):
                     return True
                 if isinstance(handler[-1], ast.Raise) and handler[-1].exc is not None and not is_import_chain:
                     return False  # another error goes on from here
-            is_import_chain = is_import_chain and frame.f_code.co_name == "<module>"
-        frame = frame.f_back
+            is_import_chain = is_import_chain and site.code.co_name == "<module>"
     return False
 
 
@@ -61,30 +67,31 @@ def _operands(test: ast.expr, negated: bool) -> list[ast.expr]:
     return [] if negated else [test]
 
 
-def _parsed(filename: str, module_globals: dict[str, Any] | None = None) -> ast.Module:
-    """Empty if there is no source to read."""
+def _parsed(filename: str, module: str = "") -> ast.Module:
+    """Empty if there is no source to read. The module's loader supplies a source that is in an archive."""
+    module_globals = getattr(sys.modules.get(module), "__dict__", None)
     try:
         return ast.parse("".join(linecache.getlines(filename, module_globals)))
     except (SyntaxError, ValueError):
         return ast.parse("")
 
 
-def _handlers(frame: FrameType, with_catch_alls: bool) -> Iterator[list[ast.stmt]]:
-    """The code that would handle an ImportError at the frame's line, innermost first."""
-    names_the_error = not _IMPORT_ERRORS.isdisjoint(frame.f_code.co_names)
-    if not frame.f_code.co_exceptiontable or not (with_catch_alls or names_the_error):
+def _handlers(site: CallSite, with_catch_alls: bool) -> Iterator[list[ast.stmt]]:
+    """The code that would handle an ImportError at that line, innermost first."""
+    names_the_error = not _IMPORT_ERRORS.isdisjoint(site.code.co_names)
+    if not site.code.co_exceptiontable or not (with_catch_alls or names_the_error):
         return
     errors = _IMPORT_ERRORS | _CATCH_ALLS if with_catch_alls else _IMPORT_ERRORS
-    tree = _parsed(frame.f_code.co_filename, frame.f_globals)
+    tree = _parsed(site.file, site.module)
     if not tree.body and names_the_error:
         yield []  # there is no source to read, as under `python -c`
-    is_function = frame.f_code.co_name != "<module>"
+    is_function = site.code.co_name != "<module>"
     blocks = [
         node
         for node in ast.walk(tree)
         if isinstance(node, ast.Try | ast.With)
-        and node.body[0].lineno <= frame.f_lineno <= (node.body[-1].end_lineno or 0)
-        and (not is_function or node.lineno >= frame.f_code.co_firstlineno)
+        and node.body[0].lineno <= site.line <= (node.body[-1].end_lineno or 0)
+        and (not is_function or node.lineno >= site.code.co_firstlineno)
     ]
     for block in reversed(blocks):
         if isinstance(block, ast.With):

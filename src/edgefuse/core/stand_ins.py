@@ -41,7 +41,7 @@ class _Finder:
                     f"edgefuse's stand-in for {package} has no module {name}", name=name
                 )
             return None
-        if optional_imports.is_optional(_import_system_frame()):
+        if optional_imports.is_optional():
             return None
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
@@ -78,14 +78,6 @@ def _uninstall(finder: _Finder) -> None:
 def _withdraw() -> dict[str, ModuleType]:
     names = [name for name in list(sys.modules) if name.partition(".")[0] in _SUBMODULES]
     return {name: sys.modules.pop(name) for name in names if is_stand_in(sys.modules[name])}
-
-
-def _import_system_frame() -> Any:
-    """Skips our own frames, and those of any finder that passed the question on."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_find_spec":
-        frame = frame.f_back
-    return frame or sys._getframe()
 
 
 def _pyg_is_importing() -> bool:

@@ -1,46 +1,60 @@
-"""The function that was really called, for our implementations of `__torch_function__`.
+"""Finds the torch function that was really called. Each of our `__torch_function__` methods starts with this.
 
-Torch looks that function up again by its name. If the program has wrapped `F.relu` or `Tensor.relu`, we are
-handed the wrapper, which is already running. Calling it would apply it twice.
+Torch looks up the function that it passes to `__torch_function__` by name. So if the program has wrapped `F.relu` or
+`Tensor.relu`, we are handed the wrapper, which is already running. Calling it would apply it twice.
 """
 
+import functools
+import gc
 import sys
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, MethodWrapperType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _COMPILED = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
-_HANDLER = torch.overrides.handle_torch_function.__code__
+# Where torch looks those names up. A wrapper in any other place, such as `torch.relu`, never reaches us.
+_OWNERS = (Tensor, torch.nn.functional, torch.functional, torch.nn.init, torch.autograd)
 
 
 def original(function: Any) -> Any:
-    """To be called within `__torch_function__`, with the function that it was given."""
-    if type(function) in _COMPILED:
+    """Torch's own function if `function` is a wrapper that has taken its place, and otherwise `function` itself."""
+    if type(function) in _COMPILED or _is_unwrapped(function):
         return function
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "__torch_function__":
-        frame = frame.f_back
-    handler = frame and frame.f_back
-    if handler is None or handler.f_code is not _HANDLER or handler.f_back is None:
-        return _method_behind(function)  # torch's C++ made the call
-    code, home = handler.f_back.f_code, handler.f_back.f_globals
-    if getattr(function, "__code__", None) is code or code.co_freevars:
-        return function
-    is_in_its_place = any(function is names.get(code.co_name) for names in (home, vars(Tensor)))
-    return FunctionType(code, home, argdefs=_defaults(handler.f_back)) if is_in_its_place else function
+    for owner in _OWNERS:
+        for name, value in list(vars(owner).items()):
+            if value is function:
+                return _UNWRAPPED_AT_IMPORT.get((owner, name)) or _find_replaced(owner, name) or function
+    return function
 
 
-def _defaults(frame: FrameType) -> tuple[Any, ...]:
-    """Torch may hand on fewer arguments than the running call has, and the original's own defaults are gone."""
-    code = frame.f_code
-    return tuple(frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount])
+def _is_unwrapped(function: Any) -> bool:
+    """Whether it is a Python function that calls `__torch_function__` itself, or an undecorated one of torch's."""
+    if type(function) is not FunctionType:
+        return False
+    if "handle_torch_function" in function.__code__.co_names:
+        return True
+    is_torchs = function.__globals__.get("__name__", "").startswith("torch.")
+    return is_torchs and not hasattr(function, "__wrapped__")
 
 
-def _method_behind(function: Any) -> Any:
-    is_torchs = getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
-    name = (
-        None if is_torchs else next((name for name, each in vars(Tensor).items() if each is function), None)
+@functools.cache
+def _find_replaced(owner: Any, name: str) -> Any:
+    """A Python function that was replaced before this module was imported, or else a compiled method of `Tensor`.
+
+    The wrapper keeps the function alive, and the function refers to its module's globals.
+    """
+    module, qualified_name = (
+        (sys.modules[Tensor.__module__], f"Tensor.{name}") if owner is Tensor else (owner, name)
     )
-    return function if name is None else getattr(Tensor.__base__, name, function)
+    for each in gc.get_referrers(vars(module)):
+        is_defined_there = type(each) is FunctionType and each.__globals__ is vars(module)
+        if is_defined_there and each.__code__.co_qualname == qualified_name and _is_unwrapped(each):
+            return each
+    return getattr(Tensor.__base__, name, None) if owner is Tensor else None
+
+
+_UNWRAPPED_AT_IMPORT = {
+    (owner, name): value for owner in _OWNERS for name, value in vars(owner).items() if _is_unwrapped(value)
+}

@@ -1,25 +1,26 @@
-"""Dropout with torch's own mask and generator state, from a vectorised kernel."""
+"""Dropout from a vectorised kernel, with torch's own mask and generator state. `pyg/dropout.py` calls it."""
 
+import concurrent.futures.thread
+import dis
 import functools
-import sys
 import threading
-from types import FrameType
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import masks
-from edgefuse.core import decisions, settings
+from edgefuse.core import call_sites, decisions, settings
 from edgefuse.core.errors import CompileError
 from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.launch import DTYPES
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
 
-FEWEST_ELEMENTS = 1 << 14
+MIN_ELEMENTS = 1 << 14
 
 # Threads that run code of these packages draw progress bars, move messages or write logs, and no random tensors.
-_QUIET = (
+_NON_RANDOM_PACKAGES = (
     *("tqdm.", "rich.", "ipykernel.", "IPython.", "zmq.", "multiprocessing.queues.", "logging."),
     *("torch.utils.data._utils.pin_memory.", "torch._inductor.compile_worker.", "tensorboard.", "wandb."),
 )
@@ -34,10 +35,10 @@ def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
         not (isinstance(p, float) and 0 < p < 1)
         or active_transform()
         or executor_for().records_ops
-        or x.numel() < FEWEST_ELEMENTS
+        or x.numel() < MIN_ELEMENTS
     ):
         return None
-    if reason := _refusal(x, inplace):
+    if reason := _fallback_reason(x, inplace):
         _caller.fell_back(reason)
         return None
     before = torch.get_rng_state()
@@ -57,7 +58,7 @@ def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
     return x if inplace else out
 
 
-def _refusal(x: Tensor, inplace: bool) -> str | None:
+def _fallback_reason(x: Tensor, inplace: bool) -> str | None:
     if not x.is_contiguous() or x.is_neg():
         return "the input is not contiguous"
     if inplace and (
@@ -74,30 +75,46 @@ def _refusal(x: Tensor, inplace: bool) -> str | None:
 
 def _busy_thread() -> str | None:
     """The generator's state is read, advanced and written back, which would undo another thread's draws."""
-    others = {ident for ident, frame in sys._current_frames().items() if not _awaits_work(frame)}
-    others.discard(threading.get_ident())
-    known = {thread.ident: thread for thread in threading.enumerate()} if others else {}
-    for thread in map(known.get, others):
-        code = getattr(thread, "_target", None) or type(thread)
-        if not f"{getattr(code, '__module__', '')}.".startswith(_QUIET):
+    before = call_sites.other_threads()
+    if not before:
+        return None
+    threads = {thread.ident: thread for thread in threading.enumerate()}
+    idle = {ident: site for ident, site in before.items() if _is_idle_pool_worker(threads.get(ident), site)}
+    for ident, site in call_sites.other_threads().items():
+        if idle.get(ident) == site:  # it did not empty its queue by taking work in the meantime
+            continue
+        thread = threads.get(ident)
+        target = getattr(thread, "_target", None) or type(thread)
+        if not f"{getattr(target, '__module__', '')}.".startswith(_NON_RANDOM_PACKAGES):
             return f"thread {getattr(thread, 'name', 'of unknown origin')!r} could be drawing random numbers"
     return None
 
 
-def _awaits_work(frame: FrameType) -> bool:
-    """An idle worker of a pool, such as torch.compile leaves behind."""
-    in_pool = (
-        frame.f_globals.get("__name__") == "concurrent.futures.thread" and frame.f_code.co_name == "_worker"
-    )
-    queue = frame.f_locals.get("work_queue") if in_pool else None
-    return queue is not None and queue.empty() and "work_item" not in frame.f_locals
+def _is_idle_pool_worker(thread: threading.Thread | None, site: call_sites.CallSite) -> bool:
+    """Whether it waits on a ThreadPoolExecutor's empty queue, as the workers that torch.compile leaves behind do.
+
+    The executor's own count of idle workers is no proof: it is too high once work has had to wait in the queue.
+    """
+    if thread is None or site.module != "concurrent.futures.thread" or site.code.co_name != "_worker":
+        return False
+    queue = getattr(concurrent.futures.thread, "_threads_queues", {}).get(thread)
+    return queue is not None and site.line in _lines_that_call_get(site.code) and queue.empty()
+
+
+@functools.cache
+def _lines_that_call_get(code: CodeType) -> set[int | None]:
+    return {
+        each.positions and each.positions.lineno
+        for each in dis.get_instructions(code)
+        if each.argval == "get"
+    }
 
 
 @functools.cache
 def _mismatch() -> str | None:
     """Builds of torch differ in how they draw. This compares ours with this one, on a generator of its own."""
     generator = torch.Generator(device="cpu").manual_seed(1)
-    for count, keep in ((1001, 0.7), (4 * FEWEST_ELEMENTS + 5, 0.4)):
+    for count, keep in ((1001, 0.7), (4 * MIN_ELEMENTS + 5, 0.4)):
         ones = torch.ones(count, dtype=torch.float32, device="cpu")
         try:
             mask, after = masks.draw(count, keep, generator.get_state())
@@ -122,7 +139,8 @@ class _Masked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (mask,), factor = ctx.saved_tensors, ctx.factor
+        (mask,) = ctx.saved_tensors
+        factor = ctx.factor
         if holds_plain_values(gradient) and not active_transform():
             return _Masked.apply(gradient.resolve_neg().contiguous(), mask, factor, False), None, None, None
         kept = (mask.unsqueeze(1) >> torch.arange(16, device="cpu")) & 1

@@ -3,29 +3,32 @@
 These flags of PyG's also choose between implementations, so they stay off for PyG and for any other use.
 """
 
-import sys
 from contextlib import ExitStack
 from types import ModuleType
 
 import torch_geometric.typing
 
 from edgefuse.core import optional_imports
+from edgefuse.core.call_sites import call_site
 
 _FLAGS = ("WITH_PYG_LIB", "WITH_TORCH_SCATTER", "WITH_TORCH_SPARSE")
-_KNOW_THE_TRUTH = ("torch_geometric.", "torch.", "edgefuse.")
+_PACKAGES_GIVEN_REAL_VALUE = ("torch_geometric.", "torch.", "edgefuse.")
 
 
 class _Flag:
+    """A module attribute that reads as True in a file that would only stop if it were False."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
     def __get__(self, module: ModuleType | None, kind: type) -> object:
         if module is None:
             return self
-        value, reader = vars(module)[self._name], sys._getframe(1)
-        if value or str(reader.f_globals.get("__name__")).startswith(_KNOW_THE_TRUTH):
+        value = vars(module)[self._name]
+        reader = call_site(skip=(__file__,))
+        if value or reader is None or reader.module.startswith(_PACKAGES_GIVEN_REAL_VALUE):
             return value
-        return optional_imports.only_requires(reader.f_code.co_filename, self._name)
+        return optional_imports.only_requires(reader.file, self._name)
 
     def __set__(self, module: ModuleType, value: object) -> None:
         vars(module)[self._name] = value

@@ -1,6 +1,6 @@
-"""The hook for dropout.
+"""Routes `F.dropout` to our kernel while PyG is patched. `installation.py` installs it.
 
-It sits on `torch._VF`, through which `F.dropout` reaches its C++ code. So `F.dropout` itself stays the function that
+The wrapper sits on `torch._VF`, through which `F.dropout` reaches its C++ code. So `F.dropout` itself stays the function that
 modules have imported, and that tensor subclasses and compilers know.
 """
 

@@ -7,15 +7,14 @@ rows, so backward needs no rules, and a function without one is refused.
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
 
 from edgefuse.core import internals
+from edgefuse.core.call_sites import call_site
 from edgefuse.distributed.tensor.spaces import Space, name_of
 from edgefuse.frontend.entry import realise
 from edgefuse.frontend.originals import original
@@ -37,10 +36,8 @@ class CannotShard(NotImplementedError):
 
 
 def refuse(what: str, why: str) -> NoReturn:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_OURS):
-        frame = frame.f_back
-    place = "" if frame is None else f" at {frame.f_code.co_filename}:{frame.f_lineno}"
+    site = call_site(skip=_OURS)
+    place = "" if site is None else f" at {site.file}:{site.line}"
     raise CannotShard(f"this model cannot be sharded: {what}{place} {why}")
 
 

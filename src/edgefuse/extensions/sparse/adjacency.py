@@ -7,8 +7,6 @@ it. This is the former, and answers as the latter wherever torch's own would rai
 from __future__ import annotations
 
 import copy
-import dis
-import sys
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -17,16 +15,24 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
+from edgefuse.core.call_sites import call_site
 from edgefuse.extensions.sparse.base import as_operand
 from edgefuse.extensions.sparse.storage import SparseStorage
 from edgefuse.extensions.sparse.tensor import SparseTensor
 
-_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _MERGE_DUPLICATES = ("to_symmetric", "coalesce")
 _ADVICE = "import torch_sparse before ToSparseTensor runs, to get a SparseTensor from the start"
 
 
-def _keeping_methods(name: str) -> Callable[..., Any]:
+def _is_attribute_syntax() -> bool:
+    """True for `adj_t.coo`. `hasattr(adj_t, "coo")` asks which kind it is, and must get the answer it gets unpatched."""
+    caller = call_site(skip=(__file__,))
+    return caller is not None and caller.instruction in ("LOAD_ATTR", "LOAD_METHOD")
+
+
+def _class_preserving(name: str) -> Callable[..., Any]:
+    """Tensor's method, with a result that is an AdjacencyTensor too."""
+
     def method(self: AdjacencyTensor, *args: Any, **kwargs: Any) -> Any:
         result = getattr(Tensor, name)(self, *args, **kwargs)
         if result is self:
@@ -40,6 +46,8 @@ def _keeping_methods(name: str) -> Callable[..., Any]:
 
 
 def _torch_first(name: str) -> Callable[..., Any]:
+    """Tensor's method, or SparseTensor's where that one raises."""
+
     def method(self: AdjacencyTensor, *args: Any, **kwargs: Any) -> Any:
         try:
             if any(isinstance(argument, SparseTensor) for argument in args):
@@ -76,10 +84,7 @@ class AdjacencyTensor(Tensor):
         return matrix
 
     def __getattr__(self, name: str) -> Any:
-        caller = sys._getframe(1)
-        # `hasattr(adj_t, "coo")` asks which kind it is, and must get the answer that it gets unpatched.
-        is_read = dis.opname[caller.f_code.co_code[caller.f_lasti]] in _ATTRIBUTE_READS
-        if name.startswith("_") or not is_read or not hasattr(SparseTensor, name):
+        if name.startswith("_") or not hasattr(SparseTensor, name) or not _is_attribute_syntax():
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         self._restore_duplicates(name)
         return self._sparse_tensor_method(name)
@@ -96,7 +101,8 @@ class AdjacencyTensor(Tensor):
 
     def _take_entries(self, matrix: SparseTensor, refusal: str) -> SparseTensor:
         """The object that holds this tensor gets the SparseTensor, and anyone else its entries."""
-        exact, replace_with = self.as_sparse_tensor(), self.replace_with
+        exact = self.as_sparse_tensor()
+        replace_with = self.replace_with  # the swap below loses it
         if matrix.dim() == 2:
             changed = matrix.to_torch_sparse_csr_tensor()
         else:
@@ -122,8 +128,8 @@ class AdjacencyTensor(Tensor):
         self._restore_duplicates("storage")
         return _AdjacencyStorage(self)
 
-    to, cpu, cuda, t, clone = map(_keeping_methods, ("to", "cpu", "cuda", "t", "clone"))
-    float, double = map(_keeping_methods, ("float", "double"))
+    to, cpu, cuda, t, clone = map(_class_preserving, ("to", "cpu", "cuda", "t", "clone"))
+    float, double = map(_class_preserving, ("float", "double"))
     sum, mean, min, max = map(_torch_first, ("sum", "mean", "min", "max"))
     matmul, narrow, index_select = map(_torch_first, ("matmul", "narrow", "index_select"))
     add, mul, mul_, type_as = map(_torch_first, ("add", "mul", "mul_", "type_as"))
@@ -169,7 +175,8 @@ class _AdjacencyStorage(SparseStorage):
 def as_adjacency(matrix: Any, has_values: bool, exact: SparseTensor | None) -> AdjacencyTensor:
     """Changes the class of `matrix`, which must be a sparse tensor that no one else holds."""
     matrix.__class__ = AdjacencyTensor
-    matrix._has_values, matrix._exact = has_values, exact
+    matrix._has_values = has_values
+    matrix._exact = exact
     return matrix
 
 
