@@ -37,7 +37,7 @@ def assert_same_bits(one, other):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)
 def test_schedules_and_threads(dtype, reduce, monkeypatch):
     monkeypatch.setattr(
-        runner, "_NEAR_BYTES", 50_000
+        runner, "_MAX_SINGLE_LAUNCH_BYTES", 50_000
     )  # so that some take all tiles in one launch, and some not
     case = (
         random_edges(700, 700, 20_000),
@@ -93,7 +93,7 @@ def test_streamed_results(dtype):
     ids=str,
 )
 def test_streamed_rows_that_end_inside_a_line(nodes, dtype, width, reduce, monkeypatch):
-    monkeypatch.setattr(runner, "_SERIAL_WORK", 0)
+    monkeypatch.setattr(runner, "_MIN_PARALLEL_WORK", 0)
     torch.set_num_threads(3)
     x, weight = torch.randn(nodes, width).to(dtype), torch.randn(5000).to(dtype)
     case = random_edges(nodes, nodes, 5000), x, weight, reduce

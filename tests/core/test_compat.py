@@ -36,7 +36,7 @@ def test_numba_shares_llvm_with_our_kernels(order):
 def test_huge_pages_are_asked_for_only_where_small_tensors_stay_small():
     script = "import torch; print(any(t.data_ptr() % 4096 for t in [torch.empty(3) for _ in range(50)]))"
     run = python("-c", script, env=os.environ | {"THP_MEM_ALLOC_ENABLE": "1"})
-    assert run.stdout == f"{compat.huge_pages_spare_small_tensors()}\n"
+    assert run.stdout == f"{compat.huge_pages_skip_small_tensors()}\n"
 
 
 def test_pyg_imports_and_pools_on_a_torch_without_torchscript():

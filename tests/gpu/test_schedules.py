@@ -27,7 +27,7 @@ def test_bits_do_not_depend_on_the_schedule_or_the_run(op, dtype):
 
 
 def test_the_race_ends_with_the_same_bits_and_its_choice_is_stored(monkeypatch):
-    monkeypatch.setattr(gpu_space, "_FEWEST_TO_TIME", 0)
+    monkeypatch.setattr(gpu_space, "_MIN_TIMED_WORK", 0)
     graph, x = Graph(EDGES, 40), torch.randn(40, 64)
     results = [spmm(graph, x) for _ in range(40)]
     (raced,) = only_entry().kernels
@@ -50,7 +50,7 @@ def test_a_hub_is_cut_and_rows_are_grouped_by_length():
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.bfloat16, torch.float64], ids=str)
 def test_the_content_check_sees_a_change_a_swap_and_a_sign(dtype, monkeypatch):
-    monkeypatch.setattr(block_sums, "_STEP", block_sums._BLOCK)
+    monkeypatch.setattr(block_sums, "_WORDS_AT_ONCE", block_sums._BLOCK_WORDS)
     values = (torch.arange(40_000) % 101 + 1).to(dtype)
     seen = {fingerprint(values)}
     assert fingerprint(values.repeat_interleave(2)[::2]) in seen

@@ -1,12 +1,12 @@
 import numpy as np
 import torch
 
-from edgefuse.graph.digest import FEWEST_BYTES, digest
+from edgefuse.graph.digest import MIN_PARALLEL_BYTES, digest
 
 
 def test_any_change_shows_and_threads_do_not():
     random = np.random.default_rng(0)
-    array = random.integers(0, 1000, FEWEST_BYTES // 8 + 77)
+    array = random.integers(0, 1000, MIN_PARALLEL_BYTES // 8 + 77)
     torch.set_num_threads(1)
     seen = {digest(array)}
     torch.set_num_threads(3)

@@ -112,17 +112,17 @@ def meeting(k):
         k.pause()
 
 
-def intel_team():
+def intel_pool():
     """LLVM's runtime, as in conda-forge's torch, has the entry points of the one that torch ships on Windows."""
     for runtime in threads.torch_runtimes():
         if hasattr(runtime, "__kmpc_fork_call"):
             microtask = compiler._emit(compiler._parse(threads._MICROTASK, host()), "run_kernel")
-            return threads.IntelTeam(runtime, microtask)
+            return threads.IntelPool(runtime, microtask)
     pytest.skip("this torch has GNU's OpenMP runtime")
 
 
-@pytest.mark.parametrize("make", [compiler.team, threads.PythonTeam, intel_team])
-def test_a_team_runs_a_kernel_on_each_of_its_threads_and_keeps_them(make):
+@pytest.mark.parametrize("make", [compiler.thread_pool, threads.PythonPool, intel_pool])
+def test_a_pool_runs_a_kernel_on_each_of_its_threads_and_keeps_them(make):
     kernel = compiler.compiled(meeting)
     kernel = launch.Kernel(kernel.address, kernel.arguments, make())
     seen = set()
@@ -135,7 +135,7 @@ def test_a_team_runs_a_kernel_on_each_of_its_threads_and_keeps_them(make):
 
 
 def test_kernels_run_on_torchs_own_threads():
-    assert compiler.team().name == "torch's OpenMP pool"
+    assert compiler.thread_pool().name == "torch's OpenMP pool"
 
 
 def test_calls_from_several_threads_while_the_graph_is_prepared_and_tuned(case):

@@ -239,7 +239,7 @@ def test_a_stored_visiting_order_waits_until_the_graph_recurs(ran):
     (race,) = topology_of(first).memo.once("races", set)
     best = Schedule(32, 0, 0, 0, order=1)
     losers = dict.fromkeys([race._space.rule(), *race._space.challengers(best)], 2.0)
-    store.save(race._key, race._space, store.Standing(best, losers, True))
+    store.save(race._key, race._space, store.RaceState(best, losers, True))
     ran.clear()
     assert call(graph(1), 4).origin == "stored"
     assert [schedule.order for schedule in ran] == [0, 0, 1, 1]
@@ -254,7 +254,7 @@ def without_tiles(patch):
 @pytest.mark.parametrize("limit", [12, 3])  # 3 ends the first race before it has met every challenger
 @pytest.mark.parametrize("calls_a_run", [70, 9])
 def test_a_finished_race_reopens_for_new_challengers(limit, calls_a_run, ran, monkeypatch):
-    monkeypatch.setattr(space.Space, "most_challengers", limit)
+    monkeypatch.setattr(space.Space, "max_challengers", limit)
     with monkeypatch.context() as patch:
         without_tiles(patch)
         before = call(graph(), 70)
@@ -272,7 +272,7 @@ def test_a_finished_race_reopens_for_new_challengers(limit, calls_a_run, ran, mo
 
 
 def test_a_race_that_met_its_limit_stays_closed(ran, monkeypatch):
-    monkeypatch.setattr(space.Space, "most_challengers", 2)
+    monkeypatch.setattr(space.Space, "max_challengers", 2)
     tuned = call(graph(), 30)
     assert (tuned.origin, len(tuned.beat)) == ("tuned", 2)
     ran.clear()
@@ -280,7 +280,7 @@ def test_a_race_that_met_its_limit_stays_closed(ran, monkeypatch):
     assert set(map(str, ran)) == {tuned.schedule}
 
 
-@pytest.mark.parametrize("rule", ["revision", "most_challengers"])
+@pytest.mark.parametrize("rule", ["revision", "max_challengers"])
 def test_under_new_rules_the_winner_meets_everyone_again(rule, ran, monkeypatch):
     tuned = call(graph(), 70)
     monkeypatch.setattr(space.Space, rule, getattr(space.Space, rule) + 1)

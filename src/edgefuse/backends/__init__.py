@@ -1,1 +1,1 @@
-"""Back ends: each runs any program of the IR."""
+"""The back ends that run the IR's programs: generated CPU kernels, Triton kernels, and a plain torch reference."""

@@ -1,4 +1,4 @@
-"""Schedules as text. One text may hold the fields of both back ends, and each takes its own."""
+"""Parses schedules written as text, for `configure`, the tuner and its store. One text may serve both back ends."""
 
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
@@ -8,9 +8,19 @@ from edgefuse.graph.indices import LOOKAHEAD
 
 S = TypeVar("S", bound=Any)
 
-_RANGES = {"panel": (1, 512), "tile": (0, LARGEST_TILE), "pack": (0, 1), "prefetch": (0, LOOKAHEAD)}
-_RANGES |= {"order": (0, 1), "rows": (1, 4), "stream": (0, 1), "batch": (1, 8)}
-_RANGES |= {"block": (1, 1024), "warps": (1, 16), "unroll": (1, 8)}
+_RANGES = {
+    "panel": (1, 512),
+    "tile": (0, LARGEST_TILE),
+    "pack": (0, 1),
+    "prefetch": (0, LOOKAHEAD),
+    "order": (0, 1),
+    "rows": (1, 4),
+    "stream": (0, 1),
+    "batch": (1, 8),
+    "block": (1, 1024),
+    "warps": (1, 16),
+    "unroll": (1, 8),
+}
 
 
 def parse_fields(text: str) -> dict[str, int]:
@@ -34,6 +44,6 @@ def parse_fields(text: str) -> dict[str, int]:
 
 
 def pinned(schedule: S, text: str) -> S:
-    return replace(
-        schedule, **{name: n for name, n in parse_fields(text).items() if name in asdict(schedule)}
-    )
+    """`schedule` with those fields of `text` that its back end has."""
+    fields = {name: value for name, value in parse_fields(text).items() if name in asdict(schedule)}
+    return replace(schedule, **fields)

@@ -74,11 +74,11 @@ def _gpus() -> dict[str, Any]:
 
 
 def _threads() -> dict[str, Any]:
-    from edgefuse.jit.compiler import team
+    from edgefuse.jit.compiler import thread_pool
     from edgefuse.jit.launch import thread_count
 
     try:
-        return {"count": thread_count(), "pool": team().name}
+        return {"count": thread_count(), "pool": thread_pool().name}
     except CompileError:  # which the section on the CPU has reported
         return {"count": thread_count()}
 

@@ -17,7 +17,7 @@ import typer
 
 from edgefuse.core import compat, limits
 from edgefuse.core.imports import after_import
-from edgefuse.pyg import workers
+from edgefuse.pyg.stand_ins import workers
 
 _HUGE_PAGE_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 

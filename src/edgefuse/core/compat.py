@@ -47,7 +47,7 @@ def _script_as_identity() -> Iterator[None]:
         del vars(jit)["script"]
 
 
-def huge_pages_spare_small_tensors() -> bool:
+def huge_pages_skip_small_tensors() -> bool:
     """Earlier releases align every tensor to a page once THP_MEM_ALLOC_ENABLE is set, however small it is."""
     return _release("torch") >= (2, 8)
 
@@ -107,38 +107,39 @@ def saved_tensor_hooks_tracker() -> Callable[[bool], SavedTensorHooks | None] | 
         return None
     from torch.autograd.graph import saved_tensors_hooks
 
-    enter, leave, this_thread = saved_tensors_hooks.__enter__, saved_tensors_hooks.__exit__, threading.local()
+    enter, leave = saved_tensors_hooks.__enter__, saved_tensors_hooks.__exit__
+    this_thread = threading.local()
 
     def entered() -> list[Any]:
         return vars(this_thread).setdefault("entered", [])
 
     @functools.wraps(enter)
-    def noting_enter(self: Any) -> None:
+    def tracking_enter(self: Any) -> None:
         enter(self)
         entered().append(self)
 
     @functools.wraps(leave)
-    def noting_exit(self: Any, *exception: Any) -> None:
-        if entered():  # which it is not for hooks that were entered before we came
+    def tracking_exit(self: Any, *exception: Any) -> None:
+        if entered():  # empty for hooks that were entered before this was installed
             entered().pop()
         leave(self, *exception)
 
     def innermost(_ignores_tracing: bool) -> SavedTensorHooks | None:
         return (entered()[-1].pack_hook, entered()[-1].unpack_hook) if entered() else unidentified_hooks()
 
-    saved_tensors_hooks.__enter__, saved_tensors_hooks.__exit__ = noting_enter, noting_exit  # type: ignore[method-assign]
+    saved_tensors_hooks.__enter__, saved_tensors_hooks.__exit__ = tracking_enter, tracking_exit  # type: ignore[method-assign]
     return innermost
 
 
 def _unidentified(tensor: Any) -> Any:
-    raise AssertionError("this only marks hooks that cannot be told")
+    raise AssertionError("this only marks hooks that cannot be identified")
 
 
 UNIDENTIFIED_HOOKS: SavedTensorHooks = (_unidentified, _unidentified)
 
 
 def unidentified_hooks() -> SavedTensorHooks | None:
-    """All that torch's public calls tell: whether there are any. It refuses to disable hooks that are in effect."""
+    """UNIDENTIFIED_HOOKS if any hooks are in effect, which shows in torch's refusal to disable them."""
     from torch.autograd.graph import disable_saved_tensors_hooks
 
     try:

@@ -36,7 +36,7 @@ def current() -> Launch:
 
 
 def announce(launch: Launch) -> None:
-    """Says that srun's tasks join, and warns of processes that were started together but do not."""
+    """Prints that srun's tasks form one job, and warns of processes that were started together but train alone."""
     if _is_srun_task() and launch.rank == 0:
         sys.stderr.write(
             f"edgefuse: srun's {launch.workers} tasks form one job; set WORLD_SIZE=1 if each should train alone\n"
@@ -92,7 +92,7 @@ def _from_srun() -> Launch:
 
 
 def first_host(nodes: str) -> str:
-    """Of a list in Slurm's notation: "gpu[07-09,12],login" gives "gpu07"."""
+    """The first of a list in Slurm's notation: "gpu[07-09,12],login" gives "gpu07"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 

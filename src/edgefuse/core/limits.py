@@ -20,7 +20,7 @@ _MOUNTS = Path("/sys/fs/cgroup")
 class _MemoryFiles:
     limit: str
     usage: str
-    reclaimable: str  # a line of memory.stat: file cache that counts as usage, but gives way
+    reclaimable: str  # a line of memory.stat: file cache that counts as usage, but can be reclaimed
 
 
 _MEMORY_FILES = (

@@ -1,4 +1,4 @@
-"""The one lock that guards shared state, and what a fork does to it."""
+"""The one lock that guards edgefuse's shared state, and whether this process is a forked child."""
 
 import os
 import threading

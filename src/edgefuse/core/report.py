@@ -21,10 +21,8 @@ class KernelReport:
         threads = count_of(self.threads, "thread") if self.threads else "Triton"
         text = f"{self.op}, width {self.width}, {self.dtype}, {threads}: {self.schedule} ({self.origin})"
         if self.beat:
-            rivals = sorted(self.beat.items(), key=lambda rival: rival[1])
-            text += "\n  beat " + ", ".join(
-                f"{self._difference(other)} ({ratio:.2f}x)" for other, ratio in rivals
-            )
+            losers = sorted(self.beat, key=self.beat.__getitem__)
+            text += "\n  beat " + ", ".join(f"{self._difference(s)} ({self.beat[s]:.2f}x)" for s in losers)
         return text
 
     def _difference(self, other: str) -> str:

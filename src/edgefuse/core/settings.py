@@ -1,4 +1,4 @@
-"""Every environment variable, and the values that `configure` lays over them."""
+"""Reads edgefuse's environment variables, and holds the values with which `configure` overrides them."""
 
 import functools
 import os
@@ -58,13 +58,13 @@ def cache_dir() -> Path:
 
 
 @functools.lru_cache(1)
-def _cache_dir(chosen: str | None, *_also_decide: str | None) -> Path:
-    """Each new graph asks several times."""
+def _cache_dir(chosen: str | None, *_cache_key: str | None) -> Path:
+    """Cached, since each new graph asks several times."""
     return Path(os.path.expanduser(chosen or platformdirs.user_cache_dir("edgefuse")))
 
 
 def data_dir() -> Path:
-    """For what cannot be made again, and so must outlive the cache."""
+    """The folder for files that cannot be made again, and so must outlive the cache."""
     return Path(os.environ.get("EDGEFUSE_DATA_DIR") or platformdirs.user_data_dir("edgefuse")).expanduser()
 
 

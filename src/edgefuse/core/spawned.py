@@ -20,7 +20,8 @@ class _CallWhenUnpickled:
 
 def run_at_start(undo: ExitStack, function: str) -> None:
     """`function` is a name such as "package.module:start". It travels with what the parent tells a child first."""
-    describe_parent, extra = spawn.get_preparation_data, {function: _CallWhenUnpickled(function)}
+    describe_parent = spawn.get_preparation_data
+    extra = {function: _CallWhenUnpickled(function)}
 
     @functools.wraps(describe_parent)
     def with_function(name: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Arguments and results as torch nests them, in tuples, lists and dictionaries."""
+"""Finds and maps the tensors in arguments and results, which torch nests in tuples, lists and dictionaries."""
 
 import copy
 import operator

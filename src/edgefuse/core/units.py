@@ -1,4 +1,4 @@
-"""Sizes as people write them, and figures as people read them."""
+"""Parses sizes such as "4GiB", and formats sizes, times and counts for messages and tables."""
 
 import math
 import re
@@ -20,7 +20,9 @@ def parse_bytes(size: object, what: str) -> int:
 
 
 def three_digits(number: float) -> str:
-    return f"{number:,.{min(max(2 - math.floor(math.log10(abs(number) * 1.0005 or 100)), 0), 4)}f}"
+    magnitude = math.floor(math.log10(abs(number) * 1.0005 or 100))  # the factor makes 99.96 count as 100
+    decimals = min(max(2 - magnitude, 0), 4)
+    return f"{number:,.{decimals}f}"
 
 
 def as_bytes(count: float, binary: bool = False) -> str:
@@ -36,9 +38,9 @@ def as_time(seconds: float) -> str:
 
 
 def count_of(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
+    return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"
 
 
 def printable(name: str) -> str:
-    """So that a user's name cannot steer the terminal."""
+    """Replaces control characters, so that a name from a file cannot send escape codes to the terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in name)

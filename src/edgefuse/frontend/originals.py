@@ -6,7 +6,6 @@ Torch looks up the function that it passes to `__torch_function__` by name. So i
 
 import functools
 import gc
-import sys
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any
 
@@ -33,24 +32,27 @@ def _is_unwrapped(function: Any) -> bool:
     """Whether it is a Python function that calls `__torch_function__` itself, or an undecorated one of torch's."""
     if type(function) is not FunctionType:
         return False
-    if "handle_torch_function" in function.__code__.co_names:
+    if _dispatches(function):
         return True
-    is_torchs = function.__globals__.get("__name__", "").startswith("torch.")
-    return is_torchs and not hasattr(function, "__wrapped__")
+    return function.__globals__.get("__name__", "").startswith("torch.") and not hasattr(
+        function, "__wrapped__"
+    )
+
+
+def _dispatches(function: FunctionType) -> bool:
+    return "handle_torch_function" in function.__code__.co_names
 
 
 @functools.cache
 def _find_replaced(owner: Any, name: str) -> Any:
     """A Python function that was replaced before this module was imported, or else a compiled method of `Tensor`.
 
-    The wrapper keeps the function alive, and the function refers to its module's globals.
+    Only the wrapper still refers to such a function, so this searches the heap for it, once.
     """
-    module, qualified_name = (
-        (sys.modules[Tensor.__module__], f"Tensor.{name}") if owner is Tensor else (owner, name)
-    )
-    for each in gc.get_referrers(vars(module)):
-        is_defined_there = type(each) is FunctionType and each.__globals__ is vars(module)
-        if is_defined_there and each.__code__.co_qualname == qualified_name and _is_unwrapped(each):
+    qualified_name = f"Tensor.{name}" if owner is Tensor else name
+    for each in gc.get_objects():
+        has_name = type(each) is FunctionType and each.__code__.co_qualname == qualified_name
+        if has_name and _dispatches(each) and (owner is Tensor or each.__globals__ is vars(owner)):
             return each
     return getattr(Tensor.__base__, name, None) if owner is Tensor else None
 

@@ -94,7 +94,7 @@ def _float_copy(tensor: Tensor) -> Tensor:
     dtype = tensor.dtype if tensor.dtype in DTYPES else torch.float32
     if not (tensor.is_floating_point() or tensor.element_size() <= 2 or _is_exact_as_float(tensor)):
         raise NoRule
-    if tensor.is_cpu and tensor.nbytes >= memory.FEWEST_RECYCLED and not executor_for().records_ops:
+    if tensor.is_cpu and tensor.nbytes >= memory.MIN_RECYCLED_BYTES and not executor_for().records_ops:
         return memory.empty(tuple(tensor.shape), dtype).copy_(tensor)
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 

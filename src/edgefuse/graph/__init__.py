@@ -1,1 +1,1 @@
-"""Graphs, their layouts, and look-up by content."""
+"""Graphs and their memory layouts, the cache that recognises them by content, and algorithms on their structure."""

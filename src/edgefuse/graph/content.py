@@ -1,4 +1,4 @@
-"""Tensors told apart by what they hold. Addresses are reused, and `_version` misses NumPy's writes."""
+"""Fingerprints that identify a tensor by its values, since addresses are reused and `_version` misses NumPy's writes."""
 
 from collections.abc import Hashable, Sequence
 
@@ -13,8 +13,8 @@ from edgefuse.graph.devices import lasting, uses_triton
 from edgefuse.graph.digest import digest
 from edgefuse.graph.indices import as_array
 
-_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_BLOCK = 1 << 18
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BLOCK_ELEMENTS = 1 << 18
 
 
 def unwrapped(array: np.ndarray) -> Tensor:
@@ -30,10 +30,8 @@ class Owned:
     """
 
     def __init__(self, array: np.ndarray | Tensor) -> None:
-        self._array, self._token = (
-            array if isinstance(array, Tensor) else np.ascontiguousarray(array),
-            object(),
-        )
+        self._array = array if isinstance(array, Tensor) else np.ascontiguousarray(array)
+        self._token = object()
 
     @classmethod
     def copy_of(cls, values: Tensor) -> "Owned":
@@ -60,7 +58,7 @@ def is_owned(tensor: Tensor) -> bool:
 
 
 def fingerprints(tensors: Sequence[Tensor]) -> list[Hashable]:
-    """On a GPU, it waits for the device once for all of them."""
+    """The fingerprint of each. On a GPU, it waits for the device once for all of them."""
     if not (tensors and all(uses_triton(each.device) and not is_owned(each) for each in tensors)):
         return list(map(fingerprint, tensors))
     with internals.without_functorch():
@@ -79,12 +77,12 @@ def fingerprint(tensor: Tensor) -> Hashable:
         return vars(tensor.untyped_storage())["_edgefuse_token"], tensor.storage_offset(), tensor.stride()
     if uses_triton(tensor.device):
         return fingerprints([tensor])[0]
-    array = as_array(tensor.detach().resolve_neg().view(_SAME_SIZE[tensor.element_size()]))
+    array = as_array(tensor.detach().resolve_neg().view(_INTEGER_OF_SIZE[tensor.element_size()]))
     if array.flags.c_contiguous:
         return digest(array), tensor.dtype, tuple(tensor.shape)
     running = xxhash.xxh3_128()
-    for start in range(0, len(array), _BLOCK):  # in blocks, so that it is never copied whole
-        running.update(np.ascontiguousarray(array[start : start + _BLOCK]).data)
+    for start in range(0, len(array), _BLOCK_ELEMENTS):  # in blocks, so that it is never copied whole
+        running.update(np.ascontiguousarray(array[start : start + _BLOCK_ELEMENTS]).data)
     return running.digest(), tensor.dtype, tuple(tensor.shape)
 
 

@@ -1,4 +1,4 @@
-"""Which tensors take the GPU's path."""
+"""Decides which devices run the Triton back end."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,12 +15,12 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def uses_triton(device: torch.device) -> bool:
-    """Forced, the CPU's tensors go the same way, which is how that way is tested without a GPU."""
+    """With EDGEFUSE_BACKEND=triton the CPU does too, which is how that back end is tested without a GPU."""
     return device.type in GPUS or (device.type == "cpu" and settings.backend() == "triton")
 
 
 @contextlib.contextmanager
 def lasting() -> Iterator[None]:
-    """For tensors that we keep, which must bear no trace of the mode that they were made in."""
+    """A context for making tensors that we cache: free of the caller's inference mode, autograd and `torch.func`."""
     with torch.inference_mode(False), torch.no_grad(), internals.without_functorch():
         yield

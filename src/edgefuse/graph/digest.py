@@ -1,4 +1,4 @@
-"""A digest of a large block of memory, at the speed of all threads' reading.
+"""A multithreaded hash of a large block of memory, for the fingerprints of `content.py`.
 
 Each page is first shrunk by NH, the universal hash of UMAC, twice under random keys. Two pages that differ in any
 way give the same sums with a chance of at most 2^-64. XXH3 then digests the sums.
@@ -13,29 +13,32 @@ import numpy as np
 import xxhash
 
 from edgefuse.core.errors import CompileError
-from edgefuse.graph.layouts import address
+from edgefuse.graph.layouts import addresses
 from edgefuse.jit.compiler import compiled
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
 
-FEWEST_BYTES = 1 << 21  # below which XXH3 alone is as fast
-_WORDS, _LANES = 1024, 16  # in a page, and in a step
-_TOGETHER = 2  # pages read side by side, since the hardware fetches ahead only within a page
-_KEYS = np.frombuffer(os.urandom(2 * 4 * _WORDS), np.uint32)
+MIN_PARALLEL_BYTES = 1 << 21  # below which XXH3 alone is as fast
+_PAGE_WORDS = 1024
+_LANES = 16
+_PAGES_AT_ONCE = 2  # read side by side, since the hardware prefetches only within a page
+_KEYS = np.frombuffer(os.urandom(2 * 4 * _PAGE_WORDS), np.uint32)
 
 
-def _shrink(k: Builder) -> None:
+def _hash_pages(k: Builder) -> None:
     words, keys, sums = k.array("words", "word"), k.array("keys", "word"), k.array("sums", "int64")
-    with k.share(k.integer("pages") // _TOGETHER) as group:
-        totals = [k.variable(k.constant(0).broadcast(_LANES // 2)) for _ in range(2 * _TOGETHER)]
-        with k.loop(0, _WORDS, _LANES) as at:
-            for page in range(_TOGETHER):
-                place = words + (group * _TOGETHER + page) * _WORDS + at
-                (place + _TOGETHER * _WORDS).prefetch()
+    with k.share(k.integer("pages") // _PAGES_AT_ONCE) as group:
+        totals = [k.variable(k.constant(0).broadcast(_LANES // 2)) for _ in range(2 * _PAGES_AT_ONCE)]
+        with k.loop(0, _PAGE_WORDS, _LANES) as at:
+            for page in range(_PAGES_AT_ONCE):
+                place = words + (group * _PAGES_AT_ONCE + page) * _PAGE_WORDS + at
+                (place + _PAGES_AT_ONCE * _PAGE_WORDS).prefetch()
                 data = place.load(_LANES, _LANES)
                 for which, total in enumerate(totals[2 * page : 2 * page + 2]):
-                    pairs = (data + (keys + which * _WORDS + at).load(_LANES, _LANES)).reinterpreted("int64")
+                    pairs = (data + (keys + which * _PAGE_WORDS + at).load(_LANES, _LANES)).reinterpreted(
+                        "int64"
+                    )
                     total.value = total.value + (pairs & 0xFFFFFFFF) * pairs.unsigned_shift(32)
         for which, total in enumerate(totals):
             lanes = [total.value.lane(lane) for lane in range(_LANES // 2)]
@@ -43,16 +46,16 @@ def _shrink(k: Builder) -> None:
 
 
 def digest(array: np.ndarray) -> bytes:
-    """Of a contiguous vector. It holds for this process and its forks only."""
+    """The hash of a contiguous vector. It is comparable only within this process and its forks."""
     data = array.view(np.uint8)
-    if len(data) < FEWEST_BYTES:
+    if len(data) < MIN_PARALLEL_BYTES:
         return xxhash.xxh3_128_digest(data.data)
     try:
-        kernel = compiled(_shrink)
+        kernel = compiled(_hash_pages)
     except CompileError:
         return xxhash.xxh3_128_digest(data.data)
-    sums = np.empty((len(data) // (4 * _WORDS * _TOGETHER) * _TOGETHER, 2), np.int64)
-    kernel.share(
-        True, {"words": address(data), "keys": address(_KEYS), "sums": address(sums), "pages": len(sums)}
+    sums = np.empty((len(data) // (4 * _PAGE_WORDS * _PAGES_AT_ONCE) * _PAGES_AT_ONCE, 2), np.int64)
+    kernel.share(True, addresses(words=data, keys=_KEYS, sums=sums) | {"pages": len(sums)})
+    return xxhash.xxh3_128_digest(sums.data) + xxhash.xxh3_128_digest(
+        data[len(sums) * 4 * _PAGE_WORDS :].data
     )
-    return xxhash.xxh3_128_digest(sums.data) + xxhash.xxh3_128_digest(data[len(sums) * 4 * _WORDS :].data)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_BATCH = 1 << 22
+_DRAWS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ def communities(
     tickets = np.ceil(weights * 8).astype(np.int64)
     urn = np.repeat(np.arange(nodes, dtype=np.int32), tickets)
     ends = np.cumsum(np.bincount(labels, tickets)).astype(np.int64)
-    starts, ids = np.concatenate([[0], ends[:-1]]), random.permutation(nodes)
+    starts = np.concatenate([[0], ends[:-1]])
+    ids = random.permutation(nodes)
 
     def draw(count: int, within: bool) -> np.ndarray:
         one = urn[random.integers(0, len(urn), count)]
@@ -54,7 +55,10 @@ def communities(
     def distinct(count: int, within: bool) -> np.ndarray:
         pairs = np.empty(0, np.int64)
         while missing := count - len(pairs):
-            batches = [draw(min(_BATCH, missing - done), within) for done in range(0, missing, _BATCH)]
+            batches = [
+                draw(min(_DRAWS_AT_ONCE, missing - done), within)
+                for done in range(0, missing, _DRAWS_AT_ONCE)
+            ]
             fresh = np.sort(np.concatenate(batches))
             fresh = fresh[np.diff(fresh, prepend=-1) != 0]
             at = np.searchsorted(pairs, fresh)

@@ -1,4 +1,4 @@
-"""`Graph`: what users hold."""
+"""`Graph`, the public class that the ops take. It wraps a `Topology`, with default weights and node ids."""
 
 from __future__ import annotations
 
@@ -53,7 +53,8 @@ class Graph:
         if entries.values is not None and entries.values.is_complex():
             raise TypeError("the matrix is complex, but edge weights must be real")
         graph = cls.__new__(cls)
-        graph._topology, graph._weight = entries.topology(), None
+        graph._topology = entries.topology()
+        graph._weight = None
         graph._handle = handle_for(graph._topology)
         if isinstance(matrix, Tensor) and matrix.requires_grad:
             graph._weight = matrix  # its values are read at each call, as `matrix @ x` would
@@ -73,9 +74,8 @@ class Graph:
     @property
     def num_nodes(self) -> int | tuple[int, int]:
         """A count, or `(sources, targets)` where the two differ."""
-        return (
-            self.num_sources if self.num_sources == self.num_targets else (self.num_sources, self.num_targets)
-        )
+        sources, targets = self.num_sources, self.num_targets
+        return sources if sources == targets else (sources, targets)
 
     @property
     def num_edges(self) -> int:
@@ -103,11 +103,8 @@ class Graph:
     def __reduce__(self) -> tuple[Any, ...]:
         # Layouts and tuning belong to this process, and loading must validate the edges again.
         weight = _values(self)
-        return (
-            Graph,
-            (self.edge_index, self.num_nodes),
-            {"_weight": None if weight is None else weight.detach(), "_ids": self._ids},
-        )
+        state = {"_weight": None if weight is None else weight.detach(), "_ids": self._ids}
+        return Graph, (self.edge_index, self.num_nodes), state
 
     def __repr__(self) -> str:
         weighted = "" if self._weight is None else ", weighted"

@@ -15,7 +15,7 @@ INT32_LIMIT = 2**31 - 1
 # Zeros after the last index, so that a kernel can look ahead without a bounds check.
 LOOKAHEAD = 64
 
-_BLOCK = 1 << 16
+_BLOCK_EDGES = 1 << 16
 
 
 def index_dtype(*counts: int) -> np.dtype:
@@ -30,7 +30,7 @@ def padded(count: int, dtype: Any) -> np.ndarray:
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """A view for the moment. `numpy()` would forbid the tensor's owner ever to resize it."""
+    """A short-lived NumPy view. `numpy()` would forbid the tensor's owner ever to resize it."""
     if (recorder := watch.recorder.get()) is not None:
         recorder.escape("numpy", tensor)
     with internals.without_functorch():
@@ -85,12 +85,12 @@ def out_of_range(edge: int, role: str, node: int, count: int) -> GraphError:
 def checked_copy(nodes: np.ndarray, count: int, role: str, dtype: np.dtype) -> np.ndarray:
     """A copy of `nodes`, every one of which is in range(count)."""
     copy = padded(len(nodes), dtype)
-    for start in range(0, len(nodes), _BLOCK):
-        block = nodes[start : start + _BLOCK].copy()  # what is checked is what is kept
+    for start in range(0, len(nodes), _BLOCK_EDGES):
+        block = nodes[start : start + _BLOCK_EDGES].copy()  # what is checked is what is kept
         if block.min() < 0 or block.max() >= count:
             edge = int(np.flatnonzero((block < 0) | (block >= count))[0])
             raise out_of_range(start + edge, role, int(block[edge]), count)
-        copy[start : start + _BLOCK] = block
+        copy[start : start + _BLOCK_EDGES] = block
     return copy
 
 

@@ -1,4 +1,4 @@
-"""The orders in which kernels walk the edges, built by counting sort.
+"""The compressed (CSR) layouts in which the CPU kernels walk the edges. `Topology` builds them here, by counting sort.
 
 In every layout a row lists its columns in ascending order, duplicates in the caller's order. That is
 the order of summation, so it is what makes the bits independent of the layout.
@@ -20,8 +20,8 @@ from edgefuse.jit.launch import thread_count
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
 
-_EDGES_A_THREAD = 1 << 15
-_MOST_COMPARISONS_AN_EDGE = 26  # beyond which two counting sorts are faster
+_MIN_EDGES_PER_THREAD = 1 << 15
+_MAX_COMPARISONS_PER_EDGE = 26  # beyond which two counting sorts are faster
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,9 +68,14 @@ def address(array: np.ndarray | None) -> int:
     return 0 if array is None else array.ctypes.data
 
 
+def addresses(**arrays: np.ndarray | None) -> dict[str, int]:
+    """Arrays as a kernel's arguments. The caller keeps them alive."""
+    return {name: address(array) for name, array in arrays.items()}
+
+
 def _parts(edges: int, buckets: int = 0) -> int:
     """How many threads to use. Each has its own buckets, which must stay small beside the edges."""
-    return max(1, min(thread_count(), edges // max(_EDGES_A_THREAD, 2 * buckets)))
+    return max(1, min(thread_count(), edges // max(_MIN_EDGES_PER_THREAD, 2 * buckets)))
 
 
 def _threads(parts: int) -> int:
@@ -88,23 +93,23 @@ def _row_bounds(pointers: np.ndarray, parts: int) -> np.ndarray:
 def _count(k: Builder, index: str) -> None:
     keys, counts, bounds = k.array("keys", index), k.array("counts", index), k.array("bounds", "int64")
     with k.claim(k.integer("parts")) as part:
-        mine = counts + part * k.integer("buckets")
+        own = counts + part * k.integer("buckets")
         with k.loop(bounds[part], bounds[part + 1]) as edge:
             key = keys[edge]
-            mine[key] = mine[key] + 1
+            own[key] = own[key] + 1
 
 
 def _histogram(keys: np.ndarray, buckets: int, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where each key's edges start, and where each part starts to write them."""
     parts = len(bounds) - 1
     counts = np.zeros((parts, buckets), keys.dtype)
-    arrays = {"keys": address(keys), "counts": address(counts), "bounds": address(bounds)}
+    arrays = addresses(keys=keys, counts=counts, bounds=bounds)
     compiled(_count, keys.dtype.name).launch(_threads(parts), {**arrays, "parts": parts, "buckets": buckets})
     pointers = np.zeros(buckets + 1, keys.dtype)
     np.cumsum(counts.sum(0, dtype=keys.dtype), dtype=keys.dtype, out=pointers[1:])
     end = pointers[1:]
-    for mine in counts[::-1]:
-        end = np.subtract(end, mine, out=mine)
+    for own in counts[::-1]:
+        end = np.subtract(end, own, out=own)
     return pointers, counts
 
 
@@ -113,13 +118,13 @@ def _scatter(k: Builder, index: str, compressed: bool, has_ids: bool) -> None:
     columns, new_ids, cursors = (k.array(name, index) for name in ("columns", "new_ids", "cursors"))
     bounds = k.array("bounds", "int64")
     with k.claim(k.integer("parts")) as part:
-        mine = cursors + part * k.integer("buckets")
+        own = cursors + part * k.integer("buckets")
         with k.loop(bounds[part], bounds[part + 1]) as item:
             first, last = (values[item], values[item + 1]) if compressed else (item, item + 1)
             with k.loop(first, last) as edge:
                 key = keys[edge]
-                position = mine[key]
-                mine[key] = position + 1
+                position = own[key]
+                own[key] = position + 1
                 columns[position] = item if compressed else values[edge]
                 new_ids[position] = ids[edge] if has_ids else edge
 
@@ -129,18 +134,17 @@ def _sort(keys: np.ndarray, buckets: int, values: np.ndarray | Rows, num_values:
     parts = _parts(len(keys), buckets)
     if isinstance(values, Rows):
         bounds = _row_bounds(values.pointers, parts)
-        edge_bounds, source, ids = values.pointers[bounds].astype(np.int64), values.pointers, values.ids
+        edge_bounds = values.pointers[bounds].astype(np.int64)
+        source, ids = values.pointers, values.ids
     else:
         bounds = edge_bounds = np.arange(parts + 1, dtype=np.int64) * len(keys) // parts
         source, ids = values, None
     pointers, cursors = _histogram(keys, buckets, edge_bounds)
     columns, new_ids = padded(len(keys), keys.dtype), padded(len(keys), keys.dtype)
-    arrays = {"keys": keys, "values": source, "ids": ids, "columns": columns, "new_ids": new_ids}
-    arrays |= {"cursors": cursors, "bounds": bounds}
-    compiled(_scatter, keys.dtype.name, isinstance(values, Rows), ids is not None).launch(
-        _threads(parts),
-        {name: address(a) for name, a in arrays.items()} | {"parts": parts, "buckets": buckets},
-    )
+    arguments = addresses(keys=keys, values=source, ids=ids, cursors=cursors, bounds=bounds)
+    arguments |= addresses(columns=columns, new_ids=new_ids) | {"parts": parts, "buckets": buckets}
+    kernel = compiled(_scatter, keys.dtype.name, isinstance(values, Rows), ids is not None)
+    kernel.launch(_threads(parts), arguments)
     return Rows(pointers, columns, new_ids, num_values)
 
 
@@ -154,8 +158,8 @@ def transposed(rows: Rows) -> Rows:
     return _sort(rows.columns, rows.num_columns, rows, rows.num_rows)
 
 
-def _rank(k: Builder, index: str) -> None:
-    """An edge's place in its row is the number of the row's edges that go before it."""
+def _sort_within_rows(k: Builder, index: str) -> None:
+    """A rank sort: an edge's position in its row is the number of the row's edges that go before it."""
     pointers, given, columns, ids = (k.array(name, index) for name in ("pointers", "given", "columns", "ids"))
     with k.share(k.integer("rows")) as row:
         start, end = pointers[row], pointers[row + 1]
@@ -178,12 +182,13 @@ def already_grouped(rows: np.ndarray, num_rows: int, columns: np.ndarray, num_co
     pointers, _ = _histogram(rows, num_rows, np.array([0, len(rows)], np.int64))
     if not ((rows[1:] == rows[:-1]) & (columns[1:] < columns[:-1])).any():
         return Rows(pointers, columns, None, num_columns)
-    if np.square(np.diff(pointers), dtype=np.float64).sum() > _MOST_COMPARISONS_AN_EDGE * len(rows):
+    if np.square(np.diff(pointers), dtype=np.float64).sum() > _MAX_COMPARISONS_PER_EDGE * len(rows):
         return None
     ordered, ids = padded(len(rows), rows.dtype), padded(len(rows), rows.dtype)
-    arrays = {"pointers": pointers, "given": columns, "columns": ordered, "ids": ids}
-    arguments = {name: address(array) for name, array in arrays.items()} | {"rows": int(rows[-1]) + 1}
-    compiled(_rank, rows.dtype.name).share(_parts(len(rows)) > 1, arguments)
+    arrays = addresses(pointers=pointers, given=columns, columns=ordered, ids=ids)
+    compiled(_sort_within_rows, rows.dtype.name).share(
+        _parts(len(rows)) > 1, arrays | {"rows": int(rows[-1]) + 1}
+    )
     return Rows(pointers, ordered, ids, num_columns)
 
 
@@ -193,7 +198,7 @@ def sorted_rows(rows: np.ndarray, num_rows: int, columns: np.ndarray, num_column
     return transposed(_sort(columns, num_columns, rows, num_rows))
 
 
-def _cut(k: Builder, index: str, write: str, item: str = "", has_ids: bool = False) -> None:
+def _cut_into_tiles(k: Builder, index: str, write: str, item: str = "", has_ids: bool = False) -> None:
     """Walks each row tile by tile, to count the edges, or to write their columns or values in tile order."""
     pointers, columns, starts = (k.array(name, index) for name in ("pointers", "columns", "starts"))
     bounds, size, num_rows = k.array("bounds", "int64"), k.integer("size"), k.integer("num_rows")
@@ -218,17 +223,11 @@ def _cut(k: Builder, index: str, write: str, item: str = "", has_ids: bool = Fal
 def _walk_tiles(rows: Rows, size: int, starts: np.ndarray, *mode: Hashable, **buffers: int) -> None:
     parts = _parts(len(rows.columns))
     bounds = _row_bounds(rows.pointers, parts)
-    arrays = {
-        "pointers": rows.pointers,
-        "columns": rows.columns,
-        "ids": rows.ids,
-        "starts": starts,
-        "bounds": bounds,
-    }
-    numbers = {"size": size, "num_rows": rows.num_rows, "parts": parts, **buffers}
-    compiled(_cut, starts.dtype.name, *mode).launch(
-        _threads(parts), {name: address(array) for name, array in arrays.items()} | numbers
+    arrays = addresses(
+        pointers=rows.pointers, columns=rows.columns, ids=rows.ids, starts=starts, bounds=bounds
     )
+    numbers = {"size": size, "num_rows": rows.num_rows, "parts": parts, **buffers}
+    compiled(_cut_into_tiles, starts.dtype.name, *mode).launch(_threads(parts), arrays | numbers)
 
 
 def tiled(rows: Rows, size: int) -> Tiles:
@@ -245,7 +244,6 @@ def arranged(layout: Rows | Tiles, values: int, item_bytes: int) -> np.ndarray:
     rows, size = (layout.rows, layout.size) if isinstance(layout, Tiles) else (layout, layout.num_columns)
     item = {2: "uint16", 4: "int32", 8: "int64"}[item_bytes]
     out = np.empty(len(rows.columns), item)
-    _walk_tiles(
-        rows, size, layout.pointers, "values", item, rows.ids is not None, values=values, out=address(out)
-    )
+    mode = ("values", item, rows.ids is not None)
+    _walk_tiles(rows, size, layout.pointers, *mode, values=values, out=address(out))
     return out

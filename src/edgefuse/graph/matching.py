@@ -11,7 +11,7 @@ from torch import Tensor
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.compressed import checked_rows
 from edgefuse.graph.indices import as_array
-from edgefuse.graph.layouts import address
+from edgefuse.graph.layouts import addresses
 from edgefuse.jit.compiler import compiled
 
 if TYPE_CHECKING:
@@ -36,17 +36,14 @@ def greedy_matching(pointers: Any, columns: Any, weight: Tensor | None) -> np.nd
         raise CompileError(f"graclus needs a compiled kernel: {error}") from error
     order = as_array(torch.randperm(len(pointers) - 1, device="cpu"))
     labels = np.full(len(order), -1, np.int64)
-    arrays = {"pointers": pointers, "columns": columns, "weights": weights, "order": order, "labels": labels}
-    kernel.launch(1, {"nodes": len(order), **{name: address(array) for name, array in arrays.items()}})
+    arrays = addresses(pointers=pointers, columns=columns, weights=weights, order=order, labels=labels)
+    kernel.launch(1, arrays | {"nodes": len(order)})
     return labels
 
 
 def _match(k: Builder, index: str, weighted: bool) -> None:
-    pointers, columns, labels = (
-        k.array("pointers", index),
-        k.array("columns", index),
-        k.array("labels", "int64"),
-    )
+    pointers, columns = k.array("pointers", index), k.array("columns", index)
+    labels = k.array("labels", "int64")
     with k.loop(0, k.integer("nodes")) as turn:
         node = k.array("order", "int64")[turn]
         with k.when(labels[node] < 0):

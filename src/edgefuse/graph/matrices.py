@@ -1,4 +1,4 @@
-"""One view of the sparse matrices of torch, SciPy and torch-sparse."""
+"""Reads the sparse matrices of torch, SciPy and torch-sparse into one form, for `Graph.from_sparse` and the layers."""
 
 import sys
 from dataclasses import dataclass
@@ -28,10 +28,8 @@ class Matrix:
 
     def coordinates(self) -> tuple[np.ndarray, np.ndarray]:
         """The source and the target of each entry."""
-        rows, columns = (
-            as_integers(self.rows, "the row indices"),
-            as_integers(self.columns, "the column indices"),
-        )
+        rows = as_integers(self.rows, "the row indices")
+        columns = as_integers(self.columns, "the column indices")
         if self.compressed == "rows":
             rows = expand_pointers(rows, self.shape[0], len(columns))
         elif self.compressed == "columns":
@@ -46,7 +44,7 @@ class Matrix:
         return Topology(sources, targets, self.shape[1], self.shape[0])
 
     def resident_coordinates(self) -> tuple[Tensor, Tensor] | None:
-        """The same where they take the GPU's path. None also for a damaged matrix, which `coordinates` describes."""
+        """As `coordinates`, on a Triton device. None elsewhere, and for a damaged matrix, so that `coordinates` raises."""
         rows, columns = self.rows, self.columns
         if not all(isinstance(each, Tensor) and uses_triton(each.device) for each in (rows, columns)):
             return None
@@ -56,8 +54,8 @@ class Matrix:
             columns = expanded(columns, self.shape[1], len(rows))
         if rows is None or columns is None:
             return None
-        is_sound = len(rows) == len(columns) == len(rows if self.values is None else self.values)
-        return (columns, rows) if is_sound else None
+        is_valid = len(rows) == len(columns) == len(rows if self.values is None else self.values)
+        return (columns, rows) if is_valid else None
 
 
 def is_sparse_tensor(matrix: Any) -> bool:

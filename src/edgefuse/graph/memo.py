@@ -1,4 +1,4 @@
-"""Things derived from one graph, each built once."""
+"""A thread-safe memo of what is derived from one graph, such as its layouts, degrees and compiled runners."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -7,7 +7,7 @@ from edgefuse.core import process
 
 T = TypeVar("T")
 
-_RECENT = 3
+_MAX_RECENT_KEYS = 3
 
 
 class Memo:
@@ -38,6 +38,6 @@ def recently_used(store: dict[Hashable, T], key: Hashable, build: Callable[[], T
     """`store[key]`, built if need be. The store keeps its last few keys."""
     with process.lock:
         value = store[key] = store.pop(key) if key in store else build()
-        if len(store) > _RECENT:
+        if len(store) > _MAX_RECENT_KEYS:
             del store[next(iter(store))]
     return value

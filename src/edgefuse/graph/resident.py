@@ -1,4 +1,4 @@
-"""A graph on a GPU, prepared there by torch's own ops. Validating it waits for the device once, as does each layout."""
+"""A graph's edges and layouts on a GPU, built there with torch's ops. Validation and each layout synchronise once."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from edgefuse.graph.devices import lasting
 from edgefuse.graph.indices import out_of_range
 from edgefuse.graph.memo import Memo
 
-PIECE = 128  # edges. It decides the order of a sum, so it is a rule and not part of the schedule
+PIECE = 128  # the fewest edges in a piece. It sets the order of a sum, so it is fixed and not tuned
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +39,16 @@ class Pieces:
 
 
 class Resident:
-    """Its indices must be valid, and nobody else's."""
+    """The edges on one device. The constructor takes valid indices that nobody else holds; `checked` takes any."""
 
     def __init__(
         self, sources: Tensor, targets: Tensor, sizes: tuple[int, int], piece: int | None = None
     ) -> None:
-        self.sources, self.targets, self.sizes, self.device = sources, targets, sizes, sources.device
-        self._piece, self._memo = piece or PIECE, Memo()
+        self.sources, self.targets = sources, targets
+        self.sizes = sizes
+        self.device = sources.device
+        self._min_piece_edges = piece or PIECE
+        self._memo = Memo()
 
     @classmethod
     def checked(
@@ -79,20 +82,22 @@ class Resident:
         del keys
         degrees = pointers.diff()
         # With the square root, neither a hub's pieces nor their number can keep the rest waiting.
-        lengths = degrees.double().sqrt().ceil().long().clamp(min=self._piece)
+        lengths = degrees.double().sqrt().ceil().long().clamp(min=self._min_piece_edges)
         parts = ((degrees + lengths - 1) // lengths).clamp(min=1)
         slots = parts * (parts > 1)
-        facts = (parts.sum(), (parts > 1).sum(), slots.sum(), (ids[1:] < ids[:-1]).sum())
-        count, cut, all_slots, moved = torch.stack(facts).tolist()
+        totals = (parts.sum(), (parts > 1).sum(), slots.sum(), (ids[1:] < ids[:-1]).sum())
+        count, cut, all_slots, moved = torch.stack(totals).tolist()  # in one transfer
 
         row = torch.repeat_interleave(nodes[:-1], parts, output_size=count)
         nth = torch.arange(count, device=self.device) - (parts.cumsum(0) - parts)[row]
-        start, first_slots = pointers[row] + nth * lengths[row], slots.cumsum(0) - slots
+        start = pointers[row] + nth * lengths[row]
+        first_slots = slots.cumsum(0) - slots
         length = torch.minimum(lengths[row], pointers[row + 1] - start)
         walk = torch.stack([row, start, length, torch.where(parts[row] > 1, first_slots[row] + nth, -1)], 1)
         hubs = parts.argsort(descending=True, stable=True)[:cut]
         join = torch.stack([hubs, first_slots[hubs], parts[hubs], torch.full_like(hubs, -1)], 1)
-        walk, dtype = walk[length.argsort(descending=True, stable=True)], columns.dtype
+        walk = walk[length.argsort(descending=True, stable=True)]
+        dtype = columns.dtype
         in_order = (columns[ids], ids.to(dtype)) if moved else (columns, None)
         return Pieces(walk.to(dtype), join.to(dtype), all_slots, *in_order)
 
@@ -113,7 +118,7 @@ class Resident:
 
 
 def expanded(pointers: Tensor, rows: int, edges: int) -> Tensor | None:
-    """The row of each entry of a compressed matrix, or None if its pointers are not sound."""
+    """The row of each entry of a compressed matrix, or None if its pointers are invalid."""
     lengths = pointers.long().diff()
     if len(lengths) != rows or not ((pointers[0] == 0) & (pointers[-1] == edges) & (lengths >= 0).all()):
         return None
@@ -122,5 +127,6 @@ def expanded(pointers: Tensor, rows: int, edges: int) -> Tensor | None:
 
 def with_loops(sources: Tensor, targets: Tensor, loops: int) -> tuple[Tensor, Tensor]:
     """The edges that are not loops, then a loop for each of the first `loops` nodes."""
-    kept, nodes = (sources != targets).nonzero()[:, 0], torch.arange(loops, device=sources.device)
+    kept = (sources != targets).nonzero()[:, 0]
+    nodes = torch.arange(loops, device=sources.device)
     return torch.cat([sources[kept].long(), nodes]), torch.cat([targets[kept].long(), nodes])

@@ -1,4 +1,4 @@
-"""The edges of one graph, with every layout of them that is in use."""
+"""`Topology`: the validated edges of one graph, with every layout of them that is in use. All kernels run on one."""
 
 import weakref
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import process, watch
-from edgefuse.graph import layouts, visiting
+from edgefuse.graph import layouts, row_order
 from edgefuse.graph.content import Owned
 from edgefuse.graph.devices import is_gpu, lasting, uses_triton
 from edgefuse.graph.indices import as_array, checked_copy, index_dtype
@@ -18,50 +18,50 @@ from edgefuse.graph.resident import Resident
 
 Indices = np.ndarray | Tensor
 
-_BLOCK = 1 << 22
+_BLOCK_EDGES = 1 << 22
+_LayoutKey = tuple[bool, int, bool]  # the arguments of `Topology.layout`
 
 
 class Topology:
     """Immutable. With `reverse` a layout has a row for each source, otherwise for each target.
 
-    Given tensors, it lives on their device, and the host gets a copy only if something there asks.
+    Given tensors, it stays on their device, and the edges are copied to the host only when they are needed there.
     """
 
     @watch.point("prepare")
     def __init__(self, sources: Indices, targets: Indices, num_sources: int, num_targets: int) -> None:
-        self.num_sources, self.num_targets, self.num_edges = num_sources, num_targets, len(sources)
+        self.num_sources, self.num_targets = num_sources, num_targets
+        self.num_edges = len(sources)
         self.index_dtype = index_dtype(num_sources, num_targets, self.num_edges)
-        self.memo, self._home = Memo(), None
-        # The first layout says all that the list does, and replaces it.
-        self._list: tuple[np.ndarray, np.ndarray] | None = None
+        self.memo = Memo()
+        self._on_device = None
+        self._edge_list: tuple[np.ndarray, np.ndarray] | None = None  # until the first layout replaces it
         if isinstance(sources, Tensor) and isinstance(targets, Tensor):
             dtype = getattr(torch, self.index_dtype.name)
-            self._home = Resident.checked(sources, targets, (num_sources, num_targets), dtype)
+            self._on_device = Resident.checked(sources, targets, (num_sources, num_targets), dtype)
         else:
-            self._keep_list(sources, targets)
+            self._store_edge_list(sources, targets)
         self._rows: dict[bool, Rows] = {}
-        self._derived: weakref.WeakValueDictionary[tuple[bool, int, bool], Any] = (
-            weakref.WeakValueDictionary()
-        )
+        self._derived: weakref.WeakValueDictionary[_LayoutKey, Any] = weakref.WeakValueDictionary()
 
-    def _keep_list(self, sources: Any, targets: Any) -> None:
-        self._list = (
+    def _store_edge_list(self, sources: Any, targets: Any) -> None:
+        self._edge_list = (
             checked_copy(sources, self.num_sources, "source", self.index_dtype),
             checked_copy(targets, self.num_targets, "target", self.index_dtype),
         )
 
-    def _fetch(self) -> None:
-        if self._home and self._list is None and not self._rows:
-            self._keep_list(as_array(self._home.sources), as_array(self._home.targets))
+    def _copy_to_host(self) -> None:
+        if self._on_device and self._edge_list is None and not self._rows:
+            self._store_edge_list(as_array(self._on_device.sources), as_array(self._on_device.targets))
 
     def on(self, device: torch.device) -> Resident:
-        if self._home and self._home.device == device:
-            return self._home
+        if self._on_device and self._on_device.device == device:
+            return self._on_device
 
         def upload() -> Resident:
             with lasting():
                 sources, targets = (
-                    torch.from_numpy(end.astype(self.index_dtype)).to(device) for end in self.edges()
+                    torch.from_numpy(e.astype(self.index_dtype)).to(device) for e in self.edges()
                 )
             return Resident(sources, targets, (self.num_sources, self.num_targets))
 
@@ -81,10 +81,10 @@ class Topology:
     def rows(self, reverse: bool = False) -> Rows:
         if reverse not in self._rows:
             with process.lock:
-                self._fetch()
-                if self._list is not None:
-                    self._build_first_layout(reverse, *self._list)
-                    self._list = None
+                self._copy_to_host()
+                if self._edge_list is not None:
+                    self._build_first_layout(reverse, *self._edge_list)
+                    self._edge_list = None
                 if reverse not in self._rows:
                     self._rows[reverse] = layouts.transposed(self._rows[not reverse])
         return self._rows[reverse]
@@ -101,7 +101,7 @@ class Topology:
         self._rows[reverse] = layouts.sorted_rows(*ends[reverse])
 
     def layout(self, reverse: bool, tile: int, ordered: bool) -> Rows | Tiles:
-        """Shared by all who hold it, and freed when the last lets go, as a losing schedule does."""
+        """Shared by all runners that hold it, and freed with the last of them, as when a schedule loses a race."""
         if not (tile or ordered):
             return self.rows(reverse)
         with process.lock:
@@ -112,24 +112,25 @@ class Topology:
                 else:
                     labels = self.memo.once(
                         ("labels", reverse and self.num_sources != self.num_targets),
-                        lambda: visiting.communities(self.rows(reverse)),
+                        lambda: row_order.communities(self.rows(reverse)),
                     )
-                    layout = visiting.reordered(self.rows(reverse), labels)
+                    layout = row_order.reordered(self.rows(reverse), labels)
                 self._derived[reverse, tile, ordered] = layout
             return layout
 
-    def live_layouts(self) -> list[tuple[bool, int, bool]]:
+    def live_layouts(self) -> list[_LayoutKey]:
         with process.lock:
             return list(self._derived)
 
     def edges(self) -> np.ndarray:
         """A new [2, edges] array of sources and targets, in the caller's order."""
         with process.lock:
-            self._fetch()
-            if self._list is not None:
-                return np.stack(self._list, dtype=np.int64)
+            self._copy_to_host()
+            if self._edge_list is not None:
+                return np.stack(self._edge_list, dtype=np.int64)
             reverse, rows = next(iter(self._rows.items()))
-        edges, order = np.empty((2, self.num_edges), np.int64), slice(None) if rows.ids is None else rows.ids
+        edges = np.empty((2, self.num_edges), np.int64)
+        order = slice(None) if rows.ids is None else rows.ids
         edges[int(reverse), order] = rows.columns
         edges[int(not reverse), order] = np.repeat(np.arange(rows.num_rows), np.diff(rows.pointers))
         return edges
@@ -137,13 +138,13 @@ class Topology:
     def degrees(self) -> np.ndarray:
         """The number of edges into each target."""
         with process.lock:
-            self._fetch()
+            self._copy_to_host()
             if False in self._rows:
                 return np.diff(self._rows[False].pointers)
-            targets = self._rows[True].columns if self._list is None else self._list[1]
+            targets = self._rows[True].columns if self._edge_list is None else self._edge_list[1]
         counts = np.zeros(self.num_targets, np.int64)
-        for start in range(0, self.num_edges, _BLOCK):  # bincount would widen the whole array at once
-            counts += np.bincount(targets[start : start + _BLOCK], minlength=self.num_targets)
+        for start in range(0, self.num_edges, _BLOCK_EDGES):  # bincount would widen the whole array at once
+            counts += np.bincount(targets[start : start + _BLOCK_EDGES], minlength=self.num_targets)
         return counts
 
     def divisors(self, dtype: str) -> Owned:
@@ -164,7 +165,9 @@ class Topology:
 
         def build() -> Topology:
             count = self.num_targets
-            nodes = torch.arange(count, device=self._home.device) if self._home else np.arange(count)
+            nodes = (
+                torch.arange(count, device=self._on_device.device) if self._on_device else np.arange(count)
+            )
             return Topology(nodes, nodes, count, count)
 
         return self.memo.once("diagonal", build)
@@ -173,7 +176,8 @@ class Topology:
         """For each edge, how many edges into its target come before it in the caller's order."""
 
         def build() -> Owned:
-            degrees, ranks = self.degrees(), np.empty(self.num_edges, dtype)
+            degrees = self.degrees()
+            ranks = np.empty(self.num_edges, dtype)
             starts = np.repeat(np.cumsum(degrees) - degrees, degrees)
             ranks[np.argsort(self.edges()[1], kind="stable")] = np.arange(self.num_edges) - starts
             return Owned(ranks)
@@ -183,11 +187,5 @@ class Topology:
     @property
     def nbytes(self) -> int:
         with process.lock:
-            parts = [
-                *(self._list or ()),
-                *self._rows.values(),
-                *self._derived.values(),
-                self.memo,
-                self._home,
-            ]
-        return sum(part.nbytes for part in parts if part is not None)
+            parts = [*(self._edge_list or ()), *self._rows.values(), *self._derived.values()]
+        return sum(part.nbytes for part in (*parts, self.memo, self._on_device) if part is not None)

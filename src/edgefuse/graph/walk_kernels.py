@@ -17,18 +17,18 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Array, Value
 
-_GROUP = 32
-# After so many refusals more than a node has edges, weighing each of its edges is cheaper than going on.
-_SPARE_TRIALS = 8
+_WALKS_PER_GROUP = 32
+# After this many more rejections than a node has edges, weighing each of its edges is cheaper than trying again.
+_EXTRA_TRIALS = 8
 
 
 @dataclass(frozen=True)
 class _Step:
-    """A walk that stands on a node with edges."""
+    """The state of a walk that is at a node with edges."""
 
     walk: Value
     number: Value
-    visited: Array  # the walk's nodes; it stands on `visited[number]`
+    visited: Array  # the walk's nodes; it is at `visited[number]`
     first_edge: Value
     degree: Value
 
@@ -37,14 +37,14 @@ def _take_steps(k: Builder, index: str, with_edges: bool, choose: Callable[[_Ste
     """`choose` gives the edge to follow, counted from the node's first. A walk stays on a node with none."""
     pointers, columns = k.array("pointers", index), k.array("columns", index)
     nodes, length, count = k.array("nodes", "int64"), k.integer("length"), k.integer("count")
-    chosen = k.local("int64", _GROUP)
+    chosen = k.local("int64", _WALKS_PER_GROUP)
 
-    with k.share((count + (_GROUP - 1)) // _GROUP) as group, k.loop(0, length) as number:
+    with k.share((count + (_WALKS_PER_GROUP - 1)) // _WALKS_PER_GROUP) as group, k.loop(0, length) as number:
 
         @contextmanager
         def each_walk() -> Iterator[tuple[Value, Value, Array]]:
-            with k.loop(0, (count - group * _GROUP).at_most(_GROUP)) as member:
-                walk = group * _GROUP + member
+            with k.loop(0, (count - group * _WALKS_PER_GROUP).at_most(_WALKS_PER_GROUP)) as member:
+                walk = group * _WALKS_PER_GROUP + member
                 yield member, walk, nodes + walk * (length + 1)
 
         with each_walk() as (member, walk, visited):
@@ -92,11 +92,8 @@ def by_one_block(k: Builder, index: str) -> None:
 
     A degree of 65,536 or more takes two draws, which must lie in one 64-bit word.
     """
-    pointers, columns, draws = (
-        k.array("pointers", index),
-        k.array("columns", index),
-        k.array("draws", "uint16"),
-    )
+    pointers, columns = k.array("pointers", index), k.array("columns", index)
+    draws = k.array("draws", "uint16")
     progress, length = k.array("progress", "int64"), k.integer("length")
     used, has_draws = k.variable(k.constant(0)), k.variable(k.constant(1))
     with k.repeat(lambda: (progress[0] < k.integer("count") * length) & (has_draws.value > 0)):
@@ -135,7 +132,8 @@ def by_rejection(k: Builder, index: str, with_edges: bool) -> None:
     def choose(step: _Step) -> Value:
         back, near, far = weights[0], weights[1], weights[2]
         serial = step.walk * k.integer("length") + step.number
-        key, draws = split_mix(k.integer("seed"), serial), k.variable(serial * 0)
+        key = split_mix(k.integer("seed"), serial)
+        draws = k.variable(serial * 0)
 
         def fraction() -> Value:
             draws.value = draws.value + 1
@@ -151,10 +149,10 @@ def by_rejection(k: Builder, index: str, with_edges: bool) -> None:
         def accepts(edge: Value) -> Value:
             level = fraction()
             goes_back = columns[step.first_edge + edge].equals(step.visited[step.number - 1])
-            verdict = k.variable(level < goes_back.select(back, far))
+            is_accepted = k.variable(level < goes_back.select(back, far))
             with k.when((level < near) ^ (level < far)):  # only then does the search matter
-                verdict.value = level < weight_of(edge)
-            return verdict.value
+                is_accepted.value = level < weight_of(edge)
+            return is_accepted.value
 
         def edge_by_weight() -> Value:
             total, winner = k.variable(back.like(0)), k.variable(k.constant(0))
@@ -166,7 +164,7 @@ def by_rejection(k: Builder, index: str, with_edges: bool) -> None:
 
         edge = k.variable(any_edge())
         with k.when((step.number > 0) & (step.degree > 1)):
-            trials_left = k.variable(step.degree + _SPARE_TRIALS)
+            trials_left = k.variable(step.degree + _EXTRA_TRIALS)
             with k.repeat(lambda: trials_left.value > 0):
                 trials_left.value = accepts(edge.value).select(k.constant(-1), trials_left.value - 1)
                 with k.when(trials_left.value > 0):

@@ -19,9 +19,10 @@ from edgefuse.graph.indices import as_array, as_count, padded
 from edgefuse.graph.layouts import address
 from edgefuse.jit.compiler import compiled
 
-_FEWEST_STEPS_FOR_THREADS = 4096
-_WORDS_A_BLOCK, _DRAWS_A_WORD = 128, 4  # pyg-lib takes 64-bit words in blocks, and 16 bits for a draw
-_PYG_LIB_GRAIN = 32768  # steps
+_MIN_PARALLEL_STEPS = 4096
+_WORDS_PER_BLOCK = 128  # pyg-lib takes 64-bit random words in blocks
+_DRAWS_PER_WORD = 4
+_PYG_LIB_MAX_SERIAL_STEPS = 32768
 
 
 class Walks(NamedTuple):
@@ -30,7 +31,7 @@ class Walks(NamedTuple):
 
 
 class WalkGraph:
-    """A validated copy of a square CSR graph. Make it once: `walk` then costs by the number of steps alone."""
+    """A validated copy of a square CSR graph. Make it once: the cost of `walk` depends only on the steps."""
 
     def __init__(self, pointers: Any, columns: Any) -> None:
         self._pointers, self._columns = checked_rows(pointers, columns)
@@ -66,7 +67,7 @@ class WalkGraph:
             self._biased(nodes, edges, p, q)
         elif draws == "pyg_lib" and self._every_step_takes_16_bits:
             self._uniform_by_remainders(nodes, edges)
-        elif draws == "pyg_lib" and len(nodes) * length <= _PYG_LIB_GRAIN and edges is None:
+        elif draws == "pyg_lib" and len(nodes) * length <= _PYG_LIB_MAX_SERIAL_STEPS and edges is None:
             self._uniform_in_order(nodes)
         else:
             self._uniform_by_fractions(nodes, edges)
@@ -120,16 +121,13 @@ class WalkGraph:
         moves = self._pointers[nodes[:, 0] + 1] > self._pointers[nodes[:, 0]]
         needed = moves.astype(np.int64) * (nodes.shape[1] - 1)
         offsets = np.cumsum(needed) - needed
-        blocks = max(-(-int(needed.sum()) // (_WORDS_A_BLOCK * _DRAWS_A_WORD)), min(len(nodes), 1))
+        blocks = max(-(-int(needed.sum()) // (_WORDS_PER_BLOCK * _DRAWS_PER_WORD)), min(len(nodes), 1))
         draws = _pyg_lib_draws(blocks)
+        arrays = {"draws": address(draws), "offsets": address(offsets)}
         try:
-            self._launch(
-                walk_kernels.by_remainders, nodes, edges, draws=address(draws), offsets=address(offsets)
-            )
+            self._launch(walk_kernels.by_remainders, nodes, edges, **arrays)
         except CompileError:
-            self._in_numpy(
-                nodes, edges, lambda step, degrees: draws.take(offsets + step, mode="clip") % degrees
-            )
+            self._in_numpy(nodes, edges, lambda step, count: draws.take(offsets + step, mode="clip") % count)
 
     def _uniform_in_order(self, nodes: np.ndarray) -> None:
         progress = np.zeros(1, np.int64)
@@ -156,7 +154,7 @@ class WalkGraph:
     ) -> None:
         arguments |= self._arguments(nodes) | {"edges": address(edges)}
         kernel = compiled(generator, self._columns.dtype.name, edges is not None)
-        kernel.share(nodes.size >= _FEWEST_STEPS_FOR_THREADS, arguments)
+        kernel.share(nodes.size >= _MIN_PARALLEL_STEPS, arguments)
 
     def _arguments(self, nodes: np.ndarray) -> dict[str, int]:
         graph = {"pointers": address(self._pointers), "columns": address(self._columns)}
@@ -178,5 +176,5 @@ class WalkGraph:
 
 def _pyg_lib_draws(blocks: int) -> np.ndarray:
     """In the order of their use: each block's words from the last to the first, and low bits first."""
-    words = torch.randint(-(2**63), 2**63 - 1, (blocks, _WORDS_A_BLOCK), device="cpu")
+    words = torch.randint(-(2**63), 2**63 - 1, (blocks, _WORDS_PER_BLOCK), device="cpu")
     return as_array(words.flip(1)).reshape(-1).view(np.uint16)

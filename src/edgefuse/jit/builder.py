@@ -20,7 +20,8 @@ class Variable:
     """A value that changes inside a loop. LLVM keeps it in a register."""
 
     def __init__(self, initial: Value) -> None:
-        self._code, self._type = initial.code, initial.raw.type
+        self._code = initial.code
+        self._type = initial.raw.type
         with self._code.goto_entry_block():
             self._slot = self._code.alloca(self._type)
         self.value = initial
@@ -36,11 +37,13 @@ class Variable:
 
 class Builder:
     def __init__(self, name: str, target: Target) -> None:
-        self.name, self.target = name, target
+        self.name = name
+        self.target = target
         self.arguments: list[str] = []
         self._loaded: dict[tuple[str, bool], ir.Value] = {}
         self._module = ir.Module(name)
-        self._module.triple, self._module.has_scalef = target.triple, "avx512f" in target.features
+        self._module.triple = target.triple
+        self._module.has_scalef = "avx512f" in target.features
         function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), [POINTER]), name)
         function.attributes.add("nounwind")
         self._block = function.args[0]
@@ -76,7 +79,8 @@ class Builder:
         """An array on each thread's stack, on a cache line."""
         with self._code.goto_entry_block():
             slot = self._code.alloca(STORAGE[dtype], count)
-        slot.align, slot.type = 64, POINTER
+        slot.align = 64
+        slot.type = POINTER
         return Array(self._code, slot, dtype)
 
     def constant(self, number: float, dtype: str = "int64") -> Value:
@@ -125,7 +129,7 @@ class Builder:
 
     @contextmanager
     def share(self, count: Value) -> Iterator[Value]:
-        """A loop over range(count) that the threads claim in as many runs as the argument "chunks" says."""
+        """A loop over range(count), cut into as many pieces as the argument "chunks" says, which threads claim."""
         chunks = self.integer("chunks")
         with (
             self.claim(chunks) as chunk,
@@ -135,7 +139,7 @@ class Builder:
 
     @contextmanager
     def follow(self, table: Array, start: Value, stop: Value) -> Iterator[Value]:
-        """A loop over the places of records that each begin with their length."""
+        """A loop over the offsets of variable-length records in `table`, each of which begins with its length."""
         place = Variable(start)
         with self.repeat(lambda: place.value < stop):
             current = place.value
@@ -143,12 +147,12 @@ class Builder:
             place.value = current + table[current]
 
     def call(self, address: Value, block: Array) -> None:
-        """Another kernel."""
+        """Calls the kernel at `address`, with `block` as its arguments."""
         kind = ir.FunctionType(ir.VoidType(), [POINTER]).as_pointer()
         self._code.call(self._code.inttoptr(address.raw, kind), [block.address])
 
     def pause(self) -> None:
-        """Tells the core that this loop only waits."""
+        """Tells the core that this loop is a spin wait."""
         if self.target.is_x86:
             intrinsic(self._code, "llvm.x86.sse2.pause", ir.VoidType())
 

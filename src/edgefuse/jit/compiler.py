@@ -1,4 +1,4 @@
-"""From a generator function to machine code, once for each set of parameters.
+"""`compiled()` turns a function that describes a kernel into machine code, once for each set of parameters.
 
 Machine code stays in memory: a kernel compiles in milliseconds, and a damaged object file on disk would
 compute wrong values. One engine serves the process, because each further one leaks about a megabyte.
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Generator = Callable[..., None]  # called with a Builder, then its parameters
 
-_kernels: dict[Hashable, Kernel | str] = {}  # a string is why that kernel does not compile
+_kernels: dict[Hashable, Kernel | str] = {}  # or the reason why that kernel does not compile
 _serial = itertools.count()
 
 
@@ -36,7 +36,7 @@ def compiled(generator: Generator, *parameters: Hashable) -> Kernel:
         with process.lock:
             if key not in _kernels:
                 try:
-                    with _without_collection():
+                    with _gc_disabled():
                         _kernels[key] = _compile(generator, parameters)
                 except (ImportError, OSError, RuntimeError, MemoryError) as error:
                     _kernels[key] = str(error) or type(error).__name__
@@ -47,7 +47,7 @@ def compiled(generator: Generator, *parameters: Hashable) -> Kernel:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """The IR's many objects would set off a full collection, which takes longer than the compile."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -75,15 +75,14 @@ def _compile(generator: Generator, parameters: tuple[Hashable, ...]) -> Kernel:
     address = _emit(module, builder.name)
     if not address:
         raise CompileError(f"LLVM produced no code for {builder.name}")
-    settings.debug(
-        settings.TIMINGS, f"compiled {builder.name} in {(time.perf_counter() - started) * 1e3:.1f} ms"
-    )
-    return Kernel(address, tuple(builder.arguments), team())
+    milliseconds = (time.perf_counter() - started) * 1e3
+    settings.debug(settings.TIMINGS, f"compiled {builder.name} in {milliseconds:.1f} ms")
+    return Kernel(address, tuple(builder.arguments), thread_pool())
 
 
 @functools.cache
-def team() -> threads.Team:
-    return threads.find_team(lambda text, name: _emit(_parse(text, host()), name))
+def thread_pool() -> threads.ThreadPool:
+    return threads.find_pool(lambda text, name: _emit(_parse(text, host()), name))
 
 
 def _optimised(target: Target, generator: Generator, parameters: tuple[Hashable, ...]) -> tuple[Builder, Any]:

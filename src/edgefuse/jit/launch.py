@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import torch
 
 from edgefuse.core import process
-from edgefuse.jit.threads import ENTRY, Team
+from edgefuse.jit.threads import ENTRY, ThreadPool
 
-CHUNKS_A_THREAD = 12
+CHUNKS_PER_THREAD = 12
 
 
 def thread_count() -> int:
@@ -17,9 +17,11 @@ def thread_count() -> int:
 
 
 class Kernel:
-    def __init__(self, address: int, arguments: tuple[str, ...], team: Team) -> None:
-        self.address, self.arguments = address, arguments
-        self._entry, self._team = ENTRY(address), team
+    def __init__(self, address: int, arguments: tuple[str, ...], pool: ThreadPool) -> None:
+        self.address = address
+        self.arguments = arguments
+        self._entry = ENTRY(address)
+        self._pool = pool
         self._block = ctypes.c_int64 * (1 + len(arguments))
 
     def launch(self, threads: int, arguments: Mapping[str, int]) -> None:
@@ -27,15 +29,15 @@ class Kernel:
         self.launch_in_order(threads, *[arguments[name] for name in self.arguments])
 
     def launch_in_order(self, threads: int, *values: int) -> "ctypes.Array[ctypes.c_int64]":
-        """`values` follow `self.arguments`. It gives the kernel's block, which the kernel may have written to."""
+        """`values` follow `self.arguments`. Returns the block of arguments, which the kernel may have written to."""
         block = self._block(0, *values)
         if threads == 1:
             self._entry(block)
         else:
-            self._team.run(self.address, block, threads)
+            self._pool.run(self.address, block, threads)
         return block
 
     def share(self, parallel: bool, arguments: Mapping[str, int]) -> None:
-        """Launch a kernel that deals out its work in "chunks"."""
+        """Launches a kernel that splits its work by the argument "chunks", as `Builder.share` does."""
         threads = thread_count() if parallel else 1
-        self.launch(threads, {**arguments, "chunks": 1 if threads == 1 else threads * CHUNKS_A_THREAD})
+        self.launch(threads, {**arguments, "chunks": 1 if threads == 1 else threads * CHUNKS_PER_THREAD})

@@ -1,7 +1,7 @@
-"""The threads that kernels run on: torch's own OpenMP team wherever it can be reached.
+"""The threads that kernels run on: torch's own OpenMP pool wherever it can be reached.
 
 A second pool would fight the first for the cores. Torch ships GNU's runtime on Linux, LLVM's on macOS and in
-conda-forge's builds, and Intel's on Windows. All but the last answer to GNU's entry point.
+conda-forge's builds, and Intel's on Windows. All but the last export GNU's entry point.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import torch
 
 ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # a kernel; ctypes lets go of the GIL while it runs
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int32
-_MOST_THREADS = 4096
+_MAX_THREADS = 4096
 
 # What `__kmpc_fork_call` runs on each thread. It passes two thread numbers first, which a kernel does not take.
 _MICROTASK = """
@@ -27,14 +27,14 @@ define void @run_kernel(ptr %thread, ptr %thread_in_team, ptr %kernel, ptr %bloc
 """
 
 
-class Team(Protocol):
+class ThreadPool(Protocol):
     name: str
 
     def run(self, kernel: int, block: Any, threads: int) -> None:
         """Calls the kernel at that address on up to so many threads, this one among them, and waits for all."""
 
 
-class GnuTeam:
+class GnuPool:
     name = "torch's OpenMP pool"
 
     def __init__(self, runtime: ctypes.CDLL) -> None:
@@ -51,7 +51,7 @@ class _SourceLocation(ctypes.Structure):
     _fields_ = (("reserved", _INT), ("flags", _INT), ("unused", _INT * 2), ("text", ctypes.c_char_p))
 
 
-class IntelTeam:
+class IntelPool:
     name = "torch's OpenMP pool"
 
     def __init__(self, runtime: ctypes.CDLL, microtask: int) -> None:
@@ -66,42 +66,41 @@ class IntelTeam:
         self._fork(self._location, 2, self._microtask, _POINTER(kernel), block)
 
 
-class PythonTeam:
+class PythonPool:
     name = "a pool of Python threads"
 
     def __init__(self) -> None:
-        self._pool = futures.ThreadPoolExecutor(
-            _MOST_THREADS, "edgefuse"
-        )  # it starts only those that are needed
+        self._pool = futures.ThreadPoolExecutor(_MAX_THREADS, "edgefuse")  # it starts them only as needed
 
     def run(self, kernel: int, block: Any, threads: int) -> None:
-        entry, helpers = ENTRY(kernel), []
+        entry = ENTRY(kernel)
+        tasks = []
         try:
             with contextlib.suppress(RuntimeError):  # the interpreter is ending, or can start no thread
                 for _ in range(threads - 1):
-                    helpers.append(self._pool.submit(entry, block))
+                    tasks.append(self._pool.submit(entry, block))
             entry(block)
         finally:
-            _wait_through_interrupts([helper for helper in helpers if not helper.cancel()])
+            _wait_through_interrupts([task for task in tasks if not task.cancel()])
 
 
-def _wait_through_interrupts(helpers: list[futures.Future[Any]]) -> None:
+def _wait_through_interrupts(tasks: list[futures.Future[Any]]) -> None:
     """If Ctrl-C ended the wait, the buffers would be freed under the threads that still use them."""
     try:
-        futures.wait(helpers)
+        futures.wait(tasks)
     except BaseException:
-        _wait_through_interrupts(helpers)
+        _wait_through_interrupts(tasks)
         raise
 
 
-def find_team(compile_function: Callable[[str, str], int]) -> Team:
+def find_pool(compile_function: Callable[[str, str], int]) -> ThreadPool:
     """`compile_function` takes LLVM IR and the name of a function in it, and gives that function's address."""
     for runtime in torch_runtimes():
         if hasattr(runtime, "GOMP_parallel"):
-            return GnuTeam(runtime)
+            return GnuPool(runtime)
         if hasattr(runtime, "__kmpc_fork_call"):
-            return IntelTeam(runtime, compile_function(_MICROTASK, "run_kernel"))
-    return PythonTeam()
+            return IntelPool(runtime, compile_function(_MICROTASK, "run_kernel"))
+    return PythonPool()
 
 
 def torch_runtimes() -> Iterator[ctypes.CDLL]:
@@ -110,9 +109,9 @@ def torch_runtimes() -> Iterator[ctypes.CDLL]:
         return
     folder = Path(torch.__file__).parent / "lib"
     if sys.platform == "win32":  # which searches no library's dependencies
-        places = [*folder.glob("libiomp5md.dll"), *folder.glob("libomp*.dll")]
-    else:  # Linux binds torch to a runtime in the global scope, if there is one
-        places = [*([None] if sys.platform == "linux" else []), *folder.glob("libtorch_python.*")]
-    for place in places:
+        paths = [*folder.glob("libiomp5md.dll"), *folder.glob("libomp*.dll")]
+    else:  # Linux binds torch to a runtime in the global scope, which the path None stands for, if there is one
+        paths = [*([None] if sys.platform == "linux" else []), *folder.glob("libtorch_python.*")]
+    for path in paths:
         with contextlib.suppress(OSError):
-            yield ctypes.CDLL(None if place is None else str(place))
+            yield ctypes.CDLL(None if path is None else str(path))

@@ -1,4 +1,4 @@
-"""Scalars, vectors and arrays with Python's operators. Integers load as 64 bits, except for a "word"."""
+"""LLVM's scalars, vectors and arrays with Python's operators. Integers load as 64 bits, but a "word" stays at 32."""
 
 from __future__ import annotations
 
@@ -39,11 +39,8 @@ def _filled(kind: ir.Type, number: float) -> ir.Constant:
 
 
 def _suffix(kind: ir.Type) -> str:
-    return (
-        f"v{kind.count}{kind.element.intrinsic_name}"
-        if isinstance(kind, ir.VectorType)
-        else kind.intrinsic_name
-    )
+    prefix = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
+    return prefix + _element(kind).intrinsic_name
 
 
 def intrinsic(code: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
@@ -54,7 +51,7 @@ def intrinsic(code: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Val
 
 
 def _once(code: ir.IRBuilder, key: Hashable, make: Callable[[], ir.Value]) -> ir.Value:
-    """A pure instruction is made once in a block. Every pass of LLVM's would pay for its copies."""
+    """Emits a pure instruction only once in a basic block, since every LLVM pass would pay for its copies."""
     made = vars(code.block).setdefault("made", {})
     if key not in made:
         made[key] = make()
@@ -88,7 +85,8 @@ class Value:
     """A scalar or a vector. A scalar or a Python number is broadcast where it meets a vector."""
 
     def __init__(self, code: ir.IRBuilder, raw: ir.Value) -> None:
-        self.code, self.raw = code, raw
+        self.code = code
+        self.raw = raw
 
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
     __truediv__ = __floordiv__ = _operator("sdiv", "fdiv")
@@ -108,7 +106,7 @@ class Value:
 
     @property
     def dtype(self) -> str:
-        """Of a float."""
+        """The dtype of this float."""
         return "float64" if isinstance(_element(self.raw.type), ir.DoubleType) else "float32"
 
     def _new(self, raw: ir.Value) -> Value:
@@ -146,9 +144,8 @@ class Value:
         return self._new(self.code.fneg(self.raw) if self.is_float else self.code.neg(self.raw))
 
     def _unary(self, name: str) -> Value:
-        return self._new(
-            intrinsic(self.code, f"llvm.{name}.{_suffix(self.raw.type)}", self.raw.type, self.raw)
-        )
+        kind = self.raw.type
+        return self._new(intrinsic(self.code, f"llvm.{name}.{_suffix(kind)}", kind, self.raw))
 
     def __abs__(self) -> Value:
         return self._unary("fabs")
@@ -170,17 +167,14 @@ class Value:
     def scaled(self, power: Value) -> Value:
         """self * 2 ** power, rounded once."""
         name = f"llvm.x86.avx512.mask.scalef.{'pd' if self.dtype == 'float64' else 'ps'}.512"
-        everywhere, current_rounding = ir.IntType(self.lanes)(-1), I32(4)
-        return self._new(
-            intrinsic(
-                self.code, name, self.raw.type, self.raw, power.raw, self.raw, everywhere, current_rounding
-            )
-        )
+        all_lanes = ir.IntType(self.lanes)(-1)
+        current_rounding = I32(4)
+        arguments = (self.raw, power.raw, self.raw, all_lanes, current_rounding)
+        return self._new(intrinsic(self.code, name, self.raw.type, *arguments))
 
     def bits(self) -> Value:
-        return self._new(
-            self.code.bitcast(self.raw, _shaped(I64 if self.dtype == "float64" else I32, self.raw.type))
-        )
+        integer = I64 if self.dtype == "float64" else I32
+        return self._new(self.code.bitcast(self.raw, _shaped(integer, self.raw.type)))
 
     def as_float(self) -> Value:
         """The float with these bits."""
@@ -222,7 +216,7 @@ class Value:
         return self._new(intrinsic(self.code, "llvm.ctpop.i64", I64, self.raw))
 
     def as_array(self, dtype: str) -> Array:
-        """What lies at this address."""
+        """The array that starts at this address."""
         return Array(self.code, self.code.inttoptr(self.raw, POINTER), dtype)
 
     def differs(self, other: Value | float) -> Value:
@@ -231,7 +225,7 @@ class Value:
         return self._new(compare("!=", *self._align(other)))
 
     def remainder(self, divisor: Value) -> Value:
-        """Of integers from 0 to 2^32 - 1, which divide faster than those of 64 bits."""
+        """`self % divisor` for integers from 0 to 2^32 - 1, which divide faster than those of 64 bits."""
         narrow = (self.code.trunc(value.raw, I32) for value in (self, divisor))
         return self._new(self.code.urem(*narrow)).unsigned()
 
@@ -267,7 +261,8 @@ class Value:
 
     def encode(self, dtype: str) -> ir.Value:
         """The bits that an array of `dtype` stores for this value."""
-        code, stored = self.code, _shaped(STORAGE[dtype], self.raw.type)
+        code = self.code
+        stored = _shaped(STORAGE[dtype], self.raw.type)
         if not self.is_float:
             return self.raw if dtype == "int64" else code.trunc(self.raw, stored)
         if dtype in ("float32", "float64"):
@@ -284,9 +279,8 @@ def decode(code: ir.IRBuilder, raw: ir.Value, dtype: str) -> Value:
     """The value of stored bits: half precision becomes float32, and integers 64 bits."""
     if dtype == "bfloat16":
         wide = _shaped(I32, raw.type)
-        raw = code.bitcast(
-            code.shl(code.zext(raw, wide), _filled(wide, 16)), _shaped(STORAGE["float32"], wide)
-        )
+        shifted = code.shl(code.zext(raw, wide), _filled(wide, 16))
+        raw = code.bitcast(shifted, _shaped(STORAGE["float32"], wide))
     elif dtype == "float16":
         raw = code.fpext(raw, _shaped(STORAGE["float32"], raw.type))
     elif dtype in ("uint16", "int32"):
@@ -302,20 +296,21 @@ class Array:
     """A typed address. Nothing checks an index, so pass only indices that were validated."""
 
     def __init__(self, code: ir.IRBuilder, address: ir.Value, dtype: str) -> None:
-        self.code, self.address, self.dtype, self.item_bytes = code, address, dtype, _ITEM_BYTES[dtype]
+        self.code = code
+        self.address = address
+        self.dtype = dtype
+        self.item_bytes = _ITEM_BYTES[dtype]
 
     def __add__(self, offset: Value | int) -> Array:
         if isinstance(offset, int) and offset == 0:
             return self
-        index, kind = offset.raw if isinstance(offset, Value) else offset, STORAGE[self.dtype]
-        address = _once(
-            self.code,
-            (self.address, self.dtype, index),
-            lambda: self.code.gep(
-                self.address, [index if isinstance(offset, Value) else I64(index)], source_etype=kind
-            ),
-        )
-        return Array(self.code, address, self.dtype)
+        index = offset.raw if isinstance(offset, Value) else offset
+
+        def emit() -> ir.Value:
+            indices = [index if isinstance(offset, Value) else I64(index)]
+            return self.code.gep(self.address, indices, source_etype=STORAGE[self.dtype])
+
+        return Array(self.code, _once(self.code, (self.address, self.dtype, index), emit), self.dtype)
 
     def viewed(self, dtype: str) -> Array:
         return Array(self.code, self.address, dtype)
@@ -330,7 +325,8 @@ class Array:
         """A vector of the first `count` elements, then zeros. Memory past them is not touched."""
         if not lanes:
             return self[0]
-        kind, align = ir.VectorType(STORAGE[self.dtype], lanes), self.item_bytes
+        kind = ir.VectorType(STORAGE[self.dtype], lanes)
+        align = self.item_bytes
         if count == lanes:
             raw = self.code.load(self.address, typ=kind, align=align)
         else:
@@ -340,14 +336,12 @@ class Array:
 
     def store(self, value: Value, count: int) -> None:
         """Write a scalar, or the first `count` lanes of a vector."""
-        raw, align = value.encode(self.dtype), self.item_bytes
+        raw = value.encode(self.dtype)
         if value.lanes in (0, count):
-            self.code.store(raw, self.address, align=align)
+            self.code.store(raw, self.address, align=self.item_bytes)
         else:
-            name = f"llvm.masked.store.{_suffix(raw.type)}.p0"
-            intrinsic(
-                self.code, name, ir.VoidType(), raw, self.address, I32(align), _mask(value.lanes, count)
-            )
+            arguments = (raw, self.address, I32(self.item_bytes), _mask(value.lanes, count))
+            intrinsic(self.code, f"llvm.masked.store.{_suffix(raw.type)}.p0", ir.VoidType(), *arguments)
 
     def stream(self, value: Value) -> None:
         """Write a whole vector past the caches, to an address that is a multiple of its size."""
@@ -355,7 +349,7 @@ class Array:
         store.set_metadata("nontemporal", self.code.module.add_metadata([I32(1)]))
 
     def fetch_add(self, number: int) -> Value:
-        """Atomically. A thread that sees the sum also sees all that this one wrote before."""
+        """Adds atomically and returns the old value. A thread that sees the sum also sees this one's earlier writes."""
         return Value(self.code, self.code.atomic_rmw("add", self.address, I64(number), "acq_rel"))
 
     def acquire(self) -> Value:

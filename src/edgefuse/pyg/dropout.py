@@ -1,7 +1,7 @@
 """Routes `F.dropout` to our kernel while PyG is patched. `installation.py` installs it.
 
-The wrapper sits on `torch._VF`, through which `F.dropout` reaches its C++ code. So `F.dropout` itself stays the function that
-modules have imported, and that tensor subclasses and compilers know.
+The wrapper sits on `torch._VF`, through which `F.dropout` reaches its C++ code. So `F.dropout` itself stays the
+function that modules have imported, and that tensor subclasses and compilers know.
 """
 
 import functools

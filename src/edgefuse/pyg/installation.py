@@ -13,23 +13,11 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
 from edgefuse.core import stand_ins
-from edgefuse.pyg import (
-    availability,
-    clusters,
-    dropout,
-    geometry,
-    graph_functions,
-    interception,
-    layer_calls,
-    preconditions,
-    replacements,
-    segments,
-    sparse_tensors,
-    workers,
-)
+from edgefuse.pyg import dropout, graph_functions, interception, layer_calls, preconditions, replacements
 from edgefuse.pyg.loaders import hgt
-from edgefuse.pyg.loaders import hooks as sampling
+from edgefuse.pyg.loaders import installation as sampling
 from edgefuse.pyg.registry import FAST_PATHS
+from edgefuse.pyg.stand_ins import availability, clusters, geometry, segments, sparse_tensors, workers
 from edgefuse.runtime import topologies
 
 # These never import PyG's functions by value, and are most of what a process has loaded.

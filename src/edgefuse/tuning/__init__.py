@@ -1,1 +1,1 @@
-"""The schedule space, the race between schedules, and stored choices."""
+"""The autotuner: the schedules worth trying, the race that times them, and the winners stored on disk."""

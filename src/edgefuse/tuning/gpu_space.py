@@ -1,4 +1,4 @@
-"""The schedules worth trying on a GPU, and the rule that picks the first."""
+"""The search space of GPU schedules, and the rule that picks the first. It has the same methods as `space.Space`."""
 
 import math
 import time
@@ -16,16 +16,16 @@ from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Domain, walk
 from edgefuse.ir.program import Task
 
-_THREADS_A_WARP = 32
-_A_THREAD = 4  # elements: one 128-bit load of float32
-_LARGEST_BLOCK = 1 << 14  # elements, beyond which registers spill
-_FEWEST_TO_TIME = 1 << 24  # features times edges; a shorter kernel is lost in the time of its launch
+_THREADS_PER_WARP = 32
+_ELEMENTS_PER_THREAD = 4  # one 128-bit load of float32
+_MAX_BLOCK_ELEMENTS = 1 << 14  # beyond this, registers spill
+_MIN_TIMED_WORK = 1 << 24  # features times edges; a shorter kernel is lost in the time of its launch
 
 
 @dataclass(frozen=True)
 class GpuSpace:
     schedule_type: ClassVar[type] = Schedule
-    most_challengers: ClassVar[int] = 5  # Triton takes about a second to compile each
+    max_challengers: ClassVar[int] = 5  # Triton takes about a second to compile each
     revision: ClassVar[int] = 1  # as in `Space`
 
     task: Task
@@ -42,12 +42,11 @@ class GpuSpace:
 
     @property
     def is_small(self) -> bool:
-        return self.edges * self.task.width * self.task.head_count < _FEWEST_TO_TIME
+        return self.edges * self.task.width * self.task.head_count < _MIN_TIMED_WORK
 
     def machine(self) -> dict[str, str]:
-        return {
-            "gpu": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "interpreter"
-        }
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "interpreter"
+        return {"gpu": name}
 
     def runner(self, topology: Topology, schedule: Schedule) -> Runner:
         return Runner(self.task, topology.on(self.device), schedule)
@@ -67,24 +66,24 @@ class GpuSpace:
     def needs_order(self, schedule: Schedule) -> bool:
         return False
 
-    def layout_beyond(self, best: Schedule, schedule: Schedule) -> None:
+    def extra_layout(self, best: Schedule, schedule: Schedule) -> None:
         """All schedules walk one layout."""
 
     def fit(self, schedule: Schedule) -> Schedule:
         """The nearest schedule that can run here. Equal behaviour gets equal fields."""
         panel = math.prod(panel_shape(self.task, schedule.panel))
-        block = max(1, min(power_of_two(schedule.block), _LARGEST_BLOCK // panel, 1024))
+        block = max(1, min(power_of_two(schedule.block), _MAX_BLOCK_ELEMENTS // panel, 1024))
         unroll = 1 if self.task.program.domain is Domain.EDGE else max(1, min(schedule.unroll, 8))
         return Schedule(block, min(panel, 512), min(power_of_two(schedule.warps), 16), unroll)
 
     def rule(self) -> Schedule:
         """A vector for each thread, and as many edges in flight as short rows and the registers allow."""
         heads, features = panel_shape(self.task)
-        warps = max(4, heads * features // (8 * _A_THREAD * _THREADS_A_WARP))
-        block = warps * _THREADS_A_WARP * min(_A_THREAD, features) // (heads * features)
+        warps = max(4, heads * features // (8 * _ELEMENTS_PER_THREAD * _THREADS_PER_WARP))
+        block = warps * _THREADS_PER_WARP * min(_ELEMENTS_PER_THREAD, features) // (heads * features)
         is_long = len({node for root in self.task.program.on_edges for node in walk(root)}) > 12
         unroll = 2 if is_long or self.edges < 4 * self.rows else 4
-        if compiler.is_interpreted():  # whose time goes by the number of programs
+        if compiler.is_interpreted():  # whose time grows with the number of programs
             block = 256
         return self.fit(Schedule(block, heads * features, warps, unroll))
 
@@ -98,7 +97,7 @@ class GpuSpace:
         ]
         return [each for each in dict.fromkeys(map(self.fit, neighbours)) if each != best]
 
-    def likeness(self) -> dict[str, int | bool]:
+    def graph_key(self) -> dict[str, int | bool]:
         """Graphs that agree on this share their stored choices."""
         sizes = {"rows": self.rows, "columns": self.columns, "degree": self.edges / max(self.rows, 1)}
         return {name: 1 << round(math.log2(max(size, 1))) for name, size in sizes.items()}

@@ -1,9 +1,9 @@
-"""The schedules worth trying for a task on a graph, and the rule that picks the first."""
+"""The CPU's schedules for a task on a graph: the rule that picks the first, and the race's challengers."""
 
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -21,20 +21,23 @@ from edgefuse.ir.expressions import Domain
 from edgefuse.ir.program import Task
 from edgefuse.jit.target import host
 
-# What a tile of packed sources may fill of a typical last-level, second-level and first-level cache.
-# The race corrects for the real ones.
-_CACHE_BYTES = (8 << 20, 512 << 10, 64 << 10)
-_FEWEST_EDGES_A_TILE = 4  # in a row, on average: below that, loading and storing partial sums costs more
-_PREFETCH = 32
-_SHORT_ROW, _LONG_ROW = 8, 16
-_MOST_EDGES_TO_ORDER = 1 << 26  # the visiting order is another copy of the edges
-_NEAR, _SAMPLE = 4096, 512
+# What a tile of packed sources may fill of each typical cache. The race corrects for the real ones.
+_L3_BYTES = 8 << 20
+_L2_BYTES = 512 << 10
+_L1_BYTES = 64 << 10
+_MIN_EDGES_PER_TILE = 4  # in a row, on average: below that, loading and storing partial sums costs more
+_PREFETCH_EDGES = 32
+_SHORT_ROW_EDGES = 8
+_LONG_ROW_EDGES = 16
+_MAX_EDGES_TO_REORDER = 1 << 26  # the reordered rows are another copy of the edges
+_NEAR_DIAGONAL_NODES = 4096
+_LOCALITY_SAMPLE_EDGES = 512
 
 
 @dataclass(frozen=True)
 class Space:
     schedule_type: ClassVar[type] = Schedule
-    most_challengers: ClassVar[int] = 12
+    max_challengers: ClassVar[int] = 12
     # Raise this when a schedule comes to run other code, so that stored races are run again.
     revision: ClassVar[int] = 1
 
@@ -64,8 +67,8 @@ class Space:
     def needs_order(self, schedule: Schedule) -> bool:
         return bool(schedule.order)
 
-    def layout_beyond(self, best: Schedule, schedule: Schedule) -> tuple[object, ...] | None:
-        """What a challenger needs beyond the layouts that the best schedule holds."""
+    def extra_layout(self, best: Schedule, schedule: Schedule) -> tuple[object, ...] | None:
+        """A key for the layout that a challenger needs and the best schedule does not hold, if there is one."""
         needs = (schedule.tile, schedule.order) not in ((0, 0), (0, best.order), (best.tile, best.order))
         return (self.task.program.domain, schedule.tile, schedule.order) if needs else None
 
@@ -116,109 +119,102 @@ class Space:
         return schedule if can_stream(self.task, schedule) else replace(schedule, stream=0)
 
     def _tiled(self, cache_bytes: int) -> Schedule:
+        """A schedule whose packed tiles fit a cache of that size."""
         panel = min(256 // (host().vector_bytes // self._lanes), self._widest_panel)
         tile = 1 << max(6, int(math.log2(cache_bytes / max(self._row_bytes(panel), 256))))
-        return self.fit(
-            Schedule(
-                panel, tile, 1, _PREFETCH // 2 if cache_bytes == _CACHE_BYTES[0] else 0, batch=self._batch
-            )
-        )
+        prefetch = _PREFETCH_EDGES // 2 if cache_bytes == _L3_BYTES else 0
+        return self.fit(Schedule(panel, tile, pack=1, prefetch=prefetch, batch=self._batch))
 
-    def _worth_tiling(self, tile: int, fewest: float = _FEWEST_EDGES_A_TILE) -> bool:
-        return self._degree / self._tiles(tile) >= fewest
+    def _worth_tiling(self, tile: int, min_edges: float = _MIN_EDGES_PER_TILE) -> bool:
+        return self._degree / self._tiles(tile) >= min_edges
 
     @functools.cached_property
-    def _whole_row(self) -> int:
+    def _untiled_panel(self) -> int:
         """On short rows or costly edges one pass beats two, even if a few sums then live on the stack."""
-        if self._degree < _LONG_ROW or gains_by_batching(self.task.program):
+        if self._degree < _LONG_ROW_EDGES or gains_by_batching(self.task.program):
             return self._lanes * host().registers
         return self._lanes * host().registers // 2
 
     @functools.cached_property
     def _batch(self) -> int:
         """Enough edges to fill two vectors, as long as few lanes lie idle at a row's end and the code stays short."""
-        lanes = 2 * self._lanes // heads_in(self.task, self._whole_row)
-        unrolled = (
-            512 // max(min(self._width, self._whole_row), self.task.width, 1)
-            if self.task.program.sums_features
-            else 8
-        )
-        return max(1, min(8, lanes, unrolled, int(self._degree)))
+        edges = min(8, 2 * self._lanes // heads_in(self.task, self._untiled_panel), int(self._degree))
+        if self.task.program.sums_features:  # each edge's dot product is unrolled
+            edges = min(edges, 512 // max(min(self._width, self._untiled_panel), self.task.width, 1))
+        return max(1, edges)
 
     def _exceeds(self, nodes: int, cache_bytes: int) -> bool:
+        """Whether the features of so many nodes overflow a cache of that size."""
         return nodes * self._row_bytes(self._width) > cache_bytes
 
     def rule(self) -> Schedule:
-        width, tiled = self._width, self._tiled(_CACHE_BYTES[0])
-        stream = int(self._exceeds(self.rows, 2 * _CACHE_BYTES[0]))
-        spills = self._exceeds(self.columns, _CACHE_BYTES[0]) and not self.local
-        if (
-            spills
-            and self._degree >= _LONG_ROW
-            and self._worth_tiling(tiled.tile)
-            and not self.task.program.sums_features
-        ):
-            return tiled
-        ragged = width % self._lanes != 0 and width > self._lanes // 2
-        pack = self._degree >= _LONG_ROW and (ragged or self.task.result != self.task.arithmetic)
-        prefetch = _PREFETCH if self._exceeds(self.columns, _CACHE_BYTES[0]) else _PREFETCH // 2
-        prefetch = prefetch if self._exceeds(self.columns, _CACHE_BYTES[1]) else 0
-        return self.fit(Schedule(self._whole_row, 0, int(pack), prefetch, stream=stream, batch=self._batch))
+        """The schedule that runs first, and the only one when tuning is off."""
+        has_long_rows = self._degree >= _LONG_ROW_EDGES
+        misses_l3 = self._exceeds(self.columns, _L3_BYTES)
+        if misses_l3 and has_long_rows and not (self.local or self.task.program.sums_features):
+            tiled = self._tiled(_L3_BYTES)
+            if self._worth_tiling(tiled.tile):
+                return tiled
+        is_unaligned = self._width % self._lanes != 0 and self._width > self._lanes // 2
+        pack = int(has_long_rows and (is_unaligned or self.task.result != self.task.arithmetic))
+        prefetch = 0
+        if self._exceeds(self.columns, _L2_BYTES):
+            prefetch = _PREFETCH_EDGES if misses_l3 else _PREFETCH_EDGES // 2
+        stream = int(self._exceeds(self.rows, 2 * _L3_BYTES))
+        return self.fit(Schedule(self._untiled_panel, 0, pack, prefetch, stream=stream, batch=self._batch))
 
     def challengers(self, best: Schedule) -> list[Schedule]:
         """Other kinds of schedule first, then the neighbours of the best so far."""
-        line, spills = 64 * self._lanes // host().vector_bytes, self._exceeds(self.columns, _CACHE_BYTES[0])
-        plain = Schedule(self._whole_row, 0, 0, _PREFETCH, stream=best.stream, batch=best.batch)
-        kinds = [plain, *map(self._tiled, _CACHE_BYTES)]
-        if spills:
-            kinds.append(
-                replace(plain, panel=line * (1 if self.columns * 128 > _CACHE_BYTES[0] else 2), pack=1)
-            )
-        if (not self.local or self._degree < _SHORT_ROW) and self.edges < _MOST_EDGES_TO_ORDER:
-            if self._exceeds(self.columns, 4 * _CACHE_BYTES[1]):
-                kinds.append(replace(plain if best.tile else best, order=1))
-            if (
-                self._width <= 2 * self._lanes and self._degree >= _LONG_ROW
-            ):  # rows of like length, side by side
-                kinds.append(replace(plain if best.tile else best, order=1, rows=4))
-        neighbours = [replace(best, pack=1 - best.pack)]
-        neighbours += [
-            replace(best, batch=batch) for batch in (best.batch * 2, best.batch // 2) if 1 <= batch <= 8
-        ]
-        neighbours += [
-            replace(best, prefetch=ahead)
-            for ahead in (2 * best.prefetch or _PREFETCH // 2, best.prefetch // 2 & -16)
-            if ahead <= LOOKAHEAD
-        ]
-        narrower = 1 << max(0, (best.panel - 1).bit_length() - 1)
-        panels = [
-            panel for panel in (narrower, 2 * best.panel) if line <= panel <= self._lanes * host().registers
-        ]
-        if best.tile and 2 * best.panel in panels:  # as many bytes, in half the passes
-            neighbours.append(replace(best, panel=2 * best.panel, tile=best.tile // 2))
-        neighbours += [replace(best, panel=panel) for panel in panels]
-        neighbours += [replace(best, tile=tile) for tile in (best.tile * 2, best.tile // 2)]
-        if self._exceeds(self.rows, _CACHE_BYTES[0] // 2):
-            neighbours.append(replace(best, stream=1 - best.stream))
-        fitted = dict.fromkeys(map(self.fit, kinds + neighbours))
-        return [
-            s
-            for s in fitted
-            if s != best and (not s.tile or self._worth_tiling(s.tile, _FEWEST_EDGES_A_TILE / 2))
-        ]
+        fitted = dict.fromkeys(map(self.fit, [*self._other_kinds(best), *self._neighbours(best)]))
+        fitted.pop(best, None)
+        return [s for s in fitted if not s.tile or self._worth_tiling(s.tile, _MIN_EDGES_PER_TILE / 2)]
 
-    def likeness(self) -> dict[str, int | bool]:
+    @functools.cached_property
+    def _line_features(self) -> int:
+        """How many features fill a cache line."""
+        return 64 * self._lanes // host().vector_bytes
+
+    def _other_kinds(self, best: Schedule) -> Iterator[Schedule]:
+        plain = Schedule(self._untiled_panel, 0, 0, _PREFETCH_EDGES, stream=best.stream, batch=best.batch)
+        yield plain
+        yield from map(self._tiled, (_L3_BYTES, _L2_BYTES, _L1_BYTES))
+        if self._exceeds(self.columns, _L3_BYTES):  # a narrow panel of all sources may still fit
+            lines = 1 if self.columns * 128 > _L3_BYTES else 2
+            yield replace(plain, panel=lines * self._line_features, pack=1)
+        if (not self.local or self._degree < _SHORT_ROW_EDGES) and self.edges < _MAX_EDGES_TO_REORDER:
+            reordered = replace(plain if best.tile else best, order=1)
+            if self._exceeds(self.columns, 4 * _L2_BYTES):
+                yield reordered
+            if self._width <= 2 * self._lanes and self._degree >= _LONG_ROW_EDGES:
+                yield replace(reordered, rows=4)  # reordering puts rows of similar length side by side
+
+    def _neighbours(self, best: Schedule) -> Iterator[Schedule]:
+        yield replace(best, pack=1 - best.pack)
+        yield from (replace(best, batch=n) for n in (best.batch * 2, best.batch // 2) if 1 <= n <= 8)
+        distances = (2 * best.prefetch or _PREFETCH_EDGES // 2, best.prefetch // 2 & -16)
+        yield from (replace(best, prefetch=n) for n in distances if n <= LOOKAHEAD)
+        narrower = 1 << max(0, (best.panel - 1).bit_length() - 1)
+        widest = self._lanes * host().registers
+        panels = [n for n in (narrower, 2 * best.panel) if self._line_features <= n <= widest]
+        if best.tile and 2 * best.panel in panels:  # as many bytes, in half the passes
+            yield replace(best, panel=2 * best.panel, tile=best.tile // 2)
+        yield from (replace(best, panel=n) for n in panels)
+        yield from (replace(best, tile=n) for n in (best.tile * 2, best.tile // 2))
+        if self._exceeds(self.rows, _L3_BYTES // 2):
+            yield replace(best, stream=1 - best.stream)
+
+    def graph_key(self) -> dict[str, int | bool]:
         """Graphs that agree on this share their stored choices."""
         sizes = {"rows": self.rows, "columns": self.columns, "degree": self._degree}
-        return {name: 1 << round(math.log2(max(size, 1))) for name, size in sizes.items()} | {
-            "local": self.local
-        }
+        rounded = {name: 1 << round(math.log2(max(size, 1))) for name, size in sizes.items()}
+        return rounded | {"local": self.local}
 
 
 def _is_local(rows: Rows) -> bool:
-    if rows.num_columns <= 4 * _NEAR or not len(rows.columns):
+    """Whether many of a sample of the edges lie near the diagonal of the adjacency matrix."""
+    if rows.num_columns <= 4 * _NEAR_DIAGONAL_NODES or not len(rows.columns):
         return False
-    positions = np.linspace(0, len(rows.columns) - 1, _SAMPLE).astype(rows.pointers.dtype)
+    positions = np.linspace(0, len(rows.columns) - 1, _LOCALITY_SAMPLE_EDGES).astype(rows.pointers.dtype)
     positions = np.minimum(positions, len(rows.columns) - 1)
     diagonal = (np.searchsorted(rows.pointers, positions, "right") - 1) * (rows.num_columns / rows.num_rows)
-    return bool((abs(rows.columns[positions] - diagonal) < _NEAR).mean() > 0.45)
+    return bool((abs(rows.columns[positions] - diagonal) < _NEAR_DIAGONAL_NODES).mean() > 0.45)

@@ -22,17 +22,18 @@ from edgefuse.tuning.gpu_space import GpuSpace
 from edgefuse.tuning.space import Space
 
 FORMAT, VERSION = "edgefuse tuning choice", 1
-_FOLDER, _encode = "tuning", json.JSONEncoder(sort_keys=True).encode
+_FOLDER = "tuning"
+_encode = json.JSONEncoder(sort_keys=True).encode
 # The first release did not store its rules.
 _FIRST_RULES = {"cpu": {"revision": 1, "most_challengers": 12}, "gpu": {"revision": 1, "most_challengers": 5}}
 
 
 @dataclass(frozen=True)
-class Standing:
+class RaceState:
     """How far a race has come."""
 
     best: Any  # a schedule of either back end
-    beat: dict[Any, float]  # the time of each loser over that of the best
+    losers: dict[Any, float]  # the time of each over that of the best
     finished: bool
     skipped: frozenset[Any] = frozenset()  # on offer when the race ended, but past its limit of challengers
     earlier_losers: int = 0  # those from before the race last reopened, which do not count against that limit
@@ -50,7 +51,7 @@ def key_for(space: Space | GpuSpace, threads: int) -> dict[str, Any]:
         "program": _text(task.program),
         "width": task.width,
         "dtypes": [*task.dtypes, task.result],
-        "graph": space.likeness(),
+        "graph": space.graph_key(),
     } | ({} if task.heads is None else {"heads": task.heads})
 
 
@@ -62,24 +63,22 @@ def _text(program: Program) -> str:
 @functools.cache
 def _kind_of_sum(program: Program) -> str | None:
     program = program.toward_targets
-    gathered = (
-        read
-        for read in inputs_of(program.message)
-        if read.wide or read.domain in (Domain.SOURCE, Domain.EDGE)
-    )
-    kinds = [(read.domain.value, read.wide) for read in gathered]
-    plain = (program.domain, program.reduce) == (Domain.TARGET, "sum") and not program.side_outputs
+    is_plain_sum = (program.domain, program.reduce) == (Domain.TARGET, "sum") and not program.side_outputs
     wide = (node for node in walk(program.message) if node.wide and not isinstance(node, Input))
     is_product = not program.sums_features and all(getattr(node, "op", "") == "mul" for node in wide)
-    return f"like a sum of {sorted(kinds)}" if plain and is_product and ("source", True) in kinds else None
+    gathered = (Domain.SOURCE, Domain.EDGE)
+    kinds = [(x.domain.value, x.wide) for x in inputs_of(program.message) if x.wide or x.domain in gathered]
+    if is_plain_sum and is_product and ("source", True) in kinds:
+        return f"like a sum of {sorted(kinds)}"
+    return None
 
 
-def kin_key(space: Space | GpuSpace, threads: int) -> dict[str, Any] | None:
-    """A key that sums with the same walk share, whatever their names and finish. `edgefuse tune` writes to it."""
+def family_key(space: Space | GpuSpace, threads: int) -> dict[str, Any] | None:
+    """A key shared by sums that read memory alike, whatever their names and epilogue. `edgefuse tune` writes to it."""
     kind = _kind_of_sum(space.task.program)
-    return (
-        None if kind is None else key_for(space, threads) | {"program": kind, "dtypes": [space.task.result]}
-    )
+    if kind is None:
+        return None
+    return key_for(space, threads) | {"program": kind, "dtypes": [space.task.result]}
 
 
 def _path(key: dict[str, Any]) -> Path:
@@ -92,10 +91,10 @@ def _path_in(cache: Path, key: str) -> Path:
 
 
 def _rules_of(space: Space | GpuSpace) -> dict[str, int]:
-    return {"revision": space.revision, "most_challengers": space.most_challengers}
+    return {"revision": space.revision, "most_challengers": space.max_challengers}
 
 
-def load(key: dict[str, Any], space: Space | GpuSpace) -> Standing | None:
+def load(key: dict[str, Any], space: Space | GpuSpace) -> RaceState | None:
     """Of a race that ran under other rules only the winner is kept, as the schedule to start from."""
     kind = space.schedule_type
     record = files.read_record(_path(key), FORMAT, VERSION)
@@ -111,15 +110,15 @@ def load(key: dict[str, Any], space: Space | GpuSpace) -> Standing | None:
     if not all(map(math.isfinite, beat.values())):
         return None
     if record.get("space", _FIRST_RULES["gpu" if "gpu" in key else "cpu"]) != _rules_of(space):
-        return Standing(best, {}, finished=False)
-    return Standing(best, beat, record.get("finished") is True, skipped, earlier_losers)
+        return RaceState(best, {}, finished=False)
+    return RaceState(best, beat, record.get("finished") is True, skipped, earlier_losers)
 
 
-def save(key: dict[str, Any], space: Space | GpuSpace, standing: Standing) -> None:
-    beat = {str(schedule): round(ratio, 3) for schedule, ratio in standing.beat.items()}
-    body = {"key": key, "schedule": str(standing.best), "beat": beat, "finished": standing.finished}
-    body |= {"space": _rules_of(space), "skipped": sorted(map(str, standing.skipped))}
-    body |= {"earlier_losers": standing.earlier_losers}
+def save(key: dict[str, Any], space: Space | GpuSpace, race: RaceState) -> None:
+    beat = {str(schedule): round(ratio, 3) for schedule, ratio in race.losers.items()}
+    body = {"key": key, "schedule": str(race.best), "beat": beat, "finished": race.finished}
+    body |= {"space": _rules_of(space), "skipped": sorted(map(str, race.skipped))}
+    body |= {"earlier_losers": race.earlier_losers}
     try:
         files.write_record(_path(key), FORMAT, VERSION, body)
     except OSError as error:
@@ -128,16 +127,9 @@ def save(key: dict[str, Any], space: Space | GpuSpace, standing: Standing) -> No
 
 def state() -> dict[str, Any]:
     """Whether choices can be stored, and how many are."""
-    records = [
-        files.read_record(Path(path), FORMAT, VERSION)
-        for path in glob.glob(f"{glob.escape(str(folder()))}/*.json")
-    ]
-    nearest = next(
-        path for path in (folder().absolute(), *folder().absolute().parents) if os.path.exists(path)
-    )
+    paths = glob.glob(f"{glob.escape(str(folder()))}/*.json")
+    unreadable = sum(files.read_record(Path(path), FORMAT, VERSION) is None for path in paths)
+    absolute = folder().absolute()
+    nearest = next(path for path in (absolute, *absolute.parents) if os.path.exists(path))
     writable = nearest.is_dir() and os.access(nearest, os.W_OK)
-    return {
-        "writable": writable,
-        "tuning_choices": len(records) - records.count(None),
-        "unreadable": records.count(None),
-    }
+    return {"writable": writable, "tuning_choices": len(paths) - unreadable, "unreadable": unreadable}

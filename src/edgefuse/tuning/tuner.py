@@ -1,4 +1,4 @@
-"""Runs a task on a schedule that is pinned, given by the rule, or raced."""
+"""The runtime's way to a kernel: runs a task on a schedule that is pinned, given by the rule, or found by a race."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -20,15 +20,8 @@ from edgefuse.tuning.space import Space
 
 def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
     """On the CPU. Raises CompileError."""
-    return _run(
-        task,
-        task,
-        lambda: Space.of(task, topology),
-        is_small(task, topology),
-        topology,
-        tensors,
-        thread_count(),
-    )
+    small = is_small(task, topology)
+    return _run(task, task, lambda: Space.of(task, topology), small, topology, tensors, thread_count())
 
 
 def run_on_gpu(task: Task, topology: Topology, tensors: Mapping[str, Tensor], device: torch.device) -> Tensor:
@@ -49,15 +42,16 @@ def _run(
     pinned = settings.schedule()
     if pinned == "auto" and settings.tune() and not small:
         race = topology.memo.once((key, threads), lambda: Race(space(), topology, threads))
-        out, choice = race.run(topology, tensors), race.choice
+        out = race.run(topology, tensors)
+        choice = race.choice
     else:
-        runner, choice = topology.memo.once((key, pinned), lambda: _fixed(space(), topology, pinned))
+        runner, choice = topology.memo.once((key, pinned), lambda: _untuned_runner(space(), topology, pinned))
         out = runner.run(runner.bind(tensors), threads)
     if caller := decisions.current():
         caller.choices[task.name, task.width, task.result, threads] = choice
     return out
 
 
-def _fixed(space: Any, topology: Topology, pinned: str) -> tuple[Any, Choice]:
+def _untuned_runner(space: Any, topology: Topology, pinned: str) -> tuple[Any, Choice]:
     schedule = space.rule() if pinned == "auto" else space.fit(fields.pinned(space.rule(), pinned))
     return space.runner(topology, schedule), Choice(str(schedule), "rule" if pinned == "auto" else "pinned")

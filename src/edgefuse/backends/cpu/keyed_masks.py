@@ -1,4 +1,4 @@
-"""Dropout whose mask is a hash of a seed, the row's key and the column, so that it is the same on any worker."""
+"""Dropout for sharded jobs. The mask is a hash of a seed, the row's key and the column, so any worker gets the same."""
 
 from __future__ import annotations
 
@@ -16,24 +16,28 @@ from edgefuse.jit.compiler import compiled
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
 
-_LANES, _PARALLEL = 16, 1 << 16
-_WORD, _DRAW_BITS = 0xFFFFFFFF, 24
-_GOLDEN = 0x9E3779B1
+_LANES = 16
+_MIN_PARALLEL_ELEMENTS = 1 << 16
+_WORD_MASK = 0xFFFFFFFF
+_DRAW_BITS = 24
+_GOLDEN_RATIO = 0x9E3779B1
 
 
-def _mixed(word: Any) -> Any:
+def _hash32(word: Any) -> Any:
     """A bijection on 32 bits, in which each input bit flips each output bit about half the time."""
-    shifted = word.__class__.unsigned_shift if not isinstance(word, Tensor) else Tensor.__rshift__
+    shifted = Tensor.__rshift__ if isinstance(word, Tensor) else type(word).unsigned_shift
     for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
-        word = ((word ^ shifted(word, shift)) * factor) & _WORD
+        word = ((word ^ shifted(word, shift)) * factor) & _WORD_MASK
     return word ^ shifted(word, 16)
 
 
 def _draws(low: Any, high: Any, columns: Any, seeds: tuple[Any, Any]) -> Any:
     """On words in a kernel, or on 64-bit tensors. Two hashes of the row, so that no two rows share a run of draws."""
-    first = _mixed(_mixed(low ^ seeds[0]) ^ high)
-    second = _mixed(_mixed(first ^ seeds[1]) ^ _GOLDEN)
-    return (_mixed(_mixed(((columns * _GOLDEN) + first) & _WORD) ^ second)) & ((1 << _DRAW_BITS) - 1)
+    first = _hash32(_hash32(low ^ seeds[0]) ^ high)
+    second = _hash32(_hash32(first ^ seeds[1]) ^ _GOLDEN_RATIO)
+    return (_hash32(_hash32(((columns * _GOLDEN_RATIO) + first) & _WORD_MASK) ^ second)) & (
+        (1 << _DRAW_BITS) - 1
+    )
 
 
 def _drop(k: Builder, dtype: str, width: int) -> None:
@@ -56,23 +60,24 @@ def _drop(k: Builder, dtype: str, width: int) -> None:
 
 
 def in_torch(x: Tensor, keys: Tensor, seed: int, keep: float) -> Tensor:
-    keys, columns = keys.to(x.device).long()[:, None], torch.arange(x.shape[1:].numel(), device=x.device)
-    draws = _draws(keys & _WORD, keys >> 32, columns, (seed & _WORD, seed >> 32))
+    keys = keys.to(x.device).long()[:, None]
+    columns = torch.arange(x.shape[1:].numel(), device=x.device)
+    draws = _draws(keys & _WORD_MASK, keys >> 32, columns, (seed & _WORD_MASK, seed >> 32))
     return x * ((draws < round(keep * 2**_DRAW_BITS)).view(x.shape) * x.new_ones(()).div_(keep))
 
 
 @watch.point("keyed mask")
 def dropped(x: Tensor, keys: Tensor, seed: int, keep: float) -> Tensor:
-    """`x` over `keep` where the mask is set, and times 0 elsewhere. `keys` has one for each row."""
+    """`x / keep` where the mask is set, and `x * 0` elsewhere. `keys` has one for each row."""
     assert keys.shape == x.shape[:1]
     if x.is_cpu and x.numel() and x.is_floating_point():
         x, keys = x.resolve_neg().contiguous(), keys.long().contiguous()
-        words = [seed & _WORD, seed >> 32, round(keep * 2**_DRAW_BITS), *range(_LANES)]
+        words = [seed & _WORD_MASK, seed >> 32, round(keep * 2**_DRAW_BITS), *range(_LANES)]
         tensors = {"x": x, "out": memory.result(tuple(x.shape), x.dtype), "keys": keys}
         tensors |= {"numbers": torch.tensor(words).to(torch.int32), "factor": x.new_ones(1).div_(keep)}
         with contextlib.suppress(CompileError):
             kernel = compiled(_drop, str(x.dtype).removeprefix("torch."), x.shape[1:].numel())
             arguments = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-            kernel.share(x.numel() >= _PARALLEL, arguments | {"rows": len(x)})
+            kernel.share(x.numel() >= _MIN_PARALLEL_ELEMENTS, arguments | {"rows": len(x)})
             return tensors["out"]
     return in_torch(x, keys, seed, keep)

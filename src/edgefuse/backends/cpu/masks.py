@@ -21,14 +21,15 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Value
 
-_STATE, _LAG = 624, 397  # word i + 624 of the stream comes from words i, i + 1 and i + 397
+_STATE_WORDS = 624
+_LAG = 397  # word i + 624 of the stream comes from words i, i + 1 and i + 397
 _LANES = 16
-_ROUND = 8 * _STATE  # words made before they are used, few enough for the first-level cache
-_PARALLEL = 1 << 16  # elements
+_ROUND_WORDS = 8 * _STATE_WORDS  # generated before they are used, and few enough for the L1 cache
+_MIN_PARALLEL_ELEMENTS = 1 << 16
 
 # The head of what `torch.get_rng_state` returns.
-_LAYOUT = np.dtype(
-    [("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", _STATE)]
+_STATE_LAYOUT = np.dtype(
+    [("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", _STATE_WORDS)]
 )
 
 
@@ -43,17 +44,17 @@ def _draw(k: Builder) -> None:
     stream, mask = k.array("stream", "word"), k.array("mask", "uint16")
     high_limit, low_limit = (k.array("limit", "word")[half] for half in (1, 0))
     with k.loop(0, k.integer("rounds")) as turn:
-        with k.when(turn > 0), k.loop(0, _STATE, _LANES) as at:
-            (stream + at).store((stream + at + _ROUND).load(_LANES, _LANES), _LANES)
-        with k.loop(0, _ROUND, _LANES) as at:
+        with k.when(turn > 0), k.loop(0, _STATE_WORDS, _LANES) as at:
+            (stream + at).store((stream + at + _ROUND_WORDS).load(_LANES, _LANES), _LANES)
+        with k.loop(0, _ROUND_WORDS, _LANES) as at:
             first, second, far = ((stream + at + step).load(_LANES, _LANES) for step in (0, 1, _LAG))
             joined = (first & 0x80000000) | (second & 0x7FFFFFFF)
             twisted = far ^ joined.unsigned_shift(1) ^ (((second << 31) >> 31) & 0x9908B0DF)
-            (stream + at + _STATE).store(twisted, _LANES)
-        with k.loop(0, _ROUND // 2 // _LANES) as group:
+            (stream + at + _STATE_WORDS).store(twisted, _LANES)
+        with k.loop(0, _ROUND_WORDS // 2 // _LANES) as group:
             words = (stream + k.integer("used") + group * (2 * _LANES)).load(2 * _LANES, 2 * _LANES)
             high = _tempered(words.pick(list(range(0, 2 * _LANES, 2)))) & 0x1FFFFF
-            slot = turn * (_ROUND // 2 // _LANES) + group
+            slot = turn * (_ROUND_WORDS // 2 // _LANES) + group
             mask[slot], tied = (high < high_limit).packed(), high.equals(high_limit).packed()
             with k.when(tied > 0):  # the second word decides for one element in two million
                 low = _tempered(words.pick(list(range(1, 2 * _LANES, 2))))
@@ -65,24 +66,24 @@ def _draw(k: Builder) -> None:
 def draw(count: int, keep: float, state: Tensor) -> tuple[Tensor, Tensor]:
     """The mask that `bernoulli_(keep)` gives `count` elements from a generator's `state`, and its next state."""
     state = state.clone()
-    fields = state.numpy()[: _LAYOUT.itemsize].view(_LAYOUT)[0]
-    used = _STATE + 1 - int(fields["left"])
-    if not 0 <= used <= _STATE:
-        raise ValueError(f"the generator's state has {fields['left']} words left of {_STATE}")
-    rounds, limit = -(-2 * count // _ROUND), math.ceil(keep * 2**53)
-    stream, halves = np.empty(_STATE + _ROUND, np.uint32), np.array([limit % 2**32, limit >> 32], np.uint32)
-    stream[:_STATE] = fields["words"]
-    mask = torch.empty(rounds * _ROUND // 2 // _LANES, dtype=torch.int16, device="cpu")
+    fields = state.numpy()[: _STATE_LAYOUT.itemsize].view(_STATE_LAYOUT)[0]
+    used = _STATE_WORDS + 1 - int(fields["left"])
+    if not 0 <= used <= _STATE_WORDS:
+        raise ValueError(f"the generator's state has {fields['left']} words left of {_STATE_WORDS}")
+    rounds = -(-2 * count // _ROUND_WORDS)
+    limit = math.ceil(keep * 2**53)
+    halves = np.array([limit % 2**32, limit >> 32], np.uint32)
+    stream = np.empty(_STATE_WORDS + _ROUND_WORDS, np.uint32)
+    stream[:_STATE_WORDS] = fields["words"]
+    mask = torch.empty(rounds * _ROUND_WORDS // 2 // _LANES, dtype=torch.int16, device="cpu")
     arrays = {"stream": address(stream), "limit": address(halves), "mask": mask.data_ptr()}
     compiled(_draw).launch(1, arrays | {"rounds": rounds, "used": used})
 
-    end = used + 2 * count - (rounds - 1) * _ROUND
-    start = (end - 1) // _STATE * _STATE
-    fields["words"], fields["next"], fields["left"] = (
-        stream[start:][:_STATE],
-        end - start,
-        _STATE + 1 - (end - start),
-    )
+    end = used + 2 * count - (rounds - 1) * _ROUND_WORDS
+    start = (end - 1) // _STATE_WORDS * _STATE_WORDS
+    fields["words"] = stream[start:][:_STATE_WORDS]
+    fields["next"] = end - start
+    fields["left"] = _STATE_WORDS + 1 - (end - start)
     return mask, state
 
 
@@ -95,7 +96,10 @@ def _scale(k: Builder, dtype: str, stream: bool) -> None:
         with k.when(group < last):
             factors = bits.unpacked(_LANES).select(factor, 0.0)
             product = (x + start).load(_LANES, _LANES) * factors
-            (out + start).stream(product) if stream else (out + start).store(product, _LANES)
+            if stream:
+                (out + start).stream(product)
+            else:
+                (out + start).store(product, _LANES)
         with k.when(group.equals(last)), k.loop(start, count) as at:
             out[at] = x[at] * (((bits >> (at - start)) & 1) > 0).select(factor, 0.0)
 
@@ -108,7 +112,7 @@ def scale(x: Tensor, mask: Tensor, factor: Tensor, inplace: bool = False) -> Ten
     tensors = {"x": x, "out": out, "mask": mask, "factor": factor}
     stream = not inplace and memory.is_streamed(out)
     compiled(_scale, str(x.dtype).removeprefix("torch."), stream).share(
-        x.numel() >= _PARALLEL,
+        x.numel() >= _MIN_PARALLEL_ELEMENTS,
         {name: tensor.data_ptr() for name, tensor in tensors.items()} | {"count": x.numel()},
     )
     return out

@@ -1,4 +1,4 @@
-"""Results and scratch space. On large, sparse graphs, page faults cost more than the arithmetic."""
+"""Allocates the CPU kernels' results and scratch space. On large graphs, page faults outweigh the arithmetic."""
 
 import ctypes
 import functools
@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +17,14 @@ from torch import Tensor
 from edgefuse.core import internals, process
 from edgefuse.graph.layouts import address
 
-_HUGE_PAGE = 2 << 20
-FEWEST_RECYCLED = 4 << 20  # the allocator recycles smaller blocks by itself
-_MOST_RESULTS = 10
-_STREAMED = 16 << 20
-_KEPT_SCRATCH = 32 << 20
-_scratch, _latest = threading.local(), threading.local()
+_HUGE_PAGE_BYTES = 2 << 20
+MIN_RECYCLED_BYTES = 4 << 20  # the allocator recycles smaller blocks by itself
+_MAX_POOLED_RESULTS = 10
+_MIN_STREAMED_BYTES = 16 << 20
+_MAX_KEPT_SCRATCH_BYTES = 32 << 20
+_this_thread = (
+    threading.local()
+)  # its scratch `buffer`, and a weak reference to the `results` that it used last
 
 
 @functools.cache
@@ -37,11 +39,17 @@ def _madvise() -> Any:
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """An ordinary tensor, on huge pages where the system grants them."""
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    if tensor.nbytes >= 2 * _HUGE_PAGE and _madvise():
-        start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
-        length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+    if tensor.nbytes >= 2 * _HUGE_PAGE_BYTES and _madvise():
+        start = -(-tensor.data_ptr() // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES
+        length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES
         _madvise()(start, length, mmap.MADV_HUGEPAGE)  # a refusal only costs time
     return tensor
+
+
+class _References(NamedTuple):
+    in_torch: int  # tensors and arrays on the storage
+    in_python: int
+    weak: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +58,9 @@ class _Buffer:
     address: int
     nbytes: int
 
-    def holders(self) -> tuple[int, int, int]:
-        """Tensors and arrays on it, references to the storage object, and weak ones."""
+    def references(self) -> _References:
         in_torch = internals.storage_use_count(self.storage._cdata)
-        return in_torch, sys.getrefcount(self.storage), weakref.getweakrefcount(self.storage)
+        return _References(in_torch, sys.getrefcount(self.storage), weakref.getweakrefcount(self.storage))
 
     def is_as_allocated(self) -> bool:
         storage = self.storage  # its user may have resized it, or shared it with another process
@@ -62,42 +69,44 @@ class _Buffer:
 
 
 @functools.cache
-def _no_holders() -> tuple[int, int, int]:
+def _references_when_unused() -> _References:
     buffer = _Buffer(torch.empty(1, device="cpu").untyped_storage(), 0, 0)
-    return buffer.holders()
+    return buffer.references()
 
 
 class Results:
-    """The memory of the last few large results, used again once nothing else can reach it.
+    """A pool of the last few large results' buffers. A buffer is reused once nothing else refers to it.
 
-    The graph that a thread used last holds all of that thread's, so that many graphs cost no more than one.
+    Each graph has a pool, but a thread's buffers move to the one it used last, so many graphs cost no more than one.
     The system zeroes every fresh page, which takes as long as a product on a graph with short rows.
     """
 
     def __init__(self, edges: int, *rows: int) -> None:
-        self.rows, degree = rows, edges / max(*rows, 1)
+        self.rows = rows
+        degree = edges / max(*rows, 1)
         # Stock's messages alone are as large as `degree` results, so this stays below its peak.
-        self._most = int(min(max(2, degree * 2 / 3), _MOST_RESULTS))
+        self._capacity = int(min(max(2, degree * 2 / 3), _MAX_POOLED_RESULTS))
         self._buffers: list[_Buffer] = []
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        nbytes, previous = math.prod(shape) * dtype.itemsize, _latest_results()
+        nbytes = math.prod(shape) * dtype.itemsize
+        previous = _latest_results()
         if previous is not self:
-            _latest.results = weakref.ref(self)
+            _this_thread.results = weakref.ref(self)
             if previous is not None:
                 with process.lock:
-                    self._buffers, previous._buffers = (self._buffers + previous._buffers)[-self._most :], []
-        if nbytes < FEWEST_RECYCLED or internals.RECYCLING.obstacle:
+                    self._buffers = (self._buffers + previous._buffers)[-self._capacity :]
+                    previous._buffers = []
+        if nbytes < MIN_RECYCLED_BYTES or internals.RECYCLING.obstacle:
             return empty(shape, dtype)
         with process.lock:
-            free = [buffer for buffer in self._buffers if buffer.holders() == _no_holders()]
+            free = [buffer for buffer in self._buffers if buffer.references() == _references_when_unused()]
             found = next((b for b in free if b.nbytes == nbytes and b.is_as_allocated()), None)
-            surplus = len(self._buffers) >= self._most
-            leaving = found or (
-                next(iter(free or self._buffers)) if surplus else None
-            )  # before more is taken
-            self._buffers = [buffer for buffer in self._buffers if buffer is not leaving]
-            del free, leaving
+            if found is not None:
+                self._buffers.remove(found)
+            elif len(self._buffers) >= self._capacity:
+                self._buffers.remove((free or self._buffers)[0])
+            del free  # so that an evicted buffer is released before the next is allocated
             if found is None:
                 tensor = empty(shape, dtype)
                 found = _Buffer(tensor.untyped_storage(), tensor.data_ptr(), nbytes)
@@ -112,7 +121,7 @@ class Results:
 
 
 def _latest_results() -> Results | None:
-    return getattr(_latest, "results", lambda: None)()
+    return getattr(_this_thread, "results", lambda: None)()
 
 
 def result(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -122,15 +131,15 @@ def result(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def is_streamed(out: Tensor) -> bool:
-    """Whether to write it past the caches, which it would leave before it is read."""
-    return out.nbytes >= _STREAMED and not out.data_ptr() % (16 * out.element_size())
+    """Whether to write it with non-temporal stores, since it would leave the caches before it is read."""
+    return out.nbytes >= _MIN_STREAMED_BYTES and not out.data_ptr() % (16 * out.element_size())
 
 
 def scratch(nbytes: int) -> tuple[np.ndarray, int]:
     """A buffer for this thread's current call, and its first address on a cache line."""
-    buffer = getattr(_scratch, "buffer", None)
+    buffer = getattr(_this_thread, "buffer", None)
     if buffer is None or buffer.nbytes < nbytes + 64:
         buffer = np.empty(nbytes + 64, np.uint8)
-        if nbytes <= _KEPT_SCRATCH:
-            _scratch.buffer = buffer
+        if nbytes <= _MAX_KEPT_SCRATCH_BYTES:
+            _this_thread.buffer = buffer
     return buffer, -(-address(buffer) // 64) * 64

@@ -21,10 +21,8 @@ def pack(k: Builder) -> None:
     with k.loop(0, k.integer("matrix count") * 6, 6) as at, k.loop(0, k.integer("width")) as column:
         address, depth, row_stride, column_stride, panels, first = (matrices[at + i] for i in range(6))
         is_whole = column < before_last
-        start, stride = (
-            is_whole.select(column // whole * whole, before_last),
-            is_whole.select(whole, k.integer("last")),
-        )
+        start = is_whole.select(column // whole * whole, before_last)
+        stride = is_whole.select(whole, k.integer("last"))
         into = packed + (panels + start * k.integer("total") + first * stride + column - start)
         source = address.as_array("float32") + column * column_stride
         with k.loop(0, depth) as row:
@@ -37,13 +35,16 @@ def add_segments(k: Builder) -> None:
     "outs" holds two addresses for each projection: a [width, depth] gradient of its weight, and one of its bias.
     "flag" is set if a sum is not finite.
     """
-    lanes, sums, outs = k.target.vector_bytes // 4, k.array("sums", "float32"), k.array("outs", "int64")
+    lanes = k.target.vector_bytes // 4
+    sums, outs = k.array("sums", "float32"), k.array("outs", "int64")
     depth, wide, count = map(k.integer, ("depth", "wide", "projections"))
     scale = k.array("scale", "float32")[0]
     with k.share(count * (depth + 1)) as item:
         which = item // (depth + 1)
-        feature, segment = item - which * (depth + 1), count * k.integer("sum floats")
-        row, is_weight = sums + item * wide, feature < depth
+        feature = item - which * (depth + 1)
+        segment = count * k.integer("sum floats")
+        row = sums + item * wide
+        is_weight = feature < depth
         half = k.variable(k.integer("segments") // 2)
         with k.repeat(lambda: half.value > 0):
             with k.loop(0, half.value) as low, k.loop(0, wide, lanes) as column:

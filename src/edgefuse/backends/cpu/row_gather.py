@@ -20,21 +20,21 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Array, Value
 
-_FEWEST_BYTES = 1 << 18
-_FEWEST_PARALLEL = 1 << 13  # rows
-_LINE = 16  # words
-_LINES_AHEAD = 48
-_MOST_PREFETCHED = 8  # lines of a row; the hardware follows a longer one by itself
+_MIN_BYTES = 1 << 18
+_MIN_PARALLEL_ROWS = 1 << 13
+_LINE_WORDS = 16
+_PREFETCH_LINES_AHEAD = 48
+_MAX_PREFETCHED_LINES = 8  # of a row; the hardware follows a longer one by itself
 
 
 def _each_row(k: Builder, values: Array, width: int, copy: Callable[[Value, Array], None]) -> None:
-    """An index is checked in the register that it is followed from, so the caller need not own it."""
+    """Each index is read once and checked before use, so another thread's write to it cannot cause a wild read."""
     index, count, rows = k.array("index", "int64"), k.integer("count"), k.integer("rows")
-    lines = min(-(-width // _LINE) + (width > 1), _MOST_PREFETCHED)
+    lines = min(-(-width // _LINE_WORDS) + (width > 1), _MAX_PREFETCHED_LINES)
     with k.share(count) as at:
-        later = values + index[(at + _LINES_AHEAD // lines).at_most(count - 1)] * width
+        later = values + index[(at + _PREFETCH_LINES_AHEAD // lines).at_most(count - 1)] * width
         for line in range(lines):
-            (later + line * _LINE).prefetch()
+            (later + line * _LINE_WORDS).prefetch()
         row = index[at]
         is_inside = (row > -1) & (row < rows)
         with k.when(is_inside.equals(0)):
@@ -44,11 +44,12 @@ def _each_row(k: Builder, values: Array, width: int, copy: Callable[[Value, Arra
 
 def _gather(k: Builder, width: int) -> None:
     def copy(at: Value, row: Array) -> None:
-        out, whole = k.array("out", "word") + at * width, width // _LINE * _LINE
-        with k.loop(0, whole, _LINE) as word:
-            (out + word).store((row + word).load(_LINE, _LINE), _LINE)
+        out = k.array("out", "word") + at * width
+        whole = width // _LINE_WORDS * _LINE_WORDS
+        with k.loop(0, whole, _LINE_WORDS) as word:
+            (out + word).store((row + word).load(_LINE_WORDS, _LINE_WORDS), _LINE_WORDS)
         if rest := width - whole:
-            (out + whole).store((row + whole).load(_LINE, rest), rest)
+            (out + whole).store((row + whole).load(_LINE_WORDS, rest), rest)
 
     _each_row(k, k.array("values", "word"), width, copy)
 
@@ -61,17 +62,13 @@ def _widen(k: Builder) -> None:
 
 
 def _launch(kernel: Kernel, values: Tensor | np.ndarray, index: np.ndarray, out: Tensor) -> Tensor:
-    index, outside = (
-        np.ascontiguousarray(index, np.int64),
-        np.array([len(index) and not len(values)], np.int64),
-    )
+    index = np.ascontiguousarray(index, np.int64)
+    outside = np.array([len(index) and not len(values)], np.int64)  # set if an index is out of range
     arguments = {"index": address(index), "count": len(index), "rows": len(values), "out": out.data_ptr()}
     arguments["values"] = values.data_ptr() if isinstance(values, Tensor) else address(values)
     if not outside[0]:
-        kernel.share(
-            len(index) >= _FEWEST_PARALLEL or out.nbytes > _FEWEST_BYTES,
-            arguments | {"outside": address(outside)},
-        )
+        is_parallel = len(index) >= _MIN_PARALLEL_ROWS or out.nbytes > _MIN_BYTES
+        kernel.share(is_parallel, arguments | {"outside": address(outside)})
     if outside[0]:
         raise IndexError(f"an index is out of range for {len(values)} rows")
     return out
@@ -82,7 +79,7 @@ def _row_bytes(values: Tensor | np.ndarray) -> int:
 
 
 def is_worthwhile(values: Tensor | np.ndarray, rows: int) -> bool:
-    return values.ndim > 0 and _row_bytes(values) % 4 == 0 and rows * _row_bytes(values) >= _FEWEST_BYTES
+    return values.ndim > 0 and _row_bytes(values) % 4 == 0 and rows * _row_bytes(values) >= _MIN_BYTES
 
 
 @watch.point("gather")

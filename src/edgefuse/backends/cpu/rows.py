@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,7 +16,8 @@ from edgefuse.jit.compiler import compiled
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
 
-_FEWEST_ELEMENTS, _WIDEST = 1 << 16, 1024
+_MIN_KERNEL_ELEMENTS = 1 << 16
+_MAX_KERNEL_WIDTH = 1024
 
 
 def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -43,22 +45,19 @@ def add(into: Tensor, index: Tensor | None, rows: Tensor) -> None:
     if index is None:
         into += rows
         return
-    width = rows.shape[1:].numel()
-    plain = (
-        rows.is_cpu and rows.is_contiguous() and rows.dtype == into.dtype in (torch.float32, torch.float64)
-    )
-    if plain and rows.numel() >= _FEWEST_ELEMENTS and width <= _WIDEST and into[0].is_contiguous():
-        assert (
-            index.dtype == torch.int64
-            and index.is_contiguous()
-            and rows.shape == (len(index), *into.shape[1:])
-        )
+    if _suits_kernel(into, rows):
+        assert index.dtype == torch.int64 and index.is_contiguous()
+        assert rows.shape == (len(index), *into.shape[1:])
         arguments = {"into": into.data_ptr(), "rows": rows.data_ptr(), "index": index.data_ptr()}
-        try:
-            kernel = compiled(_add, str(rows.dtype).removeprefix("torch."), width)
-        except CompileError:
-            pass
-        else:
+        with contextlib.suppress(CompileError):
+            kernel = compiled(_add, str(rows.dtype).removeprefix("torch."), rows.shape[1:].numel())
             kernel.launch(1, arguments | {"count": len(index), "stride": into.stride(0)})
             return
     into.index_add_(0, index.to(into.device), rows)
+
+
+def _suits_kernel(into: Tensor, rows: Tensor) -> bool:
+    if not rows.is_cpu or rows.numel() < _MIN_KERNEL_ELEMENTS or rows.shape[1:].numel() > _MAX_KERNEL_WIDTH:
+        return False
+    is_contiguous = rows.is_contiguous() and into[0].is_contiguous()
+    return is_contiguous and rows.dtype == into.dtype in (torch.float32, torch.float64)

@@ -1,4 +1,4 @@
-"""What the tuner chooses. Every schedule gives the same bits."""
+"""The loop parameters of a CPU kernel, which the tuner chooses. Every schedule gives the same bits."""
 
 from dataclasses import dataclass
 
@@ -12,8 +12,8 @@ class Schedule:
     pack: int  # 1 to copy each panel of a tile into aligned scratch first
     prefetch: int  # how many edges ahead to request a source's row; 0 for none
     order: int = 0  # 1 to visit rows by community and length
-    rows: int = 1  # summed side by side, since one narrow row waits for its own additions
-    stream: int = 0  # 1 to write the result past the caches
+    rows: int = 1  # summed side by side, to hide the latency of one narrow row's additions
+    stream: int = 0  # 1 to write the result with non-temporal stores, which bypass the caches
     batch: int = 1  # edges whose scores, dot products and exps share a vector
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""How a finished row reaches memory."""
+"""Emits the stores of a finished row for `walk_edges`: plain, streamed past the caches, or packed into bits."""
 
 from __future__ import annotations
 
@@ -19,18 +19,13 @@ def store(tensor: Operand, row: Value, values: dict[Span, Value], stream: bool =
         _store_bits(tensor, row, values)
         return
     for span, value in values.items():
-        value, before = (
-            value.broadcast(span.lanes),
-            Span(span.offset - span.lanes, span.lanes, span.lanes, span.head),
-        )
+        value = value.broadcast(span.lanes)
+        before = Span(span.offset - span.lanes, span.lanes, span.lanes, span.head)
         if stream:  # the thread's next claim makes it visible to the others
             tensor.at(row, span).stream(value)
         elif span.count < span.lanes and before in values:  # an overlap is cheaper than a masked store
-            whole = (
-                values[before]
-                .broadcast(span.lanes)
-                .pick([span.count + lane for lane in range(span.lanes)], value)
-            )
+            last_lanes = [span.count + lane for lane in range(span.lanes)]
+            whole = values[before].broadcast(span.lanes).pick(last_lanes, value)
             (tensor.at(row, before) + span.count).store(whole, span.lanes)
         else:
             tensor.at(row, span).store(value, span.count)
@@ -47,23 +42,25 @@ def _store_bits(mask: Operand, row: Value, values: dict[Span, Value]) -> None:
         mask.at(row, word)[0] = bits
 
 
-def rows_in_a_run(tensor: Operand) -> int:
-    """So many rows end on a cache line, whatever their length."""
+def rows_per_buffer(tensor: Operand) -> int:
+    """This many rows end on a cache line, whatever their length."""
     return LINE_BYTES // tensor.array.item_bytes
 
 
-def stream_in_runs(
+def stream_buffered(
     k: Builder, tensor: Operand, row: Value, values: dict[Span, Value], heads: int, features: int
 ) -> None:
-    """Rows that end inside a cache line wait on the stack until their run is whole.
+    """Streams rows that end inside a cache line, by collecting them in a buffer on the stack until it is full.
 
-    The tensor is contiguous, and one thread takes all the rows of a run, in order.
+    The tensor is contiguous, and one thread takes all the rows of a buffer, in order.
     """
-    run, length = rows_in_a_run(tensor), heads * features
-    waiting, place = k.local(tensor.array.dtype, run * length), row & (run - 1)
-    store(Operand(waiting, length, features), place, values)
-    home, is_whole = tensor.array + (row - place) * length, place.equals(run - 1)
-    with k.when(is_whole), k.loop(0, run * length, run) as at:
-        (home + at).stream((waiting + at).load(run, run))
-    with k.when(row.equals(k.integer("rows") - 1) & (place < run - 1)), k.loop(0, (place + 1) * length) as at:
-        home[at] = waiting[at]
+    rows = rows_per_buffer(tensor)
+    length = heads * features
+    buffer = k.local(tensor.array.dtype, rows * length)
+    slot = row & (rows - 1)
+    store(Operand(buffer, length, features), slot, values)
+    out = tensor.array + (row - slot) * length
+    with k.when(slot.equals(rows - 1)), k.loop(0, rows * length, rows) as at:
+        (out + at).stream((buffer + at).load(rows, rows))
+    with k.when(row.equals(k.integer("rows") - 1) & (slot < rows - 1)), k.loop(0, (slot + 1) * length) as at:
+        out[at] = buffer[at]

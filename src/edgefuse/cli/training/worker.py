@@ -21,7 +21,7 @@ from edgefuse.core import memory
 from edgefuse.core.report import report
 from edgefuse.graph.generators import Labelled, communities
 from edgefuse.machine.probe import own_device
-from edgefuse.pyg.loaders import hooks as sampling
+from edgefuse.pyg.loaders import installation as sampling
 from edgefuse.pyg.patch import patch
 
 

@@ -133,7 +133,7 @@ def _for_batches(indptr: Tensor, src: Tensor) -> Tensor:
 
 def _is_large_and_final(gradient: Tensor, dim: int, length: int) -> bool:
     """Then we allocate what it becomes, since its page faults would take longer than filling it."""
-    is_large = gradient.nbytes * length >= memory.FEWEST_RECYCLED * gradient.shape[dim]
+    is_large = gradient.nbytes * length >= memory.MIN_RECYCLED_BYTES * gradient.shape[dim]
     return is_large and not (torch.is_grad_enabled() or active_transform()) and holds_plain_values(gradient)
 
 

@@ -16,7 +16,7 @@ from edgefuse.backends.cpu import memory
 from edgefuse.core import watch
 from edgefuse.extensions.scatter import kernels, plain
 from edgefuse.jit.compiler import compiled
-from edgefuse.jit.launch import CHUNKS_A_THREAD, Kernel, thread_count
+from edgefuse.jit.launch import CHUNKS_PER_THREAD, Kernel, thread_count
 from edgefuse.runtime import launch
 
 DTYPES = launch.DTYPES | {torch.int64: "int64", torch.int32: "word"}
@@ -67,7 +67,7 @@ def _run(
     if batches * length * width >= _PARALLEL_ELEMENTS:
         threads = thread_count()
         if threads > 1 and not (is_scatter and width < kernels.FEWEST_SHARED_COLUMNS):
-            parts = -(-threads * (1 if is_scatter else CHUNKS_A_THREAD) // batches)
+            parts = -(-threads * (1 if is_scatter else CHUNKS_PER_THREAD) // batches)
     src, index = src.contiguous().resolve_neg(), index.contiguous()
     index_step = rows + 1 if batches > 1 and not is_scatter and index.numel() > rows + 1 else 0
     block = kernel.launch_in_order(

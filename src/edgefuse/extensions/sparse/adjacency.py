@@ -25,7 +25,7 @@ _ADVICE = "import torch_sparse before ToSparseTensor runs, to get a SparseTensor
 
 
 def _is_attribute_syntax() -> bool:
-    """True for `adj_t.coo`. `hasattr(adj_t, "coo")` asks which kind it is, and must get the answer it gets unpatched."""
+    """True for `adj_t.coo`. `hasattr(adj_t, "coo")` asks which kind it is, and must get the unpatched answer."""
     caller = call_site(skip=(__file__,))
     return caller is not None and caller.instruction in ("LOAD_ATTR", "LOAD_METHOD")
 

@@ -15,7 +15,7 @@ from edgefuse.graph.geometry.tree import Tree
 from edgefuse.graph.indices import as_count
 from edgefuse.graph.layouts import address
 from edgefuse.jit.compiler import compiled
-from edgefuse.jit.launch import CHUNKS_A_THREAD, Kernel, thread_count
+from edgefuse.jit.launch import CHUNKS_PER_THREAD, Kernel, thread_count
 
 _FEWEST_QUERIES_FOR_THREADS = 128
 _MOST_SLOTS_UNCOUNTED = 1 << 26  # before more are reserved, a first search counts how many are needed
@@ -126,7 +126,7 @@ class _Search:
             "threads": start,
             "scratch": (start + 8 * _PADDING_WORDS) // 64 * 64,
             "scratch_words": scratch_words,
-            "chunks": threads * CHUNKS_A_THREAD,
+            "chunks": threads * CHUNKS_PER_THREAD,
         }
         kernel.launch(threads, self.arguments)
 

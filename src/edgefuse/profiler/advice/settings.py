@@ -101,7 +101,7 @@ def huge_pages(evidence: Evidence) -> list[Advice]:
     ]
     if not all(rates) or os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
         return []
-    if not compat.huge_pages_spare_small_tensors():
+    if not compat.huge_pages_skip_small_tensors():
         return []
     large = [
         t

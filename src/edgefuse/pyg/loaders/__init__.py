@@ -1,1 +1,1 @@
-"""PyG's neighbour loaders on our sampler. `hooks.install` puts it in place."""
+"""PyG's neighbour loaders and HGTLoader on our samplers. `installation.py` and `hgt.py` put them in place."""

@@ -18,10 +18,8 @@ from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 def index_select(stock: Callable[..., Any], value: Any, index: Tensor, dim: int = 0) -> Any:
     """PyG's function of that name. In a worker PyG's own writes straight into shared memory, and so stays."""
-    is_plain_index = (
-        type(index) is Tensor and index.is_cpu and index.dim() == 1 and index.dtype == torch.int64
-    )
-    if dim == 0 and is_plain_index and _can_gather(value, len(index)):
+    is_cpu_vector = type(index) is Tensor and index.is_cpu and index.dim() == 1
+    if dim == 0 and is_cpu_vector and index.dtype == torch.int64 and _can_gather(value, len(index)):
         try:
             return row_gather.gather(value, as_array(index))
         except (CompileError, IndexError):  # NumPy counts negative indices from the end, and torch raises
@@ -30,22 +28,17 @@ def index_select(stock: Callable[..., Any], value: Any, index: Tensor, dim: int 
 
 
 def _can_gather(value: Any, rows: int) -> bool:
+    if not (_is_plain_and_contiguous(value) and row_gather.is_worthwhile(value, rows)):
+        return False
+    in_worker = torch.utils.data.get_worker_info() is not None
+    return not (in_worker or settings.backend() == "reference" or active_transform())
+
+
+def _is_plain_and_contiguous(value: Any) -> bool:
     if isinstance(value, np.ndarray):
-        is_plain = value.dtype.kind in "fiu" and value.dtype.isnative and value.flags.c_contiguous
-    else:
-        is_plain = (
-            type(value) is Tensor and value.is_cpu and value.layout is torch.strided and _is_dense(value)
-        )
-    return (
-        is_plain
-        and row_gather.is_worthwhile(value, rows)
-        and torch.utils.data.get_worker_info() is None
-        and settings.backend() != "reference"
-        and not active_transform()
-    )
-
-
-def _is_dense(value: Tensor) -> bool:
+        return value.dtype.kind in "fiu" and value.dtype.isnative and value.flags.c_contiguous
+    if type(value) is not Tensor or not value.is_cpu or value.layout is not torch.strided:
+        return False
     is_special = value.requires_grad or value.is_quantized or value.is_conj() or value.is_neg()
     return holds_plain_values(value) and value.is_contiguous() and not is_special
 
@@ -77,7 +70,7 @@ def filter_hetero_data(
 
 
 def _edge_ids(positions: Tensor | None, perm: Tensor | None) -> Tensor | None:
-    """Our permutation has 32 bits, where the loader expects 64 in `e_id`. Other samplers' may be anywhere."""
+    """`perm[positions]` in the 64 bits that the loader expects in `e_id`, or None if `perm` is not our 32-bit one."""
     if positions is None or perm is None or (perm.dtype, perm.dim(), perm.is_cpu) != (torch.int32, 1, True):
         return None
     try:

@@ -24,7 +24,7 @@ _VALUE_ATTRIBUTES = ("node_time", "edge_time", "edge_weight")
 
 @dataclass(frozen=True)
 class Identity:
-    """Of some attributes. It changes when someone assigns to one, or writes to its tensors through torch."""
+    """Identifies the values of some attributes. It changes on an assignment, or a write to a tensor through torch."""
 
     locations: tuple[Hashable, ...] = ()
     values: tuple[Any, ...] = field(default=(), compare=False)  # kept alive, so no other gets their addresses
@@ -32,7 +32,7 @@ class Identity:
 
 @dataclass(eq=False)
 class Index:
-    """Keyed by edge type. A graph of one type has the key None, and so have its nodes."""
+    """Its dictionaries are keyed by edge type. In a homogeneous graph the edge type and the node type are None."""
 
     edges: dict[Any, InEdges]
     tables: NodeTables
@@ -44,10 +44,10 @@ class Index:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A spawned worker has no patch of its own."""
-        from edgefuse.pyg.loaders import hooks
+        from edgefuse.pyg.loaders import installation
 
         vars(self).update(state)
-        hooks.install_for_good()
+        installation.install_permanently()
 
     def relations(self, fan_outs: dict[Any, list[int]]) -> dict[Any, Relation]:
         node_times, edge_times, weights = (self.values[name] for name in _VALUE_ATTRIBUTES)
@@ -94,7 +94,8 @@ def index_of(sampler: Any) -> Index:
     if index is None or index.made_from != _identity(sampler, CSC_ATTRIBUTES):
         index = vars(sampler)[ATTRIBUTE] = _build(sampler)
     if index.values_from != (identity := _identity(sampler, _VALUE_ATTRIBUTES)):
-        index.values, index.values_from = _checked_values(sampler, index), identity
+        index.values = _checked_values(sampler, index)
+        index.values_from = identity
     return index
 
 
@@ -141,7 +142,8 @@ def drop_csc_tensors(sampler: Any) -> None:
 
 def restore_csc_tensors(sampler: Any) -> None:
     """As stock's constructor would have left them. What someone has assigned since then stays."""
-    state, index = vars(sampler), vars(sampler)[ATTRIBUTE]
+    state = vars(sampler)
+    index = state[ATTRIBUTE]
     was_current = index.made_from == _identity(sampler, CSC_ATTRIBUTES)
     for name, part in (("colptr", "pointers"), ("row", "sources")):
         if name not in state and f"{name}_dict" not in state:

@@ -22,26 +22,23 @@ from edgefuse.graph.sampling.frontier import Strategy
 from edgefuse.graph.sampling.index import as_times, sorted_by_target
 from edgefuse.pyg.loaders.index import Index, index_of
 
-_MOST_FAN_OUT = 2**31 - 1
+_MAX_FAN_OUT = 2**31 - 1
 # Pyg-lib leaves so few edges to torch's sort, which is not stable. Its order decides which edge a draw means.
-_MOST_SORTED_BY_TORCH = 1 << 15
+_MAX_EDGES_SORTED_BY_TORCH = 1 << 15
 
 
 def has_only_torch_sparse() -> bool:
     return torch_geometric.typing.WITH_TORCH_SPARSE and not torch_geometric.typing.WITH_PYG_LIB
 
 
-def refusal(sampler: Any) -> str:
+def fallback_reason(sampler: Any) -> str:
     """Why stock must sample, or "". Where an installed extension would draw other batches than ours, it does."""
-    flags, is_induced = torch_geometric.typing, sampler.subgraph_type == SubgraphType.induced
+    flags = torch_geometric.typing
     if settings.backend() == "reference":
         return "EDGEFUSE_BACKEND is reference"
-    if flags.WITH_PYG_LIB and not is_induced:
-        return (
-            "pyg-lib is installed, and draws by weight in its own way"
-            if sampler.edge_weight is not None
-            else ""
-        )
+    if flags.WITH_PYG_LIB and sampler.subgraph_type != SubgraphType.induced:
+        is_weighted = sampler.edge_weight is not None
+        return "pyg-lib is installed, and draws by weight in its own way" if is_weighted else ""
     if flags.WITH_TORCH_SPARSE and not sampler.disjoint and sampler.edge_weight is None:
         return "torch-sparse is installed, and draws other batches"
     return ""
@@ -61,7 +58,7 @@ def to_csc(stock: Callable[..., Any], data: Any, **options: Any) -> tuple[Tensor
     )
     edge_time = options.get("edge_time")
     times = options.get("src_node_time") if edge_time is None else edge_time
-    if options.get("is_sorted") or (times is None and len(ends[1]) <= _MOST_SORTED_BY_TORCH):
+    if options.get("is_sorted") or (times is None and len(ends[1]) <= _MAX_EDGES_SORTED_BY_TORCH):
         _check_edges(ends, (sources, targets), bool(options.get("is_sorted")))
         return stock(data, **options)
     rows = sorted_by_target(ends, (sources, targets), times, of_edges=edge_time is not None)
@@ -83,7 +80,8 @@ def _check_edges(ends: list[np.ndarray], counts: tuple[int, int], is_sorted: boo
 
 
 def sample(sampler: Any, seed: Any, seed_time: Any) -> Any:
-    index, is_typed = index_of(sampler), isinstance(seed, dict)
+    index = index_of(sampler)
+    is_typed = isinstance(seed, dict)
     if is_typed != sampler.is_hetero:
         raise TypeError("the seeds of a heterogeneous graph need a node type, and no others may have one")
     seeds, seed_times = (seed, seed_time) if is_typed else ({None: seed}, {None: seed_time})
@@ -117,10 +115,10 @@ def _fan_outs(sampler: Any) -> dict[Any, list[int]]:
         fan_outs = {kind: by_name[sampler.to_rel_type[kind]] for kind in sampler.edge_types}
     else:
         fan_outs = {None: sampler.num_neighbors.get_mapped_values()}
-    if sampler.replace and any(each > _MOST_FAN_OUT for values in fan_outs.values() for each in values):
-        raise ValueError(f"with replacement num_neighbors may be at most {_MOST_FAN_OUT}")
+    if sampler.replace and any(each > _MAX_FAN_OUT for values in fan_outs.values() for each in values):
+        raise ValueError(f"with replacement num_neighbors may be at most {_MAX_FAN_OUT}")
     return {
-        kind: [max(-1, min(operator.index(each), _MOST_FAN_OUT)) for each in values]
+        kind: [max(-1, min(operator.index(each), _MAX_FAN_OUT)) for each in values]
         for kind, values in fan_outs.items()
     }
 

@@ -74,7 +74,8 @@ def _cumulative_weights(sampler: Any) -> Tensor:
 
 def _ends_of_random_edges(self: Any, batch_size: int) -> Tensor:
     """Stock draws from the same distribution, but by a random number for every edge and every draw."""
-    cumulative, (row, col, _) = _cumulative_weights(self), self.adj.coo()
+    cumulative = _cumulative_weights(self)
+    row, col, _ = self.adj.coo()
     if not len(cumulative):
         raise ValueError("GraphSAINTEdgeSampler needs a graph with at least one edge")
     draws = (torch.rand(batch_size, 1, dtype=torch.float64) * cumulative[-1]).long()

@@ -32,7 +32,7 @@ def install(undo: ExitStack) -> None:
     if _installed is not None or internals.SAMPLING.obstacle:
         return
     _installed = undo
-    undo.callback(_uninstalled)
+    undo.callback(_uninstall)
     _wrap(undo, NeighborSampler, "__init__", _construct)
     _wrap(undo, NeighborSampler, "_sample", _sample)
     override(undo, NeighborSampler, "__getattr__", _missing_attribute)
@@ -49,12 +49,12 @@ def install(undo: ExitStack) -> None:
             override(undo, torch_geometric.typing, flag, True)
 
 
-def install_for_good() -> None:
+def install_permanently() -> None:
     install(ExitStack())
 
 
-def _uninstalled() -> None:
-    """The indices go too, since copying one would install these hooks again."""
+def _uninstall() -> None:
+    """The indices go too, since copying one would install the overrides again."""
     global _installed
     _installed = None
     for sampler in list(_samplers):
@@ -86,8 +86,8 @@ def _missing_attribute(sampler: Any, name: str) -> Any:
 
 
 def _get_state(sampler: Any) -> dict[str, Any]:
-    """One that was made before the patch needs an index too, which brings these hooks to a spawned worker."""
-    if "temporal_strategy" in vars(sampler) and not neighbours.refusal(sampler):
+    """A sampler from before the patch needs an index too: unpickling it installs the overrides in a spawned worker."""
+    if "temporal_strategy" in vars(sampler) and not neighbours.fallback_reason(sampler):
         _samplers.add(sampler)
         index.index_of(sampler)
     return vars(sampler)
@@ -100,14 +100,14 @@ def _set_state(sampler: Any, state: dict[str, Any]) -> None:
         _samplers.add(sampler)
 
 
-def _sorts_for_us() -> bool:
-    """Torch-sparse will probably sample, and must get the order that stock gives it."""
+def _uses_our_sort() -> bool:
+    """False where torch-sparse will probably sample, since it must get the order that stock gives it."""
     return settings.backend() != "reference" and not neighbours.has_only_torch_sparse()
 
 
 def _to_csc(stock: Callable[..., Any], data: Any, **options: Any) -> Any:
     try:
-        return neighbours.to_csc(stock, data, **options) if _sorts_for_us() else stock(data, **options)
+        return neighbours.to_csc(stock, data, **options) if _uses_our_sort() else stock(data, **options)
     except CompileError:
         return stock(data, **options)
 
@@ -139,7 +139,7 @@ def _construct(stock: Callable[..., None], sampler: Any, /, *args: Any, **kwargs
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using '.*' without a 'pyg-lib' installation")
         stock(sampler, *args, **kwargs)
-    if _sorts_for_us():
+    if _uses_our_sort():
         index.drop_csc_tensors(sampler)
         _samplers.add(sampler)
 
@@ -148,7 +148,7 @@ def _sample(
     stock: Callable[..., Any], sampler: Any, /, seed: Any, seed_time: Any = None, **kwargs: Any
 ) -> Any:
     caller = decisions.named(type(sampler).__name__)
-    if not (reason := neighbours.refusal(sampler)):
+    if not (reason := neighbours.fallback_reason(sampler)):
         _samplers.add(sampler)
         try:
             out = neighbours.sample(sampler, seed, seed_time)

@@ -1,6 +1,6 @@
 """PyG's `segment` and `scatter_argmax`, in the cases that it leaves to torch_scatter. All others run as they do today.
 
-TorchScript compiles these functions in place of PyG's, so they call the originals by global names.
+`installation.py` swaps them in. TorchScript compiles them too, so they call the originals by global names.
 """
 
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def scatter_argmax(src: Tensor, index: Tensor, dim: int = 0, dim_size: int | Non
 
 
 def swaps() -> dict[Callable[..., Tensor], Callable[..., Tensor]]:
-    """PyG's functions, and what takes the place of each."""
+    """Maps each of PyG's functions to its replacement."""
     if internals.SEGMENTS.obstacle or torch_geometric.typing.WITH_TORCH_SCATTER:
         return {}
     return {_stock_segment: torch_segment, _stock_argmax: scatter_argmax}

@@ -26,7 +26,7 @@ from edgefuse.extensions import sparse
 from edgefuse.extensions.sparse import SparseStorage, SparseTensor
 from edgefuse.extensions.sparse.adjacency import as_adjacency
 from edgefuse.extensions.sparse.operators import OPERATORS
-from edgefuse.pyg import sparse_loaders
+from edgefuse.pyg.stand_ins import sparse_loaders
 
 
 def install(undo: ExitStack) -> None:
@@ -34,13 +34,11 @@ def install(undo: ExitStack) -> None:
     if placeholders.WITH_TORCH_SPARSE or "cat" in vars(placeholders.torch_sparse):  # real, or ours already
         return
 
-    for placeholder, ours in (
-        (placeholders.SparseTensor, SparseTensor),
-        (placeholders.SparseStorage, SparseStorage),
-    ):
+    classes = {placeholders.SparseTensor: SparseTensor, placeholders.SparseStorage: SparseStorage}
+    for placeholder, ours in classes.items():
         if not issubclass(ours, placeholder):
             ours.__bases__ = (*ours.__bases__, placeholder)
-        constructor = _in_place_of(placeholder.__init__, functools.partial(_become, ours))
+        constructor = _scriptable_wrapper(placeholder.__init__, functools.partial(_construct_as, ours))
         override(undo, placeholder, "__init__", constructor)
         for name, method in inspect.getmembers(ours, inspect.ismethod):
             override(undo, placeholder, name, _forwarder(placeholder, name, method))
@@ -52,19 +50,19 @@ def install(undo: ExitStack) -> None:
     override(undo, ToSparseTensor, "forward", _to_sparse_tensor(ToSparseTensor.forward))
     if not internals.EDGE_INDEX_SPMM.obstacle:
         module = sys.modules[EdgeIndex.__module__]
-        override(undo, module, "_torch_sparse_spmm", _told_of_torch_sparse(module._torch_sparse_spmm))
+        override(undo, module, "_torch_sparse_spmm", _with_torch_sparse_flag(module._torch_sparse_spmm))
     sparse_loaders.install(undo)
     _allow_loading()
 
 
-def _told_of_torch_sparse(function: Any) -> Any:
+def _with_torch_sparse_flag(function: Any) -> Any:
     """A copy that alone sees `WITH_TORCH_SPARSE` on. PyG's own choice among its products stays as it is."""
     flags = types.SimpleNamespace(**vars(torch_geometric.typing) | {"WITH_TORCH_SPARSE": True})
     names = function.__globals__ | {"torch_geometric": types.SimpleNamespace(typing=flags)}
     return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
-def _become(kind: type, placeholder: Any, /, *args: Any, **kwargs: Any) -> None:
+def _construct_as(kind: type, placeholder: Any, /, *args: Any, **kwargs: Any) -> None:
     if type(placeholder) not in kind.__bases__:
         name = type(placeholder).__name__
         raise TypeError(f"{name} derives from PyG's placeholder; derive it from torch_sparse.{kind.__name__}")
@@ -72,7 +70,7 @@ def _become(kind: type, placeholder: Any, /, *args: Any, **kwargs: Any) -> None:
     placeholder.__init__(*args, **kwargs)
 
 
-def _in_place_of(stock: Any, ours: Callable[..., Any]) -> Any:
+def _scriptable_wrapper(stock: Any, ours: Callable[..., Any]) -> Any:
     """TorchScript reads the source of `__wrapped__`, and looks its names up in the wrapper's globals."""
 
     def template(*args: Any, **kwargs: Any) -> Any:
@@ -85,9 +83,11 @@ def _in_place_of(stock: Any, ours: Callable[..., Any]) -> Any:
 def _forwarder(placeholder: type, name: str, ours: Callable[..., Any]) -> Any:
     stock = vars(placeholder).get(name)
     if isinstance(stock, classmethod):
-        return classmethod(_in_place_of(stock.__func__, lambda _, *args, **kwargs: ours(*args, **kwargs)))
+        return classmethod(
+            _scriptable_wrapper(stock.__func__, lambda _, *args, **kwargs: ours(*args, **kwargs))
+        )
     if isinstance(stock, staticmethod):
-        return staticmethod(_in_place_of(stock.__func__, ours))
+        return staticmethod(_scriptable_wrapper(stock.__func__, ours))
     return _Unscripted(ours)
 
 
@@ -106,12 +106,8 @@ def _allow_loading() -> None:
     """For `torch.load(weights_only=True)`, as PyG does for the original. From 2.6 on, under its names too."""
     torch.serialization.add_safe_globals([SparseTensor, SparseStorage])
     if compat.safe_globals_take_aliases():
-        torch.serialization.add_safe_globals(
-            [
-                (SparseTensor, "torch_sparse.tensor.SparseTensor"),
-                (SparseStorage, "torch_sparse.storage.SparseStorage"),
-            ]
-        )
+        torch.serialization.add_safe_globals([(SparseTensor, "torch_sparse.tensor.SparseTensor")])
+        torch.serialization.add_safe_globals([(SparseStorage, "torch_sparse.storage.SparseStorage")])
 
 
 def _to_sparse_tensor(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -128,9 +124,8 @@ def _to_sparse_tensor(stock: Callable[..., Any]) -> Callable[..., Any]:
         for store, edge_index, weight in given:
             exact = None
             if wants_sparse_tensor or store.adj_t._nnz() != edge_index.shape[1]:
-                exact = SparseTensor(
-                    edge_index[1].long(), None, edge_index[0].long(), weight, store.adj_t.shape[:2]
-                )
+                sources, targets = edge_index[0].long(), edge_index[1].long()
+                exact = SparseTensor(targets, None, sources, weight, store.adj_t.shape[:2])
             if wants_sparse_tensor:
                 store.adj_t = exact
             elif type(store.adj_t) is Tensor:

@@ -20,7 +20,7 @@ def start() -> None:
     """A spawned worker's layers run stock, but it may be sent a `SparseTensor` or run a transform such as KNNGraph."""
 
     def extend_pyg() -> None:
-        from edgefuse.pyg import availability, geometry, sparse_tensors
+        from edgefuse.pyg.stand_ins import availability, geometry, sparse_tensors
 
         availability.install(ExitStack())
         geometry.install(ExitStack())

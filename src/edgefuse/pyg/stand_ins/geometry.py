@@ -19,7 +19,7 @@ from edgefuse.core.overrides import override
 from edgefuse.extensions import cluster, splines
 from edgefuse.extensions.cluster import clusterings, pyg_lib_ops, sampling
 
-# The flag that guards each of pyg-lib's ops, its name, and ours.
+# For each of pyg-lib's ops: PyG's flag for it, its name, and our implementation.
 _PYG_LIB_OPS = (
     ("WITH_KNN", "knn", pyg_lib_ops.knn),
     ("WITH_RADIUS", "radius", pyg_lib_ops.radius),

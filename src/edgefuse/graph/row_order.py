@@ -1,0 +1,124 @@
+"""Reorders a layout's rows for schedules with `order=1`: by community, so that neighbours are in cache, then by length.
+
+A mesh or a road network has no communities, and is ordered breadth first. Within a row nothing moves, so no sum
+changes. The labels themselves may differ from run to run.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from edgefuse.graph.indices import padded
+from edgefuse.graph.layouts import Rows, address, addresses
+from edgefuse.jit.compiler import compiled
+
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder
+    from edgefuse.jit.values import Value
+
+_LABELS = 256
+_ROUNDS = 12
+_MAX_VOTING_NEIGHBOURS = 48
+# The weight of a label's share. With 1, as in modularity, communities merge and outgrow the cache.
+_RESOLUTION = 4
+_ONE_VOTE = 1 << 20  # in fixed point
+_MIN_NODES = 1 << 14  # fewer fit in cache in any order
+_SAMPLE_EDGES = 1024
+_MESH_SPAN_DIVISOR = 16  # on a mesh, nine edges in ten span fewer than the nodes divided by this
+_WINDOW_ROWS = 1024  # are sorted by length together where there are no labels
+
+
+def _relabel(k: Builder, index: str) -> None:
+    """Each node takes the label that is most common among its neighbours, beyond that label's share of the graph."""
+    pointers, columns = k.array("pointers", index), k.array("columns", index)
+    labels, shares = k.array("labels", "uint16"), k.array("shares", "int64")
+    votes = k.local("uint16", _LABELS)
+    with k.share(k.integer("rows")) as row:
+        for at in range(0, _LABELS // 2, 16):
+            (votes.viewed("word") + at).store(k.constant(0, "word").broadcast(16), 16)
+        start = pointers[row]
+        length = pointers[row + 1] - pointers[row]
+        count = length.at_most(_MAX_VOTING_NEIGHBOURS)
+        start = start + (length - count) * k.integer("round") // (_ROUNDS - 1)
+        best = k.variable(labels[row] - (1 << 50))  # a score, and its label below it
+        with k.loop(start, start + count) as position:
+            label = labels[columns[position]]
+            votes[label] = votes[label] + 1
+            score = (votes[label] * _ONE_VOTE - count * shares[label]) * _LABELS + label
+            best.value = (score > best.value).select(score, best.value)
+        labels[row] = best.value & (_LABELS - 1)
+
+
+def _search(k: Builder, index: str) -> None:
+    """Gives each node its position in a breadth-first search. The "places" start negative."""
+    pointers, columns = k.array("pointers", index), k.array("columns", index)
+    places, queue = k.array("places", index), k.array("queue", index)
+    done, found = k.variable(k.constant(0)), k.variable(k.constant(0))
+
+    def enqueue(node: Value) -> None:
+        with k.when(places[node] < 0):
+            places[node], queue[found.value] = found.value, node
+            found.value = found.value + 1
+
+    with k.loop(0, k.integer("rows")) as start:
+        enqueue(start)
+        with k.repeat(lambda: done.value < found.value):
+            row, done.value = queue[done.value], done.value + 1
+            with k.loop(pointers[row], pointers[row + 1]) as position:
+                enqueue(columns[position])
+
+
+def _breadth_first(rows: Rows) -> np.ndarray | None:
+    """Each node's place, or None if that leaves neighbours far apart."""
+    places, queue = np.full((2, rows.num_rows), -1, rows.pointers.dtype)
+    arrays = addresses(pointers=rows.pointers, columns=rows.columns, places=places, queue=queue)
+    compiled(_search, places.dtype.name).launch(1, arrays | {"rows": rows.num_rows})
+    positions = np.random.default_rng(0).integers(0, len(rows.columns), _SAMPLE_EDGES, rows.pointers.dtype)
+    gaps = places[np.searchsorted(rows.pointers, positions, "right") - 1] - places[rows.columns[positions]]
+    return places.copy() if np.quantile(abs(gaps), 0.9) * _MESH_SPAN_DIVISOR < rows.num_rows else None
+
+
+def communities(rows: Rows) -> np.ndarray:
+    """A label for each row, which its neighbours tend to share, or on a mesh to be near."""
+    if rows.num_rows != rows.num_columns or rows.num_rows < _MIN_NODES or not len(rows.columns):
+        return np.arange(rows.num_rows) // _WINDOW_ROWS
+    if (places := _breadth_first(rows)) is not None:
+        return places
+    lengths = np.diff(rows.pointers).astype(np.float64)
+    labels = np.random.default_rng(0).integers(0, _LABELS, rows.num_rows, np.uint16)
+    arguments = addresses(pointers=rows.pointers, columns=rows.columns, labels=labels) | {
+        "rows": rows.num_rows
+    }
+    kernel = compiled(_relabel, rows.pointers.dtype.name)
+    share_per_edge = _RESOLUTION * _ONE_VOTE / len(rows.columns)
+    for turn in range(_ROUNDS):
+        shares = (np.bincount(labels, lengths, _LABELS) * share_per_edge).astype(np.int64)
+        kernel.share(True, arguments | {"shares": address(shares), "round": turn})
+    return labels
+
+
+def _move_rows(k: Builder, index: str, has_ids: bool) -> None:
+    visit, old, new = (k.array(name, index) for name in ("visit", "old", "new"))
+    with k.share(k.integer("rows")) as row:
+        shift = old[visit[row]] - new[row]
+        with k.loop(new[row], new[row + 1]) as position:
+            k.array("new_columns", index)[position] = k.array("columns", index)[position + shift]
+            edge = k.array("ids", index)[position + shift] if has_ids else position + shift
+            k.array("new_ids", index)[position] = edge
+
+
+def reordered(rows: Rows, labels: np.ndarray) -> Rows:
+    dtype = rows.pointers.dtype
+    lengths = np.diff(rows.pointers)
+    visit = padded(rows.num_rows, dtype)
+    pointers = np.zeros(rows.num_rows + 1, dtype)
+    by_length = np.argsort(~np.minimum(lengths, 65535).astype(np.uint16), kind="stable")
+    visit[:] = by_length[np.argsort(labels[by_length], kind="stable")]
+    np.cumsum(lengths[visit], out=pointers[1:])
+    columns, ids = padded(len(rows.columns), dtype), padded(len(rows.columns), dtype)
+    arguments = addresses(visit=visit, old=rows.pointers, new=pointers, columns=rows.columns, ids=rows.ids)
+    arguments |= addresses(new_columns=columns, new_ids=ids) | {"rows": rows.num_rows}
+    compiled(_move_rows, dtype.name, rows.ids is not None).share(True, arguments)
+    return Rows(pointers, columns, ids, rows.num_columns, visit)
