@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from edgefuse.core.report import report
     from edgefuse.frozen.freeze import freeze
     from edgefuse.frozen.plan import load_plan
-    from edgefuse.graph.files.reading import read_graph
+    from edgefuse.graph.files.reader import read_graph
     from edgefuse.graph.graph import Graph
     from edgefuse.ops.attention import attention
     from edgefuse.ops.propagate import propagate
@@ -51,7 +51,7 @@ else:
         "patch": "pyg.patch",
         "profile": "profiler.profiling",
         "rematerialise": "profiler.rematerialising",
-        "read_graph": "graph.files.reading",
+        "read_graph": "graph.files.reader",
         "report": "core.report",
         "spmm": "ops.spmm",
         "sddmm": "ops.sddmm",

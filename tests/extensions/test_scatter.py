@@ -25,8 +25,8 @@ INDEX, POINTERS = torch.tensor([2, 0, 2, 0, 3, 2]), torch.tensor([1, 3, 3, 5])
 
 @pytest.fixture(params=["kernels", "plain torch"])
 def _each_path(request, monkeypatch):
-    monkeypatch.setattr(native, "_FEWEST_SUMMED", 0)
-    monkeypatch.setattr(native, "_FEWEST_SUMMED_WITH_GRADIENT", 0)
+    monkeypatch.setattr(native, "_MIN_SUM_ELEMENTS", 0)
+    monkeypatch.setattr(native, "_MIN_SUM_ELEMENTS_WITH_GRADIENT", 0)
     if request.param == "plain torch":
         monkeypatch.setenv("EDGEFUSE_BACKEND", "reference")
 

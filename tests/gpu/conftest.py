@@ -17,5 +17,5 @@ def unforced(device, monkeypatch):
         pytest.skip("only a device's tensors take Triton's way unforced")
     monkeypatch.setenv("EDGEFUSE_BACKEND", "auto")
     monkeypatch.setattr(gpu, "DEFAULT_ON", frozenset(devices.GPUS))
-    monkeypatch.setattr(self_test, "_verdicts", {})
+    monkeypatch.setattr(self_test, "_failures", {})
     monkeypatch.setattr(self_test, "distrusted", {})

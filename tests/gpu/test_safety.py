@@ -31,7 +31,7 @@ def fault(request, monkeypatch):
         launch(replace(source, text=source.text.replace(*FAULTS[request.param])), *rest)
 
     monkeypatch.setattr(compiler, "launch", damaged)
-    monkeypatch.setattr(self_test, "_verdicts", {})
+    monkeypatch.setattr(self_test, "_failures", {})
     monkeypatch.setattr(self_test, "distrusted", {})
     return request.param
 
@@ -66,10 +66,10 @@ def test_a_missing_triton_is_named(unforced, monkeypatch):
 
 
 def test_a_kernel_is_checked_once(monkeypatch):
-    monkeypatch.setattr(self_test, "_verdicts", {})
+    monkeypatch.setattr(self_test, "_failures", {})
     for count in (200, 300):
         spmm(Graph(random_edges(30, 30, count), 30), torch.randn(30, 8))
-    assert list(self_test._verdicts.values()) == [""]
+    assert list(self_test._failures.values()) == [""]
 
 
 @pytest.mark.parametrize("kind", LAYERS)

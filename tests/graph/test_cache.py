@@ -126,7 +126,7 @@ def test_static_graphs_still_check_tensors_that_count_no_writes():
 
 
 def test_a_list_of_held_graphs_takes_a_corner_but_each_layers_own_graph_stays(built, monkeypatch):
-    monkeypatch.setattr(cache, "_ORPHAN_BYTES", 0)
+    monkeypatch.setattr(cache, "_MAX_ORPHAN_BYTES", 0)
     held, x = [random_edges(20, 20, 600, seed) for seed in range(30)], torch.randn(20, 3)
     layers = [SAGEConv(3, 3) for _ in held]
     with edgefuse.patch():

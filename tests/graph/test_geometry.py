@@ -11,7 +11,7 @@ from edgefuse.graph.geometry import neighbours, small_search, tiles
 
 @pytest.fixture(params=["tiles", "one launch"])
 def either_search(request, monkeypatch):
-    monkeypatch.setattr(small_search, "_MOST_QUERIES", 0 if request.param == "tiles" else 10**9)
+    monkeypatch.setattr(small_search, "_MAX_QUERIES", 0 if request.param == "tiles" else 10**9)
 
 
 def cloud(sizes, width, dtype=torch.float32):
@@ -79,7 +79,7 @@ def test_graphs_equal_brute_force_on_any_threads(sizes, width, dtype, loop):
 
 
 def test_a_huge_limit_counts_before_it_reserves(monkeypatch):
-    monkeypatch.setattr(neighbours, "_MOST_SLOTS_UNCOUNTED", 0)
+    monkeypatch.setattr(neighbours, "_MAX_UNCOUNTED_SLOTS", 0)
     x, batch = cloud([5000], 2)
     distances = squared_distances(x, x[:60], batch, batch[:60])
     distances.fill_diagonal_(math.inf)

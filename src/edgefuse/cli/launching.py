@@ -75,7 +75,7 @@ def huge_page_setting() -> dict[str, str]:
         is_granted = "[never]" not in _HUGE_PAGE_MODE.read_text()
     except OSError:
         return {}
-    return {"THP_MEM_ALLOC_ENABLE": "1"} if is_granted and compat.huge_pages_spare_small_tensors() else {}
+    return {"THP_MEM_ALLOC_ENABLE": "1"} if is_granted and compat.huge_pages_skip_small_tensors() else {}
 
 
 def thread_setting() -> dict[str, str]:

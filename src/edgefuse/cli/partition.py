@@ -81,7 +81,7 @@ def _data(graph: str, root: Path, arrays: dict[str, Path], reading: dict[str, An
     from torch_geometric.data import Data
 
     from edgefuse.cli.training import datasets
-    from edgefuse.graph.files.reading import read_graph
+    from edgefuse.graph.files.reader import read_graph
     from edgefuse.graph.graph import topology_of
 
     if not Path(graph).is_file() and graph.lower() in map(str.lower, datasets.NAMES):

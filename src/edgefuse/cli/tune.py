@@ -38,7 +38,7 @@ def tune(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Tune a graph's kernels for widths 16 to 1024, and recommend widths near yours."""
-    from edgefuse.graph.files.reading import read_graph
+    from edgefuse.graph.files.reader import read_graph
     from edgefuse.profiler import widths
 
     if plot is not None and (

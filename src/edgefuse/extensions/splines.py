@@ -7,7 +7,7 @@ from torch import Tensor
 def spline_basis(
     pseudo: Tensor, kernel_size: Tensor, is_open_spline: Tensor, degree: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """For each edge, the values of the (degree + 1) ** axes B-splines that are not zero there, and their numbers.
+    """For each edge, the values of the (degree + 1) ** axes B-splines that are not zero there, and their indices.
 
     `pseudo` is (edges, axes), in [0, 1]. In both results the first axis runs fastest.
     """
@@ -16,18 +16,18 @@ def spline_basis(
         raise ValueError(
             f"the edges have {pseudo.size(1)} coordinates, but the kernel has {kernel_size.numel()} axes"
         )
-    places = pseudo * (kernel_size - degree * is_open_spline.long()).to(pseudo.dtype)
-    pieces = _pieces(places - places.floor(), degree)
-    knots = places.long().unsqueeze(2) + torch.arange(degree + 1, device=pseudo.device)
-    if not bool((places > -1).all()):  # the originals then read outside the weights
+    scaled = pseudo * (kernel_size - degree * is_open_spline.long()).to(pseudo.dtype)
+    pieces = _pieces(scaled - scaled.floor(), degree)
+    knots = scaled.long().unsqueeze(2) + torch.arange(degree + 1, device=pseudo.device)
+    if not bool((scaled > -1).all()):  # the originals then read outside the weights
         raise ValueError(f"pseudo-coordinates must lie in [0, 1], but the least is {float(pseudo.min())}")
     knots = knots % kernel_size.view(1, -1, 1)
-    basis, numbers = pieces[:, 0], knots[:, 0]
+    basis, indices = pieces[:, 0], knots[:, 0]
     for axis in range(1, pseudo.size(1)):
         stride = kernel_size[:axis].prod()
         basis = (pieces[:, axis].unsqueeze(2) * basis.unsqueeze(1)).flatten(1)
-        numbers = (knots[:, axis].unsqueeze(2) * stride + numbers.unsqueeze(1)).flatten(1)
-    return basis, numbers
+        indices = (knots[:, axis].unsqueeze(2) * stride + indices.unsqueeze(1)).flatten(1)
+    return basis, indices
 
 
 def _pieces(offset: Tensor, degree: int) -> Tensor:
@@ -47,10 +47,10 @@ def _pieces(offset: Tensor, degree: int) -> Tensor:
 
 def spline_weighting(x: Tensor, weight: Tensor, basis: Tensor, weight_index: Tensor) -> Tensor:
     """out[e] = sum over s of basis[e, s] * x[e] @ weight[weight_index[e, s]], as one product for each matrix."""
-    numbers = weight_index.flatten()
-    order = numbers.argsort(stable=True)
+    indices = weight_index.flatten()
+    order = indices.argsort(stable=True)
     edges = order // weight_index.size(1)
-    counts: list[int] = torch.bincount(numbers, minlength=weight.size(0)).tolist()
+    counts: list[int] = torch.bincount(indices, minlength=weight.size(0)).tolist()
     if len(counts) > weight.size(0):
         raise IndexError(f"weight_index holds {len(counts) - 1}, but there are {weight.size(0)} matrices")
     rows = x.index_select(0, edges) * basis.flatten().index_select(0, order).unsqueeze(1)

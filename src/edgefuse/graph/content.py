@@ -1,4 +1,4 @@
-"""Fingerprints that identify a tensor by its values, since addresses are reused and `_version` misses NumPy's writes."""
+"""Fingerprints of a tensor's values, since addresses are reused and `_version` misses NumPy's writes."""
 
 from collections.abc import Hashable, Sequence
 

@@ -44,7 +44,7 @@ class Matrix:
         return Topology(sources, targets, self.shape[1], self.shape[0])
 
     def resident_coordinates(self) -> tuple[Tensor, Tensor] | None:
-        """As `coordinates`, on a Triton device. None elsewhere, and for a damaged matrix, so that `coordinates` raises."""
+        """As `coordinates`, on a Triton device. None elsewhere, or if the matrix is damaged."""
         rows, columns = self.rows, self.columns
         if not all(isinstance(each, Tensor) and uses_triton(each.device) for each in (rows, columns)):
             return None

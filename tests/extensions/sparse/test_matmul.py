@@ -33,7 +33,7 @@ def with_gradients(out, *leaves):
 @pytest.fixture(params=["rows", "tuned", "torch"])
 def path(request, monkeypatch):
     if request.param == "tuned":
-        monkeypatch.setattr(sys.modules[spmm_max.__module__], "_FEWEST_TERMS_TO_TUNE", 0)
+        monkeypatch.setattr(sys.modules[spmm_max.__module__], "_MIN_TUNED_WORK", 0)
     if request.param == "torch":
         monkeypatch.setenv("EDGEFUSE_BACKEND", "reference")
     return request.param

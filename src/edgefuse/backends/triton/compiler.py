@@ -1,4 +1,4 @@
-"""From a kernel's source to something that Triton launches, on a GPU or in its interpreter."""
+"""Compiles and launches a kernel's Triton source, on a GPU or in Triton's interpreter."""
 
 import functools
 import importlib
@@ -20,6 +20,7 @@ _OPTIONS = {"enable_fp_fusion": False}
 
 @functools.cache
 def _triton() -> Any:
+    """The module, or the reason why it does not load."""
     try:
         return importlib.import_module("triton")
     except (ImportError, OSError) as error:
@@ -57,13 +58,13 @@ def _function(text: str, name: str) -> Any:
 
 def launch(source: Source, grid: tuple[int, int], count: int, *tensors: torch.Tensor) -> None:
     """The first launch compiles."""
-    kernel, device = _function(source.text, source.name)[grid], tensors[0].device
+    kernel = _function(source.text, source.name)[grid]
     arguments = [each.view(torch.int16) if each.dtype == torch.bfloat16 else each for each in tensors]
     if is_interpreted():
         with process.lock, np.errstate(all="ignore"):  # it keeps its state in globals
             kernel(count, *arguments)
     else:
-        with torch.cuda.device(device):
+        with torch.cuda.device(tensors[0].device):
             kernel(count, *arguments, num_warps=source.warps, **_OPTIONS)
 
 

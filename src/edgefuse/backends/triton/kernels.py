@@ -1,4 +1,4 @@
-"""The source of a task's kernels.
+"""Generates the Triton source of a task's kernels, which `launch.py` runs.
 
 A Triton program takes a block of rows through their edges in step. Each output has one writer, which adds in the
 layout's order, so there are no atomics and the schedule cannot change a bit.
@@ -15,7 +15,7 @@ from edgefuse.backends.triton.schedule import Schedule, panel_shape
 from edgefuse.ir.expressions import Domain, Input, walk
 from edgefuse.ir.program import BITS, WORD_BITS, Task, words_for
 
-_ELEMENTS = {
+_TRITON_TYPES = {
     "float64": "fp64",
     "float32": "fp32",
     "float16": "fp16",
@@ -66,9 +66,12 @@ class Source:
 
 class _Kernel:
     def __init__(self, variant: Variant) -> None:
-        self.variant, self.task, self.program = variant, variant.task, variant.task.program
+        self.variant = variant
+        self.task = variant.task
+        self.program = variant.task.program
         self.code = code = Code(self.task.arithmetic, variant.block)
-        (rows, heads, features), panels = variant.block, variant.panels[1]
+        rows, heads, features = variant.block
+        panels = variant.panels[1]
         code.line(f"item = tl.program_id(0).to(tl.int64) * {rows} + tl.arange(0, {rows})[:, None, None]")
         code.line(f"head = tl.program_id(1) // {panels} * {heads} + tl.arange(0, {heads})[None, :, None]")
         code.line(
@@ -81,15 +84,19 @@ class _Kernel:
     def index(self, address: str, live: str) -> str:
         return self.code.let(f"tl.load({address}, mask={live}, other=0).to(tl.int64)")
 
-    def _place(self, name: str, row: str, strides: tuple[int, ...], live: str, wide: bool) -> tuple[str, str]:
+    def _address(
+        self, name: str, row: str, strides: tuple[int, ...], live: str, wide: bool
+    ) -> tuple[str, str]:
         """An address and its mask. A stride of 0 still gives the block its dimension."""
-        address = f"{name} + {row} * {strides[0]} + head * {strides[1]}" + f" + feature * {strides[2]}" * wide
+        address = f"{name} + {row} * {strides[0]} + head * {strides[1]}"
+        if wide:
+            address += f" + feature * {strides[2]}"
         return address, f"{live} & {'wide' if wide else 'narrow'}"
 
-    def own(self, name: str, row: str, live: str, wide: bool) -> tuple[str, str]:
-        """The same, in a tensor that we allocated."""
+    def contiguous_address(self, name: str, row: str, live: str, wide: bool) -> tuple[str, str]:
+        """An address and its mask in a contiguous tensor that we allocated."""
         width = self.task.width if wide else 1
-        return self._place(name, row, (self.task.head_count * width, width, 1), live, wide)
+        return self._address(name, row, (self.task.head_count * width, width, 1), live, wide)
 
     def scope(self, rows: dict[Domain, str], live: str, position: str = "") -> Scope:
         def load(read: Input) -> str:
@@ -98,33 +105,35 @@ class _Kernel:
             row = position if operand.is_arranged else rows.get(read.domain, "item")
             if self.task.dtypes[at] == BITS:
                 return self._load_bits(f"input{at}", row, operand.strides, live)
-            address, mask = self._place(f"input{at}", row, operand.strides, live, read.wide)
-            return self.code.decoded(
-                self.code.let(f"tl.load({address}, mask={mask}, other=0)"), self.task.dtypes[at]
-            )
+            address, mask = self._address(f"input{at}", row, operand.strides, live, read.wide)
+            stored = self.code.let(f"tl.load({address}, mask={mask}, other=0)")
+            return self.code.decoded(stored, self.task.dtypes[at])
 
         return Scope(self.code, load)
 
     def _load_bits(self, name: str, row: str, strides: tuple[int, ...], live: str) -> str:
-        first_word, _ = self._place(name, row, strides, live, wide=False)
+        first_word, _ = self._address(name, row, strides, live, wide=False)
         word = self.code.let(f"tl.load({first_word} + feature // {WORD_BITS}, mask={live} & wide, other=0)")
         bit = f"({word}.to(tl.int32) >> feature % {WORD_BITS}) & 1"
         return self.code.let(f"({bit}).to(tl.{self.task.arithmetic})")
 
     def store_bits(self, name: str, row: str, live: str, value: str) -> None:
-        let, (rows, heads, features) = self.code.let, self.variant.block
+        let = self.code.let
+        rows, heads, features = self.variant.block
         in_block, in_head = words_for(features), words_for(self.task.width)
         bits = let(f"tl.where({live} & wide & ({value} != 0), 1, 0) << feature % {WORD_BITS}")
         words = let(f"tl.sum(tl.reshape({bits}, {[rows, heads, in_block, features // in_block]}), 3)")
         first = f"tl.program_id(1) % {self.variant.panels[1]} * {in_block}"
         word = let(f"{first} + tl.arange(0, {in_block})[None, None, :]")
-        address, mask = self._place(name, row, (self.task.head_count * in_head, in_head, 1), live, wide=False)
+        address, mask = self._address(
+            name, row, (self.task.head_count * in_head, in_head, 1), live, wide=False
+        )
         self.code.line(
             f"tl.store({address} + {word}, {words}.to(tl.int16), mask={mask} & ({word} < {in_head}))"
         )
 
     def store(self, name: str, row: str, live: str, wide: bool, value: str, dtype: str) -> None:
-        address, mask = self.own(name, row, live, wide)
+        address, mask = self.contiguous_address(name, row, live, wide)
         if not wide and self.variant.panels[1] > 1:  # every panel has the same scalar
             mask += f" & (tl.program_id(1) % {self.variant.panels[1]} == 0)"
         self.code.line(f"tl.store({address}, {self.code.encoded(value, dtype)}, mask={mask})")
@@ -141,22 +150,27 @@ class _Kernel:
 
     def end_rows(self, row: Scope, reduction: reductions.Sum) -> None:
         widths = reductions.state_widths(self.program)
-        for at, (value, wide) in enumerate(zip(reduction.finish(row), widths, strict=True)):
+        for at, (value, wide) in enumerate(zip(reduction.results(row), widths, strict=True)):
             dtype = self.task.arithmetic if at else self.task.result
             self.store(f"out{at}", "row", "valid & (slot < 0)", wide, value, dtype)
 
     def source(self, name: str, indices: tuple[str, ...]) -> Source:
-        task, parts = self.task, range(len(reductions.state_widths(self.program)))
+        task = self.task
+        parts = range(len(reductions.state_widths(self.program)))
         arrays = dict.fromkeys(indices, self.variant.index)
         arrays |= {f"out{at}": task.arithmetic if at else task.result for at in parts}
         arrays |= {f"partial{at}": task.arithmetic for at in parts if self.program.domain is not Domain.EDGE}
         arrays |= {f"input{at}": dtype for at, dtype in enumerate(task.dtypes)}
-        signature = (("count", "i32"), *((array, f"*{_ELEMENTS[dtype]}") for array, dtype in arrays.items()))
+        signature = (
+            ("count", "i32"),
+            *((array, f"*{_TRITON_TYPES[dtype]}") for array, dtype in arrays.items()),
+        )
         text = "\n".join([f"def {name}({', '.join(dict(signature))}):", *self.code.lines, ""])
         return Source(name, text, signature, self.variant.schedule.warps)
 
 
 def keep_edges(variant: Variant) -> Source:
+    """The kernel of a program that stores a value for each edge."""
     k = _Kernel(variant)
     ends = {end: k.index(f"{end.value}s + item", "valid") for end in (Domain.SOURCE, Domain.TARGET)}
     value = k.scope(ends, "valid").value(k.program.message)
@@ -168,8 +182,11 @@ def keep_edges(variant: Variant) -> Source:
 
 
 def walk_pieces(variant: Variant) -> Source:
-    k, unroll = _Kernel(variant), variant.schedule.unroll
-    code, (row, reduction) = k.code, k.begin_rows()
+    """The kernel that reduces each row, or each piece of a long row."""
+    k = _Kernel(variant)
+    code = k.code
+    unroll = variant.schedule.unroll
+    row, reduction = k.begin_rows()
     nodes = [node for root in k.program.on_edges for node in walk(root)]
     for node in nodes:
         if node.domain in (Domain.TARGET, Domain.SHARED):
@@ -195,17 +212,16 @@ def walk_pieces(variant: Variant) -> Source:
 
 
 def join_pieces(variant: Variant) -> Source:
+    """The kernel that merges the partial results of each long row's pieces."""
     k = _Kernel(variant)
-    code, (row, reduction) = k.code, k.begin_rows()
+    code = k.code
+    row, reduction = k.begin_rows()
     with code.repeat("step < longest"):
         live, slot = code.let("step < length"), code.let("start + step")
-        homes = (
-            k.own(f"partial{at}", slot, live, wide)
-            for at, wide in enumerate(reductions.state_widths(k.program))
-        )
-        reduction.merge(
-            [code.let(f"tl.load({address}, mask={mask}, other=0)") for address, mask in homes], live
-        )
+        widths = reductions.state_widths(k.program)
+        partials = (k.contiguous_address(f"partial{at}", slot, live, wide) for at, wide in enumerate(widths))
+        piece = [code.let(f"tl.load({address}, mask={mask}, other=0)") for address, mask in partials]
+        reduction.merge(piece, live)
         code.line("step += 1")
     k.end_rows(row, reduction)
     return k.source("join_pieces", ("table",))

@@ -1,4 +1,4 @@
-"""Runs one variant of a task on one graph."""
+"""Allocates a task's results and launches its Triton kernels on one graph, for `runner.py` and `self_test.py`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,15 +19,15 @@ def _source(generator: Callable[[Variant], Source], variant: Variant) -> Source:
 
 
 def run(
-    variant: Variant, graph: Resident, reverse: bool, inputs: Sequence[Tensor], homes: Sequence[Tensor]
+    variant: Variant, graph: Resident, reverse: bool, inputs: Sequence[Tensor], side_outputs: Sequence[Tensor]
 ) -> Tensor:
     """The caller has checked the tensors' shapes against the graph, and they lie in memory as the variant says."""
-    task, program = variant.task, variant.task.program
+    task = variant.task
+    program = task.program
 
     def empty(rows: int, wide: bool, dtype: str) -> Tensor:
-        return torch.empty(
-            (rows, *task.row_shape(wide, dtype)), dtype=getattr(torch, dtype), device=graph.device
-        )
+        shape = (rows, *task.row_shape(wide, dtype))
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=graph.device)
 
     def launch(generator: Callable[[Variant], Source], count: int, *tensors: Tensor) -> None:
         if count and out.numel():
@@ -38,8 +38,13 @@ def run(
         out = empty(len(graph.sources), program.wide, task.result)
         launch(kernels.keep_edges, len(out), graph.sources, graph.targets, out)
         return out
-    pieces, out = graph.pieces(reverse), empty(graph.sizes[not reverse], program.wide, task.result)
-    results = (out, *homes, *(empty(pieces.slots, wide, task.arithmetic) for wide in state_widths(program)))
+    pieces = graph.pieces(reverse)
+    out = empty(graph.sizes[not reverse], program.wide, task.result)
+    results = (
+        out,
+        *side_outputs,
+        *(empty(pieces.slots, wide, task.arithmetic) for wide in state_widths(program)),
+    )
     ids = pieces.columns if pieces.ids is None else pieces.ids
     launch(kernels.walk_pieces, len(pieces.walk), pieces.walk, pieces.columns, ids, *results)
     launch(kernels.join_pieces, len(pieces.join), pieces.join, *results)

@@ -1,4 +1,4 @@
-"""The running state of a block of rows. Each takes in edges one at a time, or the states of a cut row's pieces."""
+"""Emits the Triton code that reduces a block of rows: edge by edge, or by merging the pieces of a long row."""
 
 import numpy as np
 
@@ -9,12 +9,14 @@ from edgefuse.ir.program import IDENTITY, Program
 
 def state_widths(program: Program) -> tuple[bool, ...]:
     """Whether each part of the state is wide: first the result's, then one for each of `program.side_outputs`."""
-    return (program.wide, *(home.wide for home in program.side_outputs))
+    return (program.wide, *(output.wide for output in program.side_outputs))
 
 
 class Sum:
     def __init__(self, code: Code, program: Program) -> None:
-        self._code, self._program, (rows, heads, features) = code, program, code.block
+        self._code = code
+        self._program = program
+        rows, heads, features = code.block
         self.state = [
             code.full(self._initial(at), (rows, heads, features if wide else 1))
             for at, wide in enumerate(state_widths(program))
@@ -33,7 +35,7 @@ class Sum:
     def merge(self, piece: list[str], live: str) -> None:
         self._update(live, [f"{total} + {part}" for total, part in zip(self.state, piece, strict=True)])
 
-    def finish(self, row: Scope) -> list[str]:
+    def results(self, row: Scope) -> list[str]:
         if self._program.epilogue is None:
             return self.state
         row.known[Total(self._program.wide)] = self.state[0]
@@ -45,18 +47,19 @@ class Extreme(Sum):
         self.merge([edge.value(self._program.message)], live)
 
     def merge(self, piece: list[str], live: str) -> None:
-        (value,), beats = piece, ">" if self._program.reduce == "max" else "<"
+        (value,) = piece
+        beats = ">" if self._program.reduce == "max" else "<"
         self._update(f"{live} & (({value} {beats} {self.state[0]}) | ({value} != {value}))", piece)
 
-    def finish(self, row: Scope) -> list[str]:
+    def results(self, row: Scope) -> list[str]:
         return [self._code.let(f"tl.where(length > 0, {self.state[0]}, 0.0)")]
 
 
 class Softmax(Sum):
-    """One pass: when a larger score arrives, all that was summed so far shrinks to match it."""
+    """Online softmax: when a larger score arrives, all that was summed so far is rescaled to the new maximum."""
 
     def _initial(self, at: int) -> float:
-        # The peak starts at the lowest finite number, since a score of -inf less a peak of -inf would be NaN.
+        # The maximum starts at the lowest finite number, since a score of -inf less a maximum of -inf would be NaN.
         return float(np.finfo(self._code.arithmetic).min) if at == 1 else 0.0
 
     def include(self, edge: Scope, live: str) -> None:
@@ -64,20 +67,25 @@ class Softmax(Sum):
         self.merge([edge.value(self._program.message), edge.value(self._program.score), "1.0"], live)
 
     def merge(self, piece: list[str], live: str) -> None:
-        let, (total, peak, mass), (value, score, more) = self._code.let, self.state, piece
-        rises, smaller = let(f"{score} > {peak}"), let(f"tl.exp(-tl.abs({score} - {peak}))")
-        shrink, weight = let(f"tl.where({rises}, {smaller}, 1.0)"), let(f"tl.where({rises}, 1.0, {smaller})")
-        summed = f"tl.fma({weight}, {value}, {total} * {shrink})"
-        highest = f"tl.where({rises}, {score}, {peak})"
-        self._update(live, [summed, highest, f"tl.fma({mass}, {shrink}, {weight} * {more})"])
+        let = self._code.let
+        total, maximum, denominator = self.state
+        value, score, more = piece
+        rises = let(f"{score} > {maximum}")
+        smaller = let(f"tl.exp(-tl.abs({score} - {maximum}))")
+        rescale = let(f"tl.where({rises}, {smaller}, 1.0)")
+        weight = let(f"tl.where({rises}, 1.0, {smaller})")
+        summed = f"tl.fma({weight}, {value}, {total} * {rescale})"
+        highest = f"tl.where({rises}, {score}, {maximum})"
+        self._update(live, [summed, highest, f"tl.fma({denominator}, {rescale}, {weight} * {more})"])
 
-    def finish(self, row: Scope) -> list[str]:
-        total, peak, mass = self.state
+    def results(self, row: Scope) -> list[str]:
+        total, maximum, denominator = self.state
         # An infinite score makes the row NaN, as in torch.
-        mass = self._code.let(f"tl.where(length > 0, {mass} + ({peak} - {peak}), 1.0)")
-        return [self._code.apply("div", total, mass), peak, mass]
+        denominator = self._code.let(f"tl.where(length > 0, {denominator} + ({maximum} - {maximum}), 1.0)")
+        return [self._code.apply("div", total, denominator), maximum, denominator]
 
 
 def start(code: Code, program: Program) -> Sum:
-    kind = Softmax if program.score is not None else Sum if program.reduce == "sum" else Extreme
-    return kind(code, program)
+    if program.score is not None:
+        return Softmax(code, program)
+    return Sum(code, program) if program.reduce == "sum" else Extreme(code, program)

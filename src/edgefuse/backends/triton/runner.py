@@ -1,4 +1,4 @@
-"""A task bound to one schedule and to one graph on a GPU."""
+"""Binds a task to one schedule and one graph on a GPU. The tuner makes and calls these runners, as on the CPU."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,19 +15,21 @@ from edgefuse.graph.resident import Resident
 from edgefuse.ir.expressions import Domain, Input
 from edgefuse.ir.program import Task
 
-_SPARSEST = 16  # a stride of more rows than this may follow from the graph's size, and compile anew for each
+_MAX_STRIDE_IN_ROWS = 16  # a larger stride may depend on the graph's size, and compile anew for each graph
 
 
 @dataclass(frozen=True)
 class Bound:
     variant: Variant
     inputs: list[Tensor]
-    homes: list[Tensor]
+    side_outputs: list[Tensor]
 
 
 class Runner:
     def __init__(self, task: Task, graph: Resident, schedule: Schedule) -> None:
-        self.schedule, self._graph, self._reverse = schedule, graph, task.program.domain is Domain.SOURCE
+        self.schedule = schedule
+        self._graph = graph
+        self._reverse = task.program.domain is Domain.SOURCE
         self.task = replace(task, program=task.program.toward_targets)
         self._pieces = None if task.program.domain is Domain.EDGE else graph.pieces(self._reverse)
         self._ids = self._pieces.ids if self._pieces else None
@@ -40,12 +42,11 @@ class Runner:
         index = str(self._graph.sources.dtype).removeprefix("torch.")
         variant = Variant(self.task, self.schedule, tuple(operand for _, operand in located), index, has_ids)
         self_test.check(variant, self._graph.device)
-        return Bound(
-            variant, [tensor for tensor, _ in located], [tensors[home.name] for home in program.side_outputs]
-        )
+        side_outputs = [tensors[output.name] for output in program.side_outputs]
+        return Bound(variant, [tensor for tensor, _ in located], side_outputs)
 
     def run(self, bound: Bound, threads: int = 0) -> Tensor:
-        return launch.run(bound.variant, self._graph, self._reverse, bound.inputs, bound.homes)
+        return launch.run(bound.variant, self._graph, self._reverse, bound.inputs, bound.side_outputs)
 
     def _locate(self, read: Input, tensor: Tensor) -> tuple[Tensor, Operand]:
         is_arranged = read.domain is Domain.EDGE and self._ids is not None and is_owned(tensor)
@@ -54,7 +55,7 @@ class Runner:
         tensor = tensor.detach().resolve_neg().to(self._graph.device)
         row = self.task.head_count * (self.task.width if read.wide else 1)
         strides = self._strides(read, tensor)
-        if strides[2] > 1 or max(strides[:2]) > _SPARSEST * row:
+        if strides[2] > 1 or max(strides[:2]) > _MAX_STRIDE_IN_ROWS * row:
             tensor = tensor.contiguous()
             strides = self._strides(read, tensor)
         return tensor, Operand(strides, tensor.data_ptr() % 16 == 0, is_arranged)

@@ -1,11 +1,11 @@
-"""What the tuner chooses on a GPU. Every schedule gives the same bits."""
+"""The launch parameters of a Triton kernel, which the tuner chooses. Every schedule gives the same bits."""
 
 from dataclasses import dataclass
 
 from edgefuse.ir.program import BITS, WORD_BITS, Task
 
-LONGEST_SUM = 4096  # features; a sum over them must lie in one block
-_WIDEST_PANEL = 256
+MAX_SUMMED_FEATURES = 4096  # a sum over features must lie in one block
+_MAX_PANEL_FEATURES = 256
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class Schedule:
         return " ".join(f"{name}={value}" for name, value in vars(self).items())
 
 
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
+def power_of_two(minimum: int) -> int:
+    return 1 << max(minimum - 1, 0).bit_length()
 
 
-def panel_shape(task: Task, panel: int = _WIDEST_PANEL) -> tuple[int, int]:
+def panel_shape(task: Task, panel: int = _MAX_PANEL_FEATURES) -> tuple[int, int]:
     """The heads, and the features of each, that one Triton program holds. Each is a power of two."""
     width = power_of_two(task.width if task.program.wide or task.program.sums_features else 1)
     if task.result == BITS:  # each word has one writer

@@ -14,7 +14,7 @@ from torch import Tensor
 from edgefuse.backends import reference
 from edgefuse.backends.triton import launch
 from edgefuse.backends.triton.kernels import Operand, Variant
-from edgefuse.backends.triton.schedule import LONGEST_SUM
+from edgefuse.backends.triton.schedule import MAX_SUMMED_FEATURES
 from edgefuse.core import process
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.devices import lasting
@@ -23,29 +23,32 @@ from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Apply, Domain, Input, Round, walk
 from edgefuse.ir.program import BITS, words_for
 
-_SOURCES, _PIECE = 23, 3
+_SAMPLE_SOURCES = 23
+_PIECE_EDGES = 3
 _DEGREES = (2, 0, 7, 1, 3, 0, 4)  # some are cut into pieces, and the rest of the rows have one or two edges
+_TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
 
-_verdicts: dict[tuple[Variant, torch.device], str] = {}
+_failures: dict[tuple[Variant, torch.device], str] = {}
 distrusted: dict[torch.device, str] = {}  # where some kernel gave a wrong result
 
 
 def check(variant: Variant, device: torch.device) -> None:
     """Raises CompileError unless the variant compiles and is right."""
-    if (variant, device) not in _verdicts:
+    if (variant, device) not in _failures:
         with process.lock:
-            _verdicts[variant, device] = _verdict(variant, device)
-    if reason := _verdicts[variant, device]:
+            _failures[variant, device] = _failure(variant, device)
+    if reason := _failures[variant, device]:
         raise CompileError(reason)
 
 
-def _verdict(variant: Variant, device: torch.device) -> str:
+def _failure(variant: Variant, device: torch.device) -> str:
+    """Why the variant cannot be used, or ""."""
     name = f"the Triton kernel of {variant.task.name}"
-    if variant.block[2] > LONGEST_SUM:
-        return f"{name} would sum over more than {LONGEST_SUM} features"
+    if variant.block[2] > MAX_SUMMED_FEATURES:
+        return f"{name} would sum over more than {MAX_SUMMED_FEATURES} features"
     with lasting(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
         try:
-            results, expected = _both(variant, device)
+            results, expected = _run_both(variant, device)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton's errors have no base class, and it also runs a C compiler
@@ -60,16 +63,23 @@ def _verdict(variant: Variant, device: torch.device) -> str:
 def _edges(rows: int, is_sorted: bool) -> np.ndarray:
     random = np.random.default_rng(0)
     targets = np.repeat(np.arange(rows), [*_DEGREES, *random.integers(1, 3, rows - len(_DEGREES))])
-    edges = np.stack([random.integers(0, _SOURCES, len(targets)), targets])
+    edges = np.stack([random.integers(0, _SAMPLE_SOURCES, len(targets)), targets])
     return edges[:, np.lexsort(edges) if is_sorted else random.permutation(len(targets))]
 
 
-def _both(variant: Variant, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
+def _run_both(variant: Variant, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
+    """The kernel's results on the sample, and the reference's."""
     task, program = variant.task, variant.task.program
-    edges = _edges(targets := variant.block[0] + len(_DEGREES), not variant.has_ids)
+    targets = variant.block[0] + len(_DEGREES)
+    edges = _edges(targets, not variant.has_ids)
     ends = (torch.from_numpy(end.astype(variant.index)).to(device) for end in edges)
-    graph = Resident(next(ends), next(ends), (_SOURCES, targets), _PIECE)
-    rows = {Domain.SOURCE: _SOURCES, Domain.TARGET: targets, Domain.EDGE: edges.shape[1], Domain.SHARED: 1}
+    graph = Resident(next(ends), next(ends), (_SAMPLE_SOURCES, targets), _PIECE_EDGES)
+    rows = {
+        Domain.SOURCE: _SAMPLE_SOURCES,
+        Domain.TARGET: targets,
+        Domain.EDGE: edges.shape[1],
+        Domain.SHARED: 1,
+    }
     tensors, inputs = {}, []
     for at, (read, operand) in enumerate(zip(program.inputs, variant.operands, strict=True)):
         values, on_device = _sample(variant, at, read, operand, rows[read.domain], device)
@@ -79,31 +89,35 @@ def _both(variant: Variant, device: torch.device) -> tuple[list[Tensor], list[Te
         tensors[read.name] = values.reshape(row if read.domain is Domain.SHARED else (len(values), *row))
         inputs.append(on_device)
     dtype = getattr(torch, task.arithmetic)
-    homes = {
-        home.name: torch.zeros(targets, *task.row_shape(home.wide), dtype=dtype)
-        for home in program.side_outputs
+    side_outputs = {
+        output.name: torch.zeros(targets, *task.row_shape(output.wide), dtype=dtype)
+        for output in program.side_outputs
     }
-    filled = [home.to(device, copy=True) for home in homes.values()]
+    filled = [output.to(device, copy=True) for output in side_outputs.values()]
     results = [each.cpu() for each in (launch.run(variant, graph, False, inputs, filled), *filled)]
-    expected = reference.run(task, Topology(edges[0], edges[1], _SOURCES, targets), tensors | homes)
+    expected = reference.run(
+        task, Topology(edges[0], edges[1], _SAMPLE_SOURCES, targets), tensors | side_outputs
+    )
     if program.score is not None:  # the peak of an empty row is never read
         results[1][np.setdiff1d(np.arange(targets), edges[1])] = 0
-    return results, [expected, *homes.values()]
+    return results, [expected, *side_outputs.values()]
 
 
 def _sample(
     variant: Variant, at: int, read: Input, operand: Operand, rows: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Eighths, so that sums and products are exact and ties occur; small enough that no exp of a dot overflows."""
-    task, offset = variant.task, int(not operand.is_aligned)
+    """An input on the CPU and on the device.
+
+    It holds eighths, so that sums and products are exact and ties occur, small enough that no exp of a dot overflows.
+    """
+    task = variant.task
+    offset = int(not operand.is_aligned)
     is_mask = task.dtypes[at] == BITS
     shape = (rows, task.head_count, words_for(task.width) if is_mask else task.width if read.wide else 1)
-    extent = (
-        offset
-        + 1
-        + sum(max(size - 1, 0) * stride for size, stride in zip(shape, operand.strides, strict=True))
-    )
-    random, ops = np.random.default_rng(at), {node.op for node in _nodes(variant) if isinstance(node, Apply)}
+    last = sum(max(size - 1, 0) * stride for size, stride in zip(shape, operand.strides, strict=True))
+    extent = offset + last + 1
+    ops = {node.op for node in _nodes(variant) if isinstance(node, Apply)}
+    random = np.random.default_rng(at)
     values = random.integers(1, 9, extent) / 8
     if not ops & {"log", "log1p", "sqrt"}:
         values *= random.choice([-1, 1], extent)
@@ -124,10 +138,8 @@ def _agree(variant: Variant, ours: Tensor, expected: Tensor) -> bool:
         return torch.equal(ours, expected)
     types = {variant.task.result, variant.task.arithmetic}
     types |= {node.dtype for node in _nodes(variant) if isinstance(node, Round)}
-    slack = max(
-        {"float64": 1e-10, "float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}[name] for name in types
-    )
+    tolerance = max(_TOLERANCES[name] for name in types)
     ours, expected = ours.double(), expected.double()
     finite = expected[expected.isfinite()].abs()
     scale = float(finite.mean()) if len(finite) else 0.0
-    return torch.allclose(ours, expected, slack, slack * max(scale, 1e-2), equal_nan=True)
+    return torch.allclose(ours, expected, tolerance, tolerance * max(scale, 1e-2), equal_nan=True)

@@ -58,7 +58,7 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
     if options["patched"]:
         patch()
     elif borrows_sampler:
-        sampling.install_for_good()
+        sampling.install_permanently()
     loader = _loader(data, train_mask, options) if is_sampled else None
     data, model = data.to(device), model.to(device)
     train_mask, test_mask = train_mask.to(device), test_mask.to(device)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from edgefuse.extensions.cluster.library import beside, operator
+from edgefuse.extensions.cluster.library import on_device_of, operator
 from edgefuse.extensions.cluster.sampling import check_edges, count_nodes, row_pointers
 from edgefuse.graph.matching import greedy_matching
 
@@ -13,7 +13,7 @@ def graclus_cluster(
 ) -> Tensor:
     """Pairs nodes greedily in a random order, by the heaviest edge or else a random one. Loops are ignored.
 
-    Each node's label is the lower number of its pair, or its own if it stays alone.
+    Each node's label is the lower index of its pair, or its own if it stays alone.
     """
     nodes = count_nodes([row, col]) if num_nodes is None else num_nodes
     check_edges(row, col, nodes)
@@ -32,11 +32,11 @@ def graclus_cluster(
     is_random=True,
 )
 def csr_graclus(rowptr: Tensor, col: Tensor, weight: Tensor | None = None) -> Tensor:
-    return beside(rowptr, greedy_matching(rowptr, col, weight))
+    return on_device_of(rowptr, greedy_matching(rowptr, col, weight))
 
 
 def grid_cluster(pos: Tensor, size: Tensor, start: Tensor | None = None, end: Tensor | None = None) -> Tensor:
-    """The number of each point's cell, in a grid of cells of `size` whose first axis runs fastest.
+    """The index of each point's cell, in a grid of cells of `size` whose first axis runs fastest.
 
     The grid reaches from `start` to `end`, by default the points' least and greatest coordinates.
     """

@@ -37,8 +37,8 @@ def needs_no_dispatch(points: Tensor, batch: Tensor | None) -> bool:
     return type(points) is Tensor and not points.is_meta and (batch is None or type(batch) is Tensor)
 
 
-def beside(tensor: Tensor, array: np.ndarray) -> Tensor:
-    """The array on that tensor's device."""
+def on_device_of(tensor: Tensor, array: np.ndarray) -> Tensor:
+    """The array as a tensor on the device of `tensor`."""
     result = unwrapped(array)
     return result if tensor.is_cpu else result.to(tensor.device)
 

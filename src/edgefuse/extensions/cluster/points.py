@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.extensions.cluster import library
-from edgefuse.extensions.cluster.library import beside, fake_edges, fake_labels, fake_subset, operator
+from edgefuse.extensions.cluster.library import fake_edges, fake_labels, fake_subset, on_device_of, operator
 from edgefuse.graph.geometry import clouds, farthest, neighbours
 from edgefuse.graph.geometry.clouds import Clouds
 
@@ -28,7 +28,7 @@ def knn(
 ) -> Tensor:
     """Pairs (point of y, point of x) for the k points of x nearest to each of y, nearest first, as (2, pairs).
 
-    Of points equally near, the lower number comes first.
+    Of points equally near, the lower index comes first.
     """
     return batched_knn(x, y, batch_x, batch_y, batch_size, k, cosine, False, True)
 
@@ -64,7 +64,7 @@ def radius(
 ) -> Tensor:
     """Pairs (point of y, point of x) that are nearer than r, sorted, as (2, pairs).
 
-    A point of y with more than `max_num_neighbors` keeps those with the lowest numbers.
+    A point of y with more than `max_num_neighbors` keeps those with the lowest indices.
     """
     return batched_radius(x, y, batch_x, batch_y, batch_size, r, max_num_neighbors, ignore_same_index, True)
 
@@ -88,7 +88,7 @@ def radius_graph(
 
 
 def nearest(x: Tensor, y: Tensor, batch_x: Tensor | None = None, batch_y: Tensor | None = None) -> Tensor:
-    """For each point of x, the number of the nearest point of y."""
+    """For each point of x, the index of the nearest point of y."""
     return batched_nearest(x, y, batch_x, batch_y)
 
 
@@ -100,9 +100,9 @@ def fps(
     batch_size: int | None = None,
     ptr: Tensor | list[int] | None = None,
 ) -> Tensor:
-    """The numbers of a `ratio` of each cloud's points, half by default, each the farthest from those before it.
+    """The indices of a `ratio` of each cloud's points, half by default, each the farthest from those before it.
 
-    `ratio` may hold one number a cloud. `ptr`, the clouds' bounds, takes the place of `batch`.
+    `ratio` may hold one number for each cloud. `ptr`, the clouds' bounds, takes the place of `batch`.
     """
     dtype = src.dtype if src.is_floating_point() else torch.float32
     if isinstance(ratio, Tensor):
@@ -121,7 +121,7 @@ def _is_reversed(flow: str) -> bool:
     return flow == "target_to_source"
 
 
-def _both(
+def _cloud_pair(
     x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, batch_size: int | None
 ) -> tuple[Clouds, Clouds]:
     of_x = clouds.from_batch(x, batch_x, "x", batch_size)
@@ -142,8 +142,8 @@ def batched_knn(
     cosine: bool,
     *options: bool,
 ) -> Tensor:
-    pair = _both(x, y, batch_x, batch_y, batch_size)
-    return beside(x, neighbours.nearest_neighbours(*pair, k, neighbours.EdgeOptions(*options), cosine))
+    pair = _cloud_pair(x, y, batch_x, batch_y, batch_size)
+    return on_device_of(x, neighbours.nearest_neighbours(*pair, k, neighbours.EdgeOptions(*options), cosine))
 
 
 @operator(f"({_PAIR}, float r, int max_num_neighbors, {_EDGE_OPTIONS}) -> Tensor", fake_edges)
@@ -157,14 +157,14 @@ def batched_radius(
     limit: int,
     *options: bool,
 ) -> Tensor:
-    pair = _both(x, y, batch_x, batch_y, batch_size)
-    return beside(x, neighbours.neighbours_within(*pair, r, limit, neighbours.EdgeOptions(*options)))
+    pair = _cloud_pair(x, y, batch_x, batch_y, batch_size)
+    return on_device_of(x, neighbours.neighbours_within(*pair, r, limit, neighbours.EdgeOptions(*options)))
 
 
 @operator("(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y) -> Tensor", fake_labels)
 def batched_nearest(x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None) -> Tensor:
-    queries, points = _both(x, y, batch_x, batch_y, None)
-    return beside(x, neighbours.nearest_point(points, queries))
+    queries, points = _cloud_pair(x, y, batch_x, batch_y, None)
+    return on_device_of(x, neighbours.nearest_point(points, queries))
 
 
 @operator(
@@ -185,4 +185,4 @@ def batched_fps(
         if ptr is None
         else clouds.from_pointers(src, ptr, "src")
     )
-    return beside(src, farthest.farthest_points(points, ratio, random_start))
+    return on_device_of(src, farthest.farthest_points(points, ratio, random_start))

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from edgefuse.extensions.cluster.library import beside, fake_edges, fake_labels, fake_subset, operator
+from edgefuse.extensions.cluster.library import fake_edges, fake_labels, fake_subset, on_device_of, operator
 from edgefuse.graph.geometry import clouds, farthest, neighbours
 from edgefuse.graph.geometry.clouds import Clouds
 
 _PAIR = "Tensor x, Tensor y, Tensor? ptr_x=None, Tensor? ptr_y=None"
 
 
-def _both(x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None) -> tuple[Clouds, Clouds]:
+def _cloud_pair(x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None) -> tuple[Clouds, Clouds]:
     """Without `ptr_x`, pyg-lib takes each side as one cloud."""
     of_x = clouds.from_pointers(x, ptr_x, "x")
     if y is x and ptr_y is ptr_x:
@@ -30,9 +30,8 @@ def knn(
     cosine: bool = False,
     num_workers: int = 1,
 ) -> Tensor:
-    return beside(
-        x, neighbours.nearest_neighbours(*_both(x, y, ptr_x, ptr_y), k, neighbours.EdgeOptions(), cosine)
-    )
+    pair = _cloud_pair(x, y, ptr_x, ptr_y)
+    return on_device_of(x, neighbours.nearest_neighbours(*pair, k, neighbours.EdgeOptions(), cosine))
 
 
 @operator(
@@ -50,20 +49,24 @@ def radius(
     ignore_same_index: bool = False,
 ) -> Tensor:
     options = neighbours.EdgeOptions(skip_own_number=ignore_same_index)
-    return beside(x, neighbours.neighbours_within(*_both(x, y, ptr_x, ptr_y), r, max_num_neighbors, options))
+    return on_device_of(
+        x, neighbours.neighbours_within(*_cloud_pair(x, y, ptr_x, ptr_y), r, max_num_neighbors, options)
+    )
 
 
 @operator(f"({_PAIR}) -> Tensor", fake_labels)
 def nearest(x: Tensor, y: Tensor, ptr_x: Tensor | None = None, ptr_y: Tensor | None = None) -> Tensor:
-    queries, points = _both(x, y, ptr_x, ptr_y)
-    return beside(x, neighbours.nearest_point(points, queries))
+    queries, points = _cloud_pair(x, y, ptr_x, ptr_y)
+    return on_device_of(x, neighbours.nearest_point(points, queries))
 
 
 @operator(
     "(Tensor src, Tensor ptr, float ratio=0.5, bool random_start=True) -> Tensor", fake_subset, is_random=True
 )
 def fps(src: Tensor, ptr: Tensor, ratio: float = 0.5, random_start: bool = True) -> Tensor:
-    return beside(src, farthest.farthest_points(clouds.from_pointers(src, ptr, "x"), ratio, random_start))
+    return on_device_of(
+        src, farthest.farthest_points(clouds.from_pointers(src, ptr, "x"), ratio, random_start)
+    )
 
 
 def _fake_pointers(batch: Tensor, size: int | None = None) -> Tensor:
@@ -72,5 +75,5 @@ def _fake_pointers(batch: Tensor, size: int | None = None) -> Tensor:
 
 @operator("(Tensor index, SymInt? size=None) -> Tensor", _fake_pointers)
 def batch_pointers(batch: Tensor, size: int | None = None) -> Tensor:
-    """As PyG's `index2ptr`, which gives wrong clouds without a word if the batch is strided or unsorted."""
-    return beside(batch, clouds.batch_pointers(batch, size, "the batch"))
+    """As PyG's `index2ptr`, but checked: that one silently gives wrong clouds for a strided or unsorted batch."""
+    return on_device_of(batch, clouds.batch_pointers(batch, size, "the batch"))

@@ -1,5 +1,8 @@
 """torch_cluster's random walks and sampling of edges, and the ops on CSR graphs behind PyG's walks."""
 
+from collections.abc import Hashable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -120,7 +123,7 @@ def walk_as_pyg_lib(rowptr: Tensor, col: Tensor, start: Tensor, steps: int, p: f
 
 @operator(f"{_WALK} -> Tensor", _fake_walks, is_random=True)
 def walk_on_kept_graph(rowptr: Tensor, col: Tensor, start: Tensor, steps: int, p: float, q: float) -> Tensor:
-    return kept_graph(rowptr, col).walk(start, steps, p, q, draws="pyg_lib").nodes
+    return cached_graph(rowptr, col).walk(start, steps, p, q, draws="pyg_lib").nodes
 
 
 def node2vec_walk(rowptr: Tensor, col: Tensor, start: Tensor, steps: int, p: float, q: float) -> Tensor:
@@ -128,13 +131,22 @@ def node2vec_walk(rowptr: Tensor, col: Tensor, start: Tensor, steps: int, p: flo
     return walk_on_kept_graph(rowptr, col, start, steps, p, q)
 
 
-def kept_graph(rowptr: Tensor, col: Tensor) -> WalkGraph:
+class _CachedGraph(NamedTuple):
+    key: Hashable
+    rowptr_storage: torch.UntypedStorage  # holding it keeps another tensor from taking its address
+    graph: WalkGraph
+
+
+def cached_graph(rowptr: Tensor, col: Tensor) -> WalkGraph:
     """The validated copy of a model's graph, which lives as long as `col` does.
 
-    It is made again if torch has changed either tensor. Their content is not read, as that would cost by the graph.
+    It is made again if torch has changed either tensor. Their content is not hashed, as that would read every edge.
     """
-    notes, key = vars(col.untyped_storage()), (location(rowptr), location(col))
-    if notes.get("_edgefuse_walks", (None,))[0] != key:
-        # Holding the pointers' storage keeps another tensor from taking its address.
-        notes["_edgefuse_walks"] = key, rowptr.untyped_storage(), WalkGraph(rowptr, col)
-    return notes["_edgefuse_walks"][-1]
+    attributes = vars(col.untyped_storage())
+    key = (location(rowptr), location(col))
+    cached = attributes.get("_edgefuse_walks")
+    if cached is None or cached.key != key:
+        cached = attributes["_edgefuse_walks"] = _CachedGraph(
+            key, rowptr.untyped_storage(), WalkGraph(rowptr, col)
+        )
+    return cached.graph

@@ -1,4 +1,4 @@
-"""How an index, a dimension and an `out` tensor are read. TorchScript can compile all of it."""
+"""Checks and normalises the index, `dim` and `out` arguments of the scatters. TorchScript can compile all of it."""
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ def resized(like: Tensor, dim: int, size: int) -> list[int]:
 
 
 def checked_dim(src: Tensor, dim: int) -> int:
-    """Counted from the front."""
+    """`dim`, counted from the front."""
     dims = src.dim()
     if dim < -dims or dim >= dims:
         raise IndexError(f"dim is {dim}, but src has {dims} dimensions")
@@ -38,7 +38,7 @@ def checked_dim(src: Tensor, dim: int) -> int:
 
 
 def checked_index(index: Tensor) -> Tensor:
-    """As int64."""
+    """`index` as int64."""
     if index.dtype == torch.int64:
         return index
     if index.dtype != torch.int32:

@@ -8,11 +8,11 @@ from edgefuse.extensions.scatter.arguments import check_out, checked_dim, checke
 
 
 def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None) -> Tensor:
-    """exp(src) over its group's sum, in the shape of `src`."""
+    """exp(src) divided by its group's sum, in the shape of `src`."""
     dim, index = checked_dim(_floats(src, "scatter_softmax"), dim), checked_index(index)
     size = group_count(index, dim, None, dim_size)
-    peaks = dispatch.extreme(src.detach(), index, dim, size, "max", False)[0]
-    weights = (src - dispatch.gather(peaks, index, dim, src)).exp()
+    maxima = dispatch.extreme(src.detach(), index, dim, size, "max", False)[0]
+    weights = (src - dispatch.gather(maxima, index, dim, src)).exp()
     return weights / dispatch.gather(dispatch.total(weights, index, dim, size), index, dim, src)
 
 
@@ -22,8 +22,8 @@ def scatter_log_softmax(
     """The logarithm of `scatter_softmax`. `eps` is added to each sum, after the group's maximum is taken out."""
     dim, index = checked_dim(_floats(src, "scatter_log_softmax"), dim), checked_index(index)
     size = group_count(index, dim, None, dim_size)
-    peaks = dispatch.extreme(src, index, dim, size, "max", False)[0]
-    shifted = src - dispatch.gather(peaks, index, dim, src)
+    maxima = dispatch.extreme(src, index, dim, size, "max", False)[0]
+    shifted = src - dispatch.gather(maxima, index, dim, src)
     totals = dispatch.total(shifted.exp(), index, dim, size)
     return shifted - dispatch.gather((totals + eps).log(), index, dim, src)
 
@@ -38,14 +38,15 @@ def scatter_logsumexp(
 ) -> Tensor:
     """log(sum(exp(src))), with `out` as one more term. NaN terms are left out, and an empty group gives 0."""
     dim, index = checked_dim(_floats(src, "scatter_logsumexp"), dim), checked_index(index)
-    size, lowest = group_count(index, dim, out, dim_size), -float("inf")
-    peaks = scatters.scatter_max(src, index, dim, src.new_full(resized(src, dim, size), lowest))[0]
-    shifted = src - dispatch.gather(peaks, index, dim, src)
+    size = group_count(index, dim, out, dim_size)
+    lowest = -float("inf")
+    maxima = scatters.scatter_max(src, index, dim, src.new_full(resized(src, dim, size), lowest))[0]
+    shifted = src - dispatch.gather(maxima, index, dim, src)
     totals = dispatch.total(shifted.masked_fill(shifted.isnan(), lowest).exp(), index, dim, size)
     if out is not None:
         check_out(out, totals)
-        totals = totals + (out - peaks).exp()
-    result = torch.nan_to_num((totals + eps).log() + peaks, neginf=0.0)
+        totals = totals + (out - maxima).exp()
+    result = torch.nan_to_num((totals + eps).log() + maxima, neginf=0.0)
     return result if out is None else out.copy_(result)
 
 
@@ -70,9 +71,8 @@ def scatter_std(
         means = dispatch.total(src, index, dim, size) / counts.clamp(min=1)
     deviations = src - dispatch.gather(means, index, dim, src)
     squares = scatters.scatter_sum(deviations * deviations, index, dim, out, size)
-    divisors = (
-        (counts - int(unbiased)).clamp(min=1).to(torch.float32 if plain.is_half(squares) else squares.dtype)
-    )
+    dtype = torch.float32 if plain.is_half(squares) else squares.dtype
+    divisors = (counts - int(unbiased)).clamp(min=1).to(dtype)
     return (squares / (divisors + 1e-6)).sqrt().to(squares.dtype)
 
 

@@ -18,23 +18,28 @@ _SUM, _MEAN, _PRODUCT = Reduction("sum"), Reduction("mean"), Reduction("mul")
 
 
 def _compiles_to_our_ops(src: Tensor) -> bool:
-    """Asked while torch.compile or torch.export traces. What the latter makes must run without edgefuse."""
+    """Whether tracing may emit our private ops. What torch.export makes must run without edgefuse."""
     return not _is_exporting() and holds_plain_values(src) and not internals.functorch_is_active()
 
 
-def _untagged(index: Any) -> Tensor:
+def _as_plain_tensor(index: Any) -> Tensor:
+    """Unwraps PyG's `Index`."""
+    return index if type(index) is Tensor or not hasattr(index, "as_tensor") else index.as_tensor()
+
+
+def _scatter_in_kernel(
+    src: Tensor, index: Tensor, dim: int, size: int, how: Reduction
+) -> native.Result | None:
     return (
-        index if type(index) is Tensor or not hasattr(index, "as_tensor") else index.as_tensor()
-    )  # PyG's Index
-
-
-def _scattered(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> native.Result | None:
-    return None if torch.compiler.is_compiling() else native.scatter(src, _untagged(index), dim, size, how)
+        None
+        if torch.compiler.is_compiling()
+        else native.scatter(src, _as_plain_tensor(index), dim, size, how)
+    )
 
 
 def total(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
     if not torch.jit.is_scripting():
-        found = _scattered(src, index, dim, size, _SUM)
+        found = _scatter_in_kernel(src, index, dim, size, _SUM)
         if found is not None:
             return found[0]
     return plain.total(src, index, dim, size)
@@ -42,7 +47,7 @@ def total(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
 
 def mean(src: Tensor, index: Tensor, dim: int, size: int, rounding: str) -> Tensor:
     if not torch.jit.is_scripting():
-        found = _scattered(src, index, dim, size, _MEAN)
+        found = _scatter_in_kernel(src, index, dim, size, _MEAN)
         if found is not None:
             return found[0]
     totals = total(src.float() if plain.is_half(src) else src, index, dim, size)
@@ -52,7 +57,7 @@ def mean(src: Tensor, index: Tensor, dim: int, size: int, rounding: str) -> Tens
 def product(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
     if not torch.jit.is_scripting():
         src = fused.materialised(src, "scatter_mul")
-        found = _scattered(src, index, dim, size, _PRODUCT)
+        found = _scatter_in_kernel(src, index, dim, size, _PRODUCT)
         if found is not None:
             return found[0]
     return plain.product(src, index, dim, size)
@@ -67,7 +72,7 @@ def extreme(
             found = fused.extreme(src, index, dim, size, reduce, has_winners)
             if found is None:
                 src = fused.materialised(src, "scatter_" + reduce)
-                found = _scattered(src, index, dim, size, Reduction(reduce, has_winners, is_infinite))
+                found = _scatter_in_kernel(src, index, dim, size, Reduction(reduce, has_winners, is_infinite))
             if found is not None:
                 return found
         elif _compiles_to_our_ops(src):
@@ -87,12 +92,9 @@ def gather(values: Tensor, index: Tensor, dim: int, like: Tensor) -> Tensor:
 
 
 def _check_pointers(indptr: Tensor, length: int) -> None:
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if (
-            torch.compiler.is_compiling()
-            or torch.jit.is_tracing()
-            or not holds_plain_values(_untagged(indptr))
-        ):
+    if not torch.jit.is_scripting():
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if is_traced or not holds_plain_values(_as_plain_tensor(indptr)):
             return
     plain.check_pointers(indptr, length)
 
@@ -101,7 +103,7 @@ def segment_total(src: Tensor, indptr: Tensor, dim: int, reduce: str) -> Tensor:
     """The "sum" or the "mean"."""
     if not torch.jit.is_scripting():
         if not torch.compiler.is_compiling():
-            found = native.segment(src, _untagged(indptr), dim, _SUM if reduce == "sum" else _MEAN)
+            found = native.segment(src, _as_plain_tensor(indptr), dim, _SUM if reduce == "sum" else _MEAN)
             if found is not None:
                 return found[0]
         elif _compiles_to_our_ops(src):
@@ -116,21 +118,19 @@ def segment_extreme(
     """As `extreme`, but a segment with members and no winner gives `plain.threshold`, infinite in half precision."""
     if not torch.jit.is_scripting():
         if not torch.compiler.is_compiling():
-            found = native.segment(
-                src, _untagged(indptr), dim, Reduction(reduce, has_winners, plain.is_half(src))
-            )
+            how = Reduction(reduce, has_winners, plain.is_half(src))
+            found = native.segment(src, _as_plain_tensor(indptr), dim, how)
             if found is not None:
                 return found
         elif _compiles_to_our_ops(src):
             winners = torch.ops.edgefuse.segment_winners(src.detach(), indptr, dim, reduce)
-            return _with_threshold(
-                plain.picked(src, winners, dim), winners == src.size(dim), indptr, reduce
-            ), winners
-    length, rows = src.size(dim), max(indptr.size(-1) - 1, 0)
+            out = plain.picked(src, winners, dim)
+            return _with_threshold(out, winners == src.size(dim), indptr, reduce), winners
+    length = src.size(dim)
+    rows = max(indptr.size(-1) - 1, 0)
     _check_pointers(indptr, length)
-    out, winners = extreme(
-        src, plain.segment_index(indptr, length), dim, rows + 1, reduce, True, plain.is_half(src)
-    )
+    index = plain.segment_index(indptr, length)
+    out, winners = extreme(src, index, dim, rows + 1, reduce, True, plain.is_half(src))
     winners = winners.narrow(dim, 0, rows).contiguous()
     return _with_threshold(out.narrow(dim, 0, rows), winners == length, indptr, reduce), winners
 
@@ -144,7 +144,7 @@ def spread(src: Tensor, indptr: Tensor, dim: int, length: int, reduce: str) -> T
     """The transpose of `segment_total`."""
     if not torch.jit.is_scripting():
         if not torch.compiler.is_compiling():
-            found = native.spread(src, _untagged(indptr), dim, length, Reduction(reduce))
+            found = native.spread(src, _as_plain_tensor(indptr), dim, length, Reduction(reduce))
             if found is not None:
                 return found[0]
         elif _compiles_to_our_ops(src):

@@ -1,4 +1,4 @@
-"""The CPU's kernels under autograd. Each function gives None for a call that they do not take.
+"""The CPU's kernels under autograd. Each function gives None for a call that the kernels do not support.
 
 Every backward pass is made of differentiable steps, so derivatives of any order work.
 """
@@ -6,7 +6,7 @@ Every backward pass is made of differentiable steps, so derivatives of any order
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,24 +22,29 @@ from edgefuse.runtime.launch import DTYPES
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 Result = tuple[Tensor, Any]  # with the winners, if they were asked for
-# The runner's arguments after `src`, and a list that receives the kernel's `extra`.
-Call = tuple[Tensor, int, int, Reduction, list[Tensor | None]]
 
 # A sum is one op of torch's, which beats a kernel's launch, and autograd in Python, below so many elements.
-_FEWEST_SUMMED, _FEWEST_SUMMED_WITH_GRADIENT = 1 << 13, 1 << 17
+_MIN_SUM_ELEMENTS = 1 << 13
+_MIN_SUM_ELEMENTS_WITH_GRADIENT = 1 << 17
 _TORCH_VECTOR_WIDTH = 16  # its `scatter_add_` takes narrower rows an element at a time
 
 
-def _takes(src: Tensor, index: Tensor, reduce: str) -> bool:
-    return (
-        src.is_cpu
-        and index.is_cpu
-        and src.dtype in (DTYPES if reduce == "mean" else runner.DTYPES)
-        and holds_plain_values(src)
-        and holds_plain_values(index)
-        and src.numel() > 0
-        and not (active_transform() or watch.recorder.get() is not None or settings.backend() == "reference")
-    )
+class _Call(NamedTuple):
+    """The runner's arguments after `src`, as one: autograd takes longer over each further argument or output."""
+
+    indices: Tensor
+    dim: int
+    size: int
+    how: Reduction
+    extras: list[Tensor | None]  # receives the kernel's `extra`
+
+
+def _is_supported(src: Tensor, index: Tensor, reduce: str) -> bool:
+    if not (src.is_cpu and index.is_cpu and src.dtype in (DTYPES if reduce == "mean" else runner.DTYPES)):
+        return False
+    if not (holds_plain_values(src) and holds_plain_values(index) and src.numel() > 0):
+        return False
+    return not (active_transform() or watch.recorder.get() is not None or settings.backend() == "reference")
 
 
 def _run(
@@ -56,8 +61,8 @@ def _run(
             return function(src, index, dim, size, how)
         if how.reduce in ("min", "max"):
             how = Reduction(how.reduce, True, how.is_infinite)
-        extra: list[Tensor | None] = []  # autograd takes longer over a second output
-        return differentiable.apply(src, (index, dim, size, how, extra)), extra[0]
+        call = _Call(index, dim, size, how, [])
+        return differentiable.apply(src, call), call.extras[0]
     except CompileError as error:
         if settings.backend() == "cpu":
             raise
@@ -78,14 +83,14 @@ def as_vector(index: Tensor, src: Tensor, dim: int) -> Tensor | None:
 
 def _is_small_sum(src: Tensor) -> bool:
     elements = src.numel()
-    if elements < _FEWEST_SUMMED:
+    if elements < _MIN_SUM_ELEMENTS:
         return True
     is_fast_in_torch = src.dim() == 1 or src.shape[-1] >= _TORCH_VECTOR_WIDTH
-    return elements < _FEWEST_SUMMED_WITH_GRADIENT and src.requires_grad and is_fast_in_torch
+    return elements < _MIN_SUM_ELEMENTS_WITH_GRADIENT and src.requires_grad and is_fast_in_torch
 
 
 def scatter(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> Result | None:
-    if (how.reduce == "sum" and _is_small_sum(src)) or not _takes(src, index, how.reduce):
+    if (how.reduce == "sum" and _is_small_sum(src)) or not _is_supported(src, index, how.reduce):
         return None
     vector = as_vector(index, src, dim)
     if vector is not None:
@@ -94,17 +99,16 @@ def scatter(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> 
 
 
 def _scatter_elements(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> Result | None:
-    """For an index of each element's own: as one scatter of the flattened tensor."""
+    """For an index that differs between columns: as one scatter of the flattened tensor."""
     lowest, highest = index.aminmax()
     if lowest < 0 or highest >= size:
         raise runner.out_of_range(index, size)
-    shape, width = resized(src, dim, size), math.prod(src.shape[dim + 1 :])
-    batches, length = math.prod(shape[:dim]), src.size(dim)
-    offsets = torch.arange(batches, device="cpu")[:, None] * (size * width) + torch.arange(
-        width, device="cpu"
-    )
-    places = offsets.view(resized(src, dim, 1)).add(broadcast(index, src, dim), alpha=width)
-    found = scatter(src.flatten(), places.flatten(), 0, math.prod(shape), how)
+    shape = resized(src, dim, size)
+    batches, length, width = math.prod(shape[:dim]), src.size(dim), math.prod(shape[dim + 1 :])
+    batch_starts = torch.arange(batches, device="cpu")[:, None] * (size * width)
+    offsets = batch_starts + torch.arange(width, device="cpu")
+    flat_index = offsets.view(resized(src, dim, 1)).add(broadcast(index, src, dim), alpha=width)
+    found = scatter(src.flatten(), flat_index.flatten(), 0, math.prod(shape), how)
     if found is None:
         return None
     out, winners = found
@@ -115,13 +119,13 @@ def _scatter_elements(src: Tensor, index: Tensor, dim: int, size: int, how: Redu
 
 def segment(src: Tensor, indptr: Tensor, dim: int, how: Reduction) -> Result | None:
     rows = indptr.shape[-1] - 1
-    if rows < 1 or not _takes(src, indptr, how.reduce):
+    if rows < 1 or not _is_supported(src, indptr, how.reduce):
         return None
     return _run(runner.segment, _Segment, src, _for_batches(indptr, src) if dim else indptr, dim, rows, how)
 
 
 def spread(src: Tensor, indptr: Tensor, dim: int, length: int, how: Reduction) -> Result | None:
-    if src.shape[dim] != indptr.shape[-1] - 1 or not _takes(src, indptr, how.reduce):
+    if src.shape[dim] != indptr.shape[-1] - 1 or not _is_supported(src, indptr, how.reduce):
         return None
     return _run(runner.spread, _Spread, src, _for_batches(indptr, src) if dim else indptr, dim, length, how)
 
@@ -132,7 +136,7 @@ def _for_batches(indptr: Tensor, src: Tensor) -> Tensor:
 
 
 def _is_large_and_final(gradient: Tensor, dim: int, length: int) -> bool:
-    """Then we allocate what it becomes, since its page faults would take longer than filling it."""
+    """Whether to allocate the input's gradient on huge pages: page faults would take longer than filling it."""
     is_large = gradient.nbytes * length >= memory.MIN_RECYCLED_BYTES * gradient.shape[dim]
     return is_large and not (torch.is_grad_enabled() or active_transform()) and holds_plain_values(gradient)
 
@@ -154,7 +158,7 @@ def _to_winners(gradient: Tensor, winners: Tensor, dim: int, length: int) -> Ten
     return zeros.scatter_(dim, winners, gradient).narrow(dim, 0, length)
 
 
-def _forward(function: Callable[..., Result], ctx: Any, src: Tensor, call: Call) -> Tensor:
+def _forward(function: Callable[..., Result], ctx: Any, src: Tensor, call: _Call) -> Tensor:
     index, dim, size, how, extras = call
     out, extra = function(src, index, dim, size, how)
     extras.append(extra)
@@ -171,7 +175,8 @@ class _Scatter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (dim, length, how), (index, *saved) = ctx.call, ctx.saved_tensors
+        dim, length, how = ctx.call
+        index, *saved = ctx.saved_tensors
         if how.has_winners:
             return _to_winners(gradient, saved[0], dim, length), None
         if how.reduce == "mul":
@@ -187,7 +192,8 @@ class _Segment(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (dim, length, how), (indptr, winners) = ctx.call, ctx.saved_tensors
+        dim, length, how = ctx.call
+        indptr, winners = ctx.saved_tensors
         if how.has_winners:
             return _to_winners(gradient, winners, dim, length), None
         found = spread(gradient, indptr, dim, length, how)
@@ -199,6 +205,7 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (dim, _, how), (indptr, _) = ctx.call, ctx.saved_tensors
+        dim, _, how = ctx.call
+        indptr, _ = ctx.saved_tensors
         found = segment(gradient, indptr, dim, how)
         return found[0] if found else plain.segment_total(gradient, indptr, dim, how.reduce), None

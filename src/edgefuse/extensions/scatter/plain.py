@@ -14,14 +14,15 @@ def is_half(values: Tensor) -> bool:
 
 
 def total(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
-    index, shape = broadcast(index, src, dim), resized(src, dim, size)
+    index = broadcast(index, src, dim)
+    shape = resized(src, dim, size)
     if is_half(src):
         return src.new_zeros(shape, dtype=torch.float32).scatter_add_(dim, index, src.float()).to(src.dtype)
     return src.new_zeros(shape).scatter_add_(dim, index, src)
 
 
 def group_sizes(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
-    """In a shape that broadcasts against a result."""
+    """The size of each group, in a shape that broadcasts against a result."""
     index = aligned(index, src.dim(), dim)
     index = index.expand(resized(index, dim, src.size(dim)))
     return index.new_zeros(resized(index, dim, size)).scatter_add_(dim, index, torch.ones_like(index))
@@ -38,13 +39,14 @@ def divided(totals: Tensor, counts: Tensor, rounding: str) -> Tensor:
 
 
 def product(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
-    """The gradient is the product over the factor, or 0 where that is NaN, as it is for a factor of zero."""
-    index, values = broadcast(index, src, dim), src.float() if is_half(src) else src
+    """The gradient is the product divided by the factor, or 0 where that is NaN, as it is for a factor of zero."""
+    index = broadcast(index, src, dim)
+    values = src.float() if is_half(src) else src
     ones = values.new_ones(resized(src, dim, size))
     if not src.is_floating_point():
         return ones.scatter_reduce(dim, index, values, "prod")
     products = ones.scatter_reduce(dim, index, values.detach(), "prod")
-    # Torch's own "prod" has no forward derivative, and says nothing. `unit` is exactly 1, and carries the derivatives.
+    # Torch's own "prod" silently lacks a forward derivative. `unit` is exactly 1, and carries the derivatives.
     factors = values.masked_fill((values == 0) | ~values.isfinite(), 1)
     unit = total((factors / factors.detach()).log(), index, dim, size).exp()
     return (products * unit.masked_fill(products.isnan(), 1)).to(src.dtype)
@@ -63,8 +65,11 @@ def threshold(like: Tensor, reduce: str, is_infinite: bool) -> Tensor:
 
 def winners(src: Tensor, index: Tensor, dim: int, size: int, reduce: str, is_infinite: bool) -> Tensor:
     """The position of each group's first maximum or minimum, or `src.size(dim)` if it has none. NaN never wins."""
-    src, index, shape = src.detach(), broadcast(index, src, dim), resized(src, dim, size)
-    length, start = src.size(dim), threshold(src, reduce, is_infinite)
+    src = src.detach()
+    index = broadcast(index, src, dim)
+    shape = resized(src, dim, size)
+    length = src.size(dim)
+    start = threshold(src, reduce, is_infinite)
     may_win = src > start if reduce == "max" else src < start
     how = "amax" if reduce == "max" else "amin"
     best = start.expand(shape).scatter_reduce(dim, index, torch.where(may_win, src, start), how)
@@ -82,7 +87,7 @@ def picked(src: Tensor, positions: Tensor, dim: int) -> Tensor:
 
 
 def segment_lengths(indptr: Tensor, dims: int) -> Tensor:
-    """In a shape that broadcasts against a result."""
+    """The length of each segment, in a shape that broadcasts against a result."""
     return aligned(indptr[..., 1:] - indptr[..., :-1], dims, indptr.dim() - 1)
 
 
@@ -99,16 +104,16 @@ def check_pointers(indptr: Tensor, length: int) -> None:
 
 def segment_index(indptr: Tensor, length: int) -> Tensor:
     """The segment of each position. Those outside all segments form one more, after the last."""
-    starts = indptr.new_zeros(resized(indptr, -1, length + 1)).scatter_add(
-        -1, indptr, torch.ones_like(indptr)
-    )
+    zeros = indptr.new_zeros(resized(indptr, -1, length + 1))
+    starts = zeros.scatter_add(-1, indptr, torch.ones_like(indptr))
     index = starts[..., :length].cumsum(-1) - 1
     return index.masked_fill(index < 0, max(indptr.size(-1) - 1, 0))
 
 
 def segment_total(src: Tensor, indptr: Tensor, dim: int, reduce: str) -> Tensor:
     """The "sum" or the "mean"."""
-    rows, values = max(indptr.size(-1) - 1, 0), src.float() if is_half(src) else src
+    rows = max(indptr.size(-1) - 1, 0)
+    values = src.float() if is_half(src) else src
     out = total(values, segment_index(indptr, src.size(dim)), dim, rows + 1).narrow(dim, 0, rows)
     out = divided(out, segment_lengths(indptr, src.dim()), "trunc") if reduce == "mean" else out.contiguous()
     return out.to(src.dtype)

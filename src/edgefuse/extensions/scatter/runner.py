@@ -21,7 +21,8 @@ from edgefuse.runtime import launch
 
 DTYPES = launch.DTYPES | {torch.int64: "int64", torch.int32: "word"}
 
-_PARALLEL_ELEMENTS, _LARGE_RESULT = 1 << 16, 1 << 19
+_MIN_PARALLEL_ELEMENTS = 1 << 16
+_MIN_HUGE_PAGE_ELEMENTS = 1 << 19
 
 
 class Reduction(NamedTuple):
@@ -39,9 +40,8 @@ def _kernel(generator: Callable[..., None], dtype: torch.dtype, how: Reduction, 
         if how.is_infinite and dtype.is_floating_point:
             start *= math.inf
     panels, remainder = divmod(width, kernels.PANEL)
-    return compiled(
-        generator, kernels.Variant(DTYPES[dtype], how.reduce, start, how.has_winners, panels > 0, remainder)
-    )
+    variant = kernels.Variant(DTYPES[dtype], how.reduce, start, how.has_winners, panels > 0, remainder)
+    return compiled(generator, variant)
 
 
 def _run(
@@ -49,24 +49,26 @@ def _run(
 ) -> tuple[Tensor, Tensor | None]:
     """The result has `size` at `dim`. On a molecule this function takes longer than the kernel, so it is kept flat."""
     shape, dtype = list(src.shape), src.dtype
-    batches, width = math.prod(shape[:dim]) if dim else 1, math.prod(shape[dim + 1 :])
+    batches = math.prod(shape[:dim]) if dim else 1
+    width = math.prod(shape[dim + 1 :])
     kernel = _kernel(generator, dtype, how, width)
     is_scatter, is_spread = generator is kernels.scatter_rows, generator is kernels.spread_segments
     length, rows = (size, shape[dim]) if is_spread else (shape[dim], size)
 
     shape[dim] = size
-    empty = memory.empty if batches * size * width >= _LARGE_RESULT else src.new_empty
+    empty = memory.empty if batches * size * width >= _MIN_HUGE_PAGE_ELEMENTS else src.new_empty
     is_widened = dtype.itemsize == 2 and not is_spread  # half precision is reduced in float32
-    out, extra = empty(tuple(shape), dtype=torch.float32 if is_widened else dtype), None
+    out = empty(tuple(shape), dtype=torch.float32 if is_widened else dtype)
+    extra = None
     if how.has_winners:
         extra = empty(tuple(shape), dtype=torch.int64)
     elif is_scatter and how.reduce == "mean":
         extra = index.new_empty(shape[: dim + 1] + [1] * (len(shape) - dim - 1))
 
     threads = parts = 1
-    if batches * length * width >= _PARALLEL_ELEMENTS:
+    if batches * length * width >= _MIN_PARALLEL_ELEMENTS:
         threads = thread_count()
-        if threads > 1 and not (is_scatter and width < kernels.FEWEST_SHARED_COLUMNS):
+        if threads > 1 and not (is_scatter and width < kernels.MIN_PARALLEL_COLUMNS):
             parts = -(-threads * (1 if is_scatter else CHUNKS_PER_THREAD) // batches)
     src, index = src.contiguous().resolve_neg(), index.contiguous()
     index_step = rows + 1 if batches > 1 and not is_scatter and index.numel() > rows + 1 else 0

@@ -24,9 +24,7 @@ def scatter_sum(
     dim, index = checked_dim(src, dim), checked_index(index)
     if out is None:
         return dispatch.total(src, index, dim, group_count(index, dim, None, dim_size))
-    if out.size(dim) > src.size(dim) and not plain.is_half(
-        src
-    ):  # then it costs less to leave most rows alone
+    if out.size(dim) > src.size(dim) and not plain.is_half(src):  # most rows of `out` need no visit
         return out.scatter_add_(dim, broadcast(index, src, dim), src)
     totals = dispatch.total(src, index, dim, out.size(dim))
     check_out(out, totals)
@@ -55,7 +53,7 @@ def scatter_mul(
 def scatter_mean(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
-    """The sum, with `out`, over the group's size. An empty group gives 0, and integers round down."""
+    """The sum, including `out`, divided by the group's size. An empty group gives 0, and integers round down."""
     return mean(src, index, dim, out, dim_size, "floor")
 
 
@@ -122,6 +120,7 @@ def extreme(
         return dispatch.extreme(src, index, dim, size, reduce, has_winners)
     values, winners = dispatch.extreme(src, index, dim, size, reduce, True, True)
     check_out(out, values)
-    before, length = out.detach(), src.size(dim)
+    before = out.detach()
+    length = src.size(dim)
     wins = (winners < length) & (values > before if reduce == "max" else values < before)
     return out.copy_(torch.where(wins, values, before)), winners.masked_fill(~wins, length)

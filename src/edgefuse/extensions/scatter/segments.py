@@ -69,16 +69,14 @@ def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> 
 
 
 def segment_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    values, winners = dispatch.segment_extreme(
-        src, checked_index(indptr), segment_dim(src, indptr), "min", True
-    )
+    dim = segment_dim(src, indptr)
+    values, winners = dispatch.segment_extreme(src, checked_index(indptr), dim, "min", True)
     return _into(out, values, src), winners
 
 
 def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    values, winners = dispatch.segment_extreme(
-        src, checked_index(indptr), segment_dim(src, indptr), "max", True
-    )
+    dim = segment_dim(src, indptr)
+    values, winners = dispatch.segment_extreme(src, checked_index(indptr), dim, "max", True)
     return _into(out, values, src), winners
 
 

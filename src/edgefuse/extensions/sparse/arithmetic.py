@@ -9,7 +9,7 @@ from edgefuse.extensions.sparse.selection import S
 
 
 def _for_each_entry(src: SparseBase, other: Tensor) -> Tensor:
-    """`other` holds something for each row or for each column."""
+    """Expands `other`, which holds a value for each row or for each column, to one for each entry."""
     rows, columns = src.sparse_sizes()
     if not isinstance(other, Tensor):
         raise TypeError(
@@ -45,7 +45,7 @@ def mul_nnz_(src: S, other: Tensor, layout: str | None = None) -> S:
 
 
 def _in_row_order(src: SparseBase, other: Tensor, layout: str | None) -> Tensor:
-    """It may also be something that broadcasts, such as one number."""
+    """`other` in the order of the entries. It may also be something that broadcasts, such as one number."""
     return src.storage.in_row_order(other, layout) if other.shape[:1] == (src.nnz(),) else other
 
 
@@ -58,7 +58,8 @@ def add(src: S, other: Tensor | SparseBase) -> S:
     other = as_operand(other)
     if not isinstance(other, SparseBase):
         return add_nnz(src, _for_each_entry(src, other), "coo")
-    (row, col, value), (other_row, other_col, other_value) = src.coo(), other.coo()
+    row, col, value = src.coo()
+    other_row, other_col, other_value = other.coo()
     value = None if value is None or other_value is None else torch.cat([value, other_value])
     row, col = torch.cat([row, other_row]), torch.cat([col, other_col])
     return src.from_entries(row, col, value, _common_sizes(src, other), is_sorted=False).coalesce()
@@ -73,7 +74,8 @@ def mul(src: S, other: Tensor | SparseBase) -> S:
     other = as_operand(other)
     if not isinstance(other, SparseBase):
         return mul_nnz(src, _for_each_entry(src, other), "coo")
-    (row, col, value), (other_row, other_col, other_value) = src.coo(), other.coo()
+    row, col, value = src.coo()
+    other_row, other_col, other_value = other.coo()
     if value is None or other_value is None or not (src.is_coalesced() and other.is_coalesced()):
         raise ValueError("two SparseTensors can be multiplied only if both are coalesced and have values")
     sizes = _common_sizes(src, other)

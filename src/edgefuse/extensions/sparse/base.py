@@ -24,7 +24,7 @@ def _cast(dtype: torch.dtype) -> Callable[[Any], Any]:
 
 
 class SparseBase:
-    is_sparse_tensor = True  # by which graph/ knows it
+    is_sparse_tensor = True  # graph/matrices.py recognises the class by this
     storage = cast(SparseStorage, None)  # hides the property of PyG's placeholder, once that is a base class
 
     def __init__(
@@ -51,10 +51,9 @@ class SparseBase:
     def from_entries(
         cls, row: Tensor, col: Tensor, value: Tensor | None, sizes: Sequence[Count], is_sorted: Flag = True
     ) -> Self:
-        """Of indices that are known to be in range."""
-        return cls.from_storage(
-            SparseStorage(row, None, col, value, sizes, is_sorted=is_sorted, trust_data=True)
-        )
+        """A matrix of indices that are known to be in range."""
+        storage = SparseStorage(row, None, col, value, sizes, is_sorted=is_sorted, trust_data=True)
+        return cls.from_storage(storage)
 
     def copy(self) -> Self:
         return self.from_storage(self.storage)
@@ -91,9 +90,8 @@ class SparseBase:
         return self.copy().set_value_(value, layout)
 
     def fill_value_(self, fill_value: Number, dtype: torch.dtype | None = None) -> Self:
-        return self.set_value_(
-            torch.full((self.nnz(),), fill_value, dtype=dtype, device=self.device()), "coo"
-        )
+        value = torch.full((self.nnz(),), fill_value, dtype=dtype, device=self.device())
+        return self.set_value_(value, "coo")
 
     def fill_value(self, fill_value: Number, dtype: torch.dtype | None = None) -> Self:
         return self.copy().fill_value_(fill_value, dtype)

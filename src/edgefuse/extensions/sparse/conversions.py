@@ -38,11 +38,8 @@ def from_torch_sparse_coo_tensor(kind: type[S], mat: Tensor, has_value: bool = T
 
 
 def from_torch_sparse_csr_tensor(kind: type[S], mat: Tensor, has_value: bool = True) -> S:
-    rowptr, col, value = (
-        mat.crow_indices().long(),
-        mat.col_indices().long(),
-        mat.values() if has_value else None,
-    )
+    rowptr, col = mat.crow_indices().long(), mat.col_indices().long()
+    value = mat.values() if has_value else None
     return kind.from_storage(SparseStorage(None, rowptr, col, value, mat.shape[:2], is_sorted=True))
 
 

@@ -34,13 +34,15 @@ def extremes(values: Tensor, groups: Tensor, count: int, reduce: str) -> tuple[T
     """The minima or maxima, and the row of `values` that each came from, or `len(values)` if from none."""
     limits = (torch.finfo if values.is_floating_point() else torch.iinfo)(values.dtype)
     start, beats = (limits.min, torch.gt) if reduce == "max" else (limits.max, torch.lt)
-    shape, nobody = (count, *values.shape[1:]), len(values)
-    index, plain = _as_column(groups, values).expand_as(values), values.detach()
+    shape = (count, *values.shape[1:])
+    no_winner = len(values)
+    index = _as_column(groups, values).expand_as(values)
+    plain = values.detach()
     may_win = beats(plain, start)
     best = plain.new_full(shape, start).scatter_reduce(0, index, plain.where(may_win, start), f"a{reduce}")
-    rows = _as_column(torch.arange(nobody, device=groups.device), values)
-    candidates = rows.where(may_win & (plain == best.index_select(0, groups)), nobody)
-    winners = groups.new_full(shape, nobody).scatter_reduce(0, index, candidates, "amin")
+    rows = _as_column(torch.arange(no_winner, device=groups.device), values)
+    candidates = rows.where(may_win & (plain == best.index_select(0, groups)), no_winner)
+    winners = groups.new_full(shape, no_winner).scatter_reduce(0, index, candidates, "amin")
     out = torch.cat([values, values.new_full((1, *shape[1:]), start)]).gather(0, winners)
     return out.masked_fill(_as_column(_sizes(groups, count) == 0, out), 0), winners
 

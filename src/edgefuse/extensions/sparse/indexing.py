@@ -48,7 +48,7 @@ def stable_order(keys: Tensor) -> Tensor:
 
 
 def entry_keys(row: Tensor, col: Tensor, sizes: tuple[int, int]) -> Tensor:
-    """One number an entry, which orders them by row and then by column."""
+    """One number for each entry, which orders them by row and then by column."""
     if sizes[0] * sizes[1] >= 2**63:
         row, col = (index.unique(return_inverse=True)[1] for index in (row, col))
         return row * len(col) + col

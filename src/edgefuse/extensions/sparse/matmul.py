@@ -22,7 +22,7 @@ from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.launch import DTYPES
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
-_FEWEST_TERMS_TO_TUNE = 1 << 24  # entries times width
+_MIN_TUNED_WORK = 1 << 24  # entries times width
 _CALLER = decisions.named("torch_sparse.matmul")
 
 
@@ -86,8 +86,11 @@ def _product(
 ) -> tuple[Tensor, Tensor | None]:
     if torch.compiler.is_compiling():
         return _untraced_product(src, x, reduce, with_winners)
-    storage, reduce, shape = src.storage, checked_reduction(reduce), x.shape
-    weight, (rows, columns) = storage.value(), storage.sparse_sizes()
+    storage = src.storage
+    reduce = checked_reduction(reduce)
+    shape = x.shape
+    weight = storage.value()
+    rows, columns = storage.sparse_sizes()
     if len(shape) != 2 or shape[0] != columns:
         return _reshaped_product(src, x, reduce, with_winners)
     if weight is not None:
@@ -143,16 +146,15 @@ def _obstacle(weight: Tensor | None, x: Tensor) -> str:
         return f"the dense tensor is {x.dtype}"
     if not holds_plain_values(x) or not (weight is None or holds_plain_values(weight)):
         return "a tensor is a subclass or a wrapper"
-    return active_transform() or (
-        "EDGEFUSE_BACKEND is reference" if settings.backend() == "reference" else ""
-    )
+    is_reference = settings.backend() == "reference"
+    return active_transform() or ("EDGEFUSE_BACKEND is reference" if is_reference else "")
 
 
 def _prefers_tuned_kernels(src: SparseBase, weight: Tensor | None, x: Tensor, reduce: str) -> bool:
-    """Only they run on a GPU, and only they can be seen by `freeze` and the profiler."""
+    """Only the tuned kernels run on a GPU, and only they can be seen by `freeze` and the profiler."""
     is_sum = reduce in ("sum", "mean")
     if x.is_cpu and watch.recorder.get() is None and watch.observer is None:
-        return is_sum and src.nnz() * x.shape[1] >= _FEWEST_TERMS_TO_TUNE
+        return is_sum and src.nnz() * x.shape[1] >= _MIN_TUNED_WORK
     if not (x.is_cpu or uses_triton(x.device)):
         return False
     has_exact_ranks = src.nnz() < 1 << 24 or int(src.storage.rowcount().max()) < 1 << 24  # counted in float32
@@ -162,9 +164,8 @@ def _prefers_tuned_kernels(src: SparseBase, weight: Tensor | None, x: Tensor, re
 def _tuned(src: SparseBase, weight: Tensor | None, x: Tensor, reduce: str) -> Tensor:
     matrix = Matrix(*src.csr()[:2], None, src.sparse_sizes(), "rows")
     with decisions.calling(_CALLER):
-        memo = graphs.recognise(
-            (matrix.rows, matrix.columns), (matrix.shape, matrix.compressed), static=False
-        )
+        indices = (matrix.rows, matrix.columns)
+        memo = graphs.recognise(indices, (matrix.shape, matrix.compressed), static=False)
         out = aggregate(Adjacency(memo.once("as given", matrix.topology), weight, ties=Ties.FIRST), x, reduce)
     _CALLER.ran("called directly")
     return out

@@ -23,9 +23,8 @@ def partition(
         raise ValueError("balance_edge weighs each node by its edges, so node_weight must be None")
     row, col, value = src.coo()
     node_weight = src.storage.colcount() if balance_edge else node_weight
-    labels = parts.partition(
-        row, col, src.size(0), num_parts, recursive, value if weighted else None, node_weight
-    )
+    edge_weight = value if weighted else None
+    labels = parts.partition(row, col, src.size(0), num_parts, recursive, edge_weight, node_weight)
     labels, order = labels.sort(stable=True)
     return permute(src, order), ind2ptr(labels, num_parts), order
 
@@ -36,8 +35,7 @@ def reverse_cuthill_mckee(src: S, is_symmetric: bool | None = None) -> tuple[S, 
 
     if not (structure.is_symmetric(src) if is_symmetric is None else is_symmetric):
         src = structure.to_symmetric(src)
-    found = csgraph.reverse_cuthill_mckee(
-        conversions.to_scipy(src.set_value(None), "csr"), symmetric_mode=True
-    )
+    pattern = conversions.to_scipy(src.set_value(None), "csr")
+    found = csgraph.reverse_cuthill_mckee(pattern, symmetric_mode=True)
     order = torch.from_numpy(found.astype("int64")).to(src.device())
     return permute(src, order), order

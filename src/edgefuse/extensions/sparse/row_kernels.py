@@ -14,18 +14,21 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Value
 
-VECTORS_A_PANEL = 4
+VECTORS_PER_PANEL = 4
 
 
 class _Panels:
     """Cuts a row of features into panels, and those into vectors, each an offset and a number of lanes in use."""
 
     def __init__(self, k: Builder, dtype: str, remainder: int) -> None:
-        self._k, self._remainder, self.width = k, remainder, k.integer("width")
+        self._k = k
+        self._remainder = remainder
+        self.width = k.integer("width")
         self.lanes = k.target.vector_bytes // np.dtype(dtype).itemsize
 
     def each(self, body: Callable[[list[tuple[Value, int]]], None]) -> None:
-        whole, size = self.width - self._remainder, VECTORS_A_PANEL * self.lanes
+        whole = self.width - self._remainder
+        size = VECTORS_PER_PANEL * self.lanes
         with self._k.loop(0, whole, size) as start:
             body(self._vectors(start, size))
         if self._remainder:
@@ -42,8 +45,11 @@ def _divisor(first: Value, last: Value, like: Value) -> Value:
 def product(k: Builder, dtype: str, remainder: int, reduce: str, weighted: bool, with_winners: bool) -> None:
     """out[row] = reduce of weight[entry] * x[columns[entry]], and for a min or max the entry that won."""
     pointers, columns = k.array("pointers", "int64"), k.array("columns", "int64")
-    x, out, panels = k.array("x", dtype), k.array("out", dtype), _Panels(k, dtype, remainder)
-    is_extreme, lanes, limits = reduce in ("min", "max"), panels.lanes, np.finfo(dtype)
+    x, out = k.array("x", dtype), k.array("out", dtype)
+    panels = _Panels(k, dtype, remainder)
+    lanes = panels.lanes
+    is_extreme = reduce in ("min", "max")
+    limits = np.finfo(dtype)
     initial = k.constant({"min": float(limits.max), "max": float(limits.min)}.get(reduce, 0.0), dtype)
     with k.share(k.integer("rows")) as row:
         first, last = pointers[row], pointers[row + 1]
@@ -58,20 +64,17 @@ def product(k: Builder, dtype: str, remainder: int, reduce: str, weighted: bool,
                     term = term * k.array("weight", dtype)[entry] if weighted else term
                     if is_extreme:
                         wins = term > total.value if reduce == "max" else term < total.value
-                        total.value, winner.value = (
-                            wins.select(term, total.value),
-                            wins.select(entry, winner.value),
-                        )
+                        updated = wins.select(term, total.value), wins.select(entry, winner.value)
+                        total.value, winner.value = updated
                     else:
                         total.value = total.value + term
             for (offset, count), total, winner in zip(vectors, totals, winners, strict=True):
-                result, place = total.value, row * panels.width + offset
-                if reduce != "sum":
-                    result = (
-                        (first < last).select(result, 0.0)
-                        if is_extreme
-                        else result / _divisor(first, last, initial)
-                    )
+                result = total.value
+                place = row * panels.width + offset
+                if is_extreme:
+                    result = (first < last).select(result, 0.0)
+                elif reduce == "mean":
+                    result = result / _divisor(first, last, initial)
                 (out + place).store(result, count)
                 if with_winners:
                     (k.array("winners", "int64") + place).store(winner.value, count)
@@ -84,7 +87,8 @@ def sum_gradients(
 ) -> None:
     """Adds to the gradients of x and of the weights. Rows share columns, so it runs on one thread."""
     pointers, columns = k.array("pointers", "int64"), k.array("columns", "int64")
-    panels, zero = _Panels(k, dtype, remainder), k.constant(0.0, dtype)
+    panels = _Panels(k, dtype, remainder)
+    zero = k.constant(0.0, dtype)
     lanes = panels.lanes
     with k.loop(0, k.integer("rows")) as row:
         first, last = pointers[row], pointers[row + 1]
@@ -96,14 +100,15 @@ def sum_gradients(
             if is_mean:
                 incoming = [each / _divisor(first, last, zero) for each in incoming]
             with k.loop(first, last) as entry:
-                start, dot = columns[entry] * panels.width, zero.broadcast(lanes)
+                start = columns[entry] * panels.width
+                dot = zero.broadcast(lanes)
                 for (offset, count), gradient in zip(vectors, incoming, strict=True):
                     if of_weight:
                         dot = dot + gradient * (k.array("x", dtype) + (start + offset)).load(lanes, count)
                     if of_x:
-                        home = k.array("x_gradient", dtype) + (start + offset)
+                        total = k.array("x_gradient", dtype) + (start + offset)
                         term = gradient * k.array("weight", dtype)[entry] if weighted else gradient
-                        home.store(home.load(lanes, count) + term, count)
+                        total.store(total.load(lanes, count) + term, count)
                 if of_weight:
                     weight_gradient = k.array("weight_gradient", dtype)
                     weight_gradient[entry] = weight_gradient[entry] + _sum_of_lanes(dot)
@@ -121,14 +126,15 @@ def extreme_gradients(k: Builder, dtype: str, weighted: bool, of_x: bool, of_wei
     """As `sum_gradients`, for the entries that won."""
     columns, winners, width = k.array("columns", "int64"), k.array("winners", "int64"), k.integer("width")
     with k.loop(0, k.integer("rows")) as row, k.loop(0, width) as feature:
-        entry, gradient = winners[row * width + feature], k.array("gradient", dtype)[row * width + feature]
+        entry = winners[row * width + feature]
+        gradient = k.array("gradient", dtype)[row * width + feature]
         with k.when(entry < k.integer("entries")):
             place = columns[entry] * width + feature
             if of_x:
-                home = k.array("x_gradient", dtype)
-                home[place] = home[place] + (
+                total = k.array("x_gradient", dtype)
+                total[place] = total[place] + (
                     gradient * k.array("weight", dtype)[entry] if weighted else gradient
                 )
             if of_weight:
-                home = k.array("weight_gradient", dtype)
-                home[entry] = home[entry] + gradient * k.array("x", dtype)[place]
+                total = k.array("weight_gradient", dtype)
+                total[entry] = total[entry] + gradient * k.array("x", dtype)[place]

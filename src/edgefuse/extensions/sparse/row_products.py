@@ -21,11 +21,11 @@ from edgefuse.jit.target import host
 from edgefuse.runtime.torch_state import holds_plain_values
 
 DTYPES = {torch.float32: "float32", torch.float64: "float64"}
-_FEWEST_TERMS_FOR_THREADS = 1 << 16
+_MIN_PARALLEL_WORK = 1 << 16
 
 
-class _Copy:
-    """Of an index tensor. Comparing bytes notices every later write, and costs far less than a hash."""
+class _IndexCopy:
+    """A copy of an index tensor. Comparing bytes notices every later write, and costs far less than a hash."""
 
     def __init__(self, index: Tensor) -> None:
         self._bytes = bytearray(as_array(index).data)
@@ -42,8 +42,8 @@ class CheckedRows:
 
     def __init__(self, storage: SparseStorage) -> None:
         self.sizes = rows, columns = storage.sparse_sizes()
-        self.pointers = _Copy(check_index(storage.rowptr(), "rowptr", rows + 1))
-        self.columns = _Copy(check_index(storage.col(), "col"))
+        self.pointers = _IndexCopy(check_index(storage.rowptr(), "rowptr", rows + 1))
+        self.columns = _IndexCopy(check_index(storage.col(), "col"))
         entries = self.columns.array
         checked_pointers(self.pointers.array, len(entries), "rowptr")
         if len(entries) and entries.view(np.uint64).max() >= columns:
@@ -55,15 +55,13 @@ class CheckedRows:
     @classmethod
     def of(cls, storage: SparseStorage) -> CheckedRows:
         known = storage.prepared.get("rows")
-        is_current = known is not None and known.sizes == storage.sparse_sizes()
-        if not (
-            known
-            and is_current
-            and known.columns.matches(storage.col())
-            and known.pointers.matches(storage.rowptr())
-        ):
+        if known is None or not known._matches(storage):
             known = storage.prepared["rows"] = cls(storage)
         return known
+
+    def _matches(self, storage: SparseStorage) -> bool:
+        has_sizes = self.sizes == storage.sparse_sizes()
+        return has_sizes and self.columns.matches(storage.col()) and self.pointers.matches(storage.rowptr())
 
 
 def in_torch(
@@ -86,13 +84,12 @@ def in_kernels(
         raise ValueError(
             f"the matrix has {len(storage.col())} entries, but values of shape {list(weight.shape)}"
         )
-    is_learning = (
-        x.requires_grad or (weight is not None and weight.requires_grad)
-    ) and torch.is_grad_enabled()
+    requires_grad = x.requires_grad or (weight is not None and weight.requires_grad)
+    needs_backward = requires_grad and torch.is_grad_enabled()
     winners = None
-    if (with_winners or is_learning) and reduce in ("min", "max"):
+    if (with_winners or needs_backward) and reduce in ("min", "max"):
         winners = x.new_empty((rows.sizes[0], x.shape[1]), dtype=torch.long)
-    if not is_learning:
+    if not needs_backward:
         return _forward(rows, weight, x, reduce, winners), winners
     out = _Product.apply(weight, x, (rows, reduce, winners))
     return out, winners.clone() if with_winners and winners is not None else None
@@ -103,13 +100,14 @@ def _readable(tensor: Tensor) -> Tensor:
 
 
 def _remainder(x: Tensor) -> int:
-    return x.shape[1] % (row_kernels.VECTORS_A_PANEL * host().vector_bytes // x.itemsize)
+    return x.shape[1] % (row_kernels.VECTORS_PER_PANEL * host().vector_bytes // x.itemsize)
 
 
 def _forward(
     rows: CheckedRows, weight: Tensor | None, x: Tensor, reduce: str, winners: Tensor | None
 ) -> Tensor:
-    x, width = _readable(x), x.shape[1]
+    x = _readable(x)
+    width = x.shape[1]
     out = x.new_empty((rows.sizes[0], width))
     arguments = {**rows.arguments, "x": x.data_ptr(), "out": out.data_ptr(), "width": width}
     if weight is not None:
@@ -119,7 +117,7 @@ def _forward(
         arguments["winners"] = winners.data_ptr()
     options = (reduce, weight is not None, winners is not None)
     kernel = compiled(row_kernels.product, DTYPES[x.dtype], _remainder(x), *options)
-    kernel.share(arguments["entries"] * width >= _FEWEST_TERMS_FOR_THREADS, arguments)
+    kernel.share(arguments["entries"] * width >= _MIN_PARALLEL_WORK, arguments)
     return out
 
 
@@ -135,7 +133,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         weight, x = ctx.saved_tensors
-        (rows, reduce, winners), (of_weight, of_x, _) = ctx.call, ctx.needs_input_grad
+        rows, reduce, winners = ctx.call
+        of_weight, of_x, _ = ctx.needs_input_grad
         if not torch.is_grad_enabled() and holds_plain_values(gradient):
             try:
                 return *_gradients(rows, reduce, winners, weight, x, gradient, of_weight, of_x), None
@@ -145,9 +144,10 @@ class _Product(torch.autograd.Function):
         keeps_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             # Views, so that the gradient of x does not also come through weights that depend on x.
-            weight, x = weight if weight is None else weight.view_as(weight), x.view_as(x)
+            weight = None if weight is None else weight.view_as(weight)
+            x = x.view_as(x)
             out, _ = in_torch(ptr2ind(pointers, len(col)), col, weight, x, rows.sizes[0], reduce)
-        wanted: list[Any] = [weight] * of_weight + [x] * of_x
+        wanted: list[Any] = [each for each, is_needed in ((weight, of_weight), (x, of_x)) if is_needed]
         found = torch.autograd.grad(out, wanted, gradient, create_graph=keeps_graph)
         return found[0] if of_weight else None, found[-1] if of_x else None, None
 
@@ -162,7 +162,8 @@ def _gradients(
     of_weight: bool,
     of_x: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
-    entries, dtype = rows.arguments["entries"], DTYPES[gradient.dtype]
+    entries = rows.arguments["entries"]
+    dtype = DTYPES[gradient.dtype]
     # Autograd misses a change through `.data`.
     is_weight_intact = weight is None or (weight.shape, weight.dtype) == ((entries,), gradient.dtype)
     if not is_weight_intact or (x.shape, x.dtype) != ((rows.sizes[1], gradient.shape[1]), gradient.dtype):
@@ -173,12 +174,13 @@ def _gradients(
     if of_x:
         tensors["x_gradient"] = x.new_zeros(x.shape)
     if of_weight:
-        tensors["x"], tensors["weight_gradient"] = _readable(x), x.new_zeros(entries)
+        tensors |= {"x": _readable(x), "weight_gradient": x.new_zeros(entries)}
     options = (weight is not None, of_x, of_weight)
     if winners is None:
         kernel = compiled(row_kernels.sum_gradients, dtype, _remainder(x), reduce == "mean", *options)
     else:
-        tensors["winners"], kernel = winners, compiled(row_kernels.extreme_gradients, dtype, *options)
+        tensors["winners"] = winners
+        kernel = compiled(row_kernels.extreme_gradients, dtype, *options)
     addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
     kernel.launch(1, {**rows.arguments, **addresses, "width": x.shape[1]})
     return tensors.get("weight_gradient"), tensors.get("x_gradient")

@@ -1,4 +1,4 @@
-"""Random neighbours, walks and subgraphs. A call costs by what it returns and the rows it reads, not by the graph."""
+"""Samples neighbours, walks and subgraphs. A call's cost depends on the rows it reads, not on the size of the graph."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from edgefuse.extensions.sparse.indexing import (
 from edgefuse.extensions.sparse.selection import S
 from edgefuse.graph.walks import WalkGraph
 
-_MOST_TABLE_SLOTS_A_LOOKUP = 16  # beyond this, a table with a slot for each node costs more than a sort
+_MAX_TABLE_SLOTS_PER_LOOKUP = 16  # beyond this, a table with a slot for each node costs more than a sort
 
 
 def _rows(rowptr: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,11 +61,11 @@ def sample(src: SparseBase, num_neighbors: int, subset: Tensor | None = None) ->
     rowptr, col, _ = src.csr()
     nodes = torch.arange(src.size(0), device=col.device) if subset is None else subset
     nodes = nodes.nonzero().view(-1) if nodes.dtype == torch.bool else nodes
-    starts, degrees = (
-        each.unsqueeze(1) for each in _rows(rowptr, _checked_nodes(nodes, src.size(0), "subset"))
-    )
+    rows = _rows(rowptr, _checked_nodes(nodes, src.size(0), "subset"))
+    starts, degrees = (each.unsqueeze(1) for each in rows)
     offsets = (torch.rand(len(nodes), num_neighbors, device=col.device) * degrees).long().minimum(degrees - 1)
-    out, has_entries = nodes.unsqueeze(1).repeat(1, num_neighbors), degrees.view(-1) > 0
+    out = nodes.unsqueeze(1).repeat(1, num_neighbors)
+    has_entries = degrees.view(-1) > 0
     out[has_entries] = col[(starts + offsets)[has_entries]]
     return out
 
@@ -88,23 +88,23 @@ def sample_adj(src: S, subset: Tensor, num_neighbors: int, replace: bool = False
 
 def _numbered(seeds: Tensor, found: Tensor, node_count: int) -> tuple[Tensor, Tensor]:
     """The seeds and then each new node, and the place among these of each node that was found."""
-    everyone = torch.cat([seeds, found])
-    slots = everyone
-    if node_count > _MOST_TABLE_SLOTS_A_LOOKUP * len(everyone):
-        slots, node_count = everyone.unique(return_inverse=True)[1], len(everyone)
-    places, table = torch.arange(len(everyone), device=seeds.device), seeds.new_empty(node_count)
-    is_new = (
-        table.scatter_reduce_(0, slots, places, "amin", include_self=False).index_select(0, slots) == places
-    )
+    all_nodes = torch.cat([seeds, found])
+    slots = all_nodes
+    if node_count > _MAX_TABLE_SLOTS_PER_LOOKUP * len(all_nodes):
+        slots = all_nodes.unique(return_inverse=True)[1]
+        node_count = len(all_nodes)
+    places = torch.arange(len(all_nodes), device=seeds.device)
+    table = seeds.new_empty(node_count).scatter_reduce_(0, slots, places, "amin", include_self=False)
+    is_new = table.index_select(0, slots) == places
     is_new[: len(seeds)] = True
     firsts = is_new.nonzero().view(-1)
     table.scatter_reduce_(0, slots.index_select(0, firsts), places[: len(firsts)], "amax", include_self=False)
-    return everyone.index_select(0, firsts), table.index_select(0, slots[len(seeds) :])
+    return all_nodes.index_select(0, firsts), table.index_select(0, slots[len(seeds) :])
 
 
 def _look_up(keys: Tensor, queries: Tensor, key_limit: int) -> tuple[Tensor, Tensor]:
     """Which of the queries are among the keys, and the place of each there."""
-    if key_limit <= _MOST_TABLE_SLOTS_A_LOOKUP * len(queries):
+    if key_limit <= _MAX_TABLE_SLOTS_PER_LOOKUP * len(queries):
         table = torch.full((key_limit,), -1, device=keys.device)
         places = table.scatter_reduce_(0, keys, torch.arange(len(keys), device=keys.device), "amax")
         places = places.index_select(0, queries)
@@ -165,7 +165,8 @@ def walk_graph(src: SparseBase) -> WalkGraph:
     prepared = src.storage.prepared
     if prepared.get("walk versions") != versions:
         square = src if src.size(0) >= src.size(1) else src.sparse_resize([src.size(1)] * 2)
-        prepared["walks"], prepared["walk versions"] = WalkGraph(*square.csr()[:2]), versions
+        prepared["walks"] = WalkGraph(*square.csr()[:2])
+        prepared["walk versions"] = versions
     return prepared["walks"]
 
 

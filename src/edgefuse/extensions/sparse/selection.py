@@ -20,7 +20,8 @@ def _at(src: S, positions: Tensor) -> S:
 
 
 def index_select(src: S, dim: int, idx: Tensor) -> S:
-    dim, storage = checked_dim(dim, src.dim()), src.storage
+    dim = checked_dim(dim, src.dim())
+    storage = src.storage
     idx = check_index(idx.long() if idx.dtype == torch.int32 else idx, "idx")
     if dim == 0:
         row, positions = expand_ranges(storage.rowptr()[:-1][idx], storage.rowcount()[idx])

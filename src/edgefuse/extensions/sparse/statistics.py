@@ -11,7 +11,8 @@ from edgefuse.extensions.sparse.indexing import checked_dim
 
 def reduction(src: SparseBase, dim: int | None = None, reduce: str = "sum") -> Tensor:
     """Without values, a sum counts the entries, and every other reduction is 1, even of an empty row."""
-    reduce, storage = checked_reduction(reduce), src.storage
+    reduce = checked_reduction(reduce)
+    storage = src.storage
     value = storage.value()
     if dim is None:
         if value is None:

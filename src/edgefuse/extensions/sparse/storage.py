@@ -221,7 +221,8 @@ class SparseStorage(_Base):
         is_first = keys.diff(prepend=keys[:1] - 1) > 0
         if is_first.all():
             return self
-        firsts, value = is_first.nonzero().view(-1), self._value
+        firsts = is_first.nonzero().view(-1)
+        value = self._value
         if value is not None:
             value = reduce_groups(value, is_first.cumsum(0) - 1, len(firsts), reduce)
         row, col = self.row().index_select(0, firsts), self._col.index_select(0, firsts)

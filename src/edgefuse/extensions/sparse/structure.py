@@ -13,7 +13,8 @@ from edgefuse.extensions.sparse.storage import SparseStorage
 
 
 def t(src: S) -> S:
-    storage, order = src.storage, src.storage.csr2csc()
+    storage = src.storage
+    order = storage.csr2csc()
     transposed = SparseStorage(
         row=storage.col().index_select(0, order),
         rowptr=storage._colptr,
@@ -32,9 +33,10 @@ def t(src: S) -> S:
 
 
 def is_equal(src: SparseBase, other: object) -> bool:
-    if not isinstance(other, SparseBase) or (src.sizes(), src.has_value()) != (
-        other.sizes(),
-        other.has_value(),
+    if (
+        not isinstance(other, SparseBase)
+        or src.sizes() != other.sizes()
+        or src.has_value() != other.has_value()
     ):
         return False
     pairs = zip(src.csr(), other.csr(), strict=True)
@@ -49,7 +51,8 @@ def to_symmetric(src: S, reduce: str = "sum") -> S:
     """The matrix and its transpose, with the values of shared entries reduced. Those on the diagonal count twice."""
     row, col, value = src.coo()
     size = max(src.sparse_sizes())
-    row, col, sizes = torch.cat([row, col]), torch.cat([col, row]), (size, size)
+    sizes = (size, size)
+    row, col = torch.cat([row, col]), torch.cat([col, row])
     if value is None and size * size < 2**63:  # then the keys alone are sorted, and give the indices back
         keys = entry_keys(row, col, sizes).sort().values.unique_consecutive()
         row = keys // size
@@ -66,15 +69,12 @@ def remove_diag(src: S, k: int = 0) -> S:
 def set_diag(src: S, values: Tensor | float | None = None, k: int = 0) -> S:
     """Diagonal `k` becomes `values`, or ones. A matrix without values stays without."""
     row, col, value = remove_diag(src, k).coo()
-    (rows, columns), first = src.sparse_sizes(), max(-k, 0)
+    sizes = rows, columns = src.sparse_sizes()
+    first = max(-k, 0)
     diagonal = torch.arange(first, max(first, min(rows, columns - k)), device=row.device)
-    places = torch.searchsorted(
-        *(entry_keys(*each, (rows, columns)) for each in ((row, col), (diagonal, diagonal + k)))
-    )
+    places = torch.searchsorted(entry_keys(row, col, sizes), entry_keys(diagonal, diagonal + k, sizes))
     places += diagonal - first
-    is_old = torch.ones(len(row) + len(diagonal), dtype=torch.bool, device=row.device).index_fill_(
-        0, places, False
-    )
+    is_old = row.new_ones(len(row) + len(diagonal), dtype=torch.bool).index_fill_(0, places, False)
     old_places = is_old.nonzero().view(-1)
 
     def merged(old: Tensor, new: Tensor | float) -> Tensor:
@@ -91,7 +91,8 @@ def fill_diag(src: S, fill_value: float, k: int = 0) -> S:
 
 
 def get_diag(src: SparseBase) -> Tensor:
-    (row, col, _), value = src.coo(), src.values_or_ones()
+    row, col, _ = src.coo()
+    value = src.values_or_ones()
     on_diagonal = row == col
     out = value.new_zeros(min(src.sparse_sizes()), *value.shape[1:])
     return out.index_put_((row[on_diagonal],), value[on_diagonal])
@@ -103,9 +104,8 @@ def cat(tensors: Sequence[S], dim: int | Sequence[int]) -> S:
         raise ValueError("cat needs at least one SparseTensor")
     first = tensors[0]
     dims = [checked_dim(dim, first.dim())] if isinstance(dim, int) else sorted(dim)
-    values = (
-        [each.values_or_ones() for each in tensors] if all(each.has_value() for each in tensors) else None
-    )
+    has_values = all(each.has_value() for each in tensors)
+    values = [each.values_or_ones() for each in tensors] if has_values else None
     if len(dims) == 1 and dims[0] > 1 and values:
         return first.set_value(torch.cat(values, dims[0] - 1), "coo")
     if dims not in ([0], [1], [0, 1]):

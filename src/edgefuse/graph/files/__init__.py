@@ -1,1 +1,1 @@
-"""Readers of graph files. None of them unpickles or executes anything."""
+"""The readers behind `read_graph`, which is in `reader.py`. None of them unpickles or executes anything."""

@@ -1,4 +1,4 @@
-"""Adjacency lists: each line holds a node, and then the targets of its edges."""
+"""Reads adjacency lists, in which each line holds a node and then the targets of its edges."""
 
 import itertools
 import re
@@ -49,7 +49,8 @@ def read(path: Path, options: Options) -> Contents:
     first_line = found.first_line if found.header or all(map(fields.is_number, found.column(0))) else 1
     sample = [fields.without_trailer(row) for _, row in found.sample]
     in_cells, colons = has_lists_in_cells(sample), has_colons(sample)
-    collector, listed = Collector(), list[int]()
+    collector = Collector()
+    listed = []  # the positions of the loops that stand for each line's own node
     with open_text(path, options.encoding) as file:
         lines = itertools.islice(enumerate(file, 1), first_line - 1, None)
         for line, row in fields.rows(lines, found.delimiter):
@@ -63,9 +64,8 @@ def read(path: Path, options: Options) -> Contents:
     if options.bipartite:
         source_ids, sources = edges.numbered(edges.ends[0])
         target_ids, targets = edges.numbered(edges.ends[1, is_edge])
-        return Contents(
-            sources[is_edge], targets, (len(source_ids), len(target_ids)), ids=(source_ids, target_ids)
-        )
+        sizes = (len(source_ids), len(target_ids))
+        return Contents(sources[is_edge], targets, sizes, ids=(source_ids, target_ids))
     ids, numbers = edges.numbered(edges.ends)
     contents = Contents(numbers[0, is_edge], numbers[1, is_edge], (len(ids), len(ids)), ids=ids)
     if options.header is None and not found.header and is_edge[1:2].any():

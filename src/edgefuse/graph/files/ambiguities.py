@@ -8,35 +8,36 @@ from edgefuse.graph.files.columns import Columns
 from edgefuse.graph.files.node_ids import Edges
 from edgefuse.graph.files.source import is_symmetric
 
-_FEWEST_TAILS = 4  # distinct numbers in a third column, below which they are taken for weights
+_MIN_DISTINCT_TAILS = 4  # numbers in a third column, below which they are taken for weights
 
 
 def check_weights(edges: Edges, columns: Columns) -> None:
-    """A third column of whole numbers without a name may hold the ids of nodes."""
-    weights, (firsts, seconds) = edges.weights, edges.ends
+    """Refuses an unnamed third column of whole numbers that may hold node ids, as in (head, relation, tail)."""
+    weights = edges.weights
+    firsts, seconds = edges.ends
     if weights is None or edges.names is not None:
         return
     could_be_ids = 0 <= weights.min() <= weights.max() <= 2.0 * edges.ends.max() + 10
     if not (could_be_ids and (weights == weights.round()).all()):
         return
     thirds = weights.astype(np.int64)
-    if len(tails := _distinct(thirds)) < _FEWEST_TAILS:
+    if len(tails := _distinct(thirds)) < _MIN_DISTINCT_TAILS:
         return
     heads, middles = _distinct(firsts), _distinct(seconds)
-    is_one_line_a_node = len(heads) == len(firsts)
-    if is_one_line_a_node and is_symmetric(np.tile(firsts, 2), np.concatenate([seconds, thirds])):
-        raise lookalikes.as_lists(
+    has_one_line_per_node = len(heads) == len(firsts)
+    if has_one_line_per_node and is_symmetric(np.tile(firsts, 2), np.concatenate([seconds, thirds])):
+        raise lookalikes.adjacency_list_error(
             "each line begins with another node, and has 2 more numbers that could be ids"
         )
     has_few_relations = 2 * len(middles) <= len(tails) and middles[-1] < 2 * len(middles)
     is_like_first = 10 * len(tails) >= len(heads) and np.isin(tails, heads).mean() >= 0.5
     is_like_second = len(tails) >= max(10, len(middles) / 2) and np.isin(tails, middles).mean() >= 0.5
-    if (has_few_relations and is_like_first) or (is_one_line_a_node and is_like_second):
-        raise lookalikes.as_triples(f"column {columns.target + 2} could hold nodes or weights", columns)
+    if (has_few_relations and is_like_first) or (has_one_line_per_node and is_like_second):
+        raise lookalikes.triples_error(f"column {columns.target + 2} could hold nodes or weights", columns)
 
 
 def _distinct(values: np.ndarray) -> np.ndarray:
-    """In order. For many repeats of small numbers, counting is far faster than sorting."""
+    """`np.unique`. For many repeats of small numbers, counting is far faster than sorting."""
     is_compact = 0 <= values.min() <= values.max() < 4 * len(values)
     return np.flatnonzero(np.bincount(values)) if is_compact else np.unique(values)
 

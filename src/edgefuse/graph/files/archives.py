@@ -1,4 +1,4 @@
-"""NumPy's and SciPy's .npz and .npy files."""
+"""Reads NumPy's and SciPy's .npz and .npy files."""
 
 import zipfile
 from collections.abc import Mapping
@@ -13,9 +13,9 @@ from edgefuse.graph.indices import as_count, as_integers
 from edgefuse.graph.matrices import Matrix
 
 MAGIC = (b"PK\x03\x04", b"\x93NUMPY")
-_ENDS = (("row", "col"), ("src", "dst"), ("source", "target"), ("sources", "targets"))
-_WEIGHTS = ("edge_weight", "edge_weights", "weight", "weights", "data")
-_ON_NODES = ("x", "y", "node_features", "node_labels", "features", "labels")
+_ENDPOINT_NAMES = (("row", "col"), ("src", "dst"), ("source", "target"), ("sources", "targets"))
+_WEIGHT_NAMES = ("edge_weight", "edge_weights", "weight", "weights", "data")
+_PER_NODE_NAMES = ("x", "y", "node_features", "node_labels", "features", "labels")
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -41,34 +41,31 @@ def _parse(arrays: Arrays) -> Contents:
     if prefix is not None:
         sizes = _checked_sizes(arrays[f"{prefix}shape"], 0, f"{prefix}shape")
         pointers, indices = arrays[f"{prefix}indptr"], arrays[f"{prefix}indices"]
-        matrix = (
-            Matrix(indices, pointers, None, sizes, "columns")
-            if kind == "csc"
-            else Matrix(pointers, indices, None, sizes, "rows")
-        )
-        columns, rows = matrix.coordinates()
+        if kind == "csc":
+            columns, rows = Matrix(indices, pointers, None, sizes, "columns").coordinates()
+        else:
+            columns, rows = Matrix(pointers, indices, None, sizes, "rows").coordinates()
         return Contents(rows, columns, sizes, _weights(arrays, len(rows), (f"{prefix}data",)))
 
     sources, targets = _edges(arrays)
-    stated = next((name for name in ("shape", "num_nodes", *_ON_NODES) if name in arrays), None)
+    stated = next((name for name in ("shape", "num_nodes", *_PER_NODE_NAMES) if name in arrays), None)
     if stated is None:
         count: object = max(int(sources.max()), int(targets.max())) + 1 if len(sources) else 0
     else:
-        count = len(arrays[stated]) if stated in _ON_NODES else arrays[stated]
+        count = len(arrays[stated]) if stated in _PER_NODE_NAMES else arrays[stated]
     sizes = _checked_sizes(count, len(sources), stated or "its largest id")
-    return Contents(sources, targets, sizes, _weights(arrays, len(sources), _WEIGHTS))
+    return Contents(sources, targets, sizes, _weights(arrays, len(sources), _WEIGHT_NAMES))
 
 
 def _edges(arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
-    for ends in _ENDS:
+    for ends in _ENDPOINT_NAMES:
         if set(ends) <= set(arrays):
             sources, targets = (as_integers(arrays[name], name) for name in ends)
             if sources.ndim != 1 or sources.shape != targets.shape:
                 raise GraphError(f"{' and '.join(ends)} have shapes {sources.shape} and {targets.shape}")
             return sources, targets
-    names = [name for name in ("edge_index", "coords", "edges", "edge_list") if name in arrays] or list(
-        arrays
-    )
+    names = [name for name in ("edge_index", "coords", "edges", "edge_list") if name in arrays]
+    names = names or list(arrays)
     if not names or (len(names) > 1 and len(names) == len(arrays) and "edge_index" not in names):
         raise GraphError(f"it holds {', '.join(arrays) or 'nothing'}; name the array of edges edge_index")
     edges = as_integers(arrays[names[0]], names[0])

@@ -1,4 +1,4 @@
-"""What the names in a header say about their columns."""
+"""Classifies the names in a header (source, target, weight, time, id), for `columns.py` and `table.py`."""
 
 import re
 
@@ -59,12 +59,12 @@ def is_time(name: str) -> bool:
 
 
 def is_predicate(name: str) -> bool:
-    """The middle of a triple."""
+    """Whether it names the middle column of a (subject, predicate, object) triple."""
     return any(map(_PREDICATE.fullmatch, _words(name)))
 
 
 def is_relation(name: str) -> bool:
-    """Any kind of edge. Unlike a predicate, a class or a label may also be a node."""
+    """Whether it names an edge's type. Unlike a predicate, a class or a label may also be a node."""
     return any(map(_RELATION.fullmatch, _words(name)))
 
 
@@ -73,12 +73,12 @@ def is_id(name: str) -> bool:
 
 
 def is_index(name: str) -> bool:
-    """The labels of the rows, as pandas and R save them, or as pandas saves them for the second time."""
+    """Whether it names a column of row labels, as pandas and R save them, or as pandas saves them a second time."""
     return bool(re.fullmatch(r"|Unnamed: \d+(\.\d+)?", name))
 
 
 def is_placeholder(name: str) -> bool:
-    """What pandas, R, Excel and Spark call a column that has no name."""
+    """Whether it is what pandas, R, Excel or Spark calls a column that has no name."""
     return bool(re.fullmatch(r"(V|X|Column ?|column_|_c)?\d+", name))
 
 

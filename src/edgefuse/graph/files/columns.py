@@ -60,7 +60,7 @@ def _given(table: Table, names: list[str], columns: Sequence[str | int], with_we
 
 
 def _first_two(table: Table, names: list[str]) -> tuple[int, int]:
-    """Of the columns that hold anything and are not named as something else."""
+    """The first two columns that hold anything and are not named as something else."""
     width = max(len(table.header), *(len(fields) for _, fields in table.sample))
     places = [
         at
@@ -88,7 +88,7 @@ def _check_start_and_end(names: list[str], source: int, target: int) -> None:
 
 
 def _named_weight(table: Table, names: list[str], ends: tuple[int, int], are_ends_known: bool) -> int | None:
-    """A column of numbers is never dropped in silence, unless another is named as the weight."""
+    """The weight's column. A column of numbers is never dropped silently, unless another is named as the weight."""
     named = [at for at in column_names.with_role(names, "weight") if at not in ends]
     candidates = named or _unexplained(table, names, ends, are_ends_known)
     if not candidates:
@@ -110,11 +110,8 @@ def _unexplained(table: Table, names: list[str], ends: tuple[int, int], are_ends
     """The other columns of numbers, less those whose names say that they are neither weights nor ends."""
 
     def is_explained(name: str, values: list[str]) -> bool:
-        if (
-            column_names.is_index(name)
-            or column_names.is_time(name)
-            or column_names.with_role([name], "weight")
-        ):
+        is_weight = column_names.with_role([name], "weight")
+        if is_weight or column_names.is_index(name) or column_names.is_time(name):
             return True
         if column_names.is_relation(name):  # types are numbered from 0, so a label of -1 is a sign
             return not any(value.startswith("-") for value in values)

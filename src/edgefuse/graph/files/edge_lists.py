@@ -1,4 +1,4 @@
-"""Edge lists: NumPy reads those of plain numbers, and the csv module all others."""
+"""Reads edge lists: with NumPy where they hold plain numbers, and otherwise with the csv module."""
 
 import functools
 import itertools
@@ -27,8 +27,8 @@ Opener = Callable[[], IO[str]]
 class _Layout:
     table: Table
     columns: Columns
-    whole: bool  # whether the first ids are whole numbers
-    width: int | None  # the most fields that a row may have, if more would put in doubt what the file is
+    has_integer_ids: bool  # judged by the first rows
+    max_fields: int | None  # in a row; with more it may be no edge list. None if it surely is one
 
 
 def read(path: Path, options: Options) -> Contents:
@@ -72,19 +72,20 @@ def _both_ways(edges: Edges) -> Edges:
 
 
 def _check_width(layout: _Layout, line: int, fields: list[str]) -> None:
-    if layout.width is None or len(fields) <= layout.width:
+    if layout.max_fields is None or len(fields) <= layout.max_fields:
         return
-    extra = without_trailer(fields)[layout.width :]
-    if extra and (is_number(extra[0]) or (layout.width == 2 and not layout.whole)):
+    expected = layout.max_fields
+    extra = without_trailer(fields)[expected:]
+    if extra and (is_number(extra[0]) or (expected == 2 and not layout.has_integer_ids)):
         others = "the header has" if layout.table.header else "the first lines have"
-        raise lookalikes.as_lists(
-            f"line {line} has {layout.width + len(extra)} fields, but {others} {layout.width}"
+        raise lookalikes.adjacency_list_error(
+            f"line {line} has {expected + len(extra)} fields, but {others} {expected}"
         )
 
 
 def _read_edges(opened: Opener, layout: _Layout, options: Options) -> Edges:
     try:
-        plain = _read_numbers(opened, layout) if layout.whole and not options.text_ids else None
+        plain = _read_numbers(opened, layout) if layout.has_integer_ids and not options.text_ids else None
         return plain or _read_anything(opened, layout, options.text_ids)
     except GraphError:
         if options.weights or layout.columns.weight is None:
@@ -93,11 +94,12 @@ def _read_edges(opened: Opener, layout: _Layout, options: Options) -> Edges:
 
 
 def _read_numbers(opened: Opener, layout: _Layout) -> Edges | None:
-    """None if any line is unusual."""
-    table, used = layout.table, layout.columns.used
+    """The fast path, by `np.loadtxt`. None if any line is unusual."""
+    table = layout.table
+    used = layout.columns.used
     kinds = {at: (name, "f8" if name == "weight" else "i8") for name, at in used.items()}
     # Given a type for every column, NumPy stops at a row of another length.
-    is_regular = all(len(fields) == layout.width for _, fields in table.sample)
+    is_regular = all(len(fields) == layout.max_fields for _, fields in table.sample)
     places = range(max(len(table.sample[0][1]), max(kinds) + 1)) if is_regular else list(kinds)
     try:
         with opened() as file, warnings.catch_warnings():
@@ -120,7 +122,8 @@ def _read_numbers(opened: Opener, layout: _Layout) -> Edges | None:
 
 def _read_anything(opened: Opener, layout: _Layout, text_ids: bool) -> Edges:
     table, columns = layout.table, layout.columns
-    collector, texts = Collector(), list[str]()
+    collector = Collector()
+    texts: list[str] = []  # of the weights
 
     def missing(name: str) -> GraphError:
         fix = "; fill it in, or pass weights=False" if name == "weight" else ""
@@ -148,14 +151,13 @@ def _read_anything(opened: Opener, layout: _Layout, text_ids: bool) -> Edges:
 
 
 def _check_comments(opened: Opener, delimiter: str, ids: dict[str, int]) -> None:
-    """Names such as hashtags begin as comments do."""
+    """Refuses a comment that could be an edge, since ids such as hashtags begin as comments do."""
     with opened() as file:
         for number, line in enumerate(file, 1):
-            if re.match(r"\s*[#%]\w", line) and is_comment(line):
-                fields = [field.strip() for field in line.split(None if delimiter == " " else delimiter)]
-                if len(fields) > 1 and (
-                    fields[0] in ids or fields[1] in ids or fields[1].startswith(COMMENTS)
-                ):
-                    raise GraphError(
-                        f"line {number} could be a comment or an edge; put the id {fields[0]!r} in quotes"
-                    )
+            if not (re.match(r"\s*[#%]\w", line) and is_comment(line)):
+                continue
+            first, *rest = (field.strip() for field in line.split(None if delimiter == " " else delimiter))
+            if rest and (first in ids or rest[0] in ids or rest[0].startswith(COMMENTS)):
+                raise GraphError(
+                    f"line {number} could be a comment or an edge; put the id {first!r} in quotes"
+                )

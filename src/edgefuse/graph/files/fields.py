@@ -35,14 +35,12 @@ def is_number(text: str) -> bool:
 
 
 def has_whole_ids(fields: list[str], source: int = 0, target: int = 1) -> bool:
-    return len(fields) > max(source, target) and None not in (
-        whole_number(fields[source]),
-        whole_number(fields[target]),
-    )
+    ends = (source, target)
+    return len(fields) > max(ends) and all(whole_number(fields[at]) is not None for at in ends)
 
 
 def without_trailer(fields: list[str]) -> list[str]:
-    """Less what may end any line: empty fields, a comment, or NetworkX's dict of attributes."""
+    """The fields without what may end any line: empty fields, a comment, or NetworkX's dict of attributes."""
     trailers = (at for at, field in enumerate(fields) if at and re.match(r"\{('|\}$)|(#|%|//)(\s|$)", field))
     end = next(trailers, len(fields))
     while end and not fields[end - 1]:
@@ -51,7 +49,7 @@ def without_trailer(fields: list[str]) -> list[str]:
 
 
 def rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
-    """The rows that hold anything, less comments. A space as the delimiter stands for any white space."""
+    """The rows that hold anything, without comments. A space as the delimiter stands for any white space."""
     numbers: list[int] = []
 
     def data() -> Iterator[str]:

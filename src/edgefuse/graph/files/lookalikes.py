@@ -11,21 +11,21 @@ from edgefuse.graph.files.columns import Columns
 from edgefuse.graph.files.fields import is_number, whole_number, without_trailer
 from edgefuse.graph.files.table import SAMPLE_ROWS, Table
 
-_MOST_UNNAMED_COLUMNS = 8
+_MAX_UNNAMED_COLUMNS = 8
 _DATE_OR_SIGN = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}|\d{1,2}:\d\d|[-+]$")
 _IF_EDGES = "if it is an edge list, pass format='edges'"
 
 Numbers = list[list[int | None]]  # None where a field is no whole number
 
 
-def as_lists(cause: str) -> GraphError:
+def adjacency_list_error(cause: str) -> GraphError:
     return GraphError(
         f"{cause}; if each line lists a node and its neighbours, pass format='adjacency'; "
         f"if it is a METIS file, format='metis'; {_IF_EDGES}"
     )
 
 
-def as_triples(cause: str, columns: Columns) -> GraphError:
+def triples_error(cause: str, columns: Columns) -> GraphError:
     first, second, third = columns.source, columns.target, columns.target + 1
     return GraphError(
         f"{cause}; for triples of head, relation and tail, pass columns={first, third}; for a row's label "
@@ -34,7 +34,7 @@ def as_triples(cause: str, columns: Columns) -> GraphError:
     )
 
 
-def _as_matrix() -> GraphError:
+def _matrix_error() -> GraphError:
     return GraphError(
         f"it looks like a dense matrix; load it yourself, and save it with scipy.sparse.save_npz; {_IF_EDGES}"
     )
@@ -50,7 +50,7 @@ def check(table: Table, columns: Columns) -> None:
             "it is a multi-line adjacency list of NetworkX's; save it with networkx.write_edgelist"
         )
     if adjacency_lists.has_lists_in_cells(rows) or adjacency_lists.has_colons(rows):
-        raise as_lists(f"from line {table.first_line} on, it looks like an adjacency list")
+        raise adjacency_list_error(f"from line {table.first_line} on, it looks like an adjacency list")
     if not columns.names:
         _check_lengths(table, rows, has_weights=columns.weight is not None)
         if len(set(map(len, rows))) == 1 and all(is_number(field) for row in rows for field in row):
@@ -60,20 +60,18 @@ def check(table: Table, columns: Columns) -> None:
     if columns.target > columns.source + 1 or column_names.is_relation(name):
         return
     if _could_be_triples([row for row in rows if len(row) > 2], is_named=bool(name)):
-        raise as_triples(f"from line {table.first_line} on, column {third + 1} could hold nodes", columns)
+        raise triples_error(f"from line {table.first_line} on, column {third + 1} could hold nodes", columns)
 
 
 def check_labelled_matrix(table: Table) -> None:
-    """The labels of the rows are those of the columns, as when pandas saves a square frame."""
-    labels, width = table.column(0), len(table.header)
-    if (
-        width > 3
-        and len(labels) == min(width - 1, SAMPLE_ROWS)
-        and table.header[1 : len(labels) + 1] == labels
-    ):
+    """Refuses a table whose rows have the labels of its columns, as when pandas saves a square frame."""
+    labels = table.column(0)
+    width = len(table.header)
+    is_square = len(labels) == min(width - 1, SAMPLE_ROWS)
+    if width > 3 and is_square and table.header[1 : len(labels) + 1] == labels:
         has_names = not all(map(str.isdigit, labels))
         if has_names or width > 4:  # three edges with weights make a square too
-            raise _as_matrix()
+            raise _matrix_error()
 
 
 def _check_lengths(table: Table, rows: list[list[str]], has_weights: bool) -> None:
@@ -88,7 +86,7 @@ def _check_lengths(table: Table, rows: list[list[str]], has_weights: bool) -> No
         could_be_lists = not has_weights or all(field.isdigit() for row in rows for field in row[1:])
     if could_be_lists:
         line = table.sample[odd][0]
-        raise as_lists(
+        raise adjacency_list_error(
             f"line {line} has {len(rows[odd])} fields, but line {table.first_line} has {len(rows[0])}"
         )
 
@@ -103,15 +101,14 @@ def _is_matrix(rows: Numbers) -> bool:
 
 def _check_numbers(rows: Numbers, columns: Columns) -> None:
     """For rows of one length that hold numbers only."""
-    width, firsts = len(rows[0]), [row[0] for row in rows]
+    width = len(rows[0])
+    firsts = [row[0] for row in rows]
     if _is_matrix(rows):
-        raise _as_matrix()
+        raise _matrix_error()
     if width < 4:
         return
     limit = 10 * max(end or 0 for row in rows for end in row[:2]) + 1000  # which a timestamp exceeds
-    are_ids = [
-        all(each is not None and 0 <= each <= limit for each in column) for column in zip(*rows, strict=True)
-    ]
+    are_ids = [all(n is not None and 0 <= n <= limit for n in column) for column in zip(*rows, strict=True)]
     are_lists = len(set(firsts)) == len(rows) and all(len(set(row[1:])) == width - 1 for row in rows)
     if all(are_ids) and len(rows) == 2:
         raise GraphError(
@@ -119,11 +116,11 @@ def _check_numbers(rows: Numbers, columns: Columns) -> None:
             f"if each line lists a node and its neighbours, pass format='adjacency'; {_IF_EDGES}"
         )
     if all(are_ids) and are_lists:
-        raise as_lists(
+        raise adjacency_list_error(
             f"each line begins with another node, and has {width - 1} more numbers that could be ids"
         )
-    if width > _MOST_UNNAMED_COLUMNS:
-        raise _as_matrix()
+    if width > _MAX_UNNAMED_COLUMNS:
+        raise _matrix_error()
     seconds, thirds = ({row[at] for row in rows} for at in (1, 2))
     if firsts == list(range(len(rows))) and are_ids[2] and len(thirds) > 1 and seconds & thirds:
         first = columns.source

@@ -1,4 +1,4 @@
-"""Matrix Market files, through SciPy."""
+"""Reads Matrix Market files through SciPy, and adds line numbers to its errors."""
 
 import io
 import re
@@ -16,17 +16,18 @@ BANNER = re.compile(
     r"^\W*(%MatrixMarket|%%\S*\s+matrix\s+(coordinate|array)\b)", re.IGNORECASE | re.MULTILINE
 )
 _SIZE_LINE = re.compile(rb"^[ \t]*[^%\s].*\n", re.MULTILINE)
-_WHOLE = b"0123456789+- \t\n"
-_REAL = _WHOLE + b".eEinfINFatyATY"
+_INTEGER_CHARACTERS = b"0123456789+- \t\n"
+_REAL_CHARACTERS = _INTEGER_CHARACTERS + b".eEinfINFatyATY"
 
 
 def read(path: Path, encoding: str | None) -> Contents:
     with open_text(path, encoding) as file:
         data = file.read().encode("ascii", "replace").rstrip() + b"\n"
-    blank, data = data[: len(data) - len(data.lstrip())].count(b"\n"), data.lstrip()
+    blank_lines = data[: len(data) - len(data.lstrip())].count(b"\n")
+    data = data.lstrip()
 
     def line_at(position: int) -> str:
-        return "line " + str(blank + data.count(b"\n", 0, position) + 1)
+        return "line " + str(blank_lines + data.count(b"\n", 0, position) + 1)
 
     try:
         return _parse(data, line_at)
@@ -34,7 +35,7 @@ def read(path: Path, encoding: str | None) -> Contents:
         raise
     except (ValueError, OverflowError) as error:
         found = re.match(r"Line (\d+): (.*)", str(error), re.DOTALL)
-        line = f"line {blank + int(found[1])}" if found else line_at(len(data) - 1)
+        line = f"line {blank_lines + int(found[1])}" if found else line_at(len(data) - 1)
         raise GraphError(f"{line}: {found[2] if found else error}") from None
 
 
@@ -51,7 +52,7 @@ def _parse(data: bytes, line_at: Callable[[int], str]) -> Contents:
         )
     check_memory(max(rows, columns), entries, line_at(sizes.start()))
     # SciPy stops at the first character that it does not expect, and would read 1,5 as 1.
-    allowed = _WHOLE if "integer" in field else _REAL
+    allowed = _INTEGER_CHARACTERS if "integer" in field else _REAL_CHARACTERS
     if stray := data[sizes.end() :].translate(None, allowed)[:1]:
         raise GraphError(
             f"{line_at(data.index(stray, sizes.end()))}: {stray.decode()!r} is no part of {field} entries"

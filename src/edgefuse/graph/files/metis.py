@@ -1,4 +1,4 @@
-"""METIS graph files: a line of counts, and then a line of neighbours for each node, numbered from 1."""
+"""Reads METIS graph files: a line of counts, and then a line of neighbours for each node, numbered from 1."""
 
 import array
 import itertools
@@ -13,20 +13,20 @@ from edgefuse.core.errors import GraphError
 from edgefuse.graph.files.source import Contents, check_memory, is_symmetric, open_text
 
 _COUNTS = re.compile(r"\s*([0-9]{1,18})\s+([0-9]{1,18})(?:\s+([01]{1,3})(?:\s+([0-9]{1,3}))?)?\s*")
-_SAMPLE = 500
+_SAMPLE_LINES = 500
 
 
 @dataclass(frozen=True)
 class _Counts:
     line: int
     nodes: int
-    edges: int  # each stands on the lines of both its ends
+    edges: int  # each is listed on the lines of both its ends
     node_fields: int  # the node's size and weights, which come before its neighbours
     has_weights: bool
 
 
 def _lines(file: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """From the counts on, less comments. A blank line is a node with no neighbours."""
+    """The numbered lines from the counts on, without comments. A blank line is a node with no neighbours."""
     lines = ((number, line) for number, line in enumerate(file, 1) if not line.lstrip().startswith("%"))
     return itertools.dropwhile(lambda each: not each[1].strip(), lines)
 
@@ -43,7 +43,7 @@ def _counts(lines: Iterator[tuple[int, str]]) -> _Counts:
 
 
 def _neighbours(counts: _Counts, number: int, line: str) -> tuple[list[int], list[float]]:
-    """And the weights of the edges to them."""
+    """The neighbours on one line, and the weights of the edges to them."""
     fields = line.split()[counts.node_fields :]
     ids, weights = (fields[::2], fields[1::2]) if counts.has_weights else (fields, [])
     try:
@@ -82,9 +82,8 @@ def read(path: Path, encoding: str | None) -> Contents:
     ends = np.repeat(np.arange(len(degrees)), degrees), np.array(targets, np.int64) - 1
     if not is_symmetric(*ends):
         raise GraphError("a METIS file lists each edge at both its ends, but this one does not")
-    return Contents(
-        *ends, (counts.nodes, counts.nodes), np.array(weights) if counts.has_weights else None, ids=1
-    )
+    edge_weights = np.array(weights) if counts.has_weights else None
+    return Contents(*ends, (counts.nodes, counts.nodes), edge_weights, ids=1)
 
 
 def recognise(path: Path, encoding: str | None) -> Contents | None:
@@ -93,7 +92,7 @@ def recognise(path: Path, encoding: str | None) -> Contents | None:
         with open_text(path, encoding) as file:
             lines = _lines(file)
             counts = _counts(lines)
-            sample = list(itertools.islice(lines, _SAMPLE))
+            sample = list(itertools.islice(lines, _SAMPLE_LINES))
             for number, line in sample:
                 _neighbours(counts, number, line)
         contents = read(path, encoding) if counts.edges else None

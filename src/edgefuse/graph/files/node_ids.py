@@ -10,7 +10,7 @@ from edgefuse.core.errors import GraphError
 from edgefuse.graph.files.fields import whole_number
 from edgefuse.graph.files.source import Contents
 
-_FEW_STRAYS = 3
+_MIN_ROWS_WITH_TEXT_IDS = 3  # with fewer among whole numbers, they are probably mistakes
 _ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?[eE]\+[0-9]+")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -58,28 +58,27 @@ class Collector:
 
     def edges(self, text_ids: bool) -> Edges:
         """The ids are whole numbers if all of them can be, unless `text_ids`."""
-        pairs, names = np.frombuffer(self.ends, np.int64).reshape(-1, 2).T, list(self.seen)
+        pairs = np.frombuffer(self.ends, np.int64).reshape(-1, 2).T
+        names = list(self.seen)
         for at, name in enumerate(names):
             if "\n" in name or _UNDECODED.search(name):
                 raise GraphError(f"line {self._line_of(pairs, at)}: {_fault_of(name)}")
         numbers = list(map(whole_number, names))
         is_text = np.array([number is None for number in numbers])
-        strays = np.flatnonzero(is_text[pairs].any(0))
-        if 0 < len(strays) < min(_FEW_STRAYS, len(self.lines) / 2) and not text_ids:
-            stray = next(names[at] for at in pairs[:, strays[0]] if is_text[at])
+        text_rows = np.flatnonzero(is_text[pairs].any(0))
+        if 0 < len(text_rows) < min(_MIN_ROWS_WITH_TEXT_IDS, len(self.lines) / 2) and not text_ids:
+            text_id = next(names[at] for at in pairs[:, text_rows[0]] if is_text[at])
             raise GraphError(
-                f"line {self.lines[strays[0]]} has the id {stray!r} among whole numbers; "
+                f"line {self.lines[text_rows[0]]} has the id {text_id!r} among whole numbers; "
                 "remove it, or pass text_ids=True"
             )
-        rounded = next(
-            (at for at, name in enumerate(names) if is_text[at] and _ROUNDED.fullmatch(name)), None
-        )
+        rounded = next((at for at, n in enumerate(names) if is_text[at] and _ROUNDED.fullmatch(n)), None)
         if rounded is not None and not text_ids:
             raise GraphError(
                 f"line {self._line_of(pairs, rounded)} has the id {names[rounded]!r}, which a spreadsheet may have "
                 "rounded; save the ids with all their digits, or pass text_ids=True"
             )
-        if not (len(strays) or text_ids):
+        if not (len(text_rows) or text_ids):
             return Edges(np.array(numbers, np.int64)[pairs])
         order = sorted(range(len(names)), key=names.__getitem__)
         return Edges(np.argsort(order)[pairs], names=np.array([names[at] for at in order], object))

@@ -15,7 +15,7 @@ from edgefuse.core import limits
 from edgefuse.core.errors import GraphError
 
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_BYTES_A_NODE, _BYTES_AN_EDGE = 24, 40  # while a graph is read and sorted
+_BYTES_PER_NODE, _BYTES_PER_EDGE = 24, 40  # while a graph is read and sorted
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,13 @@ def open_text(path: Path, encoding: str | None) -> IO[str]:
 def is_symmetric(sources: np.ndarray, targets: np.ndarray) -> bool:
     """Whether every edge is listed as often as its reverse."""
     forward, backward = np.lexsort((targets, sources)), np.lexsort((sources, targets))
-    return np.array_equal(sources[forward], targets[backward]) and np.array_equal(
-        targets[forward], sources[backward]
-    )
+    is_mirrored = np.array_equal(sources[forward], targets[backward])
+    return is_mirrored and np.array_equal(targets[forward], sources[backward])
 
 
 def check_memory(nodes: int, edges: int, where: str) -> None:
-    needed, available = nodes * _BYTES_A_NODE + edges * _BYTES_AN_EDGE, limits.total_memory()
+    needed = nodes * _BYTES_PER_NODE + edges * _BYTES_PER_EDGE
+    available = limits.total_memory()
     if needed > available:
         raise GraphError(
             f"{where} makes it {nodes:,} nodes and {edges:,} edges, which need {needed // 10**9:,} GB; "

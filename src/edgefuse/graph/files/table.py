@@ -34,22 +34,26 @@ class Table:
 
 
 def detect(lines: Iterable[str], options: Options) -> Table:
-    head, counted, delimiter = [], itertools.count(1), options.delimiter
+    head = []
+    counted = itertools.count(1)
+    delimiter = options.delimiter
     for number, line in enumerate(lines, 1):
         head.append((number, line))
         if line.strip() and not is_comment(line) and next(counted) >= SAMPLE_ROWS:
             break
     if head and (stated := re.fullmatch(r"sep=(.)\n", head[0][1])):
-        delimiter, head = delimiter or stated[1], head[1:]
+        delimiter = delimiter or stated[1]  # Excel's way to state it
+        head = head[1:]
     samples = {each: list(rows(head, each)) for each in ([delimiter] if delimiter else _DELIMITERS)}
-    delimiter = max(samples, key=lambda each: _merit(samples[each]))
+    delimiter = max(samples, key=lambda each: _delimiter_rank(samples[each]))
     sample = samples[delimiter]
     start = _header_end(sample, options)
     start, has_header = (start, True) if start else _data_start(sample, delimiter, options.header)
     if start >= len(sample):
         raise GraphError("it lists no edges")
 
-    header, data = sample[start - 1][1] if has_header else [], sample[start:]
+    header = sample[start - 1][1] if has_header else []
+    data = sample[start:]
     if header and _has_row_names(header, data):
         header = ["", *header]
     above = [line.strip() for number, line in head if number < data[0][0] and line.strip()]
@@ -58,8 +62,8 @@ def detect(lines: Iterable[str], options: Options) -> Table:
     return Table(delimiter, data, header, comment, konect[1] if konect else None)
 
 
-def _merit(sample: list[Row]) -> tuple[bool, bool, int]:
-    """Whether a delimiter gives most rows two whole numbers, or two fields; and how many if not."""
+def _delimiter_rank(sample: list[Row]) -> tuple[bool, bool, int]:
+    """Ranks a delimiter: whether most rows get two whole numbers, whether most get two fields, and else how many do."""
     whole = sum(has_whole_ids(fields) for _, fields in sample)
     split = sum(len(fields) > 1 for _, fields in sample)
     most = 2 * split > len(sample)
@@ -136,5 +140,5 @@ def _data_start(sample: list[Row], delimiter: str, header: bool | None) -> tuple
     words = next((at for at in range(start, len(sample)) if any(map(is_number, sample[at][1]))), len(sample))
     below = [fields for _, fields in sample[words : words + 20]]
     numeric = any(all(len(fields) > at and is_number(fields[at]) for fields in below) for at in range(usual))
-    most = 3 if all(map(has_whole_ids, below)) else 1  # rows of words above the data
-    return (words, True) if 0 < words - start <= most and below and numeric else (start, False)
+    max_word_rows = 3 if all(map(has_whole_ids, below)) else 1
+    return (words, True) if 0 < words - start <= max_word_rows and below and numeric else (start, False)

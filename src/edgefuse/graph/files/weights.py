@@ -8,6 +8,8 @@ import numpy as np
 from edgefuse.core.errors import GraphError
 from edgefuse.graph.files.fields import is_comment, is_number
 
+_DECIMAL_COMMA = re.compile(r",(\d{1,2}|\d{4,})(e.*)?$|^\W?0?,|\d{4},|\..*,", re.I)
+_DECIMAL_POINT = re.compile(r"\.(\d{1,2}|\d{4,})(e.*)?$|^\W?0?\.|\d{4}\.|,.*\.", re.I)
 _SIGNS = {"+": "1", "-": "-1"}
 _IN_ATTRIBUTES = re.compile(r"""[{ ]['"]weight['"]: (?:np\.\w+\()?([^,)} ]+)""")
 
@@ -30,13 +32,10 @@ def are_weights(rests: list[list[str]]) -> bool:
 
 def parse(texts: list[str], lines: Sequence[int]) -> np.ndarray:
     """A comma is the decimal mark if some value can only be read so."""
-    decimal_comma = any(
-        re.search(r",(\d{1,2}|\d{4,})(e.*)?$|^\W?0?,|\d{4},|\..*,", text, re.I) for text in texts
-    )
-    decimal_point = any(
-        re.search(r"\.(\d{1,2}|\d{4,})(e.*)?$|^\W?0?\.|\d{4}\.|,.*\.", text, re.I) for text in texts
-    )
-    grouping, weights = "." if decimal_comma else ",", np.empty(len(texts))
+    decimal_comma = any(map(_DECIMAL_COMMA.search, texts))
+    decimal_point = any(map(_DECIMAL_POINT.search, texts))
+    grouping = "." if decimal_comma else ","
+    weights = np.empty(len(texts))
     for at, text in enumerate(texts):
         digits = re.sub(r"[' \u00a0\u202f]", "", text).replace("\u2212", "-")
         try:

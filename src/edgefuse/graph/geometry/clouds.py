@@ -37,7 +37,7 @@ class Clouds:
 
 
 def coordinates(x: Tensor, name: str) -> np.ndarray:
-    """One row a point. Half precision becomes float32, and integers float64."""
+    """One row for each point. Half precision becomes float32, and integers float64."""
     if x.dim() == 0 or x.is_complex() or x.layout != torch.strided:
         raise ValueError(
             f"{name} must be a dense tensor of real points, but is {x.layout} {x.dtype} of shape {tuple(x.shape)}"
@@ -64,7 +64,8 @@ def from_batch(x: Tensor, batch: Tensor | None, name: str, batch_size: int | Non
     """`batch` gives each point's cloud, and is sorted."""
     if batch is None:
         return from_pointers(x, None, name)
-    points, pointers = coordinates(x, name), batch_pointers(batch, batch_size, f"the batch of {name}")
+    points = coordinates(x, name)
+    pointers = batch_pointers(batch, batch_size, f"the batch of {name}")
     if len(batch) != len(points):
         raise GraphError(f"{name} has {len(points)} points, but its batch has {len(batch)} entries")
     return Clouds.of(points, pointers)
@@ -89,7 +90,7 @@ def batch_pointers(batch: Tensor, batch_size: int | None, name: str) -> np.ndarr
 
 
 def paired(x: Clouds, y: Clouds) -> tuple[Clouds, Clouds]:
-    """The two with the same number of clouds and the same type."""
+    """`x` and `y` with the same number of clouds and the same dtype."""
     if x is y:
         return x, y
     if x.points.shape[1] != y.points.shape[1] and len(x.points) and len(y.points):

@@ -11,7 +11,7 @@ from torch import Tensor
 from edgefuse.graph.geometry.clouds import Clouds, pointers_of
 from edgefuse.graph.geometry.tiles import TILE, Tiles, least_lane, squared_length, width_of
 from edgefuse.graph.indices import as_array
-from edgefuse.graph.layouts import address
+from edgefuse.graph.layouts import addresses
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
@@ -20,7 +20,7 @@ _LANES = 8
 
 
 def farthest_points(clouds: Clouds, ratio: Tensor | float, random_start: bool) -> np.ndarray:
-    """The numbers of ceil(ratio * size) points of each cloud. Of points equally far, the first is taken."""
+    """The indices of ceil(ratio * size) points of each cloud. Of points equally far, the first is taken."""
     counts = _sample_sizes(clouds, ratio)
     if not np.isfinite(clouds.points).all():
         point = int(np.isfinite(clouds.points).all(1).argmin())
@@ -35,8 +35,7 @@ def farthest_points(clouds: Clouds, ratio: Tensor | float, random_start: bool) -
         tiles = Tiles(clouds)
         tiles.fill(by_ids=False)
         gaps = np.where(np.isnan(tiles.coordinates[:, 0]), -1, np.inf).astype(clouds.points.dtype, order="C")
-        arrays = {"starts": starts, "offsets": offsets, "taken": taken, "gaps": gaps}
-        arguments = {name: address(array) for name, array in arrays.items()}
+        arguments = addresses(starts=starts, offsets=offsets, taken=taken, gaps=gaps)
         tiles.kernel(_sample).share(tiles.is_large, {**tiles.arguments, **arguments, "clouds": len(counts)})
     return taken
 
@@ -59,10 +58,8 @@ def _sample(k: Builder, dtype: str, unrolled: int) -> None:
     offsets, first_tiles = k.array("offsets", "int64"), k.array("first_tiles", "int64")
     width = width_of(k, unrolled)
     with k.claim(k.integer("clouds")) as cloud:
-        first_point, tile_count = (
-            k.array("pointers", "int64")[cloud],
-            first_tiles[cloud + 1] - first_tiles[cloud],
-        )
+        first_point = k.array("pointers", "int64")[cloud]
+        tile_count = first_tiles[cloud + 1] - first_tiles[cloud]
         tiles = k.array("tiles", dtype) + first_tiles[cloud] * width * TILE
         gaps = k.array("gaps", dtype) + first_tiles[cloud] * TILE
         latest = k.variable(k.array("starts", "int64")[cloud])
@@ -74,7 +71,8 @@ def _sample(k: Builder, dtype: str, unrolled: int) -> None:
             seen_in = k.variable(k.constant(0, "word").broadcast(_LANES))
             number = k.variable(seen_in.value)
             with k.loop(0, tile_count) as tile:
-                values, old = tiles + tile * width * TILE, (gaps + tile * TILE).load(TILE, TILE)
+                values = tiles + tile * width * TILE
+                old = (gaps + tile * TILE).load(TILE, TILE)
                 new = squared_length(
                     k, unrolled, lambda axis: (values + axis * TILE).load(TILE, TILE) - point[axis]
                 ).at_most(old)
@@ -87,8 +85,7 @@ def _sample(k: Builder, dtype: str, unrolled: int) -> None:
                 largest.value = (top > largest.value).select(top, largest.value)
                 number.value = number.value + 1
             farthest = -least_lane(-largest.value)
-            first_seen = least_lane(
-                largest.value.equals(farthest).select(seen_in.value, 2**31 - 1)
-            ).unsigned()
+            candidates = largest.value.equals(farthest).select(seen_in.value, 2**31 - 1)
+            first_seen = least_lane(candidates).unsigned()
             lanes = (gaps + first_seen * TILE).load(TILE, TILE).equals(farthest).packed()
             latest.value = first_seen * TILE + lanes.lowest_bit()

@@ -1,6 +1,6 @@
-"""For each query, its nearest points or those within a radius, in the cloud of the same number.
+"""k-nearest-neighbour and radius searches, for `extensions/cluster`. A query searches the cloud with its batch index.
 
-Results are exact and do not depend on the tree, the threads or the machine: ties and limits go by the points' numbers.
+Results are exact and do not depend on the tree, the threads or the machine: ties and limits go by the points' indices.
 A point at an infinite or NaN distance is nobody's neighbour.
 """
 
@@ -17,8 +17,8 @@ from edgefuse.graph.layouts import address
 from edgefuse.jit.compiler import compiled
 from edgefuse.jit.launch import CHUNKS_PER_THREAD, Kernel, thread_count
 
-_FEWEST_QUERIES_FOR_THREADS = 128
-_MOST_SLOTS_UNCOUNTED = 1 << 26  # before more are reserved, a first search counts how many are needed
+_MIN_PARALLEL_QUERIES = 128
+_MAX_UNCOUNTED_SLOTS = 1 << 26  # before more are reserved, a first search counts how many are needed
 _PADDING_WORDS = 16  # between the threads' scratch, so that they share no cache line
 
 
@@ -43,7 +43,7 @@ def nearest_neighbours(
     search = _Search(points, queries, options)
     kernel = search.tree.tiles.kernel(search_kernels.nearest_points, search.tree.levels)
     list_length = -(-k // LANES) * LANES
-    search.run(kernel, search.room_for(k), 2 * (list_length + _PADDING_WORDS))
+    search.run(kernel, search.capacities(k), 2 * (list_length + _PADDING_WORDS))
     return search.edges(search.counts)
 
 
@@ -57,29 +57,30 @@ def neighbours_within(
     if not (limit and len(queries.points)):
         return np.empty((2, 0), np.int64)
     points, queries = paired(points, queries)
-    reach = float(radius) * float(radius)
+    squared_radius = float(radius) * float(radius)
     if small_search.is_small(points, queries):
         return small_search.search(
-            points, queries, limit, reach, options.skip_own_number, options.queries_first
+            points, queries, limit, squared_radius, options.skip_own_number, options.queries_first
         )
-    search, reach_array = _Search(points, queries, options), np.array([reach], np.float64)
-    search.arguments["reach"] = address(reach_array)
+    search = _Search(points, queries, options)
+    bound = np.array([squared_radius], np.float64)
+    search.arguments["squared_radius"] = address(bound)
     set_levels = -(-(points.largest - 1).bit_length() // WORD_BITS) if search.tree.levels else 0
     words = 0
     for level in range(set_levels):
         search.arguments[f"set_start{level}"] = words
         words += (points.largest >> (level + 1) * WORD_BITS) + 1
     kernel = search.tree.tiles.kernel(search_kernels.points_within, search.tree.levels, set_levels)
-    room = search.room_for(limit)
-    if limit * len(room) > _MOST_SLOTS_UNCOUNTED:
-        search.run(kernel, np.zeros_like(room), words + _PADDING_WORDS)
-        room = np.minimum(search.counts, room)
-    search.run(kernel, room, words + _PADDING_WORDS)
-    return search.edges(np.minimum(search.counts, room))
+    capacity = search.capacities(limit)
+    if limit * len(capacity) > _MAX_UNCOUNTED_SLOTS:
+        search.run(kernel, np.zeros_like(capacity), words + _PADDING_WORDS)
+        capacity = np.minimum(search.counts, capacity)
+    search.run(kernel, capacity, words + _PADDING_WORDS)
+    return search.edges(np.minimum(search.counts, capacity))
 
 
 def nearest_point(points: Clouds, queries: Clouds) -> np.ndarray:
-    """The number of each query's nearest point."""
+    """The index of each query's nearest point."""
     served, found = nearest_neighbours(points, queries, 1, EdgeOptions())
     if len(found) < len(queries.points):
         query = np.setdiff1d(np.arange(len(queries.points)), served)[0]
@@ -99,7 +100,7 @@ class _Search:
         count = len(queries.points)
         self._clouds = np.arange(len(self._queries.sizes), dtype=np.int64).repeat(self._queries.sizes)
         self.counts = np.empty(count, np.int64)
-        self._is_parallel = count >= _FEWEST_QUERIES_FOR_THREADS or self.tree.tiles.is_large
+        self._is_parallel = count >= _MIN_PARALLEL_QUERIES or self.tree.tiles.is_large
         self.arguments = {
             **self.tree.arguments,
             "queries": address(self._queries.points),
@@ -110,16 +111,16 @@ class _Search:
             "skips_own_number": options.skip_own_number,
         }
 
-    def room_for(self, limit: int) -> np.ndarray:
-        """The most that each query can find."""
+    def capacities(self, limit: int) -> np.ndarray:
+        """For each query, the most points that it can find."""
         return np.minimum(self._points.sizes, limit).repeat(self._queries.sizes)
 
-    def run(self, kernel: Kernel, room: np.ndarray, scratch_words: int) -> None:
-        self._offsets = pointers_of(room)
+    def run(self, kernel: Kernel, capacity: np.ndarray, scratch_words: int) -> None:
+        self._offsets = pointers_of(capacity)
         self._slots = np.empty(self._offsets[-1], np.int32)
         threads = thread_count() if self._is_parallel else 1
         scratch = np.zeros(_PADDING_WORDS + threads * scratch_words, np.int64)
-        start = address(scratch)  # its first word counts the threads as they come
+        start = address(scratch)  # its first word counts the threads as they start
         self.arguments |= {
             "offsets": address(self._offsets),
             "slots": address(self._slots),

@@ -26,14 +26,15 @@ class _Query:
     cloud: Value
     skipped: Value  # the number, within the cloud, of a point that must not be found, or -1
     slots: Array
-    room: Value
+    capacity: Value  # of its slots
 
 
 @contextmanager
 def _each_query(k: Builder, dtype: str, unrolled: int) -> Iterator[_Query]:
     offsets, pointers = k.array("offsets", "int64"), k.array("pointers", "int64")
     with k.share(k.integer("query_count")) as turn:
-        cloud, number = k.array("query_clouds", "int64")[turn], k.variable(turn)
+        cloud = k.array("query_clouds", "int64")[turn]
+        number = k.variable(turn)
         with k.when(k.integer("in_tree_order") > 0):  # so that the tiles of the last query are still in cache
             place = k.array("first_tiles", "int64")[cloud] * TILE + turn - pointers[cloud]
             number.value = pointers[cloud] + k.array("ids", "int32")[place]
@@ -59,12 +60,14 @@ def _search(
     query: _Query,
     unrolled: int,
     levels: int,
-    reach: Callable[[], Value],
+    squared_radius: Callable[[], Value],
     visit: Callable[[Value, Array], None],
     nearest_first: bool,
 ) -> None:
-    """Calls `visit` with the squared distances and the ids of each tile whose box is within `reach()`."""
-    dtype, width, first_tiles = query.point.dtype, width_of(k, unrolled), k.array("first_tiles", "int64")
+    """Calls `visit` with the squared distances and ids of each tile whose box is within the squared radius."""
+    dtype = query.point.dtype
+    width = width_of(k, unrolled)
+    first_tiles = k.array("first_tiles", "int64")
     first_tile = first_tiles[query.cloud]
     tile_count = first_tiles[query.cloud + 1] - first_tile
 
@@ -87,7 +90,7 @@ def _search(
 
         distances = squared_length(k, unrolled, gap)
         children = (((tile_count - 1) >> level * FAN_OUT_BITS) + 1 - node * FAN_OUT).at_most(FAN_OUT)
-        pending = k.variable(((k.constant(1) << children) - 1) & (distances <= reach()).packed())
+        pending = k.variable(((k.constant(1) << children) - 1) & (distances <= squared_radius()).packed())
         with k.repeat(lambda: pending.value.differs(0)):
             choices = pending.value
             if nearest_first:
@@ -95,7 +98,9 @@ def _search(
                 choices = choices & distances.equals(nearest).packed()
             child = choices.lowest_bit()
             descend(level - 1, node * FAN_OUT + child)
-            pending.value = (pending.value ^ (k.constant(1) << child)) & (distances <= reach()).packed()
+            pending.value = (pending.value ^ (k.constant(1) << child)) & (
+                distances <= squared_radius()
+            ).packed()
 
     if levels:
         with k.when(tile_count > 0):
@@ -107,21 +112,20 @@ def _search(
 
 def nearest_points(k: Builder, dtype: str, unrolled: int, levels: int) -> None:
     """Fills the slots with the nearest points, by distance and then by number."""
-    scratch, tile_distances = _scratch(k), k.local(dtype, TILE)
-    best_distances, best_ids = (
-        scratch.viewed(dtype),
-        (scratch + (k.integer("scratch_words") >> 1)).viewed("word"),
-    )
+    scratch = _scratch(k)
+    tile_distances = k.local(dtype, TILE)
+    best_distances = scratch.viewed(dtype)
+    best_ids = (scratch + (k.integer("scratch_words") >> 1)).viewed("word")
     shifted = [LANES - 1, *range(LANES, 2 * LANES - 1)]
 
     def precedes(distance: Value, point: Value, other_distance: Value, other_point: Value) -> Value:
         return (distance < other_distance) | (distance.equals(other_distance) & (point < other_point))
 
-    def insert(distance: Value, point: Value, room: Value) -> None:
+    def insert(distance: Value, point: Value, capacity: Value) -> None:
         """Into the sorted list, without a branch: each entry stays, takes the one before it, or takes the new one."""
         distance, point = distance.broadcast(LANES), point.broadcast(LANES)
         last_distances, last_ids = k.variable(distance.like(-1)), k.variable(point)
-        with k.loop(0, room, LANES) as at:
+        with k.loop(0, capacity, LANES) as at:
             distances, ids = (best_distances + at).load(LANES, LANES), (best_ids + at).load(LANES, LANES)
             distances_before = last_distances.value.pick(shifted, distances)
             ids_before = last_ids.value.pick(shifted, ids)
@@ -134,7 +138,8 @@ def nearest_points(k: Builder, dtype: str, unrolled: int, levels: int) -> None:
             last_distances.value, last_ids.value = distances, ids
 
     with _each_query(k, dtype, unrolled) as query:
-        last, count = query.room - 1, k.variable(k.constant(0))
+        last = query.capacity - 1
+        count = k.variable(k.constant(0))
 
         def visit(distances: Value, ids: Array) -> None:
             tile_distances.store(distances, TILE)
@@ -143,38 +148,39 @@ def nearest_points(k: Builder, dtype: str, unrolled: int, levels: int) -> None:
                 each_bit(k, enters.packed()) as lane,
                 k.when(ids.viewed("int32")[lane].differs(query.skipped)),
             ):
-                insert(tile_distances[lane], ids[lane], query.room)
+                insert(tile_distances[lane], ids[lane], query.capacity)
                 count.value = count.value + 1
 
-        with k.when(query.room > 0):
-            with k.loop(0, query.room, LANES) as at:
+        with k.when(query.capacity > 0):
+            with k.loop(0, query.capacity, LANES) as at:
                 (best_distances + at).store(k.constant(math.inf, dtype).broadcast(LANES), LANES)
                 (best_ids + at).store(k.constant(-1, "word").broadcast(LANES), LANES)
             _search(k, query, unrolled, levels, lambda: best_distances[last], visit, nearest_first=True)
-        k.array("counts", "int64")[query.number] = count.value.at_most(query.room)
-        with k.loop(0, count.value.at_most(query.room)) as at:
+        k.array("counts", "int64")[query.number] = count.value.at_most(query.capacity)
+        with k.loop(0, count.value.at_most(query.capacity)) as at:
             query.slots.viewed("word")[at] = best_ids[at]
 
 
 def points_within(k: Builder, dtype: str, unrolled: int, levels: int, set_levels: int) -> None:
-    """Fills the slots with the lowest-numbered points in reach, and counts all of those.
+    """Fills the slots with the lowest-numbered points within the radius, and counts all of those.
 
     A tree yields points in no useful order. They are sorted through a bit set, each level of which has a bit for
     each word of the level below. With no such levels, points are taken as they come.
     """
-    reach, scratch = k.array("reach", "float64")[0].to(dtype), _scratch(k)
+    squared_radius = k.array("squared_radius", "float64")[0].to(dtype)
+    scratch = _scratch(k)
     bit_sets = [scratch + k.integer(f"set_start{level}") for level in range(set_levels)]
 
     with _each_query(k, dtype, unrolled) as query:
         count = k.variable(k.constant(0))
 
         def take(point: Value) -> None:
-            with k.when(count.value < query.room):
+            with k.when(count.value < query.capacity):
                 query.slots[count.value] = point
             count.value = count.value + point.differs(query.skipped).unsigned()
 
         def visit(distances: Value, ids: Array) -> None:
-            with each_bit(k, (distances < reach).packed()) as lane:
+            with each_bit(k, (distances < squared_radius).packed()) as lane:
                 point = ids.viewed("int32")[lane]
                 for level, words in enumerate(bit_sets):
                     bit = point >> level * WORD_BITS
@@ -189,7 +195,7 @@ def points_within(k: Builder, dtype: str, unrolled: int, levels: int, set_levels
                 drain(level - 1, (word << WORD_BITS) + bit)
             bit_sets[level][word] = k.constant(0)
 
-        _search(k, query, unrolled, levels, lambda: reach, visit, nearest_first=False)
+        _search(k, query, unrolled, levels, lambda: squared_radius, visit, nearest_first=False)
         if bit_sets:
             drain(set_levels - 1, k.constant(0))
         k.array("counts", "int64")[query.number] = count.value

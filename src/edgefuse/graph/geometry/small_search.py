@@ -16,28 +16,29 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Array, Value
 
-_MOST_POINTS, _MOST_QUERIES, _MOST_WIDTH = 384, 384, 8
+_MAX_POINTS, _MAX_QUERIES, _MAX_WIDTH = 384, 384, 8
 
 
 def is_small(points: Clouds, queries: Clouds) -> bool:
     count, width = queries.points.shape
-    return 0 < points.largest <= _MOST_POINTS and count <= _MOST_QUERIES and width <= _MOST_WIDTH
+    return 0 < points.largest <= _MAX_POINTS and count <= _MAX_QUERIES and width <= _MAX_WIDTH
 
 
 def search(
     points: Clouds,
     queries: Clouds,
     limit: int,
-    reach: float | None,
+    squared_radius: float | None,
     skip_own_number: bool,
     queries_first: bool,
 ) -> np.ndarray:
-    """The nearest points, or with `reach` the first whose squared distance is under it."""
-    room = min(limit, points.largest) * len(queries.points)
-    buffer = np.empty(2 + 2 * room, np.int64)  # the count of edges, the reach, and two rows
-    buffer[1:2].view(np.float64)[0] = np.inf if reach is None else reach
-    start, own_points, own_pointers = address(buffer), address(points.points), address(points.pointers)
-    rows = (start + 16, start + 16 + 8 * room)
+    """The nearest points, or with `squared_radius` the first whose squared distance is under it."""
+    capacity = min(limit, points.largest) * len(queries.points)
+    buffer = np.empty(2 + 2 * capacity, np.int64)  # the count of edges, the squared radius, and two rows
+    buffer[1:2].view(np.float64)[0] = np.inf if squared_radius is None else squared_radius
+    start = address(buffer)
+    own_points, own_pointers = address(points.points), address(points.pointers)
+    rows = (start + 16, start + 16 + 8 * capacity)
     arguments = {
         "points": own_points,
         "pointers": own_pointers,
@@ -51,19 +52,21 @@ def search(
         "query_row": rows[not queries_first],
         "point_row": rows[queries_first],
     }
-    kernel_for(points.points, _compare_all, reach is None).launch(1, arguments)
-    return buffer[2:].reshape(2, room)[:, : buffer[0]].copy()
+    kernel_for(points.points, _compare_all, squared_radius is None).launch(1, arguments)
+    return buffer[2:].reshape(2, capacity)[:, : buffer[0]].copy()
 
 
 def _compare_all(k: Builder, dtype: str, unrolled: int, by_distance: bool) -> None:
     pointers, query_pointers = k.array("pointers", "int64"), k.array("query_pointers", "int64")
-    header, width = k.array("header", "int64"), width_of(k, unrolled)
-    axes, distances = k.local(dtype, _MOST_WIDTH * _MOST_POINTS), k.local(dtype, _MOST_POINTS)
-    infinity, edges = k.constant(math.inf, dtype), k.variable(k.constant(0))
+    header = k.array("header", "int64")
+    width = width_of(k, unrolled)
+    axes, distances = k.local(dtype, _MAX_WIDTH * _MAX_POINTS), k.local(dtype, _MAX_POINTS)
+    infinity = k.constant(math.inf, dtype)
+    edges = k.variable(k.constant(0))
     with k.loop(0, k.integer("clouds")) as cloud:
         first, size = pointers[cloud], pointers[cloud + 1] - pointers[cloud]
         with k.when(size > 0), k.loop(0, width) as axis:
-            row = axes + axis * _MOST_POINTS
+            row = axes + axis * _MAX_POINTS
             (row + ((size - 1) & -TILE)).store(infinity.broadcast(TILE), TILE)
             with k.loop(0, size) as point:
                 row[point] = k.array("points", dtype)[(first + point) * width + axis]
@@ -71,9 +74,9 @@ def _compare_all(k: Builder, dtype: str, unrolled: int, by_distance: bool) -> No
             here = k.array("queries", dtype) + query * width
             with k.loop(0, size, TILE) as at:
                 squares = squared_length(
-                    k, unrolled, lambda axis: (axes + at + axis * _MOST_POINTS).load(TILE, TILE) - here[axis]
+                    k, unrolled, lambda axis: (axes + at + axis * _MAX_POINTS).load(TILE, TILE) - here[axis]
                 )
-                (distances + at).store(squares.at_most(infinity), TILE)  # which NaN becomes too
+                (distances + at).store(squares.at_most(infinity), TILE)  # NaN becomes infinity
             with k.when((k.integer("skips_own_number") > 0) & (first <= query) & (query < first + size)):
                 distances[query - first] = infinity
             stop = edges.value + k.integer("limit")
@@ -89,10 +92,10 @@ def _compare_all(k: Builder, dtype: str, unrolled: int, by_distance: bool) -> No
             if by_distance:
                 _take_nearest(k, distances, size, has_room, take)
             else:
-                reach = header.viewed("float64")[1].to(dtype)
+                squared_radius = header.viewed("float64")[1].to(dtype)
                 with (
                     k.loop(0, size, TILE) as at,
-                    each_bit(k, ((distances + at).load(TILE, TILE) < reach).packed()) as lane,
+                    each_bit(k, ((distances + at).load(TILE, TILE) < squared_radius).packed()) as lane,
                     k.when(has_room()),
                 ):
                     take(at + lane)

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from edgefuse.jit.launch import Kernel
     from edgefuse.jit.values import Value
 
-TILE = 32  # points
-FEWEST_NUMBERS_FOR_THREADS = 2048
-_MOST_UNROLLED = 4
+TILE = 32  # points in a tile
+_MIN_PARALLEL_COORDINATES = 2048
+_MAX_UNROLLED_WIDTH = 4
 _TYPE_NAMES = {4: "float32", 8: "float64"}
 
 
@@ -36,7 +36,7 @@ class Tiles:
         width, dtype = clouds.points.shape[1], clouds.points.dtype
         self.coordinates = np.empty((len(self._owners), width, TILE), dtype)
         self.ids = np.empty((len(self._owners), TILE), np.int32)  # each point's number within its cloud
-        self.is_large = clouds.points.size >= FEWEST_NUMBERS_FOR_THREADS
+        self.is_large = clouds.points.size >= _MIN_PARALLEL_COORDINATES
         self.arguments = {
             "points": address(clouds.points),
             "pointers": address(clouds.pointers),
@@ -58,7 +58,7 @@ class Tiles:
 
 def kernel_for(points: np.ndarray, generator: Callable[..., None], *parameters: object) -> Kernel:
     """The generator first takes the points' type, and their width if that is small enough to unroll, or else 0."""
-    unrolled = points.shape[1] if points.shape[1] <= _MOST_UNROLLED else 0
+    unrolled = points.shape[1] if points.shape[1] <= _MAX_UNROLLED_WIDTH else 0
     try:
         return compiled(generator, _TYPE_NAMES[points.itemsize], unrolled, *parameters)
     except CompileError as error:
@@ -87,7 +87,7 @@ def squared_length(k: Builder, unrolled: int, component: Callable[[Value | int],
 
 
 def least_lane(vector: Value) -> Value:
-    """Of a vector without NaN."""
+    """The minimum of a vector without NaN."""
     while vector.lanes > 1:
         half = vector.lanes // 2
         low, high = vector.pick(list(range(half))), vector.pick(list(range(half, 2 * half)))

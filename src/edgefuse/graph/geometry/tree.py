@@ -15,7 +15,7 @@ import numpy as np
 
 from edgefuse.graph.geometry.clouds import Clouds, pointers_of
 from edgefuse.graph.geometry.tiles import TILE, Tiles, least_lane, width_of
-from edgefuse.graph.layouts import address
+from edgefuse.graph.layouts import address, addresses
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 FAN_OUT_BITS = 3
 FAN_OUT = 1 << FAN_OUT_BITS
-_MOST_TILES_WITHOUT_TREE = 4
-_SAMPLE = 32  # points that decide the axis of a cut
+_MAX_TILES_WITHOUT_TREE = 4
+_SAMPLE_POINTS = 32  # points that decide the axis of a cut
 
 
 class Tree:
@@ -33,23 +33,23 @@ class Tree:
         self.arguments = dict(self.tiles.arguments)
         self._arrays: list[np.ndarray] = []  # which the arguments point into
         most_tiles = -(-clouds.largest // TILE)
-        cuts = (most_tiles - 1).bit_length() if most_tiles > _MOST_TILES_WITHOUT_TREE else 0
+        cuts = (most_tiles - 1).bit_length() if most_tiles > _MAX_TILES_WITHOUT_TREE else 0
         self.levels = -(-cuts // FAN_OUT_BITS)  # with none, a search reads every tile, in the points' order
         if cuts:
-            self._order(cuts)
+            self._sort_points(cuts)
         self.tiles.fill(by_ids=cuts > 0)
-        self._bound()
+        self._build_boxes()
 
-    def _order(self, cuts: int) -> None:
-        tiles, keys = self.tiles, np.empty(self.tiles.ids.size, self.tiles.coordinates.dtype)
-        tiles.ids.reshape(-1)[:] = np.arange(keys.size) - (tiles.first_tiles[:-1] * TILE).repeat(
-            tiles.counts * TILE
-        )
+    def _sort_points(self, cuts: int) -> None:
+        tiles = self.tiles
+        keys = np.empty(tiles.ids.size, tiles.coordinates.dtype)
+        cloud_starts = (tiles.first_tiles[:-1] * TILE).repeat(tiles.counts * TILE)
+        tiles.ids.reshape(-1)[:] = np.arange(keys.size) - cloud_starts
         for cut in range(cuts, 0, -1):
             arguments = {**self.arguments, "keys": address(keys), "span": 1 << cut}
-            tiles.kernel(_cut).share(tiles.is_large, arguments)
+            tiles.kernel(_split).share(tiles.is_large, arguments)
 
-    def _bound(self) -> None:
+    def _build_boxes(self) -> None:
         """A level's boxes are (node, axis, low or high, child). Its "firsts" give each cloud's first node."""
         counts, coordinates = self.tiles.counts, self.tiles.coordinates
         below, firsts_below = coordinates, self.tiles.first_tiles
@@ -58,16 +58,15 @@ class Tree:
             firsts = pointers_of(counts)
             boxes = np.full((firsts[-1], coordinates.shape[1], 2, FAN_OUT), np.nan, coordinates.dtype)
             shifts = (firsts[:-1] * FAN_OUT - firsts_below[:-1]).repeat(firsts_below[1:] - firsts_below[:-1])
-            arguments = {"below": address(below), "boxes": address(boxes), "shifts": address(shifts)}
-            self.tiles.kernel(_enclose, 2 * FAN_OUT if level else TILE).share(
-                self.tiles.is_large, {**self.arguments, **arguments, "children": len(below)}
-            )
+            arguments = self.arguments | addresses(below=below, boxes=boxes, shifts=shifts)
+            kernel = self.tiles.kernel(_enclose, 2 * FAN_OUT if level else TILE)
+            kernel.share(self.tiles.is_large, arguments | {"children": len(below)})
             self._arrays += [boxes, firsts]
             self.arguments |= {f"boxes{level}": address(boxes), f"firsts{level}": address(firsts)}
             below, firsts_below = boxes, firsts
 
 
-def _cut(k: Builder, dtype: str, unrolled: int) -> None:
+def _split(k: Builder, dtype: str, unrolled: int) -> None:
     """Halves each aligned run of "span" tiles across the axis along which it is widest."""
     pointers, span, width = k.array("pointers", "int64"), k.integer("span"), width_of(k, unrolled)
     infinity = k.constant(math.inf, dtype)
@@ -82,20 +81,21 @@ def _cut(k: Builder, dtype: str, unrolled: int) -> None:
             widest, extent = k.variable(k.constant(0)), k.variable(-infinity)
             with k.loop(0, width) as axis:
                 low, high = k.variable(infinity), k.variable(-infinity)
-                with k.loop(0, _SAMPLE) as sample:
-                    value = points[ids[sample * count // _SAMPLE] * width + axis]
+                with k.loop(0, _SAMPLE_POINTS) as sample:
+                    value = points[ids[sample * count // _SAMPLE_POINTS] * width + axis]
                     low.value = (value < low.value).select(value, low.value)
                     high.value = (value > high.value).select(value, high.value)
                 with k.when(high.value - low.value > extent.value):
                     widest.value, extent.value = axis, high.value - low.value
             with k.loop(0, count) as at:
-                keys[at] = points[ids[at] * width + widest.value].at_most(infinity)  # which NaN becomes too
+                keys[at] = points[ids[at] * width + widest.value].at_most(infinity)  # NaN becomes infinity
             _select(k, keys, ids, count, middle)
 
 
 def _select(k: Builder, keys: Array, ids: Array, count: Value, middle: Value) -> None:
     """Quickselect: afterwards no key before `middle` is greater than any from there on."""
-    start, stop, state = k.variable(k.constant(0)), k.variable(count), k.variable(count)
+    start, stop = k.variable(k.constant(0)), k.variable(count)
+    state = k.variable(count)  # of the generator that picks pivots
 
     def partition(goes_first: Callable[[Value], Value]) -> Value:
         boundary = k.variable(start.value)

@@ -11,18 +11,18 @@ def has_metis() -> bool:
 
 
 def by_metis(
-    links: scipy.sparse.csr_array,
-    work: np.ndarray,
+    adjacency: scipy.sparse.csr_array,
+    node_weights: np.ndarray,
     parts: int,
     recursive: bool = False,
     edge_weights: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Each node's part. `links` must be symmetric and without loops, and `edge_weights` positive integers."""
+    """Each node's part. `adjacency` must be symmetric and without loops, and `edge_weights` positive integers."""
     import pymetis
 
     index = pymetis.zero_copy_dtype()
-    weights = np.maximum(work // (1 + int(work.sum()) // 2**30), 1).astype(index)
-    graph = pymetis.CSRAdjacency(links.indptr.astype(index), links.indices.astype(index))
+    weights = np.maximum(node_weights // (1 + int(node_weights.sum()) // 2**30), 1).astype(index)
+    graph = pymetis.CSRAdjacency(adjacency.indptr.astype(index), adjacency.indices.astype(index))
     if edge_weights is not None:
         edge_weights = edge_weights.astype(index)
     found = pymetis.part_graph(parts, graph, vweights=weights, eweights=edge_weights, recursive=recursive)

@@ -37,23 +37,22 @@ def partition(
         raise ValueError(f"num_parts must be at least 1, but is {num_parts}")
     if metis and not has_metis():
         raise ImportError("METIS needs pymetis; install edgefuse[metis], or pass metis=False")
-    links = _undirected(sources, targets, num_nodes, edge_weight)
-    work = np.ones(num_nodes, np.int64)
+    adjacency = _undirected(sources, targets, num_nodes, edge_weight)
+    node_weights = np.ones(num_nodes, np.int64)
     if node_weight is not None:
-        work = _as_whole_numbers(_weights(node_weight, num_nodes, "node"))
+        node_weights = _as_whole_numbers(_weights(node_weight, num_nodes, "node"))
     if num_parts == 1 or num_nodes <= num_parts:
         labels = np.arange(num_nodes) % num_parts
-    elif (has_metis() if metis is None else metis) and links.nnz:
-        is_uniform = links.data.min() == links.data.max()
-        labels = by_metis(
-            links, work, num_parts, recursive, None if is_uniform else _as_whole_numbers(links.data)
-        )
+    elif (has_metis() if metis is None else metis) and adjacency.nnz:
+        is_uniform = adjacency.data.min() == adjacency.data.max()
+        edge_weights = None if is_uniform else _as_whole_numbers(adjacency.data)
+        labels = by_metis(adjacency, node_weights, num_parts, recursive, edge_weights)
     else:
         try:
-            labels = by_bisection(links, work, num_parts)
+            labels = by_bisection(adjacency, node_weights, num_parts)
         except CompileError as error:
             warn_once("partition", f"parts follow a breadth-first order and cut more edges, as {error}")
-            labels = _by_breadth(links, work, num_parts)
+            labels = _by_breadth(adjacency, node_weights, num_parts)
     return torch.from_numpy(labels.astype(np.int64)).to(sources.device)
 
 
@@ -65,15 +64,15 @@ def _undirected(sources: Any, targets: Any, nodes: int, edge_weight: Tensor | No
         )
     index = index_dtype(nodes, 2 * len(sources))
     ends = checked_copy(sources, nodes, "source", index), checked_copy(targets, nodes, "target", index)
-    strengths = (ends[0] != ends[1]).astype(np.float32)
+    entries = (ends[0] != ends[1]).astype(np.float32)
     if edge_weight is not None:
-        weights = _weights(edge_weight, len(strengths), "edge")
-        strengths *= weights / (weights.max(initial=0) or 1)
-    links = Matrix((strengths, ends), shape=(nodes, nodes))
-    del ends, strengths
-    links = links + links.T
-    links.eliminate_zeros()
-    return links
+        weights = _weights(edge_weight, len(entries), "edge")
+        entries *= weights / (weights.max(initial=0) or 1)
+    adjacency = Matrix((entries, ends), shape=(nodes, nodes))
+    del ends, entries
+    adjacency = adjacency + adjacency.T
+    adjacency.eliminate_zeros()
+    return adjacency
 
 
 def _weights(given: Tensor, count: int, role: str) -> np.ndarray:
@@ -95,8 +94,10 @@ def _as_whole_numbers(weights: np.ndarray) -> np.ndarray:
     return np.maximum(weights, 1).astype(np.int64)
 
 
-def _by_breadth(links: Matrix, work: np.ndarray, parts: int) -> np.ndarray:
-    order = scipy.sparse.csgraph.reverse_cuthill_mckee(scipy.sparse.csr_matrix(links), symmetric_mode=True)
-    labels = np.empty(len(work), np.int64)
-    labels[order] = (np.cumsum(work[order]) - work[order]) * parts // work.sum()
+def _by_breadth(adjacency: Matrix, node_weights: np.ndarray, parts: int) -> np.ndarray:
+    order = scipy.sparse.csgraph.reverse_cuthill_mckee(
+        scipy.sparse.csr_matrix(adjacency), symmetric_mode=True
+    )
+    labels = np.empty(len(node_weights), np.int64)
+    labels[order] = (np.cumsum(node_weights[order]) - node_weights[order]) * parts // node_weights.sum()
     return labels

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edgefuse.graph.layouts import address
+from edgefuse.graph.layouts import addresses
 from edgefuse.graph.partitioning.coarsening import Blocks
 from edgefuse.jit.compiler import compiled
 from edgefuse.jit.launch import thread_count
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Array, Value
 
-_MOST_PASSES = 8
-_LEAST_PATIENCE, _MOST_PATIENCE = 15, 200  # in moves that find no better state
-_OUTSIDE, _MOVED = -1, -2  # the places of nodes that are in no heap
-_PARALLEL_EDGES = 1 << 16
+_MAX_PASSES = 8
+_MIN_PATIENCE, _MAX_PATIENCE = 15, 200  # in moves that find no better state
+_OUTSIDE, _MOVED = -1, -2  # the heap positions of nodes that are in no heap
+_MIN_PARALLEL_EDGES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class _Heaps:
     """For each side of one block, the nodes that may move, with the highest gain on top."""
 
     def __init__(self, k: Builder, index: str, start: Value) -> None:
-        self._k, self._nodes = k, k.array("heaps", index) + start
+        self._k = k
+        self._nodes = k.array("heaps", index) + start
         self._gains, self.places = k.array("gains", "float32"), k.array("places", index)
         self.sizes = k.local("int64", 2)
 
@@ -67,8 +68,11 @@ class _Heaps:
         return top
 
     def _sift(self, side: Value, node: Value, start: Value) -> None:
-        k, gains, heap, size = self._k, self._gains, self._heap(side), self.sizes[side]
-        place, gain, other = k.variable(start), gains[node], k.variable(start)
+        k, gains = self._k, self._gains
+        heap, size = self._heap(side), self.sizes[side]
+        place = k.variable(start)
+        gain = gains[node]
+        other = k.variable(start)  # the position of the parent or child to swap with
 
         def parent_is_lower() -> Value:
             other.value = (place.value - 1) // 2  # 0 at the top, as division rounds towards zero
@@ -95,12 +99,14 @@ class _Block:
     def __init__(self, k: Builder, index: str, block: Value) -> None:
         self._k = k
         self._pointers, self._columns = k.array("pointers", index), k.array("columns", index)
-        self._strengths, self._work = k.array("strengths", "float32"), k.array("work", "int64")
+        self._weights, self._node_weights = k.array("weights", "float32"), k.array("node_weights", "int64")
         self._gains, self._degrees = k.array("gains", "float32"), k.array("degrees", "float32")
-        self._sides, starts = k.array("sides", "int32"), k.array("starts", "int64")
+        self._sides = k.array("sides", "int32")
+        starts = k.array("starts", "int64")
         self._start, self._end = starts[block], starts[block + 1]
         self._low, self._high = k.array("low", "int64")[block], k.array("high", "int64")[block]
-        self._heaps, self._moves = _Heaps(k, index, self._start), k.array("moves", index) + self._start
+        self._heaps = _Heaps(k, index, self._start)
+        self._moves = k.array("moves", index) + self._start
         self._load = k.variable(k.constant(0))  # the weight of side 0
         self.cut = k.variable(k.constant(0.0, "float64"))
 
@@ -109,9 +115,9 @@ class _Block:
         """Each neighbour, and the edge's weight: positive if it is cut, and negative if not."""
         side = self._sides[node]
         with self._k.loop(self._pointers[node], self._pointers[node + 1]) as edge:
-            neighbour, strength = self._columns[edge], self._strengths[edge]
-            sign = ((self._sides[neighbour] ^ side) * 2 - 1).converted(strength)
-            yield neighbour, strength * sign
+            neighbour, weight = self._columns[edge], self._weights[edge]
+            sign = ((self._sides[neighbour] ^ side) * 2 - 1).converted(weight)
+            yield neighbour, weight * sign
 
     def imbalance(self) -> Value:
         above, below = self._load.value - self._high, self._low - self._load.value
@@ -125,11 +131,11 @@ class _Block:
                 gain.value, degree.value = gain.value + signed, degree.value + abs(signed)
             self._gains[node], self._degrees[node] = gain.value, degree.value
             self.cut.value = self.cut.value + (gain.value + degree.value).to("float64") * 0.25
-            self._load.value = self._load.value + self._work[node] * (self._sides[node] ^ 1)
+            self._load.value = self._load.value + self._node_weights[node] * (self._sides[node] ^ 1)
 
     def _move(self, node: Value, updates_heaps: bool) -> None:
         side, gains = self._sides[node], self._gains
-        self._load.value = self._load.value + self._work[node] * (side * 2 - 1)
+        self._load.value = self._load.value + self._node_weights[node] * (side * 2 - 1)
         self.cut.value = self.cut.value - gains[node].to("float64")
         self._sides[node], gains[node] = side ^ 1, -gains[node]
         with self._edges(node) as (neighbour, signed):
@@ -139,7 +145,7 @@ class _Block:
                     self._heaps.update(self._sides[neighbour], neighbour)
 
     def _fill_heaps(self) -> None:
-        """With the nodes that have a cut edge, or no edge."""
+        """Enters the nodes that have a cut edge, or no edge."""
         k, heaps = self._k, self._heaps
         heaps.sizes[0] = heaps.sizes[1] = k.constant(0)
         with k.loop(self._start, self._end) as node:
@@ -148,18 +154,20 @@ class _Block:
                 heaps.update(self._sides[node], node)
 
     def _side_to_leave(self) -> Value:
-        first, second, load = self._k.constant(0), self._k.constant(1), self._load.value
+        first, second = self._k.constant(0), self._k.constant(1)
+        load = self._load.value
         from_first, from_second = self._heaps.best_gain(first), self._heaps.best_gain(second)
         heavier = (load * 2 > self._low + self._high).select(first, second)
         better = (from_first > from_second).select(first, second)
         return ((self.imbalance() > 0) | from_first.equals(from_second)).select(heavier, better)
 
     def run_pass(self) -> Value:
-        """The number of moves that it kept."""
+        """Returns the number of moves that it kept."""
         k, heaps = self._k, self._heaps
         self._fill_heaps()
-        patience = ((self._end - self._start) // 16 + _LEAST_PATIENCE).at_most(_MOST_PATIENCE)
-        made, kept, unseen = k.variable(k.constant(0)), k.variable(k.constant(0)), k.variable(self._start)
+        patience = ((self._end - self._start) // 16 + _MIN_PATIENCE).at_most(_MAX_PATIENCE)
+        made, kept = k.variable(k.constant(0)), k.variable(k.constant(0))
+        unseen = k.variable(self._start)
         least_imbalance, least_cut = k.variable(self.imbalance()), k.variable(self.cut.value)
         side = k.variable(k.constant(0))
 
@@ -190,7 +198,8 @@ class _Block:
 
 def _refine_blocks(k: Builder, index: str) -> None:
     with k.claim(k.integer("blocks")) as number:
-        block, passes_left = _Block(k, index, number), k.variable(k.constant(_MOST_PASSES))
+        block = _Block(k, index, number)
+        passes_left = k.variable(k.constant(_MAX_PASSES))
         block.measure()
         with k.repeat(lambda: passes_left.value > 0):
             passes_left.value = (block.run_pass() > 0).select(passes_left.value - 1, 0)
@@ -200,17 +209,15 @@ def _refine_blocks(k: Builder, index: str) -> None:
 
 def refined(graph: Blocks, sides: np.ndarray, low: np.ndarray, high: np.ndarray) -> Bisection:
     """Side 0 of each block should weigh from `low` to `high`. Balance comes before the cut."""
-    nodes, index = len(sides), graph.links.indices.dtype
+    nodes = len(sides)
+    index = graph.adjacency.indices.dtype
     result = Bisection(sides.astype(np.int32), np.empty(graph.count), np.empty(graph.count, np.int64))
-    arrays = vars(result) | {"work": graph.work, "starts": graph.starts}
+    arrays = vars(result) | {"node_weights": graph.node_weights, "starts": graph.starts}
     arrays |= {"low": low.astype(np.int64), "high": high.astype(np.int64)}
     arrays |= {name: np.empty(nodes, np.float32) for name in ("gains", "degrees")}
-    arrays |= {
-        "heaps": np.empty(2 * nodes, index),
-        "places": np.empty(nodes, index),
-        "moves": np.empty(nodes, index),
-    }
-    arguments = graph.addresses() | {name: address(array) for name, array in arrays.items()}
-    threads = thread_count() if graph.count > 1 and graph.links.nnz >= _PARALLEL_EDGES else 1
+    arrays |= {name: np.empty(nodes, index) for name in ("places", "moves")}
+    arrays["heaps"] = np.empty(2 * nodes, index)
+    arguments = graph.arguments() | addresses(**arrays)
+    threads = thread_count() if graph.count > 1 and graph.adjacency.nnz >= _MIN_PARALLEL_EDGES else 1
     compiled(_refine_blocks, index.name).launch(threads, arguments | {"nodes": nodes, "blocks": graph.count})
     return result

@@ -1,1 +1,1 @@
-"""Neighbour sampling, with the draws and the numbering of pyg-lib. `hops.sample` is the way in."""
+"""Neighbour sampling, with pyg-lib's random draws and node numbering. The entry point is `hops.sample`."""

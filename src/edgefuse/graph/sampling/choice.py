@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from edgefuse.graph.layouts import address
+from edgefuse.graph.layouts import address, addresses
 from edgefuse.graph.sampling import random_bits
 from edgefuse.graph.sampling.frontier import Frontier, takes_all
 from edgefuse.graph.sampling.index import Relation
@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Array, Value
 
-_AHEAD = 48  # edges, for prefetching
-_FEWEST_PARALLEL = 8192  # edges
-_PARTS_A_THREAD = 4
-_BLOCK = 256  # nodes, whose edges are looked up while their positions are in the cache
+_PREFETCH_EDGES = 48
+_MIN_PARALLEL_EDGES = 8192
+_PARTS_PER_THREAD = 4
+_BLOCK_NODES = 256  # their edges are looked up while their positions are in the cache
 
 
 def _each_node(k: Builder, index: str, replace: bool, draw: Callable[[Value, Value, Array], None]) -> None:
@@ -33,20 +33,19 @@ def _each_node(k: Builder, index: str, replace: bool, draw: Callable[[Value, Val
     sources, rows, parts = k.array("sources", index), k.integer("rows"), k.integer("parts")
     with k.claim(parts) as part:
         part_end = rows * (part + 1) // parts
-        with k.loop(rows * part // parts, part_end, _BLOCK) as block:
-            block_end = (block + _BLOCK).at_most(part_end)
+        with k.loop(rows * part // parts, part_end, _BLOCK_NODES) as block:
+            block_end = (block + _BLOCK_NODES).at_most(part_end)
             with k.loop(block, block_end) as row:
-                first, is_whole = offsets[row], takes_all(k.integer("fan_out"), degrees[row], replace)
+                first = offsets[row]
+                is_whole = takes_all(k.integer("fan_out"), degrees[row], replace)
                 with k.loop(first, offsets[row + 1]) as edge:
-                    targets[edge], positions[edge] = (
-                        k.integer("first_target") + row,
-                        starts[row] + (edge - first),
-                    )
+                    target = k.integer("first_target") + row
+                    targets[edge], positions[edge] = target, starts[row] + (edge - first)
                 with k.when(is_whole.equals(0)):
                     draw(part, row, positions + first)
             end = offsets[block_end]
             with k.loop(offsets[block], end) as edge:
-                (sources + positions[(edge + _AHEAD).at_most(end - 1)]).prefetch()
+                (sources + positions[(edge + _PREFETCH_EDGES).at_most(end - 1)]).prefetch()
                 found[edge] = sources[positions[edge]]
 
 
@@ -55,7 +54,8 @@ def _uniform(k: Builder, index: str, replace: bool, may_be_wide: bool) -> None:
 
     def draw(part: Value, row: Value, chosen: Array) -> None:
         start, degree = k.array("starts", "int64")[row], k.array("degrees", "int64")[row]
-        cursor, fan_out = k.variable(k.array("cursors", "int64")[row]), k.integer("fan_out")
+        cursor = k.variable(k.array("cursors", "int64")[row])
+        fan_out = k.integer("fan_out")
         marks = k.array("marks", "int32") + part * k.integer("largest_degree")
         with k.loop(0, fan_out) as number:
             last = degree - fan_out + number
@@ -78,11 +78,13 @@ def _weighted(k: Builder, index: str, dtype: str) -> None:
     """The edges with the smallest exponential draws over their weights (Efraimidis and Spirakis, 2006)."""
 
     def draw(part: Value, row: Value, chosen: Array) -> None:
-        start, fan_out = k.array("starts", "int64")[row], k.integer("fan_out")
+        start = k.array("starts", "int64")[row]
+        fan_out = k.integer("fan_out")
         keys = k.array("keys", "float64") + part * fan_out  # ascending
         with k.loop(0, k.array("degrees", "int64")[row]) as edge:
             weight = abs(k.array("weights", dtype)[start + edge].to("float64"))
-            fraction, has_room = _fraction(k, row, edge), edge < fan_out
+            fraction = _fraction(k, row, edge)
+            has_room = edge < fan_out
             # 1 - u is at most -log(u), and rules out most edges at less cost.
             with k.when(has_room | (fraction.like(1.0) - fraction < keys[fan_out - 1] * weight)):
                 # An edge of weight zero is taken only when no other is left.
@@ -119,10 +121,8 @@ def _weighted_with_replacement(k: Builder, index: str, dtype: str) -> None:
             with k.repeat(lambda: low.value < high.value):
                 middle = (low.value + high.value) >> 1
                 is_past = point < sums[middle]
-                low.value, high.value = (
-                    is_past.select(low.value, middle + 1),
-                    is_past.select(middle, high.value),
-                )
+                bounds = is_past.select(low.value, middle + 1), is_past.select(middle, high.value)
+                low.value, high.value = bounds
             chosen[number] = start + low.value
 
     _each_node(k, index, True, draw)
@@ -132,24 +132,22 @@ def choose(
     relation: Relation, frontier: Frontier, replace: bool, bits: random_bits.RandomBits, out: dict[str, int]
 ) -> None:
     """`out` holds the addresses for each edge's "positions", "targets" and "found" source, and the "first_target"."""
-    threads = thread_count() if frontier.num_edges >= _FEWEST_PARALLEL else 1
-    parts = 1 if threads == 1 else threads * _PARTS_A_THREAD
-    fan_out, index = frontier.arguments["fan_out"], relation.edges.dtype
+    threads = thread_count() if frontier.num_edges >= _MIN_PARALLEL_EDGES else 1
+    parts = 1 if threads == 1 else threads * _PARTS_PER_THREAD
+    fan_out = frontier.arguments["fan_out"]
+    index = relation.edges.dtype
     arguments = frontier.arguments | out | {"parts": parts, "largest_degree": frontier.largest_degree}
     if relation.weights is None:
         bits.extend_to(frontier.next_cursor)
         marks = np.zeros(0 if replace or fan_out < 0 else parts * frontier.largest_degree, np.int32)
-        kernel = compiled(_uniform, index, replace, frontier.largest_degree >= random_bits.NARROW)
+        kernel = compiled(_uniform, index, replace, frontier.largest_degree >= random_bits.MIN_WIDE_BOUND)
         kernel.launch(threads, arguments | {"words": bits.words.data_ptr(), "marks": address(marks)})
         bits.advance_to(frontier.next_cursor)
         return
     room = frontier.largest_degree if replace else min(fan_out, frontier.largest_degree)
-    keys, weightless = np.zeros(parts * max(room, 0)), np.zeros(1, np.int64)
-    arguments |= {
-        "keys": address(keys),
-        "weights": relation.weights.data_ptr(),
-        "weightless": address(weightless),
-    }
+    keys = np.zeros(parts * max(room, 0))
+    weightless = np.zeros(1, np.int64)  # set if all of a node's edges weigh zero
+    arguments |= addresses(keys=keys, weightless=weightless) | {"weights": relation.weights.data_ptr()}
     arguments["key"] = int(torch.randint(2**63 - 1, (), device="cpu"))
     dtype = str(relation.weights.dtype).removeprefix("torch.")
     compiled(_weighted_with_replacement if replace else _weighted, index, dtype).launch(threads, arguments)

@@ -1,4 +1,4 @@
-"""For the nodes that a hop expands: which edges each may take, how many it will, and where its draws start.
+"""Plans a hop: for each node that it expands, which edges it may take, how many it will, and where its draws start.
 
 All three follow from degrees alone. That is what lets the nodes draw in parallel and still get the draws that a
 serial sampler would give them.
@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Array, Value
 
-_AHEAD = 16  # nodes, for prefetching
-_FEWEST_PARALLEL = 2048
+_PREFETCH_NODES = 16
+_MIN_PARALLEL_NODES = 2048
 _COLUMNS = ("starts", "degrees", "offsets", "cursors")
-_TOTALS = 3
+_TOTALS = 3  # the last three fields of `Frontier`
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ def _edges_into(k: Builder, node: Value, index: str) -> tuple[Value, Value]:
 
 def _edges_until(k: Builder, start: Value, end: Value, limit: Value, index: str, timed_by: str) -> Value:
     """The end of the edges that are no later than `limit`."""
-    times, low, high = k.array("times", "int64"), k.variable(start), k.variable(end)
+    times = k.array("times", "int64")
+    low, high = k.variable(start), k.variable(end)
     with k.repeat(lambda: low.value < high.value):
         middle = (low.value + high.value) >> 1
         is_later = times[middle if timed_by == "edge" else k.array("sources", index)[middle]] > limit
@@ -76,10 +77,10 @@ def _find_edges(k: Builder, index: str, timed_by: str, latest: bool) -> None:
     nodes, pointers, rows = k.array("nodes", "int64"), k.array("pointers", index), k.integer("rows")
     fan_out = k.integer("fan_out")
     with k.share(rows) as row:
-        (pointers + nodes[(row + _AHEAD).at_most(rows - 1)]).prefetch()
+        (pointers + nodes[(row + _PREFETCH_NODES).at_most(rows - 1)]).prefetch()
         start, end = _edges_into(k, nodes[row], index)
         if timed_by:
-            _prefetch_times(k, nodes[(row + _AHEAD // 2).at_most(rows - 1)], index, timed_by)
+            _prefetch_times(k, nodes[(row + _PREFETCH_NODES // 2).at_most(rows - 1)], index, timed_by)
             limit = k.array("seed_times", "int64")[k.array("seeds", "int64")[row]]
             end = _edges_until(k, start, end, limit, index, timed_by)
             if latest:
@@ -87,14 +88,11 @@ def _find_edges(k: Builder, index: str, timed_by: str, latest: bool) -> None:
         k.array("starts", "int64")[row], k.array("degrees", "int64")[row] = start, end - start
 
 
-def _add_up(k: Builder, replace: bool, draws: bool) -> None:
+def _prefix_sums(k: Builder, replace: bool, draws: bool) -> None:
     degrees, offsets, cursors = (k.array(name, "int64") for name in _COLUMNS[1:])
     rows, fan_out = k.integer("rows"), k.integer("fan_out")
-    offset, largest, cursor = (
-        k.variable(k.constant(0)),
-        k.variable(k.constant(0)),
-        k.variable(k.integer("cursor")),
-    )
+    offset, largest = k.variable(k.constant(0)), k.variable(k.constant(0))
+    cursor = k.variable(k.integer("cursor"))
     with k.loop(0, rows) as row:
         degree = degrees[row]
         offsets[row], cursors[row] = offset.value, cursor.value
@@ -121,8 +119,9 @@ def plan(
     timed_by = ""
     for kind, times in (("source", relation.source_times), ("edge", relation.edge_times)):
         if times is not None:
-            timed_by, arguments["times"] = kind, times.data_ptr()
+            timed_by = kind
+            arguments["times"] = times.data_ptr()
     find = compiled(_find_edges, edges.dtype, timed_by, bool(timed_by) and strategy.latest)
-    find.share(rows >= _FEWEST_PARALLEL, arguments | nodes)
-    compiled(_add_up, strategy.replace, relation.weights is None).launch(1, arguments)
+    find.share(rows >= _MIN_PARALLEL_NODES, arguments | nodes)
+    compiled(_prefix_sums, strategy.replace, relation.weights is None).launch(1, arguments)
     return Frontier(table, arguments, *table[-_TOTALS:].tolist())

@@ -11,8 +11,8 @@ import numpy as np
 
 EdgeType = tuple[str, str, str]
 
-MOST_NEIGHBOURS = 50  # of a node under one edge type; if it has more, these are drawn anew at each look
-_NOTHING = np.empty(0, np.int64)
+MAX_NEIGHBOURS = 50  # of a node under one edge type; if it has more, this many are drawn anew each time
+_EMPTY = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class _Nodes:
     """The sampled nodes of one type, and the budgets of their candidates."""
 
     def __init__(self) -> None:
-        self.sampled = self._sorted = self._places = _NOTHING
-        self._candidates: list[np.ndarray] = [_NOTHING]  # a candidate may be listed many times
+        self.sampled = self._sorted = self._places = _EMPTY
+        self._candidates: list[np.ndarray] = [_EMPTY]  # a candidate may be listed many times
         self._budgets: list[np.ndarray] = [np.empty(0)]
 
     def add(self, nodes: np.ndarray) -> None:
@@ -47,7 +47,7 @@ class _Nodes:
     def find(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which of these nodes were sampled, and where each of those is. A repeated seed is at its last place."""
         if not len(self.sampled):
-            return _NOTHING, _NOTHING
+            return _EMPTY, _EMPTY
         # A table of the lowest bits rules out most nodes, at a tenth of the cost of a search.
         table = np.zeros(16 << len(self.sampled).bit_length(), bool)
         table[self.sampled & (len(table) - 1)] = True
@@ -56,7 +56,7 @@ class _Nodes:
         is_found = self._sorted[ranks] == nodes[likely]
         return likely[is_found], self._places[ranks[is_found]]
 
-    def fund(self, nodes: np.ndarray, amounts: np.ndarray) -> None:
+    def add_budgets(self, nodes: np.ndarray, amounts: np.ndarray) -> None:
         self._candidates.append(nodes)
         self._budgets.append(amounts)
 
@@ -69,7 +69,7 @@ class _Nodes:
         candidates, budgets = candidates[is_new], budgets[is_new]
         self._candidates, self._budgets = [candidates], [budgets]
         if count < len(candidates):
-            # The first of clocks that ring at these rates is one draw, and the next is a draw from the rest.
+            # Sorting exponential draws with these rates is a weighted sample without replacement.
             times = random.standard_exponential(len(candidates)) / (budgets * budgets)
             first = np.argpartition(times, count)[:count]
             candidates = candidates[first[np.argsort(times[first])]]
@@ -93,9 +93,11 @@ def sample(
     latest = {seed_type: seeds}
     for hop in range(len(counts[seed_type])):
         for (source, _, target), columns in graph.items():
-            if len(targets := latest.get(target, _NOTHING)):
+            if len(targets := latest.get(target, _EMPTY)):
                 positions, degrees = _neighbourhoods(columns, targets, random)
-                nodes[source].fund(columns.sources[positions], np.repeat(1 / np.maximum(degrees, 1), degrees))
+                nodes[source].add_budgets(
+                    columns.sources[positions], np.repeat(1 / np.maximum(degrees, 1), degrees)
+                )
         latest = {kind: each.draw(counts[kind][hop], random) for kind, each in nodes.items()}
 
     edges = {}
@@ -109,22 +111,22 @@ def sample(
 def _neighbourhoods(
     columns: Columns, targets: np.ndarray, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of up to `MOST_NEIGHBOURS` edges of each target, and how many each has got."""
+    """The positions of up to `MAX_NEIGHBOURS` edges of each target, and how many each has got."""
     starts = columns.pointers.take(targets, mode="clip")
     degrees = columns.pointers.take(targets + 1, mode="clip") - starts
-    taken = np.minimum(degrees, MOST_NEIGHBOURS)
+    taken = np.minimum(degrees, MAX_NEIGHBOURS)
     offsets = np.cumsum(taken) - taken
     positions = np.repeat(starts - offsets, taken) + np.arange(taken.sum())
-    if len(hubs := np.flatnonzero(degrees > MOST_NEIGHBOURS)):
-        slots = offsets[hubs] + np.arange(MOST_NEIGHBOURS)[:, None]
+    if len(hubs := np.flatnonzero(degrees > MAX_NEIGHBOURS)):
+        slots = offsets[hubs] + np.arange(MAX_NEIGHBOURS)[:, None]
         positions[slots] = starts[hubs] + _distinct_draws(degrees[hubs], random)
     return positions, taken
 
 
 def _distinct_draws(degrees: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """A column of `MOST_NEIGHBOURS` different numbers below each degree, by Floyd's algorithm on all at once."""
-    highest = degrees - MOST_NEIGHBOURS + np.arange(MOST_NEIGHBOURS)[:, None]
+    """A column of `MAX_NEIGHBOURS` different numbers below each degree, by Floyd's algorithm on all at once."""
+    highest = degrees - MAX_NEIGHBOURS + np.arange(MAX_NEIGHBOURS)[:, None]
     draws = random.integers(highest + 1)
-    for step in range(1, MOST_NEIGHBOURS):
+    for step in range(1, MAX_NEIGHBOURS):
         np.copyto(draws[step], highest[step], where=(draws[:step] == draws[step]).any(0))
     return draws

@@ -25,19 +25,22 @@ from edgefuse.graph.sampling.numbering import DisjointNodes, Numbering, SharedNo
 from edgefuse.graph.sampling.random_bits import RandomBits
 
 
+def _no_indices(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.int64, device="cpu")
+
+
 @dataclass
 class Edges:
     """The sampled edges of one type."""
 
-    edge_index: Tensor = field(default_factory=lambda: torch.empty((2, 0), dtype=torch.int64, device="cpu"))
-    positions: Tensor = field(
-        default_factory=lambda: torch.empty(0, dtype=torch.int64, device="cpu")
-    )  # in CSC
+    edge_index: Tensor = field(default_factory=lambda: _no_indices(2, 0))
+    positions: Tensor = field(default_factory=lambda: _no_indices(0))  # in the CSC matrix
     per_hop: list[int] = field(default_factory=list)
 
     def extend(self, count: int) -> dict[str, int]:
         """Makes room for more, and gives its addresses. Hops grow fast, so moving the earlier ones costs little."""
-        done, before = len(self.positions), (self.edge_index, self.positions)
+        done = len(self.positions)
+        before = (self.edge_index, self.positions)
         self.edge_index, self.positions = (old.new_empty((*old.shape[:-1], done + count)) for old in before)
         if done:
             self.edge_index[:, :done], self.positions[:done] = before
@@ -132,14 +135,18 @@ def sample(relations: Mapping[Any, Relation], tables: NodeTables, request: Reque
 def _expand(
     relations: Mapping[Any, Relation], numberings: Mapping[Any, Numbering], request: Request
 ) -> Subgraph:
-    bits, edges = RandomBits(), {kind: Edges() for kind in relations}
+    bits = RandomBits()
+    edges = {kind: Edges() for kind in relations}
     nodes_per_hop = {kind: [numbering.count] for kind, numbering in numberings.items()}
     times = {} if request.seed_times is None else {"seed_times": request.seed_times.data_ptr()}
     for hop in range(max((len(relation.fan_outs) for relation in relations.values()), default=0)):
         ends = {kind: numbering.count for kind, numbering in numberings.items()}
         for kind, relation in relations.items():
-            targets, rows = numberings[relation.target_type], nodes_per_hop[relation.target_type][-1]
-            first, fan_out, count = ends[relation.target_type] - rows, relation.fan_outs[hop], 0
+            targets = numberings[relation.target_type]
+            rows = nodes_per_hop[relation.target_type][-1]
+            first = ends[relation.target_type] - rows
+            fan_out = relation.fan_outs[hop]
+            count = 0
             if rows and fan_out:
                 nodes = targets.frontier(first) | times
                 plan = frontier.plan(relation, fan_out, request.strategy, nodes, rows, bits.cursor)
@@ -154,7 +161,10 @@ def _expand(
 
 
 def _induced(relation: Relation, numberings: Mapping[Any, SharedNodes]) -> Edges:
-    targets, edges, whole = numberings[relation.target_type], Edges(), replace(relation, weights=None)
+    """All edges between the sampled nodes."""
+    targets = numberings[relation.target_type]
+    whole = replace(relation, weights=None)
+    edges = Edges()
     plan = frontier.plan(whole, -1, Strategy(), targets.frontier(0), targets.count, 0)
     choose(whole, plan, False, RandomBits(blocks=0), edges.extend(plan.num_edges) | {"first_target": 0})
     numbers = torch.from_numpy(numberings[relation.source_type].table)[edges.edge_index[0]]

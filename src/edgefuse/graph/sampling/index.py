@@ -16,8 +16,8 @@ from edgefuse.graph import layouts
 from edgefuse.graph.compressed import as_vector, checked_pointers
 from edgefuse.graph.indices import as_array, checked_copy, index_dtype
 
-_BLOCK = 1 << 20
-_MOST_DEGREE = 2**32 - 1  # a draw has at most 32 bits
+_BLOCK_EDGES = 1 << 20
+_MAX_DEGREE = 2**32 - 1  # a draw has at most 32 bits
 
 
 class InEdges:
@@ -27,8 +27,8 @@ class InEdges:
     def __init__(self, pointers: Any, sources: Any, num_sources: int | None) -> None:
         sources = as_vector(sources, "row")
         pointers = checked_pointers(pointers, len(sources), "colptr")
-        if len(sources) > _MOST_DEGREE and np.diff(pointers).max() > _MOST_DEGREE:
-            raise GraphError(f"a node has more than {_MOST_DEGREE} edges, which is too many to sample from")
+        if len(sources) > _MAX_DEGREE and np.diff(pointers).max() > _MAX_DEGREE:
+            raise GraphError(f"a node has more than {_MAX_DEGREE} edges, which is too many to sample from")
         self.num_targets, self.num_edges = len(pointers) - 1, len(sources)
         self.num_sources = int(sources.max(initial=-1)) + 1 if num_sources is None else num_sources
         dtype = index_dtype(self.num_sources, self.num_edges)
@@ -40,8 +40,8 @@ class InEdges:
         """The sampler finds the edges up to a time by bisection, so each node's must be in order."""
         values = as_array(times)
         pointers, sources = self.pointers.numpy(), self.sources.numpy()
-        for start in range(0, self.num_edges, _BLOCK):
-            block = slice(start, start + _BLOCK + 1)
+        for start in range(0, self.num_edges, _BLOCK_EDGES):
+            block = slice(start, start + _BLOCK_EDGES + 1)
             in_order = values[block] if of_edges else values[sources[block]]
             falls = np.flatnonzero(in_order[1:] < in_order[:-1]) + (start + 1)
             targets = np.searchsorted(pointers, falls.astype(pointers.dtype), side="right") - 1
@@ -78,8 +78,8 @@ def as_weights(weights: Any, count: int) -> Tensor:
     weights = torch.as_tensor(weights)
     dtype = torch.float64 if weights.dtype == torch.float64 else torch.float32
     weights = _vector(weights, count, "the edge weights", dtype)
-    if len(unfit := weights[~(weights.isfinite() & (weights >= 0))]):
-        raise ValueError(f"the edge weights must be finite and not negative, but one is {unfit[0].item()}")
+    if len(invalid := weights[~(weights.isfinite() & (weights >= 0))]):
+        raise ValueError(f"the edge weights must be finite and not negative, but one is {invalid[0].item()}")
     return weights
 
 

@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Value
 
-_AHEAD = 24  # edges, for prefetching
-_MOST_NODES = 2**31 - 2  # a table holds a number plus one in 32 bits, and 0 for none
+_PREFETCH_EDGES = 24
+_MAX_NODES = 2**31 - 2  # a table holds a number plus one in 32 bits, and 0 for none
 
 
 def _mark(k: Builder, clear: bool) -> None:
-    """Backwards, so that a repeated seed keeps its first number."""
+    """Enters the nodes in the table, or clears them. It runs backwards, so a repeated seed keeps its first number."""
     nodes, table, count = k.array("nodes", "int64"), k.array("table", "int32"), k.integer("count")
     with k.loop(0, count) as step:
         number = count - 1 - step
@@ -31,9 +31,10 @@ def _mark(k: Builder, clear: bool) -> None:
 def _number_nodes(k: Builder) -> None:
     """Whether a node is new cannot be predicted, so nothing here branches on it."""
     found, nodes, table = k.array("found", "int64"), k.array("nodes", "int64"), k.array("table", "int32")
-    edges, count = k.integer("edges"), k.variable(k.integer("count"))
+    edges = k.integer("edges")
+    count = k.variable(k.integer("count"))
     with k.loop(0, edges) as edge:
-        (table + found[(edge + _AHEAD).at_most(edges - 1)]).prefetch()
+        (table + found[(edge + _PREFETCH_EDGES).at_most(edges - 1)]).prefetch()
         node = found[edge]
         entry = table[node]
         nodes[count.value] = node
@@ -46,7 +47,8 @@ def _number_nodes(k: Builder) -> None:
 def _number_pairs(k: Builder, known: bool) -> None:
     """A hash table with linear probing, at most half full. With `known` it is filled again from the numbered pairs."""
     nodes, seeds, table = k.array("nodes", "int64"), k.array("seeds", "int64"), k.array("table", "int32")
-    count, mask = k.variable(k.integer("count")), k.integer("mask")
+    count = k.variable(k.integer("count"))
+    mask = k.integer("mask")
     if known:
         with k.loop(0, count.value) as number:
             slot = k.variable(functions.split_mix(nodes[number], seeds[number]) & mask)
@@ -57,7 +59,7 @@ def _number_pairs(k: Builder, known: bool) -> None:
     found, targets, edges = k.array("found", "int64"), k.array("targets", "int64"), k.integer("edges")
     target_seeds = k.array("target_seeds", "int64")
     with k.loop(0, edges) as edge:
-        later = (edge + _AHEAD).at_most(edges - 1)
+        later = (edge + _PREFETCH_EDGES).at_most(edges - 1)
         (table + (functions.split_mix(found[later], target_seeds[targets[later]]) & mask)).prefetch()
         node, seed = found[edge], target_seeds[targets[edge]]
         nodes[count.value], seeds[count.value] = node, seed  # so that an empty slot reads as a match
@@ -79,7 +81,8 @@ class Numbering:
     """The first `count` entries of `nodes` are each number's node in the graph."""
 
     def __init__(self, seeds: np.ndarray) -> None:
-        self.nodes, self.count = seeds, len(seeds)
+        self.nodes = seeds
+        self.count = len(seeds)
         self._total = np.zeros(1, np.int64)
 
     def frontier(self, start: int) -> dict[str, int]:
@@ -91,9 +94,9 @@ class Numbering:
         raise NotImplementedError
 
     def _grown(self, values: np.ndarray, more: int) -> np.ndarray:
-        if self.count + more > _MOST_NODES:
+        if self.count + more > _MAX_NODES:
             raise ValueError(
-                f"a batch may have at most {_MOST_NODES} nodes; lower the fan-outs or the batch size"
+                f"a batch may have at most {_MAX_NODES} nodes; lower the fan-outs or the batch size"
             )
         grown = np.empty(self.count + more + 1, np.int64)  # the kernels write one entry ahead
         grown[: self.count] = values[: self.count]
@@ -146,9 +149,9 @@ class DisjointNodes(Numbering):
         if is_outgrown:
             self._table = np.zeros(slots, np.int32)
         arguments = (
-            self.frontier(0) | addresses | {"table": address(self._table), "mask": len(self._table) - 1}
+            self.frontier(0) | addresses | {"table": address(self._table), "total": address(self._total)}
         )
-        arguments |= {"count": self.count, "edges": edges, "total": address(self._total)}
+        arguments |= {"count": self.count, "edges": edges, "mask": len(self._table) - 1}
         if is_outgrown:
             compiled(_number_pairs, True).launch(1, arguments)
         compiled(_number_pairs, False).launch(1, arguments | {"target_seeds": address(targets.seeds)})

@@ -16,36 +16,40 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder, Variable
     from edgefuse.jit.values import Value
 
-_WORDS_A_BLOCK, _UNITS_A_WORD = 128, 4
-_UNITS_A_BLOCK = _WORDS_A_BLOCK * _UNITS_A_WORD
-_REVERSED_WORDS = (_WORDS_A_BLOCK - 1) * _UNITS_A_WORD  # XOR with this turns a cursor into a place in memory
-NARROW = 1 << 16  # a draw below less than this takes one unit
+_WORDS_PER_BLOCK = 128
+_UNITS_PER_WORD = 4
+_UNITS_PER_BLOCK = _WORDS_PER_BLOCK * _UNITS_PER_WORD
+_REVERSED_WORDS = (
+    _WORDS_PER_BLOCK - 1
+) * _UNITS_PER_WORD  # XOR with this turns a cursor into a place in memory
+MIN_WIDE_BOUND = 1 << 16  # a draw below a smaller bound takes one unit, and any other two
 
 
 class RandomBits:
     """The blocks that are not used up yet. `cursor` counts from the first of them."""
 
     def __init__(self, blocks: int = 1) -> None:
-        self.words, self.cursor = _blocks(blocks), 0
+        self.words = _blocks(blocks)
+        self.cursor = 0
 
     def extend_to(self, cursor: int) -> None:
-        missing = -(-cursor // _UNITS_A_BLOCK) - len(self.words) // _WORDS_A_BLOCK
+        missing = -(-cursor // _UNITS_PER_BLOCK) - len(self.words) // _WORDS_PER_BLOCK
         if missing > 0:
             self.words = torch.cat([self.words, _blocks(missing)])
 
     def advance_to(self, cursor: int) -> None:
-        used, self.cursor = divmod(cursor, _UNITS_A_BLOCK)
+        used, self.cursor = divmod(cursor, _UNITS_PER_BLOCK)
         if used:
-            self.words = self.words[used * _WORDS_A_BLOCK :]
+            self.words = self.words[used * _WORDS_PER_BLOCK :]
 
 
 def _blocks(count: int) -> Tensor:
-    return torch.randint(-(2**63), 2**63 - 1, (count * _WORDS_A_BLOCK,), device="cpu")
+    return torch.randint(-(2**63), 2**63 - 1, (count * _WORDS_PER_BLOCK,), device="cpu")
 
 
 def _place(cursor: Variable, is_wide: Value) -> Value:
     """Where the next draw starts. Moves the cursor past it."""
-    is_cut = is_wide & (cursor.value & (_UNITS_A_WORD - 1)).equals(_UNITS_A_WORD - 1)
+    is_cut = is_wide & (cursor.value & (_UNITS_PER_WORD - 1)).equals(_UNITS_PER_WORD - 1)
     place = is_cut.select(cursor.value + 1, cursor.value)
     cursor.value = is_wide.select(place + 2, place + 1)
     return place
@@ -56,7 +60,7 @@ def draw_below(k: Builder, cursor: Variable, bound: Value, may_be_wide: bool) ->
     if not may_be_wide:
         place, cursor.value = cursor.value, cursor.value + 1
         return units[place ^ _REVERSED_WORDS].remainder(bound)
-    is_wide = bound > NARROW - 1
+    is_wide = bound > MIN_WIDE_BOUND - 1
     place = _place(cursor, is_wide)
     high = units[(cursor.value - 1) ^ _REVERSED_WORDS]
     return (units[place ^ _REVERSED_WORDS] | is_wide.select(high << 16, 0)).remainder(bound)
@@ -64,7 +68,7 @@ def draw_below(k: Builder, cursor: Variable, bound: Value, may_be_wide: bool) ->
 
 def skip(k: Builder, cursor: Variable, draws: Value, degree: Value, replace: bool) -> None:
     """Moves the cursor past a node's draws. Without replacement their bounds rise by one, up to the degree."""
-    is_narrow = degree < NARROW
+    is_narrow = degree < MIN_WIDE_BOUND
     cursor.value = cursor.value + is_narrow.select(draws, 0)
-    with k.when(degree > NARROW - 1), k.loop(degree - draws, degree) as last:
-        _place(cursor, (degree if replace else last + 1) > NARROW - 1)
+    with k.when(degree > MIN_WIDE_BOUND - 1), k.loop(degree - draws, degree) as last:
+        _place(cursor, (degree if replace else last + 1) > MIN_WIDE_BOUND - 1)

@@ -88,7 +88,7 @@ def _with_our_walks(stock: Any) -> Any:
         stock(model, *args, **kwargs)
         if _needs_our_walks(model):
             model.random_walk_fn = sampling.node2vec_walk
-            sampling.kept_graph(_plain(model.rowptr), _plain(model.col)).prepare(model.p, model.q)
+            sampling.cached_graph(_plain(model.rowptr), _plain(model.col)).prepare(model.p, model.q)
 
     return initialise
 

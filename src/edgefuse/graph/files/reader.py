@@ -1,4 +1,4 @@
-"""`read_graph`: tells the format from the content, and builds the Graph."""
+"""`read_graph`: detects a file's format from its content, calls that format's reader, and builds the Graph."""
 
 import lzma
 import os
@@ -17,7 +17,7 @@ from edgefuse.graph.files.options import Options
 from edgefuse.graph.files.source import Contents, open_bytes, open_text
 from edgefuse.graph.graph import Graph
 
-_START = 1 << 14  # characters, in which a format shows what it is
+_HEAD_CHARACTERS = 1 << 14  # enough to detect the format
 _SUFFIXES = {".adjlist": "adjacency", ".metis": "metis"}
 
 
@@ -71,7 +71,7 @@ def _contents(path: Path, options: Options) -> Contents:
         return archives.read(path)
     other_formats.check_bytes(head)
     with open_text(path, options.encoding) as text:
-        start = text.read(_START)
+        start = text.read(_HEAD_CHARACTERS)
     if re.search(r"[\x00-\x08]", start[:1024]):
         raise GraphError("it is no text, .npz or .npy file; save it as an edge list in UTF-8")
     if market.BANNER.search(start[:1024]):
@@ -96,7 +96,7 @@ def _contents(path: Path, options: Options) -> Contents:
 
 
 def _check_unused(options: Options, what: str) -> None:
-    """To ignore one of these would give another graph than the caller asked for."""
+    """Refuses options that do not apply: ignoring one would give another graph than the caller asked for."""
     for name in ("format", "columns", "bipartite"):
         if getattr(options, name):
             raise GraphError(
