@@ -16,7 +16,8 @@ class _Finder:
     """Runs the body of each of these modules within a context."""
 
     def __init__(self, names: tuple[str, ...], context: Callable[[], AbstractContextManager[None]]) -> None:
-        self._names, self._context = names, context
+        self._names = names
+        self._context = context
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self._names or self._names[0] in sys.modules:

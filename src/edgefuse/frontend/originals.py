@@ -32,11 +32,8 @@ def _is_unwrapped(function: Any) -> bool:
     """Whether it is a Python function that calls `__torch_function__` itself, or an undecorated one of torch's."""
     if type(function) is not FunctionType:
         return False
-    if _dispatches(function):
-        return True
-    return function.__globals__.get("__name__", "").startswith("torch.") and not hasattr(
-        function, "__wrapped__"
-    )
+    is_torchs = function.__globals__.get("__name__", "").startswith("torch.")
+    return _dispatches(function) or (is_torchs and not hasattr(function, "__wrapped__"))
 
 
 def _dispatches(function: FunctionType) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from edgefuse.core import internals, watch
 from edgefuse.graph.block_sums import block_sums
-from edgefuse.graph.devices import lasting, uses_triton
+from edgefuse.graph.devices import cacheable, uses_triton
 from edgefuse.graph.digest import digest
 from edgefuse.graph.indices import as_array
 
@@ -36,7 +36,7 @@ class Owned:
     @classmethod
     def copy_of(cls, values: Tensor) -> "Owned":
         if uses_triton(values.device):
-            with lasting():
+            with cacheable():
                 dtype = torch.promote_types(values.dtype, torch.float32)
                 return cls(values.detach().to(dtype, copy=True, memory_format=torch.contiguous_format))
         array = as_array(values.detach().float() if values.dtype == torch.bfloat16 else values)

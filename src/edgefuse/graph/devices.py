@@ -20,7 +20,7 @@ def uses_triton(device: torch.device) -> bool:
 
 
 @contextlib.contextmanager
-def lasting() -> Iterator[None]:
+def cacheable() -> Iterator[None]:
     """A context for making tensors that we cache: free of the caller's inference mode, autograd and `torch.func`."""
     with torch.inference_mode(False), torch.no_grad(), internals.without_functorch():
         yield

@@ -36,9 +36,8 @@ def _hash_pages(k: Builder) -> None:
                 (place + _PAGES_AT_ONCE * _PAGE_WORDS).prefetch()
                 data = place.load(_LANES, _LANES)
                 for which, total in enumerate(totals[2 * page : 2 * page + 2]):
-                    pairs = (data + (keys + which * _PAGE_WORDS + at).load(_LANES, _LANES)).reinterpreted(
-                        "int64"
-                    )
+                    key = (keys + which * _PAGE_WORDS + at).load(_LANES, _LANES)
+                    pairs = (data + key).reinterpreted("int64")
                     total.value = total.value + (pairs & 0xFFFFFFFF) * pairs.unsigned_shift(32)
         for which, total in enumerate(totals):
             lanes = [total.value.lane(lane) for lane in range(_LANES // 2)]
@@ -56,6 +55,5 @@ def digest(array: np.ndarray) -> bytes:
         return xxhash.xxh3_128_digest(data.data)
     sums = np.empty((len(data) // (4 * _PAGE_WORDS * _PAGES_AT_ONCE) * _PAGES_AT_ONCE, 2), np.int64)
     kernel.share(True, addresses(words=data, keys=_KEYS, sums=sums) | {"pages": len(sums)})
-    return xxhash.xxh3_128_digest(sums.data) + xxhash.xxh3_128_digest(
-        data[len(sums) * 4 * _PAGE_WORDS :].data
-    )
+    rest = data[len(sums) * 4 * _PAGE_WORDS :]
+    return xxhash.xxh3_128_digest(sums.data) + xxhash.xxh3_128_digest(rest.data)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_DRAWS_AT_ONCE = 1 << 22
+_MAX_DRAWS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,7 @@ def communities(
         pairs = np.empty(0, np.int64)
         while missing := count - len(pairs):
             batches = [
-                draw(min(_DRAWS_AT_ONCE, missing - done), within)
-                for done in range(0, missing, _DRAWS_AT_ONCE)
+                draw(min(_MAX_DRAWS, missing - done), within) for done in range(0, missing, _MAX_DRAWS)
             ]
             fresh = np.sort(np.concatenate(batches))
             fresh = fresh[np.diff(fresh, prepend=-1) != 0]

@@ -164,7 +164,8 @@ def _sort_within_rows(k: Builder, index: str) -> None:
     with k.share(k.integer("rows")) as row:
         start, end = pointers[row], pointers[row + 1]
         with k.loop(start, end) as edge:
-            column, place = given[edge], k.variable(start)
+            column = given[edge]
+            place = k.variable(start)
             with k.loop(start, end) as other:
                 is_before = (given[other] < column) | (given[other].equals(column) & (other < edge))
                 place.value = place.value + is_before.unsigned()
@@ -186,9 +187,8 @@ def already_grouped(rows: np.ndarray, num_rows: int, columns: np.ndarray, num_co
         return None
     ordered, ids = padded(len(rows), rows.dtype), padded(len(rows), rows.dtype)
     arrays = addresses(pointers=pointers, given=columns, columns=ordered, ids=ids)
-    compiled(_sort_within_rows, rows.dtype.name).share(
-        _parts(len(rows)) > 1, arrays | {"rows": int(rows[-1]) + 1}
-    )
+    kernel = compiled(_sort_within_rows, rows.dtype.name)
+    kernel.share(_parts(len(rows)) > 1, arrays | {"rows": int(rows[-1]) + 1})
     return Rows(pointers, ordered, ids, num_columns)
 
 
@@ -203,7 +203,8 @@ def _cut_into_tiles(k: Builder, index: str, write: str, item: str = "", has_ids:
     pointers, columns, starts = (k.array(name, index) for name in ("pointers", "columns", "starts"))
     bounds, size, num_rows = k.array("bounds", "int64"), k.integer("size"), k.integer("num_rows")
     with k.claim(k.integer("parts")) as part, k.loop(bounds[part], bounds[part + 1]) as row:
-        edge, end = k.variable(pointers[row]), pointers[row + 1]
+        edge = k.variable(pointers[row])
+        end = pointers[row + 1]
         with k.repeat(lambda: edge.value < end):
             first = edge.value
             tile = columns[first] // size
@@ -223,9 +224,8 @@ def _cut_into_tiles(k: Builder, index: str, write: str, item: str = "", has_ids:
 def _walk_tiles(rows: Rows, size: int, starts: np.ndarray, *mode: Hashable, **buffers: int) -> None:
     parts = _parts(len(rows.columns))
     bounds = _row_bounds(rows.pointers, parts)
-    arrays = addresses(
-        pointers=rows.pointers, columns=rows.columns, ids=rows.ids, starts=starts, bounds=bounds
-    )
+    arrays = addresses(pointers=rows.pointers, columns=rows.columns, ids=rows.ids)
+    arrays |= addresses(starts=starts, bounds=bounds)
     numbers = {"size": size, "num_rows": rows.num_rows, "parts": parts, **buffers}
     compiled(_cut_into_tiles, starts.dtype.name, *mode).launch(_threads(parts), arrays | numbers)
 

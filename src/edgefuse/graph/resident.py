@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.graph.content import Owned
-from edgefuse.graph.devices import lasting
+from edgefuse.graph.devices import cacheable
 from edgefuse.graph.indices import out_of_range
 from edgefuse.graph.memo import Memo
 
@@ -54,7 +54,7 @@ class Resident:
     def checked(
         cls, sources: Tensor, targets: Tensor, sizes: tuple[int, int], dtype: torch.dtype
     ) -> Resident:
-        with lasting():
+        with cacheable():
             ends = torch.stack([sources, targets])  # what is checked is what is kept
             bounds = torch.stack(ends.aminmax(dim=1), 1).tolist() if len(sources) else []
             for (low, high), nodes, count, role in zip(
@@ -72,7 +72,7 @@ class Resident:
     def pieces(self, reverse: bool) -> Pieces:
         return self._memo.once(reverse, lambda: self._cut(reverse))
 
-    @lasting()
+    @cacheable()
     def _cut(self, reverse: bool) -> Pieces:
         rows, columns = (self.sources, self.targets) if reverse else (self.targets, self.sources)
         num_rows, num_columns = self.sizes if reverse else self.sizes[::-1]
@@ -105,7 +105,7 @@ class Resident:
         """The "divisors", "scales" or "ranks" that `Topology` describes."""
         return self._memo.once((kind, dtype), lambda: self._values(kind, getattr(torch, dtype)))
 
-    @lasting()
+    @cacheable()
     def _values(self, kind: str, dtype: torch.dtype) -> Owned:
         targets = self.targets.long()
         degrees = targets.new_zeros(self.sizes[1]).index_add_(0, targets, torch.ones_like(targets))

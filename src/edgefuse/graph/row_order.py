@@ -65,7 +65,8 @@ def _search(k: Builder, index: str) -> None:
     with k.loop(0, k.integer("rows")) as start:
         enqueue(start)
         with k.repeat(lambda: done.value < found.value):
-            row, done.value = queue[done.value], done.value + 1
+            row = queue[done.value]
+            done.value = done.value + 1
             with k.loop(pointers[row], pointers[row + 1]) as position:
                 enqueue(columns[position])
 
@@ -88,14 +89,12 @@ def communities(rows: Rows) -> np.ndarray:
         return places
     lengths = np.diff(rows.pointers).astype(np.float64)
     labels = np.random.default_rng(0).integers(0, _LABELS, rows.num_rows, np.uint16)
-    arguments = addresses(pointers=rows.pointers, columns=rows.columns, labels=labels) | {
-        "rows": rows.num_rows
-    }
+    arrays = addresses(pointers=rows.pointers, columns=rows.columns, labels=labels)
     kernel = compiled(_relabel, rows.pointers.dtype.name)
     share_per_edge = _RESOLUTION * _ONE_VOTE / len(rows.columns)
     for turn in range(_ROUNDS):
         shares = (np.bincount(labels, lengths, _LABELS) * share_per_edge).astype(np.int64)
-        kernel.share(True, arguments | {"shares": address(shares), "round": turn})
+        kernel.share(True, arrays | {"shares": address(shares), "rows": rows.num_rows, "round": turn})
     return labels
 
 

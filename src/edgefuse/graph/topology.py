@@ -10,7 +10,7 @@ from torch import Tensor
 from edgefuse.core import process, watch
 from edgefuse.graph import layouts, row_order
 from edgefuse.graph.content import Owned
-from edgefuse.graph.devices import is_gpu, lasting, uses_triton
+from edgefuse.graph.devices import cacheable, is_gpu, uses_triton
 from edgefuse.graph.indices import as_array, checked_copy, index_dtype
 from edgefuse.graph.layouts import Rows, Tiles
 from edgefuse.graph.memo import Memo
@@ -34,11 +34,11 @@ class Topology:
         self.num_edges = len(sources)
         self.index_dtype = index_dtype(num_sources, num_targets, self.num_edges)
         self.memo = Memo()
-        self._on_device = None
+        self._resident = None
         self._edge_list: tuple[np.ndarray, np.ndarray] | None = None  # until the first layout replaces it
         if isinstance(sources, Tensor) and isinstance(targets, Tensor):
             dtype = getattr(torch, self.index_dtype.name)
-            self._on_device = Resident.checked(sources, targets, (num_sources, num_targets), dtype)
+            self._resident = Resident.checked(sources, targets, (num_sources, num_targets), dtype)
         else:
             self._store_edge_list(sources, targets)
         self._rows: dict[bool, Rows] = {}
@@ -51,15 +51,15 @@ class Topology:
         )
 
     def _copy_to_host(self) -> None:
-        if self._on_device and self._edge_list is None and not self._rows:
-            self._store_edge_list(as_array(self._on_device.sources), as_array(self._on_device.targets))
+        if self._resident and self._edge_list is None and not self._rows:
+            self._store_edge_list(as_array(self._resident.sources), as_array(self._resident.targets))
 
     def on(self, device: torch.device) -> Resident:
-        if self._on_device and self._on_device.device == device:
-            return self._on_device
+        if self._resident and self._resident.device == device:
+            return self._resident
 
         def upload() -> Resident:
-            with lasting():
+            with cacheable():
                 sources, targets = (
                     torch.from_numpy(e.astype(self.index_dtype)).to(device) for e in self.edges()
                 )
@@ -165,9 +165,7 @@ class Topology:
 
         def build() -> Topology:
             count = self.num_targets
-            nodes = (
-                torch.arange(count, device=self._on_device.device) if self._on_device else np.arange(count)
-            )
+            nodes = torch.arange(count, device=self._resident.device) if self._resident else np.arange(count)
             return Topology(nodes, nodes, count, count)
 
         return self.memo.once("diagonal", build)
@@ -188,4 +186,4 @@ class Topology:
     def nbytes(self) -> int:
         with process.lock:
             parts = [*(self._edge_list or ()), *self._rows.values(), *self._derived.values()]
-        return sum(part.nbytes for part in (*parts, self.memo, self._on_device) if part is not None)
+        return sum(part.nbytes for part in (*parts, self.memo, self._resident) if part is not None)

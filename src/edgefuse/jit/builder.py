@@ -159,7 +159,8 @@ class Builder:
     @contextmanager
     def default_float_mode(self) -> Iterator[None]:
         """Rounds to nearest and keeps subnormal numbers, whatever a library has set for this thread."""
-        code, void = self._code, ir.VoidType()
+        code = self._code
+        void = ir.VoidType()
         if self.target.is_x86:
             modes = self.local("word", 2)
             modes[1] = self.constant(_DEFAULT_MXCSR, "word")

@@ -39,7 +39,8 @@ class GnuPool:
 
     def __init__(self, runtime: ctypes.CDLL) -> None:
         self._parallel = runtime.GOMP_parallel
-        self._parallel.argtypes, self._parallel.restype = [_POINTER, _POINTER, _INT, _INT], None
+        self._parallel.argtypes = [_POINTER, _POINTER, _INT, _INT]
+        self._parallel.restype = None
 
     def run(self, kernel: int, block: Any, threads: int) -> None:
         self._parallel(kernel, block, threads, 0)

@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I1, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
 POINTER = ir.PointerType()
 
 # bfloat16 is stored as bits and converted by hand: few CPUs have instructions that round it as torch does.

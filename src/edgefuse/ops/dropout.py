@@ -103,11 +103,8 @@ def _is_idle_pool_worker(thread: threading.Thread | None, site: call_sites.CallS
 
 @functools.cache
 def _lines_that_call_get(code: CodeType) -> set[int | None]:
-    return {
-        each.positions and each.positions.lineno
-        for each in dis.get_instructions(code)
-        if each.argval == "get"
-    }
+    reads = (each for each in dis.get_instructions(code) if each.argval == "get")
+    return {each.positions and each.positions.lineno for each in reads}
 
 
 @functools.cache

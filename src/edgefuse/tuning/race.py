@@ -72,11 +72,8 @@ class Race:
         self._publish("stored" if stored and not self._deferred else "rule")
 
     def run(self, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
-        if (
-            (self._deferred or not self._finished)
-            and self._count_call()
-            and self._lock.acquire(blocking=False)
-        ):
+        has_work = self._deferred or not self._finished
+        if has_work and self._count_call() and self._lock.acquire(blocking=False):
             try:
                 if self._deferred:
                     self._best = self._space.runner(topology, self._deferred)
@@ -109,9 +106,8 @@ class Race:
         heat.turn += 1
         if len(heat.fastest) == 2:
             ratio = heat.fastest[True] / heat.fastest[False]
-            if heat.turn == len(_IS_CHALLENGERS_TURN) or ratio > _EARLY_STOP_RATIOS.get(
-                heat.turn, float("inf")
-            ):
+            is_over = heat.turn == len(_IS_CHALLENGERS_TURN)
+            if is_over or ratio > _EARLY_STOP_RATIOS.get(heat.turn, float("inf")):
                 self._judge(heat.challenger, ratio)
         return out
 

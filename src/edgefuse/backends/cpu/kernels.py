@@ -141,9 +141,7 @@ def walk_edges(k: Builder, task: Task, spec: Pass) -> None:
             partial = declare(k, task, "partial", task.arithmetic, program.wide)
             with k.when(k.integer("tiles before") + tile > 0):
                 for target, total in zip(targets, sums, strict=True):
-                    total.resume(
-                        {span: partial.at(target, span).load(span.lanes, span.count) for span in panel}
-                    )
+                    total.resume({s: partial.at(target, s).load(s.lanes, s.count) for s in panel})
 
         if spec.rows > 1:  # interleave the rows up to the end of the shortest
             lengths = (end - start for start, end in zip(starts, ends, strict=True))

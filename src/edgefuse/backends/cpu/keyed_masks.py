@@ -35,18 +35,21 @@ def _draws(low: Any, high: Any, columns: Any, seeds: tuple[Any, Any]) -> Any:
     """On words in a kernel, or on 64-bit tensors. Two hashes of the row, so that no two rows share a run of draws."""
     first = _hash32(_hash32(low ^ seeds[0]) ^ high)
     second = _hash32(_hash32(first ^ seeds[1]) ^ _GOLDEN_RATIO)
-    return (_hash32(_hash32(((columns * _GOLDEN_RATIO) + first) & _WORD_MASK) ^ second)) & (
-        (1 << _DRAW_BITS) - 1
-    )
+    counter = (columns * _GOLDEN_RATIO + first) & _WORD_MASK
+    return _hash32(_hash32(counter) ^ second) & ((1 << _DRAW_BITS) - 1)
 
 
 def _drop(k: Builder, dtype: str, width: int) -> None:
     x, out, factor = k.array("x", dtype), k.array("out", dtype), k.array("factor", dtype)[0]
     keys, numbers = k.array("keys", "word"), k.array("numbers", "word")
     lanes = min(_LANES, max(2, 1 << (width - 1).bit_length()))
-    seeds, limit, steps = (numbers[0], numbers[1]), numbers[2], (numbers + 3).load(lanes, lanes)
+    seeds = (numbers[0], numbers[1])
+    limit = numbers[2]
+    steps = (numbers + 3).load(lanes, lanes)
     with k.share(k.integer("rows")) as row:
-        low, high, columns = keys[row * 2], keys[row * 2 + 1], k.variable(steps)
+        low = keys[row * 2]
+        high = keys[row * 2 + 1]
+        columns = k.variable(steps)
 
         def drop(at: Any, count: int) -> None:
             factors = (_draws(low, high, columns.value, seeds) < limit).select(factor, 0.0)

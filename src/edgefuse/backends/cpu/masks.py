@@ -89,10 +89,12 @@ def draw(count: int, keep: float, state: Tensor) -> tuple[Tensor, Tensor]:
 
 def _scale(k: Builder, dtype: str, stream: bool) -> None:
     x, out, mask = k.array("x", dtype), k.array("out", dtype), k.array("mask", "uint16")
-    factor, count = k.array("factor", dtype)[0], k.integer("count")
+    factor = k.array("factor", dtype)[0]
+    count = k.integer("count")
     last = count // _LANES
     with k.share(last + 1) as group:  # a product and not a choice, since a dropped NaN stays NaN in torch
-        start, bits = group * _LANES, mask[group.at_most((count - 1) // _LANES)]
+        start = group * _LANES
+        bits = mask[group.at_most((count - 1) // _LANES)]
         with k.when(group < last):
             factors = bits.unpacked(_LANES).select(factor, 0.0)
             product = (x + start).load(_LANES, _LANES) * factors

@@ -22,9 +22,7 @@ MIN_RECYCLED_BYTES = 4 << 20  # the allocator recycles smaller blocks by itself
 _MAX_POOLED_RESULTS = 10
 _MIN_STREAMED_BYTES = 16 << 20
 _MAX_KEPT_SCRATCH_BYTES = 32 << 20
-_this_thread = (
-    threading.local()
-)  # its scratch `buffer`, and a weak reference to the `results` that it used last
+_this_thread = threading.local()  # holds its scratch `buffer`, and weakly the `results` that it used last
 
 
 @functools.cache

@@ -165,9 +165,8 @@ class Softmax(Sum):
 
     def result(self, index: str) -> Panel:
         maximum = self._maximum.value
-        denominator = self._denominator.value + (
-            maximum - maximum
-        )  # an infinite score makes the row NaN, as in torch
+        # An infinite score makes the row NaN, as in torch.
+        denominator = self._denominator.value + (maximum - maximum)
         self._denominator.value = denominator = self._has_edges(index).select(denominator, 1.0)
         return {span: total / for_head(denominator, span) for span, total in self.partial().items()}
 

@@ -112,9 +112,8 @@ def _as_argument(task: Task, tensor: Tensor, domain: Domain) -> _TensorArgument:
     strides = (0, *tensor.stride()) if domain is Domain.SHARED else tensor.stride()
     head_stride = 0 if task.heads is None else strides[1]
     per_source = domain is Domain.SOURCE
-    return _TensorArgument(
-        tensor.data_ptr(), tensor.element_size(), strides[0], head_stride, tensor, per_source
-    )
+    item_bytes = tensor.element_size()
+    return _TensorArgument(tensor.data_ptr(), item_bytes, strides[0], head_stride, tensor, per_source)
 
 
 class Runner:
@@ -251,9 +250,8 @@ class Runner:
         stride = 0
         if self._packed:
             stride = packed_stride(self._pass_features, native_lanes(host(), self.task.arithmetic))
-        panel_bytes = (
-            -(-self._tile_size * self._tiles_per_launch * stride * item_bytes // LINE_BYTES) * LINE_BYTES
-        )
+        sources = self._tile_size * self._tiles_per_launch
+        panel_bytes = -(-sources * stride * item_bytes // LINE_BYTES) * LINE_BYTES
         partial_row = self._pass_heads * self._pass_features if partial_sums else 0
         partial_bytes = self._rows.num_rows * partial_row * item_bytes
         buffer, free = memory.scratch(len(self._packed) * panel_bytes + partial_bytes)

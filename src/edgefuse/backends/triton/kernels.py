@@ -7,6 +7,7 @@ layout's order, so there are no atomics and the schedule cannot change a bit.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgefuse.backends.triton import reductions
@@ -84,19 +85,17 @@ class _Kernel:
     def index(self, address: str, live: str) -> str:
         return self.code.let(f"tl.load({address}, mask={live}, other=0).to(tl.int64)")
 
-    def _address(
-        self, name: str, row: str, strides: tuple[int, ...], live: str, wide: bool
-    ) -> tuple[str, str]:
+    def _locate(self, name: str, row: str, strides: Sequence[int], live: str, wide: bool) -> tuple[str, str]:
         """An address and its mask. A stride of 0 still gives the block its dimension."""
         address = f"{name} + {row} * {strides[0]} + head * {strides[1]}"
         if wide:
             address += f" + feature * {strides[2]}"
         return address, f"{live} & {'wide' if wide else 'narrow'}"
 
-    def contiguous_address(self, name: str, row: str, live: str, wide: bool) -> tuple[str, str]:
+    def locate_dense(self, name: str, row: str, live: str, wide: bool) -> tuple[str, str]:
         """An address and its mask in a contiguous tensor that we allocated."""
         width = self.task.width if wide else 1
-        return self._address(name, row, (self.task.head_count * width, width, 1), live, wide)
+        return self._locate(name, row, (self.task.head_count * width, width, 1), live, wide)
 
     def scope(self, rows: dict[Domain, str], live: str, position: str = "") -> Scope:
         def load(read: Input) -> str:
@@ -105,14 +104,14 @@ class _Kernel:
             row = position if operand.is_arranged else rows.get(read.domain, "item")
             if self.task.dtypes[at] == BITS:
                 return self._load_bits(f"input{at}", row, operand.strides, live)
-            address, mask = self._address(f"input{at}", row, operand.strides, live, read.wide)
+            address, mask = self._locate(f"input{at}", row, operand.strides, live, read.wide)
             stored = self.code.let(f"tl.load({address}, mask={mask}, other=0)")
             return self.code.decoded(stored, self.task.dtypes[at])
 
         return Scope(self.code, load)
 
     def _load_bits(self, name: str, row: str, strides: tuple[int, ...], live: str) -> str:
-        first_word, _ = self._address(name, row, strides, live, wide=False)
+        first_word, _ = self._locate(name, row, strides, live, wide=False)
         word = self.code.let(f"tl.load({first_word} + feature // {WORD_BITS}, mask={live} & wide, other=0)")
         bit = f"({word}.to(tl.int32) >> feature % {WORD_BITS}) & 1"
         return self.code.let(f"({bit}).to(tl.{self.task.arithmetic})")
@@ -125,15 +124,14 @@ class _Kernel:
         words = let(f"tl.sum(tl.reshape({bits}, {[rows, heads, in_block, features // in_block]}), 3)")
         first = f"tl.program_id(1) % {self.variant.panels[1]} * {in_block}"
         word = let(f"{first} + tl.arange(0, {in_block})[None, None, :]")
-        address, mask = self._address(
-            name, row, (self.task.head_count * in_head, in_head, 1), live, wide=False
-        )
+        strides = (self.task.head_count * in_head, in_head, 1)
+        address, mask = self._locate(name, row, strides, live, wide=False)
         self.code.line(
             f"tl.store({address} + {word}, {words}.to(tl.int16), mask={mask} & ({word} < {in_head}))"
         )
 
     def store(self, name: str, row: str, live: str, wide: bool, value: str, dtype: str) -> None:
-        address, mask = self.contiguous_address(name, row, live, wide)
+        address, mask = self.locate_dense(name, row, live, wide)
         if not wide and self.variant.panels[1] > 1:  # every panel has the same scalar
             mask += f" & (tl.program_id(1) % {self.variant.panels[1]} == 0)"
         self.code.line(f"tl.store({address}, {self.code.encoded(value, dtype)}, mask={mask})")
@@ -161,10 +159,8 @@ class _Kernel:
         arrays |= {f"out{at}": task.arithmetic if at else task.result for at in parts}
         arrays |= {f"partial{at}": task.arithmetic for at in parts if self.program.domain is not Domain.EDGE}
         arrays |= {f"input{at}": dtype for at, dtype in enumerate(task.dtypes)}
-        signature = (
-            ("count", "i32"),
-            *((array, f"*{_TRITON_TYPES[dtype]}") for array, dtype in arrays.items()),
-        )
+        types = {array: f"*{_TRITON_TYPES[dtype]}" for array, dtype in arrays.items()}
+        signature = (("count", "i32"), *types.items())
         text = "\n".join([f"def {name}({', '.join(dict(signature))}):", *self.code.lines, ""])
         return Source(name, text, signature, self.variant.schedule.warps)
 
@@ -219,7 +215,7 @@ def join_pieces(variant: Variant) -> Source:
     with code.repeat("step < longest"):
         live, slot = code.let("step < length"), code.let("start + step")
         widths = reductions.state_widths(k.program)
-        partials = (k.contiguous_address(f"partial{at}", slot, live, wide) for at, wide in enumerate(widths))
+        partials = (k.locate_dense(f"partial{at}", slot, live, wide) for at, wide in enumerate(widths))
         piece = [code.let(f"tl.load({address}, mask={mask}, other=0)") for address, mask in partials]
         reduction.merge(piece, live)
         code.line("step += 1")

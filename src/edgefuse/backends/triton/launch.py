@@ -40,11 +40,8 @@ def run(
         return out
     pieces = graph.pieces(reverse)
     out = empty(graph.sizes[not reverse], program.wide, task.result)
-    results = (
-        out,
-        *side_outputs,
-        *(empty(pieces.slots, wide, task.arithmetic) for wide in state_widths(program)),
-    )
+    partials = [empty(pieces.slots, wide, task.arithmetic) for wide in state_widths(program)]
+    results = (out, *side_outputs, *partials)
     ids = pieces.columns if pieces.ids is None else pieces.ids
     launch(kernels.walk_pieces, len(pieces.walk), pieces.walk, pieces.columns, ids, *results)
     launch(kernels.join_pieces, len(pieces.join), pieces.join, *results)

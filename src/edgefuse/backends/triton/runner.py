@@ -9,7 +9,7 @@ from edgefuse.backends.triton import launch, self_test
 from edgefuse.backends.triton.kernels import Operand, Variant
 from edgefuse.backends.triton.schedule import Schedule
 from edgefuse.graph.content import fingerprint, is_owned
-from edgefuse.graph.devices import lasting
+from edgefuse.graph.devices import cacheable
 from edgefuse.graph.memo import recently_used
 from edgefuse.graph.resident import Resident
 from edgefuse.ir.expressions import Domain, Input
@@ -68,7 +68,7 @@ class Runner:
 
     def _in_layout_order(self, values: Tensor) -> Tensor:
         assert self._pieces
-        with lasting():
+        with cacheable():
             return recently_used(
                 self._pieces.arranged, fingerprint(values), lambda: values.to(self._graph.device)[self._ids]
             )

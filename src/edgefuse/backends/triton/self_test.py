@@ -17,13 +17,13 @@ from edgefuse.backends.triton.kernels import Operand, Variant
 from edgefuse.backends.triton.schedule import MAX_SUMMED_FEATURES
 from edgefuse.core import process
 from edgefuse.core.errors import CompileError
-from edgefuse.graph.devices import lasting
+from edgefuse.graph.devices import cacheable
 from edgefuse.graph.resident import Resident
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Apply, Domain, Input, Round, walk
 from edgefuse.ir.program import BITS, words_for
 
-_SAMPLE_SOURCES = 23
+_SOURCES = 23  # in the sample
 _PIECE_EDGES = 3
 _DEGREES = (2, 0, 7, 1, 3, 0, 4)  # some are cut into pieces, and the rest of the rows have one or two edges
 _TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
@@ -46,7 +46,7 @@ def _failure(variant: Variant, device: torch.device) -> str:
     name = f"the Triton kernel of {variant.task.name}"
     if variant.block[2] > MAX_SUMMED_FEATURES:
         return f"{name} would sum over more than {MAX_SUMMED_FEATURES} features"
-    with lasting(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+    with cacheable(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
         try:
             results, expected = _run_both(variant, device)
         except torch.OutOfMemoryError:
@@ -63,7 +63,7 @@ def _failure(variant: Variant, device: torch.device) -> str:
 def _edges(rows: int, is_sorted: bool) -> np.ndarray:
     random = np.random.default_rng(0)
     targets = np.repeat(np.arange(rows), [*_DEGREES, *random.integers(1, 3, rows - len(_DEGREES))])
-    edges = np.stack([random.integers(0, _SAMPLE_SOURCES, len(targets)), targets])
+    edges = np.stack([random.integers(0, _SOURCES, len(targets)), targets])
     return edges[:, np.lexsort(edges) if is_sorted else random.permutation(len(targets))]
 
 
@@ -73,9 +73,9 @@ def _run_both(variant: Variant, device: torch.device) -> tuple[list[Tensor], lis
     targets = variant.block[0] + len(_DEGREES)
     edges = _edges(targets, not variant.has_ids)
     ends = (torch.from_numpy(end.astype(variant.index)).to(device) for end in edges)
-    graph = Resident(next(ends), next(ends), (_SAMPLE_SOURCES, targets), _PIECE_EDGES)
+    graph = Resident(next(ends), next(ends), (_SOURCES, targets), _PIECE_EDGES)
     rows = {
-        Domain.SOURCE: _SAMPLE_SOURCES,
+        Domain.SOURCE: _SOURCES,
         Domain.TARGET: targets,
         Domain.EDGE: edges.shape[1],
         Domain.SHARED: 1,
@@ -95,9 +95,7 @@ def _run_both(variant: Variant, device: torch.device) -> tuple[list[Tensor], lis
     }
     filled = [output.to(device, copy=True) for output in side_outputs.values()]
     results = [each.cpu() for each in (launch.run(variant, graph, False, inputs, filled), *filled)]
-    expected = reference.run(
-        task, Topology(edges[0], edges[1], _SAMPLE_SOURCES, targets), tensors | side_outputs
-    )
+    expected = reference.run(task, Topology(edges[0], edges[1], _SOURCES, targets), tensors | side_outputs)
     if program.score is not None:  # the peak of an empty row is never read
         results[1][np.setdiff1d(np.arange(targets), edges[1])] = 0
     return results, [expected, *side_outputs.values()]

@@ -49,9 +49,8 @@ def radius(
     ignore_same_index: bool = False,
 ) -> Tensor:
     options = neighbours.EdgeOptions(skip_own_number=ignore_same_index)
-    return on_device_of(
-        x, neighbours.neighbours_within(*_cloud_pair(x, y, ptr_x, ptr_y), r, max_num_neighbors, options)
-    )
+    pair = _cloud_pair(x, y, ptr_x, ptr_y)
+    return on_device_of(x, neighbours.neighbours_within(*pair, r, max_num_neighbors, options))
 
 
 @operator(f"({_PAIR}) -> Tensor", fake_labels)
@@ -64,9 +63,8 @@ def nearest(x: Tensor, y: Tensor, ptr_x: Tensor | None = None, ptr_y: Tensor | N
     "(Tensor src, Tensor ptr, float ratio=0.5, bool random_start=True) -> Tensor", fake_subset, is_random=True
 )
 def fps(src: Tensor, ptr: Tensor, ratio: float = 0.5, random_start: bool = True) -> Tensor:
-    return on_device_of(
-        src, farthest.farthest_points(clouds.from_pointers(src, ptr, "x"), ratio, random_start)
-    )
+    points = clouds.from_pointers(src, ptr, "x")
+    return on_device_of(src, farthest.farthest_points(points, ratio, random_start))
 
 
 def _fake_pointers(batch: Tensor, size: int | None = None) -> Tensor:

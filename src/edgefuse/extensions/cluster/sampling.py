@@ -146,7 +146,6 @@ def cached_graph(rowptr: Tensor, col: Tensor) -> WalkGraph:
     key = (location(rowptr), location(col))
     cached = attributes.get("_edgefuse_walks")
     if cached is None or cached.key != key:
-        cached = attributes["_edgefuse_walks"] = _CachedGraph(
-            key, rowptr.untyped_storage(), WalkGraph(rowptr, col)
-        )
+        cached = _CachedGraph(key, rowptr.untyped_storage(), WalkGraph(rowptr, col))
+        attributes["_edgefuse_walks"] = cached
     return cached.graph

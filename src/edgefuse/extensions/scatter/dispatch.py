@@ -22,24 +22,18 @@ def _compiles_to_our_ops(src: Tensor) -> bool:
     return not _is_exporting() and holds_plain_values(src) and not internals.functorch_is_active()
 
 
-def _as_plain_tensor(index: Any) -> Tensor:
+def _unwrapped(index: Any) -> Tensor:
     """Unwraps PyG's `Index`."""
     return index if type(index) is Tensor or not hasattr(index, "as_tensor") else index.as_tensor()
 
 
-def _scatter_in_kernel(
-    src: Tensor, index: Tensor, dim: int, size: int, how: Reduction
-) -> native.Result | None:
-    return (
-        None
-        if torch.compiler.is_compiling()
-        else native.scatter(src, _as_plain_tensor(index), dim, size, how)
-    )
+def _try_kernel(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> native.Result | None:
+    return None if torch.compiler.is_compiling() else native.scatter(src, _unwrapped(index), dim, size, how)
 
 
 def total(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
     if not torch.jit.is_scripting():
-        found = _scatter_in_kernel(src, index, dim, size, _SUM)
+        found = _try_kernel(src, index, dim, size, _SUM)
         if found is not None:
             return found[0]
     return plain.total(src, index, dim, size)
@@ -47,7 +41,7 @@ def total(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
 
 def mean(src: Tensor, index: Tensor, dim: int, size: int, rounding: str) -> Tensor:
     if not torch.jit.is_scripting():
-        found = _scatter_in_kernel(src, index, dim, size, _MEAN)
+        found = _try_kernel(src, index, dim, size, _MEAN)
         if found is not None:
             return found[0]
     totals = total(src.float() if plain.is_half(src) else src, index, dim, size)
@@ -57,7 +51,7 @@ def mean(src: Tensor, index: Tensor, dim: int, size: int, rounding: str) -> Tens
 def product(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
     if not torch.jit.is_scripting():
         src = fused.materialised(src, "scatter_mul")
-        found = _scatter_in_kernel(src, index, dim, size, _PRODUCT)
+        found = _try_kernel(src, index, dim, size, _PRODUCT)
         if found is not None:
             return found[0]
     return plain.product(src, index, dim, size)
@@ -72,7 +66,7 @@ def extreme(
             found = fused.extreme(src, index, dim, size, reduce, has_winners)
             if found is None:
                 src = fused.materialised(src, "scatter_" + reduce)
-                found = _scatter_in_kernel(src, index, dim, size, Reduction(reduce, has_winners, is_infinite))
+                found = _try_kernel(src, index, dim, size, Reduction(reduce, has_winners, is_infinite))
             if found is not None:
                 return found
         elif _compiles_to_our_ops(src):
@@ -94,7 +88,7 @@ def gather(values: Tensor, index: Tensor, dim: int, like: Tensor) -> Tensor:
 def _check_pointers(indptr: Tensor, length: int) -> None:
     if not torch.jit.is_scripting():
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if is_traced or not holds_plain_values(_as_plain_tensor(indptr)):
+        if is_traced or not holds_plain_values(_unwrapped(indptr)):
             return
     plain.check_pointers(indptr, length)
 
@@ -103,7 +97,7 @@ def segment_total(src: Tensor, indptr: Tensor, dim: int, reduce: str) -> Tensor:
     """The "sum" or the "mean"."""
     if not torch.jit.is_scripting():
         if not torch.compiler.is_compiling():
-            found = native.segment(src, _as_plain_tensor(indptr), dim, _SUM if reduce == "sum" else _MEAN)
+            found = native.segment(src, _unwrapped(indptr), dim, _SUM if reduce == "sum" else _MEAN)
             if found is not None:
                 return found[0]
         elif _compiles_to_our_ops(src):
@@ -119,7 +113,7 @@ def segment_extreme(
     if not torch.jit.is_scripting():
         if not torch.compiler.is_compiling():
             how = Reduction(reduce, has_winners, plain.is_half(src))
-            found = native.segment(src, _as_plain_tensor(indptr), dim, how)
+            found = native.segment(src, _unwrapped(indptr), dim, how)
             if found is not None:
                 return found
         elif _compiles_to_our_ops(src):
@@ -144,7 +138,7 @@ def spread(src: Tensor, indptr: Tensor, dim: int, length: int, reduce: str) -> T
     """The transpose of `segment_total`."""
     if not torch.jit.is_scripting():
         if not torch.compiler.is_compiling():
-            found = native.spread(src, _as_plain_tensor(indptr), dim, length, Reduction(reduce))
+            found = native.spread(src, _unwrapped(indptr), dim, length, Reduction(reduce))
             if found is not None:
                 return found[0]
         elif _compiles_to_our_ops(src):

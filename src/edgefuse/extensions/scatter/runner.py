@@ -48,7 +48,8 @@ def _run(
     generator: Callable[..., None], src: Tensor, index: Tensor, dim: int, size: int, how: Reduction
 ) -> tuple[Tensor, Tensor | None]:
     """The result has `size` at `dim`. On a molecule this function takes longer than the kernel, so it is kept flat."""
-    shape, dtype = list(src.shape), src.dtype
+    shape = list(src.shape)
+    dtype = src.dtype
     batches = math.prod(shape[:dim]) if dim else 1
     width = math.prod(shape[dim + 1 :])
     kernel = _kernel(generator, dtype, how, width)

@@ -82,7 +82,9 @@ def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> t
 
 def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum") -> Tensor:
     """`reduce` is "sum" (or "add"), "mean", "min" or "max"."""
-    dim, indptr, reduce = segment_dim(src, indptr), checked_index(indptr), _checked_reduce(reduce)
+    dim = segment_dim(src, indptr)
+    indptr = checked_index(indptr)
+    reduce = _checked_reduce(reduce)
     if reduce == "sum" or reduce == "mean":
         return _into(out, dispatch.segment_total(src, indptr, dim, reduce), src)
     return _into(out, dispatch.segment_extreme(src, indptr, dim, reduce, False)[0], src)

@@ -51,7 +51,7 @@ _define(
 )
 
 
-def _save_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     src, indptr, ctx.dim, *_, ctx.reduce = inputs
     ctx.length = src.size(ctx.dim)
     ctx.save_for_backward(indptr)
@@ -68,6 +68,4 @@ def _spread_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 for _name, _backward in (("segment_total", _segment_total_backward), ("spread", _spread_backward)):
-    torch.library.register_autograd(
-        f"edgefuse::{_name}", _backward, setup_context=_save_context, lib=_library
-    )
+    torch.library.register_autograd(f"edgefuse::{_name}", _backward, setup_context=_setup, lib=_library)

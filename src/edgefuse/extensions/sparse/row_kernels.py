@@ -132,9 +132,8 @@ def extreme_gradients(k: Builder, dtype: str, weighted: bool, of_x: bool, of_wei
             place = columns[entry] * width + feature
             if of_x:
                 total = k.array("x_gradient", dtype)
-                total[place] = total[place] + (
-                    gradient * k.array("weight", dtype)[entry] if weighted else gradient
-                )
+                before = total[place]
+                total[place] = before + (gradient * k.array("weight", dtype)[entry] if weighted else gradient)
             if of_weight:
                 total = k.array("weight_gradient", dtype)
                 total[entry] = total[entry] + gradient * k.array("x", dtype)[place]

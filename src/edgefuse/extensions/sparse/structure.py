@@ -33,14 +33,10 @@ def t(src: S) -> S:
 
 
 def is_equal(src: SparseBase, other: object) -> bool:
-    if (
-        not isinstance(other, SparseBase)
-        or src.sizes() != other.sizes()
-        or src.has_value() != other.has_value()
-    ):
+    if not isinstance(other, SparseBase) or src.sizes() != other.sizes():
         return False
     pairs = zip(src.csr(), other.csr(), strict=True)
-    return all(mine is None or theirs is None or torch.equal(mine, theirs) for mine, theirs in pairs)
+    return all(a is b if a is None or b is None else torch.equal(a, b) for a, b in pairs)
 
 
 def is_symmetric(src: SparseBase) -> bool:

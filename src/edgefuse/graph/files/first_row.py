@@ -6,7 +6,7 @@ from edgefuse.core.errors import GraphError
 from edgefuse.graph.files.source import Contents
 from edgefuse.graph.files.table import Table
 
-_MIN_EDGES_TO_NOTICE_REPEAT = 10  # among fewer, a repeated edge does not stand out
+_MIN_DISTINCT_EDGES = 10  # among fewer, a repeated edge does not stand out
 
 
 def check(table: Table, contents: Contents) -> None:
@@ -38,9 +38,7 @@ def _could_number_the_columns(table: Table, stands_apart: bool) -> bool:
     if table.delimiter == " " or len(table.sample) < 3 or first != list(map(str, range(len(first)))):
         return False
     pairs = [tuple(fields[:2]) for _, fields in table.sample]
-    is_only_repeat = (
-        pairs.count(pairs[0]) == 2 and len(set(pairs)) == len(pairs) - 1 >= _MIN_EDGES_TO_NOTICE_REPEAT
-    )
+    is_only_repeat = pairs.count(pairs[0]) == 2 and len(set(pairs)) == len(pairs) - 1 >= _MIN_DISTINCT_EDGES
     below = (table.column(at)[1:] for at in range(len(first)))
     is_only_whole = any(column and all("." in value for value in column) for column in below)
     return stands_apart or is_only_repeat or is_only_whole

@@ -112,7 +112,8 @@ def _is_header(fields: list[str], below: list[list[str]], is_first: bool) -> boo
     labels = {name for name in fields if not column_names.is_index(name)}
     if is_indexed and len(labels) > 1 and labels == set(map(str, range(len(labels)))):
         return True  # a pandas frame whose columns have no names
-    if has_numbers or not is_first or len(fields) < 2 or not below or len(fields) != len(below[0]):
+    fits_rows_below = bool(below) and len(fields) == len(below[0]) >= 2
+    if has_numbers or not is_first or not fits_rows_below:
         return False
     if set(fields) & set(itertools.chain(*below)):
         return False

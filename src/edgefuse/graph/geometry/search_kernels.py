@@ -98,9 +98,8 @@ def _search(
                 choices = choices & distances.equals(nearest).packed()
             child = choices.lowest_bit()
             descend(level - 1, node * FAN_OUT + child)
-            pending.value = (pending.value ^ (k.constant(1) << child)) & (
-                distances <= squared_radius()
-            ).packed()
+            others = pending.value ^ (k.constant(1) << child)
+            pending.value = others & (distances <= squared_radius()).packed()
 
     if levels:
         with k.when(tile_count > 0):

@@ -33,7 +33,8 @@ class Tiles:
         self.counts = (clouds.sizes + (TILE - 1)) // TILE
         self.first_tiles = pointers_of(self.counts)
         self._owners = np.arange(len(self.counts), dtype=np.int64).repeat(self.counts)
-        width, dtype = clouds.points.shape[1], clouds.points.dtype
+        width = clouds.points.shape[1]
+        dtype = clouds.points.dtype
         self.coordinates = np.empty((len(self._owners), width, TILE), dtype)
         self.ids = np.empty((len(self._owners), TILE), np.int32)  # each point's number within its cloud
         self.is_large = clouds.points.size >= _MIN_PARALLEL_COORDINATES

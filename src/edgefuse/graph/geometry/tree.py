@@ -119,7 +119,8 @@ def _select(k: Builder, keys: Array, ids: Array, count: Value, middle: Value) ->
 
 def _enclose(k: Builder, dtype: str, unrolled: int, lanes: int) -> None:
     """Writes the box of each child: of a tile's points, or of the corners of a node's boxes. NaN is left out."""
-    width, infinity = width_of(k, unrolled), k.constant(math.inf, dtype)
+    width = width_of(k, unrolled)
+    infinity = k.constant(math.inf, dtype)
     with k.share(k.integer("children")) as child, k.loop(0, width) as axis:
         values = (k.array("below", dtype) + (child * width + axis) * lanes).load(lanes, lanes)
         place = child + k.array("shifts", "int64")[child]

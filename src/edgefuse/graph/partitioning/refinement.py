@@ -61,8 +61,10 @@ class _Heaps:
         self._sift(side, node, self.places[node])
 
     def pop(self, side: Value) -> Value:
-        heap, size = self._heap(side), self.sizes[side] - 1
-        top, self.sizes[side] = heap[0], size
+        heap = self._heap(side)
+        size = self.sizes[side] - 1
+        top = heap[0]
+        self.sizes[side] = size
         self._sift(side, heap[size], self._k.constant(0))
         self.places[top] = self._k.constant(_MOVED)
         return top
@@ -134,7 +136,8 @@ class _Block:
             self._load.value = self._load.value + self._node_weights[node] * (self._sides[node] ^ 1)
 
     def _move(self, node: Value, updates_heaps: bool) -> None:
-        side, gains = self._sides[node], self._gains
+        side = self._sides[node]
+        gains = self._gains
         self._load.value = self._load.value + self._node_weights[node] * (side * 2 - 1)
         self.cut.value = self.cut.value - gains[node].to("float64")
         self._sides[node], gains[node] = side ^ 1, -gains[node]
@@ -149,7 +152,8 @@ class _Block:
         k, heaps = self._k, self._heaps
         heaps.sizes[0] = heaps.sizes[1] = k.constant(0)
         with k.loop(self._start, self._end) as node:
-            heaps.places[node], degree = k.constant(_OUTSIDE), self._degrees[node]
+            degree = self._degrees[node]
+            heaps.places[node] = k.constant(_OUTSIDE)
             with k.when((self._gains[node] + degree > 0.0) | degree.equals(0.0)):
                 heaps.update(self._sides[node], node)
 
@@ -178,7 +182,8 @@ class _Block:
             with k.repeat(
                 lambda: is_unbalanced & heaps.sizes[side.value].equals(0) & (unseen.value < self._end)
             ):
-                node, unseen.value = unseen.value, unseen.value + 1
+                node = unseen.value
+                unseen.value = unseen.value + 1
                 with k.when(self._sides[node].equals(side.value) & heaps.places[node].equals(_OUTSIDE)):
                     heaps.update(side.value, node)
             return (heaps.sizes[side.value] > 0) & (made.value - kept.value < patience)

@@ -95,9 +95,8 @@ def sample(
         for (source, _, target), columns in graph.items():
             if len(targets := latest.get(target, _EMPTY)):
                 positions, degrees = _neighbourhoods(columns, targets, random)
-                nodes[source].add_budgets(
-                    columns.sources[positions], np.repeat(1 / np.maximum(degrees, 1), degrees)
-                )
+                shares = np.repeat(1 / np.maximum(degrees, 1), degrees)
+                nodes[source].add_budgets(columns.sources[positions], shares)
         latest = {kind: each.draw(counts[kind][hop], random) for kind, each in nodes.items()}
 
     edges = {}

@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 _WORDS_PER_BLOCK = 128
 _UNITS_PER_WORD = 4
 _UNITS_PER_BLOCK = _WORDS_PER_BLOCK * _UNITS_PER_WORD
-_REVERSED_WORDS = (
-    _WORDS_PER_BLOCK - 1
-) * _UNITS_PER_WORD  # XOR with this turns a cursor into a place in memory
+_REVERSED_WORDS = _UNITS_PER_BLOCK - _UNITS_PER_WORD  # XOR with this turns a cursor into an offset in memory
 MIN_WIDE_BOUND = 1 << 16  # a draw below a smaller bound takes one unit, and any other two
 
 
@@ -58,7 +56,8 @@ def _place(cursor: Variable, is_wide: Value) -> Value:
 def draw_below(k: Builder, cursor: Variable, bound: Value, may_be_wide: bool) -> Value:
     units = k.array("words", "uint16")
     if not may_be_wide:
-        place, cursor.value = cursor.value, cursor.value + 1
+        place = cursor.value
+        cursor.value = cursor.value + 1
         return units[place ^ _REVERSED_WORDS].remainder(bound)
     is_wide = bound > MIN_WIDE_BOUND - 1
     place = _place(cursor, is_wide)
