@@ -21,10 +21,8 @@ class KernelReport:
         threads = count_of(self.threads, "thread") if self.threads else "Triton"
         text = f"{self.op}, width {self.width}, {self.dtype}, {threads}: {self.schedule} ({self.origin})"
         if self.beat:
-            rivals = sorted(self.beat.items(), key=lambda rival: rival[1])
-            text += "\n  beat " + ", ".join(
-                f"{self._difference(other)} ({ratio:.2f}x)" for other, ratio in rivals
-            )
+            losers = sorted(self.beat, key=self.beat.__getitem__)
+            text += "\n  beat " + ", ".join(f"{self._difference(s)} ({self.beat[s]:.2f}x)" for s in losers)
         return text
 
     def _difference(self, other: str) -> str:
@@ -47,7 +45,9 @@ class LayerReport:
         fast = self.calls - sum(self.fallbacks.values())
         lines = [f"accelerated, {_calls(fast)}: {self.method}"] if self.accelerated else []
         lines += [f"fell back, {_calls(count)}: {reason}" for reason, count in self.fallbacks.items()]
-        lines += [f"made an edge tensor real, {count}x: {cause}" for cause, count in self.made_real.items()]
+        lines += [
+            f"materialised an edge tensor, {count}x: {cause}" for cause, count in self.made_real.items()
+        ]
         lines += [line for kernel in self.kernels for line in str(kernel).splitlines()]
         return "\n  ".join([title, *lines])
 

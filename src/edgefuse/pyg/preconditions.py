@@ -94,7 +94,9 @@ def check_untraced() -> None:
 def check_kernels(caller: Caller, arguments: Any) -> None:
     reason = cpu.obstacle() or checkpoints.pinned(caller, caller.compile_failure)
     if reason and executor_for(*tensors_in(arguments)).may_run_stock:
-        raise Unsupported(reason, Cause.COMPILE_FAILURE if caller.compile_failure or cpu.compile_error() else None)
+        raise Unsupported(
+            reason, Cause.COMPILE_FAILURE if caller.compile_failure or cpu.compile_error() else None
+        )
 
 
 def check_edges_unwatched(layer: Any) -> None:

@@ -101,9 +101,13 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
     return out
 
 
-def run_reference(task: Task, topology: Topology, tensors: Mapping[str, Tensor], reason: str, cause: Cause | None = None) -> Tensor:
+def run_reference(
+    task: Task, topology: Topology, tensors: Mapping[str, Tensor], reason: str, cause: Cause | None = None
+) -> Tensor:
     if caller := decisions.current():
         caller.detour = reason
         caller.detour_cause = cause
-        caller.choices[KernelKey(task.name, task.width, task.result, thread_count())] = Choice("reference", reason)
+        caller.choices[KernelKey(task.name, task.width, task.result, thread_count())] = Choice(
+            "reference", reason
+        )
     return reference.run(task, topology, tensors)

@@ -21,7 +21,7 @@ from edgefuse.core import memory, subprocesses
 from edgefuse.core.report import report
 from edgefuse.graph.generators import Labelled, communities
 from edgefuse.machine.probe import own_device
-from edgefuse.pyg.loaders import hooks as sampling
+from edgefuse.pyg.loaders import installation as sampling
 from edgefuse.pyg.patch import patch
 
 
@@ -53,7 +53,7 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
     if options["patched"]:
         patch()
     elif borrows_sampler:
-        sampling.install_for_good()
+        sampling.install_permanently()
     loader = _loader(data, train_mask, options) if is_sampled else None
     data, model = data.to(device), model.to(device)
     train_mask, test_mask = train_mask.to(device), test_mask.to(device)

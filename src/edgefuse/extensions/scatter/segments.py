@@ -69,22 +69,22 @@ def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> 
 
 
 def segment_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    values, winners = dispatch.segment_extreme(
-        src, checked_index(indptr), segment_dim(src, indptr), "min", True
-    )
+    dim = segment_dim(src, indptr)
+    values, winners = dispatch.segment_extreme(src, checked_index(indptr), dim, "min", True)
     return _into(out, values, src), winners
 
 
 def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    values, winners = dispatch.segment_extreme(
-        src, checked_index(indptr), segment_dim(src, indptr), "max", True
-    )
+    dim = segment_dim(src, indptr)
+    values, winners = dispatch.segment_extreme(src, checked_index(indptr), dim, "max", True)
     return _into(out, values, src), winners
 
 
 def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum") -> Tensor:
     """`reduce` is "sum" (or "add"), "mean", "min" or "max"."""
-    dim, indptr, reduce = segment_dim(src, indptr), checked_index(indptr), _checked_reduce(reduce)
+    dim = segment_dim(src, indptr)
+    indptr = checked_index(indptr)
+    reduce = _checked_reduce(reduce)
     if reduce == "sum" or reduce == "mean":
         return _into(out, dispatch.segment_total(src, indptr, dim, reduce), src)
     return _into(out, dispatch.segment_extreme(src, indptr, dim, reduce, False)[0], src)

@@ -100,7 +100,7 @@ def threads(evidence: Evidence) -> list[Advice]:
 
 def huge_pages(evidence: Evidence) -> list[Advice]:
     step = evidence.step
-    if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" or not compat.huge_pages_spare_small_tensors():
+    if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" or not compat.huge_pages_skip_small_tensors():
         return []
     large = [
         totals

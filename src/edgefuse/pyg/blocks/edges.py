@@ -44,7 +44,9 @@ def _is_extreme(names: list[str]) -> bool:
 
 def _check_on_cpu(x: FeatureInfo, index: Tensor) -> None:
     if x.device.type != "cpu" or not index.is_cpu:
-        raise Unsupported("on a GPU, sparse matrices and sorted products are left to cuSPARSE", Cause.SPARSE_MATRIX)
+        raise Unsupported(
+            "on a GPU, sparse matrices and sorted products are left to cuSPARSE", Cause.SPARSE_MATRIX
+        )
 
 
 def _check_finite(reduce: str, x: FeatureInfo, *others: Tensor | None) -> None:
@@ -64,7 +66,9 @@ def _sparse_matrix(adj_t: Any, x: FeatureInfo) -> Matrix:
     check_tensor(matrix.columns, "the sparse matrix")
     _check_on_cpu(x, matrix.columns)
     if matrix.shape[1] != x.shape[-2]:
-        raise Unsupported(f"the sparse matrix has {matrix.shape[1]} columns, and x {x.shape[-2]} rows", Cause.SPARSE_MATRIX)
+        raise Unsupported(
+            f"the sparse matrix has {matrix.shape[1]} columns, and x {x.shape[-2]} rows", Cause.SPARSE_MATRIX
+        )
     return matrix
 
 
