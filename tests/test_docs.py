@@ -1,25 +1,34 @@
 """The docs' examples run, their links resolve, and the API reference is current."""
 
+import math
+import operator
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+import torch
+from torch_geometric.nn import TAGConv
 
 import edgefuse
 from edgefuse.core import settings
+from edgefuse.ir import elementwise
+from edgefuse.ir.expressions import Domain, Input
+from edgefuse.pyg.registry import FAST_PATHS
 from tests import machines
-from tests.support import python
+from tests.support import assert_like_stock, only_entry, python, random_edges
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CONTRIBUTING = ROOT / "CONTRIBUTING.md"
+PAGES = [*MANUAL, CONTRIBUTING]
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, MANUAL)), ids=lambda page: page.name)
 def test_examples_run_on_our_kernels(page):
     """A page's examples share one namespace."""
     machines.install()
@@ -27,6 +36,24 @@ def test_examples_run_on_our_kernels(page):
     for example in examples(page):
         exec(compile(example, str(page), "exec"), namespace)
     assert "plan" in namespace or any(layer.accelerated for layer in edgefuse.report().layers)
+
+
+def test_the_contributors_examples_work(monkeypatch):
+    row, layer, rewrite = examples(CONTRIBUTING)
+    (op,) = eval(row, vars(elementwise))
+    monkeypatch.setitem(elementwise.OPS, op.name, op)
+    x, loops = torch.rand(9, 20, requires_grad=True), edgefuse.Graph(torch.arange(9).repeat(2, 1))
+    out = edgefuse.propagate(loops, lambda source, *_: source.log2(), x)
+    torch.testing.assert_close([out, *torch.autograd.grad(out.sum(), x)], [x.log2(), 1 / (x * math.log(2))])
+    assert only_entry().made_real == {}
+
+    monkeypatch.setitem(FAST_PATHS, TAGConv, None)  # so that it is removed again
+    exec(layer, {})
+    assert assert_like_stock(TAGConv(20, 4), (x, random_edges(9, 9, 40)), [x]).method == "aggregates 3 times"
+
+    exec(rewrite, namespace := {})
+    value = Input("x", Domain.SOURCE)
+    assert namespace["cancel_negations"](operator.neg(-value) * 2) is value * 2
 
 
 def test_links_lead_somewhere():
@@ -54,7 +81,7 @@ def test_the_api_reference_is_current():
 
 
 def test_every_public_name_and_variable_is_documented():
-    manual = "".join(page.read_text() for page in PAGES[1:])
+    manual = "".join(page.read_text() for page in MANUAL[1:])
     names = [f"edgefuse.{name}" for name in edgefuse.__all__] + list(settings.VARIABLES)
     assert [name for name in names if name not in manual] == []
 

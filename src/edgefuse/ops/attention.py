@@ -81,7 +81,7 @@ def attention(
     `query` is [targets, heads, width], and `key` and `value` are [sources, heads, width]; the heads may be left
     out, and `value` may have its own width. `bias` is [edges] or [edges, heads], in the order that the graph
     was given. `scale` is 1 / sqrt(width) by default. This is torch's `scaled_dot_product_attention` with the
-    graph as its mask, but with no tensor of scores: backward computes them again.
+    graph as its mask, but backward computes the scores again. They are stored only if `value` has its own width.
 
     A target with no edges yields 0, and one whose scores are all -inf yields NaN.
     """
