@@ -27,7 +27,7 @@ from torch_geometric.nn.conv import gat_conv, gcn_conv
 
 import edgefuse
 from edgefuse.distributed import shard
-from tests.support import only_entry, outputs_and_gradients, random_edges
+from tests.support import only_entry, outputs_and_gradients, python, random_edges
 
 X, EDGES = torch.randn(20, 6, dtype=torch.float64, requires_grad=True), random_edges(20, 20, 90)
 LINEAR, DROPOUT, SCATTER = functional.linear, functional.dropout, aggregations.scatter
@@ -180,3 +180,28 @@ def test_a_hook_on_dropout_outlives_the_patch(monkeypatch):
     with edgefuse.patch():
         pass
     assert "dropout" not in vars(torch._VF)
+
+
+def test_a_saved_function_whose_name_now_holds_another_of_torchs(monkeypatch):
+    relu, x, loops = (
+        torch.nn.functional.relu,
+        torch.randn(9, 20),
+        edgefuse.Graph(torch.arange(9).repeat(2, 1)),
+    )
+    monkeypatch.setattr(torch.nn.functional, "relu", torch.nn.functional.silu)
+    out = edgefuse.propagate(loops, lambda rows, *_: relu(rows) + 2 * torch.nn.functional.relu(rows), x)
+    torch.testing.assert_close(out, x.relu() + 2 * x * x.sigmoid())
+
+
+def test_a_wrapper_from_before_our_import_runs_once_after_gc_freeze():
+    script = """
+import gc, torch
+relu = torch.nn.functional.relu
+torch.nn.functional.relu = lambda x, inplace=False: relu(x, inplace) * 2
+gc.freeze()
+import edgefuse
+loops = edgefuse.Graph(torch.arange(9).repeat(2, 1))
+print(edgefuse.propagate(loops, lambda rows, *_: torch.nn.functional.relu(rows), torch.ones(9, 20)).max().item())
+"""
+    run = python("-c", script)
+    assert run.stdout.strip() == "2.0", run.stderr

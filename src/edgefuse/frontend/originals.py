@@ -6,26 +6,52 @@ Torch looks up the function that it passes to `__torch_function__` by name. So i
 
 import functools
 import gc
+import os
+import sys
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from edgefuse.core.call_sites import CallSite, call_stack
+
+# The code between torch's call of `__torch_function__` and this module: ours, and that of `torch.compiler.disable`.
+_ON_THE_WAY = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.join(torch.__path__[0], "_dynamo", ""),
+)
 _COMPILED = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
 # Where torch looks those names up. A wrapper in any other place, such as `torch.relu`, never reaches us.
-_OWNERS = (Tensor, torch.nn.functional, torch.functional, torch.nn.init, torch.autograd)
+_OWNERS = (Tensor, functional, torch.functional, torch.nn.init, torch.autograd)
 
 
 def original(function: Any) -> Any:
     """Torch's own function if `function` is a wrapper that has taken its place, and otherwise `function` itself."""
-    if type(function) in _COMPILED or _is_unwrapped(function):
+    if type(function) in _COMPILED:
         return function
-    for owner in _OWNERS:
-        for name, value in list(vars(owner).items()):
-            if value is function:
-                return _UNWRAPPED_AT_IMPORT.get((owner, name)) or _find_replaced(owner, name) or function
+    if _is_unwrapped(function) and list(vars(functional).values()).count(function) < 2:
+        return function
+    places = [
+        (owner, name) for owner in _OWNERS for name, value in list(vars(owner).items()) if value is function
+    ]
+    # After `F.relu = F.silu`, only the calling line tells silu from a reference to relu that was saved before.
+    site = _dispatching_site() if places else None
+    for owner, name in places:
+        if len(places) == 1 or site is None or site.code.co_name == name:
+            found = _UNWRAPPED_AT_IMPORT.get((owner, name)) or _find_replaced(owner, name)
+            if found is None and site is not None and site.code.co_name == name:  # `gc.freeze` has hidden it
+                return FunctionType(site.code, vars(sys.modules[site.module]))
+            return found or function
     return function
+
+
+def _dispatching_site() -> CallSite | None:
+    """The line of torch's Python function that handed its call to us, or None if torch's C++ did."""
+    sites = call_stack(skip=_ON_THE_WAY)
+    is_from_python = next(sites).code is torch.overrides.handle_torch_function.__code__
+    return next(sites) if is_from_python else None
 
 
 def _is_unwrapped(function: Any) -> bool:

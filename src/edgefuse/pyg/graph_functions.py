@@ -87,12 +87,14 @@ def _end_for_softmax(call: own_code.LayerCall, src: Any, index: Any, dim: int) -
         return None
     if dim not in (0, -src.dim()) or src.shape[:1] != index.shape:
         return None
-    if is_permuted(src):  # stock's result would lie in memory as `src` does
-        return None
     if isinstance(src, Lazy) and is_pending(src):
         side = src.cell.edges.end_of(index)
-        return side and End(src.cell.edges, side)
-    return call.edge_sets.known(index)
+        end = side and End(src.cell.edges, side)
+    else:
+        end = call.edge_sets.known(index)
+    return (
+        None if end is None or is_permuted(src) else end
+    )  # stock's result would lie in memory as `src` does
 
 
 @dataclass(frozen=True)
