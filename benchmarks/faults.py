@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -23,21 +23,29 @@ from torch_geometric.data import Data
 
 from benchmarks import models, namespaces, results
 from edgefuse.distributed import shard
+from edgefuse.distributed.faults import Fault
 from edgefuse.graph.generators import communities
 
-# name: a drill, or None for a real fault; whether it is of a link; and the fault and verdict that are right
+
+class Case(NamedTuple):
+    fault: str  # the fault and the verdict that the job must log
+    verdict: str
+    drill: str | None = None  # None for a real fault
+    is_link: bool = False
+
+
 FAULTS = {
-    "SIGKILL": (None, False, "dead worker", "permanent"),
-    "SIGSTOP": (None, False, "unresponsive worker", "permanent"),
-    "stopped 85% of the time": (None, False, "slow worker", "permanent"),
-    "link dropped by nftables": (None, True, "cut link", "permanent"),
-    "link at 10 Mbit/s by tc": (None, True, "slow link", "permanent"),
-    "one flip in a message": ("corrupt times=1", True, "corrupt link", "transient"),
-    "flips in every message": ("corrupt", True, "corrupt link", "permanent"),
-    "one flip in a kernel": ("flip times=1", False, "wrong results", "transient"),
-    "flips in every kernel": ("flip", False, "wrong results", "permanent"),
-    "one flip in the weights": ("weights", False, "wrong weights", "transient"),
-    "the model's own NaN": (None, False, "NaN", "model"),
+    "SIGKILL": Case("dead worker", "permanent"),
+    "SIGSTOP": Case("unresponsive worker", "permanent"),
+    "stopped 85% of the time": Case("slow worker", "permanent"),
+    "link dropped by nftables": Case("cut link", "permanent", is_link=True),
+    "link at 10 Mbit/s by tc": Case("slow link", "permanent", is_link=True),
+    "one flip in a message": Case("corrupt link", "transient", "corrupt times=1", is_link=True),
+    "flips in every message": Case("corrupt link", "permanent", "corrupt", is_link=True),
+    "one flip in a kernel": Case("wrong results", "transient", "flip times=1"),
+    "flips in every kernel": Case("wrong results", "permanent", "flip"),
+    "one flip in the weights": Case("wrong weights", "transient", "weights"),
+    "the model's own NaN": Case("NaN", "model"),
 }
 _WORKERS, _STEPS = 3, 50
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -84,19 +92,22 @@ def _ration(pid: int, done: threading.Event) -> None:
 
 def run(fault: str | None, seed: int, steps: int = _STEPS) -> dict[str, Any]:
     """The losses, the events, and when the fault began."""
-    draw, (drill, is_link, *_) = random.Random(f"{fault} {seed}"), FAULTS.get(fault or "", (None, False))
+    draw = random.Random(f"{fault} {seed}")
+    case = FAULTS[fault] if fault else Case("", "")
     victim, peer = draw.sample(range(_WORKERS), 2)
-    at, place = draw.randrange(5, 15), f"link={victim}-{peer}" if is_link else f"worker={victim}"
-    job = {"seed": seed, "steps": steps, "nan": at if fault == "the model's own NaN" else -1}
-    job["drills"] = [f"{drill} {place} step={at} seed={seed}"] if drill else []
+    at = draw.randrange(5, 15)
+    place = f"link={victim}-{peer}" if case.is_link else f"worker={victim}"
+    job = {"seed": seed, "steps": steps, "nan": at if case.fault == Fault.NAN else -1}
+    job["drills"] = [f"{case.drill} {place} step={at} seed={seed}"] if case.drill else []
     found: dict[str, Any] = {"losses": {}, "events": {}, "began": None, "at": at}
-    found["ranks"] = [] if job["nan"] >= 0 else sorted([victim, peer][: 1 + is_link])
+    found["ranks"] = [] if job["nan"] >= 0 else sorted([victim, peer][: 1 + case.is_link])
     with (
         namespaces.hosts(_WORKERS) as hosts,
         tempfile.TemporaryDirectory() as job["cache"],
         contextlib.ExitStack() as cleanup,
     ):
-        pipes, workers, done = [], [], threading.Event()
+        pipes, workers = [], []
+        done = threading.Event()
         for rank in range(_WORKERS):
             ours, theirs = _CONTEXT.Pipe(False)
             workers.append(_CONTEXT.Process(target=_train, args=(hosts, rank, job, theirs)))
@@ -137,7 +148,8 @@ def run(fault: str | None, seed: int, steps: int = _STEPS) -> dict[str, Any]:
 
 def judged(fault: str, found: dict[str, Any], clean: dict[int, float]) -> dict[str, Any]:
     """It is right only if the first fault that the job names is, and it blames nothing else for good."""
-    faults, (*_, name, verdict) = [each for each in found["events"] if each["kind"] == "fault"], FAULTS[fault]
+    name, verdict = FAULTS[fault].fault, FAULTS[fault].verdict
+    faults = [each for each in found["events"] if each["kind"] == "fault"]
     faults = [each for each in faults if each["action"] != "none" or each["verdict"] == "model"]
     first = faults[0] if faults else {}
     blamed = {tuple(each["ranks"]) for each in faults if each["verdict"] == "permanent"}
@@ -175,7 +187,8 @@ def main() -> None:
     parser.add_argument(
         "--quiet-steps", type=int, default=2000, help="with no fault, beside a process that hogs a core"
     )
-    options, cases = parser.parse_args(), []
+    options = parser.parse_args()
+    cases = []
     _CONTEXT.set_forkserver_preload(
         ["benchmarks.models", "edgefuse.distributed", "edgefuse.pyg.installation"]
     )
@@ -199,7 +212,7 @@ def main() -> None:
         seconds = [each["seconds"] for each in runs]
         times = f"{statistics.median(seconds):.1f} (at most {max(seconds):.1f})"
         results.print_row(
-            fault, ", ".join(FAULTS[fault][2:]), *counts, times, f"{max(each['gap'] for each in runs):.0e}"
+            fault, ", ".join(FAULTS[fault][:2]), *counts, times, f"{max(each['gap'] for each in runs):.0e}"
         )
         results.save(options.json, cases)
     if options.quiet_steps:

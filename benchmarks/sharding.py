@@ -22,9 +22,9 @@ from edgefuse.cli.script import worker_environment
 from edgefuse.core import memory, subprocesses
 from edgefuse.distributed import partition, shard
 from edgefuse.distributed.comm import messages
-from edgefuse.distributed.health.auditing import Auditor
-from edgefuse.distributed.team import Team
-from edgefuse.distributed.training import Training
+from edgefuse.distributed.health.auditor import Auditor
+from edgefuse.distributed.membership.process_group import ProcessGroup
+from edgefuse.distributed.replica import Replica
 
 _WARM_UP, _TIMED = 2, 7
 
@@ -45,8 +45,8 @@ def _timed_checks() -> list[float]:
 
     owners = {
         Auditor: ["_check"],
-        Team: ["_vote", "_commit"],
-        Training: ["is_finite"],
+        ProcessGroup: ["_vote", "_commit"],
+        Replica: ["is_finite"],
         messages: ["digest_of"],
     }
     for owner, name in ((owner, name) for owner, names in owners.items() for name in names):
@@ -56,7 +56,8 @@ def _timed_checks() -> list[float]:
 
 def work(job: dict[str, Any], _: Callable[..., None]) -> dict[str, Any]:
     """With no folder, it is the plain patched program."""
-    imported, data = psutil.Process().memory_info().rss, None
+    imported = psutil.Process().memory_info().rss
+    data = None
     torch.manual_seed(0)
     model = models.build(job["model"], torch.empty(0, job["features"]), job["hidden"], job["classes"], False)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
@@ -75,7 +76,9 @@ def work(job: dict[str, Any], _: Callable[..., None]) -> dict[str, Any]:
         data = graphs.labelled(job["graph"])
         edgefuse.patch()
         memory.restart_peak()
-    seconds, predicted, checks, watching = [], None, _timed_checks(), []
+    checks = _timed_checks()
+    seconds, watching = [], []
+    predicted = None
     for at in range(_WARM_UP + job["tuning"] + _TIMED):
         if at == _WARM_UP + job["tuning"] and job["predict"]:
             predicted = next(vars(each) for each in sharded.predict().candidates if each.mesh == sharded.mesh)
@@ -130,7 +133,8 @@ def main() -> None:
     parser.add_argument(
         "--inside", action="store_true", help="set by --throttle, in its own network namespace"
     )
-    options, cases = parser.parse_args(), []
+    options = parser.parse_args()
+    cases = []
     if options.throttle and not options.inside:
         command = [sys.executable, "-m", "benchmarks.sharding", *sys.argv[1:], "--inside"]
         sys.exit(subprocess.run(["unshare", "--net", *command]).returncode)
@@ -161,7 +165,8 @@ def main() -> None:
     for name in options.graphs:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["EDGEFUSE_CACHE_DIR"] = os.environ["EDGEFUSE_DATA_DIR"] = folder
-            data, pieces = Data(**vars(graphs.labelled(name))), str(Path(folder, "pieces"))
+            data = Data(**vars(graphs.labelled(name)))
+            pieces = str(Path(folder, "pieces"))
             job = {
                 "graph": name,
                 "folder": pieces,

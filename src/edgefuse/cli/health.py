@@ -137,7 +137,7 @@ def report(
 ) -> None:
     """List a job's faults, and draw a timeline and a heat map of its links."""
     check_plot(plot)
-    from edgefuse.distributed.health import events, picture, store
+    from edgefuse.distributed.health import events, store, timeline
     from edgefuse.distributed.health.splits import splits_in
 
     logs = store.default_root().glob("*/events.jsonl")
@@ -152,7 +152,7 @@ def report(
             fail(f"{log} holds no events of that job" if job else f"{log} holds no events")
         own = sorted(found.values(), key=lambda each: each["time"])
         splits = splits_in(own)
-        picture.draw(own, str(plot))
+        timeline.draw(own, str(plot))
     except (OSError, ValueError) as error:
         fail(error)
     except (KeyError, TypeError, AttributeError, ArithmeticError) as error:

@@ -1,30 +1,36 @@
-"""What a step would take on each mesh: its traffic is counted, and its time and memory are scaled from a real step."""
+"""The cost of a step on each mesh, for `Planner`.
+
+Traffic is counted from the graph's geometry. Kernels get their FLOPs and bytes from `ir/cost.py`, and their time from
+the machine's roofs. The rest of a step's time and memory is scaled from a measured step.
+"""
 
 import functools
 import math
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from edgefuse.core.units import as_bytes, as_time, count_of
-from edgefuse.distributed.comm.group import summed_bytes
-from edgefuse.distributed.geometry import Geometry, Survey, slice_counts
-from edgefuse.distributed.tensor.programs import Traffic, Use, cut_for
+from edgefuse.distributed.comm.communicator import all_reduce_bytes
+from edgefuse.distributed.comm.speed import LinkSpeed
+from edgefuse.distributed.geometry import Geometry, GraphSample, slice_counts
+from edgefuse.distributed.prediction import Candidate
+from edgefuse.distributed.tensor.programs import KernelCall, Traffic, splitter_for
+from edgefuse.ir.cost import cost
 from edgefuse.ir.expressions import Domain
-from edgefuse.machine import probe, stored, workloads
+from edgefuse.machine import bandwidth, compute, gathers, probe, stored
+from edgefuse.machine.roofs import FAMILIES, Roofs
 
-LAYOUT_BYTES = 24  # an edge: its source and number, both ways, and one tuned copy
-_LEAST_DENSE = 0.1  # of a step's computing
-_COPIES = 3  # of a row that travels: packing, the socket, and unpacking
-_COPY_RATE = 4e9  # bytes a second
+_LAYOUT_BYTES_PER_EDGE = 24  # its source and number in both directions, and one tuned copy
+_MIN_DENSE_SHARE = 0.1  # of a step's compute time
+_COPIES_PER_SENT_ROW = 3  # packing, the socket, and unpacking
+_QUICK_PROBE_BYTES = (1 << 18, 1 << 26)  # one working set that fits in cache, and one that does not
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasuredStep:
     """One step on the mesh in use. Each figure is the largest of any worker."""
 
     workers: int
@@ -38,167 +44,141 @@ class Measured:
     other_rounds: int
 
 
-@dataclass(frozen=True)
-class Candidate:
-    mesh: str  # graph parts x feature slices
-    seconds: float  # of a step
-    network_seconds: float  # of those
-    memory_bytes: float  # of the fullest worker
-    sent_bytes: float  # by all workers together, in each step
+class _Transfer(NamedTuple):
+    halo_bytes: float
+    pooled_bytes: float  # within a graph part
+    overlap_seconds: float  # of the kernel that runs while the halo travels
 
 
-@dataclass(frozen=True)
-class Prediction:
-    """Worked out from a model, and not measured. The fastest candidate comes first."""
+@dataclass
+class _SparseCost:
+    """The aggregations of one step on one mesh. All but `sent_bytes` are for the busiest worker."""
 
-    workers: int
-    bandwidth: float  # bytes a second, out of one worker
-    latency: float
-    candidates: tuple[Candidate, ...]
-
-    def __str__(self) -> str:
-        links = f" on links of {self.bandwidth * 8 / 1e9:.3g} Gbit/s and {as_time(self.latency)}" * (
-            self.workers > 1
-        )
-        rows = [("mesh", "step", "of it network", "memory a worker", "sent in all")]
-        rows += [
-            (
-                c.mesh,
-                as_time(c.seconds),
-                as_time(c.network_seconds),
-                as_bytes(c.memory_bytes),
-                as_bytes(round(c.sent_bytes)),
-            )
-            for c in self.candidates
-        ]
-        table = [
-            "  ".join(cell.rjust(max(len(r[at]) for r in rows)) for at, cell in enumerate(row))
-            for row in rows
-        ]
-        return "\n  ".join(
-            [f"Predicted for {count_of(self.workers, 'worker')}{links}, not measured:", *table]
-        )
+    seconds: float = 0.0  # of kernels, and of copying the rows that travel
+    sent_bytes: float = 0.0
+    held_bytes: float = 0.0
+    rounds: int = 0
+    halo_rows: float = 0.0
+    transfers: list[_Transfer] = field(default_factory=list)
 
 
-def parse_bandwidth(bandwidth: object) -> float:
-    """Bytes a second, from text such as "25Gbit/s" or "1.2GB/s". A bare number could mean either."""
-    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([kKMGT]?)(bit/s|b/s|bps|bit|B/s)\s*", str(bandwidth))
-    if not match or not float(match[1]):
-        raise ValueError(f'bandwidth must be text such as "25Gbit/s" or "500MB/s", but is {bandwidth!r}')
-    return float(match[1]) * 1000 ** " KMGT".index(match[2].upper() or " ") / (1 if match[3] == "B/s" else 8)
-
-
-def _slice_bytes(item: Traffic, use: Use, shape: Geometry) -> np.ndarray:
-    """For each worker, of one row."""
-    cuts, row = cut_for(use.task, shape.slices), torch.empty((1, *item.row_shape), device="meta")
-    each = [(cuts(item.row_shape).of(row, rank) if cuts else row).numel() for rank in range(shape.slices)]
-    return np.tile(each, len(shape.sent) // shape.slices) * item.item_bytes
-
-
-def _trips(use: Use, shape: Geometry) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-    """For each worker: bytes of far rows, bytes within its part, and bytes that it holds. And the rounds."""
-    far, pooled, held, rounds = *(np.zeros(len(shape.sent)) for _ in range(3)), 0
-    result = Traffic(
-        Domain.TARGET,
-        use.task.row_shape(use.task.program.wide),
-        getattr(torch, use.task.result).itemsize,
-        1 + use.has_backward,
-    )
-    for item in (*use.traffic, result) if shape.slices > 1 else use.unsliced:
-        own = _slice_bytes(item, use, shape)
-        whole = own[: shape.slices].sum()
-        if item.domain is Domain.SOURCE:
-            far += shape.sent.sum(1) * whole * (item.trips > 0) + shape.far * own * (item.trips > 1)
-            held += shape.far * own * max(item.trips, 1) + shape.sent.sum(1) * whole * (item.trips > 0)
-            rounds += item.trips
-        if shape.slices > 1:
-            rows, part = shape.rows[item.domain], shape.of_part(item.domain)
-            ways = [rows * (whole - own), (part - rows) * own]
-            pooled += sum((ways[::-1] if item is result else ways)[: item.trips])
-            held += 2 * part * own
-            rounds += item.trips
-    return far, pooled, held, rounds
-
-
-def kernel_prices() -> Callable[[Use, Geometry], float]:
-    """Seconds for a program's kernels, by the probe's figures for a graph like the largest part."""
-    bench = probe.bench_for(torch.device("cpu"))
+def _roofs() -> Roofs:
+    """A job cannot wait for a whole probe, so without a stored one it measures only what the roofs need."""
+    bench = replace(probe.bench_for(torch.device("cpu")), largest=max(_QUICK_PROBE_BYTES))
     profile = stored.load(stored.identity(bench))
-
-    def price(use: Use, shape: Geometry) -> float:
-        task, edges = use.task, int(shape.of_part(Domain.EDGE).max())
-        by_heads = task.head_count >= shape.slices
-        heads = math.ceil(task.head_count / shape.slices) if by_heads else task.head_count
-        width = workloads.power_near(task.width if by_heads else task.width / shape.slices)
-        columns = int((shape.of_part(Domain.SOURCE) + shape.far).max())
-        nodes, degree = workloads.proxy_graph(max(columns, 256), edges, heads * width)
-        if task.program.score is None:
-            case, passes = workloads.sparse_sum(bench, nodes, degree, heads * width), 1 + use.has_backward
-        else:
-            case, passes = workloads.graph_attention(bench, nodes, degree, heads, width, use.has_backward), 1
-        (figure,) = probe.figures_for(profile, bench, case, seconds=0.1)
-        return passes * edges / (nodes * degree) * figure.seconds if figure else 0.0
-
-    return price
+    if not set(FAMILIES) <= profile.measured.keys():
+        cases = [*bandwidth.cases(bench, _QUICK_PROBE_BYTES), *gathers.cases(bench, _QUICK_PROBE_BYTES, ())]
+        cases.append(compute.matmul(bench, "float32", (512, 512, 512)))
+        probe.figures_for(profile, bench, *cases, seconds=0.1)
+    return Roofs(profile)
 
 
-def predict(
-    uses: Sequence[Use],
-    surveys: dict[Any, Survey],
-    measured: Measured,
+def _kernel_seconds(call: KernelCall, mesh: Geometry, roofs: Roofs) -> float:
+    """For one slice of the largest part. Backward is one more pass over the edges, or two for attention."""
+    task = call.task
+    if task.head_count >= mesh.slices:
+        task = replace(task, heads=math.ceil(task.head_count / mesh.slices))
+    else:
+        task = replace(task, width=math.ceil(task.width / mesh.slices))
+    sources = int((mesh.part_rows(Domain.SOURCE) + mesh.halo_rows).max())
+    targets, edges = (int(mesh.part_rows(domain).max()) for domain in (Domain.TARGET, Domain.EDGE))
+    counts = cost(task, sources, targets, edges)
+    row_bytes = task.head_count * task.width * getattr(torch, task.arithmetic).itemsize
+    seconds = max(
+        counts.flops / roofs.flops(task.arithmetic),
+        roofs.streaming_seconds(counts.bytes - counts.written, counts.written, counts.bytes),
+        edges * roofs.row_seconds(row_bytes, sources * row_bytes),
+    )
+    backward_passes = 1 if task.program.score is None else 2
+    return seconds * (1 + backward_passes) if call.has_backward else seconds
+
+
+def _slice_bytes(item: Traffic, call: KernelCall, mesh: Geometry) -> np.ndarray:
+    """For each worker, the bytes of its slice of one row."""
+    splitter = splitter_for(call.task, mesh.slices)
+    row = torch.empty((1, *item.row_shape), device="meta")
+    slices = [splitter(item.row_shape).of(row, rank) if splitter else row for rank in range(mesh.slices)]
+    return np.tile([each.numel() for each in slices], len(mesh.sent) // mesh.slices) * item.item_bytes
+
+
+def _add_call(total: _SparseCost, call: KernelCall, mesh: Geometry, roofs: Roofs) -> None:
+    task, program = call.task, call.task.program
+    halo, pooled, held = np.zeros((3, len(mesh.sent)))  # bytes, for each worker
+    item_bytes = getattr(torch, task.result).itemsize
+    result = Traffic(Domain.TARGET, task.row_shape(program.wide), item_bytes, 1 + call.has_backward)
+    for item in (*call.traffic, result) if mesh.slices > 1 else call.unsliced_traffic:
+        own = _slice_bytes(item, call, mesh)
+        whole = own[: mesh.slices].sum()
+        if item.domain is Domain.SOURCE:
+            forward_and_back = [mesh.sent.sum(1) * whole, mesh.halo_rows * own]
+            halo += sum(forward_and_back[: item.trips])
+            held += mesh.halo_rows * own + sum(forward_and_back[: item.trips])
+            total.rounds += item.trips
+        if mesh.slices > 1:
+            rows, part_rows = mesh.rows[item.domain], mesh.part_rows(item.domain)
+            forward_and_back = [rows * (whole - own), (part_rows - rows) * own]
+            pooled += sum((forward_and_back[::-1] if item is result else forward_and_back)[: item.trips])
+            held += 2 * part_rows * own
+            total.rounds += item.trips
+    kernel_seconds = _kernel_seconds(call, mesh, roofs)
+    overlaps = call.can_slice and program.score is None and program.reduce == "sum"
+    overlap_seconds = kernel_seconds * mesh.local_edge_share if overlaps else 0.0
+    copied = (halo + pooled).max()
+    copy_seconds = _COPIES_PER_SENT_ROW * roofs.streaming_seconds(copied, copied, 2 * copied)
+    total.seconds += kernel_seconds + copy_seconds
+    total.sent_bytes += (halo + pooled).sum()
+    total.held_bytes += held.max()
+    total.transfers.append(_Transfer(halo.max(), pooled.max(), overlap_seconds))
+
+
+def _can_slice(call: KernelCall, slices: int) -> bool:
+    return call.can_slice and splitter_for(call.task, slices) is not None
+
+
+def candidates(
+    calls: list[KernelCall],
+    samples: dict[Any, GraphSample],
+    step: MeasuredStep,
     workers: int,
-    bandwidth: float,
-    latency: float,
-) -> Prediction:
-    price = kernel_prices()
-    geometry = functools.cache(lambda name, count, slices: surveys[name].geometry(count, slices))
+    link: LinkSpeed,
+) -> dict[int, Candidate]:
+    """By the number of feature slices. `samples` has one for each graph, by its name."""
+    roofs = _roofs()
+    geometry: Callable[..., Geometry] = functools.cache(lambda name, *mesh: samples[name].geometry(*mesh))
 
-    def parts(count: int, slices: int) -> dict[str, Any]:
-        total: dict[str, Any] = dict.fromkeys(
-            ("kernels", "copying", "sent", "held", "rounds", "far rows"), 0.0
-        )
-        total["transfers"], layouts = [], {}
-        for use in uses:
-            shape = geometry(
-                use.graph.name, count, slices if use.can_slice and cut_for(use.task, slices) else 1
-            )
-            (far, pooled, held, rounds), kernels = _trips(use, shape), price(use, shape)
-            hides = use.can_slice and use.task.program.score is None and use.task.program.reduce == "sum"
-            total["transfers"].append((far.max(), pooled.max(), kernels * shape.near_share * hides))
-            layouts[use.graph.name, shape.slices] = shape.of_part(Domain.EDGE).max() * LAYOUT_BYTES
-            added = (
-                kernels,
-                (far + pooled).max() * _COPIES / _COPY_RATE,
-                (far + pooled).sum(),
-                held.max(),
-                rounds,
-            )
-            for name, value in zip(("kernels", "copying", "sent", "held", "rounds"), added, strict=True):
-                total[name] += value
-        total["held"] += sum(layouts.values())
-        total["far rows"] = sum(geometry(name, count, 1).far.mean() for name in surveys)
+    def sparse_cost(count: int, slices: int) -> _SparseCost:
+        total = _SparseCost(halo_rows=sum(geometry(name, count, 1).halo_rows.mean() for name in samples))
+        layout_edges = {}
+        for call in calls:
+            mesh = geometry(call.graph.name, count, slices if _can_slice(call, slices) else 1)
+            _add_call(total, call, mesh, roofs)
+            layout_edges[call.graph.name, mesh.slices] = mesh.part_rows(Domain.EDGE).max()
+        total.held_bytes += sum(layout_edges.values()) * _LAYOUT_BYTES_PER_EDGE
         return total
 
-    now, spread = parts(measured.workers, measured.slices), measured.workers / workers
-    scale = min(1, (1 - _LEAST_DENSE) * measured.compute_seconds / max(now["kernels"] + now["copying"], 1e-9))
-    dense = measured.compute_seconds - scale * (now["kernels"] + now["copying"])
-    own_bytes = max(measured.peak_bytes - measured.fixed_bytes - now["held"], 0)
-    candidates = []
+    now = sparse_cost(step.workers, step.slices)
+    scale = min(1, (1 - _MIN_DENSE_SHARE) * step.compute_seconds / max(now.seconds, 1e-9))
+    rows_ratio = step.workers / workers
+    dense_seconds = (step.compute_seconds - scale * now.seconds) * rows_ratio
+    dense_bytes = max(step.peak_bytes - step.fixed_bytes - now.held_bytes, 0) * rows_ratio
+    found = {}
     for slices in slice_counts(workers):
-        if slices > 1 and not any(use.can_slice and cut_for(use.task, slices) for use in uses):
+        if slices > 1 and not any(_can_slice(call, slices) for call in calls):
             continue
-        then = parts(workers, slices)
-        rest = summed_bytes(measured.gradient_bytes, workers) + measured.other_bytes * (workers - 1) / max(
-            measured.workers - 1, 1
+        then = sparse_cost(workers, slices)
+        other_bytes = all_reduce_bytes(step.gradient_bytes, workers)
+        other_bytes += step.other_bytes * (workers - 1) / max(step.workers - 1, 1)
+        other_bytes += step.gathered_bytes * (then.halo_rows / now.halo_rows if now.halo_rows else 1)
+        network = (other_bytes + sum(each.pooled_bytes for each in then.transfers)) / link.bandwidth
+        for transfer in then.transfers:
+            network += max(transfer.halo_bytes / link.bandwidth - scale * transfer.overlap_seconds, 0)
+        if workers > 1:
+            network += (then.rounds + step.other_rounds) * link.latency
+        found[slices] = Candidate(
+            mesh=f"{workers // slices}x{slices}",
+            seconds=float(dense_seconds + scale * then.seconds + network),
+            network_seconds=float(network),
+            memory_bytes=float(step.fixed_bytes + dense_bytes + then.held_bytes),
+            sent_bytes=float(then.sent_bytes + other_bytes * workers),
         )
-        rest += measured.gathered_bytes * (then["far rows"] / now["far rows"] if now["far rows"] else 1)
-        network = sum(
-            max(far / bandwidth - scale * hidden, 0) + pooled / bandwidth
-            for far, pooled, hidden in then["transfers"]
-        )
-        network += rest / bandwidth + (then["rounds"] + measured.other_rounds) * latency * (workers > 1)
-        seconds = dense * spread + scale * (then["kernels"] + then["copying"]) + network
-        memory = measured.fixed_bytes + own_bytes * spread + then["held"]
-        figures = map(float, (seconds, network, memory, then["sent"] + rest * workers))
-        candidates.append(Candidate(f"{workers // slices}x{slices}", *figures))
-    return Prediction(workers, bandwidth, latency, tuple(sorted(candidates, key=lambda each: each.seconds)))
+    return found

@@ -1,4 +1,4 @@
-"""What `shard` returns."""
+"""`Job`, which `shard` returns: the user's handle for steps, evaluations, predictions and checkpoints."""
 
 import math
 import sys
@@ -13,18 +13,16 @@ from torch import Tensor
 
 from edgefuse.core import compat
 from edgefuse.core.trees import map_tensors
-from edgefuse.distributed import costs, planning
-from edgefuse.distributed.costs import Prediction
-from edgefuse.distributed.council import Stopped
-from edgefuse.distributed.health.voting import WeightsDiffer
-from edgefuse.distributed.planning import Planner
+from edgefuse.distributed.errors import Stopped, WeightsDiffer
+from edgefuse.distributed.membership.process_group import ProcessGroup
+from edgefuse.distributed.planner import WARM_UP_STEPS, Planner, as_prediction
+from edgefuse.distributed.prediction import Prediction, parse_bandwidth
 from edgefuse.distributed.recovery.checkpointer import Checkpointer
+from edgefuse.distributed.replica import Replica
 from edgefuse.distributed.shutdown import Shutdown
-from edgefuse.distributed.team import Team
-from edgefuse.distributed.tensor.factories import Stepping
-from edgefuse.distributed.tensor.placing import whole
+from edgefuse.distributed.tensor.factories import FactoryMode
+from edgefuse.distributed.tensor.placement import full_tensor
 from edgefuse.distributed.tensor.sharded import CannotShard
-from edgefuse.distributed.training import Training
 
 T = TypeVar("T")
 
@@ -34,36 +32,36 @@ class Job:
 
     def __init__(
         self,
-        team: Team,
-        training: Training,
+        group: ProcessGroup,
+        replica: Replica,
         planner: Planner,
         checkpointer: Checkpointer,
         chooses_mesh: bool,
         before_step: Callable[[int], None],
         closing: ExitStack,
     ) -> None:
-        self._team, self._training, self._planner, self._before_step = team, training, planner, before_step
-        self._checkpointer, self._evaluations = checkpointer, 0
-        self._is_in_loop = self._is_after_loop = False  # the one that `steps` drives
-        self._chooses_at = (
-            training.step + planning.STEADY_AFTER if chooses_mesh and team.network.links else None
-        )
-        self._shutdown = Shutdown(team, checkpointer, closing)
+        self._group, self._replica, self._planner = group, replica, planner
+        self._checkpointer, self._before_step = checkpointer, before_step
+        self._evaluations = 0  # since the last step
+        self._is_in_loop = self._is_after_loop = False  # the loop that `steps` drives
+        self._chooses_at = replica.step + WARM_UP_STEPS if chooses_mesh and group.network.links else None
+        self._shutdown = Shutdown(group, checkpointer, closing)
         weakref.finalize(self, checkpointer.close).atexit = False  # a job that was dropped frees its folder
 
     @property
     def is_first(self) -> bool:
         """True on one worker, to print and to log. Another takes its place if it is lost."""
-        return self._team.network.number == self._team.decree.first and self._team.is_current
+        return self._group.network.number == self._group.view.first_worker and self._group.has_current_weights
 
     @property
     def steps_done(self) -> int:
         """Those before the checkpoint that the job resumed from count too."""
-        return self._training.step
+        return self._replica.step
 
     @property
     def mesh(self) -> str:
-        return f"{self._team.group.size // self._team.world.slices}x{self._team.world.slices}"
+        slices = self._group.context.slices
+        return f"{self._group.comm.size // slices}x{slices}"
 
     @property
     def traffic(self) -> dict[str, int]:
@@ -75,45 +73,45 @@ class Job:
         self._is_in_loop, self._is_after_loop = True, False
         try:
             for step in range(self.steps_done, count):
-                self._checkpointer.at_top(self._call)
+                self._checkpointer.start_iteration(self._call)
                 yield step
-            self._checkpointer.at_top(self._call, is_last=True)
+            self._checkpointer.start_iteration(self._call, is_last=True)
             self._is_after_loop = True
         finally:
             self._is_in_loop = False
             self._checkpointer.save_alone()
-        self._checkpointer.masks.note_end_of_loop()
+        self._checkpointer.masks.record_end_of_loop()
 
     def step(self, closure: Callable[[Any], Tensor]) -> float:
         """One step of training. `closure(data)` returns the loss, and this does the rest.
 
         The tensors of `data` look whole, but each worker holds only its rows. The closure may run more than once.
         """
-        training, optimiser = self._training, self._training.optimiser
+        replica, optimiser = self._replica, self._replica.optimiser
         if optimiser is None:
             raise RuntimeError("there is no optimiser; pass one to shard, or call evaluate")
         checkpointer = self._checkpointer
         if checkpointer.snapshots.has_stepped or not self._is_in_loop:  # the script has a loop of its own
-            checkpointer.at_top(self._call)
-        if training.step == self._chooses_at:
+            checkpointer.start_iteration(self._call)
+        if replica.step == self._chooses_at:
             self._choose_mesh()
-        self._before_step(training.step)
+        self._before_step(replica.step)
 
         def work() -> float:
-            training.clear_gradients()
+            replica.clear_gradients()
             loss = self._run(closure)
-            checkpointer.masks.check_step(self._team.world.outside_masks)
-            return training.backward(loss, self._team.group)
+            checkpointer.masks.check_step(self._group.context.outside_masks)
+            return replica.backward(loss, self._group.comm)
 
         with checkpointer.snapshots.in_call():
-            loss = self._call(work, "step")
-            if not self._team.was_replayed:
+            loss = self._call(work, "step", is_step=True)
+            if not self._group.was_replayed:
                 optimiser.step()
-                checkpointer.masks.note_step(self._team.world.outside_masks)
-                self._planner.note_step(
-                    sum(each.grad.nbytes for each in training.parameters() if each.grad is not None)
-                )
-            training.step, self._evaluations = training.step + 1, 0
+                checkpointer.masks.record_step(self._group.context.outside_masks)
+                gradients = [each.grad for each in replica.parameters() if each.grad is not None]
+                self._planner.record_step(sum(each.nbytes for each in gradients))
+            replica.step += 1
+            self._evaluations = 0
             checkpointer.snapshots.after_step()
         return loss
 
@@ -122,9 +120,9 @@ class Job:
 
         def work() -> T:
             with torch.no_grad():
-                result = map_tensors(whole, self._run(closure))
+                result = map_tensors(full_tensor, self._run(closure))
             if self._is_after_loop:
-                self._checkpointer.masks.check_last_evaluation(self._team.world.outside_masks)
+                self._checkpointer.masks.check_last_evaluation(self._group.context.outside_masks)
             return result
 
         self._evaluations += 1
@@ -142,12 +140,12 @@ class Job:
             raise ValueError(f"workers must be from 1 to 4096, but is {workers!r}")
         if not (latency is None or 0 <= latency < math.inf):
             raise ValueError(f"latency must be 0 or more seconds, but is {latency!r}")
-        rate = None if bandwidth is None else costs.parse_bandwidth(bandwidth)
-        return planning.as_prediction(self._call(lambda: self._planner.predict(workers, rate, latency)))
+        rate = None if bandwidth is None else parse_bandwidth(bandwidth)
+        return as_prediction(self._call(lambda: self._planner.predict(workers, rate, latency)))
 
     def save(self) -> Path:
         """Writes a checkpoint now, once on each machine, and returns its path."""
-        if self._training.optimiser is None:
+        if self._replica.optimiser is None:
             raise RuntimeError("a job without an optimiser only reads checkpoints; pass one to shard")
         if self._checkpointer.folder is None:
             raise RuntimeError("there is no folder for checkpoints; pass checkpoints= to shard")
@@ -166,11 +164,11 @@ class Job:
     def __exit__(self, kind: object, *_: object) -> None:
         self._shutdown.close(has_finished=kind is None)
 
-    def _call(self, work: Callable[[], T], purpose: object = None) -> T:
+    def _call(self, work: Callable[[], T], seed_key: object = None, is_step: bool = False) -> T:
         if self._shutdown.is_closed:
             raise RuntimeError("this job has been closed")
         try:
-            return self._team.call(work, purpose)
+            return self._group.call(work, seed_key, is_step)
         except WeightsDiffer:
             self._checkpointer.snapshots.discard()
             raise
@@ -179,11 +177,11 @@ class Job:
             raise Stopped(f"training stops after {self.steps_done} steps: {stop}. {outcome}") from None
 
     def _run(self, closure: Callable[[Any], T]) -> T:
-        holding = self._team.holding
-        data = holding.data()
-        with Stepping(self._team.world), compat.without_compiling():
+        local_graph = self._group.local_graph
+        data = local_graph.data()
+        with FactoryMode(self._group.context), compat.without_compiling():
             result = closure(data)
-        if name := holding.changed():
+        if name := local_graph.changed():
             raise CannotShard(
                 f"this model cannot be sharded: it changes data.{name} in place, so no step could be redone"
             )
@@ -192,10 +190,9 @@ class Job:
     def _choose_mesh(self) -> None:
         choice = self._call(self._planner.choose)
         self._chooses_at = self.steps_done + 1 if choice is None else None
-        if choice is None or self._team.was_replayed:
+        if choice is None or self._group.was_replayed:
             return
-        self._team.world.cut_into(choice["slices"])
+        prediction, slices = choice
+        self._group.context.set_slices(slices)
         if self.is_first:
-            sys.stderr.write(
-                f"edgefuse: {planning.as_prediction(choice['prediction'])}\nedgefuse: the mesh is {self.mesh}\n"
-            )
+            sys.stderr.write(f"edgefuse: {as_prediction(prediction)}\nedgefuse: the mesh is {self.mesh}\n")

@@ -4,13 +4,13 @@ import atexit
 import sys
 from contextlib import ExitStack
 
+from edgefuse.distributed.membership.process_group import ProcessGroup
 from edgefuse.distributed.recovery.checkpointer import Checkpointer
-from edgefuse.distributed.team import Team
 
 
 class Shutdown:
-    def __init__(self, team: Team, checkpointer: Checkpointer, closing: ExitStack) -> None:
-        self._team, self._checkpointer, self._closing = team, checkpointer, closing
+    def __init__(self, group: ProcessGroup, checkpointer: Checkpointer, closing: ExitStack) -> None:
+        self._group, self._checkpointer, self._closing = group, checkpointer, closing
         self.is_closed = False
         atexit.register(self.at_exit)
 
@@ -23,11 +23,11 @@ class Shutdown:
             atexit.unregister(self.at_exit)
             with self._closing:
                 self._checkpointer.close()
-                self._team.close(has_finished)
+                self._group.close(has_finished)
 
     def stop(self, why: str) -> str:
         """For a job that cannot go on. Returns a sentence on what was saved."""
         outcome = self._checkpointer.save_at_stop()
-        self._team.monitor.record_stop(why)
+        self._group.monitor.log_stop(why)
         self.close(has_finished=False)
         return outcome

@@ -57,13 +57,9 @@ def digest(text: str, tensors: dict[str, Tensor]) -> str:
     for name, tensor in sorted(tensors.items()):
         running.update(repr((name, str(tensor.dtype), list(tensor.shape))).encode())
         flat = tensor.detach().cpu().reshape(-1)
-        running.update(
-            (flat if len(flat) > 1 else flat.repeat(2)[: len(flat)])
-            .contiguous()
-            .view(torch.uint8)
-            .numpy()
-            .data
-        )
+        if len(flat) <= 1:  # it counts as contiguous whatever its stride
+            flat = flat.repeat(2)[: len(flat)]
+        running.update(flat.contiguous().view(torch.uint8).numpy().data)
     return running.hexdigest()
 
 

@@ -1,6 +1,6 @@
-"""One link: a process group of two workers, which it alone owns.
+"""One link: a torch process group of just two workers. `Network` opens one to each peer.
 
-A group cannot shrink, and one failure breaks all of it. With a group for each pair, a fault costs only its own link.
+A torch group cannot shrink, and one failure breaks all of it. With one for each pair, a fault costs only its own link.
 Two threads do all the waiting, so the training thread never blocks in the back end.
 """
 
@@ -21,7 +21,7 @@ from edgefuse.distributed.comm import messages
 from edgefuse.distributed.comm.messages import Kind, Message
 from edgefuse.distributed.comm.rendezvous import Worker
 
-_CHUNK = 1 << 20  # so that a slow link shows progress long before the time-out
+_CHUNK_BYTES = 1 << 20  # so that a slow link shows progress long before the time-out
 _REDIAL_SECONDS = 0.5
 
 
@@ -47,13 +47,14 @@ class Link:
         self.own, self.peer, self._timeout = own, peer, timedelta(seconds=timeout)
         self._on_message, self._on_change = on_message, on_change
         self._outbox: queue.SimpleQueue[Message] | None = None
-        self._side, self._joined, self._closed = int(own.number > peer.number), 0, threading.Event()
+        self._side = int(own.number > peer.number)  # our rank in the pair
+        self._joined = 0  # the number of the last connection attempt that we took part in
+        self._closed = threading.Event()
         self.failures = 0
         self.has_left = False  # the peer said goodbye
         self.refuses = False  # the peer's machine answers, and says that the worker is not there
-        self.tamper: Callable[[Tensor, bool], Tensor] | None = (
-            None  # a drill's wire: what arrives of a frame or a payload
-        )
+        # Set by a drill. It takes what is to be sent and whether that is data, and returns what arrives.
+        self.tamper: Callable[[Tensor, bool], Tensor] | None = None
         self._is_proven = False  # something has arrived on this connection
         self._store: dist.Store | None = None
         self._thread = threading.Thread(target=self._run, name=f"edgefuse link to {peer.name}", daemon=True)
@@ -105,7 +106,7 @@ class Link:
             del group
 
     def _connect(self) -> Any:
-        """The higher worker dials the lower one's store, and each call has a number of its own."""
+        """The higher worker dials the lower one's store, and each attempt has a number of its own."""
         try:
             socket.create_connection((self.peer.address, self.peer.port), 1.0).close()
             self.refuses = False
@@ -125,10 +126,8 @@ class Link:
             return None
         self._joined = call
         pair = dist.PrefixStore(f"{caller.number}/{call}", store)
-        for stage in (
-            "here",
-            "ready",
-        ):  # gloo would wait many times longer, and loudly, for one who never comes
+        # Gloo would wait many times longer, and loudly, for a peer that never comes.
+        for stage in ("here", "ready"):
             pair.set(f"{stage}/{self._side}", "")
             deadline = time.monotonic() + self._timeout.total_seconds()
             while not pair.check([f"{stage}/{1 - self._side}"]):
@@ -147,13 +146,11 @@ class Link:
     def _send(self, group: Any, message: Message) -> Kind:
         parts = [message.frame()]
         if len(message.payload) > messages.INLINE_BYTES:
-            parts += message.payload.split(_CHUNK)
-        wire = self.tamper or (lambda part, _: part)
-        works = [
-            group.send([wire(part, at > 0 and message.kind is not Kind.NOTE)], 1 - self._side, 0)
-            for at, part in enumerate(parts)
-        ]
-        for work in works:
+            parts += message.payload.split(_CHUNK_BYTES)
+        tamper = self.tamper or (lambda part, _: part)
+        is_data = message.kind is not Kind.HEARTBEAT
+        arriving = (tamper(part, is_data and at > 0) for at, part in enumerate(parts))
+        for work in [group.send([part], 1 - self._side, 0) for part in arriving]:
             work.wait(self._timeout)
         return message.kind
 
@@ -171,7 +168,8 @@ class Link:
         started = time.perf_counter()
         if size > messages.INLINE_BYTES:
             message.payload = memory.empty((size,), torch.uint8)
-            for work in [group.recv([part], 1 - self._side, 0) for part in message.payload.split(_CHUNK)]:
+            chunks = message.payload.split(_CHUNK_BYTES)
+            for work in [group.recv([chunk], 1 - self._side, 0) for chunk in chunks]:
                 work.wait(self._timeout)
         message.seconds = time.perf_counter() - started
         message.is_intact = messages.digest_of(message.payload) == message.digest

@@ -10,14 +10,15 @@ import xxhash
 from torch import Tensor
 
 FRAME_BYTES = 1024
-_HEAD, _CHECK = struct.Struct("<8qQ"), struct.Struct("<Q")
+_HEAD = struct.Struct("<8qQ")
+_CHECK = struct.Struct("<Q")  # the header's own digest
 _START = _HEAD.size + _CHECK.size
 INLINE_BYTES = FRAME_BYTES - _START
 
 
 class Kind(enum.IntEnum):
     DATA = 0
-    NOTE = 1  # a worker's state, which is also its heartbeat
+    HEARTBEAT = 1
     TEST = 2  # to be answered at once by the link's other end
     ANSWER = 3
     BYE = 4
@@ -29,7 +30,7 @@ class Message:
     origin: int
     target: int
     payload: Tensor  # bytes, which nobody may change until it has been sent
-    tag: tuple[int, int, int] = (0, 0, 0)  # the epoch, the call, and the turn within the call
+    tag: tuple[int, int, int] = (0, 0, 0)  # the epoch, the call, and the collective within the call
     label: int = 0  # what the origin was doing, to notice workers that run different code
     digest: int | None = None
     seconds: float = 0.0  # that the payload took on its last link
@@ -41,9 +42,8 @@ class Message:
         size = len(self.payload)
         head = _HEAD.pack(self.kind, self.origin, self.target, *self.tag, self.label, size, self.digest)
         inline = self.payload.numpy().tobytes() if size <= INLINE_BYTES else b""
-        return as_payload(
-            (head + _CHECK.pack(xxhash.xxh3_64_intdigest(head)) + inline).ljust(FRAME_BYTES, b"\0")
-        )
+        check = _CHECK.pack(xxhash.xxh3_64_intdigest(head))
+        return as_payload((head + check + inline).ljust(FRAME_BYTES, b"\0"))
 
 
 def digest_of(payload: Tensor) -> int:

@@ -1,7 +1,10 @@
-"""One worker's links, its mailbox, and the notes through which workers know of each other's state."""
+"""One worker's links, its mailbox, and the last heartbeat of every worker. `Communicator` sends through it.
 
+Heartbeats are forwarded round broken links, so workers can agree on a new membership view while links are down.
+"""
+
+import dataclasses
 import itertools
-import json
 import threading
 import time
 from collections import Counter
@@ -11,40 +14,42 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from edgefuse.distributed.comm import wire
+from edgefuse.distributed.comm.heartbeat import Heartbeat, Progress
 from edgefuse.distributed.comm.link import Link
 from edgefuse.distributed.comm.messages import Kind, Message, as_payload
-from edgefuse.distributed.comm.rendezvous import Meeting
+from edgefuse.distributed.comm.rendezvous import Rendezvous
+from edgefuse.distributed.faults import Fault
 
 T = TypeVar("T")
 
 _BEAT_SECONDS = 0.5
-_DISTRUST_SECONDS = 3.0  # after a damaged message, notes also take other ways
+_DISTRUST_SECONDS = 3.0  # after a damaged message, heartbeats are also forwarded round that link
 _FIRST_CONTACT_SECONDS = 60.0
 
 
 class Network:
-    def __init__(self, meeting: Meeting, timeout: float) -> None:
-        self.workers, self.number, self.timeout = meeting.workers, meeting.number, timeout
-        self._listener = meeting.listener
+    def __init__(self, rendezvous: Rendezvous, timeout: float) -> None:
+        self.workers, self.number = rendezvous.workers, rendezvous.number
+        self.timeout = timeout
+        self._listener = rendezvous.listener
         self.changed = threading.Condition()  # guards all that the links' threads write
         self.mail: dict[tuple[int, ...], Message] = {}  # by origin, then tag
-        self.notes: dict[int, dict[str, Any]] = {self.number: {"version": 0}}
-        self.relays: dict[int, int] = {}  # the next hop to a worker, where that is another one
+        self.heartbeats = {worker.number: Heartbeat() for worker in self.workers}
+        self.next_hops: dict[int, int] = {}  # by target; any other worker is reached directly
         self.on_transfer: Callable[[int, Message], None] = lambda *_: None
-        self.paused_until = 0.0  # when this process last woke from being stopped
-        self.progress: Callable[[], object] = lambda: (None, False, False)  # for the note
+        self.resumed_at = 0.0  # when this process last woke from being stopped
+        self.progress: Callable[[], Progress] = Progress
         self.on_beat: Callable[[], None] = lambda: None
         self.received: Counter[int] = Counter()  # messages, by link
-        self._counters: Counter[str] = Counter()  # of messages that were "damaged", and links that "failed"
-        self._heard: dict[int, float] = {}
-        self._damaged: dict[int, float] = {}
-        self._tests, self._closed = itertools.count(1), threading.Event()
+        self._errors: Counter[tuple[Fault, int]] = Counter()
+        self._heard: dict[int, float] = {}  # when each worker's last heartbeat came
+        self._damaged: dict[int, float] = {}  # when each link last delivered a damaged message
+        self._tests = itertools.count(1)
+        self._closed = threading.Event()
         own = self.workers[self.number]
-        self.links = {
-            peer.number: Link(own, peer, timeout, self._arrive, self._on_change)
-            for peer in self.workers
-            if peer is not own
-        }
+        peers = [peer for peer in self.workers if peer is not own]
+        self.links = {peer.number: Link(own, peer, timeout, self._arrive, self._on_change) for peer in peers}
         for link in self.links.values():
             link.open()
         self._beater = threading.Thread(target=self._beat, name="edgefuse heartbeat", daemon=True)
@@ -52,18 +57,17 @@ class Network:
             self._beater.start()
 
     def await_links(self) -> None:
-        """Until all are up. One that stays down is no obstacle if others lead round it."""
+        """Waits until all are up. One that stays down is no obstacle if others lead round it."""
         started = time.monotonic()
 
         def is_settled() -> bool:
             waited = time.monotonic() - started
             reached = waited > self.timeout and all(map(self.hears, self.links))
-            return (
-                reached or waited > _FIRST_CONTACT_SECONDS or all(link.is_up for link in self.links.values())
-            )
+            are_all_up = all(link.is_up for link in self.links.values())
+            return are_all_up or reached or waited > _FIRST_CONTACT_SECONDS
 
         self.wait(is_settled)
-        self.announce(linked=[peer for peer, link in self.links.items() if link.is_up])
+        self.announce(links_at_start=[peer for peer, link in self.links.items() if link.is_up])
         if absent := [self.workers[peer] for peer in self.links if not self.hears(peer)]:
             raise ConnectionError(
                 f"{self.name} cannot reach {absent[0].name} at {absent[0].address}; allow TCP between the workers "
@@ -75,18 +79,16 @@ class Network:
         return self.workers[self.number].name
 
     def is_first_here(self, numbers: Iterable[int]) -> bool:
-        """Among these workers, on this machine."""
-        here = [
-            number for number in numbers if self.workers[number].address == self.workers[self.number].address
-        ]
+        """Whether this is the lowest of these workers on this machine."""
+        address = self.workers[self.number].address
+        here = [number for number in numbers if self.workers[number].address == address]
         return self.number == min(here, default=self.number)
 
     def was_linked(self, one: int, other: int) -> bool:
-        """At the start."""
-        self.wait(
-            lambda: all("linked" in self.notes.get(each, {}) for each in (one, other)), 2 * self.timeout
-        )
-        return all(b in self.notes.get(a, {}).get("linked", ()) for a, b in ((one, other), (other, one)))
+        """Whether both ends found their link up at the start."""
+        beats = self.heartbeats
+        self.wait(lambda: all(beats[n].links_at_start is not None for n in (one, other)), 2 * self.timeout)
+        return all(b in (beats[a].links_at_start or ()) for a, b in ((one, other), (other, one)))
 
     def wait(self, ready: Callable[[], T | None], seconds: float = float("inf")) -> T | None:
         """The first true result of `ready`, which runs with the lock held; None after `seconds`."""
@@ -98,42 +100,48 @@ class Network:
                 self.changed.wait(min(0.1, max(deadline - time.monotonic(), 0)))
         return result
 
-    def send(self, message: Message) -> None:
-        self.links[self.relays.get(message.target, message.target)].send(message)
+    def link_towards(self, target: int) -> Link:
+        return self.links[self.next_hops.get(target, target)]
 
-    def announce(self, **fields: Any) -> None:
-        """Changes this worker's note, and tells everyone."""
+    def send(self, message: Message) -> None:
+        self.link_towards(message.target).send(message)
+
+    def announce(self, **changes: Any) -> None:
+        """Changes these fields of this worker's heartbeat, and sends it to everyone."""
         with self.changed:
-            own, now = self.notes[self.number], time.monotonic()
-            self._counters |= Counter({f"failed {peer}": link.failures for peer, link in self.links.items()})
-            fields |= {"counters": dict(self._counters), "progress": self.progress()}
+            now = time.monotonic()
+            self._errors |= Counter({(Fault.CUT_LINK, n): link.failures for n, link in self.links.items()})
             up = [peer for peer, link in self.links.items() if link.is_up]
-            clear = [peer for peer in up if now - self._damaged.get(peer, -now) > _DISTRUST_SECONDS]
-            own = self.notes[self.number] = (
-                own | fields | {"version": own["version"] + 1, "up": up, "clear": clear}
+            own = self.heartbeats[self.number] = dataclasses.replace(
+                self.heartbeats[self.number],
+                version=self.heartbeats[self.number].version + 1,
+                links_up=up,
+                links_clean=[peer for peer in up if now - self._damaged.get(peer, -now) > _DISTRUST_SECONDS],
+                link_errors=dict(self._errors),
+                progress=self.progress(),
+                **changes,
             )
-            payload = as_payload(json.dumps(own).encode())
+            payload = as_payload(wire.encode(own))
             for peer, link in self.links.items():
-                link.send(Message(Kind.NOTE, self.number, peer, payload))
+                link.send(Message(Kind.HEARTBEAT, self.number, peer, payload))
             self.changed.notify_all()
 
     def hears(self, peer: int) -> bool:
         """Whether that worker is alive, as far as anyone whom we hear can tell."""
         fresh = time.monotonic() - self.timeout
         garbled = {other for other, at in self._damaged.items() if at > fresh > self._heard.get(other, 0)}
-        reached, frontier = (
-            {self.number},
-            [other for other, link in self.links.items() if link.is_up and other not in garbled],
-        )
+        reached = {self.number}
+        frontier = [other for other, link in self.links.items() if link.is_up and other not in garbled]
         while frontier:
             reached.update(frontier)
-            onward = (other for known in frontier for other in self.notes.get(known, {}).get("up", ()))
+            onward = (other for known in frontier for other in self.heartbeats[known].links_up)
             frontier = [other for other in set(onward) - reached if self._heard.get(other, fresh) > fresh]
         return peer in reached
 
     def test(self, peer: int, payload: Tensor, seconds: float) -> tuple[float, bool] | None:
         """The time until the link's other end answered, and whether it got `payload` intact."""
-        tag, started = (-1, -1, next(self._tests)), time.perf_counter()
+        tag = (-1, -1, next(self._tests))
+        started = time.perf_counter()
         self.links[peer].send(Message(Kind.TEST, self.number, peer, payload, tag))
         self.wait(lambda: (peer, *tag) in self.mail or not self.links[peer].is_up, seconds)
         with self.changed:
@@ -146,21 +154,21 @@ class Network:
             self.mail = {key: message for key, message in self.mail.items() if key[1:3] >= before}
 
     def _arrive(self, link: Link, message: Message) -> None:
-        peer, intact = link.peer.number, message.is_intact
+        peer = link.peer.number
         if message.kind is Kind.TEST:
             nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
-            link.send(Message(Kind.ANSWER, self.number, peer, nothing, message.tag, int(intact)))
+            link.send(Message(Kind.ANSWER, self.number, peer, nothing, message.tag, int(message.is_intact)))
             return
         with self.changed:
-            if not intact:
+            if not message.is_intact:
                 self._damaged[peer] = time.monotonic()
                 if message.kind is Kind.DATA:
-                    self._counters[f"damaged {peer}"] += 1
+                    self._errors[Fault.CORRUPT_LINK, peer] += 1
                     self.announce()
-            elif message.kind is Kind.NOTE:
-                self._read_note(peer, message)
+            elif message.kind is Kind.HEARTBEAT:
+                self._read_heartbeat(peer, message)
             elif message.target != self.number:
-                self.links[self.relays.get(message.target, message.target)].send(message)
+                self.send(message)
             else:
                 self.mail[(message.origin, *message.tag)] = message
             if message.kind is Kind.DATA:
@@ -168,13 +176,15 @@ class Network:
                 self.on_transfer(peer, message)
             self.changed.notify_all()
 
-    def _read_note(self, sender: int, message: Message) -> None:
-        origin, note = message.origin, json.loads(message.payload.numpy().tobytes())
-        if note["version"] <= self.notes.get(origin, {"version": 0})["version"]:
+    def _read_heartbeat(self, sender: int, message: Message) -> None:
+        origin = message.origin
+        beat = wire.decode(Heartbeat, message.payload.numpy().tobytes())
+        if beat.version <= self.heartbeats[origin].version:
             return
-        self.notes[origin], self._heard[origin] = note, time.monotonic()
+        self.heartbeats[origin] = beat
+        self._heard[origin] = time.monotonic()
         for peer, link in self.links.items():
-            if peer not in (origin, sender) and origin not in self.notes.get(peer, {}).get("clear", ()):
+            if peer not in (origin, sender) and origin not in self.heartbeats[peer].links_clean:
                 link.send(message)
 
     def _on_change(self, _: Link) -> None:
@@ -184,7 +194,9 @@ class Network:
         last = time.monotonic()
         while not self._closed.wait(min(_BEAT_SECONDS, self.timeout / 6)):
             now = time.monotonic()
-            self.paused_until, last = now if now - last > self.timeout * 0.75 else self.paused_until, now
+            if now - last > self.timeout * 0.75:
+                self.resumed_at = now
+            last = now
             self.announce()
             self.on_beat()
 

@@ -1,4 +1,7 @@
-"""Who the workers are and where they listen. The launcher's store serves only this, since it dies with its host."""
+"""How workers find each other at the start of `shard` or of a health check.
+
+The launcher's store serves only this, since it dies with its host.
+"""
 
 import contextlib
 import functools
@@ -20,14 +23,14 @@ from edgefuse.core import compat
 from edgefuse.core.launch import LOOPBACK, Launch
 from edgefuse.distributed import errors
 
-PATIENCE = timedelta(hours=1)  # for the others to start, and for the first to partition the graph
-_LARGEST_VALUE = 4 << 20  # a store refuses much more
-_meetings = itertools.count()
+_START_TIMEOUT = timedelta(hours=1)  # for the others to start, and for the first to partition the graph
+_MAX_VALUE_BYTES = 4 << 20  # a store refuses much more
+_rendezvous_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
 class Worker:
-    """`number` and `name` last for the whole job, whoever else leaves. The name also outlasts the job."""
+    """`number` is its rank at launch. It and `name` stay whoever else leaves. The name also outlasts the job."""
 
     number: int
     name: str
@@ -37,14 +40,13 @@ class Worker:
 
 def _listening_store(address: str, port: int = 0) -> dist.TCPStore:
     """Left to itself, a store would listen on every interface."""
-    with socket.create_server(
-        (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-    ) as server:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.create_server((address, port), family=family) as server:
         return dist.TCPStore(
             address,
             server.getsockname()[1],
             is_master=True,
-            timeout=PATIENCE,
+            timeout=_START_TIMEOUT,
             wait_for_workers=False,
             multi_tenant=True,  # so that the script can still call init_process_group
             master_listen_fd=server.detach(),
@@ -64,12 +66,12 @@ def _launchers_store(launch: Launch) -> dist.Store:
     if launch.is_one_machine and not is_open:
         address = LOOPBACK
     if is_open or launch.rank > 0:
-        return dist.TCPStore(address, port, timeout=PATIENCE, wait_for_workers=False)
+        return dist.TCPStore(address, port, timeout=_START_TIMEOUT, wait_for_workers=False)
     try:
         if launch.is_one_machine:
             return _listening_store(LOOPBACK, port)
         return dist.TCPStore(
-            address, port, is_master=True, timeout=PATIENCE, wait_for_workers=False, multi_tenant=True
+            address, port, is_master=True, timeout=_START_TIMEOUT, wait_for_workers=False, multi_tenant=True
         )
     except (OSError, dist.DistNetworkError) as error:
         raise OSError(
@@ -85,7 +87,7 @@ def _exchange(store: dist.Store, launch: Launch, topic: str, own: Any) -> list[A
 
 @functools.cache
 def _contact(launch: Launch) -> tuple[dist.Store, str]:
-    """The store for all of this process's meetings, and the address on which it takes links."""
+    """The store for every rendezvous of this process, and the address on which it takes links."""
     store: dist.Store = dist.PrefixStore(f"edgefuse/{launch.name}", _launchers_store(launch))
     if launch.is_one_machine:
         return store, LOOPBACK
@@ -103,7 +105,7 @@ def _moved_to_loopback(store: dist.Store, launch: Launch) -> dist.Store:
     """For workers that turn out to share a machine. The old store closes once the first worker drops it."""
     own = _listening_store(LOOPBACK) if launch.rank == 0 else None
     port = _exchange(store, launch, "port", own.port if own else None)[0]
-    moved = own or dist.TCPStore(LOOPBACK, port, timeout=PATIENCE, wait_for_workers=False)
+    moved = own or dist.TCPStore(LOOPBACK, port, timeout=_START_TIMEOUT, wait_for_workers=False)
     _exchange(moved, launch, "moved", None)
     return moved
 
@@ -111,9 +113,8 @@ def _moved_to_loopback(store: dist.Store, launch: Launch) -> dist.Store:
 def _own_address(peer: str) -> str:
     """That of the interface which gloo was told to use, or else of the one that leads to `peer`."""
     if name := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
-        found = [
-            each.address for each in psutil.net_if_addrs().get(name, ()) if each.family == socket.AF_INET
-        ]
+        addresses = psutil.net_if_addrs().get(name, ())
+        found = [each.address for each in addresses if each.family == socket.AF_INET]
         if not found:
             raise ValueError(f"GLOO_SOCKET_IFNAME is {name!r}, but no such interface has an IPv4 address")
         return found[0]
@@ -123,21 +124,22 @@ def _own_address(peer: str) -> str:
         return str(probe.getsockname()[0])
 
 
-class Meeting:
+class Rendezvous:
     """The start of one job. Without a launcher it has a single worker."""
 
     def __init__(self, launch: Launch) -> None:
-        self._launch, self.count, self.number = launch, launch.workers, launch.rank
+        self._launch = launch
+        self.count, self.number = launch.workers, launch.rank
         self.listener: dist.TCPStore | None = None
-        self.job_token = uuid.uuid4().hex  # the same on all workers of this job, and on no other
+        self.job_id = uuid.uuid4().hex  # the same on all workers of this job, and on no other
         if self.count == 1:
             self.workers = [Worker(0, f"{socket.gethostname()}:0", "", 0)]
             return
         store, address = _contact(launch)
-        self._store = dist.PrefixStore(str(next(_meetings)), store)
+        self._store = dist.PrefixStore(str(next(_rendezvous_numbers)), store)
         self.listener = _listening_store(address)
         places = _exchange(self._store, launch, "worker", [socket.gethostname(), address, self.listener.port])
-        self.job_token = _exchange(self._store, launch, "token", self.job_token)[0]
+        self.job_id = _exchange(self._store, launch, "job id", self.job_id)[0]
         self.workers = []
         for number, (host, address, port) in enumerate(places):
             if any(other[0] == host and other[1] != address for other in places):
@@ -146,7 +148,7 @@ class Meeting:
             self.workers.append(Worker(number, f"{host}:{earlier}", address, port))
 
     def on_all(self, action: Callable[[], object]) -> None:
-        """Once in a meeting. If `action` fails on any worker, all raise its error."""
+        """If `action` fails on any worker, all raise its error. A rendezvous allows one such call."""
         if self.count == 1:
             action()
             return
@@ -172,14 +174,14 @@ class Meeting:
             except Exception as error:
                 self._store.set(name, json.dumps(f"{self.workers[0].name} failed: {error}"))
                 raise
-            for start in range(0, len(value), _LARGEST_VALUE):
-                self._store.set(f"{name}/{start}", value[start : start + _LARGEST_VALUE])  # type: ignore[arg-type]
+            for start in range(0, len(value), _MAX_VALUE_BYTES):
+                self._store.set(f"{name}/{start}", value[start : start + _MAX_VALUE_BYTES])  # type: ignore[arg-type]
             self._store.set(name, json.dumps(len(value)))
             return value
         size = json.loads(self._store.get(name))
         if isinstance(size, str):
             raise RuntimeError(size)
-        return b"".join(self._store.get(f"{name}/{start}") for start in range(0, size, _LARGEST_VALUE))
+        return b"".join(self._store.get(f"{name}/{start}") for start in range(0, size, _MAX_VALUE_BYTES))
 
     def close(self) -> None:
         """Returns once nobody needs the launcher's store any more."""

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from edgefuse.core.trees import tensors_in
 from edgefuse.distributed import state
-from edgefuse.distributed.comm.group import Group
+from edgefuse.distributed.comm.communicator import Communicator
 from edgefuse.distributed.data.tables import Schema, Table
-from edgefuse.distributed.tensor.spaces import name_of
+from edgefuse.distributed.tensor.row_sharding import name_of
 
 _BLOCK_WORDS = 1 << 18
 
@@ -32,7 +32,8 @@ def sum_of_rows(rows: Tensor, ids: Tensor) -> int:
     word = np.uint32 if rows.element_size() >= 4 else np.uint8
     width = rows[0].numel() * rows.element_size() // word().itemsize
     factors = _mixed(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
-    total, block_rows = 0, max(_BLOCK_WORDS // width, 1)
+    total = 0
+    block_rows = max(_BLOCK_WORDS // width, 1)
     for block, block_ids in zip(rows.split(block_rows), ids.split(block_rows), strict=True):
         packed = torch.empty(block.shape, dtype=block.dtype, device="cpu").copy_(block)
         words = packed.view(-1).view(torch.uint8).numpy().view(word).reshape(len(block), width)
@@ -41,9 +42,9 @@ def sum_of_rows(rows: Tensor, ids: Tensor) -> int:
     return total
 
 
-def of_data(schema: Schema, own_sums: list[dict[str, int]], group: Group) -> dict[str, str]:
-    """Inside a call. `own_sums` has this worker's `sum_of_rows` of each table's columns."""
-    sums = group.share(own_sums)
+def of_data(schema: Schema, own_sums: list[dict[str, int]], comm: Communicator) -> dict[str, str]:
+    """A collective. `own_sums` has this worker's `sum_of_rows` of each table's columns."""
+    sums = comm.all_gather_object(own_sums)
     digests = {f"data.{name}": _of_value(value) for name, value in schema.shared.items()}
     for at, table in enumerate(schema.tables):
         owner = _as_written(table)
@@ -53,7 +54,8 @@ def of_data(schema: Schema, own_sums: list[dict[str, int]], group: Group) -> dic
         for name, (dtype, shape) in table.columns.items():
             total = sum(worker[at][name] for worker in sums) % 2**64
             digests[f"{owner}.{name}"] = name_of(dtype, list(shape), table.size, total)
-    return group.share(digests)[0]  # a plain attribute, such as a path, may differ between machines
+    # A plain attribute, such as a path, may differ between machines.
+    return comm.all_gather_object(digests)[0]
 
 
 def _as_written(table: Table) -> str:

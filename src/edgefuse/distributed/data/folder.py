@@ -1,4 +1,4 @@
-"""A partition on disk: an index, and one file for each piece."""
+"""A partition on disk: an index, and one file for each piece. `partition` writes it, and `shard` reads it."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ from edgefuse.distributed.data.tables import ENDS, Schema, Table, tables_of
 from edgefuse.graph.partitioning.metis import has_metis
 
 INDEX = "index.safetensors"
-_MOST_PIECES = 4096
+_MAX_PIECES = 4096
 
 
 def _name(piece: int) -> str:
@@ -48,8 +48,8 @@ def partition(
     Any number of workers can read it, and the cut is best with several pieces for each. METIS makes the cut if
     `pymetis` is installed, unless `metis` is False.
     """
-    if isinstance(pieces, bool) or not isinstance(pieces, int) or not 1 <= pieces <= _MOST_PIECES:
-        raise ValueError(f"pieces must be a whole number from 1 to {_MOST_PIECES}, but is {pieces!r}")
+    if isinstance(pieces, bool) or not isinstance(pieces, int) or not 1 <= pieces <= _MAX_PIECES:
+        raise ValueError(f"pieces must be a whole number from 1 to {_MAX_PIECES}, but is {pieces!r}")
     if metis and not has_metis():
         raise ValueError("METIS needs the package pymetis; install it, or do without")
     target = Path(folder).absolute()
@@ -78,9 +78,8 @@ def _write(
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
         raise
-    nodes, edges = (
-        sum(table.size for table in schema.tables if bool(table.ends) == kind) for kind in (False, True)
-    )
+    nodes = sum(table.size for table in schema.tables if not table.ends)
+    edges = sum(table.size for table in schema.tables if table.ends)
     largest = max(source.work) * count / max(sum(source.work), 1)
     method = "METIS" if metis else "label propagation"
     return Summary(str(target), nodes, edges, count, method, largest, _cuts(schema, contents, labels, count))
@@ -92,12 +91,9 @@ def _piece_file(source: InMemory, piece: int) -> bytes:
         for at, table in enumerate(source.schema.tables):
             for name in (*table.columns, IDS, POINTERS if table.ends else WORK):
                 column = read(at, name, slice(None)).cpu()
-                is_small = (
-                    name == ENDS and max(each.size for each in source.schema.tables if not each.ends) < 2**31
-                )
-                tensors[f"{at}/{name}"] = (column.int() if is_small else column).clone(
-                    memory_format=torch.contiguous_format
-                )
+                if name == ENDS and max(each.size for each in source.schema.tables if not each.ends) < 2**31:
+                    column = column.int()
+                tensors[f"{at}/{name}"] = column.clone(memory_format=torch.contiguous_format)
     return safetensors.torch.save(tensors)
 
 
@@ -112,10 +108,8 @@ def _cuts(
             between += torch.bincount(ends[0] * count + ends[1], minlength=count * count)
     parts = {each: torch.arange(count) * each // count for each in (2, 4, 8, 16, 64) if each <= count}
     edges = max(int(between.sum()), 1)
-    return {
-        each: int(between.view(count, count)[own[:, None] != own].sum()) / edges
-        for each, own in parts.items()
-    }
+    between = between.view(count, count)
+    return {each: int(between[own[:, None] != own].sum()) / edges for each, own in parts.items()}
 
 
 class Folder:

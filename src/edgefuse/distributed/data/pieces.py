@@ -1,4 +1,4 @@
-"""A graph's nodes in pieces, each edge with its target. A worker takes a stretch of them, which may split a piece."""
+"""A graph's nodes in pieces, each edge with its target. `LocalGraph` loads a range of them, which may split a piece."""
 
 import contextlib
 import itertools
@@ -10,16 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.distributed.data import cutting
+from edgefuse.distributed.data import partitioner
 from edgefuse.distributed.data.tables import ENDS, Schema
 
 # Reads rows of one piece's column: a table's own, or one of these.
 Reader = Callable[[int, str, slice], Tensor]
-IDS, WORK, POINTERS = (
-    "_ids",
-    "_work",
-    "_pointers",
-)  # a row's id; a node's share; where each target's edges start
+IDS = "_ids"  # each row's id
+WORK = "_work"  # each node's work
+POINTERS = "_pointers"  # where each target's edges start
 _NODE_WORK = 4  # in edges
 
 
@@ -32,13 +30,12 @@ class Pieces(Protocol):
 
 def _node_work(schema: Schema, contents: list[dict[str, Tensor]]) -> dict[int, Tensor]:
     work = {
-        at: torch.full((table.size,), _NODE_WORK) for at, table in enumerate(schema.tables) if not table.ends
+        at: torch.full((each.size,), _NODE_WORK) for at, each in enumerate(schema.tables) if not each.ends
     }
     for table, columns in zip(schema.tables, contents, strict=True):
         if table.ends:
-            work[table.ends[1]] += torch.bincount(
-                columns[ENDS][:, 1].cpu(), minlength=len(work[table.ends[1]])
-            )
+            of_targets = work[table.ends[1]]
+            of_targets += torch.bincount(columns[ENDS][:, 1].cpu(), minlength=len(of_targets))
     return work
 
 
@@ -47,20 +44,17 @@ def labels_for(schema: Schema, contents: list[dict[str, Tensor]], count: int, me
     work = _node_work(schema, contents)
     starts = [0, *itertools.accumulate(map(len, work.values()))]
     dtype: Any = np.int32 if starts[-1] < 2**31 else np.int64
-    sources, targets = (
-        np.concatenate(
-            [
-                columns[ENDS][:, side].cpu().numpy().astype(dtype) + dtype(starts[table.ends[side]])
-                for table, columns in zip(schema.tables, contents, strict=True)
-                if table.ends and count > 1
-            ]
-            or [np.empty(0, dtype)]
-        )
-        for side in (0, 1)
-    )
-    return cutting.cut(sources, targets, torch.cat(list(work.values())).numpy(), count, metis).astype(
-        np.int32
-    )
+
+    def node_ids(side: int) -> np.ndarray:
+        parts = [
+            columns[ENDS][:, side].cpu().numpy().astype(dtype) + dtype(starts[table.ends[side]])
+            for table, columns in zip(schema.tables, contents, strict=True)
+            if table.ends and count > 1
+        ]
+        return np.concatenate(parts or [np.empty(0, dtype)])
+
+    weights = torch.cat(list(work.values())).numpy()
+    return partitioner.cut(node_ids(0), node_ids(1), weights, count, metis).astype(np.int32)
 
 
 class InMemory:
@@ -69,24 +63,27 @@ class InMemory:
     def __init__(
         self, schema: Schema, contents: list[dict[str, Tensor]], labels: np.ndarray, count: int
     ) -> None:
-        self.schema, self._contents, self._work = schema, contents, _node_work(schema, contents)
+        self.schema, self._contents = schema, contents
+        self._work = _node_work(schema, contents)
         by_table = torch.from_numpy(labels).long().split([len(work) for work in self._work.values()])
         self.work = sum(
             torch.zeros(count, dtype=torch.long).index_add_(0, own, work)
             for own, work in zip(by_table, self._work.values(), strict=True)
         ).tolist()  # type: ignore[union-attr]
-        self._order, self._starts, self._pointers = list[Tensor](), list[list[int]](), dict[int, Tensor]()
+        self._order: list[Tensor] = []  # of each table's rows, by piece
+        self._starts: list[list[int]] = []  # of each piece, in that order
+        self._pointers: dict[int, Tensor] = {}
         for at, (table, columns) in enumerate(zip(schema.tables, contents, strict=True)):
             small = torch.int32 if table.size < 2**31 else torch.int64
             if table.ends is None:
-                keys, counts = by_table[at], torch.bincount(by_table[at], minlength=count)
+                keys = by_table[at]
+                counts = torch.bincount(keys, minlength=count)
                 self._starts.append([0, *counts.cumsum(0).tolist()])
             else:
                 nodes = self._order[table.ends[1]]
                 keys = nodes.argsort().to(nodes.dtype)[columns[ENDS][:, 1].cpu()]
-                self._pointers[at] = torch.cat(
-                    [torch.zeros(1, dtype=torch.long), torch.bincount(keys, minlength=len(nodes)).cumsum(0)]
-                )
+                degrees = torch.bincount(keys, minlength=len(nodes))
+                self._pointers[at] = torch.cat([degrees.new_zeros(1), degrees.cumsum(0)])
                 self._starts.append(self._pointers[at][self._starts[table.ends[1]]].tolist())
             self._order.append(keys.argsort(stable=True).to(small))
 
@@ -104,25 +101,25 @@ class InMemory:
         yield read
 
 
-def _stretches(pieces: Pieces, start: float, end: float) -> Iterator[tuple[int, list[slice]]]:
+def _row_ranges(pieces: Pieces, start: float, end: float) -> Iterator[tuple[int, list[slice]]]:
     """The rows of each table, in each piece that lies between these shares of all the work."""
-    tables, bounds = pieces.schema.tables, [0, *itertools.accumulate(pieces.work)]
+    bounds = [0, *itertools.accumulate(pieces.work)]
     low, high = (round(share * bounds[-1]) for share in (start, end))
     for piece, (before, after) in enumerate(itertools.pairwise(bounds)):
         if max(low, before) >= min(high, after):
             continue
         with pieces.opened(piece) as read:
             rows: list[slice] = []
-            for at, table in enumerate(tables):
+            for at, table in enumerate(pieces.schema.tables):
                 if table.ends is None:
                     work = read(at, WORK, slice(None)).cumsum(0)
                     shares = [min(max((edge - before) / (after - before), 0), 1) for edge in (low, high)]
-                    goals = torch.tensor(
-                        [round(share * int(work[-1])) if len(work) else 0 for share in shares]
-                    )
+                    total = int(work[-1]) if len(work) else 0
+                    goals = torch.tensor([round(share * total) for share in shares])
                     rows.append(slice(*torch.searchsorted(work, goals, right=True).tolist()))
                 else:
-                    pointers, nodes = read(at, POINTERS, slice(None)), rows[table.ends[1]]
+                    pointers = read(at, POINTERS, slice(None))
+                    nodes = rows[table.ends[1]]
                     rows.append(slice(int(pointers[nodes.start]), int(pointers[nodes.stop])))
         yield piece, rows
 
@@ -130,23 +127,24 @@ def _stretches(pieces: Pieces, start: float, end: float) -> Iterator[tuple[int, 
 def load(pieces: Pieces, shares: Sequence[float], rank: int) -> list[dict[str, Tensor]]:
     """The columns of each table, for one of the workers among whom the work is divided by `shares`."""
     bounds = [edge / sum(shares) for edge in (0, *itertools.accumulate(shares))]
-    stretches, contents = list(_stretches(pieces, bounds[rank], bounds[rank + 1])), []
+    ranges = list(_row_ranges(pieces, bounds[rank], bounds[rank + 1]))
+    contents = []
     for at, table in enumerate(pieces.schema.tables):
-        rows = sum(found[at].stop - found[at].start for _, found in stretches)
+        rows = sum(found[at].stop - found[at].start for _, found in ranges)
         own = {
             name: torch.empty((rows, *shape), dtype=getattr(torch, dtype))
             for name, (dtype, shape) in table.columns.items()
         }
         if table.ends:
             own[ENDS] = own[ENDS].view(2, rows).t()
-        contents.append(
-            own | {IDS: torch.empty(rows, dtype=torch.int32 if table.size < 2**31 else torch.int64)}
-        )
+        own[IDS] = torch.empty(rows, dtype=torch.int32 if table.size < 2**31 else torch.int64)
+        contents.append(own)
     filled = [0] * len(contents)
-    for piece, found in stretches:
+    for piece, found in ranges:
         with pieces.opened(piece) as read:
             for at, rows_here in enumerate(found):
-                start, filled[at] = filled[at], filled[at] + rows_here.stop - rows_here.start
+                start = filled[at]
+                filled[at] += rows_here.stop - rows_here.start
                 for name, tensor in contents[at].items() if filled[at] > start else ():
                     tensor[start : filled[at]] = read(at, name, rows_here)
     return contents

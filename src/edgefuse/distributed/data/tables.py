@@ -1,4 +1,4 @@
-"""A PyG graph as tables: one for each type of node and of edge, whose columns are its tensors."""
+"""A PyG graph as tables, from which pieces are cut: one for each type of node and of edge, with tensors as columns."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,7 @@ from torch_geometric.data import Data, HeteroData
 from edgefuse.core.errors import GraphError
 
 ENDS = "edge_index"  # a column of pairs, which is that tensor transposed
+_NOT_COLUMNS = (ENDS, "num_nodes")
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,8 @@ class Schema:
         data = Data() if self.tables[0].key is None else HeteroData()
         for table, own in zip(self.tables, columns, strict=True):
             store = data if table.key is None else data[table.key]
-            for name, value in (
-                table.shared | own | ({} if table.ends else {"num_nodes": table.size})
-            ).items():
+            sizes = {} if table.ends else {"num_nodes": table.size}
+            for name, value in (table.shared | own | sizes).items():
                 store[name] = value
         for name, value in self.shared.items():
             data[name] = value
@@ -56,15 +56,14 @@ def tables_of(data: Any) -> tuple[Schema, list[dict[str, Tensor]]]:
     tables, contents = list[Table](), list[dict[str, Tensor]]()
     for at, (key, store) in enumerate(zip(keys, (*node_stores, *edge_stores), strict=True)):
         is_edges = at >= len(node_stores)
-        names = [
-            name for name in store if name not in (ENDS, "num_nodes") and isinstance(store[name], Tensor)
-        ]
+        names = [name for name in store if isinstance(store[name], Tensor) and name not in _NOT_COLUMNS]
         for name in names:
             if store[name].layout != torch.strided or store[name].requires_grad:
                 raise TypeError(
                     f"data.{name} is sparse or needs a gradient; make it dense, or a parameter of the model"
                 )
-        size, ends = store.num_nodes if not is_edges else store[ENDS].shape[-1], None
+        size = store[ENDS].shape[-1] if is_edges else store.num_nodes
+        ends = None
         if size is None:
             raise TypeError(f"set num_nodes for {key or 'data'}")
         belongs = store.is_edge_attr if is_edges else store.is_node_attr
@@ -73,20 +72,13 @@ def tables_of(data: Any) -> tuple[Schema, list[dict[str, Tensor]]]:
             ends = (keys.index(key[0]), keys.index(key[-1])) if is_typed else (0, 0)
             own = {name: tensor for name, tensor in own.items() if is_typed or name not in contents[0]}
             own[ENDS] = _checked(store[ENDS], [tables[end].size for end in ends]).t()
-        columns = {
-            name: (str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape[1:]))
-            for name, tensor in own.items()
-        }
-        rest = (
-            {name: store[name] for name in store if name not in own and name != "num_nodes"}
-            if is_typed
-            else {}
-        )
+        columns = {name: (str(t.dtype).removeprefix("torch."), tuple(t.shape[1:])) for name, t in own.items()}
+        rest = {name: store[name] for name in store if is_typed and name not in (*own, "num_nodes")}
         tables.append(Table(key, int(size), columns, ends, rest))
         contents.append(own)
-    dealt = set() if is_typed else {"num_nodes", *contents[0], *contents[1]}
+    in_tables = set() if is_typed else {"num_nodes", *contents[0], *contents[1]}
     whole = data.stores[0]  # of typed data too, this holds what belongs to no type
-    return Schema(tables, {name: whole[name] for name in whole if name not in dealt}), contents
+    return Schema(tables, {name: whole[name] for name in whole if name not in in_tables}), contents
 
 
 def _checked(edge_index: Any, sizes: list[int]) -> Tensor:

@@ -1,1 +1,1 @@
-"""Measures links and workers, checks their work, and decides what a fault is and what to do about it."""
+"""Measures links and workers, checks their work, and logs their faults. `membership/` decides what to do about them."""

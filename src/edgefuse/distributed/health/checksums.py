@@ -1,6 +1,7 @@
 """A checksum for a sum that is linear in its rows: the signed sum of the result's rows, worked out from the inputs.
 
-With random signs r, the sum of r[t] * out[t] is that of c[s] * x[s], where c depends only on the graph and the weights.
+`Auditor` uses it. With random signs r, the sum of r[t] * out[t] is that of c[s] * x[s], where c
+depends only on the graph and the weights.
 """
 
 from __future__ import annotations
@@ -27,8 +28,12 @@ from edgefuse.tuning.controls import configure
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
 
-_SIGMAS, _FEW_ROUNDINGS, _WIDEST = 4, 16, 1024
-_BLOCK_ROWS, _PARALLEL, _MOST_KNOWN = 32, 1 << 18, 32
+_SIGMAS = 4
+_EXTRA_ROUNDINGS = 16  # of a row, beyond one for each edge
+_MAX_WIDTH = 1024
+_BLOCK_ROWS = 32
+_MIN_PARALLEL_ELEMENTS = 1 << 18
+_MAX_CACHED = 32
 
 
 def _is_linear(expr: Expr) -> bool:
@@ -66,7 +71,7 @@ class _Coefficients:
         return sum(each.nbytes for each in self.rows.values())
 
 
-class _Known:
+class _CoefficientCache:
     """Coefficients cost two passes, so weights that are new at every step must not get any."""
 
     def __init__(self) -> None:
@@ -75,7 +80,7 @@ class _Known:
     def get(self, key: tuple[Any, ...], build: Callable[[], _Coefficients]) -> _Coefficients | None:
         is_worth_it = key in self._by_key or all(other[0] is not key[0] for other in self._by_key)
         found = self._by_key[key] = self._by_key.pop(key, None) or (build() if is_worth_it else None)
-        if len(self._by_key) > _MOST_KNOWN:
+        if len(self._by_key) > _MAX_CACHED:
             del self._by_key[next(iter(self._by_key))]
         return found
 
@@ -87,8 +92,9 @@ class _Known:
 def _coefficients(program: Program, topology: Topology, tensors: Mapping[str, Tensor]) -> _Coefficients:
     """They are the program's gradients at width 1. A row of n edges rounds at most n times its terms' norm."""
     degrees = np.diff(topology.rows(program.domain is Domain.SOURCE).pointers).astype(np.float64)
-    signs, found = np.random.default_rng(0).choice([-1.0, 1.0], len(degrees)), []
-    for power, seed in ((1, signs), (2, (degrees + _FEW_ROUNDINGS) ** 2)):
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], len(degrees))
+    found = []
+    for power, seed in ((1, signs), (2, (degrees + _EXTRA_ROUNDINGS) ** 2)):
         given = {
             read.name: torch.zeros(
                 (*tensors[read.name].shape[:-1], 1), dtype=torch.float64, requires_grad=True
@@ -100,23 +106,19 @@ def _coefficients(program: Program, topology: Topology, tensors: Mapping[str, Te
         leaves = {name: tensor for name, tensor in given.items() if tensor.requires_grad}
         out = execute(program, topology, given, torch.float64, snapshot=False)
         gradients = torch.autograd.grad(out, list(leaves.values()), torch.from_numpy(seed)[:, None])
-        found.append(
-            {name: gradient.numpy().reshape(-1) for name, gradient in zip(leaves, gradients, strict=True)}
-        )
+        found.append({name: each.numpy().reshape(-1) for name, each in zip(leaves, gradients, strict=True)})
     rows = {name: np.stack([found[0][name], np.abs(found[1][name])], 1) for name in found[0]}
     return _Coefficients(rows | {"": np.stack([-signs, np.ones_like(signs)], 1)})
 
 
 def _weigh(k: Builder, dtype: str, width: int) -> None:
     x, factors, sums = k.array("x", dtype), k.array("factors", "float64"), k.array("sums", "float64")
-    rows, chunks, parts = (
-        k.integer("rows"),
-        k.integer("chunks"),
-        spans(width, native_lanes(k.target, "float64")),
-    )
+    rows, chunks = k.integer("rows"), k.integer("chunks")
+    parts = spans(width, native_lanes(k.target, "float64"))
     group = k.target.registers // 4
     with k.claim(chunks) as chunk:
-        end, own = rows * (chunk + 1) // chunks, sums + chunk * (2 * width)
+        end = rows * (chunk + 1) // chunks
+        own = sums + chunk * (2 * width)
         with k.loop(rows * chunk // chunks, end, _BLOCK_ROWS) as first:
             for panel in (parts[at : at + group] for at in range(0, len(parts), group)):
                 homes = [
@@ -139,17 +141,12 @@ def _weigh(k: Builder, dtype: str, width: int) -> None:
 def _weighed(x: Tensor, factors: np.ndarray) -> np.ndarray:
     """[2, width]: the weighted sums of the rows and of their squares."""
     x = x.detach().reshape(1, -1) if x.dim() == 1 else x.detach()
-    x = (
-        x
-        if x.stride(1) == 1 and not x.is_neg()
-        else x.resolve_neg().clone(memory_format=torch.contiguous_format)
-    )
+    if x.stride(1) != 1 or x.is_neg():
+        x = x.resolve_neg().clone(memory_format=torch.contiguous_format)
     assert factors.shape == (len(x), 2)
-    chunks = torch.get_num_threads() if x.numel() >= _PARALLEL else 1
-    sums, kernel = (
-        np.zeros((chunks, 2, x.shape[1])),
-        compiled(_weigh, str(x.dtype).removeprefix("torch."), x.shape[1]),
-    )
+    chunks = torch.get_num_threads() if x.numel() >= _MIN_PARALLEL_ELEMENTS else 1
+    sums = np.zeros((chunks, 2, x.shape[1]))
+    kernel = compiled(_weigh, str(x.dtype).removeprefix("torch."), x.shape[1])
     arguments = {"x": x.data_ptr(), "factors": address(factors), "sums": address(sums), "stride": x.stride(0)}
     kernel.launch(chunks, arguments | {"rows": len(x), "chunks": chunks})
     return sums.sum(0)
@@ -159,9 +156,8 @@ def excess(task: Task, topology: Topology, tensors: Mapping[str, Tensor], out: T
     """The checksum's error over its rounding bound; None if this sum has no checksum."""
     program = task.program
     scalars = [tensors[read.name] for read in program.inputs if not read.wide]
-    if not (_suits(program) and task.heads is None and 0 < task.width <= _WIDEST) or any(
-        t.requires_grad for t in scalars
-    ):
+    has_checksum = _suits(program) and task.heads is None and 0 < task.width <= _MAX_WIDTH
+    if not has_checksum or any(each.requires_grad for each in scalars):
         return None
 
     def build() -> _Coefficients:
@@ -169,11 +165,8 @@ def excess(task: Task, topology: Topology, tensors: Mapping[str, Tensor], out: T
         with torch.inference_mode(False), torch.enable_grad(), past_checkpoints, configure(tune=False):
             return _coefficients(program, topology, tensors)
 
-    key, known = (
-        (program, *(fingerprint(each.reshape(-1)) for each in scalars)),
-        topology.memo.once("checksums", _Known),
-    )
-    if (found := known.get(key, build)) is None:
+    key = (program, *(fingerprint(each.reshape(-1)) for each in scalars))
+    if (found := topology.memo.once("checksums", _CoefficientCache).get(key, build)) is None:
         return None
     rows = found.rows
     with np.errstate(all="ignore"):

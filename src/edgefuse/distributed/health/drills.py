@@ -1,4 +1,4 @@
-"""Makes faults happen, so that operators can rehearse. Nothing that detects or decides imports this."""
+"""Injects the faults that `shard(drills=...)` asks for. Nothing that detects or handles faults imports this."""
 
 import math
 import os
@@ -18,8 +18,8 @@ from edgefuse.core.subprocesses import Child
 
 _OF_WORKERS = ("kill", "stop", "hang", "slow", "flip", "nan", "weights")
 _OF_LINKS = ("cut", "throttle", "corrupt")
-_LOADED_EDGES = 500  # a kernel with fewer leaves the chip idle
-_THROTTLED_RATE = 2e6
+_MIN_KERNEL_EDGES = 500  # a kernel with fewer leaves the chip idle
+_THROTTLED_BYTES_PER_SECOND = 2e6
 
 # Stops a process for most of the time, as a cgroup's quota does, until its input closes.
 _STOPPER = """
@@ -44,12 +44,13 @@ class Drill:
     seed: int = 0
 
 
-def parse(text: str, workers: int) -> Drill:
-    """From such as "kill worker=1 step=10" or "corrupt link=0-2 times=1"."""
+def parse_drill(text: str, workers: int) -> Drill:
+    """Reads text such as "kill worker=1 step=10" or "corrupt link=0-2 times=1"."""
     kind, *parts = str(text).replace(",", " ").split() or [""]
     if kind not in (*_OF_WORKERS, *_OF_LINKS):
         raise ValueError(f"the drill {text!r} must start with one of {', '.join(_OF_WORKERS + _OF_LINKS)}")
-    place, given = "link" if kind in _OF_LINKS else "worker", dict(part.partition("=")[::2] for part in parts)
+    place = "link" if kind in _OF_LINKS else "worker"
+    given = dict(part.partition("=")[::2] for part in parts)
     try:
         numbers = tuple(map(int, given.pop(place).split("-")))
         options: dict[str, Any] = {
@@ -85,9 +86,8 @@ class Injector:
         self._undo: list[Any] = []
 
     def before(self, step: int) -> None:
-        due, self._waiting = (
-            [each for each in self._waiting if (each.step <= step) == side] for side in (True, False)
-        )
+        due = [each for each in self._waiting if each.step <= step]
+        self._waiting = [each for each in self._waiting if each.step > step]
         for drill in due:
             _Fault(drill, self._undo).start(self._links, self._weights())
 
@@ -98,8 +98,10 @@ class Injector:
 
 class _Fault:
     def __init__(self, drill: Drill, undo: list[Any]) -> None:
-        self._drill, self._undo, self._random = drill, undo, random.Random(drill.seed)
-        self._left, self._ends = drill.times, time.monotonic() + drill.seconds
+        self._drill, self._undo = drill, undo
+        self._random = random.Random(drill.seed)
+        self._left = drill.times
+        self._ends = time.monotonic() + drill.seconds
         self._spared = self._random.randrange(3)  # so that the seed picks where in the step it strikes
 
     def start(self, links: Mapping[int, Any], weights: Sequence[Tensor]) -> None:
@@ -131,12 +133,12 @@ class _Fault:
         return strikes
 
     def _flip_bit(self, tensor: Tensor) -> None:
-        """The highest of the exponent, in one element."""
+        """Flips the highest bit of one element's exponent."""
         bits = tensor.view(-1).view({2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
         bits[self._random.randrange(len(bits))] ^= 1 << 8 * tensor.element_size() - 2
 
     def _in_kernel(self, _: Any, topology: Any, __: Any, out: Tensor) -> None:
-        if topology.num_edges < _LOADED_EDGES or not out.numel() or not self._strikes():
+        if topology.num_edges < _MIN_KERNEL_EDGES or not out.numel() or not self._strikes():
             return
         if self._drill.kind == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -154,7 +156,7 @@ class _Fault:
         return part
 
     def _throttle(self, part: Tensor, _: bool) -> Tensor:
-        time.sleep(len(part) / _THROTTLED_RATE * (time.monotonic() < self._ends))
+        time.sleep(len(part) / _THROTTLED_BYTES_PER_SECOND * (time.monotonic() < self._ends))
         return part
 
     def _corrupt(self, part: Tensor, is_data: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""The audit log: one JSON object a line."""
+"""The event log, with one JSON object a line. `Monitor` writes it, and `edgefuse health report` reads it."""
 
 import contextlib
 import json
@@ -13,8 +13,9 @@ from typing import IO, Any
 
 from edgefuse.core import formats
 from edgefuse.core.units import printable
+from edgefuse.distributed.faults import Fault
 
-_TAIL = 1 << 18
+_TAIL_BYTES = 1 << 18
 
 Event = dict[str, Any]
 
@@ -22,7 +23,7 @@ Event = dict[str, Any]
 def describe(event: Event) -> str:
     where = " to ".join(map(str, event["workers"]))
     head = f"step {event['step']}: {event['fault']}{f' at {where}' if where else ''}"
-    if event["fault"] == "split":
+    if event["fault"] == Fault.SPLIT:
         head += f" of ranks {event['evidence']['this half']} from {event['evidence']['other half']}"
     return printable(f"{head}: {event['verdict']}; action: {event['action']}")
 
@@ -56,9 +57,10 @@ class Log:
         mark = json.dumps({"job": self.job, "id": event["id"]})[1:-1].encode()
         with self.path.open("a+b") as file:
             _lock(file)
-            file.seek(max(file.seek(0, os.SEEK_END) - _TAIL, 0))
+            file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
             if mark not in (tail := file.read()):
-                file.write(b"\n" * (tail[-1:] not in b"\n") + json.dumps(event).encode() + b"\n")
+                separator = b"" if tail[-1:] in b"\n" else b"\n"  # a crash may have cut the last line short
+                file.write(separator + json.dumps(event).encode() + b"\n")
 
 
 def _lock(file: IO[bytes]) -> None:

@@ -1,9 +1,9 @@
-"""Work whose exact result is known, to time a worker and to see whether it can be trusted."""
+"""A self-test whose exact result is known. It times a worker, and a quarantined worker must pass it."""
 
 import contextlib
 import functools
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -18,10 +18,16 @@ from edgefuse.tuning.controls import configure
 _NODES, _DEGREE, _WIDTH = 2048, 48, 64
 
 
+class Outcome(NamedTuple):
+    seconds: float  # of one pass
+    is_right: bool  # in all passes
+
+
 @functools.cache
 def _problem() -> tuple[Topology, Tensor, Tensor, Tensor]:
     """Each node sums the next few round a ring, in whole numbers that floats hold exactly."""
-    random, targets = np.random.default_rng(0), np.repeat(np.arange(_NODES), _DEGREE)
+    random = np.random.default_rng(0)
+    targets = np.repeat(np.arange(_NODES), _DEGREE)
     x, weight = random.integers(-50, 50, (_NODES, _WIDTH)), random.integers(-8, 8, (_WIDTH, _WIDTH))
     running = np.concatenate([np.zeros((1, _WIDTH), np.int64), x, x]).cumsum(0)
     expected = (running[_DEGREE : _DEGREE + _NODES] - running[:_NODES]) @ weight
@@ -29,15 +35,17 @@ def _problem() -> tuple[Topology, Tensor, Tensor, Tensor]:
     return topology, *(torch.from_numpy(each.astype(np.float32)) for each in (x, weight, expected))  # type: ignore[return-value]
 
 
-def run(seconds: float) -> tuple[float, bool]:
-    """Repeats it for so long. Gives the time of one pass, and whether all were right."""
+def run(seconds: float) -> Outcome:
+    """Repeats the test for so long, and at least once."""
     topology, x, weight, expected = _problem()
-    passes, is_right, started = 0, True, time.perf_counter()
+    passes = 0
+    is_right = True
+    started = time.perf_counter()
     with decisions.unlogged(), configure(tune=False), torch.autocast("cpu", enabled=False):
         while not passes or time.perf_counter() - started < seconds:
             is_right &= torch.equal(aggregate(Adjacency(topology), x, "sum") @ weight, expected)
             passes += 1
-    return (time.perf_counter() - started) / passes, is_right
+    return Outcome((time.perf_counter() - started) / passes, is_right)
 
 
 def conditions() -> dict[str, Any]:

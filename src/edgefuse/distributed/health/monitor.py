@@ -1,4 +1,7 @@
-"""One worker's part in a job's health: the baseline, the watch over its steps, and the log."""
+"""One worker's health monitor: it holds the baseline, follows up slowdowns, and writes the event log.
+
+`ProcessGroup` gives it the votes after each call, and asks it before the next whether a new view is needed.
+"""
 
 import warnings
 from collections import Counter
@@ -6,95 +9,111 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from edgefuse.distributed.comm.group import Group
+from edgefuse.distributed.comm.communicator import Communicator
 from edgefuse.distributed.comm.network import Network
-from edgefuse.distributed.health import judging, measuring, store
-from edgefuse.distributed.health.deciding import probation_seconds
-from edgefuse.distributed.health.decree import Decree, numbers_in, place_of
+from edgefuse.distributed.faults import Action, Fault, FaultEvent, Location, Reason, Verdict, location_of
+from edgefuse.distributed.health import measurements, store, thresholds
 from edgefuse.distributed.health.events import Event, Log
-from edgefuse.distributed.health.judging import Finding
-from edgefuse.distributed.health.measuring import Measurement
-from edgefuse.distributed.health.watching import Meter, Watch
+from edgefuse.distributed.health.measurements import Measurement
+from edgefuse.distributed.health.slowdowns import LinkMeter, SlowdownDetector, Stall
+from edgefuse.distributed.health.thresholds import Ends, Finding
+from edgefuse.distributed.health.votes import Vote
+from edgefuse.distributed.membership.view import MembershipView, probation_seconds
 
-Reason = list[Any]  # for a council: a fault, its place, and the evidence
-
-_SUMMARY_SECONDS = 300.0
-_LEAST_QUIET, _MOST_QUIET = 2.0, 600.0  # after a suspicion that was not confirmed
+_TRAFFIC_INTERVAL_SECONDS = 300.0
+# After a suspicion that a measurement did not confirm, further ones are ignored for a while.
+_MIN_BACKOFF_SECONDS = 2.0
+_MAX_BACKOFF_SECONDS = 600.0
+_SLOWNESS = (Fault.SLOW_LINK, Fault.SLOW_WORKER, Fault.ALL_SLOW)
 
 
 class Monitor:
     def __init__(
         self, network: Network, path: Path | None, callback: Callable[[Event], object] | None
     ) -> None:
-        self._network, self.names = network, [worker.name for worker in network.workers]
-        self._folder = store.folder_for(self.names)
+        self._network = network
+        self._names = [worker.name for worker in network.workers]
+        self._folder = store.folder_for(self._names)
+        self._messages: Counter[Ends] = Counter()  # since the job began
         self.log = Log(path or self._folder / "events.jsonl", "", callback)
-        self.meter, self.step, self._messages = Meter(), 0, Counter[tuple[str, str]]()
+        self.meter = LinkMeter()
+        self.step = 0
         self.baseline: Measurement = {"time": 0.0, "workers": {}, "links": []}
         network.on_transfer = self.meter.add
-        self.begin(Decree(0, list(range(len(self.names)))))
+        self.begin(MembershipView(0, list(range(len(self._names)))))
 
-    def begin(self, decree: Decree) -> None:
-        """All that the members derive from votes starts anew with each decree, so that it is the same for all."""
-        self._decree, self.watch = decree, Watch(self.names, decree.members, self.baseline)
-        self._suspects, self._reasons = list[Finding](), list[Reason]()
-        self._due = {
-            place: each["until"]
-            for place, each in decree.sentences.items()
-            if set(numbers_in(place)) <= set(decree.members)
-        }
-        self._failures = dict(decree.offences)
-        self._now, self._quiet_until, self._quiet, self._summarised = 0.0, 0.0, _LEAST_QUIET, 0.0
+    def begin(self, view: MembershipView) -> None:
+        """All that the members derive from votes starts anew with each view, so that it is the same for all."""
+        self._view = view
+        self._detector = SlowdownDetector(self._names, view.members, self.baseline)
+        self._suspects: list[Finding] = []
+        self._reasons: list[Reason] = []
+        members = set(view.members)
+        self._retest_at = {at: each.until for at, each in view.probations.items() if members.issuperset(at)}
+        self._offences = dict(view.offences)
+        self._backoff_seconds = _MIN_BACKOFF_SECONDS
+        self._now = self._backoff_until = self._traffic_logged_at = 0.0  # by the first member's clock
 
-    def record(
-        self, name: str, kind: str, evidence: dict[str, Any], workers: tuple[str, ...] = (), **facts: Any
+    def _log(
+        self, name: str, kind: str, evidence: dict[str, Any], workers: tuple[str, ...] = (), **fields: Any
     ) -> None:
-        network, members = self._network, self._decree.members
-        event = {"kind": kind, "step": self.step, "workers": list(workers), **facts, "evidence": evidence}
-        if len(members) < len(self.names):  # those who are missing may go on, and number their events alike
-            name, event["members"] = f"{name}@{min(members, default='')}", sorted(members)
-        is_stop = facts.get("action") == "stopped"  # which this machine's first worker may not see
-        writes = (network.is_first_here(members) or is_stop) and (len(self.names) > 1 or kind == "fault")
+        network, members = self._network, self._view.members
+        event = {"kind": kind, "step": self.step, "workers": list(workers), **fields, "evidence": evidence}
+        if len(members) < len(self._names):  # those who are missing may go on, and number their events alike
+            name = f"{name}@{min(members, default='')}"
+            event["members"] = sorted(members)
+        is_stop = fields.get("action") is Action.STOPPED  # which this machine's first worker may not see
+        writes = (network.is_first_here(members) or is_stop) and (len(self._names) > 1 or "fault" in fields)
         self.log.add(name, event, writes, network.number == min(members, default=network.number))
 
-    def record_faults(self, name: str, events: list[dict[str, Any]], **facts: Any) -> None:
-        for at, each in enumerate(events):
-            workers = tuple(self.names[number] for number in numbers_in(each["place"]))
-            own = {key: each[key] for key in ("fault", "verdict", "action")} | {
-                "ranks": numbers_in(each["place"])
-            }
-            self.record(f"{name}.{at}", "fault", each["evidence"], workers, **own, **facts)
+    def log_faults(self, name: str, events: list[FaultEvent]) -> None:
+        for at, event in enumerate(events):
+            workers = tuple(self._names[number] for number in event.location)
+            fields = {"fault": event.fault, "verdict": event.verdict, "action": event.action}
+            self._log(f"{name}.{at}", "fault", event.evidence, workers, **fields, ranks=list(event.location))
 
-    def record_stop(self, why: str) -> None:
-        event = {"fault": "too few workers", "place": "", "verdict": "permanent", "action": "stopped"}
-        self.record_faults("stop", [event | {"evidence": {"why": why}}])
+    def log_resumed(self, lost_seconds: float) -> None:
+        view = self._view
+        self.log_faults(f"{view.epoch}.retried", view.retried)
+        names = tuple(self._names[number] for number in view.members)
+        self._log(f"{view.epoch}.resumed", "resumed", {"seconds": round(lost_seconds, 3)}, names)
 
-    def _note(self, name: str, findings: list[Finding], verdict: str) -> None:
-        events = [
-            {
-                "fault": f.fault,
-                "place": self._place(f),
-                "evidence": f.evidence,
-                "verdict": verdict,
-                "action": "none",
-            }
-            for f in findings
-        ]
-        self.record_faults(name, events)
+    def log_stop(self, why: str) -> None:
+        event = FaultEvent(Fault.TOO_FEW_WORKERS, (), Verdict.PERMANENT, Action.STOPPED, {"why": why})
+        self.log_faults("stop", [event])
 
-    def _place(self, finding: Finding) -> str:
-        return place_of(map(self.names.index, finding.workers))
+    def _log_findings(self, name: str, findings: list[Finding], verdict: Verdict) -> None:
+        events = [FaultEvent(f.fault, self._location(f), verdict, Action.NONE, f.evidence) for f in findings]
+        self.log_faults(name, events)
+
+    def log_traffic(self, name: str) -> None:
+        links = []
+        for ends, traffic in self._detector.totals.items():
+            sender, receiver = map(self._names.index, ends)
+            self._messages[ends] += traffic.messages
+            errors = self._network.heartbeats[receiver].link_errors.get((Fault.CORRUPT_LINK, sender), 0)
+            links.append(
+                {"from": ends[0], "to": ends[1], "messages": traffic.messages, "bytes": traffic.bytes}
+                | {"seconds": traffic.seconds, "worst seconds": traffic.worst_seconds}
+                | {"errors": errors, "error rate": min(errors / self._messages[ends], 1)}
+            )
+        if links:
+            self._log(f"{name}.traffic", "traffic", {"links": links, "conditions": self._detector.conditions})
+            self._detector.totals.clear()
+            self._traffic_logged_at = self._now
+
+    def _location(self, finding: Finding) -> Location:
+        return location_of(map(self._names.index, finding.workers))
 
     def start(self, measurement: Measurement) -> None:
-        """The job's own measurement is what it watches against. The stored one shows what was bad before it began."""
-        self.baseline, self.log.job = measurement, f"{measurement['time']:.6f}"
-        self.begin(self._decree)
-        self._reasons = [
-            [each.fault, self._place(each), each.evidence]
-            for each in judging.findings(measurement, measurement)
-        ]
-        self.record("start", "start", measurement, tuple(self.names))
-        if len(self.names) == 1:
+        """The job compares its steps with its own measurement. The stored baseline shows what was bad before."""
+        self.baseline = measurement
+        self.log.job = f"{measurement['time']:.6f}"
+        self.begin(self._view)
+        findings = thresholds.findings(measurement, measurement)
+        self._reasons = [Reason(each.fault, self._location(each), each.evidence) for each in findings]
+        self._log("start", "start", measurement, tuple(self._names))
+        if len(self._names) == 1:
             return
         try:
             original = store.baseline(self._folder)
@@ -102,79 +121,51 @@ class Monitor:
                 store.save_baseline(self._folder, measurement | {"is_provisional": True})
             elif original is not None and original["time"] != measurement["time"]:
                 store.add(self._folder, measurement)
-                self._note(
-                    "drift",
-                    [each for each in judging.findings(measurement, original) if "slow" in each.fault],
-                    "drift",
-                )
+                findings = thresholds.findings(measurement, original)
+                self._log_findings("drift", [f for f in findings if f.fault in _SLOWNESS], Verdict.DRIFT)
         except (OSError, ValueError) as error:
             warnings.warn(f"edgefuse: the stored baseline is left out: {error}", RuntimeWarning, stacklevel=2)
 
-    def observe(self, call: int, votes: list[dict[str, Any]], is_step: bool) -> None:
-        self._now = votes[0]["time"]
-        for finding in self.watch.add(votes, is_step):
-            if finding.fault == "all slow":
-                self._note(f"{call}.all", [finding], "load or heat")
-            elif finding.fault == "slow worker":
-                self._reasons.append([finding.fault, self._place(finding), finding.evidence])
-            elif self._now >= self._quiet_until:
+    def observe(self, call: int, votes: list[Vote], is_step: bool) -> None:
+        self._now = votes[0].time
+        for finding in self._detector.add(votes, is_step):
+            if finding.fault is Fault.ALL_SLOW:
+                self._log_findings(f"{call}.all", [finding], Verdict.LOAD_OR_HEAT)
+            elif finding.fault is Fault.SLOW_WORKER:
+                self._reasons.append(Reason(finding.fault, self._location(finding), finding.evidence))
+            elif self._now >= self._backoff_until:
                 self._suspects.append(finding)
-        self._reasons += [
-            ["passed", place, evidence] for place, evidence in votes[0].get("applicants", {}).items()
-        ]
-        if self._now - (self._summarised or self._now) > _SUMMARY_SECONDS:
-            self.summarise(str(call))
-        self._summarised = self._summarised or self._now
+        for number, request in votes[0].rejoin_requests.items():
+            evidence = {"epoch": request.epoch, "call": request.call, "clean seconds": request.clean_seconds}
+            self._reasons.append(Reason(None, (number,), evidence, request))
+        self._traffic_logged_at = self._traffic_logged_at or self._now
+        if self._now - self._traffic_logged_at > _TRAFFIC_INTERVAL_SECONDS:
+            self.log_traffic(str(call))
 
-    def summarise(self, name: str) -> None:
-        links: list[dict[str, Any]] = [
-            {
-                "from": ends[0],
-                "to": ends[1],
-                "messages": count,
-                "bytes": size,
-                "seconds": seconds,
-                "worst seconds": worst,
-            }
-            for ends, (count, size, seconds, worst) in self.watch.totals.items()
-        ]
-        if not links:
-            return
-        counters = {
-            self.names[number]: note.get("counters", {}) for number, note in list(self._network.notes.items())
-        }
-        for link in links:
-            ends = link["from"], link["to"]
-            self._messages[ends] += link["messages"]
-            link["errors"] = counters.get(ends[1], {}).get(f"damaged {self.names.index(ends[0])}", 0)
-            link["error rate"] = min(link["errors"] / self._messages[ends], 1)  # both since the job began
-        self.record(f"{name}.traffic", "traffic", {"links": links, "conditions": self.watch.conditions})
-        self.watch.totals.clear()
-        self._summarised = self._now
-
-    def review(self, group: Group) -> list[Reason]:
-        """Before a call: measures again where something looks wrong, or has served its time."""
-        due = [place for place, until in self._due.items() if self._now >= until]
+    def review(self, comm: Communicator) -> list[Reason]:
+        """Before a call: measures again if a link looks slow or a probation has run out."""
+        due = [at for at, until in self._retest_at.items() if self._now >= until]
         if self._reasons or not (self._suspects or due):
             return self._reasons
-        now, suspects, self._suspects = measuring.measure(group), self._suspects, []
-        found = {self._place(each): each for each in judging.findings(now, self.baseline)}
-        self.record(f"{group.epoch}.{group.call}.review", "review", now, tuple(now["workers"]))
-        for place in due:
-            if place in found:
-                self._failures[place] += 1
-                self._due[place] = self._now + probation_seconds(self._network.timeout, self._failures[place])
+        now = measurements.measure(comm)
+        suspects = {self._location(each): each for each in self._suspects}
+        self._suspects = []
+        found = {self._location(each): each for each in thresholds.findings(now, self.baseline)}
+        self._log(f"{comm.epoch}.{comm.call}.review", "review", now, tuple(now["workers"]))
+        for at in due:
+            if at in found:
+                self._offences[at] += 1
+                self._retest_at[at] = self._now + probation_seconds(self._network.timeout, self._offences[at])
             else:
-                self._reasons.append(["passed", place, {"measured": "within its thresholds"}])
-        passing = []
-        for place, suspect in {self._place(each): each for each in suspects}.items():
-            if place in found and place not in self._decree.sentences:
-                self._reasons.append([found[place].fault, place, suspect.evidence | found[place].evidence])
-            elif "stalled seconds" in suspect.evidence and not any(
-                str(number) in found for number in numbers_in(place)
-            ):
-                passing.append(suspect)
-        self._note(f"{group.epoch}.{group.call}.passing", passing, "transient")
+                self._reasons.append(Reason(None, at, {"measured": "within its thresholds"}))
+        stalls: list[Finding] = []
+        for at, suspect in suspects.items():
+            if at in found and at not in self._view.probations:
+                self._reasons.append(Reason(found[at].fault, at, suspect.evidence | found[at].evidence))
+            elif isinstance(suspect, Stall) and not any((number,) in found for number in at):
+                stalls.append(suspect)
+        self._log_findings(f"{comm.epoch}.{comm.call}.passing", stalls, Verdict.TRANSIENT)
         if suspects and not self._reasons:
-            self._quiet_until, self._quiet = self._now + self._quiet, min(self._quiet * 4, _MOST_QUIET)
+            self._backoff_until = self._now + self._backoff_seconds
+            self._backoff_seconds = min(self._backoff_seconds * 4, _MAX_BACKOFF_SECONDS)
         return self._reasons

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgefuse.core.units import printable
+from edgefuse.distributed.faults import Action, Fault
 from edgefuse.distributed.health.events import Event
 
 
@@ -34,7 +35,7 @@ def splits_in(events: Sequence[Event]) -> list[Split]:
     regroupings = {
         (tuple(each["members"]), _epoch(each)): each["step"]
         for each in events
-        if each.get("action") == "quarantined" and tuple(each.get("members", ())) in resumed
+        if each.get("action") == Action.QUARANTINED and tuple(each.get("members", ())) in resumed
     }
     found = [
         Split(regroupings[one, epoch], [list(one), list(other)], is_confirmed=True)
@@ -43,12 +44,12 @@ def splits_in(events: Sequence[Event]) -> list[Split]:
     ]
     confirmed = [half for split in found for half in split.halves]
     for each in events:
-        if each.get("fault") == "split" and each["evidence"]["this half"] not in confirmed:
+        if each.get("fault") == Fault.SPLIT and each["evidence"]["this half"] not in confirmed:
             halves = [each["evidence"]["this half"], each["evidence"]["other half"]]
             found.append(Split(each["step"], halves, is_confirmed=False))
     return found
 
 
 def _epoch(event: Event) -> str:
-    """The id of an event of a regrouping begins with how many there have been."""
+    """The stored id of an event of a view change begins with the view's epoch."""
     return event["id"].partition(".")[0]

@@ -1,100 +1,86 @@
-"""Measures a set of workers outside any job: those of a launcher, or this process alone."""
+"""`edgefuse health baseline` and `check`: measures a launcher's workers, or this process alone, outside any job."""
 
 from pathlib import Path
 from typing import Any
 
 from edgefuse.core import internals, launch
-from edgefuse.distributed.comm.group import Group
+from edgefuse.distributed.comm.communicator import Communicator
 from edgefuse.distributed.comm.network import Network
-from edgefuse.distributed.comm.rendezvous import Meeting
-from edgefuse.distributed.health import judging, measuring, store
-from edgefuse.distributed.health.decree import first_hops
-from edgefuse.distributed.health.measuring import Measurement
+from edgefuse.distributed.comm.rendezvous import Rendezvous
+from edgefuse.distributed.health import measurements, store, thresholds
+from edgefuse.distributed.health.measurements import Measurement
+from edgefuse.distributed.membership.view import first_hops
 
 HEALTHY, FAULTY, NO_BASELINE = 0, 1, 3
-_SAMPLES, _TIMEOUT = 15, 6.0
+_SAMPLES = 15
+_TIMEOUT = 6.0
 
 
 def run(command: str, root: str | None, replace: bool) -> dict[str, Any]:
     """For "baseline" or "check". Every worker gets the first one's outcome, whose "code" is for the scheduler."""
     internals.SHARDING.require()
-    meeting = Meeting(launch.current())
-    meeting.close()
-    network = Network(meeting, _TIMEOUT)
+    rendezvous = Rendezvous(launch.current())
+    rendezvous.close()
+    network = Network(rendezvous, _TIMEOUT)
     try:
         network.await_links()
-        group = _group(network)
-        now = measuring.measure(group, _SAMPLES)
+        comm = _communicator(network)
+        now = measurements.measure(comm, _SAMPLES)
         folder = store.folder_for(now["workers"], None if root is None else Path(root))
         try:
             own: dict[str, Any] = {"baseline": store.baseline(folder)}
         except (OSError, ValueError) as error:
             own = {"baseline": None} if replace and command == "baseline" else {"error": str(error)}
-        known = group.share(own)
+        known = comm.all_gather_object(own)
         if problem := next((each["error"] for each in known if "error" in each), None):
             return {"code": NO_BASELINE, "error": problem}
-        original = min(
-            (each["baseline"] for each in known if each["baseline"]),
-            key=lambda each: each["time"],
-            default=None,
-        )
-        outcome = (
-            _baseline(now, original, replace) if command == "baseline" else _check(now, original, folder)
-        )
-        if network.is_first_here(group.members) and "error" not in outcome:
-            (store.save_baseline if command == "baseline" else store.add)(folder, now)
-        return group.share(outcome | {"folder": str(folder), "measurement": now})[0]
+        baselines = [each["baseline"] for each in known if each["baseline"]]
+        original = min(baselines, key=lambda each: each["time"], default=None)
+        is_baseline = command == "baseline"
+        outcome = _baseline(now, original, replace) if is_baseline else _check(now, original, folder)
+        if network.is_first_here(comm.members) and "error" not in outcome:
+            (store.save_baseline if is_baseline else store.add)(folder, now)
+        return comm.all_gather_object(outcome | {"folder": str(folder), "measurement": now})[0]
     finally:
         network.close()
 
 
-def _group(network: Network) -> Group:
+def _communicator(network: Network) -> Communicator:
     """Its messages go round links that are down from the start."""
     numbers = range(len(network.workers))
-    down = [[one, other] for one in numbers for other in range(one) if not network.was_linked(one, other)]
-    network.relays = {
-        target: hop for target, hop in first_hops(network.number, numbers, down).items() if hop != target
-    }
+    down = [(other, one) for one in numbers for other in range(one) if not network.was_linked(one, other)]
+    network.next_hops = first_hops(network.number, numbers, down)
 
     def check(awaited: int) -> None:
-        if not network.hears(awaited) or any(note.get("counters") for note in network.notes.values()):
-            spoilt = [(n, key) for n, note in network.notes.items() for key in note.get("counters", ())]
-            one, other = (spoilt[0][0], int(spoilt[0][1].split()[1])) if spoilt else (network.number, awaited)
+        failed = [(one, other) for one in numbers for _, other in network.heartbeats[one].link_errors]
+        if failed or not network.hears(awaited):
+            one, other = failed[0] if failed else (network.number, awaited)
             raise ConnectionError(
                 f"the link between {network.workers[one].name} and {network.workers[other].name} failed"
             )
 
-    return Group(network, numbers, 0, check)
+    return Communicator(network, numbers, 0, check)
 
 
 def _baseline(now: Measurement, original: Measurement | None, replace: bool) -> dict[str, Any]:
-    findings = [vars(each) for each in judging.findings(now, now)]
+    findings = [vars(each) for each in thresholds.findings(now, now)]
     if findings:
-        return {
-            "code": FAULTY,
-            "findings": findings,
-            "error": "a faulty system is no baseline, so none was stored",
-        }
+        error = "a faulty system is no baseline, so none was stored"
+        return {"code": FAULTY, "findings": findings, "error": error}
     if original and not (replace or original.get("is_provisional")):
-        return {
-            "code": NO_BASELINE,
-            "error": "these workers have a baseline already; pass --replace to take a new one",
-        }
+        error = "these workers have a baseline already; pass --replace to take a new one"
+        return {"code": NO_BASELINE, "error": error}
     return {"code": HEALTHY, "findings": [], "replaced": original and original["time"]}
 
 
 def _check(now: Measurement, original: Measurement | None, folder: Path) -> dict[str, Any]:
-    findings = [vars(each) for each in judging.findings(now, original or now)]
+    findings = [vars(each) for each in thresholds.findings(now, original or now)]
     if original is None:
         error = (
             f"these {len(now['workers'])} workers have no baseline; take one with `edgefuse health baseline`"
         )
         return {"code": FAULTY if findings else NO_BASELINE, "findings": findings, "error": error}
     later = [each for each in store.later(folder, original["time"]) if each["time"] != now["time"]]
-    drifts = [vars(each) for each in judging.drifts(original, [*later, now])]
-    return {
-        "code": FAULTY if findings else HEALTHY,
-        "findings": findings,
-        "drift": drifts,
-        "baseline": original,
-    }
+    drifts = [vars(each) for each in thresholds.drifts(original, [*later, now])]
+    code = FAULTY if findings else HEALTHY
+    return {"code": code, "findings": findings, "drift": drifts, "baseline": original}

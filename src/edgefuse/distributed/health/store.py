@@ -12,9 +12,10 @@ import xxhash
 
 from edgefuse.core import files, formats, settings
 from edgefuse.distributed.health import migration
-from edgefuse.distributed.health.measuring import Measurement
+from edgefuse.distributed.health.measurements import Measurement
 
-_RECENT, _MOST_KEPT = 20, 200
+_MAX_RUNS = 200
+_RECENT_RUNS = 20  # which are never thinned out
 
 
 def default_root() -> Path:
@@ -76,9 +77,8 @@ def baseline(folder: Path) -> Measurement | None:
 def save_baseline(folder: Path, measurement: Measurement) -> None:
     """The one before it, if any, is kept under another name."""
     path = folder / "baseline.json"
-    if (
-        path.exists() and json.dumps(measurement["time"]).encode() not in path.read_bytes()
-    ):  # or a neighbour wrote ours
+    # Another worker on this disk may have written the same measurement already.
+    if path.exists() and json.dumps(measurement["time"]).encode() not in path.read_bytes():
         files.replace(folder / f"replaced-{time.time_ns()}.json", path.read_bytes(), durable=True)
     _write(path, measurement)
 
@@ -97,5 +97,5 @@ def add(folder: Path, measurement: Measurement) -> None:
     """Older runs are thinned out, so that the span stays and the number is bounded."""
     _write(folder / f"run-{round(measurement['time'] * 1e3):015}.json", measurement)
     runs = sorted(folder.glob("run-*.json"))
-    for path in runs[1:-_RECENT:2] if len(runs) > _MOST_KEPT else ():
+    for path in runs[1:-_RECENT_RUNS:2] if len(runs) > _MAX_RUNS else ():
         path.unlink(missing_ok=True)

@@ -8,14 +8,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from edgefuse.distributed.council import Stopped
+from edgefuse.distributed.errors import Stopped
+from edgefuse.distributed.membership.process_group import ProcessGroup
 from edgefuse.distributed.recovery import signals
 from edgefuse.distributed.recovery.checkpoints import CheckpointFolder, State
 from edgefuse.distributed.recovery.identity import Identity, used_optimisers
 from edgefuse.distributed.recovery.outside_masks import OutsideMasks
 from edgefuse.distributed.recovery.snapshots import Snapshots
-from edgefuse.distributed.team import Team
-from edgefuse.distributed.training import Training
+from edgefuse.distributed.replica import Replica
 
 Call = Callable[[Callable[[], Any]], Any]  # runs a function on all workers
 
@@ -23,8 +23,8 @@ Call = Callable[[Callable[[], Any]], Any]  # runs a function on all workers
 class Checkpointer:
     def __init__(
         self,
-        team: Team,
-        training: Training,
+        group: ProcessGroup,
+        replica: Replica,
         folder: CheckpointFolder | None,
         every: int,
         identity: Identity,
@@ -32,33 +32,36 @@ class Checkpointer:
         claim: ExitStack,
     ) -> None:
         """`claim` holds the folder's lock. A job that trains nothing has no `folder`."""
-        self._team, self._training, self._identity, self.masks = team, training, asdict(identity), masks
-        self.folder, self._every, self._claim, self._process = folder, every, claim, os.getpid()
-        self.snapshots = Snapshots(training, watches_script=folder is not None)
+        self._group, self._replica, self.masks = group, replica, masks
+        self.folder, self._every, self._claim = folder, every, claim
+        self._identity = asdict(identity)
+        self._process = os.getpid()
+        self.snapshots = Snapshots(replica, watches_script=folder is not None)
         self._is_closed = False
         # The first two decide when all workers save together, so they are the same on all.
-        self._last_attempt = training.step
+        self._last_attempt = replica.step
         self._was_saved_midway = False
-        self._on_disk = (training.step, masks.stored())  # as far as this worker knows
+        self._on_disk = (replica.step, masks.stored())  # as far as this worker knows
         self._take_snapshot()
-        if training.optimiser:
-            used_optimisers.add(training.optimiser)
+        if replica.optimiser:
+            used_optimisers.add(replica.optimiser)
         if folder:
             claim.enter_context(signals.listening(self.save_alone, self._is_finishing_iteration))
 
     def _take_snapshot(self) -> None:
-        may_have_to_save = self.folder or (self._team.network.links and self._training.optimiser)
+        may_have_to_save = self.folder or (self._group.network.links and self._replica.optimiser)
         if may_have_to_save:
-            self.snapshots.at_top(self._team.is_current)
+            self.snapshots.start_iteration(self._group.has_current_weights)
 
     def _is_finishing_iteration(self) -> bool:
         return self.snapshots.has_stepped
 
-    def at_top(self, call: Call, is_last: bool = False) -> None:
+    def start_iteration(self, call: Call, is_last: bool = False) -> None:
         """Between two iterations, on all workers. A checkpoint that cannot be written is only warned of."""
         self._take_snapshot()
-        signals.end_if_told()
-        step, last = self._training.step, self._last_attempt
+        signals.exit_if_signalled()
+        step = self._replica.step
+        last = self._last_attempt
         is_due = step != last if is_last else step // self._every > last // self._every
         if self.folder and (is_due or self._was_saved_midway):
             try:
@@ -75,23 +78,23 @@ class Checkpointer:
         return self._save_together(call)
 
     def _save_together(self, call: Call) -> Path:
-        """Once on each machine."""
-        folder, team = self.folder, self._team
+        """A collective, in which one worker on each machine writes."""
+        folder, group = self.folder, self._group
         assert folder is not None
 
         def write() -> str:
-            training = self._training.state()
-            name = folder.name_for(training, team.decree.half)
-            if team.network.is_first_here(team.decree.members):
-                folder.write(name, self._labelled(training))
+            state = self._replica.state()
+            name = folder.name_for(state, group.view.half)
+            if group.network.is_first_here(group.view.members):
+                folder.write(name, self._labelled(state))
             return str(name)
 
         # A scheduler may yet step in this iteration, so such a checkpoint is written again at its end.
-        self._last_attempt = self._training.step
-        self._was_saved_midway = self.snapshots.has_stepped and bool(self._training.also)
+        self._last_attempt = self._replica.step
+        self._was_saved_midway = self.snapshots.has_stepped and bool(self._replica.also)
         call(lambda: None)  # whose vote compares the workers' weights
         path = folder.path / call(write)
-        self._on_disk = (self._training.step, self.masks.stored())
+        self._on_disk = (self._replica.step, self.masks.stored())
         return path
 
     def save_alone(self) -> None:
@@ -104,11 +107,9 @@ class Checkpointer:
             self._warn_of(error, "A restart will resume from an earlier step")
 
     def save_at_stop(self) -> str:
-        """Even for a job without a folder. Returns a sentence on the outcome."""
-        job = self._team.monitor.log.job.partition(".")[0]
-        folder = self.folder or CheckpointFolder(
-            Path(f"edgefuse-{job}").absolute(), self._training.is_finite_state
-        )
+        """Saves even if the job has no folder. Returns a sentence on the outcome."""
+        fallback = Path(f"edgefuse-{int(self._group.monitor.baseline['time'])}").absolute()
+        folder = self.folder or CheckpointFolder(fallback, self._replica.is_finite_state)
         try:
             step = self._save_newest(folder)
         except OSError as error:
@@ -119,15 +120,16 @@ class Checkpointer:
 
     def _save_newest(self, folder: CheckpointFolder) -> int | None:
         """The step that a restart resumes from, or None if this worker has nothing to offer. Raises OSError."""
-        training = self.snapshots.newest() if self._team.is_current else None
-        if training is None:
+        state = self.snapshots.newest() if self._group.has_current_weights else None
+        if state is None:
             return None
-        step, masks = training["step"], self.masks.stored()
+        step = state["step"]
+        masks = self.masks.stored()
         saved_step, saved_masks = self._on_disk
         is_amended = step == saved_step and (masks != saved_masks or self._was_saved_midway)
-        name = folder.name_for(training, self._team.decree.half)
+        name = folder.name_for(state, self._group.view.half)
         if is_amended or (step > saved_step and not folder.has_new(name)):
-            folder.write(name, self._labelled(training))
+            folder.write(name, self._labelled(state))
         if step >= saved_step:
             self._on_disk = (step, masks)
         return self._on_disk[0]
@@ -138,12 +140,12 @@ class Checkpointer:
             self.save_alone()
             self._is_closed = True
 
-    def _labelled(self, training: State) -> State:
-        return training | {"identity": self._identity, "outside masks": self.masks.stored()}
+    def _labelled(self, state: State) -> State:
+        return state | {"identity": self._identity, "outside masks": self.masks.stored()}
 
     def _warn_of(self, error: OSError, outcome: str) -> None:
         warnings.warn(
-            f"edgefuse: a checkpoint could not be written after {self._training.step} steps: {error}. {outcome}",
+            f"edgefuse: a checkpoint could not be written after {self._replica.step} steps: {error}. {outcome}",
             RuntimeWarning,
             stacklevel=4,
         )

@@ -13,7 +13,7 @@ from typing import Any
 from edgefuse.core import files, formats
 from edgefuse.distributed import state
 
-_KEPT = 3
+_MAX_CHECKPOINTS = 3
 _NAME = re.compile(r"(nonfinite-)?step-(\d+)(?:\.(half-\d+))?\.safetensors")
 
 State = dict[str, Any]
@@ -65,7 +65,8 @@ class CheckpointFolder:
 
     def best(self) -> Found:
         """The newest that is sound and finite, or else the newest that is sound."""
-        listed, found = self._newest_first(), Found()
+        listed = self._newest_first()
+        found = Found()
         self._inherited = {name for name, _ in listed}
         for name, path in listed:
             if found.step >= 0 and not name.is_finite:
@@ -107,7 +108,7 @@ class CheckpointFolder:
         for other, path in self._newest_first():
             is_ours = other.half == name.half or (not name.half and other in self._inherited)
             if is_ours and other.is_finite == name.is_finite and other.step <= name.step:
-                if kept >= _KEPT:
+                if kept >= _MAX_CHECKPOINTS:
                     path.unlink(missing_ok=True)
                 kept += other not in self._unusable
         if not name.is_finite:

@@ -1,4 +1,4 @@
-"""What a checkpoint belongs to, and how a job differs from that. `Training.misfit` checks the model's shapes."""
+"""What a checkpoint belongs to, and how a job differs from that. `Replica.mismatch` checks the model's shapes."""
 
 import math
 import weakref
@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from edgefuse.distributed.recovery.checkpoints import State
-from edgefuse.distributed.training import Training
+from edgefuse.distributed.replica import Replica
 
 Settings = dict[str, Any]
 
 # These choose an implementation or name the parameters, and leave the mathematics alone.
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "verbose"}
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 
 # Those of this process's earlier jobs. They hold the settings that such a job ended on, not those it began with.
 used_optimisers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -31,29 +31,34 @@ class Identity:
     settings: Settings  # of the optimiser and the schedulers, before the first step
 
     @classmethod
-    def of(cls, training: Training, data: dict[str, str]) -> "Identity":
-        names = {id(parameter): name for name, parameter in training.model.named_parameters()}
-        groups = training.optimiser.param_groups if training.optimiser else []
+    def of(cls, replica: Replica, data: dict[str, str]) -> "Identity":
+        names = {id(parameter): name for name, parameter in replica.model.named_parameters()}
+        groups = replica.optimiser.param_groups if replica.optimiser else []
         return cls(
             data,
-            type(training.optimiser).__name__,
+            type(replica.optimiser).__name__,
             [[names.get(id(parameter), "") for parameter in group["params"]] for group in groups],
-            [type(each).__name__ for each in training.also],
-            _settings_in(training.state(), training),
+            [type(each).__name__ for each in replica.also],
+            _settings_in(replica.state(), replica),
         )
 
 
-def _settings_in(state: State, training: Training) -> Settings:
-    """By names that a message can use."""
+def _optimiser_settings(state: State) -> Settings:
     groups = state["optimiser"]["param_groups"] if state["optimiser"] else []
     found: Settings = {}
     for at, group in enumerate(groups):
         suffix = f" of parameter group {at}" if len(groups) > 1 else ""
         found |= {f"{name}{suffix}": value for name, value in group.items() if name not in _NOT_SETTINGS}
-    for at, (each, own) in enumerate(zip(training.also, state["also"], strict=False)):
+    return _plain(found)
+
+
+def _settings_in(state: State, replica: Replica) -> Settings:
+    """Those of the optimiser and the schedulers, by names that a message can use."""
+    found = _optimiser_settings(state)
+    for at, (each, own) in enumerate(zip(replica.also, state["also"], strict=False)):
         if isinstance(each, LRScheduler):
             found |= _of_scheduler(own, f"also[{at}]")
-    return {name: _plain(value) for name, value in found.items()}
+    return _plain(found)
 
 
 def _of_scheduler(state: State, owner: str) -> Settings:
@@ -110,33 +115,28 @@ def _changed_objects(ours: Identity, theirs: Identity) -> list[str]:
     return []
 
 
-def differences(ours: Identity, theirs: Identity | None, stored: State, training: Training) -> list[str]:
+def differences(ours: Identity, theirs: Identity | None, stored: State, replica: Replica) -> list[str]:
     """The reasons to refuse the checkpoint `stored`, which has no identity if it is of version 1."""
     if theirs is not None:
-        last = _settings_in(stored, training) if training.optimiser in used_optimisers else {}
-        return changed_data(ours, theirs) + (
-            _changed_objects(ours, theirs) or _changed_settings(ours.settings, theirs.settings, last)
-        )
-    if training.optimiser and stored["optimiser"]:  # each kind of optimiser has settings that the others lack
-        own, other = (
-            set(each["param_groups"][0]) for each in (training.optimiser.state_dict(), stored["optimiser"])
-        )
-        if own - other - _NOT_SETTINGS - {"initial_lr"} and other - own - _NOT_SETTINGS - {"initial_lr"}:
+        last = _settings_in(stored, replica) if replica.optimiser in used_optimisers else {}
+        changes = _changed_objects(ours, theirs) or _changed_settings(ours.settings, theirs.settings, last)
+        return changed_data(ours, theirs) + changes
+    if replica.optimiser and stored["optimiser"]:  # each kind of optimiser has settings that the others lack
+        ignored = _NOT_SETTINGS | {"initial_lr"}
+        own = set(replica.optimiser.state_dict()["param_groups"][0]) - ignored
+        other = set(stored["optimiser"]["param_groups"][0]) - ignored
+        if own - other and other - own:
             return [f"its optimiser was not {ours.optimiser}"]
     return []
 
 
-def doubts_of_version_1(ours: Identity, stored: State, training: Training) -> list[str]:
+def possible_changes_in_version_1(ours: Identity, stored: State) -> list[str]:
     """It holds only the last settings, which the script may have changed as it trained, so they prove nothing."""
-    last = _settings_in(stored, training)
-    unscheduled = {
-        name: value
-        for name, value in ours.settings.items()
-        if not (name.startswith("also[") or f"initial_{name}" in last)
-    }
+    last = _optimiser_settings(stored)
+    unscheduled = {name: value for name, value in ours.settings.items() if f"initial_{name}" not in last}
     return _changed_settings(unscheduled, last, last)
 
 
 def listed(differences: list[str]) -> str:
-    more = len(differences) - _MOST_NAMED
-    return "; ".join(differences[:_MOST_NAMED]) + (f"; and {more} more" if more > 0 else "")
+    more = len(differences) - _MAX_NAMED
+    return "; ".join(differences[:_MAX_NAMED]) + (f"; and {more} more" if more > 0 else "")

@@ -19,17 +19,17 @@ _MODE = 0o666  # the folder's own permissions decide who may use it
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, job_token: str, rank: int) -> Iterator[None]:
+def claimed(folder: Path, job_id: str, rank: int) -> Iterator[None]:
     """Raises RuntimeError if another job has the folder, and OSError if it cannot be written."""
     process = os.getpid()
-    path = folder / f".job-{job_token}-{rank}-{process}@{socket.gethostname()}.lock"
+    path = folder / f".job-{job_id}-{rank}-{process}@{socket.gethostname()}.lock"
     own = FileLock(path, timeout=0, mode=_MODE, thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # One at a time, so that of two jobs that start at once, one wins.
         with FileLock(folder / ".entry.lock", _ENTRY_SECONDS, _MODE):
             for other in folder.glob(".job-*-*-*@*.lock"):
-                if not other.name.startswith(f".job-{job_token}-"):
+                if not other.name.startswith(f".job-{job_id}-"):
                     _remove_if_stale(other)
             files.replace(path, b"held by a running job\n", durable=True)  # as a checkpoint is written
             own.acquire()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 
 from edgefuse.distributed import state
-from edgefuse.distributed.tensor.spaces import World
+from edgefuse.distributed.tensor.row_sharding import ShardContext
 from edgefuse.frontend.entry import realise
 
 _DIFFERENCE = (
@@ -18,15 +18,15 @@ _DIFFERENCE = (
 )
 
 
-class WatchedWorld(World):
-    """Keeps a digest of each plain mask or index that meets the graph's rows in a call."""
+class MaskRecordingContext(ShardContext):
+    """Keeps a digest of each plain mask or index that is combined with a sharded tensor in a call."""
 
     def begin(self) -> None:
         super().begin()
         self.outside_masks: set[str] = set()
 
-    def witness(self, plain: Tensor) -> None:
-        super().witness(plain)
+    def record_plain(self, plain: Tensor) -> None:
+        super().record_plain(plain)
         if plain.numel() > 1 and not (plain.is_floating_point() or plain.is_complex()):
             self.outside_masks.add(state.digest("", {"": realise(plain)}))
 
@@ -41,7 +41,8 @@ class OutsideMasks:
         """The first two are what `stored` gave. `refusal` makes the error for a difference."""
         self._stored_of_steps, self._stored_of_evaluations = set(of_steps), set(of_evaluations)
         self._of_steps, self._of_evaluations = set[str](), set(of_evaluations)
-        self._steps, self._refusal = 0, refusal
+        self._refusal = refusal
+        self._steps = 0
         self._is_past_loop = False  # a later loop is a new phase of training, which may have other masks
 
     @property
@@ -60,9 +61,10 @@ class OutsideMasks:
         if self._is_unchecked and is_swapped and not self._is_past_loop:
             raise self._refusal(_DIFFERENCE)
 
-    def note_step(self, used: set[str]) -> None:
+    def record_step(self, used: set[str]) -> None:
         self._of_steps = self._of_steps & used if self._steps else set(used)
-        self._of_evaluations, self._steps = set(), self._steps + 1
+        self._of_evaluations = set()
+        self._steps += 1
 
     def check_last_evaluation(self, used: set[str]) -> None:
         """For an evaluation after the loop, which is all that the restart of a finished job does."""
@@ -71,7 +73,7 @@ class OutsideMasks:
         elif self._stored_of_evaluations and not used <= self._stored_of_evaluations:
             raise self._refusal(_DIFFERENCE)
 
-    def note_end_of_loop(self) -> None:
+    def record_end_of_loop(self) -> None:
         self._is_past_loop = True
         if self._is_unchecked:
             warnings.warn(

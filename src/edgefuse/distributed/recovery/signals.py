@@ -10,9 +10,8 @@ from types import FrameType
 from typing import Any
 
 _SIGNALS: list[int] = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
-_ITERATION_SECONDS = (
-    3.0  # for the script to finish its iteration; Docker kills after 10, and torchrun after 30
-)
+# For the script to finish its iteration. Docker kills a process after 10 seconds, and torchrun after 30.
+_ITERATION_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -39,14 +38,14 @@ def listening(save: Callable[[], None], is_worth_waiting: Callable[[], bool]) ->
     try:
         yield
     finally:
-        end_if_told()
+        exit_if_signalled()
         _listeners.remove(listener)
         for number in list(_previous) if _is_main_thread() and not _listeners else ():
             if signal.getsignal(number) is _handle:  # or the script has set its own since
                 signal.signal(number, _previous.pop(number))
 
 
-def end_if_told() -> None:
+def exit_if_signalled() -> None:
     """For the top of an iteration, which a signal may be waiting for."""
     if _pending and _is_main_thread():
         _save_all()

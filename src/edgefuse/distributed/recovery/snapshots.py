@@ -15,28 +15,28 @@ from torch import Tensor
 
 from edgefuse.distributed import state
 from edgefuse.distributed.recovery.checkpoints import State
-from edgefuse.distributed.training import Training
+from edgefuse.distributed.replica import Replica
 
 
 class Snapshots:
-    def __init__(self, training: Training, watches_script: bool) -> None:
+    def __init__(self, replica: Replica, watches_script: bool) -> None:
         """Without `watches_script`, only the top of an iteration is ever offered."""
-        self._training, self._watches_script = training, watches_script
+        self._replica, self._watches_script = replica, watches_script
         self._top: State | None = None
-        self._adoptions = training.adoptions
+        self._adoptions = replica.adoptions
         self._after_step: dict[str, object] = {}  # the digests as the step left them
-        self._script_changes = {
-            f"also {at}" for at in range(len(training.also))
-        }  # after a step, as far as seen
+        # The parts of the state that the script changes after a step, as far as it has been seen to.
+        self._script_changes = {f"also {at}" for at in range(len(replica.also))}
         self.has_stepped = False  # in this iteration
         self._is_in_call = False
 
-    def at_top(self, is_current: bool) -> None:
+    def start_iteration(self, is_current: bool) -> None:
         """`is_current` is whether this worker holds the weights that training has reached."""
-        if self._after_step and self._adoptions == self._training.adoptions:
+        if self._after_step and self._adoptions == self._replica.adoptions:
             self._script_changes |= self._changed()
-        self._top = _copied(self._training.state()) if is_current else None
-        self._adoptions, self._after_step = self._training.adoptions, {}
+        self._top = _copied(self._replica.state()) if is_current else None
+        self._adoptions = self._replica.adoptions
+        self._after_step = {}
         self.has_stepped = self._is_in_call = False
 
     @contextlib.contextmanager
@@ -54,11 +54,9 @@ class Snapshots:
         self._top, self._after_step = None, {}
 
     def newest(self) -> State | None:
-        if (
-            self._adoptions != self._training.adoptions
-        ):  # this worker's state was wrong, and has been replaced
+        if self._adoptions != self._replica.adoptions:  # this worker's state was wrong, and was replaced
             return None
-        return self._training.state() if self._has_finished_iteration() else self._top
+        return self._replica.state() if self._has_finished_iteration() else self._top
 
     def _has_finished_iteration(self) -> bool:
         if self._is_in_call or not self._after_step:
@@ -71,19 +69,17 @@ class Snapshots:
         return {part for part, digest in self._digests().items() if digest != self._after_step[part]}
 
     def _digests(self) -> dict[str, object]:
-        now = self._training.state()
+        now = self._replica.state()
         parts = {f"also {at}": each for at, each in enumerate(now["also"])}
         parts |= {"model": now["model"], "settings": now["optimiser"]["param_groups"]}
-        generators = (
-            state.digest_of([now["random"]["torch"], now["random"]["numpy"]]),
-            hash(now["random"]["python"]),
-        )
+        random = now["random"]
+        generators = (state.digest_of([random["torch"], random["numpy"]]), hash(random["python"]))
         return {name: state.digest_of(part) for name, part in parts.items()} | {"random": generators}
 
 
-def _copied(training: State) -> State:
+def _copied(live: State) -> State:
     """The random state is a copy already."""
-    return {name: part if name == "random" else _copy(part) for name, part in training.items()}
+    return {name: part if name == "random" else _copy(part) for name, part in live.items()}
 
 
 def _copy(value: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Tensors whose rows are spread over the workers, and what each torch function does with them."""
+"""Tensors whose rows are sharded over the workers, and what each torch function does with them."""

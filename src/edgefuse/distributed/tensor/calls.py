@@ -1,4 +1,4 @@
-"""One call of a torch function, as the rules see it."""
+"""The table of sharding rules, and `Call`: one call of a torch function, as `rules.call` hands it to a rule."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.distributed.tensor.placing import rows_on, sharded, whole
+from edgefuse.distributed.tensor.placement import from_local, full_tensor, local_rows
+from edgefuse.distributed.tensor.row_sharding import Sharding
 from edgefuse.distributed.tensor.sharded import Sharded, refuse
-from edgefuse.distributed.tensor.spaces import Space
 
 Rule = Callable[["Call"], Any]
 RULES: dict[str, Rule] = {}  # by the function's name, without the underscores at its ends
@@ -45,6 +45,7 @@ class Call:
         return self.given(0, "input x self tensors")
 
     def given(self, position: int, names: str, default: Any = None) -> Any:
+        """The argument at this position, or under any of these keywords."""
         if position < len(self.args):
             return self.args[position]
         return next((self.kwargs[name] for name in names.split() if name in self.kwargs), default)
@@ -62,36 +63,35 @@ class Call:
     def refuse(self, why: str = "would combine rows that lie on different workers") -> NoReturn:
         refuse(self.name, why)
 
-    def lead(self) -> Sharded:
+    def primary(self) -> Sharded:
         """The operand whose rows stay where they are."""
         operands = [tensor for tensor in self.tensors() if isinstance(tensor, Sharded)]
-        return operands[0] if self.is_in_place else min(operands, key=lambda tensor: tensor.is_made)
+        return operands[0] if self.is_in_place else min(operands, key=lambda tensor: tensor.is_factory_result)
 
-    def aligned(self, tensor: Tensor, space: Space, axis: int) -> Tensor:
+    def aligned(self, tensor: Tensor, sharding: Sharding, axis: int) -> Tensor:
         """What this worker needs of an operand whose dimension `axis` broadcasts against the rows."""
         if isinstance(tensor, Sharded) and tensor.axis != axis:
-            tensor = whole(tensor) if tensor.is_made else self.refuse()
+            tensor = full_tensor(tensor) if tensor.is_factory_result else self.refuse()
         if axis < 0 or tensor.shape[axis] == 1:
             return tensor
-        if tensor.shape[axis] != space.size:
+        if tensor.shape[axis] != sharding.size:
             raise RuntimeError(
-                f"{self.name} got {tensor.shape[axis]} and {space.size} rows, which must be equal"
+                f"{self.name} got {tensor.shape[axis]} and {sharding.size} rows, which must be equal"
             )
-        return rows_on(space, tensor, axis)
+        return local_rows(sharding, tensor, axis)
 
     def row_by_row(self, result_axis: Callable[[Tensor], int] | None = None) -> Any:
         """Broadcasts the operands against each other, and runs the function on our rows."""
         if self.is_in_place and not isinstance(self.x, Sharded):
-            return self.run(whole)
-        lead = self.lead()
-        back, before = lead.dim() - lead.axis, lead.local
-        out = self.run(lambda tensor: self.aligned(tensor, lead.space, tensor.dim() - back))
+            return self.run(full_tensor)
+        primary = self.primary()
+        back = primary.dim() - primary.axis
+        before = primary.local
+        out = self.run(lambda tensor: self.aligned(tensor, primary.sharding, tensor.dim() - back))
         axis = result_axis or (lambda result: result.dim() - back)
-        return (
-            lead
-            if out is before
-            else map_tensors(lambda result: sharded(result, lead.space, axis(result)), out)
-        )
+        if out is before:
+            return primary
+        return map_tensors(lambda result: from_local(result, primary.sharding, axis(result)), out)
 
 
 def dimensions(given: int | Sequence[int] | None, count: int) -> list[int]:

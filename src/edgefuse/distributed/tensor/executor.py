@@ -11,7 +11,7 @@ from edgefuse.backends.cpu.products import Projection
 from edgefuse.core import internals
 from edgefuse.distributed.tensor import programs
 from edgefuse.distributed.tensor.graphs import ShardedGraph
-from edgefuse.distributed.tensor.placing import extended, indexed, rows_on, spread
+from edgefuse.distributed.tensor.placement import distribute, halo_and_index, local_rows, with_halo
 from edgefuse.distributed.tensor.sharded import Sharded, refuse
 from edgefuse.graph.matrices import Matrix
 from edgefuse.ir.expressions import Domain
@@ -53,12 +53,12 @@ class ShardedExecutor(Executor):
     def project(self, inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
         if any(x.dim() < 2 or (isinstance(x, Sharded) and x.axis) for x in inputs):
             refuse("a projection", "would combine rows that lie on different workers")
-        lead = min((x for x in inputs if isinstance(x, Sharded)), key=lambda x: x.is_made)
-        outputs = matmul.project([rows_on(lead.space, x) for x in inputs], projections)
-        results = [Sharded(out, lead.space) for out in outputs]
+        primary = min((x for x in inputs if isinstance(x, Sharded)), key=lambda x: x.is_factory_result)
+        outputs = matmul.project([local_rows(primary.sharding, x) for x in inputs], projections)
+        results = [Sharded(out, primary.sharding) for out in outputs]
         for result, projection in zip(results, projections, strict=True):
-            if len(inputs) == 1 and lead.shape[-1] < result.shape[-1]:
-                result.made_from(lead, lambda rows, own=projection: matmul.project([rows], [own])[0])  # type: ignore[misc]
+            if len(inputs) == 1 and primary.shape[-1] < result.shape[-1]:
+                result.set_origin(primary, lambda rows, own=projection: matmul.project([rows], [own])[0])  # type: ignore[misc]
         return results
 
     @_below_function_modes()
@@ -66,17 +66,17 @@ class ShardedExecutor(Executor):
         targets = matrix.rows
         assert isinstance(targets, Sharded)
         num_targets, num_sources = matrix.shape
-        world = targets.space.world
-        ends = (world.space_for(num_sources), _targets_of(targets, num_targets))
+        context = targets.sharding.context
+        ends = (context.sharding_for(num_sources), _targets_of(targets, num_targets))
         if loops is not None and not loops == num_sources == num_targets:
             raise Unsupported("its self loops are on a bipartite graph")
         ends = (ends[1], ends[1]) if num_sources == num_targets else ends
-        sources = spread(matrix.columns, targets.space)
+        sources = distribute(matrix.columns, targets.sharding)
         key = ("graph", sources.content(), targets.content(), *(end.name for end in ends), loops)
-        graph = world.once(key, lambda: ShardedGraph(sources, targets, ends, loops is not None))
+        graph = context.once(key, lambda: ShardedGraph(sources, targets, ends, loops is not None))
         if not graph.is_at_targets:
             raise Unsupported("its edges do not lie with their targets, as when it reverses them")
-        world.note(graph.spaces[Domain.EDGE])
+        context.register(graph.shardings[Domain.EDGE])
         return graph
 
     @_below_function_modes()
@@ -86,29 +86,29 @@ class ShardedExecutor(Executor):
             isinstance(x, Sharded) and x.axis
         ):
             return None
-        space = x.space if isinstance(x, Sharded) else index.space.world.space_for(len(x))
-        way, numbers = indexed(space, index)
+        sharding = x.sharding if isinstance(x, Sharded) else index.sharding.context.sharding_for(len(x))
+        halo, numbers = halo_and_index(sharding, index)
         other = ends[1] if ends[0].content() == index.content() else ends[0]
-        size = int(other.max()) + 1 if other.token is None else _bound(other)
-        candidates = (space, other.space.targets, *space.world.nodes)
-        first = [other.space.targets] if other is ends[1] else []
+        size = int(other.max()) + 1 if other.static_key is None else _bound(other)
+        candidates = (sharding, other.sharding.targets, *sharding.context.nodes)
+        first = [other.sharding.targets] if other is ends[1] else []
         home = next((each for each in (*first, *candidates) if each is not None and each.size >= size), None)
-        rows = extended(spread(x, space), way)
+        rows = with_halo(distribute(x, sharding), halo)
         if home is not None:
-            others = indexed(home, other)[1]
+            others = halo_and_index(home, other)[1]
             lazy = lazily(rows, numbers, (numbers, others) if other is ends[1] else (others, numbers))
             if lazy is not None:
-                return Sharded(lazy, index.space)
-        return Sharded(rows.index_select(0, numbers), index.space)
+                return Sharded(lazy, index.sharding)
+        return Sharded(rows.index_select(0, numbers), index.sharding)
 
 
 def _targets_of(index: Sharded, size: int) -> Any:
-    home = index.space.targets
-    return home if home is not None and home.size == size else index.space.world.space_for(size)
+    home = index.sharding.targets
+    return home if home is not None and home.size == size else index.sharding.context.sharding_for(size)
 
 
 def _bound(index: Sharded) -> int:
-    return index.space.world.once(("bound", index.token), lambda: int(index.max()) + 1)
+    return index.sharding.context.once(("bound", index.static_key), lambda: int(index.max()) + 1)
 
 
 Sharded.executor = ShardedGraph.executor = ShardedExecutor()

@@ -1,5 +1,6 @@
-"""Rules for the functions behind torch's layers and losses, and for our own projections and programs."""
+"""Sharding rules for the functions behind torch's layers and losses, and for our own projections."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,27 +10,24 @@ from torch.nn import functional
 from edgefuse.backends.cpu import keyed_masks
 from edgefuse.core.trees import map_tensors
 from edgefuse.distributed.tensor.calls import Call, dimensions, rule
-from edgefuse.distributed.tensor.exchange import total
-from edgefuse.distributed.tensor.placing import whole
+from edgefuse.distributed.tensor.exchange import all_reduce
+from edgefuse.distributed.tensor.placement import full_tensor
 from edgefuse.distributed.tensor.shapes import along
 from edgefuse.distributed.tensor.sharded import Sharded
 from edgefuse.runtime.torch_state import holds_plain_values
 
 
-def _on_rows(call: Call, count: int, fewest_dims: int, last_dims: int = 0) -> Any:
+def _on_rows(call: Call, count: int, min_dims: int, last_dims: int = 0) -> Any:
     """The first `count` tensors have a row each. The rest are parameters."""
     data = call.tensors()[:count]
-    lead = next((tensor for tensor in data if isinstance(tensor, Sharded)), None)
-    if lead is None:
-        return call.run(whole)
-    if lead.dim() < fewest_dims or lead.axis >= (lead.dim() - last_dims if last_dims else 1):
+    primary = next((tensor for tensor in data if isinstance(tensor, Sharded)), None)
+    if primary is None:
+        return call.run(full_tensor)
+    if primary.dim() < min_dims or primary.axis >= (primary.dim() - last_dims if last_dims else 1):
         call.refuse()
-    out = call.run(
-        lambda t: call.aligned(t, lead.space, lead.axis) if any(t is d for d in data) else whole(t)
-    )
-    if isinstance(out, tuple):
-        return tuple(Sharded(each, lead.space, lead.axis) for each in out)
-    return Sharded(out, lead.space, lead.axis)
+    sharding, axis = primary.sharding, primary.axis
+    out = call.run(lambda t: call.aligned(t, sharding, axis) if any(t is d for d in data) else full_tensor(t))
+    return map_tensors(lambda each: Sharded(each, sharding, axis), out)
 
 
 rule("linear")(lambda call: _on_rows(call, 1, 2, 1))
@@ -41,29 +39,27 @@ rule("conv2d")(lambda call: _on_rows(call, 1, 4))
 rule("gru_cell rnn_tanh_cell rnn_relu_cell")(lambda call: _on_rows(call, 2, 2))
 rule("lstm_cell")(lambda call: _on_rows(call, 3, 2))
 rule("cross linalg_cross")(lambda call: along(call, dimensions(call.given(2, "dim", -1), call.x.dim())))
-rule("cosine_similarity")(lambda call: along(call, dimensions(call.given(2, "dim", 1), call.lead().dim())))
-rule("pairwise_distance")(lambda call: along(call, [call.lead().dim() - 1]))
+rule("cosine_similarity")(lambda call: along(call, dimensions(call.given(2, "dim", 1), call.primary().dim())))
+rule("pairwise_distance")(lambda call: along(call, [call.primary().dim() - 1]))
 rule("pad")(lambda call: _on_rows(call, 1, 2, len(call.given(1, "pad")) // 2))
 
 
-rule("cdist")(
-    lambda call: _on_rows(call, 1, 2, 1) if not isinstance(call.args[1], Sharded) else call.refuse()
-)
+rule("cdist")(lambda call: call.refuse() if isinstance(call.args[1], Sharded) else _on_rows(call, 1, 2, 1))
 
 
 @rule("lstm gru rnn_tanh rnn_relu")
 def _recurrent(call: Call) -> tuple[Tensor, ...]:
     """Each row is a sequence of its own."""
-    x, lead = call.x, call.lead()
+    x, primary = call.x, call.primary()
     if not isinstance(x, Sharded):
-        return call.run(whole)
+        return call.run(full_tensor)
     if len(call.args) != 9 or not isinstance(call.args[3], bool) or x.axis != 1 - call.args[8]:
         call.refuse("runs along rows that lie on different workers")
     if call.args[5] and call.args[6]:
         call.refuse("has dropout of its own, whose masks would depend on the mesh")
-    states = map_tensors(lambda state: call.aligned(state, lead.space, 1), call.args[1])
+    states = map_tensors(lambda state: call.aligned(state, primary.sharding, 1), call.args[1])
     out, *last = call.function(x.local, states, *call.args[2:])
-    return Sharded(out, x.space, x.axis), *(Sharded(state, x.space, 1) for state in last)
+    return Sharded(out, x.sharding, x.axis), *(Sharded(state, x.sharding, 1) for state in last)
 
 
 @rule("instance_norm")
@@ -94,13 +90,14 @@ def _embedded(call: Call) -> Tensor:
         call.refuse("needs a plain table; index it instead")
     if call.kwargs["max_norm"] is not None or call.kwargs["scale_grad_by_freq"] or call.kwargs["sparse"]:
         call.refuse("cannot use max_norm, scale_grad_by_freq or sparse")
-    return Sharded(call.run(lambda t: index.local if t is index else t), index.space, index.axis)
+    return Sharded(call.run(lambda t: index.local if t is index else t), index.sharding, index.axis)
 
 
 @rule("one_hot")
 def _one_hot(call: Call) -> Tensor:
     x, classes = call.x, call.given(1, "num_classes", -1)
-    return Sharded(functional.one_hot(x.local, int(x.max()) + 1 if classes < 0 else classes), x.space, x.axis)
+    classes = int(x.max()) + 1 if classes < 0 else classes
+    return Sharded(functional.one_hot(x.local, classes), x.sharding, x.axis)
 
 
 class _Dropped(torch.autograd.Function):
@@ -127,8 +124,8 @@ def _dropout(call: Call) -> Tensor:
     if not (training and 0 < p < 1):
         return call.row_by_row()
     rows = x.local.movedim(x.axis, 0) if x.axis else x.local
-    out = _dropped(rows, x.space.keys, int(torch.randint(2**62, (), device="cpu")), 1 - p)
-    out = Sharded(out.movedim(0, x.axis) if x.axis else out, x.space, x.axis)
+    out = _dropped(rows, x.sharding.keys, int(torch.randint(2**62, (), device="cpu")), 1 - p)
+    out = Sharded(out.movedim(0, x.axis) if x.axis else out, x.sharding, x.axis)
     return x.copy_(out) if call.is_in_place or call.given(3, "inplace", False) else out
 
 
@@ -154,31 +151,29 @@ def _batch_norm(call: Call) -> Tensor:
 
 
 def _reduction(call: Call) -> str:
-    if (
-        any(call.kwargs.get(name) is not None for name in ("size_average", "reduce"))
-        or "reduction" not in call.kwargs
-    ):
+    has_old_options = any(call.kwargs.get(name) is not None for name in ("size_average", "reduce"))
+    if has_old_options or "reduction" not in call.kwargs:
         call.refuse("needs to be called through torch.nn.functional, with reduction=")
     return call.kwargs["reduction"]
 
 
 @rule("cross_entropy nll_loss")
 def _classified(call: Call) -> Tensor:
-    (x, target), reduction, lead = call.args, _reduction(call), call.lead()
-    if lead.axis or x.dim() < 2:
+    (x, target), reduction, primary = call.args, _reduction(call), call.primary()
+    if primary.axis or x.dim() < 2:
         call.refuse()
-    x, target = (call.aligned(tensor, lead.space, 0) for tensor in (x, target))
-    weight = None if call.kwargs["weight"] is None else whole(call.kwargs["weight"])
+    x, target = (call.aligned(tensor, primary.sharding, 0) for tensor in (x, target))
+    weight = None if call.kwargs["weight"] is None else full_tensor(call.kwargs["weight"])
     options = call.kwargs | {"reduction": reduction.replace("mean", "sum"), "weight": weight}
     out = call.function(x, target, **options)
     if reduction == "none":
-        return Sharded(out, lead.space)
+        return Sharded(out, primary.sharding)
     if target.is_floating_point():
         count = torch.tensor(x.numel() / x.shape[1])
     else:
         counted = target != call.kwargs["ignore_index"]
         count = counted.sum() if weight is None else weight[target[counted]].sum()
-    both = total(lead.space.world.group, torch.stack([out.double(), count.to(out.device, torch.float64)]))
+    both = all_reduce(primary.sharding.comm, torch.stack([out.double(), count.to(out.device, torch.float64)]))
     return (both[0] / both[1].detach() if reduction == "mean" else both[0]).to(out.dtype)
 
 
@@ -190,7 +185,7 @@ def _elementwise_loss(call: Call) -> Tensor:
     reduction = _reduction(call)
     if call.stem in ("mse_loss", "l1_loss", "huber_loss") and call.kwargs.get("weight") is not None:
         call.refuse("cannot use weight=; multiply its result for reduction='none' instead")
-    losses = Call(call.function, call.name, call.args, call.kwargs | {"reduction": "none"}).row_by_row()
+    losses = replace(call, kwargs=call.kwargs | {"reduction": "none"}).row_by_row()
     if reduction == "batchmean":
         return losses.sum() / len(call.x)
     return losses if reduction == "none" else getattr(losses, reduction)()
@@ -199,7 +194,5 @@ def _elementwise_loss(call: Call) -> Tensor:
 @rule("multilabel_soft_margin_loss multi_margin_loss triplet_margin_loss cosine_embedding_loss")
 def _loss_of_each_row(call: Call) -> Tensor:
     reduction = _reduction(call)
-    losses = _on_rows(
-        Call(call.function, call.name, call.args, call.kwargs | {"reduction": "none"}), len(call.args), 2
-    )
+    losses = _on_rows(replace(call, kwargs=call.kwargs | {"reduction": "none"}), len(call.args), 2)
     return losses if reduction == "none" else getattr(losses, reduction)()

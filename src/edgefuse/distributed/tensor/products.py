@@ -1,6 +1,5 @@
 """Rules for matrix products. One that sums over the rows is added up across the workers."""
 
-import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +7,8 @@ import torch
 from torch import Tensor
 
 from edgefuse.distributed.tensor.calls import Call, rule
-from edgefuse.distributed.tensor.exchange import total
-from edgefuse.distributed.tensor.placing import sharded
+from edgefuse.distributed.tensor.exchange import all_reduce
+from edgefuse.distributed.tensor.placement import from_local
 from edgefuse.distributed.tensor.sharded import Sharded
 
 _BATCH = "0123456789"
@@ -22,20 +21,17 @@ def _contracted(
     letters: Sequence[str],
     result: str,
 ) -> Tensor:
-    spread = [pair for pair in zip(operands, letters, strict=True) if isinstance(pair[0], Sharded)]
-    lead, own = min(spread, key=lambda pair: pair[0].is_made)  # type: ignore[attr-defined]
-    assert isinstance(lead, Sharded)
-    letter = own[lead.axis]
+    candidates = [pair for pair in zip(operands, letters, strict=True) if isinstance(pair[0], Sharded)]
+    primary, own = min(candidates, key=lambda pair: pair[0].is_factory_result)  # type: ignore[attr-defined]
+    assert isinstance(primary, Sharded)
+    letter = own[primary.axis]
     if any(each.count(letter) > 1 for each in letters):
         call.refuse()
-    out = product(
-        *(call.aligned(t, lead.space, each.find(letter)) for t, each in zip(operands, letters, strict=True))
-    )
-    return (
-        sharded(out, lead.space, result.index(letter))
-        if letter in result
-        else total(lead.space.world.group, out)
-    )
+    axes = [each.find(letter) for each in letters]
+    out = product(*(call.aligned(t, primary.sharding, axis) for t, axis in zip(operands, axes, strict=True)))
+    if letter in result:
+        return from_local(out, primary.sharding, result.index(letter))
+    return all_reduce(primary.sharding.comm, out)
 
 
 def _batch(count: int) -> str:
@@ -46,7 +42,8 @@ def _batch(count: int) -> str:
 def _matmul(call: Call) -> Tensor:
     left, right = call.x, call.given(1, "other mat2 vec tensor")
     left, right = (right, left) if call.stem == "rmatmul" else (left, right)
-    rows, columns = "i" * (left.dim() > 1), "j" * (right.dim() > 1)
+    rows = "i" if left.dim() > 1 else ""
+    columns = "j" if right.dim() > 1 else ""
     letters = (f"{_batch(left.dim() - 2)}{rows}k", f"{_batch(right.dim() - 2)}k{columns}")
     result = _batch(max(left.dim(), right.dim()) - 2) + rows + columns
     return _contracted(call, torch.matmul, (left, right), letters, result)
@@ -68,12 +65,8 @@ def _einsum(call: Call) -> Any:
     if not isinstance(equation, str) or "->" not in equation:
         call.refuse("needs an equation with an explicit result")
     given, result = equation.replace(" ", "").split("->")
-    counts = [
-        t.dim() - sum(map(each.count, string.ascii_letters))
-        for t, each in zip(operands, given.split(","), strict=True)
-    ]
-    letters = [
-        each.replace("...", _batch(count)) for each, count in zip(given.split(","), counts, strict=True)
-    ]
+    terms = given.split(",")
+    counts = [t.dim() - sum(map(str.isalpha, term)) for t, term in zip(operands, terms, strict=True)]
+    letters = [term.replace("...", _batch(count)) for term, count in zip(terms, counts, strict=True)]
     result = result.replace("...", _batch(max(counts)))
     return _contracted(call, lambda *local: torch.einsum(equation, *local), operands, letters, result)

@@ -1,4 +1,4 @@
-"""Runs a program on a sharded graph, and computes what is near while the far rows travel.
+"""Runs a program on a sharded graph, for the patch's fast paths. Local edges are computed while the halo travels.
 
 With feature slices, the workers of a part pool their edges, and each runs one slice of the heads or the width.
 """
@@ -10,16 +10,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from edgefuse.distributed.tensor.exchange import WHOLE_ROWS, Cut
-from edgefuse.distributed.tensor.graphs import ShardedGraph, Side
-from edgefuse.distributed.tensor.placing import fetch, spread, whole
+from edgefuse.distributed.tensor.exchange import UNSPLIT, FeatureSplit
+from edgefuse.distributed.tensor.graphs import Overlap, ShardedGraph, Subgraph
+from edgefuse.distributed.tensor.placement import distribute, fetch, full_tensor
 from edgefuse.distributed.tensor.sharded import Sharded
 from edgefuse.ir.expressions import Domain, Input, Total, rewrite
 from edgefuse.ir.program import Program, Task
 from edgefuse.runtime import autograd, launch
 from edgefuse.runtime.gradients import Ties
 
-_PARTIAL = "sum of near edges"
+_PARTIAL = "sum of near edges"  # stored tuning keys hold this text, and the name that `_halves` makes
 
 
 @dataclass(frozen=True)
@@ -33,41 +33,41 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class Use:
+class KernelCall:
+    """One run of a program, as the cost model needs it."""
+
     graph: ShardedGraph
     task: Task
     can_slice: bool
     has_backward: bool
-    traffic: tuple[Traffic, ...]  # as the inputs are
-    unsliced: tuple[Traffic, ...]  # where narrower ones can stand in
+    traffic: list[Traffic]  # with feature slices, when the inputs themselves travel
+    unsliced_traffic: list[Traffic]  # without, when narrower tensors may travel in their place
 
 
-def cut_for(task: Task, slices: int) -> Callable[[tuple[int, ...]], Cut] | None:
-    """From a row's shape to its cut; None if the task cannot be cut into so many."""
+def splitter_for(task: Task, slices: int) -> Callable[[tuple[int, ...]], FeatureSplit] | None:
+    """A function from a row's shape to its split, or None if the task cannot be split into so many slices."""
     if slices == 1:
         return None
     if task.head_count >= slices:
-        return lambda shape: Cut(slices, 1)
+        return lambda shape: FeatureSplit(slices, 1)
     if task.program.sums_features or not task.program.wide or task.width < slices:
         return None
     wide = len(task.row_shape(True))
-    return lambda shape: Cut(slices, wide) if len(shape) == wide else WHOLE_ROWS
+    return lambda shape: FeatureSplit(slices, wide) if len(shape) == wide else UNSPLIT
 
 
 @functools.cache
 def _halves(program: Program) -> tuple[Program, Program]:
-    """A sum over the near edges, and one over the far edges that goes on from it."""
+    """A sum over the local edges, and one over the halo's edges that goes on from it."""
     both = Total(program.wide) + Input(_PARTIAL, Domain.TARGET, program.wide)
-    epilogue = rewrite(
-        program.epilogue or Total(program.wide), lambda node: both if isinstance(node, Total) else None
-    )
-    return replace(program, epilogue=None), replace(
-        program, name=f"{program.name} of far rows", epilogue=epilogue
-    )
+    epilogue = program.epilogue or Total(program.wide)
+    epilogue = rewrite(epilogue, lambda node: both if isinstance(node, Total) else None)
+    rest = replace(program, name=f"{program.name} of far rows", epilogue=epilogue)
+    return replace(program, epilogue=None), rest
 
 
 def _traffic(domain: Domain, tensor: Sharded) -> Traffic:
-    trips = 0 if tensor.token else 1 + (tensor.requires_grad and torch.is_grad_enabled())
+    trips = 0 if tensor.static_key else 1 + (tensor.requires_grad and torch.is_grad_enabled())
     return Traffic(domain, tuple(tensor.shape[1:]), tensor.element_size(), trips)
 
 
@@ -84,79 +84,65 @@ def run(
     ties: Ties,
     snapshot: bool,
 ) -> Tensor:
-    world, task = graph.world, launch.task_for(program, graph, given, dtype)  # type: ignore[arg-type]
+    context = graph.context
+    task = launch.task_for(program, graph, given, dtype)  # type: ignore[arg-type]
     domains = {read.name: read.domain for read in program.inputs}
-    inputs = {
-        name: spread(given[name], graph.spaces[at]) for name, at in domains.items() if at is not Domain.SHARED
-    }
-    shared = {name: whole(given[name]) for name, at in domains.items() if at is Domain.SHARED}
+    on_rows = {name: at for name, at in domains.items() if at is not Domain.SHARED}
+    inputs = {name: distribute(given[name], graph.shardings[at]) for name, at in on_rows.items()}
+    shared = {name: full_tensor(given[name]) for name in domains if name not in on_rows}
+    on_edges = [name for name, at in domains.items() if at is Domain.EDGE]
     sources = {name: tensor for name, tensor in inputs.items() if domains[name] is Domain.SOURCE}
-    fixed_edges = program.domain is Domain.TARGET and all(
-        inputs[n].token for n, at in domains.items() if at is Domain.EDGE
-    )
-    cuts = cut_for(task, world.slices) if fixed_edges else None
-    senders = {name: (tensor, None) for name, tensor in sources.items()} if cuts else _senders(sources)
-    world.uses.append(
-        Use(
-            graph,
-            task,
-            fixed_edges,
-            torch.is_grad_enabled() and any(given[name].requires_grad for name in domains),
-            tuple(_traffic(domains[name], tensor) for name, tensor in inputs.items()),
-            tuple(
-                {
-                    id(tensor): _traffic(Domain.SOURCE, tensor) for tensor, _ in _senders(sources).values()
-                }.values()
-            ),
-        )
-    )
+    fixed_edges = program.domain is Domain.TARGET and all(inputs[name].static_key for name in on_edges)
+    splitter = splitter_for(task, context.slices) if fixed_edges else None
+    narrowest = _senders(sources)
+    senders = {name: (tensor, None) for name, tensor in sources.items()} if splitter else narrowest
+    has_backward = torch.is_grad_enabled() and any(given[name].requires_grad for name in domains)
+    traffic = [_traffic(domains[name], tensor) for name, tensor in inputs.items()]
+    unsliced = list({id(t): _traffic(Domain.SOURCE, t) for t, _ in narrowest.values()}.values())
+    context.kernel_calls.append(KernelCall(graph, task, fixed_edges, has_backward, traffic, unsliced))
 
-    def cut(tensor: Tensor) -> Cut:
-        return cuts(tuple(tensor.shape[1:])) if cuts else WHOLE_ROWS
+    def split(tensor: Tensor) -> FeatureSplit:
+        return splitter(tuple(tensor.shape[1:])) if splitter else UNSPLIT
 
-    layout = graph.layout(world.slices if cuts else 1)
+    layout = graph.layout(context.slices if splitter else 1)
     is_sum = program.reduce == "sum" and program.score is None
-    sides = layout.sides("" if not fixed_edges else "edges" if is_sum else "rows")
-    near = {name: tensor.local for name, tensor in inputs.items()} | shared
-    if cuts:
-        pooled = {name: fetch(layout.near[domains[name]], t, cut(t)) for name, t in inputs.items()}
-        near = {name: cut(t[None]).of(t[None], world.group.rank)[0] for name, t in shared.items()}
-    travellers = {} if layout.sources.is_near else {id(tensor): tensor for tensor, _ in senders.values()}
-    arrivals = {key: fetch(layout.sources.far, tensor, cut(tensor)) for key, tensor in travellers.items()}
-    if cuts:
-        near |= {name: arrive() for name, arrive in pooled.items()}
+    overlap = Overlap.LOCAL_EDGES if is_sum else Overlap.INTERIOR_ROWS
+    subgraphs = layout.subgraphs(overlap if fixed_edges else Overlap.NOTHING)
+    local = {name: tensor.local for name, tensor in inputs.items()} | shared
+    if splitter:
+        pooled = {name: fetch(layout.pooling[domains[name]], t, split(t)) for name, t in inputs.items()}
+        local = {name: split(t[None]).of(t[None], context.comm.rank)[0] for name, t in shared.items()}
+    outgoing = {} if layout.halo.is_empty else {id(tensor): tensor for tensor, _ in senders.values()}
+    arrivals = {key: fetch(layout.halo.exchange, tensor, split(tensor)) for key, tensor in outgoing.items()}
+    if splitter:
+        local |= {name: arrive() for name, arrive in pooled.items()}
 
-    def on(side: Side, step: Program, tensors: dict[str, Tensor], result: torch.dtype) -> Tensor:
-        for name in (name for name, at in domains.items() if at is Domain.EDGE and side.edges):
-            key = ("kept edges", inputs[name].token, id(side), cut(inputs[name]))
-            tensors = tensors | {name: world.once(key, functools.partial(_on_side, side, near[name]))[1]}
-        return autograd.execute(step, side.topology, tensors, result, ties, snapshot)
+    def on(subgraph: Subgraph, step: Program, tensors: dict[str, Tensor], result: torch.dtype) -> Tensor:
+        for name in on_edges if subgraph.edges else ():
+            key = ("kept edges", inputs[name].static_key, id(subgraph), split(inputs[name]))
+            select = functools.partial(_on_subgraph, subgraph, local[name])
+            tensors = tensors | {name: context.once(key, select, per_mesh=True)[1]}
+        return autograd.execute(step, subgraph.topology, tensors, result, ties, snapshot)
 
-    if len(sides) == 2:
+    if len(subgraphs) == 2:
         first, second = _halves(program) if is_sum else (program, program)
-        early = on(sides[0], first, near, getattr(torch, task.arithmetic) if is_sum else dtype)
+        early = on(subgraphs[0], first, local, getattr(torch, task.arithmetic) if is_sum else dtype)
     arrived = {key: arrive() for key, arrive in arrivals.items()}
-    far = {name: (make or _as_is)(arrived[id(tensor)]) for name, (tensor, make) in senders.items() if arrived}
-    if len(sides) == 2 and is_sum:
-        out = on(sides[1], second, near | far | {_PARTIAL: early}, dtype)
+    halo = {}
+    for name, (tensor, make) in senders.items() if arrived else ():
+        halo[name] = make(arrived[id(tensor)]) if make else arrived[id(tensor)]
+    if len(subgraphs) == 2 and is_sum:
+        out = on(subgraphs[1], second, local | halo | {_PARTIAL: early}, dtype)
     else:
-        out = on(
-            sides[-1],
-            program,
-            near | {name: torch.cat([near[name], rows]) for name, rows in far.items()},
-            dtype,
-        )
-        out = out + early if len(sides) == 2 else out  # each has zeros in the other's rows
-    if cuts:
+        both = {name: torch.cat([local[name], rows]) for name, rows in halo.items()}
+        out = on(subgraphs[-1], program, local | both, dtype)
+        out = out + early if len(subgraphs) == 2 else out  # each has zeros in the other's rows
+    if splitter:
         shape = task.row_shape(program.wide)
-        out = layout.near[Domain.TARGET].push(out, shape, cuts(shape))
-    return Sharded(out, graph.spaces[program.domain])
+        out = layout.pooling[Domain.TARGET].push(out, shape, splitter(shape))
+    return Sharded(out, graph.shardings[program.domain])
 
 
-def _as_is(rows: Tensor) -> Tensor:
-    return rows
-
-
-def _on_side(side: Side, values: Tensor) -> tuple[Side, Tensor]:
-    assert side.edges is not None
-    return side, values[side.edges().to(values.device)]
+def _on_subgraph(subgraph: Subgraph, values: Tensor) -> tuple[Subgraph, Tensor]:
+    assert subgraph.edges is not None
+    return subgraph, values[subgraph.edges().to(values.device)]

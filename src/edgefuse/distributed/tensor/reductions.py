@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from edgefuse.distributed.tensor.calls import Call, dimensions, rule
-from edgefuse.distributed.tensor.exchange import total
-from edgefuse.distributed.tensor.placing import whole
+from edgefuse.distributed.tensor.exchange import all_reduce
+from edgefuse.distributed.tensor.placement import full_tensor
 from edgefuse.distributed.tensor.shapes import along
 from edgefuse.distributed.tensor.sharded import Sharded
 from edgefuse.frontend.entry import realise
 
 
-def _asked(call: Call, position: int = 1) -> tuple[Sharded, list[int], bool]:
+def _reduction_arguments(call: Call, position: int = 1) -> tuple[Sharded, list[int], bool]:
     """The operand, the dimensions, and whether they are kept."""
     dim = call.given(position, "dim axis")
     dims = dimensions(None if isinstance(dim, bool) else dim, call.x.dim())
@@ -27,15 +27,14 @@ def _exact(x: Tensor) -> Tensor:
 
 @rule("sum nansum mean any all count_nonzero")
 def _summed(call: Call) -> Tensor:
-    x, dims, keep = _asked(call)
+    x, dims, keep = _reduction_arguments(call)
     if x.axis not in dims:
         return along(call, dims)
     dtype = call.on_meta().dtype if call.stem != "count_nonzero" else torch.int64
     terms = x.local if call.stem in ("sum", "nansum", "mean") else (x.local != 0) ^ (call.stem == "all")
     terms = terms.to(call.kwargs["dtype"]) if call.kwargs.get("dtype") else terms
-    out = total(
-        x.space.world.group, (torch.nansum if call.stem == "nansum" else torch.sum)(_exact(terms), dims, keep)
-    )
+    add_up = torch.nansum if call.stem == "nansum" else torch.sum
+    out = all_reduce(x.sharding.comm, add_up(_exact(terms), dims, keep))
     if call.stem == "mean":
         out = out / math.prod(x.shape[dim] for dim in dims)
     return ((out > 0) ^ (call.stem == "all") if call.stem in ("any", "all") else out).to(dtype)
@@ -43,28 +42,27 @@ def _summed(call: Call) -> Tensor:
 
 @rule("nanmean")
 def _mean_of_numbers(call: Call) -> Tensor:
-    x, dims, keep = _asked(call)
+    x, dims, keep = _reduction_arguments(call)
     return x.nansum(dims, keep) / (~x.isnan()).sum(dims, keep)
 
 
 @rule("aminmax")
 def _range(call: Call) -> Any:
-    x, dims, keep = _asked(call)
+    x, dims, keep = _reduction_arguments(call)
     return torch.return_types.aminmax((x.amin(dims, keep), x.amax(dims, keep)))
 
 
 def _extreme(x: Sharded, dims: list[int], name: str) -> Tensor:
     """With its dimensions kept, and no gradient."""
-    rows, group = realise(x.local).detach(), x.space.world.group
+    rows = realise(x.local).detach()
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
-    own = getattr(rows, name)(dims, keepdim=True) if x.space.rows else rows.new_empty(0)
-    return getattr(torch.stack([part.view(shape) for part in group.gather(own, "sums") if len(part)]), name)(
-        0
-    )
+    own = getattr(rows, name)(dims, keepdim=True) if x.sharding.rows else rows.new_empty(0)
+    parts = x.sharding.comm.all_gather(own, "sums")
+    return getattr(torch.stack([part.view(shape) for part in parts if len(part)]), name)(0)
 
 
 def _with_gradient(x: Sharded, best: Tensor, winners: Tensor, dims: list[int]) -> Tensor:
-    """The winners share it equally."""
+    """Gives `best` a gradient, which the elements that equal it share."""
     if not (x.requires_grad and torch.is_grad_enabled()):
         return best
     shared = torch.where(winners, x, 0).sum(dims, keepdim=True) / winners.sum(dims, keepdim=True)
@@ -75,31 +73,33 @@ def _with_gradient(x: Sharded, best: Tensor, winners: Tensor, dims: list[int]) -
 def _largest(call: Call) -> Any:
     if isinstance(call.given(1, "other"), Tensor):
         return call.row_by_row()
-    x, dims, keep = _asked(call)
+    x, dims, keep = _reduction_arguments(call)
     if x.axis not in dims:
         return along(call, dims)
-    best, is_along = _extreme(x, dims, f"a{call.stem[-3:]}"), call.given(1, "dim axis") is not None
+    best = _extreme(x, dims, f"a{call.stem[-3:]}")
+    is_along = call.given(1, "dim axis") is not None
     if call.stem in ("amax", "amin") or (call.stem in ("max", "min") and not is_along):
         best = _with_gradient(x, best, x == best, dims) if x.requires_grad else best
         return best if keep else best.squeeze(dims)
     if len(dims) > 1:
         return call.function(x.flatten())
     across = [-1 if dim == x.axis else 1 for dim in range(x.dim())]
-    positions = Sharded(x.space.positions().to(x.device), x.space).view(across)
-    first = torch.where((x == best) | (x != x), positions, x.space.size).amin(dims, keepdim=True)
+    positions = Sharded(x.sharding.positions().to(x.device), x.sharding).view(across)
+    first = torch.where((x == best) | (x != x), positions, x.sharding.size).amin(dims, keepdim=True)
     best = _with_gradient(x, best, positions == first, dims)
     best, first = (best, first) if keep else (best.squeeze(dims), first.squeeze(dims))
     return first if call.stem.startswith("arg") else getattr(torch.return_types, call.stem)((best, first))
 
 
 @rule("var std var_mean std_mean")
-def _spread(call: Call) -> Any:
+def _variance(call: Call) -> Any:
     dim = call.given(1, "dim axis")
     x, dims = call.x, dimensions(None if isinstance(dim, bool) else dim, call.x.dim())
     if x.axis not in dims:
         return along(call, dims)
     correction = dim if isinstance(dim, bool) else call.given(2, "unbiased correction", 1)
-    keep, mean = call.given(3, "keepdim", False), _exact(x).mean(dims, keepdim=True)
+    keep = call.given(3, "keepdim", False)
+    mean = _exact(x).mean(dims, keepdim=True)
     freedom = max(math.prod(x.shape[dim] for dim in dims) - (1 if correction is None else correction), 0)
     deviations = _exact(x) - mean
     if call.stem.startswith("std"):  # whose gradient at 0 is 0, as a norm's is
@@ -111,7 +111,7 @@ def _spread(call: Call) -> Any:
 
 @rule("norm linalg_norm linalg_vector_norm")
 def _norm(call: Call) -> Tensor:
-    x, dims, keep = _asked(call, 2)
+    x, dims, keep = _reduction_arguments(call, 2)
     if x.axis not in dims:
         return along(call, dims)
     order = call.given(1, "p ord")
@@ -150,8 +150,8 @@ def _exponential(call: Call) -> Tensor:
 
 @rule("prod median nanmedian mode")
 def _of_each_row(call: Call) -> Any:
-    x, dims, _ = _asked(call)
-    return call.run(whole) if x.dim() == 1 else along(call, dims)
+    x, dims, _ = _reduction_arguments(call)
+    return call.run(full_tensor) if x.dim() == 1 else along(call, dims)
 
 
 @rule("equal allclose")
@@ -167,4 +167,4 @@ def _counted(call: Call) -> Any:
     """Metrics use these, on a number or two for each row."""
     if any(tensor.numel() > 2 * max(tensor.shape, default=1) for tensor in call.tensors()):
         call.refuse()
-    return call.run(whole)
+    return call.run(full_tensor)

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor
 
 from edgefuse.distributed.tensor.calls import RULES, Call, dimensions, rule
-from edgefuse.distributed.tensor.placing import rows_on, spread, whole
+from edgefuse.distributed.tensor.placement import distribute, full_tensor, local_rows
+from edgefuse.distributed.tensor.row_sharding import ShardContext, Sharding, joined
 from edgefuse.distributed.tensor.sharded import Sharded
-from edgefuse.distributed.tensor.spaces import Space, joined
 
 
-def _with_rows(shape: Any, axis: int, space: Space) -> tuple[int, ...]:
-    return (*shape[:axis], space.rows, *shape[axis + 1 :])
+def _with_rows(shape: Any, axis: int, sharding: Sharding) -> tuple[int, ...]:
+    return (*shape[:axis], sharding.rows, *shape[axis + 1 :])
+
+
+def _concatenated(context: ShardContext, parts: list[Sharding]) -> Sharding:
+    return context.once(("joined", *(part.name for part in parts)), lambda: joined(parts))
 
 
 def _other(call: Call) -> Tensor:
@@ -28,21 +32,22 @@ def _reshaped(call: Call) -> Tensor:
         return x.reshape(_other(call).shape)
     if isinstance(call.given(1, "dtype"), torch.dtype):
         return call.row_by_row()
-    shape, outer = call.on_meta().shape, math.prod(x.shape[: x.axis])
+    shape = call.on_meta().shape
+    outer = math.prod(x.shape[: x.axis])
     if call.is_in_place:
         call.refuse("changes a shape in place; assign the result of the plain form")
     for axis in (at for at in range(len(shape)) if math.prod(shape[:at]) == outer):
-        count, rest = divmod(shape[axis], x.space.size)
-        if x.space.merged and shape[axis] == x.space.merged[0].size:
-            space = x.space.merged[0]
+        count, rest = divmod(shape[axis], x.sharding.size)
+        if x.sharding.merged and shape[axis] == x.sharding.merged[0].size:
+            sharding = x.sharding.merged[0]
         elif count and not rest:
-            space = x.space if count == 1 else x.space.times(count)
+            sharding = x.sharding if count == 1 else x.sharding.times(count)
         else:
             continue
-        out = Sharded(x.local.reshape(_with_rows(shape, axis, space)), space, axis)
-        if x.origin and space is x.space and axis == 0:
+        out = Sharded(x.local.reshape(_with_rows(shape, axis, sharding)), sharding, axis)
+        if x.origin and sharding is x.sharding and axis == 0:
             source, make = x.origin
-            out.made_from(source, lambda rows, make=make: make(rows).reshape(len(rows), *shape[1:]))  # type: ignore[misc]
+            out.set_origin(source, lambda rows, make=make: make(rows).reshape(len(rows), *shape[1:]))  # type: ignore[misc]
         return out
     return _restacked(call, shape)
 
@@ -50,13 +55,14 @@ def _reshaped(call: Call) -> Tensor:
 def _restacked(call: Call, shape: torch.Size) -> Tensor:
     """[count, rows, ...] as [count * rows, ...], or back."""
     x = call.x
+    context = x.sharding.context
     if x.axis == 1 and shape[0] == x.shape[0] * x.shape[1]:
-        space = x.space.world.once(("joined", *[x.space.name] * len(x)), lambda: joined([x.space] * len(x)))
-        return Sharded(x.local.reshape(space.rows, *shape[1:]), space)
+        sharding = _concatenated(context, [x.sharding] * len(x))
+        return Sharded(x.local.reshape(sharding.rows, *shape[1:]), sharding)
     if x.axis == 0 and len(shape) > 1 and shape[0] * shape[1] == len(x):
-        space = x.space.world.space_for(shape[1])
-        stacked = x.space.world.once(("joined", *[space.name] * shape[0]), lambda: joined([space] * shape[0]))
-        return Sharded(rows_on(stacked, x).reshape(_with_rows(shape, 1, space)), space, 1)
+        sharding = context.sharding_for(shape[1])
+        stacked = _concatenated(context, [sharding] * shape[0])
+        return Sharded(local_rows(stacked, x).reshape(_with_rows(shape, 1, sharding)), sharding, 1)
     call.refuse()
 
 
@@ -66,70 +72,63 @@ def _permuted(call: Call) -> Tensor:
     if call.is_in_place:
         call.refuse("changes a shape in place; assign the result of the plain form")
     marked = torch.empty([1 + (dim == x.axis) for dim in range(x.dim())], device="meta")
-    return Sharded(call.run(lambda _: x.local), x.space, call.run(lambda _: marked).shape.index(2))
+    return Sharded(call.run(lambda _: x.local), x.sharding, call.run(lambda _: marked).shape.index(2))
 
 
 @rule("expand broadcast_to repeat tile expand_as")
 def _repeated(call: Call) -> Tensor:
     x = call.x
     if not isinstance(x, Sharded):
-        return spread(x.expand(_other(call).shape), _other(call).space, _other(call).axis)  # type: ignore[attr-defined]
+        return distribute(x.expand(_other(call).shape), _other(call).sharding, _other(call).axis)  # type: ignore[attr-defined]
     shape = call.on_meta().shape
     axis = x.axis + len(shape) - x.dim()
-    if shape[axis] != x.space.size:
-        tall = torch.cat([x] * (shape[axis] // x.space.size), x.axis)
+    if shape[axis] != x.sharding.size:
+        tall = torch.cat([x] * (shape[axis] // x.sharding.size), x.axis)
         tall = tall.view(*[1] * (len(shape) - x.dim()), *tall.shape)
         return tall.repeat([size // max(own, 1) for size, own in zip(shape, tall.shape, strict=True)])
     if call.stem in ("repeat", "tile"):
         return call.row_by_row()
-    out = Sharded(x.local.expand(_with_rows(shape, axis, x.space)), x.space, axis)
-    return out.named(x.token and f"{x.token}{tuple(shape)}")
+    out = Sharded(x.local.expand(_with_rows(shape, axis, x.sharding)), x.sharding, axis)
+    return out.with_static_key(x.static_key and x.static_key.derived(tuple(shape)))
 
 
 @rule("cat concat concatenate stack hstack vstack")
 def _joined(call: Call) -> Tensor:
-    parts, lead = list(call.x), call.lead()
-    dim = {"hstack": int(lead.dim() > 1), "vstack": 0}.get(call.stem, call.given(1, "dim axis", 0))
-    if call.stem == "stack" or (call.stem == "vstack" and lead.dim() == 1):
+    parts, primary = list(call.x), call.primary()
+    dim = {"hstack": int(primary.dim() > 1), "vstack": 0}.get(call.stem, call.given(1, "dim axis", 0))
+    if call.stem == "stack" or (call.stem == "vstack" and primary.dim() == 1):
         return torch.cat([part.unsqueeze(dim) for part in parts], dim)
     parts = [part for part in parts if part.shape != (0,)]
-    (dim,) = dimensions(dim, lead.dim())
-    if any(isinstance(part, Sharded) and part.axis != lead.axis for part in parts):
+    (dim,) = dimensions(dim, primary.dim())
+    if any(isinstance(part, Sharded) and part.axis != primary.axis for part in parts):
         call.refuse()
-    if dim != lead.axis:
+    if dim != primary.axis:
         torch.cat([torch.empty(part.shape, device="meta") for part in parts], dim)
-        return Sharded(
-            torch.cat([rows_on(lead.space, part, lead.axis) for part in parts], dim), lead.space, lead.axis
-        )
-    world = lead.space.world
-    spaces = [part.space if isinstance(part, Sharded) else world.space_for(part.shape[dim]) for part in parts]
-    local = torch.cat([rows_on(space, part, dim) for space, part in zip(spaces, parts, strict=True)], dim)
-    filled = [space for space in spaces if space.size]
-    key = ("joined", *(space.name for space in filled))
-    return Sharded(local, filled[0] if len(filled) == 1 else world.once(key, lambda: joined(filled)), dim)
+        local = torch.cat([local_rows(primary.sharding, part, primary.axis) for part in parts], dim)
+        return Sharded(local, primary.sharding, primary.axis)
+    context = primary.sharding.context
+    shardings = [p.sharding if isinstance(p, Sharded) else context.sharding_for(p.shape[dim]) for p in parts]
+    local = torch.cat([local_rows(each, part, dim) for each, part in zip(shardings, parts, strict=True)], dim)
+    filled = [sharding for sharding in shardings if sharding.size]
+    return Sharded(local, filled[0] if len(filled) == 1 else _concatenated(context, filled), dim)
 
 
-rule("column_stack")(
-    lambda call: torch.cat([part if part.dim() > 1 else part[:, None] for part in call.x], 1)
-)
+rule("column_stack")(lambda call: torch.cat([x if x.dim() > 1 else x[:, None] for x in call.x], 1))
 
 
 def along(call: Call, dims: list[int]) -> Any:
-    """For a function of dimensions other than the spread one, which it may remove."""
-    lead = call.lead()
-    if lead.axis in dims:
+    """For a function of dimensions other than the sharded one, which it may remove."""
+    primary = call.primary()
+    if primary.axis in dims:
         call.refuse()
-    removed = sum(dim < lead.axis for dim in dims)
-    return call.row_by_row(lambda out: lead.axis - removed * (out.dim() < lead.dim()))
+    removed = sum(dim < primary.axis for dim in dims)
+    return call.row_by_row(lambda out: primary.axis - removed * (out.dim() < primary.dim()))
 
 
 def _along(position: int, default: int | None, call: Call) -> Any:
-    x = call.lead()
-    asked = (
-        call.args[1:]
-        if call.stem == "flip" and len(call.args) > 2
-        else call.given(position, "dim dims axis", default)
-    )
+    x = call.primary()
+    has_varargs = call.stem == "flip" and len(call.args) > 2
+    asked = call.args[1:] if has_varargs else call.given(position, "dim dims axis", default)
     dims = dimensions(asked, x.dim())
     if dims == [x.axis] and call.stem in ("chunk", "split", "split_with_sizes", "tensor_split"):
         sizes = [part.shape[x.axis] for part in call.on_meta()]
@@ -137,13 +136,12 @@ def _along(position: int, default: int | None, call: Call) -> Any:
     if dims == [x.axis] and call.stem in ("narrow", "select"):
         call.on_meta()
         start = call.given(2, "start index")
-        start += x.space.size * (start < 0)
+        start += x.sharding.size * (start < 0)
         rows = start if call.stem == "select" else slice(start, start + call.given(3, "length"))
         return x[(slice(None),) * x.axis + (rows,)]
-    if (
-        x.axis in dims and x.numel() <= 2 * x.space.size
-    ):  # no larger than the ids that each worker holds anyway
-        return call.run(whole)
+    is_small = x.numel() <= 2 * x.sharding.size  # no larger than the ids that each worker holds anyway
+    if x.axis in dims and is_small:
+        return call.run(full_tensor)
     return along(call, dims)
 
 
@@ -163,9 +161,9 @@ for _names, _place in {
 def _interleaved(call: Call) -> Tensor:
     x, count, dim = call.x, call.given(1, "repeats"), call.given(2, "dim")
     if not isinstance(x, Sharded) or isinstance(count, Sharded) or (dim is None and x.dim() > 1):
-        return call.run(whole)
+        return call.run(full_tensor)
     if dimensions(dim, x.dim()) != [x.axis]:
-        return Sharded(x.local.repeat_interleave(count, dim), x.space, x.axis)
+        return Sharded(x.local.repeat_interleave(count, dim), x.sharding, x.axis)
     if not isinstance(count, int):
         call.refuse()
-    return Sharded(x.local.repeat_interleave(count, x.axis), x.space.times(count), x.axis)
+    return Sharded(x.local.repeat_interleave(count, x.axis), x.sharding.times(count), x.axis)

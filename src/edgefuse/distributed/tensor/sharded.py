@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from edgefuse.core import internals
 from edgefuse.core.call_sites import call_site
-from edgefuse.distributed.tensor.spaces import Space, name_of
+from edgefuse.distributed.tensor.row_sharding import Sharding, name_of
 from edgefuse.frontend.entry import realise
 from edgefuse.frontend.originals import original
 from edgefuse.graph.content import fingerprint
@@ -28,7 +29,15 @@ _OURS = tuple(
 )
 
 
-MADE = "made "  # begins the token of a tensor that was filled or counted, whose space is only a guess
+@dataclass(frozen=True)
+class StaticKey:
+    """Names a value that follows from the job's data alone. It is the same at every step, so its halo is cached."""
+
+    name: str
+    is_factory_result: bool = False  # such as `zeros` or `arange`, so its sharding is only a guess
+
+    def derived(self, how: object) -> StaticKey:
+        return StaticKey(f"{self.name}.{how}", self.is_factory_result)
 
 
 class CannotShard(NotImplementedError):
@@ -45,25 +54,25 @@ class Sharded(Tensor):
     executor: ClassVar[Executor]  # set in `executor.py`, which builds on this module
     function: ClassVar[Callable[..., Any]]
 
-    space: Space
-    axis: int  # the dimension that is spread
+    sharding: Sharding
+    axis: int  # the dimension that is sharded
     _local: Tensor
     _shape: torch.Size
-    _token: tuple[str, int] | None
+    _static_key: tuple[StaticKey, int] | None  # with the version of `_local` that it is for
     # A narrower tensor, and how to make these rows from its rows. Each holds while its version does.
     _origin: tuple[Sharded, Callable[[Tensor], Tensor], tuple[int, int]] | None
 
-    def __new__(cls, local: Tensor, space: Space, axis: int = 0) -> Sharded:
+    def __new__(cls, local: Tensor, sharding: Sharding, axis: int = 0) -> Sharded:
         shape = list(local.shape)
-        assert shape[axis] == space.rows, (shape, axis, space.rows)
-        shape[axis] = space.size
+        assert shape[axis] == sharding.rows, (shape, axis, sharding.rows)
+        shape[axis] = sharding.size
         # To autograd the wrapper always needs a gradient, so that `local` sees any Function that it went through.
         self = internals.make_wrapper_subclass(
             cls, shape, dtype=local.dtype, device=local.device, requires_grad=local.is_floating_point()
         )
-        self._local, self.space, self.axis, self._shape = local, space, axis, torch.Size(shape)
-        self._token = self._origin = None
-        space.world.note(space)
+        self._local, self.sharding, self.axis, self._shape = local, sharding, axis, torch.Size(shape)
+        self._static_key = self._origin = None
+        sharding.context.register(sharding)
         return self
 
     @classmethod
@@ -76,7 +85,7 @@ class Sharded(Tensor):
 
     @property
     def local(self) -> Tensor:
-        if not (self.space.world.is_current and self.space.world.group.is_open):
+        if not (self.sharding.context.is_current and self.sharding.comm.is_open):
             raise RuntimeError(
                 "this tensor was kept from a closure, and its rows lie on several workers; return it from "
                 "job.evaluate, alone or in a list, tuple or dict, to get it whole"
@@ -104,31 +113,30 @@ class Sharded(Tensor):
         return iter(self.unbind())
 
     @property
-    def token(self) -> str | None:
-        """Names a value that follows from the job's data alone, and so is the same at every step."""
-        if self._token is None or self._local.is_inference() or self._local.requires_grad:
+    def static_key(self) -> StaticKey | None:
+        if self._static_key is None or self._local.is_inference() or self._local.requires_grad:
             return None
-        return self._token[0] if self._token[1] == self._local._version else None
+        return self._static_key[0] if self._static_key[1] == self._local._version else None
 
     @property
-    def is_made(self) -> bool:
-        return (self.token or "").startswith(MADE)
+    def is_factory_result(self) -> bool:
+        return (key := self.static_key) is not None and key.is_factory_result
 
-    def named(self, token: str | None) -> Sharded:
-        self._token = None if token is None else (token, version(self._local))
+    def with_static_key(self, static_key: StaticKey | None) -> Sharded:
+        self._static_key = None if static_key is None else (static_key, version(self._local))
         return self
 
     def content(self) -> str:
-        """Equal on all workers, and for equal tensors."""
-        world = self.space.world
+        """A collective. The hash is equal on all workers, and for equal tensors."""
+        context = self.sharding.context
 
         def agree() -> str:
             own = name_of(fingerprint(realise(self.local).detach().cpu().reshape(-1).contiguous()))
-            return name_of(world.group.share(own), self.space.name, self.axis, self.shape)
+            return name_of(context.comm.all_gather_object(own), self.sharding.name, self.axis, self.shape)
 
-        return world.once(("content", self.token), agree) if self.token else agree()
+        return context.once(("content", self.static_key), agree) if self.static_key else agree()
 
-    def made_from(self, origin: Sharded, make: Callable[[Tensor], Tensor]) -> None:
+    def set_origin(self, origin: Sharded, make: Callable[[Tensor], Tensor]) -> None:
         if not (self._local.is_inference() or origin._local.is_inference()):
             self._origin = (origin, make, (origin._local._version, self._local._version))
 

@@ -109,7 +109,7 @@ def _weight_permutation(_: object, runner: Runner, values: Tensor, *__: object) 
 
 
 def _exchange(parts: list[Tensor], pending: Any) -> NamedWork:
-    group, name = pending.group, f"exchange of {pending.label}"
+    group, name = pending.comm, f"exchange of {pending.label}"
     if group.size == 1:
         return name, Work(Kind.VIEW)
     size = sum(part.nbytes for rank, part in enumerate(parts) if rank != group.rank)

@@ -1,0 +1,160 @@
+"""`shard`: checks its arguments, connects to the other workers, and agrees with them on the state to start from."""
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from edgefuse.core import internals, launch
+from edgefuse.distributed.comm import speed
+from edgefuse.distributed.comm.network import Network
+from edgefuse.distributed.comm.rendezvous import Rendezvous
+from edgefuse.distributed.data.local_graph import pieces_of
+from edgefuse.distributed.health import measurements
+from edgefuse.distributed.health.drills import Injector, parse_drill
+from edgefuse.distributed.health.monitor import Monitor
+from edgefuse.distributed.job import Job
+from edgefuse.distributed.membership.process_group import ProcessGroup
+from edgefuse.distributed.planner import Planner
+from edgefuse.distributed.recovery import lock
+from edgefuse.distributed.recovery.checkpointer import Checkpointer
+from edgefuse.distributed.recovery.checkpoints import CheckpointFolder
+from edgefuse.distributed.recovery.origin import Origin
+from edgefuse.distributed.replica import Replica
+from edgefuse.distributed.tensor.sharded import CannotShard
+from edgefuse.pyg.patch import patch
+
+
+def shard(
+    data: Any,
+    model: torch.nn.Module,
+    optimiser: torch.optim.Optimizer | None = None,
+    *,
+    mesh: str = "auto",
+    seed: int | None = None,
+    checkpoints: str | os.PathLike[str] | None = None,
+    checkpoint_every: int = 100,
+    also: Sequence[Any] = (),
+    warm_start: str | os.PathLike[str] | None = None,
+    min_workers: int = 1,
+    timeout: float = 6.0,
+    log: str | os.PathLike[str] | None = None,
+    on_event: Callable[[dict[str, Any]], object] | None = None,
+    drills: Sequence[str] = (),
+) -> Job:
+    """Shards a graph over the workers that `torchrun` or `srun` started, or else gives it all to this process.
+
+    `data` is a PyG `Data` or `HeteroData`, or a folder that `partition` wrote. `mesh` is graph parts by feature
+    slices, such as "4x2". Every worker takes the first one's weights, and its `seed`, which is torch's by default.
+
+    With a folder for `checkpoints`, training resumes from the newest sound one there, and saves one every
+    `checkpoint_every` steps. They also hold the objects in `also`, such as a scheduler. A checkpoint of other data,
+    another model or other settings is refused. `warm_start` is a checkpoint, or a folder of them, whose weights a
+    new job begins with.
+
+    Training goes on after faults while `min_workers` are left. A link that is silent for `timeout` seconds counts
+    as cut. Events go to the JSON Lines file `log`, and to `on_event`. `drills` are faults to rehearse.
+    """
+    internals.SHARDING.require()
+    launched = launch.current()
+    launch.announce(launched)
+    workers = launched.workers
+    _check_objects(model, optimiser, also, on_event)
+    for name, value, low, high in (
+        ("checkpoint_every", checkpoint_every, 1, math.inf),
+        ("min_workers", min_workers, 1, workers),
+        ("timeout", timeout, 0.5, 3600),
+    ):
+        if not (isinstance(value, int | float) and low <= value <= high):
+            raise ValueError(f"{name} must be from {low} to {high}, but is {value!r}")
+    slices = _slices_of(mesh, workers)
+    faults = [parse_drill(each, workers) for each in ([drills] if isinstance(drills, str) else drills)]
+    seed = None if seed is None else int(seed)
+    replica = Replica(model, optimiser, tuple(also), torch.initial_seed() if seed is None else seed)
+    folder = None
+    if checkpoints is not None:
+        folder = CheckpointFolder(Path(checkpoints).absolute(), replica.is_finite_state)
+    events = Path(log).absolute() if log is not None else folder.path / "events.jsonl" if folder else None
+    fixed_bytes = psutil.Process().memory_info().rss
+    origin = Origin(replica, folder, None if warm_start is None else Path(warm_start).absolute(), seed)
+    rendezvous = Rendezvous(launched)
+    with contextlib.ExitStack() as closing:
+        claim = closing.enter_context(contextlib.ExitStack())
+        saves = folder if optimiser else None  # a job that only evaluates may read beside one that trains
+        if saves:
+            rendezvous.on_all(
+                lambda: claim.enter_context(lock.claimed(saves.path, rendezvous.job_id, rendezvous.number))
+            )
+        source, digest = pieces_of(data, rendezvous)
+        rendezvous.close()
+        closing.enter_context(patch())
+        network = Network(rendezvous, timeout)
+        closing.callback(network.close)
+        closing.callback(replica.forget_shards)
+        network.await_links()
+        group = ProcessGroup(network, source, replica, Monitor(network, events, on_event), min_workers)
+        group.context.slices = slices or 1
+        start = group.call(lambda: _start(group, origin, {"data": digest, "meshes": slices}), "start")
+        identity, masks = origin.adopt(start["origin"], start["digests"], is_first=network.number == 0)
+        group.monitor.step = replica.step
+        group.monitor.start(start["baseline"])
+        planner = Planner(group, fixed_bytes, start["link"] and speed.LinkSpeed(*start["link"]))
+        injector = Injector(faults, network.number, network.links, replica.parameters)
+        closing.callback(injector.close)
+        checkpointer = Checkpointer(group, replica, saves, int(checkpoint_every), identity, masks, claim)
+        return Job(group, replica, planner, checkpointer, slices is None, injector.before, closing.pop_all())
+
+
+def _check_objects(model: object, optimiser: object, also: Sequence[Any], on_event: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"model must be a torch Module, not {type(model).__name__}; the order is data, model, optimiser"
+        )
+    if isinstance(optimiser, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise CannotShard(
+            f"{type(optimiser).__name__} cannot be sharded: a step has one backward, with dense gradients"
+        )
+    if not isinstance(also, list | tuple) or any(not hasattr(each, "load_state_dict") for each in also):
+        raise TypeError("`also` must be a list of objects that have state_dict and load_state_dict")
+    if not (on_event is None or callable(on_event)):
+        raise TypeError(f"on_event must be a function of one event, but is {on_event!r}")
+
+
+def _slices_of(mesh: object, workers: int) -> int | None:
+    if mesh == "auto":
+        return None
+    match = re.fullmatch(r"(\d+)x(\d+)", str(mesh))
+    if not match:
+        raise ValueError(
+            f'mesh must be "auto", or graph parts by feature slices such as "4x2", but is {mesh!r}'
+        )
+    if int(match[1]) * int(match[2]) != workers:
+        raise ValueError(
+            f"a {mesh} mesh needs {int(match[1]) * int(match[2])} workers, but there are {workers}; "
+            "start that many with torchrun, or change the mesh"
+        )
+    return int(match[2])
+
+
+def _start(group: ProcessGroup, origin: Origin, given: dict[str, Any]) -> dict[str, Any]:
+    """The job's first call. It returns plain data, since a call's result may have to be replayed."""
+    comm = group.comm
+    found = comm.all_gather_object(given)
+    for name in given:
+        if any(each[name] != found[0][name] for each in found):
+            raise ValueError(
+                f"the workers were given different {name}; pass the same on all, and seed any random split"
+            )
+    group.local_graph.data()
+    return {
+        "origin": origin.find(comm),
+        "digests": group.local_graph.digests(),
+        "baseline": measurements.measure(comm, 5 if comm.size > 1 else 1),
+        "link": list(speed.measure(comm)) if comm.size > 1 else None,
+    }

@@ -1,0 +1,198 @@
+"""Which worker holds which rows of a tensor, and the context that caches what is derived from that.
+
+Two tensors can be combined row by row if they have the same `Sharding`. `LocalGraph` makes the first ones.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import xxhash
+from torch import Tensor
+
+from edgefuse.distributed.comm.communicator import Communicator
+from edgefuse.frontend.entry import realise
+from edgefuse.graph.content import fingerprint
+
+T = TypeVar("T")
+
+_MAX_IDLE_CALLS_IF_NEW = 2
+_MAX_IDLE_CALLS_IF_REUSED = 200
+
+
+def name_of(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+@dataclass
+class _Entry:
+    value: Any
+    made: int  # in which call
+    used: int
+    per_mesh: bool  # dropped when the number of feature slices changes
+
+    def is_expired(self, call: int) -> bool:
+        max_idle = _MAX_IDLE_CALLS_IF_NEW if self.used == self.made else _MAX_IDLE_CALLS_IF_REUSED
+        return call - self.used > max_idle
+
+
+class ShardContext:
+    """One assignment of the graph's rows to workers, and a cache of what has been derived from it.
+
+    Deriving is a collective, so all workers must add and evict the same entries in the same call.
+    """
+
+    def __init__(self, comm: Communicator, slices: int = 1) -> None:
+        self.comm, self.slices = comm, slices
+        self.is_current = True
+        self.nodes: list[Sharding] = []
+        self.begin()
+        self._calls = 0
+        self._entries: dict[Hashable, _Entry] = {}
+        self._before: dict[Hashable, int] = {}  # when each was last used, before this call
+        self._by_size: dict[int, Sharding] = {}
+
+    def begin(self) -> None:
+        self.kernel_calls: list[Any] = []  # the programs that run on a graph in this call
+        self.slices_taken: list[Any] = []
+        self.plain_hash = xxhash.xxh3_64()
+        self.plain_sums = [0.0, 0.0]
+
+    def record_plain(self, plain: Tensor) -> None:
+        """A plain tensor that is combined with a sharded one must be the same everywhere, which the vote checks."""
+        if self.comm.size == 1 or plain.requires_grad:
+            return
+        values = realise(plain).cpu().reshape(-1).contiguous()
+        if values.is_floating_point() or values.is_complex():  # which other CPUs may round differently
+            values = values.real.nan_to_num(0, 0, 0).double()
+            self.plain_sums[0] += float(values.norm())
+            self.plain_sums[1] += float(values.sum())
+        else:
+            self.plain_hash.update(repr(fingerprint(values)).encode())
+
+    def once(self, key: Hashable, build: Callable[[], T], per_mesh: bool = False) -> T:
+        if key not in self._entries:
+            with torch.inference_mode(False), torch.no_grad():
+                self._entries[key] = _Entry(build(), self._calls, self._calls, per_mesh)
+        entry = self._entries[key]
+        self._before.setdefault(key, entry.used)
+        entry.used = self._calls
+        return entry.value
+
+    def commit(self) -> None:
+        self._calls += 1
+        self._entries = {key: each for key, each in self._entries.items() if not each.is_expired(self._calls)}
+        self._before.clear()
+        self._by_size.clear()
+        self.slices_taken = []
+
+    def roll_back(self) -> None:
+        """Workers stop a failed call at different points, so none may keep anything of it."""
+        for key, used in self._before.items():
+            self._entries[key].used = used
+        self._entries = {key: entry for key, entry in self._entries.items() if entry.made < self._calls}
+        self._before.clear()
+        self._by_size.clear()
+
+    def end(self) -> None:
+        self.is_current = False
+        self.kernel_calls = []
+        self._entries.clear()
+
+    def set_slices(self, slices: int) -> None:
+        if slices != self.slices:
+            self._entries = {key: entry for key, entry in self._entries.items() if not entry.per_mesh}
+        self.slices = slices
+
+    def register(self, sharding: Sharding) -> None:
+        self._by_size[sharding.size] = sharding
+
+    def guess(self, size: int) -> Sharding | None:
+        """The sharding that a new tensor of so many rows is probably meant for. A wrong guess changes no result."""
+        found = next((each for each in self.nodes if each.size == size), self._by_size.get(size))
+        return found if size > 1 else None
+
+    def sharding_for(self, size: int) -> Sharding:
+        if found := self.guess(size):
+            return found
+        start, end = (size * rank // self.comm.size for rank in (self.comm.rank, self.comm.rank + 1))
+        keys = functools.partial(torch.arange, start, end)
+        return Sharding(self, name_of("even", size), size, end - start, size, keys)
+
+
+@dataclass(eq=False)
+class Sharding:
+    """Each row has a *key*, which does not depend on the mesh: the id of the node or edge that it came from.
+
+    Keys ascend with the row's position in the whole tensor, and are below `span`.
+    """
+
+    context: ShardContext
+    name: str
+    size: int  # of the whole
+    rows: int  # here
+    span: int
+    make_keys: Callable[[], Tensor]
+    targets: Sharding | None = None  # of edges: the nodes whose workers hold them
+    merged: tuple[Sharding, int] | None = field(default=None)  # it has so many rows for each of another's
+
+    @property
+    def comm(self) -> Communicator:
+        return self.context.comm
+
+    @functools.cached_property
+    def keys(self) -> Tensor:
+        with torch.inference_mode(False):
+            return self.make_keys().to(torch.int32 if self.span < 2**31 else torch.int64)
+
+    def positions(self) -> Tensor:
+        """Where our rows are in the whole tensor."""
+        if self.span == self.size:
+            return self.keys.long()
+        everyone = self.comm.all_gather
+        return self.context.once(
+            ("positions", self.name),
+            lambda: torch.searchsorted(torch.cat(everyone(self.keys)).sort()[0], self.keys),
+        )
+
+    def directory(self) -> tuple[Tensor, list[int]]:
+        """For each position, its place among all rows in rank order; and how many rows each rank has."""
+
+        def build() -> tuple[Tensor, list[int]]:
+            parts = self.comm.all_gather(self.positions().to(self.keys.dtype))
+            places = torch.empty(self.size, dtype=self.keys.dtype)
+            places[torch.cat(parts)] = torch.arange(self.size, dtype=self.keys.dtype)
+            return places, list(map(len, parts))
+
+        return self.context.once(("directory", self.name), build)
+
+    def subset(self, name: str, mask: Tensor) -> Sharding:
+        kept = mask.to("cpu", copy=True)
+        rows = int(kept.count_nonzero())
+        size = int(self.comm.all_reduce(torch.tensor(rows), "other"))
+        if size == self.size:
+            return self
+        name = name_of(self.name, name)
+        return Sharding(self.context, name, size, rows, self.span, lambda: self.keys[kept], self.targets)
+
+    def times(self, count: int) -> Sharding:
+        def keys() -> Tensor:
+            return (self.keys.long()[:, None] * count + torch.arange(count)).flatten()
+
+        sizes = (each * count for each in (self.size, self.rows, self.span))
+        return Sharding(self.context, name_of(self.name, count), *sizes, keys, None, (self, count))  # type: ignore[call-arg, arg-type]
+
+
+def joined(parts: Sequence[Sharding]) -> Sharding:
+    def keys() -> Tensor:
+        starts = itertools.accumulate((part.span for part in parts), initial=0)
+        return torch.cat([part.keys.long() + start for part, start in zip(parts, starts, strict=False)])
+
+    size, rows, span = (sum(getattr(part, name) for part in parts) for name in ("size", "rows", "span"))
+    name = name_of(*(part.name for part in parts))
+    return Sharding(parts[0].context, name, size, rows, span, keys, parts[0].targets)
