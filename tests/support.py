@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import edgefuse
-from edgefuse.frontend.tensor import Lazy
+from edgefuse.frontend.lazy.tensor import Lazy
 
 BACKEND = "triton" if os.environ.get("EDGEFUSE_BACKEND") == "triton" else "cpu"
 BACKENDS = ["triton"] if BACKEND == "triton" else ["cpu", "reference"]

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import edgefuse
 from edgefuse import Graph, propagate
-from edgefuse.frontend import snapshots
+from edgefuse.frontend.lazy import snapshots
 from edgefuse.jit import compiler
 from tests.support import NAN, REDUCTIONS, LargestTensor, column, edges, expect, only_entry, random_edges
 

@@ -7,7 +7,7 @@ import torch
 import edgefuse
 from edgefuse import Graph, propagate
 from edgefuse.backends import bit_masks
-from edgefuse.frontend import evaluation
+from edgefuse.frontend.lazy import evaluation
 from tests.support import BACKEND, BACKENDS, LargestTensor, only_entry, random_edges
 
 N, E = 12, 150

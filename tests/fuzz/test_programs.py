@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from edgefuse.frontend import snapshots, winners
+from edgefuse.frontend.lazy import snapshots, winners
 from tests.fuzz import programs
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.cpu_kernels]

@@ -14,7 +14,7 @@ from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.utils import add_self_loops, softmax
 
 import edgefuse
-from edgefuse.frontend.tensor import Lazy
+from edgefuse.frontend.lazy.tensor import Lazy
 from edgefuse.pyg import graph_functions
 from tests.support import (
     LargestTensor,

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.frontend.edge_sets import EdgeSet
-from edgefuse.frontend.entry import can_gather, gather, realise, reduce_messages
-from edgefuse.frontend.tensor import is_pending
+from edgefuse.frontend.lazy.edge_sets import EdgeSet
+from edgefuse.frontend.lazy.entry import can_gather, gather, reduce_messages, to_plain
+from edgefuse.frontend.lazy.tensor import is_pending
 from edgefuse.graph.graph import Graph, topology_of
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Domain, Expr, Input
@@ -70,7 +70,7 @@ def propagate(
     if is_pending(messages) and messages.numel():
         out = reduce_messages(edges, messages, Domain.TARGET, topology.num_targets, how)
     else:
-        out = _reduce_stored(topology, realise(messages), how)
+        out = _reduce_stored(topology, to_plain(messages), how)
     if reduce != "mean":
         return out if how == "sum" else out.clone()  # backward reads the original
     counts = topology.values(

@@ -11,10 +11,10 @@ from torch_geometric import EdgeIndex
 
 from edgefuse.core import decisions
 from edgefuse.extensions.sparse.adjacency import AdjacencyTensor
-from edgefuse.frontend.edge_sets import End
-from edgefuse.frontend.entry import can_gather, gather, realise, reduce_messages
-from edgefuse.frontend.evaluation import NARROW
-from edgefuse.frontend.tensor import Lazy, is_pending, is_permuted
+from edgefuse.frontend.lazy.edge_sets import End
+from edgefuse.frontend.lazy.entry import can_gather, gather, reduce_messages, to_plain
+from edgefuse.frontend.lazy.evaluation import NARROW
+from edgefuse.frontend.lazy.tensor import Lazy, is_pending, is_permuted
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.matrices import as_matrix
 from edgefuse.ops.aggregate import REDUCTIONS, aggregate
@@ -75,7 +75,7 @@ def softmax(
         rows = edges.rows(side)
         weights = (src - gather(edges, reduce_messages(edges, src.detach(), side, rows, "max"), side)).exp()
         return weights / gather(edges, reduce_messages(edges, weights, side, rows), side)
-    src = realise(src)
+    src = to_plain(src)
     if fits and can_gather(src, len(src)):
         return normalise(edges.topology, src.to(softmax_dtype(src, src.dtype)), side)
     return stock(src, index, ptr, num_nodes, dim)

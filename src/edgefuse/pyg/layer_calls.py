@@ -12,8 +12,8 @@ from torch_geometric.nn import MessagePassing
 
 from edgefuse.core import compat, decisions, internals
 from edgefuse.core.trees import map_tensors
-from edgefuse.frontend.entry import realise
-from edgefuse.frontend.tensor import Lazy
+from edgefuse.frontend.lazy.entry import to_plain
+from edgefuse.frontend.lazy.tensor import Lazy
 from edgefuse.pyg import break_even, checkpoints, layers, own_code, preconditions  # noqa: F401
 from edgefuse.pyg.break_even import is_edge_index, is_sparse_matrix
 from edgefuse.pyg.callers import caller_for
@@ -130,7 +130,7 @@ def _run_own_code(
     try:
         with own_code.running(call):
             out = stock(call.layer, *args, **kwargs)
-        return map_tensors(realise, out, Lazy) if call.edge_sets.by_contents else out
+        return map_tensors(to_plain, out, Lazy) if call.edge_sets.by_contents else out
     finally:
         if method := call.method():
             call.caller.ran(method)

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch_geometric.index import ptr2index
 
 from edgefuse.core.decisions import Caller
-from edgefuse.frontend.edge_sets import EdgeSets, plain_index
-from edgefuse.frontend.entry import can_gather, gather
+from edgefuse.frontend.lazy.edge_sets import EdgeSets, plain_index
+from edgefuse.frontend.lazy.entry import can_gather, gather
 from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.pyg import break_even, preconditions
 from edgefuse.pyg.preconditions import Unsupported

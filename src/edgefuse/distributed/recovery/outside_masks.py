@@ -11,7 +11,7 @@ from torch import Tensor
 
 from edgefuse.distributed import state
 from edgefuse.distributed.tensor.row_sharding import ShardContext
-from edgefuse.frontend.entry import realise
+from edgefuse.frontend.lazy.entry import to_plain
 
 _DIFFERENCE = (
     "the closure takes another mask or index from outside `data`, as another fold or an unseeded split would"
@@ -28,7 +28,7 @@ class MaskRecordingContext(ShardContext):
     def record_plain(self, plain: Tensor) -> None:
         super().record_plain(plain)
         if plain.numel() > 1 and not (plain.is_floating_point() or plain.is_complex()):
-            self.outside_masks.add(state.digest("", {"": realise(plain)}))
+            self.outside_masks.add(state.digest("", {"": to_plain(plain)}))
 
 
 class OutsideMasks:

@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from edgefuse.backends.cpu import rows
 from edgefuse.distributed.comm.communicator import Communicator, Pending
-from edgefuse.frontend.entry import realise
+from edgefuse.frontend.lazy.entry import to_plain
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Exchange:
         What is computed between the two hides the transfer, in backward too.
         """
         transfer = _Transfer(self, split, tuple(x.shape[1:]))
-        handle = _Send.apply(realise(x), transfer)  # an empty tensor that orders the two halves in backward
+        handle = _Send.apply(to_plain(x), transfer)  # an empty tensor that orders the two halves in backward
         return lambda: _Receive.apply(handle, transfer)
 
     def pull(self, x: Tensor, split: FeatureSplit = UNSPLIT) -> Tensor:
@@ -132,7 +132,7 @@ class _Receive(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        ctx.transfer.send_copies(realise(gradient))
+        ctx.transfer.send_copies(to_plain(gradient))
         return gradient.new_empty(0), None
 
 
@@ -146,7 +146,7 @@ class _Push(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        ctx.transfer.send_rows(realise(gradient))
+        ctx.transfer.send_rows(to_plain(gradient))
         return ctx.transfer.receive_rows(), None
 
 
@@ -163,7 +163,7 @@ class _AllReduce(torch.autograd.Function):
 
 def all_reduce(comm: Communicator, part: Tensor) -> Tensor:
     """The sum of the workers' parts, on all of them."""
-    return _AllReduce.apply(realise(part), comm)
+    return _AllReduce.apply(to_plain(part), comm)
 
 
 def to_everyone(comm: Communicator, counts: Sequence[int]) -> Exchange:

@@ -1,4 +1,4 @@
-"""Sharding rules for the functions behind torch's layers and losses, and for our own projections."""
+"""Sharding rules for the functions behind torch's layers and losses."""
 
 from dataclasses import replace
 from typing import Any

@@ -11,7 +11,7 @@ from edgefuse.distributed.tensor import exchange
 from edgefuse.distributed.tensor.exchange import UNSPLIT, Exchange, FeatureSplit
 from edgefuse.distributed.tensor.row_sharding import Sharding
 from edgefuse.distributed.tensor.sharded import Sharded
-from edgefuse.frontend.entry import realise
+from edgefuse.frontend.lazy.entry import to_plain
 
 _BLOCK_IDS = 1 << 20
 
@@ -110,7 +110,7 @@ def full_tensor(tensor: Tensor) -> Tensor:
         return tensor
     places, counts = tensor.sharding.directory()
     axis = tensor.axis
-    rows = exchange.to_everyone(tensor.sharding.comm, counts).pull(realise(tensor.local).movedim(axis, 0))
+    rows = exchange.to_everyone(tensor.sharding.comm, counts).pull(to_plain(tensor.local).movedim(axis, 0))
     return rows.index_select(0, places.to(rows.device)).movedim(0, axis).contiguous()
 
 

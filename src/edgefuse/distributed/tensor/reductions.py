@@ -11,7 +11,7 @@ from edgefuse.distributed.tensor.exchange import all_reduce
 from edgefuse.distributed.tensor.placement import full_tensor
 from edgefuse.distributed.tensor.shapes import along
 from edgefuse.distributed.tensor.sharded import Sharded
-from edgefuse.frontend.entry import realise
+from edgefuse.frontend.lazy.entry import to_plain
 
 
 def _reduction_arguments(call: Call, position: int = 1) -> tuple[Sharded, list[int], bool]:
@@ -54,7 +54,7 @@ def _range(call: Call) -> Any:
 
 def _extreme(x: Sharded, dims: list[int], name: str) -> Tensor:
     """With its dimensions kept, and no gradient."""
-    rows = realise(x.local).detach()
+    rows = to_plain(x.local).detach()
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
     own = getattr(rows, name)(dims, keepdim=True) if x.sharding.rows else rows.new_empty(0)
     parts = x.sharding.comm.all_gather(own, "sums")

@@ -16,7 +16,7 @@ import xxhash
 from torch import Tensor
 
 from edgefuse.distributed.comm.communicator import Communicator
-from edgefuse.frontend.entry import realise
+from edgefuse.frontend.lazy.entry import to_plain
 from edgefuse.graph.content import fingerprint
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class ShardContext:
         """A plain tensor that is combined with a sharded one must be the same everywhere, which the vote checks."""
         if self.comm.size == 1 or plain.requires_grad:
             return
-        values = realise(plain).cpu().reshape(-1).contiguous()
+        values = to_plain(plain).cpu().reshape(-1).contiguous()
         if values.is_floating_point() or values.is_complex():  # which other CPUs may round differently
             values = values.real.nan_to_num(0, 0, 0).double()
             self.plain_sums[0] += float(values.norm())

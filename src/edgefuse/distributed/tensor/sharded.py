@@ -17,7 +17,7 @@ from torch import Tensor
 from edgefuse.core import internals
 from edgefuse.core.call_sites import call_site
 from edgefuse.distributed.tensor.row_sharding import Sharding, name_of
-from edgefuse.frontend.entry import realise
+from edgefuse.frontend.lazy.entry import to_plain
 from edgefuse.frontend.originals import original
 from edgefuse.graph.content import fingerprint
 from edgefuse.runtime.eager import Executor
@@ -131,7 +131,7 @@ class Sharded(Tensor):
         context = self.sharding.context
 
         def agree() -> str:
-            own = name_of(fingerprint(realise(self.local).detach().cpu().reshape(-1).contiguous()))
+            own = name_of(fingerprint(to_plain(self.local).detach().cpu().reshape(-1).contiguous()))
             return name_of(context.comm.all_gather_object(own), self.sharding.name, self.axis, self.shape)
 
         return context.once(("content", self.static_key), agree) if self.static_key else agree()

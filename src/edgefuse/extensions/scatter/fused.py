@@ -11,10 +11,10 @@ from torch import Tensor
 
 from edgefuse.core import internals
 from edgefuse.extensions.scatter.arguments import aligned
-from edgefuse.frontend import ends, evaluation, winners
-from edgefuse.frontend.edge_sets import EdgeSet
-from edgefuse.frontend.evaluation import NARROW
-from edgefuse.frontend.tensor import Lazy, expr_of, from_expr, is_pending
+from edgefuse.frontend.lazy import ends, evaluation, winners
+from edgefuse.frontend.lazy.edge_sets import EdgeSet
+from edgefuse.frontend.lazy.evaluation import NARROW
+from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_pending
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.expressions import Domain
 from edgefuse.runtime.launch import DTYPES

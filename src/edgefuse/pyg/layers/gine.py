@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch_geometric.nn import GINEConv
 
-from edgefuse.frontend.snapshots import for_backward
+from edgefuse.frontend.lazy.snapshots import for_backward
 from edgefuse.ir.elementwise import call
 from edgefuse.ir.expressions import Domain, Expr, Input
 from edgefuse.ir.primitives import MatMul

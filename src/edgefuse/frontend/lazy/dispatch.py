@@ -9,9 +9,9 @@ from torch import Tensor
 
 from edgefuse.core import internals
 from edgefuse.core.trees import map_tensors
-from edgefuse.frontend import ends, lazy_rules
-from edgefuse.frontend.edge_sets import EdgeSet, blame
-from edgefuse.frontend.tensor import Lazy, adopt, is_pending, layout_of, materialise
+from edgefuse.frontend.lazy import ends, ops
+from edgefuse.frontend.lazy.edge_sets import EdgeSet, blame
+from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_pending, layout_of, materialise
 from edgefuse.frontend.views import NoRule
 from edgefuse.runtime.torch_state import flags_honoured, is_composite, run_parts
 
@@ -50,7 +50,7 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         is_forward = edges.is_in_forward()
         if is_forward or _may_take_lazy_gradients(node):
             try:
-                out = lazy_rules.apply(edges, op, name, args, kwargs)
+                out = ops.apply(edges, op, name, args, kwargs)
             except NoRule:
                 pass
             else:
@@ -74,7 +74,7 @@ def _keep_gradients_real(edges: EdgeSet, operands: Sequence[Any]) -> None:
 
 @torch.utils.hooks.unserializable_hook
 def _real_gradient(gradient: Tensor) -> Tensor:
-    return ends.realise(gradient)
+    return ends.to_plain(gradient)
 
 
 def _on_real_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends import bit_masks
-from edgefuse.frontend import evaluation
-from edgefuse.frontend.edge_sets import EdgeSet
+from edgefuse.frontend.lazy import evaluation
+from edgefuse.frontend.lazy.edge_sets import EdgeSet
 from edgefuse.ir import derivatives
 from edgefuse.ir.expressions import Domain, Expr
 from edgefuse.ir.primitives import Data, Mask, Reduce

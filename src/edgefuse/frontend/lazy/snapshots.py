@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import memory
-from edgefuse.frontend.edge_sets import EdgeSet
-from edgefuse.frontend.evaluation import NARROW
+from edgefuse.frontend.lazy.edge_sets import EdgeSet
+from edgefuse.frontend.lazy.evaluation import NARROW
 from edgefuse.frontend.views import NoRule
 from edgefuse.graph.content import Owned, fingerprint
 from edgefuse.ir.expressions import Domain, Expr

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from edgefuse.core import compat, internals
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.frontend import ends
-from edgefuse.frontend.edge_sets import blame
+from edgefuse.frontend.lazy import ends
+from edgefuse.frontend.lazy.edge_sets import blame
+from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_pending, materialise
 from edgefuse.frontend.originals import original
-from edgefuse.frontend.tensor import Lazy, adopt, is_pending, materialise
 from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.torch_state import Op, OpPacket, holds_plain_values, saved_tensor_hooks
 
@@ -55,10 +55,10 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
         return args[0] if name in ("share_memory_", "apply_") else out
     if name in _COPIES:
         return function(
-            ends.realise(args[0]).detach().requires_grad_(args[0].requires_grad), *args[1:], **kwargs
+            ends.to_plain(args[0]).detach().requires_grad_(args[0].requires_grad), *args[1:], **kwargs
         )
     if name in ("register_hook", "retain_grad") and args[0].requires_grad:
-        args[0].register_hook(ends.realise)
+        args[0].register_hook(ends.to_plain)
     if name in _AUTOGRAD or name in _CONFORMING:
         return function(*args, **kwargs)
     if isinstance(function, Op | OpPacket) and _bypasses_dispatch(function):

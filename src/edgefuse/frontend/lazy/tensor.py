@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend.edge_sets import EdgeSet, blame
-from edgefuse.frontend.evaluation import NARROW, evaluate, exact
-from edgefuse.frontend.snapshots import edge_leaf
+from edgefuse.frontend.lazy.edge_sets import EdgeSet, blame
+from edgefuse.frontend.lazy.evaluation import NARROW, evaluate, exact
+from edgefuse.frontend.lazy.snapshots import edge_leaf
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.expressions import Domain, Expr
 from edgefuse.ir.primitives import Data

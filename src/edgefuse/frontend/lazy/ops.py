@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.frontend import linear, row_rules, rules
-from edgefuse.frontend.edge_sets import EdgeSet, blame
-from edgefuse.frontend.snapshots import shared_leaf
-from edgefuse.frontend.tensor import Lazy, expr_of, from_expr, is_pending, is_permuted
+from edgefuse.frontend import row_rules, rules
+from edgefuse.frontend.lazy import linear
+from edgefuse.frontend.lazy.edge_sets import EdgeSet, blame
+from edgefuse.frontend.lazy.snapshots import shared_leaf
+from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_pending, is_permuted
 from edgefuse.frontend.views import Builder, NoRule, View
 from edgefuse.ir.elementwise import Op, for_aten
 from edgefuse.ir.expressions import ZERO, Apply, Domain, Expr, FeatureSum, Round

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend import evaluation, linear, winners
-from edgefuse.frontend.edge_sets import EdgeSet, blame
-from edgefuse.frontend.tensor import Lazy, expr_of, from_expr, is_permuted, materialise, placed_in
+from edgefuse.frontend.lazy import evaluation, linear, winners
+from edgefuse.frontend.lazy.edge_sets import EdgeSet, blame
+from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_permuted, materialise, placed_in
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.expressions import Domain
 from edgefuse.ir.primitives import Data
@@ -37,9 +37,9 @@ def reduce(
     return _Reduce.apply(messages, edges, end, rows, how, ties if needs_winners else None)
 
 
-def realise(tensor: Any) -> Any:
+def to_plain(tensor: Any) -> Any:
     """A real tensor with the same values and gradient. Anything else passes through."""
-    return _Realise.apply(tensor) if isinstance(tensor, Lazy) else tensor
+    return _ToPlain.apply(tensor) if isinstance(tensor, Lazy) else tensor
 
 
 class _Gather(torch.autograd.Function):
@@ -102,7 +102,7 @@ class _Reduce(torch.autograd.Function):
         return won * gather(edges, (gradient / counts).to(gradient.dtype), end), *[None] * 5
 
 
-class _Realise(torch.autograd.Function):
+class _ToPlain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Lazy) -> Tensor:
         with internals.without_subclass_functions():
@@ -141,4 +141,4 @@ class Barrier(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return realise(gradient)
+        return to_plain(gradient)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from edgefuse.backends import bit_masks
 from edgefuse.core import decisions
-from edgefuse.frontend.edge_sets import EdgeSet
+from edgefuse.frontend.lazy.edge_sets import EdgeSet
 from edgefuse.ir.expressions import ONE, ZERO, Const, Domain, Expr, Input, inputs_of
 from edgefuse.ir.primitives import Concat, Data, Gather, Mask, MatMul, Reduce
 from edgefuse.ir.program import Program

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from edgefuse.frontend.edge_sets import EdgeSet
-from edgefuse.frontend.evaluation import NARROW, arithmetic, evaluate, product, reduce, with_rows
+from edgefuse.frontend.lazy.edge_sets import EdgeSet
+from edgefuse.frontend.lazy.evaluation import NARROW, arithmetic, evaluate, product, reduce, with_rows
 from edgefuse.ir.expressions import Apply, Const, Domain, Expr, Origin, Round
 from edgefuse.ir.primitives import Concat, Data, MatMul, Repeat
 from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT, column, times

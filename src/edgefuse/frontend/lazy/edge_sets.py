@@ -3,6 +3,7 @@
 import os
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from edgefuse.runtime import topologies
 from edgefuse.runtime.torch_state import holds_plain_values, saved_tensor_hooks
 
 _ENDS = (Domain.SOURCE, Domain.TARGET)
-_OURS = os.path.dirname(__file__).rpartition(os.sep + "frontend")[0]
+_OURS = str(Path(__file__).parents[2])
 _NOT_THE_USERS = (_OURS + os.sep, os.path.dirname(torch.__file__) + os.sep)
 _MIN_SHARE_OF_ROWS = (
     0.9  # that an end's highest index reaches, for the end to be taken as having all those rows

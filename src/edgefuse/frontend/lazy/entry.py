@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import compat, internals
-from edgefuse.frontend import boundary, dispatch
-from edgefuse.frontend.ends import gather, realise
-from edgefuse.frontend.ends import reduce as reduce_messages
-from edgefuse.frontend.tensor import Lazy
+from edgefuse.frontend.lazy import boundary, dispatch
+from edgefuse.frontend.lazy.ends import gather, to_plain
+from edgefuse.frontend.lazy.ends import reduce as reduce_messages
+from edgefuse.frontend.lazy.tensor import Lazy
 from edgefuse.graph.devices import is_gpu
 from edgefuse.runtime.launch import DTYPES
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
 
-__all__ = ["can_gather", "gather", "realise", "reduce_messages"]
+__all__ = ["can_gather", "gather", "reduce_messages", "to_plain"]
 
 # A message may call a compiled module. The compiler must not go on to trace the code behind lazy tensors.
 Lazy.dispatch = staticmethod(torch.compiler.disable(dispatch.dispatch))
