@@ -69,7 +69,8 @@ def task_of(step: Fused) -> Task:
 
 def schedule_of(step: EdgeKernel, listed: bool = False) -> Schedule:
     """By rule, so that a plan's time can be told in advance. It changes no bits."""
-    task, graph = task_of(step), step.graph
+    task = task_of(step)
+    graph = step.graph
     assert graph is not None
     space = Space.of(task, graph)
     ruled = replace(space.rule(), pack=0, stream=0)
@@ -120,7 +121,8 @@ def calls_of(step: Expr, locations: Locations, rows: Word | None = None) -> list
 
 def _concat_calls(step: Expr, locations: Locations, arguments: Arguments, listed: bool) -> list[Call]:
     """One for each value that it copies from."""
-    runs, column = defaultdict(list), 0
+    runs = defaultdict(list)
+    column = 0
     for read in reads(step):
         runs[read.value].append((read.start, column, read.width))
         column += read.width

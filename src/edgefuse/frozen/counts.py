@@ -56,7 +56,8 @@ def of_step(step: Expr) -> Counts:
     if isinstance(step, MatMul):
         return Counts(_of_product(step), {})
     if isinstance(step, RowKernel):
-        vectors, message = _vectors(step.head_width), step.program.message
+        vectors = _vectors(step.head_width)
+        message = step.program.message
         operations = row_instructions(vectors, message) + vectors
         a_head = {"map row": 1, "map operation": operations, "dot product": 2 * dot_products(message)}
         return Counts({unit: count * step.heads for unit, count in a_head.items()}, {})
@@ -88,7 +89,8 @@ def _of_product(step: MatMul) -> dict[str, float]:
 
 def _of_edge_kernel(step: EdgeKernel) -> Counts:
     assert step.graph is not None
-    program, schedule = step.program, schedule_of(step)
+    program = step.program
+    schedule = schedule_of(step)
     vectors = _vectors(step.head_width) * step.heads
     passes = pass_count(task_of(step), schedule)
     tiles = -(-step.graph.num_sources // schedule.tile) if schedule.tile else 1

@@ -108,5 +108,6 @@ def extend(k: Builder, index: str, has_pointers: bool, has_entries: bool) -> Non
             place = ((places[row] > 0) & (places[row] <= count.value)).select(places[row], 0)
             with k.when(place.equals(0) | into[place].differs(row)):
                 count.value = count.value + 1
-                into[count.value], places[row] = row, count.value
+                into[count.value] = row
+                places[row] = count.value
     into[0] = count.value

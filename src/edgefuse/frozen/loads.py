@@ -73,7 +73,8 @@ def of_step(run: FullRun, group: Group, step: Expr, rows: range, roofs: Roofs) -
 
 def _gather_seconds(run: FullRun, step: EdgeKernel, roofs: Roofs) -> float:
     """For one edge, beyond what rows from the nearest cache would take."""
-    graph, schedule = step.graph, schedule_of(step)
+    graph = step.graph
+    schedule = schedule_of(step)
     assert graph is not None
     tables = sum(each.wide and each.domain is Domain.SOURCE for each in step.program.inputs)
     passes = pass_count(task_of(step), schedule)

@@ -89,7 +89,8 @@ class FullRun:
 
     def runner(self, offered: int) -> Runner:
         """Only the latest is kept, or a program that changes its threads would hold an arena for each count."""
-        runner, threads = self._runner, self.threads_of(offered)
+        runner = self._runner
+        threads = self.threads_of(offered)
         if runner is None or runner.threads != threads:
             chains = [
                 [chain for group in groups.values() for chain in self._chains(group, threads)]

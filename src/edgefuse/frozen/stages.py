@@ -63,7 +63,8 @@ def lay_out(needs: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashable, Buffer],
     """Places the largest buffer first, and each as low as it fits. Also gives the total of bytes."""
     placed: dict[Hashable, Buffer] = {}
     for key, (nbytes, first, last) in sorted(needs.items(), key=lambda item: -item[1][0]):
-        offset, nbytes = 0, _whole_lines(nbytes)
+        offset = 0
+        nbytes = _whole_lines(nbytes)
         alive = (other for other in placed.values() if other.first <= last and first <= other.last)
         for other in sorted(alive, key=lambda buffer: buffer.offset):
             if other.offset >= offset + nbytes:

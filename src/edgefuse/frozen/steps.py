@@ -74,7 +74,8 @@ def reads(step: Expr) -> list[Read]:
         bindings = {Input(f"x{at}", Domain.TARGET): operand for at, operand in enumerate(operands)}
     found = []
     for each, operand in bindings.items():
-        value, start = operand, 0
+        value = operand
+        start = 0
         while isinstance(value, Columns):
             start += value.start
             value = value.operand

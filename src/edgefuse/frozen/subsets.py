@@ -77,7 +77,8 @@ class SubsetRun:
         return given_locations(self._graph) | in_arena
 
     def _list_for(self, size: int, needs: set[_Need]) -> int:
-        first, wanted = min(needs), _List(size, tuple(sorted(needs)))
+        first = min(needs)
+        wanted = _List(size, tuple(sorted(needs)))
         if len(needs) == 1 and first.hop == "same" and first.list != _ASKED:  # those asked for may repeat
             return first.list
         if wanted not in self._lists:

@@ -53,7 +53,8 @@ def _cells(stages: Stages, step: Expr) -> list[str]:
 
 
 def describe(run: FullRun, offered: int) -> str:
-    stages, threads = run.stages, run.threads_of(offered)
+    stages = run.stages
+    threads = run.threads_of(offered)
     graph = stages.graph
     rows = {step: _cells(stages, step) for step in graph.steps}
     widths = [max(map(len, column)) for column in zip(*rows.values(), strict=True)]

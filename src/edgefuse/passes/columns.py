@@ -14,7 +14,8 @@ MAX_UNROLLED_PRODUCT = 4  # rows or columns of a matrix, up to which a product w
 
 def take(expr: Expr, columns: np.ndarray) -> Expr:
     """The given columns of `expr`, in that order."""
-    expr, width = expr.materialised or expr, len(columns)
+    expr = expr.materialised or expr
+    width = len(columns)
     if width == expr.width and (columns == np.arange(width)).all():
         return expr
     if (run := run_length(columns)) > 1:
@@ -82,7 +83,8 @@ def overlaid(whole: Concat) -> Expr:
     columns = np.arange(whole.width)
     numbers = Data(torch.from_numpy(columns.astype(np.float32))[None], Domain.SHARED)
     first, *others = whole.operands
-    result, start = take(first, columns % first.width), first.width
+    result = take(first, columns % first.width)
+    start = first.width
     for part in others:
         result = if_less(numbers, start, result, take(part, (columns - start) % part.width))
         start += part.width

@@ -111,7 +111,8 @@ def _fits(producer: EdgeKernel, rows: RowKernel) -> bool:
 
 
 def _merged(producer: EdgeKernel, rows: RowKernel, total: Input) -> EdgeKernel | None:
-    program, bindings = producer.program, producer.bindings
+    program = producer.program
+    bindings = producer.bindings
     changes: dict[Expr, Expr] = {total: program.epilogue or Total()}
     for read, operand in rows.bindings.items():
         if read is not total:
@@ -120,7 +121,8 @@ def _merged(producer: EdgeKernel, rows: RowKernel, total: Input) -> EdgeKernel |
                 any(each.name == renamed.name for each in bindings) and bindings.get(renamed) is not operand
             ):
                 renamed = replace(renamed, name=f"{renamed.name}'")
-            changes[read], bindings[renamed] = renamed, operand
+            changes[read] = renamed
+            bindings[renamed] = operand
     epilogue = rewrite(rows.program.message, changes.get)
     if epilogue.tree_size > _MAX_EPILOGUE_TREE_SIZE:
         return None

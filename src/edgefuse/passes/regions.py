@@ -45,7 +45,8 @@ class Region:
         return 1, body.width
 
     def kernel(self) -> Fused:
-        root, message = self.root, self.message()
+        root = self.root
+        message = self.message()
         if isinstance(root, Reduce):
             score = root.score and self.lower(root.score)
             program = interned(self.name(root, message), message, root.end, root.how, None, score)

@@ -25,7 +25,8 @@ def _with_sources_precomputed(kernel: Expr, uses: Counter[Expr]) -> Expr | None:
     degree = kernel.graph.num_edges / max(kernel.graph.num_sources, 1)
     if degree < _MIN_DEGREE_TO_PRECOMPUTE:
         return None
-    program, bindings = kernel.program, kernel.bindings
+    program = kernel.program
+    bindings = kernel.bindings
     module = kernel.origin.module if kernel.origin else ""
     if program.score is None:
         message, panels = split_packed(program.message)

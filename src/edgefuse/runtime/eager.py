@@ -69,7 +69,8 @@ class Executor:
         return results[steps[-1]]
 
     def _multiply(self, step: MatMul, operands: list[Tensor]) -> Tensor:
-        inputs, weight = operands[: len(step.inputs)], operands[len(step.inputs)]
+        inputs = operands[: len(step.inputs)]
+        weight = operands[len(step.inputs)]
         bias = None if step.bias is None else operands[-1]
         weights = [weight.t()] if len(inputs) == 1 else weight.t().split([x.shape[-1] for x in inputs], 1)
         return self.project(inputs, [(weights, bias)])[0]

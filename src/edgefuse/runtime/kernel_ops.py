@@ -69,7 +69,8 @@ def _empty(like: Tensor, task: Task, sizes: list[int], domain: Domain, wide: boo
 
 
 def _execute(text: str, inputs: list[Tensor], handle: Tensor, sizes: list[int]) -> list[Tensor]:
-    call, topology = _parse(text), topology_at(handle)
+    call = _parse(text)
+    topology = topology_at(handle)
     tensors = _named(call.task.program, inputs)
     # Generated code trusts the task, so it is made from the tensors themselves.
     task = launch.task_for(call.task.program, topology, tensors, getattr(torch, call.task.result))

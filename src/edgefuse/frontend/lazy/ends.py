@@ -92,7 +92,8 @@ class _Reduce(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        edges, end = ctx.edges, ctx.end
+        edges = ctx.edges
+        end = ctx.end
         row = gradient.shape[1:]
         if ctx.how == "sum":
             return gather(edges, gradient, end), *[None] * 5

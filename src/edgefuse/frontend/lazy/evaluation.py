@@ -62,10 +62,12 @@ def _materialise(edges: EdgeSet, expr: Expr) -> Data:
     if isinstance(expr, MatMul) and isinstance(expr.weight, Data) and expr.origin:
         (operand,) = expr.inputs
         values = product(evaluate(edges, operand, arithmetic(operand)), expr.weight.values)
-        cause, width = expr.origin.op, max(expr.width, operand.width)
+        cause = expr.origin.op
+        width = max(expr.width, operand.width)
     else:
         values = evaluate(edges, expr, arithmetic(expr))
-        cause, width = "rows split into heads in two ways", expr.width
+        cause = "rows split into heads in two ways"
+        width = expr.width
     if width > NARROW:
         edges.note_materialised(cause, width)
     stored = Data(values, Domain.EDGE)

@@ -57,7 +57,8 @@ def _add(parts: list[Expr]) -> Expr:
 
 def project(expr: Expr, matrix: Tensor, cause: str) -> Expr:
     """`expr @ matrix`. The matrix is finite, and ours to keep."""
-    expr, width = expr.materialised or expr, matrix.shape[1]
+    expr = expr.materialised or expr
+    width = matrix.shape[1]
     if gathers := _as_gathers(expr):
         return _project_nodes(gathers, matrix)
     if (scaled := _as_scaled(expr)) and _as_gathers(scaled.row):

@@ -160,7 +160,8 @@ def _sum(
     name: str, edges: EdgeSet, tensor: Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
     """`name` is "sum" or "mean"."""
-    dtype, rank = dtype or tensor.dtype, tensor.dim()
+    dtype = dtype or tensor.dtype
+    rank = tensor.dim()
     if dtype not in DTYPES or any(not -rank <= dim < rank for dim in dims or ()):
         raise NoRule
     dims = sorted({dim % rank for dim in dims or range(rank)})

@@ -73,10 +73,9 @@ def for_backward(edge_data: Tensor) -> Tensor:
     """A copy of [edges, width] for a kernel whose backward reads it, so that the caller may change the original."""
     if not torch.is_grad_enabled():
         return edge_data
-    is_fixed = (
-        not executor_for().records_ops and holds_plain_values(edge_data) and not edge_data.requires_grad
-    )
-    return _shared_copy(edge_data) if is_fixed else edge_data.clone()
+    if executor_for().records_ops or not holds_plain_values(edge_data):
+        return edge_data.clone()
+    return _float_copy(edge_data) if edge_data.requires_grad else _shared_copy(edge_data)
 
 
 def _shared_copy(flat: Tensor) -> Tensor:

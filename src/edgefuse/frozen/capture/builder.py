@@ -47,7 +47,8 @@ class PlanBuilder(Builder):
 
     def constant(self, array: np.ndarray, axis: int | None) -> View:
         if axis is not None and (array.shape[axis] == 1 or not array.strides[axis]):
-            array, axis = array.take([0], axis), None
+            array = array.take([0], axis)
+            axis = None
         matrix = (
             array.reshape(1, -1)
             if axis is None

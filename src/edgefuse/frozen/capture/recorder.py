@@ -196,7 +196,8 @@ class Recorder(Executor, internals.TorchDispatchMode):
     def _result(self, stem: str, given: list[Any]) -> Any:
         if stem in _PRODUCTS and given[_PRODUCTS[stem]].layout is not torch.strided:
             return self._sparse_product(*(given if stem != "mm" else [None, *given, 0, 1]))
-        rule, row = rules.RULES.get(stem) or row_rules.RULES.get(stem), for_aten(stem)
+        rule = rules.RULES.get(stem) or row_rules.RULES.get(stem)
+        row = for_aten(stem)
         if not (rule or row or stem in ("copy", "fill", "zero")):
             raise NoRule("a plan has no such op")
         operands = self._operand(given)

@@ -78,7 +78,8 @@ def fused_attention(
     layer: Any, edges: AttendedEdges, tensors: dict[str, Tensor], dtype: torch.dtype, returns_weights: bool
 ) -> Attended:
     """`tensors` are named as `ops.attention` expects, and `dtype` is that of stock's scores."""
-    topology, value = edges.topology, tensors["value"]
+    topology = edges.topology
+    value = tensors["value"]
     dtype = softmax_dtype(value, dtype)
     if returns_weights:
         scores = attend("scores", topology, tensors, torch.promote_types(dtype, torch.float32))

@@ -16,7 +16,8 @@ from edgefuse.pyg.registry import NORMALISED_SUM, Outcome, fast_path
 @fast_path(GCNConv, NORMALISED_SUM)
 def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome:
     check_features(x, layer.node_dim)
-    names, lin = reductions(layer), layer.lin
+    names = reductions(layer)
+    lin = layer.lin
     adjacency = gcn_adjacency(layer, info_of(x, x), edge_index, edge_weight)
     if may_project_late(adjacency, x, lin, names):
         sums = cached_aggregate(adjacency, x, names[0])
