@@ -34,6 +34,14 @@ class Section(enum.Enum):
     NOT = "Not fused"
 
 
+def storages(tree):
+    """By storage and not by schema, since below autograd an op such as `to` may give either a view or a copy."""
+    tensors = (each for each in tree_leaves(tree) if type(each) in (torch.Tensor, torch.nn.Parameter))
+    return {
+        each: each.untyped_storage() for each in tensors if each.layout is torch.strided and not each.is_meta
+    }
+
+
 class EdgeTensors(LargestTensor):
     """Records the edges-by-features tensors that torch allocates."""
 
@@ -44,10 +52,10 @@ class EdgeTensors(LargestTensor):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         out = super().__torch_dispatch__(op, types, args, kwargs)
-        if not any(result.alias_info for result in op._schema.returns):
-            for tensor in tree_leaves(out):
-                if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
-                    self._record(tensor)
+        given = list(storages((args, kwargs)).values())
+        for tensor, storage in storages(out).items():
+            if not any(storage is other for other in given):
+                self._record(tensor)
         return out
 
     def _record(self, tensor):
