@@ -10,6 +10,7 @@ from edgefuse import Graph
 from edgefuse.backends.triton import compiler, self_test
 from edgefuse.core.errors import CompileError
 from tests.frontend import test_propagate as messages
+from tests.ir import test_elementwise
 from tests.pyg import catalogue
 from tests.support import REDUCTIONS, random_edges
 
@@ -82,6 +83,15 @@ def test_each_message(name, launched):
     messages.orders(messages.fused, messages.MESSAGES[name], messages.inputs(), "sum")
     assert launched
     assert_compile(launched)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_every_elementwise_op(dtype, launched):
+    (x,) = leaves(dtype, (50, 16))
+    for function in test_elementwise.FUNCTIONS.values():
+        edgefuse.propagate(GRAPH, lambda rows, *_, function=function: function(rows), x)
+    assert_compile([source for source in launched if source.name == "walk_pieces"])
 
 
 @pytest.mark.long

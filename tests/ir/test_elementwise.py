@@ -71,7 +71,6 @@ def over_self_loops(function, x):
 
 
 @each_function
-@pytest.mark.cpu_kernels
 def test_special_values_give_what_torch_gives(name):
     # A multiple of 32 elements, so that torch's scalar loop, which treats NaN otherwise, takes none of them.
     x = torch.tensor(SPECIAL).repeat(16, 1).T.contiguous()
