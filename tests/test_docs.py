@@ -40,7 +40,7 @@ def test_examples_run_on_our_kernels(page):
 
 def test_the_contributors_examples_work(monkeypatch):
     row, layer, rewrite = examples(CONTRIBUTING)
-    (op,) = eval(row, vars(elementwise))
+    op = eval(row, vars(elementwise))
     monkeypatch.setitem(elementwise.OPS, op.name, op)
     x, loops = torch.rand(9, 20, requires_grad=True), edgefuse.Graph(torch.arange(9).repeat(2, 1))
     out = edgefuse.propagate(loops, lambda source, *_: source.log2(), x)

@@ -16,6 +16,7 @@ from edgefuse.runtime.autograd import execute
 from tests.support import BACKEND, BACKENDS, INF, NAN, only_entry
 
 SPECIAL = [-INF, -1e30, -90.0, -3.0, -1.0, -0.5, -0.0, 0.0, 0.5, 1.0, 3.0, 20.0, 90.0, 1e30, INF, NAN]
+NUMBERS = ("number", "float")
 NOT_TORCHS = {"if_less", "if_equal"}
 
 
@@ -36,6 +37,20 @@ def with_defaults(name):
     return lambda x: op(*(x, x * -0.5, x + 0.25)[:count]).to(x.dtype)
 
 
+def with_each_optional_number(name):
+    op, count = overload_on_tensors(name)
+    for argument in op._schema.arguments:
+        if (
+            argument.has_default_value()
+            and str(argument.type).removeprefix("Optional[").rstrip("]") in NUMBERS
+        ):
+            given = {argument.name: 0.3}
+            yield (
+                f"{name} {argument.name}",
+                lambda x, given=given: op(*(x, x * -0.5, x + 0.25)[:count], **given),
+            )
+
+
 # Rows whose op has no usable defaults, and further variants of the others.
 WRITTEN_OUT = {
     "where": lambda x: torch.where(x > 0.5, x, x * 3),
@@ -49,7 +64,9 @@ WRITTEN_OUT = {
     "gelu tanh": partial(F.gelu, approximate="tanh"),
 }
 ROWS = {op.name for op in OPS.values()} - NOT_TORCHS
-FUNCTIONS = {name: with_defaults(name) for name in sorted(ROWS - WRITTEN_OUT.keys())} | WRITTEN_OUT
+GENERATED = sorted(ROWS - WRITTEN_OUT.keys())
+FUNCTIONS = {name: with_defaults(name) for name in GENERATED} | WRITTEN_OUT
+FUNCTIONS |= dict(case for name in GENERATED for case in with_each_optional_number(name))
 each_function = pytest.mark.parametrize("name", FUNCTIONS)
 
 
@@ -60,7 +77,7 @@ def value_and_gradient(function, x):
 
 
 def assert_fused(name):
-    materialised = only_entry().made_real
+    materialised, name = only_entry().made_real, name.split()[0]
     assert all(f"in {name.title()}Backward" in cause for cause in materialised)
     assert not materialised or name in ("addcdiv", "hardswish", "lerp")  # whose backward materialises
 
@@ -71,13 +88,13 @@ def over_self_loops(function, x):
 
 
 @each_function
-def test_special_values_give_what_torch_gives(name):
+def test_special_values_give_what_torch_gives(name, monkeypatch):
     # A multiple of 32 elements, so that torch's scalar loop, which treats NaN otherwise, takes none of them.
     x = torch.tensor(SPECIAL).repeat(16, 1).T.contiguous()
     ours = value_and_gradient(partial(over_self_loops, FUNCTIONS[name]), x)
     assert_fused(name)
-    with torch.backends.mkldnn.flags(enabled=False):  # whose GELU gives NaN at +inf on some CPUs
-        torch.testing.assert_close(ours, value_and_gradient(FUNCTIONS[name], x), equal_nan=True)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # whose GELU gives NaN at +inf on some CPUs
+    torch.testing.assert_close(ours, value_and_gradient(FUNCTIONS[name], x), equal_nan=True)
 
 
 @each_function
@@ -91,6 +108,16 @@ def test_training_is_as_accurate_as_torch(name):
         assert torch.equal(mine.isfinite(), theirs.isfinite())
         errors = [(each - truth).nan_to_num(0, 0, 0).abs().max() for each in (mine, theirs)]
         assert errors[0] <= 2 * errors[1] + 4 * torch.finfo().eps * truth.nan_to_num(0, 0, 0).abs().max()
+
+
+@each_function
+def test_tiny_and_huge_inputs_keep_their_digits(name):
+    sizes = torch.tensor([1e-20, 1e-8, 1e-3, 30, 80, 89, 1e4, 1e15])
+    x = torch.cat([sizes, -sizes]).repeat(16, 1).T.contiguous()
+    exact, stock, ours = FUNCTIONS[name](x.double()), FUNCTIONS[name](x), over_self_loops(FUNCTIONS[name], x)
+    allowed = 2 * (stock - exact).abs() + 1e-5 * exact.abs() + 1e-30
+    assert torch.equal(ours.isfinite(), stock.isfinite())
+    assert ((ours - exact).abs() <= allowed)[stock.isfinite()].all()
 
 
 @pytest.mark.skipif(BACKEND == "triton", reason="plans run on the CPU's kernels")
