@@ -118,8 +118,9 @@ def python(*arguments, timeout=300, **options):
 class LargestTensor(TorchDispatchMode):
     """The most elements in any real tensor that torch allocates, lazy ones' own work included."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, may_copy=None):
         super().__init__()
+        self._may_copy = may_copy
         self.elements, dispatch = 0, Lazy.dispatch
 
         def watched(*arguments):
@@ -138,6 +139,8 @@ class LargestTensor(TorchDispatchMode):
         if Lazy in types:
             return NotImplemented
         out = op(*args, **(kwargs or {}))
+        if op is torch.ops.aten._to_copy.default and args[0] is self._may_copy:
+            return out
         for tensor in tree_leaves(out) if not any(result.alias_info for result in op._schema.returns) else ():
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
                 self.elements = max(self.elements, tensor.numel())

@@ -277,3 +277,25 @@ def test_what_could_be_misread_is_refused():
             plan(x, nodes=nodes)
     with pytest.raises(TypeError, match=r"pass data\.x"):
         plan(Data(x, EDGES))
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_an_epilogue_reads_one_column_of_a_wider_value(width):
+    conv, x = g.GCNConv(W, width).eval(), torch.randn(NODES, W)
+
+    def model(x):
+        return conv(x, EDGES) * x[:, 2:3]
+
+    torch.testing.assert_close(edgefuse.freeze(model, x)(x), model(x).detach())
+
+
+def test_long_chains_of_concatenations_and_column_writes():
+    def model(x):
+        for _ in range(100):
+            x = torch.cat([x[:, 1:], x[:, :1]], 1)
+        for _ in range(600):
+            x[:, 1] = x[:, 0] * 0.5
+        return x
+
+    x = torch.randn(NODES, W)
+    assert torch.equal(edgefuse.freeze(model, x)(x), model(x))

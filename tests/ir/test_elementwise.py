@@ -150,3 +150,13 @@ def test_a_call_through_torch_ops_that_tries_several_overloads():
     torch.testing.assert_close(
         over_self_loops(lambda x: torch.ops.aten.lerp(x, -x, x), x), torch.lerp(x, -x, x)
     )
+
+
+@each_function
+def test_half_precision_takes_torchs_side_of_a_threshold(name):
+    """0.3 is the number that the cases pass, and bfloat16 rounds it up."""
+    x = torch.tensor([0.3, -0.3], dtype=torch.bfloat16).repeat(32, 1).T.contiguous()
+    ours = value_and_gradient(partial(over_self_loops, FUNCTIONS[name]), x)
+    torch.testing.assert_close(
+        ours, value_and_gradient(FUNCTIONS[name], x), rtol=0.03, atol=0.01, equal_nan=True
+    )

@@ -193,7 +193,8 @@ def measure(name):
         with edgefuse.patch(), pytest.MonkeyPatch.context() as monkeypatch:
             ours = outputs_and_gradients(case, (x,), [x])
             report = edgefuse.report()
-            largest = LargestTensor(monkeypatch).during(lambda: outputs_and_gradients(case, (x,), [x]))
+            watch = LargestTensor(monkeypatch, may_copy=data(E, W))  # backward reads a copy of edge_attr
+            largest = watch.during(lambda: outputs_and_gradients(case, (x,), [x]))
     finally:
         torch.set_default_dtype(default)
     fused = largest < E * W * 0.45 and any(layer.accelerated for layer in report.layers)

@@ -11,7 +11,6 @@ import numpy as np
 from edgefuse.frontend.rules import COMBINE, require_constant
 from edgefuse.frontend.views import Builder, NoRule, View
 from edgefuse.ir.expressions import ZERO, if_equal
-from edgefuse.ir.primitives import concat
 
 
 def _join_rows(build: Builder, parts: list[Any], dim: int) -> View:
@@ -41,13 +40,9 @@ def concatenate(build: Builder, parts: list[Any], dim: int, stack: bool = False)
         return _join_rows(build, parts, dim)
     aligned, lead = build.aligned(parts, dims)
     axis = lead.axis or 0
-    views = [build.repeated(part, lead.count, axis) for part in aligned]
-    starts = np.cumsum([0, *(view.expr.width for view in views)])
-    columns = [view.columns + start for view, start in zip(views, starts, strict=False)]
-    joined = replace(lead, expr=concat(view.expr for view in views))
-    return joined.reshaped(
-        (np.stack if stack else np.concatenate)(columns, dim), axis + (stack and dim <= axis)
-    )
+    views = build.under_one_value([build.repeated(part, lead.count, axis) for part in aligned])
+    columns = (np.stack if stack else np.concatenate)([view.columns for view in views], dim)
+    return replace(lead, expr=views[0].expr).reshaped(columns, axis + (stack and dim <= axis))
 
 
 def _index_select(build: Builder, x: View, dim: int, index: Any) -> View:

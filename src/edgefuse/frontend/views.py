@@ -13,6 +13,7 @@ from typing import Self
 import numpy as np
 
 from edgefuse.ir.expressions import Expr, Operand
+from edgefuse.ir.primitives import concat
 
 
 class NoRule(Exception):
@@ -68,6 +69,15 @@ class Builder(abc.ABC):
 
     def value(self, x: View) -> Expr:
         return self.made(self.select(x.expr, x.columns.ravel()))
+
+    def under_one_value(self, views: Sequence[View]) -> list[View]:
+        """The same tensors as views of a single value, so that their columns can be mixed."""
+        whole = concat(view.expr for view in views)
+        starts = np.cumsum([0, *(view.expr.width for view in views)])
+        return [
+            replace(view, expr=whole, columns=view.columns + at)
+            for view, at in zip(views, starts, strict=False)
+        ]
 
     def map(self, formula: Callable[..., Expr | None], *operands: Argument) -> View:
         """Elementwise, with broadcasting. `formula` gets a value for each tensor, and numbers as they are."""

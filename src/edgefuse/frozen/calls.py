@@ -56,14 +56,18 @@ class Statistics:
 Locations = Mapping[Hashable, Location]  # of each value, and of each `Statistics`
 
 
+def _is_readable_without_heads(read: Read) -> bool:
+    """Scalars of nodes must lie end to end. Those of edges are copied in the layout's order: constants only."""
+    if read.input.domain is Domain.EDGE:
+        return isinstance(read.value, Data)
+    return read.input.wide or read.input.domain is Domain.SHARED or read.value.width == 1
+
+
 def task_of(step: Fused) -> Task:
-    """Without heads, one number an edge is read from a copy in the layout's order, which only a constant can have."""
+    """A task without heads is a little faster, but only where all scalars lie as its kernel expects them."""
     program = step.program
-    edges_vary = any(
-        read.input.domain is Domain.EDGE and not isinstance(read.value, Data) for read in reads(step)
-    )
     is_plain = isinstance(step, EdgeKernel) and step.heads == 1 and program.wide and program.score is None
-    heads = None if is_plain and not edges_vary else step.heads
+    heads = None if is_plain and all(map(_is_readable_without_heads, reads(step))) else step.heads
     return Task(program, step.head_width, ("float32",) * len(step.operands), "float32", heads)
 
 

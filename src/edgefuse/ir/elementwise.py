@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Op:
     backward: Formula | None = None
     aliases: Sequence[str] = ()  # further ATen ops with the same formula
     is_predicate: bool = False  # it yields bools, which are 0 or 1 here
+    rounds_numbers: bool = False  # torch rounds them in half precision, so such calls are left to it
 
     # A primitive also has these.
     cpu: Callable[..., Any] | None = None  # on the vectors of `jit`
@@ -236,8 +237,8 @@ _ROWS = (
     Op("hardsigmoid", _hardsigmoid, lambda g, x: if_less(absolute(x), 3, g / 6, 0)),
     # Its gradient at the two kinks differs between releases of torch, so that is left to torch.
     Op("hardswish", lambda x: x * _hardsigmoid(x)),
-    Op("hardshrink", lambda x, limit=0.5: if_at_most(absolute(x), limit, 0, x), _shrink_gradient),
-    Op("softshrink", lambda x, limit=0.5: x - clamp(x, -limit, limit), _shrink_gradient),
+    Op("hardshrink", lambda x, limit=0.5: if_at_most(absolute(x), limit, 0, x), _shrink_gradient, rounds_numbers=True),
+    Op("softshrink", lambda x, limit=0.5: x - clamp(x, -limit, limit), _shrink_gradient, rounds_numbers=True),
 
     # Predicates.
     Op("eq", lambda a, b: if_equal(a, b, 1, 0), is_predicate=True),
@@ -264,4 +265,4 @@ def for_aten(name: str) -> Op | None:
         return op if op.formula else Op(name, functools.partial(apply, name))
     forward = OPS.get(name.removesuffix("_backward"))
     formula = forward and forward.name + "_backward" == name and (forward.backward or forward.gradient)
-    return Op(name, formula) if formula else None
+    return replace(forward, name=name, formula=formula) if forward and formula else None

@@ -84,6 +84,8 @@ def _elementwise(
     except (ValueError, RuntimeError):
         raise NoRule from None  # so that the real op raises it
     has_covered_type = dtype == torch.bool if row.is_predicate else dtype in DTYPES
+    if row.rounds_numbers and dtype.itemsize < 4:
+        raise NoRule
     if not has_covered_type or 0 in shape or shape[0] != edges.topology.num_edges:
         raise NoRule
     if (

@@ -1,7 +1,8 @@
 """The builder of a plan's graph. Unlike that of lazy tensors, it knows constants, and the edges of every kernel."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -44,6 +45,28 @@ class PlanBuilder(Builder):
         joined = concat(_slices(expr, columns))
         values = constant_values(joined) if isinstance(joined, Concat) else None
         return joined if values is None else constant(values)
+
+    def under_one_value(self, views: Sequence[View]) -> list[View]:
+        """Each stored value enters once, or repeated writes and concatenations would nest and grow without bound."""
+        offsets: dict[Expr, int] = {}
+        width = 0
+        renumbered = []
+        for view in views:
+            parts = view.expr.operands if isinstance(view.expr, Concat) else (view.expr,)
+            starts = np.cumsum([0, *(part.width for part in parts)])
+            owners = np.searchsorted(starts, view.columns, "right") - 1
+            shifts = np.zeros(len(parts), np.int64)
+            for owner in np.unique(owners):
+                if parts[owner] not in offsets:
+                    offsets[parts[owner]] = width
+                    width += parts[owner].width
+                shifts[owner] = offsets[parts[owner]] - starts[owner]
+            renumbered.append(view.columns + shifts[owners])
+        whole = concat(offsets)
+        return [
+            replace(view, expr=whole, columns=columns)
+            for view, columns in zip(views, renumbered, strict=True)
+        ]
 
     def constant(self, array: np.ndarray, axis: int | None) -> View:
         if axis is not None and (array.shape[axis] == 1 or not array.strides[axis]):

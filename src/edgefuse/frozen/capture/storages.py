@@ -11,7 +11,6 @@ from torch import Tensor
 
 from edgefuse.frontend.views import Builder, NoRule, View
 from edgefuse.ir.expressions import Expr
-from edgefuse.ir.primitives import Concat
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ class Storages:
         content, axis, ids, places = self._locate(tensor)
         if len(ids) != content.count or (rows.count, rows.axis) != (content.count, axis):
             raise NoRule("it changes only some rows of a tensor in place")
-        columns = content.columns.copy()
-        columns.ravel()[places] = rows.columns + content.expr.width
-        both = Concat((content.expr, rows.expr))
-        self._contents[id(content.storage)] = _Content(content.storage, both, columns, content.count)
+        old, new = self._build.under_one_value([View(content.expr, content.columns), rows])
+        columns = old.columns.copy()
+        columns.ravel()[places] = new.columns
+        self._contents[id(content.storage)] = _Content(content.storage, old.expr, columns, content.count)
