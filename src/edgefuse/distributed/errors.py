@@ -1,8 +1,9 @@
-"""The exceptions of a sharded job, and how one travels to other workers.
+"""The exceptions and warnings of a sharded job, and how an exception travels to other workers.
 
 An exception is sent as plain data, so that all workers raise one of the same class and take the same `except` branch.
 """
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,6 +32,11 @@ class PeerError(BaseException):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
+
+
+def warn(message: str, stacklevel: int = 2) -> None:
+    """`stacklevel` counts from the caller."""
+    warnings.warn(f"edgefuse: {message}", RuntimeWarning, stacklevel=stacklevel + 1)
 
 
 def _name(kind: type) -> str:

@@ -11,7 +11,6 @@ import torch
 
 from edgefuse.distributed.tensor import placement
 from edgefuse.distributed.tensor.graphs import ShardedGraph
-from edgefuse.distributed.tensor.row_sharding import Sharding
 from edgefuse.ir.expressions import Domain
 
 _SAMPLED_EDGES = 1 << 19
@@ -54,11 +53,11 @@ class GraphSample:
             self._sent[slices] = np.array(comm.all_gather_object(counts))
         # All the edges of some sources, with where each end lies in the order in which workers hold the rows.
         self._every = max(1, min(graph.num_edges // _SAMPLED_EDGES, graph.num_sources // _MIN_SAMPLED_NODES))
-        sources, targets = graph.ids(Domain.SOURCE).numpy(), graph.ids(Domain.TARGET).numpy()
+        sources, targets = graph.ids(Domain.SOURCE), graph.ids(Domain.TARGET)
         is_sampled = np.random.default_rng(0).integers(self._every, size=graph.num_sources) == 0
-        chosen = np.flatnonzero(is_sampled[sources])
+        chosen = np.flatnonzero(is_sampled[sources.numpy()])
         self._ends = [
-            torch.cat(comm.all_gather(_places(shardings[end], ids[chosen]))).numpy().astype(np.int64)
+            torch.cat(comm.all_gather(shardings[end].directory()[0][ids[chosen]])).long().numpy()
             for end, ids in ((Domain.SOURCE, sources), (Domain.TARGET, targets))
         ]
 
@@ -82,7 +81,3 @@ class GraphSample:
             # A sample's largest row or column is mostly noise, so all get the mean.
             sent = counted if self._every == 1 else np.full(counted.shape, counted.mean() * self._every)
         return Geometry(slices, rows, sent, 1 - float(is_in_halo.mean()) if len(is_in_halo) else 1.0)
-
-
-def _places(sharding: Sharding, ids: np.ndarray) -> torch.Tensor:
-    return sharding.directory()[0][torch.from_numpy(ids)]

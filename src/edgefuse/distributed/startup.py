@@ -17,7 +17,7 @@ from edgefuse.distributed.comm.network import Network
 from edgefuse.distributed.comm.rendezvous import Rendezvous
 from edgefuse.distributed.data.local_graph import pieces_of
 from edgefuse.distributed.health import measurements
-from edgefuse.distributed.health.drills import Injector, parse_drill
+from edgefuse.distributed.health.drills import injector, parse_drill
 from edgefuse.distributed.health.monitor import Monitor
 from edgefuse.distributed.job import Job
 from edgefuse.distributed.membership.process_group import ProcessGroup
@@ -105,10 +105,11 @@ def shard(
         group.monitor.step = replica.step
         group.monitor.start(start["baseline"])
         planner = Planner(group, fixed_bytes, start["link"] and speed.LinkSpeed(*start["link"]))
-        injector = Injector(faults, network.number, network.links, replica.parameters)
-        closing.callback(injector.close)
+        before_step = injector(
+            faults, network, replica.parameters, closing.enter_context(contextlib.ExitStack())
+        )
         checkpointer = Checkpointer(group, replica, saves, int(checkpoint_every), identity, masks, claim)
-        return Job(group, replica, planner, checkpointer, slices is None, injector.before, closing.pop_all())
+        return Job(group, replica, planner, checkpointer, slices is None, before_step, closing.pop_all())
 
 
 def _check_objects(model: object, optimiser: object, also: Sequence[Any], on_event: object) -> None:

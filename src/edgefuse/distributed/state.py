@@ -52,14 +52,18 @@ def _rebuilt(node: Any, tensors: dict[str, Tensor]) -> Any:
     return _MAPPINGS[kind]({_rebuilt(key, tensors): _rebuilt(item, tensors) for key, item in content})
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().cpu().reshape(-1)
+    if len(flat) <= 1:  # it counts as contiguous whatever its stride
+        flat = flat.new_empty(len(flat)).copy_(flat)
+    return flat.contiguous().view(torch.uint8)
+
+
 def digest(text: str, tensors: dict[str, Tensor]) -> str:
     running = xxhash.xxh3_128(text.encode())
     for name, tensor in sorted(tensors.items()):
         running.update(repr((name, str(tensor.dtype), list(tensor.shape))).encode())
-        flat = tensor.detach().cpu().reshape(-1)
-        if len(flat) <= 1:  # it counts as contiguous whatever its stride
-            flat = flat.repeat(2)[: len(flat)]
-        running.update(flat.contiguous().view(torch.uint8).numpy().data)
+        running.update(bytes_of(tensor).numpy().data)
     return running.hexdigest()
 
 

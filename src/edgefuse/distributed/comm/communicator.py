@@ -18,6 +18,7 @@ from edgefuse.core import watch
 from edgefuse.distributed.comm import wire
 from edgefuse.distributed.comm.messages import Kind, Message, as_payload
 from edgefuse.distributed.comm.network import Network
+from edgefuse.distributed.state import bytes_of
 
 T = TypeVar("T")
 
@@ -99,8 +100,7 @@ class Communicator:
         sent = 0
         for rank, part in enumerate(parts):
             if part is not None and rank != self.rank:
-                flat = part.detach().cpu().reshape(-1)
-                payload = flat.contiguous().view(torch.uint8) if len(flat) > 1 else _bytes_of_few(flat)
+                payload = bytes_of(part)
                 origin, target = self.network.number, self.members[rank]
                 self.network.send(Message(Kind.DATA, origin, target, payload, tag, _code(label)))
                 sent += len(payload)
@@ -160,11 +160,6 @@ def all_reduce_bytes(size: int, workers: int) -> float:
 
 def _code(label: str) -> int:
     return zlib.crc32(label.encode())
-
-
-def _bytes_of_few(flat: Tensor) -> Tensor:
-    """With one element or none, a tensor counts as contiguous whatever its stride."""
-    return flat.new_empty(len(flat)).copy_(flat).view(torch.uint8)
 
 
 def _added(parts: list[Tensor]) -> Tensor:

@@ -42,7 +42,7 @@ class Link:
         peer: Worker,
         timeout: float,
         on_message: Callable[["Link", Message], None],
-        on_change: Callable[["Link"], None],
+        on_change: Callable[[], None],
     ) -> None:
         self.own, self.peer, self._timeout = own, peer, timedelta(seconds=timeout)
         self._on_message, self._on_change = on_message, on_change
@@ -50,6 +50,7 @@ class Link:
         self._side = int(own.number > peer.number)  # our rank in the pair
         self._joined = 0  # the number of the last connection attempt that we took part in
         self._closed = threading.Event()
+        self._goodbye = Message(Kind.BYE, own.number, peer.number, messages.as_payload(b""))
         self.failures = 0
         self.has_left = False  # the peer said goodbye
         self.refuses = False  # the peer's machine answers, and says that the worker is not there
@@ -73,7 +74,7 @@ class Link:
 
     def close(self) -> None:
         self._closed.set()
-        self.send(Message(Kind.BYE, self.own.number, self.peer.number, messages.as_payload(b"")))
+        self.send(self._goodbye)
 
     def join(self, seconds: float) -> None:
         self._thread.join(seconds)
@@ -91,7 +92,7 @@ class Link:
             self._outbox = outbox = queue.SimpleQueue[Message]()
             sender = threading.Thread(target=self._send_all, args=(group, outbox), daemon=True)
             sender.start()
-            self._on_change(self)
+            self._on_change()
             if self._closed.is_set():
                 self.close()
             try:
@@ -100,8 +101,8 @@ class Link:
             except (RuntimeError, ValueError, MemoryError):
                 self.failures += self._is_proven
             self._outbox, self._is_proven = None, False
-            outbox.put(Message(Kind.BYE, self.own.number, self.peer.number, messages.as_payload(b"")))
-            self._on_change(self)
+            outbox.put(self._goodbye)
+            self._on_change()
             sender.join(self._timeout.total_seconds())
             del group
 
@@ -160,7 +161,7 @@ class Link:
             group.recv([frame], 1 - self._side, 0).wait(self._timeout)
             if not self._is_proven:
                 self._is_proven = True
-                self._on_change(self)
+                self._on_change()
             if self._receive(group, *messages.from_frame(frame)) is Kind.BYE:
                 return
 

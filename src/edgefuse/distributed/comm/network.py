@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from edgefuse.distributed.comm import wire
@@ -49,7 +48,7 @@ class Network:
         self._closed = threading.Event()
         own = self.workers[self.number]
         peers = [peer for peer in self.workers if peer is not own]
-        self.links = {peer.number: Link(own, peer, timeout, self._arrive, self._on_change) for peer in peers}
+        self.links = {peer.number: Link(own, peer, timeout, self._arrive, self.announce) for peer in peers}
         for link in self.links.values():
             link.open()
         self._beater = threading.Thread(target=self._beat, name="edgefuse heartbeat", daemon=True)
@@ -156,8 +155,9 @@ class Network:
     def _arrive(self, link: Link, message: Message) -> None:
         peer = link.peer.number
         if message.kind is Kind.TEST:
-            nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
-            link.send(Message(Kind.ANSWER, self.number, peer, nothing, message.tag, int(message.is_intact)))
+            link.send(
+                Message(Kind.ANSWER, self.number, peer, as_payload(b""), message.tag, int(message.is_intact))
+            )
             return
         with self.changed:
             if not message.is_intact:
@@ -186,9 +186,6 @@ class Network:
         for peer, link in self.links.items():
             if peer not in (origin, sender) and origin not in self.heartbeats[peer].links_clean:
                 link.send(message)
-
-    def _on_change(self, _: Link) -> None:
-        self.announce()
 
     def _beat(self) -> None:
         last = time.monotonic()

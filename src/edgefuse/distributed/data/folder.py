@@ -1,11 +1,10 @@
 """A partition on disk: an index, and one file for each piece. `partition` writes it, and `shard` reads it."""
 
-import contextlib
 import dataclasses
+import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +77,7 @@ def _write(
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
         raise
-    nodes = sum(table.size for table in schema.tables if not table.ends)
+    nodes = sum(schema.node_counts)
     edges = sum(table.size for table in schema.tables if table.ends)
     largest = max(source.work) * count / max(sum(source.work), 1)
     method = "METIS" if metis else "label propagation"
@@ -87,20 +86,20 @@ def _write(
 
 def _piece_file(source: InMemory, piece: int) -> bytes:
     tensors = {}
-    with source.opened(piece) as read:
-        for at, table in enumerate(source.schema.tables):
-            for name in (*table.columns, IDS, POINTERS if table.ends else WORK):
-                column = read(at, name, slice(None)).cpu()
-                if name == ENDS and max(each.size for each in source.schema.tables if not each.ends) < 2**31:
-                    column = column.int()
-                tensors[f"{at}/{name}"] = column.clone(memory_format=torch.contiguous_format)
+    read = source.reader(piece)
+    for at, table in enumerate(source.schema.tables):
+        for name in (*table.columns, IDS, POINTERS if table.ends else WORK):
+            column = read(at, name, slice(None)).cpu()
+            if name == ENDS and max(source.schema.node_counts) < 2**31:
+                column = column.int()
+            tensors[f"{at}/{name}"] = column.clone(memory_format=torch.contiguous_format)
     return safetensors.torch.save(tensors)
 
 
 def _cuts(
     schema: Schema, contents: list[dict[str, torch.Tensor]], labels: Any, count: int
 ) -> dict[int, float]:
-    by_table = torch.from_numpy(labels).split([table.size for table in schema.tables if not table.ends])
+    by_table = torch.from_numpy(labels).split(schema.node_counts)
     between = torch.zeros(count * count, dtype=torch.long)
     for table, columns in zip(schema.tables, contents, strict=True):
         for block in columns[ENDS].cpu().split(1 << 22) if table.ends else ():
@@ -126,18 +125,15 @@ class Folder:
         self.schema = Schema([Table(**table) for table in index["tables"]], index["shared"])
         self.work, self.digests = index["work"], index["digests"]
 
-    @contextlib.contextmanager
-    def opened(self, piece: int) -> Iterator[Reader]:
+    def reader(self, piece: int) -> Reader:
         path = self._folder / _name(piece)
         if piece not in self._checked:
-            running = xxhash.xxh3_128()
             with path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    running.update(block)
-            if running.hexdigest() != self.digests[piece]:
+                digest = hashlib.file_digest(file, xxhash.xxh3_128)
+            if digest.hexdigest() != self.digests[piece]:
                 raise ValueError(
                     f"{path} does not match its digest; copy it again, or partition the graph anew"
                 )
             self._checked.add(piece)
-        with safetensors.safe_open(path, "pt") as stored:
-            yield lambda table, column, rows: stored.get_tensor(f"{table}/{column}")[rows]
+        stored = safetensors.safe_open(path, "pt")
+        return lambda table, column, rows: stored.get_tensor(f"{table}/{column}")[rows]

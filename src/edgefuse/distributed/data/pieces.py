@@ -1,9 +1,7 @@
 """A graph's nodes in pieces, each edge with its target. `LocalGraph` loads a range of them, which may split a piece."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,13 +23,11 @@ class Pieces(Protocol):
     schema: Schema
     work: list[int]  # of each piece
 
-    def opened(self, piece: int) -> AbstractContextManager[Reader]: ...
+    def reader(self, piece: int) -> Reader: ...
 
 
-def _node_work(schema: Schema, contents: list[dict[str, Tensor]]) -> dict[int, Tensor]:
-    work = {
-        at: torch.full((each.size,), _NODE_WORK) for at, each in enumerate(schema.tables) if not each.ends
-    }
+def _node_work(schema: Schema, contents: list[dict[str, Tensor]]) -> list[Tensor]:
+    work = [torch.full((count,), _NODE_WORK) for count in schema.node_counts]
     for table, columns in zip(schema.tables, contents, strict=True):
         if table.ends:
             of_targets = work[table.ends[1]]
@@ -41,8 +37,7 @@ def _node_work(schema: Schema, contents: list[dict[str, Tensor]]) -> dict[int, T
 
 def labels_for(schema: Schema, contents: list[dict[str, Tensor]], count: int, metis: bool) -> np.ndarray:
     """The piece of every node, one type after another."""
-    work = _node_work(schema, contents)
-    starts = [0, *itertools.accumulate(map(len, work.values()))]
+    starts = [0, *itertools.accumulate(schema.node_counts)]
     dtype: Any = np.int32 if starts[-1] < 2**31 else np.int64
 
     def node_ids(side: int) -> np.ndarray:
@@ -53,7 +48,7 @@ def labels_for(schema: Schema, contents: list[dict[str, Tensor]], count: int, me
         ]
         return np.concatenate(parts or [np.empty(0, dtype)])
 
-    weights = torch.cat(list(work.values())).numpy()
+    weights = torch.cat(_node_work(schema, contents)).numpy()
     return partitioner.cut(node_ids(0), node_ids(1), weights, count, metis).astype(np.int32)
 
 
@@ -65,11 +60,9 @@ class InMemory:
     ) -> None:
         self.schema, self._contents = schema, contents
         self._work = _node_work(schema, contents)
-        by_table = torch.from_numpy(labels).long().split([len(work) for work in self._work.values()])
-        self.work = sum(
-            torch.zeros(count, dtype=torch.long).index_add_(0, own, work)
-            for own, work in zip(by_table, self._work.values(), strict=True)
-        ).tolist()  # type: ignore[union-attr]
+        node_pieces = torch.from_numpy(labels).long()
+        by_table = node_pieces.split(schema.node_counts)
+        self.work = node_pieces.new_zeros(count).index_add_(0, node_pieces, torch.cat(self._work)).tolist()
         self._order: list[Tensor] = []  # of each table's rows, by piece
         self._starts: list[list[int]] = []  # of each piece, in that order
         self._pointers: dict[int, Tensor] = {}
@@ -87,8 +80,7 @@ class InMemory:
                 self._starts.append(self._pointers[at][self._starts[table.ends[1]]].tolist())
             self._order.append(keys.argsort(stable=True).to(small))
 
-    @contextlib.contextmanager
-    def opened(self, piece: int) -> Iterator[Reader]:
+    def reader(self, piece: int) -> Reader:
         def read(table: int, column: str, rows: slice) -> Tensor:
             start, end = self._starts[table][piece : piece + 2]
             if column == POINTERS:
@@ -98,7 +90,7 @@ class InMemory:
             values = self._work[table] if column == WORK else self._contents[table].get(column)
             return ids if values is None else values[ids.to(values.device)]
 
-        yield read
+        return read
 
 
 def _row_ranges(pieces: Pieces, start: float, end: float) -> Iterator[tuple[int, list[slice]]]:
@@ -108,19 +100,19 @@ def _row_ranges(pieces: Pieces, start: float, end: float) -> Iterator[tuple[int,
     for piece, (before, after) in enumerate(itertools.pairwise(bounds)):
         if max(low, before) >= min(high, after):
             continue
-        with pieces.opened(piece) as read:
-            rows: list[slice] = []
-            for at, table in enumerate(pieces.schema.tables):
-                if table.ends is None:
-                    work = read(at, WORK, slice(None)).cumsum(0)
-                    shares = [min(max((edge - before) / (after - before), 0), 1) for edge in (low, high)]
-                    total = int(work[-1]) if len(work) else 0
-                    goals = torch.tensor([round(share * total) for share in shares])
-                    rows.append(slice(*torch.searchsorted(work, goals, right=True).tolist()))
-                else:
-                    pointers = read(at, POINTERS, slice(None))
-                    nodes = rows[table.ends[1]]
-                    rows.append(slice(int(pointers[nodes.start]), int(pointers[nodes.stop])))
+        read = pieces.reader(piece)
+        rows: list[slice] = []
+        for at, table in enumerate(pieces.schema.tables):
+            if table.ends is None:
+                work = read(at, WORK, slice(None)).cumsum(0)
+                shares = [min(max((edge - before) / (after - before), 0), 1) for edge in (low, high)]
+                total = int(work[-1]) if len(work) else 0
+                goals = torch.tensor([round(share * total) for share in shares])
+                rows.append(slice(*torch.searchsorted(work, goals, right=True).tolist()))
+            else:
+                pointers = read(at, POINTERS, slice(None))
+                nodes = rows[table.ends[1]]
+                rows.append(slice(int(pointers[nodes.start]), int(pointers[nodes.stop])))
         yield piece, rows
 
 
@@ -141,10 +133,10 @@ def load(pieces: Pieces, shares: Sequence[float], rank: int) -> list[dict[str, T
         contents.append(own)
     filled = [0] * len(contents)
     for piece, found in ranges:
-        with pieces.opened(piece) as read:
-            for at, rows_here in enumerate(found):
-                start = filled[at]
-                filled[at] += rows_here.stop - rows_here.start
-                for name, tensor in contents[at].items() if filled[at] > start else ():
-                    tensor[start : filled[at]] = read(at, name, rows_here)
+        read = pieces.reader(piece)
+        for at, rows_here in enumerate(found):
+            start = filled[at]
+            filled[at] += rows_here.stop - rows_here.start
+            for name, tensor in contents[at].items() if filled[at] > start else ():
+                tensor[start : filled[at]] = read(at, name, rows_here)
     return contents

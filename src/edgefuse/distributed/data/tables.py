@@ -27,6 +27,11 @@ class Schema:
     tables: list[Table]
     shared: dict[str, Any]
 
+    @property
+    def node_counts(self) -> list[int]:
+        """Of each type. Their tables come before those of edges."""
+        return [table.size for table in self.tables if not table.ends]
+
     def assembled(self, columns: list[dict[str, Any]]) -> Any:
         """A new PyG object with these tensors."""
         data = Data() if self.tables[0].key is None else HeteroData()

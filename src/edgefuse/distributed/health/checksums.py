@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -60,15 +59,8 @@ def _suits(program: Program) -> bool:
     return plain and not on_edges and _is_linear(program.message) and _is_linear(program.epilogue or Total())
 
 
-@dataclass(frozen=True)
-class _Coefficients:
-    """By input, and under "" for the result: each row's factor in the checksum, and in the square of its bound."""
-
-    rows: dict[str, np.ndarray]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(each.nbytes for each in self.rows.values())
+# By input, and under "" for the result: each row's factor in the checksum, and in the square of its bound.
+_Coefficients = dict[str, np.ndarray]
 
 
 class _CoefficientCache:
@@ -86,7 +78,7 @@ class _CoefficientCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in self._by_key.values() if each)
+        return sum(rows.nbytes for each in self._by_key.values() if each for rows in each.values())
 
 
 def _coefficients(program: Program, topology: Topology, tensors: Mapping[str, Tensor]) -> _Coefficients:
@@ -108,7 +100,7 @@ def _coefficients(program: Program, topology: Topology, tensors: Mapping[str, Te
         gradients = torch.autograd.grad(out, list(leaves.values()), torch.from_numpy(seed)[:, None])
         found.append({name: each.numpy().reshape(-1) for name, each in zip(leaves, gradients, strict=True)})
     rows = {name: np.stack([found[0][name], np.abs(found[1][name])], 1) for name in found[0]}
-    return _Coefficients(rows | {"": np.stack([-signs, np.ones_like(signs)], 1)})
+    return rows | {"": np.stack([-signs, np.ones_like(signs)], 1)}
 
 
 def _weigh(k: Builder, dtype: str, width: int) -> None:
@@ -166,9 +158,8 @@ def excess(task: Task, topology: Topology, tensors: Mapping[str, Tensor], out: T
             return _coefficients(program, topology, tensors)
 
     key = (program, *(fingerprint(each.reshape(-1)) for each in scalars))
-    if (found := topology.memo.once("checksums", _CoefficientCache).get(key, build)) is None:
+    if (rows := topology.memo.once("checksums", _CoefficientCache).get(key, build)) is None:
         return None
-    rows = found.rows
     with np.errstate(all="ignore"):
         expected, squares = sum(_weighed(tensors[name], each) for name, each in rows.items() if name)  # type: ignore[misc]
         own, own_squares = _weighed(out, rows[""])

@@ -6,7 +6,8 @@ import random
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from edgefuse.core import watch
 from edgefuse.core.subprocesses import Child
+from edgefuse.distributed.comm.network import Network
 
 _OF_WORKERS = ("kill", "stop", "hang", "slow", "flip", "nan", "weights")
 _OF_LINKS = ("cut", "throttle", "corrupt")
@@ -71,49 +73,38 @@ def parse_drill(text: str, workers: int) -> Drill:
     return drill
 
 
-class Injector:
-    """Runs the drills of one worker, which is given by its rank at launch."""
+def injector(
+    drills: Sequence[Drill], network: Network, weights: Callable[[], list[Tensor]], undo: ExitStack
+) -> Callable[[int], None]:
+    """A function to call before each step, which starts this worker's drills. Closing `undo` ends them."""
+    waiting = [drill for drill in drills if drill.workers[0] == network.number]
 
-    def __init__(
-        self,
-        drills: Sequence[Drill],
-        number: int,
-        links: Mapping[int, Any],
-        weights: Callable[[], list[Tensor]],
-    ) -> None:
-        self._waiting = [drill for drill in drills if drill.workers[0] == number]
-        self._links, self._weights = links, weights
-        self._undo: list[Any] = []
+    def before(step: int) -> None:
+        for drill in [each for each in waiting if each.step <= step]:
+            waiting.remove(drill)
+            _Fault(drill).start(network, weights(), undo)
 
-    def before(self, step: int) -> None:
-        due = [each for each in self._waiting if each.step <= step]
-        self._waiting = [each for each in self._waiting if each.step > step]
-        for drill in due:
-            _Fault(drill, self._undo).start(self._links, self._weights())
-
-    def close(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+    return before
 
 
 class _Fault:
-    def __init__(self, drill: Drill, undo: list[Any]) -> None:
-        self._drill, self._undo = drill, undo
+    def __init__(self, drill: Drill) -> None:
+        self._drill = drill
         self._random = random.Random(drill.seed)
         self._left = drill.times
         self._ends = time.monotonic() + drill.seconds
         self._spared = self._random.randrange(3)  # so that the seed picks where in the step it strikes
 
-    def start(self, links: Mapping[int, Any], weights: Sequence[Tensor]) -> None:
+    def start(self, network: Network, weights: Sequence[Tensor], undo: ExitStack) -> None:
         drill = self._drill
         if drill.kind in _OF_LINKS:
-            links[drill.workers[1]].tamper = getattr(self, f"_{drill.kind}")
-            self._undo.append(lambda: setattr(self, "_ends", 0))
+            network.links[drill.workers[1]].tamper = getattr(self, f"_{drill.kind}")
+            undo.callback(setattr, self, "_ends", 0)
         elif drill.kind in ("stop", "slow"):
             cycle = (min(drill.seconds, 1e6), -1) if drill.kind == "stop" else (0.012, 0.002)
             with open(os.devnull, "wb") as discarded:
                 stopper = Child(["-I", "-c", _STOPPER, *map(str, (os.getpid(), *cycle))], stderr=discarded)
-            self._undo.append(stopper.close)  # killing it could leave this process stopped
+            undo.callback(stopper.close)  # killing it could leave this process stopped
             if drill.kind == "stop":
                 stopper.wait()
             elif drill.seconds < math.inf:
@@ -124,7 +115,7 @@ class _Fault:
             self._flip_bit(weights[0].detach())
         else:
             watch.after_kernel.insert(0, self._in_kernel)
-            self._undo.append(lambda: watch.after_kernel.remove(self._in_kernel))
+            undo.callback(watch.after_kernel.remove, self._in_kernel)
 
     def _strikes(self) -> bool:
         self._spared -= 1

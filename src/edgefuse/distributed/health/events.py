@@ -1,19 +1,23 @@
-"""The event log, with one JSON object a line. `Monitor` writes it, and `edgefuse health report` reads it."""
+"""The event log, with one JSON object a line. `Monitor` writes it, and `edgefuse health report` reads it.
+
+The report also finds from a job's events whether it split in two.
+"""
 
 import contextlib
+import itertools
 import json
 import os
 import sys
 import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from edgefuse.core import formats
 from edgefuse.core.units import printable
-from edgefuse.distributed.faults import Fault
+from edgefuse.distributed.errors import warn
+from edgefuse.distributed.faults import Action, Fault
 
 _TAIL_BYTES = 1 << 18
 
@@ -43,14 +47,12 @@ class Log:
             if writes:
                 self._append(event)
         except OSError as error:
-            warnings.warn(
-                f"edgefuse: cannot write the log {self.path}: {error}", RuntimeWarning, stacklevel=2
-            )
+            warn(f"cannot write the log {self.path}: {error}")
         try:
             if self.callback:
                 self.callback(json.loads(json.dumps(event)))
         except Exception as error:  # it must not take the job with it, in the middle of a recovery
-            warnings.warn(f"edgefuse: on_event raised {error!r}", RuntimeWarning, stacklevel=2)
+            warn(f"on_event raised {error!r}")
 
     def _append(self, event: Event) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,3 +89,49 @@ def read(path: Path) -> Iterator[Event | None]:
             except (ValueError, KeyError, TypeError, RecursionError):
                 is_sound = False
             yield event if is_sound else None
+
+
+@dataclass(frozen=True)
+class Split:
+    step: int
+    halves: list[list[int]]  # the ranks at launch
+    is_confirmed: bool  # both halves wrote to this log
+
+    def __str__(self) -> str:
+        one, other = self.halves
+        if self.is_confirmed:
+            text = (
+                f"The job split in two at step {self.step}: ranks {one} and ranks {other} each went on alone."
+            )
+        else:
+            text = (
+                f"The job may have split in two at step {self.step}: ranks {one} went on, and ranks {other} fell "
+                "silent. If they went on too, the log on their machines says so."
+            )
+        return printable(text)
+
+
+def splits_in(events: Sequence[Event]) -> list[Split]:
+    """A split is certain where two groups with no worker in common each set the other aside, and went on."""
+    resumed = {tuple(each["members"]) for each in events if each["kind"] == "resumed" and "members" in each}
+    regroupings = {
+        (tuple(each["members"]), _epoch(each)): each["step"]
+        for each in events
+        if each.get("action") == Action.QUARANTINED and tuple(each.get("members", ())) in resumed
+    }
+    found = [
+        Split(regroupings[one, epoch], [list(one), list(other)], is_confirmed=True)
+        for (one, epoch), (other, other_epoch) in itertools.combinations(sorted(regroupings), 2)
+        if epoch == other_epoch and set(one).isdisjoint(other)
+    ]
+    confirmed = [half for split in found for half in split.halves]
+    for each in events:
+        if each.get("fault") == Fault.SPLIT and each["evidence"]["this half"] not in confirmed:
+            halves = [each["evidence"]["this half"], each["evidence"]["other half"]]
+            found.append(Split(each["step"], halves, is_confirmed=False))
+    return found
+
+
+def _epoch(event: Event) -> str:
+    """The stored id of an event of a view change begins with the view's epoch."""
+    return event["id"].partition(".")[0]

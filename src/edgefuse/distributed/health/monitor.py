@@ -3,7 +3,6 @@
 `ProcessGroup` gives it the votes after each call, and asks it before the next whether a new view is needed.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from edgefuse.distributed.comm.communicator import Communicator
 from edgefuse.distributed.comm.network import Network
+from edgefuse.distributed.errors import warn
 from edgefuse.distributed.faults import Action, Fault, FaultEvent, Location, Reason, Verdict, location_of
 from edgefuse.distributed.health import measurements, store, thresholds
 from edgefuse.distributed.health.events import Event, Log
@@ -124,7 +124,7 @@ class Monitor:
                 findings = thresholds.findings(measurement, original)
                 self._log_findings("drift", [f for f in findings if f.fault in _SLOWNESS], Verdict.DRIFT)
         except (OSError, ValueError) as error:
-            warnings.warn(f"edgefuse: the stored baseline is left out: {error}", RuntimeWarning, stacklevel=2)
+            warn(f"the stored baseline is left out: {error}")
 
     def observe(self, call: int, votes: list[Vote], is_step: bool) -> None:
         self._now = votes[0].time

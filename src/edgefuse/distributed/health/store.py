@@ -3,7 +3,6 @@
 import json
 import math
 import time
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import xxhash
 
 from edgefuse.core import files, formats, settings
+from edgefuse.distributed.errors import warn
 from edgefuse.distributed.health import migration
 from edgefuse.distributed.health.measurements import Measurement
 
@@ -24,11 +24,9 @@ def default_root() -> Path:
     try:
         migration.move(old, new)
     except OSError as error:
-        warnings.warn(
-            f"edgefuse: baselines and logs stay in {old}, so do not delete it. They cannot be moved to {new}: "
-            f"{error}. Set EDGEFUSE_DATA_DIR to a folder that can be written",
-            RuntimeWarning,
-            stacklevel=2,
+        warn(
+            f"baselines and logs stay in {old}, so do not delete it. They cannot be moved to {new}: "
+            f"{error}. Set EDGEFUSE_DATA_DIR to a folder that can be written"
         )
         return old
     return new
@@ -64,10 +62,6 @@ def _read(path: Path) -> Measurement:
     return record
 
 
-def _write(path: Path, measurement: Measurement) -> None:
-    formats.HEALTH_MEASUREMENT.write_json(path, measurement)
-
-
 def baseline(folder: Path) -> Measurement | None:
     """Raises OSError or ValueError."""
     path = folder / "baseline.json"
@@ -80,7 +74,7 @@ def save_baseline(folder: Path, measurement: Measurement) -> None:
     # Another worker on this disk may have written the same measurement already.
     if path.exists() and json.dumps(measurement["time"]).encode() not in path.read_bytes():
         files.replace(folder / f"replaced-{time.time_ns()}.json", path.read_bytes(), durable=True)
-    _write(path, measurement)
+    formats.HEALTH_MEASUREMENT.write_json(path, measurement)
 
 
 def later(folder: Path, since: float) -> list[Measurement]:
@@ -95,7 +89,9 @@ def later(folder: Path, since: float) -> list[Measurement]:
 
 def add(folder: Path, measurement: Measurement) -> None:
     """Older runs are thinned out, so that the span stays and the number is bounded."""
-    _write(folder / f"run-{round(measurement['time'] * 1e3):015}.json", measurement)
+    formats.HEALTH_MEASUREMENT.write_json(
+        folder / f"run-{round(measurement['time'] * 1e3):015}.json", measurement
+    )
     runs = sorted(folder.glob("run-*.json"))
     for path in runs[1:-_RECENT_RUNS:2] if len(runs) > _MAX_RUNS else ():
         path.unlink(missing_ok=True)

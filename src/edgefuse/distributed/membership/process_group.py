@@ -28,8 +28,8 @@ from edgefuse.distributed.membership.quarantine import Quarantine
 from edgefuse.distributed.membership.quorum import Quorum
 from edgefuse.distributed.membership.state_transfer import StateTransfer
 from edgefuse.distributed.membership.view import MembershipView, first_hops
-from edgefuse.distributed.recovery.outside_masks import MaskRecordingContext
 from edgefuse.distributed.replica import Replica
+from edgefuse.distributed.tensor.row_sharding import ShardContext
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class ProcessGroup:
         self.network, self._pieces, self._replica, self.monitor = network, pieces, replica, monitor
         self.view = MembershipView(0, list(range(len(network.workers))))
         self.comm = Communicator(network, self.view.members, 0, self._check_wait)
-        self.context = MaskRecordingContext(self.comm)
+        self.context = ShardContext(self.comm)
         self.votes: list[Vote] = []  # on the last call
         self.was_replayed = False  # whether the last call's result came from the history
         self.has_current_weights = True
@@ -228,7 +228,7 @@ class ProcessGroup:
         if old.members != view.members or old.row_shares() != view.row_shares() or view.lagging:
             self._replica.forget_shards()
             self.context.end()
-            self.context = MaskRecordingContext(self.comm, math.gcd(self.context.slices, len(view.members)))
+            self.context = ShardContext(self.comm, math.gcd(self.context.slices, len(view.members)))
             self._local_graph = None
 
     def _catch_up(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from edgefuse.core.formats import CHECKPOINT
 from edgefuse.core.units import count_of
 from edgefuse.distributed.comm.communicator import Communicator
 from edgefuse.distributed.comm.heartbeat import ViewRequest
@@ -17,8 +18,9 @@ from edgefuse.distributed.errors import Retry
 from edgefuse.distributed.faults import Fault, Reason
 from edgefuse.distributed.membership.history import History
 from edgefuse.distributed.membership.view import MembershipView
-from edgefuse.distributed.recovery import checkpoints
+from edgefuse.distributed.recovery.checkpoints import State
 from edgefuse.distributed.replica import Replica
+from edgefuse.distributed.state import decoded, encoded
 
 
 def choose_source(
@@ -69,7 +71,7 @@ class StateTransfer:
                 self._history.put(call, entry)
             self._received = {view.call: text.encode("latin-1")}
             # The script may read the weights while it replays the calls.
-            self._replica.adopt_weights(checkpoints.decoded(self._received[view.call]))
+            self._replica.adopt_weights(decoded(self._received[view.call], CHECKPOINT))
 
     def _payload_for(self, lagging: int, view: MembershipView, extras: dict[str, Any]) -> Tensor:
         results = self._history.between(view.lagging[lagging], view.call)
@@ -77,13 +79,13 @@ class StateTransfer:
             evidence = {"why": "they are too large, or not plain data"}
             raise Retry([Reason(Fault.MISSED_RESULTS, (lagging,), evidence)])
         state = self._replica.state() | extras | {"is_diverged": self._replica.is_diverged}
-        return as_payload(json.dumps([results, checkpoints.encoded(state).decode("latin-1")]).encode())
+        return as_payload(json.dumps([results, encoded(state, CHECKPOINT).decode("latin-1")]).encode())
 
-    def adopt(self, call: int) -> checkpoints.State | None:
+    def adopt(self, call: int) -> State | None:
         """If a state was received for this call, gives it to the replica and returns it."""
         if call not in self._received:
             return None
-        state = checkpoints.decoded(self._received.pop(call))
+        state = decoded(self._received.pop(call), CHECKPOINT)
         self._replica.adopt(state)
         self._replica.is_diverged = state["is_diverged"]
         return state

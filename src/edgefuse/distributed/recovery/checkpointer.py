@@ -1,14 +1,13 @@
 """Decides when a job's checkpoints are written, and by which workers. `Job` tells it where the script is."""
 
 import os
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from edgefuse.distributed.errors import Stopped
+from edgefuse.distributed.errors import Stopped, warn
 from edgefuse.distributed.membership.process_group import ProcessGroup
 from edgefuse.distributed.recovery import signals
 from edgefuse.distributed.recovery.checkpoints import CheckpointFolder, State
@@ -46,15 +45,12 @@ class Checkpointer:
         if replica.optimiser:
             used_optimisers.add(replica.optimiser)
         if folder:
-            claim.enter_context(signals.listening(self.save_alone, self._is_finishing_iteration))
+            claim.enter_context(signals.listening(self.save_alone, lambda: self.snapshots.has_stepped))
 
     def _take_snapshot(self) -> None:
         may_have_to_save = self.folder or (self._group.network.links and self._replica.optimiser)
         if may_have_to_save:
             self.snapshots.start_iteration(self._group.has_current_weights)
-
-    def _is_finishing_iteration(self) -> bool:
-        return self.snapshots.has_stepped
 
     def start_iteration(self, call: Call, is_last: bool = False) -> None:
         """Between two iterations, on all workers. A checkpoint that cannot be written is only warned of."""
@@ -144,8 +140,7 @@ class Checkpointer:
         return state | {"identity": self._identity, "outside masks": self.masks.stored()}
 
     def _warn_of(self, error: OSError, outcome: str) -> None:
-        warnings.warn(
-            f"edgefuse: a checkpoint could not be written after {self._replica.step} steps: {error}. {outcome}",
-            RuntimeWarning,
+        warn(
+            f"a checkpoint could not be written after {self._replica.step} steps: {error}. {outcome}",
             stacklevel=4,
         )

@@ -4,7 +4,6 @@ Version 2 added "identity", which says what the checkpoint belongs to.
 """
 
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,19 +11,12 @@ from typing import Any
 
 from edgefuse.core import files, formats
 from edgefuse.distributed import state
+from edgefuse.distributed.errors import warn
 
 _MAX_CHECKPOINTS = 3
 _NAME = re.compile(r"(nonfinite-)?step-(\d+)(?:\.(half-\d+))?\.safetensors")
 
 State = dict[str, Any]
-
-
-def encoded(training: State) -> bytes:
-    return state.encoded(training, formats.CHECKPOINT)
-
-
-def decoded(data: bytes) -> State:
-    return state.decoded(data, formats.CHECKPOINT)
 
 
 @dataclass(frozen=True, order=True)
@@ -72,18 +64,18 @@ class CheckpointFolder:
             if found.step >= 0 and not name.is_finite:
                 continue
             try:
-                training = decoded(content := path.read_bytes())
+                training = state.decoded(content := path.read_bytes(), formats.CHECKPOINT)
             except formats.NewerVersionError as error:
                 raise ValueError(f"cannot resume from {path}: it {error}") from None
             except (OSError, ValueError) as error:
                 subject = "it " if isinstance(error, formats.FormatError) else ""
                 found.damaged.append(f"{path}: {subject}{error}")
                 self._unusable.add(name)
-                _warn(f"refusing the checkpoint {found.damaged[-1]}")
+                warn(f"refusing the checkpoint {found.damaged[-1]}")
                 continue
             if self._is_finite(training):
                 if found.step >= 0:
-                    _warn(f"passing over the checkpoint {found.path}, which holds NaN or infinity")
+                    warn(f"passing over the checkpoint {found.path}, which holds NaN or infinity")
                 return Found(training["step"], True, str(path), content, found.damaged)
             if name.is_finite:
                 self._unusable.add(name)
@@ -101,7 +93,7 @@ class CheckpointFolder:
     def write(self, name: Name, training: State) -> None:
         """Raises OSError. It evicts only older ones of its own kind, and none that another half wrote."""
         self.path.mkdir(parents=True, exist_ok=True)
-        files.replace(self.path / str(name), encoded(training), durable=True)
+        files.replace(self.path / str(name), state.encoded(training, formats.CHECKPOINT), durable=True)
         self._inherited.discard(name)
         self._unusable.discard(name)
         kept = 0
@@ -112,11 +104,7 @@ class CheckpointFolder:
                     path.unlink(missing_ok=True)
                 kept += other not in self._unusable
         if not name.is_finite:
-            _warn(
+            warn(
                 f"training has diverged: the checkpoint {self.path / str(name)} holds NaN or infinity. "
                 "A restart resumes from the newest finite one"
             )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(f"edgefuse: {message}", RuntimeWarning, stacklevel=3)

@@ -1,13 +1,15 @@
 """The state that `shard` starts from: the job's own checkpoint, another job's weights, or the first worker's model."""
 
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
+from edgefuse.core.formats import CHECKPOINT
+from edgefuse.distributed import state
 from edgefuse.distributed.comm.communicator import Communicator
 from edgefuse.distributed.comm.messages import as_payload
-from edgefuse.distributed.recovery import checkpoints, identity
+from edgefuse.distributed.errors import warn
+from edgefuse.distributed.recovery import identity
 from edgefuse.distributed.recovery.checkpoints import CheckpointFolder, Found, State
 from edgefuse.distributed.recovery.identity import Identity
 from edgefuse.distributed.recovery.outside_masks import OutsideMasks
@@ -22,7 +24,7 @@ class Origin:
     ) -> None:
         """`seed` is the one that the caller asked for, if any. Raises TypeError for a state that cannot be stored."""
         self._replica, self._folder, self._warm_start, self._seed = replica, folder, warm_start, seed
-        self._own_state = checkpoints.encoded(replica.state())
+        self._own_state = state.encoded(replica.state(), CHECKPOINT)
 
     def find(self, comm: Communicator) -> dict[str, Shared]:
         """A collective. All workers get the same result."""
@@ -123,7 +125,7 @@ def _best(comm: Communicator, folder: CheckpointFolder) -> Shared | None:
 
 
 def _decoded(shared: Shared) -> State:
-    return checkpoints.decoded(shared["content"].numpy().tobytes())
+    return state.decoded(shared["content"].numpy().tobytes(), CHECKPOINT)
 
 
 def _say(message: str, is_first: bool) -> None:
@@ -132,4 +134,4 @@ def _say(message: str, is_first: bool) -> None:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(f"edgefuse: {message}", RuntimeWarning, stacklevel=5)
+    warn(message, stacklevel=5)

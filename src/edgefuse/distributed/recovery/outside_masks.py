@@ -4,31 +4,13 @@ The data's digest cannot cover them, and they show only when a closure runs. So 
 step used, and those of the evaluations after the loop, and a resumed job is checked at its first calls.
 """
 
-import warnings
 from collections.abc import Callable, Iterable
 
-from torch import Tensor
-
-from edgefuse.distributed import state
-from edgefuse.distributed.tensor.row_sharding import ShardContext
-from edgefuse.frontend.lazy.entry import to_plain
+from edgefuse.distributed.errors import warn
 
 _DIFFERENCE = (
     "the closure takes another mask or index from outside `data`, as another fold or an unseeded split would"
 )
-
-
-class MaskRecordingContext(ShardContext):
-    """Keeps a digest of each plain mask or index that is combined with a sharded tensor in a call."""
-
-    def begin(self) -> None:
-        super().begin()
-        self.outside_masks: set[str] = set()
-
-    def record_plain(self, plain: Tensor) -> None:
-        super().record_plain(plain)
-        if plain.numel() > 1 and not (plain.is_floating_point() or plain.is_complex()):
-            self.outside_masks.add(state.digest("", {"": to_plain(plain)}))
 
 
 class OutsideMasks:
@@ -76,9 +58,8 @@ class OutsideMasks:
     def record_end_of_loop(self) -> None:
         self._is_past_loop = True
         if self._is_unchecked:
-            warnings.warn(
-                "edgefuse: the checkpoint has no steps left, and was trained with a mask or index from outside `data`, "
+            warn(
+                "the checkpoint has no steps left, and was trained with a mask or index from outside `data`, "
                 "which may not be this job's. Put splits in `data`, and give each fold a folder of its own",
-                RuntimeWarning,
                 stacklevel=3,
             )

@@ -48,8 +48,7 @@ def listening(save: Callable[[], None], is_worth_waiting: Callable[[], bool]) ->
 def exit_if_signalled() -> None:
     """For the top of an iteration, which a signal may be waiting for."""
     if _pending and _is_main_thread():
-        _save_all()
-        _end(_pending[0])
+        _save_and_end(_pending[0])
 
 
 def _is_main_thread() -> bool:
@@ -73,8 +72,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
         reminder.daemon = True
         reminder.start()
     else:
-        _save_all()
-        _end(number)
+        _save_and_end(number)
 
 
 def _save_all() -> None:
@@ -85,7 +83,8 @@ def _save_all() -> None:
         saver.join()
 
 
-def _end(number: int) -> None:
+def _save_and_end(number: int) -> None:
+    _save_all()
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
     os._exit(128 + number)  # the first process of a container outlives the default action

@@ -8,11 +8,8 @@ Otherwise the copy from the top of the iteration is saved, and its step is taken
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
-from torch import Tensor
-
+from edgefuse.core.trees import tensors_in
 from edgefuse.distributed import state
 from edgefuse.distributed.recovery.checkpoints import State
 from edgefuse.distributed.replica import Replica
@@ -78,19 +75,6 @@ class Snapshots:
 
 
 def _copied(live: State) -> State:
-    """The random state is a copy already."""
-    return {name: part if name == "random" else _copy(part) for name, part in live.items()}
-
-
-def _copy(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if isinstance(value, dict):
-        duplicate = copy.copy(value)  # which keeps its class
-        for key, item in value.items():
-            duplicate[key] = _copy(item)
-        return duplicate
-    if isinstance(value, list | tuple):
-        items = [_copy(item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value.copy() if isinstance(value, np.ndarray) else value
+    """The random state is a copy already, and cloning a tensor is much faster than its deep copy."""
+    copies = {id(each): each.detach().clone() for each in tensors_in(live | {"random": None})}
+    return copy.deepcopy(live, copies | {id(live["random"]): live["random"]})

@@ -10,7 +10,7 @@ from torch import Tensor
 from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.distributed.tensor.placement import from_local, full_tensor, local_rows
 from edgefuse.distributed.tensor.row_sharding import Sharding
-from edgefuse.distributed.tensor.sharded import Sharded, refuse
+from edgefuse.distributed.tensor.sharded import CROSSES_WORKERS, Sharded, refuse
 
 Rule = Callable[["Call"], Any]
 RULES: dict[str, Rule] = {}  # by the function's name, without the underscores at its ends
@@ -60,7 +60,7 @@ class Call:
         """Gives the whole result's shape, or torch's own error."""
         return self.run(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
 
-    def refuse(self, why: str = "would combine rows that lie on different workers") -> NoReturn:
+    def refuse(self, why: str = CROSSES_WORKERS) -> NoReturn:
         refuse(self.name, why)
 
     def primary(self) -> Sharded:

@@ -164,22 +164,3 @@ class _AllReduce(torch.autograd.Function):
 def all_reduce(comm: Communicator, part: Tensor) -> Tensor:
     """The sum of the workers' parts, on all of them."""
     return _AllReduce.apply(to_plain(part), comm)
-
-
-def to_everyone(comm: Communicator, counts: Sequence[int]) -> Exchange:
-    return Exchange(comm, counts[comm.rank], [None] * comm.size, counts)
-
-
-def requested(comm: Communicator, own_rows: int, wanted: Sequence[Tensor], label: str) -> Exchange:
-    """Brings each rank's `wanted` rows here."""
-    sent = [index.long() for index in comm.post("other", wanted, wanted[0]).wait()]
-    if any(len(index) and not 0 <= index.min() <= index.max() < own_rows for index in sent):
-        raise RuntimeError("another worker asked for a row that this one does not hold")
-    return Exchange(comm, own_rows, sent, list(map(len, wanted)), label)
-
-
-def delivered(comm: Communicator, ranks: Tensor) -> Exchange:
-    """Takes each of our rows to the rank that `ranks` gives for it."""
-    sent = ranks.argsort(stable=True).split(torch.bincount(ranks, minlength=comm.size).tolist())
-    counts = comm.post("other", [torch.tensor([len(index)]) for index in sent], ranks.long()).wait()
-    return Exchange(comm, len(ranks), sent, [int(count) for count in counts])

@@ -52,7 +52,7 @@ class ShardedExecutor(Executor):
     @_below_function_modes()
     def project(self, inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
         if any(x.dim() < 2 or (isinstance(x, Sharded) and x.axis) for x in inputs):
-            refuse("a projection", "would combine rows that lie on different workers")
+            refuse("a projection")
         primary = min((x for x in inputs if isinstance(x, Sharded)), key=lambda x: x.is_factory_result)
         outputs = matmul.project([local_rows(primary.sharding, x) for x in inputs], projections)
         results = [Sharded(out, primary.sharding) for out in outputs]
@@ -67,10 +67,12 @@ class ShardedExecutor(Executor):
         assert isinstance(targets, Sharded)
         num_targets, num_sources = matrix.shape
         context = targets.sharding.context
-        ends = (context.sharding_for(num_sources), _targets_of(targets, num_targets))
+        home = targets.sharding.targets
+        if home is None or home.size != num_targets:
+            home = context.sharding_for(num_targets)
         if loops is not None and not loops == num_sources == num_targets:
             raise Unsupported("its self loops are on a bipartite graph")
-        ends = (ends[1], ends[1]) if num_sources == num_targets else ends
+        ends = (home if num_sources == num_targets else context.sharding_for(num_sources), home)
         sources = distribute(matrix.columns, targets.sharding)
         key = ("graph", sources.content(), targets.content(), *(end.name for end in ends), loops)
         graph = context.once(key, lambda: ShardedGraph(sources, targets, ends, loops is not None))
@@ -89,7 +91,7 @@ class ShardedExecutor(Executor):
         sharding = x.sharding if isinstance(x, Sharded) else index.sharding.context.sharding_for(len(x))
         halo, numbers = halo_and_index(sharding, index)
         other = ends[1] if ends[0].content() == index.content() else ends[0]
-        size = int(other.max()) + 1 if other.static_key is None else _bound(other)
+        size = other.fact("bound", lambda: int(other.max()) + 1)
         candidates = (sharding, other.sharding.targets, *sharding.context.nodes)
         first = [other.sharding.targets] if other is ends[1] else []
         home = next((each for each in (*first, *candidates) if each is not None and each.size >= size), None)
@@ -100,15 +102,6 @@ class ShardedExecutor(Executor):
             if lazy is not None:
                 return Sharded(lazy, index.sharding)
         return Sharded(rows.index_select(0, numbers), index.sharding)
-
-
-def _targets_of(index: Sharded, size: int) -> Any:
-    home = index.sharding.targets
-    return home if home is not None and home.size == size else index.sharding.context.sharding_for(size)
-
-
-def _bound(index: Sharded) -> int:
-    return index.sharding.context.once(("bound", index.static_key), lambda: int(index.max()) + 1)
 
 
 Sharded.executor = ShardedGraph.executor = ShardedExecutor()

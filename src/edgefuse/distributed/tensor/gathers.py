@@ -54,7 +54,9 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
     if index.dtype in (torch.bool, torch.uint8) and index.dim() > 1:
         return take(x.flatten(dim, dim + index.dim() - 1), dim, index.flatten())
     if isinstance(x, Sharded) and x.axis != dim:
-        out = x.local[(EVERYTHING,) * dim + (_plain_index(index),)]
+        if isinstance(index, Sharded):
+            refuse("indexing")
+        out = x.local[(EVERYTHING,) * dim + (index,)]
         return Sharded(out, x.sharding, x.axis + (out.dim() - x.dim()) * (x.axis > dim))
     if index.dtype in (torch.bool, torch.uint8):
         return _masked(x, dim, index.bool())
@@ -71,12 +73,6 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
     rows = placement.with_halo(x, halo).index_select(0, numbers).movedim(0, dim)
     rows = rows.unflatten(dim, index.local.shape) if index.dim() > 1 else rows
     return Sharded(rows, index.sharding, dim + index.axis)
-
-
-def _plain_index(index: Tensor) -> Tensor:
-    if isinstance(index, Sharded):
-        refuse("indexing", "would combine rows that lie on different workers")
-    return index
 
 
 @rule("index_select")
@@ -120,10 +116,7 @@ def is_everything(entry: Any, size: int) -> bool:
 
 
 def _has_negatives(index: Sharded) -> bool:
-    def look() -> bool:
-        return bool(index.min() < 0)
-
-    return index.sharding.context.once(("negatives", index.static_key), look) if index.static_key else look()
+    return index.fact("negatives", lambda: bool(index.min() < 0))
 
 
 @rule("getitem")

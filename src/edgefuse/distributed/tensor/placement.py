@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from edgefuse.distributed.tensor import exchange
 from edgefuse.distributed.tensor.exchange import UNSPLIT, Exchange, FeatureSplit
 from edgefuse.distributed.tensor.row_sharding import Sharding
 from edgefuse.distributed.tensor.sharded import Sharded
@@ -46,7 +45,10 @@ def find_halo(sharding: Sharding, index: Tensor, slices: int = 1, label: str = "
         needed[places.index_select(0, block)] = True
     needed[begin:end] = False
     wanted = [mask.nonzero().flatten().to(places.dtype) for mask in needed.split(counts)]
-    incoming = exchange.requested(comm, sharding.rows, wanted, label)
+    sent = [asked.long() for asked in comm.post("other", wanted, wanted[0]).wait()]
+    if any(len(asked) and not 0 <= asked.min() <= asked.max() < sharding.rows for asked in sent):
+        raise RuntimeError("another worker asked for a row that this one does not hold")
+    incoming = Exchange(comm, sharding.rows, sent, list(map(len, wanted)), label)
     slots = needed.cumsum(0, dtype=places.dtype) + (end - begin - 1)
     slots[begin:end] = torch.arange(end - begin)
     return Halo(end - begin, incoming, slots[places], not any(comm.all_gather_object(sum(incoming.counts))))
@@ -110,7 +112,8 @@ def full_tensor(tensor: Tensor) -> Tensor:
         return tensor
     places, counts = tensor.sharding.directory()
     axis = tensor.axis
-    rows = exchange.to_everyone(tensor.sharding.comm, counts).pull(to_plain(tensor.local).movedim(axis, 0))
+    to_everyone = Exchange(tensor.sharding.comm, tensor.sharding.rows, [None] * len(counts), counts)
+    rows = to_everyone.pull(to_plain(tensor.local).movedim(axis, 0))
     return rows.index_select(0, places.to(rows.device)).movedim(0, axis).contiguous()
 
 

@@ -71,11 +71,6 @@ def _traffic(domain: Domain, tensor: Sharded) -> Traffic:
     return Traffic(domain, tuple(tensor.shape[1:]), tensor.element_size(), trips)
 
 
-def _senders(sources: dict[str, Sharded]) -> dict[str, tuple[Sharded, Callable[[Tensor], Tensor] | None]]:
-    """What travels for each: itself, or the narrower input that it was projected from."""
-    return {name: tensor.origin or (tensor, None) for name, tensor in sources.items()}
-
-
 def run(
     graph: ShardedGraph,
     program: Program,
@@ -94,7 +89,8 @@ def run(
     sources = {name: tensor for name, tensor in inputs.items() if domains[name] is Domain.SOURCE}
     fixed_edges = program.domain is Domain.TARGET and all(inputs[name].static_key for name in on_edges)
     splitter = splitter_for(task, context.slices) if fixed_edges else None
-    narrowest = _senders(sources)
+    # What travels for each: itself, or the narrower input that it was projected from.
+    narrowest = {name: tensor.origin or (tensor, None) for name, tensor in sources.items()}
     senders = {name: (tensor, None) for name, tensor in sources.items()} if splitter else narrowest
     has_backward = torch.is_grad_enabled() and any(given[name].requires_grad for name in domains)
     traffic = [_traffic(domains[name], tensor) for name, tensor in inputs.items()]
@@ -117,11 +113,14 @@ def run(
     if splitter:
         local |= {name: arrive() for name, arrive in pooled.items()}
 
+    def edge_values(subgraph: Subgraph, edges: Callable[[], Tensor], name: str) -> Tensor:
+        key = ("kept edges", inputs[name].static_key, id(subgraph), split(inputs[name]))
+        values = local[name]
+        return context.once(key, lambda: (subgraph, values[edges().to(values.device)]), per_mesh=True)[1]
+
     def on(subgraph: Subgraph, step: Program, tensors: dict[str, Tensor], result: torch.dtype) -> Tensor:
-        for name in on_edges if subgraph.edges else ():
-            key = ("kept edges", inputs[name].static_key, id(subgraph), split(inputs[name]))
-            select = functools.partial(_on_subgraph, subgraph, local[name])
-            tensors = tensors | {name: context.once(key, select, per_mesh=True)[1]}
+        if subgraph.edges:
+            tensors = tensors | {name: edge_values(subgraph, subgraph.edges, name) for name in on_edges}
         return autograd.execute(step, subgraph.topology, tensors, result, ties, snapshot)
 
     if len(subgraphs) == 2:
@@ -141,8 +140,3 @@ def run(
         shape = task.row_shape(program.wide)
         out = layout.pooling[Domain.TARGET].push(out, shape, splitter(shape))
     return Sharded(out, graph.shardings[program.domain])
-
-
-def _on_subgraph(subgraph: Subgraph, values: Tensor) -> tuple[Subgraph, Tensor]:
-    assert subgraph.edges is not None
-    return subgraph, values[subgraph.edges().to(values.device)]

@@ -8,13 +8,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import xxhash
 from torch import Tensor
 
+from edgefuse.distributed import state
 from edgefuse.distributed.comm.communicator import Communicator
 from edgefuse.frontend.lazy.entry import to_plain
 from edgefuse.graph.content import fingerprint
@@ -62,9 +63,12 @@ class ShardContext:
         self.slices_taken: list[Any] = []
         self.plain_hash = xxhash.xxh3_64()
         self.plain_sums = [0.0, 0.0]
+        self.outside_masks: set[str] = set()  # a digest of each plain mask or index, for checkpoints
 
     def record_plain(self, plain: Tensor) -> None:
         """A plain tensor that is combined with a sharded one must be the same everywhere, which the vote checks."""
+        if plain.numel() > 1 and not (plain.is_floating_point() or plain.is_complex()):
+            self.outside_masks.add(state.digest("", {"": to_plain(plain)}))
         if self.comm.size == 1 or plain.requires_grad:
             return
         values = to_plain(plain).cpu().reshape(-1).contiguous()
@@ -139,7 +143,7 @@ class Sharding:
     span: int
     make_keys: Callable[[], Tensor]
     targets: Sharding | None = None  # of edges: the nodes whose workers hold them
-    merged: tuple[Sharding, int] | None = field(default=None)  # it has so many rows for each of another's
+    merged: tuple[Sharding, int] | None = None  # it has so many rows for each of another's
 
     @property
     def comm(self) -> Communicator:

@@ -100,7 +100,7 @@ def _if_pointwise(name: str) -> Rule | None:
     "subtract multiply divide true_divide negative absolute greater greater_equal less less_equal not_equal isclose "
     "isfinite masked_fill fill zero copy leaky_relu elu celu selu gelu silu mish relu6 softplus softsign hardtanh "
     "hardswish hardsigmoid hardshrink softshrink tanhshrink threshold logsigmoid log_sigmoid special_expit "
-    "float double half bfloat16 long int short char byte bool cpu cuda contiguous detach clone resolve_neg "
+    "double half bfloat16 long short char byte cpu cuda contiguous detach clone resolve_neg "
     "resolve_conj zeros_like ones_like full_like empty_like broadcast_tensors"
 )
 def pointwise(call: Call) -> Any:

@@ -1,13 +1,12 @@
 """Rules for functions that rearrange dimensions, or work along one."""
 
-import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from edgefuse.distributed.tensor.calls import RULES, Call, dimensions, rule
+from edgefuse.distributed.tensor.calls import Call, dimensions, rule
 from edgefuse.distributed.tensor.placement import distribute, full_tensor, local_rows
 from edgefuse.distributed.tensor.row_sharding import ShardContext, Sharding, joined
 from edgefuse.distributed.tensor.sharded import Sharded
@@ -21,15 +20,11 @@ def _concatenated(context: ShardContext, parts: list[Sharding]) -> Sharding:
     return context.once(("joined", *(part.name for part in parts)), lambda: joined(parts))
 
 
-def _other(call: Call) -> Tensor:
-    return call.given(1, "other")
-
-
 @rule("view reshape flatten unflatten squeeze unsqueeze ravel view_as reshape_as")
 def _reshaped(call: Call) -> Tensor:
     x = call.x
     if not isinstance(x, Sharded):
-        return x.reshape(_other(call).shape)
+        return x.reshape(call.given(1, "other").shape)
     if isinstance(call.given(1, "dtype"), torch.dtype):
         return call.row_by_row()
     shape = call.on_meta().shape
@@ -79,7 +74,8 @@ def _permuted(call: Call) -> Tensor:
 def _repeated(call: Call) -> Tensor:
     x = call.x
     if not isinstance(x, Sharded):
-        return distribute(x.expand(_other(call).shape), _other(call).sharding, _other(call).axis)  # type: ignore[attr-defined]
+        other = call.given(1, "other")
+        return distribute(x.expand(other.shape), other.sharding, other.axis)
     shape = call.on_meta().shape
     axis = x.axis + len(shape) - x.dim()
     if shape[axis] != x.sharding.size:
@@ -125,7 +121,8 @@ def along(call: Call, dims: list[int]) -> Any:
     return call.row_by_row(lambda out: primary.axis - removed * (out.dim() < primary.dim()))
 
 
-def _along(position: int, default: int | None, call: Call) -> Any:
+def _along(call: Call, position: int, default: int | None) -> Any:
+    """`position` and `default` are those of the argument that gives the dimension."""
     x = call.primary()
     has_varargs = call.stem == "flip" and len(call.args) > 2
     asked = call.args[1:] if has_varargs else call.given(position, "dim dims axis", default)
@@ -145,16 +142,12 @@ def _along(position: int, default: int | None, call: Call) -> Any:
     return along(call, dims)
 
 
-# name -> the position of its dimension, and the default
-for _names, _place in {
-    "unbind": (1, 0),
-    "chunk split split_with_sizes tensor_split": (2, 0),
-    "narrow select cumsum cumprod cummax cummin logcumsumexp flip": (1, None),
-    "sort argsort glu": (1, -1),
-    "topk kthvalue": (2, -1),
-    "roll": (2, None),
-}.items():
-    RULES.update(dict.fromkeys(_names.split(), functools.partial(_along, *_place)))
+rule("unbind")(lambda call: _along(call, 1, 0))
+rule("chunk split split_with_sizes tensor_split")(lambda call: _along(call, 2, 0))
+rule("narrow select cumsum cumprod cummax cummin logcumsumexp flip")(lambda call: _along(call, 1, None))
+rule("sort argsort glu")(lambda call: _along(call, 1, -1))
+rule("topk kthvalue")(lambda call: _along(call, 2, -1))
+rule("roll")(lambda call: _along(call, 2, None))
 
 
 @rule("repeat_interleave")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from edgefuse.graph.content import fingerprint
 from edgefuse.runtime.eager import Executor
 from edgefuse.runtime.torch_state import version
 
+T = TypeVar("T")
+
+CROSSES_WORKERS = "would combine rows that lie on different workers"
 _OURS = tuple(
     path + os.sep
     for path in (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
@@ -44,7 +47,7 @@ class CannotShard(NotImplementedError):
     """The model does something that the workers cannot do together."""
 
 
-def refuse(what: str, why: str) -> NoReturn:
+def refuse(what: str, why: str = CROSSES_WORKERS) -> NoReturn:
     site = call_site(skip=_OURS)
     place = "" if site is None else f" at {site.file}:{site.line}"
     raise CannotShard(f"this model cannot be sharded: {what}{place} {why}")
@@ -126,15 +129,20 @@ class Sharded(Tensor):
         self._static_key = None if static_key is None else (static_key, version(self._local))
         return self
 
+    def fact(self, name: str, find: Callable[[], T]) -> T:
+        """What `find` returns, which is cached if the tensor is static."""
+        return self.sharding.context.once((name, self.static_key), find) if self.static_key else find()
+
     def content(self) -> str:
         """A collective. The hash is equal on all workers, and for equal tensors."""
-        context = self.sharding.context
 
         def agree() -> str:
             own = name_of(fingerprint(to_plain(self.local).detach().cpu().reshape(-1).contiguous()))
-            return name_of(context.comm.all_gather_object(own), self.sharding.name, self.axis, self.shape)
+            return name_of(
+                self.sharding.comm.all_gather_object(own), self.sharding.name, self.axis, self.shape
+            )
 
-        return context.once(("content", self.static_key), agree) if self.static_key else agree()
+        return self.fact("content", agree)
 
     def set_origin(self, origin: Sharded, make: Callable[[Tensor], Tensor]) -> None:
         if not (self._local.is_inference() or origin._local.is_inference()):
