@@ -66,3 +66,9 @@ def check_out(out: Tensor, result: Tensor) -> None:
         raise RuntimeError(
             f"out has shape {list(out.shape)} and {out.dtype}, but needs {list(result.shape)} and {result.dtype}"
         )
+
+
+def checked_reduction(reduce: str) -> str:
+    if reduce not in ["sum", "add", "mean", "min", "max"]:
+        raise ValueError(f"reduce is '{reduce}', but must be 'sum', 'add', 'mean', 'min' or 'max'")
+    return "sum" if reduce == "add" else reduce

@@ -31,11 +31,7 @@ def scatter_sum(
     return out.add_(totals)
 
 
-def scatter_add(
-    src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
-) -> Tensor:
-    """Another name for `scatter_sum`."""
-    return scatter_sum(src, index, dim, out, dim_size)
+scatter_add = scatter_sum
 
 
 def scatter_mul(

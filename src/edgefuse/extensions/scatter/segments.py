@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from edgefuse.extensions.scatter import dispatch, plain, scatters
-from edgefuse.extensions.scatter.arguments import aligned, check_out, checked_index, segment_dim
+from edgefuse.extensions.scatter.arguments import (
+    aligned,
+    check_out,
+    checked_index,
+    checked_reduction,
+    segment_dim,
+)
 
 
 def segment_sum_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
     return scatters.scatter_sum(src, index, segment_dim(src, index), out, dim_size)
-
-
-def segment_add_coo(
-    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
-) -> Tensor:
-    return segment_sum_coo(src, index, out, dim_size)
 
 
 def segment_mean_coo(
@@ -46,7 +46,7 @@ def segment_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None, reduce: str = "sum"
 ) -> Tensor:
     """`reduce` is "sum" (or "add"), "mean", "min" or "max"."""
-    if _checked_reduce(reduce) == "mean":
+    if checked_reduction(reduce) == "mean":
         return segment_mean_coo(src, index, out, dim_size)
     return scatters.scatter(src, index, segment_dim(src, index), out, dim_size, reduce)
 
@@ -57,10 +57,6 @@ def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
-    return segment_csr(src, indptr, out, "sum")
-
-
-def segment_add_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     return segment_csr(src, indptr, out, "sum")
 
 
@@ -84,7 +80,7 @@ def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: 
     """`reduce` is "sum" (or "add"), "mean", "min" or "max"."""
     dim = segment_dim(src, indptr)
     indptr = checked_index(indptr)
-    reduce = _checked_reduce(reduce)
+    reduce = checked_reduction(reduce)
     if reduce == "sum" or reduce == "mean":
         return _into(out, dispatch.segment_total(src, indptr, dim, reduce), src)
     return _into(out, dispatch.segment_extreme(src, indptr, dim, reduce, False)[0], src)
@@ -106,10 +102,7 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
     return out.copy_(torch.where(aligned(is_covered, out.dim(), dim), values, out.detach()))
 
 
-def _checked_reduce(reduce: str) -> str:
-    if reduce not in ["sum", "add", "mean", "min", "max"]:
-        raise ValueError(f"reduce is '{reduce}', but must be 'sum', 'add', 'mean', 'min' or 'max'")
-    return "sum" if reduce == "add" else reduce
+segment_add_coo, segment_add_csr = segment_sum_coo, segment_sum_csr
 
 
 def _into(out: Tensor | None, result: Tensor, src: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from edgefuse.core import decisions, settings, watch
 from edgefuse.core.errors import CompileError
+from edgefuse.extensions.scatter.arguments import checked_reduction
 from edgefuse.extensions.sparse import row_products
 from edgefuse.extensions.sparse.base import SparseBase, as_operand
 from edgefuse.extensions.sparse.conversions import to_torch_sparse_coo_tensor
-from edgefuse.extensions.sparse.groups import checked_reduction
 from edgefuse.extensions.sparse.selection import S
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.devices import uses_triton

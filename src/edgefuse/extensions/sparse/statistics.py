@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from edgefuse.extensions.scatter import scatter, segment_csr
+from edgefuse.extensions.scatter.arguments import checked_reduction
 from edgefuse.extensions.sparse.base import SparseBase
-from edgefuse.extensions.sparse.groups import checked_reduction
 from edgefuse.extensions.sparse.indexing import checked_dim
 
 
