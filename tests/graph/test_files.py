@@ -179,7 +179,7 @@ def test_numpys_archives(arrays, nodes, tmp_path):
         ({"edge_index": np.array([[0], [print]], object)}, "Object arrays cannot be loaded"),
         ({"edge_index": PAIRS.T, "weight": np.ones(3)}, "must be 4 real weights"),
         ({"a": PAIRS, "b": PAIRS}, "it holds a, b"),
-        ({"indptr": [0, 2, 1], "indices": [0], "shape": [2, 2]}, "pointers fall"),
+        ({"indptr": [0, 2, 1], "indices": [0], "shape": [2, 2]}, "pointers must be sorted"),
     ],
 )
 def test_archives_that_are_refused(arrays, message, tmp_path):

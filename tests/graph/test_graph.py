@@ -193,7 +193,7 @@ def test_a_learned_matrix_is_followed_from_step_to_step(layout):
 @pytest.mark.parametrize(
     ("pointers", "columns", "message"),
     [
-        ([0, 2, 1, 2], [0, 1], "fall from 2 to 1"),
+        ([0, 2, 1, 2], [0, 1], "falls from 2 to 1"),
         ([0, 1, 1, 5], [0, 1], "from 0 to 5"),
         ([0, 1, 1, 2], [0, 7], "node 7"),
     ],

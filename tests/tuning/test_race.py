@@ -80,14 +80,14 @@ def test_all_races_on_a_graph_hold_one_trial_layout(ran):
             winners = {
                 (r._space.task.program.domain.value == "source", r._best.schedule.tile, False) for r in races
             }
-            trials.append(len(set(topology_of(shared).live_layouts()) - winners))
+            trials.append(len(set(topology_of(shared)._derived) - winners))
     assert (max(trials), trials[-1]) == (1, 0)
     assert [kernel.origin for kernel in only_entry().kernels] == ["tuned"] * 4
 
 
 def test_a_race_that_stops_halfway_does_not_block_the_others(ran):
     shared = graph()
-    while not topology_of(shared).live_layouts():
+    while not topology_of(shared)._derived:
         call(shared, width=16)
     x = torch.ones(NODES, 32, requires_grad=True)
     for _ in range(120):

@@ -38,6 +38,11 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
         return np.from_dlpack(tensor) if tensor.numel() else torch.empty_like(tensor).numpy()
 
 
+def plain_index(index: Any) -> Any:
+    """The tensor inside PyG's `Index` or `EdgeIndex`, and anything else as it is."""
+    return index if type(index) is torch.Tensor or not hasattr(index, "as_tensor") else index.as_tensor()
+
+
 def as_integers(indices: Any, name: str) -> np.ndarray:
     """A view of `indices` on the host, where that is possible."""
     if isinstance(indices, torch.Tensor):
@@ -45,8 +50,7 @@ def as_integers(indices: Any, name: str) -> np.ndarray:
             raise TypeError(f"{name} is a sparse tensor; build its graph with Graph.from_sparse")
         if indices.is_floating_point() or indices.is_complex():
             indices = indices.detach().to(torch.complex128 if indices.is_complex() else torch.float64)
-        as_plain_tensor = getattr(indices, "as_tensor", None)  # PyG's EdgeIndex
-        indices = as_array(as_plain_tensor() if as_plain_tensor else indices)
+        indices = as_array(plain_index(indices))
     array = np.asarray(indices)
     if array.size == 0:
         return array.astype(np.int64)
@@ -71,7 +75,7 @@ def as_indices(indices: Any, name: str) -> Any:
     """As `as_integers`, but a tensor that takes the GPU's path stays where it is."""
     is_usable = isinstance(indices, torch.Tensor) and indices.layout == torch.strided
     if is_usable and indices.dtype in (torch.int32, torch.int64) and uses_triton(indices.device):
-        return indices.as_tensor() if hasattr(indices, "as_tensor") else indices
+        return plain_index(indices)
     return as_integers(indices, name)
 
 
@@ -82,14 +86,18 @@ def out_of_range(edge: int, role: str, node: int, count: int) -> GraphError:
     )
 
 
+def check_nodes(nodes: np.ndarray, count: int, role: str, first_edge: int = 0) -> None:
+    if len(nodes) and (nodes.min() < 0 or nodes.max() >= count):
+        edge = int(np.argmax((nodes < 0) | (nodes >= count)))
+        raise out_of_range(first_edge + edge, role, int(nodes[edge]), count)
+
+
 def checked_copy(nodes: np.ndarray, count: int, role: str, dtype: np.dtype) -> np.ndarray:
     """A copy of `nodes`, every one of which is in range(count)."""
     copy = padded(len(nodes), dtype)
     for start in range(0, len(nodes), _BLOCK_EDGES):
         block = nodes[start : start + _BLOCK_EDGES].copy()  # what is checked is what is kept
-        if block.min() < 0 or block.max() >= count:
-            edge = int(np.flatnonzero((block < 0) | (block >= count))[0])
-            raise out_of_range(start + edge, role, int(block[edge]), count)
+        check_nodes(block, count, role, start)
         copy[start : start + _BLOCK_EDGES] = block
     return copy
 
@@ -100,12 +108,33 @@ def expand_pointers(pointers: np.ndarray, rows: int, edges: int) -> np.ndarray:
         raise GraphError(
             f"a compressed matrix of {rows} rows needs {rows + 1} pointers, but has {len(pointers)}"
         )
-    lengths: np.ndarray = np.diff(pointers.astype(np.int64))
-    if pointers[0] != 0 or pointers[-1] != edges:
-        raise GraphError(
-            f"the pointers run from {pointers[0]} to {pointers[-1]}, but should from 0 to {edges}"
-        )
-    if (lengths < 0).any():
-        row = int(np.argmax(lengths < 0))
-        raise GraphError(f"the pointers fall from {pointers[row]} to {pointers[row + 1]} at row {row}")
+    lengths = np.diff(checked_pointers(pointers, edges, "the array of pointers"))
     return np.repeat(np.arange(rows, dtype=index_dtype(rows)), lengths)
+
+
+def as_vector(indices: Any, name: str) -> np.ndarray:
+    array = as_integers(indices, name)
+    if array.ndim != 1:
+        raise GraphError(f"{name} must have one dimension, but has shape {array.shape}")
+    return array
+
+
+def checked_pointers(pointers: Any, count: int, name: str) -> np.ndarray:
+    """An int64 copy of pointers that rise from 0 to `count`."""
+    copy = as_vector(pointers, name).astype(np.int64)
+    if not len(copy) or copy[0] != 0 or copy[-1] != count:
+        found = f"runs from {copy[0]} to {copy[-1]}" if len(copy) else "is empty"
+        raise GraphError(f"{name} must run from 0 to {count}, but {found}")
+    falls = copy[1:] < copy[:-1]
+    if falls.any():
+        at = int(falls.argmax())
+        raise GraphError(f"{name} must be sorted, but falls from {copy[at]} to {copy[at + 1]} at entry {at}")
+    return copy
+
+
+def checked_rows(pointers: Any, columns: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Copies of a square matrix's pointers and columns, both of one type."""
+    columns = as_vector(columns, "col")
+    pointers = checked_pointers(pointers, len(columns), "rowptr")
+    dtype = index_dtype(len(pointers), len(columns))
+    return pointers.astype(dtype, copy=False), checked_copy(columns, len(pointers) - 1, "target", dtype)

@@ -129,8 +129,11 @@ def _scatter(k: Builder, index: str, compressed: bool, has_ids: bool) -> None:
                 new_ids[position] = ids[edge] if has_ids else edge
 
 
-def _sort(keys: np.ndarray, buckets: int, values: np.ndarray | Rows, num_values: int) -> Rows:
-    """A stable counting sort by `keys`. The columns become `values`, or the row numbers of a layout."""
+def grouped(keys: np.ndarray, buckets: int, values: np.ndarray | Rows, num_values: int) -> Rows:
+    """A stable counting sort by `keys`. The columns become `values`, or the row numbers of a layout.
+
+    Given `values`, a row keeps the caller's order. That suits the sampler, but no kernel may sum over it.
+    """
     parts = _parts(len(keys), buckets)
     if isinstance(values, Rows):
         bounds = _row_bounds(values.pointers, parts)
@@ -148,14 +151,9 @@ def _sort(keys: np.ndarray, buckets: int, values: np.ndarray | Rows, num_values:
     return Rows(pointers, columns, new_ids, num_values)
 
 
-def grouped(rows: np.ndarray, num_rows: int, columns: np.ndarray, num_columns: int) -> Rows:
-    """Sorted by row alone, so that a row keeps the caller's order. For the sampler: no kernel may sum over it."""
-    return _sort(rows, num_rows, columns, num_columns)
-
-
 @watch.point("prepare")
 def transposed(rows: Rows) -> Rows:
-    return _sort(rows.columns, rows.num_columns, rows, rows.num_rows)
+    return grouped(rows.columns, rows.num_columns, rows, rows.num_rows)
 
 
 def _sort_within_rows(k: Builder, index: str) -> None:
@@ -195,7 +193,7 @@ def already_grouped(rows: np.ndarray, num_rows: int, columns: np.ndarray, num_co
 @watch.point("prepare")
 def sorted_rows(rows: np.ndarray, num_rows: int, columns: np.ndarray, num_columns: int) -> Rows:
     """Sort by column and then by row, both stably."""
-    return transposed(_sort(columns, num_columns, rows, num_rows))
+    return transposed(grouped(columns, num_columns, rows, num_rows))
 
 
 def _cut_into_tiles(k: Builder, index: str, write: str, item: str = "", has_ids: bool = False) -> None:

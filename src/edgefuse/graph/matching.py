@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core.errors import CompileError
-from edgefuse.graph.compressed import checked_rows
-from edgefuse.graph.indices import as_array
+from edgefuse.graph.indices import as_array, checked_rows
 from edgefuse.graph.layouts import addresses
 from edgefuse.jit.compiler import compiled
 

@@ -74,9 +74,26 @@ class Topology:
         return torch.stack([self.on(device).sources, self.on(device).targets]).long()
 
     def values(self, kind: str, dtype: str, device: torch.device) -> Tensor:
-        """What the method named `kind` gives: on that device if it is a GPU, and otherwise on the CPU."""
-        owned = self.on(device).values(kind, dtype) if uses_triton(device) else getattr(self, kind)(dtype)
+        """As `host_values`, but on that device if it is a GPU."""
+        owned = self.on(device).values(kind, dtype) if uses_triton(device) else self.host_values(kind, dtype)
         return owned.tensor()
+
+    def host_values(self, kind: str, dtype: str) -> Owned:
+        """The "divisors" of a mean are each target's degree, or 1 if that is 0; its "scales" are degree ** -0.5, or 0.
+
+        The "ranks" count, for each edge, the edges into its target that come before it in the caller's order.
+        """
+        return self.memo.once((kind, dtype), lambda: Owned(self._host_values(kind, dtype)))
+
+    def _host_values(self, kind: str, dtype: str) -> np.ndarray:
+        degrees = self.degrees()
+        if kind == "ranks":
+            ranks = np.empty(self.num_edges, dtype)
+            starts = np.repeat(np.cumsum(degrees) - degrees, degrees)
+            ranks[np.argsort(self.edges()[1], kind="stable")] = np.arange(self.num_edges) - starts
+            return ranks
+        divisors = np.maximum(degrees, 1)
+        return (divisors if kind == "divisors" else (degrees > 0) / np.sqrt(divisors)).astype(dtype)
 
     def rows(self, reverse: bool = False) -> Rows:
         if reverse not in self._rows:
@@ -118,10 +135,6 @@ class Topology:
                 self._derived[reverse, tile, ordered] = layout
             return layout
 
-    def live_layouts(self) -> list[_LayoutKey]:
-        with process.lock:
-            return list(self._derived)
-
     def edges(self) -> np.ndarray:
         """A new [2, edges] array of sources and targets, in the caller's order."""
         with process.lock:
@@ -147,19 +160,6 @@ class Topology:
             counts += np.bincount(targets[start : start + _BLOCK_EDGES], minlength=self.num_targets)
         return counts
 
-    def divisors(self, dtype: str) -> Owned:
-        """What a mean divides by: the degree, or 1 for an empty row."""
-        return self.memo.once(("divisors", dtype), lambda: Owned(np.maximum(self.degrees(), 1).astype(dtype)))
-
-    def scales(self, dtype: str) -> Owned:
-        """degree ** -0.5, and 0 for an empty row."""
-
-        def build() -> Owned:
-            degrees = self.degrees()
-            return Owned(np.where(degrees > 0, 1 / np.sqrt(np.maximum(degrees, 1)), 0).astype(dtype))
-
-        return self.memo.once(("scales", dtype), build)
-
     def diagonal(self) -> "Topology":
         """A loop on each target and no other edge, for programs that work row by row."""
 
@@ -169,18 +169,6 @@ class Topology:
             return Topology(nodes, nodes, count, count)
 
         return self.memo.once("diagonal", build)
-
-    def ranks(self, dtype: str = "float32") -> Owned:
-        """For each edge, how many edges into its target come before it in the caller's order."""
-
-        def build() -> Owned:
-            degrees = self.degrees()
-            ranks = np.empty(self.num_edges, dtype)
-            starts = np.repeat(np.cumsum(degrees) - degrees, degrees)
-            ranks[np.argsort(self.edges()[1], kind="stable")] = np.arange(self.num_edges) - starts
-            return Owned(ranks)
-
-        return self.memo.once(("ranks", dtype), build)
 
     @property
     def nbytes(self) -> int:

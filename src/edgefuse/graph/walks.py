@@ -14,14 +14,12 @@ from torch import Tensor
 
 from edgefuse.core.errors import CompileError, GraphError
 from edgefuse.graph import walk_kernels
-from edgefuse.graph.compressed import as_vector, checked_rows
-from edgefuse.graph.indices import as_array, as_count, padded
+from edgefuse.graph.indices import as_array, as_count, as_vector, checked_rows, padded
 from edgefuse.graph.layouts import address
+from edgefuse.graph.sampling.random_bits import UNITS_PER_BLOCK, WORDS_PER_BLOCK, draw_blocks
 from edgefuse.jit.compiler import compiled
 
 _MIN_PARALLEL_STEPS = 4096
-_WORDS_PER_BLOCK = 128  # pyg-lib takes 64-bit random words in blocks
-_DRAWS_PER_WORD = 4
 _PYG_LIB_MAX_SERIAL_STEPS = 32768
 
 
@@ -121,7 +119,7 @@ class WalkGraph:
         moves = self._pointers[nodes[:, 0] + 1] > self._pointers[nodes[:, 0]]
         needed = moves.astype(np.int64) * (nodes.shape[1] - 1)
         offsets = np.cumsum(needed) - needed
-        blocks = max(-(-int(needed.sum()) // (_WORDS_PER_BLOCK * _DRAWS_PER_WORD)), min(len(nodes), 1))
+        blocks = max(-(-int(needed.sum()) // UNITS_PER_BLOCK), min(len(nodes), 1))
         draws = _pyg_lib_draws(blocks)
         arrays = {"draws": address(draws), "offsets": address(offsets)}
         try:
@@ -176,5 +174,5 @@ class WalkGraph:
 
 def _pyg_lib_draws(blocks: int) -> np.ndarray:
     """In the order of their use: each block's words from the last to the first, and low bits first."""
-    words = torch.randint(-(2**63), 2**63 - 1, (blocks, _WORDS_PER_BLOCK), device="cpu")
+    words = draw_blocks(blocks).view(blocks, WORDS_PER_BLOCK)
     return as_array(words.flip(1)).reshape(-1).view(np.uint16)

@@ -10,7 +10,7 @@ from torch import Tensor
 from edgefuse.extensions.cluster import library
 from edgefuse.extensions.cluster.library import fake_edges, fake_labels, fake_subset, on_device_of, operator
 from edgefuse.graph.geometry import clouds, farthest, neighbours
-from edgefuse.graph.geometry.clouds import Clouds
+from edgefuse.graph.geometry.clouds import Clouds, EdgeOptions
 
 _PAIR = "Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, int? batch_size"
 _EDGE_OPTIONS = "bool skip_own_number, bool queries_first"
@@ -143,7 +143,7 @@ def batched_knn(
     *options: bool,
 ) -> Tensor:
     pair = _cloud_pair(x, y, batch_x, batch_y, batch_size)
-    return on_device_of(x, neighbours.nearest_neighbours(*pair, k, neighbours.EdgeOptions(*options), cosine))
+    return on_device_of(x, neighbours.nearest_neighbours(*pair, k, EdgeOptions(*options), cosine))
 
 
 @operator(f"({_PAIR}, float r, int max_num_neighbors, {_EDGE_OPTIONS}) -> Tensor", fake_edges)
@@ -158,7 +158,7 @@ def batched_radius(
     *options: bool,
 ) -> Tensor:
     pair = _cloud_pair(x, y, batch_x, batch_y, batch_size)
-    return on_device_of(x, neighbours.neighbours_within(*pair, r, limit, neighbours.EdgeOptions(*options)))
+    return on_device_of(x, neighbours.neighbours_within(*pair, r, limit, EdgeOptions(*options)))
 
 
 @operator("(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y) -> Tensor", fake_labels)

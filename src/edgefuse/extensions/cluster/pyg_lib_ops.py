@@ -5,7 +5,7 @@ from torch import Tensor
 
 from edgefuse.extensions.cluster.library import fake_edges, fake_labels, fake_subset, on_device_of, operator
 from edgefuse.graph.geometry import clouds, farthest, neighbours
-from edgefuse.graph.geometry.clouds import Clouds
+from edgefuse.graph.geometry.clouds import Clouds, EdgeOptions
 
 _PAIR = "Tensor x, Tensor y, Tensor? ptr_x=None, Tensor? ptr_y=None"
 
@@ -31,7 +31,7 @@ def knn(
     num_workers: int = 1,
 ) -> Tensor:
     pair = _cloud_pair(x, y, ptr_x, ptr_y)
-    return on_device_of(x, neighbours.nearest_neighbours(*pair, k, neighbours.EdgeOptions(), cosine))
+    return on_device_of(x, neighbours.nearest_neighbours(*pair, k, EdgeOptions(), cosine))
 
 
 @operator(
@@ -48,7 +48,7 @@ def radius(
     num_workers: int = 1,
     ignore_same_index: bool = False,
 ) -> Tensor:
-    options = neighbours.EdgeOptions(skip_own_number=ignore_same_index)
+    options = EdgeOptions(skip_own_number=ignore_same_index)
     pair = _cloud_pair(x, y, ptr_x, ptr_y)
     return on_device_of(x, neighbours.neighbours_within(*pair, r, max_num_neighbors, options))
 

@@ -3,14 +3,13 @@
 TorchScript skips what `is_scripting()` guards, so a scripted model holds only torch's own ops.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from edgefuse.core import compat, internals
 from edgefuse.extensions.scatter import fused, native, plain
 from edgefuse.extensions.scatter.runner import Reduction
+from edgefuse.graph.indices import plain_index
 from edgefuse.runtime.torch_state import holds_plain_values
 
 _is_exporting = compat.exporting_test()
@@ -22,13 +21,8 @@ def _compiles_to_our_ops(src: Tensor) -> bool:
     return not _is_exporting() and holds_plain_values(src) and not internals.functorch_is_active()
 
 
-def _unwrapped(index: Any) -> Tensor:
-    """Unwraps PyG's `Index`."""
-    return index if type(index) is Tensor or not hasattr(index, "as_tensor") else index.as_tensor()
-
-
 def _try_kernel(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> native.Result | None:
-    return None if torch.compiler.is_compiling() else native.scatter(src, _unwrapped(index), dim, size, how)
+    return None if torch.compiler.is_compiling() else native.scatter(src, plain_index(index), dim, size, how)
 
 
 def total(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
@@ -88,7 +82,7 @@ def gather(values: Tensor, index: Tensor, dim: int, like: Tensor) -> Tensor:
 def _check_pointers(indptr: Tensor, length: int) -> None:
     if not torch.jit.is_scripting():
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if is_traced or not holds_plain_values(_unwrapped(indptr)):
+        if is_traced or not holds_plain_values(plain_index(indptr)):
             return
     plain.check_pointers(indptr, length)
 
@@ -97,7 +91,7 @@ def segment_total(src: Tensor, indptr: Tensor, dim: int, reduce: str) -> Tensor:
     """The "sum" or the "mean"."""
     if not torch.jit.is_scripting():
         if not torch.compiler.is_compiling():
-            found = native.segment(src, _unwrapped(indptr), dim, _SUM if reduce == "sum" else _MEAN)
+            found = native.segment(src, plain_index(indptr), dim, _SUM if reduce == "sum" else _MEAN)
             if found is not None:
                 return found[0]
         elif _compiles_to_our_ops(src):
@@ -113,7 +107,7 @@ def segment_extreme(
     if not torch.jit.is_scripting():
         if not torch.compiler.is_compiling():
             how = Reduction(reduce, has_winners, plain.is_half(src))
-            found = native.segment(src, _unwrapped(indptr), dim, how)
+            found = native.segment(src, plain_index(indptr), dim, how)
             if found is not None:
                 return found
         elif _compiles_to_our_ops(src):
@@ -138,7 +132,7 @@ def spread(src: Tensor, indptr: Tensor, dim: int, length: int, reduce: str) -> T
     """The transpose of `segment_total`."""
     if not torch.jit.is_scripting():
         if not torch.compiler.is_compiling():
-            found = native.spread(src, _unwrapped(indptr), dim, length, Reduction(reduce))
+            found = native.spread(src, plain_index(indptr), dim, length, Reduction(reduce))
             if found is not None:
                 return found[0]
         elif _compiles_to_our_ops(src):

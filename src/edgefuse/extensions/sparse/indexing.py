@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core.errors import GraphError
+from edgefuse.graph.indices import plain_index
 
 
 def ind2ptr(ind: Tensor, M: int) -> Tensor:
@@ -64,9 +65,7 @@ def check_index(index: Any, name: str, length: int | None = None) -> Tensor:
     if index.dim() != 1 or length not in (None, index.shape[0]):
         expected = "one dimension" if length is None else f"shape [{length}]"
         raise ValueError(f"{name} must have {expected}, but has shape {list(index.shape)}")
-    if type(index) is not Tensor and hasattr(index, "as_tensor"):  # PyG's Index
-        index = index.as_tensor()
-    return index.contiguous()
+    return plain_index(index).contiguous()
 
 
 def check_range(index: Tensor, size: int | None, name: str) -> int:

@@ -14,8 +14,7 @@ from edgefuse.extensions.sparse import row_kernels
 from edgefuse.extensions.sparse.groups import extremes, reduce_groups
 from edgefuse.extensions.sparse.indexing import check_index, ptr2ind
 from edgefuse.extensions.sparse.storage import SparseStorage
-from edgefuse.graph.compressed import checked_pointers
-from edgefuse.graph.indices import as_array, out_of_range
+from edgefuse.graph.indices import as_array, checked_pointers, out_of_range
 from edgefuse.jit.compiler import compiled
 from edgefuse.jit.target import host
 from edgefuse.runtime.torch_state import holds_plain_values

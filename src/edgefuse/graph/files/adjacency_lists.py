@@ -58,17 +58,10 @@ def read(path: Path, options: Options) -> Contents:
             listed.append(len(collector.lines))
             for each in (node, *neighbours):  # first a loop, which keeps a node that has no edges
                 collector.add(line, node, each)
-    edges = collector.edges(options.text_ids)
     is_edge = np.ones(len(collector.lines), bool)
     is_edge[listed] = False
-    if options.bipartite:
-        source_ids, sources = edges.numbered(edges.ends[0])
-        target_ids, targets = edges.numbered(edges.ends[1, is_edge])
-        sizes = (len(source_ids), len(target_ids))
-        return Contents(sources[is_edge], targets, sizes, ids=(source_ids, target_ids))
-    ids, numbers = edges.numbered(edges.ends)
-    contents = Contents(numbers[0, is_edge], numbers[1, is_edge], (len(ids), len(ids)), ids=ids)
-    if options.header is None and not found.header and is_edge[1:2].any():
+    contents = collector.edges(options.text_ids).contents(bool(options.bipartite), kept=is_edge)
+    if options.header is None and not (options.bipartite or found.header) and is_edge[1:2].any():
         first_row.check(found, contents)
     return contents
 

@@ -31,13 +31,14 @@ class Edges:
             ids, numbers = np.unique(ends, return_inverse=True)
         return ids if self.names is None else self.names[ids], numbers.reshape(ends.shape)
 
-    def contents(self, bipartite: bool) -> Contents:
+    def contents(self, bipartite: bool, kept: np.ndarray | slice = slice(None)) -> Contents:
+        """An edge that is not `kept` only makes its source a node."""
         if not bipartite:
             ids, numbers = self.numbered(self.ends)
-            return Contents(numbers[0], numbers[1], (len(ids), len(ids)), self.weights, ids)
-        (source_ids, sources), (target_ids, targets) = map(self.numbered, self.ends)
+            return Contents(numbers[0, kept], numbers[1, kept], (len(ids), len(ids)), self.weights, ids)
+        (source_ids, sources), (target_ids, targets) = map(self.numbered, (self.ends[0], self.ends[1, kept]))
         sizes = (len(source_ids), len(target_ids))
-        return Contents(sources, targets, sizes, self.weights, (source_ids, target_ids))
+        return Contents(sources[kept], targets, sizes, self.weights, (source_ids, target_ids))
 
 
 @dataclass

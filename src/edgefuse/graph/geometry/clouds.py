@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core.errors import GraphError
-from edgefuse.graph.compressed import as_vector, checked_pointers
-from edgefuse.graph.indices import INT32_LIMIT, as_array
+from edgefuse.graph.indices import INT32_LIMIT, as_array, as_vector, checked_pointers
 
 _FIT_FLOAT32 = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -34,6 +33,12 @@ class Clouds:
         """With empty clouds at the end, so that there are at least `count`."""
         missing = count - len(self.sizes)
         return self if missing <= 0 else Clouds.of(self.points, np.pad(self.pointers, (0, missing), "edge"))
+
+
+@dataclass(frozen=True)
+class EdgeOptions:
+    skip_own_number: bool = False  # never pair query i with point i
+    queries_first: bool = True  # which row of the result holds the queries
 
 
 def coordinates(x: Tensor, name: str) -> np.ndarray:

@@ -4,12 +4,10 @@ Results are exact and do not depend on the tree, the threads or the machine: tie
 A point at an infinite or NaN distance is nobody's neighbour.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from edgefuse.graph.geometry import search_kernels, small_search
-from edgefuse.graph.geometry.clouds import Clouds, directions, paired, pointers_of
+from edgefuse.graph.geometry.clouds import Clouds, EdgeOptions, directions, paired, pointers_of
 from edgefuse.graph.geometry.search_kernels import LANES, WORD_BITS
 from edgefuse.graph.geometry.tree import Tree
 from edgefuse.graph.indices import as_count
@@ -20,12 +18,6 @@ from edgefuse.jit.launch import CHUNKS_PER_THREAD, Kernel, thread_count
 _MIN_PARALLEL_QUERIES = 128
 _MAX_UNCOUNTED_SLOTS = 1 << 26  # before more are reserved, a first search counts how many are needed
 _PADDING_WORDS = 16  # between the threads' scratch, so that they share no cache line
-
-
-@dataclass(frozen=True)
-class EdgeOptions:
-    skip_own_number: bool = False  # never pair query i with point i
-    queries_first: bool = True  # which row of the result holds the queries
 
 
 def nearest_neighbours(
@@ -39,7 +31,7 @@ def nearest_neighbours(
     if cosine:
         points, queries = directions(points), directions(queries)
     if small_search.is_small(points, queries):
-        return small_search.search(points, queries, k, None, options.skip_own_number, options.queries_first)
+        return small_search.search(points, queries, k, None, options)
     search = _Search(points, queries, options)
     kernel = search.tree.tiles.kernel(search_kernels.nearest_points, search.tree.levels)
     list_length = -(-k // LANES) * LANES
@@ -59,9 +51,7 @@ def neighbours_within(
     points, queries = paired(points, queries)
     squared_radius = float(radius) * float(radius)
     if small_search.is_small(points, queries):
-        return small_search.search(
-            points, queries, limit, squared_radius, options.skip_own_number, options.queries_first
-        )
+        return small_search.search(points, queries, limit, squared_radius, options)
     search = _Search(points, queries, options)
     bound = np.array([squared_radius], np.float64)
     search.arguments["squared_radius"] = address(bound)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edgefuse.graph.geometry.clouds import Clouds
+from edgefuse.graph.geometry.clouds import Clouds, EdgeOptions
 from edgefuse.graph.geometry.tiles import TILE, each_bit, kernel_for, least_lane, squared_length, width_of
 from edgefuse.graph.layouts import address
 
@@ -25,12 +25,7 @@ def is_small(points: Clouds, queries: Clouds) -> bool:
 
 
 def search(
-    points: Clouds,
-    queries: Clouds,
-    limit: int,
-    squared_radius: float | None,
-    skip_own_number: bool,
-    queries_first: bool,
+    points: Clouds, queries: Clouds, limit: int, squared_radius: float | None, options: EdgeOptions
 ) -> np.ndarray:
     """The nearest points, or with `squared_radius` the first whose squared distance is under it."""
     capacity = min(limit, points.largest) * len(queries.points)
@@ -47,10 +42,10 @@ def search(
         "clouds": len(points.sizes),
         "width": points.points.shape[1],
         "limit": limit,
-        "skips_own_number": skip_own_number,
+        "skips_own_number": options.skip_own_number,
         "header": start,
-        "query_row": rows[not queries_first],
-        "point_row": rows[queries_first],
+        "query_row": rows[not options.queries_first],
+        "point_row": rows[options.queries_first],
     }
     kernel_for(points.points, _compare_all, squared_radius is None).launch(1, arguments)
     return buffer[2:].reshape(2, capacity)[:, : buffer[0]].copy()

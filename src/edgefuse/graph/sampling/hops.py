@@ -16,7 +16,7 @@ from torch import Tensor
 
 from edgefuse.core import watch
 from edgefuse.core.errors import GraphError
-from edgefuse.graph.compressed import as_vector
+from edgefuse.graph.indices import as_vector
 from edgefuse.graph.sampling import frontier
 from edgefuse.graph.sampling.choice import choose
 from edgefuse.graph.sampling.frontier import Strategy

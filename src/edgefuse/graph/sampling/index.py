@@ -13,8 +13,7 @@ from torch import Tensor
 from edgefuse.core import watch
 from edgefuse.core.errors import GraphError
 from edgefuse.graph import layouts
-from edgefuse.graph.compressed import as_vector, checked_pointers
-from edgefuse.graph.indices import as_array, checked_copy, index_dtype
+from edgefuse.graph.indices import as_array, as_vector, checked_copy, checked_pointers, index_dtype
 
 _BLOCK_EDGES = 1 << 20
 _MAX_DEGREE = 2**32 - 1  # a draw has at most 32 bits

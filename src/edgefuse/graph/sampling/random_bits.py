@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder, Variable
     from edgefuse.jit.values import Value
 
-_WORDS_PER_BLOCK = 128
+WORDS_PER_BLOCK = 128
 _UNITS_PER_WORD = 4
-_UNITS_PER_BLOCK = _WORDS_PER_BLOCK * _UNITS_PER_WORD
-_REVERSED_WORDS = _UNITS_PER_BLOCK - _UNITS_PER_WORD  # XOR with this turns a cursor into an offset in memory
+UNITS_PER_BLOCK = WORDS_PER_BLOCK * _UNITS_PER_WORD
+_REVERSED_WORDS = UNITS_PER_BLOCK - _UNITS_PER_WORD  # XOR with this turns a cursor into an offset in memory
 MIN_WIDE_BOUND = 1 << 16  # a draw below a smaller bound takes one unit, and any other two
 
 
@@ -27,22 +27,22 @@ class RandomBits:
     """The blocks that are not used up yet. `cursor` counts from the first of them."""
 
     def __init__(self, blocks: int = 1) -> None:
-        self.words = _blocks(blocks)
+        self.words = draw_blocks(blocks)
         self.cursor = 0
 
     def extend_to(self, cursor: int) -> None:
-        missing = -(-cursor // _UNITS_PER_BLOCK) - len(self.words) // _WORDS_PER_BLOCK
+        missing = -(-cursor // UNITS_PER_BLOCK) - len(self.words) // WORDS_PER_BLOCK
         if missing > 0:
-            self.words = torch.cat([self.words, _blocks(missing)])
+            self.words = torch.cat([self.words, draw_blocks(missing)])
 
     def advance_to(self, cursor: int) -> None:
-        used, self.cursor = divmod(cursor, _UNITS_PER_BLOCK)
+        used, self.cursor = divmod(cursor, UNITS_PER_BLOCK)
         if used:
-            self.words = self.words[used * _WORDS_PER_BLOCK :]
+            self.words = self.words[used * WORDS_PER_BLOCK :]
 
 
-def _blocks(count: int) -> Tensor:
-    return torch.randint(-(2**63), 2**63 - 1, (count * _WORDS_PER_BLOCK,), device="cpu")
+def draw_blocks(count: int) -> Tensor:
+    return torch.randint(-(2**63), 2**63 - 1, (count * WORDS_PER_BLOCK,), device="cpu")
 
 
 def _place(cursor: Variable, is_wide: Value) -> Value:

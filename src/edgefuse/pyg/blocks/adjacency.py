@@ -92,7 +92,7 @@ def _is_normalisation(edges: Edges, values: Tensor, topology: Topology) -> bool:
     """Whether the weights are GCN's normalisation of an unweighted graph, which one number a node replaces."""
     if topology.num_sources != topology.num_targets or values.element_size() < 4 or not values.is_cpu:
         return False
-    scale = topology.scales(DTYPES[values.dtype]).tensor().numpy()
+    scale = topology.host_values("scales", DTYPES[values.dtype]).tensor().numpy()
     weights = as_array(values)
     sources, targets = edges.matrix.coordinates()
     for start in range(0, len(weights), _EDGES_A_BLOCK):

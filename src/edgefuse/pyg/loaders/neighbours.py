@@ -15,8 +15,7 @@ from torch_geometric.sampler.base import SubgraphType
 
 from edgefuse.core import settings
 from edgefuse.core.errors import GraphError
-from edgefuse.graph.compressed import as_vector
-from edgefuse.graph.indices import out_of_range
+from edgefuse.graph.indices import as_vector, check_nodes
 from edgefuse.graph.sampling import hops
 from edgefuse.graph.sampling.frontier import Strategy
 from edgefuse.graph.sampling.index import as_times, sorted_by_target
@@ -69,9 +68,7 @@ def to_csc(stock: Callable[..., Any], data: Any, **options: Any) -> tuple[Tensor
 def _check_edges(ends: list[np.ndarray], counts: tuple[int, int], is_sorted: bool) -> None:
     """Before the sort, so that an error gives the caller's number for the edge."""
     for nodes, count, role in zip(ends, counts, ("source", "target"), strict=True):
-        if len(nodes) and (nodes.min() < 0 or nodes.max() >= count):
-            edge = int(np.argmax((nodes < 0) | (nodes >= count)))
-            raise out_of_range(edge, role, int(nodes[edge]), count)
+        check_nodes(nodes, count, role)
     if is_sorted and (falls := ends[1][1:] < ends[1][:-1]).any():
         raise GraphError(
             f"is_sorted is True, but edge {falls.argmax() + 1} has a lower target than the edge before it; "

@@ -18,6 +18,7 @@ from torch_geometric.nn import Node2Vec
 from edgefuse.core.overrides import override
 from edgefuse.extensions import cluster, splines
 from edgefuse.extensions.cluster import clusterings, pyg_lib_ops, sampling
+from edgefuse.graph.indices import plain_index
 
 # For each of pyg-lib's ops: PyG's flag for it, its name, and our implementation.
 _PYG_LIB_OPS = (
@@ -88,7 +89,7 @@ def _with_our_walks(stock: Any) -> Any:
         stock(model, *args, **kwargs)
         if _needs_our_walks(model):
             model.random_walk_fn = sampling.node2vec_walk
-            sampling.cached_graph(_plain(model.rowptr), _plain(model.col)).prepare(model.p, model.q)
+            sampling.cached_graph(plain_index(model.rowptr), plain_index(model.col)).prepare(model.p, model.q)
 
     return initialise
 
@@ -99,11 +100,6 @@ def _needs_our_walks(model: Node2Vec) -> bool:
     if walk is sampling.walk_as_pyg_lib or walk is sampling.walk_with_edges:
         return True
     return (model.p != 1 or model.q != 1) and walk is getattr(torch.ops.pyg, "random_walk", None)
-
-
-def _plain(indices: Any) -> torch.Tensor:
-    """What an op receives of PyG's `Index`."""
-    return indices.as_tensor() if hasattr(indices, "as_tensor") else indices
 
 
 def _module(name: str) -> Any:
