@@ -1,6 +1,5 @@
 """Puts our sampler behind `HGTSampler`, and so behind HGTLoader, where torch-sparse is absent."""
 
-import functools
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch_geometric.sampler import HeteroSamplerOutput, HGTSampler, hgt_sampler
 
 from edgefuse.core import decisions
 from edgefuse.core.errors import GraphError
-from edgefuse.core.overrides import override
+from edgefuse.core.overrides import override, wrap
 from edgefuse.graph.indices import as_array, as_count, as_integers
 from edgefuse.graph.sampling import hgt
 from edgefuse.graph.sampling.hops import seed_vector
@@ -21,23 +20,28 @@ from edgefuse.graph.sampling.hops import seed_vector
 def install(undo: ExitStack) -> None:
     if hgt_sampler.WITH_TORCH_SPARSE:
         return
-    stock = HGTSampler.__init__
-
-    @functools.wraps(stock)
-    def construct(
-        self: Any, data: Any, num_samples: Any, is_sorted: bool = False, *args: Any, **kwargs: Any
-    ) -> None:
-        if isinstance(data, HeteroData):  # stock refuses any other
-            _check_edges(data, is_sorted)
-        stock(self, data, num_samples, is_sorted, *args, **kwargs)
-        _check_counts(self)
-        self.node_counts = {kind: data[kind].num_nodes for kind in data.node_types}
-        if type(self) is HGTSampler:
-            self.__class__ = StandaloneHGTSampler
-
     override(undo, hgt_sampler, "WITH_TORCH_SPARSE", True)  # that module's copy guards only the constructor
-    override(undo, HGTSampler, "__init__", construct)
+    wrap(undo, HGTSampler, "__init__", _construct)
     override(undo, HGTSampler, "sample_from_nodes", StandaloneHGTSampler.sample_from_nodes)  # for subclasses
+
+
+def _construct(
+    stock: Any,
+    sampler: Any,
+    /,
+    data: Any,
+    num_samples: Any,
+    is_sorted: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    if isinstance(data, HeteroData):  # stock refuses any other
+        _check_edges(data, is_sorted)
+    stock(sampler, data, num_samples, is_sorted, *args, **kwargs)
+    _check_counts(sampler)
+    sampler.node_counts = {kind: data[kind].num_nodes for kind in data.node_types}
+    if type(sampler) is HGTSampler:
+        sampler.__class__ = StandaloneHGTSampler
 
 
 class StandaloneHGTSampler(HGTSampler):

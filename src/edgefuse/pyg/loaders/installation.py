@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 import weakref
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from torch_geometric.sampler import NeighborSampler, neighbor_sampler
 
 from edgefuse.core import decisions, internals, settings
 from edgefuse.core.errors import CompileError, GraphError
-from edgefuse.core.overrides import override
+from edgefuse.core.overrides import override, wrap
 from edgefuse.pyg.loaders import batches, index, neighbours
 from edgefuse.runtime import cpu
 
@@ -24,54 +23,39 @@ from edgefuse.runtime import cpu
 _FLAGS = ("WITH_EDGE_TIME_NEIGHBOR_SAMPLE", "WITH_WEIGHTED_NEIGHBOR_SAMPLE")
 
 _samplers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that may have an index
-_installed: ExitStack | None = None
+_installed = False
 
 
 def install(undo: ExitStack) -> None:
     global _installed
-    if _installed is not None or internals.SAMPLING.obstacle:
+    if _installed or internals.SAMPLING.obstacle:
         return
-    _installed = undo
+    _installed = True
     undo.callback(_uninstall)
-    _wrap(undo, NeighborSampler, "__init__", _construct)
-    _wrap(undo, NeighborSampler, "_sample", _sample)
+    wrap(undo, NeighborSampler, "__init__", _construct)
+    wrap(undo, NeighborSampler, "_sample", _sample)
     override(undo, NeighborSampler, "__getattr__", _missing_attribute)
     override(undo, NeighborSampler, "__getstate__", _get_state)
     override(undo, NeighborSampler, "__setstate__", _set_state)
-    _wrap(undo, neighbor_sampler, "to_csc", _to_csc)
-    _wrap(undo, neighbor_sampler, "to_hetero_csc", _to_hetero_csc)
-    _wrap(undo, loader_utils, "index_select", batches.index_select)
+    wrap(undo, neighbor_sampler, "to_csc", _to_csc)
+    wrap(undo, neighbor_sampler, "to_hetero_csc", _to_hetero_csc)
+    wrap(undo, loader_utils, "index_select", batches.index_select)
     for loader in (node_loader, link_loader):
-        _wrap(undo, loader, "filter_data", batches.filter_data)
-        _wrap(undo, loader, "filter_hetero_data", batches.filter_hetero_data)
+        wrap(undo, loader, "filter_data", batches.filter_data)
+        wrap(undo, loader, "filter_hetero_data", batches.filter_hetero_data)
     if not torch_geometric.typing.WITH_PYG_LIB:
         for flag in _FLAGS:
             override(undo, torch_geometric.typing, flag, True)
 
 
-def install_permanently() -> None:
-    install(ExitStack())
-
-
 def _uninstall() -> None:
     """The indices go too, since copying one would install the overrides again."""
     global _installed
-    _installed = None
+    _installed = False
     for sampler in list(_samplers):
         _restore(sampler)
         vars(sampler).pop(index.ATTRIBUTE, None)
     _samplers.clear()
-
-
-def _wrap(undo: ExitStack, owner: Any, name: str, ours: Callable[..., Any]) -> None:
-    """`ours` gets the function that it replaces, then the arguments."""
-    stock = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return ours(stock, *args, **kwargs) if _installed is undo else stock(*args, **kwargs)
-
-    override(undo, owner, name, wrapper)
 
 
 def _restore(sampler: Any) -> None:

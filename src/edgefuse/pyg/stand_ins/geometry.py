@@ -4,7 +4,6 @@ PyG 2.8 calls `torch.ops.pyg.*`, and earlier releases call torch_cluster. The fl
 between these ops and an ImportError, so no program that ran before changes.
 """
 
-import functools
 import importlib
 import importlib.machinery
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ import torch
 import torch_geometric.typing as flags
 from torch_geometric.nn import Node2Vec
 
-from edgefuse.core.overrides import override
+from edgefuse.core.overrides import override, wrap
 from edgefuse.extensions import cluster, splines
 from edgefuse.extensions.cluster import clusterings, pyg_lib_ops, sampling
 from edgefuse.graph.indices import plain_index
@@ -55,7 +54,7 @@ def install(undo: ExitStack) -> None:
             override(undo, flags, flag, True)
             override(undo, _module("nn.conv.spline_conv"), "spline_basis", splines.spline_basis)
             override(undo, _module("nn.conv.spline_conv"), "spline_weighting", splines.spline_weighting)
-    override(undo, Node2Vec, "__init__", _with_our_walks(Node2Vec.__init__))
+    wrap(undo, Node2Vec, "__init__", _construct_node2vec)
 
 
 def _stand_in_for_pyg_lib(undo: ExitStack) -> None:
@@ -83,15 +82,11 @@ def _stand_in_for_torch_cluster(undo: ExitStack) -> None:
         override(undo, _module(f"nn.{module}"), name, ours)
 
 
-def _with_our_walks(stock: Any) -> Any:
-    @functools.wraps(stock)
-    def initialise(model: Node2Vec, *args: Any, **kwargs: Any) -> None:
-        stock(model, *args, **kwargs)
-        if _needs_our_walks(model):
-            model.random_walk_fn = sampling.node2vec_walk
-            sampling.cached_graph(plain_index(model.rowptr), plain_index(model.col)).prepare(model.p, model.q)
-
-    return initialise
+def _construct_node2vec(stock: Any, model: Node2Vec, /, *args: Any, **kwargs: Any) -> None:
+    stock(model, *args, **kwargs)
+    if _needs_our_walks(model):
+        model.random_walk_fn = sampling.node2vec_walk
+        sampling.cached_graph(plain_index(model.rowptr), plain_index(model.col)).prepare(model.p, model.q)
 
 
 def _needs_our_walks(model: Node2Vec) -> bool:

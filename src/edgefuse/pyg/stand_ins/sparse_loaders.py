@@ -1,8 +1,6 @@
 """What PyG's loaders need beyond a working `SparseTensor`. `sparse_tensors.py` installs it."""
 
 import copy
-import functools
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,51 +14,44 @@ from torch_geometric.loader import (
     utils,
 )
 
-from edgefuse.core.overrides import override
+from edgefuse.core.overrides import override, wrap
 from edgefuse.extensions.sparse.adjacency import AdjacencyTensor
 from edgefuse.extensions.sparse.samplers import walk_graph
 
 
 def install(undo: ExitStack) -> None:
     override(undo, shadow, "WITH_TORCH_SPARSE", True)  # that module's own copy, which nothing else reads
-    override(undo, NeighborSampler, "__init__", _taking_adjacency(NeighborSampler.__init__))
-    override(undo, utils, "filter_edge_store_", _filtering_adjacency(utils.filter_edge_store_))
+    wrap(undo, NeighborSampler, "__init__", _construct_neighbor_sampler)
+    wrap(undo, utils, "filter_edge_store_", _filter_edge_store)
     override(undo, GraphSAINTEdgeSampler, "_sample_nodes", _ends_of_random_edges)
-    _prepare_after_init(undo, GraphSAINTEdgeSampler, _cumulative_weights)
-    _prepare_after_init(undo, GraphSAINTRandomWalkSampler, lambda sampler: walk_graph(sampler.adj))
+    wrap(undo, GraphSAINTEdgeSampler, "__init__", _construct_edge_sampler)
+    wrap(undo, GraphSAINTRandomWalkSampler, "__init__", _construct_walk_sampler)
 
 
-def _taking_adjacency(stock: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(stock)
-    def __init__(self: Any, edge_index: Any, *args: Any, **kwargs: Any) -> None:
-        is_adjacency = isinstance(edge_index, AdjacencyTensor)
-        stock(self, edge_index.as_sparse_tensor() if is_adjacency else edge_index, *args, **kwargs)
-
-    return __init__
+def _construct_neighbor_sampler(
+    stock: Any, loader: Any, /, edge_index: Any, *args: Any, **kwargs: Any
+) -> None:
+    is_adjacency = isinstance(edge_index, AdjacencyTensor)
+    stock(loader, edge_index.as_sparse_tensor() if is_adjacency else edge_index, *args, **kwargs)
 
 
-def _filtering_adjacency(stock: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(stock)
-    def filter_edge_store_(store: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(store.get("adj_t"), AdjacencyTensor):
-            store = copy.copy(store)
-            store.adj_t = store.adj_t.as_sparse_tensor()
-        stock(store, *args, **kwargs)
-
-    return filter_edge_store_
+def _filter_edge_store(stock: Any, /, store: Any, *args: Any, **kwargs: Any) -> None:
+    if isinstance(store.get("adj_t"), AdjacencyTensor):
+        store = copy.copy(store)
+        store.adj_t = store.adj_t.as_sparse_tensor()
+    stock(store, *args, **kwargs)
 
 
-def _prepare_after_init(undo: ExitStack, kind: Any, prepare: Callable[[Any], object]) -> None:
-    """Work on the whole graph is done once, so that forked workers do not repeat it in every epoch."""
-    stock = kind.__init__
+def _construct_edge_sampler(stock: Any, sampler: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Here and below, work on the whole graph is done once, so that forked workers do not repeat it in every epoch."""
+    stock(sampler, *args, **kwargs)
+    sampler.adj.storage.rowptr()
+    _cumulative_weights(sampler)
 
-    @functools.wraps(stock)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        stock(self, *args, **kwargs)
-        self.adj.storage.rowptr()
-        prepare(self)
 
-    override(undo, kind, "__init__", __init__)
+def _construct_walk_sampler(stock: Any, sampler: Any, /, *args: Any, **kwargs: Any) -> None:
+    stock(sampler, *args, **kwargs)
+    walk_graph(sampler.adj)
 
 
 def _cumulative_weights(sampler: Any) -> Tensor:

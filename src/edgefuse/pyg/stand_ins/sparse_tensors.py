@@ -21,7 +21,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.transforms import ToSparseTensor
 
 from edgefuse.core import compat, internals, stand_ins
-from edgefuse.core.overrides import override
+from edgefuse.core.overrides import override, wrap
 from edgefuse.extensions import sparse
 from edgefuse.extensions.sparse import SparseStorage, SparseTensor
 from edgefuse.extensions.sparse.adjacency import as_adjacency
@@ -47,7 +47,7 @@ def install(undo: ExitStack) -> None:
         override(undo, placeholders.torch_sparse, name, function)
     for name, operator in OPERATORS.items():
         override(undo, torch.ops.torch_sparse, name, operator)
-    override(undo, ToSparseTensor, "forward", _to_sparse_tensor(ToSparseTensor.forward))
+    wrap(undo, ToSparseTensor, "forward", _to_sparse_tensor)
     if not internals.EDGE_INDEX_SPMM.obstacle:
         module = sys.modules[EdgeIndex.__module__]
         override(undo, module, "_torch_sparse_spmm", _with_torch_sparse_flag(module._torch_sparse_spmm))
@@ -110,30 +110,26 @@ def _allow_loading() -> None:
         torch.serialization.add_safe_globals([(SparseStorage, "torch_sparse.storage.SparseStorage")])
 
 
-def _to_sparse_tensor(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def forward(self: Any, data: Any) -> Any:
-        given = [
-            (store, store.edge_index, store.get(self.attr) if self.attr is not None else None)
-            for store in data.edge_stores
-            if "edge_index" in store and self.layout is None
-        ]
-        data = stock(self, data)
-        # A program that imports torch_sparse cannot run unpatched, so it has no results to keep.
-        wants_sparse_tensor = stand_ins.is_stand_in(sys.modules.get("torch_sparse"))
-        for store, edge_index, weight in given:
-            exact = None
-            if wants_sparse_tensor or store.adj_t._nnz() != edge_index.shape[1]:
-                sources, targets = edge_index[0].long(), edge_index[1].long()
-                exact = SparseTensor(targets, None, sources, weight, store.adj_t.shape[:2])
-            if wants_sparse_tensor:
-                store.adj_t = exact
-            elif type(store.adj_t) is Tensor:
-                adjacency = as_adjacency(store.adj_t, weight is not None, exact)
-                adjacency.replace_with = functools.partial(_replace_adjacency, weakref.ref(store))
-        return data
-
-    return forward
+def _to_sparse_tensor(stock: Any, transform: Any, /, data: Any) -> Any:
+    given = [
+        (store, store.edge_index, store.get(transform.attr) if transform.attr is not None else None)
+        for store in data.edge_stores
+        if "edge_index" in store and transform.layout is None
+    ]
+    data = stock(transform, data)
+    # A program that imports torch_sparse cannot run unpatched, so it has no results to keep.
+    wants_sparse_tensor = stand_ins.is_stand_in(sys.modules.get("torch_sparse"))
+    for store, edge_index, weight in given:
+        exact = None
+        if wants_sparse_tensor or store.adj_t._nnz() != edge_index.shape[1]:
+            sources, targets = edge_index[0].long(), edge_index[1].long()
+            exact = SparseTensor(targets, None, sources, weight, store.adj_t.shape[:2])
+        if wants_sparse_tensor:
+            store.adj_t = exact
+        elif type(store.adj_t) is Tensor:
+            adjacency = as_adjacency(store.adj_t, weight is not None, exact)
+            adjacency.replace_with = functools.partial(_replace_adjacency, weakref.ref(store))
+    return data
 
 
 def _replace_adjacency(holder: Callable[[], Any], old: Tensor, new: SparseTensor) -> None:
