@@ -1,8 +1,7 @@
-"""Reads Matrix Market files through SciPy, and adds line numbers to its errors."""
+"""Reads Matrix Market files through SciPy, in such a way that its errors give the file's own line numbers."""
 
 import io
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,8 @@ from edgefuse.graph.files.source import Contents, check_memory, open_text
 BANNER = re.compile(
     r"^\W*(%MatrixMarket|%%\S*\s+matrix\s+(coordinate|array)\b)", re.IGNORECASE | re.MULTILINE
 )
-_SIZE_LINE = re.compile(rb"^[ \t]*[^%\s].*\n", re.MULTILINE)
+_EXAMPLE = "%%MatrixMarket matrix coordinate real general"
+_DATA_LINE = re.compile(rb"^[ \t]*[^%\s].*\n", re.MULTILINE)
 _INTEGER_CHARACTERS = b"0123456789+- \t\n"
 _REAL_CHARACTERS = _INTEGER_CHARACTERS + b".eEinfINFatyATY"
 
@@ -24,28 +24,27 @@ def read(path: Path, encoding: str | None) -> Contents:
     with open_text(path, encoding) as file:
         data = file.read().encode("ascii", "replace").rstrip() + b"\n"
     blank_lines = data[: len(data) - len(data.lstrip())].count(b"\n")
-    data = data.lstrip()
+    # SciPy wants the banner first. Blank lines above it become comments below it, so the rest keep their numbers.
+    data = data.lstrip().replace(b"\n", b"\n" + b"%\n" * blank_lines, 1) if blank_lines else data.lstrip()
 
     def line_at(position: int) -> str:
-        return "line " + str(blank_lines + data.count(b"\n", 0, position) + 1)
+        return "line " + str(max(data.count(b"\n", 0, position), blank_lines) + 1)
 
-    try:
-        return _parse(data, line_at)
-    except GraphError:
-        raise
-    except (ValueError, OverflowError) as error:
-        found = re.match(r"Line (\d+): (.*)", str(error), re.DOTALL)
-        line = f"line {blank_lines + int(found[1])}" if found else line_at(len(data) - 1)
-        raise GraphError(f"{line}: {found[2] if found else error}") from None
-
-
-def _parse(data: bytes, line_at: Callable[[int], str]) -> Contents:
-    rows, columns, entries, _, field, symmetry = scipy.io.mminfo(io.BytesIO(data))
-    sizes = _SIZE_LINE.search(data)
-    if field == "complex":
-        raise GraphError(f"{line_at(0)}: the matrix is complex, but edge weights must be real")
+    sizes = _DATA_LINE.search(data)
     if sizes is None:
         raise GraphError(f"{line_at(len(data) - 1)}: the file ends before the line that gives its size")
+    if (header := _header(data)) is None:
+        banner = data[: data.index(b"\n")]
+        if _header(banner + b"\n1 1 1\n") is None:
+            raise GraphError(
+                f"{line_at(0)} must be a banner such as {_EXAMPLE!r}, but is {banner.decode()[:80]!r}"
+            )
+        raise GraphError(
+            f"{line_at(sizes.start())} must give the matrix's size, but is {sizes[0].decode().strip()[:60]!r}"
+        )
+    rows, columns, entries, layout, field, symmetry = header
+    if field == "complex":
+        raise GraphError(f"{line_at(0)}: the matrix is complex, but edge weights must be real")
     if symmetry != "general" and rows != columns:
         raise GraphError(
             f"{line_at(sizes.start())}: a {symmetry} matrix must be square, but is {rows} by {columns}"
@@ -57,6 +56,22 @@ def _parse(data: bytes, line_at: Callable[[int], str]) -> Contents:
         raise GraphError(
             f"{line_at(data.index(stray, sizes.end()))}: {stray.decode()!r} is no part of {field} entries"
         )
-    matrix = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(data)))
+    try:
+        matrix = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(data)))
+    except (ValueError, OverflowError) as error:
+        listed = sum(1 for _ in _DATA_LINE.finditer(data, sizes.end()))
+        if listed < entries and (layout == "coordinate" or symmetry == "general"):  # SciPy would name no line
+            raise GraphError(
+                f"{line_at(len(data) - 1)}: the file ends after {listed} of {entries} entries"
+            ) from None
+        raise GraphError(str(error)) from None
     weights = None if field == "pattern" else matrix.data.astype(np.float64)
     return Contents(matrix.row, matrix.col, (rows, columns), weights, ids=1)
+
+
+def _header(data: bytes) -> tuple[int, int, int, str, str, str] | None:
+    """What `mminfo` gives, or None if the banner or the line of sizes is invalid."""
+    try:
+        return scipy.io.mminfo(io.BytesIO(data))
+    except (ValueError, OverflowError):
+        return None
