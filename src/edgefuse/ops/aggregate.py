@@ -23,7 +23,7 @@ class Adjacency:
 
     topology: Topology
     weight: Tensor | Owned | None = None
-    scale: torch.dtype | None = None  # of `topology.scales`; for sums only
+    scale: torch.dtype | None = None  # of the graph's "scales"; for sums only
     dtype: torch.dtype | None = None  # that the weights stand for; the result is promoted with it
     ties: Ties = Ties.SHARE
     positive: bool = True  # whether owned weights are finite and not negative

@@ -36,12 +36,10 @@ def read(path: Path, encoding: str | None) -> Contents:
     if (header := _header(data)) is None:
         banner = data[: data.index(b"\n")]
         if _header(banner + b"\n1 1 1\n") is None:
-            raise GraphError(
-                f"{line_at(0)} must be a banner such as {_EXAMPLE!r}, but is {banner.decode()[:80]!r}"
-            )
-        raise GraphError(
-            f"{line_at(sizes.start())} must give the matrix's size, but is {sizes[0].decode().strip()[:60]!r}"
-        )
+            position, expected, line = 0, f"be a banner such as {_EXAMPLE!r}", banner
+        else:
+            position, expected, line = sizes.start(), "give the matrix's size", sizes[0]
+        raise GraphError(f"{line_at(position)} must {expected}, but is {line.decode().strip()[:80]!r}")
     rows, columns, entries, layout, field, symmetry = header
     if field == "complex":
         raise GraphError(f"{line_at(0)}: the matrix is complex, but edge weights must be real")

@@ -7,7 +7,6 @@ A sampler gets PyG's back as soon as someone asks for them.
 from __future__ import annotations
 
 from collections.abc import Hashable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,7 +47,7 @@ class Index:
         from edgefuse.pyg.loaders import installation
 
         vars(self).update(state)
-        installation.install(ExitStack())  # for good
+        installation.install_permanently()
 
     def relations(self, fan_outs: dict[Any, list[int]]) -> dict[Any, Relation]:
         node_times, edge_times, weights = (self.values[name] for name in _VALUE_ATTRIBUTES)

@@ -48,6 +48,10 @@ def install(undo: ExitStack) -> None:
             override(undo, torch_geometric.typing, flag, True)
 
 
+def install_permanently() -> None:
+    install(ExitStack())
+
+
 def _uninstall() -> None:
     """The indices go too, since copying one would install the overrides again."""
     global _installed
