@@ -35,7 +35,7 @@ def read(path: Path, encoding: str | None) -> Contents:
         raise GraphError(f"{line_at(len(data) - 1)}: the file ends before the line that gives its size")
     if (header := _header(data)) is None:
         banner = data[: data.index(b"\n")]
-        if _header(banner + b"\n1 1 1\n") is None:
+        if not any(_header(banner + valid_sizes) for valid_sizes in (b"\n1 1 1\n", b"\n1 1\n")):
             position, expected, line = 0, f"be a banner such as {_EXAMPLE!r}", banner
         else:
             position, expected, line = sizes.start(), "give the matrix's size", sizes[0]
