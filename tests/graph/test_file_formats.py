@@ -36,7 +36,7 @@ def test_adjacency_lists(line, name, read):
     content = "".join(line(str(name(n)), [str(name(m)) for m in lists[n]]) + "\n" for n in lists)
     with pytest.raises(ValueError, match="format='adjacency'"):
         read(content)
-    for graph in (read(content, format="adjacency"), read(gzip.compress(content.encode()), "g.adjlist.gz")):
+    for graph in (read(content, format="adjacency"), read(gzip.compress(content.encode()), "g.AdjList.gz")):
         assert listed(graph) == [(name(n), name(m)) for n in lists for m in lists[n]]
         assert (graph.node_ids.tolist(), graph.weight) == (list(map(name, (0, 1, 2, 4, 5, 6, 7))), None)
 

@@ -214,7 +214,7 @@ def test_published_matrices():
     assert len(paths) >= 30
     for path in paths:
         if path.parent.name == "invalid" or "complex" in path.name or "hermitian" in path.name:
-            with pytest.raises(ValueError, match=r"line \d+"):
+            with pytest.raises(ValueError, match=r"[Ll]ine \d+"):
                 read_graph(path)
         else:
             assert np.array_equal(

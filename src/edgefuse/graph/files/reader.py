@@ -79,13 +79,14 @@ def _contents(path: Path, options: Options) -> Contents:
         return market.read(path, options.encoding)
     if options.is_edge_list:
         return edge_lists.read(path, options)
+    suffixes = [each.lower() for each in path.suffixes]
     if options.format is None:
         other_formats.check_text(start)
-        if ".mtx" in path.suffixes:  # as an edge list, its line of sizes would be an edge
+        if ".mtx" in suffixes:  # as an edge list, its line of sizes would be an edge
             raise GraphError(
                 "line 1 must begin with %%MatrixMarket; if this is an edge list, pass format='edges'"
             )
-    kind = options.format or next((_SUFFIXES[each] for each in path.suffixes if each in _SUFFIXES), None)
+    kind = options.format or next((_SUFFIXES[each] for each in suffixes if each in _SUFFIXES), None)
     if kind == "adjacency":
         return adjacency_lists.read(path, options)
     found = metis.read(path, options.encoding) if kind == "metis" else metis.recognise(path, options.encoding)
