@@ -37,8 +37,8 @@ def test_a_sort_on_several_threads_is_stable():
 
 
 def test_each_layout_is_built_once_and_only_on_demand(monkeypatch):
-    built, sort = [], layouts._sort
-    monkeypatch.setattr(layouts, "_sort", lambda *arguments: built.append(1) or sort(*arguments))
+    built, sort = [], layouts.grouped
+    monkeypatch.setattr(layouts, "grouped", lambda *arguments: built.append(1) or sort(*arguments))
     graph, x = Graph(random_edges(9, 9, 50), 9), torch.randn(9, 3, requires_grad=True)
     assert len(built) == 0
     spmm(graph, x)
