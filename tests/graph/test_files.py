@@ -112,9 +112,15 @@ NAMES = "person,friend\na,b\nb,c\nc,a\na,d\nd,b\n"
         ('a,b\nb,"c\nc,a\n', "line 2: a quote is left open"),
         (gzip.compress(PLAIN.encode())[:-9], "ended before"),
         (pickle.dumps(np.zeros(9)), "no text"),
-        (BANNER + "2 2 1\n1 3 1\n", "line 3: Column index out of bounds"),
+        (BANNER + "2 2 1\n1 3 1\n", "Line 3: Column index out of bounds"),
+        ("\n \n" + BANNER + "% note\n2 2 2\n1 1 1\n\n1 3 1\n", "Line 8: Column index out of bounds"),
+        ("\n\n" + BANNER + "2 2 1\n1 2 1,5\n", "line 5: ',' is no part of real"),
+        ("\n\n" + BANNER.replace("real", "rael") + "2 2 1\n1 2 1\n", "line 3 must be a banner .* rael"),
+        ("\n\n" + BANNER + "2 x 1\n1 2 1\n", "line 4 must give the matrix's size, but is '2 x 1'"),
+        (BANNER.replace("coordinate", "array") + "2 x\n1\n", "line 2 must give the matrix's size"),
+        ("\n" + BANNER + "% note\n", "line 3: the file ends before"),
         (BANNER + "2 2 1\n1 2 1,5\n", "line 3: ',' is no part of real"),
-        (BANNER + "2 2 2\n1 2 1\n", "line 3: Truncated"),
+        (BANNER + "2 2 2\n1 2 1\n", "line 3: the file ends after 1 of 2 entries"),
         (BANNER.replace("real", "complex") + "2 2 1\n1 2 1 1\n", "line 1: the matrix is complex"),
         (BANNER + f"% big\n{10**14} {10**14} 1\n1 2 1\n", "line 3 makes it .* this process may use"),
         (BANNER + f"2 2 {10**14}\n1 2 1\n", "line 2 makes it .* this process may use"),
@@ -179,7 +185,7 @@ def test_numpys_archives(arrays, nodes, tmp_path):
         ({"edge_index": np.array([[0], [print]], object)}, "Object arrays cannot be loaded"),
         ({"edge_index": PAIRS.T, "weight": np.ones(3)}, "must be 4 real weights"),
         ({"a": PAIRS, "b": PAIRS}, "it holds a, b"),
-        ({"indptr": [0, 2, 1], "indices": [0], "shape": [2, 2]}, "pointers fall"),
+        ({"indptr": [0, 2, 1], "indices": [0], "shape": [2, 2]}, "pointers must be sorted"),
     ],
 )
 def test_archives_that_are_refused(arrays, message, tmp_path):
@@ -208,7 +214,7 @@ def test_published_matrices():
     assert len(paths) >= 30
     for path in paths:
         if path.parent.name == "invalid" or "complex" in path.name or "hermitian" in path.name:
-            with pytest.raises(ValueError, match=r"line \d+"):
+            with pytest.raises(ValueError, match=r"[Ll]ine \d+"):
                 read_graph(path)
         else:
             assert np.array_equal(

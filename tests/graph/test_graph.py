@@ -37,8 +37,8 @@ def test_a_sort_on_several_threads_is_stable():
 
 
 def test_each_layout_is_built_once_and_only_on_demand(monkeypatch):
-    built, sort = [], layouts._sort
-    monkeypatch.setattr(layouts, "_sort", lambda *arguments: built.append(1) or sort(*arguments))
+    built, sort = [], layouts.grouped
+    monkeypatch.setattr(layouts, "grouped", lambda *arguments: built.append(1) or sort(*arguments))
     graph, x = Graph(random_edges(9, 9, 50), 9), torch.randn(9, 3, requires_grad=True)
     assert len(built) == 0
     spmm(graph, x)
@@ -193,7 +193,7 @@ def test_a_learned_matrix_is_followed_from_step_to_step(layout):
 @pytest.mark.parametrize(
     ("pointers", "columns", "message"),
     [
-        ([0, 2, 1, 2], [0, 1], "fall from 2 to 1"),
+        ([0, 2, 1, 2], [0, 1], "falls from 2 to 1"),
         ([0, 1, 1, 5], [0, 1], "from 0 to 5"),
         ([0, 1, 1, 2], [0, 7], "node 7"),
     ],
