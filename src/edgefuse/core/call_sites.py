@@ -1,14 +1,21 @@
 """Names the module and line that a call came from, for reports, error messages and the stand-ins' import rules.
 
-This reads stack frames so that other modules need not. It hands out only positions in the code, never variables.
+This reads stack frames so that other modules need not. The only variable that it hands out is a running module.
 """
 
 import dis
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+# The functions that call a torch module, torch's and a patched layer's: their home, and the local that holds it.
+MODULE_CALLERS = {
+    "_call_impl": ("torch.nn.modules.module", "self"),
+    "_call_layer": ("edgefuse.pyg.layer_calls", "layer"),
+}
 
 
 class CallSite(NamedTuple):
@@ -40,6 +47,18 @@ def call_stack(skip: tuple[str, ...] = ()) -> Iterator[CallSite]:
         if not frame.f_code.co_filename.startswith(skip):
             yield _site_of(frame)
         frame = frame.f_back
+
+
+def called_module(frame: FrameType) -> Any:
+    """The torch module that this frame is calling, or None."""
+    home, local = MODULE_CALLERS.get(frame.f_code.co_name, ("", ""))
+    return frame.f_locals[local] if home and frame.f_globals.get("__name__") == home else None
+
+
+def running_modules() -> list[Any]:
+    """The innermost first. A patched layer on its fast path counts too."""
+    modules = (called_module(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [module for module in modules if module is not None]
 
 
 def other_threads() -> dict[int, CallSite]:

@@ -9,6 +9,8 @@ from edgefuse.core.units import count_of
 
 @dataclass(frozen=True)
 class KernelReport:
+    """The schedule of one kernel, where it came from, and the others that it beat."""
+
     op: str
     width: int
     dtype: str
@@ -31,6 +33,8 @@ class KernelReport:
 
 @dataclass(frozen=True)
 class LayerReport:
+    """What one layer ran, and why any of its calls fell back."""
+
     name: str
     kind: str
     accelerated: bool
@@ -54,9 +58,12 @@ class LayerReport:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """An entry for each layer that has run. It prints as text."""
+
     layers: tuple[LayerReport, ...]
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as plain data, as `edgefuse run --json` writes it."""
         return {"version": 1, "layers": [asdict(layer) for layer in self.layers]}
 
     def __repr__(self) -> str:

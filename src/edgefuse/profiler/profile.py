@@ -17,7 +17,13 @@ from edgefuse.profiler.roofline import Op
 _State = enum.Enum("_State", ["new", "running", "ended"])
 
 
+def _with_lists(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: list(value) if type(value) is tuple else value for name, value in fields}
+
+
 class Profile:
+    """Records a `with` block, and holds the results once that has ended. It prints as text."""
+
     def __init__(self, memory_budget: int | None) -> None:
         self._budget = memory_budget
         self._session = Session(tracks_memory=memory_budget is not None)
@@ -65,12 +71,8 @@ class Profile:
         return self._findings.advice
 
     def to_dict(self) -> dict[str, Any]:
-        fields = asdict(self._findings)
-        for item in fields["advice"]:
-            item["modules"] = list(item["modules"])
-        return {"version": 1} | {
-            name: list(value) if type(value) is tuple else value for name, value in fields.items()
-        }
+        """The profile as plain data, as `edgefuse profile --json` writes it."""
+        return {"version": 1} | asdict(self._findings, dict_factory=_with_lists)
 
     def save_html(self, path: str | os.PathLike[str], title: str = "Profile") -> None:
         """Write the profile as one self-contained page."""

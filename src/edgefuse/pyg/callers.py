@@ -1,10 +1,9 @@
 """Each layer's entry in the decision log. It is kept beside the layer, so copies hold nothing of ours."""
 
-import sys
 import weakref
-from types import FrameType
 from typing import Any
 
+from edgefuse.core.call_sites import running_modules
 from edgefuse.core.decisions import Caller
 
 _callers: dict[int, Caller] = {}  # by identity, since a layer may define its own equality
@@ -18,22 +17,6 @@ def caller_for(layer: Any) -> Caller:
         caller = _callers[id(layer)] = Caller(_path_to(layer) or kind, kind)
         weakref.finalize(layer, _callers.pop, id(layer), None)
     return caller
-
-
-def running_modules() -> list[Any]:
-    """The innermost first. A patched layer on its fast path counts too."""
-    running = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "_call_impl" and frame.f_globals["__name__"] == "torch.nn.modules.module":
-            running.append(frame.f_locals["self"])
-        elif (
-            frame.f_code.co_name == "_call_layer"
-            and frame.f_globals["__name__"] == "edgefuse.pyg.layer_calls"
-        ):
-            running.append(frame.f_locals["layer"])
-        frame = frame.f_back
-    return running
 
 
 def _path_to(layer: Any) -> str | None:

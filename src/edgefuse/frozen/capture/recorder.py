@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
+from edgefuse.core.call_sites import running_modules
 from edgefuse.core.trees import tensors_in
 from edgefuse.frontend import row_rules, rules
 from edgefuse.frontend.views import NoRule, View
@@ -22,7 +23,6 @@ from edgefuse.graph.topology import Topology
 from edgefuse.ir.elementwise import for_aten
 from edgefuse.ir.expressions import Domain, Input, Origin
 from edgefuse.ir.program import Task, interned
-from edgefuse.pyg.callers import running_modules
 from edgefuse.runtime.eager import Executor
 from edgefuse.runtime.torch_state import is_composite, run_parts
 

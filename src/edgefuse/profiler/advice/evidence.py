@@ -16,6 +16,8 @@ MIN_GAIN_SHARE = 0.05  # of a step; less would be lost in noise
 
 @dataclass(frozen=True)
 class Advice:
+    """One change to the program, and what it is predicted to gain."""
+
     kind: str
     finding: str
     change: str

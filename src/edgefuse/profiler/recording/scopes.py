@@ -13,13 +13,12 @@ from typing import Any
 
 import torch
 
+from edgefuse.core.call_sites import MODULE_CALLERS, called_module
 from edgefuse.core.decisions import Caller
 
 _LIBRARIES = tuple(
     os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("torch", "edgefuse")
 )
-# The functions that call a module, torch's and a patched layer's, with the local that holds it.
-_MODULE_FRAMES = {"_call_impl": "self", "_call_layer": "layer"}
 
 
 @dataclass(eq=False)
@@ -54,8 +53,8 @@ class ScopeFinder:
         line = None
         while frame is not None:
             code = frame.f_code
-            if code.co_name in _MODULE_FRAMES and code.co_filename.startswith(_LIBRARIES):
-                return self._of_module(frame)
+            if code.co_name in MODULE_CALLERS and (module := called_module(frame)) is not None:
+                return self._of_module(module, frame)
             if code.co_name == "_engine_run_backward":
                 return None
             if code.co_name == "wrapper" and code.co_filename.endswith("optimizer.py"):
@@ -74,8 +73,7 @@ class ScopeFinder:
         found = self._modules.get(id(module._modules))
         return found[1] if found and found[0]() is not None else None
 
-    def _of_module(self, frame: FrameType) -> Scope:
-        module = frame.f_locals[_MODULE_FRAMES[frame.f_code.co_name]]
+    def _of_module(self, module: Any, frame: FrameType) -> Scope:
         if scope := self._known(module):
             return scope
         outer = self.find(frame.f_back)
