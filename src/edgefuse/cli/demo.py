@@ -1,4 +1,4 @@
-"""`edgefuse demo`: one model trained stock and patched, side by side."""
+"""`edgefuse demo`: one model trained stock and patched, side by side, or sharded over local workers."""
 
 import enum
 import re
@@ -13,19 +13,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
-from edgefuse.cli import demo_workers
 from edgefuse.cli.options import Json, fail, print_result
-from edgefuse.core.subprocesses import Child, job_arguments
+from edgefuse.cli.script import worker_environment
+from edgefuse.core.subprocesses import Child, job_arguments, local_workers
+from edgefuse.core.units import as_bytes, as_time, count_of
 
 _BATCH_SIZE = 1024
-
-
-class Model(enum.StrEnum):
-    gcn = "gcn"
-    sage = "sage"
-    gin = "gin"
-    gat = "gat"
-    graphconv = "graphconv"
+_WORKER = "edgefuse.cli.training.worker"
+Model = enum.StrEnum("Model", ["gcn", "sage", "gin", "gat", "graphconv"])
 
 
 def demo(
@@ -81,23 +76,23 @@ def demo(
         options |= {"fan_out": _fan_outs(fan_out), "batch_size": batch_size or _BATCH_SIZE}
     elif batch_size is not None:
         raise typer.BadParameter("--batch-size needs --fan-out")
-    errors = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    progress = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
     if workers is not None:
         if device != "cpu":
             raise typer.BadParameter("--workers runs on the CPU only", param_hint="--device")
-        with Progress(*columns, console=errors, redirect_stdout=False) as progress:
+        with progress:
             task = progress.add_task("edgefuse", total=epochs)
             job = options | {"root": str(root), "mesh": mesh, "drills": drill or [], "log": log and str(log)}
-            result = demo_workers.train(job, workers, lambda done: progress.update(task, completed=done))
+            result = _train_sharded(job, workers, lambda done: progress.update(task, completed=done))
         if "error" in result:
             fail(result["error"])
-        print_result(options | {"workers": workers} | result, as_json, demo_workers.show)
+        print_result(options | {"workers": workers} | result, as_json, _show_sharded)
         return
     if mesh != "auto" or drill or log:
         raise typer.BadParameter("--mesh, --drill and --log need --workers")
     sides = {}
-    with Progress(*columns, console=errors, redirect_stdout=False) as progress:
+    with progress:
         for side, label in (("patched", "edgefuse"), ("stock", "stock PyG")):
             task = progress.add_task(label, total=epochs)
             job = options | {"root": str(root), "patched": side == "patched"}
@@ -126,7 +121,7 @@ def _fan_outs(text: str) -> list[int]:
 def _train(job: dict[str, Any], on_epoch: Callable[[], None]) -> dict[str, Any]:
     outcome = None
     with tempfile.TemporaryFile("w+") as log:
-        with Child(job_arguments("edgefuse.cli.training.worker", job), stderr=log) as worker:
+        with Child(job_arguments(_WORKER, job), stderr=log) as worker:
             for message in worker.messages():
                 if "epoch" in message:
                     on_epoch()
@@ -139,10 +134,59 @@ def _train(job: dict[str, Any], on_epoch: Callable[[], None]) -> dict[str, Any]:
     return outcome or {"error": f"the training process {cause}"}
 
 
+def _train_sharded(job: dict[str, Any], workers: int, on_epoch: Callable[[int], None]) -> dict[str, Any]:
+    """Returns the result of the first worker to finish, or an "error"."""
+    has_begun = False
+    error = "the workers were interrupted"
+    with local_workers(_WORKER, job, workers, worker_environment(workers)) as events:
+        for event in events:
+            if event.pid:
+                print(f"worker {event.rank} is process {event.pid}", file=sys.stderr)
+            elif event.epoch is not None:
+                has_begun = True
+                on_epoch(event.epoch + 1)
+            elif event.result:
+                return event.result
+            elif event.failure:
+                error = event.failure
+                if not has_begun:
+                    break
+    if not has_begun and (event.exit_code or 0) < 0 and workers > 1:  # killed before the rendezvous
+        print(f"worker {event.rank} was killed early, so the rest start anew", file=sys.stderr)
+        return _train_sharded(job | {"mesh": "auto", "drills": []}, workers - 1, on_epoch)
+    return {"error": error}
+
+
+def _title(result: dict[str, Any]) -> str:
+    graph = result["graph"]
+    return (
+        f"{result['model']}, hidden {result['hidden']}, on {result['dataset'] or 'a generated graph'}: "
+        f"{graph['nodes']:,} nodes, {graph['edges']:,} edges, {graph['features']} features"
+    )
+
+
+def _show_sharded(result: dict[str, Any]) -> None:
+    print(
+        f"\n{_title(result)}\n"
+        f"{count_of(result['workers'], 'worker')} of {count_of(result['threads'], 'thread')}, "
+        f"ending on a {result['mesh']} mesh (graph parts x feature slices)"
+    )
+    rows = {
+        "Epoch (median)": as_time(result["epoch_seconds"]),
+        "Sent in an epoch": as_bytes(sum(result["sent_bytes"].values())),
+        "Peak memory of a worker": as_bytes(result["peak_memory_bytes"]),
+        "Final loss": f"{result['loss']:.5f}",
+        "Test accuracy": f"{result['accuracy']:.1%}",
+    }
+    rows |= {"Longest epoch": as_time(result["longest_epoch_seconds"])} if result["events"] else {}
+    print(*(f"  {name:<25}{text}" for name, text in rows.items()), sep="\n")
+    print("For your own program, see docs/distributed.md.")
+
+
 def _show(result: dict[str, Any]) -> None:
     stock, patched = result["stock"], result["patched"]
     hardware = result["gpu"] or f"{result['threads']} threads"
-    print(f"\n{demo_workers.title(result)}; {hardware}")
+    print(f"\n{_title(result)}; {hardware}")
     if "fan_out" in result:
         print(
             f"Batches of {result['batch_size']:,} seeds, with fan-outs {', '.join(map(str, result['fan_out']))}"

@@ -84,6 +84,7 @@ def _data(graph: str, root: Path, arrays: dict[str, Path], read_options: dict[st
     from edgefuse.graph.files.reader import read_graph
     from edgefuse.graph.graph import topology_of
 
+    found = None
     if not Path(graph).is_file() and graph.lower() in map(str.lower, datasets.NAMES):
         problem, masks = datasets.load(graph, root)
         names = dict(zip(("train_mask", "test_mask", "val_mask"), masks or (), strict=False))
@@ -95,25 +96,24 @@ def _data(graph: str, root: Path, arrays: dict[str, Path], read_options: dict[st
             raise ValueError(f"{graph} has two kinds of node; partition a HeteroData from Python instead")
         data = Data(edge_index=torch.from_numpy(topology.edges()), num_nodes=topology.num_targets)
         data.edge_weight = found.weight if found.weight is None else found.weight.float()
-        _use_file_node_ids(
-            data, found.node_ids, {name: len(_load_array(path)) for name, path in arrays.items()}
-        )
-    for name, path in arrays.items():
-        data[name] = _load_array(path)
-        if len(data[name]) != data.num_nodes:
+    tensors = {name: _load_array(path) for name, path in arrays.items()}
+    if found is not None:
+        _use_file_node_ids(data, found.node_ids, rows=max(map(len, tensors.values()), default=0))
+    for name, tensor in tensors.items():
+        if len(tensor) != data.num_nodes:
             raise ValueError(
-                f"{path} has {len(data[name]):,} rows, but the graph has {data.num_nodes:,} nodes"
+                f"{arrays[name]} has {len(tensor):,} rows, but the graph has {data.num_nodes:,} nodes"
             )
+        data[name] = tensor
     return data
 
 
-def _use_file_node_ids(data: Any, ids: Any, lengths: dict[str, int]) -> None:
+def _use_file_node_ids(data: Any, ids: Any, rows: int) -> None:
     """An edge list leaves out isolated nodes. If its ids can index the arrays, they become the node numbers."""
     import numpy as np
     import torch
 
     ids = np.asarray(ids)
-    rows = max(lengths.values(), default=0)
     is_numbered = ids.dtype.kind in "iu" and len(ids) > 0
     is_consecutive = is_numbered and (np.diff(ids) == 1).all()
     if not rows or (is_consecutive and (len(ids) >= rows or ids[0] != 0)):

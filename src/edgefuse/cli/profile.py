@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,51 +46,40 @@ def profile(
         raise typer.BadParameter(str(error), param_hint="--memory-budget") from None
     to_stdout = str(json_file) == "-"
     json_file = None if to_stdout else json_file and json_file.absolute()
-    job = _Job(script, budget, patch, to_stdout, json_file, html_file and html_file.absolute())
-    raise ScriptRun.of(script, args, job.before, job.after)
-
-
-@dataclass
-class _Job:
-    script: str
-    budget: int | None
-    patch: bool
-    to_stdout: bool
-    json_file: Path | None
-    html_file: Path | None
+    html_file = html_file and html_file.absolute()
+    pid, stdout = os.getpid(), os.dup(1)
     result: Any = None
-    pid: int = field(default_factory=os.getpid)
 
-    def before(self) -> None:
-        self._stdout = os.dup(1)
-        if self.to_stdout:  # the script's own output, and its children's, goes to stderr
-            os.dup2(2, 1)
-        if self.patch:
-            patch_as_run_does(static_graphs=False)
-        after_import(("torch",), self._start)
-
-    def _start(self) -> None:
+    def start() -> None:
         from edgefuse.profiler.profile import profile
 
-        self.result = profile(memory_budget=self.budget).__enter__()
+        nonlocal result
+        result = profile(memory_budget=budget).__enter__()
 
-    def after(self) -> None:
-        if os.getpid() != self.pid:
+    def before() -> None:
+        if to_stdout:  # the script's own output, and its children's, goes to stderr
+            os.dup2(2, 1)
+        if patch:
+            patch_as_run_does(static_graphs=False)
+        after_import(("torch",), start)
+
+    def after() -> None:
+        if os.getpid() != pid:
             return
-        if self.result is None:
-            print(
-                f"edgefuse: {self.script} did not import torch, so there is no profile", file=sys.__stderr__
-            )
+        if result is None:
+            print(f"edgefuse: {script} did not import torch, so there is no profile", file=sys.__stderr__)
             return
-        self.result.__exit__()
+        result.__exit__()
         if (launch.is_launched() and launch.current().rank) or isinstance(sys.exception(), Exception):
             return  # the first worker reports, and a script that failed has only its error to show
         sys.stdout.flush()
-        with open(self._stdout, "w", encoding="utf-8", errors="replace") as stdout:
-            print(self.result, file=sys.__stderr__ if self.to_stdout or self.json_file else stdout)
-            text = json.dumps(self.result.to_dict(), indent=2) + "\n"
-            stdout.write(text if self.to_stdout else "")
-        if self.json_file is not None:
-            self.json_file.write_text(text, "utf-8")
-        if self.html_file is not None:
-            self.result.save_html(self.html_file, os.path.basename(self.script))
+        with open(stdout, "w", encoding="utf-8", errors="replace") as output:
+            print(result, file=sys.__stderr__ if to_stdout or json_file else output)
+            text = json.dumps(result.to_dict(), indent=2) + "\n"
+            output.write(text if to_stdout else "")
+        if json_file is not None:
+            json_file.write_text(text, "utf-8")
+        if html_file is not None:
+            result.save_html(html_file, os.path.basename(script))
+
+    raise ScriptRun(script, args, before, after)

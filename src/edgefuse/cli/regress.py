@@ -123,9 +123,9 @@ def investigate(
             save.mkdir(parents=True, exist_ok=True)
         taken = measure(sweep, before, after)
         records = [each.record for each in taken]
-        for name, each in zip(("before", "after"), records, strict=True):
-            if save:
-                each.save(save / f"{name}.json")
+        if save:
+            records[0].save(save / "before.json")
+            records[1].save(save / "after.json")
         found = comparison.compare(records[0], records[1], threshold / 100)
         cause = None
         if found.verdict == comparison.REGRESSION:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from edgefuse.core.units import as_time, printable
-from edgefuse.regress.record import Record
+from edgefuse.regress.record import TOTAL, Record
 from edgefuse.regress.suspects import PHASES, phase_named
 
 if TYPE_CHECKING:
@@ -23,23 +23,19 @@ def of_record(record: Record, path: Path) -> str:
         sizes = [size for name, size in record.cases if name == workload]
         columns = [record.of(workload, size) for size in sizes]
         samples = [each for column in columns for each in column]
+        phases = [phase for phase in PHASES if any(phase in each.wall for each in samples)]
         times = {
-            phase: [[each.wall.get(phase, 0) for each in column] for column in columns]
-            for phase in PHASES
-            if any(phase in each.wall for each in samples)
+            phase: [[each.seconds(phase) for each in column] for column in columns]
+            for phase in (*phases, TOTAL)
         }
-        times["total"] = [[sum(each.wall.values()) for each in column] for column in columns]
         if all(each.steady is not None for each in samples):
             times["steady step"] = [[each.steady or 0 for each in column] for column in columns]
         rows = {workload: [f"size {size}" for size in sizes]}
         rows |= {
             f"  {name}": [as_time(statistics.median(cell)) for cell in row] for name, row in times.items()
         }
-        for name in dict.fromkeys(name for each in samples for name in each.counts):
-            counts = (
-                statistics.median_low(each.counts.get(name, 0) for each in column) for column in columns
-            )
-            rows[f"  {name}"] = [f"{count:,}" for count in counts]
+        counts = [record.typical_counts([(workload, size)]) for size in sizes]
+        rows |= {f"  {name}": [f"{each[name]:,}" for each in counts] for column in counts for name in column}
         width = max(map(len, rows))
         lines += [name.ljust(width) + "".join(cell.rjust(12) for cell in row) for name, row in rows.items()]
     return "\n".join(map(printable, [*lines, f"Medians; the caches were {record.cache}. Stored in {path}."]))
@@ -58,11 +54,9 @@ def headline(found: Comparison) -> str:
 def of_comparison(found: Comparison, cause: Cause | None) -> str:
     rows: dict[str, list[str]] = {}
     if worst := found.worst:
-        there = [
-            e for e in found.effects if (e.workload, e.size) == (worst.workload, worst.size) and e.is_real
-        ]
+        there = [e for e in found.effects if e.case == worst.case and e.is_real]
         others = sorted(
-            (e for e in there if e.phase not in (worst.phase, "total")), key=lambda e: -abs(e.added)
+            (e for e in there if e.phase not in (worst.phase, TOTAL)), key=lambda e: -abs(e.added)
         )
         rows["Phase"] = [
             f"{each.phase} {each.change}, from {as_time(each.before)}" for each in (worst, *others)

@@ -31,28 +31,21 @@ ScriptArguments = Annotated[
 class ScriptRun(BaseException):
     """A command raises this to leave typer, and `main` then starts the script."""
 
-    argv: list[str]
+    script: str
+    arguments: list[str] | None
     before: Callable[[], None]
-    after: Callable[[], None]  # called however the script ends
+    after: Callable[[], None] = lambda: None  # called however the script ends
 
-    @classmethod
-    def of(
-        cls,
-        script: str,
-        args: list[str] | None,
-        before: Callable[[], None],
-        after: Callable[[], None] = lambda: None,
-    ) -> "ScriptRun":
-        if not os.access(script, os.R_OK):
-            raise typer.BadParameter(f"cannot open {script!r}", param_hint="SCRIPT")
-        return cls([script, *(args or [])], before, after)
+    def __post_init__(self) -> None:
+        if not os.access(self.script, os.R_OK):
+            raise typer.BadParameter(f"cannot open {self.script!r}", param_hint="SCRIPT")
 
     def start(self) -> None:
         self.before()
-        sys.argv = self.argv
+        sys.argv = [self.script, *(self.arguments or ())]
         sys.excepthook = _hide_our_frames
         try:
-            _execute(self.argv[0])
+            _execute(self.script)
         finally:
             self.after()
 
@@ -109,9 +102,7 @@ def _execute(script: str) -> None:
 
 def _hide_our_frames(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     entry = trace
-    while entry is not None:
-        if entry.tb_frame.f_code is _execute.__code__:
-            trace = entry.tb_next
-            break
+    while entry and entry.tb_frame.f_code is not _execute.__code__:
         entry = entry.tb_next
+    trace = entry.tb_next if entry else trace
     sys.__excepthook__(kind, error.with_traceback(trace), trace)

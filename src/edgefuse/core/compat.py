@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from edgefuse.core.imports import during_import
+from edgefuse.core.overrides import override
 
 F = TypeVar("F", bound=Callable[..., Any])
 SavedTensorHooks = tuple[Callable[..., Any], Callable[..., Any]]  # pack, then unpack
@@ -37,14 +38,10 @@ def let_pyg_import_without_torchscript() -> None:
 def _script_as_identity() -> Iterator[None]:
     from torch import jit
 
-    if hasattr(jit, "script"):
+    with contextlib.ExitStack() as undo:
+        if not hasattr(jit, "script"):
+            override(undo, jit, "script", lambda definition: definition)
         yield
-        return
-    vars(jit)["script"] = lambda definition: definition
-    try:
-        yield
-    finally:
-        del vars(jit)["script"]
 
 
 def huge_pages_skip_small_tensors() -> bool:

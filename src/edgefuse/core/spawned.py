@@ -6,6 +6,8 @@ from multiprocessing import spawn
 from pathlib import Path
 from typing import Any
 
+from edgefuse.core.overrides import override
+
 # The child does not have its parent's `sys.path` yet, and replaces its own straight afterwards.
 _SOURCE = "import pkgutil, sys; sys.path.append({folder!r}); pkgutil.resolve_name({function!r})()"
 
@@ -27,10 +29,5 @@ def run_at_start(undo: ExitStack, function: str) -> None:
     def with_function(name: str) -> dict[str, Any]:
         return describe_parent(name) | extra
 
-    def remove() -> None:
-        extra.clear()  # for the case that someone has wrapped ours
-        if spawn.get_preparation_data is with_function:
-            spawn.get_preparation_data = describe_parent
-
-    spawn.get_preparation_data = with_function
-    undo.callback(remove)
+    override(undo, spawn, "get_preparation_data", with_function)
+    undo.callback(extra.clear)  # for the case that someone has wrapped ours

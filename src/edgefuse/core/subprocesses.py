@@ -30,7 +30,7 @@ def run(command: Sequence[str], env: Mapping[str, str]) -> subprocess.CompletedP
     return subprocess.run(command, capture_output=True, text=True, errors="replace", env=env)
 
 
-class Child(contextlib.AbstractContextManager["Child"]):
+class Child(subprocess.Popen[bytes]):
     """A Python process, which is killed and reaped at the end of the `with` block. Starting it raises OSError.
 
     With `pipes`, the parent holds its stdin and stdout. With `own_session`, its descendants are killed with it.
@@ -48,7 +48,7 @@ class Child(contextlib.AbstractContextManager["Child"]):
         own_session: bool = False,
     ) -> None:
         pipe = subprocess.PIPE if pipes else None
-        self._process: Any = subprocess.Popen(
+        super().__init__(
             [python, *arguments],
             stdin=pipe,
             stdout=pipe,
@@ -58,16 +58,16 @@ class Child(contextlib.AbstractContextManager["Child"]):
             start_new_session=own_session,
         )
         self._own_session = own_session
-        self.pid: int = self._process.pid
-        self.stdout = cast(IO[bytes], self._process.stdout)
+        self.output = cast(IO[bytes], self.stdout)
 
     def write(self, data: bytes) -> None:
-        self._process.stdin.write(data)
-        self._process.stdin.flush()
+        assert self.stdin
+        self.stdin.write(data)
+        self.stdin.flush()
 
     def messages(self) -> Iterator[Message]:
         """The JSON objects on its stdout. Other lines, such as an interpreter's banner, are skipped."""
-        for line in self.stdout:
+        for line in self.output:
             try:
                 message = json.loads(line)
             except ValueError:
@@ -79,29 +79,22 @@ class Child(contextlib.AbstractContextManager["Child"]):
         """Reads its messages on a thread, which then owns the pipe and closes it."""
 
         def read() -> None:
-            with self.stdout:
+            with self.output:
                 for message in self.messages():
                     on_message(message)
             on_exit(self.wait())
 
-        self._process.stdout = None
+        self.stdout = None
         threading.Thread(target=read, daemon=True).start()
-
-    def send_signal(self, number: int) -> None:
-        self._process.send_signal(number)
-
-    def wait(self) -> int:
-        """The exit code, or minus the number of the signal that ended it."""
-        return self._process.wait()
 
     def exits_within(self, seconds: float) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(seconds)
-        return self._process.returncode is not None
+            self.wait(seconds)
+        return self.returncode is not None
 
     def close(self) -> None:
         """Closes its pipes and waits for it. This is the way to end a child that must not be killed."""
-        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+        for pipe in filter(None, (self.stdin, self.stdout)):
             with contextlib.suppress(OSError):
                 pipe.close()
         self.wait()
@@ -109,7 +102,7 @@ class Child(contextlib.AbstractContextManager["Child"]):
     def kill(self) -> None:
         if self._own_session:
             _kill_process_tree(self.pid)
-        self._process.kill()
+        super().kill()
         self.close()
 
     def __exit__(self, *_: object) -> None:
@@ -182,11 +175,12 @@ def local_workers(
         listener = cleanup.enter_context(socket.create_server((LOOPBACK, 0)))
         port = listener.getsockname()[1]
         rendezvous = {
+            "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
             "MASTER_ADDR": LOOPBACK,
             "MASTER_PORT": str(port),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
         }
-        rendezvous |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
         for rank in range(count):
             start(rank)
         from torch.distributed import TCPStore  # imported late, while the workers import it too
@@ -202,7 +196,7 @@ def job_arguments(module: str, job: Message) -> list[str]:
     return ["-P", "-m", module, json.dumps(job)]
 
 
-def serve(work: Callable[[Message, Callable[..., None]], Any], exits_with_parent: bool = True) -> None:
+def serve(work: Callable[[Message, Callable[..., None]], Any]) -> None:
     """The main function of a child. It calls `work(job, send)`, and sends the parent the result or the error."""
     to_parent = sys.stdout
 
@@ -214,8 +208,7 @@ def serve(work: Callable[[Message, Callable[..., None]], Any], exits_with_parent
         os.read(0, 1)
         os._exit(1)
 
-    if exits_with_parent:
-        threading.Thread(target=exit_when_stdin_closes, daemon=True).start()
+    threading.Thread(target=exit_when_stdin_closes, daemon=True).start()
     try:
         with contextlib.redirect_stdout(sys.stderr):
             send(result=work(json.loads(sys.argv[1]), send))

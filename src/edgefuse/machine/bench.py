@@ -31,10 +31,6 @@ def memory_of(device: torch.device) -> int:
     return limits.total_memory()
 
 
-def default_largest(device: torch.device) -> int:
-    return min(1 << 30, 1 << (memory_of(device) // 16).bit_length() - 1)
-
-
 @dataclass(frozen=True)
 class Bench:
     device: torch.device

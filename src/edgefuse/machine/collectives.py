@@ -4,10 +4,11 @@ The size is that of the largest buffer. Algorithm bandwidth is size over time, a
 traffic on one link, so that it can be compared between numbers of workers.
 """
 
+import functools
+import itertools
 import math
 import os
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -19,7 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from edgefuse.core import launch, subprocesses
-from edgefuse.machine.figures import Figure, Key, synchronise
+from edgefuse.machine.figures import Figure, Key, repeated, seconds_of
 
 NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "point_to_point")
 SIZES = (1 << 10, 16 << 10, 256 << 10, 4 << 20, 16 << 20)
@@ -82,25 +83,19 @@ def measure(sizes: Sequence[int], seconds: float, device: torch.device) -> list[
     workers = dist.get_world_size()
     sizes = sizes or SIZES
     figures = []
-    for name, size in ((name, size) for name in NAMES for size in sizes):
+    for name, size in itertools.product(NAMES, sizes):
         part = max(1, size // 4 // workers)
         call, out, expected = _exchange(name, part, device)
-
-        def timed(call: Callable[[], object] = call) -> float:
-            started = time.perf_counter()
-            # The names that replace these collectives are not in torch 2.8.
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):
-                call()
-            synchronise(device)
-            return time.perf_counter() - started
-
-        timed()
-        wrong, first = _max_over_workers([float(not torch.equal(out, expected)), timed()], device)
-        if wrong:
-            raise RuntimeError(f"{name} of {size} bytes gave a wrong result on at least one worker")
-        out.zero_()
-        wanted = math.ceil(seconds / len(NAMES) / len(sizes) / first)
-        times = [timed() for _ in range(min(max(wanted, _MIN_SAMPLES), _MAX_SAMPLES))]
+        timed = functools.partial(seconds_of, repeated(call), 1, device)
+        # The names that replace these collectives are not in torch 2.8.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            timed()
+            wrong, first = _max_over_workers([float(not torch.equal(out, expected)), timed()], device)
+            if wrong:
+                raise RuntimeError(f"{name} of {size} bytes gave a wrong result on at least one worker")
+            out.zero_()
+            wanted = math.ceil(seconds / len(NAMES) / len(sizes) / first)
+            times = [timed() for _ in range(min(max(wanted, _MIN_SAMPLES), _MAX_SAMPLES))]
         key = Key("collectives", name, "float32", 4 * part * workers, workers=workers)
         figures.append(
             Figure.of(key, "GB/s", key.bytes, _max_over_workers(times, device), bus_factor(name, workers))

@@ -1,7 +1,6 @@
 """The probe's compute family: peak FMA, matrix products, and the cost of a call."""
 
 import functools
-import time
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from edgefuse.jit.target import host
 from edgefuse.machine import loops
 from edgefuse.machine.bench import Bench
-from edgefuse.machine.figures import Case, Run, repeated, synchronise
+from edgefuse.machine.figures import Case, Run, repeated, seconds_of
 
 # Rows, depth and width: squares, and a layer's tall products. The first is small enough for any machine.
 SHAPES = ((128, 128, 128), (512, 512, 512), (1024, 1024, 1024), (16384, 128, 128), (16384, 512, 32))
@@ -46,15 +45,11 @@ def matmul(
 
     def prepare() -> list[Run]:
         try:
-            trial, times = product(*small), []
-            for _ in range(4):
-                started = time.perf_counter()
-                trial(1)
-                synchronise(bench.device)
-                times.append(time.perf_counter() - started)
+            trial = product(*small)
+            fastest = min(seconds_of(trial, 1, bench.device) for _ in range(4))
         except (RuntimeError, TypeError):  # the device lacks this type
             return []
-        slow = min(times) * flops / (2 * small[0] ** 3) > _MAX_PRODUCT_SECONDS
+        slow = fastest * flops / (2 * small[0] ** 3) > _MAX_PRODUCT_SECONDS
         return [] if slow and skip_if_slow and shape != small else [product(*shape)]
 
     flops = 2 * shape[0] * shape[1] * shape[2]

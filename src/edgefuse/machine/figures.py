@@ -92,17 +92,17 @@ def repeated(call: Callable[[], object]) -> Run:
     return run
 
 
-def synchronise(device: torch.device) -> None:
+def _synchronise(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).synchronize()
 
 
-def _seconds(run: Run, count: int, device: torch.device) -> float:
-    synchronise(device)
+def seconds_of(run: Run, count: int, device: torch.device) -> float:
+    _synchronise(device)
     started = time.perf_counter()
     run(count)
-    synchronise(device)
-    return max(time.perf_counter() - started, 1e-9) / count
+    _synchronise(device)
+    return max(time.perf_counter() - started, 1e-9)
 
 
 class _Sampler:
@@ -114,7 +114,7 @@ class _Sampler:
         run(1)
 
     def sample(self) -> float:
-        while (taken := _seconds(self.run, self._count, self._device) * self._count) < _SAMPLE_SECONDS / 2:
+        while (taken := seconds_of(self.run, self._count, self._device)) < _SAMPLE_SECONDS / 2:
             self._count = math.ceil(self._count * min(_SAMPLE_SECONDS / taken, 30))
         return taken / self._count
 

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from edgefuse.core import decisions
 from edgefuse.core.units import as_bytes
 from edgefuse.machine import bandwidth, collectives, compute, figures, gathers, stored, transfer, workloads
-from edgefuse.machine.bench import Bench, default_largest, memory_of, usable
+from edgefuse.machine.bench import Bench, memory_of, usable
 from edgefuse.machine.figures import Case, Figure
 from edgefuse.machine.stored import MachineProfile
 from edgefuse.machine.sweep import Sweep
@@ -30,7 +30,8 @@ def bench_for(device: torch.device, sweep: Sweep | None = None) -> Bench:
         raise ValueError(
             f"the sweep needs {as_bytes(needed)}, over half of the {as_bytes(memory_of(device))} here"
         )
-    return Bench(device, max([1 << 20, *sweep.sizes]) if sweep.sizes else default_largest(device))
+    usual = min(1 << 30, 1 << (memory_of(device) // 16).bit_length() - 1)
+    return Bench(device, max([1 << 20, *sweep.sizes]) if sweep.sizes else usual)
 
 
 def _cases(bench: Bench, sweep: Sweep, cleanup: ExitStack) -> Iterator[Case]:
@@ -45,8 +46,7 @@ def _cases(bench: Bench, sweep: Sweep, cleanup: ExitStack) -> Iterator[Case]:
         yield from families.get(family, ())
 
 
-@contextmanager
-def _isolated() -> Iterator[None]:
+def _run_cases(bench: Bench, cases: Iterable[Case], seconds: float, on_progress: Progress) -> list[Figure]:
     """The program's random state, report and tuning stay as they are, and its modes do not reach the cases."""
     with (
         torch.random.fork_rng(devices=[]),
@@ -57,16 +57,9 @@ def _isolated() -> Iterator[None]:
         decisions.unlogged(),
     ):
         try:
-            yield
+            return figures.measure(cases, seconds, bench.device, on_progress)
         finally:
-            workloads.forget_graphs()
-
-
-def run_cases(
-    bench: Bench, cases: Iterable[Case], seconds: float, on_progress: Progress = lambda _: None
-) -> list[Figure]:
-    with _isolated():
-        return figures.measure(cases, seconds, bench.device, on_progress)
+            workloads.random_graph.cache_clear()
 
 
 def launched() -> bool:
@@ -109,7 +102,7 @@ def probe(
     if alone or not launched() or os.environ.get("LOCAL_RANK", "0") == "0":
         with ExitStack() as cleanup:
             left = seconds - (time.perf_counter() - started)
-            found += run_cases(bench, _cases(bench, sweep, cleanup), left, tick)
+            found += _run_cases(bench, _cases(bench, sweep, cleanup), left, tick)
     usual = Sweep(sweep.families, workers=sweep.workers, seconds=sweep.seconds) == sweep
     result = MachineProfile(stored.identity(bench))
     result.add(found, sweep.families if usual else ())
@@ -147,7 +140,7 @@ def figures_for(
     if any(case.key not in profile.figures for case in cases):
         unique = {case.key: case for case in cases}.values()
         result = MachineProfile(profile.identity)
-        result.add(run_cases(bench, unique, seconds))
+        result.add(_run_cases(bench, unique, seconds, lambda _: None))
         profile.add(result.figures.values())
         with suppress(OSError):
             store(result)

@@ -5,7 +5,7 @@ import math
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +32,7 @@ class Sweep:
     def of(cls, given: Mapping[str, Any]) -> "Sweep":
         """Raises ValueError."""
         for name in given.keys() - _PARSERS.keys():
-            raise ValueError(
-                f"a sweep has no {name!r}; it takes {', '.join(each.name for each in fields(cls))}"
-            )
+            raise ValueError(f"a sweep has no {name!r}; it takes {', '.join(_PARSERS)}")
         return cls(**{name: _PARSERS[name](value) for name, value in given.items()})
 
 

@@ -56,7 +56,7 @@ class _Peer:
         if outward:
             self._shared[:size] = self._own[:size]
         self._process.write((size if outward else -size).to_bytes(8, "little", signed=True))
-        if not self._process.stdout.read(1):
+        if not self._process.output.read(1):
             raise RuntimeError("the process that shares memory with the probe has ended")
         if not outward:
             self._own[:size] = self._shared[:size]

@@ -65,19 +65,15 @@ def _dense_attention(bench: Bench, tokens: int, width: int, backward: bool) -> C
 
 
 @functools.lru_cache(maxsize=2)
-def _graph(nodes: int, degree: int) -> Graph:
+def random_graph(nodes: int, degree: int) -> Graph:
     sources = np.sort(np.random.default_rng(0).integers(0, nodes, (nodes, degree)), axis=1)
     return Graph(np.stack([sources.ravel(), np.repeat(np.arange(nodes), degree)]), nodes)
-
-
-def forget_graphs() -> None:
-    _graph.cache_clear()
 
 
 def graph_attention(bench: Bench, nodes: int, degree: int, heads: int, width: int, backward: bool) -> Case:
     def prepare() -> list[Run]:
         inputs = [bench.random(nodes, heads, width) for _ in range(3)]
-        return _pass(functools.partial(ours.attention, _graph(nodes, degree)), inputs, backward)
+        return _pass(functools.partial(ours.attention, random_graph(nodes, degree)), inputs, backward)
 
     name = "graph+backward" if backward else "graph"
     shape = f"{nodes} nodes of degree {degree}, {heads} heads"
@@ -90,7 +86,7 @@ def sparse_sum(
 ) -> Case:
     def prepare() -> list[Run]:
         x = bench.random(nodes, width, dtype=dtype)
-        return _pass(functools.partial(spmm, _graph(nodes, degree)), [x], False)
+        return _pass(functools.partial(spmm, random_graph(nodes, degree)), [x], False)
 
     shape = f"{nodes} nodes of degree {degree}"
     key = bench.key("gather", "spmm", threads, dtype=dtype, width=width, shape=shape)

@@ -49,7 +49,7 @@ class Findings:
 
 def findings_of(session: Session, memory_budget: int | None) -> Findings:
     step, averaged = session.typical_step()
-    attributed = sum(totals.seconds for totals in step.totals_by_site.values())
+    attributed = step.op_seconds
     step.wall += max(attributed - step.seconds, 0) + 1e-9  # the recorder's own cost is an estimate
     by_device: Counter[str] = Counter(cpu=0)
     for site, totals in step.totals_by_site.items():
@@ -61,7 +61,8 @@ def findings_of(session: Session, memory_budget: int | None) -> Findings:
     evidence = Evidence(step, main, probe.bench_for(torch.device(device)), memory_budget)
     advice = [item for advise in _ADVISERS for item in advise(evidence)]
     advice = sorted(advice + mesh.advise(evidence, advice), key=lambda a: (-a.bytes_saved, -a.seconds_saved))
-    by_bound = roofline.seconds_by_bound(ops, step.seconds - attributed)
+    by_bound = {bound: sum(op.seconds for op in ops if op.bound == bound) for bound in roofline.BOUNDS}
+    by_bound["overhead"] += step.seconds - attributed
     peak = float(memory.bytes_in_use(step.lifetimes).max()) if step.lifetimes else None
     notes = _notes(step, ops, main)
     if averaged and session.after_steps > session.wall / 2:
@@ -74,6 +75,7 @@ def findings_of(session: Session, memory_budget: int | None) -> Findings:
         )
         notes.append(f"A step peaks at {as_bytes(peak)}, {verdict} the budget of {as_bytes(memory_budget)}.")
     dtype = max(ops, key=lambda op: op.flops).dtype if ops else "float32"
+    levels = bandwidth.levels(main.profile.named("memory"))
     return Findings(
         seconds=step.seconds,
         steps=session.steps,
@@ -84,12 +86,7 @@ def findings_of(session: Session, memory_budget: int | None) -> Findings:
         profiler_share=session.overhead / max(session.wall, 1e-9),
         threads=step.threads,
         peak_bytes=peak,
-        machine=main.profile.identity
-        | {
-            "dtype": dtype,
-            "peak_flops": main.flops(dtype),
-            "levels": bandwidth.levels(main.profile.named("memory")),
-        },
+        machine=main.profile.identity | {"dtype": dtype, "peak_flops": main.flops(dtype), "levels": levels},
         ops=tuple(ops),
         advice=tuple(advice),
         notes=tuple(notes),

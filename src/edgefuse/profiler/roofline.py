@@ -16,6 +16,7 @@ BOUNDS = ("compute", "memory", "network", "overhead")
 # What an op costs before it does any work, counted in trivial torch ops.
 _TORCH_OVERHEAD_IN_CALLS = 3
 _OUR_OVERHEAD_IN_CALLS = 20
+_Tables = dict[object, list[tuple[float, float]]]  # the result of `locality.tables` for each array of ids
 
 
 @dataclass(frozen=True)
@@ -47,52 +48,49 @@ class _Limit:
     bound: str
 
 
-class _Limits:
-    def __init__(self, roofs: Mapping[str, Roofs]) -> None:
-        self._roofs = roofs
-        self._tables: dict[object, list[tuple[float, float]]] = {}
+def _limit(site: Site, totals: Totals, roofs: Roofs, tables: _Tables) -> _Limit:
+    work = totals.example
+    working_set = totals.working_set / totals.calls
+    if work.kind is Kind.COLLECTIVE:
+        least = roofs.network_seconds(work.collective, totals.read, work.workers, work.link_rate)
+        return _Limit(least or None, "network", working_set, "network")
+    options = [
+        (roofs.compute_seconds(totals.flops, site.dtype), "compute", working_set),
+        (roofs.streaming_seconds(totals.read, totals.written, working_set), "memory", working_set),
+    ]
+    if work.gather is not None:
+        seconds, table = _gather_seconds(work.gather, roofs, tables)
+        options.append((seconds * totals.working_set / work.working_set, "gather", table))
+    seconds, roof, working_set = max(options)
+    calls = totals.calls * (_OUR_OVERHEAD_IN_CALLS if work.is_ours else _TORCH_OVERHEAD_IN_CALLS)
+    overhead = calls * roofs.call_seconds
+    bound = "compute" if roof == "compute" else "memory"
+    is_undercounted = seconds > 0 and work.is_guess and totals.seconds >= 10 * overhead
+    if work.kind is Kind.RANDOM and totals.seconds > 10 * overhead:
+        bound = "compute"  # a generator's arithmetic, on one thread, which no FLOP count shows
+    elif seconds < overhead and not is_undercounted:
+        bound = "overhead"
+    return _Limit(seconds or None, roof, working_set, bound)
 
-    def of(self, site: Site, totals: Totals) -> _Limit:
-        roofs, work = self._roofs[site.device], totals.example
-        working_set = totals.working_set / totals.calls
-        if work.kind is Kind.COLLECTIVE:
-            least = roofs.network_seconds(work.collective, totals.read, work.workers, work.link_rate)
-            return _Limit(least or None, "network", working_set, "network")
-        options = [
-            (roofs.compute_seconds(totals.flops, site.dtype), "compute", working_set),
-            (roofs.streaming_seconds(totals.read, totals.written, working_set), "memory", working_set),
-        ]
-        if work.gather is not None:
-            seconds, table = self._gather_seconds(work.gather, roofs)
-            options.append((seconds * totals.working_set / work.working_set, "gather", table))
-        seconds, roof, working_set = max(options)
-        calls = totals.calls * (_OUR_OVERHEAD_IN_CALLS if work.is_ours else _TORCH_OVERHEAD_IN_CALLS)
-        overhead = calls * roofs.call_seconds
-        bound = "compute" if roof == "compute" else "memory"
-        is_undercounted = seconds > 0 and work.is_guess and totals.seconds >= 10 * overhead
-        if work.kind is Kind.RANDOM and totals.seconds > 10 * overhead:
-            bound = "compute"  # a generator's arithmetic, on one thread, which no FLOP count shows
-        elif seconds < overhead and not is_undercounted:
-            bound = "overhead"
-        return _Limit(seconds or None, roof, working_set, bound)
 
-    def _gather_seconds(self, gather: Gather, roofs: Roofs) -> tuple[float, float]:
-        ids: np.ndarray = gather.ids.detach().numpy() if isinstance(gather.ids, Tensor) else gather.ids
-        key = (ids.ctypes.data, ids.shape, ids.strides)
-        if key not in self._tables:
-            self._tables[key] = locality.tables(ids)
-        reads = len(ids) * gather.passes * gather.tables
-        row = gather.row_bytes
-        sizes = ((share, rows * row * gather.tables) for share, rows in self._tables[key])
-        return max((share * reads * roofs.row_seconds(row, size), size) for share, size in sizes)
+def _gather_seconds(gather: Gather, roofs: Roofs, tables: _Tables) -> tuple[float, float]:
+    ids: np.ndarray = gather.ids.detach().numpy() if isinstance(gather.ids, Tensor) else gather.ids
+    key = (ids.ctypes.data, ids.shape, ids.strides)
+    if key not in tables:
+        tables[key] = locality.tables(ids)
+    reads = len(ids) * gather.passes * gather.tables
+    row = gather.row_bytes
+    sizes = ((share, rows * row * gather.tables) for share, rows in tables[key])
+    return max((share * reads * roofs.row_seconds(row, size), size) for share, size in sizes)
 
 
 def ops_of(step: Step, roofs: Mapping[str, Roofs]) -> list[Op]:
     """Slowest first."""
-    limits = _Limits(roofs)
+    tables: _Tables = {}
     rows = defaultdict(list)
     for site, totals in step.totals_by_site.items():
-        rows[site.scope.name, site.op, site.phase].append((site, totals, limits.of(site, totals)))
+        limit = _limit(site, totals, roofs[site.device], tables)
+        rows[site.scope.name, site.op, site.phase].append((site, totals, limit))
     ops = []
     for (module, op, phase), parts in rows.items():
         site, _, main = max(parts, key=lambda part: part[1].seconds)
@@ -119,8 +117,3 @@ def ops_of(step: Step, roofs: Mapping[str, Roofs]) -> list[Op]:
             )
         )
     return sorted(ops, key=lambda op: -op.seconds)
-
-
-def seconds_by_bound(ops: list[Op], unattributed: float) -> dict[str, float]:
-    seconds = {bound: sum(op.seconds for op in ops if op.bound == bound) for bound in BOUNDS}
-    return seconds | {"overhead": seconds["overhead"] + unattributed}

@@ -1,15 +1,15 @@
 """Compares two records and gives the verdict, for `edgefuse regress compare` and `investigate`."""
 
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from edgefuse.regress import effects, suspects
-from edgefuse.regress.effects import TOTAL, Effect, Ratio, ratio_of
-from edgefuse.regress.record import COLD, MIN_ROUNDS, Record
+from edgefuse.regress.effects import Effect, Ratio, ratio_of
+from edgefuse.regress.record import COLD, MIN_ROUNDS, TOTAL, Record
 from edgefuse.regress.suspects import Suspect
 
 REGRESSION = "regression"
@@ -32,9 +32,7 @@ class Comparison:
     total: Ratio | None = None  # where it is worst, or else over all cases
     shape: str | None = None
     workloads: list[str] = field(default_factory=list)
-    counts: dict[str, tuple[int, int]] = field(
-        default_factory=dict
-    )  # before and after, of those that differ there
+    counts: dict[str, tuple[int, int]] = field(default_factory=dict)  # before and after, where they differ
     left_out: list[str] = field(default_factory=list)  # cases that only one record has
     steady: Ratio | None = None
     control: Ratio | None = None
@@ -104,10 +102,10 @@ def compare(before: Record, after: Record, threshold: float = THRESHOLD) -> Comp
 
     result = Comparison(NO_CHANGE, effects=effects.between(before, after, cases, threshold))
     result.left_out = [f"{name} at size {size}" for name, size in sorted({*before.cases} ^ {*after.cases})]
-    raw = result.total = overall(lambda each: sum(each.wall.values()))
+    raw = result.total = overall(lambda each: each.seconds(TOTAL))
     if before.control == after.control:
         result.control = overall(lambda each: each.control)
-        normalised = overall(lambda each: sum(each.wall.values()) / each.control)
+        normalised = overall(lambda each: each.seconds(TOTAL) / each.control)
         result.total = min(
             raw, normalised, key=lambda each: abs(np.log(each.high * each.low)) + np.log(each.high / each.low)
         )
@@ -120,7 +118,7 @@ def compare(before: Record, after: Record, threshold: float = THRESHOLD) -> Comp
             result.verdict = verdict
             _explain(result, before, after, changed_cases, sign, threshold)
             assert result.worst
-            where = [(result.worst.workload, result.worst.size)]
+            where = [result.worst.case]
             if all(each.steady for record in (before, after) for each in record.of(*where[0])):
                 result.steady = overall(lambda each: each.steady, where)
             return result
@@ -136,7 +134,7 @@ def compare(before: Record, after: Record, threshold: float = THRESHOLD) -> Comp
 
 def _net_seconds(all_effects: list[Effect], case: tuple[str, int]) -> float:
     """The seconds that a case gained. Work that only moved between phases is no change."""
-    real = [each for each in all_effects if each.is_real and (each.workload, each.size) == case]
+    real = [each for each in all_effects if each.is_real and each.case == case]
     parts = [each.added for each in real if each.phase == TOTAL] or [each.added for each in real]
     return sum(parts) if abs(sum(parts)) > sum(map(abs, parts)) / 3 else 0.0
 
@@ -149,7 +147,7 @@ def _explain(
     sign: int,
     threshold: float,
 ) -> None:
-    there = [each for each in result.effects if (each.workload, each.size) in changed_cases]
+    there = [each for each in result.effects if each.case in changed_cases]
     parts = [each for each in there if each.phase != TOTAL]
     parts = [each for each in parts if each.is_real and sign * each.added > 0] or parts or there
     shares = defaultdict[str, float](float)
@@ -161,18 +159,10 @@ def _explain(
     result.total = next(each.change for each in same if (each.size, each.phase) == (worst.size, TOTAL))
     result.shape = effects.shape([each for each in same if each.phase == phase], threshold)
     result.workloads = sorted({workload for workload, _ in changed_cases})
-    result.counts = _counts(before, after, [(worst.workload, worst.size)])
+    result.counts = _counts(before, after, [worst.case])
     result.suspects = suspects.ranked(before, after, phase)
 
 
-def typical_counts(record: Record, cases: list[tuple[str, int]]) -> Counter[str]:
-    total = Counter[str]()
-    for samples in (record.of(*case) for case in cases):
-        for name in dict.fromkeys(name for each in samples for name in each.counts):
-            total[name] += statistics.median_low(each.counts.get(name, 0) for each in samples)
-    return total
-
-
 def _counts(before: Record, after: Record, cases: list[tuple[str, int]]) -> dict[str, tuple[int, int]]:
-    old, new = typical_counts(before, cases), typical_counts(after, cases)
+    old, new = before.typical_counts(cases), after.typical_counts(cases)
     return {name: (old[name], new[name]) for name in {**old, **new} if old[name] != new[name]}

@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special, stats
 
-from edgefuse.regress.record import Record, Sample
+from edgefuse.regress.record import TOTAL, Record, Sample
 
-TOTAL = "total"
 _MAX_FALSE_DISCOVERY_RATE = 0.025
 _FLOOR_SHARE = 0.002  # of the total. It is added to each phase, so that an absent one has a logarithm
 _MIN_EFFECT_SHARE = 0.015  # of the total
@@ -61,9 +60,7 @@ def ratio_of(before: np.ndarray, after: np.ndarray) -> Ratio:
 
 
 def seconds(samples: list[Sample], phase: str) -> np.ndarray:
-    return np.array(
-        [sum(each.wall.values()) if phase == TOTAL else each.wall.get(phase, 0) for each in samples]
-    )
+    return np.array([each.seconds(phase) for each in samples])
 
 
 @dataclass(frozen=True)
@@ -74,22 +71,26 @@ class Effect:
     before: float  # median seconds
     whole: float  # the median total before
     change: Ratio
-    raw: Ratio  # not normalised by the control
     is_real: bool = False
+
+    @property
+    def case(self) -> tuple[str, int]:
+        return self.workload, self.size
 
     @property
     def added(self) -> float:
         return (self.before + _FLOOR_SHARE * self.whole * (self.phase != TOTAL)) * (self.change.ratio - 1)
 
 
-def _effects_of_case(workload: str, size: int, sides: list[list[Sample]], same_control: bool) -> list[Effect]:
+def _effects_of_case(old: Record, new: Record, case: tuple[str, int]) -> list[Effect]:
+    sides = [old.of(*case), new.of(*case)]
     whole = max(float(np.median(seconds(sides[0], TOTAL))), 1e-9)
     phases = list(dict.fromkeys(phase for side in sides for each in side for phase in each.wall))
     typical = {phase: float(np.median(seconds(sides[0], phase))) for phase in (*phases, TOTAL)}
     logs = {
         phase: [np.log(seconds(side, phase) + _FLOOR_SHARE * whole) for side in sides] for phase in typical
     }
-    controls = [np.log([each.control for each in side]) * same_control for side in sides]
+    controls = [np.log([each.control for each in side]) * (old.control == new.control) for side in sides]
     effects = []
     for phase, (before, after) in logs.items():
         # A change must show both in the raw times and against the control, so the weaker of the two counts.
@@ -113,19 +114,13 @@ def _effects_of_case(workload: str, size: int, sides: list[list[Sample]], same_c
             explains_most = abs(math.log(close.ratio)) > abs(math.log(weaker.ratio)) / 2
             if is_supported and explains_most and 2 * close.p < change.p:
                 change = replace(close, p=2 * close.p)  # doubled for the second try
-        effects.append(Effect(workload, size, phase, typical[phase], whole, change, raw))
+        effects.append(Effect(*case, phase, typical[phase], whole, change))
     return effects
 
 
 def between(before: Record, after: Record, cases: list[tuple[str, int]], threshold: float) -> list[Effect]:
     """An effect is real if it is large, matters to the total, and survives Benjamini and Hochberg's correction."""
-    effects = [
-        effect
-        for case in cases
-        for effect in _effects_of_case(
-            *case, [before.of(*case), after.of(*case)], before.control == after.control
-        )
-    ]
+    effects = [effect for case in cases for effect in _effects_of_case(before, after, case)]
     corrected = stats.false_discovery_control([effect.change.p for effect in effects])
 
     def is_real(effect: Effect, p: float) -> bool:

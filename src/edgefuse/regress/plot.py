@@ -12,8 +12,8 @@ from matplotlib.ticker import FuncFormatter
 
 from edgefuse.core.units import printable
 from edgefuse.regress.comparison import Comparison
-from edgefuse.regress.effects import TOTAL, Effect, seconds
-from edgefuse.regress.record import Record
+from edgefuse.regress.effects import Effect, seconds
+from edgefuse.regress.record import TOTAL, Record
 from edgefuse.regress.suspects import PHASES
 
 _COLOURS = dict(zip(PHASES, colormaps["tab10"]([0, 1, 2, 3, 4, 5, 9, 8, 6, 0, 7]), strict=True))
@@ -66,17 +66,12 @@ def _lines(axes: Axes, effects: list[Effect], sizes: list[int]) -> None:
         mine = [each for each in effects if each.phase == phase]
         places = [sizes.index(each.size) + (at - len(shown) / 2) * 0.03 for each in mine]
         ratios = [each.change.ratio for each in mine]
-        errors = [
-            [each.change.ratio - each.change.low for each in mine],
-            [each.change.high - each.change.ratio for each in mine],
-        ]
+        errors = np.abs([(e.change.ratio - e.change.low, e.change.high - e.change.ratio) for e in mine]).T
         style: dict[str, Any] = {
             "color": "black" if phase == TOTAL else _COLOURS.get(phase),
             "alpha": 1 if any(each.is_real for each in mine) else 0.4,
         }
-        axes.errorbar(
-            places, ratios, np.abs(errors), marker="o", label=TOTAL if phase == TOTAL else None, **style
-        )
+        axes.errorbar(places, ratios, errors, marker="o", label=TOTAL if phase == TOTAL else None, **style)
     ratios = [each.change.ratio for each in effects if each.phase in shown]
     axes.set_ylim(max(min([*ratios, 1]) - 0.25, 0), max([*ratios, 1]) * 1.25)
     axes.axhline(1, color="grey", linewidth=1)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import statistics
 import types
 import typing
+from collections import Counter
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from edgefuse.regress.environment import RegressError
 
 MIN_ROUNDS = 3
 COLD = "cold"
+TOTAL = "total"
 _MAX_NUMBER = 1e15
 
 
@@ -29,6 +32,9 @@ class Sample:
     cache_hits: int
     control: float  # seconds, the mean of those just before and after
     busy: float  # the share of the cores that other work held
+
+    def seconds(self, phase: str) -> float:
+        return sum(self.wall.values()) if phase == TOTAL else self.wall.get(phase, 0)
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,13 @@ class Record:
     @property
     def cases(self) -> list[tuple[str, int]]:
         return sorted({(each.workload, each.size) for each in self.samples})
+
+    def typical_counts(self, cases: list[tuple[str, int]]) -> Counter[str]:
+        total = Counter[str]()
+        for samples in (self.of(*case) for case in cases):
+            for name in dict.fromkeys(name for each in samples for name in each.counts):
+                total[name] += statistics.median_low(each.counts.get(name, 0) for each in samples)
+        return total
 
     def save(self, path: Path) -> None:
         text = json.dumps(formats.COMPILE_RECORD.with_header(asdict(self)), indent=1)

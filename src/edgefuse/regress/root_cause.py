@@ -70,9 +70,8 @@ class Search:
         return Cause("nothing that was recorded", "keep the environment from before")
 
     def _by_trial(self) -> Cause | None:
-        has_untried_suspect = (
-            False  # if a likely one cannot be tried, minutes on unlikely ones would be wasted
-        )
+        # If a likely one cannot be tried, minutes on unlikely ones would be wasted.
+        has_untried_suspect = False
         for candidate in self._candidates():
             if has_untried_suspect and candidate.is_unlikely:
                 continue
@@ -116,7 +115,7 @@ class Search:
         if len({each.record.packages["python"].rpartition(".")[0] for each in self.measurements}) > 1:
             return  # its extension modules would not load
         before, after = self.environments
-        old, new = (each.entries for each in self.measurements)
+        old, new = (each.facts["entries"] for each in self.measurements)
         changed = [e for e in self.found.suspects if e.kind == "package" and e.name in old and e.name in new]
         for at, suspect in enumerate(changed[:_MAX_PACKAGES]):
             undone = replace(after, overlay=self._overlay(f"old-{at}", old[suspect.name]))
@@ -141,7 +140,7 @@ class Search:
         except RegressError as error:
             self.trials.append(f"{trial}: it does not run ({str(error).splitlines()[-1]})")
             return None
-        found = effects.between(records[0].record, records[1].record, [(worst.workload, worst.size)], 0)
+        found = effects.between(records[0].record, records[1].record, [worst.case], 0)
         return next((each.change for each in found if each.phase == worst.phase), Ratio(1, 1, 1, 1))
 
     def _share(self, ratio: float) -> float:
@@ -150,9 +149,8 @@ class Search:
 
     def _is_unclear(self, change: Ratio) -> bool:
         """It could be nothing, and it could be the regression."""
-        return (change.p >= _SIGNIFICANCE_LEVEL or change.ratio < 1) and self._share(
-            change.high
-        ) >= _MIN_EXPLAINED_SHARE
+        could_be_nothing = change.p >= _SIGNIFICANCE_LEVEL or change.ratio < 1
+        return could_be_nothing and self._share(change.high) >= _MIN_EXPLAINED_SHARE
 
     def _explains(self, fast: Environment, slow: Environment, trial: str) -> bool | None:
         """None if the trial does not run."""

@@ -1,6 +1,7 @@
 """Runs a sweep of workloads and sizes into records: of one environment, or of several that take turns."""
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -32,14 +33,9 @@ class Sweep:
 
 @dataclass
 class Measurement:
-    """A record, and what must stay on this machine: where the environment keeps each package."""
+    """One environment's part of a sweep. Its "entries", where it keeps each package, must stay out of its record."""
 
-    record: Record
-    entries: dict[str, list[str]]
-
-
-@dataclass
-class _EnvironmentRun:
+    sweep: Sweep
     environment: Environment
     sampler: Sampler
     facts: dict[str, dict[str, Any]] = field(default_factory=lambda: {name: {} for name in _FACTS})
@@ -65,8 +61,8 @@ class _EnvironmentRun:
                     "commit it, or put its package's folder on PYTHONPATH"
                 )
 
-    def cache_state(self, warm: bool) -> str:
-        if warm:
+    def _cache_state(self) -> str:
+        if self.sweep.warm:
             return "warm, as --warm asked"
         if hits := max(sample.cache_hits for sample in self.samples):
             return f"warm: the workload brought a cache of its own, with up to {hits} hits a run"
@@ -77,24 +73,24 @@ class _EnvironmentRun:
                     return f"warm: only the first run of {workload} had {count} {name}, so something kept its work"
         return COLD
 
-    def measurement(self, sweep: Sweep) -> Measurement:
+    @functools.cached_property
+    def record(self) -> Record:
         method = {
-            "process": "forked after the imports" if sweep.fork else "a new interpreter",
+            "process": "forked after the imports" if self.sweep.fork else "a new interpreter",
             "steps": str(_STEPS),
             "imports": "not timed",
             "phases without a hook": ", ".join(sorted(self.unmeasured)) or "none",
         }
-        record = Record(
+        return Record(
             time=time.time(),
             method=method,
-            cache=self.cache_state(sweep.warm),
+            cache=self._cache_state(),
             hardware=control.hardware(),
             control=control.identity(),
             commit=self.environment.tree.commit if self.environment.tree else None,
             samples=self.samples,
             **{name: self.facts[name] for name in ("packages", "settings", "sources")},
         )
-        return Measurement(record, self.facts["entries"])
 
 
 def measure(sweep: Sweep, *environments: Environment) -> list[Measurement]:
@@ -104,7 +100,7 @@ def measure(sweep: Sweep, *environments: Environment) -> list[Measurement]:
     with contextlib.ExitStack() as stack:
         fork = sweep.fork and hasattr(os, "fork")
         sides = [
-            _EnvironmentRun(each, stack.enter_context(Sampler(each, fork, sweep.warm)))
+            Measurement(sweep, each, stack.enter_context(Sampler(each, fork, sweep.warm)))
             for each in environments
         ]
         sweep.log("warming up")
@@ -124,4 +120,4 @@ def measure(sweep: Sweep, *environments: Environment) -> list[Measurement]:
                 around: dict[str, Any] = {name: (before[name] + after[name]) / 2 for name in after}
                 side.samples.append(Sample(workload.name, size, at, **found, **around))
                 before = after
-        return [side.measurement(sweep) for side in sides]
+    return sides

@@ -1,6 +1,5 @@
 """Advice on which modules to rematerialise, found by replaying the lifetimes of a step's tensors."""
 
-import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -30,16 +29,13 @@ def bytes_in_use(lifetimes: Lifetimes) -> np.ndarray:
 
 def _calls(lifetimes: Lifetimes) -> dict[Scope, list[range]]:
     """For each inner module, the range of forward ops in each of its calls."""
-    inside = defaultdict(list)
-    for at, record in enumerate(lifetimes.ops):
-        for scope in record.scope.ancestry() if record.origin is None else ():
+    calls: dict[Scope, list[range]] = defaultdict(list)
+    for at, where in enumerate(lifetimes.ops):
+        for scope in where.scope.ancestry() if where.origin is None else ():
             if scope.path and scope.kind not in ("ModuleList", "ModuleDict"):
-                inside[scope].append(at)
-    calls = {}
-    for scope, ops in inside.items():
-        consecutive = itertools.groupby(enumerate(ops), lambda pair: pair[1] - pair[0])
-        runs = ([at for _, at in run] for _, run in consecutive)
-        calls[scope] = [range(run[0], run[-1] + 1) for run in runs]
+                own = calls[scope]
+                start = own.pop().start if own and own[-1].stop == at else at
+                own.append(range(start, at + 1))
     return calls
 
 
@@ -52,7 +48,7 @@ def _option(lifetimes: Lifetimes, scope: Scope, calls: list[range], origins: np.
             continue
         recomputed_at = int(backward[0])
         own, kept = np.zeros(len(call)), 0
-        seconds += sum(ops[at].seconds for at in call)
+        seconds += sum(lifetimes.seconds[at] for at in call)
         for lifetime in lifetimes.tensors:
             freed = end if lifetime.freed is None else lifetime.freed
             if lifetime.created in call:
@@ -60,7 +56,7 @@ def _option(lifetimes: Lifetimes, scope: Scope, calls: list[range], origins: np.
                 is_output = any(at >= call.stop and ops[at].origin is None for at in lifetime.readers)
                 if (
                     recomputed_at < freed <= backward[-1] + 1 and not is_output
-                ):  # it was saved for this backward alone
+                ):  # saved for this backward alone
                     change[call.stop : recomputed_at] -= lifetime.nbytes
                     kept += lifetime.nbytes
             elif (

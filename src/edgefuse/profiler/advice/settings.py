@@ -113,9 +113,7 @@ def huge_pages(evidence: Evidence) -> list[Advice]:
     if not (now and on_huge_pages):
         return []
     # Freeing is in no op, so the faults may take all but the time of the small ops.
-    small_ops = sum(totals.seconds for totals in step.totals_by_site.values()) - sum(
-        each.seconds for each in large
-    )
+    small_ops = step.op_seconds - sum(each.seconds for each in large)
     saved = min(now, 0.95 * (step.seconds - small_ops)) * (1 - on_huge_pages / now)
     finding = f"Each step has the system supply {step.page_faults:,.0f} fresh pages, one fault at a time"
     change = "Set THP_MEM_ALLOC_ENABLE=1 before Python starts, as `edgefuse run` does"

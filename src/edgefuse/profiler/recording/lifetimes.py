@@ -1,12 +1,13 @@
 """When each large tensor of a step is created, read and freed, counted in ops. The memory advice replays this."""
 
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import psutil
 import torch
-from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from edgefuse.core.trees import tensors_in
 from edgefuse.profiler.recording.scopes import Scope
 from edgefuse.profiler.recording.work import parts
 
@@ -22,25 +23,28 @@ class Lifetime:
     readers: list[int] = field(default_factory=list)
 
 
-@dataclass(slots=True)
-class OpRecord:
+class Location(NamedTuple):
+    """Where an op ran."""
+
     scope: Scope
+    phase: str
     origin: int | None  # for an op of backward, the op of forward that it belongs to; -1 if unknown
-    seconds: float
 
 
 class Lifetimes:
     def __init__(self) -> None:
         self.resident = int(psutil.Process().memory_info().rss)  # as the step began
-        self.ops: list[OpRecord] = []
+        self.ops: list[Location] = []
+        self.seconds: list[float] = []  # of each op
         self.tensors: list[Lifetime] = []
         # Torch's own weak reference, since a Python one would stop our kernels from reusing the memory.
         self._alive: dict[int, tuple[StorageWeakRef, Lifetime]] = {}
 
-    def add(self, record: OpRecord, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def add(self, where: Location, seconds: float, inputs: Any, outputs: Any) -> None:
         if (now := len(self.ops)) >= _MAX_OPS:
             return
-        self.ops.append(record)
+        self.ops.append(where)
+        self.seconds.append(seconds)
         for key in [key for key, (storage, _) in self._alive.items() if storage.expired()]:
             self._alive.pop(key)[1].freed = now
         read = {storage._cdata for storage in _storages(inputs)}
@@ -53,10 +57,10 @@ class Lifetimes:
                 self._alive[storage._cdata] = StorageWeakRef(storage), self.tensors[-1]
 
     def close(self) -> None:
-        self.add(OpRecord(Scope(""), None, 0), [], [])
+        self.add(Location(Scope(""), "forward", None), 0, [], [])
         self._alive.clear()
 
 
-def _storages(tensors: list[Tensor]) -> list[torch.UntypedStorage]:
-    dense = (part for tensor in tensors for part in parts(tensor))
+def _storages(tree: Any) -> list[torch.UntypedStorage]:
+    dense = (part for tensor in tensors_in(tree) for part in parts(tensor))
     return [part.untyped_storage() for part in dense if part.layout is torch.strided and part.is_cpu]

@@ -5,14 +5,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from edgefuse.core import decisions, internals
 from edgefuse.core.trees import tensors_in
 from edgefuse.profiler.recording import our_ops, torch_ops
-from edgefuse.profiler.recording.lifetimes import OpRecord
+from edgefuse.profiler.recording.lifetimes import Location
 from edgefuse.profiler.recording.scopes import UNKNOWN, Scope, ScopeFinder
 from edgefuse.profiler.recording.steps import Site, Step, Totals
 from edgefuse.profiler.recording.work import COUNTING_ERRORS, Kind, Work
@@ -20,12 +20,6 @@ from edgefuse.runtime.torch_state import flags_honoured, run_parts
 
 _now = time.perf_counter
 _MAX_ORIGINS = 200_000
-
-
-class _Location(NamedTuple):
-    scope: Scope
-    phase: str
-    origin: int | None  # in backward, the number of the forward op that this one differentiates
 
 
 class Recorder(internals.TorchDispatchMode):
@@ -69,7 +63,7 @@ class Recorder(internals.TorchDispatchMode):
                 self._nested[-1] += self.entry_cost + self.inner_cost
                 self.step.overhead += self.entry_cost + self.inner_cost
                 if self.step.lifetimes is not None and not self._counting:
-                    self._note_memory(self._locate(), 0, (args, tuple(kwargs.values())), out)
+                    self.step.lifetimes.add(self._locate(), 0, (args, tuple(kwargs.values())), out)
             return out
         op = torch_ops.describe(func)
         if op.composite and all(x.layout is torch.strided and not x.is_nested for x in tensors_in(args)):
@@ -135,7 +129,7 @@ class Recorder(internals.TorchDispatchMode):
             self.step.import_seconds += gap
         self._imported_modules = len(sys.modules)
 
-    def _locate(self) -> _Location:
+    def _locate(self) -> Location:
         scope = self._scopes.find(sys._getframe(2))
         node = internals.current_autograd_node()
         if node is None:
@@ -148,12 +142,12 @@ class Recorder(internals.TorchDispatchMode):
                     del self._sequence_numbers[: _MAX_ORIGINS // 2], self._origins[: _MAX_ORIGINS // 2]
                 self._sequence_numbers.append(count)
                 self._origins.append((scope, len(lifetimes.ops) if lifetimes else 0))
-            return _Location(scope, "forward", None)
+            return Location(scope, "forward", None)
         at = bisect.bisect_right(self._sequence_numbers, node._sequence_nr())
         forward_scope, origin = self._origins[at] if at < len(self._origins) else (UNKNOWN, -1)
         if scope and scope.kind:
-            return _Location(scope, "recomputed", origin)
-        return _Location(forward_scope, "backward", origin)
+            return Location(scope, "recomputed", origin)
+        return Location(forward_scope, "backward", origin)
 
     def _add(self, name: str, work: Work, seconds: float, inputs: Any, out: Any) -> Totals:
         where = self._locate()
@@ -171,14 +165,8 @@ class Recorder(internals.TorchDispatchMode):
                 totals.example.working_set = work.working_set
         totals.add(work, 1, seconds)
         if self.step.lifetimes is not None:
-            self._note_memory(where, seconds, inputs, out)
+            self.step.lifetimes.add(where, seconds, inputs, out)
         return totals
-
-    def _note_memory(self, where: _Location, seconds: float, inputs: Any, out: Any) -> None:
-        assert self.step.lifetimes is not None
-        self.step.lifetimes.add(
-            OpRecord(where.scope, where.origin, seconds), tensors_in(inputs), tensors_in(out)
-        )
 
 
 def _await_device(out: Any) -> None:

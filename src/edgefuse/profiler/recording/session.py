@@ -41,9 +41,7 @@ class Session:
         self._recorder = Recorder()
         self._recorded: deque[tuple[int, Step]] = deque(maxlen=_MAX_RECORDED_STEPS)
         self._first: Step | None = None
-        self._step_source: object = (
-            None  # this session if the user calls `step()`, or else one optimiser's id
-        )
+        self._step_source: object = None  # one optimiser's id, or this session if the user calls `step()`
         self._recording = False
         self._excess_overhead = 0.0  # in seconds; steps go unrecorded until it is paid off
         self.steps = 0
@@ -84,7 +82,7 @@ class Session:
             recorder.begin(step := Step())
             with recorder:
                 watched = seconds_per_call()
-            timed = sum(totals.seconds for totals in step.totals_by_site.values()) / _CALIBRATION_CALLS
+            timed = step.op_seconds / _CALIBRATION_CALLS
             trials.append((watched - timed - step.overhead / _CALIBRATION_CALLS, timed, seconds_per_call()))
         outside, timed, plain = map(statistics.median, zip(*trials, strict=True))
         recorder.entry_cost = max(outside - plain / 2, 0)
@@ -115,11 +113,11 @@ class Session:
         if step is not None:
             self._first = self._first or step
             self._recorded.append((self.steps, step))
+            if self.steps:
+                self._excess_overhead = step.overhead - step.wall * _MAX_OVERHEAD_SHARE
         else:
             self._excess_overhead -= (time.perf_counter() - self._step_started) * _MAX_OVERHEAD_SHARE
         self.steps += 1
-        if step is not None and self.steps > 1:
-            self._excess_overhead = step.overhead - step.wall * _MAX_OVERHEAD_SHARE
         self._begin_step(record=self._excess_overhead <= 0)
 
     def _switch(self, on: bool) -> None:

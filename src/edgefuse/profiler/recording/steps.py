@@ -53,6 +53,10 @@ class Step:
     def seconds(self) -> float:
         return self.wall - self.overhead - self.import_seconds
 
+    @property
+    def op_seconds(self) -> float:
+        return sum(totals.seconds for totals in self.totals_by_site.values())
+
 
 def combined(steps: list[Step], scale: float) -> Step:
     """The sum of the steps, times `scale`."""

@@ -150,12 +150,16 @@ def _stored_elements(tensor: Tensor) -> int:
     return distinct_bytes(tensor) // tensor.element_size()
 
 
-def _row_order(index: Tensor, row_bytes: float) -> Gather | None:
-    """An index that is broadcast along the features moves whole rows."""
-    ids = index.as_strided(index.shape[:1], index.stride()[:1]) if index.dim() else index
-    whole_rows = index.dim() == 1 or not any(index.stride()[1:])
-    usable = whole_rows and index.is_cpu and index.dtype in (torch.int32, torch.int64)
-    return Gather(ids, row_bytes) if usable and ids.numel() >= _MIN_GATHERED_ROWS else None
+def _note_rows(work: Work, table: Tensor, index: Tensor, elements: float) -> None:
+    """The shape of a gather or scatter of so many elements, and the order of the rows if it moves whole ones."""
+    width = int(elements / max(len(index), 1))
+    work.shape = (len(table), len(index), width)
+    # An index that is broadcast along the features moves whole rows.
+    whole_rows = width == math.prod(table.shape[1:]) and not any(index.stride()[1:])
+    usable = index.is_cpu and index.dtype in (torch.int32, torch.int64)
+    if whole_rows and usable and len(index) >= _MIN_GATHERED_ROWS:
+        ids = index.as_strided(index.shape[:1], index.stride()[:1])
+        work.gather = Gather(ids, width * table.element_size())
 
 
 def _gather(work: Work, stem: str, inputs: list[Tensor], table_bytes: int) -> None:
@@ -167,10 +171,7 @@ def _gather(work: Work, stem: str, inputs: list[Tensor], table_bytes: int) -> No
     work.kind = Kind.GATHER
     work.read += min(table_bytes, moved) - table_bytes
     work.flops = moved / table.element_size() if bag else 0
-    width = int(moved / table.element_size() / max(len(index), 1))
-    work.shape = (len(table), len(index), width)
-    if width == math.prod(table.shape[1:]):
-        work.gather = _row_order(index, width * table.element_size())
+    _note_rows(work, table, index, moved / table.element_size())
 
 
 def _count_in_place(work: Work, table: Tensor, elements: float) -> None:
@@ -206,10 +207,7 @@ def _scatter(work: Work, stem: str, args: tuple[Any, ...], inputs: list[Tensor],
         work.read -= max(distinct_bytes(values) - work.flops * values.element_size(), 0)
     if in_place:
         _count_in_place(work, table, work.flops)
-    width = int(work.flops / max(len(index), 1))
-    work.shape = (len(table), len(index), width)
-    if width == math.prod(table.shape[1:]):
-        work.gather = _row_order(index, width * table.element_size())
+    _note_rows(work, table, index, work.flops)
 
 
 def _collective(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Work:
