@@ -196,7 +196,7 @@ def job_arguments(module: str, job: Message) -> list[str]:
     return ["-P", "-m", module, json.dumps(job)]
 
 
-def serve(work: Callable[[Message, Callable[..., None]], Any]) -> None:
+def serve(work: Callable[[Message, Callable[..., None]], Any], exits_with_parent: bool = True) -> None:
     """The main function of a child. It calls `work(job, send)`, and sends the parent the result or the error."""
     to_parent = sys.stdout
 
@@ -208,7 +208,8 @@ def serve(work: Callable[[Message, Callable[..., None]], Any]) -> None:
         os.read(0, 1)
         os._exit(1)
 
-    threading.Thread(target=exit_when_stdin_closes, daemon=True).start()
+    if exits_with_parent:
+        threading.Thread(target=exit_when_stdin_closes, daemon=True).start()
     try:
         with contextlib.redirect_stdout(sys.stderr):
             send(result=work(json.loads(sys.argv[1]), send))

@@ -1,6 +1,8 @@
 """A process of the demo: one side, so that its peak memory is its own, or one worker of a sharded job."""
 
+import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -125,4 +127,7 @@ def train_sharded(options: dict[str, Any], send: Callable[..., None]) -> dict[st
 
 
 if __name__ == "__main__":
-    subprocesses.serve(lambda job, send: (train_sharded if "mesh" in job else train)(job, send))
+    if "mesh" in json.loads(sys.argv[1]):
+        subprocesses.serve(train_sharded)
+    else:  # a thread that watched the parent would make dropout run stock
+        subprocesses.serve(train, exits_with_parent=False)
