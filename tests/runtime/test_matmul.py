@@ -111,7 +111,7 @@ def test_the_gradient_of_a_bias_is_ours_when_the_weight_is_frozen(ran):
 def test_streamed_results_have_the_same_bits(width, ran, monkeypatch):
     tensors = torch.randn(ROWS, 48), torch.randn(width, 48), torch.randn(width)
     plain = results(linear, *tensors)
-    monkeypatch.setattr(memory, "_STREAMED", 0)
+    monkeypatch.setattr(memory, "_MIN_STREAMED_BYTES", 0)
     assert memory.is_streamed(plain[0])
     torch.testing.assert_close(results(linear, *tensors), plain, rtol=0, atol=0)
 
