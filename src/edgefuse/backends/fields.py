@@ -1,12 +1,7 @@
 """Parses schedules written as text, for `configure`, the tuner and its store. One text may serve both back ends."""
 
-from dataclasses import asdict, replace
-from typing import Any, TypeVar
-
 from edgefuse.backends.cpu.schedule import LARGEST_TILE
 from edgefuse.graph.indices import LOOKAHEAD
-
-S = TypeVar("S", bound=Any)
 
 _RANGES = {
     "panel": (1, 512),
@@ -41,9 +36,3 @@ def parse_fields(text: str) -> dict[str, int]:
     if not fields:
         raise ValueError('the schedule is empty; write fields such as "panel=32 prefetch=0", or "auto"')
     return fields
-
-
-def pinned(schedule: S, text: str) -> S:
-    """`schedule` with those fields of `text` that its back end has."""
-    fields = {name: value for name, value in parse_fields(text).items() if name in asdict(schedule)}
-    return replace(schedule, **fields)

@@ -38,7 +38,8 @@ def as_rows(read: Input, tensor: Tensor) -> Tensor:
 
 
 def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
-    program, dtype = task.program, getattr(torch, task.arithmetic)
+    program = task.program
+    dtype = getattr(torch, task.arithmetic)
     device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), torch.device("cpu"))
     tensors = {name: tensor.to(device) for name, tensor in tensors.items()}  # a graph's own are on the CPU
     for read, stored in zip(program.inputs, task.dtypes, strict=True):
@@ -65,11 +66,10 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
             scores = evaluate(program.score, on_edges, dtype).expand(*shape, 1)
             out = out * _softmax(scores, targets, nodes, tensors)
         out = _reduce(out, ends[program.domain], nodes, program.reduce)
-        for home, message in zip(program.side_outputs, program.also, strict=False):
-            values = evaluate(message, on_edges, dtype).expand(*shape, task.width if home.wide else 1)
-            tensors[home.name].copy_(
-                _reduce(values, ends[program.domain], nodes, "sum").view_as(tensors[home.name])
-            )
+        for output, message in zip(program.side_outputs, program.also, strict=False):
+            values = evaluate(message, on_edges, dtype).expand(*shape, task.width if output.wide else 1)
+            totals = _reduce(values, ends[program.domain], nodes, "sum")
+            tensors[output.name].copy_(totals.view_as(tensors[output.name]))
     if program.epilogue is not None:
         out = evaluate(program.epilogue, on_nodes, dtype)
     if task.result == BITS:
@@ -90,12 +90,12 @@ def _softmax(scores: Tensor, targets: Tensor, nodes: int, tensors: Mapping[str, 
 
 
 def _reduce(messages: Tensor, index: Tensor, nodes: int, reduce: str) -> Tensor:
-    shape, as_column = (nodes, *messages.shape[1:]), (-1, *[1] * (messages.dim() - 1))
+    shape = (nodes, *messages.shape[1:])
     if reduce == "sum":
         return messages.new_zeros(shape).index_add(0, index, messages)
+    as_column = (-1, *[1] * (messages.dim() - 1))
     # torch counts the starting value as a tie when it shares out the gradient. NaN ties with nothing.
     empty = torch.ones(nodes, dtype=torch.bool, device=index.device).index_fill(0, index, False)
     start = torch.where(empty.view(as_column), 0.0, messages.new_full(shape, float("nan")))
-    return start.scatter_reduce(
-        0, index.view(as_column).expand_as(messages), messages, f"a{reduce}", include_self=False
-    )
+    index = index.view(as_column).expand_as(messages)
+    return start.scatter_reduce(0, index, messages, f"a{reduce}", include_self=False)

@@ -97,12 +97,12 @@ class Program:
         return tuple(Input(f"also {at}", self.domain, expr.wide) for at, expr in enumerate(self.also))
 
     @property
-    def _roots(self) -> tuple[Expr, ...]:
+    def roots(self) -> tuple[Expr, ...]:
         return self.on_edges if self.epilogue is None else (*self.on_edges, self.epilogue)
 
     @functools.cached_property
     def inputs(self) -> tuple[Input, ...]:
-        return tuple(inputs_of(*self._roots))
+        return tuple(inputs_of(*self.roots))
 
     @functools.cached_property
     def wide(self) -> bool:
@@ -110,7 +110,7 @@ class Program:
 
     @functools.cached_property
     def sums_features(self) -> bool:
-        return any(isinstance(expr, FeatureSum) for expr in walk(*self._roots))
+        return any(isinstance(expr, FeatureSum) for expr in walk(*self.roots))
 
     def with_inputs(self, changes: dict[Expr, Expr], domain: Domain | None = None) -> Program:
         """The same program, with each key of `changes` replaced by its value."""

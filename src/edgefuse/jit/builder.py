@@ -5,7 +5,7 @@ which the threads claim work; the rest are the arguments, in the order that they
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from llvmlite import ir
 
@@ -36,6 +36,8 @@ class Variable:
 
 
 class Builder:
+    variable = Variable
+
     def __init__(self, name: str, target: Target) -> None:
         self.name = name
         self.target = target
@@ -86,9 +88,6 @@ class Builder:
     def constant(self, number: float, dtype: str = "int64") -> Value:
         return Value(self._code, STORAGE[dtype](number))
 
-    def variable(self, initial: Value) -> Variable:
-        return Variable(initial)
-
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
         """while condition(): ..."""
@@ -110,10 +109,8 @@ class Builder:
             yield index
             counter.value = index + step
 
-    @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        with self._code.if_then(condition.raw):
-            yield
+    def when(self, condition: Value) -> AbstractContextManager[object]:
+        return self._code.if_then(condition.raw)
 
     @contextmanager
     def claim(self, count: Value) -> Iterator[Value]:
@@ -176,7 +173,7 @@ class Builder:
         else:
             yield
 
-    def finish(self) -> str:
+    def to_ir(self) -> str:
         """End the kernel and return its LLVM IR."""
         self._code.ret_void()
         return str(self._module)

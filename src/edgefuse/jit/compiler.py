@@ -10,8 +10,7 @@ import functools
 import gc
 import itertools
 import time
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from edgefuse.core import compat, process, settings, watch
@@ -35,24 +34,20 @@ def compiled(generator: Generator, *parameters: Hashable) -> Kernel:
     if key not in _kernels:
         with process.lock:
             if key not in _kernels:
-                try:
-                    with _gc_disabled():
-                        _kernels[key] = _compile(generator, parameters)
-                except (ImportError, OSError, RuntimeError, MemoryError) as error:
-                    _kernels[key] = str(error) or type(error).__name__
+                _kernels[key] = _kernel_or_reason(generator, parameters)
     kernel = _kernels[key]
     if isinstance(kernel, str):
         raise CompileError(kernel)
     return kernel
 
 
-@contextmanager
-def _gc_disabled() -> Iterator[None]:
-    """The IR's many objects would set off a full collection, which takes longer than the compile."""
+def _kernel_or_reason(generator: Generator, parameters: tuple[Hashable, ...]) -> Kernel | str:
     was_enabled = gc.isenabled()
-    gc.disable()
+    gc.disable()  # the IR's many objects would set off a full collection, which takes longer than the compile
     try:
-        yield
+        return _compile(generator, parameters)
+    except (ImportError, OSError, RuntimeError, MemoryError) as error:
+        return str(error) or type(error).__name__
     finally:
         if was_enabled:
             gc.enable()
@@ -90,7 +85,7 @@ def _optimised(target: Target, generator: Generator, parameters: tuple[Hashable,
 
     builder = Builder(f"{generator.__name__.lstrip('_')}_{next(_serial)}", target)
     generator(builder, *parameters)
-    module = _parse(builder.finish(), target)
+    module = _parse(builder.to_ir(), target)
     _optimise(module, target)
     return builder, module
 

@@ -13,9 +13,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from edgefuse.jit.values import Value
 
-_INF = float("inf")
-_NAN = float("nan")
-
 
 @dataclass(frozen=True)
 class _Format:
@@ -51,9 +48,8 @@ def _exponential(x: Value) -> tuple[Value, Value, Value]:
     shifted = magic.plus_product(x, x.like(1 / math.log(2)))
     n = shifted - magic
     r = x.plus_product(n, x.like(-form.ln2[0])).plus_product(n, x.like(-form.ln2[1]))
-    small = r.plus_product(
-        r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
-    )
+    coefficients = [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)]
+    small = r.plus_product(r * r, _polynomial(r, coefficients))
     result = small + 1.0
     if result.can_scale:  # one instruction, with the same bits
         return result.scaled(n), n, small
@@ -92,14 +88,14 @@ def log(x: Value) -> Value:
     s = (fraction - 1.0) / (fraction + 1.0)
     series = s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(form.log_terms)])
     result = series.plus_product(n, x.like(form.ln2[1])).plus_product(n, x.like(form.ln2[0]))
-    special = (x < 0.0).select(x.like(_NAN), x.equals(0.0).select(x.like(-_INF), x))
-    return ((x > 0.0) & (x < _INF)).select(result, special)
+    special = (x < 0.0).select(x.like(math.nan), x.equals(0.0).select(x.like(-math.inf), x))
+    return ((x > 0.0) & (x < math.inf)).select(result, special)
 
 
 def log1p(x: Value) -> Value:
     rounded = x + 1.0
     corrected = log(rounded) * (x / (rounded - 1.0))  # undoes the rounding of 1 + x
-    return rounded.equals(1.0).select(x, x.equals(_INF).select(x, corrected))
+    return rounded.equals(1.0).select(x, x.equals(math.inf).select(x, corrected))
 
 
 # -ln(erfc(x)) / x as a polynomial, fitted by weighted least squares from 0 to a limit. Beyond that, erf rounds to 1.
@@ -130,7 +126,8 @@ def erf(x: Value) -> Value:
 
 
 # 1 / pi in pieces so short that their products with a float32 are exact in float64, for any exponent that it has.
-_INVERSE_PI, _INVERSE_PI_BITS = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820F, 196
+_INVERSE_PI = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820F
+_INVERSE_PI_BITS = 196
 _PIECE_BITS = 28
 _INVERSE_PI_PIECES = [
     math.ldexp(_INVERSE_PI >> _INVERSE_PI_BITS - end & (1 << _PIECE_BITS) - 1, -end)
@@ -154,11 +151,11 @@ def _sine(x: Value, phase: float) -> Value:
 
 
 def sin(x: Value) -> Value:
-    return x.equals(0.0).select(x, _sine(x, 0.0)) if x.dtype == "float32" else x.from_library("sin")
+    return x.equals(0.0).select(x, _sine(x, 0.0)) if x.dtype == "float32" else x.unary("sin")
 
 
 def cos(x: Value) -> Value:
-    return _sine(x, 0.5) if x.dtype == "float32" else x.from_library("cos")
+    return _sine(x, 0.5) if x.dtype == "float32" else x.unary("cos")
 
 
 def split_mix(key: Value, number: Value) -> Value:

@@ -143,22 +143,19 @@ class Value:
     def __neg__(self) -> Value:
         return self._new(self.code.fneg(self.raw) if self.is_float else self.code.neg(self.raw))
 
-    def _unary(self, name: str) -> Value:
+    def unary(self, name: str) -> Value:
+        """An LLVM intrinsic. One such as "sin" calls the C library, for one lane at a time."""
         kind = self.raw.type
         return self._new(intrinsic(self.code, f"llvm.{name}.{_suffix(kind)}", kind, self.raw))
 
     def __abs__(self) -> Value:
-        return self._unary("fabs")
+        return self.unary("fabs")
 
     def sqrt(self) -> Value:
-        return self._unary("sqrt")
+        return self.unary("sqrt")
 
     def nearest_whole(self) -> Value:
-        return self._unary("rint")
-
-    def from_library(self, function: str) -> Value:
-        """A function of the C library, such as "sin", which is called for one lane at a time."""
-        return self._unary(function)
+        return self.unary("rint")
 
     @property
     def can_scale(self) -> bool:

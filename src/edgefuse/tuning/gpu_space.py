@@ -1,7 +1,6 @@
 """The search space of GPU schedules, and the rule that picks the first. It has the same methods as `space.Space`."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -15,6 +14,7 @@ from edgefuse.backends.triton.schedule import Schedule, panel_shape, power_of_tw
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Domain, walk
 from edgefuse.ir.program import Task
+from edgefuse.tuning.space import BaseSpace
 
 _THREADS_PER_WARP = 32
 _ELEMENTS_PER_THREAD = 4  # one 128-bit load of float32
@@ -23,22 +23,18 @@ _MIN_TIMED_WORK = 1 << 24  # features times edges; a shorter kernel is lost in t
 
 
 @dataclass(frozen=True)
-class GpuSpace:
+class GpuSpace(BaseSpace):
     schedule_type: ClassVar[type] = Schedule
     max_challengers: ClassVar[int] = 5  # Triton takes about a second to compile each
     revision: ClassVar[int] = 1  # as in `Space`
 
-    task: Task
     device: torch.device
-    rows: int
-    columns: int
-    edges: int
 
     @classmethod
     def of(cls, task: Task, topology: Topology, device: torch.device) -> "GpuSpace":
         sizes = (topology.num_sources, topology.num_targets)
         rows, columns = sizes if task.program.domain is Domain.SOURCE else sizes[::-1]
-        return cls(task, device, rows, columns, topology.num_edges)
+        return cls(task, rows, columns, topology.num_edges, device)
 
     @property
     def is_small(self) -> bool:
@@ -53,8 +49,7 @@ class GpuSpace:
 
     def timed(self, call: Callable[[], Tensor]) -> tuple[Tensor, float]:
         if self.device.type != "cuda":
-            started = time.perf_counter()
-            return call(), time.perf_counter() - started
+            return super().timed(call)
         with torch.cuda.device(self.device):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
@@ -81,7 +76,7 @@ class GpuSpace:
         heads, features = panel_shape(self.task)
         warps = max(4, heads * features // (8 * _ELEMENTS_PER_THREAD * _THREADS_PER_WARP))
         block = warps * _THREADS_PER_WARP * min(_ELEMENTS_PER_THREAD, features) // (heads * features)
-        is_long = len({node for root in self.task.program.on_edges for node in walk(root)}) > 12
+        is_long = len(walk(*self.task.program.on_edges)) > 12
         unroll = 2 if is_long or self.edges < 4 * self.rows else 4
         if compiler.is_interpreted():  # whose time grows with the number of programs
             block = 256
@@ -96,8 +91,3 @@ class GpuSpace:
             replace(best, unroll=best.unroll // 2),
         ]
         return [each for each in dict.fromkeys(map(self.fit, neighbours)) if each != best]
-
-    def graph_key(self) -> dict[str, int | bool]:
-        """Graphs that agree on this share their stored choices."""
-        sizes = {"rows": self.rows, "columns": self.columns, "degree": self.edges / max(self.rows, 1)}
-        return {name: 1 << round(math.log2(max(size, 1))) for name, size in sizes.items()}

@@ -35,16 +35,35 @@ _LOCALITY_SAMPLE_EDGES = 512
 
 
 @dataclass(frozen=True)
-class Space:
-    schedule_type: ClassVar[type] = Schedule
-    max_challengers: ClassVar[int] = 12
-    # Raise this when a schedule comes to run other code, so that stored races are run again.
-    revision: ClassVar[int] = 1
+class BaseSpace:
+    """What the search spaces of the CPU and the GPU share."""
 
     task: Task
     rows: int
     columns: int
     edges: int
+
+    @functools.cached_property
+    def _degree(self) -> float:
+        return self.edges / max(self.rows, 1)
+
+    def timed(self, call: Callable[[], Tensor]) -> tuple[Tensor, float]:
+        started = time.perf_counter()
+        return call(), time.perf_counter() - started
+
+    def graph_key(self) -> dict[str, int | bool]:
+        """Graphs that agree on this share their stored choices."""
+        sizes = {"rows": self.rows, "columns": self.columns, "degree": self._degree}
+        return {name: 1 << round(math.log2(max(size, 1))) for name, size in sizes.items()}
+
+
+@dataclass(frozen=True)
+class Space(BaseSpace):
+    schedule_type: ClassVar[type] = Schedule
+    max_challengers: ClassVar[int] = 12
+    # Raise this when a schedule comes to run other code, so that stored races are run again.
+    revision: ClassVar[int] = 1
+
     local: bool  # most sources lie near their targets, and are in cache without any help
 
     @classmethod
@@ -60,10 +79,6 @@ class Space:
     def runner(self, topology: Topology, schedule: Schedule) -> Runner:
         return Runner(self.task, topology, schedule)
 
-    def timed(self, call: Callable[[], Tensor]) -> tuple[Tensor, float]:
-        started = time.perf_counter()
-        return call(), time.perf_counter() - started
-
     def needs_order(self, schedule: Schedule) -> bool:
         return bool(schedule.order)
 
@@ -71,10 +86,6 @@ class Space:
         """A key for the layout that a challenger needs and the best schedule does not hold, if there is one."""
         needs = (schedule.tile, schedule.order) not in ((0, 0), (0, best.order), (best.tile, best.order))
         return (self.task.program.domain, schedule.tile, schedule.order) if needs else None
-
-    @functools.cached_property
-    def _degree(self) -> float:
-        return self.edges / max(self.rows, 1)
 
     @functools.cached_property
     def _width(self) -> int:
@@ -204,10 +215,7 @@ class Space:
             yield replace(best, stream=1 - best.stream)
 
     def graph_key(self) -> dict[str, int | bool]:
-        """Graphs that agree on this share their stored choices."""
-        sizes = {"rows": self.rows, "columns": self.columns, "degree": self._degree}
-        rounded = {name: 1 << round(math.log2(max(size, 1))) for name, size in sizes.items()}
-        return rounded | {"local": self.local}
+        return super().graph_key() | {"local": self.local}
 
 
 def _is_local(rows: Rows) -> bool:

@@ -1,13 +1,14 @@
 """The runtime's way to a kernel: runs a task on a schedule that is pinned, given by the rule, or found by a race."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from edgefuse.backends import fields
 from edgefuse.backends.cpu.runner import is_small
+from edgefuse.backends.fields import parse_fields
 from edgefuse.core import decisions, settings
 from edgefuse.core.decisions import Choice
 from edgefuse.graph.topology import Topology
@@ -53,5 +54,8 @@ def _run(
 
 
 def _untuned_runner(space: Any, topology: Topology, pinned: str) -> tuple[Any, Choice]:
-    schedule = space.rule() if pinned == "auto" else space.fit(fields.pinned(space.rule(), pinned))
+    schedule = space.rule()
+    if pinned != "auto":  # the text may also name fields of the other back end
+        fields = {name: value for name, value in parse_fields(pinned).items() if name in vars(schedule)}
+        schedule = space.fit(replace(schedule, **fields))
     return space.runner(topology, schedule), Choice(str(schedule), "rule" if pinned == "auto" else "pinned")

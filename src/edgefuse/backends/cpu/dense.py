@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder, Variable
     from edgefuse.jit.values import Array, Value
 
-GROUP = 12  # rows of a result that are finished together; every tile's height divides it
+GROUP = 12  # rows of a result that are computed together; every tile's height divides it
 # These fix the order of the sums, here and in `sparse_input`. Stored plans depend on the first two for their bits.
 RUN = 256  # products summed in a row before they join the total, which keeps the error near that of a BLAS
 _NARROW_RUN = 32  # the same, for a result of up to 8 features
@@ -41,10 +41,15 @@ class Panels:
     @classmethod
     def of(cls, target: Target, width: int, sparse: bool) -> Panels:
         lanes = target.vector_bytes // 4
-        whole, vectors = 64 // lanes if sparse else target.registers // 8, -(-width // lanes)
+        whole = 64 // lanes if sparse else target.registers // 8
+        vectors = -(-width // lanes)
         # A panel of one vector has too few sums to hide its loads, so that vector joins the panel before it.
         last = vectors if vectors <= whole + 1 else (vectors - 2) % whole + 2
         return cls(lanes, whole * lanes if vectors > last else 0, width - (vectors - last) * lanes)
+
+    @property
+    def widest(self) -> int:
+        return max(self.whole, self.padded(self.last))
 
     def counts(self, features: int) -> list[int]:
         return [min(self.lanes, features - at) for at in range(0, features, self.lanes)]
@@ -62,11 +67,8 @@ class Panels:
 
 
 def tile_height(k: Builder, vectors: int) -> int:
-    return next(
-        rows
-        for rows in (12, 6, 4, 3, 2, 1)
-        if (rows + 1) * vectors < k.target.registers and rows <= 6 * vectors
-    )
+    fitting = (rows for rows in (12, 6, 4, 3, 2, 1) if (rows + 1) * vectors < k.target.registers)
+    return next(rows for rows in fitting if rows <= 6 * vectors)
 
 
 def zeros(k: Builder, lanes: int, count: int) -> list[Variable]:
@@ -95,8 +97,11 @@ def tile(
     return [[total.value for total in totals] for totals in sums]
 
 
-def add_into(array: Array, value: Value) -> None:
-    array.store(array.load(value.lanes, value.lanes) + value, value.lanes)
+def add_into(array: Array, *vectors: Value) -> None:
+    """Adds to the consecutive vectors that start at `array`."""
+    for v, value in enumerate(vectors):
+        place = array + v * value.lanes
+        place.store(place.load(value.lanes, value.lanes) + value, value.lanes)
 
 
 def clear(k: Builder, array: Array, count: Value) -> None:
@@ -117,7 +122,8 @@ def each_output(k: Builder) -> Iterator[tuple[Array, Array]]:
 @contextmanager
 def each_gradient(k: Builder, segment: Value) -> Iterator[tuple[Array, Value, Array]]:
     """A loop over the projections: each one's gradient, its row stride, and its sums over `segment`."""
-    gradients, count = k.array("gradients", "int64"), k.integer("projections")
+    gradients = k.array("gradients", "int64")
+    count = k.integer("projections")
     with k.loop(0, count) as which:
         sums = k.array("sums", "float32") + (segment * count + which) * k.integer("sum floats")
         yield gradients[which * 2].as_array("float32"), gradients[which * 2 + 1], sums
@@ -139,8 +145,7 @@ def each_part(k: Builder) -> Iterator[tuple[Value, Value, Value, Value, Value]]:
             clear(k, sums + low * wide, (high - low) * wide)
             with k.when(low.equals(0)):
                 clear(k, sums + depth * wide, wide)
-        begin, end = rows * segment // segments, rows * (segment + 1) // segments
-        yield segment, begin, end, low, high
+        yield segment, rows * segment // segments, rows * (segment + 1) // segments, low, high
 
 
 def copy_block(
@@ -233,9 +238,8 @@ def multiply(k: Builder, panels: Panels, stream: bool = False) -> None:
     """
     rows = k.integer("rows")
     count, packed_rows, run = map(k.integer, ("input count", "total", "run"))
-    product = _Product(
-        panels, k.array("inputs", "int64"), count, packed_rows, run, lambda at: at, stream=stream
-    )
+    inputs = k.array("inputs", "int64")
+    product = _Product(panels, inputs, count, packed_rows, run, lambda at: at, stream=stream)
     with k.share((rows + GROUP - 1) // GROUP) as group:
         first = (group * GROUP).at_most(rows - GROUP)  # the last group overlaps, and writes the same bits
         with each_output(k) as (packed, out):
@@ -254,7 +258,8 @@ def multiply_rows(k: Builder, listed: bool, panels: Panels, depths: tuple[int, .
         return listed_row(k, listed, position.at_most(last - 1))  # the last may repeat
 
     product = _Product(panels, inputs, len(depths), sum(depths) + 1, run, row_at, bias_first=True)
-    packed, out = k.array("packed", "float32"), k.array("out", "float32")
+    packed = k.array("packed", "float32")
+    out = k.array("out", "float32")
     with k.loop(k.integer("first"), last, GROUP) as first:
         product.group(k, first, (first + GROUP).at_most(last), packed, out, k.integer("out stride"))
 
@@ -265,17 +270,16 @@ def row_of(k: Builder, name: str, row: Value) -> Array:
 
 def weight_gradient(k: Builder, panels: Panels, tallest: int = GROUP) -> None:
     """sums[segment] += [x | 1].T @ (gradient * scale), over that segment's rows. x has at least `tallest` features."""
-    lanes, x = panels.lanes, k.array("x", "float32")
+    x = k.array("x", "float32")
     depth, wide, step = map(k.integer, ("depth", "wide", "x stride"))
-    block = k.local("float32", BLOCK * max(panels.whole, panels.padded(panels.last)))
+    block = k.local("float32", BLOCK * panels.widest)
 
     def panel_of_block(column: Value, features: int) -> None:
         counts = panels.counts(features)
         height = min(tile_height(k, len(counts)), tallest)
         totals = copy_block(k, gradient + first * stride + column, stride, length, counts, block)
         with k.when(low.equals(0)):
-            for v, total in enumerate(totals):
-                add_into(mine + depth * wide + column + v * lanes, total)
+            add_into(sums + depth * wide + column, *totals)
         with k.loop(low, high, height) as feature:
             start = feature.at_most(depth - height)  # the last tile overlaps, so that one pointer serves it
             inputs = [x + first * step + start + i for i in range(height)]
@@ -283,14 +287,12 @@ def weight_gradient(k: Builder, panels: Panels, tallest: int = GROUP) -> None:
             is_whole = (high - low).equals(step)
             coming = x + (first + BLOCK) * step + feature * is_whole.select(k.constant(BLOCK), 1)
             pace = is_whole.select(k.constant(height), step)
-            for i, values in enumerate(
-                tile(k, inputs, step, block, len(counts), length, lambda at: coming + at * pace)
-            ):
+            products = tile(k, inputs, step, block, len(counts), length, lambda at: coming + at * pace)
+            for i, values in enumerate(products):
                 with k.when(start + i >= feature):
-                    for v, value in enumerate(values):
-                        add_into(mine + (start + i) * wide + column + v * lanes, value)
+                    add_into(sums + (start + i) * wide + column, *values)
 
     with each_part(k) as (segment, begin, end, low, high), k.loop(begin, end, BLOCK) as first:
         length = (end - first).at_most(BLOCK)
-        with each_gradient(k, segment) as (gradient, stride, mine):
+        with each_gradient(k, segment) as (gradient, stride, sums):
             panels.each(k, panel_of_block)

@@ -9,7 +9,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from edgefuse.backends.cpu.lowering import Scope, across, primitive, scalar_parts, sum_lanes
+from edgefuse.backends.cpu.lowering import Scope, across, concatenated, primitive, scalar_parts, sum_lanes
 from edgefuse.ir.cost import instructions
 from edgefuse.ir.elementwise import expansion
 from edgefuse.ir.expressions import Apply, Domain, Expr, FeatureSum, Round, walk
@@ -57,18 +57,12 @@ class Batch:
         return across(self.row.heads).lanes or 1
 
     def joined(self, values: list[Value]) -> Value:
-        values = [value.broadcast(self.step) for value in values]
-        while len(values) > 1:
-            both = list(range(2 * values[0].lanes))
-            values = [one.pick(both, other) for one, other in zip(values[::2], values[1::2], strict=True)]
-        return values[0]
+        return concatenated([value.broadcast(self.step) for value in values])
 
     def part(self, value: Value, edge: int) -> Value:
-        return (
-            value.lane(edge)
-            if self.step == 1
-            else value.pick([edge * self.step + i for i in range(self.step)])
-        )
+        if self.step == 1:
+            return value.lane(edge)
+        return value.pick([edge * self.step + head for head in range(self.step)])
 
     def value(self, expr: Expr) -> Value:
         if expr not in self.known:

@@ -248,7 +248,7 @@ def _prefetch_edge(ahead: Scope, expressions: tuple[Expr, ...], spec: Pass) -> N
     """Requests what `expressions` will read at random for a later edge."""
     task = ahead.task
     scattered = (Domain.SOURCE, Domain.EDGE) if spec.has_ids else (Domain.SOURCE,)
-    for read in dict.fromkeys(read for expr in expressions for read in inputs_of(expr)):
+    for read in inputs_of(*expressions):
         if read.domain not in scattered or is_arranged(task, read):
             continue
         if not read.wide:

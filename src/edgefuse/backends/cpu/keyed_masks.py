@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import memory
+from edgefuse.backends.cpu.lowering import lanes_for
 from edgefuse.core import watch
 from edgefuse.core.errors import CompileError
 from edgefuse.jit.compiler import compiled
@@ -42,7 +43,7 @@ def _draws(low: Any, high: Any, columns: Any, seeds: tuple[Any, Any]) -> Any:
 def _drop(k: Builder, dtype: str, width: int) -> None:
     x, out, factor = k.array("x", dtype), k.array("out", dtype), k.array("factor", dtype)[0]
     keys, numbers = k.array("keys", "word"), k.array("numbers", "word")
-    lanes = min(_LANES, max(2, 1 << (width - 1).bit_length()))
+    lanes = min(_LANES, lanes_for(width))
     seeds = (numbers[0], numbers[1])
     limit = numbers[2]
     steps = (numbers + 3).load(lanes, lanes)

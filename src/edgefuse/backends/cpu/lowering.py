@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # A sum over features adds feature f into lane f % 16 on every CPU, so its bits do not depend on the CPU.
 _SUM_LANES = 16
-_UNROLLED_SUMS = 8
+_MAX_UNROLLED_VECTORS = 8
 
 
 def primitive(op: str, *operands: Value) -> Value:
@@ -106,12 +106,11 @@ def declare(k: Builder, task: Task, name: str, dtype: str, wide: bool) -> Operan
 
 
 def declare_inputs(k: Builder, task: Task) -> dict[Input, Operand]:
-    homes = {
-        read: declare(k, task, read.name, task.arithmetic, read.wide) for read in task.program.side_outputs
-    }
-    return homes | {
+    program = task.program
+    outputs = {read: declare(k, task, read.name, task.arithmetic, read.wide) for read in program.side_outputs}
+    return outputs | {
         read: declare(k, task, f"input {read.name}", dtype, read.wide)
-        for read, dtype in zip(task.program.inputs, task.dtypes, strict=True)
+        for read, dtype in zip(program.inputs, task.dtypes, strict=True)
     }
 
 
@@ -167,11 +166,9 @@ class Scope:
 
     def spread(self, scalar: Expr, span: Span) -> Value:
         """Its value for the head of `span`. A broadcast from memory is cheaper than one from a register."""
-        return (
-            self.stacked[scalar][span.head]
-            if scalar in self.stacked
-            else for_head(self.value(scalar, span), span)
-        )
+        if scalar in self.stacked:
+            return self.stacked[scalar][span.head]
+        return for_head(self.value(scalar, span), span)
 
     def add_to(self, total: Value, expr: Expr, span: Span) -> Value:
         """A product fuses with the addition unless packing could compute it, so packing keeps the bits."""
@@ -219,7 +216,7 @@ class Scope:
                 total.value = added.first_lanes(count, total.value)
 
         whole = width - width % lanes
-        if whole <= _UNROLLED_SUMS * lanes:
+        if whole <= _MAX_UNROLLED_VECTORS * lanes:
             for start in range(0, whole, lanes):
                 add(start, lanes)
         else:
@@ -244,7 +241,8 @@ def sum_lanes(totals: list[Value]) -> Value:
 
     A head's tree is the same whichever heads it shares a pass with.
     """
-    heads, run = across(len(totals)).lanes, totals[0].lanes  # `run` lanes in a row belong to one head
+    heads = across(len(totals)).lanes
+    run = totals[0].lanes  # so many lanes in a row belong to one head
     totals = totals + [totals[0]] * (heads - len(totals))
     while run > 1:
         run //= 2
@@ -254,7 +252,12 @@ def sum_lanes(totals: list[Value]) -> Value:
         totals = [
             one.pick(lower, other) + one.pick([lane + run for lane in lower], other) for one, other in pairs
         ]
-    while len(totals) > 1:
-        joined = list(range(2 * totals[0].lanes))
-        totals = [one.pick(joined, other) for one, other in zip(totals[::2], totals[1::2], strict=True)]
-    return totals[0] if heads else totals[0].lane(0)
+    return concatenated(totals) if heads else totals[0].lane(0)
+
+
+def concatenated(vectors: list[Value]) -> Value:
+    """Joins equally long vectors, whose number is a power of two."""
+    while len(vectors) > 1:
+        both = list(range(2 * vectors[0].lanes))
+        vectors = [one.pick(both, other) for one, other in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]

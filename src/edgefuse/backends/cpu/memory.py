@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,21 +44,16 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-class _References(NamedTuple):
-    in_torch: int  # tensors and arrays on the storage
-    in_python: int
-    weak: int
-
-
 @dataclass(frozen=True, eq=False)
 class _Buffer:
     storage: torch.UntypedStorage
     address: int
     nbytes: int
 
-    def references(self) -> _References:
+    def references(self) -> tuple[int, int, int]:
+        """From torch's tensors and arrays, from Python, and weak ones."""
         in_torch = internals.storage_use_count(self.storage._cdata)
-        return _References(in_torch, sys.getrefcount(self.storage), weakref.getweakrefcount(self.storage))
+        return in_torch, sys.getrefcount(self.storage), weakref.getweakrefcount(self.storage)
 
     def is_as_allocated(self) -> bool:
         storage = self.storage  # its user may have resized it, or shared it with another process
@@ -67,7 +62,7 @@ class _Buffer:
 
 
 @functools.cache
-def _references_when_unused() -> _References:
+def _references_when_unused() -> tuple[int, int, int]:
     buffer = _Buffer(torch.empty(1, device="cpu").untyped_storage(), 0, 0)
     return buffer.references()
 

@@ -1,13 +1,16 @@
-"""Runs the dense kernels on float32 matrices whose shapes the caller has checked."""
+"""Runs the dense kernels on float32 matrices whose shapes the caller has checked, and packs their weights."""
+
+from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.backends.cpu import dense, memory, panel_copies, sparse_input
+from edgefuse.backends.cpu import dense, memory, sparse_input
 from edgefuse.backends.cpu.dense import Panels
 from edgefuse.core import watch
 from edgefuse.graph.layouts import address
@@ -15,51 +18,79 @@ from edgefuse.jit.compiler import compiled
 from edgefuse.jit.launch import thread_count
 from edgefuse.jit.target import host
 
-_SEGMENT_ROWS, _MOST_SEGMENTS, _SEGMENTS_FLOATS = 512, 128, 1 << 20
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder
+
+_MIN_SEGMENT_ROWS = 512
+_MAX_SEGMENTS = 128
+_MAX_FLOATS_IN_SEGMENTS = 1 << 20
 # Saturated softmaxes give subnormal gradients, on which Intel's CPUs multiply many times slower. A power of two
 # lifts them into the normal range, and changes no other bit.
 _LIFT = 2.0**32
-_PARTS_A_THREAD, _PARALLEL_FLOATS = 4, 1 << 16
+_PARTS_PER_THREAD = 4
+_MIN_PARALLEL_FLOATS = 1 << 16
 
 Projection = tuple[Sequence[Tensor], Tensor | None]  # a [width, depth] weight for each input, and a bias
 
 
 def _with_contiguous_rows(x: Tensor) -> Tensor:
-    return (
-        x
-        if x.stride(1) == 1 and not x.is_neg()
-        else x.resolve_neg().clone(memory_format=torch.contiguous_format)
-    )
+    if x.stride(1) == 1 and not x.is_neg():
+        return x
+    return x.resolve_neg().clone(memory_format=torch.contiguous_format)
 
 
 def _table(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
     return (ctypes.c_int64 * len(numbers))(*numbers)
 
 
-def _pack(projections: Sequence[Projection], panels: Panels, total: int, into: int) -> None:
+def _pack(k: Builder) -> None:
+    """Copies strided [depth, width] matrices into panels that are "total" rows deep, and zeroes the rest.
+
+    Each of the "matrices" is an address, a depth, two strides, the start of its panels and its first row in them.
+    """
+    matrices = k.array("matrices", "int64")
+    packed = k.array("packed", "float32")
+    whole, before_last = map(k.integer, ("whole", "before last"))
+    dense.clear(k, packed, k.integer("floats"))
+    with k.loop(0, k.integer("matrix count") * 6, 6) as at, k.loop(0, k.integer("width")) as column:
+        address, depth, row_stride, column_stride, panels, first = (matrices[at + i] for i in range(6))
+        is_whole = column < before_last
+        start = is_whole.select(column // whole * whole, before_last)
+        stride = is_whole.select(whole, k.integer("last"))
+        into = packed + (panels + start * k.integer("total") + first * stride + column - start)
+        source = address.as_array("float32") + column * column_stride
+        with k.loop(0, depth) as row:
+            into[row * stride] = source[row * row_stride]
+
+
+def _pack_weights(projections: Sequence[Projection], panels: Panels, total: int, into: int) -> None:
     width = projections[0][0][0].shape[0]
-    floats, numbers, alive = total * panels.padded(width), [], []
+    floats = total * panels.padded(width)
+    numbers = []
+    keep_alive = []
     for which, (weights, bias) in enumerate(projections):
         first = 0
         for weight in weights if bias is None else (*weights, bias):
-            alive.append(weight := weight.resolve_neg())
-            depth, step = (weight.shape[1], weight.stride(1)) if weight.dim() == 2 else (1, 0)
+            weight = weight.resolve_neg()
+            keep_alive.append(weight)
+            depth = weight.shape[1] if weight.dim() == 2 else 1
+            step = weight.stride(1) if weight.dim() == 2 else 0
             numbers += [weight.data_ptr(), depth, step, weight.stride(0), which * floats, first]
             first += depth
     matrices = _table(numbers)
-    arguments = {"matrices": ctypes.addressof(matrices), "matrix count": len(alive), "packed": into}
+    arguments = {"matrices": ctypes.addressof(matrices), "matrix count": len(keep_alive), "packed": into}
     arguments |= {"floats": len(projections) * floats, "width": width, "total": total}
     arguments |= {"whole": panels.whole or 1, "before last": width - panels.last}
-    compiled(panel_copies.pack).launch(1, arguments | {"last": panels.padded(panels.last)})
+    compiled(_pack).launch(1, arguments | {"last": panels.padded(panels.last)})
 
 
 def packed(weight: Tensor, bias: Tensor, panels: Panels) -> np.ndarray:
     """The panels of one projection, on a cache line."""
-    width, total = weight.shape[0], weight.shape[1] + 1
-    count = total * panels.padded(width)
+    total = weight.shape[1] + 1
+    count = total * panels.padded(weight.shape[0])
     buffer = np.empty(count + 16, np.float32)
     into = buffer[-address(buffer) // 4 % 16 :][:count].reshape(total, -1)
-    _pack([([weight], bias)], panels, total, address(into))
+    _pack_weights([([weight], bias)], panels, total, address(into))
     return into
 
 
@@ -83,8 +114,8 @@ def multiply(
     floats = total * panels.padded(width)
     stream = width % 16 == 0 and all(map(memory.is_streamed, results))
     kernel = compiled(sparse_input.multiply, panels) if sparse else compiled(dense.multiply, panels, stream)
-    _alive, factors = memory.scratch(4 * floats * len(projections))
-    _pack(projections, panels, total, factors)
+    _keep_alive, factors = memory.scratch(4 * floats * len(projections))
+    _pack_weights(projections, panels, total, factors)
     given = _table([number for x in inputs for number in (x.data_ptr(), x.stride(0), x.shape[1])])
     outs = _table([out.data_ptr() for out in results])
     arguments = {"x": inputs[0].data_ptr(), "x stride": inputs[0].stride(0), "rows": rows, "width": width}
@@ -92,6 +123,36 @@ def multiply(
     arguments |= {"inputs": ctypes.addressof(given), "input count": len(inputs), "run": run}
     kernel.share(True, arguments | {"outs": ctypes.addressof(outs)})
     return results
+
+
+def _add_segments(k: Builder) -> None:
+    """Adds up a power of two of segments in pairs, and divides by the scale.
+
+    "outs" holds two addresses for each projection: a [width, depth] gradient of its weight, and one of its bias.
+    "flag" is set if a sum is not finite.
+    """
+    lanes = k.target.vector_bytes // 4
+    sums = k.array("sums", "float32")
+    outs = k.array("outs", "int64")
+    depth, wide, count = map(k.integer, ("depth", "wide", "projections"))
+    scale = k.array("scale", "float32")[0]
+    with k.share(count * (depth + 1)) as item:
+        which = item // (depth + 1)
+        feature = item - which * (depth + 1)
+        segment = count * k.integer("sum floats")
+        row = sums + item * wide
+        is_weight = feature < depth
+        half = k.variable(k.integer("segments") // 2)
+        with k.repeat(lambda: half.value > 0):
+            with k.loop(0, half.value) as low, k.loop(0, wide, lanes) as column:
+                other = row + (low + half.value) * segment + column
+                dense.add_into(row + low * segment + column, other.load(lanes, lanes))
+            half.value = half.value // 2
+        address = is_weight.select(outs[which * 2] + feature * 4, outs[which * 2 + 1])
+        with k.loop(0, k.integer("width")) as column:
+            address.as_array("float32")[column * is_weight.select(depth, 1)] = row[column] / scale
+            with k.when((row[column] - row[column]).is_nan()):
+                k.array("flag", "int64")[0] = k.constant(1)
 
 
 @watch.point("weight gradient")
@@ -102,33 +163,38 @@ def weight_gradient(
 
     They are summed in segments of rows that depend on the shapes alone.
     """
-    gradients, x = list(map(_with_contiguous_rows, gradients)), _with_contiguous_rows(x)
-    (rows, depth), width, threads = x.shape, gradients[0].shape[1], thread_count()
-    panels, groups = Panels.of(host(), width, sparse), -(-depth // dense.GROUP)
-    most = min(rows // _SEGMENT_ROWS, _MOST_SEGMENTS, _SEGMENTS_FLOATS // (depth * width))
-    segments, wide = 1 << max(most, 2).bit_length() - 1, panels.padded(width)
-    slices, floats = -(-_PARTS_A_THREAD * threads // segments), segments * len(gradients) * (depth + 1) * wide
+    gradients = list(map(_with_contiguous_rows, gradients))
+    x = _with_contiguous_rows(x)
+    rows, depth = x.shape
+    width = gradients[0].shape[1]
+    threads = thread_count()
+    panels = Panels.of(host(), width, sparse)
+    limit = min(rows // _MIN_SEGMENT_ROWS, _MAX_SEGMENTS, _MAX_FLOATS_IN_SEGMENTS // (depth * width))
+    segments = 1 << max(limit, 2).bit_length() - 1
+    wide = panels.padded(width)
+    floats = segments * len(gradients) * (depth + 1) * wide
     results = [(x.new_empty((width, depth)), x.new_empty(width)) for _ in gradients]
     given = _table([number for each in gradients for number in (each.data_ptr(), each.stride(0))])
     outs = _table([out.data_ptr() for pair in results for out in pair])
-    (_alive, sums), scale, overflowed = memory.scratch(4 * floats), ctypes.c_float(), ctypes.c_int64()
+    _keep_alive, sums = memory.scratch(4 * floats)
+    scale = ctypes.c_float()
+    overflowed = ctypes.c_int64()
     arguments = {"x": x.data_ptr(), "x stride": x.stride(0), "rows": rows, "depth": depth, "width": width}
     arguments |= {"gradients": ctypes.addressof(given), "projections": len(gradients), "sums": sums}
-    arguments |= {
-        "segments": segments,
-        "sum floats": (depth + 1) * wide,
-        "wide": wide,
-        "outs": ctypes.addressof(outs),
-    }
+    arguments |= {"segments": segments, "sum floats": (depth + 1) * wide, "wide": wide}
     arguments |= {"scale": ctypes.addressof(scale), "flag": ctypes.addressof(overflowed)}
+    arguments["outs"] = ctypes.addressof(outs)
     if sparse:
-        kernel, arguments["slice"] = compiled(sparse_input.weight_gradient, panels), sparse_input.SLICE
+        kernel = compiled(sparse_input.weight_gradient, panels)
+        arguments["slice"] = sparse_input.SLICE
     else:
         kernel = compiled(dense.weight_gradient, panels, min(depth, dense.GROUP))
+        groups = -(-depth // dense.GROUP)
+        slices = -(-_PARTS_PER_THREAD * threads // segments)
         arguments["slice"] = -(-groups // slices) * dense.GROUP
     for scale.value in (_LIFT, 1.0):  # the lift may be what overflows
         kernel.launch(threads, arguments)
-        compiled(panel_copies.add_segments).share(floats >= _PARALLEL_FLOATS, arguments)
+        compiled(_add_segments).share(floats >= _MIN_PARALLEL_FLOATS, arguments)
         if not overflowed.value:
             break
     return results

@@ -33,11 +33,11 @@ def take(x: Tensor, index: Tensor | None) -> Tensor:
 def _add(k: Builder, dtype: str, width: int) -> None:
     into, rows, index = k.array("into", dtype), k.array("rows", dtype), k.array("index", "int64")
     with k.loop(0, k.integer("count")) as row:
-        home = into + index[row] * k.integer("stride")
+        target = into + index[row] * k.integer("stride")
         for span in spans(width, native_lanes(k.target, dtype)):
-            ends = (home + span.offset, rows + row * width + span.offset)
-            old, new = (end.load(span.lanes, span.count) for end in ends)
-            ends[0].store(old + new, span.count)
+            total = target + span.offset
+            addend = rows + row * width + span.offset
+            total.store(total.load(span.lanes, span.count) + addend.load(span.lanes, span.count), span.count)
 
 
 def add(into: Tensor, index: Tensor | None, rows: Tensor) -> None:

@@ -9,8 +9,6 @@ is finite the two give the same bits, and the choice between them may depend on 
 
 from __future__ import annotations
 
-import functools
-import operator
 from typing import TYPE_CHECKING
 
 from edgefuse.backends.cpu.dense import (
@@ -38,26 +36,37 @@ _ROWS = 64  # that share a piece of the weight
 _LINE = 16
 
 
+def _nonzero_bits(row: Array, start: Value, window: Value) -> Value:
+    """A bit for each feature from `start` on. It reads the SCAN from `window`, which is earlier at the row's end."""
+    low, high = ((row + window + half).load(32, 32).differs(0.0).packed() for half in (0, 32))
+    return (low | high << 32).unsigned_shift(start - window)
+
+
+def _add_scaled(sums: list[Variable], value: Value, row: Array, lanes: int) -> None:
+    for v, total in enumerate(sums):
+        total.value = total.value.plus_product(value, (row + v * lanes).load(lanes, lanes))
+
+
 def _add_picked(
     k: Builder, sums: list[Variable], mask: Value, values: Array, step: Value | int, piece: Array
 ) -> None:
     """sums += values[i * step] * piece[i], for the bits i of `mask` in ascending order."""
-    lanes, bits = k.target.vector_bytes // 4, k.variable(mask)
+    lanes = k.target.vector_bytes // 4
+    bits = k.variable(mask)
     with k.repeat(lambda: bits.value.differs(0)):
         at = bits.value.lowest_bit()
-        value, row = values[at * step], piece + at * (len(sums) * lanes)
-        for v, total in enumerate(sums):
-            total.value = total.value.plus_product(value, (row + v * lanes).load(lanes, lanes))
+        _add_scaled(sums, values[at * step], piece + at * (len(sums) * lanes), lanes)
         bits.value = bits.value & (bits.value - 1)
 
 
 def multiply(k: Builder, panels: Panels) -> None:
-    lanes, x = panels.lanes, k.array("x", "float32")
+    lanes = panels.lanes
+    x = k.array("x", "float32")
     rows, width, total, step = map(k.integer, ("rows", "width", "total", "x stride"))
     depth = total - 1
     masks = k.local("int64", RUN // SCAN * _ROWS)
     # The sums of the current run, which wait here from one piece of the weight to the next.
-    partial_floats = _ROWS * max(panels.whole, panels.padded(panels.last))
+    partial_floats = _ROWS * panels.widest
     partials = k.local("float32", partial_floats)
     zero = k.constant(0.0, "float32").broadcast(lanes)
     with k.loop(0, partial_floats, lanes) as at:
@@ -68,15 +77,16 @@ def multiply(k: Builder, panels: Panels) -> None:
 
     def mark_rows() -> None:
         with k.loop(run, run_end, SCAN) as start:
-            window, marks = start.at_most(depth - SCAN), masks_of(start)
+            window = start.at_most(depth - SCAN)
+            marks = masks_of(start)
             with k.loop(first, last) as row:
-                halves = [(x + row * step + window + at).load(32, 32).differs(0.0).packed() for at in (0, 32)]
-                marks[row - first] = (halves[0] | halves[1] << 32).unsigned_shift(start - window)
+                marks[row - first] = _nonzero_bits(x + row * step, start, window)
 
     def add_piece(start: Value, piece: Array, vectors: int) -> None:
         marks = masks_of(start)
         with k.loop(first, last) as row:
-            values, mask = x + row * step + start, marks[row - first]
+            values = x + row * step + start
+            mask = marks[row - first]
             for line in range(RUN, RUN + SCAN, _LINE):
                 (values + line).prefetch()
             with k.when(mask.differs(0)):
@@ -87,7 +97,8 @@ def multiply(k: Builder, panels: Panels) -> None:
                     place.store(each.value, lanes)
 
     def add_run(column: Value, features: int) -> None:
-        counts, stride = panels.counts(features), panels.padded(features)
+        counts = panels.counts(features)
+        stride = panels.padded(features)
         panel = packed + column * total
         with k.loop(run, run_end, SCAN) as start:
             add_piece(start, panel + start * stride, len(counts))
@@ -97,7 +108,8 @@ def multiply(k: Builder, panels: Panels) -> None:
             for v in range(len(counts))
         ]
         with k.loop(first, last) as row:
-            results, sums = out + row * width + column, partials + (row - first) * stride
+            results = out + row * width + column
+            sums = partials + (row - first) * stride
             with k.when(run > 0):
                 for v, count in enumerate(counts):
                     add_into(sums + v * lanes, (results + v * lanes).load(lanes, count))
@@ -106,7 +118,8 @@ def multiply(k: Builder, panels: Panels) -> None:
                 (sums + v * lanes).store(zero, lanes)
 
     with k.share((rows + _ROWS - 1) // _ROWS) as block:
-        first, last = block * _ROWS, ((block + 1) * _ROWS).at_most(rows)
+        first = block * _ROWS
+        last = ((block + 1) * _ROWS).at_most(rows)
         with k.loop(0, depth, RUN) as run:
             run_end = (run + RUN).at_most(depth)
             mark_rows()
@@ -128,10 +141,7 @@ def multiply_rows(k: Builder, listed: bool, panels: Panels, depth: int) -> None:
         panel = k.array("packed", "float32") + column * (depth + 1)
         sums = zeros(k, lanes, len(counts))
         with k.loop(0, count.value) as at:
-            value = x[found[at]]
-            weights = panel + found[at] * stride
-            for v, total in enumerate(sums):
-                total.value = total.value.plus_product(value, (weights + v * lanes).load(lanes, lanes))
+            _add_scaled(sums, x[found[at]], panel + found[at] * stride, lanes)
         for v, total in enumerate(sums):
             bias = (panel + depth * stride + v * lanes).load(lanes, lanes)
             (row_of(k, "out", row) + column + v * lanes).store(total.value + bias, counts[v])
@@ -142,10 +152,9 @@ def multiply_rows(k: Builder, listed: bool, panels: Panels, depth: int) -> None:
         count = k.variable(k.constant(0))
         with k.loop(0, depth, SCAN) as start:
             window = start.at_most(depth - SCAN)
-            for line in range(0, SCAN, 16):
+            for line in range(0, SCAN, _LINE):
                 (x + start + 8 * SCAN + line).prefetch()
-            halves = [(x + window + half).load(32, 32).differs(0.0).packed() for half in (0, 32)]
-            bits = k.variable((halves[0] | halves[1] << 32).unsigned_shift(start - window))
+            bits = k.variable(_nonzero_bits(x, start, window))
             at_next = k.variable(count.value)
             count.value = count.value + bits.value.set_bits()
 
@@ -164,18 +173,17 @@ def multiply_rows(k: Builder, listed: bool, panels: Panels, depth: int) -> None:
 
 def weight_gradient(k: Builder, panels: Panels) -> None:
     """The argument "slice" is SLICE. A mask has a bit for each row of a BLOCK."""
-    lanes, x = panels.lanes, k.array("x", "float32")
+    lanes = panels.lanes
+    x = k.array("x", "float32")
     depth, wide, step = map(k.integer, ("depth", "wide", "x stride"))
-    piece = k.local("float32", BLOCK * max(panels.whole, panels.padded(panels.last)))
+    piece = k.local("float32", BLOCK * panels.widest)
     halves = [k.local("word", SLICE + _LINE) + _LINE for _ in range(2)]  # the last window may start early
 
     def mark_columns() -> None:
         for half, masks in enumerate(halves):
             with k.loop(low, high, _LINE) as start:
-                window, bits = (
-                    start.at_most(depth - _LINE),
-                    k.variable(k.constant(0, "word").broadcast(_LINE)),
-                )
+                window = start.at_most(depth - _LINE)
+                bits = k.variable(k.constant(0, "word").broadcast(_LINE))
                 bit = k.variable(k.constant(1, "word").broadcast(_LINE))
                 with k.loop(first + 32 * half, (first + 32 * (half + 1)).at_most(last)) as row:
                     is_set = (x + row * step + window).load(_LINE, _LINE).differs(0.0)
@@ -186,24 +194,22 @@ def weight_gradient(k: Builder, panels: Panels) -> None:
         counts = panels.counts(features)
         totals = copy_block(k, gradient + first * stride + column, stride, last - first, counts, piece)
         with k.when(low.equals(0)):
-            for v, total in enumerate(totals):
-                add_into(mine + depth * wide + column + v * lanes, total)
+            add_into(segment_sums + depth * wide + column, *totals)
         with k.loop(0, high - low) as at:
-            for line in range(SLICE // _LINE // 3):  # the next block's rows, a third of one each time
-                (
-                    x + (last + at // 3) * step + low + (at - at // 3 * 3) * (SLICE // 3) + line * _LINE
-                ).prefetch()
-            mask = functools.reduce(
-                operator.or_, (masks[at].unsigned() << 32 * i for i, masks in enumerate(halves))
-            )
+            # The next block's rows, a third of one each time.
+            coming = x + (last + at // 3) * step + low + (at - at // 3 * 3) * (SLICE // 3)
+            for line in range(SLICE // _LINE // 3):
+                (coming + line * _LINE).prefetch()
+            lower, upper = (masks[at].unsigned() << 32 * half for half, masks in enumerate(halves))
+            mask = lower | upper
             with k.when(mask.differs(0)):
                 sums = zeros(k, lanes, len(counts))
                 _add_picked(k, sums, mask, x + first * step + low + at, step, piece)
                 for v, each in enumerate(sums):
-                    add_into(mine + (low + at) * wide + column + v * lanes, each.value)
+                    add_into(segment_sums + (low + at) * wide + column + v * lanes, each.value)
 
     with each_part(k) as (segment, begin, end, low, high), k.loop(begin, end, BLOCK) as first:
         last = (first + BLOCK).at_most(end)
         mark_columns()
-        with each_gradient(k, segment) as (gradient, stride, mine):
+        with each_gradient(k, segment) as (gradient, stride, segment_sums):
             panels.each(k, add_piece)

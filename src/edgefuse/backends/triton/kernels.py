@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from edgefuse.backends.triton import reductions
 from edgefuse.backends.triton.lowering import Code, Scope
 from edgefuse.backends.triton.schedule import Schedule, panel_shape
-from edgefuse.ir.expressions import Domain, Input, walk
+from edgefuse.ir.expressions import Domain, Input, inputs_of, walk
 from edgefuse.ir.program import BITS, WORD_BITS, Task, words_for
 
 _TRITON_TYPES = {
@@ -165,6 +165,7 @@ class _Kernel:
         return Source(name, text, signature, self.variant.schedule.warps)
 
 
+@functools.cache
 def keep_edges(variant: Variant) -> Source:
     """The kernel of a program that stores a value for each edge."""
     k = _Kernel(variant)
@@ -177,14 +178,14 @@ def keep_edges(variant: Variant) -> Source:
     return k.source("keep_edges", ("sources", "targets"))
 
 
+@functools.cache
 def walk_pieces(variant: Variant) -> Source:
     """The kernel that reduces each row, or each piece of a long row."""
     k = _Kernel(variant)
     code = k.code
     unroll = variant.schedule.unroll
     row, reduction = k.begin_rows()
-    nodes = [node for root in k.program.on_edges for node in walk(root)]
-    for node in nodes:
+    for node in walk(*k.program.on_edges):
         if node.domain in (Domain.TARGET, Domain.SHARED):
             row.value(node)
     with code.repeat("step < longest"):
@@ -196,7 +197,7 @@ def walk_pieces(variant: Variant) -> Source:
             edges.append((k.scope({Domain.SOURCE: source, Domain.EDGE: edge}, live, position), live))
         for scope, _ in edges:
             scope.known |= row.known
-            for read in (node for node in nodes if isinstance(node, Input)):
+            for read in inputs_of(*k.program.on_edges):
                 scope.value(read)
         for scope, live in edges:
             reduction.include(scope, live)
@@ -207,6 +208,7 @@ def walk_pieces(variant: Variant) -> Source:
     return k.source("walk_pieces", ("table", "columns", "ids"))
 
 
+@functools.cache
 def join_pieces(variant: Variant) -> Source:
     """The kernel that merges the partial results of each long row's pieces."""
     k = _Kernel(variant)

@@ -1,6 +1,5 @@
 """Allocates a task's results and launches its Triton kernels on one graph, for `runner.py` and `self_test.py`."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,11 +10,6 @@ from edgefuse.backends.triton.kernels import Source, Variant
 from edgefuse.backends.triton.reductions import state_widths
 from edgefuse.graph.resident import Resident
 from edgefuse.ir.expressions import Domain
-
-
-@functools.cache
-def _source(generator: Callable[[Variant], Source], variant: Variant) -> Source:
-    return generator(variant)
 
 
 def run(
@@ -32,7 +26,7 @@ def run(
     def launch(generator: Callable[[Variant], Source], count: int, *tensors: Tensor) -> None:
         if count and out.numel():
             grid = (-(-count // variant.block[0]), variant.panels[0] * variant.panels[1])
-            compiler.launch(_source(generator, variant), grid, count, *tensors, *inputs)
+            compiler.launch(generator(variant), grid, count, *tensors, *inputs)
 
     if program.domain is Domain.EDGE:
         out = empty(len(graph.sources), program.wide, task.result)

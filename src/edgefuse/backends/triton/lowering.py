@@ -15,8 +15,11 @@ class Code:
     """The body of a kernel. It holds no text of the user's: tensors are known by their position."""
 
     def __init__(self, arithmetic: str, block: tuple[int, int, int]) -> None:
-        self.arithmetic, self.block, self.lines = arithmetic, block, list[str]()
-        self._depth, self._serial = 1, itertools.count()
+        self.arithmetic = arithmetic
+        self.block = block
+        self.lines: list[str] = []
+        self._depth = 1
+        self._serial = itertools.count()
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self._depth + text)
@@ -69,9 +72,8 @@ class Code:
         value = self.let(f"tl.reshape({value}, {cube})")
         for axis in reversed(range(2, len(cube))):
             value = self.let(f"tl.sum({value}, {axis}, keep_dims=True)")
-        return self.let(
-            f"tl.max(tl.reshape(tl.broadcast_to({value}, {cube}), {list(self.block)}), 2, keep_dims=True)"
-        )
+        spread = f"tl.reshape(tl.broadcast_to({value}, {cube}), {list(self.block)})"
+        return self.let(f"tl.max({spread}, 2, keep_dims=True)")
 
 
 @dataclass

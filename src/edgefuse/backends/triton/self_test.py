@@ -114,7 +114,7 @@ def _sample(
     shape = (rows, task.head_count, words_for(task.width) if is_mask else task.width if read.wide else 1)
     last = sum(max(size - 1, 0) * stride for size, stride in zip(shape, operand.strides, strict=True))
     extent = offset + last + 1
-    ops = {node.op for node in _nodes(variant) if isinstance(node, Apply)}
+    ops = {node.op for node in walk(*task.program.roots) if isinstance(node, Apply)}
     random = np.random.default_rng(at)
     values = random.integers(1, 9, extent) / 8
     if not ops & {"log", "log1p", "sqrt"}:
@@ -126,16 +126,11 @@ def _sample(
     return flat.as_strided(shape, operand.strides, offset), flat.to(device, copy=True)[offset:]
 
 
-def _nodes(variant: Variant) -> list[object]:
-    program = variant.task.program
-    return [node for root in (*program.on_edges, program.epilogue) if root is not None for node in walk(root)]
-
-
 def _agree(variant: Variant, ours: Tensor, expected: Tensor) -> bool:
     if variant.task.result == BITS:
         return torch.equal(ours, expected)
     types = {variant.task.result, variant.task.arithmetic}
-    types |= {node.dtype for node in _nodes(variant) if isinstance(node, Round)}
+    types |= {node.dtype for node in walk(*variant.task.program.roots) if isinstance(node, Round)}
     tolerance = max(_TOLERANCES[name] for name in types)
     ours, expected = ours.double(), expected.double()
     finite = expected[expected.isfinite()].abs()
