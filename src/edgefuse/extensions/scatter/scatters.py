@@ -31,7 +31,11 @@ def scatter_sum(
     return out.add_(totals)
 
 
-scatter_add = scatter_sum
+def scatter_add(
+    src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
+    """Another name for `scatter_sum`."""
+    return scatter_sum(src, index, dim, out, dim_size)
 
 
 def scatter_mul(

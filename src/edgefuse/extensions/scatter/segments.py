@@ -24,6 +24,12 @@ def segment_sum_coo(
     return scatters.scatter_sum(src, index, segment_dim(src, index), out, dim_size)
 
 
+def segment_add_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
+    return segment_sum_coo(src, index, out, dim_size)
+
+
 def segment_mean_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
@@ -57,6 +63,10 @@ def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
+    return segment_csr(src, indptr, out, "sum")
+
+
+def segment_add_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     return segment_csr(src, indptr, out, "sum")
 
 
@@ -100,9 +110,6 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
     positions = torch.arange(out.size(dim), device=out.device)
     is_covered = (indptr[..., :1] <= positions) & (positions < indptr[..., -1:])
     return out.copy_(torch.where(aligned(is_covered, out.dim(), dim), values, out.detach()))
-
-
-segment_add_coo, segment_add_csr = segment_sum_coo, segment_sum_csr
 
 
 def _into(out: Tensor | None, result: Tensor, src: Tensor) -> Tensor:
