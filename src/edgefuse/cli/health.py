@@ -138,6 +138,7 @@ def report(
     """List a job's faults, and draw a timeline and a heat map of its links."""
     check_plot(plot)
     from edgefuse.distributed.health import events, store, timeline
+    from edgefuse.distributed.health.splits import splits_in
 
     logs = store.default_root().glob("*/events.jsonl")
     log = log or max(logs, key=lambda path: path.stat().st_mtime, default=None)
@@ -150,7 +151,7 @@ def report(
         if not found:
             fail(f"{log} holds no events of that job" if job else f"{log} holds no events")
         own = sorted(found.values(), key=lambda each: each["time"])
-        splits = events.splits_in(own)
+        splits = splits_in(own)
         timeline.draw(own, str(plot))
     except (OSError, ValueError) as error:
         fail(error)

@@ -54,8 +54,10 @@ def tune(
         chosen = [each for each in widths.widths_around(width) if widths.fits_memory(graph, each)]
         if not graph.num_edges:
             raise ValueError(f"{path} has no edges to tune for")
-        if (needed := width or widths.WIDTHS[0]) not in chosen:
-            raise ValueError(f"features of width {needed} would not fit this machine's memory")
+        if (width or widths.WIDTHS[0]) not in chosen:
+            raise ValueError(
+                f"features of width {width or widths.WIDTHS[0]} would not fit this machine's memory"
+            )
     except (OSError, ValueError) as error:
         options.fail(options.with_flags(str(error)))
     with Progress(
@@ -79,7 +81,9 @@ def tune(
     title = f"{path.name}: {max(graph.num_sources, graph.num_targets):,} nodes, {graph.num_edges:,} edges"
     options.print_result(summary, as_json, lambda summary: _show(title, summary))
     if plot is not None:
-        widths.draw(results, title, width, plot)
+        from edgefuse.profiler import width_plot
+
+        width_plot.draw(results, title, width, plot)
 
 
 def _show(title: str, summary: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """`Job`, which `shard` returns: the user's handle for steps, evaluations, predictions and checkpoints."""
 
-import atexit
 import math
 import sys
 import weakref
@@ -20,6 +19,7 @@ from edgefuse.distributed.planner import WARM_UP_STEPS, Planner, as_prediction
 from edgefuse.distributed.prediction import Prediction, parse_bandwidth
 from edgefuse.distributed.recovery.checkpointer import Checkpointer
 from edgefuse.distributed.replica import Replica
+from edgefuse.distributed.shutdown import Shutdown
 from edgefuse.distributed.tensor.factories import FactoryMode
 from edgefuse.distributed.tensor.placement import full_tensor
 from edgefuse.distributed.tensor.sharded import CannotShard
@@ -45,7 +45,7 @@ class Job:
         self._evaluations = 0  # since the last step
         self._is_in_loop = self._is_after_loop = False  # the loop that `steps` drives
         self._chooses_at = replica.step + WARM_UP_STEPS if chooses_mesh and group.network.links else None
-        self._shutdown = _Shutdown(group, checkpointer, closing)
+        self._shutdown = Shutdown(group, checkpointer, closing)
         weakref.finalize(self, checkpointer.close).atexit = False  # a job that was dropped frees its folder
 
     @property
@@ -196,30 +196,3 @@ class Job:
         self._group.context.set_slices(slices)
         if self.is_first:
             sys.stderr.write(f"edgefuse: {as_prediction(prediction)}\nedgefuse: the mesh is {self.mesh}\n")
-
-
-class _Shutdown:
-    """It is apart from `Job`, so that the handler for the process's exit does not keep that alive."""
-
-    def __init__(self, group: ProcessGroup, checkpointer: Checkpointer, closing: ExitStack) -> None:
-        self._group, self._checkpointer, self._closing = group, checkpointer, closing
-        self.is_closed = False
-        atexit.register(self.at_exit)
-
-    def at_exit(self) -> None:
-        self.close(has_finished=not hasattr(sys, "last_value"))  # which an uncaught exception sets
-
-    def close(self, has_finished: bool) -> None:
-        if not self.is_closed:
-            self.is_closed = True
-            atexit.unregister(self.at_exit)
-            with self._closing:
-                self._checkpointer.close()
-                self._group.close(has_finished)
-
-    def stop(self, why: str) -> str:
-        """For a job that cannot go on. Returns a sentence on what was saved."""
-        outcome = self._checkpointer.save_at_stop()
-        self._group.monitor.log_stop(why)
-        self.close(has_finished=False)
-        return outcome

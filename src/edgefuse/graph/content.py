@@ -1,6 +1,5 @@
 """Fingerprints of a tensor's values, since addresses are reused and `_version` misses NumPy's writes."""
 
-import functools
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -9,14 +8,13 @@ import xxhash
 from torch import Tensor
 
 from edgefuse.core import internals, watch
+from edgefuse.graph.block_sums import block_sums
 from edgefuse.graph.devices import cacheable, uses_triton
 from edgefuse.graph.digest import digest
 from edgefuse.graph.indices import as_array
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BLOCK_ELEMENTS = 1 << 18
-_BLOCK_WORDS = 1 << 14
-_WORDS_AT_ONCE = 1 << 24  # bounds the size of the temporary products
 
 
 def unwrapped(array: np.ndarray) -> Tensor:
@@ -64,7 +62,7 @@ def fingerprints(tensors: Sequence[Tensor]) -> list[Hashable]:
     if not (tensors and all(uses_triton(each.device) and not is_owned(each) for each in tensors)):
         return list(map(fingerprint, tensors))
     with internals.without_functorch():
-        sums = list(map(_block_sums, tensors))
+        sums = list(map(block_sums, tensors))
         parts = torch.cat(sums).cpu().split(list(map(len, sums)))
     return [
         (digest(as_array(part)), each.dtype, tuple(each.shape), each.device)
@@ -92,28 +90,3 @@ def location(tensor: Tensor) -> Hashable:
     """Stands in for a fingerprint while the storage lives, if the user promises not to change it."""
     version = 0 if tensor.is_inference() else tensor._version
     return (tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype, version)
-
-
-@functools.cache
-def _factors(device: torch.device) -> Tensor:
-    odd = np.random.default_rng(0).integers(-(2**63), 2**63, _BLOCK_WORDS, np.int64) | 1
-    with torch.inference_mode(False):
-        return torch.from_numpy(odd).to(device)
-
-
-def _block_sums(vector: Tensor) -> Tensor:
-    """The checksum of a vector on a GPU. Only one number for each block comes to the host.
-
-    The number is the sum of the block's words, each times its own odd 64-bit number, modulo 2^64. A change to one word
-    always shows. Other changes escape with a chance of 2^-63 times the largest power of two that divides them all.
-    """
-    words = vector.detach().resolve_neg()
-    if words.is_floating_point():  # as halves if it has 64 bits, since a changed sign is a change of 2^63
-        words = words.contiguous().view(torch.int16 if words.element_size() == 2 else torch.int32)
-    factors = _factors(words.device)
-    whole = len(words) // _BLOCK_WORDS * _BLOCK_WORDS
-    sums = [
-        (words[start : min(start + _WORDS_AT_ONCE, whole)].unflatten(0, (-1, _BLOCK_WORDS)) * factors).sum(1)
-        for start in range(0, whole, _WORDS_AT_ONCE)
-    ]
-    return torch.cat([*sums, (words[whole:] * factors[: len(words) - whole]).sum(0, keepdim=True)])

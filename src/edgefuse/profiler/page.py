@@ -1,23 +1,13 @@
 """A profile as one HTML page, with no script and nothing to fetch, for `Profile.save_html`."""
 
-import functools
-import io
-import math
 import re
 from html import escape
-from typing import Any
-
-import matplotlib
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter
 
 from edgefuse.core.units import as_bytes
-from edgefuse.profiler import summary
+from edgefuse.profiler import roofline_plot, summary
 from edgefuse.profiler.findings import Findings
 
-_COLOURS = {"compute": "#0072b2", "memory": "#d55e00", "network": "#009e73", "overhead": "#767676"}
-_OPEN_ROWS = 20  # the rest are folded away, and have no point in the plot
+_OPEN_ROWS = 20  # the rest are folded away
 _MAX_ROWS = 500
 _BOUND_COLUMN = 7
 _STYLE = """
@@ -37,7 +27,7 @@ th, td { padding: .25rem .5rem; border-bottom: 1px solid #e4e4e4; text-align: ri
 
 
 def _row(tag: str, cells: list[str], bound: str = "") -> str:
-    colour = f' style="color: {_COLOURS[bound]}"' if bound else ""
+    colour = f' style="color: {roofline_plot.COLOURS[bound]}"' if bound else ""
     styles = [colour if at == _BOUND_COLUMN else "" for at in range(len(cells))]
     row = "".join(f"<{tag}{style}>{escape(cell)}</{tag}>" for style, cell in zip(styles, cells, strict=True))
     return f"<tr>{row}</tr>"
@@ -63,7 +53,7 @@ def _with_code(text: str) -> str:
 
 def render(found: Findings, title: str) -> str:
     bar = "".join(
-        f'<span style="width: {seconds / found.seconds:.2%}; background: {_COLOURS[bound]}"></span>'
+        f'<span style="width: {seconds / found.seconds:.2%}; background: {roofline_plot.COLOURS[bound]}"></span>'
         for bound, seconds in sorted(found.seconds_by_bound.items(), key=lambda pair: -pair[1])
     )
     advice = "".join(
@@ -83,7 +73,7 @@ def render(found: Findings, title: str) -> str:
 <h2>Advice</h2>
 {f'<ol>{advice}</ol><p class="quiet">{summary.PREDICTED}.</p>' if advice else f"<p>{summary.NO_ADVICE}</p>"}
 <h2>Roofline</h2>
-{_roofline_svg(found)}
+{roofline_plot.svg(found)}
 <p class="quiet">Numbers are rows of the table, and area follows the share of the time. A line leads up to the op's own
 roof, taken at its working set; for a sparse op that is often the rate of gathering rows, well under the slopes.
 Ops that only move data have no point.</p>
@@ -91,67 +81,3 @@ Ops that only move data have no point.</p>
 {_table(found, 0, _OPEN_ROWS, True)}{more if len(found.ops) > _OPEN_ROWS else ""}
 </body></html>
 """
-
-
-def _roofline_svg(found: Findings) -> str:
-    """Points are numbered as the table's rows. The plot holds no text from the user's program."""
-    points = [
-        (rank, op, op.flops / op.bytes, op.flops / op.seconds / 1e9)
-        for rank, op in enumerate(found.ops[:_OPEN_ROWS], 1)
-        if op.flops and op.bytes and op.share >= summary.MIN_SHOWN_SHARE
-    ]
-    peak = found.machine["peak_flops"] / 1e9
-    levels = found.machine["levels"]
-    ridge = peak / levels[-1]["bandwidth"] if levels else 1
-    left = min([ridge / 64, *(x / 2 for _, _, x, _ in points)])
-    right = max([ridge * 8, *(x * 2 for _, _, x, _ in points)])
-    bottom = min([peak / 200, *(y / 2 for *_, y in points)])
-
-    figure = Figure(figsize=(9.6, 5), layout="constrained")
-    axes = figure.subplots()
-    axes.set(xscale="log", yscale="log", xlim=(left, right), ylim=(bottom, peak * 2.2))
-    axes.set(xlabel="FLOPs per byte, each tensor counted once", ylabel="GFLOP/s")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axes.grid(alpha=0.2)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.plot([peak / levels[0]["bandwidth"] if levels else left, right], [peak, peak], color="#222")
-    axes.text(right, peak * 1.08, f"{found.machine['dtype']} peak, {peak:,.0f} GFLOP/s", ha="right", size=9)
-    for at, level in enumerate(levels):
-        rate, last = level["bandwidth"], level is levels[-1]
-        axes.plot(
-            [left, peak / rate], [left * rate, peak], color="#222" if last else "#aaa", lw=1.5 if last else 1
-        )
-        x = max(left, bottom / rate) * 1.1 * (2.6 ** (at % 2) if not last else 1)
-        style: dict[str, Any] = {
-            "rotation": math.degrees(math.atan(rate)),
-            "transform_rotates_text": True,
-            "rotation_mode": "anchor",
-        }
-        axes.text(x, x * rate * 1.08, f"{level['name']}, {rate:,.0f} GB/s", size=8, color="#444", **style)
-    for at, (rank, op, x, y) in enumerate(points):
-        colour = _COLOURS[op.bound]
-        if op.of_roof:
-            axes.plot(
-                [x, x], [y, y / op.of_roof], color=colour, linewidth=0.8, alpha=0.7, marker="_", markevery=[1]
-            )
-        face = colour if op.phase == "forward" else "white"
-        axes.scatter(x, y, 130 + 900 * op.share, face, edgecolors=colour, linewidths=1.5, zorder=30 - rank)
-        covers = sum(
-            math.hypot(2 * math.log(x / other_x, right / left), math.log(y / other_y, peak / bottom)) < 0.035
-            for *_, other_x, other_y in points[:at]
-        )
-        ink = "white" if op.phase == "forward" and not covers else colour
-        beside = (6 + 12 * covers if covers else 0, 0)  # a covered point has its number beside it
-        place: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "va": "center_baseline"}
-        axes.annotate(str(rank), (x, y), beside, size=7.5, color=ink, zorder=30.5 - rank, **place)
-    key = functools.partial(Line2D, [], [], marker="o", linestyle="", color="#444")
-    used = [bound for bound in _COLOURS if any(op.bound == bound for _, op, *_ in points)]
-    keys = [key(color=_COLOURS[bound], label=f"{bound}-bound") for bound in used]
-    keys += [key(markerfacecolor="white", label="backward"), key(marker="_", label="the op's own roof")]
-    axes.legend(handles=keys, loc="lower right", frameon=False, fontsize=9)
-
-    text = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "path", "svg.hashsalt": "edgefuse"}):
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return text.getvalue()[text.getvalue().index("<svg") :]

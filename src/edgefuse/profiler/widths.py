@@ -1,12 +1,12 @@
-"""Tunes a graph ahead of time, and measures and draws what each width costs on it, for `edgefuse tune`."""
+"""Tunes a graph ahead of time, and measures what each width costs on it, for `edgefuse tune`."""
 
+import functools
 import statistics
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -19,7 +19,6 @@ from edgefuse.tuning.controls import configure
 from edgefuse.tuning.race import AHEAD_OF_TIME
 
 WIDTHS = (16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256, 384, 512, 768, 1024)
-_TICKS = (16, 32, 64, 128, 256, 512, 1024)
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 15
 _MAX_TUNING_CALLS = 100
 _MAX_WIDTH_RATIO = 1.34  # between a recommended width and the wanted one
@@ -54,9 +53,9 @@ def fits_memory(graph: Graph, width: int) -> bool:
     return (graph.num_sources + 3 * graph.num_targets) * width * 4 < limits.available_memory() * 0.8
 
 
-def _seconds(function: Callable[..., object], *arguments: object) -> float:
+def _seconds(call: Callable[[], object]) -> float:
     started = time.perf_counter()
-    function(*arguments)
+    call()
     return time.perf_counter() - started
 
 
@@ -74,13 +73,14 @@ def _tune(adjacency: Adjacency, x: Tensor, seconds: float) -> decisions.Choice:
 
 
 def sweep(
-    graph: Graph, widths: list[int], seconds: float, wanted: int | None, on_step: Callable[[], None]
+    graph: Graph, widths: Iterable[int], seconds: float, wanted: int | None, on_step: Callable[[], None]
 ) -> list[Width]:
     """Times a weighted float32 sum, for about `seconds` in all. `on_step` is called twice for each width.
 
     At the `wanted` width it also tunes the sums that layers run: without weights, and with a scale for each node.
     """
     topology = topology_of(graph)
+    widths = list(widths)
     rows = topology.rows()
     share = seconds / len(widths) / 2
     weight = torch.rand(graph.num_edges, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
@@ -106,14 +106,15 @@ def sweep(
     deadline, rounds = time.perf_counter() + seconds / 2, 0
     while rounds < _MIN_ROUNDS or (time.perf_counter() < deadline and rounds < _MAX_ROUNDS):
         for width, x in features.items():
+            ours = functools.partial(aggregate, weighted, x, "sum")
             with configure(schedule=choices[width].schedule):
-                aggregate(
-                    weighted, x, "sum"
-                )  # so that it inherits neither the cache nor the memory of another width
-                times[width]["ours"].append(_seconds(aggregate, weighted, x, "sum"))
+                ours()  # so that it inherits neither the cache nor the memory of another width
+                times[width]["ours"].append(_seconds(ours))
             if rounds < _MIN_ROUNDS:
-                times[width]["matmul"].append(_seconds(torch.matmul, matrix, x))
-                times[width]["sparse.mm"].append(_seconds(torch.sparse.mm, matrix, x, "sum"))
+                times[width]["matmul"].append(_seconds(functools.partial(torch.matmul, matrix, x)))
+                times[width]["sparse.mm"].append(
+                    _seconds(functools.partial(torch.sparse.mm, matrix, x, "sum"))
+                )
             if rounds == _MIN_ROUNDS - 1:
                 on_step()
         rounds += 1
@@ -137,28 +138,3 @@ def recommend(results: list[Width], wanted: int) -> list[tuple[Width, str]]:
             features = f"{abs(growth):.0%} {'more' if growth > 0 else 'fewer'} features"
             found.append((other, f"{features} in {other.seconds / own.seconds:.2f}x the time"))
     return found
-
-
-def draw(results: list[Width], title: str, wanted: int | None, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    figure.suptitle(title, parse_math=False)
-    speed, cost = figure.subplots(1, 2)
-    widths = [result.width for result in results]
-    speed.plot(widths, [result.speed_up for result in results], "o-")
-    speed.axhline(1, color="grey", linewidth=1)
-    speed.set_ylabel("speed-up over torch's best")
-    cost.plot(widths, [result.seconds_a_feature * 1e6 for result in results], "o-")
-    cost.set_ylabel("µs per feature (lower is better)")
-    for axes in (speed, cost):
-        axes.set_xscale("log", base=2)
-        ticks = [tick for tick in _TICKS if widths[0] <= tick <= widths[-1]] or widths
-        axes.set_xticks(ticks, list(map(str, ticks)))
-        axes.set_xlabel("width")
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
-        axes.grid(alpha=0.3)
-        if wanted is not None:
-            axes.axvline(wanted, color="tab:orange", linestyle="--", label=f"your width, {wanted}")
-            axes.legend(loc="lower right")
-    figure.savefig(path, dpi=110)

@@ -9,7 +9,7 @@ from edgefuse.cli.app import app
 from edgefuse.distributed.comm.heartbeat import Heartbeat, ViewRequest
 from edgefuse.distributed.faults import Fault
 from edgefuse.distributed.health import events
-from edgefuse.distributed.health.events import Split, splits_in
+from edgefuse.distributed.health.splits import Split, splits_in
 from edgefuse.distributed.membership.view import MembershipView
 from edgefuse.distributed.membership.view_change import Absence, next_view
 from tests.distributed.scripts import Script, names_in, uninterrupted

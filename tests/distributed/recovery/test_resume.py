@@ -11,7 +11,7 @@ import torch
 from torch_geometric.data import HeteroData
 
 from edgefuse.distributed import partition, shard
-from edgefuse.distributed.data.local_graph import sum_of_rows
+from edgefuse.distributed.data.digests import sum_of_rows
 from tests.distributed.scripts import Script, names_in, small_graph, uninterrupted
 
 VERSION_1 = Path(__file__).parents[1] / "version_1"

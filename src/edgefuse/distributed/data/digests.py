@@ -1,0 +1,70 @@
+"""A digest of each of the data's attributes, by which a checkpoint knows its graph.
+
+That of a column is a sum over its rows, so it does not depend on how the graph was cut or on the number of workers.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgefuse.core.trees import tensors_in
+from edgefuse.distributed import state
+from edgefuse.distributed.comm.communicator import Communicator
+from edgefuse.distributed.data.tables import Schema, Table
+from edgefuse.distributed.tensor.row_sharding import name_of
+
+_BLOCK_WORDS = 1 << 18
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def sum_of_rows(rows: Tensor, ids: Tensor) -> int:
+    """The sum of a 64-bit hash of each row's bytes and id. Checkpoints store it, so it must never change."""
+    if not rows.numel():
+        return 0
+    word = np.uint32 if rows.element_size() >= 4 else np.uint8
+    width = rows[0].numel() * rows.element_size() // word().itemsize
+    factors = _mixed(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
+    total = 0
+    block_rows = max(_BLOCK_WORDS // width, 1)
+    for block, block_ids in zip(rows.split(block_rows), ids.split(block_rows), strict=True):
+        packed = torch.empty(block.shape, dtype=block.dtype, device="cpu").copy_(block)
+        words = packed.view(-1).view(torch.uint8).numpy().view(word).reshape(len(block), width)
+        keys = _mixed(block_ids.cpu().numpy().astype(np.uint64) + np.uint64(1))
+        total += int(_mixed(words.astype(np.uint64) @ factors + keys).sum())
+    return total
+
+
+def of_data(schema: Schema, own_sums: list[dict[str, int]], comm: Communicator) -> dict[str, str]:
+    """A collective. `own_sums` has this worker's `sum_of_rows` of each table's columns."""
+    sums = comm.all_gather_object(own_sums)
+    digests = {f"data.{name}": _of_value(value) for name, value in schema.shared.items()}
+    for at, table in enumerate(schema.tables):
+        owner = _as_written(table)
+        digests |= {f"{owner}.{name}": _of_value(value) for name, value in table.shared.items()}
+        if not table.ends:
+            digests[f"{owner}.num_nodes"] = str(table.size)
+        for name, (dtype, shape) in table.columns.items():
+            total = sum(worker[at][name] for worker in sums) % 2**64
+            digests[f"{owner}.{name}"] = name_of(dtype, list(shape), table.size, total)
+    # A plain attribute, such as a path, may differ between machines.
+    return comm.all_gather_object(digests)[0]
+
+
+def _as_written(table: Table) -> str:
+    return "data" if table.key is None else f"data[{table.key!r}]"
+
+
+def _of_value(value: Any) -> str:
+    try:
+        return state.digest_of(value)
+    except TypeError:  # it is, or holds, an object of some other class
+        dense = [each for each in tensors_in(value) if each.layout == torch.strided]
+        return state.digest_of([type(value).__name__, dense])
