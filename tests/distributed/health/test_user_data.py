@@ -1,6 +1,7 @@
 """Baselines and logs live in the user's data folder, and those that version 1 left in the cache are moved there."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -68,6 +69,20 @@ def test_files_that_cannot_be_moved_stay_in_use():
     with pytest.warns(RuntimeWarning, match="Set EDGEFUSE_DATA_DIR"):
         assert store.baseline(store.folder_for(WORKERS))
     assert contents(settings.cache_dir()) == contents(CACHE)
+
+
+@pytest.mark.filterwarnings("error")
+def test_another_worker_moves_the_files_while_this_one_lists_them(monkeypatch):
+    def after_the_other_has_moved(folder):
+        monkeypatch.setattr(os, "scandir", scandir)
+        store.default_root()
+        return scandir(folder)
+
+    fill_the_cache()
+    scandir = os.scandir
+    monkeypatch.setattr(os, "scandir", after_the_other_has_moved)
+    assert store.default_root() == settings.data_dir() / "health"
+    assert contents(settings.data_dir()) == contents(CACHE)
 
 
 def test_one_folder_may_be_both(monkeypatch):

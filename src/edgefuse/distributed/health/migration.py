@@ -19,7 +19,7 @@ _LOCK_SECONDS = 60
 
 def move(old_root: Path, new_root: Path) -> None:
     """Raises OSError, and then leaves `old_root` whole."""
-    if not _files_in(old_root) or old_root.resolve() == new_root.resolve():
+    if not _has_files(old_root) or old_root.resolve() == new_root.resolve():
         return
     new_root.mkdir(parents=True, exist_ok=True)
     with FileLock(new_root / ".lock", timeout=_LOCK_SECONDS):  # all of a job's workers come here at once
@@ -31,6 +31,13 @@ def move(old_root: Path, new_root: Path) -> None:
                 path.unlink()
             for folder in [*{path.parent for path in found}, old_root]:
                 folder.rmdir()
+
+
+def _has_files(root: Path) -> bool:
+    try:
+        return bool(_files_in(root))
+    except FileNotFoundError:  # another worker has copied them all, and is removing the folders
+        return False
 
 
 def _files_in(root: Path) -> list[Path]:
