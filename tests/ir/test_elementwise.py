@@ -112,7 +112,9 @@ def test_training_is_as_accurate_as_torch(name):
 
 @each_function
 def test_tiny_and_huge_inputs_keep_their_digits(name):
-    sizes = torch.tensor([1e-20, 1e-8, 1e-3, 30, 80, 89, 1e4, 1e15])
+    # Older releases compute ELU as exp(x) - 1, so even their float64 is no reference at 1e-20.
+    tiniest = 1e-20 if F.elu(torch.full([64], -1e-20, dtype=torch.float64)).all() else 1e-9
+    sizes = torch.tensor([tiniest, 1e-8, 1e-3, 30, 80, 89, 1e4, 1e15])
     x = torch.cat([sizes, -sizes]).repeat(16, 1).T.contiguous()
     exact, stock, ours = FUNCTIONS[name](x.double()), FUNCTIONS[name](x), over_self_loops(FUNCTIONS[name], x)
     allowed = 2 * (stock - exact).abs() + 1e-5 * exact.abs() + 1e-30

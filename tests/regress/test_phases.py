@@ -7,14 +7,14 @@ import pytest
 from edgefuse.jit.target import host
 from edgefuse.regress.environment import Environment, Sampler, Workload
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 OURS = {"graph preparation", "lowering", "LLVM parse", "LLVM optimise", "LLVM emit", "tuning", "other"}
 
 # For one target and the rule's schedules, so that they are the same on every machine. If a change moves them,
 # see with `edgefuse regress investigate --before-rev` that it is worth its compile time, and write the new ones here.
 COUNTS = {
-    ("convolutions", 256): {"kernels": 17, "IR instructions": 3514, "recompiles": 1},
-    ("attention", 32): {"kernels": 18, "IR instructions": 4950},
+    ("convolutions", 256): {"kernels": 17, "IR instructions": 3540, "recompiles": 1},
+    ("attention", 32): {"kernels": 18, "IR instructions": 4967},
 }
 ON_AVX2 = """
 import dataclasses, torch

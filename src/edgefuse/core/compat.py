@@ -54,6 +54,11 @@ def safe_globals_take_aliases() -> bool:
     return _release("torch") >= (2, 6)
 
 
+def softshrink_keeps_nan() -> bool:
+    """Earlier releases turn it into 0."""
+    return _release("torch") >= (2, 6)
+
+
 def constant_when_compiled(function: F) -> F:
     """`torch.compiler.assume_constant_result`.
 

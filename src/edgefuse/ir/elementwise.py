@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from edgefuse.core import compat
 from edgefuse.ir.expressions import ONE, Apply, Expr, Operand, apply, if_equal, if_less
 from edgefuse.jit import functions
 
@@ -145,6 +146,11 @@ def _hardsigmoid(x: Expr) -> Expr:
     return clamp(x + 3, 0, 6) / 6
 
 
+def _softshrink(x: Expr, limit: float = 0.5) -> Expr:
+    shrunk = x - clamp(x, -limit, limit)
+    return shrunk if compat.softshrink_keeps_nan() else if_equal(x, x, shrunk, 0)
+
+
 def _shrink_gradient(g: Expr, x: Expr, limit: float = 0.5) -> Expr:
     return if_less(limit, absolute(x), g, 0)
 
@@ -238,7 +244,7 @@ _ROWS = (
     # Its gradient at the two kinks differs between releases of torch, so that is left to torch.
     Op("hardswish", lambda x: x * _hardsigmoid(x)),
     Op("hardshrink", lambda x, limit=0.5: if_at_most(absolute(x), limit, 0, x), _shrink_gradient, rounds_numbers=True),
-    Op("softshrink", lambda x, limit=0.5: x - clamp(x, -limit, limit), _shrink_gradient, rounds_numbers=True),
+    Op("softshrink", _softshrink, _shrink_gradient, rounds_numbers=True),
 
     # Predicates.
     Op("eq", lambda a, b: if_equal(a, b, 1, 0), is_predicate=True),
