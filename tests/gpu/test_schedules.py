@@ -3,7 +3,7 @@ import torch
 
 import edgefuse
 from edgefuse import Graph, attention, configure, spmm
-from edgefuse.graph import content
+from edgefuse.graph import block_sums
 from edgefuse.graph.content import fingerprint
 from edgefuse.graph.resident import Resident
 from edgefuse.tuning import gpu_space
@@ -50,7 +50,7 @@ def test_a_hub_is_cut_and_rows_are_grouped_by_length():
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.bfloat16, torch.float64], ids=str)
 def test_the_content_check_sees_a_change_a_swap_and_a_sign(dtype, monkeypatch):
-    monkeypatch.setattr(content, "_WORDS_AT_ONCE", content._BLOCK_WORDS)
+    monkeypatch.setattr(block_sums, "_WORDS_AT_ONCE", block_sums._BLOCK_WORDS)
     values = (torch.arange(40_000) % 101 + 1).to(dtype)
     seen = {fingerprint(values)}
     assert fingerprint(values.repeat_interleave(2)[::2]) in seen
