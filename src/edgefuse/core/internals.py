@@ -102,6 +102,7 @@ _REMEDY = "Upgrade edgefuse, or install the release before that one"
 KERNELS = Feature("PyG runs unpatched, and our ops run in plain torch")
 PATCH = Feature("PyG runs unpatched", needs=KERNELS)
 LAZY = Feature("layers with no fast path are not fused", needs=KERNELS)
+STAGES = Feature("ops are fused only within a layer's messages", needs=LAZY)
 DROPOUT = Feature("dropout is torch's own", needs=KERNELS)
 HOOKS = Feature("layers run stock under checkpoints and saved-tensor hooks")
 RECYCLING = Feature("the memory of results is not used again")
@@ -132,8 +133,8 @@ dispatch_modes = _resolve("torch.utils._python_dispatch:_get_current_dispatch_mo
 TorchDispatchMode = _resolve(
     "torch.utils._python_dispatch:TorchDispatchMode", FREEZING, PROFILING, otherwise=object
 )
-function_modes = _resolve("torch.overrides:_get_current_function_mode_stack", PATCH, SHARDING)
-DeviceContext = _resolve("torch.utils._device:DeviceContext", PATCH)
+function_modes = _resolve("torch.overrides:_get_current_function_mode_stack", PATCH, SHARDING, STAGES)
+DeviceContext = _resolve("torch.utils._device:DeviceContext", PATCH, STAGES)
 pop_function_mode = _resolve("torch:_C._pop_torch_function_stack", SHARDING)
 push_function_mode = _resolve("torch:_C._push_on_torch_function_stack", SHARDING)
 
@@ -158,6 +159,9 @@ _expect("torch:ops.aten.add.Tensor", "_schema _op_dk", *_DISPATCHING)
 
 # Autograd.
 current_autograd_node = _resolve("torch:_C._current_autograd_node", LAZY, PROFILING)
+current_graph_task_id = _resolve("torch:_C._current_graph_task_id", STAGES)
+_expect("torch.autograd.function:BackwardCFunction", "_set_sequence_nr", STAGES)
+_expect("torch:Tensor", "_use_count", STAGES)
 next_sequence_number = _resolve("torch.autograd:_get_sequence_nr", PROFILING)
 _expect("torch.autograd.graph:", "_allow_mutation_on_saved_tensors_enabled", LAZY)
 _expect("torch.autograd.graph:", "_engine_run_backward", PROFILING)
@@ -170,13 +174,16 @@ top_saved_tensor_hooks = compat.saved_tensor_hooks_tracker() or _resolve(
 _expect("torch:ScriptObject", "_type", PROFILING)
 
 # Storages.
-storage_use_count = compat.storage_use_counter() or _resolve("torch:_C._storage_Use_Count", RECYCLING)
-_expect("torch:UntypedStorage", "_cdata", RECYCLING)
+storage_use_count = compat.storage_use_counter() or _resolve("torch:_C._storage_Use_Count", RECYCLING, STAGES)
+_expect("torch:UntypedStorage", "_cdata", RECYCLING, STAGES)
 
 # The way from `F.dropout` to its C++ code.
 dropout_home = _resolve("torch:_VF", DROPOUT)
-compiled_functions = _resolve("torch:_C._VariableFunctions", DROPOUT)
-register_script_builtin = _resolve("torch.jit._builtins:_register_builtin", DROPOUT)
+compiled_functions = _resolve("torch:_C._VariableFunctions", DROPOUT, STAGES)
+register_script_builtin = _resolve("torch.jit._builtins:_register_builtin", DROPOUT, STAGES)
+
+# It has an entry once the program has called `torch.compile`.
+_expect("torch._dynamo.eval_frame:", "cached_backends", STAGES)
 
 # Modules.
 _expect("torch.nn:Module", "_call_impl", PATCH, FREEZING, PROFILING)

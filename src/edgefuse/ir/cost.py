@@ -3,10 +3,12 @@
 The profiler, the choice of a mesh and a plan's estimate all count with it. `machine/roofs.py` turns counts into times.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgefuse.ir.elementwise import OPS, expansion
 from edgefuse.ir.expressions import Apply, Domain, Expr, FeatureSum, walk
+from edgefuse.ir.primitives import Data, FeatureMax, Mask, MatMul, Outer, RowTotal
 from edgefuse.ir.program import BITS, Task
 
 _BITS = {"float64": 64, "float32": 32, "float16": 16, "bfloat16": 16, BITS: 1}
@@ -45,6 +47,25 @@ def cost(task: Task, sources: int, targets: int, edges: int, index_bytes: int = 
     nodes = sources if program.domain is Domain.SOURCE else targets
     heads = task.head_count
     return Cost(flops * heads, moved * heads + (edges + nodes + 1) * index_bytes, written * heads)
+
+
+def stage_cost(count: int, nodes: Sequence[Expr], written: int) -> Cost:
+    """For a stage that computes these values on `count` rows, and whose results take `written` bytes."""
+    flops = 0
+    read = 0
+    for node in nodes:
+        match node.materialised or node:
+            case Data(values, _, index):
+                read += values.nbytes * min(count, len(values)) // len(values) + (4 * count if index else 0)
+            case Mask(words):
+                read += words.nbytes
+            case MatMul((left,), right) | Outer(operands=(left, right)):
+                flops += matmul_flops(count, left.width, right.width)
+            case Apply() | FeatureSum() | FeatureMax():
+                flops += count * max(operand.width for operand in node.operands)
+            case RowTotal():
+                flops += count * sum(operand.width for operand in node.operands)
+    return Cost(flops, read + written, written)
 
 
 def matmul_flops(rows: int, depth: int, width: int) -> int:

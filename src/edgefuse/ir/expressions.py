@@ -103,6 +103,16 @@ class Expr(metaclass=_HashConsed):
                 self.arithmetic = "float64"
         self.dtype = self.rounded_to or self.arithmetic
 
+    def store(self, values: Expr) -> None:
+        """From now on it is read from `values`. It lets go of its operands, so that their memory can be freed."""
+        with process.lock:
+            _interned.pop(self._key(), None)
+        self.materialised = values
+        self.operands = ()
+        for name in self.__match_args__:
+            if isinstance(getattr(self, name), Expr | tuple):
+                setattr(self, name, ())
+
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         """The same op on other operands."""
         if operands == self.operands:

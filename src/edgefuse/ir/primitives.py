@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Domain, Expr, Rows
 
 
@@ -28,10 +29,14 @@ class FeatureMax(Expr):
 
 @dataclass(eq=False)
 class Data(Expr):
-    """A [rows, width] tensor or array that the graph holds, such as a plan's weight. Each one is distinct."""
+    """A [rows, width] tensor or array that the graph holds, such as a plan's weight. Each one is distinct.
+
+    With an `index` it is a table, and stands for the rows that the index picks.
+    """
 
     values: Any
     domain: Domain | Rows
+    index: RowIndex | None = None
 
     def __post_init__(self) -> None:
         self._make_leaf(str(self.values.dtype).removeprefix("torch."))
@@ -162,6 +167,66 @@ class Reduce(Expr):
 
     def _rebuilt(self, operands: tuple[Expr, ...]) -> Self:
         return replace(self, message=operands[0], score=None if self.score is None else operands[1])
+
+
+@dataclass(eq=False)
+class RowTotal(Expr):
+    """A reduction over `count` rows. A stage computes it, and values on other rows then read it from memory."""
+
+    count: int
+
+    def _infer_total(self, operands: tuple[Expr, ...], width: int, domain: Domain) -> None:
+        self._infer(operands, width, width > 1)
+        self.domain = domain
+        self.tree_size = self.depth = 1
+
+
+@dataclass(eq=False)
+class Scatter(RowTotal):
+    """The "sum" of several messages in `rows` rows, each along its own index; or the "max" or "min" of one.
+
+    A max or min has twice the message's width. Its second half counts the rows that gave each extreme.
+    """
+
+    operands: tuple[Expr, ...]
+    indices: tuple[Any, ...]
+    rows: int
+    how: str = "sum"
+
+    def __post_init__(self) -> None:
+        self._infer_total(self.operands, self.operands[0].width * (1 if self.how == "sum" else 2), Domain.EDGE)
+
+
+@dataclass(eq=False)
+class ColumnSum(RowTotal):
+    """The sum of all rows, or of their `squares`. It is summed in float64, and then rounded."""
+
+    operand: Expr
+    squares: bool = False
+    rounded_to: str | None = "float32"
+
+    def __post_init__(self) -> None:
+        self._infer_total((self.operand,), self.operand.width, Domain.SHARED)
+
+
+@dataclass(eq=False)
+class Outer(RowTotal):
+    """left.T @ right, of the operands (left, right). A weight's gradient is one."""
+
+    operands: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        self._infer_total(self.operands, self.operands[1].width, Domain.EDGE)
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether a stage computes right.T @ left instead, since `right` would not fill a vector."""
+        left, right = self.operands
+        return right.width < min(left.width, 16)
+
+    @property
+    def factors(self) -> tuple[Expr, ...]:
+        return self.operands[::-1] if self.is_transposed else self.operands
 
 
 def concat(parts: Iterable[Expr]) -> Expr:

@@ -77,7 +77,13 @@ def _compile(generator: Generator, parameters: tuple[Hashable, ...]) -> Kernel:
 
 @functools.cache
 def thread_pool() -> threads.ThreadPool:
-    return threads.find_pool(lambda text, name: _emit(_parse(text, host()), name))
+    return threads.find_pool(function_from_text)
+
+
+def function_from_text(text: str, name: str) -> int:
+    """Compiles LLVM IR that is no kernel, and gives the address of the function of that name in it."""
+    with process.lock:
+        return _emit(_parse(text, host()), name)
 
 
 def _optimised(target: Target, generator: Generator, parameters: tuple[Hashable, ...]) -> tuple[Builder, Any]:

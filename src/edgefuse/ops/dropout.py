@@ -13,6 +13,7 @@ from torch import Tensor
 from edgefuse.backends.cpu import masks
 from edgefuse.core import call_sites, decisions, settings
 from edgefuse.core.errors import CompileError
+from edgefuse.frontend.lazy import dropout as lazy_dropout
 from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.launch import DTYPES
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
@@ -29,13 +30,14 @@ _caller = decisions.Caller("dropout", "dropout")
 
 def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
     """`torch.dropout(x, p, True)`, bit for bit; or None, with nothing drawn, if torch should do it."""
-    if not (isinstance(x, Tensor) and x.is_cpu and x.dtype in DTYPES and holds_plain_values(x)):
+    is_lazy = lazy_dropout.can_drop(x)
+    if not (is_lazy or (isinstance(x, Tensor) and x.is_cpu and x.dtype in DTYPES and holds_plain_values(x))):
         return None
     if (
         not (isinstance(p, float) and 0 < p < 1)
         or active_transform()
         or executor_for().records_ops
-        or x.numel() < MIN_ELEMENTS
+        or (x.numel() < MIN_ELEMENTS and not is_lazy)
     ):
         return None
     if reason := _fallback_reason(x, inplace):
@@ -49,7 +51,7 @@ def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
     torch.set_rng_state(after)
     factor = torch.ones(1, dtype=x.dtype, device="cpu").div_(1 - p)
     try:
-        out = _Masked.apply(x, mask, factor, inplace)
+        out = (lazy_dropout.dropped if is_lazy else _Masked.apply)(x, mask, factor, inplace)
     except CompileError as error:
         torch.set_rng_state(before)
         _caller.fell_back(f"compiling failed: {error}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.frontend.lazy.edge_sets import EdgeSet
-from edgefuse.frontend.lazy.entry import can_gather, gather, reduce_messages, to_plain
+from edgefuse.frontend.lazy.entry import can_gather, consider_stages, gather, reduce_messages, to_plain
 from edgefuse.frontend.lazy.tensor import is_pending
 from edgefuse.graph.graph import Graph, topology_of
 from edgefuse.graph.topology import Topology
@@ -61,7 +61,10 @@ def propagate(
     def rows(x: Tensor | None, end: Domain) -> Any:
         if x is None:
             return None
-        return gather(edges, x, end) if can_gather(x, topology.num_edges) else x[edges.index(end)]
+        if not can_gather(x, topology.num_edges):
+            return x[edges.index(end)]
+        consider_stages(edges, x)
+        return gather(edges, x, end)
 
     how = "sum" if reduce == "mean" else reduce
     messages = message(rows(source, Domain.SOURCE), rows(target, Domain.TARGET), edge)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Origin, Round, if_less
-from edgefuse.ir.primitives import Concat, Data, Mask, MatMul, Repeat, concat
+from edgefuse.ir.primitives import Columns, Concat, Data, FeatureMax, Mask, MatMul, Repeat, concat
 
+MAX_TREE_SIZE = 400  # of one edge kernel. Past that, compiling and recomputing cost more than storing
 MAX_UNROLLED_PRODUCT = 4  # rows or columns of a matrix, up to which a product with it is written out
 
 
@@ -21,13 +22,13 @@ def take(expr: Expr, columns: np.ndarray) -> Expr:
     if (run := run_length(columns)) > 1:
         return Repeat(take(expr, columns[::run]), width)
     match expr:
-        case Data(values, domain) if (np.diff(columns) == 1).all():
-            return Data(values[:, columns[0] : columns[-1] + 1], domain)
-        case Data(values, domain):
-            return Data(_columns_of(values, columns), domain)
+        case Data(values) if (np.diff(columns) == 1).all():
+            return replace(expr, values=values[:, columns[0] : columns[-1] + 1])
+        case Data(values):
+            return replace(expr, values=_columns_of(values, columns))
         case Mask(words, positions):
             return Mask(words, positions[columns])
-        case Apply() | Round():
+        case Apply() | Round() if expr.tree_size <= MAX_TREE_SIZE:
             taken = (each if isinstance(each, Const) else take(each, columns) for each in expr.operands)
             return expr.with_operands(tuple(taken))
         case MatMul((operand,), Data(matrix)):
@@ -36,11 +37,19 @@ def take(expr: Expr, columns: np.ndarray) -> Expr:
             return _take_from_parts(expr, columns)
         case Repeat(operand):
             return take(operand, columns // (expr.width // operand.width))
-        case FeatureSum(operand, heads):
+        case FeatureSum(operand, heads) | FeatureMax(operand, heads):
             run = operand.width // heads
             summands = (columns[:, None] * run + np.arange(run)).ravel()
             return replace(expr, operand=take(operand, summands), heads=width)
-    raise TypeError(f"a lazy tensor cannot hold {expr!r}")
+        case Columns(operand, start):
+            return _slices(operand, columns + start)
+    return _slices(expr, columns)
+
+
+def _slices(expr: Expr, columns: np.ndarray) -> Expr:
+    """For a value that is computed whole, and then read in parts. Only a stage can do that."""
+    runs = np.split(columns, np.flatnonzero(np.diff(columns) != 1) + 1)
+    return concat(Columns(expr, int(run[0]), len(run)) for run in runs)
 
 
 def run_length(columns: np.ndarray) -> int:

@@ -1,7 +1,7 @@
 """The traversal that the passes share."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from edgefuse.ir.expressions import Expr, walk
 
@@ -11,7 +11,11 @@ Rule = Callable[[Expr, Counter[Expr]], Expr | None]
 
 def transform(root: Expr, rule: Rule) -> Expr:
     """Offers each value to `rule` once, after its operands have been transformed."""
-    order = walk(root)
+    return transform_all([root], rule)[0]
+
+
+def transform_all(roots: Sequence[Expr], rule: Rule) -> list[Expr]:
+    order = walk(*roots)
     uses = Counter(operand for expr in order for operand in expr.operands)
     results: dict[Expr, Expr] = {}
     for original in order:
@@ -19,4 +23,4 @@ def transform(root: Expr, rule: Rule) -> Expr:
         results[original] = result = rule(expr, uses) or expr
         if result is not original:
             uses[result] += uses[original]
-    return results[root]
+    return [results[root] for root in roots]

@@ -11,9 +11,10 @@ from torch_geometric import EdgeIndex
 
 from edgefuse.core import decisions
 from edgefuse.extensions.sparse.adjacency import AdjacencyTensor
-from edgefuse.frontend.lazy.edge_sets import End
+from edgefuse.frontend.lazy.edge_sets import EdgeSet, End
 from edgefuse.frontend.lazy.entry import can_gather, gather, reduce_messages, to_plain
 from edgefuse.frontend.lazy.evaluation import NARROW
+from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.frontend.lazy.tensor import Lazy, is_pending, is_permuted
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.matrices import as_matrix
@@ -36,6 +37,7 @@ def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = 
     layer = own_code.current()
     caller = layer.caller if layer else decisions.named(name)
     how = "sum" if reduce == "add" else reduce
+    other = for_reading(other)
     try:
         preconditions.check_untraced()
         preconditions.check_kernels(caller, other)
@@ -72,7 +74,7 @@ def softmax(
     edges, side = end
     fits = num_nodes is None or num_nodes >= edges.needed[side]
     if fits and is_pending(src) and src.shape[1:].numel() > NARROW:  # a softmax for each feature stays lazy
-        rows = edges.rows(side)
+        rows = edges.nodes(side)
         weights = (src - gather(edges, reduce_messages(edges, src.detach(), side, rows, "max"), side)).exp()
         return weights / gather(edges, reduce_messages(edges, weights, side, rows), side)
     src = to_plain(src)
@@ -88,8 +90,9 @@ def _end_for_softmax(call: own_code.LayerCall, src: Any, index: Any, dim: int) -
     if dim not in (0, -src.dim()) or src.shape[:1] != index.shape:
         return None
     if isinstance(src, Lazy) and is_pending(src):
-        side = src.cell.edges.end_of(index)
-        end = side and End(src.cell.edges, side)
+        edges = src.cell.row_set
+        side = edges.end_of(index)
+        end = End(edges, side) if side and isinstance(edges, EdgeSet) else call.edge_sets.known(index)
     else:
         end = call.edge_sets.known(index)
     return (

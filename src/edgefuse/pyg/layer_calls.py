@@ -11,9 +11,11 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
 from edgefuse.core import compat, decisions, internals
-from edgefuse.core.trees import map_tensors
+from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.frontend.lazy.entry import to_plain
-from edgefuse.frontend.lazy.tensor import Lazy
+from edgefuse.frontend.lazy.tensor import Lazy, is_deferred
+from edgefuse.frontend.lazy.ownership import for_reading, owned_result
+from edgefuse.frontend.lazy import deferral
 from edgefuse.pyg import break_even, checkpoints, layers, own_code, preconditions  # noqa: F401
 from edgefuse.pyg.break_even import is_edge_index, is_sparse_matrix
 from edgefuse.pyg.callers import caller_for
@@ -112,12 +114,12 @@ def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kw
             is_lazy = True
             if stock is not inherited_call:
                 raise Unsupported(_WRAPPED)
-            out, method = _fast_path(layer, args, kwargs)
+            *result, method = _fast_path(layer, args, kwargs)
         except Unsupported as error:
             refusal = Unsupported(*error.args)  # without the traceback, which holds the layer's tensors
         else:
             caller.ran(method)
-            return out
+            return owned_result(result)
         call = own_code.LayerCall(
             layer, caller, refusal, is_lazy, break_even.edges_in(_graph_in(args, kwargs))
         )
@@ -129,8 +131,10 @@ def _run_own_code(
 ) -> Any:
     try:
         with own_code.running(call):
-            out = stock(call.layer, *args, **kwargs)
-        return map_tensors(to_plain, out, Lazy) if call.edge_sets.by_contents else out
+            result = [stock(call.layer, *args, **kwargs)]
+        if call.edge_sets.by_contents:
+            result[0] = map_tensors(_for_the_program, result[0], Lazy)
+        return owned_result(result) if call.method() else result[0]
     finally:
         if method := call.method():
             call.caller.ran(method)
@@ -140,6 +144,10 @@ def _run_own_code(
             call.caller.fell_back(str(call.refusal), call.refusal.cause)
 
 
+def _for_the_program(tensor: Lazy) -> Tensor:
+    return tensor if is_deferred(tensor) and deferral.can_hand_out(tensor) else to_plain(tensor)
+
+
 def _fast_path(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
     path = FAST_PATHS.get(type(layer))
     if path is None:
@@ -147,6 +155,12 @@ def _fast_path(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Out
             "it has no fast path, and gathers no plain floating-point [nodes, ...] tensor on the CPU or CUDA"
         )
     preconditions.check_layer(layer)
+    lazy = [tensor for tensor in tensors_in((args, kwargs)) if is_deferred(tensor)]
+    if lazy:
+        # A hook could change its input, and a layer of no hops returns it.
+        is_private = all(map(preconditions.is_untouched, layer.modules())) and getattr(layer, "K", 1) > 0
+        real = {id(tensor): for_reading(tensor) if is_private else tensor for tensor in lazy}
+        args, kwargs = map_tensors(lambda tensor: real.get(id(tensor), tensor), (args, kwargs), Lazy)
     try:
         return path.run(layer, *args, **kwargs)
     except TypeError as error:
@@ -169,7 +183,7 @@ def _width_of(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     """The larger of a layer's input and output widths, as far as they can be seen."""
     x = args[0] if args else kwargs.get("x")
     x = x[0] if type(x) is tuple and x else x
-    shape = x.shape if type(x) is Tensor and not x.is_nested else ()
+    shape = x.shape if (type(x) is Tensor or type(x) is Lazy) and not x.is_nested else ()
     width = shape[1] if len(shape) == 2 else x.numel() // (shape[-2] or 1) if len(shape) > 2 else 0  # type: ignore[union-attr]
     outputs = layer.__dict__.get("out_channels")
     heads = layer.__dict__.get("heads", 1)

@@ -12,7 +12,7 @@ from torch_geometric.index import ptr2index
 
 from edgefuse.core.decisions import Caller
 from edgefuse.frontend.lazy.edge_sets import EdgeSets, plain_index
-from edgefuse.frontend.lazy.entry import can_gather, gather
+from edgefuse.frontend.lazy.entry import can_gather, consider_stages, gather
 from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.pyg import break_even, preconditions
 from edgefuse.pyg.preconditions import Unsupported
@@ -60,7 +60,10 @@ class LayerCall:
             self.refusal = Unsupported(f"x is on {x.device.type}: {reason}")
             return None
         end = self.edge_sets.find(index, ends, len(x))
-        return gather(end.edges, x, end.side) if end and len(x) >= end.edges.needed[end.side] else None
+        if end is None or len(x) < end.edges.needed[end.side]:
+            return None
+        consider_stages(end.edges, x)
+        return gather(end.edges, x, end.side)
 
 
 def _ends_of(graph: Any, flow: str) -> tuple[Tensor, ...] | None:

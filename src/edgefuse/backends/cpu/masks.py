@@ -87,6 +87,28 @@ def draw(count: int, keep: float, state: Tensor) -> tuple[Tensor, Tensor]:
     return mask, state
 
 
+def _align_rows(k: Builder) -> None:
+    mask, out = k.array("mask", "uint16"), k.array("out", "uint16")
+    words = k.integer("words")
+    with k.share(k.integer("rows")) as row, k.loop(0, words) as word:
+        bit = row * k.integer("width") + word * _LANES
+        low = bit // _LANES
+        both = mask[low] | (mask[(low + 1).at_most(k.integer("last"))] << _LANES)
+        out[row * words + word] = both >> (bit & (_LANES - 1))
+
+
+def as_rows(mask: Tensor, rows: int, width: int) -> Tensor:
+    """The mask of a [rows, width] tensor, with each row starting a word."""
+    words = -(-width // _LANES)
+    assert rows * width <= mask.numel() * _LANES
+    if width % _LANES == 0:
+        return mask[: rows * words].view(rows, words)
+    out = torch.empty(rows, words, dtype=torch.int16, device="cpu")
+    arguments = {"mask": mask.data_ptr(), "out": out.data_ptr(), "last": mask.numel() - 1}
+    compiled(_align_rows).share(rows * width >= _MIN_PARALLEL_ELEMENTS, arguments | {"rows": rows, "width": width, "words": words})
+    return out
+
+
 def _scale(k: Builder, dtype: str, stream: bool) -> None:
     x, out, mask = k.array("x", dtype), k.array("out", dtype), k.array("mask", "uint16")
     factor = k.array("factor", dtype)[0]

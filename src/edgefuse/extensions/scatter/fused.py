@@ -37,7 +37,9 @@ def _graph_of(src: Any, index: Tensor, dim: int, size: int) -> tuple[EdgeSet, Do
         and src.shape[1:].numel() > NARROW
     ):
         return None
-    edges = src.cell.edges
+    edges = src.cell.row_set
+    if not isinstance(edges, EdgeSet) or (src.cell.row_set.may_stage and edges.stages(src.cell.current())):
+        return None
     if not edges.has_same_hooks() or index.device != edges.device or index.shape[:1] != src.shape[:1]:
         return None
     end = edges.end_of(index)
@@ -69,7 +71,7 @@ def extreme(
 
 def _countdown(edges: EdgeSet, dims: int) -> Tensor:
     """From the number of edges down to 1, as floats: the first of several edges has the largest, and none has 0."""
-    count = edges.topology.num_edges
+    count = edges.count
     dtype = torch.float32 if count <= _MAX_EDGES_IN_FLOAT32 else torch.float64
     return aligned(torch.arange(count, 0, -1, device=edges.device).to(dtype), dims, 0)
 
@@ -88,7 +90,7 @@ class _FirstExtreme(torch.autograd.Function):
         ctx.edges, ctx.end = edges, end
         ctx.save_for_backward(first)
         out = evaluation.with_rows(found.values, rows).view(rows, *row).detach()  # so that it is no view
-        return out, edges.topology.num_edges - first.long()
+        return out, edges.count - first.long()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

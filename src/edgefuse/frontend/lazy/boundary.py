@@ -9,12 +9,12 @@ from torch import Tensor
 
 from edgefuse.core import compat, internals
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.frontend.lazy import ends
+from edgefuse.frontend.lazy import ends, indexing
 from edgefuse.frontend.lazy.edge_sets import blame
-from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_pending, materialise
+from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, is_pending, materialise
 from edgefuse.frontend.originals import original
 from edgefuse.runtime.gradients import Ties
-from edgefuse.runtime.torch_state import Op, OpPacket, holds_plain_values, saved_tensor_hooks
+from edgefuse.runtime.torch_state import Op, OpPacket, active_transform, holds_plain_values, saved_tensor_hooks
 
 _SCATTERS = {"scatter_add", "index_add", "scatter_reduce"}
 # These reach for the memory itself, and never come to dispatch.
@@ -23,6 +23,7 @@ _RAW = {
     *("apply_", "__array__", "__dlpack__", "__repr__", "__format__"),
     *("__float__", "__int__", "__index__", "__bool__", "__complex__"),  # as `torch.tensor` calls them
 }
+_RAW_WITH_HISTORY = {"numpy", "__array__", "__dlpack__", "__repr__"}  # which refuse, or show, a gradient
 _METADATA = {"__get__", "__set__", "dim", "size", "__len__", "numel", "new_zeros", "new_ones"}
 # A real tensor that is given to these may come back itself or as a view, and takes no values from the others.
 _CONFORMING = {"expand_as", "view_as", "reshape_as", "type_as", "to", "broadcast_tensors"}
@@ -35,12 +36,22 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     function = original(function)
     hooks = saved_tensor_hooks()
     name = getattr(function, "__name__", "")
-    if name.removesuffix("_") in _SCATTERS and (out := _scatter(name, args, kwargs)) is not None:
+    if (out := _indexed(name, args, kwargs)) is not None:
         return out
     if hooks is None or _takes_lazy_tensors(hooks[0]):
         return _call(function, name, args, kwargs)
     with _saving_real_tensors(*hooks):
         return _call(function, name, args, kwargs)
+
+
+def _indexed(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    if name.removesuffix("_") in _SCATTERS and not active_transform():
+        return indexing.scatter(name, args, kwargs)
+    if name == "__getitem__" and is_deferred(args[0]):
+        return indexing.subscript(*args)
+    if name == "index_select" and args and is_deferred(args[0]):
+        return indexing.index_select(*args, **kwargs)
+    return None
 
 
 def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -50,6 +61,8 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
         return _set_data(*args)
     if name in _METADATA:
         return function(*args, **kwargs)
+    if name in _RAW_WITH_HISTORY and is_deferred(args[0]) and not active_transform():
+        return function(ends.InMemory.apply(args[0], name), *args[1:], **kwargs)
     if name in _RAW and isinstance(args[0], Lazy):
         out = function(materialise(args[0], lambda: blame(name)), *args[1:], **kwargs)
         return args[0] if name in ("share_memory_", "apply_") else out
@@ -59,6 +72,8 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
         )
     if name in ("register_hook", "retain_grad") and args[0].requires_grad:
         args[0].register_hook(ends.to_plain)
+    if name == "requires_grad_" and is_deferred(args[0]) and args[0].is_leaf:
+        materialise(args[0])  # it is becoming a parameter, which an optimiser will write to
     if name in _AUTOGRAD or name in _CONFORMING:
         return function(*args, **kwargs)
     if isinstance(function, Op | OpPacket) and _bypasses_dispatch(function):
@@ -72,12 +87,15 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
     writes = (
         name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
     )
-    count = next(tensor for tensor in tensors if isinstance(tensor, Lazy)).cell.edges.topology.num_edges
+    count = next(tensor for tensor in tensors if isinstance(tensor, Lazy)).cell.row_set.count
+    may_wait = any(is_deferred(tensor) for tensor in tensors)
+    if may_wait and active_transform():
+        return function(*args, **kwargs)
 
     def guarded(tensor: Tensor) -> Tensor:
         is_written = writes and tensor is args[0]
-        needs = any(tensor is other for other in real) and tensor.shape[:1] == (count,) and not is_written
-        return ends.Barrier.apply(tensor) if needs and holds_plain_values(tensor) else tensor
+        needs = any(tensor is other for other in real) and (may_wait or tensor.shape[:1] == (count,)) and not is_written
+        return ends.barrier(tensor) if needs and holds_plain_values(tensor) else tensor
 
     args, kwargs = map_tensors(guarded, (args, kwargs))
     return function(*args, **kwargs)
@@ -121,38 +139,3 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
         tensor.data = value
 
 
-def _can_receive(into: object, messages: Tensor) -> bool:
-    if not (isinstance(into, Tensor) and holds_plain_values(into) and into.dim()):
-        return False
-    is_alike = (into.shape[1:], into.dtype, into.device) == (
-        messages.shape[1:],
-        messages.dtype,
-        messages.device,
-    )
-    return is_alike and into.dtype != torch.bool
-
-
-def _scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """A scatter of lazy messages along the graph's own index. Its stock backward would gather a real tensor."""
-    given = dict(zip(("input", "dim", "index", "src", "reduce"), args, strict=False)) | kwargs
-    into, dim, index = (given.pop(key, None) for key in ("input", "dim", "index"))
-    messages = given.pop("source" if "source" in given else "src", None)
-    if not (is_pending(messages) and _can_receive(into, messages) and dim in (0, -messages.dim())):
-        return None
-    edges = messages.cell.edges
-    index_shape = messages.shape[:1] if name.startswith("index") else messages.shape
-    if not (isinstance(index, Tensor) and index.shape == index_shape and index.device == edges.device):
-        return None
-    end = edges.end_of(index) if edges.has_same_hooks() else None
-    if end is None or len(into) < edges.needed[end]:
-        return None
-    if given in ({}, {"reduce": "sum"}) and ("reduce" in given) == ("reduce" in name):
-        how = "sum"
-    elif given in [{"reduce": each, "include_self": False} for each in ("amax", "amin")]:
-        if into.requires_grad or into.any():
-            return None
-        how = given["reduce"][1:]
-    else:
-        return None
-    reduced = ends.reduce(edges, messages, end, len(into), how, Ties.SHARE_WITH_ZERO)
-    return into.add_(reduced) if name.endswith("_") else into + reduced

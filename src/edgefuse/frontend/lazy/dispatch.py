@@ -1,5 +1,6 @@
 """Sends each ATen op on a lazy tensor to a view, a rule or, failing those, to real tensors."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.core.trees import map_tensors
-from edgefuse.frontend.lazy import ends, ops
-from edgefuse.frontend.lazy.edge_sets import EdgeSet, blame
-from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_pending, layout_of, materialise
+from edgefuse.core.trees import map_tensors, tensors_in
+from edgefuse.frontend.lazy import batches, cells, deferral, ends, ops
+from edgefuse.frontend.lazy.edge_sets import RowSet, blame
+from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, is_pending, layout_of, materialise, readable, view_like
 from edgefuse.frontend.views import NoRule
-from edgefuse.runtime.torch_state import flags_honoured, is_composite, run_parts
+from edgefuse.runtime.torch_state import active_transform, flags_honoured, holds_plain_values, is_composite, run_parts
 
 _VIEWS = {
     *("alias", "detach", "view", "_unsafe_view", "_reshape_alias", "expand", "squeeze", "unsqueeze"),
@@ -37,27 +38,59 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(first, Lazy) and name in _VIEWS and op is not torch.ops.aten.view.dtype:
         layouts = op(layout_of(first), *args[1:], **kwargs)
         with torch.inference_mode(first.is_inference()):  # a view is of its base's kind, in any mode
-            return map_tensors(lambda like: Lazy(first.cell, like), layouts)
+            return map_tensors(lambda like: view_like(first.cell, like), layouts)
     if isinstance(first, Lazy) and (name in _FACTORIES or (name in _LOOK_ALIKES and first.is_contiguous())):
         like = torch.empty(first.shape, dtype=first.dtype, device="meta")
         return op(like, *args[1:], **kwargs | {"device": kwargs.get("device") or first.device})
     if is_composite(op):
         return run_parts(op, args, kwargs)
     operands = first if isinstance(first, list | tuple) else args
-    pending = list(filter(is_pending, operands))
+    pending = [each for each in operands if is_pending(each)]
     if pending and all(tensor.dim() for tensor in pending) and "out" not in kwargs:
-        edges = pending[0].cell.edges
-        is_forward = edges.is_in_forward()
-        if is_forward or _may_take_lazy_gradients(node):
+        lead = max(pending, key=_claim_to_lead) if len(pending) > 1 else pending[0]
+        row_set = lead.cell.row_set
+        is_forward = row_set.is_in_forward()
+        if (is_forward or _may_take_lazy_gradients(node)) and _gains(pending):
             try:
-                out = ops.apply(edges, op, name, args, kwargs)
+                out = _apply(lead, op, name, args, kwargs)
             except NoRule:
                 pass
             else:
                 if not is_forward and torch.is_grad_enabled():
-                    _keep_gradients_real(edges, operands)
+                    _keep_gradients_real(row_set, operands)
                 return out
     return _on_real_tensors(op, args, kwargs)
+
+
+def _claim_to_lead(tensor: Lazy) -> tuple[int, bool]:
+    """The result gets this operand's rows. A stored one fits in anywhere, and so has the least claim."""
+    return tensor.cell.row_set.count, not tensor.cell.is_stored()
+
+
+def _gains(pending: list[Lazy]) -> bool:
+    """Small tensors that are stored already have nothing to save, so laziness ends with them."""
+    storages = [tensor.cell for tensor in pending]
+    if not any(cell.row_set.is_staged for cell in storages):
+        return True
+    is_worth = any(deferral.is_large(cell.row_set.count, cell.width) or not cell.is_stored() for cell in storages)
+    return is_worth and not active_transform()
+
+
+def _apply(lead: Lazy, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    row_set = lead.cell.row_set
+    if not row_set.may_stage:
+        return ops.apply(row_set, op, name, args, kwargs)
+    with cells.lock:
+        if name in ("add", "add_") and not row_set.is_in_forward() and _are_transposed(args):
+            out = ops.apply(row_set, op, name, [each.t() for each in args], kwargs)  # two gradients of one weight
+            return args[0] if name == "add_" else out.t()
+        if batches.leading_dims(lead, row_set.count) > 1 and name not in ("mm", "addmm"):
+            return batches.apply(row_set, lead, op, name, args, kwargs)
+        return ops.apply(row_set, op, name, args, kwargs)
+
+
+def _are_transposed(args: Sequence[Any]) -> bool:
+    return all(is_pending(each) and each.dim() == 2 and each.stride() == (1, len(each)) for each in args)
 
 
 def _may_take_lazy_gradients(node: Any) -> bool:
@@ -65,11 +98,13 @@ def _may_take_lazy_gradients(node: Any) -> bool:
     return getattr(node, "_forward_cls", Lazy).__module__.startswith("edgefuse.")
 
 
-def _keep_gradients_real(edges: EdgeSet, operands: Sequence[Any]) -> None:
+def _keep_gradients_real(row_set: RowSet, operands: Sequence[Any]) -> None:
     """For a backward that will be differentiated. Torch's formulas do not pass `boundary`, which sets barriers."""
     for operand in operands:
         if isinstance(operand, Tensor) and not isinstance(operand, Lazy) and operand.requires_grad:
-            weakref.finalize(edges, operand.register_hook(_real_gradient).remove)
+            if row_set.may_stage and row_set.count not in operand.shape:
+                continue  # it is a weight, which forward saved from behind its barrier
+            weakref.finalize(row_set, operand.register_hook(_real_gradient).remove)
 
 
 @torch.utils.hooks.unserializable_hook
@@ -78,6 +113,13 @@ def _real_gradient(gradient: Tensor) -> Tensor:
 
 
 def _on_real_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if _only_reads(op) and any(map(is_deferred, tensors_in(args))):
+        lent = map_tensors(lambda tensor: readable(tensor, lambda: blame(op)), (args, kwargs), Lazy)
+        with flags_honoured():
+            out = op(*lent[0], **lent[1])
+        if not _may_alias(tensors_in(out), tensors_in(lent)):
+            return out
+        del lent, out
     stand_ins: dict[int, tuple[Lazy, Tensor, object]] = {}
 
     def stand_in(tensor: Lazy) -> Tensor:
@@ -96,6 +138,20 @@ def _on_real_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
             adopt(tensor, real)
     originals = {id(real): tensor for tensor, real, _ in stand_ins.values()}
     return map_tensors(lambda result: originals.get(id(result), result), out)
+
+
+@functools.cache
+def _only_reads(op: Any) -> bool:
+    schema = op._schema
+    return op.namespace == "aten" and not schema.is_mutable and not any(each.alias_info for each in schema.returns)
+
+
+def _may_alias(results: list[Tensor], arguments: list[Tensor]) -> bool:
+    """Some ops return their argument's memory although their schema does not say so, as a sparse tensor's maker does."""
+    if any(each.layout != torch.strided or each.is_nested for each in results):
+        return True
+    given = {each.untyped_storage()._cdata for each in arguments if holds_plain_values(each)}
+    return any(each.untyped_storage()._cdata in given for each in results if holds_plain_values(each))
 
 
 def _geometry(tensor: Tensor) -> object:

@@ -1,4 +1,4 @@
-"""The edges that lazy tensors have a row for, and how an index tensor is recognised as one of their ends."""
+"""The rows that lazy tensors have, such as a graph's edges, and how an index is recognised as one end of those."""
 
 import os
 from collections.abc import Hashable
@@ -16,8 +16,10 @@ from edgefuse.core.decisions import Caller
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.content import location
 from edgefuse.graph.indices import as_indices
+from edgefuse.graph.row_index import RowIndex
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Domain
+from edgefuse.ir.expressions import Domain, Expr, FeatureSum
+from edgefuse.ir.primitives import MatMul
 from edgefuse.runtime import topologies
 from edgefuse.runtime.torch_state import holds_plain_values, saved_tensor_hooks
 
@@ -39,18 +41,28 @@ def _autograd_node_id() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
-@dataclass(eq=False)
-class EdgeSet:
-    topology: Topology
+@dataclass(eq=False, kw_only=True)
+class RowSet:
+    """The rows of some lazy tensors. Those of sets that may be staged can be combined whenever their counts agree."""
+
+    count: int
     device: torch.device
-    # The fewest rows that a tensor needs at each end. The topology may have more, which have no edges.
-    needed: dict[Domain, int]
-    # The fingerprint of each end's index, by which a scatter along it is known.
-    contents: dict[Domain, Hashable] = field(default_factory=dict)
     caller: Caller | None = field(default_factory=decisions.current)
+    may_stage: bool = False  # stages can compute its values
+    is_staged: bool = False  # only they can. Until then, kernels that walk a graph's sorted edges are faster
     reductions: int = 0  # that ran fused
     _hooks: Hashable = field(default_factory=_hooks_id)
     _autograd_node: int | None = field(default_factory=_autograd_node_id)
+
+    def with_count(self, count: int) -> "RowSet":
+        """For the totals over these rows."""
+        inherited = {"caller": self.caller, "_hooks": self._hooks, "_autograd_node": self._autograd_node}
+        return RowSet(count=count, device=self.device, may_stage=True, is_staged=True, **inherited)  # type: ignore[arg-type]
+
+    def stages(self, expr: Expr) -> bool:
+        """Whether a stage computes `expr`. If one has to, stages compute all later values too, and so backward's."""
+        self.is_staged = self.is_staged or (self.may_stage and _mixes_widths(expr))
+        return self.is_staged
 
     def has_same_hooks(self) -> bool:
         """False inside a checkpoint that began after the gathers. That will be recomputed as stock computes it."""
@@ -61,20 +73,63 @@ class EdgeSet:
         node = _autograd_node_id()
         return node is None or (node == self._autograd_node and self.has_same_hooks())
 
-    def rows(self, end: object) -> int:
+    def end_of(self, index: object) -> Domain | None:
+        """The end of a graph's edges that `index` lists, perhaps expanded over features."""
+        return None
+
+    def index_of(self, end: Domain | RowIndex) -> RowIndex:
+        assert isinstance(end, RowIndex)
+        return end
+
+    def note_materialised(self, cause: str, width: int) -> None:
+        if self.caller is not None:
+            self.caller.note_materialised(f"{cause}, width {width}")
+
+
+def _mixes_widths(root: Expr) -> bool:
+    """Whether an edge kernel would have to store a part of it: a product, or the rows behind a scalar of other width."""
+    pending = [root]
+    seen = {root}
+    while pending:
+        expr = pending.pop()
+        if isinstance(expr, MatMul) and not expr.materialised:
+            return True
+        if isinstance(expr, FeatureSum) and expr.operands and root.width not in (expr.operand.width, expr.heads):
+            return True
+        pending += [operand for operand in expr.operands if operand not in seen]
+        seen.update(expr.operands)
+    return False
+
+
+class EdgeSet(RowSet):
+    def __init__(
+        self,
+        topology: Topology,
+        device: torch.device,
+        needed: dict[Domain, int],
+        contents: dict[Domain, Hashable] | None = None,
+    ) -> None:
+        super().__init__(count=topology.num_edges, device=device)
+        self.topology = topology
+        # The fewest rows that a tensor needs at each end. The topology may have more, which have no edges.
+        self.needed = needed
+        # The fingerprint of each end's index, by which a scatter along it is known.
+        self.contents = contents or {}
+        self.gathers = 0
+        self._indices = {end: RowIndex.of_end(topology, side, needed[end]) for side, end in enumerate(_ENDS)}
+
+    def nodes(self, end: object) -> int:
         return self.topology.num_sources if end is Domain.SOURCE else self.topology.num_targets
 
     def index(self, end: Domain) -> Tensor:
         return self.topology.ends(self.device)[_ENDS.index(end)]
 
     def end_of(self, index: object) -> Domain | None:
-        """The end that `index` lists, perhaps expanded over features."""
         content = _index_content(index) if self.contents else None
         return next((end for end, known in self.contents.items() if known == content), None)
 
-    def note_materialised(self, cause: str, width: int) -> None:
-        if self.caller is not None:
-            self.caller.note_materialised(f"{cause}, width {width}")
+    def index_of(self, end: Domain | RowIndex) -> RowIndex:
+        return end if isinstance(end, RowIndex) else self._indices[end]
 
 
 class End(NamedTuple):
@@ -168,5 +223,9 @@ def blame(op: object) -> str:
     """For the report: the op, and the line of the user's code that called it."""
     if (node := internals.current_autograd_node()) is not None:
         return f"{op} in {node.name()}"
+    return f"{op} at {line}" if (line := user_line()) else str(op)
+
+
+def user_line() -> str:
     site = call_site(_NOT_THE_USERS)
-    return str(op) if site is None else f"{op} at {site.file}:{site.line}"
+    return "" if site is None else f"{site.file}:{site.line}"

@@ -2,39 +2,52 @@
 
 import contextlib
 import math
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend.lazy import evaluation, linear, winners
-from edgefuse.frontend.lazy.edge_sets import EdgeSet, blame
-from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_permuted, materialise, placed_in
+from edgefuse.frontend.lazy import evaluation, linear, totals, winners
+from edgefuse.frontend.lazy.cells import copy_of, lock
+from edgefuse.frontend.lazy.operands import rounded
+from edgefuse.frontend.lazy.snapshots import shared_copy
+from edgefuse.graph.row_index import RowIndex
+from edgefuse.runtime.launch import DTYPES
+from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet, blame
+from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_deferred, is_pending, is_permuted, materialise, placed_in, readable
 from edgefuse.frontend.views import NoRule
-from edgefuse.ir.expressions import Domain
+from edgefuse.ir.expressions import Domain, Expr
 from edgefuse.ir.primitives import Data
 from edgefuse.runtime.gradients import Ties
-from edgefuse.runtime.torch_state import holds_plain_values
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 
-def gather(edges: EdgeSet, x: Tensor, end: Domain) -> Tensor:
-    """x[index of that end], lazily. `x` has at least `edges.needed[end]` rows."""
+End = Domain | RowIndex  # one end of a graph's edges, or any index for rows that stages compute
+
+_anchors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+def gather(row_set: RowSet, x: Tensor, end: End) -> Tensor:
+    """x[index of that end], lazily. `x` has as many rows as that index needs."""
+    if is_deferred(x) and not active_transform():
+        return _Gather.apply(x, None, row_set, end)
     if not holds_plain_values(x):  # a batch of gradients
-        return x.index_select(0, edges.index(end))
-    return _Gather.apply(x, edges, end)
+        return x.index_select(0, _index_tensor(row_set, end))
+    if row_set.may_stage and x.requires_grad and torch.is_grad_enabled():
+        return _Gather.apply(_anchor_of(x), x.detach(), row_set, end)
+    return _Gather.apply(x, None, row_set, end)
 
 
-def reduce(
-    edges: EdgeSet, messages: Tensor, end: Domain, rows: int, how: str = "sum", ties: Ties = Ties.SHARE
-) -> Tensor:
+def reduce(row_set: RowSet, messages: Tensor, end: End, rows: int, how: str = "sum", ties: Ties = Ties.SHARE) -> Tensor:
     """The "sum", "max" or "min" of lazy or real messages at each of `rows` nodes."""
     if not (isinstance(messages, Lazy) or holds_plain_values(messages)):
-        return messages.new_zeros(rows, *messages.shape[1:]).index_add(0, edges.index(end), messages)
+        return messages.new_zeros(rows, *messages.shape[1:]).index_add(0, _index_tensor(row_set, end), messages)
     if not isinstance(messages, Lazy) and messages.requires_grad:
-        messages = Barrier.apply(messages)
+        messages = barrier(messages)
     needs_winners = how != "sum" and torch.is_grad_enabled() and messages.requires_grad
-    return _Reduce.apply(messages, edges, end, rows, how, ties if needs_winners else None)
+    return _Reduce.apply(messages, row_set, end, rows, how, ties if needs_winners else None)
 
 
 def to_plain(tensor: Any) -> Any:
@@ -42,65 +55,137 @@ def to_plain(tensor: Any) -> Any:
     return _ToPlain.apply(tensor) if isinstance(tensor, Lazy) else tensor
 
 
+def barrier(tensor: Tensor) -> Tensor:
+    """Goes between a real tensor and lazy ones, so that the code that made it gets a real gradient."""
+    return _run_last(_Barrier.apply(tensor, False))
+
+
+def _run_last(tensor: Tensor) -> Tensor:
+    """Of the nodes that are ready, autograd runs the newest. A gradient that waits is computed along with others."""
+    if tensor.grad_fn is not None and not internals.STAGES.obstacle:
+        tensor.grad_fn._set_sequence_nr(0)  # type: ignore[attr-defined]
+    return tensor
+
+
+def _anchor_of(table: Tensor) -> Tensor:
+    """A barrier without values. All gathers from a table share it, so that their gradients are scattered as one."""
+    anchor = _anchors.get(id(table))
+    if anchor is not None and (anchor.shape, anchor.dtype) == (table.shape, table.dtype):
+        source, node = vars(anchor)["history"]
+        if source() is table and node is table.grad_fn:
+            return anchor
+    anchor = _anchors[id(table)] = _run_last(_Barrier.apply(table, True))
+    vars(anchor)["history"] = weakref.ref(table), table.grad_fn
+    return anchor
+
+
+def _index_tensor(row_set: RowSet, end: End) -> Tensor:
+    return row_set.index(end) if isinstance(row_set, EdgeSet) and isinstance(end, Domain) else row_set.index_of(end).tensor()
+
+
+def _gathered(row_set: RowSet, x: Tensor, end: End) -> Data:
+    """It holds a copy, as the stock gather makes one: `x += conv(x)` changes x before backward reads it."""
+    index = row_set.index_of(end)
+    domain = end if isinstance(end, Domain) else Domain.SOURCE
+    shape = (len(x), math.prod(x.shape[1:]))
+    if not row_set.may_stage:
+        real = readable(x) if isinstance(x, Lazy) else x.detach()
+        return Data(real.clone(memory_format=torch.contiguous_format).view(shape), domain)
+    if isinstance(x, Lazy):
+        table = readable(x).reshape(shape)
+        if is_pending(x):
+            return Data(table, domain, index)
+    else:
+        table = x.detach().reshape(shape)
+    if index.count < len(x):  # the rows are fewer than the table's
+        return Data(table.index_select(0, index.tensor()), Domain.EDGE)
+    return Data(shared_copy(table) if row_set.is_in_forward() else copy_of(table), domain, index)
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, edges: EdgeSet, end: Domain) -> Tensor:
-        ctx.edges = edges
+    def forward(ctx: Any, x: Tensor, values: Tensor | None, row_set: RowSet, end: End) -> Tensor:
+        """If `values` are given, `x` is their anchor."""
+        ctx.anchor = None if values is None else x
+        ctx.row_set = row_set
         ctx.end = end
         ctx.rows = len(x)
-        # A copy, as the stock gather makes: `x += conv(x)` changes x before backward reads it.
-        rows = x.detach().clone(memory_format=torch.contiguous_format).view(len(x), math.prod(x.shape[1:]))
-        return from_expr(edges, Data(rows, end), x.shape[1:], x.dtype)
+        row_set.is_staged |= isinstance(end, RowIndex)
+        with internals.without_subclass_functions():
+            return from_expr(row_set, _gathered(row_set, x if values is None else values, end), x.shape[1:], x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return reduce(ctx.edges, gradient, ctx.end, ctx.rows), None, None
+        return reduce(ctx.row_set, gradient, ctx.end, ctx.rows), None, None, None
 
 
 class _Reduce(torch.autograd.Function):
     """`ties` is given for a max or min that backward will visit."""
 
     @staticmethod
-    def forward(
-        ctx: Any, messages: Tensor, edges: EdgeSet, end: Domain, rows: int, how: str, ties: Ties | None
-    ) -> Tensor:
-        with internals.without_subclass_functions():
+    def forward(ctx: Any, messages: Tensor, row_set: RowSet, end: End, rows: int, how: str, ties: Ties | None) -> Tensor:
+        ctx.row_set = row_set
+        ctx.end = end
+        ctx.how = how
+        row_set.reductions += 1
+        row_set.is_staged |= isinstance(end, RowIndex)
+        with internals.without_subclass_functions(), lock if row_set.may_stage else contextlib.nullcontext():
+            shape = (rows, *messages.shape[1:])
+            may_wait = row_set.may_stage and is_pending(messages) and not row_set.is_in_forward()
+            read_at_once = not (row_set.may_stage and (may_wait or ties))
             try:
-                expr = expr_of(edges, messages, read_at_once=True)
+                expr = expr_of(row_set, messages, read_at_once=read_at_once)
             except NoRule:
                 assert isinstance(messages, Lazy)
                 real = materialise(messages, lambda: "a view that mixes edges")
-                expr = expr_of(edges, real, read_at_once=True)
-        shape = (rows, *messages.shape[1:])
-        if how == "sum":
-            flat = linear.total(edges, expr, end).to(messages.dtype)
-        elif ties is None:
-            flat = evaluation.reduce(edges, expr, end, how, messages.dtype)
-        else:
-            found = winners.find(edges, expr, end, how, messages.dtype)
-            flat = found.values
-            ctx.heads = found.heads
-            counts = evaluation.with_rows(found.ties, rows)
-            is_zero = evaluation.with_rows(flat, rows) == 0  # as an empty row is
-            counts += is_zero if ties is Ties.SHARE_WITH_ZERO else is_zero & (counts == 0)
-            ctx.save_for_backward(found.record, counts.view(shape))
-        ctx.edges = edges
-        ctx.end = end
-        ctx.how = how
-        edges.reductions += 1
+                expr = expr_of(row_set, real, read_at_once=read_at_once)
+            if how != "sum":
+                flat = _extreme(ctx, expr, messages.dtype, shape, ties)
+            elif row_set.stages(expr):
+                summed = rounded(totals.scattered(expr, row_set.index_of(end), rows), messages.dtype)
+                out = from_expr(row_set.with_count(rows), summed, shape[1:], messages.dtype)
+                del summed  # so that the result need not be copied
+                return out if may_wait else materialise(out).detach()
+            else:
+                assert isinstance(row_set, EdgeSet)
+                flat = linear.total(row_set, expr, end).to(messages.dtype)
         return evaluation.with_rows(flat, rows).view(shape).detach()  # so that it is no view
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        edges = ctx.edges
+        row_set = ctx.row_set
         end = ctx.end
         row = gradient.shape[1:]
         if ctx.how == "sum":
-            return gather(edges, gradient, end), *[None] * 5
+            return gather(row_set, gradient, end), *[None] * 5
         record, counts = ctx.saved_tensors
-        won = from_expr(edges, winners.as_expr(record, ctx.heads, row.numel()), row, torch.bool)
+        won = record if ctx.heads is None else from_expr(row_set, winners.as_expr(record, ctx.heads, row.numel()), row, torch.bool)
         # A product and not a choice, so that a NaN result has a NaN gradient, as in torch.
-        return won * gather(edges, (gradient / counts).to(gradient.dtype), end), *[None] * 5
+        return won * gather(row_set, (gradient / counts).to(gradient.dtype), end), *[None] * 5
+
+
+def _extreme(ctx: Any, expr: Expr, dtype: torch.dtype, shape: tuple[int, ...], ties: Ties | None) -> Tensor:
+    """The max or min. With `ties`, it saves which messages gave it, and among how many each gradient is shared."""
+    row_set = ctx.row_set
+    rows = shape[0]
+    if row_set.stages(expr):
+        flat, counts, won = winners.find_in_stage(row_set, expr, row_set.index_of(ctx.end), rows, ctx.how)
+        flat = flat.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        record: Tensor = from_expr(row_set, won, shape[1:], torch.bool)
+        ctx.heads = None
+    elif ties is None:
+        return evaluation.reduce(row_set, expr, ctx.end, ctx.how, dtype)
+    else:
+        found = winners.find(row_set, expr, ctx.end, ctx.how, dtype)
+        flat = found.values
+        record = found.record
+        counts = evaluation.with_rows(found.ties, rows)
+        ctx.heads = found.heads
+    if ties is not None:
+        is_zero = evaluation.with_rows(flat, rows) == 0  # as an empty row is
+        counts = counts + (is_zero if ties is Ties.SHARE_WITH_ZERO else is_zero & (counts == 0))
+        ctx.save_for_backward(record, counts.view(shape))
+    return flat
 
 
 class _ToPlain(torch.autograd.Function):
@@ -110,9 +195,11 @@ class _ToPlain(torch.autograd.Function):
             cell = tensor.cell
             if isinstance(cell.expr, Tensor):
                 return placed_in(cell.expr, tensor).clone()
-            if cell.dtype != torch.bool and not is_permuted(tensor):
+            if is_deferred(tensor) and cell.dtype in DTYPES:
+                return readable(tensor).clone()
+            if cell.dtype != torch.bool and not is_permuted(tensor) and isinstance(cell.row_set, EdgeSet) and not is_deferred(tensor):
                 with contextlib.suppress(NoRule):  # only the view's own columns
-                    own = evaluation.evaluate(cell.edges, expr_of(cell.edges, tensor), cell.dtype)
+                    own = evaluation.evaluate(cell.row_set, expr_of(cell.row_set, tensor), cell.dtype)
                     return own.view(tensor.shape).detach()
             return placed_in(cell.values(), tensor).clone()
 
@@ -133,13 +220,15 @@ class InMemory(torch.autograd.Function):
         return gradient, None
 
 
-class Barrier(torch.autograd.Function):
-    """Goes between a real edge tensor and lazy ones, so that the code that made it gets a real gradient."""
+class _Barrier(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, is_anchor: bool) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.new_empty(()).expand(tensor.shape).detach() if is_anchor else tensor.view_as(tensor)
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return to_plain(gradient)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if is_deferred(gradient) and isinstance(gradient, Lazy) and not torch.is_grad_enabled():
+            with internals.without_subclass_functions():
+                return materialise(gradient), None
+        return to_plain(gradient), None

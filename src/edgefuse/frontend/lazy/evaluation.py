@@ -72,7 +72,7 @@ def _materialise(edges: EdgeSet, expr: Expr) -> Data:
         edges.note_materialised(cause, width)
     stored = Data(values, Domain.EDGE)
     if expr.domain is not Domain.SHARED:  # or it may be made of constants alone, which other edge sets share
-        expr.materialised = stored
+        expr.store(stored)
     return stored
 
 
@@ -144,7 +144,7 @@ class LazyKernel(Region):
     def _rows(self, data: Data, read: Input) -> Tensor:
         tensor = data.values.to(self._edges.device)
         if read.domain in (Domain.SOURCE, Domain.TARGET):
-            tensor = with_rows(tensor, self._edges.rows(read.domain))
+            tensor = with_rows(tensor, self._edges.nodes(read.domain))
         if self.heads > 1:
             tensor = tensor.unflatten(1, (self.heads, -1)) if read.wide else tensor.expand(-1, self.heads)
         elif not read.wide:

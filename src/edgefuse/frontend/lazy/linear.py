@@ -2,25 +2,27 @@
 
 import functools
 import operator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from edgefuse.frontend.lazy.edge_sets import EdgeSet
 from edgefuse.frontend.lazy.evaluation import NARROW, arithmetic, evaluate, product, reduce, with_rows
+from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Apply, Const, Domain, Expr, Origin, Round
 from edgefuse.ir.primitives import Concat, Data, MatMul, Repeat
 from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT, column, times
 from edgefuse.runtime.executors import executor_for, is_finite
 
-_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
+_MIN_READS_A_NODE = 1.5
+SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 
 
 class _Gathered(NamedTuple):
     sign: int
-    end: Domain
-    rows: Tensor
+    table: Data
 
 
 class _Scaled(NamedTuple):
@@ -28,24 +30,35 @@ class _Scaled(NamedTuple):
     factor: Expr  # one number on each edge
 
 
-def _as_gathers(expr: Expr, sign: int = 1) -> list[_Gathered] | None:
+def is_cheaper_on_nodes(index: RowIndex | None, nodes: int) -> bool:
+    return index is None or index.count >= _MIN_READS_A_NODE * nodes
+
+
+def _is_finite(table: Tensor) -> bool:
+    """Nobody changes a table, so the answer is kept for backward."""
+    if "is_finite" not in vars(table):
+        vars(table)["is_finite"] = is_finite(table)
+    return vars(table)["is_finite"]
+
+
+def as_gathers(expr: Expr, sign: int = 1) -> list[_Gathered] | None:
     """`expr` as a signed sum of gathered rows, if it is one.
 
     A node that is not finite would reach every weight's gradient, whether or not an edge reads it.
     """
     match expr.materialised or expr:
-        case Data(rows, Domain.SOURCE | Domain.TARGET as end):
-            return [_Gathered(sign, end, rows)] if is_finite(rows) else None
-        case Apply(op, operands) if op in _SIGNS:
-            parts = [_as_gathers(each, sign * own) for each, own in zip(operands, _SIGNS[op], strict=True)]
+        case Data(rows, Domain.SOURCE | Domain.TARGET, index) as table:
+            return [_Gathered(sign, table)] if is_cheaper_on_nodes(index, len(rows)) and _is_finite(rows) else None
+        case Apply(op, operands) if op in SIGNS:
+            parts = [as_gathers(each, sign * own) for each, own in zip(operands, SIGNS[op], strict=True)]
             return None if None in parts else [gather for part in parts for gather in part or ()]
     return None
 
 
-def _as_scaled(expr: Expr) -> _Scaled | None:
-    is_product = isinstance(expr, Apply) and expr.op == "mul"
+def as_scaled(expr: Expr) -> _Scaled | None:
+    is_product = isinstance(expr, Apply) and expr.op == "mul" and not expr.materialised
     for row, factor in (expr.operands, expr.operands[::-1]) if is_product else ():
-        is_scalar = isinstance(factor, Const) or (isinstance(factor, Repeat) and factor.operand.width == 1)
+        is_scalar = isinstance(factor, Const) or (isinstance(factor, Repeat) and [each.width for each in factor.operands] == [1])
         if is_scalar and row.width == expr.width:
             return _Scaled(row, column(factor, 0))
     return None
@@ -55,18 +68,18 @@ def _add(parts: list[Expr]) -> Expr:
     return functools.reduce(operator.add, parts)
 
 
-def project(expr: Expr, matrix: Tensor, cause: str) -> Expr:
+def project(expr: Expr, matrix: Tensor, cause: str, is_staged: bool) -> Expr:
     """`expr @ matrix`. The matrix is finite, and ours to keep."""
     expr = expr.materialised or expr
     width = matrix.shape[1]
-    if gathers := _as_gathers(expr):
+    if gathers := as_gathers(expr):
         return _project_nodes(gathers, matrix)
-    if (scaled := _as_scaled(expr)) and _as_gathers(scaled.row):
-        return project(scaled.row, matrix, cause) * column(scaled.factor, 0, width)
+    if (scaled := as_scaled(expr)) and as_gathers(scaled.row):
+        return project(scaled.row, matrix, cause, is_staged) * column(scaled.factor, 0, width)
     if isinstance(expr, Concat):
         blocks = matrix.split([part.width for part in expr.operands])
-        return _add([project(part, block, cause) for part, block in zip(expr.operands, blocks, strict=True)])
-    if expr.width <= MAX_UNROLLED_PRODUCT:
+        return _add([project(part, block, cause, is_staged) for part, block in zip(expr.operands, blocks, strict=True)])
+    if expr.width <= (1 if is_staged else MAX_UNROLLED_PRODUCT):
         return _add(
             [column(expr, at, width) * Data(row[None], Domain.SHARED) for at, row in enumerate(matrix)]
         )
@@ -79,38 +92,38 @@ def _project_nodes(gathers: list[_Gathered], matrix: Tensor) -> Expr:
     cancels = len(gathers) > 1 and matrix.dtype != torch.float64 and executor_for().has_float64
     projections: list[Expr] = []
     errors: list[Expr] = []
-    for sign, end, rows in gathers:
-        projected = product(rows, sign * (matrix.double() if cancels else matrix))
-        projections.append(Data(projected.float() if cancels else projected, end))
+    for sign, table in gathers:
+        projected = product(table.values, sign * (matrix.double() if cancels else matrix))
+        projections.append(replace(table, values=projected.float() if cancels else projected))
         if cancels:
-            errors.append(Data((projected - projected.float()).float(), end))
+            errors.append(replace(table, values=(projected - projected.float()).float()))
     return _add(projections) + _add(errors) if cancels else _add(projections)
 
 
-def _has_linear_product(expr: Expr) -> bool:
+def has_linear_product(expr: Expr) -> bool:
     """Whether it is linear in a matrix product that has not been made yet."""
     expr = expr.materialised or expr
-    is_linear = isinstance(expr, Round | Concat) or (isinstance(expr, Apply) and expr.op in _SIGNS)
-    if is_linear or _as_scaled(expr):
-        return any(map(_has_linear_product, expr.operands))
+    is_linear = isinstance(expr, Round | Concat) or (isinstance(expr, Apply) and expr.op in SIGNS)
+    if is_linear or as_scaled(expr):
+        return any(map(has_linear_product, expr.operands))
     return isinstance(expr, MatMul)
 
 
-def total(edges: EdgeSet, expr: Expr, end: Domain, factor: Expr | None = None) -> Tensor:
+def total(edges: EdgeSet, expr: Expr, end: Any, factor: Expr | None = None) -> Tensor:
     """The sum of `factor * expr` at each node of that end, in float32 or float64."""
     match expr := expr.materialised or expr:
         case MatMul((operand,), Data(matrix)):
             return product(total(edges, operand, end, factor), matrix)
         case Concat(parts):
             return torch.cat([total(edges, part, end, factor) for part in parts], 1)
-        case Round(operand) if _has_linear_product(expr):
+        case Round(operand) if has_linear_product(expr):
             return total(edges, operand, end, factor)
-        case Apply(op, operands) if _has_linear_product(expr):
-            if scaled := _as_scaled(expr):
+        case Apply(op, operands) if has_linear_product(expr):
+            if scaled := as_scaled(expr):
                 return total(
                     edges, scaled.row, end, scaled.factor if factor is None else scaled.factor * factor
                 )
-            signed = zip(operands, _SIGNS[op], strict=True)
+            signed = zip(operands, SIGNS[op], strict=True)
             return functools.reduce(
                 torch.add, (sign * total(edges, part, end, factor) for part, sign in signed)
             )
@@ -139,16 +152,16 @@ def _on_edges(edges: EdgeSet, expr: Expr) -> Tensor:
 
 
 def _gradient_on_nodes(edges: EdgeSet, left: Expr, right: Expr, cause: str) -> Tensor | None:
-    if scaled := _as_scaled(right):
+    if scaled := as_scaled(right):
         return _gradient_on_nodes(edges, left * column(scaled.factor, 0, left.width), scaled.row, cause)
-    gathers = _as_gathers(right)
+    gathers = as_gathers(right)
     if not gathers:
         return None
     if len(gathers) > 1:  # they may cancel, as above
         left = Round(left, "float64")
     parts = (
-        sign * product(total(edges, left, end).t(), with_rows(rows, edges.rows(end)))
-        for sign, end, rows in gathers
+        sign * product(total(edges, left, table.domain).t(), with_rows(table.values, edges.nodes(table.domain)))
+        for sign, table in gathers
     )
     return functools.reduce(torch.add, parts)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import memory
-from edgefuse.frontend.lazy.edge_sets import EdgeSet
+from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.evaluation import NARROW
 from edgefuse.frontend.views import NoRule
 from edgefuse.graph.content import Owned, fingerprint
@@ -35,37 +35,37 @@ class EdgeLeaf:
     strides: tuple[int, ...]  # at which the tensor's other dimensions read them
 
 
-def edge_leaf(edges: EdgeSet, tensor: Tensor, edges_at: int, read_at_once: bool) -> EdgeLeaf:
+def edge_leaf(row_set: RowSet, tensor: Tensor, edges_at: int, read_at_once: bool) -> EdgeLeaf:
     """With `read_at_once`, the caller evaluates the value before any other code runs, and needs no copy."""
-    if not (holds_plain_values(tensor) and tensor.device == edges.device) or tensor.is_complex():
+    if not (holds_plain_values(tensor) and tensor.device == row_set.device) or tensor.is_complex():
         raise NoRule
     rows = tensor.detach().movedim(edges_at, 0)
     distinct = rows[(slice(None), *(slice(None if stride else 1) for stride in rows.stride()[1:]))]
     strides = torch.empty(distinct.shape[1:], device="meta").expand(rows.shape[1:]).stride()
     if rows.stride(0) == 0:
-        return EdgeLeaf(shared_leaf(edges, distinct[0]), strides)
+        return EdgeLeaf(shared_leaf(row_set, distinct[0]), strides)
     flat = distinct.reshape(len(rows), math.prod(distinct.shape[1:]))
     if flat.dtype not in DTYPES:
         flat = _float_copy(flat)
     elif not read_at_once:
         flat = (
-            _copy_of_data(edges, flat) if edges.is_in_forward() and not varies(tensor) else _float_copy(flat)
+            _copy_of_data(row_set, flat) if row_set.is_in_forward() and not varies(tensor) else _float_copy(flat)
         )
     return EdgeLeaf(Data(flat, Domain.EDGE), strides)
 
 
-def shared_leaf(edges: EdgeSet, tensor: Tensor) -> Expr:
-    is_near = tensor.device == edges.device or (tensor.is_cpu and not tensor.dim())  # as torch allows
+def shared_leaf(row_set: RowSet, tensor: Tensor) -> Expr:
+    is_near = tensor.device == row_set.device or (tensor.is_cpu and not tensor.dim())  # as torch allows
     if not (holds_plain_values(tensor) and is_near) or tensor.is_complex():
         raise NoRule
-    return Data(_float_copy(tensor.detach().reshape(1, -1)).to(edges.device), Domain.SHARED)
+    return Data(_float_copy(tensor.detach().reshape(1, -1)).to(row_set.device), Domain.SHARED)
 
 
-def _copy_of_data(edges: EdgeSet, flat: Tensor) -> Tensor:
+def _copy_of_data(row_set: RowSet, flat: Tensor) -> Tensor:
     """For values that are not learned, and so are likely to come again."""
-    if flat.shape[1] == 1 and flat.dtype in (torch.float32, torch.float64):
+    if isinstance(row_set, EdgeSet) and flat.shape[1] == 1 and flat.dtype in (torch.float32, torch.float64):
         # Fixed weights come back at every step, and one copy serves them all.
-        return edges.topology.memo.recent(fingerprint(flat[:, 0]), lambda: Owned.copy_of(flat)).tensor()
+        return row_set.topology.memo.recent(fingerprint(flat[:, 0]), lambda: Owned.copy_of(flat)).tensor()
     return _shared_copy(flat)
 
 
@@ -79,7 +79,12 @@ def for_backward(edge_data: Tensor) -> Tensor:
 
 
 def _shared_copy(flat: Tensor) -> Tensor:
-    if flat.shape[1] <= NARROW or not (flat.is_contiguous() and torch.is_grad_enabled()):
+    return shared_copy(flat) if torch.is_grad_enabled() else _float_copy(flat)
+
+
+def shared_copy(flat: Tensor) -> Tensor:
+    """A copy of a matrix, or the one that was made of equal values and is still in use."""
+    if flat.shape[1] <= NARROW or not flat.is_contiguous():
         return _float_copy(flat)
     content = fingerprint(flat.view(-1)), flat.shape, flat.device
     if (storage := _in_use.get(content)) is not None:
@@ -94,7 +99,7 @@ def _float_copy(tensor: Tensor) -> Tensor:
     if not (tensor.is_floating_point() or tensor.element_size() <= 2 or _is_exact_as_float(tensor)):
         raise NoRule
     if tensor.is_cpu and tensor.nbytes >= memory.MIN_RECYCLED_BYTES and not executor_for().records_ops:
-        return memory.empty(tuple(tensor.shape), dtype).copy_(tensor)
+        return memory.result(tuple(tensor.shape), dtype).copy_(tensor)
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 

@@ -15,34 +15,21 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend.lazy.edge_sets import EdgeSet, blame
+from edgefuse.frontend.lazy.cells import Cell
+from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet, blame
 from edgefuse.frontend.lazy.evaluation import NARROW, evaluate, exact
 from edgefuse.frontend.lazy.snapshots import edge_leaf
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.expressions import Domain, Expr
 from edgefuse.ir.primitives import Data
-from edgefuse.passes.columns import take
+from edgefuse.passes.columns import MAX_TREE_SIZE, take
 from edgefuse.runtime.launch import DTYPES
 
-_MAX_TREE_SIZE = 400  # past that, compiling and recomputing cost more than storing
 _MAX_DEPTH = 48  # lowering recurses, by several Python frames a level
-
-
-@dataclass(eq=False)
-class Cell:
-    """What a tensor and its views share: [edges, width] elements, as a value of the IR until materialised."""
-
-    edges: EdgeSet
-    expr: Expr | Tensor
-    width: int
-    dtype: torch.dtype
-
-    def values(self) -> Tensor:
-        """A new tensor, while the cell is pending."""
-        assert isinstance(self.expr, Expr)
-        return evaluate(self.edges, self.expr, self.dtype if self.dtype in DTYPES else torch.float32).to(
-            self.dtype
-        )
+_MAX_STAGE_DEPTH = 160
+_QUERIES = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous, Tensor.is_floating_point}
+_QUERIES |= {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "is_cpu", "requires_grad", "layout")}  # type: ignore[misc]
+_BUILT_IN = set(map(type, _QUERIES))
 
 
 class Lazy(Tensor):
@@ -52,15 +39,10 @@ class Lazy(Tensor):
     function: ClassVar[Callable[..., Any]]
 
     @staticmethod
-    def __new__(cls: type[Lazy], cell: Cell, like: Tensor) -> Lazy:
-        """`like` is a meta tensor that says where this view's elements lie in the cell."""
+    def __new__(cls: type[Lazy], cell: Cell, shape: Sequence[int], strides: Any = None, offset: Any = 0) -> Lazy:
+        """The strides and the offset say where this view's elements lie in the cell."""
         tensor = internals.make_wrapper_subclass(
-            cls,
-            like.shape,
-            like.stride(),
-            like.storage_offset(),
-            dtype=cell.dtype,
-            device=cell.edges.device,
+            cls, shape, strides, offset, dtype=cell.dtype, device=cell.row_set.device
         )
         internals.forbid_data_pointer(tensor)  # an extension that bypasses dispatch must not crash
         tensor.cell = cell
@@ -84,16 +66,36 @@ class Lazy(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with internals.without_subclass_functions():
+            if type(function) in _BUILT_IN and function in _QUERIES:
+                return function(*args, **(kwargs or {}))
             return cls.function(function, args, kwargs or {})
 
 
-def from_expr(edges: EdgeSet, expr: Expr, row_shape: Sequence[int], dtype: torch.dtype) -> Lazy:
-    if expr.tree_size > _MAX_TREE_SIZE or expr.depth > _MAX_DEPTH:
+def view_like(cell: Cell, like: Tensor) -> Lazy:
+    return Lazy(cell, like.shape, like.stride(), like.storage_offset())
+
+
+def from_expr(row_set: RowSet, expr: Expr, row_shape: Sequence[int], dtype: torch.dtype) -> Lazy:
+    is_too_long = not row_set.is_staged and (expr.tree_size > MAX_TREE_SIZE or expr.depth > _MAX_DEPTH)
+    if is_too_long and row_set.may_stage:
+        row_set.is_staged = True
+    elif is_too_long:
+        assert isinstance(row_set, EdgeSet)
         if expr.width > NARROW:
-            edges.note_materialised("an expression too long for one kernel", expr.width)
-        expr = Data(evaluate(edges, expr, exact(dtype)), Domain.EDGE)
-    like = torch.empty((edges.topology.num_edges, *row_shape), device="meta")
-    return Lazy(Cell(edges, expr, expr.width, dtype), like)
+            row_set.note_materialised("an expression too long for one kernel", expr.width)
+        expr = Data(evaluate(row_set, expr, exact(dtype)), Domain.EDGE)
+    cell = Cell(row_set, expr, expr.width, dtype)
+    if expr.depth > _MAX_STAGE_DEPTH and dtype in DTYPES:
+        cell.store()
+    return Lazy(cell, (row_set.count, *row_shape))
+
+
+def from_storage(tensor: Tensor) -> Lazy:
+    """A lazy tensor that is stored in the memory of a contiguous one, which nobody else may use from now on."""
+    row_set = RowSet(count=len(tensor), device=tensor.device, caller=None, may_stage=True, is_staged=True)
+    with torch.inference_mode(False):
+        values = tensor.new_empty(0).set_(tensor.untyped_storage(), 0, (len(tensor), tensor.shape[1:].numel()))
+    return from_expr(row_set, Data(values, Domain.EDGE), tensor.shape[1:], tensor.dtype)
 
 
 def placed_in(whole: Tensor, tensor: Lazy) -> Tensor:
@@ -104,7 +106,7 @@ def layout_of(tensor: Lazy) -> Tensor:
     """A meta tensor that lies in its storage as `tensor` does in its cell."""
     cell = tensor.cell
     is_real = isinstance(cell.expr, Tensor)
-    elements = cell.edges.topology.num_edges * cell.width
+    elements = cell.row_set.count * cell.width
     if is_real:
         elements = cell.expr.untyped_storage().nbytes() // cell.dtype.itemsize  # type: ignore[union-attr]
     return placed_in(torch.empty(elements, dtype=cell.dtype, device="meta"), tensor)
@@ -113,23 +115,41 @@ def layout_of(tensor: Lazy) -> Tensor:
 def adopt(tensor: Lazy, real: Tensor) -> None:
     """Make `tensor` alias `real`, with its shape and strides, as `set_` does."""
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        cell = Cell(tensor.cell.edges, real.detach().as_strided((0,), (1,), 0), tensor.cell.width, real.dtype)
-        tensor.data = Lazy(cell, real)
+        cell = Cell(tensor.cell.row_set, real.detach().as_strided((0,), (1,), 0), tensor.cell.width, real.dtype)
+        tensor.data = view_like(cell, real)
         tensor.cell = cell
 
 
-def materialise(tensor: Lazy, cause: Callable[[], str]) -> Tensor:
+def materialise(tensor: Lazy, cause: Callable[[], str] | None = None) -> Tensor:
     """The real tensor that this one and its views now alias."""
+    _note(tensor.cell, cause)
+    return placed_in(tensor.cell.escape(), tensor)
+
+
+def readable(tensor: Lazy, cause: Callable[[], str] | None = None) -> Tensor:
+    """A real tensor with the same elements, which must not be changed or handed to the program."""
     cell = tensor.cell
-    if not isinstance(cell.expr, Tensor):
-        cell.edges.note_materialised(cause(), cell.width)
-        with torch.inference_mode(False), torch.no_grad():  # it may be written to later, in any mode
-            cell.expr = cell.values()
-    return placed_in(cell.expr, tensor)
+    if isinstance(cell.expr, Tensor) or not (cell.row_set.may_stage and cell.dtype in DTYPES):
+        return materialise(tensor, cause)
+    _note(cell, cause)
+    return placed_in(cell.store(), tensor)
+
+
+def _note(cell: Cell, cause: Callable[[], str] | None) -> None:
+    """A stage's narrow results, such as scores, are what it is there to compute."""
+    if cause is None or cell.row_set.caller is None or isinstance(cell.expr, Tensor):
+        return
+    if not (cell.row_set.may_stage and (cell.is_stored() or cell.width <= NARROW)):
+        cell.row_set.note_materialised(cause(), cell.width)
 
 
 def is_pending(tensor: object) -> bool:
     return isinstance(tensor, Lazy) and not isinstance(tensor.cell.expr, Tensor)
+
+
+def is_deferred(tensor: object) -> bool:
+    """Whether it is a lazy tensor that stages can compute. Only such a one leaves a layer."""
+    return type(tensor) is Lazy and tensor.cell.row_set.may_stage
 
 
 def is_permuted(tensor: Tensor) -> bool:
@@ -139,7 +159,7 @@ def is_permuted(tensor: Tensor) -> bool:
 
 
 def expr_of(
-    edges: EdgeSet,
+    row_set: RowSet,
     tensor: Tensor,
     row_shape: Sequence[int] | None = None,
     edges_at: int = 0,
@@ -148,17 +168,19 @@ def expr_of(
     """A tensor with the edges in dimension `edges_at`, its other dimensions broadcast to `row_shape`."""
     shape = list(tensor.shape)
     strides = list(tensor.stride())
-    if len(shape) <= edges_at or shape.pop(edges_at) != edges.topology.num_edges or 0 in shape:
+    if len(shape) <= edges_at or shape.pop(edges_at) != row_set.count or 0 in shape:
         raise NoRule
     step = strides.pop(edges_at)
     offset = int(tensor.storage_offset())
-    if isinstance(tensor, Lazy) and isinstance(tensor.cell.expr, Expr):
-        if tensor.cell.edges is not edges or step != tensor.cell.width:
-            raise NoRule
-        whole = tensor.cell.expr
+    if isinstance(tensor, Lazy) and is_pending(tensor) and _joins(row_set, tensor.cell, step):
+        whole = tensor.cell.current()
+        if shape == [whole.width] and strides == [1] and not offset and (row_shape is None or list(row_shape) == shape):
+            return whole
     else:
-        real = placed_in(tensor.cell.expr, tensor) if isinstance(tensor, Lazy) else tensor  # type: ignore[arg-type]
-        copy = edge_leaf(edges, real, edges_at, read_at_once)
+        if is_pending(tensor) and not is_deferred(tensor):
+            raise NoRule
+        real = readable(tensor) if isinstance(tensor, Lazy) else tensor
+        copy = edge_leaf(row_set, real, edges_at, read_at_once)
         whole = copy.expr
         strides = list(copy.strides)
         offset = 0
@@ -168,3 +190,15 @@ def expr_of(
     if columns.max() >= whole.width:
         raise NoRule
     return take(whole, np.broadcast_to(columns, shape if row_shape is None else row_shape).flatten())
+
+
+def _joins(row_set: RowSet, cell: Cell, step: int) -> bool:
+    """Whether a view that takes the cell's rows at this `step` can be read as a value on `row_set`."""
+    if step != cell.width or cell.row_set.count != row_set.count:
+        return False
+    if cell.row_set is row_set:
+        return True
+    if not (row_set.may_stage and cell.row_set.may_stage):
+        return False
+    row_set.is_staged = row_set.is_staged or not cell.is_stored()
+    return True

@@ -17,8 +17,9 @@ from edgefuse.backends.cpu.runner import Runner
 from edgefuse.graph.content import is_owned
 from edgefuse.graph.indices import as_array
 from edgefuse.graph.layouts import Tiles
-from edgefuse.ir.cost import Cost, cost, matmul_flops
-from edgefuse.ir.expressions import Domain
+from edgefuse.ir.cost import Cost, cost, matmul_flops, stage_cost
+from edgefuse.ir.expressions import Domain, Expr
+from edgefuse.ir.primitives import MatMul, Outer
 from edgefuse.ir.program import BITS
 from edgefuse.profiler.recording.work import COUNTING_ERRORS, Gather, Kind, Work, distinct_bytes, dtype_name
 
@@ -83,6 +84,13 @@ def _weight_gradient(
     return _product("weight gradient", [x], gradients, sparse, read, sum(out.nbytes for out, _ in outs))
 
 
+def _stage(outs: list[Tensor], count: int, wanted: Any, nodes: list[Expr]) -> NamedWork:
+    counts = stage_cost(count, nodes, sum(out.nbytes for out in outs))
+    products = any(isinstance(node, MatMul | Outer) for node in nodes)
+    widths = frozenset(node.width for node in nodes if node.wide)
+    return "stage", _work(Kind.OUR_PRODUCT if products else Kind.OTHER, counts, widths=widths)
+
+
 def _dropout(out: Tensor, x: Tensor, mask: Tensor, _: Tensor, inplace: bool = False) -> NamedWork:
     counts = Cost(x.numel(), 2 * x.nbytes + mask.nbytes, x.nbytes)
     work = _work(Kind.OTHER, counts, dtype_name(x.dtype), widths=frozenset(x.shape[1:]))
@@ -129,6 +137,7 @@ def _scatter(
 
 POINTS: dict[str, Callable[..., NamedWork]] = {
     "sparse": _sparse,
+    "stage": _stage,
     "multiply": _linear,
     "weight gradient": _weight_gradient,
     "mask": _dropout,

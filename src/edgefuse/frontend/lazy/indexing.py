@@ -1,0 +1,149 @@
+"""Gathers and scatters along any index, in any function. `boundary.py` and the patch's hooks on real tensors call it.
+
+Each returns None where torch should run the call, as it must for a bad index, to raise its own error.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgefuse.core import decisions
+from edgefuse.frontend.lazy import deferral, ends
+from edgefuse.frontend.lazy.edge_sets import RowSet, plain_index, user_line
+from edgefuse.frontend.lazy.tensor import is_deferred, is_pending
+from edgefuse.graph.row_index import RowIndex, row_index
+from edgefuse.ir.expressions import Domain
+from edgefuse.runtime.gradients import Ties
+from edgefuse.runtime.torch_state import holds_plain_values, saved_tensor_hooks
+
+_MIN_READS_A_ROW = 2  # for a gather from a real tensor that needs no gradient, since that tensor must be copied
+
+
+def _is_index(index: object, dtypes: Sequence[torch.dtype] = (torch.int64, torch.int32)) -> bool:
+    return isinstance(index, Tensor) and holds_plain_values(index) and index.is_cpu and index.dtype in dtypes
+
+
+def _over_batch(index: Tensor, batch: int, rows: int) -> RowIndex | None:
+    """The index into the rows of all members of a batch, laid end to end."""
+    found = row_index(index, rows)
+    if found is None or batch == 1:
+        return found
+    starts = torch.arange(batch, device="cpu")[:, None] * rows
+    return row_index((starts + index).view(-1), batch * rows)
+
+
+def _gains(x: Tensor, dim: int, count: int) -> bool:
+    batch = math.prod(x.shape[:dim])
+    if not deferral.is_large(batch * count, math.prod(x.shape[dim + 1 :]), is_gathered=True):
+        return False
+    has_backward = x.requires_grad and torch.is_grad_enabled()
+    return has_backward or is_deferred(x) or count >= _MIN_READS_A_ROW * x.shape[dim]
+
+
+def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
+    """The rows along `dim` that `index` lists, in its shape."""
+    if not (x.dim() >= 2 and -x.dim() <= dim < x.dim() and (dim := dim % x.dim()) < x.dim() - 1):
+        return None
+    if not (_gains(x, dim, index.numel()) and x.numel() and _is_index(index := plain_index(index)) and index.dim()):
+        return None
+    if not ((is_deferred(x) or holds_plain_values(x)) and x.is_contiguous() and deferral.can_stage(x)):
+        return None
+    if index.dim() > 1 and not index.is_contiguous():  # torch would hand its order in memory on to the result
+        return None
+    layer = decisions.current()
+    caller = layer or decisions.named(f"gather at {user_line()}")
+    if not deferral.can_hand_out(x):
+        if layer is None and (reason := deferral.obstacle()):
+            caller.fell_back(reason)
+        return None
+    batch = math.prod(x.shape[:dim])
+    picks = _over_batch(index.reshape(-1), batch, x.shape[dim])
+    if picks is None:
+        return None
+    row_set = RowSet(count=picks.count, device=x.device, caller=caller, may_stage=True, is_staged=True)
+    rows = ends.gather(row_set, x.flatten(0, dim), picks)
+    if layer is None:
+        caller.ran("fused with the ops that follow it")
+    return rows if dim == 0 and index.dim() == 1 else rows.view(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
+
+
+def subscript(x: Tensor, key: object) -> Tensor | None:
+    """x[key], where the key is an index or a mask, which may follow whole slices."""
+    *before, index = key if type(key) is tuple and key else (key,)
+    if not isinstance(index, Tensor) or any(type(part) is not slice or part != slice(None) for part in before):
+        return None
+    if index.dtype == torch.bool:
+        dim = len(before)
+        if not (dim < x.dim() - 1 and index.shape == x.shape[dim : dim + 1] and _gains(x, dim, len(index))):
+            return None
+        return select(x, dim, index.nonzero().view(-1)) if _is_index(index, [torch.bool]) else None
+    return select(x, len(before), index)
+
+
+def index_select(x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    given = dict(zip(("dim", "index"), args, strict=False)) | kwargs
+    if len(args) + len(kwargs) != 2 or type(given.get("dim")) is not int or not isinstance(given.get("index"), Tensor):
+        return None
+    return select(x, given["dim"], given["index"]) if given["index"].dim() == 1 else None
+
+
+def embedding(weight: Tensor, index: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Tensor | None:
+    """Only for a vector of ids. A batch of sequences belongs to another kind of model, which is left as it is."""
+    is_plain = padding == -1 and not (by_frequency or sparse) and isinstance(index, Tensor)
+    return select(weight, 0, index) if is_plain and (weight.dim(), index.dim()) == (2, 1) else None
+
+
+def _can_receive(into: object, messages: Tensor, dim: int) -> bool:
+    if not (isinstance(into, Tensor) and (holds_plain_values(into) or is_deferred(into))):
+        return False
+    if (into.dim(), into.dtype, into.device) != (messages.dim(), messages.dtype, messages.device):
+        return False
+    return into.dtype != torch.bool and all(into.shape[at] == messages.shape[at] for at in range(into.dim()) if at != dim)
+
+
+def _end_for(row_set: RowSet, index: Tensor, shape: torch.Size, dim: int) -> Domain | RowIndex | None:
+    """For a scatter into a tensor of this shape. The index may be expanded over the other dimensions."""
+    end = row_set.end_of(index) if dim == 0 and row_set.has_same_hooks() else None
+    if end is not None:
+        return end if shape[0] >= row_set.index_of(end).needed else None
+    if not (row_set.may_stage and saved_tensor_hooks() is None and _is_index(index := plain_index(index))):
+        return None
+    if index.dim() > 1:
+        if any(at != dim and index.shape[at] > 1 and index.stride(at) for at in range(index.dim())):
+            return None
+        index = index[tuple(slice(None) if at == dim else 0 for at in range(index.dim()))]
+    return _over_batch(index, math.prod(shape[:dim]), shape[dim])
+
+
+def scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """`scatter_add`, `index_add` or `scatter_reduce` of lazy messages. Its stock backward would gather a real tensor."""
+    given = dict(zip(("input", "dim", "index", "src", "reduce"), args, strict=False)) | kwargs
+    into, dim, index = (given.pop(key, None) for key in ("input", "dim", "index"))
+    messages = given.pop("source" if "source" in given else "src", None)
+    if not (is_pending(messages) and type(dim) is int and -messages.dim() <= dim < messages.dim()):
+        return None
+    dim %= messages.dim()
+    row_set = messages.cell.row_set
+    if not _can_receive(into, messages, dim) or math.prod(messages.shape[: dim + 1]) != row_set.count:
+        return None
+    index_shape = messages.shape[dim : dim + 1] if name.startswith("index") else messages.shape
+    if not (isinstance(index, Tensor) and index.shape == index_shape and index.device == row_set.device):
+        return None
+    if given in ({}, {"reduce": "sum"}) and ("reduce" in given) == ("reduce" in name):
+        how = "sum"
+    elif given in [{"reduce": each, "include_self": False} for each in ("amax", "amin")]:
+        if into.requires_grad or into.any():
+            return None
+        how = given["reduce"][1:]
+    else:
+        return None
+    is_refused = index.dtype != torch.int64 and row_set.end_of(index) is None  # as some releases of torch do
+    if is_refused or not messages.numel() or (end := _end_for(row_set, index, into.shape, dim)) is None:
+        return None
+    rows = math.prod(into.shape[: dim + 1])
+    reduced = ends.reduce(row_set, messages.flatten(0, dim), end, rows, how, Ties.SHARE_WITH_ZERO)
+    reduced = reduced.view(into.shape) if dim else reduced
+    return into.add_(reduced) if name.endswith("_") else into + reduced

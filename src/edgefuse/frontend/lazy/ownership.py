@@ -1,0 +1,73 @@
+"""How values pass between lazy tensors and our own kernels without being copied.
+
+A lazy tensor sees every write to itself. So a result that nobody else holds can become its storage as it is, and a
+kernel that only reads can be given that storage.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgefuse.core import internals
+from edgefuse.frontend.lazy import deferral
+from edgefuse.frontend.lazy.cells import has_own_storage
+from edgefuse.frontend.lazy.tensor import Lazy, from_storage, is_deferred, is_pending, readable
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values
+
+
+def _is_worth_owning(tensor: Tensor) -> bool:
+    if type(tensor) is not Tensor or not holds_plain_values(tensor) or tensor.dim() < 2:
+        return False
+    is_whole = tensor.is_contiguous() and not (tensor.storage_offset() or tensor.is_neg())
+    return is_whole and deferral.is_large(len(tensor), tensor.shape[1:].numel()) and has_own_storage(tensor)
+
+
+def _references(box: list[Any]) -> tuple[int, int]:
+    return sys.getrefcount(box[0]), box[0]._use_count()
+
+
+@functools.cache
+def _references_to_new_tensor() -> tuple[int, int]:
+    return _references([torch.empty(1, device="cpu")])
+
+
+def owned_result(box: list[Any]) -> Any:
+    """A layer's result as a lazy tensor, if `box` holds the only reference to it. The ops that follow then fuse."""
+    is_ours = isinstance(box[0], Tensor) and not internals.STAGES.obstacle and _is_worth_owning(box[0])
+    if is_ours and deferral.can_hand_out(box[0]) and _references(box) == _references_to_new_tensor():
+        return _Own.apply(box[0])
+    return box[0]
+
+
+def for_reading(tensor: Any) -> Any:
+    """A real tensor with the same values and gradient, for code of ours that neither changes it nor hands it out."""
+    if not is_deferred(tensor) or torch.compiler.is_compiling() or active_transform():
+        return tensor
+    return _Read.apply(tensor)
+
+
+class _Own(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return from_storage(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _Read.apply(gradient) if isinstance(gradient, Lazy) else gradient
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Lazy) -> Tensor:
+        with internals.without_subclass_functions():
+            real = readable(tensor)
+        # Autograd could not tell of a write to an escaped tensor, so backward gets a copy of that.
+        return real.detach() if is_pending(tensor) else real.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        is_ours = not torch.is_grad_enabled() and _is_worth_owning(gradient) and deferral.can_stage(gradient)
+        return from_storage(gradient) if is_ours else gradient

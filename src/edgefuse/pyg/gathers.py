@@ -1,0 +1,89 @@
+"""The hooks through which a gather from a real tensor starts a lazy one, in any function. `installation.py` installs them.
+
+None of them changes what `Tensor.__getitem__` or `Tensor.index_select` is, since tensor subclasses, modes and compilers
+know an op by that object.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgefuse.core import decisions, internals
+from edgefuse.core.errors import CompileError
+from edgefuse.core.overrides import override
+from edgefuse.frontend.lazy import deferral, indexing
+from edgefuse.jit import subscripts
+from edgefuse.pyg import own_code
+from edgefuse.runtime import cpu, stages
+
+_COMPILED_TENSOR: Any = Tensor.__base__
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def _may_start(x: object) -> bool:
+    """Our own kernels' code gathers too, and needs real tensors."""
+    if type(x) not in _PLAIN or not deferral.is_patched:
+        return False
+    call = own_code.current()
+    return call.is_lazy if call else decisions.current() is None and not own_code.is_stock()
+
+
+def _is_long(index: object) -> bool:
+    """The first test, which spares small calls all the others."""
+    return type(index) is Tensor and not torch.jit.is_tracing() and type(count := index.numel()) is int and count >= stages.MIN_ROWS
+
+
+@torch.compiler.disable
+def _subscript(x: Tensor, index: Tensor) -> Any:
+    rows = indexing.subscript(x, index) if _is_long(index) and _may_start(x) else None
+    return _COMPILED_TENSOR.__getitem__(x, index) if rows is None else rows
+
+
+@functools.cache  # so that patching again does not make torch.compile start over
+def _wrapper(stock: Callable[..., Any], lazily: Callable[..., Tensor | None]) -> Callable[..., Any]:
+    untraced = torch.compiler.disable(lazily)
+
+    @functools.wraps(stock)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and args and any(map(_is_long, (*args[1:], *kwargs.values()))):
+            with contextlib.suppress(TypeError):  # stock raises its own error for such arguments
+                if _may_start(args[0]) and (rows := untraced(*args, **kwargs)) is not None:
+                    return rows
+        return stock(*args, **kwargs)
+
+    return wrapper
+
+
+class _InstanceMethod:
+    """Takes the place of a method for plain tensors. On the class, and on subclasses, it is still torch's."""
+
+    def __init__(self, stock: Any, wrapper: Callable[..., Any]) -> None:
+        self._stock = stock
+        self._wrapper = wrapper
+
+    def __get__(self, tensor: Any, owner: type) -> Any:
+        return MethodType(self._wrapper, tensor) if type(tensor) in _PLAIN else self._stock.__get__(tensor, owner)
+
+
+def install(undo: ExitStack) -> None:
+    if internals.STAGES.obstacle or cpu.compile_error():
+        return
+    with contextlib.suppress(CompileError):
+        for kind in _PLAIN:
+            undo.callback(subscripts.route(kind, _COMPILED_TENSOR, Tensor, _subscript))
+    if "index_select" not in vars(Tensor):  # or the program has replaced it
+        stock = _COMPILED_TENSOR.index_select
+        override(undo, Tensor, "index_select", _InstanceMethod(stock, _wrapper(stock, indexing.index_select)))
+    for name, lazily in (("embedding", indexing.embedding), ("index_select", indexing.index_select)):
+        stock = getattr(internals.compiled_functions, name)
+        if getattr(torch, name) is stock:
+            internals.register_script_builtin(_wrapper(stock, lazily), f"aten::{name}")
+            override(undo, torch, name, _wrapper(stock, lazily))
+    deferral.is_patched = True
+    undo.callback(setattr, deferral, "is_patched", False)
