@@ -1,4 +1,4 @@
-"""One contender's training run in its own process, for the epoch, attention and scale suites."""
+"""One contender's training run in its own process, for the epoch, attention, scale and workload suites."""
 
 import json
 import math
@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from benchmarks import graphs, models, results
 from edgefuse.cli.training.model import step
 from edgefuse.core import memory
 
+_OURS = ("patch", "run")
 _MAX_TUNING_EPOCHS = 100
 _MAX_TUNING_SECONDS = 60
 _MIN_TIMED_SECONDS = 2.0
@@ -34,7 +36,12 @@ def measure(contender: str, graph: str, model: str, hidden: int, device: str = "
     The contenders are "stock", "csr", "compile", "patch" (a bare call of it) and "run" (`edgefuse run`).
     """
     launcher = ["-m", "edgefuse", "run"] if contender == "run" else []
-    command = [sys.executable, *launcher, __file__, contender, graph, model, str(hidden), device]
+    return in_own_process(*launcher, __file__, contender, graph, model, str(hidden), device)
+
+
+def in_own_process(*arguments: str) -> Any:
+    """The JSON that Python prints last with these arguments and an empty cache; None if it ran out of memory."""
+    command = [sys.executable, *arguments]
     paths = filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
     with tempfile.TemporaryDirectory() as environment["EDGEFUSE_CACHE_DIR"]:
@@ -42,7 +49,7 @@ def measure(contender: str, graph: str, model: str, hidden: int, device: str = "
     if run.returncode == -9 or "can't allocate memory" in run.stderr or "CUDA out of memory" in run.stderr:
         return None
     if run.returncode:
-        raise RuntimeError(f"{contender} failed on {graph}:\n{run.stderr}")
+        raise RuntimeError(f"`python {' '.join(arguments)}` failed:\n{run.stderr}")
     return json.loads(run.stdout.splitlines()[-1])
 
 
@@ -63,18 +70,17 @@ def measure_dgl(python: str, graph: str, model: str, hidden: int) -> dict[str, A
     return json.loads(run.stdout.splitlines()[-1])
 
 
-def check_losses(runs: dict[str, Any]) -> None:
+def check_losses(runs: dict[str, Any], tolerance: float = 1e-3) -> None:
     """DGL starts from other weights, and compiled dropout draws other masks."""
     alike = {name: run["losses"] for name, run in runs.items() if run and name not in ("dgl", "compile")}
     for losses in zip(*alike.values(), strict=True):
-        assert math.isclose(min(losses), max(losses), rel_tol=1e-3), f"the losses differ: {alike}"
+        assert math.isclose(min(losses), max(losses), rel_tol=tolerance), f"the losses differ: {alike}"
 
 
 def _train(contender: str, graph: str, kind: str, hidden: int, device: torch.device) -> dict[str, Any]:
     from torch_geometric.utils import to_torch_csr_tensor
 
     data = graphs.labelled(graph).to(device)
-    ours = contender in ("patch", "run")
     edges = data.edge_index
     if contender == "csr":
         edges = to_torch_csr_tensor(edges.flip(0), size=len(data.y))
@@ -82,11 +88,26 @@ def _train(contender: str, graph: str, kind: str, hidden: int, device: torch.dev
     model = models.build(kind, data.x, hidden, int(data.y.max()) + 1, cached=contender == "csr").to(device)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
     forward = torch.compile(model) if contender == "compile" else model
+    figures = time_steps(lambda: step(forward, optimiser, data.x, edges, data.y), contender, device)
+    if contender in _OURS:
+        assert all(layer.accelerated and not layer.fallbacks for layer in edgefuse.report().layers), (
+            edgefuse.report()
+        )
+    return figures | {"edges": data.edge_index.shape[1]}
+
+
+def time_steps(
+    train: Callable[[], float], contender: str, device: torch.device, steps: int | None = None
+) -> dict[str, Any]:
+    """Times a training step that returns its loss. The first step's time includes that of patching.
+
+    It waits for tuning to settle. Given a number of `steps`, it takes just those, and the first half warm up.
+    """
     losses: list[float] = []
 
     def epoch() -> float:
         started = time.perf_counter()
-        losses.append(step(forward, optimiser, data.x, edges, data.y))
+        losses.append(train())
         return time.perf_counter() - started
 
     started = time.perf_counter()
@@ -95,33 +116,44 @@ def _train(contender: str, graph: str, kind: str, hidden: int, device: torch.dev
     patching = time.perf_counter() - started
     resident = memory.restart_peak(device)
     warm_up = [patching + epoch()]
-    while ours and len(warm_up) < _MAX_TUNING_EPOCHS and (len(warm_up) < 4 or results.is_tuning()):
-        warm_up.append(epoch())
-        if sum(warm_up[1:]) > _MAX_TUNING_SECONDS:
-            break
-    timed = [epoch()]
-    while (
-        len(timed) < (2 if timed[0] > _LONG_EPOCH_SECONDS else _MIN_EPOCHS) or sum(timed) < _MIN_TIMED_SECONDS
-    ):
-        timed.append(epoch())
-    if ours:
-        assert all(layer.accelerated and not layer.fallbacks for layer in edgefuse.report().layers), (
-            edgefuse.report()
-        )
+    if steps:
+        warm_up += [epoch() for _ in range(1, steps // 2)]
+        timed = [epoch() for _ in range(len(warm_up), steps)]
+    else:
+        while contender in _OURS and _needs_warm_up(warm_up):
+            warm_up.append(epoch())
+        timed = [epoch()]
+        while _needs_timing(timed):
+            timed.append(epoch())
     return {
         "seconds": statistics.median(timed),
         "warm_up": warm_up,
         "peak": memory.peak(device) - resident,
         "process_peak": memory.peak(),
-        "edges": data.edge_index.shape[1],
         "losses": losses[:3],
         "report": str(edgefuse.report()),
     }
 
 
+def _needs_warm_up(seconds: list[float]) -> bool:
+    if len(seconds) >= _MAX_TUNING_EPOCHS or sum(seconds[1:]) > _MAX_TUNING_SECONDS:
+        return False
+    return len(seconds) < 4 or results.is_tuning()
+
+
+def _needs_timing(seconds: list[float]) -> bool:
+    least = 2 if seconds[0] > _LONG_EPOCH_SECONDS else _MIN_EPOCHS
+    return len(seconds) < least or sum(seconds) < _MIN_TIMED_SECONDS
+
+
+def limit_memory() -> None:
+    """Makes an allocation fail before the system runs out of memory and kills another process."""
+    if sys.platform == "linux":
+        psutil.Process().rlimit(psutil.RLIMIT_DATA, (psutil.virtual_memory().available * 2 // 3,) * 2)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    # Make an allocation fail before the system runs out of memory and kills another process.
-    if sys.platform == "linux" and sys.argv[5] == "cpu":
-        psutil.Process().rlimit(psutil.RLIMIT_DATA, (psutil.virtual_memory().available * 2 // 3,) * 2)
+    if sys.argv[5] == "cpu":
+        limit_memory()
     print(json.dumps(_train(*sys.argv[1:4], int(sys.argv[4]), torch.device(sys.argv[5]))))

@@ -14,6 +14,9 @@ from edgefuse.graph.generators import Labelled, communities
 # nodes, stored edges, share of edges inside a community, features, classes
 GENERATED = {
     "arxiv-like": (169_343, 2_300_000, 0.65, 128, 40),
+    "arxiv-quarter": (42_336, 575_000, 0.65, 128, 40),
+    "arxiv-eighth": (21_168, 287_500, 0.65, 128, 40),
+    "collab-eighth": (29_484, 295_000, 0.80, 128, 100),
     "proteins-like": (132_534, 18_000_000, 0.90, 8, 8),
     "products-like": (600_000, 15_000_000, 0.80, 100, 47),
     "reddit-like": (232_965, 25_000_000, 0.76, 602, 41),

@@ -1,0 +1,35 @@
+"""The cases of the workload suite: whole training steps, each written as its users write it.
+
+A group is a module with a table of `CASES`, listed in `GROUPS`. To profile one case in your own process:
+
+    step = CASES["link-dot"]()
+    edgefuse.patch()
+    loss = step()
+"""
+
+import functools
+import random
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.workloads import deep_recipes, edge_mlps, links
+from benchmarks.workloads.training import Step, Workload
+
+GROUPS = {"links": links.CASES, "edge-mlps": edge_mlps.CASES, "deep-recipes": deep_recipes.CASES}
+
+
+def build(name: str) -> Workload:
+    """A case's step and its model, with the same weights, data and random draws in every process."""
+    random.seed(0)  # for negative_sampling
+    torch.manual_seed(0)
+    return next(group[name] for group in GROUPS.values() if name in group)()
+
+
+def _step(name: str) -> Step:
+    return build(name)[0]
+
+
+CASES: dict[str, Callable[[], Step]] = {
+    name: functools.partial(_step, name) for group in GROUPS.values() for name in group
+}

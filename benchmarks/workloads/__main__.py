@@ -1,0 +1,130 @@
+"""Workload suite: whole training steps under a bare patch(), against stock PyG and torch.compile."""
+
+import argparse
+import itertools
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks import results
+from benchmarks.contender import check_losses, in_own_process
+from benchmarks.workloads import CASES, GROUPS
+
+_TITLES = {"stock": "Stock", "compile": "torch.compile", "patch": "`patch()`"}
+_TOLERANCE = 1e-3
+_BF16_TOLERANCE = 2e-2
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.workloads", description=__doc__)
+    parser.add_argument(
+        "--cases", nargs="+", default=list(GROUPS), choices=[*GROUPS, *CASES], help="groups or single cases"
+    )
+    parser.add_argument("--peers", nargs="*", default=["stock", "compile"], choices=["stock", "compile"])
+    parser.add_argument(
+        "--steps",
+        type=int,
+        help="take just so many steps and time the later half, without waiting for tuning",
+    )
+    parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    options = parser.parse_args()
+    if options.steps is not None and options.steps < 2:
+        parser.error(f"--steps is {options.steps}, but the first step only warms up; pass 2 or more")
+    return options
+
+
+def _measure(name: str, contenders: list[str], steps: int | None) -> dict[str, Any]:
+    """Each contender's figures. torch.compile has none where it fails, as it does on second derivatives."""
+    runs = {}
+    for contender in contenders:
+        try:
+            runs[contender] = in_own_process(
+                "-m", "benchmarks.workloads.process", contender, name, str(steps or 0)
+            )
+        except RuntimeError as error:
+            if contender != "compile":
+                raise
+            print(f"torch.compile fails on {name}: {str(error).splitlines()[-1]}", file=sys.stderr)
+    _check(runs, _BF16_TOLERANCE if name.endswith("bf16") else _TOLERANCE)
+    return runs
+
+
+def _check(runs: dict[str, Any], tolerance: float) -> None:
+    """The losses alone would prove little where embeddings start near zero, as LightGCN's and DistMult's do."""
+    check_losses(runs, tolerance)
+    norms = [runs[name]["first_gradient_norm"] for name in ("stock", "patch") if runs.get(name)]
+    assert len(norms) < 2 or math.isclose(*norms, rel_tol=tolerance), f"the gradients' norms differ: {norms}"
+
+
+def steps_to_repay(run: dict[str, Any], stock: dict[str, Any]) -> float:
+    """The number of steps from which on a run, with its patching, compiling and tuning, is not behind stock."""
+    gain = stock["seconds"] - run["seconds"]
+    if gain <= 0:
+        return math.inf
+    lags = list(itertools.accumulate(seconds - stock["seconds"] for seconds in run["warm_up"]))
+    if lags[-1] > 0:
+        return len(lags) + math.ceil(lags[-1] / gain)
+    return 1 + max((count for count, lag in enumerate(lags, 1) if lag > 0), default=0)
+
+
+def _print_case(case: dict[str, Any], peers: list[str]) -> None:
+    runs = case["runs"]
+    contenders = [*peers, "patch"]
+    times = [results.milliseconds(runs[name]) if name in runs else "fails" for name in contenders]
+    ratios = [
+        f"{runs[peer]['seconds'] / runs['patch']['seconds']:.2f}x"
+        if runs.get(peer) and runs["patch"]
+        else "-"
+        for peer in peers
+    ]
+    repaid = [
+        str(steps_to_repay(runs[name], runs["stock"])).replace("inf", "never")
+        if runs.get(name) and runs.get("stock")
+        else "-"
+        for name in contenders
+        if name != "stock"
+    ]
+    peaks = results.peaks(*map(runs.get, contenders))
+    results.print_row(case["group"], case["case"], *times, *ratios, peaks, " / ".join(repaid))
+
+
+def _summarise(group: str, cases: list[dict[str, Any]], peers: list[str]) -> None:
+    cases = [case for case in cases if case["group"] == group and case["runs"]["patch"]]
+    for peer in peers:
+        if ratios := results.speed_ups(cases, peer, "patch"):
+            names = [case["case"] for case in cases if case["runs"].get(peer)]
+            least = names[ratios.index(min(ratios))]
+            results.summarise(f"{group}, over {_TITLES[peer]} (least on {least})", ratios)
+    pairs = [(case["runs"]["patch"], case["runs"].get("stock")) for case in cases]
+    shares = [ours["peak"] / stock["peak"] for ours, stock in pairs if stock]
+    results.summarise(f"{group}, share of stock's peak memory", shares)
+
+
+def main() -> None:
+    options = _options()
+    contenders = [*options.peers, "patch"]
+    results.print_heading(
+        "Group",
+        "Case",
+        *(_TITLES[name] for name in contenders),
+        *(f"Over {_TITLES[peer]}" for peer in options.peers),
+        f"Peak MB, {' / '.join(contenders)}",
+        f"Steps to repay, {' / '.join(name for name in contenders if name != 'stock')}",
+    )
+    cases = []
+    for group, names in GROUPS.items():
+        for name in names:
+            if group in options.cases or name in options.cases:
+                cases.append(
+                    {"group": group, "case": name, "runs": _measure(name, contenders, options.steps)}
+                )
+                _print_case(cases[-1], options.peers)
+                results.save(options.json, cases)
+    print()
+    for group in GROUPS:
+        _summarise(group, cases, options.peers)
+
+
+if __name__ == "__main__":
+    main()
