@@ -7,7 +7,16 @@ from edgefuse.backends import bit_masks
 from edgefuse.ir.elementwise import OPS
 from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, walk
 from edgefuse.ir.primitives import (
-    Columns, ColumnSum, Concat, Data, FeatureMax, Mask, MatMul, Outer, Repeat, Scatter,
+    Columns,
+    ColumnSum,
+    Concat,
+    Data,
+    FeatureMax,
+    Mask,
+    MatMul,
+    Outer,
+    Repeat,
+    Scatter,
 )
 
 

@@ -194,7 +194,9 @@ class Scatter(RowTotal):
     how: str = "sum"
 
     def __post_init__(self) -> None:
-        self._infer_total(self.operands, self.operands[0].width * (1 if self.how == "sum" else 2), Domain.EDGE)
+        self._infer_total(
+            self.operands, self.operands[0].width * (1 if self.how == "sum" else 2), Domain.EDGE
+        )
 
 
 @dataclass(eq=False)

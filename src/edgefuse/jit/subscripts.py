@@ -36,13 +36,18 @@ stock:
 }
 """
 
-_get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
+_get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
+    ("PyType_GetSlot", ctypes.pythonapi)
+)
 
 
 @functools.cache  # which also keeps the handler alive
 def _router(stock: int, key_class: type, handler: Callable[[Any, Any], Any]) -> int:
     routes = (ctypes.c_void_p * 4)(
-        id(key_class), id(handler), stock, ctypes.cast(ctypes.pythonapi.PyObject_CallFunctionObjArgs, ctypes.c_void_p)
+        id(key_class),
+        id(handler),
+        stock,
+        ctypes.cast(ctypes.pythonapi.PyObject_CallFunctionObjArgs, ctypes.c_void_p),
     )
     _routes.append(routes)
     name = f"subscript_{len(_routes)}"

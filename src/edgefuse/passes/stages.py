@@ -11,10 +11,30 @@ from typing import NamedTuple
 
 from edgefuse.ir.cost import instructions
 from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Input, Round, walk
-from edgefuse.ir.primitives import Columns, ColumnSum, Concat, FeatureMax, MatMul, Outer, Repeat, Scatter, concat
+from edgefuse.ir.primitives import (
+    Columns,
+    ColumnSum,
+    Concat,
+    FeatureMax,
+    MatMul,
+    Outer,
+    Repeat,
+    Scatter,
+    concat,
+)
 from edgefuse.ir.program import BITS
 from edgefuse.ir.stage import (
-    Action, Buffer, OuterProduct, Place, Product, Space, Stage, Step, Sweep, Write, padded_width,
+    Action,
+    Buffer,
+    OuterProduct,
+    Place,
+    Product,
+    Space,
+    Stage,
+    Step,
+    Sweep,
+    Write,
+    padded_width,
 )
 from edgefuse.passes.traversal import transform_all
 
@@ -45,7 +65,9 @@ class _Key(NamedTuple):
 def schedule(results: Sequence[Result], leaves: Mapping[Input, Buffer], first_slot: int) -> Stage:
     """A scatter's indices are slots. The results take the slots from `first_slot` on, and the chunk buffers the next."""
     values = transform_all([result.value for result in results], _by_heads)
-    return _Scheduler(leaves, first_slot, [each._replace(value=value) for each, value in zip(results, values, strict=True)]).stage()
+    return _Scheduler(
+        leaves, first_slot, [each._replace(value=value) for each, value in zip(results, values, strict=True)]
+    ).stage()
 
 
 def _by_heads(expr: Expr, uses: Counter[Expr]) -> Expr | None:
@@ -115,7 +137,9 @@ class _Scheduler:
                     place = place.shifted(part.width)
             case Columns(operand, start):
                 is_readable = operand in self._places and operand.dtype != BITS
-                self._places[expr] = (self._places[operand] if is_readable else self._dense(operand)).shifted(start)
+                self._places[expr] = (self._places[operand] if is_readable else self._dense(operand)).shifted(
+                    start
+                )
 
     def _add_result(self, result: Result, slot: int) -> Buffer:
         match expr := result.value:
@@ -139,14 +163,20 @@ class _Scheduler:
         """A cheap message is computed in the scatter, from tensors and from scalars. Any other waits in the chunk."""
         message = task.value
         scalars = {expr for expr in walk(message) if not expr.wide and not _is_trivial(expr)}
-        wide = [expr for expr in walk(message, without=scalars) if expr.wide and not isinstance(expr, Input | Repeat)]
+        wide = [
+            expr
+            for expr in walk(message, without=scalars)
+            if expr.wide and not isinstance(expr, Input | Repeat)
+        ]
         is_cheap = all(isinstance(expr, _INLINE) for expr in wide)
         is_cheap = is_cheap and sum(map(instructions, wide)) <= _MAX_SCATTER_INSTRUCTIONS
         used = [message, *(operand for expr in walk(message, without=scalars) for operand in expr.operands)]
         waiting = [expr for expr in used if expr in scalars] if is_cheap else [message]
         for expr in waiting:
             if expr not in self._chunks:
-                self._chunks[expr] = _scratch(Space.CHUNK, expr.width, self._first_chunk_slot + len(self._chunks))
+                self._chunks[expr] = _scratch(
+                    Space.CHUNK, expr.width, self._first_chunk_slot + len(self._chunks)
+                )
                 self._add(Action.STORE, expr, self._chunks[expr])
         places = self._places | {expr: self._chunks[expr] for expr in waiting}
         self._scatters.append(_sweep(message.width, [task], places))
@@ -178,7 +208,9 @@ class _Scheduler:
 
 def _is_trivial(expr: Expr) -> bool:
     """Whether it costs less to compute again than to store."""
-    return isinstance(expr, Input | Const | Repeat) or (isinstance(expr, _INLINE) and expr.domain is Domain.SHARED)
+    return isinstance(expr, Input | Const | Repeat) or (
+        isinstance(expr, _INLINE) and expr.domain is Domain.SHARED
+    )
 
 
 def _sweep(width: int, tasks: list[_Task], places: Mapping[Expr, Place]) -> Step:
@@ -190,7 +222,12 @@ def _sweep(width: int, tasks: list[_Task], places: Mapping[Expr, Place]) -> Step
         if expr not in lowered:
             buffer = places[expr].buffer
             domain = Domain.EDGE if buffer.space is not Space.WHOLE else Domain.SHARED
-            read = Input(str(len(reads)), domain if buffer.index is None else Domain.SOURCE, expr.wide, dtype=buffer.dtype)
+            read = Input(
+                str(len(reads)),
+                domain if buffer.index is None else Domain.SOURCE,
+                expr.wide,
+                dtype=buffer.dtype,
+            )
             reads[read] = places[expr]
             lowered[expr] = read
         return lowered[expr]
@@ -201,6 +238,10 @@ def _sweep(width: int, tasks: list[_Task], places: Mapping[Expr, Place]) -> Step
         lowered[expr] = inner if expr.rounded_to in (None, "float32") else Round(inner, expr.rounded_to)
     writes = tuple(Write(task.action, lower(task.value), task.into.buffer.dtype) for task in tasks)
     uncached = frozenset(
-        read for read, place in reads.items() if place.buffer.space is not Space.BLOCK and read.domain is not Domain.SHARED
+        read
+        for read, place in reads.items()
+        if place.buffer.space is not Space.BLOCK and read.domain is not Domain.SHARED
     )
-    return Step(Sweep(width, tuple(reads), uncached, writes), (*reads.values(), *(task.into for task in tasks)))
+    return Step(
+        Sweep(width, tuple(reads), uncached, writes), (*reads.values(), *(task.into for task in tasks))
+    )

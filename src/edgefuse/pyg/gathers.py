@@ -36,7 +36,12 @@ def _may_start(x: object) -> bool:
 
 def _is_long(index: object) -> bool:
     """The first test, which spares small calls all the others."""
-    return type(index) is Tensor and not torch.jit.is_tracing() and type(count := index.numel()) is int and count >= stages.MIN_ROWS
+    return (
+        type(index) is Tensor
+        and not torch.jit.is_tracing()
+        and type(count := index.numel()) is int
+        and count >= stages.MIN_ROWS
+    )
 
 
 @torch.compiler.disable
@@ -68,7 +73,11 @@ class _InstanceMethod:
         self._wrapper = wrapper
 
     def __get__(self, tensor: Any, owner: type) -> Any:
-        return MethodType(self._wrapper, tensor) if type(tensor) in _PLAIN else self._stock.__get__(tensor, owner)
+        return (
+            MethodType(self._wrapper, tensor)
+            if type(tensor) in _PLAIN
+            else self._stock.__get__(tensor, owner)
+        )
 
 
 def install(undo: ExitStack) -> None:

@@ -13,7 +13,15 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
 from edgefuse.core import stand_ins
-from edgefuse.pyg import dropout, gathers, graph_functions, interception, layer_calls, preconditions, replacements
+from edgefuse.pyg import (
+    dropout,
+    gathers,
+    graph_functions,
+    interception,
+    layer_calls,
+    preconditions,
+    replacements,
+)
 from edgefuse.pyg.loaders import hgt
 from edgefuse.pyg.loaders import installation as sampling
 from edgefuse.pyg.registry import FAST_PATHS

@@ -12,10 +12,10 @@ from torch_geometric.nn import MessagePassing
 
 from edgefuse.core import compat, decisions, internals
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.frontend.lazy.entry import to_plain
-from edgefuse.frontend.lazy.tensor import Lazy, is_deferred
-from edgefuse.frontend.lazy.ownership import for_reading, owned_result
 from edgefuse.frontend.lazy import deferral
+from edgefuse.frontend.lazy.entry import to_plain
+from edgefuse.frontend.lazy.ownership import for_reading, owned_result
+from edgefuse.frontend.lazy.tensor import Lazy, is_deferred
 from edgefuse.pyg import break_even, checkpoints, layers, own_code, preconditions  # noqa: F401
 from edgefuse.pyg.break_even import is_edge_index, is_sparse_matrix
 from edgefuse.pyg.callers import caller_for

@@ -64,7 +64,9 @@ class _Call:
     def _index_slot(self, index: RowIndex, rows: int) -> int:
         """This and `_buffer` make the last checks before generated code."""
         if index.count != self.count or index.needed > rows:
-            raise ValueError(f"an index of {index.count} entries up to {index.needed} does not fit {rows} rows")
+            raise ValueError(
+                f"an index of {index.count} entries up to {index.needed} does not fit {rows} rows"
+            )
         if index not in self.index_slots:
             self.index_slots[index] = self._slot(index.array)
         return self.index_slots[index]
@@ -75,7 +77,11 @@ class _Call:
         values = leaf.values if isinstance(leaf, Data) else bit_masks.select(leaf.words, leaf.positions, 1)
         if is_weight:
             zeros = torch.zeros(leaf.width, dtype=torch.float32, device="cpu")
-            return Buffer(Space.WHOLE, 0, slot=self._slot(products.packed(values.float().t(), zeros, panels_for(leaf.width))))
+            return Buffer(
+                Space.WHOLE,
+                0,
+                slot=self._slot(products.packed(values.float().t(), zeros, panels_for(leaf.width))),
+            )
         if values.is_neg() or (values.stride(1) != 1 and values.shape[1] > 1):
             values = values.resolve_neg().contiguous()
         dtype = BITS if isinstance(leaf, Mask) else leaf.dtype
@@ -107,14 +113,24 @@ class _Call:
                 leaf = copies[node] = Input(str(buffer.slot), domain, node.wide, node.width, buffer.dtype)
                 buffers[leaf] = buffer  # type: ignore[index]
             elif isinstance(node, Scatter):
-                copies[node] = replace(node, operands=operands, indices=tuple(map(self.index_slots.get, node.indices)))
+                copies[node] = replace(
+                    node, operands=operands, indices=tuple(map(self.index_slots.get, node.indices))
+                )
             else:
                 copies[node] = node.with_operands(operands)
         copied = [result._replace(value=copies[result.value]) for result in results]
         return StageRunner(schedule(copied, buffers, len(self.addresses)))
 
 
-_SETTINGS = ("op", "value", "heads", "start", "width", "how", "squares")  # the fields that are neither operands nor sizes
+_SETTINGS = (
+    "op",
+    "value",
+    "heads",
+    "start",
+    "width",
+    "how",
+    "squares",
+)  # the fields that are neither operands nor sizes
 
 
 def _single(number: float) -> np.ndarray:
@@ -138,7 +154,9 @@ def compute(count: int, wanted: Sequence[tuple[Expr, torch.dtype]]) -> list[Tens
                 return _run(count, wanted, nodes)
             except CompileError as error:
                 # A max's backward compares a whole value with what the kernels gave for it in forward.
-                compares = any(isinstance(node, Columns) and node.width == node.operand.width for node in nodes)
+                compares = any(
+                    isinstance(node, Columns) and node.width == node.operand.width for node in nodes
+                )
                 if backend == "cpu" or compares:
                     raise
                 cpu.warn_of(error)
@@ -155,7 +173,11 @@ def _run(count: int, wanted: Sequence[tuple[Expr, torch.dtype]], nodes: list[Exp
     call.describe(nodes)
     outs = [_allocate(count, value, dtype) for value, dtype in wanted]
     results = [
-        Result(value, str(out.dtype).removeprefix("torch."), value.width * out.element_size() % 64 == 0 and memory.is_streamed(out))
+        Result(
+            value,
+            str(out.dtype).removeprefix("torch."),
+            value.width * out.element_size() % 64 == 0 and memory.is_streamed(out),
+        )
         for (value, _), out in zip(wanted, outs, strict=True)
     ]
     call.runner(results).run(count, call.addresses + [out.data_ptr() for out in outs])
@@ -165,9 +187,13 @@ def _run(count: int, wanted: Sequence[tuple[Expr, torch.dtype]], nodes: list[Exp
 def _allocate(count: int, value: Expr, dtype: torch.dtype) -> Tensor:
     match value:
         case ColumnSum():
-            return torch.zeros(segments_for(count), 1, padded_width(value.width), dtype=torch.float64, device="cpu")
+            return torch.zeros(
+                segments_for(count), 1, padded_width(value.width), dtype=torch.float64, device="cpu"
+            )
         case Outer(factors=(left, right)):
-            return memory.empty((segments_for(count), left.width, padded_width(right.width)), torch.float32).zero_()
+            return memory.empty(
+                (segments_for(count), left.width, padded_width(right.width)), torch.float32
+            ).zero_()
         case Scatter(rows=rows, how=how):
             out = memory.result((rows, value.width), torch.float32).zero_()
             if how != "sum":

@@ -105,7 +105,9 @@ def as_rows(mask: Tensor, rows: int, width: int) -> Tensor:
         return mask[: rows * words].view(rows, words)
     out = torch.empty(rows, words, dtype=torch.int16, device="cpu")
     arguments = {"mask": mask.data_ptr(), "out": out.data_ptr(), "last": mask.numel() - 1}
-    compiled(_align_rows).share(rows * width >= _MIN_PARALLEL_ELEMENTS, arguments | {"rows": rows, "width": width, "words": words})
+    compiled(_align_rows).share(
+        rows * width >= _MIN_PARALLEL_ELEMENTS, arguments | {"rows": rows, "width": width, "words": words}
+    )
     return out
 
 

@@ -129,10 +129,19 @@ class StageRunner:
         buffer = place.buffer
         offset = place.column * _item_bytes(buffer)
         if buffer.space is Space.BLOCK:
-            return _NO_SLOT, self._header_bytes + self._starts[buffer] * self._block_rows + offset, 1, _Variable.SCRATCH
+            return (
+                _NO_SLOT,
+                self._header_bytes + self._starts[buffer] * self._block_rows + offset,
+                1,
+                _Variable.SCRATCH,
+            )
         if buffer.space is Space.WHOLE:
             return buffer.slot, offset, 0, 0
-        variable = {Space.ROWS: _Variable.FIRST, Space.CHUNK: _Variable.FIRST_IN_CHUNK, Space.SEGMENT: _Variable.UNIT}
+        variable = {
+            Space.ROWS: _Variable.FIRST,
+            Space.CHUNK: _Variable.FIRST_IN_CHUNK,
+            Space.SEGMENT: _Variable.UNIT,
+        }
         return buffer.slot, offset, buffer.stride * _item_bytes(buffer), variable[buffer.space]
 
     def _table(self, steps: Sequence[Step]) -> np.ndarray:
@@ -147,7 +156,9 @@ class StageRunner:
             }
             names = [str(at) for at in range(len(step.places))]
             if isinstance(spec, Product):
-                kernel = compiled(dense.multiply_rows, False, panels_for(spec.width), (spec.depth,), dense.RUN)
+                kernel = compiled(
+                    dense.multiply_rows, False, panels_for(spec.width), (spec.depth,), dense.RUN
+                )
                 names = ["x0", "packed", "out"]
                 given |= {"first": _number(0), "last": given["count"]}
             else:
@@ -185,7 +196,10 @@ class StageRunner:
         by_owners = {"units": owners, "phase": 0, "period": SCATTER_ROWS, "length": SCATTER_ROWS}
         launches = [
             common | sharing | {"table": address(table), "table length": len(table), "block rows": rows}
-            for table, sharing, rows in ((self._steps, by_rows, self._block_rows), (self._scatters, by_owners, SCATTER_ROWS))
+            for table, sharing, rows in (
+                (self._steps, by_rows, self._block_rows),
+                (self._scatters, by_owners, SCATTER_ROWS),
+            )
             if len(table)
         ]
         for begin in range(0, count, chunk):

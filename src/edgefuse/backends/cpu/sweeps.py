@@ -142,7 +142,9 @@ def sweep(k: Builder, spec: Sweep) -> None:
         array = k.array(str(place), "uint16" if dtype == BITS else dtype)
         if row is None:
             return array
-        return array + (k.array(f"{place} index", "int32")[row] if is_looked_up else row) * k.integer(f"{place} stride")
+        return array + (k.array(f"{place} index", "int32")[row] if is_looked_up else row) * k.integer(
+            f"{place} stride"
+        )
 
     def read_at(place: int, read: Input, row: Value) -> Array:
         own = None if read.domain is Domain.SHARED else row
@@ -166,19 +168,25 @@ def sweep(k: Builder, spec: Sweep) -> None:
             if read in spec.uncached and read.wide and read.dtype != BITS
         ]
         coming += [write_at(len(reads), spec.writes[0], later)] if scatters else []
-        scalars: dict[Expr, Value] = {read: _load(k, at, read, 0, 0, 1) for read, at in reads.items() if not read.wide}
+        scalars: dict[Expr, Value] = {
+            read: _load(k, at, read, 0, 0, 1) for read, at in reads.items() if not read.wide
+        }
         for node in nodes:
             if not node.wide:
                 _value(k, node, scalars)
         totals = [
-            k.variable(k.constant(_STARTS[write.action], "float32").broadcast(lanes)) if write.action in _STARTS else None
+            k.variable(k.constant(_STARTS[write.action], "float32").broadcast(lanes))
+            if write.action in _STARTS
+            else None
             for write in spec.writes
         ]
 
         def vector(column: Value | int, count: int) -> None:
             for array in coming:
                 (array + column).prefetch()
-            known = scalars | {read: _load(k, at, read, column, lanes, count) for read, at in reads.items() if read.wide}
+            known = scalars | {
+                read: _load(k, at, read, column, lanes, count) for read, at in reads.items() if read.wide
+            }
             for write, out, total in zip(spec.writes, outs, totals, strict=True):
                 value = _value(k, write.value, known).broadcast(lanes)
                 if write.action in (Action.SCATTER_MAX, Action.SCATTER_MIN):

@@ -28,14 +28,21 @@ def leading_dims(tensor: Tensor, count: int) -> int:
     return sizes.index(count) + 1 if count in sizes else 0
 
 
-def apply(row_set: RowSet, lead: Tensor, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def apply(
+    row_set: RowSet, lead: Tensor, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     """As `ops.apply`. `lead` is a lazy operand."""
     batch = lead.shape[: leading_dims(lead, row_set.count)]
     rank = lead.dim()
     tensors = tensors_in(args)
-    if not (name in _DIMS_AT or name in _WITHOUT_DIMS or for_aten(name)) or any(each.dim() > rank for each in tensors):
+    if not (name in _DIMS_AT or name in _WITHOUT_DIMS or for_aten(name)) or any(
+        each.dim() > rank for each in tensors
+    ):
         raise NoRule
-    if any(each.stride() != tuple(sorted(each.stride(), reverse=True)) and 0 not in each.stride() for each in tensors):
+    if any(
+        each.stride() != tuple(sorted(each.stride(), reverse=True)) and 0 not in each.stride()
+        for each in tensors
+    ):
         raise NoRule
 
     def flattened(tensor: Tensor) -> Tensor:
@@ -66,4 +73,6 @@ def apply(row_set: RowSet, lead: Tensor, op: Any, name: str, args: Sequence[Any]
 
 
 def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
-    return bool(np.all([size in (1, wanted) for size, wanted in zip(reversed(shape), reversed(to), strict=False)]))
+    return bool(
+        np.all([size in (1, wanted) for size, wanted in zip(reversed(shape), reversed(to), strict=False)])
+    )

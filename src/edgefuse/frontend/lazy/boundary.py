@@ -11,10 +11,15 @@ from edgefuse.core import compat, internals
 from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.frontend.lazy import ends, indexing
 from edgefuse.frontend.lazy.edge_sets import blame
-from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, is_pending, materialise
+from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, materialise
 from edgefuse.frontend.originals import original
-from edgefuse.runtime.gradients import Ties
-from edgefuse.runtime.torch_state import Op, OpPacket, active_transform, holds_plain_values, saved_tensor_hooks
+from edgefuse.runtime.torch_state import (
+    Op,
+    OpPacket,
+    active_transform,
+    holds_plain_values,
+    saved_tensor_hooks,
+)
 
 _SCATTERS = {"scatter_add", "index_add", "scatter_reduce"}
 # These reach for the memory itself, and never come to dispatch.
@@ -94,7 +99,11 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
 
     def guarded(tensor: Tensor) -> Tensor:
         is_written = writes and tensor is args[0]
-        needs = any(tensor is other for other in real) and (may_wait or tensor.shape[:1] == (count,)) and not is_written
+        needs = (
+            any(tensor is other for other in real)
+            and (may_wait or tensor.shape[:1] == (count,))
+            and not is_written
+        )
         return ends.barrier(tensor) if needs and holds_plain_values(tensor) else tensor
 
     args, kwargs = map_tensors(guarded, (args, kwargs))
@@ -137,5 +146,3 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
         adopt(tensor, value)
     else:
         tensor.data = value
-
-

@@ -37,7 +37,9 @@ if hasattr(os, "register_at_fork"):
 _serial = itertools.count()
 _new_cells: weakref.WeakValueDictionary[int, "Cell"] = weakref.WeakValueDictionary()  # that no stage has met
 _totals: weakref.WeakValueDictionary[int, RowTotal] = weakref.WeakValueDictionary()  # that are not stored yet
-_needed_again: set[int] = set()  # the forms of values that a stage passed over, and that the program then used
+_needed_again: set[int] = (
+    set()
+)  # the forms of values that a stage passed over, and that the program then used
 
 
 @dataclass(eq=False)
@@ -71,10 +73,18 @@ class Cell:
 
     def is_stored(self) -> bool:
         data = self.expr.materialised or self.expr if isinstance(self.expr, Expr) else None
-        if not isinstance(data, Data) or data.index is not None or data.domain in (Domain.SOURCE, Domain.TARGET):
+        if (
+            not isinstance(data, Data)
+            or data.index is not None
+            or data.domain in (Domain.SOURCE, Domain.TARGET)
+        ):
             return False
         values = data.values
-        return values.shape == (self.row_set.count, self.width) and values.dtype == self.dtype and values.is_contiguous()
+        return (
+            values.shape == (self.row_set.count, self.width)
+            and values.dtype == self.dtype
+            and values.is_contiguous()
+        )
 
     def values(self) -> Tensor:
         """A new tensor, while the cell is pending."""
@@ -159,7 +169,9 @@ def _stored(expr: Expr, values: Tensor) -> Data:
         return expr.materialised
     is_shared = expr.domain is Domain.SHARED
     data = Data(values, Domain.SHARED if is_shared and isinstance(expr, RowTotal) else Domain.EDGE)
-    if isinstance(expr, RowTotal) or (expr.operands and not is_shared):  # rows of any number may read a shared one
+    if isinstance(expr, RowTotal) or (
+        expr.operands and not is_shared
+    ):  # rows of any number may read a shared one
         _totals.pop(id(expr), None)
         expr.store(data)
     return data
@@ -179,7 +191,11 @@ def _compute(row_set: RowSet, root: Expr, dtype: torch.dtype) -> Tensor:
         count = root.count if isinstance(root, RowTotal) else row_set.count
         wanted = {root: dtype}
         if root.operands and not stages.is_double(root):
-            wanted |= {total: torch.float32 for total in list(_totals.values()) if total is not root and _is_due(total, count)}
+            wanted |= {
+                total: torch.float32
+                for total in list(_totals.values())
+                if total is not root and _is_due(total, count)
+            }
             wanted |= _worth_storing(count, wanted)
         with decisions.calling(row_set.caller):
             values, *others = stages.compute(count, list(wanted.items()))
@@ -203,10 +219,17 @@ def _worth_storing(count: int, roots: dict[Expr, torch.dtype]) -> dict[Expr, tor
     now = _autograd_pass()
     for serial, cell in list(_new_cells.items()):
         expr = cell.expr
-        if not (isinstance(expr, Expr) and expr.operands and cell.dtype in DTYPES) or isinstance(expr, RowTotal):
+        if not (isinstance(expr, Expr) and expr.operands and cell.dtype in DTYPES) or isinstance(
+            expr, RowTotal
+        ):
             del _new_cells[serial]
             continue
-        if cell.row_set.count != count or cell.made_in != now or expr.domain is Domain.SHARED or expr in roots:
+        if (
+            cell.row_set.count != count
+            or cell.made_in != now
+            or expr.domain is Domain.SHARED
+            or expr in roots
+        ):
             continue
         nodes = walk(expr, without=chosen)
         has_product = any(isinstance(node, MatMul) and node in in_stage for node in nodes)

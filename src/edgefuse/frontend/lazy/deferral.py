@@ -29,7 +29,9 @@ def can_stage(x: Tensor) -> bool:
         return False
     if watch.recorder.get() or watch.sharded_jobs or settings.backend() == "triton":
         return False
-    return saved_tensor_hooks() is None and not (active_transform() or autograd_reads_memory() or cpu.obstacle())
+    return saved_tensor_hooks() is None and not (
+        active_transform() or autograd_reads_memory() or cpu.obstacle()
+    )
 
 
 def autograd_reads_memory() -> bool:

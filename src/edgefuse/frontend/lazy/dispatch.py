@@ -12,9 +12,24 @@ from edgefuse.core import internals
 from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.frontend.lazy import batches, cells, deferral, ends, ops
 from edgefuse.frontend.lazy.edge_sets import RowSet, blame
-from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, is_pending, layout_of, materialise, readable, view_like
+from edgefuse.frontend.lazy.tensor import (
+    Lazy,
+    adopt,
+    is_deferred,
+    is_pending,
+    layout_of,
+    materialise,
+    readable,
+    view_like,
+)
 from edgefuse.frontend.views import NoRule
-from edgefuse.runtime.torch_state import active_transform, flags_honoured, holds_plain_values, is_composite, run_parts
+from edgefuse.runtime.torch_state import (
+    active_transform,
+    flags_honoured,
+    holds_plain_values,
+    is_composite,
+    run_parts,
+)
 
 _VIEWS = {
     *("alias", "detach", "view", "_unsafe_view", "_reshape_alias", "expand", "squeeze", "unsqueeze"),
@@ -72,7 +87,9 @@ def _gains(pending: list[Lazy]) -> bool:
     storages = [tensor.cell for tensor in pending]
     if not any(cell.row_set.is_staged for cell in storages):
         return True
-    is_worth = any(deferral.is_large(cell.row_set.count, cell.width) or not cell.is_stored() for cell in storages)
+    is_worth = any(
+        deferral.is_large(cell.row_set.count, cell.width) or not cell.is_stored() for cell in storages
+    )
     return is_worth and not active_transform()
 
 
@@ -82,7 +99,9 @@ def _apply(lead: Lazy, op: Any, name: str, args: Sequence[Any], kwargs: dict[str
         return ops.apply(row_set, op, name, args, kwargs)
     with cells.lock:
         if name in ("add", "add_") and not row_set.is_in_forward() and _are_transposed(args):
-            out = ops.apply(row_set, op, name, [each.t() for each in args], kwargs)  # two gradients of one weight
+            out = ops.apply(
+                row_set, op, name, [each.t() for each in args], kwargs
+            )  # two gradients of one weight
             return args[0] if name == "add_" else out.t()
         if batches.leading_dims(lead, row_set.count) > 1 and name not in ("mm", "addmm"):
             return batches.apply(row_set, lead, op, name, args, kwargs)
@@ -143,7 +162,11 @@ def _on_real_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 @functools.cache
 def _only_reads(op: Any) -> bool:
     schema = op._schema
-    return op.namespace == "aten" and not schema.is_mutable and not any(each.alias_info for each in schema.returns)
+    return (
+        op.namespace == "aten"
+        and not schema.is_mutable
+        and not any(each.alias_info for each in schema.returns)
+    )
 
 
 def _may_alias(results: list[Tensor], arguments: list[Tensor]) -> bool:

@@ -1,6 +1,5 @@
 """Dropout on lazy tensors. The mask is drawn at once, as stock would, and is applied wherever the value is computed."""
 
-
 import numpy as np
 import torch
 from torch import Tensor

@@ -94,7 +94,11 @@ def _mixes_widths(root: Expr) -> bool:
         expr = pending.pop()
         if isinstance(expr, MatMul) and not expr.materialised:
             return True
-        if isinstance(expr, FeatureSum) and expr.operands and root.width not in (expr.operand.width, expr.heads):
+        if (
+            isinstance(expr, FeatureSum)
+            and expr.operands
+            and root.width not in (expr.operand.width, expr.heads)
+        ):
             return True
         pending += [operand for operand in expr.operands if operand not in seen]
         seen.update(expr.operands)

@@ -11,18 +11,27 @@ from torch import Tensor
 from edgefuse.core import internals
 from edgefuse.frontend.lazy import evaluation, linear, totals, winners
 from edgefuse.frontend.lazy.cells import copy_of, lock
+from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet, blame
 from edgefuse.frontend.lazy.operands import rounded
 from edgefuse.frontend.lazy.snapshots import shared_copy
-from edgefuse.graph.row_index import RowIndex
-from edgefuse.runtime.launch import DTYPES
-from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet, blame
-from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_deferred, is_pending, is_permuted, materialise, placed_in, readable
+from edgefuse.frontend.lazy.tensor import (
+    Lazy,
+    expr_of,
+    from_expr,
+    is_deferred,
+    is_pending,
+    is_permuted,
+    materialise,
+    placed_in,
+    readable,
+)
 from edgefuse.frontend.views import NoRule
+from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Domain, Expr
 from edgefuse.ir.primitives import Data
 from edgefuse.runtime.gradients import Ties
+from edgefuse.runtime.launch import DTYPES
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
-
 
 End = Domain | RowIndex  # one end of a graph's edges, or any index for rows that stages compute
 
@@ -40,10 +49,14 @@ def gather(row_set: RowSet, x: Tensor, end: End) -> Tensor:
     return _Gather.apply(x, None, row_set, end)
 
 
-def reduce(row_set: RowSet, messages: Tensor, end: End, rows: int, how: str = "sum", ties: Ties = Ties.SHARE) -> Tensor:
+def reduce(
+    row_set: RowSet, messages: Tensor, end: End, rows: int, how: str = "sum", ties: Ties = Ties.SHARE
+) -> Tensor:
     """The "sum", "max" or "min" of lazy or real messages at each of `rows` nodes."""
     if not (isinstance(messages, Lazy) or holds_plain_values(messages)):
-        return messages.new_zeros(rows, *messages.shape[1:]).index_add(0, _index_tensor(row_set, end), messages)
+        return messages.new_zeros(rows, *messages.shape[1:]).index_add(
+            0, _index_tensor(row_set, end), messages
+        )
     if not isinstance(messages, Lazy) and messages.requires_grad:
         messages = barrier(messages)
     needs_winners = how != "sum" and torch.is_grad_enabled() and messages.requires_grad
@@ -80,7 +93,11 @@ def _anchor_of(table: Tensor) -> Tensor:
 
 
 def _index_tensor(row_set: RowSet, end: End) -> Tensor:
-    return row_set.index(end) if isinstance(row_set, EdgeSet) and isinstance(end, Domain) else row_set.index_of(end).tensor()
+    return (
+        row_set.index(end)
+        if isinstance(row_set, EdgeSet) and isinstance(end, Domain)
+        else row_set.index_of(end).tensor()
+    )
 
 
 def _gathered(row_set: RowSet, x: Tensor, end: End) -> Data:
@@ -112,7 +129,9 @@ class _Gather(torch.autograd.Function):
         ctx.rows = len(x)
         row_set.is_staged |= isinstance(end, RowIndex)
         with internals.without_subclass_functions():
-            return from_expr(row_set, _gathered(row_set, x if values is None else values, end), x.shape[1:], x.dtype)
+            return from_expr(
+                row_set, _gathered(row_set, x if values is None else values, end), x.shape[1:], x.dtype
+            )
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -123,7 +142,9 @@ class _Reduce(torch.autograd.Function):
     """`ties` is given for a max or min that backward will visit."""
 
     @staticmethod
-    def forward(ctx: Any, messages: Tensor, row_set: RowSet, end: End, rows: int, how: str, ties: Ties | None) -> Tensor:
+    def forward(
+        ctx: Any, messages: Tensor, row_set: RowSet, end: End, rows: int, how: str, ties: Ties | None
+    ) -> Tensor:
         ctx.row_set = row_set
         ctx.end = end
         ctx.how = how
@@ -159,7 +180,11 @@ class _Reduce(torch.autograd.Function):
         if ctx.how == "sum":
             return gather(row_set, gradient, end), *[None] * 5
         record, counts = ctx.saved_tensors
-        won = record if ctx.heads is None else from_expr(row_set, winners.as_expr(record, ctx.heads, row.numel()), row, torch.bool)
+        won = (
+            record
+            if ctx.heads is None
+            else from_expr(row_set, winners.as_expr(record, ctx.heads, row.numel()), row, torch.bool)
+        )
         # A product and not a choice, so that a NaN result has a NaN gradient, as in torch.
         return won * gather(row_set, (gradient / counts).to(gradient.dtype), end), *[None] * 5
 
@@ -197,7 +222,12 @@ class _ToPlain(torch.autograd.Function):
                 return placed_in(cell.expr, tensor).clone()
             if is_deferred(tensor) and cell.dtype in DTYPES:
                 return readable(tensor).clone()
-            if cell.dtype != torch.bool and not is_permuted(tensor) and isinstance(cell.row_set, EdgeSet) and not is_deferred(tensor):
+            if (
+                cell.dtype != torch.bool
+                and not is_permuted(tensor)
+                and isinstance(cell.row_set, EdgeSet)
+                and not is_deferred(tensor)
+            ):
                 with contextlib.suppress(NoRule):  # only the view's own columns
                     own = evaluation.evaluate(cell.row_set, expr_of(cell.row_set, tensor), cell.dtype)
                     return own.view(tensor.shape).detach()

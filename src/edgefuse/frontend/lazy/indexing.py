@@ -19,7 +19,9 @@ from edgefuse.ir.expressions import Domain
 from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.torch_state import holds_plain_values, saved_tensor_hooks
 
-_MIN_READS_A_ROW = 2  # for a gather from a real tensor that needs no gradient, since that tensor must be copied
+_MIN_READS_A_ROW = (
+    2  # for a gather from a real tensor that needs no gradient, since that tensor must be copied
+)
 
 
 def _is_index(index: object, dtypes: Sequence[torch.dtype] = (torch.int64, torch.int32)) -> bool:
@@ -47,7 +49,9 @@ def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
     """The rows along `dim` that `index` lists, in its shape."""
     if not (x.dim() >= 2 and -x.dim() <= dim < x.dim() and (dim := dim % x.dim()) < x.dim() - 1):
         return None
-    if not (_gains(x, dim, index.numel()) and x.numel() and _is_index(index := plain_index(index)) and index.dim()):
+    if not (
+        _gains(x, dim, index.numel()) and x.numel() and _is_index(index := plain_index(index)) and index.dim()
+    ):
         return None
     if not ((is_deferred(x) or holds_plain_values(x)) and x.is_contiguous() and deferral.can_stage(x)):
         return None
@@ -67,13 +71,19 @@ def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
     rows = ends.gather(row_set, x.flatten(0, dim), picks)
     if layer is None:
         caller.ran("fused with the ops that follow it")
-    return rows if dim == 0 and index.dim() == 1 else rows.view(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
+    return (
+        rows
+        if dim == 0 and index.dim() == 1
+        else rows.view(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
+    )
 
 
 def subscript(x: Tensor, key: object) -> Tensor | None:
     """x[key], where the key is an index or a mask, which may follow whole slices."""
     *before, index = key if type(key) is tuple and key else (key,)
-    if not isinstance(index, Tensor) or any(type(part) is not slice or part != slice(None) for part in before):
+    if not isinstance(index, Tensor) or any(
+        type(part) is not slice or part != slice(None) for part in before
+    ):
         return None
     if index.dtype == torch.bool:
         dim = len(before)
@@ -85,12 +95,18 @@ def subscript(x: Tensor, key: object) -> Tensor | None:
 
 def index_select(x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     given = dict(zip(("dim", "index"), args, strict=False)) | kwargs
-    if len(args) + len(kwargs) != 2 or type(given.get("dim")) is not int or not isinstance(given.get("index"), Tensor):
+    if (
+        len(args) + len(kwargs) != 2
+        or type(given.get("dim")) is not int
+        or not isinstance(given.get("index"), Tensor)
+    ):
         return None
     return select(x, given["dim"], given["index"]) if given["index"].dim() == 1 else None
 
 
-def embedding(weight: Tensor, index: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Tensor | None:
+def embedding(
+    weight: Tensor, index: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Tensor | None:
     """Only for a vector of ids. A batch of sequences belongs to another kind of model, which is left as it is."""
     is_plain = padding == -1 and not (by_frequency or sparse) and isinstance(index, Tensor)
     return select(weight, 0, index) if is_plain and (weight.dim(), index.dim()) == (2, 1) else None
@@ -101,7 +117,9 @@ def _can_receive(into: object, messages: Tensor, dim: int) -> bool:
         return False
     if (into.dim(), into.dtype, into.device) != (messages.dim(), messages.dtype, messages.device):
         return False
-    return into.dtype != torch.bool and all(into.shape[at] == messages.shape[at] for at in range(into.dim()) if at != dim)
+    return into.dtype != torch.bool and all(
+        into.shape[at] == messages.shape[at] for at in range(into.dim()) if at != dim
+    )
 
 
 def _end_for(row_set: RowSet, index: Tensor, shape: torch.Size, dim: int) -> Domain | RowIndex | None:

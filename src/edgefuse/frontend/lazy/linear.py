@@ -48,7 +48,11 @@ def as_gathers(expr: Expr, sign: int = 1) -> list[_Gathered] | None:
     """
     match expr.materialised or expr:
         case Data(rows, Domain.SOURCE | Domain.TARGET, index) as table:
-            return [_Gathered(sign, table)] if is_cheaper_on_nodes(index, len(rows)) and _is_finite(rows) else None
+            return (
+                [_Gathered(sign, table)]
+                if is_cheaper_on_nodes(index, len(rows)) and _is_finite(rows)
+                else None
+            )
         case Apply(op, operands) if op in SIGNS:
             parts = [as_gathers(each, sign * own) for each, own in zip(operands, SIGNS[op], strict=True)]
             return None if None in parts else [gather for part in parts for gather in part or ()]
@@ -58,7 +62,9 @@ def as_gathers(expr: Expr, sign: int = 1) -> list[_Gathered] | None:
 def as_scaled(expr: Expr) -> _Scaled | None:
     is_product = isinstance(expr, Apply) and expr.op == "mul" and not expr.materialised
     for row, factor in (expr.operands, expr.operands[::-1]) if is_product else ():
-        is_scalar = isinstance(factor, Const) or (isinstance(factor, Repeat) and [each.width for each in factor.operands] == [1])
+        is_scalar = isinstance(factor, Const) or (
+            isinstance(factor, Repeat) and [each.width for each in factor.operands] == [1]
+        )
         if is_scalar and row.width == expr.width:
             return _Scaled(row, column(factor, 0))
     return None
@@ -78,7 +84,12 @@ def project(expr: Expr, matrix: Tensor, cause: str, is_staged: bool) -> Expr:
         return project(scaled.row, matrix, cause, is_staged) * column(scaled.factor, 0, width)
     if isinstance(expr, Concat):
         blocks = matrix.split([part.width for part in expr.operands])
-        return _add([project(part, block, cause, is_staged) for part, block in zip(expr.operands, blocks, strict=True)])
+        return _add(
+            [
+                project(part, block, cause, is_staged)
+                for part, block in zip(expr.operands, blocks, strict=True)
+            ]
+        )
     if expr.width <= (1 if is_staged else MAX_UNROLLED_PRODUCT):
         return _add(
             [column(expr, at, width) * Data(row[None], Domain.SHARED) for at, row in enumerate(matrix)]
@@ -160,7 +171,8 @@ def _gradient_on_nodes(edges: EdgeSet, left: Expr, right: Expr, cause: str) -> T
     if len(gathers) > 1:  # they may cancel, as above
         left = Round(left, "float64")
     parts = (
-        sign * product(total(edges, left, table.domain).t(), with_rows(table.values, edges.nodes(table.domain)))
+        sign
+        * product(total(edges, left, table.domain).t(), with_rows(table.values, edges.nodes(table.domain)))
         for sign, table in gathers
     )
     return functools.reduce(torch.add, parts)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.frontend.lazy.cells import Cell, deferred
+from edgefuse.frontend.lazy.cells import deferred
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.operands import column_sums, operand, result, total_tensor
 from edgefuse.frontend.lazy.tensor import Lazy, expr_of, is_pending
@@ -27,7 +27,9 @@ _NO_REDUCTION, _MEAN = 0, 1
 def _rows(row_set: RowSet, x: Tensor, *parameters: Tensor | None) -> Expr:
     """`x` as a value. Half precision is taken with parameters in float32, as autocast gives it."""
     is_matrix = x.dim() == 2 and x.is_contiguous() and len(x) > 1
-    fits = all(each is None or (each.shape, each.dtype) == (x.shape[1:], torch.float32) for each in parameters)
+    fits = all(
+        each is None or (each.shape, each.dtype) == (x.shape[1:], torch.float32) for each in parameters
+    )
     if not (row_set.may_stage and is_matrix and fits and x.dtype in (torch.float32, torch.bfloat16)):
         raise NoRule
     row_set.is_staged = True
@@ -75,7 +77,15 @@ def _layer_norm(row_set: RowSet, x: Tensor, shape: Sequence[int], weight: Any, b
 
 
 def _layer_norm_backward(
-    row_set: RowSet, gradient: Tensor, x: Tensor, shape: Sequence[int], mean: Tensor, scale: Tensor, weight: Any, bias: Any, wanted: Sequence[bool]
+    row_set: RowSet,
+    gradient: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    scale: Tensor,
+    weight: Any,
+    bias: Any,
+    wanted: Sequence[bool],
 ) -> Any:
     if tuple(shape) != x.shape[1:] or mean.dtype != torch.float32:
         raise NoRule
@@ -99,7 +109,15 @@ def _check_real(*tensors: Tensor | None) -> None:
 
 
 def _batch_norm(
-    row_set: RowSet, x: Tensor, weight: Any, bias: Any, running_mean: Any, running_variance: Any, training: bool, momentum: float, eps: float
+    row_set: RowSet,
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_variance: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
 ) -> Any:
     _check_real(weight, bias, running_mean, running_variance)
     has_statistics = running_mean is not None and running_variance is not None
@@ -115,18 +133,32 @@ def _batch_norm(
         variance = (squares / count - mean * mean).clamp(min=0)
         if has_statistics:  # through `data`, since torch's own kernel does not count this as a change
             running_mean.data.copy_(momentum * mean + (1 - momentum) * running_mean)
-            running_variance.data.copy_(momentum * variance * count / (count - 1) + (1 - momentum) * running_variance)
+            running_variance.data.copy_(
+                momentum * variance * count / (count - 1) + (1 - momentum) * running_variance
+            )
     else:
         mean = running_mean.double()
         variance = running_variance.double()
     scale = (variance + eps).rsqrt()
-    out = _affine(row_set, (rows - _shared(mean)) * _shared(scale if weight is None else scale * weight), None, bias)
+    out = _affine(
+        row_set, (rows - _shared(mean)) * _shared(scale if weight is None else scale * weight), None, bias
+    )
     saved = (mean.float(), scale.float()) if training else (mean.float()[:0], scale.float()[:0])
     return result(row_set, out, x.dtype), *saved
 
 
 def _batch_norm_backward(
-    row_set: RowSet, gradient: Tensor, x: Tensor, weight: Any, running_mean: Any, running_variance: Any, mean: Any, scale: Any, training: bool, eps: float, wanted: Sequence[bool]
+    row_set: RowSet,
+    gradient: Tensor,
+    x: Tensor,
+    weight: Any,
+    running_mean: Any,
+    running_variance: Any,
+    mean: Any,
+    scale: Any,
+    training: bool,
+    eps: float,
+    wanted: Sequence[bool],
 ) -> Any:
     _check_real(weight, running_mean, running_variance, mean, scale)
     if not training:
@@ -138,7 +170,11 @@ def _batch_norm_backward(
     centred = rows - _shared(mean.clone())
     total, correlation = column_sums(row_set, (flowing, False), (flowing * centred, False))
     if training:
-        flowing = flowing - _shared(total / row_set.count) - centred * _shared(correlation * scale * scale / row_set.count)
+        flowing = (
+            flowing
+            - _shared(total / row_set.count)
+            - centred * _shared(correlation * scale * scale / row_set.count)
+        )
     of_x = flowing * _shared(scale.clone() if weight is None else scale * weight)
     found = (result(row_set, of_x, x.dtype), (correlation * scale).float(), total.float())
     return tuple(each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True))
@@ -154,7 +190,9 @@ def _softmax(is_logarithm: bool, row_set: RowSet, x: Tensor, dim: int, half_to_f
     return result(row_set, out, x.dtype)
 
 
-def _softmax_backward(is_logarithm: bool, row_set: RowSet, gradient: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+def _softmax_backward(
+    is_logarithm: bool, row_set: RowSet, gradient: Tensor, out: Tensor, dim: int, dtype: torch.dtype
+) -> Tensor:
     if dim not in (1, -1) or dtype != out.dtype:
         raise NoRule
     rows = _rows(row_set, out)
@@ -164,7 +202,9 @@ def _softmax_backward(is_logarithm: bool, row_set: RowSet, gradient: Tensor, out
     return result(row_set, rows * (flowing - _spread(FeatureSum(flowing * rows), rows)), dtype)
 
 
-def _at_labels(row_set: RowSet, x: Tensor, labels: Tensor, weight: Any, ignored: int) -> tuple[Callable[[Expr], Expr], int]:
+def _at_labels(
+    row_set: RowSet, x: Tensor, labels: Tensor, weight: Any, ignored: int
+) -> tuple[Callable[[Expr], Expr], int]:
     """A function that keeps each row's value at its label and gives 0 elsewhere, and the number of rows that count."""
     _check_real(labels)
     if weight is not None or x.dtype != torch.float32 or x.dim() != 2 or labels.dtype != torch.int64:
@@ -197,7 +237,14 @@ def _nll_loss(row_set: RowSet, x: Tensor, labels: Tensor, weight: Any, reduction
 
 
 def _nll_loss_backward(
-    row_set: RowSet, gradient: Tensor, x: Tensor, labels: Tensor, weight: Any, reduction: int, ignored: int, counted: Tensor
+    row_set: RowSet,
+    gradient: Tensor,
+    x: Tensor,
+    labels: Tensor,
+    weight: Any,
+    reduction: int,
+    ignored: int,
+    counted: Tensor,
 ) -> Tensor:
     rows = _rows(row_set, x)
     keep, _ = _at_labels(row_set, x, labels, weight, ignored)

@@ -7,7 +7,6 @@ no need of: types other than float32, order in memory, and the ops of backward.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,18 +15,16 @@ from torch import Tensor
 
 from edgefuse.frontend import row_rules, rules
 from edgefuse.frontend.lazy import linear, norms, products, totals
+from edgefuse.frontend.lazy.cells import deferred
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.operands import column_sums, operand, result, rounded, total_tensor
-from edgefuse.frontend.lazy.cells import deferred
-from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_pending, is_permuted, materialise
+from edgefuse.frontend.lazy.tensor import expr_of, from_expr, is_pending, is_permuted
 from edgefuse.frontend.views import Builder, NoRule, View
 from edgefuse.ir.elementwise import Op, for_aten
-from edgefuse.ir.expressions import ZERO, Apply, Domain, Expr, FeatureSum, Round
+from edgefuse.ir.expressions import ZERO, Domain, Expr
 from edgefuse.ir.primitives import ColumnSum, concat
 from edgefuse.passes.columns import column, take
-from edgefuse.runtime.executors import is_finite
 from edgefuse.runtime.launch import DTYPES
-from edgefuse.runtime.torch_state import holds_plain_values
 
 _MAX_PARTS = 32  # of a concatenation
 _NEVER_REFUSED = {"add", "sub", "mul", "div", "neg", "relu", "threshold_backward"}
@@ -69,7 +66,12 @@ def _elementwise(
         shape = tuple(tensors[0].shape) if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         samples = [_sample(a.dtype, min(a.dim(), 1)) if isinstance(a, Tensor) else a for a in args]
         is_float32 = not row.is_predicate and all(tensor.dtype == torch.float32 for tensor in tensors)
-        if is_float32 and row.name in _NEVER_REFUSED and not kwargs and all(type(a) in _PLAIN for a in samples):
+        if (
+            is_float32
+            and row.name in _NEVER_REFUSED
+            and not kwargs
+            and all(type(a) in _PLAIN for a in samples)
+        ):
             dtype = torch.float32
         else:
             dtype = op(*(a.clone() if in_place and a is samples[0] else a for a in samples), **kwargs).dtype
@@ -133,7 +135,12 @@ def _fills_cell(tensor: Tensor, shape: tuple[int, ...]) -> bool:
 
 
 def _copy(
-    row_set: RowSet, tensor: Tensor, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any
+    row_set: RowSet,
+    tensor: Tensor,
+    dtype: Any = None,
+    device: Any = None,
+    memory_format: Any = None,
+    **_: Any,
 ) -> Tensor:
     dtype = dtype or tensor.dtype
     keeps_layout = memory_format == torch.contiguous_format or (
@@ -159,7 +166,9 @@ def _sum(
         raise NoRule
     dims = sorted({dim % rank for dim in dims or range(rank)})
     if dims[0] != 0:
-        return _tensor_of(row_set, rules.RULES[name](_BUILDER, _view_of(row_set, tensor), dims, keepdim), dtype)
+        return _tensor_of(
+            row_set, rules.RULES[name](_BUILDER, _view_of(row_set, tensor), dims, keepdim), dtype
+        )
     expr = expr_of(row_set, tensor)
     if not row_set.stages(expr):
         assert isinstance(row_set, EdgeSet)
@@ -205,7 +214,9 @@ def _cat(row_set: RowSet, tensors: Sequence[Tensor], dim: int = 0, stack: bool =
     if rank == 2 and not stack and all(tensor.dtype == dtype for tensor in tensors):
         return result(row_set, concat(expr_of(row_set, tensor) for tensor in tensors), dtype)
     try:
-        joined = row_rules.concatenate(_BUILDER, [_view_of(row_set, tensor) for tensor in tensors], dim, stack)
+        joined = row_rules.concatenate(
+            _BUILDER, [_view_of(row_set, tensor) for tensor in tensors], dim, stack
+        )
     except ValueError:
         raise NoRule from None  # so that the real op raises it
     return from_expr(row_set, _BUILDER.value(joined), joined.columns.shape[1:], dtype)

@@ -66,7 +66,9 @@ def _over_rows(row_set: RowSet, left: Tensor, right: Tensor) -> Tensor:
     return out if may_wait else materialise(out).contiguous()
 
 
-def add_product(row_set: RowSet, bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+def add_product(
+    row_set: RowSet, bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1
+) -> Tensor:
     if (beta, alpha) != (1, 1):
         raise NoRule
     return product(row_set, left, right, bias)

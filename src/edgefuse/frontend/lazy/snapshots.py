@@ -49,7 +49,9 @@ def edge_leaf(row_set: RowSet, tensor: Tensor, edges_at: int, read_at_once: bool
         flat = _float_copy(flat)
     elif not read_at_once:
         flat = (
-            _copy_of_data(row_set, flat) if row_set.is_in_forward() and not varies(tensor) else _float_copy(flat)
+            _copy_of_data(row_set, flat)
+            if row_set.is_in_forward() and not varies(tensor)
+            else _float_copy(flat)
         )
     return EdgeLeaf(Data(flat, Domain.EDGE), strides)
 

@@ -7,7 +7,6 @@ backward graph, and hooks, custom functions and second derivatives work as they 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,8 +26,18 @@ from edgefuse.runtime.launch import DTYPES
 
 _MAX_DEPTH = 48  # lowering recurses, by several Python frames a level
 _MAX_STAGE_DEPTH = 160
-_QUERIES = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous, Tensor.is_floating_point}
-_QUERIES |= {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "is_cpu", "requires_grad", "layout")}  # type: ignore[misc]
+_QUERIES = {
+    Tensor.size,
+    Tensor.dim,
+    Tensor.numel,
+    Tensor.stride,
+    Tensor.is_contiguous,
+    Tensor.is_floating_point,
+}
+_QUERIES |= {
+    getattr(Tensor, name).__get__
+    for name in ("shape", "dtype", "device", "is_cpu", "requires_grad", "layout")
+}  # type: ignore[misc]
 _BUILT_IN = set(map(type, _QUERIES))
 
 
@@ -39,7 +48,9 @@ class Lazy(Tensor):
     function: ClassVar[Callable[..., Any]]
 
     @staticmethod
-    def __new__(cls: type[Lazy], cell: Cell, shape: Sequence[int], strides: Any = None, offset: Any = 0) -> Lazy:
+    def __new__(
+        cls: type[Lazy], cell: Cell, shape: Sequence[int], strides: Any = None, offset: Any = None
+    ) -> Lazy:
         """The strides and the offset say where this view's elements lie in the cell."""
         tensor = internals.make_wrapper_subclass(
             cls, shape, strides, offset, dtype=cell.dtype, device=cell.row_set.device
@@ -94,7 +105,9 @@ def from_storage(tensor: Tensor) -> Lazy:
     """A lazy tensor that is stored in the memory of a contiguous one, which nobody else may use from now on."""
     row_set = RowSet(count=len(tensor), device=tensor.device, caller=None, may_stage=True, is_staged=True)
     with torch.inference_mode(False):
-        values = tensor.new_empty(0).set_(tensor.untyped_storage(), 0, (len(tensor), tensor.shape[1:].numel()))
+        values = tensor.new_empty(0).set_(
+            tensor.untyped_storage(), 0, (len(tensor), tensor.shape[1:].numel())
+        )
     return from_expr(row_set, Data(values, Domain.EDGE), tensor.shape[1:], tensor.dtype)
 
 
@@ -115,7 +128,9 @@ def layout_of(tensor: Lazy) -> Tensor:
 def adopt(tensor: Lazy, real: Tensor) -> None:
     """Make `tensor` alias `real`, with its shape and strides, as `set_` does."""
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        cell = Cell(tensor.cell.row_set, real.detach().as_strided((0,), (1,), 0), tensor.cell.width, real.dtype)
+        cell = Cell(
+            tensor.cell.row_set, real.detach().as_strided((0,), (1,), 0), tensor.cell.width, real.dtype
+        )
         tensor.data = view_like(cell, real)
         tensor.cell = cell
 
@@ -174,7 +189,12 @@ def expr_of(
     offset = int(tensor.storage_offset())
     if isinstance(tensor, Lazy) and is_pending(tensor) and _joins(row_set, tensor.cell, step):
         whole = tensor.cell.current()
-        if shape == [whole.width] and strides == [1] and not offset and (row_shape is None or list(row_shape) == shape):
+        if (
+            shape == [whole.width]
+            and strides == [1]
+            and not offset
+            and (row_shape is None or list(row_shape) == shape)
+        ):
             return whole
     else:
         if is_pending(tensor) and not is_deferred(tensor):

@@ -5,7 +5,13 @@ import operator
 from dataclasses import replace
 
 from edgefuse.frontend.lazy.cells import deferred
-from edgefuse.frontend.lazy.linear import SIGNS, as_gathers, as_scaled, has_linear_product, is_cheaper_on_nodes
+from edgefuse.frontend.lazy.linear import (
+    SIGNS,
+    as_gathers,
+    as_scaled,
+    has_linear_product,
+    is_cheaper_on_nodes,
+)
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Apply, Domain, Expr, Round
 from edgefuse.ir.primitives import Concat, Data, MatMul, Outer, Scatter, concat
@@ -26,10 +32,14 @@ def scattered(expr: Expr, index: RowIndex, rows: int, factor: Expr | None = None
             case Round(operand):
                 return scattered(operand, index, rows, factor)
             case Apply() if scaled := as_scaled(expr):
-                return scattered(scaled.row, index, rows, scaled.factor if factor is None else scaled.factor * factor)
+                return scattered(
+                    scaled.row, index, rows, scaled.factor if factor is None else scaled.factor * factor
+                )
             case Apply(op, operands):
                 signed = zip(operands, SIGNS[op], strict=True)
-                return functools.reduce(operator.add, (scattered(part, index, rows, factor) * sign for part, sign in signed))
+                return functools.reduce(
+                    operator.add, (scattered(part, index, rows, factor) * sign for part, sign in signed)
+                )
     if factor is not None:
         expr = expr * column(factor, 0, expr.width)
     return deferred(Scatter(index.count, (expr,), (index,), rows))
@@ -58,5 +68,7 @@ def outer(left: Expr, right: Expr, count: int) -> Expr:
     # The rows of a difference may cancel, so it is taken before the product.
     if isinstance(right, Data) and right.index is not None and as_gathers(right):
         nodes = len(right.values)
-        return deferred(Outer(nodes, (scattered(left, right.index, nodes), Data(right.values.detach(), Domain.EDGE))))
+        return deferred(
+            Outer(nodes, (scattered(left, right.index, nodes), Data(right.values.detach(), Domain.EDGE)))
+        )
     return deferred(Outer(count, (left, right)))

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from edgefuse.backends import bit_masks
 from edgefuse.frontend.lazy import evaluation
-from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.cells import Cell, deferred
+from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir import derivatives
 from edgefuse.ir.expressions import Domain, Expr, if_equal
@@ -56,14 +56,18 @@ def _find(edges: EdgeSet, expr: Expr, end: Domain, how: str, dtype: torch.dtype)
     return Extreme(kernel.as_rows(values), ties, record, kernel.heads)
 
 
-def find_in_stage(row_set: RowSet, expr: Expr, index: RowIndex, rows: int, how: str) -> tuple[Tensor, Tensor, Expr]:
+def find_in_stage(
+    row_set: RowSet, expr: Expr, index: RowIndex, rows: int, how: str
+) -> tuple[Tensor, Tensor, Expr]:
     """The extremes, how many rows gave each, and a value that is 1 for those.
 
     That value does compare, since a stage gives a message the same bits wherever it computes it. The slice of all its
     columns keeps later rewrites out of the message.
     """
     total = deferred(Scatter(row_set.count, (expr,), (index,), rows, how))
-    best, ties = Cell(row_set.with_count(rows), total, total.width, evaluation.arithmetic(expr)).store().chunk(2, 1)
+    best, ties = (
+        Cell(row_set.with_count(rows), total, total.width, evaluation.arithmetic(expr)).store().chunk(2, 1)
+    )
     won = if_equal(Columns(expr, 0, expr.width), Data(best, Domain.SOURCE, index), 1, 0)
     return best, ties.masked_fill(best.isnan(), 0), won
 
