@@ -237,7 +237,7 @@ def compare(seed):
     return "stock is unstable"
 
 
-def main(count, first_seed=0):
+def main(count, first_seed=0, compare=compare):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     residency.release = lambda: None  # which would unload LLVM between compiles

@@ -1,0 +1,111 @@
+import contextlib
+import functools
+from collections import Counter
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from tests.fuzz.whole import oracle, search
+from tests.fuzz.whole.generator import generate
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.cpu_kernels, pytest.mark.cpu_tensors]
+
+
+def test_random_whole_programs_equal_stock():
+    outcomes = Counter(map(search.compare, range(40)))
+    assert outcomes["fused"] >= 3, outcomes
+    assert outcomes["fused"] + outcomes["not fused"] >= 35, outcomes
+
+
+def is_gather(function, arguments):
+    rows = arguments[1] if function is torch.Tensor.__getitem__ else None
+    return isinstance(rows, torch.Tensor) and rows.dtype == torch.int64 and arguments[0].is_floating_point()
+
+
+class LateGather(TorchFunctionMode):
+    """`x[rows]` gets its elements when it is first used, from `x` and `rows` as they are by then."""
+
+    def __init__(self, copies=False):
+        super().__init__()
+        self.copies = copies
+        self.pending = {}
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        for argument in arguments:
+            for each in argument if isinstance(argument, list | tuple) else [argument]:
+                if id(each) in self.pending:
+                    out, x, rows = self.pending.pop(id(each))
+                    with torch.inference_mode():
+                        out.data.copy_(x[rows])
+        out = function(*arguments, **options or {})
+        if is_gather(function, arguments):
+            self.pending[id(out)] = (
+                out,
+                *(each.detach().clone() if self.copies else each for each in arguments),
+            )
+        return out
+
+
+class WrappingGather(TorchFunctionMode):
+    """Raises no error for an index that is out of range."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if is_gather(function, arguments) and len(arguments[0]):
+            return arguments[0][arguments[1] % len(arguments[0])]
+        return function(*arguments, **options or {})
+
+
+class ForgetfulDropout(TorchFunctionMode):
+    """Draws the right mask, but leaves the generator where it was."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        with torch.random.fork_rng() if function is functional.dropout else contextlib.nullcontext():
+            return function(*arguments, **options or {})
+
+
+class SteepGather(TorchFunctionMode):
+    """Gives the right elements, and a gradient that is a hundredth too large."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        out = function(*arguments, **options or {})
+        if is_gather(function, arguments) and out.requires_grad:
+            out.register_hook(lambda gradient: None if gradient is None else gradient * 1.01)
+        return out
+
+
+@functools.cache
+def program(seed):
+    return generate(seed)
+
+
+def first_difference(patch, seeds):
+    for seed in seeds:
+        try:
+            oracle.check(program(seed).source(), program(seed).dtype, patch)
+        except AssertionError:
+            return seed
+        except oracle.StockRaises:
+            pass
+    return None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [WrappingGather, ForgetfulDropout, SteepGather])
+def test_a_planted_fault_is_found(fault):
+    assert first_difference(fault, range(500)) is not None
+
+
+@pytest.mark.slow
+def test_a_gather_that_reads_late_is_found_and_shown_by_a_short_script(monkeypatch):
+    seed = first_difference(LateGather, range(500))
+    assert first_difference(functools.partial(LateGather, copies=True), range(seed + 1)) is None
+    with pytest.raises(AssertionError) as failure:
+        search.compare(seed, LateGather)
+    script = str(failure.value)
+    assert len(script.splitlines()) < 25, script
+    exec(script, {})
+    monkeypatch.setattr(oracle, "check", functools.partial(oracle.check, patch=LateGather))
+    with pytest.raises(AssertionError, match="is off by|raises"):
+        exec(script, {})

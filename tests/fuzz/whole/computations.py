@@ -1,0 +1,259 @@
+"""What a program computes. Each function takes the writer and a term, and returns an expression built on that term."""
+
+from tests.fuzz.whole.writer import STEP, WIDTHS, Refused
+
+ACTIVATIONS = (
+    "ReLU()",
+    "ReLU()",
+    "SiLU()",
+    "GELU()",
+    "Tanh()",
+    "LeakyReLU(0.2)",
+    "ELU()",
+    "ReLU(inplace=True)",
+)
+UNARY = (
+    *(
+        "{a}.relu()",
+        "{a}.sigmoid()",
+        "{a}.tanh()",
+        "{a}.abs()",
+        "(-{a})",
+        "(0.3 - 1.7 * {a})",
+        "{a}.clamp(-0.5, 1)",
+    ),
+    *(
+        "functional.silu({a})",
+        "functional.gelu({a})",
+        "functional.softplus({a})",
+        "functional.logsigmoid({a})",
+    ),
+    *(
+        "functional.dropout({a}, 0.3)",
+        "functional.dropout({a}, 0.5)",
+        "functional.dropout({a}, training=False)",
+    ),
+    *("functional.dropout({a} * 2, 0.3, inplace=True)", "({a} + torch.rand({a}.shape).to({a}.dtype))"),
+    *("{a}.detach()", "{a}.clone()", "{a}.contiguous()", "{a}.pow(2)", "({a} * (1 + step))"),
+    *("Reversed.apply({a})", "Tripled.apply({a} + 1)", "({a}.double() * 1.1).to({a}.dtype)"),
+)
+OVER_FEATURES = (
+    *("{a}.sum(-1, keepdim=True)", "{a}.sum(dim=-1).unsqueeze(-1)", "{a}.mean(-1, keepdim=True)"),
+    *("{a}.norm(dim=-1, keepdim=True)", "{a}.norm(p=1, dim=-1)[..., None]", "{a}.amax(-1, keepdim=True)"),
+    *("functional.normalize({a}, dim=-1)", "functional.normalize({a}, p=1.0, dim=-1)"),
+    *("{a}.softmax(-1)", "{a}.log_softmax(-1)", "({a} - {a}.mean(-2, keepdim=True))"),
+)
+BINARY = (
+    *("({a} + {b})", "({a} + {b})", "({a} - {b})", "({a} * {b})", "({b} * {a})", "({a}.sigmoid() * {b})"),
+    *("({a} * {b}).sum(-1, keepdim=True)", "({a} / ({b}.square() + 1))", "torch.maximum({a}, {b})"),
+    *("torch.where({b} > 0.1, {a}, 0.5)", "functional.cosine_similarity({a}, {b}, dim=-1).unsqueeze(-1)"),
+)
+VIEWS = (
+    *(
+        "{a}[..., 1:]",
+        "{a}[..., ::2]",
+        "{a}[..., :4, :]",
+        "{a}[..., 1::2, :]",
+        "{a}[:]",
+        "{a}.view({a}.shape)",
+    ),
+    *(
+        "{a}.chunk(2, -1)[-1]",
+        "{a}.split(3, -1)[0]",
+        "{a}.chunk(2, -2)[0]",
+        "{a}.mT.contiguous().mT",
+        "{a}.mT",
+    ),
+    *("{a}.unsqueeze(0)", "{a}.expand(2, -1, -1)", "{a}[0]", "{a}.flatten(0, -2)", "{a}.data"),
+    "{a}.unflatten(-1, (2, -1)).sum(-2)",
+)
+
+
+def _rows(a, selection):
+    return f"{a}[{':, ' * a.dim}{selection}]"
+
+
+def gather(writer, a):
+    rows = writer.index(a.rows, writer.nodes if a.rows < 6 and writer.chance(0.5) else writer.edges)
+    forms = [
+        *[_rows(a, rows)] * 4,
+        f"{a}[..., {rows}, :]",
+        f"{a}.index_select({a.dim}, {rows})",
+        f"torch.index_select({a}, -2, {rows})",
+        _rows(a, f"{rows} - {writer.size(a.rows)}"),
+        _rows(a, f"{rows} - 1"),
+        _rows(a, writer.choice([f"{rows}.tolist()", f"{rows}.numpy()", f"{rows}.unique()"])),
+    ]
+    if not a.dim:
+        forms += [
+            f"functional.embedding({rows}, {a})",
+            f"functional.embedding({rows}, {a}, padding_idx=0)",
+            f"{a}[torch.stack([{rows}, {rows}.flip(0)])]",
+            f"{a}[{rows}.view(-1, 2)].sum(1)",
+            f"{a}.gather(0, {rows}[:, None].expand(-1, {a.width}))",
+            f"Product.apply({a}, {rows})",
+        ]
+    return writer.choice(forms)
+
+
+def _mask(writer, rows):
+    return writer.define("i", f"index({next(writer.serial)} + step, 3, {writer.size(rows)}) == 0")
+
+
+def masked(writer, a):
+    return _rows(a, _mask(writer, a.rows))
+
+
+def look_up(writer, a):
+    options = writer.choice(
+        [*[""] * 5, ", padding_idx=1", ", max_norm=1.0", ", sparse=True", ", scale_grad_by_freq=True"]
+    )
+    table = writer.module(f"nn.Embedding({writer.nodes}, {a.width}{options})")
+    return f"({a} {writer.choice('+-*')} {table}({writer.index(writer.nodes, a.rows)}))"
+
+
+def both_ends(writer, a):
+    """A link decoder's input, or an edge MLP's."""
+    if writer.chance(0.15) and a.rows == writer.nodes:
+        known = f"index({next(writer.serial)}, {a.rows}, 2, 12)"
+        pairs = writer.define("i", f"negative_sampling({known}, {a.rows}, 9)", STEP)
+        ends = [_rows(a, f"{pairs}[{end}]") for end in range(2)]
+    else:
+        ends = [gather(writer, a), gather(writer, a)]
+    form = writer.choice([*BINARY, *["torch.cat([{a}, {b}], -1)"] * 6])
+    return form.format(a=ends[0], b=ends[1])
+
+
+def reduce(writer, a):
+    count = writer.nodes if a.rows != writer.nodes else writer.choice([3, writer.nodes])
+    rows = writer.index(count, a.rows)
+    shape = (*a.shape[:-2], count, a.width)
+    zeros = writer.choice([f"torch.zeros({shape}, dtype={a}.dtype)", f"{a}.new_zeros({shape})"])
+    start = writer.like(shape) if writer.chance(0.25) else None
+    spread = f"{rows}.long().view(-1, 1).expand({list(a.shape[:-2])} + [-1, {a.width}])"
+    how = writer.choice(["sum", "sum", "mean", "max", "min"])
+    pool = writer.choice(["add", "mean", "max"])
+    return writer.choice(
+        [
+            f"{start or zeros}.index_add({a.dim}, {rows}, {a})",
+            f"{f'{start}.clone()' if start else zeros}.index_add_({a.dim}, {rows}, {a})",
+            f"torch.index_add({start or zeros}, {a.dim}, {rows}, {a}, alpha=-0.5)",
+            f"{start or zeros}.scatter_add({a.dim}, {spread}, {a})",
+            f"{zeros}.scatter_add_({a.dim}, {spread}, {a})",
+            f"{start or zeros}.scatter_reduce({a.dim}, {spread}, {a}, 'amax', include_self={writer.chance(0.5)})",
+            f"scatter({a}, {rows}, {a.dim}, {count}, '{how}')",
+            f"scatter({a}, {rows}, dim=-2, reduce='{how}')",
+            f"global_{pool}_pool({a}, {rows}{writer.choice(['', f', {count}'])})",
+            f"softmax({a}, {rows}, num_nodes={count}, dim={a.dim})",
+        ]
+    )
+
+
+def linear(writer, a):
+    width = writer.choice([a.width, writer.width, writer.choice(WIDTHS)])
+    if writer.chance(0.2):
+        return f"({a} @ {writer.table(a.width, width)} / {a.width**0.5:.1f})"
+    return f"{writer.module(f'nn.Linear({a.width}, {width}, bias={writer.chance(0.8)})')}({a})"
+
+
+def _norm(writer, width):
+    options = [
+        "LayerNorm({})",
+        "LayerNorm({})",
+        "BatchNorm1d({})",
+        "BatchNorm1d({})",
+        "BatchNorm1d({}).eval()",
+    ]
+    options += ["LayerNorm({}, elementwise_affine=False)", "BatchNorm1d({}, momentum=None, affine=False)"]
+    return "nn." + writer.choice(options).format(width)
+
+
+def normalise(writer, a):
+    constructor = _norm(writer, a.width)
+    if a.dim and "Batch" in constructor:
+        return f"{writer.module(constructor)}({a}.mT).mT"
+    return f"{writer.module(constructor)}({a})"
+
+
+def mlp(writer, a):
+    hidden = writer.choice(WIDTHS)
+    width = writer.choice([a.width, writer.width])
+    layers = [f"nn.Linear({a.width}, {hidden})"]
+    layers += [_norm(writer, hidden)] * writer.chance(0.3)
+    layers += [f"nn.{writer.choice(ACTIVATIONS)}"]
+    layers += ["nn.Dropout(0.3)"] * writer.chance(0.4)
+    layers += [f"nn.Linear({hidden}, {width})"]
+    layers += [_norm(writer, width)] * writer.chance(0.4)
+    module = writer.module(f"nn.Sequential({', '.join(layers)})")
+    return f"({a} + {module}({a}))" if width == a.width and writer.chance(0.5) else f"{module}({a})"
+
+
+def convolve(writer, a):
+    """A layer's output is deferred too, and its input may be."""
+    if a.rows != writer.nodes:
+        raise Refused
+    ends = ", ".join(f"{writer.index(a.rows, writer.edges)}.long()" for _ in range(2))
+    layer = writer.module(f"{writer.choice(['GCNConv', 'SAGEConv'])}({a.width}, {writer.width})")
+    return f"{layer}({a}, torch.stack([{ends}]))"
+
+
+def concatenate(writer, a):
+    if writer.chance(0.15):
+        return f"torch.cat([{a}, {writer.like(a.shape)}], -2)"
+    parts = [a, *(writer.like(a.shape, any_width=True) for _ in range(writer.choice([1, 1, 2])))]
+    writer.random.shuffle(parts)
+    return f"torch.cat([{', '.join(map(str, parts))}], -1)"
+
+
+def binary(writer, a):
+    shape = writer.choice([*[a.shape] * 4, (a.rows, 1), (1, a.width)])
+    return writer.choice(BINARY).format(a=a, b=writer.like(shape))
+
+
+def unary(writer, a):
+    return writer.choice(UNARY).format(a=a)
+
+
+def over_features(writer, a):
+    return writer.choice(OVER_FEATURES).format(a=a)
+
+
+def view(writer, a):
+    return writer.choice(VIEWS).format(a=a)
+
+
+def any_computation(writer, a):
+    anywhere = [
+        *[unary, binary] * 3,
+        *[linear, mlp] * 2,
+        normalise,
+        concatenate,
+        over_features,
+        view,
+        look_up,
+    ]
+    if a.rows == writer.edges != writer.nodes:
+        return writer.choice(anywhere + [reduce] * 7 + [writer.choice([masked, gather])])(writer, a)
+    on_nodes = [gather] * 6 + [both_ends] * 5 + [reduce, convolve] * 2 + [masked]
+    return writer.choice(anywhere + on_nodes)(writer, a)
+
+
+def loss(writer, a):
+    forms = [
+        f"({a} * ramp({a})).sum()",
+        f"({a}.tanh() * ramp({a})).sum()",
+        f"{a}.square().mean()",
+        f"{a}.sum()",
+    ]
+    if a.dim or writer.chance(0.5):
+        return writer.choice(forms)
+    labels = f"{writer.index(a.width, a.rows)}.long()"
+    rows = writer.choice([_mask(writer, a.rows), writer.index(a.rows, 5), ":3"])
+    options = writer.choice(["", "", ", reduction='sum'", ", ignore_index=0", ", label_smoothing=0.1"])
+    return writer.choice(
+        [
+            *[f"functional.cross_entropy({a}[{rows}], {labels}[{rows}]{options})"] * 3,
+            f"functional.nll_loss({a}.log_softmax(-1)[{rows}], {labels}[{rows}])",
+            f"functional.binary_cross_entropy_with_logits({a}[:, 0], ({labels} % 2).to({a}.dtype))",
+        ]
+    )
