@@ -74,23 +74,23 @@ def _add(parts: list[Expr]) -> Expr:
     return functools.reduce(operator.add, parts)
 
 
-def project(expr: Expr, matrix: Tensor, cause: str, is_staged: bool) -> Expr:
+def project(expr: Expr, matrix: Tensor, cause: str, may_stage: bool) -> Expr:
     """`expr @ matrix`. The matrix is finite, and ours to keep."""
     expr = expr.materialised or expr
     width = matrix.shape[1]
     if gathers := as_gathers(expr):
         return _project_nodes(gathers, matrix)
     if (scaled := as_scaled(expr)) and as_gathers(scaled.row):
-        return project(scaled.row, matrix, cause, is_staged) * column(scaled.factor, 0, width)
+        return project(scaled.row, matrix, cause, may_stage) * column(scaled.factor, 0, width)
     if isinstance(expr, Concat):
         blocks = matrix.split([part.width for part in expr.operands])
         return _add(
             [
-                project(part, block, cause, is_staged)
+                project(part, block, cause, may_stage)
                 for part, block in zip(expr.operands, blocks, strict=True)
             ]
         )
-    if expr.width <= (1 if is_staged else MAX_UNROLLED_PRODUCT):
+    if expr.width <= (1 if may_stage else MAX_UNROLLED_PRODUCT):
         return _add(
             [column(expr, at, width) * Data(row[None], Domain.SHARED) for at, row in enumerate(matrix)]
         )

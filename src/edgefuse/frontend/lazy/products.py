@@ -39,7 +39,7 @@ def product(row_set: RowSet, left: Tensor, right: Tensor, bias: Tensor | None = 
         rows = expr_of(row_set, left)
         _check_gain(row_set, left.dtype, right.numel(), rows)
         cause = _CAUSE if row_set.is_staged else blame(_CAUSE)
-        expr = linear.project(rows, right.detach().clone(), cause, row_set.is_staged)
+        expr = linear.project(rows, right.detach().clone(), cause, row_set.may_stage)
         if bias is not None:
             if bias.shape not in ((expr.width,), (1, expr.width), (len(left), expr.width), (1,), ()):
                 raise NoRule
