@@ -11,9 +11,11 @@ from torch_geometric.data import Data
 from typer.testing import CliRunner
 
 from edgefuse.cli.app import app
+from edgefuse.core.errors import CompileError
 from edgefuse.distributed import partition, shard
 from edgefuse.distributed.data import pieces
 from edgefuse.distributed.data.folder import Folder
+from edgefuse.graph.partitioning import coarsening
 from tests.distributed.models import build, graph, loss_of
 from tests.distributed.workers import on_workers
 
@@ -44,6 +46,16 @@ def test_any_number_of_workers_reads_all_of_it_in_equal_parts(metis, tmp_path):
         found = nodes["x"], nodes["train_mask"], edges["edge_index"].t(), edges["edge_weight"]
         torch.testing.assert_close(found, (data.x, data.train_mask, data.edge_index, data.edge_weight))
         assert max(len(edges["_ids"]) for _, edges in parts) < 1.15 * 40_000 / workers
+
+
+@pytest.mark.parametrize("metis", [False, True])
+@pytest.mark.filterwarnings("ignore:.*breadth-first order")
+def test_pieces_are_balanced_where_no_kernel_compiles(metis, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise CompileError("there is no compiler")
+
+    monkeypatch.setattr(coarsening, "compiled", refuse)
+    assert partition(graph(3000, 40_000), tmp_path / "pieces", 8, metis=metis).largest_piece < 1.1
 
 
 def test_a_worker_opens_only_its_own_pieces_and_checks_them(tmp_path):

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from edgefuse.core.trees import tensors_in
 from edgefuse.distributed import state
-from edgefuse.distributed.comm.communicator import Communicator
-from edgefuse.distributed.data.tables import Schema, Table
-from edgefuse.distributed.tensor.row_sharding import name_of
+from edgefuse.distributed.data.tables import Contents, Schema
+from edgefuse.distributed.tensor.row_sharding import Sharding, name_of
 
 _BLOCK_WORDS = 1 << 18
 
@@ -42,24 +41,21 @@ def sum_of_rows(rows: Tensor, ids: Tensor) -> int:
     return total
 
 
-def of_data(schema: Schema, own_sums: list[dict[str, int]], comm: Communicator) -> dict[str, str]:
-    """A collective. `own_sums` has this worker's `sum_of_rows` of each table's columns."""
-    sums = comm.all_gather_object(own_sums)
+def of_data(schema: Schema, contents: Contents, shardings: list[Sharding]) -> dict[str, str]:
+    """A collective. `contents` has this worker's rows."""
+    comm = shardings[0].comm
     digests = {f"data.{name}": _of_value(value) for name, value in schema.shared.items()}
-    for at, table in enumerate(schema.tables):
-        owner = _as_written(table)
+    for table, own, sharding in zip(schema.tables, contents, shardings, strict=True):
+        sums = comm.all_gather_object({name: sum_of_rows(rows, sharding.keys) for name, rows in own.items()})
+        owner = "data" if table.key is None else f"data[{table.key!r}]"
         digests |= {f"{owner}.{name}": _of_value(value) for name, value in table.shared.items()}
         if not table.ends:
             digests[f"{owner}.num_nodes"] = str(table.size)
         for name, (dtype, shape) in table.columns.items():
-            total = sum(worker[at][name] for worker in sums) % 2**64
+            total = sum(worker[name] for worker in sums) % 2**64
             digests[f"{owner}.{name}"] = name_of(dtype, list(shape), table.size, total)
     # A plain attribute, such as a path, may differ between machines.
     return comm.all_gather_object(digests)[0]
-
-
-def _as_written(table: Table) -> str:
-    return "data" if table.key is None else f"data[{table.key!r}]"
 
 
 def _of_value(value: Any) -> str:

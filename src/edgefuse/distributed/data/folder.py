@@ -17,7 +17,7 @@ from edgefuse.core import files, formats
 from edgefuse.distributed import state
 from edgefuse.distributed.data import pieces
 from edgefuse.distributed.data.pieces import IDS, POINTERS, WORK, InMemory, Reader
-from edgefuse.distributed.data.tables import ENDS, Schema, Table, tables_of
+from edgefuse.distributed.data.tables import ENDS, Contents, Schema, Table, tables_of
 from edgefuse.graph.partitioning.metis import has_metis
 
 INDEX = "index.safetensors"
@@ -57,16 +57,15 @@ def partition(
     return _write(*tables_of(data), target, pieces, has_metis() if metis is None else metis)
 
 
-def _write(
-    schema: Schema, contents: list[dict[str, torch.Tensor]], target: Path, count: int, metis: bool
-) -> Summary:
+def _write(schema: Schema, contents: Contents, target: Path, count: int, metis: bool) -> Summary:
     index = {"tables": [vars(table) for table in schema.tables], "shared": schema.shared}
     state.encoded(index, formats.PARTITION)  # which refuses what it cannot store, before the long part
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     draft.mkdir(parents=True)
     try:
         labels = pieces.labels_for(schema, contents, count, metis)
-        source, digests = InMemory(schema, contents, labels, count), []
+        source = InMemory(schema, contents, labels, count)
+        digests = []
         for piece in range(count):
             content = _piece_file(source, piece)
             files.replace(draft / _name(piece), content, durable=True)
@@ -96,9 +95,7 @@ def _piece_file(source: InMemory, piece: int) -> bytes:
     return safetensors.torch.save(tensors)
 
 
-def _cuts(
-    schema: Schema, contents: list[dict[str, torch.Tensor]], labels: Any, count: int
-) -> dict[int, float]:
+def _cuts(schema: Schema, contents: Contents, labels: Any, count: int) -> dict[int, float]:
     by_table = torch.from_numpy(labels).split(schema.node_counts)
     between = torch.zeros(count * count, dtype=torch.long)
     for table, columns in zip(schema.tables, contents, strict=True):
@@ -115,7 +112,8 @@ class Folder:
     """Checks each piece's digest when it first reads it."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._checked = folder.absolute(), set[int]()
+        self._folder = folder.absolute()
+        self._checked = set[int]()
         if not (folder / INDEX).is_file():
             raise FileNotFoundError(f"{folder} holds no {INDEX}; write it with `edgefuse partition`")
         try:
@@ -123,7 +121,8 @@ class Folder:
         except formats.FormatError as error:
             raise ValueError(f"cannot read {folder / INDEX}: it {error}") from None
         self.schema = Schema([Table(**table) for table in index["tables"]], index["shared"])
-        self.work, self.digests = index["work"], index["digests"]
+        self.work = index["work"]
+        self.digests = index["digests"]
 
     def reader(self, piece: int) -> Reader:
         path = self._folder / _name(piece)

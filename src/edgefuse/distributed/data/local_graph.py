@@ -50,24 +50,23 @@ class LocalGraph:
     ) -> None:
         self._schema = source.schema
         self._columns = []
-        shardings: list[Sharding] = []
+        self._rows = []
+        self._shardings: list[Sharding] = []
         contents = pieces.load(source, shares, context.comm.rank)
-        self._ids = [own.pop(IDS) for own in contents]
-        self._rows = [{name: rows.to(device) for name, rows in own.items()} for own in contents]
-        for at, (table, own) in enumerate(zip(source.schema.tables, self._rows, strict=True)):
-            ids = self._ids[at]
-            targets = shardings[table.ends[1]] if table.ends else None
+        for at, (table, own) in enumerate(zip(source.schema.tables, contents, strict=True)):
+            ids = own.pop(IDS)
+            self._rows.append({name: rows.to(device) for name, rows in own.items()})
+            targets = self._shardings[table.ends[1]] if table.ends else None
             sharding = Sharding(context, f"table {at}", table.size, len(ids), table.size, ids.detach, targets)
-            shardings.append(sharding)
+            self._shardings.append(sharding)
             if not table.ends:
                 context.nodes.append(sharding)
             columns = {}
-            for name, rows in own.items():
+            for name, rows in self._rows[at].items():
                 tensor = from_local(rows.t(), sharding, 1) if name == ENDS else from_local(rows, sharding)
                 key = StaticKey(f"{at}/{name}")
                 columns[name] = tensor.with_static_key(key) if isinstance(tensor, Sharded) else tensor
             self._columns.append(columns)
-        self._shardings = shardings
 
     def data(self) -> Any:
         for sharding in self._shardings:
@@ -76,11 +75,7 @@ class LocalGraph:
 
     def digests(self) -> dict[str, str]:
         """A collective that gives a digest of each attribute of the whole data."""
-        sums = [
-            {name: digests.sum_of_rows(rows, ids) for name, rows in own.items()}
-            for ids, own in zip(self._ids, self._rows, strict=True)
-        ]
-        return digests.of_data(self._schema, sums, self._shardings[0].comm)
+        return digests.of_data(self._schema, self._rows, self._shardings)
 
     def changed(self) -> str | None:
         """The name of a tensor that has been written to."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.distributed.data import partitioner
-from edgefuse.distributed.data.tables import ENDS, Schema
+from edgefuse.distributed.data.tables import ENDS, Contents, Schema
 
 # Reads rows of one piece's column: a table's own, or one of these.
 Reader = Callable[[int, str, slice], Tensor]
@@ -26,7 +26,7 @@ class Pieces(Protocol):
     def reader(self, piece: int) -> Reader: ...
 
 
-def _node_work(schema: Schema, contents: list[dict[str, Tensor]]) -> list[Tensor]:
+def _node_work(schema: Schema, contents: Contents) -> list[Tensor]:
     work = [torch.full((count,), _NODE_WORK) for count in schema.node_counts]
     for table, columns in zip(schema.tables, contents, strict=True):
         if table.ends:
@@ -35,7 +35,7 @@ def _node_work(schema: Schema, contents: list[dict[str, Tensor]]) -> list[Tensor
     return work
 
 
-def labels_for(schema: Schema, contents: list[dict[str, Tensor]], count: int, metis: bool) -> np.ndarray:
+def labels_for(schema: Schema, contents: Contents, count: int, metis: bool) -> np.ndarray:
     """The piece of every node, one type after another."""
     starts = [0, *itertools.accumulate(schema.node_counts)]
     dtype: Any = np.int32 if starts[-1] < 2**31 else np.int64
@@ -55,10 +55,9 @@ def labels_for(schema: Schema, contents: list[dict[str, Tensor]], count: int, me
 class InMemory:
     """Pieces of the caller's own tensors, which are not copied until they are read."""
 
-    def __init__(
-        self, schema: Schema, contents: list[dict[str, Tensor]], labels: np.ndarray, count: int
-    ) -> None:
-        self.schema, self._contents = schema, contents
+    def __init__(self, schema: Schema, contents: Contents, labels: np.ndarray, count: int) -> None:
+        self.schema = schema
+        self._contents = contents
         self._work = _node_work(schema, contents)
         node_pieces = torch.from_numpy(labels).long()
         by_table = node_pieces.split(schema.node_counts)
@@ -116,7 +115,7 @@ def _row_ranges(pieces: Pieces, start: float, end: float) -> Iterator[tuple[int,
         yield piece, rows
 
 
-def load(pieces: Pieces, shares: Sequence[float], rank: int) -> list[dict[str, Tensor]]:
+def load(pieces: Pieces, shares: Sequence[float], rank: int) -> Contents:
     """The columns of each table, for one of the workers among whom the work is divided by `shares`."""
     bounds = [edge / sum(shares) for edge in (0, *itertools.accumulate(shares))]
     ranges = list(_row_ranges(pieces, bounds[rank], bounds[rank + 1]))

@@ -11,6 +11,7 @@ from edgefuse.core.errors import GraphError
 
 ENDS = "edge_index"  # a column of pairs, which is that tensor transposed
 _NOT_COLUMNS = (ENDS, "num_nodes")
+Contents = list[dict[str, Tensor]]  # the columns of each table, by name
 
 
 @dataclass(frozen=True)
@@ -45,22 +46,22 @@ class Schema:
         return data
 
 
-def tables_of(data: Any) -> tuple[Schema, list[dict[str, Tensor]]]:
+def tables_of(data: Any) -> tuple[Schema, Contents]:
     """Raises TypeError or GraphError."""
     if not isinstance(data, Data | HeteroData):
         raise TypeError(
             f"data must be a PyG Data or HeteroData, or a partition's folder, but is {type(data).__name__}"
         )
     is_typed = isinstance(data, HeteroData)
-    node_stores, edge_stores = data.node_stores, data.edge_stores
-    if not edge_stores or not all(ENDS in store for store in edge_stores):
+    if not data.edge_stores or not all(ENDS in store for store in data.edge_stores):
         raise TypeError(
             "data needs an edge_index; a sparse adj_t cannot be sharded, so leave out ToSparseTensor"
         )
     keys: list[Any] = [*data.node_types, *data.edge_types] if is_typed else [None, None]
-    tables, contents = list[Table](), list[dict[str, Tensor]]()
-    for at, (key, store) in enumerate(zip(keys, (*node_stores, *edge_stores), strict=True)):
-        is_edges = at >= len(node_stores)
+    tables: list[Table] = []
+    contents: Contents = []
+    for at, (key, store) in enumerate(zip(keys, (*data.node_stores, *data.edge_stores), strict=True)):
+        is_edges = at >= len(data.node_stores)
         names = [name for name in store if isinstance(store[name], Tensor) and name not in _NOT_COLUMNS]
         for name in names:
             if store[name].layout != torch.strided or store[name].requires_grad:
