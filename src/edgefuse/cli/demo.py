@@ -101,8 +101,7 @@ def demo(
                 break
     patched = sides["patched"]
     if "error" in patched:
-        print(f"edgefuse demo: {patched['error']}", file=sys.stderr)
-        raise typer.Exit(1)
+        fail(patched["error"])
     stock = sides["stock"]
     result = options | {name: patched[name] for name in ("graph", "gpu", "threads", "report")}
     result |= {side: {k: v for k, v in facts.items() if k not in result} for side, facts in sides.items()}
@@ -184,7 +183,8 @@ def _show_sharded(result: dict[str, Any]) -> None:
 
 
 def _show(result: dict[str, Any]) -> None:
-    stock, patched = result["stock"], result["patched"]
+    stock = result["stock"]
+    patched = result["patched"]
     hardware = result["gpu"] or f"{result['threads']} threads"
     print(f"\n{_title(result)}; {hardware}")
     if "fan_out" in result:

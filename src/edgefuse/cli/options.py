@@ -1,5 +1,7 @@
 """The options, checks and output that several commands share."""
 
+import functools
+import inspect
 import json
 import os
 import re
@@ -14,27 +16,35 @@ import typer
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-# The options of `read_graph`, for the commands that take a graph file.
-Format = Annotated[
-    str | None, typer.Option("--format", help="A text file's format: edges, adjacency or metis.")
-]
-Columns = Annotated[
-    str | None,
-    typer.Option(help="An edge list's source, target and weight, by name or from 0: from,to or 0,2."),
-]
-Bipartite = Annotated[bool | None, typer.Option(help="Whether sources and targets each have their own ids.")]
-Delimiter = Annotated[str | None, typer.Option(help="A list's delimiter; by default it is guessed.")]
-Header = Annotated[bool | None, typer.Option("--header/--no-header", help="Whether a list has a header.")]
-TextIds = Annotated[bool, typer.Option("--text-ids", help="Keep a list's ids as text.")]
-Encoding = Annotated[
-    str | None, typer.Option(help="The encoding of a text file that is not UTF-8, 16 or 32.")
-]
+# The arguments of `read_graph` that the commands offer as flags, each with its type and its help.
+_READ_FLAGS: dict[str, tuple[type, str]] = {
+    "format": (str, "A text file's format: edges, adjacency or metis."),
+    "columns": (str, "An edge list's source, target and weight, by name or from 0: from,to or 0,2."),
+    "bipartite": (bool, "Whether sources and targets each have their own ids."),
+    "delimiter": (str, "A list's delimiter; by default it is guessed."),
+    "header": (bool, "Whether a list has a header."),
+    "text_ids": (bool, "Keep a list's ids as text."),
+    "encoding": (str, "The encoding of a text file that is not UTF-8, 16 or 32."),
+}
 
 
-def split_columns(text: str | None) -> list[str | int] | None:
-    if text is None:
-        return None
-    return [int(name) if name.isdecimal() else name for name in map(str.strip, text.split(","))]
+def reads_graph(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags for a graph file. They reach its `**read_options` as `read_graph` takes them."""
+
+    @functools.wraps(command)
+    def run(columns: Any, text_ids: bool | None, **given: Any) -> None:
+        if columns is not None:
+            columns = [int(name) if name.isdecimal() else name for name in map(str.strip, columns.split(","))]
+        command(columns=columns, text_ids=bool(text_ids), **given)
+
+    *parameters, _ = inspect.signature(command).parameters.values()
+    for name, (kind, text) in _READ_FLAGS.items():
+        flag: Any = Annotated[kind | None, typer.Option(help=text)]
+        parameters.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+        )
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return run
 
 
 def with_flags(message: str) -> str:

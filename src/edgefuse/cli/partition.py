@@ -12,6 +12,7 @@ from edgefuse.cli.options import fail
 from edgefuse.core.units import printable
 
 
+@options.reads_graph
 def partition(
     graph: Annotated[
         str, typer.Argument(metavar="GRAPH", help="A graph file, or a PyG data set such as Cora.")
@@ -34,15 +35,9 @@ def partition(
         bool | None, typer.Option(help="Cut with METIS. By default, if pymetis is installed.")
     ] = None,
     root: Annotated[Path, typer.Option(metavar="DIR", help="Where PyG keeps the data set.")] = Path("data"),
-    file_format: options.Format = None,
-    columns: options.Columns = None,
-    bipartite: options.Bipartite = None,
-    delimiter: options.Delimiter = None,
-    header: options.Header = None,
     weights: Annotated[bool, typer.Option(help="Keep the file's weights, as data.edge_weight.")] = True,
-    text_ids: options.TextIds = False,
-    encoding: options.Encoding = None,
     as_json: options.Json = False,
+    **read_options: Any,
 ) -> None:
     """Write a graph, its features and its labels in pieces that any number of workers can read."""
     arrays = {name: path for name, path in (("x", features), ("y", labels)) if path}
@@ -54,9 +49,7 @@ def partition(
         arrays[name] = Path(path)
     from edgefuse import distributed
 
-    read_options = {"format": file_format, "columns": options.split_columns(columns), "bipartite": bipartite}
-    read_options |= {"delimiter": delimiter, "header": header, "weights": weights}
-    read_options |= {"text_ids": text_ids, "encoding": encoding}
+    read_options["weights"] = weights
     try:
         summary = distributed.partition(_data(graph, root, arrays, read_options), folder, pieces, metis=metis)
     except (OSError, ValueError, TypeError) as error:

@@ -47,7 +47,8 @@ def profile(
     to_stdout = str(json_file) == "-"
     json_file = None if to_stdout else json_file and json_file.absolute()
     html_file = html_file and html_file.absolute()
-    pid, stdout = os.getpid(), os.dup(1)
+    pid = os.getpid()
+    stdout = os.dup(1)
     result: Any = None
 
     def start() -> None:

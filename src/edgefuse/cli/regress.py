@@ -112,7 +112,8 @@ def investigate(
         sweep = _sweep(workloads, sizes, rounds, fork)
         scratch = Path(folder).resolve()
         repository = None
-        before, after = _environment(before_python, before_env), _environment(after_python, after_env)
+        before = _environment(before_python, before_env)
+        after = _environment(after_python, after_env)
         if before_rev or after_rev:
             repository = revisions.Repository(repo, scratch)
             before = replace(before, tree=repository.tree(repository.commit(before_rev or "HEAD")))

@@ -13,6 +13,7 @@ from rich.table import Table
 from edgefuse.cli import options
 
 
+@options.reads_graph
 def tune(
     path: Annotated[
         Path, typer.Argument(metavar="GRAPH", help="An edge list, or any other file that read_graph reads.")
@@ -24,14 +25,8 @@ def tune(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the figures, as .png, .svg or .pdf.")
     ] = None,
-    file_format: options.Format = None,
-    columns: options.Columns = None,
-    bipartite: options.Bipartite = None,
-    delimiter: options.Delimiter = None,
-    header: options.Header = None,
-    text_ids: options.TextIds = False,
-    encoding: options.Encoding = None,
     as_json: options.Json = False,
+    **read_options: Any,
 ) -> None:
     """Tune a graph's kernels for widths 16 to 1024, and recommend widths near yours."""
     from edgefuse.graph.files.reader import read_graph
@@ -40,17 +35,7 @@ def tune(
     options.check_plot(plot)
     errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
     try:
-        graph = read_graph(
-            path,
-            format=file_format,
-            columns=options.split_columns(columns),
-            bipartite=bipartite,
-            delimiter=delimiter,
-            header=header,
-            weights=False,
-            text_ids=text_ids,
-            encoding=encoding,
-        )
+        graph = read_graph(path, weights=False, **read_options)
         chosen = [each for each in widths.widths_around(width) if widths.fits_memory(graph, each)]
         if not graph.num_edges:
             raise ValueError(f"{path} has no edges to tune for")

@@ -42,13 +42,12 @@ _guarded: list[bool] = []
 
 def _refuse_code(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "pickle.find_class" and _guarded[-1]:
-        package, name = arguments[0].partition(".")[0], arguments[1]
+        module, name = arguments
+        package = module.partition(".")[0]
         is_container = package in _CONTAINER_PACKAGES and name in _CONTAINERS
         is_array = package in ("numpy", "scipy") and name in _ARRAY_TYPES
         if not (is_container or is_array):
-            raise pickle.UnpicklingError(
-                f"a data file asks to run {arguments[0]}.{name}, so it was not loaded"
-            )
+            raise pickle.UnpicklingError(f"a data file asks to run {module}.{name}, so it was not loaded")
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,45 +18,56 @@ from edgefuse.cli.training import datasets
 from edgefuse.cli.training.model import LAYERS, Net, step
 from edgefuse.core import memory, subprocesses
 from edgefuse.core.report import report
-from edgefuse.graph.generators import Labelled, communities
+from edgefuse.graph.generators import communities
 from edgefuse.machine.probe import own_device
 from edgefuse.pyg.loaders import installation as sampling
 from edgefuse.pyg.patch import patch
 
 
-def _problem(options: dict[str, Any]) -> tuple[Labelled, tuple[Tensor, Tensor], Net, torch.optim.Optimizer]:
+def _problem(options: dict[str, Any]) -> tuple[Data, Net, torch.optim.Optimizer]:
+    masks = None
     if options["dataset"] is None:
-        data, masks = communities(nodes=12_000, edges=1_000_000, inside=0.6, features=32, classes=16), None
+        graph = communities(nodes=12_000, edges=1_000_000, inside=0.6, features=32, classes=16)
     else:
-        data, masks = datasets.load(options["dataset"], Path(options["root"]))
-    train_mask, test_mask, *_ = masks or datasets.random_split(len(data.y), options["seed"])
+        graph, masks = datasets.load(options["dataset"], Path(options["root"]))
+    train_mask, test_mask, *_ = masks or datasets.random_split(len(graph.y), options["seed"])
+    data = Data(graph.x, graph.edge_index, y=graph.y, train_mask=train_mask, test_mask=test_mask)
     torch.manual_seed(options["seed"])
     classes = int(data.y.max()) + 1
     model = Net(LAYERS[options["model"]], data.x.shape[1], options["hidden"], classes, options["dropout"])
-    optimiser = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
-    return data, (train_mask, test_mask), model, optimiser
+    return data, model, torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
 
 
-def _summary(data: Labelled, seconds: list[float], losses: list[float], peak_bytes: int) -> dict[str, Any]:
-    return {
+def _run_epochs(
+    data: Data, epochs: Iterable[int], run_epoch: Callable[[], float], send: Callable[..., None]
+) -> tuple[dict[str, Any], list[float]]:
+    """The figures that both kinds of run report, and the seconds of each epoch."""
+    seconds = []
+    losses = []
+    for epoch in epochs:
+        started = time.perf_counter()
+        losses.append(run_epoch())
+        seconds.append(time.perf_counter() - started)
+        send(epoch=epoch)
+    figures = {
         "graph": {"nodes": len(data.y), "edges": data.edge_index.shape[1], "features": data.x.shape[1]},
         "threads": torch.get_num_threads(),
         "epoch_seconds": statistics.median(seconds[1:] or seconds),
         "total_seconds": sum(seconds),
-        "peak_memory_bytes": max(0, peak_bytes),
         "loss": losses[-1],
         "losses": losses,
     }
+    return figures, seconds
 
 
-def _accuracy(model: Net, data: Any, mask: Tensor) -> float:
+def _accuracy(model: Net, data: Data) -> float:
     is_right = model.eval()(data.x, data.edge_index).argmax(1) == data.y
-    return is_right[mask].float().mean().item()
+    return is_right[data.test_mask].float().mean().item()
 
 
 def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
     device = own_device(options["device"])
-    data, (train_mask, test_mask), model, optimiser = _problem(options)
+    data, model, optimiser = _problem(options)
     is_sampled = "fan_out" in options
     borrows_sampler = is_sampled and not (options["patched"] or WITH_PYG_LIB or WITH_TORCH_SPARSE)
     if options["patched"]:
@@ -67,14 +78,14 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
     if is_sampled:
         graph = Data(x=data.x, edge_index=data.edge_index, y=data.y)
         loader = NeighborLoader(
-            graph, options["fan_out"], train_mask, batch_size=options["batch_size"], shuffle=True
+            graph, options["fan_out"], data.train_mask, batch_size=options["batch_size"], shuffle=True
         )
-    data, model = data.to(device), model.to(device)
-    train_mask, test_mask = train_mask.to(device), test_mask.to(device)
+    data.to(device)
+    model.to(device)
 
     def epoch() -> float:
         if loader is None:
-            return step(model, optimiser, data.x, data.edge_index, data.y, train_mask)
+            return step(model, optimiser, data.x, data.edge_index, data.y, data.train_mask)
         batches = (batch.to(device) for batch in loader)
         return statistics.fmean(
             step(model, optimiser, batch.x, batch.edge_index, batch.y, slice(batch.batch_size))
@@ -82,15 +93,10 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
         )
 
     resident = memory.restart_peak(device)
-    seconds, losses = [], []
-    for _ in range(options["epochs"]):
-        started = time.perf_counter()
-        losses.append(epoch())
-        seconds.append(time.perf_counter() - started)
-        send(epoch=True)
-    result = _summary(data, seconds, losses, memory.peak(device) - resident)
+    result, seconds = _run_epochs(data, range(options["epochs"]), epoch, send)
+    result["peak_memory_bytes"] = max(0, memory.peak(device) - resident)
     with torch.no_grad():
-        result["accuracy"] = _accuracy(model, data, test_mask)
+        result["accuracy"] = _accuracy(model, data)
     if is_sampled:
         result["borrowed_sampler"] = borrows_sampler
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
@@ -100,29 +106,24 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
 def train_sharded(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
     from edgefuse.distributed import shard
 
-    graph, (train_mask, test_mask), model, optimiser = _problem(options)
-    whole = Data(graph.x, graph.edge_index, y=graph.y, train_mask=train_mask, test_mask=test_mask)
+    whole, model, optimiser = _problem(options)
 
     def loss(data: Any) -> Tensor:
         out = model(data.x, data.edge_index)
         return torch.nn.functional.cross_entropy(out[data.train_mask], data.y[data.train_mask])
 
     resident = memory.restart_peak()
-    seconds, losses = [], []
     events: list[dict[str, Any]] = []
     given = {name: options[name] for name in ("mesh", "seed", "drills", "log")}
     with shard(whole, model, optimiser, on_event=events.append, **given) as job:
-        for epoch in job.steps(options["epochs"]):
-            started = time.perf_counter()
-            losses.append(job.step(loss))
-            seconds.append(time.perf_counter() - started)
-            send(epoch=epoch)
-        return _summary(graph, seconds, losses, memory.peak() - resident) | {
+        result, seconds = _run_epochs(whole, job.steps(options["epochs"]), lambda: job.step(loss), send)
+        return result | {
+            "peak_memory_bytes": max(0, memory.peak() - resident),
             "mesh": job.mesh,
             "longest_epoch_seconds": max(seconds[1:] or seconds),
             "sent_bytes": job.traffic,
             "events": [each for each in events if each["kind"] in ("fault", "resumed")],
-            "accuracy": job.evaluate(lambda data: _accuracy(model, data, data.test_mask)),
+            "accuracy": job.evaluate(lambda data: _accuracy(model, data)),
         }
 
 
