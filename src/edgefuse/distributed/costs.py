@@ -16,7 +16,7 @@ import torch
 from edgefuse.distributed.comm.communicator import all_reduce_bytes
 from edgefuse.distributed.comm.speed import LinkSpeed
 from edgefuse.distributed.geometry import Geometry, GraphSample, slice_counts
-from edgefuse.distributed.prediction import Candidate
+from edgefuse.distributed.prediction import Candidate, Prediction
 from edgefuse.distributed.tensor.programs import KernelCall, Traffic, splitter_for
 from edgefuse.ir.cost import cost
 from edgefuse.ir.expressions import Domain
@@ -33,6 +33,7 @@ _QUICK_PROBE_BYTES = (1 << 18, 1 << 26)  # one working set that fits in cache, a
 class MeasuredStep:
     """One step on the mesh in use. Each figure is the largest of any worker."""
 
+    calls: list[KernelCall]
     workers: int
     slices: int
     compute_seconds: float
@@ -102,10 +103,10 @@ def _slice_bytes(item: Traffic, call: KernelCall, mesh: Geometry) -> np.ndarray:
 
 
 def _add_call(total: _SparseCost, call: KernelCall, mesh: Geometry, roofs: Roofs) -> None:
-    task, program = call.task, call.task.program
+    program = call.task.program
     halo, pooled, held = np.zeros((3, len(mesh.sent)))  # bytes, for each worker
-    item_bytes = getattr(torch, task.result).itemsize
-    result = Traffic(Domain.TARGET, task.row_shape(program.wide), item_bytes, 1 + call.has_backward)
+    item_bytes = getattr(torch, call.task.result).itemsize
+    result = Traffic(Domain.TARGET, call.task.row_shape(program.wide), item_bytes, 1 + call.has_backward)
     for item in (*call.traffic, result) if mesh.slices > 1 else call.unsliced_traffic:
         own = _slice_bytes(item, call, mesh)
         whole = own[: mesh.slices].sum()
@@ -115,7 +116,8 @@ def _add_call(total: _SparseCost, call: KernelCall, mesh: Geometry, roofs: Roofs
             held += mesh.halo_rows * own + sum(forward_and_back[: item.trips])
             total.rounds += item.trips
         if mesh.slices > 1:
-            rows, part_rows = mesh.rows[item.domain], mesh.part_rows(item.domain)
+            rows = mesh.rows[item.domain]
+            part_rows = mesh.part_rows(item.domain)
             forward_and_back = [rows * (whole - own), (part_rows - rows) * own]
             pooled += sum((forward_and_back[::-1] if item is result else forward_and_back)[: item.trips])
             held += 2 * part_rows * own
@@ -135,21 +137,15 @@ def _can_slice(call: KernelCall, slices: int) -> bool:
     return call.can_slice and splitter_for(call.task, slices) is not None
 
 
-def candidates(
-    calls: list[KernelCall],
-    samples: dict[Any, GraphSample],
-    step: MeasuredStep,
-    workers: int,
-    link: LinkSpeed,
-) -> dict[int, Candidate]:
-    """By the number of feature slices. `samples` has one for each graph, by its name."""
+def predict(step: MeasuredStep, samples: dict[Any, GraphSample], workers: int, link: LinkSpeed) -> Prediction:
+    """`samples` has one for each graph, by its name."""
     roofs = _roofs()
     geometry: Callable[..., Geometry] = functools.cache(lambda name, *mesh: samples[name].geometry(*mesh))
 
     def sparse_cost(count: int, slices: int) -> _SparseCost:
         total = _SparseCost(halo_rows=sum(geometry(name, count, 1).halo_rows.mean() for name in samples))
         layout_edges = {}
-        for call in calls:
+        for call in step.calls:
             mesh = geometry(call.graph.name, count, slices if _can_slice(call, slices) else 1)
             _add_call(total, call, mesh, roofs)
             layout_edges[call.graph.name, mesh.slices] = mesh.part_rows(Domain.EDGE).max()
@@ -161,10 +157,8 @@ def candidates(
     rows_ratio = step.workers / workers
     dense_seconds = (step.compute_seconds - scale * now.seconds) * rows_ratio
     dense_bytes = max(step.peak_bytes - step.fixed_bytes - now.held_bytes, 0) * rows_ratio
-    found = {}
-    for slices in slice_counts(workers):
-        if slices > 1 and not any(_can_slice(call, slices) for call in calls):
-            continue
+
+    def candidate(slices: int) -> Candidate:
         then = sparse_cost(workers, slices)
         other_bytes = all_reduce_bytes(step.gradient_bytes, workers)
         other_bytes += step.other_bytes * (workers - 1) / max(step.workers - 1, 1)
@@ -174,11 +168,14 @@ def candidates(
             network += max(transfer.halo_bytes / link.bandwidth - scale * transfer.overlap_seconds, 0)
         if workers > 1:
             network += (then.rounds + step.other_rounds) * link.latency
-        found[slices] = Candidate(
+        return Candidate(
             mesh=f"{workers // slices}x{slices}",
             seconds=float(dense_seconds + scale * then.seconds + network),
             network_seconds=float(network),
             memory_bytes=float(step.fixed_bytes + dense_bytes + then.held_bytes),
             sent_bytes=float(then.sent_bytes + other_bytes * workers),
         )
-    return found
+
+    usable = [n for n in slice_counts(workers) if n == 1 or any(_can_slice(call, n) for call in step.calls)]
+    candidates = sorted(map(candidate, usable), key=lambda each: each.seconds)
+    return Prediction(workers, link.bandwidth, float(link.latency), tuple(candidates))

@@ -3,6 +3,7 @@
 An exception is sent as plain data, so that all workers raise one of the same class and take the same `except` branch.
 """
 
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -32,6 +33,10 @@ class PeerError(BaseException):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
+
+
+def say(message: str) -> None:
+    sys.stderr.write(f"edgefuse: {message}\n")
 
 
 def warn(message: str, stacklevel: int = 2) -> None:

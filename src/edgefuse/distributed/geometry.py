@@ -44,7 +44,8 @@ class GraphSample:
         comm = graph.context.comm
         shardings = graph.shardings
         self._rows = {at: np.array(comm.all_gather_object(each.rows)) for at, each in shardings.items()}
-        needs: Any = placement.find_halo(shardings[Domain.SOURCE], graph.ids(Domain.SOURCE)).exchange.sent
+        sources = graph.ids(Domain.SOURCE)
+        needs: Any = placement.find_halo(shardings[Domain.SOURCE], sources).exchange.sent
         self._sent = {}
         for slices in slice_counts(comm.size):
             parts = [needs[first : first + slices] for first in range(0, comm.size, slices)]
@@ -53,12 +54,11 @@ class GraphSample:
             self._sent[slices] = np.array(comm.all_gather_object(counts))
         # All the edges of some sources, with where each end lies in the order in which workers hold the rows.
         self._every = max(1, min(graph.num_edges // _SAMPLED_EDGES, graph.num_sources // _MIN_SAMPLED_NODES))
-        sources, targets = graph.ids(Domain.SOURCE), graph.ids(Domain.TARGET)
         is_sampled = np.random.default_rng(0).integers(self._every, size=graph.num_sources) == 0
         chosen = np.flatnonzero(is_sampled[sources.numpy()])
         self._ends = [
             torch.cat(comm.all_gather(shardings[end].directory()[0][ids[chosen]])).long().numpy()
-            for end, ids in ((Domain.SOURCE, sources), (Domain.TARGET, targets))
+            for end, ids in ((Domain.SOURCE, sources), (Domain.TARGET, graph.ids(Domain.TARGET)))
         ]
 
     def geometry(self, workers: int, slices: int) -> Geometry:

@@ -1,5 +1,7 @@
 """`Job`, which `shard` returns: the user's handle for steps, evaluations, predictions and checkpoints."""
 
+import atexit
+import functools
 import math
 import sys
 import weakref
@@ -14,12 +16,9 @@ from torch import Tensor
 from edgefuse.core import compat
 from edgefuse.core.trees import map_tensors
 from edgefuse.distributed.errors import Stopped, WeightsDiffer
-from edgefuse.distributed.membership.process_group import ProcessGroup
-from edgefuse.distributed.planner import WARM_UP_STEPS, Planner, as_prediction
+from edgefuse.distributed.planner import Planner
 from edgefuse.distributed.prediction import Prediction, parse_bandwidth
 from edgefuse.distributed.recovery.checkpointer import Checkpointer
-from edgefuse.distributed.replica import Replica
-from edgefuse.distributed.shutdown import Shutdown
 from edgefuse.distributed.tensor.factories import FactoryMode
 from edgefuse.distributed.tensor.placement import full_tensor
 from edgefuse.distributed.tensor.sharded import CannotShard
@@ -31,37 +30,32 @@ class Job:
     """Every worker makes the same calls of it, in the same order."""
 
     def __init__(
-        self,
-        group: ProcessGroup,
-        replica: Replica,
-        planner: Planner,
-        checkpointer: Checkpointer,
-        chooses_mesh: bool,
-        before_step: Callable[[int], None],
-        closing: ExitStack,
+        self, planner: Planner, checkpointer: Checkpointer, drills: Callable[[int], None], closing: ExitStack
     ) -> None:
-        self._group, self._replica, self._planner = group, replica, planner
-        self._checkpointer, self._before_step = checkpointer, before_step
+        self._group = planner.group
+        self._planner = planner
+        self._checkpointer = checkpointer
+        self._start_drills = drills
         self._evaluations = 0  # since the last step
         self._is_in_loop = self._is_after_loop = False  # the loop that `steps` drives
-        self._chooses_at = replica.step + WARM_UP_STEPS if chooses_mesh and group.network.links else None
-        self._shutdown = Shutdown(group, checkpointer, closing)
+        self._end = functools.partial(_end, checkpointer, closing)  # no method, which would keep this alive
+        atexit.register(self._end)
+        closing.callback(atexit.unregister, self._end)
         weakref.finalize(self, checkpointer.close).atexit = False  # a job that was dropped frees its folder
 
     @property
     def is_first(self) -> bool:
         """True on one worker, to print and to log. Another takes its place if it is lost."""
-        return self._group.network.number == self._group.view.first_worker and self._group.has_current_weights
+        return self._group.is_first
 
     @property
     def steps_done(self) -> int:
         """Those before the checkpoint that the job resumed from count too."""
-        return self._replica.step
+        return self._group.replica.step
 
     @property
     def mesh(self) -> str:
-        slices = self._group.context.slices
-        return f"{self._group.comm.size // slices}x{slices}"
+        return self._group.context.mesh
 
     @property
     def traffic(self) -> dict[str, int]:
@@ -70,7 +64,8 @@ class Job:
 
     def steps(self, count: int) -> Iterator[int]:
         """Like `range(count)`, but from where training stands. It saves a checkpoint however the loop ends."""
-        self._is_in_loop, self._is_after_loop = True, False
+        self._is_in_loop = True
+        self._is_after_loop = False
         try:
             for step in range(self.steps_done, count):
                 self._checkpointer.start_iteration(self._call)
@@ -87,15 +82,14 @@ class Job:
 
         The tensors of `data` look whole, but each worker holds only its rows. The closure may run more than once.
         """
-        replica, optimiser = self._replica, self._replica.optimiser
-        if optimiser is None:
+        replica = self._group.replica
+        if replica.optimiser is None:
             raise RuntimeError("there is no optimiser; pass one to shard, or call evaluate")
         checkpointer = self._checkpointer
         if checkpointer.snapshots.has_stepped or not self._is_in_loop:  # the script has a loop of its own
             checkpointer.start_iteration(self._call)
-        if replica.step == self._chooses_at:
-            self._choose_mesh()
-        self._before_step(replica.step)
+        self._planner.choose_if_due(self._call)
+        self._start_drills(replica.step)
 
         def work() -> float:
             replica.clear_gradients()
@@ -106,10 +100,9 @@ class Job:
         with checkpointer.snapshots.in_call():
             loss = self._call(work, "step", is_step=True)
             if not self._group.was_replayed:
-                optimiser.step()
+                replica.optimiser.step()
                 checkpointer.masks.record_step(self._group.context.outside_masks)
-                gradients = [each.grad for each in replica.parameters() if each.grad is not None]
-                self._planner.record_step(sum(each.nbytes for each in gradients))
+                self._planner.record_step()
             replica.step += 1
             self._evaluations = 0
             checkpointer.snapshots.after_step()
@@ -141,11 +134,11 @@ class Job:
         if not (latency is None or 0 <= latency < math.inf):
             raise ValueError(f"latency must be 0 or more seconds, but is {latency!r}")
         rate = None if bandwidth is None else parse_bandwidth(bandwidth)
-        return as_prediction(self._call(lambda: self._planner.predict(workers, rate, latency)))
+        return self._planner.predict(self._call, workers, rate, latency)
 
     def save(self) -> Path:
         """Writes a checkpoint now, once on each machine, and returns its path."""
-        if self._replica.optimiser is None:
+        if self._group.replica.optimiser is None:
             raise RuntimeError("a job without an optimiser only reads checkpoints; pass one to shard")
         if self._checkpointer.folder is None:
             raise RuntimeError("there is no folder for checkpoints; pass checkpoints= to shard")
@@ -156,16 +149,16 @@ class Job:
 
         It happens by itself at exit, and at the end of a `with` block.
         """
-        self._shutdown.at_exit()
+        self._end()
 
     def __enter__(self) -> "Job":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self._shutdown.close(has_finished=kind is None)
+        self._end(has_finished=kind is None)
 
     def _call(self, work: Callable[[], T], seed_key: object = None, is_step: bool = False) -> T:
-        if self._shutdown.is_closed:
+        if self._group.is_closed:
             raise RuntimeError("this job has been closed")
         try:
             return self._group.call(work, seed_key, is_step)
@@ -173,7 +166,9 @@ class Job:
             self._checkpointer.snapshots.discard()
             raise
         except Stopped as stop:
-            outcome = self._shutdown.stop(str(stop))
+            outcome = self._checkpointer.save_at_stop()
+            self._group.monitor.log_stop(str(stop))
+            self._end(has_finished=False)
             raise Stopped(f"training stops after {self.steps_done} steps: {stop}. {outcome}") from None
 
     def _run(self, closure: Callable[[Any], T]) -> T:
@@ -187,12 +182,12 @@ class Job:
             )
         return result
 
-    def _choose_mesh(self) -> None:
-        choice = self._call(self._planner.choose)
-        self._chooses_at = self.steps_done + 1 if choice is None else None
-        if choice is None or self._group.was_replayed:
-            return
-        prediction, slices = choice
-        self._group.context.set_slices(slices)
-        if self.is_first:
-            sys.stderr.write(f"edgefuse: {as_prediction(prediction)}\nedgefuse: the mesh is {self.mesh}\n")
+
+def _end(checkpointer: Checkpointer, closing: ExitStack, has_finished: bool | None = None) -> None:
+    """By default the job has finished unless an exception went uncaught, which sets `sys.last_value`."""
+    group = checkpointer.group
+    if not group.is_closed:
+        group.is_closed = True
+        with closing:
+            checkpointer.close()
+            group.close(not hasattr(sys, "last_value") if has_finished is None else has_finished)

@@ -14,6 +14,10 @@ class Candidate:
     memory_bytes: float  # of the fullest worker
     sent_bytes: float  # by all workers together, in each step
 
+    @property
+    def slices(self) -> int:
+        return int(self.mesh.partition("x")[2])
+
 
 @dataclass(frozen=True)
 class Prediction:

@@ -43,11 +43,11 @@ class Replica:
     step: int = 0  # how many are done
     is_diverged: bool = False  # the last step was not finite, by the model's own doing
     adoptions: int = 0  # how often another state has replaced this one
-    _unbounded: set[str] = field(default_factory=set)  # the model's tensors that hold infinities by design
     _outer: dict[str, Any] | None = None  # the script's own random state, during a call
     _cached: list[tuple[torch.nn.Module, str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        """Notes the model's tensors that hold infinities by design."""
         tensors = self.state()["model"].items()
         self._unbounded = {name for name, each in tensors if any(t.isinf().any() for t in tensors_in(each))}
 
@@ -85,10 +85,8 @@ class Replica:
         """How the model in a `state()` differs from this one."""
         current = self.model.state_dict(keep_vars=True)
         for name in sorted({*current, *state["model"]}):
-            ours, theirs = current.get(name), state["model"].get(name)
-            shapes = [
-                list(t.shape) if isinstance(t, Tensor) and not is_lazy(t) else None for t in (ours, theirs)
-            ]
+            both = (current.get(name), state["model"].get(name))
+            shapes = [list(t.shape) if isinstance(t, Tensor) and not is_lazy(t) else None for t in both]
             differs = name not in state["model"] or shapes[0] != shapes[1]
             if name not in current or (differs and not is_lazy(current[name])):
                 return f"its {name} is {shapes[1] or 'missing'}, and the model's {shapes[0] or 'missing'}"
@@ -110,7 +108,8 @@ class Replica:
                     ours.copy_(theirs)
         for each, stored in zip(self.also, state["also"], strict=False):
             each.load_state_dict(stored)
-        self.step, self.seed = state["step"], state["seed"]
+        self.step = state["step"]
+        self.seed = state["seed"]
         self.adoptions += 1
         _set_random_state(state["random"])
 
@@ -126,16 +125,16 @@ class Replica:
         outer = self._outer = _random_state()
         seed = int(name_of(self.seed, self.step, seed_key)[:15], 16)
         buffers = [(each, each.clone()) for each in self.model.buffers() if not is_lazy(each)]
-        earlier = list(self._cached)
-        self._swap_caches(is_leaving=False)
+        for module, name, value in self._cached:
+            vars(module)[name] = value
         torch.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        has_failed = False
         try:
             yield
+            self._cached = self._take_caches()
         except BaseException:
-            has_failed = True
+            self._take_caches()  # and drop them, since only some workers may have filled a new one
             with torch.no_grad():
                 for buffer, before in buffers:
                     buffer.copy_(before)
@@ -143,9 +142,6 @@ class Replica:
         finally:
             _set_random_state(outer)
             self._outer = None
-            self._swap_caches(is_leaving=True)
-            if has_failed:  # only some workers may have filled a new cache
-                self._cached = earlier
 
     def backward(self, loss: object, comm: Communicator) -> float:
         """Leaves the whole graph's gradients in the parameters."""
@@ -186,13 +182,12 @@ class Replica:
     def forget_shards(self) -> None:
         self._cached.clear()
 
-    def _swap_caches(self, is_leaving: bool) -> None:
+    def _take_caches(self) -> list[tuple[torch.nn.Module, str, Any]]:
         """A `cached=True` layer holds sharded tensors only in a call, so it can be copied or run whole between two."""
-        for module in self.model.modules() if is_leaving else ():
+        taken = []
+        for module in self.model.modules():
             for name, value in vars(module).items():
                 if name.startswith("_cache") and any(isinstance(each, Sharded) for each in tensors_in(value)):
-                    self._cached.append((module, name, value))
-        for module, name, value in self._cached:
-            vars(module)[name] = None if is_leaving else value
-        if not is_leaving:
-            self._cached.clear()
+                    taken.append((module, name, value))
+                    vars(module)[name] = None
+        return taken

@@ -21,7 +21,7 @@ from edgefuse.distributed.health.drills import injector, parse_drill
 from edgefuse.distributed.health.monitor import Monitor
 from edgefuse.distributed.job import Job
 from edgefuse.distributed.membership.process_group import ProcessGroup
-from edgefuse.distributed.planner import Planner
+from edgefuse.distributed.planner import WARM_UP_STEPS, Planner
 from edgefuse.distributed.recovery import lock
 from edgefuse.distributed.recovery.checkpointer import Checkpointer
 from edgefuse.distributed.recovery.checkpoints import CheckpointFolder
@@ -82,7 +82,8 @@ def shard(
         folder = CheckpointFolder(Path(checkpoints).absolute(), replica.is_finite_state)
     events = Path(log).absolute() if log is not None else folder.path / "events.jsonl" if folder else None
     fixed_bytes = psutil.Process().memory_info().rss
-    origin = Origin(replica, folder, None if warm_start is None else Path(warm_start).absolute(), seed)
+    warm_start = None if warm_start is None else Path(warm_start).absolute()
+    origin = Origin(replica, folder, warm_start, seed, is_first=launched.rank == 0)
     rendezvous = Rendezvous(launched)
     with contextlib.ExitStack() as closing:
         claim = closing.enter_context(contextlib.ExitStack())
@@ -101,15 +102,15 @@ def shard(
         group = ProcessGroup(network, source, replica, Monitor(network, events, on_event), min_workers)
         group.context.slices = slices or 1
         start = group.call(lambda: _start(group, origin, {"data": digest, "meshes": slices}), "start")
-        identity, masks = origin.adopt(start["origin"], start["digests"], is_first=network.number == 0)
+        identity, masks = origin.adopt(start["origin"], start["digests"])
         group.monitor.step = replica.step
         group.monitor.start(start["baseline"])
-        planner = Planner(group, fixed_bytes, start["link"] and speed.LinkSpeed(*start["link"]))
-        before_step = injector(
-            faults, network, replica.parameters, closing.enter_context(contextlib.ExitStack())
-        )
-        checkpointer = Checkpointer(group, replica, saves, int(checkpoint_every), identity, masks, claim)
-        return Job(group, replica, planner, checkpointer, slices is None, before_step, closing.pop_all())
+        chooses_at = replica.step + WARM_UP_STEPS if slices is None and workers > 1 else None
+        planner = Planner(group, fixed_bytes, start["link"] and speed.LinkSpeed(*start["link"]), chooses_at)
+        undo_drills = closing.enter_context(contextlib.ExitStack())
+        start_drills = injector(faults, network, replica.parameters, undo_drills)
+        checkpointer = Checkpointer(group, saves, int(checkpoint_every), identity, masks, claim)
+        return Job(planner, checkpointer, start_drills, closing.pop_all())
 
 
 def _check_objects(model: object, optimiser: object, also: Sequence[Any], on_event: object) -> None:

@@ -84,7 +84,8 @@ def _is_intact(metadata: Metadata, tensors: dict[str, Tensor]) -> bool:
     return digest(f"{metadata.get('version')} {metadata.get('tree')}", tensors) == metadata.get("digest")
 
 
-def decoded(data: bytes, kind: Format) -> Any:
-    """Raises FormatError."""
+def decoded(data: bytes | Tensor, kind: Format) -> Any:
+    """From a file's content, or from a message's payload. Raises FormatError."""
+    data = data.numpy().tobytes() if isinstance(data, Tensor) else data
     metadata, tensors = kind.parse_safetensors(data, safetensors.torch.load, _is_intact)
     return _rebuilt(json.loads(metadata["tree"]), tensors)

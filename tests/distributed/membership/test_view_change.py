@@ -86,5 +86,5 @@ def test_a_result_is_replayed_as_it_was_or_not_at_all():
     history = History()
     history.add(1, {"result": {"scores": (np.arange(3), 2)}})
     history.add(2, {"result": collections.namedtuple("Pair", "a b")(1, 2)})
-    assert history.outcome(1)["result"]["scores"][0].tolist() == [0, 1, 2]
+    assert history.replay(1)["scores"][0].tolist() == [0, 1, 2]
     assert history.between(1, 2) and history.between(1, 3) is None

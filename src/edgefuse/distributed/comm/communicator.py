@@ -60,14 +60,16 @@ class Communicator:
         self, network: Network, members: Sequence[int], epoch: int, check: Callable[[int], None]
     ) -> None:
         """`check(worker)` raises if there is no point in waiting for that worker any longer."""
-        self.network, self._check = network, check
+        self.network = network
+        self._check = check
         self.best_rate = 0.0  # bytes a second out of a worker, once measured
         self.is_open = False  # the members are inside a call
         self.scans_for_nan = False  # whether to look for the first message that is not finite
         self.regroup(members, epoch)
 
     def regroup(self, members: Sequence[int], epoch: int) -> None:
-        self.members, self.epoch = list(members), epoch
+        self.members = list(members)
+        self.epoch = epoch
         self.rank = self.members.index(self.network.number)
         self.size = len(self.members)
         self.begin(0)
@@ -101,8 +103,8 @@ class Communicator:
         for rank, part in enumerate(parts):
             if part is not None and rank != self.rank:
                 payload = bytes_of(part)
-                origin, target = self.network.number, self.members[rank]
-                self.network.send(Message(Kind.DATA, origin, target, payload, tag, _code(label)))
+                target = self.members[rank]
+                self.network.send(Message(Kind.DATA, self.network.number, target, payload, tag, _code(label)))
                 sent += len(payload)
         self.sent_bytes[label] += sent
         self.rounds[label] += 1

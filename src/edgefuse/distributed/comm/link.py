@@ -29,7 +29,9 @@ def _pair_group(store: dist.Store, rank: int, address: str, timeout: timedelta) 
     """All that is particular to gloo. The rest needs only `send` and `recv`."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._timeout, options._threads, options._devices = timeout, 1, [gloo.create_device(hostname=address)]
+    options._timeout = timeout
+    options._threads = 1
+    options._devices = [gloo.create_device(hostname=address)]
     return gloo(store, rank, 2, options)
 
 
@@ -44,8 +46,11 @@ class Link:
         on_message: Callable[["Link", Message], None],
         on_change: Callable[[], None],
     ) -> None:
-        self.own, self.peer, self._timeout = own, peer, timedelta(seconds=timeout)
-        self._on_message, self._on_change = on_message, on_change
+        self.own = own
+        self.peer = peer
+        self._timeout = timedelta(seconds=timeout)
+        self._on_message = on_message
+        self._on_change = on_change
         self._outbox: queue.SimpleQueue[Message] | None = None
         self._side = int(own.number > peer.number)  # our rank in the pair
         self._joined = 0  # the number of the last connection attempt that we took part in
@@ -100,7 +105,8 @@ class Link:
                 self.has_left = True
             except (RuntimeError, ValueError, MemoryError):
                 self.failures += self._is_proven
-            self._outbox, self._is_proven = None, False
+            self._outbox = None
+            self._is_proven = False
             outbox.put(self._goodbye)
             self._on_change()
             sender.join(self._timeout.total_seconds())

@@ -29,7 +29,8 @@ _FIRST_CONTACT_SECONDS = 60.0
 
 class Network:
     def __init__(self, rendezvous: Rendezvous, timeout: float) -> None:
-        self.workers, self.number = rendezvous.workers, rendezvous.number
+        self.workers = rendezvous.workers
+        self.number = rendezvous.number
         self.timeout = timeout
         self._listener = rendezvous.listener
         self.changed = threading.Condition()  # guards all that the links' threads write

@@ -61,7 +61,8 @@ def _script_has_opened(port: int) -> bool:
 
 
 def _launchers_store(launch: Launch) -> dist.Store:
-    address, port = launch.master_address, launch.master_port
+    address = launch.master_address
+    port = launch.master_port
     is_open = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or _script_has_opened(port)
     if launch.is_one_machine and not is_open:
         address = LOOPBACK
@@ -129,7 +130,8 @@ class Rendezvous:
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self.count, self.number = launch.workers, launch.rank
+        self.count = launch.workers
+        self.number = launch.rank
         self.listener: dist.TCPStore | None = None
         self.job_id = uuid.uuid4().hex  # the same on all workers of this job, and on no other
         if self.count == 1:

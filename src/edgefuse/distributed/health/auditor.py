@@ -59,10 +59,9 @@ def _sample(topology: Topology, reverse: bool, chosen: np.ndarray) -> _Sample:
     spans = [np.arange(rows.pointers[row], rows.pointers[row + 1]) for row in chosen]
     positions = np.concatenate([np.empty(0, np.int64), *spans])
     neighbours, columns = np.unique(rows.columns[positions], return_inverse=True)
-    ends = (columns, np.repeat(np.arange(len(chosen)), list(map(len, spans))))
-    nodes = (neighbours, chosen)
-    if reverse:
-        ends, nodes = ends[::-1], nodes[::-1]
+    own_rows = np.repeat(np.arange(len(chosen)), list(map(len, spans)))
+    ends = (own_rows, columns) if reverse else (columns, own_rows)
+    nodes = (chosen, neighbours) if reverse else (neighbours, chosen)
     edges = positions if rows.ids is None else rows.ids[positions]
     ids = {Domain.SOURCE: nodes[0], Domain.TARGET: nodes[1], Domain.EDGE: edges}
     tensors = {domain: torch.from_numpy(each).long() for domain, each in ids.items()}

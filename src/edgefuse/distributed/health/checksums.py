@@ -39,12 +39,13 @@ def _is_linear(expr: Expr) -> bool:
     """Each term is one wide leaf times scalars."""
     if not isinstance(expr, Apply):
         return isinstance(expr, Input | Total) and expr.wide
-    left, *right = expr.operands
     if expr.op == "add":
         return all(map(_is_linear, expr.operands))
-    if expr.op == "mul" and not left.wide:
-        left, right = right[0], [left]
-    return expr.op in ("mul", "div") and _is_linear(left) and _is_product(right[0])
+    if expr.op not in ("mul", "div"):
+        return False
+    left, right = expr.operands
+    is_commuted = expr.op == "mul" and not left.wide
+    return _is_linear(right) and _is_product(left) if is_commuted else _is_linear(left) and _is_product(right)
 
 
 def _is_product(expr: Expr) -> bool:
@@ -104,8 +105,11 @@ def _coefficients(program: Program, topology: Topology, tensors: Mapping[str, Te
 
 
 def _weigh(k: Builder, dtype: str, width: int) -> None:
-    x, factors, sums = k.array("x", dtype), k.array("factors", "float64"), k.array("sums", "float64")
-    rows, chunks = k.integer("rows"), k.integer("chunks")
+    x = k.array("x", dtype)
+    factors = k.array("factors", "float64")
+    sums = k.array("sums", "float64")
+    rows = k.integer("rows")
+    chunks = k.integer("chunks")
     parts = spans(width, native_lanes(k.target, "float64"))
     group = k.target.registers // 4
     with k.claim(chunks) as chunk:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import IO, Any
 
 from edgefuse.core import formats
 from edgefuse.core.units import printable
-from edgefuse.distributed.errors import warn
+from edgefuse.distributed.errors import say, warn
 from edgefuse.distributed.faults import Fault
 
 _TAIL_BYTES = 1 << 18
@@ -38,7 +37,7 @@ class Log:
         """`name` tells an event from the job's others, since machines that share a disk each write it."""
         event = formats.HEALTH_EVENT.with_header({"job": self.job, "id": name, "time": time.time()} | event)
         if prints and event["kind"] == "fault":
-            sys.stderr.write(f"edgefuse: {describe(event)}\n")
+            say(describe(event))
         try:
             if writes:
                 self._append(event)

@@ -15,7 +15,9 @@ from edgefuse.graph.topology import Topology
 from edgefuse.ops.aggregate import Adjacency, aggregate
 from edgefuse.tuning.controls import configure
 
-_NODES, _DEGREE, _WIDTH = 2048, 48, 64
+_NODES = 2048
+_DEGREE = 48
+_WIDTH = 64
 
 
 class Outcome(NamedTuple):
@@ -28,7 +30,8 @@ def _problem() -> tuple[Topology, Tensor, Tensor, Tensor]:
     """Each node sums the next few round a ring, in whole numbers that floats hold exactly."""
     random = np.random.default_rng(0)
     targets = np.repeat(np.arange(_NODES), _DEGREE)
-    x, weight = random.integers(-50, 50, (_NODES, _WIDTH)), random.integers(-8, 8, (_WIDTH, _WIDTH))
+    x = random.integers(-50, 50, (_NODES, _WIDTH))
+    weight = random.integers(-8, 8, (_WIDTH, _WIDTH))
     running = np.concatenate([np.zeros((1, _WIDTH), np.int64), x, x]).cumsum(0)
     expected = (running[_DEGREE : _DEGREE + _NODES] - running[:_NODES]) @ weight
     topology = Topology((targets + np.tile(np.arange(_DEGREE), _NODES)) % _NODES, targets, _NODES, _NODES)

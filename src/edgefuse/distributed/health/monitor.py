@@ -57,7 +57,8 @@ class Monitor:
     def _log(
         self, name: str, kind: str, evidence: dict[str, Any], workers: tuple[str, ...] = (), **fields: Any
     ) -> None:
-        network, members = self._network, self._view.members
+        network = self._network
+        members = self._view.members
         event = {"kind": kind, "step": self.step, "workers": list(workers), **fields, "evidence": evidence}
         if len(members) < len(self._names):  # those who are missing may go on, and number their events alike
             name = f"{name}@{min(members, default='')}"

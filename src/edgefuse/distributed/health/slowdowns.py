@@ -41,9 +41,11 @@ class LinkMeter:
             self._by_sender[sender].add(LinkTraffic(1, size, message.seconds, message.seconds))
 
     def take(self) -> dict[int, LinkTraffic]:
-        taken, self._by_sender = self._by_sender, defaultdict(LinkTraffic)
+        taken = self._by_sender
+        self._by_sender = defaultdict(LinkTraffic)
         for each in taken.values():
-            each.seconds, each.worst_seconds = round(each.seconds, 5), round(each.worst_seconds, 5)
+            each.seconds = round(each.seconds, 5)
+            each.worst_seconds = round(each.worst_seconds, 5)
         return taken
 
     def conditions_if_due(self) -> dict[str, Any] | None:
@@ -73,18 +75,22 @@ class _Window:
     links: dict[Ends, _LinkTimes] = field(default_factory=lambda: defaultdict(_LinkTimes))
 
 
+@dataclass
 class SlowdownDetector:
     """Keeps a few windows. Each holds a link's total and its worst message, so that a stall is not averaged away."""
 
-    def __init__(self, names: Sequence[str], members: Sequence[int], baseline: Measurement) -> None:
-        self._names, self._members, self._baseline = names, members, baseline
+    names: Sequence[str]
+    members: Sequence[int]
+    baseline: Measurement
+
+    def __post_init__(self) -> None:
         self._links = {
             ends: _LinkBaseline(
                 statistics.median(link["latency"]),
                 statistics.median(link["bandwidth"]),
                 thresholds.threshold_for(link["bandwidth"]),
             )
-            for ends, link in thresholds.links_of(baseline).items()
+            for ends, link in thresholds.links_of(self.baseline).items()
             if link["bandwidth"]
         }
         self._windows = deque[_Window](maxlen=_KEPT_WINDOWS)
@@ -97,14 +103,14 @@ class SlowdownDetector:
     def add(self, votes: Sequence[Vote], is_step: bool) -> list[Finding]:
         """Returns what looks wrong, if this call ends a window."""
         window = self._open
-        for number, vote in zip(self._members, votes, strict=True):
-            name = self._names[number]
+        for number, vote in zip(self.members, votes, strict=True):
+            name = self.names[number]
             if vote.conditions:
                 self.conditions[name] = vote.conditions
             if is_step:
                 window.fastest_step[name] = min(vote.compute_seconds, window.fastest_step.get(name, math.inf))
             for sender, traffic in vote.links.items():
-                self._add_traffic((self._names[sender], name), traffic)
+                self._add_traffic((self.names[sender], name), traffic)
         window.seconds += votes[0].wall_seconds
         if window.seconds < _WINDOW_SECONDS or not window.fastest_step:
             return []
@@ -148,7 +154,7 @@ class SlowdownDetector:
         found = []
         against_best = []  # each worker's slowdown against its own best, over its threshold
         for name in steps[-1]:
-            limit = thresholds.threshold_for(self._baseline["workers"].get(name, {}).get("seconds", ()))
+            limit = thresholds.threshold_for(self.baseline["workers"].get(name, {}).get("seconds", ()))
             own = [step[name] for step in steps]
             others = [statistics.median([s[n] for n in s if n != name] or [s[name]]) for s in steps]
             slow = sum(a > max(limit * b, b + _MIN_LOST_SECONDS) for a, b in zip(own, others, strict=True))

@@ -11,7 +11,9 @@ from edgefuse.distributed.health import measurements, store, thresholds
 from edgefuse.distributed.health.measurements import Measurement
 from edgefuse.distributed.membership.view import first_hops
 
-HEALTHY, FAULTY, NO_BASELINE = 0, 1, 3
+HEALTHY = 0
+FAULTY = 1
+NO_BASELINE = 3
 _SAMPLES = 15
 _TIMEOUT = 6.0
 

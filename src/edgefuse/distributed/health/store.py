@@ -20,7 +20,8 @@ _RECENT_RUNS = 20  # which are never thinned out
 
 def default_root() -> Path:
     """In the user's data folder, to which it first moves any baselines and logs that are in the cache."""
-    old, new = settings.cache_dir() / "health", settings.data_dir() / "health"
+    old = settings.cache_dir() / "health"
+    new = settings.data_dir() / "health"
     try:
         migration.move(old, new)
     except OSError as error:

@@ -17,7 +17,8 @@ from edgefuse.distributed.health.measurements import Measurement
 Ends = tuple[str, str]  # the names of a link's sender and receiver
 
 _SIGMAS = 5
-_MIN_FACTOR, _MAX_FACTOR = 2.0, 8.0
+_MIN_FACTOR = 2.0
+_MAX_FACTOR = 8.0
 _MIN_DELAY_SECONDS = 3e-3  # less added latency may be the scheduler's doing
 _MIN_TREND_POINTS = 4
 _MAX_FORECAST_SECONDS = 10 * 365 * 86400
@@ -52,7 +53,8 @@ def links_of(measurement: Measurement) -> dict[Ends, dict[str, Any]]:
 def _link_slowdown(link: dict[str, Any], base: dict[str, Any]) -> Slowdown:
     """The worse of bandwidth and latency. Noise only ever slows a sample, so the best one is used."""
     narrower = statistics.median(base["bandwidth"]) / max(link["bandwidth"])
-    usual, now = statistics.median(base["latency"]), min(link["latency"])
+    usual = statistics.median(base["latency"])
+    now = min(link["latency"])
     later = now / usual if now > usual + _MIN_DELAY_SECONDS else 0.0
     of_bandwidth = Slowdown(narrower, threshold_for(base["bandwidth"]))
     of_latency = Slowdown(later, threshold_for(base["latency"]))

@@ -3,18 +3,21 @@
 from collections import OrderedDict
 from typing import Any
 
+from torch import Tensor
+
 from edgefuse.core.formats import Format
-from edgefuse.distributed import state
+from edgefuse.distributed import errors, state
+from edgefuse.distributed.comm.messages import as_payload
 
 _MAX_BYTES = 64 << 20
 _FORMAT = Format("edgefuse result")
 
+Entry = float | Tensor | None  # a loss, the bytes of any other outcome, or None for one that cannot travel
+
 
 class History:
-    """An entry is a float, a packed result, or None for one that cannot travel."""
-
     def __init__(self) -> None:
-        self._entries = OrderedDict[int, float | str | None]()
+        self._entries = OrderedDict[int, Entry]()
         self._bytes = 0
 
     def add(self, call: int, outcome: dict[str, Any]) -> None:
@@ -22,14 +25,12 @@ class History:
         entry = outcome.get("result")
         if type(entry) is not float:
             try:
-                entry = (
-                    state.encoded(outcome, _FORMAT).decode("latin-1") if _keeps_its_types(outcome) else None
-                )
+                entry = as_payload(state.encoded(outcome, _FORMAT)) if _keeps_its_types(outcome) else None
             except TypeError:
                 entry = None
         self.put(call, entry)
 
-    def put(self, call: int, entry: float | str | None) -> None:
+    def put(self, call: int, entry: Entry) -> None:
         self._entries[call] = entry
         self._bytes += _size(entry)
         while self._bytes > _MAX_BYTES and len(self._entries) > 1:
@@ -39,19 +40,23 @@ class History:
         while self._entries and next(iter(self._entries)) < call:
             self._bytes -= _size(self._entries.popitem(last=False)[1])
 
-    def between(self, first: int, end: int) -> list[float | str] | None:
+    def between(self, first: int, end: int) -> list[Entry] | None:
         entries = [self._entries.get(call) for call in range(first, end)]
-        return None if None in entries or first > end else entries  # type: ignore[return-value]
+        return None if first > end or any(entry is None for entry in entries) else entries
 
-    def outcome(self, call: int) -> dict[str, Any]:
+    def replay(self, call: int) -> Any:
+        """Returns the call's result, or raises its error."""
         entry = self._entries[call]
-        return (
-            state.decoded(entry.encode("latin-1"), _FORMAT) if isinstance(entry, str) else {"result": entry}
-        )
+        if not isinstance(entry, Tensor):
+            return entry
+        outcome = state.decoded(entry, _FORMAT)
+        if "error" in outcome:
+            raise errors.rebuilt(*outcome["error"])
+        return outcome["result"]
 
 
-def _size(entry: float | str | None) -> int:
-    return 100 + (len(entry) if isinstance(entry, str) else 0)
+def _size(entry: Entry) -> int:
+    return 100 + (len(entry) if isinstance(entry, Tensor) else 0)
 
 
 def _keeps_its_types(value: object) -> bool:

@@ -32,6 +32,7 @@ from edgefuse.distributed.replica import Replica
 from edgefuse.distributed.tensor.row_sharding import ShardContext
 
 T = TypeVar("T")
+Call = Callable[[Callable[[], Any]], Any]  # runs a function on all workers, as `ProcessGroup.call` does
 
 _MAX_ATTEMPTS = 50
 _MAX_ANNOUNCED_EXCEPTIONS = 9
@@ -41,13 +42,17 @@ class ProcessGroup:
     def __init__(
         self, network: Network, pieces: Pieces, replica: Replica, monitor: Monitor, min_workers: int
     ) -> None:
-        self.network, self._pieces, self._replica, self.monitor = network, pieces, replica, monitor
+        self.network = network
+        self._pieces = pieces
+        self.replica = replica
+        self.monitor = monitor
         self.view = MembershipView(0, list(range(len(network.workers))))
         self.comm = Communicator(network, self.view.members, 0, self._check_wait)
         self.context = ShardContext(self.comm)
         self.votes: list[Vote] = []  # on the last call
         self.was_replayed = False  # whether the last call's result came from the history
         self.has_current_weights = True
+        self.is_closed = False
         self._auditor = Auditor()
         self._history = History()
         self._quorum = Quorum(network, min_workers)
@@ -64,9 +69,13 @@ class ProcessGroup:
         network.on_beat = lambda: self._quarantine.exit_if_abandoned(self.view, self._is_in_call)
 
     @property
+    def is_first(self) -> bool:
+        return self.network.number == self.view.first_worker and self.has_current_weights
+
+    @property
     def local_graph(self) -> LocalGraph:
         if self._local_graph is None:
-            device = next((each.device for each in self._replica.parameters()), torch.device("cpu"))
+            device = next((each.device for each in self.replica.parameters()), torch.device("cpu"))
             self._local_graph = LocalGraph(self._pieces, self.context, self.view.row_shares(), device)
         return self._local_graph
 
@@ -81,7 +90,9 @@ class ProcessGroup:
             for _ in range(_MAX_ATTEMPTS):
                 try:
                     self.was_replayed = self._catch_up()
-                    return self._replay() if self.was_replayed else self._attempt(work, seed_key, is_step)
+                    if self.was_replayed:
+                        return self._history.replay(self._call)
+                    return self._attempt(work, seed_key, is_step)
                 except PeerError as peer:
                     raise peer.error from None
                 except Retry as retry:
@@ -99,7 +110,7 @@ class ProcessGroup:
         self._attempt_started = time.monotonic()
         self._call_started = min(self._call_started, self._attempt_started)
         self.comm.is_open = True
-        self.monitor.step = self._replica.step
+        self.monitor.step = self.replica.step
         try:
             if reasons := self.monitor.review(self.comm):
                 raise Retry(reasons)
@@ -107,11 +118,11 @@ class ProcessGroup:
             self.comm.scans_for_nan = self.view.nan_search is not None and self.view.call == self._call
             self.comm.waited_seconds = 0.0
             started = time.monotonic()
-            with self._replica.attempt(seed_key), watch.auditing(self._auditor):
+            with self.replica.attempt(seed_key), watch.auditing(self._auditor):
                 result = work()
-                self._vote(time.monotonic() - started, is_step and not self._replica.is_finite(result))
+                self._vote(time.monotonic() - started, is_step and not self.replica.is_finite(result))
         except BaseException as error:
-            self.context.roll_back()
+            self.context.evict()
             if isinstance(error, WrongResult):
                 raise Retry([Reason(Fault.WRONG_RESULTS, (self.network.number,), error.evidence)]) from None
             if isinstance(error, PeerError):
@@ -126,14 +137,14 @@ class ProcessGroup:
         return result
 
     def _vote(self, seconds: float, has_nan: bool) -> None:
-        comm, view = self.comm, self.view
+        comm = self.comm
         own = Vote(
             compute_seconds=seconds - comm.waited_seconds,
             wall_seconds=seconds,
             time=time.time(),
             peak_bytes=memory.peak(),
             sent_bytes=comm.sent_bytes,
-            weights=self._replica.norm_and_sum() if self._call > 1 else [0.0],
+            weights=self.replica.norm_and_sum() if self._call > 1 else [0.0],
             first_nan=(comm.first_nan or math.inf) if has_nan else None,
             plain_digest=self.context.plain_hash.hexdigest(),
             plain_sums=self.context.plain_sums,
@@ -142,9 +153,9 @@ class ProcessGroup:
             rejoin_requests=self._rejoin_requests() if comm.rank == 0 else {},
         )
         self.votes = comm.all_gather_record(own, "vote")
-        search = view.nan_search if view.call == self._call else None
-        accepts_nan = self._replica.is_diverged or (search is not None and search.is_from_model)
-        if reasons := objections(self.votes, comm.members, view.replayers, accepts_nan):
+        search = self.view.nan_search if self.view.call == self._call else None
+        accepts_nan = self.replica.is_diverged or (search is not None and search.is_from_model)
+        if reasons := objections(self.votes, comm.members, self.view.replayers, accepts_nan):
             raise Retry(reasons)
 
     def _rejoin_requests(self) -> dict[int, RejoinRequest]:
@@ -168,7 +179,7 @@ class ProcessGroup:
         if self.view.epoch and self.view.call == self._call:
             self.monitor.log_resumed(time.monotonic() - self._call_started)
         if is_step:
-            self._replica.is_diverged = any(vote.first_nan for vote in self.votes)
+            self.replica.is_diverged = any(vote.first_nan for vote in self.votes)
         self._call_started = math.inf
         self.monitor.observe(self._call, self.votes, is_step)
 
@@ -213,7 +224,8 @@ class ProcessGroup:
             view = self._quarantine.serve(view, self._call)
 
     def _install(self, view: MembershipView) -> None:
-        old, self.view = self.view, view
+        old = self.view
+        self.view = view
         network = self.network
         is_member = network.number in view.members
         self._is_transfer_due = True
@@ -226,7 +238,7 @@ class ProcessGroup:
             self.comm.regroup(view.members, view.epoch)
         # A worker that missed a call lacks what the others cached in it, so then all start afresh too.
         if old.members != view.members or old.row_shares() != view.row_shares() or view.lagging:
-            self._replica.forget_shards()
+            self.replica.forget_shards()
             self.context.end()
             self.context = ShardContext(self.comm, math.gcd(self.context.slices, len(view.members)))
             self._local_graph = None
@@ -247,9 +259,3 @@ class ProcessGroup:
         assert self.has_current_weights
         self.comm.begin(self._call)
         return False
-
-    def _replay(self) -> Any:
-        outcome = self._history.outcome(self._call)
-        if "error" in outcome:
-            raise errors.rebuilt(*outcome["error"])
-        return outcome["result"]

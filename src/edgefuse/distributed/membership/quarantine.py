@@ -4,12 +4,11 @@
 """
 
 import os
-import sys
 import time
 
 from edgefuse.distributed.comm.heartbeat import Exit
 from edgefuse.distributed.comm.network import Network
-from edgefuse.distributed.errors import Stopped
+from edgefuse.distributed.errors import Stopped, say
 from edgefuse.distributed.faults import RejoinRequest
 from edgefuse.distributed.health import known_answer
 from edgefuse.distributed.membership.quorum import MINORITY_WAIT_IN_TIMEOUTS, Quorum
@@ -21,7 +20,8 @@ _MAX_ABANDONED_HEARTBEATS = 20
 
 class Quarantine:
     def __init__(self, network: Network, quorum: Quorum) -> None:
-        self._network, self._quorum = network, quorum
+        self._network = network
+        self._quorum = quorum
         self._abandoned_heartbeats = 0
 
     def serve(self, view: MembershipView, call: int) -> MembershipView:
@@ -63,5 +63,4 @@ class Quarantine:
             os._exit(0)
 
     def _announce_exit(self) -> None:
-        name = self._network.name
-        sys.stderr.write(f"edgefuse: {name} ends in quarantine; the others have finished the job\n")
+        say(f"{self._network.name} ends in quarantine; the others have finished the job")

@@ -26,7 +26,8 @@ def _has_asked(beat: Heartbeat, view: MembershipView) -> bool:
 
 class Quorum:
     def __init__(self, network: Network, min_workers: int) -> None:
-        self._network, self._min_workers = network, min_workers
+        self._network = network
+        self._min_workers = min_workers
         self.longest_call_seconds = 0.0
         self._last_progress: dict[int, tuple[object, float]] = {}  # each worker's position, and since when
         self._silent_since: dict[object, float] = {}  # by worker or link, while a view is being agreed

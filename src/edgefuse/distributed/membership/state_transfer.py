@@ -3,8 +3,8 @@
 The view change chooses the worker that sends these, and `ProcessGroup` runs the transfer before its next call.
 """
 
-import json
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -50,42 +50,40 @@ def choose_source(
     view.replayers += [number for number in view.lagging if number not in view.replayers]
 
 
+@dataclass
 class StateTransfer:
-    def __init__(self, comm: Communicator, replica: Replica, history: History) -> None:
-        self._comm, self._replica, self._history = comm, replica, history
-        self._received: dict[int, bytes] = {}  # at most one state, by the call that it is for
+    comm: Communicator
+    replica: Replica
+    history: History
+    _received: dict[int, State] = field(default_factory=dict)  # at most one, by the call that it is for
 
     def run(self, view: MembershipView, extras: dict[str, Any]) -> None:
         """A collective of the view's members. `extras` travel with the source's state. Raises Retry."""
-        comm, number = self._comm, self._comm.network.number
+        comm = self.comm
+        number = comm.network.number
         comm.begin(0)
-        parts: list[Tensor | None] = [None] * comm.size
-        if number == view.state_source:
-            for lagging in view.lagging:
-                parts[comm.members.index(lagging)] = self._payload_for(lagging, view, extras)
+        receivers = view.lagging if number == view.state_source else {}
+        parts = [self._payload_for(n, view, extras) if n in receivers else None for n in comm.members]
         expected = [number in view.lagging and member == view.state_source for member in comm.members]
         arrived = comm.post("state", parts, as_payload(b""), expected).wait()
         if any(expected):
-            results, text = json.loads(arrived[expected.index(True)].numpy().tobytes())
-            for call, entry in enumerate(results, view.lagging[number]):
-                self._history.put(call, entry)
-            self._received = {view.call: text.encode("latin-1")}
-            # The script may read the weights while it replays the calls.
-            self._replica.adopt_weights(decoded(self._received[view.call], CHECKPOINT))
+            state = decoded(arrived[expected.index(True)], CHECKPOINT)
+            for call, entry in enumerate(state.pop("results"), view.lagging[number]):
+                self.history.put(call, entry)
+            self._received = {view.call: state}
+            self.replica.adopt_weights(state)  # the script may read them while it replays the calls
 
     def _payload_for(self, lagging: int, view: MembershipView, extras: dict[str, Any]) -> Tensor:
-        results = self._history.between(view.lagging[lagging], view.call)
+        results = self.history.between(view.lagging[lagging], view.call)
         if results is None:
             evidence = {"why": "they are too large, or not plain data"}
             raise Retry([Reason(Fault.MISSED_RESULTS, (lagging,), evidence)])
-        state = self._replica.state() | extras | {"is_diverged": self._replica.is_diverged}
-        return as_payload(json.dumps([results, encoded(state, CHECKPOINT).decode("latin-1")]).encode())
+        state = self.replica.state() | extras | {"is_diverged": self.replica.is_diverged, "results": results}
+        return as_payload(encoded(state, CHECKPOINT))
 
     def adopt(self, call: int) -> State | None:
         """If a state was received for this call, gives it to the replica and returns it."""
-        if call not in self._received:
-            return None
-        state = decoded(self._received.pop(call), CHECKPOINT)
-        self._replica.adopt(state)
-        self._replica.is_diverged = state["is_diverged"]
+        if state := self._received.pop(call, None):
+            self.replica.adopt(state)
+            self.replica.is_diverged = state["is_diverged"]
         return state

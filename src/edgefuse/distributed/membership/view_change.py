@@ -14,7 +14,7 @@ from edgefuse.distributed.faults import (
     Fault,
     FaultEvent,
     Location,
-    Reason,
+    RejoinRequest,
     Verdict,
     is_link,
     location_of,
@@ -58,7 +58,10 @@ def next_view(
     change.check_links()
     reasons = [reason for request in change.requests.values() for reason in request.reasons]
     for reason in {(each.fault, each.location): each for each in reasons}.values():
-        change.handle(reason)
+        if reason.fault is None:
+            change.readmit(reason.location, reason.evidence, reason.rejoin)
+        else:
+            change.handle(reason.fault, reason.location, reason.evidence)
     change.drop_unreachable()
     change.new.handled_errors |= {number: beat.link_errors for number, beat in present.items()}
     choose_source(change.new, change.requests, change.untrusted, min_workers)
@@ -67,7 +70,9 @@ def next_view(
 
 class _ViewChange:
     def __init__(self, old: MembershipView, present: Mapping[int, Heartbeat], timeout: float) -> None:
-        self._old, self._present, self._timeout = old, present, timeout
+        self._old = old
+        self._present = present
+        self._timeout = timeout
         self.requests = {number: beat.view_request for number, beat in present.items() if beat.view_request}
         self.untrusted: set[int] = set()  # members whose weights are wrong
         self.new = new = copy.deepcopy(old)
@@ -92,12 +97,12 @@ class _ViewChange:
 
     def _add_strike(self, fault: Fault, at: Location, evidence: dict[str, Any]) -> bool:
         """Returns whether the fault is now permanent."""
-        strikes, call = self.new.strikes, self.new.call
-        earlier = [each for each in strikes.pop((fault, at), []) if each > call - _STRIKE_WINDOW_CALLS]
+        call = self.new.call
+        earlier = [n for n in self.new.strikes.pop((fault, at), []) if n > call - _STRIKE_WINDOW_CALLS]
         evidence["strikes"] = len(earlier) + 1
         if call in earlier or len(earlier) + 1 >= _MAX_STRIKES:
             return True
-        strikes[fault, at] = [*earlier, call]
+        self.new.strikes[fault, at] = [*earlier, call]
         self._log(FaultEvent(fault, at, Verdict.TRANSIENT, Action.RETRIED, evidence))
         return False
 
@@ -133,13 +138,9 @@ class _ViewChange:
             if is_in_use and (evidence.get("down") or self._add_strike(fault, link, evidence)):
                 self._start_probation(fault, link, Action.RELAYED, evidence)
 
-    def handle(self, reason: Reason) -> None:
+    def handle(self, fault: Fault, at: Location, evidence: dict[str, Any]) -> None:
         new = self.new
-        fault, at, evidence = reason.fault, reason.location, reason.evidence
-        if fault is None:
-            if at in new.probations and new.offences[at] == self._old.offences.get(at):
-                self._readmit(reason)
-        elif fault is Fault.NAN:
+        if fault is Fault.NAN:
             self._search_for_nan(evidence["origins"])
         elif not set(at) <= set(new.members):
             return
@@ -158,25 +159,28 @@ class _ViewChange:
             if self._add_strike(fault, at, evidence):
                 self.quarantine(fault, at[0], evidence)
 
-    def _readmit(self, reason: Reason) -> None:
-        new, at = self.new, reason.location
+    def readmit(self, at: Location, evidence: dict[str, Any], rejoin: RejoinRequest | None) -> None:
+        new = self.new
+        if at not in new.probations or new.offences[at] != self._old.offences.get(at):
+            return
         fault = new.probations.pop(at).fault
         if not is_link(at):
             new.shares.pop(at[0], None)
-        if reason.rejoin:
+        if rejoin:
             (number,) = at
             new.members.append(number)
-            new.lagging[number] = reason.rejoin.call
-            new.handled_errors[number] = reason.rejoin.link_errors
+            new.lagging[number] = rejoin.call
+            new.handled_errors[number] = rejoin.link_errors
             # Its links get a new trial with it.
             new.probations = {other: each for other, each in new.probations.items() if number not in other}
             if all(is_link(other) or other[0] in new.members for other in new.probations):
                 new.half = ""  # the job is whole again
-        self._log(FaultEvent(fault, at, Verdict.RECOVERED, Action.READMITTED, reason.evidence))
+        self._log(FaultEvent(fault, at, Verdict.RECOVERED, Action.READMITTED, evidence))
 
     def _search_for_nan(self, origins: list[int]) -> None:
         """Retries, and then retries with the rows on other workers. A NaN that stays with a worker is its fault."""
-        new, search = self.new, self.new.nan_search
+        new = self.new
+        search = self.new.nan_search
         if search is None:
             new.nan_search = NanSearch()
             self._log(FaultEvent(Fault.NAN, (), Verdict.TRANSIENT, Action.RETRIED, {}))

@@ -1,56 +1,47 @@
 """Decides when a job's checkpoints are written, and by which workers. `Job` tells it where the script is."""
 
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from edgefuse.distributed.errors import Stopped, warn
-from edgefuse.distributed.membership.process_group import ProcessGroup
+from edgefuse.distributed.membership.process_group import Call, ProcessGroup
 from edgefuse.distributed.recovery import signals
 from edgefuse.distributed.recovery.checkpoints import CheckpointFolder, State
 from edgefuse.distributed.recovery.identity import Identity, used_optimisers
 from edgefuse.distributed.recovery.outside_masks import OutsideMasks
 from edgefuse.distributed.recovery.snapshots import Snapshots
-from edgefuse.distributed.replica import Replica
-
-Call = Callable[[Callable[[], Any]], Any]  # runs a function on all workers
 
 
+@dataclass
 class Checkpointer:
-    def __init__(
-        self,
-        group: ProcessGroup,
-        replica: Replica,
-        folder: CheckpointFolder | None,
-        every: int,
-        identity: Identity,
-        masks: OutsideMasks,
-        claim: ExitStack,
-    ) -> None:
-        """`claim` holds the folder's lock. A job that trains nothing has no `folder`."""
-        self._group, self._replica, self.masks = group, replica, masks
-        self.folder, self._every, self._claim = folder, every, claim
-        self._identity = asdict(identity)
+    group: ProcessGroup
+    folder: CheckpointFolder | None  # None for a job that trains nothing
+    every: int
+    identity: Identity
+    masks: OutsideMasks
+    claim: ExitStack  # holds the folder's lock
+
+    def __post_init__(self) -> None:
+        replica = self._replica = self.group.replica
         self._process = os.getpid()
-        self.snapshots = Snapshots(replica, watches_script=folder is not None)
+        self.snapshots = Snapshots(replica, watches_script=self.folder is not None)
         self._is_closed = False
         # The first two decide when all workers save together, so they are the same on all.
         self._last_attempt = replica.step
         self._was_saved_midway = False
-        self._on_disk = (replica.step, masks.stored())  # as far as this worker knows
+        self._on_disk = (replica.step, self.masks.stored())  # as far as this worker knows
         self._take_snapshot()
         if replica.optimiser:
             used_optimisers.add(replica.optimiser)
-        if folder:
-            claim.enter_context(signals.listening(self.save_alone, lambda: self.snapshots.has_stepped))
+        if self.folder:
+            self.claim.enter_context(signals.listening(self.save_alone, lambda: self.snapshots.has_stepped))
 
     def _take_snapshot(self) -> None:
-        may_have_to_save = self.folder or (self._group.network.links and self._replica.optimiser)
+        may_have_to_save = self.folder or (self.group.network.links and self._replica.optimiser)
         if may_have_to_save:
-            self.snapshots.start_iteration(self._group.has_current_weights)
+            self.snapshots.start_iteration(self.group.has_current_weights)
 
     def start_iteration(self, call: Call, is_last: bool = False) -> None:
         """Between two iterations, on all workers. A checkpoint that cannot be written is only warned of."""
@@ -58,7 +49,7 @@ class Checkpointer:
         signals.exit_if_signalled()
         step = self._replica.step
         last = self._last_attempt
-        is_due = step != last if is_last else step // self._every > last // self._every
+        is_due = step != last if is_last else step // self.every > last // self.every
         if self.folder and (is_due or self._was_saved_midway):
             try:
                 self._save_together(call)
@@ -75,13 +66,13 @@ class Checkpointer:
 
     def _save_together(self, call: Call) -> Path:
         """A collective, in which one worker on each machine writes."""
-        folder, group = self.folder, self._group
+        folder = self.folder
         assert folder is not None
 
         def write() -> str:
             state = self._replica.state()
-            name = folder.name_for(state, group.view.half)
-            if group.network.is_first_here(group.view.members):
+            name = folder.name_for(state, self.group.view.half)
+            if self.group.network.is_first_here(self.group.view.members):
                 folder.write(name, self._labelled(state))
             return str(name)
 
@@ -104,7 +95,7 @@ class Checkpointer:
 
     def save_at_stop(self) -> str:
         """Saves even if the job has no folder. Returns a sentence on the outcome."""
-        fallback = Path(f"edgefuse-{int(self._group.monitor.baseline['time'])}").absolute()
+        fallback = Path(f"edgefuse-{int(self.group.monitor.baseline['time'])}").absolute()
         folder = self.folder or CheckpointFolder(fallback, self._replica.is_finite_state)
         try:
             step = self._save_newest(folder)
@@ -116,14 +107,14 @@ class Checkpointer:
 
     def _save_newest(self, folder: CheckpointFolder) -> int | None:
         """The step that a restart resumes from, or None if this worker has nothing to offer. Raises OSError."""
-        state = self.snapshots.newest() if self._group.has_current_weights else None
+        state = self.snapshots.newest() if self.group.has_current_weights else None
         if state is None:
             return None
         step = state["step"]
         masks = self.masks.stored()
         saved_step, saved_masks = self._on_disk
         is_amended = step == saved_step and (masks != saved_masks or self._was_saved_midway)
-        name = folder.name_for(state, self._group.view.half)
+        name = folder.name_for(state, self.group.view.half)
         if is_amended or (step > saved_step and not folder.has_new(name)):
             folder.write(name, self._labelled(state))
         if step >= saved_step:
@@ -132,12 +123,12 @@ class Checkpointer:
 
     def close(self) -> None:
         """Saves what is unsaved, and frees the folder."""
-        with self._claim:
+        with self.claim:
             self.save_alone()
             self._is_closed = True
 
     def _labelled(self, state: State) -> State:
-        return state | {"identity": self._identity, "outside masks": self.masks.stored()}
+        return state | {"identity": asdict(self.identity), "outside masks": self.masks.stored()}
 
     def _warn_of(self, error: OSError, outcome: str) -> None:
         warn(

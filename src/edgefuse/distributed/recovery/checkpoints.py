@@ -26,8 +26,8 @@ class Name:
     half: str = ""  # of a job that has split
 
     def __str__(self) -> str:
-        prefix, suffix = "" if self.is_finite else "nonfinite-", f".{self.half}" if self.half else ""
-        return f"{prefix}step-{self.step:08}{suffix}.safetensors"
+        half = f".{self.half}" if self.half else ""
+        return f"{'' if self.is_finite else 'nonfinite-'}step-{self.step:08}{half}.safetensors"
 
 
 @dataclass
@@ -41,18 +41,18 @@ class Found:
     damaged: list[str] = field(default_factory=list)  # why each newer one was refused
 
 
+@dataclass
 class CheckpointFolder:
-    def __init__(self, path: Path, is_finite: Callable[[State], bool]) -> None:
-        self.path, self._is_finite = path, is_finite
-        self._inherited: set[Name] = set()  # what earlier jobs left
-        self._unusable: set[Name] = set()  # what proved damaged, or not finite despite its name
+    path: Path
+    is_finite: Callable[[State], bool]
+    _inherited: set[Name] = field(default_factory=set)  # what earlier jobs left
+    _unusable: set[Name] = field(default_factory=set)  # what proved damaged, or not finite despite its name
 
     def _newest_first(self) -> list[tuple[Name, Path]]:
-        paths = self.path.iterdir() if self.path.is_dir() else ()
-        matches = ((_NAME.fullmatch(path.name), path) for path in paths)
-        found = [
-            (Name(int(match[2]), not match[1], match[3] or ""), path) for match, path in matches if match
-        ]
+        found = []
+        for path in self.path.iterdir() if self.path.is_dir() else ():
+            if match := _NAME.fullmatch(path.name):
+                found.append((Name(int(match[2]), not match[1], match[3] or ""), path))
         return sorted(found, reverse=True)
 
     def best(self) -> Found:
@@ -73,7 +73,7 @@ class CheckpointFolder:
                 self._unusable.add(name)
                 warn(f"refusing the checkpoint {found.damaged[-1]}")
                 continue
-            if self._is_finite(training):
+            if self.is_finite(training):
                 if found.step >= 0:
                     warn(f"passing over the checkpoint {found.path}, which holds NaN or infinity")
                 return Found(training["step"], True, str(path), content, found.damaged)
@@ -84,7 +84,7 @@ class CheckpointFolder:
         return found
 
     def name_for(self, training: State, half: str) -> Name:
-        return Name(training["step"], self._is_finite(training), half)
+        return Name(training["step"], self.is_finite(training), half)
 
     def has_new(self, name: Name) -> bool:
         """Whether one of this job's workers has written it."""

@@ -21,8 +21,10 @@ class OutsideMasks:
         refusal: Callable[[str], Exception] = ValueError,
     ) -> None:
         """The first two are what `stored` gave. `refusal` makes the error for a difference."""
-        self._stored_of_steps, self._stored_of_evaluations = set(of_steps), set(of_evaluations)
-        self._of_steps, self._of_evaluations = set[str](), set(of_evaluations)
+        self._stored_of_steps = set(of_steps)
+        self._stored_of_evaluations = set(of_evaluations)
+        self._of_steps = set[str]()
+        self._of_evaluations = set(of_evaluations)
         self._refusal = refusal
         self._steps = 0
         self._is_past_loop = False  # a later loop is a new phase of training, which may have other masks

@@ -18,7 +18,8 @@ from edgefuse.distributed.replica import Replica
 class Snapshots:
     def __init__(self, replica: Replica, watches_script: bool) -> None:
         """Without `watches_script`, only the top of an iteration is ever offered."""
-        self._replica, self._watches_script = replica, watches_script
+        self._replica = replica
+        self._watches_script = watches_script
         self._top: State | None = None
         self._adoptions = replica.adoptions
         self._after_step: dict[str, object] = {}  # the digests as the step left them
@@ -48,7 +49,8 @@ class Snapshots:
 
     def discard(self) -> None:
         """For weights that may be corrupt."""
-        self._top, self._after_step = None, {}
+        self._top = None
+        self._after_step = {}
 
     def newest(self) -> State | None:
         if self._adoptions != self._replica.adoptions:  # this worker's state was wrong, and was replaced

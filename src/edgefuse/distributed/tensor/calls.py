@@ -50,6 +50,10 @@ class Call:
             return self.args[position]
         return next((self.kwargs[name] for name in names.split() if name in self.kwargs), default)
 
+    def dims(self, position: int, default: int | None = None) -> list[int]:
+        """The dimensions of `x` that the argument at this position names."""
+        return dimensions(self.given(position, "dim axis", default), self.x.dim())
+
     def tensors(self) -> list[Tensor]:
         return tensors_in((self.args, self.kwargs))
 

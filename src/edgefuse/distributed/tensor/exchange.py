@@ -5,8 +5,9 @@ The workers' objectives add up to the model's. So the gradient of a copy goes ba
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +17,21 @@ from torch.autograd.function import once_differentiable
 from edgefuse.backends.cpu import rows
 from edgefuse.distributed.comm.communicator import Communicator, Pending
 from edgefuse.frontend.lazy.entry import to_plain
+
+Map = Callable[[Tensor], Tensor]
+
+
+class LinearMap(torch.autograd.Function):
+    """A function that autograd cannot see into, whose backward is its `transpose`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, function: Map, transpose: Map) -> Tensor:
+        ctx.transpose = transpose
+        return function(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transpose(gradient), None, None
 
 
 @dataclass(frozen=True)
@@ -32,7 +48,7 @@ class FeatureSplit:
 UNSPLIT = FeatureSplit()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Exchange:
     """Which of our `rows` each rank needs (all of them, for None), and how many of its own it sends us."""
 
@@ -52,38 +68,43 @@ class Exchange:
         What is computed between the two hides the transfer, in backward too.
         """
         transfer = _Transfer(self, split, tuple(x.shape[1:]))
-        handle = _Send.apply(to_plain(x), transfer)  # an empty tensor that orders the two halves in backward
-        return lambda: _Receive.apply(handle, transfer)
+        handle = _half(to_plain(x), transfer.send_rows, transfer.receive_copies)
+        return lambda: _half(handle, transfer.receive_rows, transfer.send_copies)
 
     def pull(self, x: Tensor, split: FeatureSplit = UNSPLIT) -> Tensor:
         return self.start(x, split)()
 
     def push(self, copies: Tensor, row_shape: Sequence[int], split: FeatureSplit = UNSPLIT) -> Tensor:
         """The transpose of `pull`: for each of our rows, the sum of its copies."""
-        return _Push.apply(copies, _Transfer(self, split, tuple(row_shape)))
+        transfer = _Transfer(self, split, tuple(row_shape))
+        handle = _half(copies, transfer.send_copies, transfer.receive_rows)
+        return _half(handle, transfer.receive_copies, transfer.send_rows)
+
+
+def _half(x: Tensor, function: Map, transpose: Map) -> Tensor:
+    backward = once_differentiable(lambda _, gradient: transpose(to_plain(gradient)))
+    return LinearMap.apply(x, function, functools.partial(backward, None))
 
 
 @dataclass
 class _Transfer:
+    """A send returns an empty tensor, which the receive takes. That orders the two halves in backward."""
+
     exchange: Exchange
     split: FeatureSplit
     row_shape: tuple[int, ...]
-    pending: Pending | None = None
+    pending: list[Pending] = field(default_factory=list)  # at most one, which holds the rows in flight
 
-    def send_rows(self, x: Tensor) -> None:
+    def send_rows(self, x: Tensor) -> Tensor:
         exchange = self.exchange
         parts: list[Tensor | None] = []
         for rank, (index, count) in enumerate(zip(exchange.sent, exchange.sent_counts, strict=True)):
             parts.append(rows.take(self.split.of(x.detach(), rank), index) if count else None)
-        self.pending = exchange.comm.post(exchange.label, parts, x, list(map(bool, exchange.counts)))
+        self.pending = [exchange.comm.post(exchange.label, parts, x, list(map(bool, exchange.counts)))]
+        return x.new_empty(0)
 
-    def _arrived(self) -> list[Tensor]:
-        pending, self.pending = self.pending, None
-        assert pending is not None
-        return pending.wait()
-
-    def receive_rows(self) -> Tensor:
-        parts = self._arrived()
+    def receive_rows(self, _: Tensor) -> Tensor:
+        parts = self.pending.pop().wait()
         exchange = self.exchange
         shape = self.split.of(torch.empty((0, *self.row_shape), device="meta"), exchange.comm.rank).shape[1:]
         if sum(map(bool, exchange.counts)) == 1:
@@ -93,14 +114,15 @@ class _Transfer:
             into.copy_(parts.pop(0).view(into.shape))
         return out
 
-    def send_copies(self, copies: Tensor) -> None:
+    def send_copies(self, copies: Tensor) -> Tensor:
         exchange = self.exchange
         parts = [part if len(part) else None for part in copies.detach().split(list(exchange.counts))]
         expected = list(map(bool, exchange.sent_counts))
-        self.pending = exchange.comm.post(exchange.label, parts, copies, expected)
+        self.pending = [exchange.comm.post(exchange.label, parts, copies, expected)]
+        return copies.new_empty(0)
 
-    def receive_copies(self) -> Tensor:
-        parts = self._arrived()
+    def receive_copies(self, _: Tensor) -> Tensor:
+        parts = self.pending.pop().wait()
         exchange = self.exchange
         total = rows.empty((exchange.rows, *self.row_shape), parts[0]).zero_()
         for rank, (index, count) in enumerate(zip(exchange.sent, exchange.sent_counts, strict=True)):
@@ -110,57 +132,7 @@ class _Transfer:
         return total
 
 
-class _Send(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, transfer: _Transfer) -> Tensor:
-        ctx.transfer = transfer
-        transfer.send_rows(x)
-        return x.new_empty(0)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.transfer.receive_copies(), None
-
-
-class _Receive(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, _: Tensor, transfer: _Transfer) -> Tensor:
-        ctx.transfer = transfer
-        return transfer.receive_rows()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        ctx.transfer.send_copies(to_plain(gradient))
-        return gradient.new_empty(0), None
-
-
-class _Push(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, copies: Tensor, transfer: _Transfer) -> Tensor:
-        ctx.transfer = transfer
-        transfer.send_copies(copies)
-        return transfer.receive_copies()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        ctx.transfer.send_rows(to_plain(gradient))
-        return ctx.transfer.receive_rows(), None
-
-
-class _AllReduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, comm: Communicator) -> Tensor:
-        ctx.comm = comm
-        return comm.all_reduce(part).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AllReduce.apply(gradient, ctx.comm), None
-
-
 def all_reduce(comm: Communicator, part: Tensor) -> Tensor:
     """The sum of the workers' parts, on all of them."""
-    return _AllReduce.apply(to_plain(part), comm)
+    transpose = functools.partial(all_reduce, comm)
+    return LinearMap.apply(to_plain(part), lambda own: comm.all_reduce(own).detach(), transpose)

@@ -30,7 +30,8 @@ class FactoryMode(TorchFunctionMode):
             views.check(self._context)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        function, kwargs = original(function), kwargs or {}
+        function = original(function)
+        kwargs = kwargs or {}
         if self._context.slices_taken:
             views.check(self._context, getattr(function, "__name__", ""), args)
         if function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], Sharded):
@@ -47,14 +48,14 @@ def _filled(
     context: ShardContext, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]
 ) -> Tensor:
     at = int(bool(args) and isinstance(args[0], Tensor))
-    before, rest = args[:at], args[at:]
+    rest = args[at:]
     if not rest or kwargs.keys() & {"out", "requires_grad", "layout"} or str(kwargs.get("device")) == "meta":
         return function(*args, **kwargs)
     shape, after = (rest[0], rest[1:]) if isinstance(rest[0], tuple | list) else (rest, ())
     sharding = context.guess(shape[0]) if shape and isinstance(shape[0], int) else None
     if sharding is None:
         return function(*args, **kwargs)
-    local = function(*before, (sharding.rows, *shape[1:]), *after, **kwargs)
+    local = function(*args[:at], (sharding.rows, *shape[1:]), *after, **kwargs)
     facts = (sharding.name, shape, after, local.dtype)
     return Sharded(local, sharding).with_static_key(rules.static_key_for(function.__name__, facts, kwargs))
 

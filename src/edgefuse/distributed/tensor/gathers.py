@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.distributed.tensor import placement, views
-from edgefuse.distributed.tensor.calls import Call, dimensions, rule
+from edgefuse.distributed.tensor.calls import Call, rule
 from edgefuse.distributed.tensor.placement import distribute, from_local, full_tensor, local_rows
 from edgefuse.distributed.tensor.row_sharding import Sharding, name_of
 from edgefuse.distributed.tensor.shapes import along
@@ -77,7 +77,7 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @rule("index_select")
 def _index_select(call: Call) -> Tensor:
-    (dim,) = dimensions(call.given(1, "dim"), call.x.dim())
+    (dim,) = call.dims(1)
     index = call.given(2, "index")
     return take(call.x, dim, index if index.dim() == 1 else index.view(-1))
 
@@ -115,27 +115,29 @@ def is_everything(entry: Any, size: int) -> bool:
     return isinstance(entry, slice) and entry.indices(size) == (0, size, 1)
 
 
-def _has_negatives(index: Sharded) -> bool:
-    return index.fact("negatives", lambda: bool(index.min() < 0))
+def _has_negatives(entry: Any) -> bool:
+    is_index = isinstance(entry, Sharded) and entry.dtype in (torch.int32, torch.int64)
+    return is_index and entry.fact("negatives", lambda: bool(entry.min() < 0))
 
 
 @rule("getitem")
 def _getitem(call: Call) -> Tensor:
-    x, index = call.x, entries(*call.args)
+    x = call.x
+    index = entries(*call.args)
     chosen = [at for at, entry in enumerate(index) if isinstance(entry, Tensor)]
     if any(isinstance(entry, bool) for entry in index) or len(chosen) > 2:
         call.refuse()
-    for at in chosen:
-        entry, size = index[at], x.shape[sum(map(covered, index[:at]))]
-        if isinstance(entry, Sharded) and entry.dtype in (torch.int32, torch.int64) and _has_negatives(entry):
-            index[at] = torch.where(entry < 0, entry + size, entry)
+    for at, entry in enumerate(index):
+        if _has_negatives(entry):
+            index[at] = torch.where(entry < 0, entry + x.shape[sum(map(covered, index[:at]))], entry)
     if len(chosen) == 2:
         is_pairs = chosen == [0, 1] and x.dim() == 2 and index[0].dim() == index[1].dim() == 1
         if not is_pairs or index[1].dtype == torch.bool:
             call.refuse()
         return x[index[0]].gather(1, index[1].remainder(x.shape[1]).unsqueeze(1)).squeeze(1)
     # First the ints and slices, in a view; then the one index that copies.
-    basic, later = [], []
+    basic = []
+    later = []
     dim = result_dim = axis = 0
     for entry in index:
         is_rows = isinstance(x, Sharded) and entry is not None and dim <= x.axis < dim + covered(entry)
@@ -178,7 +180,7 @@ def _nonzero(call: Call) -> Any:
 def _gather(call: Call) -> Tensor:
     dim_at, index_at = (1, 2) if call.stem == "gather" else (2, 1)
     index = call.given(index_at, "index indices")
-    (dim,) = dimensions(call.given(dim_at, "dim"), call.x.dim())
+    (dim,) = call.dims(dim_at)
     if dim != call.primary().axis:
         return along(call, [dim])
     if index.shape[:dim] + index.shape[dim + 1 :] != call.x.shape[:dim] + call.x.shape[dim + 1 :]:

@@ -34,7 +34,7 @@ class Overlap(enum.Enum):
     INTERIOR_ROWS = enum.auto()  # those with no source in the halo
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Subgraph:
     topology: Topology
     edges: Callable[[], Tensor] | None  # which of the layout's edges it has, if not all
@@ -44,7 +44,8 @@ class Layout:
     """The edges of one part, numbered for one worker."""
 
     def __init__(self, graph: ShardedGraph, slices: int) -> None:
-        self._graph, self._slices = graph, slices
+        self._graph = graph
+        self._slices = slices
         # These bring together the rows of the workers that share a part.
         self.pooling = {domain: self._pooling(sharding) for domain, sharding in graph.shardings.items()}
         sources = self._pooled(Domain.SOURCE)
@@ -74,14 +75,14 @@ class Layout:
     def subgraphs(self, overlap: Overlap) -> list[Subgraph]:
         """All the edges, or those that need no halo row and then the rest."""
 
-        def build() -> tuple[Layout, list[Subgraph]]:
+        def build() -> list[Subgraph]:
             subgraphs = self._split(overlap)
             for subgraph in subgraphs:
                 subgraph.topology.rows()
             memory.trim()  # a part's temporaries are too small for the allocator to return them by itself
-            return self, subgraphs
+            return subgraphs
 
-        return self._graph.context.once(("subgraphs", id(self), overlap), build, per_mesh=True)[1]
+        return self._graph.context.once(("subgraphs", self, overlap), build, per_mesh=True)
 
     def _split(self, overlap: Overlap) -> list[Subgraph]:
         sources, targets, rows = self._numbered()
@@ -127,7 +128,9 @@ class ShardedGraph:
             self._kept = self._ends[Domain.SOURCE] != self._ends[Domain.TARGET]
             edges = joined([edges.subset(f"no loops {self.name}", self._kept), ends[1]])
         self.shardings = {Domain.SOURCE: ends[0], Domain.TARGET: ends[1], Domain.EDGE: edges}
-        self.num_sources, self.num_targets, self.num_edges = ends[0].size, ends[1].size, edges.size
+        self.num_sources = ends[0].size
+        self.num_targets = ends[1].size
+        self.num_edges = edges.size
         self.is_at_targets = placement.find_halo(ends[1], self._ends[Domain.TARGET]).is_empty
 
     def ids(self, end: Domain) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from edgefuse.backends.cpu import keyed_masks
 from edgefuse.core.trees import map_tensors
 from edgefuse.distributed.tensor.calls import Call, dimensions, rule
-from edgefuse.distributed.tensor.exchange import all_reduce
+from edgefuse.distributed.tensor.exchange import LinearMap, Map, all_reduce
 from edgefuse.distributed.tensor.placement import full_tensor
 from edgefuse.distributed.tensor.shapes import along
 from edgefuse.distributed.tensor.sharded import Sharded
@@ -25,7 +25,8 @@ def _on_rows(call: Call, count: int, min_dims: int, last_dims: int = 0) -> Any:
         return call.run(full_tensor)
     if primary.dim() < min_dims or primary.axis >= (primary.dim() - last_dims if last_dims else 1):
         call.refuse()
-    sharding, axis = primary.sharding, primary.axis
+    sharding = primary.sharding
+    axis = primary.axis
     out = call.run(lambda t: call.aligned(t, sharding, axis) if any(t is d for d in data) else full_tensor(t))
     return map_tensors(lambda each: Sharded(each, sharding, axis), out)
 
@@ -38,7 +39,7 @@ rule("conv1d")(lambda call: _on_rows(call, 1, 3))
 rule("conv2d")(lambda call: _on_rows(call, 1, 4))
 rule("gru_cell rnn_tanh_cell rnn_relu_cell")(lambda call: _on_rows(call, 2, 2))
 rule("lstm_cell")(lambda call: _on_rows(call, 3, 2))
-rule("cross linalg_cross")(lambda call: along(call, dimensions(call.given(2, "dim", -1), call.x.dim())))
+rule("cross linalg_cross")(lambda call: along(call, call.dims(2, default=-1)))
 rule("cosine_similarity")(lambda call: along(call, dimensions(call.given(2, "dim", 1), call.primary().dim())))
 rule("pairwise_distance")(lambda call: along(call, [call.primary().dim() - 1]))
 rule("pad")(lambda call: _on_rows(call, 1, 2, len(call.given(1, "pad")) // 2))
@@ -50,33 +51,39 @@ rule("cdist")(lambda call: call.refuse() if isinstance(call.args[1], Sharded) el
 @rule("lstm gru rnn_tanh rnn_relu")
 def _recurrent(call: Call) -> tuple[Tensor, ...]:
     """Each row is a sequence of its own."""
-    x, primary = call.x, call.primary()
+    x = call.x
     if not isinstance(x, Sharded):
         return call.run(full_tensor)
     if len(call.args) != 9 or not isinstance(call.args[3], bool) or x.axis != 1 - call.args[8]:
         call.refuse("runs along rows that lie on different workers")
     if call.args[5] and call.args[6]:
         call.refuse("has dropout of its own, whose masks would depend on the mesh")
-    states = map_tensors(lambda state: call.aligned(state, primary.sharding, 1), call.args[1])
+    states = map_tensors(lambda state: call.aligned(state, x.sharding, 1), call.args[1])
     out, *last = call.function(x.local, states, *call.args[2:])
     return Sharded(out, x.sharding, x.axis), *(Sharded(state, x.sharding, 1) for state in last)
 
 
+def _rescaled(call: Call, centred: Tensor, variance: Tensor) -> Tensor:
+    """The last steps of a normalisation by channel. `variance` has kept its dimensions."""
+    weight, bias = (call.kwargs[name] for name in ("weight", "bias"))
+    across = [-1, *[1] * (centred.dim() - 2)]
+    scale = (variance + call.kwargs["eps"]).rsqrt()
+    out = centred * (scale if weight is None else scale * weight.view(across))
+    return out if bias is None else out + bias.view(across)
+
+
 @rule("instance_norm")
 def _instance_norm(call: Call) -> Tensor:
-    x, options = call.x, call.kwargs
-    if call.function is not functional.instance_norm or options["running_mean"] is not None:
+    if call.function is not functional.instance_norm or call.kwargs["running_mean"] is not None:
         call.refuse("cannot keep running statistics")
-    dims, across = list(range(2, x.dim())), [-1, *[1] * (x.dim() - 2)]
-    variance, mean = torch.var_mean(x, dims, unbiased=False, keepdim=True)
-    out = (x - mean) * (variance + options["eps"]).rsqrt()
-    out = out if options["weight"] is None else out * options["weight"].view(across)
-    return out if options["bias"] is None else out + options["bias"].view(across)
+    variance, mean = torch.var_mean(call.x, list(range(2, call.x.dim())), unbiased=False, keepdim=True)
+    return _rescaled(call, call.x - mean, variance)
 
 
 @rule("gumbel_softmax")
 def _gumbel(call: Call) -> Tensor:
-    x, dim = call.x, call.kwargs["dim"]
+    x = call.x
+    dim = call.kwargs["dim"]
     soft = ((x - torch.empty_like(x).exponential_().log()) / call.kwargs["tau"]).softmax(dim)
     if not call.kwargs["hard"]:
         return soft
@@ -85,8 +92,8 @@ def _gumbel(call: Call) -> Tensor:
 
 @rule("embedding")
 def _embedded(call: Call) -> Tensor:
-    index, table = call.x, call.given(1, "weight")
-    if call.function is not functional.embedding or isinstance(table, Sharded):
+    index = call.x
+    if call.function is not functional.embedding or isinstance(call.given(1, "weight"), Sharded):
         call.refuse("needs a plain table; index it instead")
     if call.kwargs["max_norm"] is not None or call.kwargs["scale_grad_by_freq"] or call.kwargs["sparse"]:
         call.refuse("cannot use max_norm, scale_grad_by_freq or sparse")
@@ -95,36 +102,29 @@ def _embedded(call: Call) -> Tensor:
 
 @rule("one_hot")
 def _one_hot(call: Call) -> Tensor:
-    x, classes = call.x, call.given(1, "num_classes", -1)
+    x = call.x
+    classes = call.given(1, "num_classes", -1)
     classes = int(x.max()) + 1 if classes < 0 else classes
     return Sharded(functional.one_hot(x.local, classes), x.sharding, x.axis)
 
 
-class _Dropped(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, keys: Tensor, seed: int, keep: float) -> Tensor:
-        ctx.mask = (keys, seed, keep)
-        return keyed_masks.dropped(x, keys, seed, keep)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _dropped(gradient, *ctx.mask), None, None, None
-
-
-def _dropped(x: Tensor, keys: Tensor, seed: int, keep: float) -> Tensor:
+def _dropped(x: Tensor, mask: Map) -> Tensor:
     if holds_plain_values(x):
-        return _Dropped.apply(x, keys, seed, keep)
-    return x * keyed_masks.dropped(torch.ones(x.shape, dtype=x.dtype, device=x.device), keys, seed, keep)
+        return LinearMap.apply(x, mask, lambda gradient: _dropped(gradient, mask))
+    return x * mask(torch.ones(x.shape, dtype=x.dtype, device=x.device))
 
 
 @rule("dropout")
 def _dropout(call: Call) -> Tensor:
     """Each call draws its seed from torch's generator, which the job seeds from its own seed and the step."""
-    x, p, training = call.x, call.given(1, "p", 0.5), call.given(2, "training train", True)
-    if not (training and 0 < p < 1):
+    x = call.x
+    p = call.given(1, "p", 0.5)
+    if not (call.given(2, "training train", True) and 0 < p < 1):
         return call.row_by_row()
     rows = x.local.movedim(x.axis, 0) if x.axis else x.local
-    out = _dropped(rows, x.sharding.keys, int(torch.randint(2**62, (), device="cpu")), 1 - p)
+    keys = x.sharding.keys
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    out = _dropped(rows, lambda each: keyed_masks.dropped(each, keys, seed, 1 - p))
     out = Sharded(out.movedim(0, x.axis) if x.axis else out, x.sharding, x.axis)
     return x.copy_(out) if call.is_in_place or call.given(3, "inplace", False) else out
 
@@ -133,21 +133,19 @@ def _dropout(call: Call) -> Tensor:
 def _batch_norm(call: Call) -> Tensor:
     if call.function is not functional.batch_norm:
         call.refuse("has a rule only as torch.nn.functional.batch_norm")
-    x, running, options = call.x, call.args[1:3], call.kwargs
-    if not options["training"]:
+    if not call.kwargs["training"]:
         return _on_rows(call, 1, 2)
-    dims, across = [0, *range(2, x.dim())], [-1, *[1] * (x.dim() - 2)]
-    count, exact = x.numel() // x.shape[1], x.to(torch.promote_types(x.dtype, torch.float32))
-    mean = exact.mean(dims)
-    centred = exact - mean.view(across)
-    variance = (centred * centred).mean(dims)
+    x = call.x.to(torch.promote_types(call.x.dtype, torch.float32))
+    dims = [0, *range(2, x.dim())]
+    count = x.numel() // x.shape[1]
+    mean = x.mean(dims, keepdim=True)
+    centred = x - mean
+    variance = (centred * centred).mean(dims, keepdim=True)
     with torch.no_grad():
-        for kept, value in zip(running, (mean, variance * count / (count - 1)), strict=True):
-            if kept is not None:
-                kept.lerp_(value.to(kept.dtype), options["momentum"])
-    scale = (variance + options["eps"]).rsqrt() * (1 if options["weight"] is None else options["weight"])
-    out = centred * scale.view(across)
-    return (out if options["bias"] is None else out + options["bias"].view(across)).to(x.dtype)
+        for running, value in zip(call.args[1:3], (mean, variance * count / (count - 1)), strict=True):
+            if running is not None:
+                running.lerp_(value.flatten().to(running.dtype), call.kwargs["momentum"])
+    return _rescaled(call, centred, variance).to(call.x.dtype)
 
 
 def _reduction(call: Call) -> str:
@@ -159,10 +157,11 @@ def _reduction(call: Call) -> str:
 
 @rule("cross_entropy nll_loss")
 def _classified(call: Call) -> Tensor:
-    (x, target), reduction, primary = call.args, _reduction(call), call.primary()
-    if primary.axis or x.dim() < 2:
+    reduction = _reduction(call)
+    primary = call.primary()
+    if primary.axis or call.x.dim() < 2:
         call.refuse()
-    x, target = (call.aligned(tensor, primary.sharding, 0) for tensor in (x, target))
+    x, target = (call.aligned(tensor, primary.sharding, 0) for tensor in call.args)
     weight = None if call.kwargs["weight"] is None else full_tensor(call.kwargs["weight"])
     options = call.kwargs | {"reduction": reduction.replace("mean", "sum"), "weight": weight}
     out = call.function(x, target, **options)

@@ -39,7 +39,8 @@ def find_halo(sharding: Sharding, index: Tensor, slices: int = 1, label: str = "
         )
     starts = [0, *itertools.accumulate(counts)]
     first = comm.rank - comm.rank % slices
-    begin, end = starts[first], starts[first + slices]
+    begin = starts[first]
+    end = starts[first + slices]
     needed = torch.zeros(sharding.size, dtype=torch.bool)
     for block in index.split(_BLOCK_IDS):
         needed[places.index_select(0, block)] = True
@@ -79,8 +80,8 @@ def fetch(plan: Exchange, x: Sharded, split: FeatureSplit = UNSPLIT) -> Callable
     rows = x.local.movedim(x.axis, 0) if x.axis else x.local
     if x.static_key is None:
         return plan.start(rows, split)
-    key = ("kept rows", x.static_key, x.dtype, id(plan), split)
-    _, kept = x.sharding.context.once(key, lambda: (plan, plan.pull(rows, split)), per_mesh=True)
+    key = ("kept rows", x.static_key, x.dtype, plan, split)
+    kept = x.sharding.context.once(key, lambda: plan.pull(rows, split), per_mesh=True)
     return lambda: kept
 
 

@@ -14,16 +14,11 @@ from edgefuse.distributed.tensor.sharded import Sharded
 _BATCH = "0123456789"
 
 
-def _contracted(
-    call: Call,
-    product: Callable[..., Tensor],
-    operands: Sequence[Tensor],
-    letters: Sequence[str],
-    result: str,
-) -> Tensor:
+def _contracted(call: Call, product: Callable[..., Tensor], operands: Sequence[Any], equation: str) -> Tensor:
+    """`equation` is the product as einsum would write it, with a digit for each batch dimension."""
+    *letters, result = equation.replace("->", ",").split(",")
     candidates = [pair for pair in zip(operands, letters, strict=True) if isinstance(pair[0], Sharded)]
-    primary, own = min(candidates, key=lambda pair: pair[0].is_factory_result)  # type: ignore[attr-defined]
-    assert isinstance(primary, Sharded)
+    primary, own = min(candidates, key=lambda pair: pair[0].is_factory_result)
     letter = own[primary.axis]
     if any(each.count(letter) > 1 for each in letters):
         call.refuse()
@@ -40,13 +35,13 @@ def _batch(count: int) -> str:
 
 @rule("matmul rmatmul mm bmm mv dot")
 def _matmul(call: Call) -> Tensor:
-    left, right = call.x, call.given(1, "other mat2 vec tensor")
-    left, right = (right, left) if call.stem == "rmatmul" else (left, right)
+    other = call.given(1, "other mat2 vec tensor")
+    left, right = (other, call.x) if call.stem == "rmatmul" else (call.x, other)
     rows = "i" if left.dim() > 1 else ""
     columns = "j" if right.dim() > 1 else ""
-    letters = (f"{_batch(left.dim() - 2)}{rows}k", f"{_batch(right.dim() - 2)}k{columns}")
+    letters = f"{_batch(left.dim() - 2)}{rows}k,{_batch(right.dim() - 2)}k{columns}"
     result = _batch(max(left.dim(), right.dim()) - 2) + rows + columns
-    return _contracted(call, torch.matmul, (left, right), letters, result)
+    return _contracted(call, torch.matmul, (left, right), f"{letters}->{result}")
 
 
 rule("outer")(lambda call: call.x[:, None] * call.given(1, "vec2")[None])
@@ -68,5 +63,5 @@ def _einsum(call: Call) -> Any:
     terms = given.split(",")
     counts = [t.dim() - sum(map(str.isalpha, term)) for t, term in zip(operands, terms, strict=True)]
     letters = [term.replace("...", _batch(count)) for term, count in zip(terms, counts, strict=True)]
-    result = result.replace("...", _batch(max(counts)))
-    return _contracted(call, lambda *local: torch.einsum(equation, *local), operands, letters, result)
+    spelled_out = f"{','.join(letters)}->{result.replace('...', _batch(max(counts)))}"
+    return _contracted(call, lambda *local: torch.einsum(equation, *local), operands, spelled_out)

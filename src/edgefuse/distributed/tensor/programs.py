@@ -114,9 +114,8 @@ def run(
         local |= {name: arrive() for name, arrive in pooled.items()}
 
     def edge_values(subgraph: Subgraph, edges: Callable[[], Tensor], name: str) -> Tensor:
-        key = ("kept edges", inputs[name].static_key, id(subgraph), split(inputs[name]))
-        values = local[name]
-        return context.once(key, lambda: (subgraph, values[edges().to(values.device)]), per_mesh=True)[1]
+        key = ("kept edges", inputs[name].static_key, subgraph, split(inputs[name]))
+        return context.once(key, lambda: local[name][edges().to(local[name].device)], per_mesh=True)
 
     def on(subgraph: Subgraph, step: Program, tensors: dict[str, Tensor], result: torch.dtype) -> Tensor:
         if subgraph.edges:

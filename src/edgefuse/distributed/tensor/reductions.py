@@ -93,10 +93,10 @@ def _largest(call: Call) -> Any:
 
 @rule("var std var_mean std_mean")
 def _variance(call: Call) -> Any:
-    dim = call.given(1, "dim axis")
-    x, dims = call.x, dimensions(None if isinstance(dim, bool) else dim, call.x.dim())
+    x, dims, _ = _reduction_arguments(call)
     if x.axis not in dims:
         return along(call, dims)
+    dim = call.given(1, "dim axis")
     correction = dim if isinstance(dim, bool) else call.given(2, "unbiased correction", 1)
     keep = call.given(3, "keepdim", False)
     mean = _exact(x).mean(dims, keepdim=True)
@@ -127,7 +127,8 @@ def _norm(call: Call) -> Tensor:
 
 @rule("normalize")
 def _normalised(call: Call) -> Tensor:
-    x, dims = call.x, dimensions(call.given(2, "dim", 1), call.x.dim())
+    x = call.x
+    dims = call.dims(2, default=1)
     if x.axis not in dims:
         return along(call, dims)
     return x / x.norm(call.given(1, "p", 2.0), dims, keepdim=True).clamp_min(call.given(3, "eps", 1e-12))
@@ -135,7 +136,8 @@ def _normalised(call: Call) -> Tensor:
 
 @rule("logsumexp softmax log_softmax")
 def _exponential(call: Call) -> Tensor:
-    x, dim = call.x, call.given(1, "dim axis")
+    x = call.x
+    dim = call.given(1, "dim axis")
     dims = dimensions(int(x.dim() not in (1, 3)) if dim is None else dim, x.dim())
     if x.axis not in dims:
         return along(call, dims)
@@ -156,9 +158,9 @@ def _of_each_row(call: Call) -> Any:
 
 @rule("equal allclose")
 def _compared(call: Call) -> bool:
-    one, other = call.x, call.given(1, "other")
+    other = call.given(1, "other")
     if call.stem == "equal":
-        return one.shape == other.shape and bool((one == other).all())
+        return call.x.shape == other.shape and bool((call.x == other).all())
     return bool(torch.isclose(*call.args, **call.kwargs).all())
 
 

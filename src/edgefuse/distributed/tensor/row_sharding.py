@@ -18,7 +18,6 @@ from torch import Tensor
 from edgefuse.distributed import state
 from edgefuse.distributed.comm.communicator import Communicator
 from edgefuse.frontend.lazy.entry import to_plain
-from edgefuse.graph.content import fingerprint
 
 T = TypeVar("T")
 
@@ -30,16 +29,11 @@ def name_of(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry:
     value: Any
-    made: int  # in which call
-    used: int
     per_mesh: bool  # dropped when the number of feature slices changes
-
-    def is_expired(self, call: int) -> bool:
-        max_idle = _MAX_IDLE_CALLS_IF_NEW if self.used == self.made else _MAX_IDLE_CALLS_IF_REUSED
-        return call - self.used > max_idle
+    last_call: int = 0  # the last for which it is kept; 0 until the call that made it has counted
 
 
 class ShardContext:
@@ -49,14 +43,19 @@ class ShardContext:
     """
 
     def __init__(self, comm: Communicator, slices: int = 1) -> None:
-        self.comm, self.slices = comm, slices
+        self.comm = comm
+        self.slices = slices
         self.is_current = True
         self.nodes: list[Sharding] = []
         self.begin()
-        self._calls = 0
+        self._call = 1
         self._entries: dict[Hashable, _Entry] = {}
-        self._before: dict[Hashable, int] = {}  # when each was last used, before this call
+        self._used: set[_Entry] = set()  # in this call
         self._by_size: dict[int, Sharding] = {}
+
+    @property
+    def mesh(self) -> str:
+        return f"{self.comm.size // self.slices}x{self.slices}"
 
     def begin(self) -> None:
         self.kernel_calls: list[Any] = []  # the programs that run on a graph in this call
@@ -67,40 +66,36 @@ class ShardContext:
 
     def record_plain(self, plain: Tensor) -> None:
         """A plain tensor that is combined with a sharded one must be the same everywhere, which the vote checks."""
-        if plain.numel() > 1 and not (plain.is_floating_point() or plain.is_complex()):
-            self.outside_masks.add(state.digest("", {"": to_plain(plain)}))
-        if self.comm.size == 1 or plain.requires_grad:
-            return
-        values = to_plain(plain).cpu().reshape(-1).contiguous()
-        if values.is_floating_point() or values.is_complex():  # which other CPUs may round differently
-            values = values.real.nan_to_num(0, 0, 0).double()
+        if not (plain.is_floating_point() or plain.is_complex()):
+            digest = state.digest("", {"": to_plain(plain)})
+            self.plain_hash.update(digest.encode())
+            if plain.numel() > 1:
+                self.outside_masks.add(digest)
+        elif self.comm.size > 1 and not plain.requires_grad:  # other CPUs may round these differently
+            values = to_plain(plain).cpu().reshape(-1).real.nan_to_num(0, 0, 0).double()
             self.plain_sums[0] += float(values.norm())
             self.plain_sums[1] += float(values.sum())
-        else:
-            self.plain_hash.update(repr(fingerprint(values)).encode())
 
     def once(self, key: Hashable, build: Callable[[], T], per_mesh: bool = False) -> T:
         if key not in self._entries:
             with torch.inference_mode(False), torch.no_grad():
-                self._entries[key] = _Entry(build(), self._calls, self._calls, per_mesh)
+                self._entries[key] = _Entry(build(), per_mesh)
         entry = self._entries[key]
-        self._before.setdefault(key, entry.used)
-        entry.used = self._calls
+        self._used.add(entry)
         return entry.value
 
     def commit(self) -> None:
-        self._calls += 1
-        self._entries = {key: each for key, each in self._entries.items() if not each.is_expired(self._calls)}
-        self._before.clear()
-        self._by_size.clear()
+        for entry in self._used:
+            max_idle = _MAX_IDLE_CALLS_IF_REUSED if entry.last_call else _MAX_IDLE_CALLS_IF_NEW
+            entry.last_call = self._call + max_idle
+        self._call += 1
         self.slices_taken = []
+        self.evict()
 
-    def roll_back(self) -> None:
-        """Workers stop a failed call at different points, so none may keep anything of it."""
-        for key, used in self._before.items():
-            self._entries[key].used = used
-        self._entries = {key: entry for key, entry in self._entries.items() if entry.made < self._calls}
-        self._before.clear()
+    def evict(self) -> None:
+        """Without a `commit`, nothing of the call is kept, since workers stop a failed one at different points."""
+        self._entries = {key: entry for key, entry in self._entries.items() if entry.last_call >= self._call}
+        self._used.clear()
         self._by_size.clear()
 
     def end(self) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.distributed.tensor import exchange, gathers
-from edgefuse.distributed.tensor.calls import Call, dimensions, rule
+from edgefuse.distributed.tensor.calls import Call, rule
 from edgefuse.distributed.tensor.exchange import Exchange
 from edgefuse.distributed.tensor.gathers import EVERYTHING, entries, is_everything, masked_sharding
 from edgefuse.distributed.tensor.placement import distribute, full_tensor, halo_and_index, local_rows
@@ -36,11 +36,12 @@ def _delivery(sharding: Sharding, index: Sharded) -> tuple[Exchange, Tensor, Ten
     return sharding.context.once(("delivery", sharding.name, index.content()), build)
 
 
-def scatter(into: Tensor, dim: int, index: Tensor, values: Tensor, write: Write, is_sum: bool) -> Tensor:
+def _scatter(call: Call, into: Tensor, dim: int, index: Tensor, values: Tensor, write: Write) -> Tensor:
+    is_sum = call.stem.endswith("add")
     primary = next(each for each in (index, values, into) if isinstance(each, Sharded))
     context = primary.sharding.context
     if any(isinstance(each, Sharded) and each.axis != dim for each in (into, values)):
-        raise NotImplementedError
+        call.refuse()
     if not isinstance(index, Sharded):
         sharding = values.sharding if isinstance(values, Sharded) else context.sharding_for(len(index))
         index = distribute(index, sharding)
@@ -50,7 +51,7 @@ def scatter(into: Tensor, dim: int, index: Tensor, values: Tensor, write: Write,
             write(part := torch.zeros_like(into), index.local, rows)
             return into.add_(exchange.all_reduce(context.comm, part))
         own = distribute(into, context.sharding_for(into.shape[dim]), dim)
-        return into.copy_(full_tensor(scatter(own, dim, index, values, write, False)))
+        return into.copy_(full_tensor(_scatter(call, own, dim, index, values, write)))
     halo, numbers = halo_and_index(into.sharding, index)
     if halo.is_empty:
         write(into.local, numbers, rows)
@@ -69,11 +70,12 @@ def scatter(into: Tensor, dim: int, index: Tensor, values: Tensor, write: Write,
 
 @rule("scatter scatter_add scatter_reduce index_add index_reduce index_copy index_fill")
 def _scattered(call: Call) -> Tensor:
-    x, index, values = call.x, call.given(2, "index"), call.given(3, "src source value")
-    (dim,) = dimensions(call.given(1, "dim"), x.dim())
+    x = call.x
+    index = call.given(2, "index")
+    values = call.given(3, "src source value")
+    (dim,) = call.dims(1)
     by_rows = call.stem.startswith("index")
-    primary = next((each for each in (values, x, index) if isinstance(each, Sharded)), None)
-    assert primary is not None
+    primary = next(each for each in (values, x, index) if isinstance(each, Sharded))
     if primary.axis != dim and not (by_rows and primary is index):
         if not by_rows:
             return along(call, [dim])
@@ -95,11 +97,7 @@ def _scattered(call: Call) -> Tensor:
         getattr(into, name)(dim, local, rows, *call.args[4:], **options)
 
     vector = index if by_rows else gathers.one_column(call, index, dim)
-    into = x if call.is_in_place else x.clone()
-    try:
-        return scatter(into, dim, vector, values, write, call.stem.endswith("add"))
-    except NotImplementedError:
-        call.refuse()
+    return _scatter(call, x if call.is_in_place else x.clone(), dim, vector, values, write)
 
 
 @rule("index_put")
@@ -112,7 +110,8 @@ def _put(call: Call) -> Tensor:
 
 @rule("setitem")
 def _setitem(call: Call) -> None:
-    x, index, value = call.x, entries(*call.args[:2]), call.args[2]
+    x, written, value = call.args
+    index = entries(x, written)
     if not isinstance(x, Sharded):
         return call.run(full_tensor)
     if not isinstance(value, Tensor):
@@ -154,5 +153,5 @@ def _setitem(call: Call) -> None:
 
         if vector.numel() and vector.min() < 0:
             vector = vector.remainder(x.sharding.size)
-        scatter(view, dim, vector, values, write, is_sum=False)
+        _scatter(call, view, dim, vector, values, write)
     return None

@@ -90,11 +90,11 @@ def _repeated(call: Call) -> Tensor:
 
 @rule("cat concat concatenate stack hstack vstack")
 def _joined(call: Call) -> Tensor:
-    parts, primary = list(call.x), call.primary()
+    primary = call.primary()
     dim = {"hstack": int(primary.dim() > 1), "vstack": 0}.get(call.stem, call.given(1, "dim axis", 0))
     if call.stem == "stack" or (call.stem == "vstack" and primary.dim() == 1):
-        return torch.cat([part.unsqueeze(dim) for part in parts], dim)
-    parts = [part for part in parts if part.shape != (0,)]
+        return torch.cat([part.unsqueeze(dim) for part in call.x], dim)
+    parts = [part for part in call.x if part.shape != (0,)]
     (dim,) = dimensions(dim, primary.dim())
     if any(isinstance(part, Sharded) and part.axis != primary.axis for part in parts):
         call.refuse()
@@ -152,7 +152,9 @@ rule("roll")(lambda call: _along(call, 2, None))
 
 @rule("repeat_interleave")
 def _interleaved(call: Call) -> Tensor:
-    x, count, dim = call.x, call.given(1, "repeats"), call.given(2, "dim")
+    x = call.x
+    count = call.given(1, "repeats")
+    dim = call.given(2, "dim")
     if not isinstance(x, Sharded) or isinstance(count, Sharded) or (dim is None and x.dim() > 1):
         return call.run(full_tensor)
     if dimensions(dim, x.dim()) != [x.axis]:

@@ -73,7 +73,10 @@ class Sharded(Tensor):
         self = internals.make_wrapper_subclass(
             cls, shape, dtype=local.dtype, device=local.device, requires_grad=local.is_floating_point()
         )
-        self._local, self.sharding, self.axis, self._shape = local, sharding, axis, torch.Size(shape)
+        self._local = local
+        self.sharding = sharding
+        self.axis = axis
+        self._shape = torch.Size(shape)
         self._static_key = self._origin = None
         sharding.context.register(sharding)
         return self
