@@ -37,7 +37,8 @@ def test_the_patch_answers_its_import():
     from torch_cluster.knn import knn_graph
 
     assert knn_graph(torch.tensor([[0.0], [1.0], [3.0]]), 1).tolist() == [[1, 0, 1], [0, 1, 2]]
-    assert all(callable(getattr(torch_cluster, name)) for name in cluster.__all__)
+    assert len(torch_cluster.__all__) == 10
+    assert all(getattr(torch_cluster, name) is getattr(cluster, name) for name in torch_cluster.__all__)
 
 
 @pytest.mark.skipif(importlib.util.find_spec("torch_cluster") is None, reason="needs torch-cluster")

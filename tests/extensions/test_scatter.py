@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import edgefuse
-from edgefuse.core import watch
+from edgefuse.core import stand_ins, watch
 from edgefuse.core.errors import CompileError, EdgefuseWarning
 from edgefuse.extensions import scatter as ours
 from edgefuse.extensions.scatter import native, runner
@@ -281,7 +281,7 @@ def test_plain_torch_takes_over_if_nothing_compiles(monkeypatch):
     def refuse(*_):
         raise CompileError("no LLVM")
 
-    monkeypatch.setattr(runner, "_kernel", refuse)
+    monkeypatch.setattr(runner, "kernel_for", refuse)
     monkeypatch.setenv("EDGEFUSE_BACKEND", "auto")
     with pytest.warns(EdgefuseWarning, match="no LLVM"):
         same(ours.segment_csr(torch.arange(6.0, requires_grad=True), POINTERS, reduce="max"), [2, 0, 4])
@@ -335,5 +335,5 @@ def test_tracers(tracer):
 
 
 def test_every_function_can_be_scripted():
-    for name in ours.__all__:
+    for name in stand_ins.exports(ours):
         assert torchscript().script(getattr(ours, name)).name == name

@@ -1,6 +1,7 @@
-"""Names the module and line that a call came from, for reports, error messages and the stand-ins' import rules.
+"""Names the module and line that a call came from, for reports and error messages.
 
 This reads stack frames so that other modules need not. The only variable that it hands out is a running module.
+The architecture's "Where the caller matters" lists the few places where a call site decides more than a name.
 """
 
 import dis

@@ -1,12 +1,11 @@
 """Runs a function in the processes that `multiprocessing` spawns, before they import the main script again."""
 
-import functools
 from contextlib import ExitStack
 from multiprocessing import spawn
 from pathlib import Path
 from typing import Any
 
-from edgefuse.core.overrides import override
+from edgefuse.core.overrides import wrap
 
 # The child does not have its parent's `sys.path` yet, and replaces its own straight afterwards.
 _SOURCE = "import pkgutil, sys; sys.path.append({folder!r}); pkgutil.resolve_name({function!r})()"
@@ -22,12 +21,5 @@ class _CallWhenUnpickled:
 
 def run_at_start(undo: ExitStack, function: str) -> None:
     """`function` is a name such as "package.module:start". It travels with what the parent tells a child first."""
-    describe_parent = spawn.get_preparation_data
     extra = {function: _CallWhenUnpickled(function)}
-
-    @functools.wraps(describe_parent)
-    def with_function(name: str) -> dict[str, Any]:
-        return describe_parent(name) | extra
-
-    override(undo, spawn, "get_preparation_data", with_function)
-    undo.callback(extra.clear)  # for the case that someone has wrapped ours
+    wrap(undo, spawn, "get_preparation_data", lambda stock, name: stock(name) | extra)

@@ -24,6 +24,7 @@ _SUBMODULES = {
     "permute reduce rw saint sample select spadd spmm spspmm storage tensor transpose utils",
     "torch_cluster": "fps graclus grid knn nearest radius rw sampler",
 }
+_ONLY_BY_NAME = {"broadcast"}  # which the original's `import *` does not give
 _this_thread = threading.local()
 
 
@@ -115,31 +116,33 @@ def _import_real(name: str) -> bool:
 def _register(name: str) -> None:
     """All submodules at once. Importing one later would put it in the place of the function with its name."""
     ours = importlib.import_module(f"edgefuse.extensions.{name.removeprefix('torch_')}")
-    modules = {name: _module(name, [ours])}
+    modules = {name: _module(name, ours)}
+    vars(modules[name])["__all__"] = sorted(exports(ours).keys() - _ONLY_BY_NAME)
     for path in _SUBMODULES[name].split():
         namesake = sys.modules.get(f"{ours.__name__}.{path}")
-        module = modules[f"{name}.{path}"] = _module(
-            f"{name}.{path}", [ours, namesake] if namesake else [ours]
-        )
+        module = modules[f"{name}.{path}"] = _module(f"{name}.{path}", ours, namesake)
         parent, _, child = module.__name__.rpartition(".")
         vars(modules[parent]).setdefault(child, module)
     sys.modules.update(modules)
 
 
-def _module(name: str, sources: list[ModuleType]) -> ModuleType:
-    """With the functions and classes that edgefuse defines in `sources`. A later source goes before an earlier one."""
-    module = importlib.util.module_from_spec(ModuleSpec(name, None, origin=__name__, is_package=True))
-    for source in sources:
-        listed = {*getattr(source, "__all__", ()), "__version__"}
-        for key, value in vars(source).items():
-            is_ours = callable(value) and str(getattr(value, "__module__", "")).startswith("edgefuse.")
-            if key in listed or (is_ours and not key.startswith("_")):
-                setattr(module, key, value)
+def exports(source: ModuleType) -> dict[str, Any]:
+    """The public functions and classes of edgefuse's that `source` holds."""
+    return {
+        name: value
+        for name, value in vars(source).items()
+        if callable(value) and str(getattr(value, "__module__", "")).startswith("edgefuse.")
+        if not name.startswith("_") or name.endswith("__")
+    }
+
+
+def _module(name: str, package: ModuleType, namesake: ModuleType | None = None) -> ModuleType:
+    """The exports of `namesake` go before those of `package`."""
 
     def not_covered(key: str) -> Any:
         raise AttributeError(f"edgefuse's stand-in for {name.partition('.')[0]} does not cover {name}.{key}")
 
-    vars(module).update(__getattr__=not_covered, __doc__=sources[0].__doc__)
-    if "." not in name and hasattr(sources[0], "__all__"):
-        vars(module)["__all__"] = sources[0].__all__
+    module = importlib.util.module_from_spec(ModuleSpec(name, None, origin=__name__, is_package=True))
+    vars(module).update(exports(package) | exports(namesake or package))
+    vars(module).update(__getattr__=not_covered, __doc__=package.__doc__, __version__=package.__version__)
     return module

@@ -22,7 +22,8 @@ def spline_basis(
     if not bool((scaled > -1).all()):  # the originals then read outside the weights
         raise ValueError(f"pseudo-coordinates must lie in [0, 1], but the least is {float(pseudo.min())}")
     knots = knots % kernel_size.view(1, -1, 1)
-    basis, indices = pieces[:, 0], knots[:, 0]
+    basis = pieces[:, 0]
+    indices = knots[:, 0]
     for axis in range(1, pseudo.size(1)):
         stride = kernel_size[:axis].prod()
         basis = (pieces[:, axis].unsqueeze(2) * basis.unsqueeze(1)).flatten(1)

@@ -10,7 +10,8 @@ import torch
 import edgefuse
 from edgefuse.core.errors import CompileError, EdgefuseWarning, GraphError
 from edgefuse.extensions import sparse
-from edgefuse.extensions.sparse import SparseTensor, row_products
+from edgefuse.extensions.scatter import runner
+from edgefuse.extensions.sparse import SparseTensor
 from edgefuse.extensions.sparse.matmul import spmm_max
 from tests.support import INF, NAN, REDUCTIONS, column, expect, only_entry, oracle, random_edges
 
@@ -103,6 +104,31 @@ def test_a_write_to_the_indices_is_seen_and_checked():
         adjacency @ x
 
 
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+@pytest.mark.parametrize("bad", [-(2**63), -1, 2])
+def test_backward_checks_the_columns_again(reduce, bad):
+    adjacency, x = SparseTensor.eye(2).clone(), column(3, 5, grad=True)
+    out = adjacency.matmul(x, reduce)
+    adjacency.storage.col().numpy()[1] = bad
+    with pytest.raises(GraphError, match=f"source node {bad}"):
+        out.sum().backward()
+
+
+def test_a_matrix_from_inference_mode_can_be_trained_through():
+    with torch.inference_mode():
+        adjacency = SparseTensor(rowptr=torch.tensor([0, 2]), col=torch.tensor([1, 1]))
+    x = column(3, 5, grad=True)
+    expect(torch.autograd.grad((adjacency @ x).sum(), x)[0], [0, 2])
+
+
+def test_pointers_that_miss_entries_and_entries_without_columns_are_refused():
+    col = torch.tensor([0, 0])
+    with pytest.raises(GraphError, match="must run from 0 to 2"):
+        SparseTensor(rowptr=torch.tensor([0, 1]), col=col, is_sorted=True) @ torch.ones(1, 2)
+    with pytest.raises(GraphError, match="there are 0 source nodes"):
+        SparseTensor(col, None, col, None, (1, 0), True, True) @ torch.ones(0, 2)
+
+
 def test_too_few_rows_and_bad_pointers_are_refused():
     with pytest.raises(GraphError, match="holds 10, but must be below 4"):
         matrix() @ torch.ones(4, 2)
@@ -116,7 +142,7 @@ def test_without_a_compiler_it_runs_in_torch(monkeypatch):
     def fail(*_):
         raise CompileError("no LLVM")
 
-    monkeypatch.setattr(row_products, "compiled", fail)
+    monkeypatch.setattr(runner, "kernel_for", fail)
     x = torch.randn(SOURCES, 3, dtype=torch.float64)
     with pytest.warns(EdgefuseWarning, match="no LLVM"):
         torch.testing.assert_close(matrix() @ x, oracle(EDGES, TARGETS, x))

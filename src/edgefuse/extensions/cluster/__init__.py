@@ -5,16 +5,3 @@ from edgefuse.extensions.cluster.points import fps, knn, knn_graph, nearest, rad
 from edgefuse.extensions.cluster.sampling import neighbor_sampler, random_walk
 
 __version__ = "1.6.3"  # of the release that this follows
-
-__all__ = [
-    "fps",
-    "graclus_cluster",
-    "grid_cluster",
-    "knn",
-    "knn_graph",
-    "nearest",
-    "neighbor_sampler",
-    "radius",
-    "radius_graph",
-    "random_walk",
-]

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from edgefuse.extensions.cluster.library import on_device_of, operator
 from edgefuse.extensions.cluster.sampling import check_edges, count_nodes, row_pointers
+from edgefuse.extensions.library import on_device_of, operator
 from edgefuse.graph.matching import greedy_matching
 
 

@@ -7,8 +7,8 @@ The public functions are written so that TorchScript compiles them.
 import torch
 from torch import Tensor
 
-from edgefuse.extensions.cluster import library
-from edgefuse.extensions.cluster.library import fake_edges, fake_labels, fake_subset, on_device_of, operator
+from edgefuse.extensions import library
+from edgefuse.extensions.library import fake_edges, fake_labels, fake_subset, on_device_of, operator
 from edgefuse.graph.geometry import clouds, farthest, neighbours
 from edgefuse.graph.geometry.clouds import Clouds, EdgeOptions
 

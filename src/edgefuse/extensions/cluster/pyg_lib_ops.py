@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from edgefuse.extensions.cluster.library import fake_edges, fake_labels, fake_subset, on_device_of, operator
+from edgefuse.extensions.library import fake_edges, fake_labels, fake_subset, on_device_of, operator
 from edgefuse.graph.geometry import clouds, farthest, neighbours
 from edgefuse.graph.geometry.clouds import Clouds, EdgeOptions
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from edgefuse.extensions.cluster.library import operator
+from edgefuse.extensions.library import operator
 from edgefuse.graph.content import location
 from edgefuse.graph.walks import WalkGraph
 
@@ -35,7 +35,8 @@ def random_walk(
         keys = row.long() * nodes + col
         if not _is_sorted(keys):
             order = keys.argsort()
-            row, col = row[order], col[order]
+            row = row[order]
+            col = col[order]
     elif not _is_sorted(row):
         raise ValueError("with coalesced=False the edges must be sorted by row; pass coalesced=True")
     pointers = row_pointers(row, nodes)

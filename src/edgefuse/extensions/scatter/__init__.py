@@ -4,8 +4,8 @@
 (`native`), lazy edge tensors (`fused`), ops for torch.compile (`traced`) or plain torch (`plain`).
 """
 
-from edgefuse.extensions.scatter import traced  # noqa: F401  (which registers its ops)
-from edgefuse.extensions.scatter.arguments import broadcast  # noqa: F401  (torch_scatter.utils has it)
+from edgefuse.extensions.scatter import traced  # which registers its ops
+from edgefuse.extensions.scatter.arguments import broadcast  # which torch_scatter.utils has
 from edgefuse.extensions.scatter.composite import (
     scatter_log_softmax,
     scatter_logsumexp,
@@ -39,30 +39,3 @@ from edgefuse.extensions.scatter.segments import (
 )
 
 __version__ = "2.1.2"  # the release whose results these are
-__all__ = [
-    "gather_coo",
-    "gather_csr",
-    "scatter",
-    "scatter_add",
-    "scatter_log_softmax",
-    "scatter_logsumexp",
-    "scatter_max",
-    "scatter_mean",
-    "scatter_min",
-    "scatter_mul",
-    "scatter_softmax",
-    "scatter_std",
-    "scatter_sum",
-    "segment_add_coo",
-    "segment_add_csr",
-    "segment_coo",
-    "segment_csr",
-    "segment_max_coo",
-    "segment_max_csr",
-    "segment_mean_coo",
-    "segment_mean_csr",
-    "segment_min_coo",
-    "segment_min_csr",
-    "segment_sum_coo",
-    "segment_sum_csr",
-]

@@ -29,14 +29,6 @@ def resized(like: Tensor, dim: int, size: int) -> list[int]:
     return shape
 
 
-def checked_dim(src: Tensor, dim: int) -> int:
-    """`dim`, counted from the front."""
-    dims = src.dim()
-    if dim < -dims or dim >= dims:
-        raise IndexError(f"dim is {dim}, but src has {dims} dimensions")
-    return dim + dims if dim < 0 else dim
-
-
 def checked_index(index: Tensor) -> Tensor:
     """`index` as int64."""
     if index.dtype == torch.int64:
@@ -53,12 +45,20 @@ def segment_dim(src: Tensor, index: Tensor) -> int:
     return index.dim() - 1
 
 
-def group_count(index: Tensor, dim: int, out: Tensor | None, dim_size: int | None) -> int:
+def checked_groups(
+    src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None
+) -> tuple[Tensor, int, int]:
+    """The index as int64, `dim` counted from the front, and the number of groups."""
+    dims = src.dim()
+    if dim < -dims or dim >= dims:
+        raise IndexError(f"dim is {dim}, but src has {dims} dimensions")
+    dim = dim + dims if dim < 0 else dim
+    index = checked_index(index)
     if out is not None:
-        return out.size(dim)
+        return index, dim, out.size(dim)
     if dim_size is not None:
-        return int(dim_size) if isinstance(dim_size, Tensor) else dim_size
-    return max(int(index.max()) + 1, 0) if index.numel() > 0 else 0
+        return index, dim, int(dim_size) if isinstance(dim_size, Tensor) else dim_size
+    return index, dim, max(int(index.max()) + 1, 0) if index.numel() > 0 else 0
 
 
 def check_out(out: Tensor, result: Tensor) -> None:

@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 
 from edgefuse.extensions.scatter import dispatch, plain, scatters
-from edgefuse.extensions.scatter.arguments import check_out, checked_dim, checked_index, group_count, resized
+from edgefuse.extensions.scatter.arguments import check_out, checked_groups, resized
 
 
 def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None) -> Tensor:
     """exp(src) divided by its group's sum, in the shape of `src`."""
-    dim, index = checked_dim(_floats(src, "scatter_softmax"), dim), checked_index(index)
-    size = group_count(index, dim, None, dim_size)
+    index, dim, size = checked_groups(_floats(src, "scatter_softmax"), index, dim, None, dim_size)
     maxima = dispatch.extreme(src.detach(), index, dim, size, "max", False)[0]
     weights = (src - dispatch.gather(maxima, index, dim, src)).exp()
     return weights / dispatch.gather(dispatch.total(weights, index, dim, size), index, dim, src)
@@ -20,8 +19,7 @@ def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
 ) -> Tensor:
     """The logarithm of `scatter_softmax`. `eps` is added to each sum, after the group's maximum is taken out."""
-    dim, index = checked_dim(_floats(src, "scatter_log_softmax"), dim), checked_index(index)
-    size = group_count(index, dim, None, dim_size)
+    index, dim, size = checked_groups(_floats(src, "scatter_log_softmax"), index, dim, None, dim_size)
     maxima = dispatch.extreme(src, index, dim, size, "max", False)[0]
     shifted = src - dispatch.gather(maxima, index, dim, src)
     totals = dispatch.total(shifted.exp(), index, dim, size)
@@ -37,8 +35,7 @@ def scatter_logsumexp(
     eps: float = 1e-12,
 ) -> Tensor:
     """log(sum(exp(src))), with `out` as one more term. NaN terms are left out, and an empty group gives 0."""
-    dim, index = checked_dim(_floats(src, "scatter_logsumexp"), dim), checked_index(index)
-    size = group_count(index, dim, out, dim_size)
+    index, dim, size = checked_groups(_floats(src, "scatter_logsumexp"), index, dim, out, dim_size)
     lowest = -float("inf")
     maxima = scatters.scatter_max(src, index, dim, src.new_full(resized(src, dim, size), lowest))[0]
     shifted = src - dispatch.gather(maxima, index, dim, src)
@@ -62,8 +59,7 @@ def scatter_std(
 
     The squares are added to `out`, and the result is a new tensor.
     """
-    dim, index = checked_dim(src, dim), checked_index(index)
-    size = group_count(index, dim, out, dim_size)
+    index, dim, size = checked_groups(src, index, dim, out, dim_size)
     counts = plain.group_sizes(src, index, dim, size)
     if src.is_floating_point():
         means = dispatch.mean(src, index, dim, size, "floor")

@@ -3,31 +3,44 @@
 TorchScript skips what `is_scripting()` guards, so a scripted model holds only torch's own ops.
 """
 
+import itertools
+
 import torch
 from torch import Tensor
 
 from edgefuse.core import compat, internals
 from edgefuse.extensions.scatter import fused, native, plain
-from edgefuse.extensions.scatter.runner import Reduction
+from edgefuse.extensions.scatter.runner import KERNELS, Reduction
 from edgefuse.graph.indices import plain_index
 from edgefuse.runtime.torch_state import holds_plain_values
 
 _is_exporting = compat.exporting_test()
-_SUM, _MEAN, _PRODUCT = Reduction("sum"), Reduction("mean"), Reduction("mul")
-
-
-def _compiles_to_our_ops(src: Tensor) -> bool:
-    """Whether tracing may emit our private ops. What torch.export makes must run without edgefuse."""
-    return not _is_exporting() and holds_plain_values(src) and not internals.functorch_is_active()
+# Making one would take a noticeable part of a small call.
+_REDUCTIONS = {how: Reduction(*how) for how in itertools.product(KERNELS, ("sum", "mean", "mul"))}
 
 
 def _try_kernel(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> native.Result | None:
-    return None if torch.compiler.is_compiling() else native.scatter(src, plain_index(index), dim, size, how)
+    """None leaves the call to plain torch. What torch.export makes must run without our private ops."""
+    if not torch.compiler.is_compiling():
+        return native.reduced(src, plain_index(index), dim, size, how)
+    if _is_exporting() or not holds_plain_values(src) or internals.functorch_is_active():
+        return None
+    if how.reduce not in ("min", "max"):
+        if how.kind == "scatter":
+            return None  # the compiler fuses torch's own
+        return torch.ops.edgefuse.by_pointers(src, index, dim, size, how.kind, how.reduce), None
+    winners = torch.ops.edgefuse.winners(
+        src.detach(), index, dim, size, how.kind, how.reduce, how.is_infinite
+    )
+    out = plain.picked(src, winners, dim)
+    if how.kind == "segment":
+        out = _with_threshold(out, winners == src.size(dim), index, how.reduce)
+    return out, winners
 
 
 def total(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
     if not torch.jit.is_scripting():
-        found = _try_kernel(src, index, dim, size, _SUM)
+        found = _try_kernel(src, index, dim, size, _REDUCTIONS["scatter", "sum"])
         if found is not None:
             return found[0]
     return plain.total(src, index, dim, size)
@@ -35,7 +48,7 @@ def total(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
 
 def mean(src: Tensor, index: Tensor, dim: int, size: int, rounding: str) -> Tensor:
     if not torch.jit.is_scripting():
-        found = _try_kernel(src, index, dim, size, _MEAN)
+        found = _try_kernel(src, index, dim, size, _REDUCTIONS["scatter", "mean"])
         if found is not None:
             return found[0]
     totals = total(src.float() if plain.is_half(src) else src, index, dim, size)
@@ -45,7 +58,7 @@ def mean(src: Tensor, index: Tensor, dim: int, size: int, rounding: str) -> Tens
 def product(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
     if not torch.jit.is_scripting():
         src = fused.materialised(src, "scatter_mul")
-        found = _try_kernel(src, index, dim, size, _PRODUCT)
+        found = _try_kernel(src, index, dim, size, _REDUCTIONS["scatter", "mul"])
         if found is not None:
             return found[0]
     return plain.product(src, index, dim, size)
@@ -56,16 +69,15 @@ def extreme(
 ) -> tuple[Tensor, Tensor]:
     """The "max" or "min", and `plain.winners`. Without `has_winners`, the second result must not be used."""
     if not torch.jit.is_scripting():
+        found = None
         if not torch.compiler.is_compiling():
             found = fused.extreme(src, index, dim, size, reduce, has_winners)
-            if found is None:
-                src = fused.materialised(src, "scatter_" + reduce)
-                found = _try_kernel(src, index, dim, size, Reduction(reduce, has_winners, is_infinite))
-            if found is not None:
-                return found
-        elif _compiles_to_our_ops(src):
-            winners = torch.ops.edgefuse.scatter_winners(src.detach(), index, dim, size, reduce, is_infinite)
-            return plain.picked(src, winners, dim), winners
+            src = src if found else fused.materialised(src, "scatter_" + reduce)
+        found = found or _try_kernel(
+            src, index, dim, size, Reduction("scatter", reduce, has_winners, is_infinite)
+        )
+        if found is not None:
+            return found
     winners = plain.winners(src, index, dim, size, reduce, is_infinite)
     return plain.picked(src, winners, dim), winners
 
@@ -87,55 +99,34 @@ def _check_pointers(indptr: Tensor, length: int) -> None:
     plain.check_pointers(indptr, length)
 
 
-def segment_total(src: Tensor, indptr: Tensor, dim: int, reduce: str) -> Tensor:
-    """The "sum" or the "mean"."""
+def by_pointers(src: Tensor, indptr: Tensor, dim: int, size: int, kind: str, reduce: str) -> Tensor:
+    """As `plain.by_pointers`."""
     if not torch.jit.is_scripting():
-        if not torch.compiler.is_compiling():
-            found = native.segment(src, plain_index(indptr), dim, _SUM if reduce == "sum" else _MEAN)
-            if found is not None:
-                return found[0]
-        elif _compiles_to_our_ops(src):
-            return torch.ops.edgefuse.segment_total(src, indptr, dim, reduce)
-    _check_pointers(indptr, src.size(dim))
-    return plain.segment_total(src, indptr, dim, reduce)
+        found = _try_kernel(src, indptr, dim, size, _REDUCTIONS[kind, reduce])
+        if found is not None:
+            return found[0]
+    _check_pointers(indptr, size if kind == "spread" else src.size(dim))
+    return plain.by_pointers(src, indptr, dim, size, kind, reduce)
 
 
 def segment_extreme(
-    src: Tensor, indptr: Tensor, dim: int, reduce: str, has_winners: bool
+    src: Tensor, indptr: Tensor, dim: int, size: int, reduce: str, has_winners: bool
 ) -> tuple[Tensor, Tensor]:
     """As `extreme`, but a segment with members and no winner gives `plain.threshold`, infinite in half precision."""
     if not torch.jit.is_scripting():
-        if not torch.compiler.is_compiling():
-            how = Reduction(reduce, has_winners, plain.is_half(src))
-            found = native.segment(src, plain_index(indptr), dim, how)
-            if found is not None:
-                return found
-        elif _compiles_to_our_ops(src):
-            winners = torch.ops.edgefuse.segment_winners(src.detach(), indptr, dim, reduce)
-            out = plain.picked(src, winners, dim)
-            return _with_threshold(out, winners == src.size(dim), indptr, reduce), winners
+        found = _try_kernel(
+            src, indptr, dim, size, Reduction("segment", reduce, has_winners, plain.is_half(src))
+        )
+        if found is not None:
+            return found
     length = src.size(dim)
-    rows = max(indptr.size(-1) - 1, 0)
     _check_pointers(indptr, length)
     index = plain.segment_index(indptr, length)
-    out, winners = extreme(src, index, dim, rows + 1, reduce, True, plain.is_half(src))
-    winners = winners.narrow(dim, 0, rows).contiguous()
-    return _with_threshold(out.narrow(dim, 0, rows), winners == length, indptr, reduce), winners
+    out, winners = extreme(src, index, dim, size + 1, reduce, True, plain.is_half(src))
+    winners = winners.narrow(dim, 0, size).contiguous()
+    return _with_threshold(out.narrow(dim, 0, size), winners == length, indptr, reduce), winners
 
 
 def _with_threshold(out: Tensor, lacks_winner: Tensor, indptr: Tensor, reduce: str) -> Tensor:
     has_members = plain.segment_lengths(indptr, out.dim()) > 0
     return torch.where(lacks_winner & has_members, plain.threshold(out, reduce, plain.is_half(out)), out)
-
-
-def spread(src: Tensor, indptr: Tensor, dim: int, length: int, reduce: str) -> Tensor:
-    """The transpose of `segment_total`."""
-    if not torch.jit.is_scripting():
-        if not torch.compiler.is_compiling():
-            found = native.spread(src, plain_index(indptr), dim, length, Reduction(reduce))
-            if found is not None:
-                return found[0]
-        elif _compiles_to_our_ops(src):
-            return torch.ops.edgefuse.spread(src, indptr, dim, length, reduce)
-    _check_pointers(indptr, length)
-    return plain.spread(src, indptr, dim, length, reduce)

@@ -63,7 +63,8 @@ def extreme(
         except NoRule:
             return None
     else:
-        out, positions = ends.reduce(found[0], src, found[1], size, reduce), None
+        out = ends.reduce(found[0], src, found[1], size, reduce)
+        positions = None
     return (out, positions) if out.detach().abs().max() < torch.finfo(out.dtype).max else None
 
 
@@ -85,14 +86,14 @@ class _FirstExtreme(torch.autograd.Function):
         row = messages.shape[1:]
         won = from_expr(edges, winners.as_expr(found.record, found.heads, expr.width), row, torch.bool)
         first = ends.reduce(edges, won * _countdown(edges, messages.dim()), end, rows, "max")
-        ctx.edges, ctx.end = edges, end
+        ctx.reduced_at = (edges, end)
         ctx.save_for_backward(first)
         out = evaluation.with_rows(found.values, rows).view(rows, *row).detach()  # so that it is no view
         return out, edges.topology.num_edges - first.long()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        edges, end = ctx.edges, ctx.end
+        edges, end = ctx.reduced_at
         (first,) = ctx.saved_tensors
         lost = ends.gather(edges, first, end) != _countdown(edges, first.dim())
         return ends.gather(edges, gradient, end).masked_fill(lost, 0), None, None, None, None

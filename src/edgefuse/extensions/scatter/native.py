@@ -1,11 +1,9 @@
-"""The CPU's kernels under autograd. Each function gives None for a call that the kernels do not support.
+"""The CPU's kernels under autograd. `reduced` gives None for a call that the kernels do not support.
 
 Every backward pass is made of differentiable steps, so derivatives of any order work.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -47,22 +45,29 @@ def _is_supported(src: Tensor, index: Tensor, reduce: str) -> bool:
     return not (active_transform() or watch.recorder.get() is not None or settings.backend() == "reference")
 
 
-def _run(
-    function: Callable[..., Result],
-    differentiable: Any,
-    src: Tensor,
-    index: Tensor,
-    dim: int,
-    size: int,
-    how: Reduction,
-) -> Result | None:
+def reduced(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> Result | None:
+    """The result has `size` at `dim`. For segments, `index` holds pointers."""
+    is_scatter = how.kind == "scatter"
+    if is_scatter and how.reduce == "sum" and _is_small_sum(src):
+        return None
+    if (size == 0 and how.kind == "segment") or not _is_supported(src, index, how.reduce):
+        return None
+    if is_scatter:
+        vector = as_vector(index, src, dim)
+        if vector is None:
+            return None if how.reduce in ("sum", "mean") else _scatter_elements(src, index, dim, size, how)
+        index = vector
+    elif (src.shape[dim] if how.kind == "spread" else size) != index.shape[-1] - 1:
+        return None
+    elif dim and index.numel() != index.size(-1):  # then each batch has pointers of its own
+        index = index.expand(*src.shape[: index.dim() - 1], -1)
     try:
         if not (src.requires_grad and torch.is_grad_enabled()):
-            return function(src, index, dim, size, how)
+            return runner.RUN[how.kind](src, index, dim, size, how)
         if how.reduce in ("min", "max"):
-            how = Reduction(how.reduce, True, how.is_infinite)
+            how = Reduction(how.kind, how.reduce, True, how.is_infinite)
         call = _Call(index, dim, size, how, [])
-        return differentiable.apply(src, call), call.extras[0]
+        return _Reduced.apply(src, call), call.extras[0]
     except CompileError as error:
         if settings.backend() == "cpu":
             raise
@@ -89,50 +94,24 @@ def _is_small_sum(src: Tensor) -> bool:
     return elements < _MIN_SUM_ELEMENTS_WITH_GRADIENT and src.requires_grad and is_fast_in_torch
 
 
-def scatter(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> Result | None:
-    if (how.reduce == "sum" and _is_small_sum(src)) or not _is_supported(src, index, how.reduce):
-        return None
-    vector = as_vector(index, src, dim)
-    if vector is not None:
-        return _run(runner.scatter, _Scatter, src, vector, dim, size, how)
-    return None if how.reduce in ("sum", "mean") else _scatter_elements(src, index, dim, size, how)
-
-
 def _scatter_elements(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> Result | None:
     """For an index that differs between columns: as one scatter of the flattened tensor."""
     lowest, highest = index.aminmax()
     if lowest < 0 or highest >= size:
         raise runner.out_of_range(index, size)
     shape = resized(src, dim, size)
-    batches, length, width = math.prod(shape[:dim]), src.size(dim), math.prod(shape[dim + 1 :])
-    batch_starts = torch.arange(batches, device="cpu")[:, None] * (size * width)
+    length = src.size(dim)
+    width = math.prod(shape[dim + 1 :])
+    batch_starts = torch.arange(math.prod(shape[:dim]), device="cpu")[:, None] * (size * width)
     offsets = batch_starts + torch.arange(width, device="cpu")
     flat_index = offsets.view(resized(src, dim, 1)).add(broadcast(index, src, dim), alpha=width)
-    found = scatter(src.flatten(), flat_index.flatten(), 0, math.prod(shape), how)
+    found = reduced(src.flatten(), flat_index.flatten(), 0, math.prod(shape), how)
     if found is None:
         return None
     out, winners = found
     if how.has_winners:
         winners = torch.where(winners < src.numel(), winners // width % length, length).view(shape)
     return out.view(shape), winners
-
-
-def segment(src: Tensor, indptr: Tensor, dim: int, how: Reduction) -> Result | None:
-    rows = indptr.shape[-1] - 1
-    if rows < 1 or not _is_supported(src, indptr, how.reduce):
-        return None
-    return _run(runner.segment, _Segment, src, _for_batches(indptr, src) if dim else indptr, dim, rows, how)
-
-
-def spread(src: Tensor, indptr: Tensor, dim: int, length: int, how: Reduction) -> Result | None:
-    if src.shape[dim] != indptr.shape[-1] - 1 or not _is_supported(src, indptr, how.reduce):
-        return None
-    return _run(runner.spread, _Spread, src, _for_batches(indptr, src) if dim else indptr, dim, length, how)
-
-
-def _for_batches(indptr: Tensor, src: Tensor) -> Tensor:
-    """One row of pointers for all batches, or one for each."""
-    return indptr if indptr.numel() == indptr.size(-1) else indptr.expand(*src.shape[: indptr.dim() - 1], -1)
 
 
 def _is_large_and_final(gradient: Tensor, dim: int, length: int) -> bool:
@@ -158,20 +137,18 @@ def _to_winners(gradient: Tensor, winners: Tensor, dim: int, length: int) -> Ten
     return zeros.scatter_(dim, winners, gradient).narrow(dim, 0, length)
 
 
-def _forward(function: Callable[..., Result], ctx: Any, src: Tensor, call: _Call) -> Tensor:
-    index, dim, size, how, extras = call
-    out, extra = function(src, index, dim, size, how)
-    extras.append(extra)
-    ctx.call = dim, src.shape[dim], how
-    if how.reduce == "mul":
-        ctx.save_for_backward(index, src, out)
-    else:
-        ctx.save_for_backward(None if how.has_winners else index, extra)
-    return out
-
-
-class _Scatter(torch.autograd.Function):
-    forward = staticmethod(functools.partial(_forward, runner.scatter))
+class _Reduced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, src: Tensor, call: _Call) -> Tensor:
+        index, dim, size, how, extras = call
+        out, extra = runner.RUN[how.kind](src, index, dim, size, how)
+        extras.append(extra)
+        ctx.call = dim, src.shape[dim], how
+        if how.reduce == "mul":
+            ctx.save_for_backward(index, src, out)
+        else:
+            ctx.save_for_backward(None if how.has_winners else index, extra)
+        return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -179,33 +156,15 @@ class _Scatter(torch.autograd.Function):
         index, *saved = ctx.saved_tensors
         if how.has_winners:
             return _to_winners(gradient, saved[0], dim, length), None
+        if how.kind != "scatter":
+            how = how.transposed()
+            found = reduced(gradient, index, dim, length, how)
+            return found[0] if found else plain.by_pointers(
+                gradient, index, dim, length, how.kind, how.reduce
+            ), None
         if how.reduce == "mul":
             src, out = saved
             quotients = _to_members(gradient * out, index, dim, length).div_(src)
             return quotients.nan_to_num_(0.0, math.inf, -math.inf), None  # a factor of zero gets none
         shares = plain.divided(gradient, saved[0], "floor") if how.reduce == "mean" else gradient
         return _to_members(shares, index, dim, length), None
-
-
-class _Segment(torch.autograd.Function):
-    forward = staticmethod(functools.partial(_forward, runner.segment))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        dim, length, how = ctx.call
-        indptr, winners = ctx.saved_tensors
-        if how.has_winners:
-            return _to_winners(gradient, winners, dim, length), None
-        found = spread(gradient, indptr, dim, length, how)
-        return found[0] if found else plain.spread(gradient, indptr, dim, length, how.reduce), None
-
-
-class _Spread(torch.autograd.Function):
-    forward = staticmethod(functools.partial(_forward, runner.spread))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        dim, _, how = ctx.call
-        indptr, _ = ctx.saved_tensors
-        found = segment(gradient, indptr, dim, how)
-        return found[0] if found else plain.segment_total(gradient, indptr, dim, how.reduce), None

@@ -110,21 +110,17 @@ def segment_index(indptr: Tensor, length: int) -> Tensor:
     return index.masked_fill(index < 0, max(indptr.size(-1) - 1, 0))
 
 
-def segment_total(src: Tensor, indptr: Tensor, dim: int, reduce: str) -> Tensor:
-    """The "sum" or the "mean"."""
-    rows = max(indptr.size(-1) - 1, 0)
+def by_pointers(src: Tensor, indptr: Tensor, dim: int, size: int, kind: str, reduce: str) -> Tensor:
+    """The "sum" or the "mean" of each "segment", or its transpose, a "spread". The result has `size` at `dim`."""
+    if kind == "spread":
+        if reduce == "mean":
+            src = divided(src, segment_lengths(indptr, src.dim()), "trunc")
+        padded = torch.cat([src, src.new_zeros(resized(src, dim, 1))], dim)
+        return gathered(padded, segment_index(indptr, size), dim, size)
     values = src.float() if is_half(src) else src
-    out = total(values, segment_index(indptr, src.size(dim)), dim, rows + 1).narrow(dim, 0, rows)
+    out = total(values, segment_index(indptr, src.size(dim)), dim, size + 1).narrow(dim, 0, size)
     out = divided(out, segment_lengths(indptr, src.dim()), "trunc") if reduce == "mean" else out.contiguous()
     return out.to(src.dtype)
-
-
-def spread(src: Tensor, indptr: Tensor, dim: int, length: int, reduce: str) -> Tensor:
-    """The transpose of `segment_total`."""
-    if reduce == "mean":
-        src = divided(src, segment_lengths(indptr, src.dim()), "trunc")
-    padded = torch.cat([src, src.new_zeros(resized(src, dim, 1))], dim)
-    return gathered(padded, segment_index(indptr, length), dim, length)
 
 
 def gathered(src: Tensor, index: Tensor, dim: int, length: int) -> Tensor:

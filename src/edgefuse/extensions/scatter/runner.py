@@ -15,75 +15,101 @@ from torch import Tensor
 from edgefuse.backends.cpu import memory
 from edgefuse.core import watch
 from edgefuse.extensions.scatter import kernels, plain
+from edgefuse.extensions.scatter.loops import FAILED, PANEL, Variant
 from edgefuse.jit.compiler import compiled
 from edgefuse.jit.launch import CHUNKS_PER_THREAD, Kernel, thread_count
 from edgefuse.runtime import launch
 
 DTYPES = launch.DTYPES | {torch.int64: "int64", torch.int32: "word"}
+MIN_PARALLEL_ELEMENTS = 1 << 16
 
-_MIN_PARALLEL_ELEMENTS = 1 << 16
 _MIN_HUGE_PAGE_ELEMENTS = 1 << 19
+KERNELS = {
+    "scatter": kernels.scatter_rows,
+    "segment": kernels.reduce_segments,
+    "spread": kernels.spread_segments,
+}
 
 
 class Reduction(NamedTuple):
+    kind: (
+        str  # "scatter" by an index, "segment" by pointers, or "spread", which is the transpose of "segment"
+    )
     reduce: str
     has_winners: bool = False
     is_infinite: bool = False  # see `plain.threshold`
 
+    def transposed(self) -> "Reduction":
+        return Reduction("spread" if self.kind == "segment" else "segment", self.reduce)
+
 
 @functools.lru_cache(maxsize=1024)
-def _kernel(generator: Callable[..., None], dtype: torch.dtype, how: Reduction, width: int) -> Kernel:
-    start: float = int(how.reduce == "mul")
-    if how.reduce in ("min", "max"):
+def kernel_for(
+    generator: Callable[..., None],
+    dtype: torch.dtype,
+    reduce: str,
+    has_winners: bool,
+    is_infinite: bool,
+    width: int,
+    *options: bool,
+) -> Kernel:
+    start: float = int(reduce == "mul")
+    if reduce in ("min", "max"):
         limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-        start = limits.min if how.reduce == "max" else limits.max
-        if how.is_infinite and dtype.is_floating_point:
+        start = limits.min if reduce == "max" else limits.max
+        if is_infinite and dtype.is_floating_point:
             start *= math.inf
-    panels, remainder = divmod(width, kernels.PANEL)
-    variant = kernels.Variant(DTYPES[dtype], how.reduce, start, how.has_winners, panels > 0, remainder)
-    return compiled(generator, variant)
+    variant = Variant(DTYPES[dtype], reduce, start, has_winners, width >= PANEL, width % PANEL)
+    return compiled(generator, variant, *options)
 
 
-def _run(
-    generator: Callable[..., None], src: Tensor, index: Tensor, dim: int, size: int, how: Reduction
-) -> tuple[Tensor, Tensor | None]:
-    """The result has `size` at `dim`. On a molecule this function takes longer than the kernel, so it is kept flat."""
+def _run(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> tuple[Tensor, Tensor | None]:
+    """The result, which has `size` at `dim`, and the kernel's `extra`.
+
+    On a molecule this function takes longer than the kernel, so it is kept flat.
+    """
+    kind, reduce, has_winners, is_infinite = how
     shape = list(src.shape)
     dtype = src.dtype
     batches = math.prod(shape[:dim]) if dim else 1
     width = math.prod(shape[dim + 1 :])
-    kernel = _kernel(generator, dtype, how, width)
-    is_scatter, is_spread = generator is kernels.scatter_rows, generator is kernels.spread_segments
-    length, rows = (size, shape[dim]) if is_spread else (shape[dim], size)
+    kernel = kernel_for(KERNELS[kind], dtype, reduce, has_winners, is_infinite, width)
+    is_scatter = kind == "scatter"
+    length, rows = (size, shape[dim]) if kind == "spread" else (shape[dim], size)
 
     shape[dim] = size
     empty = memory.empty if batches * size * width >= _MIN_HUGE_PAGE_ELEMENTS else src.new_empty
-    is_widened = dtype.itemsize == 2 and not is_spread  # half precision is reduced in float32
+    is_widened = dtype.itemsize == 2 and kind != "spread"  # half precision is reduced in float32
     out = empty(tuple(shape), dtype=torch.float32 if is_widened else dtype)
     extra = None
-    if how.has_winners:
+    if has_winners:
         extra = empty(tuple(shape), dtype=torch.int64)
-    elif is_scatter and how.reduce == "mean":
+    elif is_scatter and reduce == "mean":
         extra = index.new_empty(shape[: dim + 1] + [1] * (len(shape) - dim - 1))
 
     threads = parts = 1
-    if batches * length * width >= _MIN_PARALLEL_ELEMENTS:
+    if batches * length * width >= MIN_PARALLEL_ELEMENTS:
         threads = thread_count()
         if threads > 1 and not (is_scatter and width < kernels.MIN_PARALLEL_COLUMNS):
             parts = -(-threads * (1 if is_scatter else CHUNKS_PER_THREAD) // batches)
-    src, index = src.contiguous().resolve_neg(), index.contiguous()
+    src = readable(src)
+    index = index.contiguous()
     index_step = rows + 1 if batches > 1 and not is_scatter and index.numel() > rows + 1 else 0
     block = kernel.launch_in_order(
         threads if batches * parts > 1 else 1,
-        *(src.data_ptr(), index.data_ptr(), out.data_ptr(), 0 if extra is None else extra.data_ptr()),
+        *(0, src.data_ptr(), index.data_ptr(), out.data_ptr(), 0 if extra is None else extra.data_ptr()),
         *(batches, length, rows, width, parts, index_step),
     )
-    if block[-1]:
+    if block[FAILED]:
         if is_scatter:
             raise out_of_range(index, size)
         plain.check_pointers(index, length)
         raise RuntimeError("indptr changed while it was read")
     return out.to(dtype) if is_widened else out, extra
+
+
+def readable(tensor: Tensor) -> Tensor:
+    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
 def out_of_range(index: Tensor, size: int) -> RuntimeError:
@@ -94,7 +120,4 @@ def out_of_range(index: Tensor, size: int) -> RuntimeError:
     )
 
 
-# Each takes (src, index, dim, size, how), and gives the result and the kernel's `extra`.
-scatter = watch.point("scatter")(functools.partial(_run, kernels.scatter_rows))
-segment = watch.point("segment")(functools.partial(_run, kernels.reduce_segments))
-spread = watch.point("spread")(functools.partial(_run, kernels.spread_segments))
+RUN = {kind: watch.point(kind)(_run) for kind in KERNELS}

@@ -8,25 +8,19 @@ import torch
 from torch import Tensor
 
 from edgefuse.extensions.scatter import dispatch, plain
-from edgefuse.extensions.scatter.arguments import (
-    broadcast,
-    check_out,
-    checked_dim,
-    checked_index,
-    group_count,
-)
+from edgefuse.extensions.scatter.arguments import broadcast, check_out, checked_groups
 
 
 def scatter_sum(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
     """As `zeros.scatter_add(dim, index, src)`, with the index broadcast. An empty group gives 0."""
-    dim, index = checked_dim(src, dim), checked_index(index)
+    index, dim, size = checked_groups(src, index, dim, out, dim_size)
     if out is None:
-        return dispatch.total(src, index, dim, group_count(index, dim, None, dim_size))
-    if out.size(dim) > src.size(dim) and not plain.is_half(src):  # most rows of `out` need no visit
+        return dispatch.total(src, index, dim, size)
+    if size > src.size(dim) and not plain.is_half(src):  # most rows of `out` need no visit
         return out.scatter_add_(dim, broadcast(index, src, dim), src)
-    totals = dispatch.total(src, index, dim, out.size(dim))
+    totals = dispatch.total(src, index, dim, size)
     check_out(out, totals)
     return out.add_(totals)
 
@@ -42,8 +36,8 @@ def scatter_mul(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
     """An empty group gives 1, but 0 if all of `src` is empty. A factor of zero gets no gradient, nor does `out`."""
-    dim, index = checked_dim(src, dim), checked_index(index)
-    products = dispatch.product(src, index, dim, group_count(index, dim, out, dim_size))
+    index, dim, size = checked_groups(src, index, dim, out, dim_size)
+    products = dispatch.product(src, index, dim, size)
     if out is None:
         return products if src.numel() > 0 else products * 0
     check_out(out, products)
@@ -97,8 +91,7 @@ def scatter(
 def mean(
     src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None, rounding: str
 ) -> Tensor:
-    dim, index = checked_dim(src, dim), checked_index(index)
-    size = group_count(index, dim, out, dim_size)
+    index, dim, size = checked_groups(src, index, dim, out, dim_size)
     if out is None:
         return dispatch.mean(src, index, dim, size, rounding)
     totals = scatter_sum(src, index, dim, out)
@@ -114,8 +107,7 @@ def extreme(
     reduce: str,
     has_winners: bool,
 ) -> tuple[Tensor, Tensor]:
-    dim, index = checked_dim(src, dim), checked_index(index)
-    size = group_count(index, dim, out, dim_size)
+    index, dim, size = checked_groups(src, index, dim, out, dim_size)
     if out is None:
         return dispatch.extreme(src, index, dim, size, reduce, has_winners)
     values, winners = dispatch.extreme(src, index, dim, size, reduce, True, True)

@@ -75,37 +75,43 @@ def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> 
 
 
 def segment_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    dim = segment_dim(src, indptr)
-    values, winners = dispatch.segment_extreme(src, checked_index(indptr), dim, "min", True)
-    return _into(out, values, src), winners
+    return _extreme(src, indptr, out, "min", True)
 
 
 def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    dim = segment_dim(src, indptr)
-    values, winners = dispatch.segment_extreme(src, checked_index(indptr), dim, "max", True)
-    return _into(out, values, src), winners
+    return _extreme(src, indptr, out, "max", True)
 
 
 def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum") -> Tensor:
     """`reduce` is "sum" (or "add"), "mean", "min" or "max"."""
-    dim = segment_dim(src, indptr)
-    indptr = checked_index(indptr)
     reduce = checked_reduction(reduce)
-    if reduce == "sum" or reduce == "mean":
-        return _into(out, dispatch.segment_total(src, indptr, dim, reduce), src)
-    return _into(out, dispatch.segment_extreme(src, indptr, dim, reduce, False)[0], src)
+    if reduce == "min" or reduce == "max":
+        return _extreme(src, indptr, out, reduce, False)[0]
+    dim = segment_dim(src, indptr)
+    size = max(indptr.shape[-1] - 1, 0)
+    return _into(out, dispatch.by_pointers(src, checked_index(indptr), dim, size, "segment", reduce), src)
+
+
+def _extreme(
+    src: Tensor, indptr: Tensor, out: Tensor | None, reduce: str, has_winners: bool
+) -> tuple[Tensor, Tensor]:
+    dim = segment_dim(src, indptr)
+    size = max(indptr.shape[-1] - 1, 0)
+    values, winners = dispatch.segment_extreme(src, checked_index(indptr), dim, size, reduce, has_winners)
+    return _into(out, values, src), winners
 
 
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """Repeats src[..., r, ...] over segment r. Elements before or after all segments are 0, or stay in `out`."""
-    dim, indptr = segment_dim(src, indptr), checked_index(indptr)
+    dim = segment_dim(src, indptr)
+    indptr = checked_index(indptr)
     if src.size(dim) == 0:
         return src.clone() if out is None else out
     if src.size(dim) != indptr.size(-1) - 1:
         raise RuntimeError(f"src has {src.size(dim)} segments, but indptr has {indptr.size(-1)} pointers")
     if out is None:
-        return dispatch.spread(src, indptr, dim, max(int(indptr.flatten()[-1]), 0), "sum")
-    values = dispatch.spread(src, indptr, dim, out.size(dim), "sum")
+        return dispatch.by_pointers(src, indptr, dim, max(int(indptr.flatten()[-1]), 0), "spread", "sum")
+    values = dispatch.by_pointers(src, indptr, dim, out.size(dim), "spread", "sum")
     check_out(out, values)
     positions = torch.arange(out.size(dim), device=out.device)
     is_covered = (indptr[..., :1] <= positions) & (positions < indptr[..., -1:])

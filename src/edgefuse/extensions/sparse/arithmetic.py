@@ -25,28 +25,30 @@ def _for_each_entry(src: SparseBase, other: Tensor) -> Tensor:
 
 
 def add_nnz(src: S, other: Tensor, layout: str | None = None) -> S:
-    value, other = src.storage.value(), _in_row_order(src, other, layout)
-    return src.set_value(other + 1 if value is None else value + other.to(value.dtype), "coo")
+    value, other = _operands(src, other, layout)
+    return src.set_value(other + 1 if value is None else value + other, "coo")
 
 
 def add_nnz_(src: S, other: Tensor, layout: str | None = None) -> S:
-    value, other = src.storage.value(), _in_row_order(src, other, layout)
-    return src.set_value_(other + 1 if value is None else value.add_(other.to(value.dtype)), "coo")
+    value, other = _operands(src, other, layout)
+    return src.set_value_(other + 1 if value is None else value.add_(other), "coo")
 
 
 def mul_nnz(src: S, other: Tensor, layout: str | None = None) -> S:
-    value, other = src.storage.value(), _in_row_order(src, other, layout)
-    return src.set_value(other if value is None else value * other.to(value.dtype), "coo")
+    value, other = _operands(src, other, layout)
+    return src.set_value(other if value is None else value * other, "coo")
 
 
 def mul_nnz_(src: S, other: Tensor, layout: str | None = None) -> S:
-    value, other = src.storage.value(), _in_row_order(src, other, layout)
-    return src.set_value_(other if value is None else value.mul_(other.to(value.dtype)), "coo")
+    value, other = _operands(src, other, layout)
+    return src.set_value_(other if value is None else value.mul_(other), "coo")
 
 
-def _in_row_order(src: SparseBase, other: Tensor, layout: str | None) -> Tensor:
-    """`other` in the order of the entries. It may also be something that broadcasts, such as one number."""
-    return src.storage.in_row_order(other, layout) if other.shape[:1] == (src.nnz(),) else other
+def _operands(src: SparseBase, other: Tensor, layout: str | None) -> tuple[Tensor | None, Tensor]:
+    """The matrix's values, and `other` in their order and type. That may also broadcast, as one number does."""
+    value = src.storage.value()
+    other = src.storage.in_row_order(other, layout) if other.shape[:1] == (src.nnz(),) else other
+    return value, other if value is None else other.to(value.dtype)
 
 
 def _common_sizes(src: SparseBase, other: SparseBase) -> tuple[int, int]:
@@ -61,7 +63,8 @@ def add(src: S, other: Tensor | SparseBase) -> S:
     row, col, value = src.coo()
     other_row, other_col, other_value = other.coo()
     value = None if value is None or other_value is None else torch.cat([value, other_value])
-    row, col = torch.cat([row, other_row]), torch.cat([col, other_col])
+    row = torch.cat([row, other_row])
+    col = torch.cat([col, other_col])
     return src.from_entries(row, col, value, _common_sizes(src, other), is_sorted=False).coalesce()
 
 

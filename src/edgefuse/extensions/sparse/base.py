@@ -1,4 +1,4 @@
-"""The part of `SparseTensor` that only holds a storage: its formats, sizes, values, types and devices.
+"""The part of `SparseTensor` that only holds a storage: its formats, sizes, density, values, types and devices.
 
 The other modules' functions are written against this class, and `tensor.py` makes methods of them.
 """
@@ -11,6 +11,7 @@ from typing import Any, Self, TypeAlias, cast
 import torch
 from torch import Tensor
 
+from edgefuse.extensions.sparse.entries import Entries
 from edgefuse.extensions.sparse.storage import SparseStorage
 
 # The class has methods with these types' names.
@@ -23,7 +24,7 @@ def _cast(dtype: torch.dtype) -> Callable[[Any], Any]:
     return lambda self: self.type(dtype)
 
 
-class SparseBase:
+class SparseBase(Entries):
     is_sparse_tensor = True  # graph/matrices.py recognises the class by this
     storage = cast(SparseStorage, None)  # hides the property of PyG's placeholder, once that is a base class
 
@@ -55,11 +56,10 @@ class SparseBase:
         storage = SparseStorage(row, None, col, value, sizes, is_sorted=is_sorted, trust_data=True)
         return cls.from_storage(storage)
 
+    _holding = from_storage
+
     def copy(self) -> Self:
         return self.from_storage(self.storage)
-
-    def clone(self) -> Self:
-        return self.from_storage(self.storage.clone())
 
     def coo(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.storage.row(), self.storage.col(), self.storage.value()
@@ -79,28 +79,12 @@ class SparseBase:
         value = self.storage.value()
         return torch.ones(self.nnz(), dtype=dtype, device=self.device()) if value is None else value
 
-    def has_value(self) -> Flag:
-        return self.storage.has_value()
-
-    def set_value_(self, value: Tensor | None, layout: str | None = None) -> Self:
-        self.storage.set_value_(value, layout)
-        return self
-
-    def set_value(self, value: Tensor | None, layout: str | None = None) -> Self:
-        return self.copy().set_value_(value, layout)
-
     def fill_value_(self, fill_value: Number, dtype: torch.dtype | None = None) -> Self:
         value = torch.full((self.nnz(),), fill_value, dtype=dtype, device=self.device())
         return self.set_value_(value, "coo")
 
     def fill_value(self, fill_value: Number, dtype: torch.dtype | None = None) -> Self:
         return self.copy().fill_value_(fill_value, dtype)
-
-    def sparse_sizes(self) -> tuple[Count, Count]:
-        return self.storage.sparse_sizes()
-
-    def sparse_size(self, dim: Count) -> Count:
-        return self.storage.sparse_size(dim)
 
     def sizes(self) -> list[Count]:
         value = self.storage.value()
@@ -122,25 +106,29 @@ class SparseBase:
     def is_quadratic(self) -> Flag:
         return self.sparse_size(0) == self.sparse_size(1)
 
-    def sparse_resize(self, sparse_sizes: Sequence[Count]) -> Self:
-        return self.from_storage(self.storage.sparse_resize(sparse_sizes))
+    def density(self) -> Number:
+        return self.nnz() / (self.size(0) * self.size(1) or 1)
 
-    def sparse_reshape(self, num_rows: Count, num_cols: Count) -> Self:
-        return self.from_storage(self.storage.sparse_reshape(num_rows, num_cols))
+    def sparsity(self) -> Number:
+        return 1 - self.density()
 
-    def is_coalesced(self) -> Flag:
-        return self.storage.is_coalesced()
+    def avg_row_length(self) -> Number:
+        return self.nnz() / self.size(0)
 
-    def coalesce(self, reduce: str = "sum") -> Self:
-        return self.from_storage(self.storage.coalesce(reduce))
+    def avg_col_length(self) -> Number:
+        return self.nnz() / self.size(1)
 
-    def fill_cache_(self) -> Self:
-        self.storage.fill_cache_()
-        return self
+    def _distances_from_diagonal(self) -> Tensor:
+        return (self.storage.row() - self.storage.col()).abs()
 
-    def clear_cache_(self) -> Self:
-        self.storage.clear_cache_()
-        return self
+    def bandwidth(self) -> Count:
+        return int(self._distances_from_diagonal().max())
+
+    def avg_bandwidth(self) -> Number:
+        return float(self._distances_from_diagonal().float().mean())
+
+    def bandwidth_proportion(self, bandwidth: Count) -> Number:
+        return int((self._distances_from_diagonal() <= bandwidth).sum()) / self.nnz()
 
     def requires_grad(self) -> Flag:
         return getattr(self.storage.value(), "requires_grad", False)
@@ -170,21 +158,6 @@ class SparseBase:
     def is_floating_point(self) -> Flag:
         return self.dtype().is_floating_point
 
-    def _with_storage(self, storage: SparseStorage) -> Self:
-        return self if storage is self.storage else self.from_storage(storage)
-
-    def type(self, dtype: torch.dtype, non_blocking: Flag = False) -> Self:
-        return self._with_storage(self.storage.type(dtype, non_blocking))
-
-    def type_as(self, tensor: Tensor, non_blocking: Flag = False) -> Self:
-        return self.type(tensor.dtype, non_blocking)
-
-    def to_device(self, device: torch.device | str | Count, non_blocking: Flag = False) -> Self:
-        return self._with_storage(self.storage.to_device(device, non_blocking))
-
-    def device_as(self, tensor: Tensor, non_blocking: Flag = False) -> Self:
-        return self.to_device(tensor.device, non_blocking)
-
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Takes what `Tensor.to` takes. The type applies to the values alone."""
         sample = torch.empty(0, dtype=self.dtype(), device=self.device()).to(*args, **kwargs)
@@ -193,22 +166,6 @@ class SparseBase:
 
     def cpu(self) -> Self:
         return self.to_device("cpu")
-
-    def cuda(self, device: torch.device | str | Count | None = None, non_blocking: Flag = False) -> Self:
-        return self.to_device("cuda" if device is None else device, non_blocking)
-
-    def pin_memory(self) -> Self:
-        return self.from_storage(self.storage.pin_memory())
-
-    def is_pinned(self) -> Flag:
-        return self.storage.is_pinned()
-
-    def share_memory_(self) -> Self:
-        self.storage.share_memory_()
-        return self
-
-    def is_shared(self) -> Flag:
-        return self.storage.is_shared()
 
     bfloat16, half, float, double = map(_cast, (torch.bfloat16, torch.half, torch.float, torch.double))
     bool, byte, char = map(_cast, (torch.bool, torch.uint8, torch.int8))

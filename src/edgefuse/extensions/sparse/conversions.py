@@ -20,7 +20,8 @@ def from_edge_index(
     is_sorted: bool = False,
     trust_data: bool = False,
 ) -> S:
-    row, col = edge_index[0], edge_index[1]
+    row = edge_index[0]
+    col = edge_index[1]
     return kind.from_storage(
         SparseStorage(row, None, col, edge_attr, sparse_sizes, is_sorted=is_sorted, trust_data=trust_data)
     )
@@ -38,7 +39,8 @@ def from_torch_sparse_coo_tensor(kind: type[S], mat: Tensor, has_value: bool = T
 
 
 def from_torch_sparse_csr_tensor(kind: type[S], mat: Tensor, has_value: bool = True) -> S:
-    rowptr, col = mat.crow_indices().long(), mat.col_indices().long()
+    rowptr = mat.crow_indices().long()
+    col = mat.col_indices().long()
     value = mat.values() if has_value else None
     return kind.from_storage(SparseStorage(None, rowptr, col, value, mat.shape[:2], is_sorted=True))
 
@@ -118,6 +120,5 @@ def to_text(src: SparseBase) -> str:
     name = type(src).__name__
     labelled = zip(("row", "col", "val"), src.coo(), strict=True)
     lines = [f"{label}={part!r}".replace("\n", "\n      ") for label, part in labelled if part is not None]
-    share = src.nnz() / (src.size(0) * src.size(1) or 1)
-    lines.append(f"size={tuple(src.sizes())}, nnz={src.nnz()}, density={share:.2%}")
+    lines.append(f"size={tuple(src.sizes())}, nnz={src.nnz()}, density={src.density():.2%}")
     return f"{name}(" + ",\n".join(lines).replace("\n", "\n " + " " * len(name)) + ")"

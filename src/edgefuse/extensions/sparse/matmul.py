@@ -28,7 +28,8 @@ _CALLER = decisions.named("torch_sparse.matmul")
 
 def matmul(src: SparseBase, other: Any, reduce: str = "sum") -> Any:
     """`src` times a dense tensor, as `spmm`, or times another SparseTensor, as `spspmm`."""
-    src, other = as_operand(src), as_operand(other)
+    src = as_operand(src)
+    other = as_operand(other)
     if isinstance(other, Tensor):
         return _product(src, other, reduce)[0]
     if not isinstance(other, SparseBase):
@@ -78,7 +79,8 @@ def spspmm_sum(src: S, other: SparseBase) -> S:
     return spspmm(src, other)
 
 
-spmm_add, spspmm_add = spmm_sum, spspmm_sum
+spmm_add = spmm_sum
+spspmm_add = spspmm_sum
 
 
 def _product(
@@ -103,7 +105,7 @@ def _product(
     obstacle = _obstacle(weight, x)
     if not obstacle and not with_winners and _prefers_tuned_kernels(src, weight, x, reduce):
         return _tuned(src, weight, x, reduce), None
-    if not obstacle and is_on_cpu and watch.recorder.get() is None:
+    if not obstacle and is_on_cpu and row_products.can_read(storage):
         if x.dtype not in row_products.DTYPES:
             out, winners = _product(src.type(x.dtype), x.float(), reduce, with_winners)
             return out.to(x.dtype), winners

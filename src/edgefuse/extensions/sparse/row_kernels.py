@@ -1,6 +1,7 @@
 """Kernels for a CSR matrix times a dense one that need no layout and no tuning. `row_products.py` launches them.
 
-They take the width at run time, and are compiled only for its remainder past whole panels of four vectors.
+A product is a reduction of segments whose terms are weight[entry] * src[columns[entry]]. Its gradients run on one
+thread, since rows share columns, and read the result's gradient from `out`.
 """
 
 from __future__ import annotations
@@ -8,132 +9,88 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import numpy as np
+from edgefuse.extensions.scatter.kernels import reduce_segments
+from edgefuse.extensions.scatter.loops import Loops, Piece, Variant
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Value
 
-VECTORS_PER_PANEL = 4
 
+class _MatrixLoops(Loops):
+    def __init__(self, k: Builder, variant: Variant, is_weighted: bool) -> None:
+        super().__init__(k, variant)
+        self._is_weighted = is_weighted
+        for name in ("sources", "columns", "weight", "own_columns", "src_gradient", "weight_gradient"):
+            k.integer(name)
+        self._last_source = k.integer("sources") - 1
+        pointers = k.array("index", "int64")
+        self.fail_unless(pointers[0].equals(0) & pointers[self.rows].equals(self.length))
 
-class _Panels:
-    """Cuts a row of features into panels, and those into vectors, each an offset and a number of lanes in use."""
+    def pieces(self, first: Value | int, count: int) -> list[Piece]:
+        """Whole vectors, the last under a mask, so that an entry takes the fewest loads."""
+        lanes = self.max_lanes
+        return [Piece(first + at, lanes, min(lanes, count - at)) for at in range(0, count, lanes)]
 
-    def __init__(self, k: Builder, dtype: str, remainder: int) -> None:
-        self._k = k
-        self._remainder = remainder
-        self.width = k.integer("width")
-        self.lanes = k.target.vector_bytes // np.dtype(dtype).itemsize
+    def column(self, entry: Value) -> Value:
+        """A bad one fails, and reads as 0. So `src` needs a row."""
+        column = self.k.array("columns", "int64")[entry]
+        is_valid = (column | (self._last_source - column)) > -1
+        self.fail_unless(is_valid)
+        return is_valid.select(column, 0)
 
-    def each(self, body: Callable[[list[tuple[Value, int]]], None]) -> None:
-        whole = self.width - self._remainder
-        size = VECTORS_PER_PANEL * self.lanes
-        with self._k.loop(0, whole, size) as start:
-            body(self._vectors(start, size))
-        if self._remainder:
-            body(self._vectors(whole, self._remainder))
+    def weighted(self, value: Value, entry: Value) -> Value:
+        return value * self.k.array("weight", self.variant.dtype)[entry] if self._is_weighted else value
 
-    def _vectors(self, start: Value, size: int) -> list[tuple[Value, int]]:
-        return [(start + at, min(self.lanes, size - at)) for at in range(0, size, self.lanes)]
+    def term(self, batch: Value, position: Value) -> Callable[[Piece], Value]:
+        src = self.row("src", self.variant.dtype, self.column(position))
+        return lambda piece: self.weighted(piece.read(src), position)
 
-
-def _divisor(first: Value, last: Value, like: Value) -> Value:
-    return (first < last).select(last - first, 1).converted(like)
-
-
-def product(k: Builder, dtype: str, remainder: int, reduce: str, weighted: bool, with_winners: bool) -> None:
-    """out[row] = reduce of weight[entry] * x[columns[entry]], and for a min or max the entry that won."""
-    pointers, columns = k.array("pointers", "int64"), k.array("columns", "int64")
-    x, out = k.array("x", dtype), k.array("out", dtype)
-    panels = _Panels(k, dtype, remainder)
-    lanes = panels.lanes
-    is_extreme = reduce in ("min", "max")
-    limits = np.finfo(dtype)
-    initial = k.constant({"min": float(limits.max), "max": float(limits.min)}.get(reduce, 0.0), dtype)
-    with k.share(k.integer("rows")) as row:
-        first, last = pointers[row], pointers[row + 1]
-
-        def panel(vectors: list[tuple[Value, int]]) -> None:
-            totals = [k.variable(initial.broadcast(lanes)) for _ in vectors]
-            winners = [k.variable(k.integer("entries").broadcast(lanes)) for _ in vectors]
-            with k.loop(first, last) as entry:
-                source = x + columns[entry] * panels.width
-                for (offset, count), total, winner in zip(vectors, totals, winners, strict=True):
-                    term = (source + offset).load(lanes, count)
-                    term = term * k.array("weight", dtype)[entry] if weighted else term
-                    if is_extreme:
-                        wins = term > total.value if reduce == "max" else term < total.value
-                        updated = wins.select(term, total.value), wins.select(entry, winner.value)
-                        total.value, winner.value = updated
-                    else:
-                        total.value = total.value + term
-            for (offset, count), total, winner in zip(vectors, totals, winners, strict=True):
-                result = total.value
-                place = row * panels.width + offset
-                if is_extreme:
-                    result = (first < last).select(result, 0.0)
-                elif reduce == "mean":
-                    result = result / _divisor(first, last, initial)
-                (out + place).store(result, count)
-                if with_winners:
-                    (k.array("winners", "int64") + place).store(winner.value, count)
-
-        panels.each(panel)
-
-
-def sum_gradients(
-    k: Builder, dtype: str, remainder: int, is_mean: bool, weighted: bool, of_x: bool, of_weight: bool
-) -> None:
-    """Adds to the gradients of x and of the weights. Rows share columns, so it runs on one thread."""
-    pointers, columns = k.array("pointers", "int64"), k.array("columns", "int64")
-    panels = _Panels(k, dtype, remainder)
-    zero = k.constant(0.0, dtype)
-    lanes = panels.lanes
-    with k.loop(0, k.integer("rows")) as row:
-        first, last = pointers[row], pointers[row + 1]
-
-        def panel(vectors: list[tuple[Value, int]]) -> None:
-            incoming = [
-                (k.array("gradient", dtype) + (row * panels.width + at)).load(lanes, n) for at, n in vectors
-            ]
-            if is_mean:
-                incoming = [each / _divisor(first, last, zero) for each in incoming]
-            with k.loop(first, last) as entry:
-                start = columns[entry] * panels.width
-                dot = zero.broadcast(lanes)
-                for (offset, count), gradient in zip(vectors, incoming, strict=True):
-                    if of_weight:
-                        dot = dot + gradient * (k.array("x", dtype) + (start + offset)).load(lanes, count)
-                    if of_x:
-                        total = k.array("x_gradient", dtype) + (start + offset)
-                        term = gradient * k.array("weight", dtype)[entry] if weighted else gradient
-                        total.store(total.load(lanes, count) + term, count)
-                if of_weight:
-                    weight_gradient = k.array("weight_gradient", dtype)
-                    weight_gradient[entry] = weight_gradient[entry] + _sum_of_lanes(dot)
-
-        panels.each(panel)
+    def add_gradients(
+        self, entry: Value, column: Value, gradients: dict[Piece, Value], of_src: bool, of_weight: bool
+    ) -> None:
+        """Adds what these pieces of a row's gradient owe to one of its entries."""
+        dtype = self.variant.dtype
+        products = []
+        for piece, gradient in gradients.items():
+            if of_weight:
+                products.append(gradient * piece.read(self.row("src", dtype, column)))
+            if of_src:
+                total = self.row("src_gradient", dtype, column)
+                piece.write(total, piece.read(total) + self.weighted(gradient, entry))
+        if of_weight:
+            total = self.k.array("weight_gradient", dtype)
+            total[entry] = total[entry] + _sum_of_lanes(sum(products[1:], products[0]))
 
 
 def _sum_of_lanes(vector: Value) -> Value:
     while (half := vector.lanes // 2) > 1:
         vector = vector.pick(list(range(half))) + vector.pick(list(range(half, 2 * half)))
-    return vector.lane(0) + vector.lane(1)
+    return vector.lane(0) + vector.lane(1) if vector.lanes else vector
 
 
-def extreme_gradients(k: Builder, dtype: str, weighted: bool, of_x: bool, of_weight: bool) -> None:
-    """As `sum_gradients`, for the entries that won."""
-    columns, winners, width = k.array("columns", "int64"), k.array("winners", "int64"), k.integer("width")
-    with k.loop(0, k.integer("rows")) as row, k.loop(0, width) as feature:
-        entry = winners[row * width + feature]
-        gradient = k.array("gradient", dtype)[row * width + feature]
-        with k.when(entry < k.integer("entries")):
-            place = columns[entry] * width + feature
-            if of_x:
-                total = k.array("x_gradient", dtype)
-                before = total[place]
-                total[place] = before + (gradient * k.array("weight", dtype)[entry] if weighted else gradient)
-            if of_weight:
-                total = k.array("weight_gradient", dtype)
-                total[entry] = total[entry] + gradient * k.array("x", dtype)[place]
+def product(k: Builder, variant: Variant, is_weighted: bool) -> None:
+    reduce_segments(k, variant, _MatrixLoops(k, variant, is_weighted))
+
+
+def sum_gradients(k: Builder, variant: Variant, is_weighted: bool, *wanted: bool) -> None:
+    loops = _MatrixLoops(k, variant, is_weighted)
+    with loops.segments() as (_, row, first, end):
+        incoming = loops.row("out", variant.dtype, row)
+        for pieces in loops.panels():
+            gradients = {piece: loops.averaged(piece.read(incoming), end - first) for piece in pieces}
+            with k.loop(first, end) as entry:
+                loops.add_gradients(entry, loops.column(entry), gradients, *wanted)
+
+
+def extreme_gradients(k: Builder, variant: Variant, is_weighted: bool, *wanted: bool) -> None:
+    """It copies the columns as it checks them, since one entry wins many features."""
+    loops = _MatrixLoops(k, variant, is_weighted)
+    own_columns = k.array("own_columns", "int64")
+    with k.loop(0, loops.length) as entry:
+        own_columns[entry] = loops.column(entry)
+    with k.loop(0, loops.rows) as row, k.loop(0, loops.width) as feature:
+        entry = loops.row("extra", "int64", row)[feature]
+        with k.when(entry < loops.length):
+            gradient = loops.row("out", variant.dtype, row)[feature]
+            loops.add_gradients(entry, own_columns[entry], {Piece(feature, 0, 1): gradient}, *wanted)

@@ -1,66 +1,27 @@
 """Products straight from a matrix's rows, for matrices too small to repay a layout and for every min and max."""
 
-from __future__ import annotations
-
-import ctypes
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.core import watch
 from edgefuse.core.errors import CompileError
+from edgefuse.extensions.scatter import runner
+from edgefuse.extensions.scatter.loops import FAILED
 from edgefuse.extensions.sparse import row_kernels
 from edgefuse.extensions.sparse.groups import extremes, reduce_groups
 from edgefuse.extensions.sparse.indexing import check_index, ptr2ind
 from edgefuse.extensions.sparse.storage import SparseStorage
-from edgefuse.graph.indices import as_array, checked_pointers, out_of_range
-from edgefuse.jit.compiler import compiled
-from edgefuse.jit.target import host
+from edgefuse.graph.indices import as_array, check_nodes, checked_pointers, out_of_range
+from edgefuse.jit.launch import CHUNKS_PER_THREAD, thread_count
 from edgefuse.runtime.torch_state import holds_plain_values
 
-DTYPES = {torch.float32: "float32", torch.float64: "float64"}
-_MIN_PARALLEL_WORK = 1 << 16
+DTYPES = (torch.float32, torch.float64)
 
-
-class _IndexCopy:
-    """A copy of an index tensor. Comparing bytes notices every later write, and costs far less than a hash."""
-
-    def __init__(self, index: Tensor) -> None:
-        self._bytes = bytearray(as_array(index).data)
-        self._view = ctypes.c_char * len(self._bytes)
-        self.array = np.frombuffer(self._bytes, np.int64)
-
-    def matches(self, index: Tensor) -> bool:
-        is_alike = index.dtype is torch.long and index.nbytes == len(self._bytes) and index.is_contiguous()
-        return is_alike and self._bytes == self._view.from_address(index.data_ptr())
-
-
-class CheckedRows:
-    """A validated copy of a matrix's pointers and columns."""
-
-    def __init__(self, storage: SparseStorage) -> None:
-        self.sizes = rows, columns = storage.sparse_sizes()
-        self.pointers = _IndexCopy(check_index(storage.rowptr(), "rowptr", rows + 1))
-        self.columns = _IndexCopy(check_index(storage.col(), "col"))
-        entries = self.columns.array
-        checked_pointers(self.pointers.array, len(entries), "rowptr")
-        if len(entries) and entries.view(np.uint64).max() >= columns:
-            entry = int(entries.view(np.uint64).argmax())
-            raise out_of_range(entry, "source", int(entries[entry]), columns)
-        self.arguments = {"pointers": self.pointers.array.ctypes.data, "columns": entries.ctypes.data}
-        self.arguments |= {"rows": rows, "entries": len(entries)}
-
-    @classmethod
-    def of(cls, storage: SparseStorage) -> CheckedRows:
-        known = storage.prepared.get("rows")
-        if known is None or not known._matches(storage):
-            known = storage.prepared["rows"] = cls(storage)
-        return known
-
-    def _matches(self, storage: SparseStorage) -> bool:
-        has_sizes = self.sizes == storage.sparse_sizes()
-        return has_sizes and self.columns.matches(storage.col()) and self.pointers.matches(storage.rowptr())
+Operands = tuple[Tensor, Tensor, Tensor | None, Tensor]  # the matrix's pointers, columns and weights, and x
 
 
 def in_torch(
@@ -74,112 +35,100 @@ def in_torch(
     return reduce_groups(terms, row, rows, reduce), None
 
 
+def can_read(storage: SparseStorage) -> bool:
+    """Whether the kernels may read a CPU matrix's indices from memory, which `freeze` would not see."""
+    return watch.recorder.get() is None and type(storage.col()) is type(storage.rowptr()) is Tensor
+
+
 def in_kernels(
     storage: SparseStorage, weight: Tensor | None, x: Tensor, reduce: str, with_winners: bool
 ) -> tuple[Tensor, Tensor | None]:
     """`x` is [columns, width] and `weight` has its type, one of `DTYPES`. Raises CompileError."""
-    rows = CheckedRows.of(storage)
-    if weight is not None and weight.shape != (rows.arguments["entries"],):
-        raise ValueError(
-            f"the matrix has {len(storage.col())} entries, but values of shape {list(weight.shape)}"
-        )
+    shape = (storage.sparse_size(0), x.shape[1])
+    operands = (storage.rowptr(), storage.col(), weight, x)
     requires_grad = x.requires_grad or (weight is not None and weight.requires_grad)
     needs_backward = requires_grad and torch.is_grad_enabled()
     winners = None
     if (with_winners or needs_backward) and reduce in ("min", "max"):
-        winners = x.new_empty((rows.sizes[0], x.shape[1]), dtype=torch.long)
+        winners = x.new_empty(shape, dtype=torch.long)
     if not needs_backward:
-        return _forward(rows, weight, x, reduce, winners), winners
-    out = _Product.apply(weight, x, (rows, reduce, winners))
+        return _launch(row_kernels.product, operands, reduce, x.new_empty(shape), winners), winners
+    out = _Product.apply(weight, x, (operands, shape, reduce, winners))
     return out, winners.clone() if with_winners and winners is not None else None
 
 
-def _readable(tensor: Tensor) -> Tensor:
-    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
-def _remainder(x: Tensor) -> int:
-    return x.shape[1] % (row_kernels.VECTORS_PER_PANEL * host().vector_bytes // x.itemsize)
-
-
-def _forward(
-    rows: CheckedRows, weight: Tensor | None, x: Tensor, reduce: str, winners: Tensor | None
+def _launch(
+    generator: Callable[..., None],
+    operands: Operands,
+    reduce: str,
+    out: Tensor,
+    winners: Tensor | None,
+    *gradients: Tensor | None,
 ) -> Tensor:
-    x = _readable(x)
-    width = x.shape[1]
-    out = x.new_empty((rows.sizes[0], width))
-    arguments = {**rows.arguments, "x": x.data_ptr(), "out": out.data_ptr(), "width": width}
+    """Returns `out`. The kernels check each index that they follow, so only types and sizes are checked here."""
+    rowptr, col, weight, x = operands
+    rows, width = out.shape
+    rowptr = check_index(rowptr, "rowptr", rows + 1)
+    col = check_index(col, "col")
+    entries = col.shape[0]
+    if entries and not x.shape[0]:
+        raise out_of_range(0, "source", int(col[0]), 0)
+    x = runner.readable(x)
     if weight is not None:
-        weight = _readable(weight)
-        arguments["weight"] = weight.data_ptr()
-    if winners is not None:
-        arguments["winners"] = winners.data_ptr()
-    options = (reduce, weight is not None, winners is not None)
-    kernel = compiled(row_kernels.product, DTYPES[x.dtype], _remainder(x), *options)
-    kernel.share(arguments["entries"] * width >= _MIN_PARALLEL_WORK, arguments)
+        if weight.shape != col.shape:
+            raise ValueError(f"the matrix has {entries} entries, but values of shape {list(weight.shape)}")
+        weight = runner.readable(weight)
+    own_columns = torch.empty_like(col) if generator is row_kernels.extreme_gradients else None
+    options = [each is not None for each in (weight, *gradients)]
+    kernel = runner.kernel_for(generator, x.dtype, reduce, winners is not None, False, width, *options)
+    threads = thread_count() if entries * width >= runner.MIN_PARALLEL_ELEMENTS and not gradients else 1
+    block = kernel.launch_in_order(
+        threads,
+        *(0, x.data_ptr(), rowptr.data_ptr(), out.data_ptr(), _address(winners)),
+        *(1, entries, rows, width, 1 if threads == 1 else threads * CHUNKS_PER_THREAD, 0),
+        *(x.shape[0], col.data_ptr(), *map(_address, (weight, own_columns, *gradients))),
+    )
+    if block[FAILED]:
+        checked_pointers(rowptr, entries, "rowptr")
+        check_nodes(as_array(col), x.shape[0], "source")
+        raise RuntimeError("the matrix's indices changed while they were read")
     return out
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, weight: Tensor | None, x: Tensor, call: tuple[CheckedRows, str, Tensor | None]
-    ) -> Tensor:
-        ctx.call = rows, reduce, winners = call
-        ctx.save_for_backward(weight, x)
-        return _forward(rows, weight, x, reduce, winners)
+    def forward(ctx: Any, weight: Tensor | None, x: Tensor, call: tuple[Any, ...]) -> Tensor:
+        operands, shape, ctx.reduce, ctx.winners = call
+        indices = [index.clone() if index.is_inference() else index for index in operands[:2]]
+        ctx.save_for_backward(*indices, weight, x)
+        return _launch(row_kernels.product, operands, ctx.reduce, x.new_empty(shape), ctx.winners)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, x = ctx.saved_tensors
-        rows, reduce, winners = ctx.call
+        rowptr, col, weight, x = operands = ctx.saved_tensors
         of_weight, of_x, _ = ctx.needs_input_grad
-        if not torch.is_grad_enabled() and holds_plain_values(gradient):
-            try:
-                return *_gradients(rows, reduce, winners, weight, x, gradient, of_weight, of_x), None
-            except CompileError:
-                pass
-        pointers, col = torch.from_numpy(rows.pointers.array), torch.from_numpy(rows.columns.array)
+        # Autograd misses a change through `.data`.
+        has_types = x.dtype == gradient.dtype and (weight is None or weight.dtype == x.dtype)
+        if not has_types or x.shape[1:] != gradient.shape[1:]:
+            raise RuntimeError("an input of matmul changed its shape or type between forward and backward")
         keeps_graph = torch.is_grad_enabled()
+        if not keeps_graph and holds_plain_values(gradient):
+            generator = row_kernels.sum_gradients if ctx.winners is None else row_kernels.extreme_gradients
+            gradient = runner.readable(gradient)
+            x_gradient = x.new_zeros(x.shape) if of_x else None
+            weight_gradient = x.new_zeros(col.shape) if of_weight else None
+            with contextlib.suppress(CompileError):
+                _launch(generator, operands, ctx.reduce, gradient, ctx.winners, x_gradient, weight_gradient)
+                return weight_gradient, x_gradient, None
         with torch.enable_grad():
             # Views, so that the gradient of x does not also come through weights that depend on x.
             weight = None if weight is None else weight.view_as(weight)
             x = x.view_as(x)
-            out, _ = in_torch(ptr2ind(pointers, len(col)), col, weight, x, rows.sizes[0], reduce)
+            out, _ = in_torch(ptr2ind(rowptr, len(col)), col, weight, x, len(rowptr) - 1, ctx.reduce)
         wanted: list[Any] = [each for each, is_needed in ((weight, of_weight), (x, of_x)) if is_needed]
         found = torch.autograd.grad(out, wanted, gradient, create_graph=keeps_graph)
         return found[0] if of_weight else None, found[-1] if of_x else None, None
-
-
-def _gradients(
-    rows: CheckedRows,
-    reduce: str,
-    winners: Tensor | None,
-    weight: Tensor | None,
-    x: Tensor,
-    gradient: Tensor,
-    of_weight: bool,
-    of_x: bool,
-) -> tuple[Tensor | None, Tensor | None]:
-    entries = rows.arguments["entries"]
-    dtype = DTYPES[gradient.dtype]
-    # Autograd misses a change through `.data`.
-    is_weight_intact = weight is None or (weight.shape, weight.dtype) == ((entries,), gradient.dtype)
-    if not is_weight_intact or (x.shape, x.dtype) != ((rows.sizes[1], gradient.shape[1]), gradient.dtype):
-        raise RuntimeError("an input of matmul changed its shape or type between forward and backward")
-    tensors = {"gradient": _readable(gradient)}
-    if weight is not None:
-        tensors["weight"] = _readable(weight)
-    if of_x:
-        tensors["x_gradient"] = x.new_zeros(x.shape)
-    if of_weight:
-        tensors |= {"x": _readable(x), "weight_gradient": x.new_zeros(entries)}
-    options = (weight is not None, of_x, of_weight)
-    if winners is None:
-        kernel = compiled(row_kernels.sum_gradients, dtype, _remainder(x), reduce == "mean", *options)
-    else:
-        tensors["winners"] = winners
-        kernel = compiled(row_kernels.extreme_gradients, dtype, *options)
-    addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-    kernel.launch(1, {**rows.arguments, **addresses, "width": x.shape[1]})
-    return tensors.get("weight_gradient"), tensors.get("x_gradient")

@@ -122,10 +122,12 @@ def saint_subgraph(src: S, node_idx: Tensor) -> tuple[S, Tensor]:
     nodes = _checked_nodes(node_idx, src.size(0), "node_idx")
     row, positions = expand_ranges(*_rows(rowptr, nodes))
     hits, col = _look_up(nodes, col.index_select(0, positions), max(src.sparse_sizes()))
-    row, positions = row.index_select(0, hits), positions.index_select(0, hits)
+    row = row.index_select(0, hits)
+    positions = positions.index_select(0, hits)
     if (nodes.diff() < 0).any():
         order = stable_order(torch.add(col, row, alpha=len(nodes)))
-        col, positions = col[order], positions[order]
+        col = col[order]
+        positions = positions[order]
     return src.from_entries(row, col, src.values_at(positions), (len(nodes), len(nodes))), positions
 
 
@@ -145,7 +147,8 @@ def ego_k_hop_sample_adj(
         starts, degrees = _rows(rowptr, nodes)
         is_drawn = (degrees > num_neighbors) & (num_neighbors >= 0)
         owners, positions = _neighbours(starts, degrees, num_neighbors, is_drawn, replace)
-        blocks, nodes = blocks.index_select(0, owners), col.index_select(0, positions)
+        blocks = blocks.index_select(0, owners)
+        nodes = col.index_select(0, positions)
         reached.append(blocks * count + nodes)
     keys = torch.cat(reached).unique()
     nodes = keys % count

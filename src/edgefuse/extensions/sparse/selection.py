@@ -64,7 +64,8 @@ def masked_select_nnz(src: S, mask: Tensor, layout: str | None = None) -> S:
 
 def narrow(src: S, dim: int, start: int, length: int) -> S:
     dim = checked_dim(dim, src.dim())
-    start, length = int(start + src.size(dim) if start < 0 else start), int(length)
+    start = int(start + src.size(dim) if start < 0 else start)
+    length = int(length)
     if start < 0 or length < 0 or (dim != 1 and start + length > src.size(dim)):
         raise IndexError(f"dimension {dim} has size {src.size(dim)}, and no {length} indices from {start} on")
     if dim == 0:

@@ -1,4 +1,4 @@
-"""Reductions over a matrix's stored entries, and measures of its shape."""
+"""Reductions over a matrix's stored entries."""
 
 import torch
 from torch import Tensor
@@ -46,35 +46,3 @@ def min(src: SparseBase, dim: int | None = None) -> Tensor:
 
 def max(src: SparseBase, dim: int | None = None) -> Tensor:
     return reduction(src, dim, "max")
-
-
-def density(src: SparseBase) -> float:
-    return src.nnz() / (src.size(0) * src.size(1) or 1)
-
-
-def sparsity(src: SparseBase) -> float:
-    return 1 - density(src)
-
-
-def avg_row_length(src: SparseBase) -> float:
-    return src.nnz() / src.size(0)
-
-
-def avg_col_length(src: SparseBase) -> float:
-    return src.nnz() / src.size(1)
-
-
-def _distances_from_diagonal(src: SparseBase) -> Tensor:
-    return (src.storage.row() - src.storage.col()).abs()
-
-
-def bandwidth(src: SparseBase) -> int:
-    return int(_distances_from_diagonal(src).max())
-
-
-def avg_bandwidth(src: SparseBase) -> float:
-    return float(_distances_from_diagonal(src).float().mean())
-
-
-def bandwidth_proportion(src: SparseBase, bandwidth: int) -> float:
-    return int((_distances_from_diagonal(src) <= bandwidth).sum()) / src.nnz()

@@ -6,20 +6,16 @@ Its attributes have the original's names, since programs read them and saved fil
 from __future__ import annotations
 
 import functools
-import operator
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from edgefuse.extensions.sparse import indexing
-from edgefuse.extensions.sparse.groups import reduce_groups
+from edgefuse.extensions.sparse.entries import CACHES, Entries
 from edgefuse.extensions.sparse.indexing import check_index, check_range, entry_keys, stable_order
-
-_CACHES = ("rowcount", "colptr", "colcount", "csr2csc", "csc2csr")
-_TENSORS = tuple(f"_{name}" for name in ("row", "rowptr", "col", "value", *_CACHES))
 
 
 def get_layout(layout: str | None = None) -> str:
@@ -47,11 +43,7 @@ def _has(name: str) -> Callable[[Any], bool]:
     return lambda self: getattr(self, f"_{name}") is not None
 
 
-class _Base:
-    """Python lets the patch add PyG's placeholder as a base class only where `object` is not the direct one."""
-
-
-class SparseStorage(_Base):
+class SparseStorage(Entries):
     def __init__(
         self,
         row: Tensor | None = None,
@@ -94,9 +86,9 @@ class SparseStorage(_Base):
             self._sort()
 
     def _optional_index(self, index: Tensor | None, name: str, length: int) -> Tensor | None:
-        return None if index is None else self._on_my_device(check_index(index, name, length), name)
+        return None if index is None else self.on_my_device(check_index(index, name, length), name)
 
-    def _on_my_device(self, tensor: Tensor, name: str) -> Tensor:
+    def on_my_device(self, tensor: Tensor, name: str) -> Tensor:
         if tensor.device != self._col.device:
             raise ValueError(f"{name} is on {tensor.device}, but col is on {self._col.device}")
         return tensor
@@ -108,7 +100,8 @@ class SparseStorage(_Base):
         keys = self.keys()
         if (keys[1:] < keys[:-1]).any():
             order = stable_order(keys)
-            self._row, self._col = self.row().index_select(0, order), self._col.index_select(0, order)
+            self._row = self.row().index_select(0, order)
+            self._col = self._col.index_select(0, order)
             self._value = None if self._value is None else self._value[order]
             self._csr2csc = self._csc2csr = None
 
@@ -123,8 +116,26 @@ class SparseStorage(_Base):
         nothing = torch.empty(0, dtype=torch.long)
         return SparseStorage(nothing, None, nothing)
 
-    has_row, has_rowptr, has_value = map(_has, ("row", "rowptr", "value"))
-    has_rowcount, has_colptr, has_colcount, has_csr2csc, has_csc2csr = map(_has, _CACHES)
+    @staticmethod
+    def of_sorted(
+        row: Tensor, col: Tensor, value: Tensor | None, sizes: Sequence[int], trust_data: bool = False
+    ) -> SparseStorage:
+        return SparseStorage(row, None, col, value, sizes, is_sorted=True, trust_data=trust_data)
+
+    @property
+    def storage(self) -> SparseStorage:  # type: ignore[override]
+        return self
+
+    def _holding(self, storage: SparseStorage) -> SparseStorage:
+        return storage
+
+    def copy(self) -> SparseStorage:
+        copy = object.__new__(SparseStorage)
+        vars(copy).update(vars(self))
+        return copy
+
+    has_row, has_rowptr = map(_has, ("row", "rowptr"))
+    has_rowcount, has_colptr, has_colcount, has_csr2csc, has_csc2csr = map(_has, CACHES)
 
     def col(self) -> Tensor:
         return self._col
@@ -162,17 +173,8 @@ class SparseStorage(_Base):
         order = self.csr2csc()
         return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
-    def fill_cache_(self) -> Self:
-        for name in ("row", "rowptr", *_CACHES):
-            getattr(self, name)()
-        return self
-
-    def clear_cache_(self) -> Self:
-        vars(self).update({f"_{name}": None for name in _CACHES}, prepared={})
-        return self
-
     def cached_keys(self) -> list[str]:
-        return [name for name in _CACHES if getattr(self, f"_{name}") is not None]
+        return [name for name in CACHES if getattr(self, f"_{name}") is not None]
 
     def num_cached_keys(self) -> int:
         return len(self.cached_keys())
@@ -183,96 +185,3 @@ class SparseStorage(_Base):
                 f"the SparseTensor has {len(self._col)} entries, but got a tensor of shape {list(per_entry.shape)}"
             )
         return per_entry[self.csc2csr()] if get_layout(layout) == "csc" else per_entry
-
-    def set_value_(self, value: Tensor | None, layout: str | None = None) -> Self:
-        if value is not None:
-            value = self.in_row_order(self._on_my_device(value, "value"), layout).contiguous()
-        self._value = value
-        return self
-
-    def set_value(self, value: Tensor | None, layout: str | None = None) -> SparseStorage:
-        return self.copy().set_value_(value, layout)
-
-    def sparse_sizes(self) -> tuple[int, int]:
-        return self._sparse_sizes
-
-    def sparse_size(self, dim: int) -> int:
-        return self._sparse_sizes[dim]
-
-    def sparse_resize(self, sparse_sizes: Sequence[int]) -> SparseStorage:
-        return SparseStorage(self.row(), None, self._col, self._value, sparse_sizes, is_sorted=True)
-
-    def sparse_reshape(self, num_rows: int, num_cols: int) -> SparseStorage:
-        total = self._sparse_sizes[0] * self._sparse_sizes[1]
-        rows = total // num_cols if num_rows == -1 and num_cols > 0 else num_rows
-        columns = total // num_rows if num_cols == -1 and num_rows > 0 else num_cols
-        if min(rows, columns) <= 0 or rows * columns != total or total >= 2**63:
-            raise ValueError(f"a matrix of size {self._sparse_sizes} cannot become ({num_rows}, {num_cols})")
-        keys = self.keys()
-        return SparseStorage(
-            keys // columns, None, keys % columns, self._value, (rows, columns), is_sorted=True
-        )
-
-    def is_coalesced(self) -> bool:
-        return bool((self.keys().diff() > 0).all())
-
-    def coalesce(self, reduce: str = "add") -> SparseStorage:
-        keys = self.keys()
-        is_first = keys.diff(prepend=keys[:1] - 1) > 0
-        if is_first.all():
-            return self
-        firsts = is_first.nonzero().view(-1)
-        value = self._value
-        if value is not None:
-            value = reduce_groups(value, is_first.cumsum(0) - 1, len(firsts), reduce)
-        row, col = self.row().index_select(0, firsts), self._col.index_select(0, firsts)
-        return SparseStorage(row, None, col, value, self._sparse_sizes, is_sorted=True, trust_data=True)
-
-    def copy(self) -> SparseStorage:
-        """Shares every tensor."""
-        copy = object.__new__(SparseStorage)
-        vars(copy).update(vars(self))
-        return copy
-
-    def _tensors(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
-
-    def _mapped(self, function: Callable[[Tensor], Tensor]) -> SparseStorage:
-        copy = self.copy()
-        vars(copy).update({name: function(tensor) for name, tensor in self._tensors().items()}, prepared={})
-        return copy
-
-    def clone(self) -> SparseStorage:
-        return self._mapped(Tensor.clone)
-
-    def type(self, dtype: torch.dtype, non_blocking: bool = False) -> SparseStorage:
-        if self._value is None or self._value.dtype == dtype:
-            return self
-        return self.set_value(self._value.to(dtype, non_blocking), "coo")
-
-    def type_as(self, tensor: Tensor, non_blocking: bool = False) -> SparseStorage:
-        return self.type(tensor.dtype, non_blocking)
-
-    def to_device(self, device: torch.device | str | int, non_blocking: bool = False) -> SparseStorage:
-        if self._col.new_empty(0, device=device).device == self._col.device:
-            return self
-        return self._mapped(operator.methodcaller("to", device, non_blocking=non_blocking))
-
-    def device_as(self, tensor: Tensor, non_blocking: bool = False) -> SparseStorage:
-        return self.to_device(tensor.device, non_blocking)
-
-    def cuda(self) -> SparseStorage:
-        return self.to_device("cuda")
-
-    def pin_memory(self) -> SparseStorage:
-        return self._mapped(Tensor.pin_memory)
-
-    def is_pinned(self) -> bool:
-        return all(tensor.is_pinned() for tensor in self._tensors().values())
-
-    def share_memory_(self) -> Self:
-        self._mapped(Tensor.share_memory_)
-        return self
-
-    def is_shared(self) -> bool:
-        return all(tensor.is_shared() for tensor in self._tensors().values())

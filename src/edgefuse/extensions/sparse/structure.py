@@ -48,13 +48,14 @@ def to_symmetric(src: S, reduce: str = "sum") -> S:
     row, col, value = src.coo()
     size = max(src.sparse_sizes())
     sizes = (size, size)
-    row, col = torch.cat([row, col]), torch.cat([col, row])
+    new_row = torch.cat([row, col])
+    new_col = torch.cat([col, row])
     if value is None and size * size < 2**63:  # then the keys alone are sorted, and give the indices back
-        keys = entry_keys(row, col, sizes).sort().values.unique_consecutive()
+        keys = entry_keys(new_row, new_col, sizes).sort().values.unique_consecutive()
         row = keys // size
         return src.from_entries(row, keys.sub_(row, alpha=size), None, sizes)
     value = None if value is None else torch.cat([value, value])
-    return src.from_entries(row, col, value, sizes, is_sorted=False).coalesce(reduce)
+    return src.from_entries(new_row, new_col, value, sizes, is_sorted=False).coalesce(reduce)
 
 
 def remove_diag(src: S, k: int = 0) -> S:

@@ -70,13 +70,6 @@ class SparseTensor(SparseBase):
     mean = statistics.mean
     min = statistics.min
     max = statistics.max
-    density = statistics.density
-    sparsity = statistics.sparsity
-    avg_row_length = statistics.avg_row_length
-    avg_col_length = statistics.avg_col_length
-    bandwidth = statistics.bandwidth
-    avg_bandwidth = statistics.avg_bandwidth
-    bandwidth_proportion = statistics.bandwidth_proportion
 
     sample = samplers.sample
     sample_adj = samplers.sample_adj

@@ -107,7 +107,8 @@ def _to_hetero_csc(
     edge_time_dict: Any = None,
     **options: Any,
 ) -> Any:
-    pointers, sources, permutations = {}, {}, {}
+    """The pointers, the sources and the permutations, each by edge type."""
+    found = {}
     for kind, store in data.edge_items():
         times = {
             "src_node_time": (node_time_dict or {}).get(kind[0]),
@@ -115,12 +116,10 @@ def _to_hetero_csc(
         }
         key = kind[::-1] if options.get("to_transpose") else kind
         try:
-            pointers[key], sources[key], permutations[key] = neighbor_sampler.to_csc(
-                store, **times, **options
-            )
+            found[key] = neighbor_sampler.to_csc(store, **times, **options)
         except GraphError as error:
             raise GraphError(f"in the edges of type {kind}, {error}") from None
-    return pointers, sources, permutations
+    return tuple({key: parts[at] for key, parts in found.items()} for at in range(3))
 
 
 def _construct(stock: Callable[..., None], sampler: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -42,9 +42,8 @@ def install(undo: ExitStack) -> None:
         override(undo, placeholder, "__init__", constructor)
         for name, method in inspect.getmembers(ours, inspect.ismethod):
             override(undo, placeholder, name, _forwarder(placeholder, name, method))
-    for name in sparse.__all__:
-        function = _forwarder(placeholders.torch_sparse, name, getattr(sparse, name))
-        override(undo, placeholders.torch_sparse, name, function)
+    for name, function in stand_ins.exports(sparse).items():
+        override(undo, placeholders.torch_sparse, name, _forwarder(placeholders.torch_sparse, name, function))
     for name, operator in OPERATORS.items():
         override(undo, torch.ops.torch_sparse, name, operator)
     wrap(undo, ToSparseTensor, "forward", _to_sparse_tensor)
@@ -122,7 +121,8 @@ def _to_sparse_tensor(stock: Any, transform: Any, /, data: Any) -> Any:
     for store, edge_index, weight in given:
         exact = None
         if wants_sparse_tensor or store.adj_t._nnz() != edge_index.shape[1]:
-            sources, targets = edge_index[0].long(), edge_index[1].long()
+            sources = edge_index[0].long()
+            targets = edge_index[1].long()
             exact = SparseTensor(targets, None, sources, weight, store.adj_t.shape[:2])
         if wants_sparse_tensor:
             store.adj_t = exact
