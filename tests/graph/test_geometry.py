@@ -6,7 +6,8 @@ import torch
 
 from edgefuse.core.errors import CompileError, GraphError
 from edgefuse.extensions import cluster
-from edgefuse.graph.geometry import neighbours, small_search, tiles
+from edgefuse.graph.geometry import neighbours, small_search
+from edgefuse.jit import calls
 
 
 @pytest.fixture(params=["tiles", "one launch"])
@@ -190,6 +191,6 @@ def test_a_failed_compile_is_named(monkeypatch):
     def refuse(*_):
         raise CompileError("no LLVM")
 
-    monkeypatch.setattr(tiles, "compiled", refuse)
+    monkeypatch.setattr(calls, "compiled", refuse)
     with pytest.raises(CompileError, match="need compiled kernels: no LLVM"):
         cluster.knn_graph(X, 1)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from edgefuse.core.errors import CompileError, EdgefuseWarning, GraphError
 from edgefuse.graph.generators import communities
-from edgefuse.graph.partitioning import coarsening, refinement
 from edgefuse.graph.partitioning.parts import partition
+from edgefuse.jit import calls
 
 pytestmark = pytest.mark.cpu_tensors
 both_methods = pytest.mark.parametrize("metis", [False, True])
@@ -100,8 +100,7 @@ def test_without_kernels_parts_are_still_balanced_and_local(monkeypatch):
     def refuse(*_):
         raise CompileError("no LLVM")
 
-    monkeypatch.setattr(coarsening, "compiled", refuse)
-    monkeypatch.setattr(refinement, "compiled", refuse)
+    monkeypatch.setattr(calls, "compiled", refuse)
     ends = grid(40)
     with pytest.warns(EdgefuseWarning, match="no LLVM"):
         labels = partition(*ends, 1600, 4, metis=False)

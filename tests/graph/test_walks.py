@@ -3,8 +3,9 @@ import pytest
 import torch
 
 from edgefuse.core.errors import CompileError, GraphError
-from edgefuse.graph import indices, walks
+from edgefuse.graph import indices
 from edgefuse.graph.walks import WalkGraph
+from edgefuse.jit import calls
 
 
 def csr(rows):
@@ -28,7 +29,7 @@ def any_engine(request, monkeypatch):
     if request.param == "int64":
         monkeypatch.setattr(indices, "INT32_LIMIT", 0)
     if request.param == "numpy":
-        monkeypatch.setattr(walks, "compiled", refuse)
+        monkeypatch.setattr(calls, "compiled", refuse)
 
 
 def test_uniform_walks_follow_one_fraction_a_step(any_engine):

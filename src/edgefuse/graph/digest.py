@@ -4,44 +4,37 @@ Each page is first shrunk by NH, the universal hash of UMAC, twice under random 
 way give the same sums with a chance of at most 2^-64. XXH3 then digests the sums.
 """
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
 
 from edgefuse.core.errors import CompileError
-from edgefuse.graph.layouts import addresses
-from edgefuse.jit.compiler import compiled
-
-if TYPE_CHECKING:
-    from edgefuse.jit.builder import Builder
+from edgefuse.jit.calls import Arguments, Builder, run
+from edgefuse.jit.launch import thread_count
 
 MIN_PARALLEL_BYTES = 1 << 21  # below which XXH3 alone is as fast
 _PAGE_WORDS = 1024
 _LANES = 16
 _PAGES_AT_ONCE = 2  # read side by side, since the hardware prefetches only within a page
-_KEYS = np.frombuffer(os.urandom(2 * 4 * _PAGE_WORDS), np.uint32)
+_KEYS = np.frombuffer(os.urandom(2 * 4 * _PAGE_WORDS), np.int32)
 
 
-def _hash_pages(k: Builder) -> None:
-    words, keys, sums = k.array("words", "word"), k.array("keys", "word"), k.array("sums", "int64")
-    with k.share(k.integer("pages") // _PAGES_AT_ONCE) as group:
+def _hash_pages(k: Builder, args: Arguments) -> None:
+    with k.share(args.pages // _PAGES_AT_ONCE) as group:
         totals = [k.variable(k.constant(0).broadcast(_LANES // 2)) for _ in range(2 * _PAGES_AT_ONCE)]
         with k.loop(0, _PAGE_WORDS, _LANES) as at:
             for page in range(_PAGES_AT_ONCE):
-                place = words + (group * _PAGES_AT_ONCE + page) * _PAGE_WORDS + at
+                place = args.words.viewed("word") + (group * _PAGES_AT_ONCE + page) * _PAGE_WORDS + at
                 (place + _PAGES_AT_ONCE * _PAGE_WORDS).prefetch()
                 data = place.load(_LANES, _LANES)
                 for which, total in enumerate(totals[2 * page : 2 * page + 2]):
-                    key = (keys + which * _PAGE_WORDS + at).load(_LANES, _LANES)
+                    key = (args.keys.viewed("word") + which * _PAGE_WORDS + at).load(_LANES, _LANES)
                     pairs = (data + key).reinterpreted("int64")
-                    total.value = total.value + (pairs & 0xFFFFFFFF) * pairs.unsigned_shift(32)
+                    total.value += (pairs & 0xFFFFFFFF) * pairs.unsigned_shift(32)
         for which, total in enumerate(totals):
             lanes = [total.value.lane(lane) for lane in range(_LANES // 2)]
-            sums[group * len(totals) + which] = sum(lanes[1:], lanes[0])
+            args.sums[group * len(totals) + which] = sum(lanes[1:], lanes[0])
 
 
 def digest(array: np.ndarray) -> bytes:
@@ -49,11 +42,10 @@ def digest(array: np.ndarray) -> bytes:
     data = array.view(np.uint8)
     if len(data) < MIN_PARALLEL_BYTES:
         return xxhash.xxh3_128_digest(data.data)
+    sums = np.empty((len(data) // (4 * _PAGE_WORDS * _PAGES_AT_ONCE) * _PAGES_AT_ONCE, 2), np.int64)
+    words = data[: len(sums) * 4 * _PAGE_WORDS].view(np.int32)
     try:
-        kernel = compiled(_hash_pages)
+        run(_hash_pages, threads=thread_count(), words=words, keys=_KEYS, sums=sums, pages=len(sums))
     except CompileError:
         return xxhash.xxh3_128_digest(data.data)
-    sums = np.empty((len(data) // (4 * _PAGE_WORDS * _PAGES_AT_ONCE) * _PAGES_AT_ONCE, 2), np.int64)
-    kernel.share(True, addresses(words=data, keys=_KEYS, sums=sums) | {"pages": len(sums)})
-    rest = data[len(sums) * 4 * _PAGE_WORDS :]
-    return xxhash.xxh3_128_digest(sums.data) + xxhash.xxh3_128_digest(rest.data)
+    return xxhash.xxh3_128_digest(sums.data) + xxhash.xxh3_128_digest(data[words.nbytes :].data)

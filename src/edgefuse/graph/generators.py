@@ -49,7 +49,8 @@ def communities(
         low, high = (starts[labels[one]], ends[labels[one]]) if within else (0, len(urn))
         other = urn[random.integers(low, high, count)]
         keep = one != other if within else labels[one] != labels[other]
-        one, other = ids[one[keep]], ids[other[keep]]
+        one = ids[one[keep]]
+        other = ids[other[keep]]
         return np.minimum(one, other) * nodes + np.maximum(one, other)
 
     def distinct(count: int, within: bool) -> np.ndarray:

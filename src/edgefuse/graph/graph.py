@@ -74,8 +74,8 @@ class Graph:
     @property
     def num_nodes(self) -> int | tuple[int, int]:
         """A count, or `(sources, targets)` where the two differ."""
-        sources, targets = self.num_sources, self.num_targets
-        return sources if sources == targets else (sources, targets)
+        is_square = self.num_sources == self.num_targets
+        return self.num_sources if is_square else (self.num_sources, self.num_targets)
 
     @property
     def num_edges(self) -> int:

@@ -1,8 +1,6 @@
 """Graclus' greedy matching: in a random order, each free node pairs with a free neighbour."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,11 +8,7 @@ from torch import Tensor
 
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.indices import as_array, checked_rows
-from edgefuse.graph.layouts import addresses
-from edgefuse.jit.compiler import compiled
-
-if TYPE_CHECKING:
-    from edgefuse.jit.builder import Builder
+from edgefuse.jit.calls import Arguments, Builder, run
 
 
 def greedy_matching(pointers: Any, columns: Any, weight: Tensor | None) -> np.ndarray:
@@ -29,29 +23,27 @@ def greedy_matching(pointers: Any, columns: Any, weight: Tensor | None) -> np.nd
             f"weight must have shape {columns.shape}, as the edges, but has {tuple(weight.shape)}"
         )
     weights = None if weight is None else as_array(weight.detach().cpu().double().contiguous())
-    try:
-        kernel = compiled(_match, columns.dtype.name, weights is not None)
-    except CompileError as error:
-        raise CompileError(f"graclus needs a compiled kernel: {error}") from error
     order = as_array(torch.randperm(len(pointers) - 1, device="cpu"))
     labels = np.full(len(order), -1, np.int64)
-    arrays = addresses(pointers=pointers, columns=columns, weights=weights, order=order, labels=labels)
-    kernel.launch(1, arrays | {"nodes": len(order)})
+    graph: dict[str, Any] = {"pointers": pointers, "columns": columns, "weights": weights}
+    try:
+        run(_match, order=order, labels=labels, nodes=len(order), **graph)
+    except CompileError as error:
+        raise CompileError(f"graclus needs a compiled kernel: {error}") from error
     return labels
 
 
-def _match(k: Builder, index: str, weighted: bool) -> None:
-    pointers, columns = k.array("pointers", index), k.array("columns", index)
-    labels = k.array("labels", "int64")
-    with k.loop(0, k.integer("nodes")) as turn:
-        node = k.array("order", "int64")[turn]
-        with k.when(labels[node] < 0):
-            partner, heaviest = k.variable(node), k.variable(k.constant(0, "float64"))
-            with k.loop(pointers[node], pointers[node + 1]) as edge, k.when(labels[columns[edge]] < 0):
-                if weighted:
-                    weight = k.array("weights", "float64")[edge]
-                    with k.when(heaviest.value <= weight):
-                        partner.value, heaviest.value = columns[edge], weight
+def _match(k: Builder, args: Arguments) -> None:
+    with k.loop(0, args.nodes) as turn:
+        node = args.order[turn]
+        with k.when(args.labels[node] < 0):
+            partner = k.variable(node)
+            heaviest = k.variable(k.constant(0, "float64"))
+            with k.span(args.pointers, node) as edge, k.when(args.labels[args.columns[edge]] < 0):
+                if args.weights is None:
+                    partner.value = partner.value.equals(node).select(args.columns[edge], partner.value)
                 else:
-                    partner.value = partner.value.equals(node).select(columns[edge], partner.value)
-            labels[node] = labels[partner.value] = node.at_most(partner.value)
+                    with k.when(heaviest.value <= args.weights[edge]):
+                        partner.value = args.columns[edge]
+                        heaviest.value = args.weights[edge]
+            args.labels[node] = args.labels[partner.value] = node.at_most(partner.value)

@@ -45,7 +45,8 @@ class Matrix:
 
     def resident_coordinates(self) -> tuple[Tensor, Tensor] | None:
         """As `coordinates`, on a Triton device. None elsewhere, or if the matrix is damaged."""
-        rows, columns = self.rows, self.columns
+        rows = self.rows
+        columns = self.columns
         if not all(isinstance(each, Tensor) and uses_triton(each.device) for each in (rows, columns)):
             return None
         if self.compressed == "rows":

@@ -44,7 +44,8 @@ class Resident:
     def __init__(
         self, sources: Tensor, targets: Tensor, sizes: tuple[int, int], piece: int | None = None
     ) -> None:
-        self.sources, self.targets = sources, targets
+        self.sources = sources
+        self.targets = targets
         self.sizes = sizes
         self.device = sources.device
         self._min_piece_edges = piece or PIECE

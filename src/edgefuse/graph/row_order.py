@@ -4,19 +4,12 @@ A mesh or a road network has no communities, and is ordered breadth first. Withi
 changes. The labels themselves may differ from run to run.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from edgefuse.graph.indices import padded
-from edgefuse.graph.layouts import Rows, address, addresses
-from edgefuse.jit.compiler import compiled
-
-if TYPE_CHECKING:
-    from edgefuse.jit.builder import Builder
-    from edgefuse.jit.values import Value
+from edgefuse.graph.layouts import Rows
+from edgefuse.jit.calls import Arguments, Builder, Value, run
+from edgefuse.jit.launch import thread_count
 
 _LABELS = 256
 _ROUNDS = 12
@@ -30,55 +23,50 @@ _MESH_SPAN_DIVISOR = 16  # on a mesh, nine edges in ten span fewer than the node
 _WINDOW_ROWS = 1024  # are sorted by length together where there are no labels
 
 
-def _relabel(k: Builder, index: str) -> None:
+def _relabel(k: Builder, args: Arguments) -> None:
     """Each node takes the label that is most common among its neighbours, beyond that label's share of the graph."""
-    pointers, columns = k.array("pointers", index), k.array("columns", index)
-    labels, shares = k.array("labels", "uint16"), k.array("shares", "int64")
     votes = k.local("uint16", _LABELS)
-    with k.share(k.integer("rows")) as row:
+    with k.share(args.num_rows) as row:
         for at in range(0, _LABELS // 2, 16):
             (votes.viewed("word") + at).store(k.constant(0, "word").broadcast(16), 16)
-        start = pointers[row]
-        length = pointers[row + 1] - pointers[row]
+        length = args.pointers[row + 1] - args.pointers[row]
         count = length.at_most(_MAX_VOTING_NEIGHBOURS)
-        start = start + (length - count) * k.integer("round") // (_ROUNDS - 1)
-        best = k.variable(labels[row] - (1 << 50))  # a score, and its label below it
+        start = args.pointers[row] + (length - count) * args.turn // (_ROUNDS - 1)
+        best = k.variable(args.labels[row] - (1 << 50))  # a score, and its label below it
         with k.loop(start, start + count) as position:
-            label = labels[columns[position]]
-            votes[label] = votes[label] + 1
-            score = (votes[label] * _ONE_VOTE - count * shares[label]) * _LABELS + label
-            best.value = (score > best.value).select(score, best.value)
-        labels[row] = best.value & (_LABELS - 1)
+            label = args.labels[args.columns[position]]
+            votes[label] += 1
+            score = (votes[label] * _ONE_VOTE - count * args.shares[label]) * _LABELS + label
+            best.value = score.at_least(best.value)
+        args.labels[row] = best.value & (_LABELS - 1)
 
 
-def _search(k: Builder, index: str) -> None:
-    """Gives each node its position in a breadth-first search. The "places" start negative."""
-    pointers, columns = k.array("pointers", index), k.array("columns", index)
-    places, queue = k.array("places", index), k.array("queue", index)
-    done, found = k.variable(k.constant(0)), k.variable(k.constant(0))
+def _search(k: Builder, args: Arguments) -> None:
+    """Gives each node its position in a breadth-first search. The places start negative."""
+    done = k.variable(k.constant(0))
+    found = k.variable(k.constant(0))
 
     def enqueue(node: Value) -> None:
-        with k.when(places[node] < 0):
-            places[node], queue[found.value] = found.value, node
-            found.value = found.value + 1
+        with k.when(args.places[node] < 0):
+            args.places[node] = found.value
+            args.queue[found.value] = node
+            found.value += 1
 
-    with k.loop(0, k.integer("rows")) as start:
+    with k.loop(0, args.num_rows) as start:
         enqueue(start)
         with k.repeat(lambda: done.value < found.value):
-            row = queue[done.value]
-            done.value = done.value + 1
-            with k.loop(pointers[row], pointers[row + 1]) as position:
-                enqueue(columns[position])
+            with k.span(args.pointers, args.queue[done.value]) as position:
+                enqueue(args.columns[position])
+            done.value += 1
 
 
 def _breadth_first(rows: Rows) -> np.ndarray | None:
     """Each node's place, or None if that leaves neighbours far apart."""
-    places, queue = np.full((2, rows.num_rows), -1, rows.pointers.dtype)
-    arrays = addresses(pointers=rows.pointers, columns=rows.columns, places=places, queue=queue)
-    compiled(_search, places.dtype.name).launch(1, arrays | {"rows": rows.num_rows})
+    places = np.full(rows.num_rows, -1, rows.pointers.dtype)
+    run(_search, places=places, queue=np.empty_like(places), **rows.arguments)
     positions = np.random.default_rng(0).integers(0, len(rows.columns), _SAMPLE_EDGES, rows.pointers.dtype)
     gaps = places[np.searchsorted(rows.pointers, positions, "right") - 1] - places[rows.columns[positions]]
-    return places.copy() if np.quantile(abs(gaps), 0.9) * _MESH_SPAN_DIVISOR < rows.num_rows else None
+    return places if np.quantile(abs(gaps), 0.9) * _MESH_SPAN_DIVISOR < rows.num_rows else None
 
 
 def communities(rows: Rows) -> np.ndarray:
@@ -89,23 +77,20 @@ def communities(rows: Rows) -> np.ndarray:
         return places
     lengths = np.diff(rows.pointers).astype(np.float64)
     labels = np.random.default_rng(0).integers(0, _LABELS, rows.num_rows, np.uint16)
-    arrays = addresses(pointers=rows.pointers, columns=rows.columns, labels=labels)
-    kernel = compiled(_relabel, rows.pointers.dtype.name)
     share_per_edge = _RESOLUTION * _ONE_VOTE / len(rows.columns)
     for turn in range(_ROUNDS):
         shares = (np.bincount(labels, lengths, _LABELS) * share_per_edge).astype(np.int64)
-        kernel.share(True, arrays | {"shares": address(shares), "rows": rows.num_rows, "round": turn})
+        run(_relabel, threads=thread_count(), labels=labels, shares=shares, turn=turn, **rows.arguments)
     return labels
 
 
-def _move_rows(k: Builder, index: str, has_ids: bool) -> None:
-    visit, old, new = (k.array(name, index) for name in ("visit", "old", "new"))
-    with k.share(k.integer("rows")) as row:
-        shift = old[visit[row]] - new[row]
-        with k.loop(new[row], new[row + 1]) as position:
-            k.array("new_columns", index)[position] = k.array("columns", index)[position + shift]
-            edge = k.array("ids", index)[position + shift] if has_ids else position + shift
-            k.array("new_ids", index)[position] = edge
+def _move_rows(k: Builder, args: Arguments) -> None:
+    with k.share(args.num_rows) as row:
+        shift = args.pointers[args.visit[row]] - args.new_pointers[row]
+        with k.span(args.new_pointers, row) as position:
+            old = position + shift
+            args.new_columns[position] = args.columns[old]
+            args.new_ids[position] = old if args.ids is None else args.ids[old]
 
 
 def reordered(rows: Rows, labels: np.ndarray) -> Rows:
@@ -116,8 +101,8 @@ def reordered(rows: Rows, labels: np.ndarray) -> Rows:
     by_length = np.argsort(~np.minimum(lengths, 65535).astype(np.uint16), kind="stable")
     visit[:] = by_length[np.argsort(labels[by_length], kind="stable")]
     np.cumsum(lengths[visit], out=pointers[1:])
-    columns, ids = padded(len(rows.columns), dtype), padded(len(rows.columns), dtype)
-    arguments = addresses(visit=visit, old=rows.pointers, new=pointers, columns=rows.columns, ids=rows.ids)
-    arguments |= addresses(new_columns=columns, new_ids=ids) | {"rows": rows.num_rows}
-    compiled(_move_rows, dtype.name, rows.ids is not None).share(True, arguments)
+    columns = padded(len(rows.columns), dtype)
+    ids = padded(len(rows.columns), dtype)
+    arrays = rows.arguments | {"new_pointers": pointers, "new_columns": columns, "new_ids": ids}
+    run(_move_rows, threads=thread_count(), visit=visit, ids=rows.ids, **arrays)
     return Rows(pointers, columns, ids, rows.num_columns, visit)

@@ -30,7 +30,8 @@ class Topology:
 
     @watch.point("prepare")
     def __init__(self, sources: Indices, targets: Indices, num_sources: int, num_targets: int) -> None:
-        self.num_sources, self.num_targets = num_sources, num_targets
+        self.num_sources = num_sources
+        self.num_targets = num_targets
         self.num_edges = len(sources)
         self.index_dtype = index_dtype(num_sources, num_targets, self.num_edges)
         self.memo = Memo()

@@ -15,9 +15,8 @@ from torch import Tensor
 from edgefuse.core.errors import CompileError, GraphError
 from edgefuse.graph import walk_kernels
 from edgefuse.graph.indices import as_array, as_count, as_vector, checked_rows, padded
-from edgefuse.graph.layouts import address
 from edgefuse.graph.sampling.random_bits import UNITS_PER_BLOCK, WORDS_PER_BLOCK, draw_blocks
-from edgefuse.jit.compiler import compiled
+from edgefuse.jit.calls import run, threads_if
 
 _MIN_PARALLEL_STEPS = 4096
 _PYG_LIB_MAX_SERIAL_STEPS = 32768
@@ -111,7 +110,7 @@ class WalkGraph:
     def _uniform_by_fractions(self, nodes: np.ndarray, edges: np.ndarray | None) -> None:
         draws = as_array(torch.rand(len(nodes), nodes.shape[1] - 1, dtype=torch.float32, device="cpu"))
         try:
-            self._launch(walk_kernels.by_fractions, nodes, edges, draws=address(draws))
+            self._run(walk_kernels.by_fractions, nodes, edges=edges, draws=draws)
         except CompileError:
             self._in_numpy(nodes, edges, lambda step, degrees: draws[:, step] * degrees.astype(np.float32))
 
@@ -121,42 +120,39 @@ class WalkGraph:
         offsets = np.cumsum(needed) - needed
         blocks = max(-(-int(needed.sum()) // UNITS_PER_BLOCK), min(len(nodes), 1))
         draws = _pyg_lib_draws(blocks)
-        arrays = {"draws": address(draws), "offsets": address(offsets)}
         try:
-            self._launch(walk_kernels.by_remainders, nodes, edges, **arrays)
+            self._run(walk_kernels.by_remainders, nodes, edges=edges, draws=draws, offsets=offsets)
         except CompileError:
             self._in_numpy(nodes, edges, lambda step, count: draws.take(offsets + step, mode="clip") % count)
 
     def _uniform_in_order(self, nodes: np.ndarray) -> None:
-        progress = np.zeros(1, np.int64)
+        done = 0
         try:
-            kernel = compiled(walk_kernels.by_one_block, self._columns.dtype.name)
+            while done < nodes[:, 1:].size:
+                draws = _pyg_lib_draws(1)
+                done = run(walk_kernels.by_one_block, draws=draws, done=done, **self._arguments(nodes))[0]
         except CompileError:
-            return self._uniform_by_fractions(nodes, None)
-        arguments = self._arguments(nodes) | {"progress": address(progress)}
-        while progress[0] < nodes[:, 1:].size:
-            draws = _pyg_lib_draws(1)
-            kernel.launch(1, arguments | {"draws": address(draws), "draw_count": len(draws)})
+            self._uniform_by_fractions(nodes, None)
 
     def _biased(self, nodes: np.ndarray, edges: np.ndarray | None, p: float, q: float) -> None:
         weights = min(p, 1.0, q) / np.array([p, 1.0, q], np.float64)
         seed = int(torch.randint(2**63 - 1, (), device="cpu"))
-        arguments = {"seed": seed, "weights": address(weights), "ordered": address(self._ordered_columns)}
+        ordered = self._ordered_columns
         try:
-            self._launch(walk_kernels.by_rejection, nodes, edges, **arguments)
+            self._run(
+                walk_kernels.by_rejection, nodes, edges=edges, seed=seed, weights=weights, ordered=ordered
+            )
         except CompileError as error:
             raise CompileError(f"walks with p or q other than 1 need a compiled kernel: {error}") from error
 
-    def _launch(
-        self, generator: Callable[..., None], nodes: np.ndarray, edges: np.ndarray | None, **arguments: int
-    ) -> None:
-        arguments |= self._arguments(nodes) | {"edges": address(edges)}
-        kernel = compiled(generator, self._columns.dtype.name, edges is not None)
-        kernel.share(nodes.size >= _MIN_PARALLEL_STEPS, arguments)
+    def _run(self, generator: Callable[..., None], nodes: np.ndarray, **more: Any) -> None:
+        run(
+            generator, threads=threads_if(nodes.size >= _MIN_PARALLEL_STEPS), **self._arguments(nodes), **more
+        )
 
-    def _arguments(self, nodes: np.ndarray) -> dict[str, int]:
-        graph = {"pointers": address(self._pointers), "columns": address(self._columns)}
-        return graph | {"nodes": address(nodes), "count": len(nodes), "length": nodes.shape[1] - 1}
+    def _arguments(self, nodes: np.ndarray) -> dict[str, Any]:
+        graph = {"pointers": self._pointers, "columns": self._columns}
+        return graph | {"nodes": nodes, "count": len(nodes), "length": nodes.shape[1] - 1}
 
     def _in_numpy(
         self, nodes: np.ndarray, edges: np.ndarray | None, choose: Callable[[int, np.ndarray], np.ndarray]

@@ -109,6 +109,21 @@ class Builder:
             yield index
             counter.value = index + step
 
+    def span(self, pointers: Array, row: Value) -> AbstractContextManager[Value]:
+        """for index in range(pointers[row], pointers[row + 1]): ..."""
+        return self.loop(pointers[row], pointers[row + 1])
+
+    def bisect(self, start: Value, stop: Value, holds: Callable[[Value], Value]) -> Value:
+        """The first index in range(start, stop) from which on the condition holds, or else `stop`."""
+        low = Variable(start)
+        high = Variable(stop)
+        with self.repeat(lambda: low.value < high.value):
+            middle = (low.value + high.value) >> 1
+            is_past = holds(middle)
+            low.value = is_past.select(low.value, middle + 1)
+            high.value = is_past.select(middle, high.value)
+        return low.value
+
     def when(self, condition: Value) -> AbstractContextManager[object]:
         return self._code.if_then(condition.raw)
 

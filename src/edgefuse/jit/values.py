@@ -229,6 +229,9 @@ class Value:
     def at_most(self, limit: Value | int) -> Value:
         return (self < limit).select(self, limit)
 
+    def at_least(self, limit: Value | int) -> Value:
+        return (self > limit).select(self, limit)
+
     def is_nan(self) -> Value:
         return self._new(self.code.fcmp_unordered("uno", self.raw, self.raw))
 

@@ -25,7 +25,8 @@ from edgefuse.machine.figures import Figure, Key, repeated, seconds_of
 NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "point_to_point")
 SIZES = (1 << 10, 16 << 10, 256 << 10, 4 << 20, 16 << 20)
 TIMEOUT = timedelta(minutes=10)
-_MIN_SAMPLES, _MAX_SAMPLES = 3, 100
+_MIN_SAMPLES = 3
+_MAX_SAMPLES = 100
 
 
 def bus_factor(name: str, workers: int) -> float:
@@ -39,7 +40,8 @@ def _values(rank: int, count: int, device: torch.device) -> Tensor:
 
 def _exchange(name: str, part: int, device: torch.device) -> tuple[Callable[[], object], Tensor, Tensor]:
     """A call, the tensor that it fills, and what that must hold after the first."""
-    rank, workers = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    workers = dist.get_world_size()
     whole = workers * part
     mine = slice(rank * part, (rank + 1) * part)
     x = _values(rank, part if name == "all_gather" else whole, device)

@@ -40,7 +40,8 @@ def matmul(
     skip_if_slow: bool = False,
 ) -> Case:
     def product(rows: int, depth: int, width: int) -> Run:
-        x, weight = bench.random(rows, depth, dtype=dtype), bench.random(width, depth, dtype=dtype)
+        x = bench.random(rows, depth, dtype=dtype)
+        weight = bench.random(width, depth, dtype=dtype)
         return repeated(functools.partial(torch.mm, x, weight.t(), out=x.new_empty(rows, width)))
 
     def prepare() -> list[Run]:

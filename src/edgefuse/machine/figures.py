@@ -13,7 +13,8 @@ Run = Callable[[int], object]  # does the work so many times
 
 SCALES = {"GFLOP/s": 1e9, "GB/s": 1e9, "Medges/s": 1e6, "calls/ms": 1e3}
 _SAMPLE_SECONDS = 2e-3
-_MIN_ROUNDS, _MAX_ROUNDS = 3, 40
+_MIN_ROUNDS = 3
+_MAX_ROUNDS = 40
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class Figure:
         if fields["unit"] not in SCALES or not is_rate:
             raise ValueError(f"{fields} is not a rate")
         bus = float(fields["bus_bandwidth"]) if "bus_bandwidth" in fields else None
-        spread, samples = float(fields["spread"]), int(fields["samples"])
+        spread = float(fields["spread"])
+        samples = int(fields["samples"])
         return cls(key, fields["unit"], median, p90, best, spread, samples, seconds, bus)
 
 
@@ -109,7 +111,8 @@ class _Sampler:
     """Repeats its work so often that the cost of the timer and the launch is negligible."""
 
     def __init__(self, run: Run, device: torch.device) -> None:
-        self.run, self._device = run, device
+        self.run = run
+        self._device = device
         self._count = 1
         run(1)
 

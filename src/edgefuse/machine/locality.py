@@ -16,9 +16,8 @@ _QUANTILES = np.array([0.2, 0.4, 0.6, 0.8, 0.95])
 def tables(ids: np.ndarray) -> list[tuple[float, float]]:
     """Pairs of a share of the reads, and the size in rows of a table whose random reads cost as much."""
     positions = np.arange(len(ids)) if len(ids) <= _SAMPLED_READS else _sampled_positions(ids)
-    order = np.argsort(ids[positions], kind="stable")
-    positions, sorted_ids = positions[order], ids[positions[order]]
-    gaps = np.sort(np.diff(positions)[np.diff(sorted_ids) == 0])
+    positions = positions[np.argsort(ids[positions], kind="stable")]
+    gaps = np.sort(np.diff(positions)[np.diff(ids[positions]) == 0])
     if len(gaps) < _MIN_REUSES:
         return [(1.0, 1.0)]
     # The distinct rows among t reads: each read adds one if its row's last use lies further back.

@@ -1,11 +1,6 @@
 """The plainest kernels that reach a CPU's limits, for the probe. A thread claims one of the "parts" and repeats it."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from edgefuse.jit.builder import Builder, Variable
+from edgefuse.jit.calls import Builder, Variable
 
 CHAINS = 12  # independent sums: more than the latency of an FMA times the units that do them
 UNROLLED = 8
@@ -53,7 +48,8 @@ def stream(k: Builder, pattern: str, non_temporal: bool) -> None:
 
 def gather(k: Builder, width: int, ahead: int) -> None:
     """Sums "count" rows of a table for each part, and prefetches each one `ahead` rows early."""
-    table, count = k.array("table", "float32"), k.integer("count")
+    table = k.array("table", "float32")
+    count = k.integer("count")
     lanes = min(k.target.vector_bytes // 4, 1 << (width - 1).bit_length())
     starts = range(0, width, lanes)
     together = 1 << max(1, UNROLLED // len(starts)).bit_length() - 1

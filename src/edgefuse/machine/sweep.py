@@ -38,10 +38,8 @@ class Sweep:
 
 def read_file(path: Path) -> dict[str, Any]:
     """TOML or JSON. Raises OSError or ValueError."""
-    data = path.read_bytes()
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        text = "\n".join(text.splitlines())
+        text = path.read_text("utf-8-sig")
         return json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is neither TOML nor a JSON object: {error}") from None

@@ -41,7 +41,8 @@ def svg(found: Findings) -> str:
     axes.plot([peak / levels[0]["bandwidth"] if levels else left, right], [peak, peak], color="#222")
     axes.text(right, peak * 1.08, f"{found.machine['dtype']} peak, {peak:,.0f} GFLOP/s", ha="right", size=9)
     for at, level in enumerate(levels):
-        rate, last = level["bandwidth"], level is levels[-1]
+        rate = level["bandwidth"]
+        last = level is levels[-1]
         line: dict[str, Any] = (
             {"color": "#222", "linewidth": 1.5} if last else {"color": "#aaa", "linewidth": 1}
         )

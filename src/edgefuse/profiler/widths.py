@@ -1,6 +1,5 @@
 """Tunes a graph ahead of time, and measures what each width costs on it, for `edgefuse tune`."""
 
-import functools
 import statistics
 import time
 import warnings
@@ -19,7 +18,8 @@ from edgefuse.tuning.controls import configure
 from edgefuse.tuning.race import AHEAD_OF_TIME
 
 WIDTHS = (16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256, 384, 512, 768, 1024)
-_MIN_ROUNDS, _MAX_ROUNDS = 3, 15
+_MIN_ROUNDS = 3
+_MAX_ROUNDS = 15
 _MAX_TUNING_CALLS = 100
 _MAX_WIDTH_RATIO = 1.34  # between a recommended width and the wanted one
 _MIN_GAIN_RATIO = 1.05  # less could be noise
@@ -53,9 +53,9 @@ def fits_memory(graph: Graph, width: int) -> bool:
     return (graph.num_sources + 3 * graph.num_targets) * width * 4 < limits.available_memory() * 0.8
 
 
-def _seconds(call: Callable[[], object]) -> float:
+def _seconds(function: Callable[..., object], *arguments: object) -> float:
     started = time.perf_counter()
-    call()
+    function(*arguments)
     return time.perf_counter() - started
 
 
@@ -85,9 +85,8 @@ def sweep(
     share = seconds / len(widths) / 2
     weight = torch.rand(graph.num_edges, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
     in_rows = weight if rows.ids is None else weight[torch.from_numpy(rows.ids)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        pointers, columns = torch.from_numpy(rows.pointers), torch.from_numpy(rows.columns)
+    with warnings.catch_warnings(action="ignore"):
+        pointers, columns = map(torch.from_numpy, (rows.pointers, rows.columns))
         matrix = torch.sparse_csr_tensor(pointers, columns, in_rows, (rows.num_rows, rows.num_columns))
     weighted = Adjacency(topology, Owned(weight.numpy()))
     values = torch.ones(graph.num_sources * max(widths))
@@ -103,21 +102,19 @@ def sweep(
                 _tune(Adjacency(topology, scale=torch.float32), x, 4 * share)
         on_step()
     # The widths take turns, so that a busy spell of the machine falls on all alike.
-    deadline, rounds = time.perf_counter() + seconds / 2, 0
-    while rounds < _MIN_ROUNDS or (time.perf_counter() < deadline and rounds < _MAX_ROUNDS):
+    deadline = time.perf_counter() + seconds / 2
+    for turn in range(_MAX_ROUNDS):
+        if turn >= _MIN_ROUNDS and time.perf_counter() >= deadline:
+            break
         for width, x in features.items():
-            ours = functools.partial(aggregate, weighted, x, "sum")
             with configure(schedule=choices[width].schedule):
-                ours()  # so that it inherits neither the cache nor the memory of another width
-                times[width]["ours"].append(_seconds(ours))
-            if rounds < _MIN_ROUNDS:
-                times[width]["matmul"].append(_seconds(functools.partial(torch.matmul, matrix, x)))
-                times[width]["sparse.mm"].append(
-                    _seconds(functools.partial(torch.sparse.mm, matrix, x, "sum"))
-                )
-            if rounds == _MIN_ROUNDS - 1:
+                aggregate(weighted, x, "sum")  # or it would inherit the cache and memory of another width
+                times[width]["ours"].append(_seconds(aggregate, weighted, x, "sum"))
+            if turn < _MIN_ROUNDS:
+                times[width]["matmul"].append(_seconds(torch.matmul, matrix, x))
+                times[width]["sparse.mm"].append(_seconds(torch.sparse.mm, matrix, x, "sum"))
+            if turn == _MIN_ROUNDS - 1:
                 on_step()
-        rounds += 1
     results = []
     for width, choice in choices.items():
         medians = {name: statistics.median(taken) for name, taken in times[width].items()}

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -111,8 +111,7 @@ def compare(before: Record, after: Record, threshold: float = THRESHOLD) -> Comp
         )
     machine = f"the control took {result.control}, so the machine itself changed speed"
     if result.control and result.control.exceeds(_MAX_CONTROL_CHANGE) and result.control.p < 0.05:
-        result.verdict, result.reason, result.detail = NOT_COMPARABLE, "machine", machine
-        return result
+        return replace(result, verdict=NOT_COMPARABLE, reason="machine", detail=machine)
     for sign, verdict in ((1, REGRESSION), (-1, IMPROVEMENT)):
         if changed_cases := [case for case in cases if sign * _net_seconds(result.effects, case) > 0]:
             result.verdict = verdict
@@ -123,13 +122,10 @@ def compare(before: Record, after: Record, threshold: float = THRESHOLD) -> Comp
                 result.steady = overall(lambda each: each.steady, where)
             return result
     if max(result.total.high, 1 / result.total.low) > 1 + 3 * threshold:
-        result.verdict, result.reason = NOT_COMPARABLE, "too noisy"
         control = f" and the control by {result.control}" if result.control else ""
-        result.detail = (
-            f"the total changed by {result.total}{control}, but no phase surely did; take more rounds"
-        )
-    result.counts = _counts(before, after, cases)
-    return result
+        noise = f"the total changed by {result.total}{control}, but no phase surely did; take more rounds"
+        result = replace(result, verdict=NOT_COMPARABLE, reason="too noisy", detail=noise)
+    return replace(result, counts=_counts(before, after, cases))
 
 
 def _net_seconds(all_effects: list[Effect], case: tuple[str, int]) -> float:
@@ -164,5 +160,6 @@ def _explain(
 
 
 def _counts(before: Record, after: Record, cases: list[tuple[str, int]]) -> dict[str, tuple[int, int]]:
-    old, new = before.typical_counts(cases), after.typical_counts(cases)
+    old = before.typical_counts(cases)
+    new = after.typical_counts(cases)
     return {name: (old[name], new[name]) for name in {**old, **new} if old[name] != new[name]}

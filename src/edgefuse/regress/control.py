@@ -17,7 +17,8 @@ _BYTES = bytes(4 << 20)
 
 def _spin(seconds: float) -> float:
     """The share of the time for which this thread had a core."""
-    started, used = time.perf_counter(), time.thread_time()
+    started = time.perf_counter()
+    used = time.thread_time()
     while time.perf_counter() < started + seconds:
         hashlib.sha256(_BYTES).digest()  # which releases the GIL
     return (time.thread_time() - used) / (time.perf_counter() - started)

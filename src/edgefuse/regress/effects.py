@@ -49,7 +49,8 @@ def ratio_of(before: np.ndarray, after: np.ndarray) -> Ratio:
     trim = 0.2 if min(len(before), len(after)) >= 6 else 0.0
     old_mean, old_variance, old_freedom = _trimmed(before, trim)
     new_mean, new_variance, new_freedom = _trimmed(after, trim)
-    shift, variance = new_mean - old_mean, old_variance + new_variance
+    shift = new_mean - old_mean
+    variance = old_variance + new_variance
     ratio = math.exp(shift)
     if not variance > 0:  # a single value, or values that are all the same
         return Ratio(ratio, ratio, ratio, float(abs(shift) < 1e-9))
@@ -132,7 +133,8 @@ def between(before: Record, after: Record, cases: list[tuple[str, int]], thresho
 
 def shape(by_size: list[Effect], threshold: float) -> str | None:
     """Whether one phase's ratio is the same at the smallest size and the largest."""
-    small, large = by_size[0], by_size[-1]
+    small = by_size[0]
+    large = by_size[-1]
     if small is large:
         return None
     # The variances add, as in Welch's test for a difference of differences.

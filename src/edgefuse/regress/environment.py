@@ -96,7 +96,9 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
     """Every cache that we know of is in a folder of its own, which is emptied after each sample unless `warm`."""
 
     def __init__(self, environment: Environment, fork: bool, warm: bool) -> None:
-        self._environment, self._fork, self._warm = environment, fork, warm
+        self._environment = environment
+        self._fork = fork
+        self._warm = warm
         self._folder = tempfile.TemporaryDirectory(prefix="edgefuse-regress-", ignore_cleanup_errors=True)
         self._log = Path(self._folder.name, "log")
         self._caches = {name: Path(self._folder.name, "caches", name.lower()) for name in CACHES}
@@ -165,7 +167,8 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
         if not self._warm:
             self._empty_caches()
         if "error" in sample:
-            tree, where = self._environment.tree, self._environment.python
-            where += f" on revision {tree.commit[:10]}, which has only committed files" if tree else ""
+            where = self._environment.python
+            if tree := self._environment.tree:
+                where += f" on revision {tree.commit[:10]}, which has only committed files"
             raise RegressError(f"{workload.name} failed at size {size}, in {where}:\n{sample['error']}")
         return sample

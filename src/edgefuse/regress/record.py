@@ -86,7 +86,8 @@ class Record:
 
 
 def _checked(value: Any, kind: Any, where: str) -> Any:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    parts = typing.get_args(kind)
     if is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
         hints = typing.get_type_hints(kind)
         return kind(

@@ -86,7 +86,8 @@ def ranked(before: Record, after: Record, phase: str) -> list[Suspect]:
     tables = {"setting": "settings", "package": "packages", "source": "sources"}
     found = []
     for kind, table in tables.items():
-        old, new = getattr(before, table), getattr(after, table)
+        old = getattr(before, table)
+        new = getattr(after, table)
         for name in sorted(old.keys() | new.keys()):
             is_config = name.startswith("torch._")  # which releases add and drop
             if old.get(name) != new.get(name) and not (is_config and not (name in old and name in new)):

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from pathlib import Path
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from edgefuse.core.errors import GraphError
 from edgefuse.graph.files import fields, first_row, table
 from edgefuse.graph.files.node_ids import Collector
 from edgefuse.graph.files.options import Options
-from edgefuse.graph.files.source import Contents, open_text
+from edgefuse.graph.files.source import Contents
 
 _NUMBERS = re.compile(r"[0-9\s,;|:\[\]()]*")
 _WEIGHT = re.compile(r"\{.*|[0-9]*\.0*[1-9][0-9]*")  # NetworkX's dict, or a fraction
@@ -42,16 +41,16 @@ def has_colons(rows: list[list[str]]) -> bool:
     return all(_AFTER_NODE.search(row[0]) or re.fullmatch(r"[0-9]+:[0-9]+", row[0]) for row in rows)
 
 
-def read(path: Path, options: Options) -> Contents:
-    with open_text(path, options.encoding) as file:
-        found = table.detect(file, options)
+def read(options: Options) -> Contents:
+    found = table.detect(options)
     # Among names, what looks like a title may be a node with few neighbours.
     first_line = found.first_line if found.header or all(map(fields.is_number, found.column(0))) else 1
     sample = [fields.without_trailer(row) for _, row in found.sample]
-    in_cells, colons = has_lists_in_cells(sample), has_colons(sample)
+    in_cells = has_lists_in_cells(sample)
+    colons = has_colons(sample)
     collector = Collector()
     listed = []  # the positions of the loops that stand for each line's own node
-    with open_text(path, options.encoding) as file:
+    with options.open_text() as file:
         lines = itertools.islice(enumerate(file, 1), first_line - 1, None)
         for line, row in fields.rows(lines, found.delimiter):
             node, *neighbours = _ids(line, row, in_cells, colons)

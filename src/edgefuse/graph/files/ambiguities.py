@@ -23,7 +23,7 @@ def check_weights(edges: Edges, columns: Columns) -> None:
     thirds = weights.astype(np.int64)
     if len(tails := _distinct(thirds)) < _MIN_DISTINCT_TAILS:
         return
-    heads, middles = _distinct(firsts), _distinct(seconds)
+    heads, middles = map(_distinct, edges.ends)
     has_one_line_per_node = len(heads) == len(firsts)
     if has_one_line_per_node and is_symmetric(np.tile(firsts, 2), np.concatenate([seconds, thirds])):
         raise lookalikes.adjacency_list_error(

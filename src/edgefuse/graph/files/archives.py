@@ -40,7 +40,8 @@ def _parse(arrays: Arrays) -> Contents:
         raise GraphError(f"the matrix is in {kind} format; save it after .tocsr()")
     if prefix is not None:
         sizes = _checked_sizes(arrays[f"{prefix}shape"], 0, f"{prefix}shape")
-        pointers, indices = arrays[f"{prefix}indptr"], arrays[f"{prefix}indices"]
+        pointers = arrays[f"{prefix}indptr"]
+        indices = arrays[f"{prefix}indices"]
         if kind == "csc":
             columns, rows = Matrix(indices, pointers, None, sizes, "columns").coordinates()
         else:

@@ -1,13 +1,9 @@
 """Reads edge lists: with NumPy where they hold plain numbers, and otherwise with the csv module."""
 
-import functools
 import itertools
 import re
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -17,10 +13,8 @@ from edgefuse.graph.files.columns import Columns, choose
 from edgefuse.graph.files.fields import COMMENTS, has_whole_ids, is_comment, is_number, rows, without_trailer
 from edgefuse.graph.files.node_ids import Collector, Edges
 from edgefuse.graph.files.options import Options
-from edgefuse.graph.files.source import Contents, open_text
+from edgefuse.graph.files.source import Contents
 from edgefuse.graph.files.table import Table, detect
-
-Opener = Callable[[], IO[str]]
 
 
 @dataclass(frozen=True)
@@ -31,10 +25,8 @@ class _Layout:
     max_fields: int | None  # in a row; with more it may be no edge list. None if it surely is one
 
 
-def read(path: Path, options: Options) -> Contents:
-    opened = functools.partial(open_text, path, options.encoding)
-    with opened() as file:
-        table = detect(file, options)
+def read(options: Options) -> Contents:
+    table = detect(options)
     is_certain = options.is_edge_list or table.konect is not None
     if not is_certain:
         lookalikes.check_labelled_matrix(table)
@@ -47,7 +39,7 @@ def read(path: Path, options: Options) -> Contents:
     for line, fields in table.sample:
         _check_width(layout, line, fields)
 
-    edges = _read_edges(opened, layout, options)
+    edges = _read_edges(layout, options)
     is_weight_named = columns.are_ends_known or (bool(columns.names) and options.weights)
     if not (is_certain or is_weight_named):
         ambiguities.check_weights(edges, columns)
@@ -83,17 +75,17 @@ def _check_width(layout: _Layout, line: int, fields: list[str]) -> None:
         )
 
 
-def _read_edges(opened: Opener, layout: _Layout, options: Options) -> Edges:
+def _read_edges(layout: _Layout, options: Options) -> Edges:
     try:
-        plain = _read_numbers(opened, layout) if layout.has_integer_ids and not options.text_ids else None
-        return plain or _read_anything(opened, layout, options.text_ids)
+        plain = _read_numbers(layout, options) if layout.has_integer_ids and not options.text_ids else None
+        return plain or _read_anything(layout, options)
     except GraphError:
         if options.weights or layout.columns.weight is None:
             raise
-    return _read_edges(opened, replace(layout, columns=replace(layout.columns, weight=None)), options)
+    return _read_edges(replace(layout, columns=replace(layout.columns, weight=None)), options)
 
 
-def _read_numbers(opened: Opener, layout: _Layout) -> Edges | None:
+def _read_numbers(layout: _Layout, options: Options) -> Edges | None:
     """The fast path, by `np.loadtxt`. None if any line is unusual."""
     table = layout.table
     used = layout.columns.used
@@ -102,8 +94,7 @@ def _read_numbers(opened: Opener, layout: _Layout) -> Edges | None:
     is_regular = all(len(fields) == layout.max_fields for _, fields in table.sample)
     places = range(max(len(table.sample[0][1]), max(kinds) + 1)) if is_regular else list(kinds)
     try:
-        with opened() as file, warnings.catch_warnings():
-            warnings.simplefilter("error")
+        with options.open_text() as file, warnings.catch_warnings(action="error"):
             values = np.loadtxt(
                 file,
                 [kinds.get(at, (f"unused {at}", "U1")) for at in places],
@@ -120,8 +111,9 @@ def _read_numbers(opened: Opener, layout: _Layout) -> Edges | None:
     return Edges(ends, values["weight"].copy() if "weight" in used else None)
 
 
-def _read_anything(opened: Opener, layout: _Layout, text_ids: bool) -> Edges:
-    table, columns = layout.table, layout.columns
+def _read_anything(layout: _Layout, options: Options) -> Edges:
+    table = layout.table
+    columns = layout.columns
     collector = Collector()
     texts: list[str] = []  # of the weights
 
@@ -132,7 +124,7 @@ def _read_anything(opened: Opener, layout: _Layout, text_ids: bool) -> Edges:
         shown = table.delimiter.join(fields)[:60]
         return GraphError(f"line {line} has no {name} in column {columns.used[name] + 1}: {shown!r}{fix}")
 
-    with opened() as file:
+    with options.open_text() as file:
         lines = itertools.islice(enumerate(file, 1), table.first_line - 1, None)
         for line, fields in rows(lines, table.delimiter):
             for name, at in (("source", columns.source), ("target", columns.target)):
@@ -144,15 +136,15 @@ def _read_anything(opened: Opener, layout: _Layout, text_ids: bool) -> Edges:
                 texts.append(weights.text_of(fields[columns.weight :]))
                 if not texts[-1]:
                     raise missing("weight")
-    edges = collector.edges(text_ids)
+    edges = collector.edges(options.text_ids)
     if edges.names is not None:
-        _check_comments(opened, table.delimiter, collector.seen)
+        _check_comments(options, table.delimiter, collector.seen)
     return edges if columns.weight is None else replace(edges, weights=weights.parse(texts, collector.lines))
 
 
-def _check_comments(opened: Opener, delimiter: str, ids: dict[str, int]) -> None:
+def _check_comments(options: Options, delimiter: str, ids: dict[str, int]) -> None:
     """Refuses a comment that could be an edge, since ids such as hashtags begin as comments do."""
-    with opened() as file:
+    with options.open_text() as file:
         for number, line in enumerate(file, 1):
             if not (re.match(r"\s*[#%]\w", line) and is_comment(line)):
                 continue

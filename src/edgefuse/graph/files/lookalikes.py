@@ -26,10 +26,10 @@ def adjacency_list_error(cause: str) -> GraphError:
 
 
 def triples_error(cause: str, columns: Columns) -> GraphError:
-    first, second, third = columns.source, columns.target, columns.target + 1
+    third = columns.target + 1
     return GraphError(
-        f"{cause}; for triples of head, relation and tail, pass columns={first, third}; for a row's label "
-        f"and then its edge, columns={second, third}; for an edge in the first two, "
+        f"{cause}; for triples of head, relation and tail, pass columns={columns.source, third}; for a row's label "
+        f"and then its edge, columns={columns.target, third}; for an edge in the first two, "
         f"columns={tuple(columns.used.values())}"
     )
 

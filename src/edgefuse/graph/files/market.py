@@ -2,14 +2,14 @@
 
 import io
 import re
-from pathlib import Path
 
 import numpy as np
 import scipy.io
 import scipy.sparse
 
 from edgefuse.core.errors import GraphError
-from edgefuse.graph.files.source import Contents, check_memory, open_text
+from edgefuse.graph.files.options import Options
+from edgefuse.graph.files.source import Contents, check_memory
 
 BANNER = re.compile(
     r"^\W*(%MatrixMarket|%%\S*\s+matrix\s+(coordinate|array)\b)", re.IGNORECASE | re.MULTILINE
@@ -20,8 +20,8 @@ _INTEGER_CHARACTERS = b"0123456789+- \t\n"
 _REAL_CHARACTERS = _INTEGER_CHARACTERS + b".eEinfINFatyATY"
 
 
-def read(path: Path, encoding: str | None) -> Contents:
-    with open_text(path, encoding) as file:
+def read(options: Options) -> Contents:
+    with options.open_text() as file:
         data = file.read().encode("ascii", "replace").rstrip() + b"\n"
     blank_lines = data[: len(data) - len(data.lstrip())].count(b"\n")
     # SciPy wants the banner first. Blank lines above it become comments below it, so the rest keep their numbers.
@@ -36,10 +36,8 @@ def read(path: Path, encoding: str | None) -> Contents:
     if (header := _header(data)) is None:
         banner = data[: data.index(b"\n")]
         if not any(_header(banner + valid_sizes) for valid_sizes in (b"\n1 1 1\n", b"\n1 1\n")):
-            position, expected, line = 0, f"be a banner such as {_EXAMPLE!r}", banner
-        else:
-            position, expected, line = sizes.start(), "give the matrix's size", sizes[0]
-        raise GraphError(f"{line_at(position)} must {expected}, but is {line.decode().strip()[:80]!r}")
+            raise GraphError(f"{line_at(0)} must be a banner such as {_EXAMPLE!r}, but is {_shown(banner)}")
+        raise GraphError(f"{line_at(sizes.start())} must give the matrix's size, but is {_shown(sizes[0])}")
     rows, columns, entries, layout, field, symmetry = header
     if field == "complex":
         raise GraphError(f"{line_at(0)}: the matrix is complex, but edge weights must be real")
@@ -65,6 +63,10 @@ def read(path: Path, encoding: str | None) -> Contents:
         raise GraphError(str(error)) from None
     weights = None if field == "pattern" else matrix.data.astype(np.float64)
     return Contents(matrix.row, matrix.col, (rows, columns), weights, ids=1)
+
+
+def _shown(line: bytes) -> str:
+    return repr(line.decode().strip()[:80])
 
 
 def _header(data: bytes) -> tuple[int, int, int, str, str, str] | None:

@@ -5,12 +5,12 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from edgefuse.core.errors import GraphError
-from edgefuse.graph.files.source import Contents, check_memory, is_symmetric, open_text
+from edgefuse.graph.files.options import Options
+from edgefuse.graph.files.source import Contents, check_memory, is_symmetric
 
 _COUNTS = re.compile(r"\s*([0-9]{1,18})\s+([0-9]{1,18})(?:\s+([01]{1,3})(?:\s+([0-9]{1,3}))?)?\s*")
 _SAMPLE_LINES = 500
@@ -47,7 +47,8 @@ def _neighbours(counts: _Counts, number: int, line: str) -> tuple[list[int], lis
     fields = line.split()[counts.node_fields :]
     ids, weights = (fields[::2], fields[1::2]) if counts.has_weights else (fields, [])
     try:
-        neighbours, values = list(map(int, ids)), list(map(float, weights))
+        neighbours = list(map(int, ids))
+        values = list(map(float, weights))
     except ValueError:
         raise GraphError(f"line {number} must hold numbers only, but is {line.strip()[:60]!r}") from None
     if counts.has_weights and len(values) != len(neighbours):
@@ -58,9 +59,11 @@ def _neighbours(counts: _Counts, number: int, line: str) -> tuple[list[int], lis
     return neighbours, values
 
 
-def read(path: Path, encoding: str | None) -> Contents:
-    degrees, targets, weights = array.array("q"), array.array("q"), array.array("d")
-    with open_text(path, encoding) as file:
+def read(options: Options) -> Contents:
+    degrees = array.array("q")
+    targets = array.array("q")
+    weights = array.array("d")
+    with options.open_text() as file:
         lines = _lines(file)
         counts = _counts(lines)
         check_memory(counts.nodes, 2 * counts.edges, f"line {counts.line}")
@@ -86,22 +89,19 @@ def read(path: Path, encoding: str | None) -> Contents:
     return Contents(*ends, (counts.nodes, counts.nodes), edge_weights, ids=1)
 
 
-def recognise(path: Path, encoding: str | None) -> Contents | None:
-    """The graph, if this is a valid METIS file. Its first lines rule out nearly every other file."""
+def recognise(options: Options) -> Contents | None:
+    """The graph, if this is a valid METIS file. Reading stops in the first lines of nearly every other file."""
     try:
-        with open_text(path, encoding) as file:
-            lines = _lines(file)
-            counts = _counts(lines)
-            sample = list(itertools.islice(lines, _SAMPLE_LINES))
-            for number, line in sample:
-                _neighbours(counts, number, line)
-        contents = read(path, encoding) if counts.edges else None
+        contents = read(options)
     except GraphError:
         return None
-    widths = {len(line.split()) for _, line in sample if line.strip()}
-    if contents and widths == {2} and not (counts.node_fields or counts.has_weights):
+    with options.open_text() as file:
+        lines = _lines(file)
+        counts = _counts(lines)
+        widths = {len(line.split()) for _, line in itertools.islice(lines, _SAMPLE_LINES)} - {0}
+    if counts.edges and widths == {2} and not (counts.node_fields or counts.has_weights):
         raise GraphError(
             "it could be a METIS file, whose first line counts the nodes and edges, or an edge list; "
             "pass format='metis' or format='edges'"
         )
-    return contents
+    return contents if counts.edges else None

@@ -26,7 +26,8 @@ class Edges:
         if ends.size and 0 <= ends.min() <= ends.max() < 4 * ends.size:
             present = np.zeros(ends.max() + 1, bool)
             present[ends] = True
-            ids, numbers = np.flatnonzero(present), (np.cumsum(present) - 1)[ends]
+            ids = np.flatnonzero(present)
+            numbers = (np.cumsum(present) - 1)[ends]
         else:
             ids, numbers = np.unique(ends, return_inverse=True)
         return ids if self.names is None else self.names[ids], numbers.reshape(ends.shape)

@@ -1,13 +1,20 @@
-"""The options of `read_graph`, checked once and passed to each reader of text."""
+"""The arguments of `read_graph`, checked once and passed to each reader of text."""
 
+import io
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from edgefuse.graph.files.source import open_bytes
 
 FORMATS = ("edges", "adjacency", "metis")
 
 
 @dataclass(frozen=True)
 class Options:
+    path: Path
     format: str | None
     columns: Sequence[str | int] | None
     bipartite: bool | None
@@ -33,6 +40,15 @@ class Options:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise ValueError(f"encoding must be a name such as 'cp1252', but is {self.encoding!r}") from None
+
+    def open_text(self) -> IO[str]:
+        """With any line ends, and by default in UTF-8, 16 or 32.
+
+        Bytes that do not decode become surrogates. They do no harm in a comment, and `node_ids` refuses them in an id.
+        """
+        with open_bytes(self.path) as file:
+            encoding = self.encoding or json.detect_encoding(file.read(4))
+        return io.TextIOWrapper(open_bytes(self.path), encoding, "surrogateescape")
 
     @property
     def is_edge_list(self) -> bool:

@@ -14,7 +14,7 @@ import torch
 from edgefuse.core.errors import GraphError
 from edgefuse.graph.files import adjacency_lists, archives, edge_lists, market, metis, other_formats
 from edgefuse.graph.files.options import Options
-from edgefuse.graph.files.source import Contents, open_bytes, open_text
+from edgefuse.graph.files.source import Contents, open_bytes
 from edgefuse.graph.graph import Graph
 
 _HEAD_CHARACTERS = 1 << 14  # enough to detect the format
@@ -48,14 +48,13 @@ def read_graph(
     text_ids: keeps all ids as text.
     encoding: of a file that is not UTF-8, 16 or 32.
     """
-    options = Options(format, columns, bipartite, delimiter, header, weights, text_ids, encoding)
-    path = Path(path)
-    path.open("rb").close()  # so that a missing file is the usual OSError
+    options = Options(Path(path), format, columns, bipartite, delimiter, header, weights, text_ids, encoding)
+    options.path.open("rb").close()  # so that a missing file is the usual OSError
     try:
-        contents = _contents(path, options)
+        contents = _contents(options)
         graph = Graph(np.stack([contents.sources, contents.targets]), contents.sizes)
     except (GraphError, OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
-        raise GraphError(f"{path}: {error}") from None
+        raise GraphError(f"{options.path}: {error}") from None
     graph._ids = contents.ids
     if weights and contents.weights is not None:
         with torch.inference_mode(False):
@@ -63,23 +62,23 @@ def read_graph(
     return graph
 
 
-def _contents(path: Path, options: Options) -> Contents:
-    with open_bytes(path) as file:
+def _contents(options: Options) -> Contents:
+    with open_bytes(options.path) as file:
         head = file.read(512)
     if head.startswith(archives.MAGIC):
         _check_unused(options, "a NumPy file")
-        return archives.read(path)
+        return archives.read(options.path)
     other_formats.check_bytes(head)
-    with open_text(path, options.encoding) as text:
+    with options.open_text() as text:
         start = text.read(_HEAD_CHARACTERS)
     if re.search(r"[\x00-\x08]", start[:1024]):
         raise GraphError("it is no text, .npz or .npy file; save it as an edge list in UTF-8")
     if market.BANNER.search(start[:1024]):
         _check_unused(options, "a Matrix Market file")
-        return market.read(path, options.encoding)
+        return market.read(options)
     if options.is_edge_list:
-        return edge_lists.read(path, options)
-    suffixes = [each.lower() for each in path.suffixes]
+        return edge_lists.read(options)
+    suffixes = [each.lower() for each in options.path.suffixes]
     if options.format is None:
         other_formats.check_text(start)
         if ".mtx" in suffixes:  # as an edge list, its line of sizes would be an edge
@@ -88,10 +87,10 @@ def _contents(path: Path, options: Options) -> Contents:
             )
     kind = options.format or next((_SUFFIXES[each] for each in suffixes if each in _SUFFIXES), None)
     if kind == "adjacency":
-        return adjacency_lists.read(path, options)
-    found = metis.read(path, options.encoding) if kind == "metis" else metis.recognise(path, options.encoding)
+        return adjacency_lists.read(options)
+    found = metis.read(options) if kind == "metis" else metis.recognise(options)
     if found is None:
-        return edge_lists.read(path, options)
+        return edge_lists.read(options)
     _check_unused(replace(options, format=None), "a METIS file")
     return found
 

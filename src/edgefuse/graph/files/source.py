@@ -1,9 +1,7 @@
-"""What all readers share: opening a file however it was saved, and what they return."""
+"""What all readers share: opening a file however it was compressed, and what they return."""
 
 import bz2
 import gzip
-import io
-import json
 import lzma
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +13,8 @@ from edgefuse.core import limits
 from edgefuse.core.errors import GraphError
 
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_BYTES_PER_NODE, _BYTES_PER_EDGE = 24, 40  # while a graph is read and sorted
+_BYTES_PER_NODE = 24  # while a graph is read and sorted
+_BYTES_PER_EDGE = 40
 
 
 @dataclass(frozen=True)
@@ -33,19 +32,10 @@ def open_bytes(path: Path) -> IO[bytes]:
     return next((opener for magic, opener in _COMPRESSED.items() if head.startswith(magic)), open)(path, "rb")
 
 
-def open_text(path: Path, encoding: str | None) -> IO[str]:
-    """With any line ends, and by default in UTF-8, 16 or 32.
-
-    Bytes that do not decode become surrogates. They do no harm in a comment, and `node_ids` refuses them in an id.
-    """
-    with open_bytes(path) as file:
-        head = file.read(4)
-    return io.TextIOWrapper(open_bytes(path), encoding or json.detect_encoding(head), "surrogateescape")
-
-
 def is_symmetric(sources: np.ndarray, targets: np.ndarray) -> bool:
     """Whether every edge is listed as often as its reverse."""
-    forward, backward = np.lexsort((targets, sources)), np.lexsort((sources, targets))
+    forward = np.lexsort((targets, sources))
+    backward = np.lexsort((sources, targets))
     is_mirrored = np.array_equal(sources[forward], targets[backward])
     return is_mirrored and np.array_equal(targets[forward], sources[backward])
 

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from edgefuse.core.errors import GraphError
@@ -33,14 +32,15 @@ class Table:
         return [fields[at] for _, fields in self.sample if len(fields) > at and fields[at]]
 
 
-def detect(lines: Iterable[str], options: Options) -> Table:
+def detect(options: Options) -> Table:
     head = []
     counted = itertools.count(1)
     delimiter = options.delimiter
-    for number, line in enumerate(lines, 1):
-        head.append((number, line))
-        if line.strip() and not is_comment(line) and next(counted) >= SAMPLE_ROWS:
-            break
+    with options.open_text() as file:
+        for number, line in enumerate(file, 1):
+            head.append((number, line))
+            if line.strip() and not is_comment(line) and next(counted) >= SAMPLE_ROWS:
+                break
     if head and (stated := re.fullmatch(r"sep=(.)\n", head[0][1])):
         delimiter = delimiter or stated[1]  # Excel's way to state it
         head = head[1:]

@@ -1,20 +1,13 @@
 """Farthest point sampling: each point taken is the one farthest from all that were taken before."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from edgefuse.graph.geometry.clouds import Clouds, pointers_of
-from edgefuse.graph.geometry.tiles import TILE, Tiles, least_lane, squared_length, width_of
+from edgefuse.graph.geometry.tiles import TILE, Tiles, least_lane, squared_distances
 from edgefuse.graph.indices import as_array
-from edgefuse.graph.layouts import addresses
-
-if TYPE_CHECKING:
-    from edgefuse.jit.builder import Builder
+from edgefuse.jit.calls import Arguments, Builder
 
 _LANES = 8
 
@@ -35,8 +28,7 @@ def farthest_points(clouds: Clouds, ratio: Tensor | float, random_start: bool) -
         tiles = Tiles(clouds)
         tiles.fill(by_ids=False)
         gaps = np.where(np.isnan(tiles.coordinates[:, 0]), -1, np.inf).astype(clouds.points.dtype, order="C")
-        arguments = addresses(starts=starts, offsets=offsets, taken=taken, gaps=gaps)
-        tiles.kernel(_sample).share(tiles.is_large, {**tiles.arguments, **arguments, "clouds": len(counts)})
+        tiles.run(_sample, starts=starts, offsets=offsets, taken=taken, gaps=gaps, clouds=len(counts))
     return taken
 
 
@@ -53,37 +45,32 @@ def _sample_sizes(clouds: Clouds, ratio: Tensor | float) -> np.ndarray:
     return as_array((torch.from_numpy(clouds.sizes).float() * ratios).ceil().long())
 
 
-def _sample(k: Builder, dtype: str, unrolled: int) -> None:
-    """The "gaps" are each point's squared distance to the nearest one taken, and -1 where a tile has no point."""
-    offsets, first_tiles = k.array("offsets", "int64"), k.array("first_tiles", "int64")
-    width = width_of(k, unrolled)
-    with k.claim(k.integer("clouds")) as cloud:
-        first_point = k.array("pointers", "int64")[cloud]
-        tile_count = first_tiles[cloud + 1] - first_tiles[cloud]
-        tiles = k.array("tiles", dtype) + first_tiles[cloud] * width * TILE
-        gaps = k.array("gaps", dtype) + first_tiles[cloud] * TILE
-        latest = k.variable(k.array("starts", "int64")[cloud])
-        with k.loop(offsets[cloud], offsets[cloud + 1]) as turn:
-            k.array("taken", "int64")[turn] = first_point + latest.value
-            point = k.array("points", dtype) + (first_point + latest.value) * width
+def _sample(k: Builder, args: Arguments, unrolled: int) -> None:
+    """The gaps are each point's squared distance to the nearest one taken, and -1 where a tile has no point."""
+    width = unrolled or args.width
+    with k.claim(args.clouds) as cloud:
+        first_point = args.pointers[cloud]
+        tile_count = args.first_tiles[cloud + 1] - args.first_tiles[cloud]
+        tiles = args.tiles + args.first_tiles[cloud] * width * TILE
+        gaps = args.gaps + args.first_tiles[cloud] * TILE
+        latest = k.variable(args.starts[cloud])
+        with k.span(args.offsets, cloud) as turn:
+            args.taken[turn] = first_point + latest.value
+            point = args.points + (first_point + latest.value) * width
             # Each lane keeps its largest gap, and the first tile in which it saw that.
-            largest = k.variable(k.constant(-1, dtype).broadcast(_LANES))
+            largest = k.variable(k.constant(-1, gaps.dtype).broadcast(_LANES))
             seen_in = k.variable(k.constant(0, "word").broadcast(_LANES))
             number = k.variable(seen_in.value)
             with k.loop(0, tile_count) as tile:
-                values = tiles + tile * width * TILE
                 old = (gaps + tile * TILE).load(TILE, TILE)
-                new = squared_length(
-                    k, unrolled, lambda axis: (values + axis * TILE).load(TILE, TILE) - point[axis]
-                ).at_most(old)
+                new = squared_distances(k, width, tiles + tile * width * TILE, point).at_most(old)
                 (gaps + tile * TILE).store(new, TILE)
                 top = new.pick(list(range(_LANES)))
                 for start in range(_LANES, TILE, _LANES):
-                    part = new.pick(list(range(start, start + _LANES)))
-                    top = (part > top).select(part, top)
+                    top = new.pick(list(range(start, start + _LANES))).at_least(top)
                 seen_in.value = (top > largest.value).select(number.value, seen_in.value)
-                largest.value = (top > largest.value).select(top, largest.value)
-                number.value = number.value + 1
+                largest.value = top.at_least(largest.value)
+                number.value += 1
             farthest = -least_lane(-largest.value)
             candidates = largest.value.equals(farthest).select(seen_in.value, 2**31 - 1)
             first_seen = least_lane(candidates).unsigned()

@@ -4,6 +4,9 @@ Results are exact and do not depend on the tree, the threads or the machine: tie
 A point at an infinite or NaN distance is nobody's neighbour.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from edgefuse.graph.geometry import search_kernels, small_search
@@ -12,8 +15,7 @@ from edgefuse.graph.geometry.search_kernels import LANES, WORD_BITS
 from edgefuse.graph.geometry.tree import Tree
 from edgefuse.graph.indices import as_count
 from edgefuse.graph.layouts import address
-from edgefuse.jit.compiler import compiled
-from edgefuse.jit.launch import CHUNKS_PER_THREAD, Kernel, thread_count
+from edgefuse.jit.calls import run, threads_if
 
 _MIN_PARALLEL_QUERIES = 128
 _MAX_UNCOUNTED_SLOTS = 1 << 26  # before more are reserved, a first search counts how many are needed
@@ -29,13 +31,13 @@ def nearest_neighbours(
         return np.empty((2, 0), np.int64)
     points, queries = paired(points, queries)
     if cosine:
-        points, queries = directions(points), directions(queries)
+        points = directions(points)
+        queries = directions(queries)
     if small_search.is_small(points, queries):
         return small_search.search(points, queries, k, None, options)
     search = _Search(points, queries, options)
-    kernel = search.tree.tiles.kernel(search_kernels.nearest_points, search.tree.levels)
     list_length = -(-k // LANES) * LANES
-    search.run(kernel, search.capacities(k), 2 * (list_length + _PADDING_WORDS))
+    search.run(search_kernels.nearest_points, search.capacities(k), 2 * (list_length + _PADDING_WORDS))
     return search.edges(search.counts)
 
 
@@ -53,19 +55,17 @@ def neighbours_within(
     if small_search.is_small(points, queries):
         return small_search.search(points, queries, limit, squared_radius, options)
     search = _Search(points, queries, options)
-    bound = np.array([squared_radius], np.float64)
-    search.arguments["squared_radius"] = address(bound)
+    search.arguments["squared_radius"] = squared_radius
     set_levels = -(-(points.largest - 1).bit_length() // WORD_BITS) if search.tree.levels else 0
     words = 0
     for level in range(set_levels):
         search.arguments[f"set_start{level}"] = words
         words += (points.largest >> (level + 1) * WORD_BITS) + 1
-    kernel = search.tree.tiles.kernel(search_kernels.points_within, search.tree.levels, set_levels)
     capacity = search.capacities(limit)
     if limit * len(capacity) > _MAX_UNCOUNTED_SLOTS:
-        search.run(kernel, np.zeros_like(capacity), words + _PADDING_WORDS)
+        search.run(search_kernels.points_within, np.zeros_like(capacity), words + _PADDING_WORDS, set_levels)
         capacity = np.minimum(search.counts, capacity)
-    search.run(kernel, capacity, words + _PADDING_WORDS)
+    search.run(search_kernels.points_within, capacity, words + _PADDING_WORDS, set_levels)
     return search.edges(np.minimum(search.counts, capacity))
 
 
@@ -84,48 +84,37 @@ class _Search:
     """The tree, and the arrays that the kernels of one call share."""
 
     def __init__(self, points: Clouds, queries: Clouds, options: EdgeOptions) -> None:
-        self._points, self._queries = points, queries
+        self._points = points
+        self._queries = queries
         self._queries_first = options.queries_first
-        self.tree = Tree(self._points)
+        self.tree = Tree(points)
         count = len(queries.points)
-        self._clouds = np.arange(len(self._queries.sizes), dtype=np.int64).repeat(self._queries.sizes)
         self.counts = np.empty(count, np.int64)
-        self._is_parallel = count >= _MIN_PARALLEL_QUERIES or self.tree.tiles.is_large
-        self.arguments = {
-            **self.tree.arguments,
-            "queries": address(self._queries.points),
-            "query_clouds": address(self._clouds),
-            "query_count": count,
-            "counts": address(self.counts),
-            "in_tree_order": points is queries,
-            "skips_own_number": options.skip_own_number,
-        }
+        self._threads = threads_if(count >= _MIN_PARALLEL_QUERIES or self.tree.is_large)
+        clouds = np.arange(len(queries.sizes)).repeat(queries.sizes)
+        self._slots: dict[str, Any] = {"query_count": count, "query_clouds": clouds}
+        self.arguments: dict[str, Any] = {"queries": queries.points, "counts": self.counts, **self.tree.boxes}
+        self.arguments |= {"in_tree_order": points is queries, "skips_own_number": options.skip_own_number}
 
     def capacities(self, limit: int) -> np.ndarray:
         """For each query, the most points that it can find."""
         return np.minimum(self._points.sizes, limit).repeat(self._queries.sizes)
 
-    def run(self, kernel: Kernel, capacity: np.ndarray, scratch_words: int) -> None:
-        self._offsets = pointers_of(capacity)
-        self._slots = np.empty(self._offsets[-1], np.int32)
-        threads = thread_count() if self._is_parallel else 1
-        scratch = np.zeros(_PADDING_WORDS + threads * scratch_words, np.int64)
-        start = address(scratch)  # its first word counts the threads as they start
-        self.arguments |= {
-            "offsets": address(self._offsets),
-            "slots": address(self._slots),
-            "threads": start,
-            "scratch": (start + 8 * _PADDING_WORDS) // 64 * 64,
-            "scratch_words": scratch_words,
-            "chunks": threads * CHUNKS_PER_THREAD,
-        }
-        kernel.launch(threads, self.arguments)
+    def run(self, generator: Callable[..., None], capacity: np.ndarray, words: int, *parameters: int) -> None:
+        """Each thread gets so many words of scratch."""
+        offsets = pointers_of(capacity)
+        self._slots |= {"offsets": offsets, "slots": np.empty(offsets[-1], np.int32)}
+        started = np.zeros(_PADDING_WORDS + self._threads * words, np.int64)  # its first word counts threads
+        scratch = started[_PADDING_WORDS - address(started) % 64 // 8 :]  # on a cache line
+        arguments = (
+            self.arguments | self._slots | {"started": started, "scratch": scratch, "scratch_words": words}
+        )
+        self.tree.run(generator, self.tree.levels, *parameters, threads=self._threads, **arguments)
 
     def edges(self, counts: np.ndarray) -> np.ndarray:
         starts = pointers_of(counts)
         edges = np.empty((2, starts[-1]), np.int64)
-        rows = address(edges), address(edges) + edges.nbytes // 2
-        query_row, point_row = rows if self._queries_first else rows[::-1]
-        self.arguments |= {"starts": address(starts), "query_row": query_row, "point_row": point_row}
-        compiled(search_kernels.write_edges).share(self._is_parallel, self.arguments)
+        query_row, point_row = edges if self._queries_first else edges[::-1]
+        arguments = self._slots | {"starts": starts, "query_row": query_row, "point_row": point_row}
+        run(search_kernels.write_edges, threads=self._threads, pointers=self._points.pointers, **arguments)
         return edges

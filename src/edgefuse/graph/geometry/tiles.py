@@ -1,76 +1,55 @@
 """Points in tiles, so that one vector holds a coordinate of many points. All geometric kernels read these."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.geometry.clouds import Clouds, pointers_of
-from edgefuse.graph.layouts import address
-from edgefuse.jit.compiler import compiled
-
-if TYPE_CHECKING:
-    from edgefuse.jit.builder import Builder
-    from edgefuse.jit.launch import Kernel
-    from edgefuse.jit.values import Value
+from edgefuse.jit.calls import Arguments, Array, Builder, Value, run, threads_if
 
 TILE = 32  # points in a tile
 _MIN_PARALLEL_COORDINATES = 2048
 _MAX_UNROLLED_WIDTH = 4
-_TYPE_NAMES = {4: "float32", 8: "float64"}
 
 
 class Tiles:
     """Each cloud starts a new tile, and NaN fills its last one."""
 
     def __init__(self, clouds: Clouds) -> None:
-        self.clouds = clouds
         self.counts = (clouds.sizes + (TILE - 1)) // TILE
         self.first_tiles = pointers_of(self.counts)
-        self._owners = np.arange(len(self.counts), dtype=np.int64).repeat(self.counts)
-        width = clouds.points.shape[1]
-        dtype = clouds.points.dtype
-        self.coordinates = np.empty((len(self._owners), width, TILE), dtype)
-        self.ids = np.empty((len(self._owners), TILE), np.int32)  # each point's number within its cloud
+        owners = np.arange(len(self.counts)).repeat(self.counts)
+        self.coordinates = np.empty((len(owners), clouds.points.shape[1], TILE), clouds.points.dtype)
+        self.ids = np.empty((len(owners), TILE), np.int32)  # each point's number within its cloud
         self.is_large = clouds.points.size >= _MIN_PARALLEL_COORDINATES
-        self.arguments = {
-            "points": address(clouds.points),
-            "pointers": address(clouds.pointers),
-            "first_tiles": address(self.first_tiles),
-            "owners": address(self._owners),
-            "tiles": address(self.coordinates),
-            "ids": address(self.ids),
-            "tile_count": len(self._owners),
-            "width": width,
-        }
+        self._clouds = clouds
+        self._arguments: dict[str, Any] = {"owners": owners, "tile_count": len(owners)}
+        self._arguments |= {"tiles": self.coordinates, "ids": self.ids, "first_tiles": self.first_tiles}
 
-    def kernel(self, generator: Callable[..., None], *parameters: object) -> Kernel:
-        return kernel_for(self.clouds.points, generator, *parameters)
+    def run(self, generator: Callable[..., None], *parameters: Hashable, **more: Any) -> None:
+        more.setdefault("threads", threads_if(self.is_large))
+        run_on(self._clouds, generator, *parameters, **self._arguments, **more)
 
     def fill(self, by_ids: bool) -> None:
         """Copies the points in the order that `ids` gives, or else in their own."""
-        self.kernel(_fill, by_ids).share(self.is_large, self.arguments)
+        self.run(_fill, by_ids)
 
 
-def kernel_for(points: np.ndarray, generator: Callable[..., None], *parameters: object) -> Kernel:
-    """The generator first takes the points' type, and their width if that is small enough to unroll, or else 0."""
-    unrolled = points.shape[1] if points.shape[1] <= _MAX_UNROLLED_WIDTH else 0
+def run_on(clouds: Clouds, generator: Callable[..., Any], /, *parameters: Hashable, **more: Any) -> Any:
+    """The generator's first parameter is the points' width if that is small enough to unroll, or else 0."""
+    width = clouds.points.shape[1]
+    more |= {"points": clouds.points, "pointers": clouds.pointers, "width": width}
     try:
-        return compiled(generator, _TYPE_NAMES[points.itemsize], unrolled, *parameters)
+        return run(generator, width if width <= _MAX_UNROLLED_WIDTH else 0, *parameters, **more)
     except CompileError as error:
         raise CompileError(f"knn, radius, nearest and fps need compiled kernels: {error}") from error
 
 
-def width_of(k: Builder, unrolled: int) -> Value:
-    return k.constant(unrolled) if unrolled else k.integer("width")
-
-
-def squared_length(k: Builder, unrolled: int, component: Callable[[Value | int], Value]) -> Value:
+def squared_length(k: Builder, width: Value | int, component: Callable[[Any], Value]) -> Value:
     """Summed in order and without fused multiply-adds, so it has the same bits on any machine."""
 
     def square(axis: Value | int) -> Value:
@@ -78,21 +57,25 @@ def squared_length(k: Builder, unrolled: int, component: Callable[[Value | int],
         return value * value
 
     total = k.variable(square(0))
-    if unrolled:
-        for axis in range(1, unrolled):
-            total.value = total.value + square(axis)
+    if isinstance(width, int):
+        for axis in range(1, width):
+            total.value += square(axis)
     else:
-        with k.loop(1, k.integer("width")) as later_axis:
-            total.value = total.value + square(later_axis)
+        with k.loop(1, width) as later_axis:
+            total.value += square(later_axis)
     return total.value
+
+
+def squared_distances(k: Builder, width: Value | int, tile: Array, point: Array, stride: int = TILE) -> Value:
+    """From the point to each of a tile's, whose coordinates on one axis lie `stride` after those on the last."""
+    return squared_length(k, width, lambda axis: (tile + axis * stride).load(TILE, TILE) - point[axis])
 
 
 def least_lane(vector: Value) -> Value:
     """The minimum of a vector without NaN."""
     while vector.lanes > 1:
         half = vector.lanes // 2
-        low, high = vector.pick(list(range(half))), vector.pick(list(range(half, 2 * half)))
-        vector = (low < high).select(low, high)
+        vector = vector.pick(list(range(half))).at_most(vector.pick(list(range(half, 2 * half))))
     return vector.lane(0)
 
 
@@ -101,23 +84,23 @@ def each_bit(k: Builder, bits: Value) -> Iterator[Value]:
     left = k.variable(bits)
     with k.repeat(lambda: left.value.differs(0)):
         position = left.value.lowest_bit()
-        left.value = left.value & (left.value - 1)
+        left.value &= left.value - 1
         yield position
 
 
-def _fill(k: Builder, dtype: str, unrolled: int, by_ids: bool) -> None:
-    pointers, ids, width = k.array("pointers", "int64"), k.array("ids", "int32"), width_of(k, unrolled)
-    with k.share(k.integer("tile_count")) as tile:
-        cloud = k.array("owners", "int64")[tile]
-        first = (tile - k.array("first_tiles", "int64")[cloud]) * TILE
-        count = (pointers[cloud + 1] - pointers[cloud] - first).at_most(TILE)
-        out = k.array("tiles", dtype) + tile * width * TILE
+def _fill(k: Builder, args: Arguments, unrolled: int, by_ids: bool) -> None:
+    width = unrolled or args.width
+    with k.share(args.tile_count) as tile:
+        cloud = args.owners[tile]
+        first = (tile - args.first_tiles[cloud]) * TILE
+        count = (args.pointers[cloud + 1] - args.pointers[cloud] - first).at_most(TILE)
+        out = args.tiles + tile * width * TILE
         with k.loop(0, width) as axis:
-            (out + axis * TILE).store(k.constant(math.nan, dtype).broadcast(TILE), TILE)
+            (out + axis * TILE).store(k.constant(math.nan, out.dtype).broadcast(TILE), TILE)
         if not by_ids:
             with k.loop(0, TILE) as lane:
-                ids[tile * TILE + lane] = first + lane
+                args.ids[tile * TILE + lane] = first + lane
         with k.loop(0, count) as lane:
-            point = k.array("points", dtype) + (pointers[cloud] + ids[tile * TILE + lane]) * width
+            point = args.points + (args.pointers[cloud] + args.ids[tile * TILE + lane]) * width
             with k.loop(0, width) as axis:
                 out[axis * TILE + lane] = point[axis]

@@ -29,7 +29,8 @@ def by_bisection(adjacency: Matrix, node_weights: np.ndarray, parts: int) -> np.
     wanted = np.array([parts])
     graph = Blocks(adjacency, node_weights, np.zeros(len(node_weights), np.int64), 1)
     while len(nodes):
-        left, right = wanted // 2, wanted - wanted // 2
+        left = wanted // 2
+        right = wanted - wanted // 2
         total = np.bincount(graph.block, graph.node_weights, graph.count)
         # Each side must be able to fill its parts. Uneven weights may rule that out, and then the target stands.
         target = total * left / wanted
@@ -45,7 +46,8 @@ def by_bisection(adjacency: Matrix, node_weights: np.ndarray, parts: int) -> np.
         staying = staying[np.argsort(halves[staying], kind="stable")]
         renamed = np.full(len(nodes), -1)
         renamed[staying] = np.arange(len(staying))
-        nodes, wanted = nodes[staying], wanted[is_open]
+        nodes = nodes[staying]
+        wanted = wanted[is_open]
         if len(nodes):
             graph = regrouped(graph, renamed, (np.cumsum(is_open) - 1)[halves[staying]], len(wanted))
     return propagated(adjacency, node_weights, labels, parts, heaviest, _FINAL_ROUNDS, lightest)

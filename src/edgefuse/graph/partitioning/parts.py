@@ -32,7 +32,8 @@ def partition(
     whether pymetis is installed, and `recursive` chooses between METIS's two methods. Without METIS and node
     weights, every part is within 3%, or one node, of the mean size.
     """
-    num_nodes, num_parts = as_count(num_nodes, "num_nodes"), as_count(num_parts, "num_parts")
+    num_nodes = as_count(num_nodes, "num_nodes")
+    num_parts = as_count(num_parts, "num_parts")
     if num_parts < 1:
         raise ValueError(f"num_parts must be at least 1, but is {num_parts}")
     if metis and not has_metis():
@@ -57,7 +58,8 @@ def partition(
 
 
 def _undirected(sources: Any, targets: Any, nodes: int, edge_weight: Tensor | None) -> Matrix:
-    sources, targets = as_integers(sources, "sources"), as_integers(targets, "targets")
+    sources = as_integers(sources, "sources")
+    targets = as_integers(targets, "targets")
     if sources.ndim != 1 or sources.shape != targets.shape:
         raise ValueError(
             f"expected two vectors of one length, but got shapes {sources.shape} and {targets.shape}"

@@ -66,8 +66,10 @@ class _Nodes:
         budgets = np.bincount(owners, np.concatenate(self._budgets), len(candidates))
         is_new = np.ones(len(candidates), bool)
         is_new[self.find(candidates)[0]] = False
-        candidates, budgets = candidates[is_new], budgets[is_new]
-        self._candidates, self._budgets = [candidates], [budgets]
+        candidates = candidates[is_new]
+        budgets = budgets[is_new]
+        self._candidates = [candidates]
+        self._budgets = [budgets]
         if count < len(candidates):
             # Sorting exponential draws with these rates is a weighted sample without replacement.
             times = random.standard_exponential(len(candidates)) / (budgets * budgets)

@@ -4,8 +4,6 @@ A hop expands only the nodes that the hop before found, one edge type after anot
 target, then in the order of drawing. So the first hops are a prefix of both the nodes and the edges.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -37,16 +35,15 @@ class Edges:
     positions: Tensor = field(default_factory=lambda: _no_indices(0))  # in the CSC matrix
     per_hop: list[int] = field(default_factory=list)
 
-    def extend(self, count: int) -> dict[str, int]:
-        """Makes room for more, and gives its addresses. Hops grow fast, so moving the earlier ones costs little."""
+    def extend(self, count: int) -> dict[str, Any]:
+        """Makes room for more, and gives it as arguments. Hops grow fast, so moving the earlier ones costs little."""
         done = len(self.positions)
         before = (self.edge_index, self.positions)
         self.edge_index, self.positions = (old.new_empty((*old.shape[:-1], done + count)) for old in before)
         if done:
             self.edge_index[:, :done], self.positions[:done] = before
-        found = self.edge_index.data_ptr() + 8 * done
-        positions = self.positions.data_ptr() + 8 * done
-        return {"found": found, "targets": found + 8 * (done + count), "positions": positions}
+        room = {"first_edge": done, "num_edges": done + count}
+        return {"edge_index": self.edge_index, "positions": self.positions, **room}
 
 
 @dataclass
@@ -138,7 +135,6 @@ def _expand(
     bits = RandomBits()
     edges = {kind: Edges() for kind in relations}
     nodes_per_hop = {kind: [numbering.count] for kind, numbering in numberings.items()}
-    times = {} if request.seed_times is None else {"seed_times": request.seed_times.data_ptr()}
     for hop in range(max((len(relation.fan_outs) for relation in relations.values()), default=0)):
         ends = {kind: numbering.count for kind, numbering in numberings.items()}
         for kind, relation in relations.items():
@@ -148,7 +144,7 @@ def _expand(
             fan_out = relation.fan_outs[hop]
             count = 0
             if rows and fan_out:
-                nodes = targets.frontier(first) | times
+                nodes = targets.frontier(first) | {"seed_times": request.seed_times}
                 plan = frontier.plan(relation, fan_out, request.strategy, nodes, rows, bits.cursor)
                 if count := plan.num_edges:
                     out = edges[kind].extend(count)

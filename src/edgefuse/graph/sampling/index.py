@@ -28,17 +28,18 @@ class InEdges:
         pointers = checked_pointers(pointers, len(sources), "colptr")
         if len(sources) > _MAX_DEGREE and np.diff(pointers).max() > _MAX_DEGREE:
             raise GraphError(f"a node has more than {_MAX_DEGREE} edges, which is too many to sample from")
-        self.num_targets, self.num_edges = len(pointers) - 1, len(sources)
+        self.num_targets = len(pointers) - 1
+        self.num_edges = len(sources)
         self.num_sources = int(sources.max(initial=-1)) + 1 if num_sources is None else num_sources
         dtype = index_dtype(self.num_sources, self.num_edges)
-        self.dtype = dtype.name
         self.pointers = torch.from_numpy(pointers.astype(dtype, copy=False))
         self.sources = torch.from_numpy(checked_copy(sources, self.num_sources, "source", dtype))
 
     def check_times(self, times: Tensor, of_edges: bool) -> None:
         """The sampler finds the edges up to a time by bisection, so each node's must be in order."""
         values = as_array(times)
-        pointers, sources = self.pointers.numpy(), self.sources.numpy()
+        pointers = self.pointers.numpy()
+        sources = self.sources.numpy()
         for start in range(0, self.num_edges, _BLOCK_EDGES):
             block = slice(start, start + _BLOCK_EDGES + 1)
             in_order = values[block] if of_edges else values[sources[block]]

@@ -1,80 +1,76 @@
 """Numbers the nodes of one type within a batch: the seeds first, then the others as they are found."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.graph.layouts import address
 from edgefuse.jit import functions
-from edgefuse.jit.compiler import compiled
-
-if TYPE_CHECKING:
-    from edgefuse.jit.builder import Builder
-    from edgefuse.jit.values import Value
+from edgefuse.jit.calls import Arguments, Builder, Value, run
 
 _PREFETCH_EDGES = 24
 _MAX_NODES = 2**31 - 2  # a table holds a number plus one in 32 bits, and 0 for none
 
 
-def _mark(k: Builder, clear: bool) -> None:
+def _mark(k: Builder, args: Arguments, clear: bool) -> None:
     """Enters the nodes in the table, or clears them. It runs backwards, so a repeated seed keeps its first number."""
-    nodes, table, count = k.array("nodes", "int64"), k.array("table", "int32"), k.integer("count")
-    with k.loop(0, count) as step:
-        number = count - 1 - step
-        table[nodes[number]] = k.constant(0) if clear else number + 1
+    with k.loop(0, args.count) as step:
+        number = args.count - 1 - step
+        args.table[args.nodes[number]] = k.constant(0) if clear else number + 1
 
 
-def _number_nodes(k: Builder) -> None:
-    """Whether a node is new cannot be predicted, so nothing here branches on it."""
-    found, nodes, table = k.array("found", "int64"), k.array("nodes", "int64"), k.array("table", "int32")
-    edges = k.integer("edges")
-    count = k.variable(k.integer("count"))
-    with k.loop(0, edges) as edge:
-        (table + found[(edge + _PREFETCH_EDGES).at_most(edges - 1)]).prefetch()
-        node = found[edge]
-        entry = table[node]
-        nodes[count.value] = node
+def _number_nodes(k: Builder, args: Arguments) -> list[Value]:
+    """Whether a node is new cannot be predicted, so nothing here branches on it. Returns the new count."""
+    count = k.variable(args.count)
+    with k.loop(args.first_edge, args.num_edges) as edge:
+        (args.table + args.edge_index[(edge + _PREFETCH_EDGES).at_most(args.num_edges - 1)]).prefetch()
+        node = args.edge_index[edge]
+        entry = args.table[node]
+        args.nodes[count.value] = node
         count.value = entry.equals(0).select(count.value + 1, count.value)
         entry = entry.equals(0).select(count.value, entry)
-        table[node], found[edge] = entry, entry - 1
-    k.array("total", "int64")[0] = count.value
+        args.table[node] = entry
+        args.edge_index[edge] = entry - 1
+    return [count.value]
 
 
-def _number_pairs(k: Builder, known: bool) -> None:
-    """A hash table with linear probing, at most half full. With `known` it is filled again from the numbered pairs."""
-    nodes, seeds, table = k.array("nodes", "int64"), k.array("seeds", "int64"), k.array("table", "int32")
-    count = k.variable(k.integer("count"))
-    mask = k.integer("mask")
-    if known:
-        with k.loop(0, count.value) as number:
-            slot = k.variable(functions.split_mix(nodes[number], seeds[number]) & mask)
-            with k.repeat(lambda: table[slot.value] > 0):
-                slot.value = (slot.value + 1) & mask
-            table[slot.value] = number + 1
-        return
-    found, targets, edges = k.array("found", "int64"), k.array("targets", "int64"), k.integer("edges")
-    target_seeds = k.array("target_seeds", "int64")
-    with k.loop(0, edges) as edge:
-        later = (edge + _PREFETCH_EDGES).at_most(edges - 1)
-        (table + (functions.split_mix(found[later], target_seeds[targets[later]]) & mask)).prefetch()
-        node, seed = found[edge], target_seeds[targets[edge]]
-        nodes[count.value], seeds[count.value] = node, seed  # so that an empty slot reads as a match
-        slot = k.variable(functions.split_mix(node, seed) & mask)
+def _rehash_pairs(k: Builder, args: Arguments) -> None:
+    """Fills a new table from the numbered pairs."""
+    with k.loop(0, args.count) as number:
+        slot = k.variable(functions.split_mix(args.nodes[number], args.seeds[number]) & args.mask)
+        with k.repeat(lambda: args.table[slot.value] > 0):
+            slot.value = (slot.value + 1) & args.mask
+        args.table[slot.value] = number + 1
+
+
+def _number_pairs(k: Builder, args: Arguments) -> list[Value]:
+    """A hash table with linear probing, at most half full. Returns the new count."""
+    count = k.variable(args.count)
+    targets = args.edge_index + args.num_edges
+
+    def pair(edge: Value) -> tuple[Value, Value]:
+        return args.edge_index[edge], args.target_seeds[targets[edge]]
+
+    with k.loop(args.first_edge, args.num_edges) as edge:
+        later = (edge + _PREFETCH_EDGES).at_most(args.num_edges - 1)
+        (args.table + (functions.split_mix(*pair(later)) & args.mask)).prefetch()
+        node, seed = pair(edge)
+        args.nodes[count.value] = node  # so that an empty slot reads as a match
+        args.seeds[count.value] = seed
+        slot = k.variable(functions.split_mix(node, seed) & args.mask)
         entry = k.variable(count.value)
 
         def is_other_pair() -> Value:
-            entry.value = table[slot.value].equals(0).select(count.value, table[slot.value] - 1)
-            return nodes[entry.value].differs(node) | seeds[entry.value].differs(seed)
+            entry.value = args.table[slot.value].equals(0).select(count.value, args.table[slot.value] - 1)
+            return args.nodes[entry.value].differs(node) | args.seeds[entry.value].differs(seed)
 
         with k.repeat(is_other_pair):
-            slot.value = (slot.value + 1) & mask
-        table[slot.value], found[edge] = entry.value + 1, entry.value
+            slot.value = (slot.value + 1) & args.mask
+        args.table[slot.value] = entry.value + 1
+        args.edge_index[edge] = entry.value
         count.value = entry.value.equals(count.value).select(count.value + 1, count.value)
-    k.array("total", "int64")[0] = count.value
+    return [count.value]
 
 
 class Numbering:
@@ -83,14 +79,13 @@ class Numbering:
     def __init__(self, seeds: np.ndarray) -> None:
         self.nodes = seeds
         self.count = len(seeds)
-        self._total = np.zeros(1, np.int64)
 
-    def frontier(self, start: int) -> dict[str, int]:
-        """Addresses for kernels, from the node with that number on."""
-        return {"nodes": address(self.nodes) + 8 * start}
+    def frontier(self, start: int) -> dict[str, Any]:
+        """Arguments for kernels, from the node with that number on."""
+        return {"nodes": self.nodes[start:]}
 
-    def add(self, edges: int, addresses: dict[str, int], targets: Numbering) -> None:
-        """Replaces each "found" node by its number."""
+    def add(self, edges: int, out: dict[str, Any], targets: "Numbering") -> None:
+        """Replaces the source of each new edge by its number. `out` is what `Edges.extend` gave."""
         raise NotImplementedError
 
     def _grown(self, values: np.ndarray, more: int) -> np.ndarray:
@@ -115,19 +110,14 @@ class SharedNodes(Numbering):
     def __init__(self, seeds: np.ndarray, table: np.ndarray) -> None:
         super().__init__(seeds)
         self.table = table
-        compiled(_mark, False).launch(1, self._arguments())
+        run(_mark, False, nodes=seeds, table=table, count=self.count)
 
-    def _arguments(self) -> dict[str, int]:
-        return {"nodes": address(self.nodes), "table": address(self.table), "count": self.count}
-
-    def add(self, edges: int, addresses: dict[str, int], targets: Numbering) -> None:
+    def add(self, edges: int, out: dict[str, Any], targets: Numbering) -> None:
         self.nodes = self._grown(self.nodes, min(edges, len(self.table)))
-        more = {"edges": edges, "total": address(self._total)}
-        compiled(_number_nodes).launch(1, self._arguments() | addresses | more)
-        self.count = int(self._total[0])
+        self.count = run(_number_nodes, nodes=self.nodes, table=self.table, count=self.count, **out)[0]
 
     def close(self) -> None:
-        compiled(_mark, True).launch(1, self._arguments())
+        run(_mark, True, nodes=self.nodes, table=self.table, count=self.count)
 
 
 class DisjointNodes(Numbering):
@@ -138,24 +128,19 @@ class DisjointNodes(Numbering):
         self.seeds = np.arange(first_seed, first_seed + len(seeds), dtype=np.int64)
         self._table = np.zeros(0, np.int32)
 
-    def frontier(self, start: int) -> dict[str, int]:
-        return super().frontier(start) | {"seeds": address(self.seeds) + 8 * start}
+    def frontier(self, start: int) -> dict[str, Any]:
+        return super().frontier(start) | {"seeds": self.seeds[start:]}
 
-    def add(self, edges: int, addresses: dict[str, int], targets: Numbering) -> None:
+    def add(self, edges: int, out: dict[str, Any], targets: Numbering) -> None:
         assert isinstance(targets, DisjointNodes)
-        self.nodes, self.seeds = self._grown(self.nodes, edges), self._grown(self.seeds, edges)
-        slots = 1 << (2 * (self.count + edges)).bit_length()
-        is_outgrown = slots > len(self._table)
-        if is_outgrown:
+        self.nodes = self._grown(self.nodes, edges)
+        self.seeds = self._grown(self.seeds, edges)
+        slots = max(1 << (2 * (self.count + edges)).bit_length(), len(self._table))
+        pairs = self.frontier(0) | {"count": self.count, "mask": slots - 1}
+        if slots > len(self._table):
             self._table = np.zeros(slots, np.int32)
-        arguments = (
-            self.frontier(0) | addresses | {"table": address(self._table), "total": address(self._total)}
-        )
-        arguments |= {"count": self.count, "edges": edges, "mask": len(self._table) - 1}
-        if is_outgrown:
-            compiled(_number_pairs, True).launch(1, arguments)
-        compiled(_number_pairs, False).launch(1, arguments | {"target_seeds": address(targets.seeds)})
-        self.count = int(self._total[0])
+            run(_rehash_pairs, table=self._table, **pairs)
+        self.count = run(_number_pairs, table=self._table, target_seeds=targets.seeds, **pairs, **out)[0]
 
     def seed_numbers(self) -> Tensor:
         return self._tensor(self.seeds)

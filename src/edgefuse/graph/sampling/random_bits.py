@@ -5,16 +5,10 @@ is used from its last word to its first, and a word from its low bits up. A draw
 and otherwise 32, and gives them modulo n. It never spans two words. A cursor counts units of 16 bits.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from edgefuse.jit.builder import Builder, Variable
-    from edgefuse.jit.values import Value
+from edgefuse.jit.calls import Array, Builder, Value, Variable
 
 WORDS_PER_BLOCK = 128
 _UNITS_PER_WORD = 4
@@ -53,11 +47,11 @@ def _place(cursor: Variable, is_wide: Value) -> Value:
     return place
 
 
-def draw_below(k: Builder, cursor: Variable, bound: Value, may_be_wide: bool) -> Value:
-    units = k.array("words", "uint16")
+def draw_below(words: Array, cursor: Variable, bound: Value, may_be_wide: bool) -> Value:
+    units = words.viewed("uint16")
     if not may_be_wide:
         place = cursor.value
-        cursor.value = cursor.value + 1
+        cursor.value += 1
         return units[place ^ _REVERSED_WORDS].remainder(bound)
     is_wide = bound > MIN_WIDE_BOUND - 1
     place = _place(cursor, is_wide)
@@ -67,7 +61,6 @@ def draw_below(k: Builder, cursor: Variable, bound: Value, may_be_wide: bool) ->
 
 def skip(k: Builder, cursor: Variable, draws: Value, degree: Value, replace: bool) -> None:
     """Moves the cursor past a node's draws. Without replacement their bounds rise by one, up to the degree."""
-    is_narrow = degree < MIN_WIDE_BOUND
-    cursor.value = cursor.value + is_narrow.select(draws, 0)
+    cursor.value += (degree < MIN_WIDE_BOUND).select(draws, 0)
     with k.when(degree > MIN_WIDE_BOUND - 1), k.loop(degree - draws, degree) as last:
         _place(cursor, (degree if replace else last + 1) > MIN_WIDE_BOUND - 1)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from edgefuse.machine import probe
 from edgefuse.machine.bench import Bench
@@ -49,9 +50,9 @@ class Evidence:
         (figure,) = probe.figures_for(self.roofs.profile, self.bench, case)
         return figure.seconds if figure else None
 
-    def ratio(self, after: Case, before: Case) -> float:
-        """The time of `after` over that of `before`. It is infinite if either cannot run here."""
-        new, old = probe.figures_for(self.roofs.profile, self.bench, after, before)
+    def ratio(self, case_for: Callable[[Any], Case], after: object, before: object) -> float:
+        """The time of the case for `after` over that for `before`. It is infinite if either cannot run here."""
+        new, old = probe.figures_for(self.roofs.profile, self.bench, case_for(after), case_for(before))
         return new.seconds / old.seconds if new and old else math.inf
 
     def advice(self, kind: str, finding: str, change: str, saved: float, *modules: str) -> list[Advice]:

@@ -40,23 +40,26 @@ def _calls(lifetimes: Lifetimes) -> dict[Scope, list[range]]:
 
 
 def _option(lifetimes: Lifetimes, scope: Scope, calls: list[range], origins: np.ndarray) -> _Option:
-    ops, end = lifetimes.ops, len(lifetimes.ops)
-    change, seconds = np.zeros(end), 0.0
+    end = len(lifetimes.ops)
+    change = np.zeros(end)
+    seconds = 0.0
     for call in calls:
         backward = np.flatnonzero((origins >= call.start) & (origins < call.stop))
         if not len(backward):
             continue
         recomputed_at = int(backward[0])
-        own, kept = np.zeros(len(call)), 0
+        own = np.zeros(len(call))
+        kept = 0
         seconds += sum(lifetimes.seconds[at] for at in call)
         for lifetime in lifetimes.tensors:
             freed = end if lifetime.freed is None else lifetime.freed
             if lifetime.created in call:
                 own[lifetime.created - call.start : freed - call.start] += lifetime.nbytes
-                is_output = any(at >= call.stop and ops[at].origin is None for at in lifetime.readers)
-                if (
-                    recomputed_at < freed <= backward[-1] + 1 and not is_output
-                ):  # saved for this backward alone
+                is_output = any(
+                    at >= call.stop and lifetimes.ops[at].origin is None for at in lifetime.readers
+                )
+                # Such a tensor was saved for this backward alone.
+                if recomputed_at < freed <= backward[-1] + 1 and not is_output:
                     change[call.stop : recomputed_at] -= lifetime.nbytes
                     kept += lifetime.nbytes
             elif (
@@ -99,7 +102,8 @@ def _choose(before: np.ndarray, options: list[_Option], budget: float) -> list[_
 
 
 def advise(evidence: Evidence) -> list[Advice]:
-    lifetimes, budget = evidence.step.lifetimes, evidence.memory_budget
+    lifetimes = evidence.step.lifetimes
+    budget = evidence.memory_budget
     if lifetimes is None or budget is None or (before := bytes_in_use(lifetimes)).max() <= budget:
         return []
     origins = np.array([-1 if record.origin is None else record.origin for record in lifetimes.ops])

@@ -2,10 +2,12 @@
 
 import mmap
 import os
+from functools import partial
 
 from edgefuse.core import compat
 from edgefuse.core.units import count_of
 from edgefuse.machine import bandwidth, compute, workloads
+from edgefuse.machine.bench import Bench
 from edgefuse.machine.figures import Case
 from edgefuse.machine.workloads import proxy_graph
 from edgefuse.profiler.advice.evidence import MIN_GAIN_SHARE, Advice, Evidence, proxy_elements, proxy_product
@@ -19,11 +21,9 @@ _GRAIN_ELEMENTS = 1 << 15  # below this, torch keeps an op on one thread
 _TRIAL_SHAPE = (256, 256, 256)
 
 
-def _proxy_case(
-    evidence: Evidence, site: Site, totals: Totals, dtype: str, threads: int | None = None
-) -> Case:
+def _proxy_case(bench: Bench, totals: Totals, dtype: str, threads: int | None = None) -> Case:
     """A case that responds to a change as this op would."""
-    work, bench = totals.example, evidence.bench
+    work = totals.example
     if work.kind in _PRODUCTS:
         shape = proxy_product(*work.shape) if work.shape else (512, 512, 512)
         return compute.matmul(bench, dtype, shape, threads)
@@ -39,22 +39,18 @@ def bfloat16(evidence: Evidence) -> list[Advice]:
         return site.dtype == "float32" and totals.example.kind not in (*_SERIAL, Kind.COLLECTIVE)
 
     ops = list(evidence.costly(would_change))
-    trial = evidence.ratio(
-        *(compute.matmul(evidence.bench, dtype, _TRIAL_SHAPE) for dtype in ("bfloat16", "float32"))
-    )
+    trial = evidence.ratio(partial(compute.matmul, evidence.bench, shape=_TRIAL_SHAPE), "bfloat16", "float32")
     products = sum(totals.seconds for _, totals in ops if totals.example.kind in _PRODUCTS)
     if products * (trial - 1) > evidence.step.seconds / 2:
         return []  # bfloat16 products are emulated here, and cost more than other ops could save
     saved_by_cast = saved_by_autocast = 0.0
-    for site, totals in ops:
+    for _, totals in ops:
         kind = totals.example.kind
         if kind in _INDEX_BOUND or (kind is Kind.OTHER and totals.flops > totals.read):
             continue  # their time goes to indices or to float32 arithmetic
         if totals.example.is_guess:
             continue
-        ratio = evidence.ratio(
-            *(_proxy_case(evidence, site, totals, dtype) for dtype in ("bfloat16", "float32"))
-        )
+        ratio = evidence.ratio(partial(_proxy_case, evidence.bench, totals), "bfloat16", "float32")
         ratio = ratio if kind in _PRODUCTS else max(ratio, 0.5)
         saved_by_cast += totals.seconds * (1 - ratio)
         if kind in _PRODUCTS:  # autocast first copies the inputs
@@ -74,7 +70,8 @@ def bfloat16(evidence: Evidence) -> list[Advice]:
 
 
 def threads(evidence: Evidence) -> list[Advice]:
-    now, cores = evidence.step.threads, evidence.bench.threads
+    now = evidence.step.threads
+    cores = evidence.bench.threads
     if not cores or int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:  # the other workers need their cores
         return []
 
@@ -83,13 +80,12 @@ def threads(evidence: Evidence) -> list[Advice]:
         large = totals.working_set / totals.calls >= 8 * _GRAIN_ELEMENTS or work.kind in _PRODUCTS
         return large and work.kind not in _SERIAL and not work.workers
 
-    ops, savings = list(evidence.costly(is_parallel)), {}
-    for count in {cores, cores // 2 if cores > 4 else cores} - {now}:
-        savings[count] = sum(
-            totals.seconds
-            * (1 - evidence.ratio(*(_proxy_case(evidence, site, totals, "float32", n) for n in (count, now))))
-            for site, totals in ops
-        )
+    def saving(totals: Totals, count: int) -> float:
+        case_for = partial(_proxy_case, evidence.bench, totals, "float32")
+        return totals.seconds * (1 - evidence.ratio(case_for, count, now))
+
+    counts = {cores, cores // 2 if cores > 4 else cores} - {now}
+    savings = {n: sum(saving(totals, n) for _, totals in evidence.costly(is_parallel)) for n in counts}
     if not savings:
         return []
     best = max(savings, key=savings.__getitem__)

@@ -37,7 +37,8 @@ def advise(evidence: Evidence) -> list[Advice]:
     for site, totals in evidence.step.totals_by_site.items():
         if layer := next((scope for scope in site.scope.ancestry() if scope.is_message_passing), None):
             layers[layer].append((site, totals))
-    found, unpatched = [], {}
+    found = []
+    unpatched = {}
     for layer, ops in layers.items():
         ran_our_kernels = any(totals.example.kind is Kind.OUR_SPARSE for _, totals in ops)
         if ran_our_kernels and not (layer.caller and layer.caller.materialised):
@@ -99,9 +100,9 @@ def _saving(evidence: Evidence, layer: Scope, ops: Ops) -> float:
         passes = layer_calls if layer.outputs < layer.inputs else passes
     proxy_nodes, degree = proxy_graph(nodes, edges, width)
     if layer.kind in _ATTENTION_LAYERS:
-        heads, passes = layer.heads, forward
+        passes = forward
         case = workloads.graph_attention(
-            evidence.bench, proxy_nodes, degree, heads, width // heads, bool(backward)
+            evidence.bench, proxy_nodes, degree, layer.heads, width // layer.heads, bool(backward)
         )
     else:
         case = workloads.sparse_sum(evidence.bench, proxy_nodes, degree, min(width, _MAX_PROXY_WIDTH))
@@ -141,8 +142,4 @@ def _dropout_saving(evidence: Evidence) -> float:
     draws = [totals for site, totals in sites if site.op == "bernoulli_" and totals.example.rows > 512]
     elements = 1 << 20
     seconds = evidence.seconds(workloads.dropout_case(evidence.bench, elements)) if draws else None
-    return (
-        0
-        if seconds is None
-        else sum(each.seconds - each.written / 4 / elements * seconds / 2 for each in draws)
-    )
+    return sum(each.seconds - each.written / 4 / elements * seconds / 2 for each in draws) if seconds else 0

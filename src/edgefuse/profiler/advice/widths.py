@@ -1,10 +1,13 @@
 """Advice on a hidden width that straddles cache lines or vectors, where a width near it does not."""
 
+from functools import partial
+
 from edgefuse.machine import compute, workloads
+from edgefuse.machine.figures import Case
 from edgefuse.machine.workloads import proxy_graph
 from edgefuse.profiler.advice.evidence import Advice, Evidence, proxy_product
 from edgefuse.profiler.recording.scopes import Scope
-from edgefuse.profiler.recording.work import Kind
+from edgefuse.profiler.recording.work import Kind, Work
 
 _FLOATS_PER_LINE = 16
 _MAX_SHRINK_SHARE = 0.1
@@ -45,23 +48,24 @@ def _outermost(scopes: set[Scope], side: str, width: int) -> list[str]:
 
 
 def _saving(evidence: Evidence, width: int, other: int) -> float:
-    saved, bench = 0.0, evidence.bench
-    for site, totals in evidence.costly(lambda _, totals: width in totals.example.widths):
-        work, ratio = totals.example, other / width
-        if work.kind is Kind.OUR_SPARSE and bench.has_kernels:
-            graph = proxy_graph(*work.shape)
-            ratio = evidence.ratio(
-                *(workloads.sparse_sum(bench, *graph, each, site.dtype) for each in (other, width))
-            )
-        elif work.kind in (Kind.PRODUCT, Kind.OUR_PRODUCT) and width in work.shape:
-            proxy = proxy_product(*work.shape)
-            shapes = [
-                [each if side == width else near for side, near in zip(work.shape, proxy, strict=True)]
-                for each in (other, width)
-            ]
-            if work.kind is Kind.PRODUCT:
-                ratio = evidence.ratio(*(compute.matmul(bench, site.dtype, (a, b, c)) for a, b, c in shapes))
-            else:
-                ratio = evidence.ratio(*(workloads.projection(bench, *shape) for shape in shapes))
-        saved += totals.seconds * (1 - ratio)
-    return saved
+    ops = evidence.costly(lambda _, totals: width in totals.example.widths)
+    return sum(totals.seconds * (1 - _ratio(evidence, totals.example, width, other)) for _, totals in ops)
+
+
+def _ratio(evidence: Evidence, work: Work, width: int, other: int) -> float:
+    """The op's time at the other width over its time now."""
+
+    def product(new: int) -> Case:
+        sides = zip(work.shape, proxy_product(*work.shape), strict=True)
+        rows, depth, columns = (new if side == width else near for side, near in sides)
+        if work.kind is Kind.PRODUCT:
+            return compute.matmul(evidence.bench, work.dtype, (rows, depth, columns))
+        return workloads.projection(evidence.bench, rows, depth, columns)
+
+    if work.kind is Kind.OUR_SPARSE and evidence.bench.has_kernels:
+        sparse_sum = partial(
+            workloads.sparse_sum, evidence.bench, *proxy_graph(*work.shape), dtype=work.dtype
+        )
+        return evidence.ratio(sparse_sum, other, width)
+    is_product = work.kind in (Kind.PRODUCT, Kind.OUR_PRODUCT) and width in work.shape
+    return evidence.ratio(product, other, width) if is_product else other / width

@@ -33,9 +33,9 @@ def _work(kind: Kind, counts: Cost, dtype: str = "float32", **fields: Any) -> Wo
 
 
 def _sparse(out: Tensor, runner: Runner, *_: object) -> NamedWork:
-    task, layout = runner.task, runner.layout
-    rows = layout.rows if isinstance(layout, Tiles) else layout
-    edges = len(layout.columns)
+    task = runner.task
+    rows = runner.layout.rows if isinstance(runner.layout, Tiles) else runner.layout
+    edges = len(rows.columns)
     width = task.width * task.head_count
     counts = cost(task, rows.num_columns, rows.num_rows, edges)
     dtype = task.arithmetic if task.result == BITS else task.result
@@ -49,7 +49,7 @@ def _sparse(out: Tensor, runner: Runner, *_: object) -> NamedWork:
     ]
     if item_sizes and edges:
         row_bytes = width * min(item_sizes) / len(runner.passes)
-        work.gather = Gather(layout.columns, row_bytes, len(runner.passes), len(item_sizes))
+        work.gather = Gather(runner.layout.columns, row_bytes, len(runner.passes), len(item_sizes))
     return task.name, work
 
 
@@ -109,7 +109,8 @@ def _weight_permutation(_: object, runner: Runner, values: Tensor, *__: object) 
 
 
 def _exchange(parts: list[Tensor], pending: Any) -> NamedWork:
-    group, name = pending.comm, f"exchange of {pending.label}"
+    group = pending.comm
+    name = f"exchange of {pending.label}"
     if group.size == 1:
         return name, Work(Kind.VIEW)
     size = sum(part.nbytes for rank, part in enumerate(parts) if rank != group.rank)
@@ -149,6 +150,7 @@ def describe(label: str, out: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     try:
         name, work = POINTS[label](out, *args, **kwargs)
     except COUNTING_ERRORS:
-        name, work = label, Work(Kind.UNCOUNTED)
+        name = label
+        work = Work(Kind.UNCOUNTED)
     work.is_ours = True
     return f"edgefuse {name}", work

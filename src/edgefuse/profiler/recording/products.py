@@ -34,9 +34,9 @@ def count(
         work.flops *= sum(args[-1])
         work.read -= 0 if args[-1][0] else distinct_bytes(args[2])
     elif stem.startswith("_scaled_dot_product") and "attention" in stem:
-        work.kind, work.flops = Kind.PRODUCT, _attention(stem, args, kwargs)
+        work.count_as(Kind.PRODUCT, _attention(stem, args, kwargs))
     elif stem in _OTHERS:
-        work.kind, work.flops = Kind.PRODUCT, _OTHERS[stem](args, outputs)
+        work.count_as(Kind.PRODUCT, _OTHERS[stem](args, outputs))
     else:
         return False
     work.flops *= 4 if outputs and outputs[0].is_complex() else 1
@@ -44,18 +44,19 @@ def count(
 
 
 def _multiply(work: Work, left: Tensor, right: Tensor) -> None:
-    rows, depth = math.prod(left.shape[:-1]), left.shape[-1]
+    rows = math.prod(left.shape[:-1])
+    depth = left.shape[-1]
     width = right.shape[-1] if right.dim() > 1 else 1
     if left.layout is not torch.strided and right.layout is not torch.strided:
         in_rows = torch.bincount(right.to_sparse_coo()._indices()[0], minlength=depth)
-        work.kind, work.flops = Kind.TORCH_SPARSE, 2 * int(in_rows[left.to_sparse_coo()._indices()[1]].sum())
+        work.count_as(Kind.TORCH_SPARSE, 2 * int(in_rows[left.to_sparse_coo()._indices()[1]].sum()))
     elif left.layout is not torch.strided:
         _sparse(work, left, width, right.element_size())
     elif right.layout is not torch.strided:
         _sparse(work, right, rows, left.element_size())
         work.gather = None
     else:
-        work.kind, work.flops = Kind.PRODUCT, 2 * rows * depth * width
+        work.count_as(Kind.PRODUCT, 2 * rows * depth * width)
         work.shape = (rows, depth, width)
         larger = max(left, right, key=Tensor.numel)
         is_input_data = larger.dim() == 2 and larger.is_cpu and not larger.requires_grad
@@ -67,7 +68,7 @@ def _multiply(work: Work, left: Tensor, right: Tensor) -> None:
 
 def _sparse(work: Work, matrix: Tensor, width: int, item_bytes: int) -> None:
     *_, ids, values = parts(matrix)
-    work.kind, work.flops = Kind.TORCH_SPARSE, 2 * values.numel() * width
+    work.count_as(Kind.TORCH_SPARSE, 2 * values.numel() * width)
     work.shape = (max(matrix.shape[-2:]), values.numel(), width)
     if matrix.is_cpu and matrix.dim() == 2 and values.dim() == 1:
         work.gather = Gather(ids[-1] if ids.dim() == 2 else ids, width * item_bytes)
@@ -76,7 +77,8 @@ def _sparse(work: Work, matrix: Tensor, width: int, item_bytes: int) -> None:
 def _attention(stem: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
     backward = stem.endswith("backward")
     query, key, value = args[backward:][:3]
-    queries, keys = query.shape[-2], key.shape[-2]
+    queries = query.shape[-2]
+    keys = key.shape[-2]
     pairs = queries * keys
     if kwargs.get("is_causal") or _is_causal(stem, args):
         pairs = min(queries, keys) * (min(queries, keys) + 1) // 2 + max(queries - keys, 0) * keys

@@ -27,18 +27,12 @@ class Recorder(internals.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.step = Step()
+        self.begin(Step())
         self.thread = threading.get_ident()
         self.entry_cost = self.inner_cost = 0.0  # of each op: outside this handler, and inside its timing
         self.examples: dict[Site, Work] = {}
         self._scopes = ScopeFinder()
-        self._last_op_ended = _now()
-        self._imported_modules = len(sys.modules)
-        # For each forward op: autograd's next sequence number, and the op's scope and number in the step.
-        self._sequence_numbers: list[int] = []
-        self._origins: list[tuple[Scope, int]] = []
         self._nested: list[float] = []  # for each of our kernels under way, the time of those inside it
-        self._pending: list[tuple[Any, Totals, float]] = []  # collectives in flight: handle, totals and start
         self._counting = False
 
     @classmethod
@@ -49,10 +43,14 @@ class Recorder(internals.TorchDispatchMode):
         self.step = step
         self._last_op_ended = _now()
         self._imported_modules = len(sys.modules)
-        self._sequence_numbers, self._origins, self._pending = [], [], []
+        # For each forward op: autograd's next sequence number, and the op's scope and number in the step.
+        self._sequence_numbers: list[int] = []
+        self._origins: list[tuple[Scope, int]] = []
+        self._pending: list[tuple[Any, Totals, float]] = []  # collectives in flight: handle, totals and start
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        entered, kwargs = _now(), kwargs or {}
+        entered = _now()
+        kwargs = kwargs or {}
         if types and any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
             self._locate()  # a subclass, such as a lazy edge tensor: the ops that it runs come back here
             self.step.overhead += _now() - entered + self.entry_cost
@@ -106,7 +104,7 @@ class Recorder(internals.TorchDispatchMode):
         try:
             name, work = our_ops.describe(label, out, args, kwargs)
             tensors = [each.keep_alive for each in args[1].values()] if label == "sparse" else args
-            self._add(name, work, max(taken - inside, taken / 100), tensors, None).in_flight += work.in_flight
+            self._add(name, work, max(taken - inside, taken / 100), tensors, None)
         finally:
             self._counting = False
         self._last_op_ended = _now()
@@ -133,7 +131,7 @@ class Recorder(internals.TorchDispatchMode):
         scope = self._scopes.find(sys._getframe(2))
         node = internals.current_autograd_node()
         if node is None:
-            scope, lifetimes = scope or UNKNOWN, self.step.lifetimes
+            scope = scope or UNKNOWN
             if scope.is_message_passing and scope.caller is None:
                 scope.caller = decisions.current()
             count = internals.next_sequence_number()
@@ -141,7 +139,7 @@ class Recorder(internals.TorchDispatchMode):
                 if len(self._sequence_numbers) > _MAX_ORIGINS:
                     del self._sequence_numbers[: _MAX_ORIGINS // 2], self._origins[: _MAX_ORIGINS // 2]
                 self._sequence_numbers.append(count)
-                self._origins.append((scope, len(lifetimes.ops) if lifetimes else 0))
+                self._origins.append((scope, len(self.step.lifetimes.ops) if self.step.lifetimes else 0))
             return Location(scope, "forward", None)
         at = bisect.bisect_right(self._sequence_numbers, node._sequence_nr())
         forward_scope, origin = self._origins[at] if at < len(self._origins) else (UNKNOWN, -1)

@@ -69,7 +69,8 @@ class Session:
 
     def _calibrate(self) -> None:
         """Measures what the dispatch mode adds to an op, beyond the part that it can time itself."""
-        recorder, trials = self._recorder, []
+        recorder = self._recorder
+        trials = []
         x = torch.ones(1, device="cpu")
 
         def seconds_per_call() -> float:

@@ -33,6 +33,7 @@ class Totals:
     def add(self, other: "Totals | Work", calls: float, seconds: float, scale: float = 1) -> None:
         self.calls += calls * scale
         self.seconds += seconds * scale
+        self.in_flight += other.in_flight * scale
         self.flops += other.flops * scale
         self.read += other.read * scale
         self.written += other.written * scale
@@ -70,5 +71,4 @@ def combined(steps: list[Step], scale: float) -> Step:
             into = total.totals_by_site.setdefault(site, Totals(totals.example))
             into.add(totals, totals.calls, totals.seconds, scale)
             into.example = totals.example if totals.example.gather else into.example
-            into.in_flight += totals.in_flight * scale
     return total

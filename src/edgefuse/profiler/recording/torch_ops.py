@@ -123,7 +123,7 @@ def _dense(
     elif stem in _SCATTERS:
         _scatter(work, stem, args, inputs, bool(changed))
     elif stem in ("add", "sub") and changed == (0,) and _is_sparse_into_dense(inputs):
-        work.kind, work.flops = Kind.SCATTER, inputs[-1]._values().numel()
+        work.count_as(Kind.SCATTER, inputs[-1]._values().numel())
         _count_in_place(work, inputs[0], work.flops)
     elif not products.count(work, stem, args, kwargs, outputs) and stem not in _FILLS and stem not in _MOVES:
         many = stem.startswith(("_foreach", "_fused"))
@@ -163,14 +163,14 @@ def _note_rows(work: Work, table: Tensor, index: Tensor, elements: float) -> Non
 
 
 def _gather(work: Work, stem: str, inputs: list[Tensor], table_bytes: int) -> None:
-    table, index = inputs[0], inputs[-1] if stem == "index" else inputs[1]
+    table = inputs[0]
+    index = inputs[-1] if stem == "index" else inputs[1]
     if table.layout is not torch.strided or not table.dim() or not index.dim():
         return
     bag = stem.startswith("_embedding_bag")
     moved = index.numel() * math.prod(table.shape[1:]) * table.element_size() if bag else work.written
-    work.kind = Kind.GATHER
+    work.count_as(Kind.GATHER, moved / table.element_size() if bag else 0)
     work.read += min(table_bytes, moved) - table_bytes
-    work.flops = moved / table.element_size() if bag else 0
     _note_rows(work, table, index, moved / table.element_size())
 
 
@@ -187,7 +187,8 @@ def _scattered_elements(stem: str, args: tuple[Any, ...]) -> int:
         dim, index = args[1:3]
         per_index = 1 if stem.startswith("scatter") else table.numel() // max(table.shape[dim], 1)
         return index.numel() * per_index
-    shapes, rest = [], list(table.shape)
+    shapes = []
+    rest = list(table.shape)
     for index in args[1]:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
         if index is None:
@@ -199,10 +200,12 @@ def _scattered_elements(stem: str, args: tuple[Any, ...]) -> int:
 
 
 def _scatter(work: Work, stem: str, args: tuple[Any, ...], inputs: list[Tensor], in_place: bool) -> None:
-    table, index, values = inputs[0], inputs[1], inputs[-1]
+    table = inputs[0]
+    index = inputs[1]
+    values = inputs[-1]
     if values.layout is not torch.strided or not (table.dim() and index.dim()):
         return
-    work.kind, work.flops = Kind.SCATTER, _scattered_elements(stem, args)
+    work.count_as(Kind.SCATTER, _scattered_elements(stem, args))
     if len(inputs) > 2 and values is not table:
         work.read -= max(distinct_bytes(values) - work.flops * values.element_size(), 0)
     if in_place:

@@ -66,6 +66,10 @@ class Work:
     link_rate: float = 0  # for a sharded job's exchange: the bytes per second that the job measured
     in_flight: float = 0  # and the seconds for which it travelled
 
+    def count_as(self, kind: Kind, flops: float) -> None:
+        self.kind = kind
+        self.flops = flops
+
 
 def parts(tensor: Tensor) -> list[Tensor]:
     """The dense tensors that store `tensor`. For a sparse one, the last two are the minor indices and the values."""

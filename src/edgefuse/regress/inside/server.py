@@ -123,7 +123,8 @@ def _answer(phases: Phases, request: dict[str, Any]) -> str:
 
 
 def serve(preload: list[str], fork: bool) -> None:
-    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    requests = os.fdopen(os.dup(0))
+    replies = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what the workload prints
     phases = Phases()

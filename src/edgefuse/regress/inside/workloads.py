@@ -17,7 +17,8 @@ from torch_geometric.nn import GATConv, GCNConv, ResGatedGraphConv, SAGEConv
 def _training(size: int, *layers: Any) -> Callable[[], None]:
     edgefuse.patch()
     torch.manual_seed(0)
-    x, edge_index = torch.randn(50 * size, size), torch.randint(50 * size, (2, 1000 * size))
+    x = torch.randn(50 * size, size)
+    edge_index = torch.randint(50 * size, (2, 1000 * size))
 
     def step() -> None:
         hidden: Tensor = torch.nn.functional.dropout(layers[0](x, edge_index).relu())
