@@ -77,6 +77,12 @@ class Builder:
             raise CompileError(f"this CPU ({self.target.cpu}) has no float16 conversions")
         return Array(self._code, self._argument(name, POINTER), dtype)
 
+    def pointed_to(self, name: str, index: int, dtype: str) -> Array:
+        """Declare an argument that is the address of a record, whose word `index` is the address of an array."""
+        slot = self.array(name, "int64")
+        with self._code.goto_entry_block():
+            return Array(self._code, self._code.load((slot + index).address, typ=POINTER), dtype)
+
     def local(self, dtype: str, count: int) -> Array:
         """An array on each thread's stack, on a cache line."""
         with self._code.goto_entry_block():

@@ -7,6 +7,7 @@ launched many times, use `compiled` and `Kernel` themselves.
 
 import ctypes
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
@@ -14,31 +15,36 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
+from edgefuse.core.errors import CompileError
 from edgefuse.jit.compiler import Generator, compiled
 from edgefuse.jit.launch import CHUNKS_PER_THREAD, thread_count
 
 if TYPE_CHECKING:
-    from edgefuse.jit.builder import Builder as Builder
+    from edgefuse.jit.builder import Builder
     from edgefuse.jit.builder import Variable as Variable
     from edgefuse.jit.values import Array as Array
     from edgefuse.jit.values import Value as Value
 else:  # for generators' annotations; llvmlite loads only with the first compile, and may be missing
     Array = Builder = Value = Variable = object
 
-_ARRAYS = (np.ndarray, Tensor)
+# NumPy's C interface puts the address of an array's data right after the object's header. A kernel reads it there,
+# since asking for it from Python takes a microsecond for each array, which would be most of a small call.
+_DATA_WORD = object.__basicsize__ // 8
 
 
 class Arguments:
     """A generator's view of a call: an `Array` for an array or tensor, a `Value` for a number, and None for None."""
 
-    def __init__(self, k: Builder, kinds: dict[str, Any]) -> None:
+    def __init__(self, k: Builder, kinds: dict[str, tuple[type, Any]]) -> None:
         self._k = k
         self._kinds = kinds
 
     def __getattr__(self, name: str) -> Any:
-        kind = self._kinds[name]
-        if not isinstance(kind, type):
-            return self._k.array(name, str(kind).removeprefix("torch."))
+        kind, dtype = self._kinds[name]
+        if issubclass(kind, np.ndarray):
+            return vars(self).setdefault(name, self._k.pointed_to(name, _DATA_WORD, str(dtype)))
+        if issubclass(kind, Tensor):
+            return self._k.array(name, str(dtype).removeprefix("torch."))
         if kind is type(None):
             return None
         return self._k.integer(name).as_float() if issubclass(kind, float) else self._k.integer(name)
@@ -54,18 +60,24 @@ def run(generator: Callable[..., Any], /, *parameters: Hashable, threads: int = 
 
     Arrays must be contiguous. For one thread, a generator may return a list of integers, with which the result begins.
     """
-    kinds: Any = [each.dtype if isinstance(each, _ARRAYS) else type(each) for each in arguments.values()]
-    kernel = compiled(_with_arguments(generator), tuple(arguments), tuple(kinds), *parameters)
+    kinds = tuple(map(type, arguments.values()))
+    dtypes = tuple(map(getattr, arguments.values(), itertools.repeat("dtype"), kinds))
+    kernel = compiled(_with_arguments(generator), tuple(arguments), kinds, dtypes, parameters)
     arguments["chunks"] = 1 if threads == 1 else threads * CHUNKS_PER_THREAD
     values = map(arguments.__getitem__, kernel.arguments)
-    return kernel.launch_in_order(threads, *[each if type(each) is int else _bits(each) for each in values])
+    return kernel.launch_in_order(threads, *[_converter(value.__class__)(value) for value in values])
 
 
 @functools.cache
 def _with_arguments(generator: Callable[..., Any]) -> Generator:
+    probe = np.empty(1)
+    if ctypes.c_int64.from_address(id(probe) + 8 * _DATA_WORD).value != probe.ctypes.data:
+        raise CompileError(f"NumPy {np.__version__} lays its arrays out in an unknown way")
+
     @functools.wraps(generator)
-    def generate(k: Builder, names: tuple[str, ...], kinds: tuple[Any, ...], *parameters: Hashable) -> None:
-        results = generator(k, Arguments(k, dict(zip(names, kinds, strict=True))), *parameters) or []
+    def generate(k: Builder, names: Any, kinds: Any, dtypes: Any, parameters: Any) -> None:
+        described = {name: (kind, dtype) for name, kind, dtype in zip(names, kinds, dtypes, strict=True)}
+        results = generator(k, Arguments(k, described), *parameters) or []
         assert len(results) <= 1 + len(k.arguments), "the results must fit the block of arguments"
         for at, result in enumerate(results):
             k.block[at] = result
@@ -73,13 +85,9 @@ def _with_arguments(generator: Callable[..., Any]) -> Generator:
     return generate
 
 
-def _bits(value: Any) -> int:
-    if isinstance(value, np.ndarray):
-        try:  # this takes less time than `.ctypes`
-            return ctypes.addressof(ctypes.c_char.from_buffer(value))  # type: ignore[arg-type]
-        except (TypeError, ValueError):  # it is read-only or empty
-            assert value.flags.c_contiguous
-            return value.ctypes.data
-    if isinstance(value, Tensor):
-        return value.data_ptr()
-    return struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value
+@functools.cache
+def _converter(kind: Any) -> Callable[[Any], int]:
+    """Gives the word that a kernel gets for an argument of this type."""
+    if issubclass(kind, float):
+        return lambda number: struct.unpack("q", struct.pack("d", number))[0]
+    return id if issubclass(kind, np.ndarray) else kind.data_ptr if issubclass(kind, Tensor) else int

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.graph.geometry.clouds import Clouds, pointers_of
-from edgefuse.graph.geometry.tiles import TILE, Tiles, least_lane, squared_distances
+from edgefuse.graph.geometry.tiles import TILE, Tiles, least_lane, run_unrolled, squared_distances
 from edgefuse.graph.indices import as_array
 from edgefuse.jit.calls import Arguments, Builder
 
@@ -28,7 +28,14 @@ def farthest_points(clouds: Clouds, ratio: Tensor | float, random_start: bool) -
         tiles = Tiles(clouds)
         tiles.fill(by_ids=False)
         gaps = np.where(np.isnan(tiles.coordinates[:, 0]), -1, np.inf).astype(clouds.points.dtype, order="C")
-        tiles.run(_sample, starts=starts, offsets=offsets, taken=taken, gaps=gaps, clouds=len(counts))
+        arguments = {
+            "starts": starts,
+            "offsets": offsets,
+            "taken": taken,
+            "gaps": gaps,
+            "clouds": len(counts),
+        }
+        run_unrolled(_sample, tiles.arguments | arguments)
     return taken
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from edgefuse.graph.geometry import search_kernels, small_search
 from edgefuse.graph.geometry.clouds import Clouds, EdgeOptions, directions, paired, pointers_of
 from edgefuse.graph.geometry.search_kernels import LANES, WORD_BITS
+from edgefuse.graph.geometry.tiles import run_unrolled
 from edgefuse.graph.geometry.tree import Tree
 from edgefuse.graph.indices import as_count
 from edgefuse.graph.layouts import address
@@ -90,10 +91,10 @@ class _Search:
         self.tree = Tree(points)
         count = len(queries.points)
         self.counts = np.empty(count, np.int64)
-        self._threads = threads_if(count >= _MIN_PARALLEL_QUERIES or self.tree.is_large)
+        self._threads = max(threads_if(count >= _MIN_PARALLEL_QUERIES), self.tree.threads)
         clouds = np.arange(len(queries.sizes)).repeat(queries.sizes)
-        self._slots: dict[str, Any] = {"query_count": count, "query_clouds": clouds}
-        self.arguments: dict[str, Any] = {"queries": queries.points, "counts": self.counts, **self.tree.boxes}
+        self._slots: dict[str, Any] = {"query_count": count, "query_clouds": clouds, "threads": self._threads}
+        self.arguments = self.tree.arguments | {"queries": queries.points, "counts": self.counts}
         self.arguments |= {"in_tree_order": points is queries, "skips_own_number": options.skip_own_number}
 
     def capacities(self, limit: int) -> np.ndarray:
@@ -106,15 +107,13 @@ class _Search:
         self._slots |= {"offsets": offsets, "slots": np.empty(offsets[-1], np.int32)}
         started = np.zeros(_PADDING_WORDS + self._threads * words, np.int64)  # its first word counts threads
         scratch = started[_PADDING_WORDS - address(started) % 64 // 8 :]  # on a cache line
-        arguments = (
-            self.arguments | self._slots | {"started": started, "scratch": scratch, "scratch_words": words}
-        )
-        self.tree.run(generator, self.tree.levels, *parameters, threads=self._threads, **arguments)
+        own = {"started": started, "scratch": scratch, "scratch_words": words}
+        run_unrolled(generator, self.arguments | self._slots | own, self.tree.levels, *parameters)
 
     def edges(self, counts: np.ndarray) -> np.ndarray:
         starts = pointers_of(counts)
         edges = np.empty((2, starts[-1]), np.int64)
         query_row, point_row = edges if self._queries_first else edges[::-1]
-        arguments = self._slots | {"starts": starts, "query_row": query_row, "point_row": point_row}
-        run(search_kernels.write_edges, threads=self._threads, pointers=self._points.pointers, **arguments)
+        self._slots |= {"starts": starts, "pointers": self._points.pointers}
+        run(search_kernels.write_edges, query_row=query_row, point_row=point_row, **self._slots)
         return edges

@@ -10,7 +10,7 @@ from edgefuse.graph.geometry.tiles import (
     TILE,
     each_bit,
     least_lane,
-    run_on,
+    run_unrolled,
     squared_distances,
 )
 from edgefuse.jit.calls import Arguments, Array, Builder, Value
@@ -30,19 +30,20 @@ def search(
 ) -> np.ndarray:
     """The nearest points, or with `squared_radius` the first whose squared distance is under it."""
     edges = np.empty((2, min(limit, points.largest) * len(queries.points)), np.int64)
-    totals = run_on(
-        points,
-        _compare_all,
-        queries=queries.points,
-        query_pointers=queries.pointers,
-        clouds=len(points.sizes),
-        limit=limit,
-        squared_radius=squared_radius,
-        skips_own_number=options.skip_own_number,
-        query_row=edges[int(not options.queries_first)],
-        point_row=edges[int(options.queries_first)],
-    )
-    return edges[:, : totals[0]].copy()
+    arguments = {
+        "points": points.points,
+        "pointers": points.pointers,
+        "queries": queries.points,
+        "query_pointers": queries.pointers,
+        "clouds": len(points.sizes),
+        "width": points.points.shape[1],
+        "limit": limit,
+        "squared_radius": squared_radius,
+        "skips_own_number": options.skip_own_number,
+        "query_row": edges[int(not options.queries_first)],
+        "point_row": edges[int(options.queries_first)],
+    }
+    return edges[:, : run_unrolled(_compare_all, arguments)[0]].copy()
 
 
 def _compare_all(k: Builder, args: Arguments, unrolled: int) -> list[Value]:

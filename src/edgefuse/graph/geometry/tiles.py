@@ -25,26 +25,28 @@ class Tiles:
         owners = np.arange(len(self.counts)).repeat(self.counts)
         self.coordinates = np.empty((len(owners), clouds.points.shape[1], TILE), clouds.points.dtype)
         self.ids = np.empty((len(owners), TILE), np.int32)  # each point's number within its cloud
-        self.is_large = clouds.points.size >= _MIN_PARALLEL_COORDINATES
-        self._clouds = clouds
-        self._arguments: dict[str, Any] = {"owners": owners, "tile_count": len(owners)}
-        self._arguments |= {"tiles": self.coordinates, "ids": self.ids, "first_tiles": self.first_tiles}
-
-    def run(self, generator: Callable[..., None], *parameters: Hashable, **more: Any) -> None:
-        more.setdefault("threads", threads_if(self.is_large))
-        run_on(self._clouds, generator, *parameters, **self._arguments, **more)
+        self.threads = threads_if(clouds.points.size >= _MIN_PARALLEL_COORDINATES)
+        self.arguments: dict[str, Any] = {
+            "threads": self.threads,
+            "points": clouds.points,
+            "pointers": clouds.pointers,
+            "width": clouds.points.shape[1],
+            "tiles": self.coordinates,
+            "ids": self.ids,
+            "first_tiles": self.first_tiles,
+        }
+        self._each_tile = self.arguments | {"owners": owners, "tile_count": len(owners)}
 
     def fill(self, by_ids: bool) -> None:
         """Copies the points in the order that `ids` gives, or else in their own."""
-        self.run(_fill, by_ids)
+        run_unrolled(_fill, self._each_tile, by_ids)
 
 
-def run_on(clouds: Clouds, generator: Callable[..., Any], /, *parameters: Hashable, **more: Any) -> Any:
-    """The generator's first parameter is the points' width if that is small enough to unroll, or else 0."""
-    width = clouds.points.shape[1]
-    more |= {"points": clouds.points, "pointers": clouds.pointers, "width": width}
+def run_unrolled(generator: Callable[..., Any], arguments: dict[str, Any], *parameters: Hashable) -> Any:
+    """The generator's first parameter is the "width" if that is small enough to unroll, or else 0."""
+    unrolled = arguments["width"] if arguments["width"] <= _MAX_UNROLLED_WIDTH else 0
     try:
-        return run(generator, width if width <= _MAX_UNROLLED_WIDTH else 0, *parameters, **more)
+        return run(generator, unrolled, *parameters, **arguments)
     except CompileError as error:
         raise CompileError(f"knn, radius, nearest and fps need compiled kernels: {error}") from error
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from edgefuse.graph.geometry.clouds import Clouds, pointers_of
-from edgefuse.graph.geometry.tiles import TILE, Tiles, least_lane
+from edgefuse.graph.geometry.tiles import TILE, Tiles, least_lane, run_unrolled
 from edgefuse.jit.calls import Arguments, Array, Builder, Value
 
 FAN_OUT_BITS = 3
@@ -23,7 +23,6 @@ _SAMPLE_POINTS = 32  # points that decide the axis of a cut
 class Tree(Tiles):
     def __init__(self, clouds: Clouds) -> None:
         super().__init__(clouds)
-        self.boxes: dict[str, np.ndarray] = {}  # as arguments
         most_tiles = -(-clouds.largest // TILE)
         cuts = (most_tiles - 1).bit_length() if most_tiles > _MAX_TILES_WITHOUT_TREE else 0
         self.levels = -(-cuts // FAN_OUT_BITS)  # with none, a search reads every tile, in the points' order
@@ -37,7 +36,7 @@ class Tree(Tiles):
         cloud_starts = (self.first_tiles[:-1] * TILE).repeat(self.counts * TILE)
         self.ids.reshape(-1)[:] = np.arange(keys.size) - cloud_starts
         for cut in range(cuts, 0, -1):
-            self.run(_split, keys=keys, span=1 << cut)
+            run_unrolled(_split, self._each_tile | {"keys": keys, "span": 1 << cut})
 
     def _build_boxes(self) -> None:
         """A level's boxes are (node, axis, low or high, child). Its "firsts" give each cloud's first node."""
@@ -48,10 +47,11 @@ class Tree(Tiles):
             firsts = pointers_of((children + (FAN_OUT - 1)) // FAN_OUT)
             boxes = np.full((firsts[-1], below.shape[1], 2, FAN_OUT), np.nan, below.dtype)
             shifts = (firsts[:-1] * FAN_OUT - firsts_below[:-1]).repeat(children)
-            lanes = 2 * FAN_OUT if level else TILE
-            self.run(_enclose, lanes, below=below, boxes=boxes, shifts=shifts, children=len(below))
-            below = self.boxes[f"boxes{level}"] = boxes
-            firsts_below = self.boxes[f"firsts{level}"] = firsts
+            arrays = {"below": below, "boxes": boxes, "shifts": shifts}
+            sizes = {"children": len(below), "width": below.shape[1], "threads": self.threads}
+            run_unrolled(_enclose, {**arrays, **sizes}, 2 * FAN_OUT if level else TILE)
+            below = self.arguments[f"boxes{level}"] = boxes
+            firsts_below = self.arguments[f"firsts{level}"] = firsts
 
 
 def _split(k: Builder, args: Arguments, unrolled: int) -> None:
@@ -114,7 +114,7 @@ def _select(k: Builder, keys: Array, ids: Array, count: Value, middle: Value) ->
 def _enclose(k: Builder, args: Arguments, unrolled: int, lanes: int) -> None:
     """Writes the box of each child: of a tile's points, or of the corners of a node's boxes. NaN is left out."""
     width = unrolled or args.width
-    infinity = k.constant(math.inf, args.points.dtype)
+    infinity = k.constant(math.inf, args.below.dtype)
     with k.share(args.children) as child, k.loop(0, width) as axis:
         values = (args.below + (child * width + axis) * lanes).load(lanes, lanes)
         place = child + args.shifts[child]

@@ -122,8 +122,7 @@ def choose(
     parts = 1 if threads == 1 else threads * _PARTS_PER_THREAD
     fan_out = frontier.arguments["fan_out"]
     largest = frontier.largest_degree
-    arguments = frontier.arguments | out
-    arguments |= {"sources": relation.edges.sources, "parts": parts, "largest_degree": largest}
+    arguments = frontier.arguments | out | {"parts": parts, "largest_degree": largest}
     if relation.weights is None:
         bits.extend_to(frontier.next_cursor)
         marks = np.zeros(0 if replace or fan_out < 0 else parts * largest, np.int32)

@@ -11,10 +11,12 @@ import numpy as np
 
 from edgefuse.graph.sampling import random_bits
 from edgefuse.graph.sampling.index import Relation
-from edgefuse.jit.calls import Arguments, Builder, Value, run, threads_if
+from edgefuse.jit.calls import Arguments, Builder, Value, run
+from edgefuse.jit.launch import thread_count
 
 _PREFETCH_NODES = 16
 _MIN_PARALLEL_NODES = 2048
+_COLUMNS = ("starts", "degrees", "offsets", "cursors")
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Strategy:
 class Frontier:
     """Node i may take `degrees[i]` edges from position `starts[i]` on. Its own come at `offsets[i]` in the result."""
 
-    arguments: dict[str, Any]  # for kernels: those three arrays, each node's "cursors", "rows" and "fan_out"
+    arguments: dict[str, Any]  # for kernels: those columns, "rows", "fan_out" and the graph's "sources"
     num_edges: int
     largest_degree: int
     next_cursor: int  # in the stream of random bits
@@ -62,8 +64,12 @@ def _find_edges(k: Builder, args: Arguments, times_edges: bool, latest: bool) ->
         args.degrees[row] = end - start
 
 
-def _prefix_sums(k: Builder, args: Arguments, replace: bool, draws: bool) -> list[Value]:
-    """Returns the last three fields of `Frontier`."""
+def _plan(
+    k: Builder, args: Arguments, finding: tuple[bool, bool] | None, replace: bool, draws: bool
+) -> list[Value]:
+    """Returns the last three fields of `Frontier`. A small frontier saves a launch by `finding` its edges here."""
+    if finding:
+        _find_edges(k, args, *finding)
     offset = k.variable(k.constant(0))
     largest = k.variable(k.constant(0))
     cursor = k.variable(args.cursor)
@@ -84,13 +90,16 @@ def plan(
     relation: Relation, fan_out: int, strategy: Strategy, nodes: dict[str, Any], rows: int, cursor: int
 ) -> Frontier:
     """`nodes` holds the "nodes", and with times also their "seeds" and the "seed_times"."""
-    table: dict[str, Any] = {"rows": rows, "fan_out": int(fan_out)}
-    table |= {name: np.empty(rows + 1, np.int64) for name in ("starts", "degrees", "offsets", "cursors")}
+    table: dict[str, Any] = {name: np.empty(rows + 1, np.int64) for name in _COLUMNS}
     edges = relation.edges
-    graph = nodes | {"pointers": edges.pointers, "sources": edges.sources, "num_targets": edges.num_targets}
+    table |= {"rows": rows, "fan_out": fan_out, "sources": edges.sources}
     times_edges = relation.edge_times is not None
     times = relation.edge_times if times_edges else relation.source_times
-    threads = threads_if(rows >= _MIN_PARALLEL_NODES)
-    run(_find_edges, times_edges, strategy.latest, threads=threads, times=times, **graph, **table)
-    totals = run(_prefix_sums, strategy.replace, relation.weights is None, cursor=cursor, **table)
+    given = table | nodes
+    given |= {"pointers": edges.pointers, "num_targets": edges.num_targets, "times": times}
+    finding = (times_edges, strategy.latest)
+    if is_large := rows >= _MIN_PARALLEL_NODES:
+        run(_find_edges, *finding, threads=thread_count(), **given)
+    draws = relation.weights is None
+    totals = run(_plan, None if is_large else finding, strategy.replace, draws, cursor=cursor, **given)
     return Frontier(table, *totals[:3])

@@ -37,9 +37,10 @@ class Edges:
 
     def extend(self, count: int) -> dict[str, Any]:
         """Makes room for more, and gives it as arguments. Hops grow fast, so moving the earlier ones costs little."""
-        done = len(self.positions)
+        done = self.positions.numel()
         before = (self.edge_index, self.positions)
-        self.edge_index, self.positions = (old.new_empty((*old.shape[:-1], done + count)) for old in before)
+        self.edge_index = self.edge_index.new_empty((2, done + count))
+        self.positions = self.positions.new_empty(done + count)
         if done:
             self.edge_index[:, :done], self.positions[:done] = before
         room = {"first_edge": done, "num_edges": done + count}
