@@ -30,6 +30,7 @@ def test_the_demo_trains_both_sides_alike(capsys):
         ("SAGEConv(32, 8)", True),
         ("dropout", True),
         ("SAGEConv(8, 16)", True),
+        ("Adam", True),
     ]
     assert "3/3" in run.stderr
 

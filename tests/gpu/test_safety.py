@@ -109,7 +109,8 @@ def test_the_demo_trains_on_the_device_with_stocks_losses(model, monkeypatch):
     options["device"] = str(EDGES.device)
     stock, ours = (worker.train(options | {"patched": each}, lambda **_: None) for each in (False, True))
     assert ours["losses"] == pytest.approx(stock["losses"], rel=1e-5)
-    assert [layer.accelerated and not layer.fallbacks for layer in edgefuse.report().layers] == [True] * 2
+    layers = [layer for layer in edgefuse.report().layers if layer.kind != "Adam"]
+    assert [layer.accelerated and not layer.fallbacks for layer in layers] == [True] * 2
 
 
 @pytest.mark.parametrize("kind", LAYERS)

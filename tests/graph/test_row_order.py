@@ -11,7 +11,7 @@ from edgefuse.graph.graph import topology_of
 def test_planted_communities_are_visited_together():
     data = communities(20_000, 400_000, 0.8, 1, 20)
     topology = topology_of(Graph(data.edge_index))
-    labels, (source, target) = row_order.communities(topology.rows()), data.edge_index.numpy()
+    labels, (source, target) = row_order.Communities(topology.rows()).labels(), data.edge_index.numpy()
     assert (labels[source] == labels[target]).mean() > 0.75
     assert np.bincount(labels).max() < 2500
 

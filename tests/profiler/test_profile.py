@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
+from torch_geometric import utils
 from torch_geometric.nn import GAT, GCN, EdgeConv
 
 import edgefuse
@@ -311,3 +312,15 @@ def test_the_command_runs_a_script_as_it_is(tmp_path):
     assert "['--json']" in run.stderr and "Unattributed" in run.stderr
     assert "train.py:7: mm" in (tmp_path / "page.html").read_text()
     assert "would overwrite" in python("-m", "edgefuse", "profile", "--json", script, script).stderr
+
+
+def test_adams_step_and_negative_sampling_are_attributed():
+    weight = torch.randn(1000, 10, requires_grad=True)
+    optimiser = torch.optim.Adam([weight])
+    with edgefuse.patch(), edgefuse.profile() as profile:
+        for _ in range(3):
+            weight[utils.negative_sampling(random_edges(1000, 1000, 500), 1000)].sum().backward()
+            optimiser.step()
+    ops = {op.name: op for op in profile.ops}
+    assert (ops["edgefuse Adam step"].module, ops["edgefuse Adam step"].bytes) == ("Adam", 7 * weight.nbytes)
+    assert "edgefuse sampling negative edges" in ops

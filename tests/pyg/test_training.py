@@ -19,9 +19,8 @@ def test_every_steps_loss_is_stocks_while_the_tuner_races(kind):
         runs.append([step(model, optimiser, data.x.double(), data.edge_index, data.y) for _ in range(20)])
     assert runs[1] == pytest.approx(runs[0], rel=1e-6)
     assert runs[1][-1] < 0.9 * runs[1][0]
-    assert [(entry.accelerated, bool(entry.kernels[0].beat)) for entry in edgefuse.report().layers] == [
-        (True, True)
-    ] * 2
+    *layers, _adam = edgefuse.report().layers
+    assert [(entry.accelerated, bool(entry.kernels[0].beat)) for entry in layers] == [(True, True)] * 2
 
 
 def test_gcn_on_cora_follows_stock_step_by_step(planetoid_root):
@@ -32,4 +31,6 @@ def test_gcn_on_cora_follows_stock_step_by_step(planetoid_root):
     assert losses == pytest.approx(stock_losses, abs=1e-3)
     assert accuracy == pytest.approx(stock_accuracy, abs=0.005)
     assert accuracy > 0.79
-    assert [entry.accelerated for entry in edgefuse.report().layers] == [True] * 3  # the layers and dropout
+    assert [entry.accelerated for entry in edgefuse.report().layers] == [
+        True
+    ] * 4  # the layers, dropout and Adam

@@ -103,6 +103,7 @@ KERNELS = Feature("PyG runs unpatched, and our ops run in plain torch")
 PATCH = Feature("PyG runs unpatched", needs=KERNELS)
 LAZY = Feature("layers with no fast path are not fused", needs=KERNELS)
 DROPOUT = Feature("dropout is torch's own", needs=KERNELS)
+ADAM = Feature("Adam's step is torch's own", needs=PATCH)
 HOOKS = Feature("layers run stock under checkpoints and saved-tensor hooks")
 RECYCLING = Feature("the memory of results is not used again")
 SEGMENTS = Feature("PyG's segment needs torch-scatter beyond the first dimension")
@@ -177,6 +178,9 @@ _expect("torch:UntypedStorage", "_cdata", RECYCLING)
 dropout_home = _resolve("torch:_VF", DROPOUT)
 compiled_functions = _resolve("torch:_C._VariableFunctions", DROPOUT)
 register_script_builtin = _resolve("torch.jit._builtins:_register_builtin", DROPOUT)
+
+# The loop over the parameters in Adam's step.
+_expect("torch.optim.adam:", "_single_tensor_adam", ADAM)
 
 # Modules.
 _expect("torch.nn:Module", "_call_impl", PATCH, FREEZING, PROFILING)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from edgefuse.core import watch
 from edgefuse.graph.indices import padded
-from edgefuse.graph.layouts import Rows, address, addresses
+from edgefuse.graph.layouts import Rows, addresses
 from edgefuse.jit.compiler import compiled
 
 if TYPE_CHECKING:
@@ -81,21 +82,47 @@ def _breadth_first(rows: Rows) -> np.ndarray | None:
     return places.copy() if np.quantile(abs(gaps), 0.9) * _MESH_SPAN_DIVISOR < rows.num_rows else None
 
 
-def communities(rows: Rows) -> np.ndarray:
-    """A label for each row, which its neighbours tend to share, or on a mesh to be near."""
-    if rows.num_rows != rows.num_columns or rows.num_rows < _MIN_NODES or not len(rows.columns):
-        return np.arange(rows.num_rows) // _WINDOW_ROWS
-    if (places := _breadth_first(rows)) is not None:
-        return places
-    lengths = np.diff(rows.pointers).astype(np.float64)
-    labels = np.random.default_rng(0).integers(0, _LABELS, rows.num_rows, np.uint16)
-    arrays = addresses(pointers=rows.pointers, columns=rows.columns, labels=labels)
-    kernel = compiled(_relabel, rows.pointers.dtype.name)
-    share_per_edge = _RESOLUTION * _ONE_VOTE / len(rows.columns)
-    for turn in range(_ROUNDS):
-        shares = (np.bincount(labels, lengths, _LABELS) * share_per_edge).astype(np.int64)
-        kernel.share(True, arrays | {"shares": address(shares), "rows": rows.num_rows, "round": turn})
-    return labels
+class Communities:
+    """A label for each row, which its neighbours tend to share, or on a mesh to be near.
+
+    Finding them takes as long as ten or twenty products, so the tuner has it done in steps, one at each call.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        self._labels: np.ndarray | None = None
+        self._rounds_left = 0
+        if rows.num_rows != rows.num_columns or rows.num_rows < _MIN_NODES or not len(rows.columns):
+            self._labels = np.arange(rows.num_rows) // _WINDOW_ROWS
+
+    @property
+    def are_found(self) -> bool:
+        return self._labels is not None and not self._rounds_left
+
+    def labels(self) -> np.ndarray:
+        while not self.are_found:
+            self.step()
+        assert self._labels is not None
+        return self._labels
+
+    @watch.point("prepare")
+    def step(self) -> None:
+        """The breadth-first search, and if the graph is no mesh then one round of label propagation at a time."""
+        rows = self._rows
+        if self._labels is None:
+            self._labels = _breadth_first(rows)
+            if self._labels is None:
+                self._rounds_left = _ROUNDS
+                self._labels = np.random.default_rng(0).integers(0, _LABELS, rows.num_rows, np.uint16)
+        elif self._rounds_left:
+            edges = np.bincount(self._labels, np.diff(rows.pointers), _LABELS)
+            shares = (edges * (_RESOLUTION * _ONE_VOTE / len(rows.columns))).astype(np.int64)
+            arguments = addresses(
+                pointers=rows.pointers, columns=rows.columns, labels=self._labels, shares=shares
+            )
+            arguments |= {"rows": rows.num_rows, "round": _ROUNDS - self._rounds_left}
+            compiled(_relabel, rows.pointers.dtype.name).share(True, arguments)
+            self._rounds_left -= 1
 
 
 def _move_rows(k: Builder, index: str, has_ids: bool) -> None:

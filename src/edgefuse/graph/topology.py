@@ -117,6 +117,11 @@ class Topology:
                 return
         self._rows[reverse] = layouts.sorted_rows(*ends[reverse])
 
+    def communities(self, reverse: bool) -> row_order.Communities:
+        """Those that an ordered layout needs. Hold `process.lock` to use them."""
+        key = ("communities", reverse and self.num_sources != self.num_targets)
+        return self.memo.once(key, lambda: row_order.Communities(self.rows(reverse)))
+
     def layout(self, reverse: bool, tile: int, ordered: bool) -> Rows | Tiles:
         """Shared by all runners that hold it, and freed with the last of them, as when a schedule loses a race."""
         if not (tile or ordered):
@@ -127,11 +132,7 @@ class Topology:
                 if tile:
                     layout = layouts.tiled(self.layout(reverse, 0, ordered), tile)  # type: ignore[arg-type]
                 else:
-                    labels = self.memo.once(
-                        ("labels", reverse and self.num_sources != self.num_targets),
-                        lambda: row_order.communities(self.rows(reverse)),
-                    )
-                    layout = row_order.reordered(self.rows(reverse), labels)
+                    layout = row_order.reordered(self.rows(reverse), self.communities(reverse).labels())
                 self._derived[reverse, tile, ordered] = layout
             return layout
 

@@ -13,7 +13,16 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
 from edgefuse.core import stand_ins
-from edgefuse.pyg import dropout, graph_functions, interception, layer_calls, preconditions, replacements
+from edgefuse.pyg import (
+    adam,
+    dropout,
+    graph_functions,
+    interception,
+    layer_calls,
+    negative_sampling,
+    preconditions,
+    replacements,
+)
 from edgefuse.pyg.loaders import hgt
 from edgefuse.pyg.loaders import installation as sampling
 from edgefuse.pyg.registry import FAST_PATHS
@@ -63,6 +72,7 @@ def install() -> ExitStack:
     ours |= dict.fromkeys(
         (gcn_conv.gcn_norm, *(getattr(utils, name) for name in _LOOP_HELPERS)), graph_functions.remembered
     )
+    ours |= negative_sampling.wrappers()
     products = sys.modules.get("torch_sparse.matmul")
     if products is not None and not stand_ins.is_stand_in(products):
         ours[products.spmm] = _TORCH_SPARSE_SPMM  # `matmul`, `@` and their kin all end in this function
@@ -77,6 +87,7 @@ def install() -> ExitStack:
     _rebind(swaps)
     undo.callback(_rebind, {wrapper: function for function, wrapper in swaps.items()})
 
+    adam.install(undo)
     availability.install(undo)
     clusters.install(undo)
     dropout.install(undo)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
-from torch import Tensor
 
 from edgefuse.backends.triton import compiler
 from edgefuse.backends.triton.runner import Runner
@@ -14,7 +13,7 @@ from edgefuse.backends.triton.schedule import Schedule, panel_shape, power_of_tw
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Domain, walk
 from edgefuse.ir.program import Task
-from edgefuse.tuning.space import BaseSpace
+from edgefuse.tuning.space import BaseSpace, T
 
 _THREADS_PER_WARP = 32
 _ELEMENTS_PER_THREAD = 4  # one 128-bit load of float32
@@ -26,6 +25,7 @@ _MIN_TIMED_WORK = 1 << 24  # features times edges; a shorter kernel is lost in t
 class GpuSpace(BaseSpace):
     schedule_type: ClassVar[type] = Schedule
     max_challengers: ClassVar[int] = 5  # Triton takes about a second to compile each
+    min_budget_seconds: ClassVar[float] = math.inf  # so only their number limits them
     revision: ClassVar[int] = 1  # as in `Space`
 
     device: torch.device
@@ -47,7 +47,7 @@ class GpuSpace(BaseSpace):
     def runner(self, topology: Topology, schedule: Schedule) -> Runner:
         return Runner(self.task, topology.on(self.device), schedule)
 
-    def timed(self, call: Callable[[], Tensor]) -> tuple[Tensor, float]:
+    def timed(self, call: Callable[[], T]) -> tuple[T, float]:
         if self.device.type != "cuda":
             return super().timed(call)
         with torch.cuda.device(self.device):
@@ -59,6 +59,9 @@ class GpuSpace(BaseSpace):
         return out, start.elapsed_time(end) / 1e3
 
     def needs_order(self, schedule: Schedule) -> bool:
+        return False
+
+    def repeats(self, schedule: Schedule, best: Schedule, loser: Schedule) -> bool:
         return False
 
     def extra_layout(self, best: Schedule, schedule: Schedule) -> None:

@@ -1,16 +1,18 @@
 """Online tuning of one task on one graph. `tuner.py` sends it the program's own calls, and it times them.
 
 In each heat, one challenger takes turns with the best schedule so far. Every schedule gives the same bits, so a timed
-call is also a useful one and there is no tuning pause. A stored race reopens when the search space has a new schedule.
+call is also a useful one and there is no tuning pause. A race settles when its calls or its budget of time are used up,
+and leaves the challengers that it did not reach to the program's next run. A finished one reopens for new schedules.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, TypeAlias, cast
 
 from torch import Tensor
@@ -19,28 +21,22 @@ from edgefuse.core import decisions, process, settings
 from edgefuse.core.decisions import Choice
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.topology import Topology
+from edgefuse.ir.expressions import Domain
 from edgefuse.tuning import store
 from edgefuse.tuning.gpu_space import GpuSpace
+from edgefuse.tuning.heat import FAIR_TURNS, Heat
 from edgefuse.tuning.space import Space
 
 _CALLS_BEFORE_RACING = 2  # by one layer, so that a graph seen once costs nothing
 _MAX_WINNING_RATIO = 0.96  # of the challenger's time to the best one's: it must win by more than noise
-# For each turn of a heat, whether the challenger runs. No pattern of alternating callers favours one side.
-_IS_CHALLENGERS_TURN = (True, False, False, True, True, False)
-_EARLY_STOP_RATIOS = {2: 1.3, 4: 1.05}  # after this many turns, a challenger this much slower is dropped
-_MAX_WAITING_CALLS = 24  # for another race to free its trial layout
+_LAST_CALL = 30
+_BUDGET_IN_CALLS = 15  # the time that building and running challengers may add
+_MAX_WAITING_CALLS = 12  # for another race to free its trial layout
 
 Runner: TypeAlias = Any  # of the space's own back end
 Schedule: TypeAlias = Any
 
 AHEAD_OF_TIME = decisions.Caller("tune", "tune")  # its choices are stored under `store.family_key`
-
-
-@dataclass
-class _Heat:
-    challenger: Runner
-    turn: int = 0
-    fastest: dict[bool, float] = field(default_factory=dict)  # seconds, by whether it is the challenger's
 
 
 class Race:
@@ -61,8 +57,12 @@ class Race:
         self._losers = dict(state.losers)
         self._skipped = state.skipped
         self._earlier_losers = len(state.losers) if state.finished else state.earlier_losers
-        self._finished = False  # until the graph recurs, when today's search space is asked for challengers
-        self._heat: _Heat | None = None
+        self._is_settled = False  # until the graph recurs, when today's search space is asked for challengers
+        self._heat: Heat | None = None
+        self._latest_seconds: float | None = None  # of the best schedule, if a heat has just ended
+        self._calls_left = math.inf if is_for_family else _LAST_CALL - _CALLS_BEFORE_RACING
+        self._budget_seconds = math.inf if is_for_family else space.min_budget_seconds
+        self._spent_seconds = 0.0
         self._calls: Counter[int] = Counter()
         self._waiting_calls = 0
         self._lock = threading.Lock()
@@ -72,15 +72,11 @@ class Race:
         self._publish("stored" if stored and not self._deferred else "rule")
 
     def run(self, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
-        has_work = self._deferred or not self._finished
+        has_work = self._deferred or not self._is_settled
         if has_work and self._count_call() and self._lock.acquire(blocking=False):
             try:
-                if self._deferred:
-                    self._best = self._space.runner(topology, self._deferred)
-                    self._deferred = None
-                    self._publish("stored")
-                elif heat := self._heat or self._next_heat(topology):
-                    return self._take_turn(heat, tensors)
+                if (out := self._advance(topology, tensors)) is not None:
+                    return out
             finally:
                 self._lock.release()
         best = self._best
@@ -92,42 +88,72 @@ class Race:
         self._calls[caller] += 1
         return self._calls[caller] > _CALLS_BEFORE_RACING
 
-    def _take_turn(self, heat: _Heat, tensors: Mapping[str, Tensor]) -> Tensor:
-        is_challenger = _IS_CHALLENGERS_TURN[heat.turn]
-        runner = heat.challenger if is_challenger else self._best
+    def _advance(self, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor | None:
+        """Returns the call's result if it was a turn in a heat."""
+        self._calls_left -= 1
+        wanted = [self._deferred] if self._deferred else self._untried
         try:
-            bound = runner.bind(tensors)
-        except CompileError as error:  # a GPU's kernels compile only once they know their tensors' strides
-            self._give_up(runner.schedule, error)
-            return self._best.run(self._best.bind(tensors), self._threads)
+            has_order = any(map(self._space.needs_order, wanted)) and self._find_communities(topology)
+            if self._deferred and has_order:
+                self._best = self._space.runner(topology, self._deferred)
+                self._deferred = None
+                self._publish("stored")
+            elif self._deferred:
+                self._publish("racing")
+            elif heat := self._heat or self._next_heat(topology, wanted, has_order):
+                return self._take_turn(heat, tensors)
+        except (CompileError, MemoryError) as error:  # on a GPU only `bind` compiles, as it knows the strides
+            settings.debug(settings.DECISIONS, f"tuning stops, as a schedule cannot be built: {error}")
+            self._deferred = None
+            self._settle()
+        return None
+
+    def _find_communities(self, topology: Topology) -> bool:
+        """Takes one step towards those that an ordered layout needs. Returns whether they were there already."""
+        with process.lock:
+            communities = topology.communities(self._space.task.program.domain is Domain.SOURCE)
+            if communities.are_found:
+                return True
+            communities.step()
+            return False
+
+    def _take_turn(self, heat: Heat, tensors: Mapping[str, Tensor]) -> Tensor:
+        runner = heat.challenger if heat.is_challengers_turn else self._best
+        bound = runner.bind(tensors)
         out, seconds = self._space.timed(lambda: runner.run(bound, self._threads))
-        seconds = max(seconds, 1e-9)
-        heat.fastest[is_challenger] = min(seconds, heat.fastest.get(is_challenger, seconds))
-        heat.turn += 1
-        if len(heat.fastest) == 2:
-            ratio = heat.fastest[True] / heat.fastest[False]
-            is_over = heat.turn == len(_IS_CHALLENGERS_TURN)
-            if is_over or ratio > _EARLY_STOP_RATIOS.get(heat.turn, float("inf")):
-                self._judge(heat.challenger, ratio)
+        heat.record(seconds)
+        if heat.is_decided or self._calls_left < 1:
+            self._judge(heat)
         return out
 
-    def _judge(self, challenger: Runner, ratio: float) -> None:
-        """Ends a heat. `ratio` is the challenger's time over the best one's."""
-        verdict = f"{challenger.schedule} took {ratio:.2f}x the time of {self._best.schedule}"
+    def _judge(self, heat: Heat) -> None:
+        schedule = heat.challenger.schedule
+        ratio = heat.ratio
+        verdict = f"{schedule} took {ratio:.2f}x the time of {self._best.schedule}"
         settings.debug(settings.DECISIONS, f"{self._space.task.program.name}: {verdict}")
-        if ratio < _MAX_WINNING_RATIO:
+        normal_seconds = min(heat.times_of(False))
+        self._budget_seconds = max(self._budget_seconds, _BUDGET_IN_CALLS * normal_seconds)
+        self._spent_seconds += sum(seconds - normal_seconds for seconds in heat.times_of(True))
+        has_won = ratio < _MAX_WINNING_RATIO
+        if has_won:
             losers = self._losers | {self._best.schedule: 1.0}
             self._losers = {loser: past / ratio for loser, past in losers.items()}
-            self._best = challenger
+            self._best = heat.challenger
         else:
-            self._losers[challenger.schedule] = ratio
+            self._losers[schedule] = ratio
         self._heat = None
-        self._finished = not self._untried()
-        if self._finished:
+        # After a short heat it is measured anew, so that a busy spell of the machine cannot drop one after another.
+        self._latest_seconds = heat.times_of(has_won)[-1] if heat.turns >= FAIR_TURNS else None
+        del self._untried
+        untried = self._untried
+        if not untried:
             self._skipped |= frozenset(self._new_challengers())
-        self._publish("tuned" if self._finished else "racing")
+        if self._affordable(untried, self._calls_left):
+            self._publish("racing")
+        else:
+            self._settle()
         state = store.RaceState(
-            self._best.schedule, self._losers, self._finished, self._skipped, self._earlier_losers
+            self._best.schedule, self._losers, not untried, self._skipped, self._earlier_losers
         )
         store.save(self._key, self._space, state)
 
@@ -135,34 +161,48 @@ class Race:
         """What the search space offers and this race has not seen. The rule's own choice may be new too."""
         best = self._best.schedule
         seen = {best, *self._losers, *self._skipped}
-        return [each for each in (self._space.rule(), *self._space.challengers(best)) if each not in seen]
+        return [
+            each
+            for each in (self._space.rule(), *self._space.challengers(best))
+            if each not in seen and not any(self._space.repeats(each, best, loser) for loser in self._losers)
+        ]
 
+    @functools.cached_property
     def _untried(self) -> list[Schedule]:
+        """Kept until the next verdict."""
         is_at_limit = len(self._losers) - self._earlier_losers >= self._space.max_challengers
         return [] if is_at_limit else self._new_challengers()
 
-    def _next_heat(self, topology: Topology) -> _Heat | None:
-        untried = self._untried()
-        if not untried:
-            self._finished = True
-            self._publish("stored" if self.choice.origin == "stored" else "tuned")
-            return None
-        with process.lock:
-            if not self._may_build_layout(untried[0]):
-                return None
-            try:
-                self._heat = _Heat(self._space.runner(topology, untried[0]))
-            except (CompileError, MemoryError) as error:
-                self._give_up(untried[0], error)
-            else:
-                self._publish("racing")
-            return self._heat
+    def _affordable(self, schedules: list[Schedule], calls: float) -> list[Schedule]:
+        """The first ordered schedule is outside the budget, since its communities are paid for by then."""
+        if calls + (self._latest_seconds is not None) < FAIR_TURNS:
+            return []
+        if self._spent_seconds < self._budget_seconds:
+            return schedules
+        has_tried_order = any(map(self._space.needs_order, (self._best.schedule, *self._losers)))
+        return [] if has_tried_order else list(filter(self._space.needs_order, schedules))
 
-    def _give_up(self, schedule: Schedule, error: Exception) -> None:
-        settings.debug(settings.DECISIONS, f"tuning stops, as {schedule} cannot be built: {error}")
+    def _next_heat(self, topology: Topology, untried: list[Schedule], has_order: bool) -> Heat | None:
+        affordable = self._affordable(untried, self._calls_left + 1)
+        if not affordable:
+            self._settle()
+            return None
+        self._publish("racing")
+        with process.lock:
+            ready = [each for each in affordable if has_order or not self._space.needs_order(each)]
+            if ready and self._may_build_layout(ready[0]):
+                challenger, seconds = self._space.timed(lambda: self._space.runner(topology, ready[0]))
+                self._spent_seconds += seconds
+                self._heat = Heat(challenger, self._latest_seconds)
+        self._latest_seconds = None
+        if self._heat is None and not self._affordable(untried, self._calls_left):
+            self._settle()
+        return self._heat
+
+    def _settle(self) -> None:
         self._heat = None
-        self._finished = True
-        self._publish("tuned" if self._losers else "rule")
+        self._is_settled = True
+        self._publish("stored" if self.choice.origin == "stored" else "tuned" if self._losers else "rule")
 
     def _extra_layout(self, schedule: Schedule) -> object:
         return self._space.extra_layout(self._best.schedule, schedule)

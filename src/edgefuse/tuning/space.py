@@ -5,10 +5,9 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
-from torch import Tensor
 
 from edgefuse.backends.cpu.edge_batches import gains_by_batching
 from edgefuse.backends.cpu.lowering import native_lanes
@@ -17,9 +16,11 @@ from edgefuse.backends.cpu.schedule import LARGEST_TILE, Schedule
 from edgefuse.graph.indices import LOOKAHEAD
 from edgefuse.graph.layouts import Rows
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Domain
+from edgefuse.ir.expressions import Apply, Domain, walk
 from edgefuse.ir.program import Task
 from edgefuse.jit.target import host
+
+T = TypeVar("T")
 
 # What a tile of packed sources may fill of each typical cache. The race corrects for the real ones.
 _L3_BYTES = 8 << 20
@@ -32,6 +33,7 @@ _LONG_ROW_EDGES = 16
 _MAX_EDGES_TO_REORDER = 1 << 26  # the reordered rows are another copy of the edges
 _NEAR_DIAGONAL_NODES = 4096
 _LOCALITY_SAMPLE_EDGES = 512
+_DETAILS = ("prefetch", "stream")  # the fields that do not change which memory is read, or in which order
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class BaseSpace:
     def _degree(self) -> float:
         return self.edges / max(self.rows, 1)
 
-    def timed(self, call: Callable[[], Tensor]) -> tuple[Tensor, float]:
+    def timed(self, call: Callable[[], T]) -> tuple[T, float]:
         started = time.perf_counter()
         return call(), time.perf_counter() - started
 
@@ -61,6 +63,7 @@ class BaseSpace:
 class Space(BaseSpace):
     schedule_type: ClassVar[type] = Schedule
     max_challengers: ClassVar[int] = 12
+    min_budget_seconds: ClassVar[float] = 0.1  # of a race, for about five compiles
     # Raise this when a schedule comes to run other code, so that stored races are run again.
     revision: ClassVar[int] = 1
 
@@ -81,6 +84,11 @@ class Space(BaseSpace):
 
     def needs_order(self, schedule: Schedule) -> bool:
         return bool(schedule.order)
+
+    def repeats(self, schedule: Schedule, best: Schedule, loser: Schedule) -> bool:
+        """Whether it makes the change to `best` that has lost before, when only some detail was different."""
+        same = {name: value for name, value in vars(schedule).items() if value == getattr(best, name)}
+        return replace(loser, **{name: same[name] for name in _DETAILS if name in same}) == schedule
 
     def extra_layout(self, best: Schedule, schedule: Schedule) -> tuple[object, ...] | None:
         """A key for the layout that a challenger needs and the best schedule does not hold, if there is one."""
@@ -178,7 +186,27 @@ class Space(BaseSpace):
         """Other kinds of schedule first, then the neighbours of the best so far."""
         fitted = dict.fromkeys(map(self.fit, [*self._other_kinds(best), *self._neighbours(best)]))
         fitted.pop(best, None)
-        return [s for s in fitted if not s.tile or self._worth_tiling(s.tile, _MIN_EDGES_PER_TILE / 2)]
+        return [schedule for schedule in fitted if self._may_win(schedule, best)]
+
+    def _may_win(self, schedule: Schedule, best: Schedule) -> bool:
+        """Rules out those that move more memory than they can save, which are also the slowest to try."""
+        if schedule.tile and not self._worth_tiling(schedule.tile):
+            return False
+        if best.stream and schedule == replace(best, stream=0) and self._exceeds(self.rows, 4 * _L3_BYTES):
+            return False
+        if not self._is_plain_gather:
+            return True
+        # Packing and each further panel are a pass over the nodes, which only many edges for each node repay.
+        if schedule.pack > best.pack and self.edges < _LONG_ROW_EDGES * self.columns:
+            return False
+        return self._degree >= _LONG_ROW_EDGES or schedule.panel >= min(best.panel, self._widest_panel)
+
+    @functools.cached_property
+    def _is_plain_gather(self) -> bool:
+        """Whether an edge costs little more than the reading of its source's row."""
+        program = self.task.program
+        ops = {node.op for node in walk(program.message) if isinstance(node, Apply)}
+        return ops <= {"add", "sub", "mul"} and not (program.sums_features or gains_by_batching(program))
 
     @functools.cached_property
     def _line_features(self) -> int:
@@ -187,32 +215,34 @@ class Space(BaseSpace):
 
     def _other_kinds(self, best: Schedule) -> Iterator[Schedule]:
         plain = Schedule(self._untiled_panel, 0, 0, _PREFETCH_EDGES, stream=best.stream, batch=best.batch)
+        yield from map(self._tiled, (_L1_BYTES, _L2_BYTES, _L3_BYTES))
         yield plain
-        yield from map(self._tiled, (_L3_BYTES, _L2_BYTES, _L1_BYTES))
-        if self._exceeds(self.columns, _L3_BYTES):  # a narrow panel of all sources may still fit
-            lines = 1 if self.columns * 128 > _L3_BYTES else 2
-            yield replace(plain, panel=lines * self._line_features, pack=1)
         if (not self.local or self._degree < _SHORT_ROW_EDGES) and self.edges < _MAX_EDGES_TO_REORDER:
             reordered = replace(plain if best.tile else best, order=1)
             if self._exceeds(self.columns, 4 * _L2_BYTES):
                 yield reordered
-            if self._width <= 2 * self._lanes and self._degree >= _LONG_ROW_EDGES:
+            is_narrow = self._width <= 2 * self._lanes and not self._exceeds(self.columns, _L3_BYTES)
+            if is_narrow and self._degree >= _LONG_ROW_EDGES:
                 yield replace(reordered, rows=4)  # reordering puts rows of similar length side by side
+        if self._exceeds(self.columns, _L3_BYTES):  # a narrow panel of all sources may still fit
+            lines = 1 if self.columns * 128 > _L3_BYTES else 2
+            yield replace(plain, panel=lines * self._line_features, pack=1)
 
     def _neighbours(self, best: Schedule) -> Iterator[Schedule]:
-        yield replace(best, pack=1 - best.pack)
+        """Those that gain most often come first, since a race may not reach the last."""
+        if self._exceeds(self.rows, _L3_BYTES // 2):
+            yield replace(best, stream=1 - best.stream)
         yield from (replace(best, batch=n) for n in (best.batch * 2, best.batch // 2) if 1 <= n <= 8)
-        distances = (2 * best.prefetch or _PREFETCH_EDGES // 2, best.prefetch // 2 & -16)
-        yield from (replace(best, prefetch=n) for n in distances if n <= LOOKAHEAD)
         narrower = 1 << max(0, (best.panel - 1).bit_length() - 1)
         widest = self._lanes * host().registers
         panels = [n for n in (narrower, 2 * best.panel) if self._line_features <= n <= widest]
         if best.tile and 2 * best.panel in panels:  # as many bytes, in half the passes
             yield replace(best, panel=2 * best.panel, tile=best.tile // 2)
-        yield from (replace(best, panel=n) for n in panels)
+        distances = (best.prefetch // 2 & -16, 2 * best.prefetch or _PREFETCH_EDGES // 2)
+        yield from (replace(best, prefetch=n) for n in distances if n <= LOOKAHEAD)
+        yield replace(best, pack=1 - best.pack)
         yield from (replace(best, tile=n) for n in (best.tile * 2, best.tile // 2))
-        if self._exceeds(self.rows, _L3_BYTES // 2):
-            yield replace(best, stream=1 - best.stream)
+        yield from (replace(best, panel=n) for n in panels)
 
     def graph_key(self) -> dict[str, int | bool]:
         return super().graph_key() | {"local": self.local}

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.backends.cpu.adam import Update
 from edgefuse.backends.cpu.products import Projection
 from edgefuse.backends.cpu.runner import Runner
 from edgefuse.graph.content import is_owned
@@ -25,6 +26,7 @@ from edgefuse.profiler.recording.work import COUNTING_ERRORS, Gather, Kind, Work
 NamedWork = tuple[str, Work]
 _SAMPLED_ROWS = 64
 _OPERATIONS_PER_DRAW = 28  # two words of the generator, at about 14 integer operations each
+_OPERATIONS_PER_ADAM_UPDATE = 13
 
 
 def _work(kind: Kind, counts: Cost, dtype: str = "float32", **fields: Any) -> Work:
@@ -99,6 +101,13 @@ def _dropout_mask(out: object, count: int, *_: object) -> NamedWork:
     return "dropout mask", Work(Kind.OUR_RANDOM, _OPERATIONS_PER_DRAW * count, 0, count / 8, count / 8)
 
 
+def _adam(_: object, updates: Sequence[Update], *__: object) -> NamedWork:
+    count = sum(update.parameter.numel() for update in updates)
+    work = _work(Kind.OTHER, Cost(_OPERATIONS_PER_ADAM_UPDATE * count, 7 * 4 * count, 3 * 4 * count))
+    work.working_set = work.read  # it writes in place
+    return "Adam step", work
+
+
 def _content_check(_: object, tensor: Tensor) -> NamedWork:
     return "content check", _work(Kind.BOOKKEEPING, Cost(0, 0 if is_owned(tensor) else tensor.nbytes, 0))
 
@@ -136,6 +145,8 @@ POINTS: dict[str, Callable[..., NamedWork]] = {
     "exchange": _exchange,
     **{name: functools.partial(_scatter, name) for name in ("scatter", "segment", "spread")},
     "draw": _dropout_mask,
+    "adam": _adam,
+    "negatives": lambda *_: ("sampling negative edges", Work(Kind.UNCOUNTED)),
     "check": _content_check,
     "arrange": _weight_permutation,
     "prepare": lambda *_, **__: ("preparing the graph", Work(Kind.SETUP)),

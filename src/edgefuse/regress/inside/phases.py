@@ -23,6 +23,7 @@ TIMED_FUNCTIONS = {
         ("Topology.__init__", "Topology.rows", "Topology.layout"), "graph preparation"
     ),
     "edgefuse.graph.layouts": {"arranged": "graph preparation"},
+    "edgefuse.graph.row_order": {"Communities.step": "graph preparation"},
     "edgefuse.jit.compiler": {
         "_compile": "lowering",
         "_parse": "LLVM parse",

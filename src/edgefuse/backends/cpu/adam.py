@@ -1,0 +1,151 @@
+"""Adam's update of many float32 parameters in one launch, rounded at each step as torch's own ops round it.
+
+Where torch is built with MKL it takes square roots from there, and those are not always the nearest float. So the
+kernel works on blocks that stay in cache: it updates the moments, has the roots taken, and updates the parameter.
+"""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from edgefuse.backends.cpu.lowering import native_lanes
+from edgefuse.core import watch
+from edgefuse.jit import threads
+from edgefuse.jit.compiler import compiled
+
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder
+    from edgefuse.jit.values import Array, Value
+
+_BLOCK = 512
+_MIN_PARALLEL_BLOCKS = 32
+_MKL_MODE = 0x2 | 0x100 | 0x140000  # torch's: VML_HA, VML_ERRMODE_IGNORE and VML_FTZDAZ_OFF
+
+
+class Update(NamedTuple):
+    """Contiguous float32 tensors that overlap no other. All but `step` have one shape."""
+
+    parameter: Tensor
+    gradient: Tensor
+    mean: Tensor
+    mean_square: Tensor
+    step: Tensor
+
+
+class Factors(NamedTuple):
+    """The numbers of one parameter's update."""
+
+    decay: float  # the share of the parameter that Adam adds to the gradient
+    shrink: float  # what AdamW multiplies the parameter by
+    mean_rate: float  # 1 - beta1
+    square_keep: float  # beta2
+    square_rate: float  # 1 - beta2
+    root_correction: float
+    epsilon: float
+    step_size: float  # negative
+
+
+# A parameter's row in the kernel's table holds the addresses of its `Update`, and then these two.
+_COUNT = len(Update._fields)
+_FIRST_BLOCK = _COUNT + 1
+
+
+@functools.cache
+def mkl_square_root() -> int:
+    """The address of MKL's `vmsSqrt` as torch links it, or 0."""
+    for library in threads.torch_runtimes() if torch.backends.mkl.is_available() else ():
+        if hasattr(library, "vmsSqrt"):
+            return ctypes.cast(library.vmsSqrt, ctypes.c_void_p).value or 0
+    return 0
+
+
+def _call_mkl(function: Value, count: Value, squares: Array, roots: Array) -> None:
+    from llvmlite import ir
+
+    arguments = [count.raw, squares.address, roots.address, count.like(_MKL_MODE).raw]
+    kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    function.code.call(function.code.inttoptr(function.raw, kind.as_pointer()), arguments)
+
+
+def _update_block(k: Builder, tensors: list[Array], count: Value, numbers: Array, with_mkl: bool) -> None:
+    parameter, _, mean, mean_square = tensors
+    factors = {name: numbers[at] for at, name in enumerate(Factors._fields)}
+    squares = k.local("float32", _BLOCK)
+    roots = k.local("float32", _BLOCK)
+
+    def each_vector(body: Callable[[Value, int], None]) -> None:
+        lanes = native_lanes(k.target, "float32")
+        with k.loop(0, count & -lanes, lanes) as at:
+            body(at, lanes)
+        with k.loop(count & -lanes, count) as at:
+            body(at, 0)
+
+    def update_moments(at: Value, lanes: int) -> None:
+        value, slope, old_mean, old_square = ((each + at).load(lanes, lanes) for each in tensors)
+        slope = factors["decay"].differs(0).select(slope.plus_product(value, factors["decay"]), slope)
+        rate = factors["mean_rate"]
+        is_near_old = rate < 0.5  # `lerp` starts from the nearer end
+        start = is_near_old.select(old_mean, slope)
+        (mean + at).store(start.plus_product(is_near_old.select(rate, rate - 1), slope - old_mean), lanes)
+        square = (old_square * factors["square_keep"]).plus_product(slope * factors["square_rate"], slope)
+        (mean_square + at).store(square, lanes)
+        if with_mkl:  # which is slow on zeros, as in the unused rows of an embedding
+            (squares + at).store(square.differs(0).select(square, 1.0), lanes)
+
+    def update_parameter(at: Value, lanes: int) -> None:
+        for each in tensors if lanes else ():  # memory would otherwise idle during the divisions
+            (each + at + 2 * _BLOCK).prefetch()
+        value, new_mean, square = ((each + at).load(lanes, lanes) for each in (parameter, mean, mean_square))
+        root = (
+            square.differs(0).select((roots + at).load(lanes, lanes), square) if with_mkl else square.sqrt()
+        )
+        change = new_mean * factors["step_size"] / (root / factors["root_correction"] + factors["epsilon"])
+        (parameter + at).store(value * factors["shrink"] + change, lanes)
+
+    each_vector(update_moments)
+    if with_mkl:
+        _call_mkl(k.integer("square root"), count, squares, roots)
+    each_vector(update_parameter)
+
+
+def _adam(k: Builder, with_mkl: bool) -> None:
+    blocks = k.integer("blocks")
+    chunks = k.integer("chunks")
+    with k.claim(chunks) as chunk:
+        first = blocks * chunk // chunks
+        end = blocks * (chunk + 1) // chunks
+        with k.loop(0, k.integer("parameters")) as which:
+            row = k.array("table", "int64") + which * (_FIRST_BLOCK + 1)
+            *tensors, step = (row[at].as_array("float32") for at in range(_COUNT))
+            numbers = k.array("factors", "float32") + which * len(Factors._fields)
+            with k.when(chunk.equals(0)):
+                step[0] = step[0] + 1
+            start = (first - row[_FIRST_BLOCK]) * _BLOCK
+            stop = ((end - row[_FIRST_BLOCK]) * _BLOCK).at_most(row[_COUNT])
+            with k.loop((start > 0).select(start, 0), stop, _BLOCK) as at:
+                _update_block(
+                    k, [each + at for each in tensors], (stop - at).at_most(_BLOCK), numbers, with_mkl
+                )
+
+
+@watch.point("adam")
+def apply(updates: Sequence[Update], factors: Sequence[Factors], with_mkl: bool) -> None:
+    """Takes the step in place, and adds 1 to each `step`. It leaves version counters to the caller."""
+    table = array.array("q")
+    numbers = array.array("f")
+    blocks = 0
+    for update, own in zip(updates, factors, strict=True):
+        count = update.parameter.numel()
+        table.extend([*map(Tensor.data_ptr, update), count, blocks])
+        numbers.extend(own)
+        blocks += -(-count // _BLOCK)
+    arguments = {"table": table.buffer_info()[0], "factors": numbers.buffer_info()[0]}
+    arguments |= {"parameters": len(updates), "blocks": blocks, "square root": mkl_square_root()}
+    compiled(_adam, with_mkl).share(blocks >= _MIN_PARALLEL_BLOCKS, arguments)

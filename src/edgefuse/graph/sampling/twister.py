@@ -1,0 +1,112 @@
+"""Draws numbers below a bound from the Mersenne Twister of Python's `random`, exactly as that module would.
+
+A draw takes as many bits as its bound has, from one word or two, and is repeated until it is below the bound.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from edgefuse.graph.layouts import address
+from edgefuse.jit.compiler import compiled
+
+if TYPE_CHECKING:
+    from edgefuse.jit.builder import Builder
+    from edgefuse.jit.values import Array, Value
+
+_STATE_WORDS = 624
+_LAG = 397  # word i + 624 of the stream comes from words i, i + 1 and i + 397
+_LANES = 16
+_STATE = struct.Struct(f"{_STATE_WORDS + 1}I")  # the words, and how many of them are used
+
+State = tuple[Any, ...]  # as `random.getstate` gives it
+
+
+def _tempered(word: Value) -> Value:
+    word = word ^ word.unsigned_shift(11)
+    word = word ^ ((word << 7) & 0x9D2C5680)
+    word = word ^ ((word << 15) & 0xEFC60000)
+    return word ^ word.unsigned_shift(18)
+
+
+def _twist(k: Builder, state: Array) -> None:
+    stream = k.local("word", 2 * _STATE_WORDS)
+    with k.loop(0, _STATE_WORDS, _LANES) as at:
+        (stream + at).store((state + at).load(_LANES, _LANES), _LANES)
+    with k.loop(0, _STATE_WORDS, _LANES) as at:
+        first, second, far = ((stream + at + step).load(_LANES, _LANES) for step in (0, 1, _LAG))
+        joined = (first & 0x80000000) | (second & 0x7FFFFFFF)
+        twisted = far ^ joined.unsigned_shift(1) ^ (((second << 31) >> 31) & 0x9908B0DF)
+        (stream + at + _STATE_WORDS).store(twisted, _LANES)
+        (state + at).store(twisted, _LANES)
+
+
+def _draw(k: Builder, from_pool: bool) -> None:
+    state = k.array("state", "word")
+    out = k.array("out", "int64")
+    count = k.integer("count")
+    bound = k.integer("bound")
+    words_per_draw = (k.integer("bits") + 31) >> 5
+    spare_bits = words_per_draw * 32 - k.integer("bits")  # the low ones of the last word
+    high_shift = (words_per_draw > 1).select(spare_bits, 32)
+    low_shift = k.variable((words_per_draw < 2).select(spare_bits, 0))
+    words = k.local("word", _STATE_WORDS + 2 * _LANES) + _LANES  # tempered, with room on both sides
+    words[_STATE_WORDS] = k.constant(0)
+    used = k.variable(state[_STATE_WORDS].unsigned())
+    done = k.variable(k.constant(0))
+
+    with k.repeat(lambda: done.value < count):
+        with k.when(used.value + words_per_draw > _STATE_WORDS):
+            words[-1] = _tempered(state[_STATE_WORDS - 1])  # a draw may span two states
+            _twist(k, state)
+            used.value = used.value - _STATE_WORDS
+        with k.loop(0, _STATE_WORDS, _LANES) as at:
+            (words + at).store(_tempered((state + at).load(_LANES, _LANES)), _LANES)
+        with k.repeat(lambda: (done.value < count) & (used.value + words_per_draw <= _STATE_WORDS)):
+            limit = bound - done.value if from_pool else bound
+            if from_pool:
+                with k.when((limit >> (k.constant(31) - low_shift.value)).equals(0)):  # it has lost a bit
+                    low_shift.value = low_shift.value + 1
+            low = words[used.value].unsigned() >> low_shift.value
+            number = low | ((words[used.value + 1].unsigned() >> high_shift) << 32)
+            out[done.value] = number
+            done.value = done.value + (number < limit).unsigned()
+            used.value = used.value + words_per_draw
+    state[_STATE_WORDS] = used.value
+
+    if from_pool:  # each number is a place in the pool, which the last item then fills
+        pool = k.array("pool", "word")
+        with k.loop(0, count) as at:
+            place = out[at]
+            out[at] = pool[place].unsigned()
+            pool[place] = pool[bound - at - 1]
+
+
+class Twister:
+    """A copy of a generator, whose state the caller may hand back."""
+
+    def __init__(self, state: State) -> None:
+        self._version, words, self._spare_gaussian = state
+        self._words = np.empty(len(words), np.uint32)
+        _STATE.pack_into(self._words.data, 0, *words)
+        self._address = address(self._words)
+
+    def state(self) -> State:
+        return self._version, _STATE.unpack(self._words.data), self._spare_gaussian
+
+    def fill(self, out: np.ndarray, bound: int) -> None:
+        """Fills a contiguous int64 vector as `randrange(bound)` would."""
+        compiled(_draw, False).launch(1, self._arguments(out, bound))
+
+    def fill_from_pool(self, out: np.ndarray, bound: int) -> None:
+        """As `fill`, but with distinct numbers, as `random.sample` takes them from a small population."""
+        assert len(out) <= bound < 1 << 32
+        pool = np.arange(bound, dtype=np.uint32)
+        compiled(_draw, True).launch(1, self._arguments(out, bound) | {"pool": address(pool)})
+
+    def _arguments(self, out: np.ndarray, bound: int) -> dict[str, int]:
+        sizes = {"count": len(out), "bound": bound, "bits": bound.bit_length()}
+        return sizes | {"state": self._address, "out": address(out)}
