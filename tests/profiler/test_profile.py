@@ -315,12 +315,12 @@ def test_the_command_runs_a_script_as_it_is(tmp_path):
 
 
 def test_adams_step_and_negative_sampling_are_attributed():
-    weight = torch.randn(1000, 10, requires_grad=True)
+    weight = torch.randn(1000, 20, requires_grad=True)
     optimiser = torch.optim.Adam([weight])
     with edgefuse.patch(), edgefuse.profile() as profile:
         for _ in range(3):
             weight[utils.negative_sampling(random_edges(1000, 1000, 500), 1000)].sum().backward()
             optimiser.step()
-    ops = {op.name: op for op in profile.ops}
+    ops = {op.op: op for op in profile.ops}
     assert (ops["edgefuse Adam step"].module, ops["edgefuse Adam step"].bytes) == ("Adam", 7 * weight.nbytes)
     assert "edgefuse sampling negative edges" in ops

@@ -116,7 +116,7 @@ def test_parameters_that_share_memory_run_stock(tie):
         return [first, tie(first)]
 
     with warnings.catch_warnings(action="ignore"):
-        assert like_stock(Adam, tied).fallbacks == {"its tensors overlap": 4}
+        assert like_stock(Adam, tied).fallbacks == {"its tensors overlap, or have no memory": 4}
 
 
 def test_a_state_of_another_shape_raises_stocks_error_after_the_earlier_parameters():
@@ -135,8 +135,12 @@ def test_a_state_of_another_shape_raises_stocks_error_after_the_earlier_paramete
     assert only_entry().accelerated
 
 
+def test_a_lone_small_parameter_runs_stock():
+    assert "so small" in str(like_stock(Adam, lambda: parameters([(5,)])).fallbacks)
+
+
 def test_autograd_notices_the_step():
-    (weight,) = parameters([(5,)])
+    (weight,) = parameters([(20_000,)])
     loss = weight.square().sum()
     loss.backward(retain_graph=True)
     with edgefuse.patch():
@@ -169,15 +173,17 @@ def test_unpatch_puts_torchs_loop_back():
 
 def test_the_compiler_gets_stocks_graph():
     graphs = []
+
+    def record(module, _):
+        graphs[-1].append([node.target for node in module.graph.nodes if "call" in node.op])
+        return module
+
     for switch in (edgefuse.unpatch, edgefuse.patch):
         switch()
         torch.compiler.reset()
         optimiser = Adam(tensors := parameters([(5,)]))
         tensors[0].grad = torch.ones(5)
         graphs.append([])
-        record = lambda graph, _: (
-            graphs[-1].append([n.target for n in graph.graph.nodes if "call" in n.op]) or graph
-        )  # noqa: E731
         torch.compile(optimiser.step, backend=record)()
     assert graphs[0] == graphs[1] != []
     assert not edgefuse.report().layers

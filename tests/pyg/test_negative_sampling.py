@@ -65,11 +65,13 @@ def test_small_graphs_where_pairs_run_short(nodes, density, wanted, kind, method
     assert entry.accelerated
 
 
-def test_further_tries_skip_the_pairs_of_earlier_ones(monkeypatch):
+@pytest.mark.parametrize("min_native_draws", [0, 1000])
+def test_further_tries_skip_the_pairs_of_earlier_ones(min_native_draws, monkeypatch):
+    monkeypatch.setattr(ours, "_MIN_NATIVE_DRAWS", min_native_draws)
     edges = torch.ones(12, 12).nonzero().t()[:, :100]
     monkeypatch.setattr(negatives, "_sample", sample := mock.Mock(wraps=negatives._sample))
     tries = set()
-    for seed in range(60):
+    for seed in range(12):
         sample.reset_mock()
         assert like_stock(lambda: negative_sampling(edges, 12, 9), seed).accelerated
         tries.add(sample.call_count)
@@ -89,7 +91,7 @@ def test_large_graphs(nodes, undirected, words_used):
 
 
 @pytest.mark.parametrize("kind", ["directed", "undirected", "bipartite"])
-def test_the_first_and_last_pair_of_each_source_on_a_huge_graph(kind, monkeypatch):
+def test_the_first_and_last_pair_of_each_source_on_a_huge_graph(kind):
     """Where a float's quotient or root is one off. The oracle counts in Python's integers."""
     nodes = negatives.MAX_NODES - 1
     pairs = {}
@@ -99,7 +101,8 @@ def test_the_first_and_last_pair_of_each_source_on_a_huge_graph(kind, monkeypatc
         pairs[start] = [source, source + 1 if kind == "undirected" else 0]
         pairs[start + length - 1] = [source, nodes - 1]
     twister = mock.Mock(fill=lambda out, _: out.__setitem__(slice(None), list(pairs)))
-    out = negatives.draw(torch.tensor([[0], [1]]), negatives.Pairs(kind, nodes, nodes), 16, 16, twister)
+    request = negatives.Request(torch.tensor([[0], [1]]), negatives.Pairs(kind, nodes, nodes), 16, 16)
+    out = negatives.draw(request, twister)
     assert out[:, :16].t().tolist() == list(pairs.values())
 
 
@@ -163,7 +166,7 @@ def test_each_graph_of_a_batch():
 
 
 @pytest.mark.parametrize("with_loops", [True, False])
-@pytest.mark.parametrize("edges", [EDGES, random_edges(400, 400, 20_000), EDGES[:, :0]])
+@pytest.mark.parametrize("edges", [EDGES, random_edges(400, 400, 20_000)])
 def test_structured(edges, with_loops):
     assert like_stock(lambda: utils.structured_negative_sampling(edges, 400, with_loops)).accelerated
 

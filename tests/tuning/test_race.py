@@ -15,6 +15,7 @@ import edgefuse
 from edgefuse import Graph, configure, spmm
 from edgefuse.backends.cpu.runner import Runner
 from edgefuse.backends.cpu.schedule import Schedule
+from edgefuse.graph import row_order
 from edgefuse.graph.graph import topology_of
 from edgefuse.tuning import space, store
 from tests.support import only_entry, random_edges
@@ -60,6 +61,76 @@ def test_the_fastest_wins_with_one_run_a_call(ran):
     assert set(map(str, ran[-10:])) == {kernel.schedule}
 
 
+@pytest.fixture
+def priced(monkeypatch):
+    """Sets the made-up seconds that a schedule takes to run and to build. Returns the schedules that have run."""
+
+    def install(run_seconds, build_seconds=0):
+        schedules, clock, run, build = [], [0.0], Runner.run, Runner.__init__
+
+        def timed_run(self, *arguments):
+            schedules.append(self.schedule)
+            clock[0] += run_seconds(self.schedule)
+            return run(self, *arguments)
+
+        def timed_build(self, *arguments):
+            clock[0] += build_seconds
+            build(self, *arguments)
+
+        monkeypatch.setattr(Runner, "run", timed_run)
+        monkeypatch.setattr(Runner, "__init__", timed_build)
+        monkeypatch.setattr(space, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+        return schedules
+
+    return install
+
+
+def test_a_race_of_close_heats_settles_by_the_30th_call_and_goes_on_in_the_next_run(priced):
+    seconds = {}
+    ran = priced(lambda schedule: seconds.setdefault(schedule, 0.97 if seconds else 1))
+    shared = graph()
+    first = call(shared, 30, width=128)
+    assert first.origin == "tuned"
+    call(shared, 10, width=128)
+    assert set(map(str, ran[30:])) == {first.schedule}
+    assert set(call(graph(), 30, width=128).beat) > set(first.beat)
+
+
+def test_costly_challengers_end_a_race_early(priced):
+    ran = priced(lambda _: 1, build_seconds=10)
+    kernel = call(graph(), 20)
+    assert kernel.origin == "tuned"
+    assert len({schedule for schedule in ran if not schedule.order}) == 1 + 2
+
+
+def test_a_hopeless_challenger_runs_once(priced):
+    ran = priced(lambda schedule: 3 if schedule.tile else 1)
+    call(graph(), 30)
+    tiled = [schedule for schedule in ran if schedule.tile]
+    assert len(tiled) == len(set(tiled)) > 0
+
+
+def test_short_rows_are_not_packed_tiled_or_cut_into_more_passes(ran):
+    assert call(graph(edges=9000), 30, width=64).beat
+    assert {(schedule.pack, schedule.tile, schedule.panel) for schedule in ran} == {(0, 0, 64)}
+
+
+def test_communities_are_found_in_a_step_at_each_call(priced, monkeypatch):
+    priced(lambda schedule: 0.5 if schedule.order else 1)
+    steps, step = [], row_order.Communities.step
+    monkeypatch.setattr(row_order.Communities, "step", lambda self: steps.append(calls) or step(self))
+    x = torch.ones(20_000, 32)
+    for origin in ("tuned", "stored"):
+        shared = Graph(random_edges(20_000, 20_000, 100_000), 20_000)
+        edgefuse.report(reset=True)
+        steps.clear()
+        for calls in range(30):  # noqa: B007
+            spmm(shared, x)
+        (kernel,) = only_entry().kernels
+        assert (kernel.origin, "order=1" in kernel.schedule) == (origin, True)
+        assert steps == list(range(2, 15))
+
+
 def test_a_graph_seen_once_is_not_raced_however_deep_the_model(ran):
     layers, x, edge_index = [SAGEConv(32, 32) for _ in range(8)], torch.randn(NODES, 32), graph().edge_index
     with edgefuse.patch():
@@ -72,7 +143,7 @@ def test_a_graph_seen_once_is_not_raced_however_deep_the_model(ran):
 
 def test_all_races_on_a_graph_hold_one_trial_layout(ran):
     shared, trials = graph(), []
-    for _ in range(120):
+    for _ in range(30):
         edgefuse.report(reset=True)
         for width in (16, 32):
             spmm(shared, torch.ones(NODES, width, requires_grad=True)).sum().backward()
@@ -90,7 +161,7 @@ def test_a_race_that_stops_halfway_does_not_block_the_others(ran):
     while not topology_of(shared)._derived:
         call(shared, width=16)
     x = torch.ones(NODES, 32, requires_grad=True)
-    for _ in range(120):
+    for _ in range(30):
         spmm(shared, x).sum().backward()
     assert [kernel.origin for kernel in only_entry().kernels if kernel.width == 32] == ["tuned"] * 2
 

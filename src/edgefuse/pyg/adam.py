@@ -7,8 +7,9 @@ the making of the state, and the choice of `foreach` or `fused`, which never rea
 import functools
 import importlib
 import itertools
+import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,11 +17,10 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import adam
-from edgefuse.backends.cpu.adam import Factors, Update
+from edgefuse.backends.cpu.adam import Factors, Tensors
 from edgefuse.core import decisions, internals, overrides, watch
 from edgefuse.core.errors import CompileError
 from edgefuse.pyg import bypass, layer_calls, replacements
-from edgefuse.runtime.torch_state import holds_plain_values
 
 Stock = Callable[..., None]
 Options = dict[str, Any]
@@ -30,8 +30,11 @@ _LOOPS = {"torch.optim.adam": "_single_tensor_adam", "torch.optim.adamw": "_sing
 _NUMBERS = ("lr", "beta1", "beta2", "eps", "weight_decay")
 _COVERED = frozenset([*_NUMBERS, "decoupled_weight_decay", "has_complex"])  # any other option must be off
 _TENSOR_METHODS = ("add", "add_", "addcdiv_", "addcmul_", "lerp_", "mul_", "sqrt")
+_MIN_LONE_ELEMENTS = 1 << 14
 _MAX_NUMBER = 1e20  # torch raises an error where a step size overflows float32
 _MAX_STEP = 1 << 24  # float32 counts no further
+_kind_of = operator.attrgetter("dtype", "is_cpu", "layout", "is_nested")
+_shape_of = operator.attrgetter("shape")
 
 
 def install(undo: ExitStack) -> None:
@@ -57,30 +60,37 @@ def _wrapper(stock: Stock) -> Stock:
 
 def _step(stock: Stock, lists: Sequence[list[Any]], options: Options) -> None:
     caller = decisions.named("AdamW" if _is_decoupled(stock, options) else "Adam")
-    if reason := bypass.obstacle() or _refusal(lists, options) or _mismatch(stock, tuple(options)):
+    if reason := _tiny(lists) or bypass.obstacle() or _refusal(lists, options) or _mismatch(stock, tuple(options)):
         caller.fell_back(reason)
         return stock(*lists, **options)
-    parameters, gradients, means, mean_squares, _, steps = lists
-    # In runs, so that the parameters change in stock's order even if one of them raises an error.
-    for is_suitable, run in itertools.groupby(
-        map(Update, parameters, gradients, means, mean_squares, steps), _suits
-    ):
-        updates = list(run)
-        if is_suitable and not _overlap(updates):
-            _apply(stock, updates, options, _roots_from_mkl(stock, tuple(options)) is True)
-            caller.ran("one pass over each parameter, with stock's bits")
+    tensors = Tensors(lists[0], lists[1], lists[2], lists[3], steps=lists[5])
+    for run, why_not in _runs(tensors) if _unfit(tensors) else [(tensors, "")]:
+        if why_not:
+            caller.fell_back(why_not)
+            _apply_stock(stock, run, options)
         else:
-            caller.fell_back(
-                "its tensors overlap"
-                if is_suitable
-                else "a tensor is not plain, contiguous float32 on the CPU"
-            )
-            _apply_stock(stock, updates, options)
+            _apply(stock, run, options, _roots_from_mkl(stock, tuple(options)) is True)
+            caller.ran("one pass over each parameter, with stock's bits")
     return None
+
+
+def _runs(tensors: Tensors) -> Iterator[tuple[Tensors, str]]:
+    """Neighbours that are alike, so that the parameters change in stock's order even if one raises an error."""
+    start = 0
+    reasons = [_unfit(tensors.between(at, at + 1)) for at in range(len(tensors.parameters))]
+    for reason, alike in itertools.groupby(reasons):
+        run = tensors.between(start, start + len(list(alike)))
+        start += len(run.parameters)
+        yield run, reason or _unfit(run)
 
 
 def _is_decoupled(stock: Stock, options: Options) -> bool:
     return bool(options.get("decoupled_weight_decay", stock.__name__.endswith("adamw")))
+
+
+def _tiny(lists: Sequence[list[Any]]) -> str:
+    is_tiny = lists and len(lists[0]) == 1 and lists[0][0].numel() < _MIN_LONE_ELEMENTS
+    return "its only parameter is so small that stock is faster" if is_tiny else ""
 
 
 def _refusal(lists: Sequence[list[Any]], options: Options) -> str:
@@ -89,9 +99,9 @@ def _refusal(lists: Sequence[list[Any]], options: Options) -> str:
             return f"{name} is set"
     for name in _NUMBERS:
         value = options.get(name)
-        if not (isinstance(value, int | float) and 0 <= value < (1 if "beta" in name else _MAX_NUMBER)):
+        if not (isinstance(value, (int, float)) and 0 <= value < (1 if "beta" in name else _MAX_NUMBER)):
             return f"{name} is a tensor, or out of range"
-    if len(lists) != 6 or any(len(lists[at]) != len(lists[0]) for at in (1, 2, 3, 5)):
+    if list(map(type, lists)) != [list] * 6 or len({len(lists[at]) for at in (0, 1, 2, 3, 5)}) > 1:
         return "it was not given a gradient and a state for each parameter"
     if torch.is_grad_enabled():
         return "autograd is recording"
@@ -102,28 +112,38 @@ def _refusal(lists: Sequence[list[Any]], options: Options) -> str:
     return ""
 
 
-def _suits(update: Update) -> bool:
-    for tensor in update:
-        if not (holds_plain_values(tensor) and tensor.dtype is torch.float32 and tensor.is_cpu):
-            return False
-        if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_inference():
-            return False
-    if not update.parameter.shape == update.gradient.shape == update.mean.shape == update.mean_square.shape:
-        return False
-    return not update.step.dim() and 0 <= (step := update.step.item()) < _MAX_STEP and step == int(step)
-
-
-def _overlap(updates: list[Update]) -> bool:
-    """As when a parameter is listed twice. It also says yes for a tensor whose memory has been freed."""
-    end = 1
-    for start, size in sorted(
-        [(tensor.data_ptr(), tensor.nbytes) for update in updates for tensor in update]
+def _unfit(tensors: Tensors) -> str:
+    """Why the kernel cannot take all of these at once, or "". Each test maps over all, as a loop would cost more."""
+    every = [*itertools.chain(*tensors)]
+    if not (
+        {Tensor, torch.nn.Parameter}.issuperset(map(type, every))
+        and set(map(_kind_of, every)) == {(torch.float32, True, torch.strided, False)}
+        and all(map(Tensor.is_contiguous, every))
+        and not any([*map(Tensor.is_neg, every), *map(Tensor.is_inference, every)])
     ):
-        if size:
+        return "a tensor is not plain, contiguous float32 on the CPU"
+    count = len(tensors.parameters)
+    shapes = list(map(_shape_of, every))
+    if shapes != shapes[:count] * 4 + [()] * count:
+        return "a gradient or a state has another shape than its parameter"
+    if not all(0 <= step < _MAX_STEP and step.is_integer() for step in set(map(Tensor.item, tensors.steps))):
+        return "a count of steps is out of range"
+    return "" if _are_apart(every) else "its tensors overlap, or have no memory"
+
+
+def _are_apart(tensors: list[Tensor]) -> bool:
+    """They are not if a parameter is listed twice, or is a view of another."""
+    try:
+        spans = sorted(zip(map(Tensor.data_ptr, tensors), map(Tensor.numel, tensors), strict=True))
+    except RuntimeError:  # such as a wrapper that has escaped from `torch.func`
+        return False
+    end = 1
+    for start, count in spans:
+        if count:
             if start < end:
-                return True
-            end = start + size
-    return False
+                return False
+            end = start + 4 * count
+    return True
 
 
 def _factors(options: Options, is_decoupled: bool, step: float) -> Factors:
@@ -141,20 +161,19 @@ def _factors(options: Options, is_decoupled: bool, step: float) -> Factors:
     )
 
 
-def _apply(stock: Stock, updates: list[Update], options: Options, with_mkl: bool) -> None:
+def _apply(stock: Stock, tensors: Tensors, options: Options, with_mkl: bool) -> None:
     is_decoupled = _is_decoupled(stock, options)
-    steps = [update.step.item() + 1 for update in updates]
-    factors = {step: _factors(options, is_decoupled, step) for step in set(steps)}
-    adam.apply(updates, [factors[step] for step in steps], with_mkl)
-    # A version counts each of stock's ops in place.
-    parameters, _, means, mean_squares, counters = zip(*updates, strict=True)
+    steps = list(map(Tensor.item, tensors.steps))
+    factors = {step: _factors(options, is_decoupled, step + 1) for step in set(steps)}
+    adam.apply(tensors, [factors[step] for step in steps], with_mkl)
+    # A version counts each of stock's ops in place. AdamW's own loop shrinks a parameter even by a factor of 1.
     shrinks = is_decoupled and (options["weight_decay"] != 0 or "decoupled_weight_decay" not in options)
-    torch.autograd.graph.increment_version(parameters * (1 + shrinks) + means + mean_squares * 2 + counters)
+    written = tensors.parameters * (1 + shrinks) + tensors.means + tensors.mean_squares * 2 + tensors.steps
+    torch.autograd.graph.increment_version(written)
 
 
-def _apply_stock(stock: Stock, updates: list[Update], options: Options) -> None:
-    *tensors, steps = map(list, zip(*updates, strict=True))
-    stock(*tensors, [], steps, **options)
+def _apply_stock(stock: Stock, tensors: Tensors, options: Options) -> None:
+    stock(*tensors[:-1], [], tensors.steps, **options)
 
 
 def _mismatch(stock: Stock, names: tuple[str, ...]) -> str:
@@ -183,7 +202,7 @@ def _matches(stock: Stock, names: tuple[str, ...], with_mkl: bool) -> bool:
             values = [
                 torch.randn(4, n, generator=generator, dtype=torch.float32, device="cpu") for n in (2047, 15)
             ]
-            ours, expected = ([_probe_update(each) for each in values] for _ in range(2))
+            ours, expected = (_probe_tensors(values) for _ in range(2))
             _apply(stock, ours, options, with_mkl)
             _apply_stock(stock, expected, options)
         for mine, theirs in zip(itertools.chain(*ours), itertools.chain(*expected), strict=True):
@@ -192,6 +211,7 @@ def _matches(stock: Stock, names: tuple[str, ...], with_mkl: bool) -> bool:
     return True
 
 
-def _probe_update(values: Tensor) -> Update:
-    parameter, gradient, mean, root = (row.clone() for row in values)
-    return Update(parameter, gradient, mean, root * root, values.new_full((), 2))
+def _probe_tensors(values: list[Tensor]) -> Tensors:
+    parameters, gradients, means, roots = ([each[row].clone() for each in values] for row in range(4))
+    steps = [each.new_full((), 2) for each in values]
+    return Tensors(parameters, gradients, means, [root * root for root in roots], steps)

@@ -22,11 +22,14 @@ from edgefuse.graph.indices import as_array, plain_index
 from edgefuse.graph.sampling import negatives
 from edgefuse.graph.sampling.key_set import MAX_KEYS, KeySet
 from edgefuse.graph.sampling.twister import Twister
-from edgefuse.pyg import bypass, replacements
+from edgefuse.pyg import break_even, bypass, replacements
 from edgefuse.pyg.preconditions import Unsupported
 from edgefuse.runtime.torch_state import holds_plain_values
 
 Stock = Callable[..., Any]
+
+_MIN_NATIVE_DRAWS = 128  # Python makes fewer in the time that it takes to copy its generator
+_MIN_HASHED_EDGES = 32  # NumPy compares with fewer directly
 
 
 def negative_sampling(stock: Stock, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -34,23 +37,31 @@ def negative_sampling(stock: Stock, /, *args: Any, **kwargs: Any) -> Tensor:
     try:
         if reason := bypass.obstacle() or _replaced(stock) or _mismatch(stock):
             raise Unsupported(reason)
-        before = random.getstate()
-        twister = Twister(before)
-        out = _negatives(stock, twister, *args, **kwargs)
-        if random.getstate() != before:
-            raise Unsupported("another thread drew random numbers meanwhile")
+        request = _request(stock, *args, **kwargs)
+        out = (
+            negatives.draw(request, None) if request.per_try < _MIN_NATIVE_DRAWS else _draw_natively(request)
+        )
     except (Unsupported, CompileError) as refusal:
         caller.fell_back(str(refusal))
     else:
-        random.setstate(twister.state())
         caller.ran("stock's own pairs, from Python's generator")
         return out
     return stock(*args, **kwargs)
 
 
-def _negatives(
+def _draw_natively(request: negatives.Request) -> Tensor:
+    before = random.getstate()
+    twister = Twister(before)
+    out = negatives.draw(request, twister)
+    after = twister.state()
+    if random.getstate() != before:
+        raise Unsupported("another thread drew random numbers meanwhile")
+    random.setstate(after)
+    return out
+
+
+def _request(
     stock: Stock,
-    twister: Twister,
     /,
     edge_index: Any = None,
     num_nodes: Any = None,
@@ -59,7 +70,7 @@ def _negatives(
     force_undirected: Any = False,
     *more: Any,
     **unknown: Any,
-) -> Tensor:
+) -> negatives.Request:
     """Stock's two methods differ only in how they look up an edge."""
     if more or unknown or method not in ("sparse", "dense") or type(force_undirected) is not bool:
         raise Unsupported("it has an option that our kernels lack")
@@ -73,14 +84,14 @@ def _negatives(
     per_try = int(1.1 * wanted / (1.0 - positives / pairs.count))
     if wanted < 1 or min(per_try, pairs.count) > MAX_KEYS:
         raise Unsupported(f"it asks for no pair, or would draw more than {MAX_KEYS:,}")
-    return negatives.draw(edges, pairs, wanted, per_try, twister)
+    return negatives.Request(edges, pairs, wanted, per_try)
 
 
 def _plain_edges(edge_index: Any) -> Tensor:
     edges = plain_index(edge_index) if type(edge_index) is EdgeIndex else edge_index
     if not (holds_plain_values(edges) and edges.is_cpu and edges.dtype == torch.int64 and not edges.is_neg()):
         raise Unsupported("edge_index is not a plain int64 tensor on the CPU")
-    if edges.dim() != 2 or len(edges) != 2 or not edges.numel():
+    if edges.dim() != 2 or edges.shape[0] != 2 or not edges.numel():
         raise Unsupported("edge_index is empty, or does not have two rows")
     return edges if edges.stride(1) == 1 else edges.contiguous()
 
@@ -143,7 +154,7 @@ def _mismatch(stock: Stock) -> str:
     edges = torch.arange(400, device="cpu").view(2, -1) ** 2 % 97
     for nodes in (97, 100_000):  # a draw takes one word, and then two
         twister = Twister(generator.getstate())
-        ours = _negatives(stock, twister, edges, nodes)
+        ours = negatives.draw(_request(stock, edges, nodes), twister)
         with torch.random.fork_rng(devices=[]):
             expected = _with_globals(stock, namespace)(edges, nodes)
         if not torch.equal(ours, expected) or twister.state() != generator.getstate():
@@ -185,7 +196,9 @@ def _are_keys(keys: Any) -> bool:
 def structured_negative_sampling(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     """Stock's own code and draws, with a hash set in place of the sorts in `np.isin`."""
     caller = decisions.named("structured_negative_sampling")
-    if reason := bypass.obstacle():
+    edge_index = args[0] if args else kwargs.get("edge_index")
+    is_tiny = isinstance(edge_index, Tensor) and edge_index.numel() < 2 * _MIN_HASHED_EDGES
+    if reason := break_even.TINY if is_tiny else bypass.obstacle():
         caller.fell_back(reason)
         return stock(*args, **kwargs)
     numpy = _NumpyWithHashing()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,14 +30,17 @@ _MIN_PARALLEL_BLOCKS = 32
 _MKL_MODE = 0x2 | 0x100 | 0x140000  # torch's: VML_HA, VML_ERRMODE_IGNORE and VML_FTZDAZ_OFF
 
 
-class Update(NamedTuple):
-    """Contiguous float32 tensors that overlap no other. All but `step` have one shape."""
+class Tensors(NamedTuple):
+    """One of each for every parameter, in torch's order. All but the step have the parameter's shape."""
 
-    parameter: Tensor
-    gradient: Tensor
-    mean: Tensor
-    mean_square: Tensor
-    step: Tensor
+    parameters: list[Tensor]
+    gradients: list[Tensor]
+    means: list[Tensor]
+    mean_squares: list[Tensor]
+    steps: list[Tensor]
+
+    def between(self, start: int, stop: int) -> Tensors:
+        return Tensors(*(each[start:stop] for each in self))
 
 
 class Factors(NamedTuple):
@@ -50,11 +54,6 @@ class Factors(NamedTuple):
     root_correction: float
     epsilon: float
     step_size: float  # negative
-
-
-# A parameter's row in the kernel's table holds the addresses of its `Update`, and then these two.
-_COUNT = len(Update._fields)
-_FIRST_BLOCK = _COUNT + 1
 
 
 @functools.cache
@@ -118,34 +117,37 @@ def _update_block(k: Builder, tensors: list[Array], count: Value, numbers: Array
 def _adam(k: Builder, with_mkl: bool) -> None:
     blocks = k.integer("blocks")
     chunks = k.integer("chunks")
+    parameters = k.integer("parameters")
     with k.claim(chunks) as chunk:
-        first = blocks * chunk // chunks
-        end = blocks * (chunk + 1) // chunks
-        with k.loop(0, k.integer("parameters")) as which:
-            row = k.array("table", "int64") + which * (_FIRST_BLOCK + 1)
-            *tensors, step = (row[at].as_array("float32") for at in range(_COUNT))
+        # The chunk's range of blocks, counted from the first block of the parameter at hand.
+        first = k.variable(blocks * chunk // chunks)
+        end = k.variable(blocks * (chunk + 1) // chunks)
+        with k.loop(0, parameters) as which:
+            *addresses, count = (k.array("table", "int64")[parameters * row + which] for row in range(6))
+            *tensors, step = (address.as_array("float32") for address in addresses)
             numbers = k.array("factors", "float32") + which * len(Factors._fields)
             with k.when(chunk.equals(0)):
                 step[0] = step[0] + 1
-            start = (first - row[_FIRST_BLOCK]) * _BLOCK
-            stop = ((end - row[_FIRST_BLOCK]) * _BLOCK).at_most(row[_COUNT])
-            with k.loop((start > 0).select(start, 0), stop, _BLOCK) as at:
+            stop = (end.value * _BLOCK).at_most(count)
+            with k.loop((first.value > 0).select(first.value * _BLOCK, 0), stop, _BLOCK) as at:
                 _update_block(
                     k, [each + at for each in tensors], (stop - at).at_most(_BLOCK), numbers, with_mkl
                 )
+            for bound in (first, end):
+                bound.value = bound.value - (count + _BLOCK - 1) // _BLOCK
 
 
 @watch.point("adam")
-def apply(updates: Sequence[Update], factors: Sequence[Factors], with_mkl: bool) -> None:
-    """Takes the step in place, and adds 1 to each `step`. It leaves version counters to the caller."""
-    table = array.array("q")
-    numbers = array.array("f")
-    blocks = 0
-    for update, own in zip(updates, factors, strict=True):
-        count = update.parameter.numel()
-        table.extend([*map(Tensor.data_ptr, update), count, blocks])
-        numbers.extend(own)
-        blocks += -(-count // _BLOCK)
+def apply(tensors: Tensors, factors: Sequence[Factors], with_mkl: bool) -> None:
+    """Takes the step in place and counts it, but leaves the version counters to the caller.
+
+    The caller has checked that the tensors are contiguous float32, fit their parameters, and do not overlap.
+    """
+    counts = list(map(Tensor.numel, tensors.parameters))
+    table = array.array("q", [*map(Tensor.data_ptr, itertools.chain(*tensors)), *counts])
+    numbers = array.array("f", [*itertools.chain(*factors)])
+    assert len(table) == 6 * len(factors)
+    blocks = sum([-(-count // _BLOCK) for count in counts])
     arguments = {"table": table.buffer_info()[0], "factors": numbers.buffer_info()[0]}
-    arguments |= {"parameters": len(updates), "blocks": blocks, "square root": mkl_square_root()}
+    arguments |= {"parameters": len(counts), "blocks": blocks, "square root": mkl_square_root()}
     compiled(_adam, with_mkl).share(blocks >= _MIN_PARALLEL_BLOCKS, arguments)

@@ -7,6 +7,7 @@ Nothing is built from the edges, so new ones cost no more than old ones, and non
 from __future__ import annotations
 
 import math
+import random
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -52,6 +53,13 @@ class Survey(NamedTuple):
     # The highest node at each end. A negative one counts as higher than any other.
     last_source: int
     last_target: int
+
+
+class Request(NamedTuple):
+    edges: Tensor  # int64, with contiguous rows
+    pairs: Pairs
+    wanted: int
+    per_try: int  # how many pairs are drawn, of which some will be edges
 
 
 def _has_key(kind: Kind, source: Value, target: Value) -> Value:
@@ -155,7 +163,9 @@ def _write_pairs(k: Builder, kind: Kind) -> None:
 
 
 def _edge_arguments(edges: Tensor) -> dict[str, int]:
-    assert edges.dtype == torch.int64 and len(edges) == 2 and (edges.stride(1) == 1 or edges.shape[1] == 1)
+    assert (
+        edges.dtype == torch.int64 and edges.shape[0] == 2 and (edges.stride(1) == 1 or edges.shape[1] == 1)
+    )
     start = edges.data_ptr()
     return {"sources": start, "targets": start + 8 * edges.stride(0), "count": edges.shape[1]}
 
@@ -165,38 +175,44 @@ def survey(edges: Tensor, kind: Kind) -> Survey:
     return Survey(*compiled(_survey, kind).launch_in_order(1, *_edge_arguments(edges).values())[:3])
 
 
-def _sample(twister: Twister, population: int, count: int) -> KeySet:
+def _sample(twister: Twister | None, population: int, count: int) -> KeySet:
     """`random.sample(range(population), count)`, or the whole population in order if that is no larger."""
     if population <= count:
         drawn = KeySet(np.arange(population, dtype=np.int64))
-        drawn.absorb()
+    elif twister is None:
+        drawn = KeySet(np.array(random.sample(range(population), count), np.int64))
+    else:
+        drawn = KeySet(np.empty(count, np.int64))
+        largest_pool = 21 + (4 ** math.ceil(math.log(count * 3, 4)) if count > 5 else 0)  # Python's own rule
+        fill = twister.fill_from_pool if population <= largest_pool else twister.fill
+        while drawn.count < count:
+            fill(drawn.room, population)
+            drawn.absorb()
         return drawn
-    drawn = KeySet(np.empty(count, np.int64))
-    largest_pool = 21 + (4 ** math.ceil(math.log(count * 3, 4)) if count > 5 else 0)  # Python's own rule
-    fill = twister.fill_from_pool if population <= largest_pool else twister.fill
-    while drawn.count < count:
-        fill(drawn.room, population)
-        drawn.absorb()
+    drawn.absorb()
     return drawn
 
 
 @watch.point("negatives")
-def draw(edges: Tensor, pairs: Pairs, wanted: int, per_try: int, twister: Twister) -> Tensor:
-    """Up to `wanted` distinct pairs that are not in `edges`. An undirected pair is listed both ways."""
+def draw(request: Request, twister: Twister | None) -> Tensor:
+    """Up to `wanted` distinct pairs that are not edges. An undirected pair is listed both ways.
+
+    Without a twister it draws from `random` itself.
+    """
+    edges, pairs, wanted, per_try = request
     strike = compiled(_strike, pairs.kind)
+    write = compiled(_write_pairs, pairs.kind)  # before any draw, since it may fail
     arguments = _edge_arguments(edges) | {"nodes": pairs.targets}
     keys = np.empty(0, np.int64)
     for _ in range(1 if pairs.count <= per_try else _TRIES):
         drawn = _sample(twister, pairs.count, per_try)
-        strike.share(edges.shape[1] >= MIN_PARALLEL_KEYS, drawn.arguments | arguments)
+        strike.share(arguments["count"] >= MIN_PARALLEL_KEYS, drawn.arguments | arguments)
         kept = drawn.keys[: compiled(_close_gaps).launch_in_order(1, drawn.arguments["keys"], drawn.count)[0]]
         keys = np.concatenate([keys, kept[~np.isin(kept, keys)]]) if len(keys) else kept
         if len(keys) >= wanted:
             break
     count = min(len(keys), wanted)
-    out = torch.empty(
-        (2, 2 * count if pairs.kind == "undirected" else count), dtype=torch.int64, device="cpu"
-    )
+    out = torch.empty(2, 2 * count if pairs.kind == "undirected" else count, dtype=torch.int64, device="cpu")
     arguments = {"keys": keys.ctypes.data, "out": out.data_ptr(), "count": count, "nodes": pairs.targets}
-    compiled(_write_pairs, pairs.kind).share(count >= MIN_PARALLEL_KEYS, arguments)
+    write.share(count >= MIN_PARALLEL_KEYS, arguments)
     return out

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.backends.cpu.adam import Update
+from edgefuse.backends.cpu.adam import Tensors
 from edgefuse.backends.cpu.products import Projection
 from edgefuse.backends.cpu.runner import Runner
 from edgefuse.graph.content import is_owned
@@ -101,8 +101,8 @@ def _dropout_mask(out: object, count: int, *_: object) -> NamedWork:
     return "dropout mask", Work(Kind.OUR_RANDOM, _OPERATIONS_PER_DRAW * count, 0, count / 8, count / 8)
 
 
-def _adam(_: object, updates: Sequence[Update], *__: object) -> NamedWork:
-    count = sum(update.parameter.numel() for update in updates)
+def _adam(_: object, tensors: Tensors, *__: object) -> NamedWork:
+    count = sum(map(Tensor.numel, tensors.parameters))
     work = _work(Kind.OTHER, Cost(_OPERATIONS_PER_ADAM_UPDATE * count, 7 * 4 * count, 3 * 4 * count))
     work.working_set = work.read  # it writes in place
     return "Adam step", work
