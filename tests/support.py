@@ -1,9 +1,11 @@
 """Oracles and inputs that the tests share. No oracle calls edgefuse."""
 
+import contextlib
 import copy
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import edgefuse
+from edgefuse.frontend.lazy import deferral
 from edgefuse.frontend.lazy.tensor import Lazy
+from edgefuse.runtime import stages
 
 BACKEND = "triton" if os.environ.get("EDGEFUSE_BACKEND") == "triton" else "cpu"
 BACKENDS = ["triton"] if BACKEND == "triton" else ["cpu", "reference"]
@@ -70,6 +74,13 @@ def csr(edge_index, size, weight=None):
     weight = torch.ones(edge_index.shape[1], device="cpu") if weight is None else weight
     size = (size, size) if isinstance(size, int) else size[::-1]
     return torch.sparse_coo_tensor(edge_index.flip(0), weight, size).coalesce().to_sparse_csr()
+
+
+@contextlib.contextmanager
+def stages_at_any_size():
+    """Lifts the size rule, under which small tensors are never deferred to stages."""
+    with mock.patch.object(deferral, "MIN_ELEMENTS", 0), mock.patch.object(stages, "MIN_ROWS", 2):
+        yield
 
 
 def only_entry():

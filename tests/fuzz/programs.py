@@ -19,6 +19,7 @@ from torch_geometric.nn import MessagePassing
 import edgefuse
 from edgefuse.jit import residency
 from tests.fuzz.messages import WIDTHS, Message
+from tests.support import stages_at_any_size
 
 AGGREGATIONS = (
     *["sum", "max"] * 3,
@@ -220,7 +221,8 @@ def compare(seed):
         edgefuse.report(reset=True)
         run = Run(seed, draw)
         try:
-            ours = run.results(edgefuse.patch)
+            with stages_at_any_size() if seed % 2 else contextlib.nullcontext():
+                ours = run.results(edgefuse.patch)
         except Exception as error:
             raise AssertionError(f"program {seed} raises {error!r}: {run.trace}") from error
         tolerance = TOLERANCES[run.dtype]

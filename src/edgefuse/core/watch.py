@@ -1,7 +1,6 @@
 """The points at which the profiler, `freeze` and a sharded job see our own kernels, which bypass torch's dispatcher."""
 
 import functools
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,7 +14,7 @@ observer: Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], A
 # The executor that records a plan, while `freeze` runs.
 recorder: ContextVar[Any] = ContextVar("edgefuse recorder", default=None)
 # The sharded jobs that are open. Their rules work on each worker's own rows, which must be real tensors.
-sharded_jobs: weakref.WeakSet[Any] = weakref.WeakSet()
+sharded_jobs: set[object] = set()
 # Each is called with the task, the graph, the tensors and the result of every program that the CPU back end runs.
 after_kernel: list[Callable[..., None]] = []
 

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from edgefuse.core import internals, launch
+from edgefuse.core import internals, launch, watch
 from edgefuse.distributed.comm import speed
 from edgefuse.distributed.comm.network import Network
 from edgefuse.distributed.comm.rendezvous import Rendezvous
@@ -97,6 +97,8 @@ def shard(
         closing.enter_context(patch())
         network = Network(rendezvous, timeout)
         closing.callback(network.close)
+        watch.sharded_jobs.add(rendezvous)
+        closing.callback(watch.sharded_jobs.discard, rendezvous)
         closing.callback(replica.forget_shards)
         network.await_links()
         group = ProcessGroup(network, source, replica, Monitor(network, events, on_event), min_workers)

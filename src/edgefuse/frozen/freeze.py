@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import decisions, internals, watch
-from edgefuse.core.trees import tensors_in
+from edgefuse.core.trees import map_tensors, tensors_in
+from edgefuse.frontend.lazy.tensor import Lazy, materialise
 from edgefuse.frontend.views import NoRule
 from edgefuse.frozen.capture.recorder import Recorder
 from edgefuse.frozen.plan import Plan
@@ -33,11 +34,13 @@ def freeze(model: Callable[..., Tensor], x: Any, /, *args: Any, **kwargs: Any) -
     internals.FREEZING.require()
     model = getattr(model, "_orig_mod", model)
     features = x if isinstance(x, Tensor) else getattr(x, "x", x)
+    is_in_data = features is not x
+    features, args, kwargs = map_tensors(materialise, (features, args, kwargs), Lazy)
     _check_arguments(model, features)
     _check_apart(features, tensors_in((args, kwargs)))
 
     def run(values: Tensor) -> Any:
-        given: Any = values if features is x else copy.copy(x)
+        given: Any = copy.copy(x) if is_in_data else values
         if given is not values:
             given.x = values
         return model(given, *args, **kwargs)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from edgefuse.core import files
 from edgefuse.core.errors import GraphError
+from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.frozen import consistency, file, text
 from edgefuse.frozen.runner import FullRun
 from edgefuse.frozen.stages import Stages
@@ -51,6 +52,7 @@ class Plan:
     def _checked(self, x: Any) -> Tensor:
         if not isinstance(x, Tensor) and hasattr(x, "edge_index"):
             raise TypeError("the plan holds its own graph, and takes only the features: pass data.x")
+        x = for_reading(x)
         if not isinstance(x, Tensor) or not holds_plain_values(x):
             raise TypeError(
                 f"x must be a dense tensor, but is {x.layout if type(x) is Tensor else type(x).__name__}"
@@ -104,13 +106,15 @@ class Plan:
 
         On a machine with no profile yet, the first estimate measures one, which takes about half a minute.
         """
-        from edgefuse.frozen import latency
+        from edgefuse.frontend.lazy.ownership import for_reading
+from edgefuse.frozen import latency
 
         return latency.estimate(self._full_run, thread_count())
 
     def benchmark(self, x: Tensor | None = None, *, runs: int = 1000, nodes: Any = None) -> Benchmark:
         """Times calls one after another, and drops none. By default `x` is random, and as sparse as at freezing."""
-        from edgefuse.frozen import latency
+        from edgefuse.frontend.lazy.ownership import for_reading
+from edgefuse.frozen import latency
 
         if type(runs) is not int or runs < 1:
             raise ValueError(f"runs must be a whole number, 1 or more, but is {runs!r}")
@@ -126,7 +130,8 @@ class Plan:
 
     def timeline(self, path: str | os.PathLike[str]) -> None:
         """Draws each thread's predicted work and the arena, as .png, .svg or .pdf."""
-        from edgefuse.frozen import picture
+        from edgefuse.frontend.lazy.ownership import for_reading
+from edgefuse.frozen import picture
 
         if Path(path).suffix.lower() not in _PICTURES:
             raise ValueError(

@@ -103,7 +103,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Stage:
-    """The threads share the rows for `steps`. For `scatters` they share the results' rows, so each sum has one order."""
+    """Threads share the rows for `steps`. For `scatters` they share the results' rows, so each sum has one order."""
 
     steps: tuple[Step, ...]
     scatters: tuple[Step, ...]

@@ -164,10 +164,11 @@ class Builder:
             yield current
             place.value = current + table[current]
 
-    def call(self, address: Value, block: Array) -> None:
-        """Calls the kernel at `address`, with `block` as its arguments."""
-        kind = ir.FunctionType(ir.VoidType(), [POINTER]).as_pointer()
-        self._code.call(self._code.inttoptr(address.raw, kind), [block.address])
+    def call(self, address: Value, *arguments: Value | Array) -> None:
+        """Calls a C function that returns nothing. A kernel is one, which takes the array of its arguments."""
+        words = [each.address if isinstance(each, Array) else each.raw for each in arguments]
+        kind = ir.FunctionType(ir.VoidType(), [word.type for word in words]).as_pointer()
+        self._code.call(self._code.inttoptr(address.raw, kind), words)
 
     def pause(self) -> None:
         """Tells the core that this loop is a spin wait."""

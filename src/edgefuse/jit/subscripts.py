@@ -15,7 +15,7 @@ from edgefuse.jit.compiler import function_from_text
 _MP_SUBSCRIPT = 5  # the slot's number in Python's stable ABI
 _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 
-# ROUTES is the address of the key's class, the Python function, the class's own C function, and PyObject_CallFunctionObjArgs.
+# At ROUTES are the key's class, the Python function, the class's own C function, and PyObject_CallFunctionObjArgs.
 _SUBSCRIPT = """
 define ptr @subscript(ptr %self, ptr %key) {
   %routes = load [4 x ptr], ptr inttoptr (i64 ROUTES to ptr)

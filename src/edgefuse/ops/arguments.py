@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
 
 from edgefuse.core import decisions
+from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.ops.aggregate import REDUCTIONS
 from edgefuse.runtime.launch import DTYPES
 
@@ -27,6 +28,16 @@ def public_op(op: Callable[P, Tensor]) -> Callable[P, Tensor]:
     @functools.wraps(op)
     def entry(*args: P.args, **kwargs: P.kwargs) -> Tensor:
         return (op if torch.compiler.is_compiling() else logged)(*args, **kwargs)
+
+    return entry
+
+
+def reads_only(op: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """For an op that neither changes its tensors nor returns them. It gets real ones in the place of lazy ones."""
+
+    @functools.wraps(op)
+    def entry(*args: Any, **kwargs: Any) -> Tensor:
+        return op(*map(for_reading, args), **{name: for_reading(value) for name, value in kwargs.items()})
 
     return entry
 

@@ -10,7 +10,7 @@ from edgefuse.graph.graph import Graph, topology_of
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Domain, Expr, FeatureSum, Input, if_less
 from edgefuse.ir.primitives import Gather, Reduce
-from edgefuse.ops.arguments import check_floats, check_one_device, check_rows, promoted, public_op
+from edgefuse.ops.arguments import check_floats, check_one_device, check_rows, promoted, public_op, reads_only
 from edgefuse.runtime.builders import graph_builder
 from edgefuse.runtime.executors import executor_for
 
@@ -67,6 +67,7 @@ def for_each_head(number: float, like: Tensor) -> Tensor:
 
 
 @public_op
+@reads_only
 def attention(
     graph: Graph,
     query: Tensor,

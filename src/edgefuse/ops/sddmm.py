@@ -5,7 +5,7 @@ from torch import Tensor
 from edgefuse.graph.graph import Graph, topology_of
 from edgefuse.ir.expressions import Domain, Expr, FeatureSum, Input
 from edgefuse.ir.primitives import Gather
-from edgefuse.ops.arguments import check_floats, check_one_device, check_rows, promoted, public_op
+from edgefuse.ops.arguments import check_floats, check_one_device, check_rows, promoted, public_op, reads_only
 from edgefuse.runtime.builders import graph_builder
 from edgefuse.runtime.executors import executor_for
 
@@ -25,6 +25,7 @@ def _combination(op: str) -> Expr:
 
 
 @public_op
+@reads_only
 def sddmm(graph: Graph, source: Tensor, target: Tensor, op: str = "dot") -> Tensor:
     """out[e] = op(source[s], target[t]) for each edge e = (s, t), in the order that the graph was given.
 

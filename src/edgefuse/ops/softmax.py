@@ -10,7 +10,7 @@ from edgefuse.graph.topology import Topology
 from edgefuse.ir.elementwise import exp
 from edgefuse.ir.expressions import Domain, Expr, Input
 from edgefuse.ir.primitives import Gather, Reduce
-from edgefuse.ops.arguments import check_floats, check_rows, public_op
+from edgefuse.ops.arguments import check_floats, check_rows, public_op, reads_only
 from edgefuse.runtime.builders import graph_builder
 from edgefuse.runtime.executors import executor_for
 
@@ -41,6 +41,7 @@ def normalise(topology: Topology, scores: Tensor, end: Domain = Domain.TARGET) -
 
 
 @public_op
+@reads_only
 def edge_softmax(graph: Graph, scores: Tensor) -> Tensor:
     """out[e] = exp(scores[e]) / the sum of exp(scores) over the edges into e's target.
 

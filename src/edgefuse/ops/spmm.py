@@ -4,10 +4,11 @@ from torch import Tensor
 
 from edgefuse.graph.graph import Graph, default_weight, topology_of
 from edgefuse.ops.aggregate import Adjacency, aggregate
-from edgefuse.ops.arguments import check_floats, checked_reduction, checked_weight, public_op
+from edgefuse.ops.arguments import check_floats, checked_reduction, checked_weight, public_op, reads_only
 
 
 @public_op
+@reads_only
 def spmm(graph: Graph, x: Tensor, weight: Tensor | None = None, reduce: str = "sum") -> Tensor:
     """out[t] = reduce of weight[e] * x[s] over the edges e = (s, t).
 

@@ -63,7 +63,7 @@ class _Key(NamedTuple):
 
 
 def schedule(results: Sequence[Result], leaves: Mapping[Input, Buffer], first_slot: int) -> Stage:
-    """A scatter's indices are slots. The results take the slots from `first_slot` on, and the chunk buffers the next."""
+    """A scatter's indices are slots. The results take the slots from `first_slot` on, and then the chunk buffers."""
     values = transform_all([result.value for result in results], _by_heads)
     return _Scheduler(
         leaves, first_slot, [each._replace(value=value) for each, value in zip(results, values, strict=True)]

@@ -131,7 +131,7 @@ def _unfit(tensors: Tensors) -> str:
     shapes = list(map(_shape_of, every))
     if shapes != shapes[:count] * 4 + [()] * count:
         return "a gradient or a state has another shape than its parameter"
-    if not all(0 <= step < _MAX_STEP and step.is_integer() for step in set(map(Tensor.item, tensors.steps))):
+    if not all(0 <= step < _MAX_STEP and step % 1 == 0 for step in set(map(Tensor.item, tensors.steps))):
         return "a count of steps is out of range"
     return "" if _are_apart(every) else "its tensors overlap, or have no memory"
 

@@ -1,4 +1,4 @@
-"""The hooks through which a gather from a real tensor starts a lazy one, in any function. `installation.py` installs them.
+"""The hooks by which a gather from a real tensor starts a lazy one, anywhere. `installation.py` installs them.
 
 None of them changes what `Tensor.__getitem__` or `Tensor.index_select` is, since tensor subclasses, modes and compilers
 know an op by that object.
@@ -19,7 +19,7 @@ from edgefuse.core.errors import CompileError
 from edgefuse.core.overrides import override
 from edgefuse.frontend.lazy import deferral, indexing
 from edgefuse.jit import subscripts
-from edgefuse.pyg import own_code
+from edgefuse.pyg import own_code, replacements
 from edgefuse.runtime import cpu, stages
 
 _COMPILED_TENSOR: Any = Tensor.__base__
@@ -62,15 +62,17 @@ def _wrapper(stock: Callable[..., Any], lazily: Callable[..., Tensor | None]) ->
                     return rows
         return stock(*args, **kwargs)
 
+    replacements.gathers_over_stock.add(wrapper)
     return wrapper
 
 
 class _InstanceMethod:
     """Takes the place of a method for plain tensors. On the class, and on subclasses, it is still torch's."""
 
-    def __init__(self, stock: Any, wrapper: Callable[..., Any]) -> None:
+    def __init__(self, stock: Any, lazily: Callable[..., Tensor | None]) -> None:
         self._stock = stock
-        self._wrapper = wrapper
+        self._wrapper = _wrapper(stock, lazily)
+        replacements.gathers_over_stock.add(self)
 
     def __get__(self, tensor: Any, owner: type) -> Any:
         return (
@@ -80,6 +82,9 @@ class _InstanceMethod:
         )
 
 
+_INDEX_SELECT = _InstanceMethod(_COMPILED_TENSOR.index_select, indexing.index_select)
+
+
 def install(undo: ExitStack) -> None:
     if internals.STAGES.obstacle or cpu.compile_error():
         return
@@ -87,8 +92,7 @@ def install(undo: ExitStack) -> None:
         for kind in _PLAIN:
             undo.callback(subscripts.route(kind, _COMPILED_TENSOR, Tensor, _subscript))
     if "index_select" not in vars(Tensor):  # or the program has replaced it
-        stock = _COMPILED_TENSOR.index_select
-        override(undo, Tensor, "index_select", _InstanceMethod(stock, _wrapper(stock, indexing.index_select)))
+        override(undo, Tensor, "index_select", _INDEX_SELECT)
     for name, lazily in (("embedding", indexing.embedding), ("index_select", indexing.index_select)):
         stock = getattr(internals.compiled_functions, name)
         if getattr(torch, name) is stock:

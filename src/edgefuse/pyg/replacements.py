@@ -32,7 +32,7 @@ _ON_THE_WAY = (
 )
 _IN_GCN_NORM = ((gcn_conv, "scatter"), (gcn_conv, "add_remaining_self_loops"))
 
-gathers_over_stock: set[Any] = set()  # our own wrappers of PyG's gather, which replace nothing
+gathers_over_stock: set[Any] = set()  # our own wrappers of PyG's and torch's gathers, which replace nothing
 
 
 def is_stock_code(function: Any) -> bool:
@@ -45,6 +45,8 @@ def is_stock_code(function: Any) -> bool:
 def is_torch_function(function: Any, name: str) -> bool:
     if isinstance(function, BuiltinFunctionType | MethodDescriptorType):
         return function.__name__ == name
+    if any(function is ours for ours in gathers_over_stock):
+        return True
     home = getattr(function, "__globals__", {}).get("__name__", "")
     return home.startswith("torch.") and function.__code__.co_name == name
 

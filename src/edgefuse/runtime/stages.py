@@ -111,7 +111,7 @@ class _Call:
             if buffer := self.leaves.get(node):
                 domain = Domain.SHARED if node.domain is Domain.SHARED else Domain.EDGE
                 leaf = copies[node] = Input(str(buffer.slot), domain, node.wide, node.width, buffer.dtype)
-                buffers[leaf] = buffer  # type: ignore[index]
+                buffers[leaf] = buffer
             elif isinstance(node, Scatter):
                 copies[node] = replace(
                     node, operands=operands, indices=tuple(map(self.index_slots.get, node.indices))

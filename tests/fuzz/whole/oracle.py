@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import edgefuse
 from tests.fuzz.programs import NUDGES, TOLERANCES
 from tests.fuzz.whole.prelude import Run, Seen, saving_copies
+from tests.support import stages_at_any_size
 
 AUTOCAST_TOLERANCE = 2e-2
 MARGIN = 4  # how much further than stock's other answers ours may be from its first
@@ -91,7 +92,8 @@ def check(source, dtype, patch=edgefuse.patch):
         raise StockRaises from error
     edgefuse.report(reset=True)
     try:
-        ours = _observe(code, Run(dtype), patch)
+        with stages_at_any_size():
+            ours = _observe(code, Run(dtype), patch)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == _FILE]
         place = lines[frames[0].lineno] if frames else "patch()"

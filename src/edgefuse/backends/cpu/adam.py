@@ -59,14 +59,6 @@ def mkl_square_root() -> int:
     return 0
 
 
-def _call_mkl(function: Value, count: Value, squares: Array, roots: Array) -> None:
-    from llvmlite import ir
-
-    arguments = [count.raw, squares.address, roots.address, count.like(_MKL_MODE).raw]
-    kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-    function.code.call(function.code.inttoptr(function.raw, kind.as_pointer()), arguments)
-
-
 def _update_block(k: Builder, tensors: list[Array], count: Value, numbers: Array, with_mkl: bool) -> None:
     parameter, _, mean, mean_square = tensors
     factors = {name: numbers[at] for at, name in enumerate(Factors._fields)}
@@ -104,7 +96,7 @@ def _update_block(k: Builder, tensors: list[Array], count: Value, numbers: Array
 
     each_vector(update_moments)
     if with_mkl:
-        _call_mkl(k.integer("square_root"), count, squares, roots)
+        k.call(k.integer("square_root"), count, squares, roots, k.constant(_MKL_MODE))
     each_vector(update_parameter)
 
 

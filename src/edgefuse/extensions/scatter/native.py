@@ -15,6 +15,7 @@ from edgefuse.core.errors import CompileError
 from edgefuse.extensions.scatter import plain, runner
 from edgefuse.extensions.scatter.arguments import broadcast, resized
 from edgefuse.extensions.scatter.runner import Reduction
+from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.runtime import cpu
 from edgefuse.runtime.launch import DTYPES
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
@@ -50,6 +51,8 @@ def reduced(src: Tensor, index: Tensor, dim: int, size: int, how: Reduction) -> 
     is_scatter = how.kind == "scatter"
     if is_scatter and how.reduce == "sum" and _is_small_sum(src):
         return None
+    if not (is_scatter and how.reduce in ("sum", "mean")):  # a lazy tensor fuses those itself
+        src = for_reading(src)
     if (size == 0 and how.kind == "segment") or not _is_supported(src, index, how.reduce):
         return None
     if is_scatter:

@@ -12,6 +12,7 @@ from edgefuse.extensions.sparse import row_products
 from edgefuse.extensions.sparse.base import SparseBase, as_operand
 from edgefuse.extensions.sparse.conversions import to_torch_sparse_coo_tensor
 from edgefuse.extensions.sparse.selection import S
+from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.devices import uses_triton
 from edgefuse.graph.matrices import Matrix
@@ -102,6 +103,8 @@ def _product(
     is_on_cpu = x.is_cpu and storage.col().is_cpu and (weight is None or weight.is_cpu)
     if not is_on_cpu and x.device != src.device():
         raise ValueError(f"the matrix is on {src.device()}, but the dense tensor is on {x.device}")
+    x = for_reading(x)
+    weight = for_reading(weight)
     obstacle = _obstacle(weight, x)
     if not obstacle and not with_winners and _prefers_tuned_kernels(src, weight, x, reduce):
         return _tuned(src, weight, x, reduce), None

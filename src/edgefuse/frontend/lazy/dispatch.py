@@ -170,7 +170,7 @@ def _only_reads(op: Any) -> bool:
 
 
 def _may_alias(results: list[Tensor], arguments: list[Tensor]) -> bool:
-    """Some ops return their argument's memory although their schema does not say so, as a sparse tensor's maker does."""
+    """Some ops return their argument's memory although their schema does not say so, as `sparse_coo_tensor` does."""
     if any(each.layout != torch.strided or each.is_nested for each in results):
         return True
     given = {each.untyped_storage()._cdata for each in arguments if holds_plain_values(each)}

@@ -18,8 +18,9 @@ def can_drop(x: Tensor) -> bool:
     return x.dtype in (torch.float32, torch.bfloat16) and leading_dims(x, x.cell.row_set.count) > 0
 
 
-def dropped(x: Lazy, mask: Tensor, factor: Tensor, inplace: bool) -> Tensor:
+def dropped(x: Tensor, mask: Tensor, factor: Tensor, inplace: bool) -> Tensor:
     """`mask` has a bit for each element of contiguous `x`. As in torch it is a product, so a dropped NaN stays."""
+    assert isinstance(x, Lazy)
     row_set = x.cell.row_set
     width = x.numel() // row_set.count
     bits = Mask(masks.as_rows(mask, row_set.count, width), np.arange(width))

@@ -87,7 +87,7 @@ class RowSet:
 
 
 def _mixes_widths(root: Expr) -> bool:
-    """Whether an edge kernel would have to store a part of it: a product, or the rows behind a scalar of other width."""
+    """Whether an edge kernel would have to store a part of it: a product, or a sum over rows of another width."""
     pending = [root]
     seen = {root}
     while pending:

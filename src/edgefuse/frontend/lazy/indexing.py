@@ -137,7 +137,7 @@ def _end_for(row_set: RowSet, index: Tensor, shape: torch.Size, dim: int) -> Dom
 
 
 def scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """`scatter_add`, `index_add` or `scatter_reduce` of lazy messages. Its stock backward would gather a real tensor."""
+    """`scatter_add`, `index_add` or `scatter_reduce` of lazy messages. Stock's backward would store a gather."""
     given = dict(zip(("input", "dim", "index", "src", "reduce"), args, strict=False)) | kwargs
     into, dim, index = (given.pop(key, None) for key in ("input", "dim", "index"))
     messages = given.pop("source" if "source" in given else "src", None)

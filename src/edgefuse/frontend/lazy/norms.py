@@ -60,9 +60,10 @@ def _column_sum(row_set: RowSet, expr: Expr) -> Tensor:
 
 def _store_if_costly(tensor: Tensor) -> None:
     """Batch norm goes over its rows twice, in forward and again in backward."""
-    if is_pending(tensor) and isinstance(tensor, Lazy):
-        if any(isinstance(expr, MatMul) for expr in walk(tensor.cell.current())):
-            tensor.cell.store()
+    if not (is_pending(tensor) and isinstance(tensor, Lazy)):
+        return
+    if any(isinstance(expr, MatMul) for expr in walk(tensor.cell.current())):
+        tensor.cell.store()
 
 
 def _layer_norm(row_set: RowSet, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:

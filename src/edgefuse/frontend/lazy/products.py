@@ -20,11 +20,10 @@ _MAX_WEIGHT_ELEMENTS = 1 << 18  # a larger weight does not stay in cache beside 
 
 def _check_gain(row_set: RowSet, dtype: torch.dtype, elements: int, *factors: Expr) -> None:
     """In half precision torch has faster instructions than a stage, which only saving a gather makes up for."""
-    if not row_set.may_stage:
+    if not row_set.may_stage or (dtype == torch.float32 and elements <= _MAX_WEIGHT_ELEMENTS):
         return
-    if dtype != torch.float32 or elements > _MAX_WEIGHT_ELEMENTS:
-        if not any(isinstance(expr, Data) and expr.index is not None for expr in walk(*factors)):
-            raise NoRule
+    if not any(isinstance(expr, Data) and expr.index is not None for expr in walk(*factors)):
+        raise NoRule
 
 
 def product(row_set: RowSet, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

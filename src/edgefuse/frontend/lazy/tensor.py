@@ -34,10 +34,8 @@ _QUERIES = {
     Tensor.is_contiguous,
     Tensor.is_floating_point,
 }
-_QUERIES |= {
-    getattr(Tensor, name).__get__
-    for name in ("shape", "dtype", "device", "is_cpu", "requires_grad", "layout")
-}  # type: ignore[misc]
+_PROPERTIES = ("shape", "dtype", "device", "is_cpu", "requires_grad", "layout")
+_QUERIES |= {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 _BUILT_IN = set(map(type, _QUERIES))
 
 
@@ -105,9 +103,8 @@ def from_storage(tensor: Tensor) -> Lazy:
     """A lazy tensor that is stored in the memory of a contiguous one, which nobody else may use from now on."""
     row_set = RowSet(count=len(tensor), device=tensor.device, caller=None, may_stage=True, is_staged=True)
     with torch.inference_mode(False):
-        values = tensor.new_empty(0).set_(
-            tensor.untyped_storage(), 0, (len(tensor), tensor.shape[1:].numel())
-        )
+        width = tensor.shape[1:].numel()
+        values = tensor.new_empty(0).set_(tensor.untyped_storage(), 0, (len(tensor), width), (width, 1))
     return from_expr(row_set, Data(values, Domain.EDGE), tensor.shape[1:], tensor.dtype)
 
 

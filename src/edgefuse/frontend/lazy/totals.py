@@ -46,7 +46,7 @@ def scattered(expr: Expr, index: RowIndex, rows: int, factor: Expr | None = None
 
 
 def merged(one: Expr, other: Expr) -> Expr | None:
-    """The sum of two scatters as one, which needs a single result. The gradient of a table that was gathered twice is."""
+    """The sum of two scatters as one scatter, as for the gradient of a table that was gathered twice."""
     if not (isinstance(one, Scatter) and isinstance(other, Scatter)):
         return None
     if (one.count, one.rows, one.how) != (other.count, other.rows, "sum") or other.how != "sum":
