@@ -79,6 +79,8 @@ def csr(edge_index, size, weight=None):
 @contextlib.contextmanager
 def stages_at_any_size():
     """Lifts the size rule, under which small tensors are never deferred to stages."""
+    if deferral.obstacle():
+        torch.compiler.reset()  # which an earlier test has used
     with mock.patch.object(deferral, "MIN_ELEMENTS", 0), mock.patch.object(stages, "MIN_ROWS", 2):
         yield
 

@@ -141,7 +141,10 @@ push_function_mode = _resolve("torch:_C._push_on_torch_function_stack", SHARDING
 
 # Tensor subclasses.
 make_wrapper_subclass = _resolve("torch:Tensor._make_wrapper_subclass", LAZY, SHARDING)
-without_subclass_functions = _resolve("torch:_C.DisableTorchFunctionSubclass", LAZY, SHARDING)
+without_subclass_functions = _resolve(
+    "torch:_C.DisableTorchFunctionSubclass", LAZY, SHARDING, otherwise=contextlib.nullcontext
+)
+subclass_functions_are_on = _resolve("torch:_C._is_torch_function_enabled", STAGES)
 no_torch_function = _resolve("torch:_C._disabled_torch_function_impl", PATCH)
 without_torch_functions = _resolve("torch:_C.DisableTorchFunction", SHARDING)
 without_torch_dispatch = _resolve("torch:_C._DisableTorchDispatch", LAZY)

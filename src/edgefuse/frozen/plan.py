@@ -106,15 +106,13 @@ class Plan:
 
         On a machine with no profile yet, the first estimate measures one, which takes about half a minute.
         """
-        from edgefuse.frontend.lazy.ownership import for_reading
-from edgefuse.frozen import latency
+        from edgefuse.frozen import latency
 
         return latency.estimate(self._full_run, thread_count())
 
     def benchmark(self, x: Tensor | None = None, *, runs: int = 1000, nodes: Any = None) -> Benchmark:
         """Times calls one after another, and drops none. By default `x` is random, and as sparse as at freezing."""
-        from edgefuse.frontend.lazy.ownership import for_reading
-from edgefuse.frozen import latency
+        from edgefuse.frozen import latency
 
         if type(runs) is not int or runs < 1:
             raise ValueError(f"runs must be a whole number, 1 or more, but is {runs!r}")
@@ -130,8 +128,7 @@ from edgefuse.frozen import latency
 
     def timeline(self, path: str | os.PathLike[str]) -> None:
         """Draws each thread's predicted work and the arena, as .png, .svg or .pdf."""
-        from edgefuse.frontend.lazy.ownership import for_reading
-from edgefuse.frozen import picture
+        from edgefuse.frozen import picture
 
         if Path(path).suffix.lower() not in _PICTURES:
             raise ValueError(

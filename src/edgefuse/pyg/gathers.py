@@ -27,8 +27,8 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _may_start(x: object) -> bool:
-    """Our own kernels' code gathers too, and needs real tensors."""
-    if type(x) not in _PLAIN or not deferral.is_patched:
+    """Our own code gathers too, and needs real tensors. It runs in a layer's fast path, or behind a lazy tensor."""
+    if type(x) not in _PLAIN or not (deferral.is_patched and internals.subclass_functions_are_on()):
         return False
     call = own_code.current()
     return call.is_lazy if call else decisions.current() is None and not own_code.is_stock()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends import reference
-from edgefuse.core import decisions, settings, watch
+from edgefuse.core import decisions, internals, settings, watch
 from edgefuse.core.decisions import Cause, Choice, KernelKey
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.devices import is_gpu
@@ -110,4 +110,5 @@ def run_reference(
         caller.choices[KernelKey(task.name, task.width, task.result, thread_count())] = Choice(
             "reference", reason
         )
-    return reference.run(task, topology, tensors)
+    with internals.without_subclass_functions():  # or its gathers would be lazy
+        return reference.run(task, topology, tensors)

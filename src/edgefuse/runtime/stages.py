@@ -146,7 +146,13 @@ def is_double(value: Expr) -> bool:
 def compute(count: int, wanted: Sequence[tuple[Expr, torch.dtype]]) -> list[Tensor]:
     """A new matrix for each value. Any total that they read must have been stored. Only a row's value takes a dtype."""
     hidden = internals.without_torch_dispatch() if active_transform() else contextlib.nullcontext()
-    with torch.inference_mode(False), torch.no_grad(), internals.without_functorch(), hidden:
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        internals.without_functorch(),
+        internals.without_subclass_functions(),
+        hidden,
+    ):
         nodes = walk(*(value for value, _ in wanted))
         backend = settings.backend()
         if count >= MIN_ROWS and not any(is_double(value) for value, _ in wanted) and backend != "reference":

@@ -169,7 +169,10 @@ def alias(writer):
 
 def hook(writer):
     if writer.chance(0.6):
-        name = writer.pick("xv", lambda value: value.requires_grad)
+        # Torch itself may crash on a hook for a view that retains its gradient.
+        name = writer.pick(
+            "xv", lambda value: value.requires_grad and not (value.retains_grad and value._is_view())
+        )
         writer.emit(writer.choice(TENSOR_HOOKS).format(t=name))
     else:
         writer.emit(
@@ -184,8 +187,11 @@ def change_module(writer):
         "see(list(copy.deepcopy({m}).state_dict().values()))",
         "see(list(pickle.loads(pickle.dumps({m})).buffers()))",
         "{m}.load_state_dict({{key: value * 2 for key, value in {m}.state_dict().items()}})",
-        "{m}.requires_grad_(step == 1)",
     ]
+    if not any(
+        "checkpoint(" in text for _, text in writer.statements
+    ):  # which must recompute the same function
+        forms.append("{m}.requires_grad_(step == 1)")
     writer.emit(writer.choice(forms).format(m=name))
 
 

@@ -17,6 +17,7 @@ from tests.support import stages_at_any_size
 AUTOCAST_TOLERANCE = 2e-2
 MARGIN = 4  # how much further than stock's other answers ours may be from its first
 _FILE = "<program>"
+_FALSE_GRADIENT = "stock's gradient is false"
 _NOTHING = Seen("nothing")
 
 
@@ -56,7 +57,7 @@ def _other_answers(code, dtype, spread):
     """Stock's answers where it has more than one, each with the reason.
 
     Torch misses a write through NumPy or `.data` to a tensor that backward needs, and its gradient is then false.
-    Ours may be the true one, which stock gives if it saves copies.
+    Ours may be the true one, which stock gives if it saves copies, or be false in fewer places.
     """
     direct = {
         "checkpoint": _without_recomputing,
@@ -64,7 +65,7 @@ def _other_answers(code, dtype, spread):
     }
     attempts = [
         ("within stock's rounding", Run(torch.float64), contextlib.nullcontext, {}),
-        ("stock's gradient is false", Run(dtype), saving_copies, direct),
+        (_FALSE_GRADIENT, Run(dtype), saving_copies, direct),
     ]
     for nudge in range(1, NUDGES + 1):
         attempts.append(("stock is unstable", Run(dtype, nudge, spread), contextlib.nullcontext, {}))
@@ -116,11 +117,11 @@ def check(source, dtype, patch=edgefuse.patch):
 
     spread = torch.finfo(torch.bfloat16).eps if is_narrow else 8 * torch.finfo(dtype).eps
     for reason, answer in _other_answers(code, dtype, spread):
-        excess = {
-            key: gap
-            for key, gap in excess.items()
-            if gap > MARGIN * _distance(answer.get(key, _NOTHING), stock.get(key, _NOTHING))
-        }
+        for key, gap in list(excess.items()):
+            theirs = stock.get(key, _NOTHING)
+            doubt = _distance(answer.get(key, _NOTHING), theirs)
+            if gap <= MARGIN * doubt or (reason == _FALSE_GRADIENT and doubt > tolerance * _scale(theirs)):
+                del excess[key]
         if not excess:
             return reason
     key = next(iter(excess))

@@ -52,7 +52,9 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _on_real_tensors(op, args, kwargs)
     if isinstance(first, Lazy) and name in _VIEWS and op is not torch.ops.aten.view.dtype:
         layouts = op(layout_of(first), *args[1:], **kwargs)
-        with torch.inference_mode(first.is_inference()):  # a view is of its base's kind, in any mode
+        # A view is of its base's kind in any mode, but what is detached in normal mode may be written to.
+        is_writable = name == "detach" and not torch.is_inference_mode_enabled()
+        with torch.inference_mode(first.is_inference() and not is_writable):
             return map_tensors(lambda like: view_like(first.cell, like), layouts)
     if isinstance(first, Lazy) and (name in _FACTORIES or (name in _LOOK_ALIKES and first.is_contiguous())):
         like = torch.empty(first.shape, dtype=first.dtype, device="meta")
