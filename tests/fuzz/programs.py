@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric.nn import MessagePassing
 
 import edgefuse
+from edgefuse.frontend.lazy.tensor import is_deferred
 from edgefuse.jit import residency
 from tests.fuzz.messages import WIDTHS, Message
 from tests.support import stages_at_any_size
@@ -193,11 +194,14 @@ def saving_copies(function, use_reentrant):
         return function()
 
 
+def kind_of(tensor):
+    """A lazy tensor may leave a layer only if stages can compute it."""
+    return torch.Tensor if is_deferred(tensor) else type(tensor), tensor.shape, tensor.dtype
+
+
 def difference(ours, stock, tolerance):
     """Words for the first result that differs, or None."""
-    if [(type(each), each.shape, each.dtype) for each in ours] != [
-        (type(each), each.shape, each.dtype) for each in stock
-    ]:
+    if list(map(kind_of, ours)) != list(map(kind_of, stock)):
         return "the results differ in number, type or shape"
     for at, (mine, theirs) in enumerate(zip(ours, stock, strict=True)):
         scale = max(1, float(theirs.detach().nan_to_num(0, 0, 0).abs().max()))

@@ -212,7 +212,8 @@ def _cat(row_set: RowSet, tensors: Sequence[Tensor], dim: int = 0, stack: bool =
     if rank >= 4 and all(map(is_permuted, tensors)):
         raise NoRule  # torch keeps the channels last
     if rank == 2 and not stack and all(tensor.dtype == dtype for tensor in tensors):
-        return result(row_set, concat(expr_of(row_set, tensor) for tensor in tensors), dtype)
+        parts = concat(expr_of(row_set, tensor) for tensor in tensors)
+        return from_expr(row_set, parts, (parts.width,), dtype)
     try:
         joined = row_rules.concatenate(
             _BUILDER, [_view_of(row_set, tensor) for tensor in tensors], dim, stack
