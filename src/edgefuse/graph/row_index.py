@@ -27,6 +27,15 @@ class RowIndex:
         """In 32 bits, and followed by further entries that only prefetching may read."""
         return self._build()
 
+    @functools.cached_property
+    def is_increasing(self) -> bool:
+        return bool((self.array[1:] > self.array[:-1]).all())
+
+    @property
+    def is_prefix(self) -> bool:
+        """Whether it is range(count)."""
+        return self.needed == self.count and self.is_increasing
+
     def tensor(self) -> Tensor:
         return unwrapped(self.array).long()
 

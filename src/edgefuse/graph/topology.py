@@ -45,6 +45,17 @@ class Topology:
         self._rows: dict[bool, Rows] = {}
         self._derived: weakref.WeakValueDictionary[_LayoutKey, Any] = weakref.WeakValueDictionary()
 
+    @classmethod
+    def of_rows(cls, rows: Rows) -> "Topology":
+        """From a layout by target that was cut from another topology's, and so needs no checking."""
+        nothing = rows.columns[:0]
+        topology = cls(nothing, nothing, rows.num_columns, rows.num_rows)
+        topology.num_edges = len(rows.columns)
+        topology.index_dtype = rows.columns.dtype
+        topology._edge_list = None
+        topology._rows[False] = rows
+        return topology
+
     def _store_edge_list(self, sources: Any, targets: Any) -> None:
         self._edge_list = (
             checked_copy(sources, self.num_sources, "source", self.index_dtype),

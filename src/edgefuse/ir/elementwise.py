@@ -7,6 +7,7 @@ vector and scalar loops differ on a NaN, a row follows the vector loop.
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,6 +40,9 @@ class Op:
     exact_triton: str | None = None  # for float32, where the plain line only approximates
     reference: Callable[..., torch.Tensor] | None = None  # by default, the ATen op
     instructions: int = 1  # about how many a vector takes on a CPU
+    # Takes a lower bound of each operand, and gives one of the result, or None if that may not be finite. Without it,
+    # backward cannot leave out a row in which the result is multiplied by zero.
+    lowest: Callable[..., float | None] | None = None
 
 
 def call(name: str, operand: Expr) -> Expr:
@@ -175,39 +179,65 @@ def _tanh_by_expm1(x: Expr) -> Expr:
     return if_less(x, 0, -size, size)
 
 
+def _unbounded(*_: float) -> float:
+    return -math.inf
+
+
+def _positive(*_: float) -> float:
+    return sys.float_info.min
+
+
+def _lowest_of_choice(a: float, b: float, then: float, otherwise: float) -> float:
+    return min(then, otherwise)
+
+
 # fmt: off
 _ROWS = (
     # Primitives.
-    Op("add", lambda a, b, alpha=1: a + b * alpha, lambda g, a, b: (g, g), cpu=operator.add, triton="{0} + {1}"),
-    Op("sub", lambda a, b, alpha=1: a - b * alpha, lambda g, a, b: (g, -g), cpu=operator.sub, triton="{0} - {1}"),
-    Op("mul", operator.mul, lambda g, a, b: (g * b, g * a), cpu=operator.mul, triton="{0} * {1}"),
+    Op("add", lambda a, b, alpha=1: a + b * alpha, lambda g, a, b: (g, g), cpu=operator.add, triton="{0} + {1}",
+       lowest=operator.add),
+    Op("sub", lambda a, b, alpha=1: a - b * alpha, lambda g, a, b: (g, -g), cpu=operator.sub, triton="{0} - {1}",
+       lowest=_unbounded),
+    Op("mul", operator.mul, lambda g, a, b: (g * b, g * a), cpu=operator.mul, triton="{0} * {1}",
+       lowest=lambda a, b: a * b if min(a, b) >= 0 else -math.inf),
     # A reciprocal is one scalar division an edge, where g / b would divide every feature.
     Op("div", lambda a, b, rounding_mode=None: None if rounding_mode else a / b,
        gradient=lambda g, a, b: (g * (ONE / b), -g * (a / b) / b),
-       cpu=operator.truediv, triton="{0} / {1}", exact_triton="tl.div_rn({0}, {1})", instructions=4),
+       cpu=operator.truediv, triton="{0} / {1}", exact_triton="tl.div_rn({0}, {1})", instructions=4,
+       lowest=lambda a, b: None if b <= 0 else 0 if a >= 0 else -math.inf),
     # Triton negates by subtracting from 0, which loses the sign of a zero.
-    Op("neg", gradient=lambda g, x: -g, cpu=operator.neg, triton="{0} * -1"),
-    Op("abs", gradient=lambda g, x: if_less(x, 0, -g, if_less(0, x, g, 0)), cpu=abs, triton="tl.abs({0})"),
+    Op("neg", gradient=lambda g, x: -g, cpu=operator.neg, triton="{0} * -1", lowest=_unbounded),
+    Op("abs", gradient=lambda g, x: if_less(x, 0, -g, if_less(0, x, g, 0)), cpu=abs, triton="tl.abs({0})",
+       lowest=lambda x: max(x, 0)),
     Op("if_less", gradient=lambda g, a, b, *_: (None, None, if_less(a, b, g, 0), if_less(a, b, 0, g)),
        cpu=lambda a, b, then, otherwise: (a < b).select(then, otherwise), triton="tl.where({0} < {1}, {2}, {3})",
-       reference=lambda a, b, then, otherwise: torch.where(a < b, then, otherwise), instructions=2),
+       reference=lambda a, b, then, otherwise: torch.where(a < b, then, otherwise), instructions=2,
+       lowest=_lowest_of_choice),
     Op("if_equal", gradient=lambda g, a, b, *_: (None, None, if_equal(a, b, g, 0), if_equal(a, b, 0, g)),
        cpu=lambda a, b, then, otherwise: a.equals(b).select(then, otherwise), triton="tl.where({0} == {1}, {2}, {3})",
-       reference=lambda a, b, then, otherwise: torch.where(a == b, then, otherwise), instructions=2),
+       reference=lambda a, b, then, otherwise: torch.where(a == b, then, otherwise), instructions=2,
+       lowest=_lowest_of_choice),
     Op("sqrt", gradient=lambda g, x: g * (0.5 / sqrt(x)),
-       cpu=lambda x: x.sqrt(), triton="tl.sqrt({0})", exact_triton="tl.sqrt_rn({0})", instructions=5),
-    Op("exp", gradient=lambda g, x: g * exp(x), cpu=functions.exp, triton="tl.exp({0})", instructions=18),
-    Op("expm1", gradient=lambda g, x: g * exp(x), cpu=functions.expm1, triton=_expm1_by_exp, instructions=20),
-    Op("log", gradient=lambda g, x: g / x, cpu=functions.log, triton="tl.log({0})", instructions=26),
-    Op("log1p", gradient=lambda g, x: g / (ONE + x), cpu=functions.log1p, triton=_log1p_by_log, instructions=32),
+       cpu=lambda x: x.sqrt(), triton="tl.sqrt({0})", exact_triton="tl.sqrt_rn({0})", instructions=5,
+       lowest=lambda x: math.sqrt(x) if x >= 0 else None),
+    Op("exp", gradient=lambda g, x: g * exp(x), cpu=functions.exp, triton="tl.exp({0})", instructions=18,
+       lowest=_positive),
+    Op("expm1", gradient=lambda g, x: g * exp(x), cpu=functions.expm1, triton=_expm1_by_exp, instructions=20,
+       lowest=_unbounded),
+    Op("log", gradient=lambda g, x: g / x, cpu=functions.log, triton="tl.log({0})", instructions=26,
+       lowest=lambda x: math.log(x) if x > 0 else None),
+    Op("log1p", gradient=lambda g, x: g / (ONE + x), cpu=functions.log1p, triton=_log1p_by_log, instructions=32,
+       lowest=lambda x: math.log1p(x) if x > -1 else None),
     Op("tanh", gradient=lambda g, x: g * (1 - tanh(x) * tanh(x)), backward=lambda g, y: g * (1 - y * y),
-       cpu=functions.tanh, triton=_tanh_by_expm1, instructions=28),
+       cpu=functions.tanh, triton=_tanh_by_expm1, instructions=28, lowest=_unbounded),
     Op("sigmoid", gradient=lambda g, x: g * (sigmoid(x) * (1 - sigmoid(x))), backward=lambda g, y: g * (1 - y) * y,
-       cpu=functions.sigmoid, triton=lambda x: 1 / (ONE + exp(-x)), instructions=23),
+       cpu=functions.sigmoid, triton=lambda x: 1 / (ONE + exp(-x)), instructions=23, lowest=_positive),
     Op("erf", gradient=lambda g, x: g * exp(-(x * x)) * (2 / math.sqrt(math.pi)),
-       cpu=functions.erf, triton="tl.erf({0})", instructions=36),
-    Op("sin", gradient=lambda g, x: g * cos(x), cpu=functions.sin, triton="tl.sin({0})", instructions=80),
-    Op("cos", gradient=lambda g, x: -g * sin(x), cpu=functions.cos, triton="tl.cos({0})", instructions=80),
+       cpu=functions.erf, triton="tl.erf({0})", instructions=36, lowest=_unbounded),
+    Op("sin", gradient=lambda g, x: g * cos(x), cpu=functions.sin, triton="tl.sin({0})", instructions=80,
+       lowest=_unbounded),
+    Op("cos", gradient=lambda g, x: -g * sin(x), cpu=functions.cos, triton="tl.cos({0})", instructions=80,
+       lowest=_unbounded),
 
     # Arithmetic.
     Op("rsub", lambda a, b, alpha=1: b - a * alpha),

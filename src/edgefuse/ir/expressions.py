@@ -79,6 +79,8 @@ class Expr(metaclass=_HashConsed):
     depth: int = 1
     origin: Origin | None = None
     materialised: Expr | None = None  # its elements, once a lazy tensor has had to store them
+    parts: Any = None  # the same value on subsets of its rows, which `frontend/lazy/rows.py` keeps
+    may_have_zero_rows: bool = False  # whether it follows from a scatter into more rows than it has messages
 
     def _key(self) -> Hashable:
         return (type(self), *[getattr(self, name) for name in self.__match_args__])
@@ -99,6 +101,7 @@ class Expr(metaclass=_HashConsed):
             self.domain = _joined(self.domain, operand.domain)
             self.tree_size += operand.tree_size
             self.depth = max(self.depth, operand.depth + 1)
+            self.may_have_zero_rows |= operand.may_have_zero_rows
             if operand.arithmetic == "float64":
                 self.arithmetic = "float64"
         self.dtype = self.rounded_to or self.arithmetic
@@ -109,6 +112,7 @@ class Expr(metaclass=_HashConsed):
             _interned.pop(self._key(), None)
         self.materialised = values
         self.operands = ()
+        self.parts = None
         for name in self.__match_args__:
             if isinstance(getattr(self, name), Expr | tuple):
                 setattr(self, name, ())

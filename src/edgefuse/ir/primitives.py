@@ -15,6 +15,8 @@ from torch import Tensor
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Domain, Expr, Rows
 
+_DEPTH_OF_KERNEL = 12  # computing it takes as many Python frames as so many elementwise ops do
+
 
 @dataclass(eq=False)
 class FeatureMax(Expr):
@@ -42,9 +44,32 @@ class Data(Expr):
         self._make_leaf(str(self.values.dtype).removeprefix("torch."))
         self.width = self.values.shape[1]
         self.wide = self.width > 1
+        self.demand: Any = None  # for a layer's result, the record of how the program reads it
 
     def _key(self) -> None:
         return None
+
+
+@dataclass(eq=False)
+class KernelResult(Expr):
+    """What a kernel over a graph's edges will give. `call.rows` computes it, whole or in part. Each one is distinct."""
+
+    call: Any
+    width: int
+    depth_of_inputs: int
+
+    def __post_init__(self) -> None:
+        self._make_leaf("float32")
+        self.domain = Domain.EDGE
+        self.wide = self.width > 1
+        self.depth = self.depth_of_inputs + _DEPTH_OF_KERNEL
+
+    def _key(self) -> None:
+        return None
+
+    def store(self, values: Expr) -> None:
+        super().store(values)
+        self.call = None
 
 
 @dataclass(eq=False)
@@ -179,6 +204,7 @@ class RowTotal(Expr):
         self._infer(operands, width, width > 1)
         self.domain = domain
         self.tree_size = self.depth = 1
+        self.may_have_zero_rows = False
 
 
 @dataclass(eq=False)
@@ -197,6 +223,7 @@ class Scatter(RowTotal):
         self._infer_total(
             self.operands, self.operands[0].width * (1 if self.how == "sum" else 2), Domain.EDGE
         )
+        self.may_have_zero_rows = self.how == "sum" and self.count < self.rows
 
 
 @dataclass(eq=False)

@@ -13,15 +13,19 @@ from torch_geometric.nn import MessagePassing
 from edgefuse.core import compat, decisions, internals
 from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.frontend.lazy import deferral
+from edgefuse.frontend.lazy.demand import Demand, demand_on
 from edgefuse.frontend.lazy.entry import to_plain
-from edgefuse.frontend.lazy.ownership import for_reading, owned_result
+from edgefuse.frontend.lazy.kernels import DeferringExecutor
+from edgefuse.frontend.lazy.ownership import for_reading, lazy_copy, owned_result
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred
 from edgefuse.pyg import break_even, checkpoints, layers, own_code, preconditions  # noqa: F401
 from edgefuse.pyg.break_even import is_edge_index, is_sparse_matrix
 from edgefuse.pyg.callers import caller_for
 from edgefuse.pyg.preconditions import Unsupported
-from edgefuse.pyg.registry import FAST_PATHS, Outcome
+from edgefuse.pyg.registry import FAST_PATHS, FastPath, Outcome
 from edgefuse.runtime import cpu
+from edgefuse.runtime.executors import using
+from edgefuse.runtime.torch_state import holds_plain_values
 
 active = False  # set by `patch`; a wrapper that someone kept after `unpatch` runs stock
 
@@ -114,12 +118,13 @@ def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kw
             is_lazy = True
             if stock is not inherited_call:
                 raise Unsupported(_WRAPPED)
-            *result, method = _fast_path(layer, args, kwargs)
+            demand = demand_on(caller, (layer.training, torch.is_grad_enabled()))
+            *result, method = _fast_path(layer, demand, args, kwargs)
         except Unsupported as error:
             refusal = Unsupported(*error.args)  # without the traceback, which holds the layer's tensors
         else:
             caller.ran(method)
-            return owned_result(result)
+            return owned_result(result, demand)
         call = own_code.LayerCall(
             layer, caller, refusal, is_lazy, break_even.edges_in(_graph_in(args, kwargs))
         )
@@ -148,19 +153,56 @@ def _for_the_program(tensor: Lazy) -> Tensor:
     return tensor if is_deferred(tensor) and deferral.can_hand_out(tensor) else to_plain(tensor)
 
 
-def _fast_path(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+def _fast_path(layer: Any, demand: Demand, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
     path = FAST_PATHS.get(type(layer))
     if path is None:
         raise Unsupported(
             "it has no fast path, and gathers no plain floating-point [nodes, ...] tensor on the CPU or CUDA"
         )
     preconditions.check_layer(layer)
-    lazy = [tensor for tensor in tensors_in((args, kwargs)) if is_deferred(tensor)]
-    if lazy:
-        # A hook could change its input, and a layer of no hops returns it.
-        is_private = all(map(preconditions.is_untouched, layer.modules())) and getattr(layer, "K", 1) > 0
-        real = {id(tensor): for_reading(tensor) if is_private else tensor for tensor in lazy}
-        args, kwargs = map_tensors(lambda tensor: real.get(id(tensor), tensor), (args, kwargs), Lazy)
+    if path.may_defer and demand.begin_call() and _can_defer(layer, args):
+        features = _replaced(args[0], _as_lazy)
+        others, kwargs = _replaced((args[1:], kwargs), for_reading)
+        with using(DeferringExecutor(demand)):
+            result, method = _run(path, layer, (features, *others), kwargs)
+        return Outcome(result, f"{method}, for the rows that are read")
+    if any(map(is_deferred, tensors_in((args, kwargs)))) and _keeps_inputs_to_itself(layer):
+        args, kwargs = _replaced((args, kwargs), for_reading)
+    return _run(path, layer, args, kwargs)
+
+
+def _keeps_inputs_to_itself(layer: Any) -> bool:
+    """A hook could change its input, and a layer of no hops returns it."""
+    return all(map(preconditions.is_untouched, layer.modules())) and getattr(layer, "K", 1) > 0
+
+
+def _can_defer(layer: Any, args: tuple[Any, ...]) -> bool:
+    features = tensors_in(args[:1])
+    return bool(features) and all(map(_suits_deferring, features)) and _keeps_inputs_to_itself(layer)
+
+
+def _suits_deferring(x: Tensor) -> bool:
+    is_matrix = (is_deferred(x) or holds_plain_values(x)) and x.dim() == 2 and len(x) >= 2 and x.numel() > 0
+    return (
+        is_matrix
+        and x.dtype == torch.float32
+        and deferral.can_hand_out(x)
+        and not preconditions.is_autocast(x)
+    )
+
+
+def _as_lazy(x: Tensor) -> Tensor:
+    return x if is_deferred(x) else lazy_copy(x)
+
+
+def _replaced(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A tensor that is given twice stays one."""
+    changed = {id(tensor): tensor for tensor in tensors_in(tree)}
+    changed = {key: change(tensor) for key, tensor in changed.items()}
+    return map_tensors(lambda tensor: changed[id(tensor)], tree)
+
+
+def _run(path: FastPath, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
     try:
         return path.run(layer, *args, **kwargs)
     except TypeError as error:

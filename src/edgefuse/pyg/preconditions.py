@@ -120,10 +120,8 @@ def check_layer(layer: Any) -> None:
 
 
 def is_dense(tensor: Any) -> bool:
-    """Whether it is a plain tensor, or one of which the executor holds some rows."""
-    return isinstance(tensor, Tensor) and (
-        holds_plain_values(tensor) or not executor_for(tensor).holds_all_rows
-    )
+    """Whether it is a plain tensor, or one that the executor takes as such: sharded, or lazy."""
+    return isinstance(tensor, Tensor) and (holds_plain_values(tensor) or executor_for(tensor).accepts(tensor))
 
 
 def check_tensor(tensor: Any, name: str) -> None:

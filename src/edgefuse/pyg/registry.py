@@ -28,6 +28,7 @@ ANY_MESSAGE = BreakEven(32, 2_500_000)
 class FastPath:
     run: Callable[..., Outcome]
     break_even: BreakEven
+    may_defer: bool
 
 
 FAST_PATHS: dict[Any, FastPath] = {}
@@ -35,15 +36,18 @@ FAST_PATHS: dict[Any, FastPath] = {}
 _Run = TypeVar("_Run", bound=Callable[..., Outcome])
 
 
-def fast_path(kind: type, break_even: BreakEven = ANY_MESSAGE) -> Callable[[_Run], _Run]:
+def fast_path(
+    kind: type, break_even: BreakEven = ANY_MESSAGE, may_defer: bool = False
+) -> Callable[[_Run], _Run]:
     """Registers a function that takes a layer of exactly this class, and then the arguments of its `forward`.
 
     It may raise `Unsupported` to let the layer's own code run, but only before it has had an effect that stock's
-    code would not have.
+    code would not have. With `may_defer`, its features may be lazy tensors, so that only the rows that the program
+    reads are computed.
     """
 
     def register(run: _Run) -> _Run:
-        FAST_PATHS[kind] = FastPath(run, break_even)
+        FAST_PATHS[kind] = FastPath(run, break_even, may_defer)
         return run
 
     return register

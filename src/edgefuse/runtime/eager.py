@@ -33,6 +33,14 @@ class Executor:
         """Whether a recorded program will meet other values here, so that no choice may rest on these."""
         return False
 
+    def accepts(self, tensor: Tensor) -> bool:
+        """Whether it takes this tensor, although its memory is not all there is to it."""
+        return not self.holds_all_rows
+
+    def is_known_finite(self, tensor: Tensor) -> bool:
+        """Whether the tensor may be taken as finite without reading it."""
+        return self.is_from_input(tensor)
+
     def run(
         self,
         call: GraphCall,

@@ -1,10 +1,13 @@
 """Picks the executor for a call, and asks it what may be known of a tensor's values.
 
-There are four: `eager.py`, `compiled.py`, the one in `frozen/capture/` that records a plan, and the sharded one in
-`distributed/tensor/`.
+There are five: `eager.py`, `compiled.py`, the one in `frontend/lazy/kernels.py` that defers kernels, the one in
+`frozen/capture/` that records a plan, and the sharded one in `distributed/tensor/`.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -14,7 +17,7 @@ from edgefuse.graph.handles import Traced
 from edgefuse.runtime.compiled import CompiledExecutor
 from edgefuse.runtime.eager import Executor
 
-_EAGER = Executor()
+_default = ContextVar("edgefuse executor", default=Executor())  # noqa: B039
 _COMPILED = CompiledExecutor()
 
 
@@ -25,7 +28,17 @@ def executor_for(*values: object) -> Executor:
     for value in values:
         if own := _COMPILED if type(value) is Traced else getattr(type(value), "executor", None):
             return own
-    return watch.recorder.get() or _EAGER
+    return watch.recorder.get() or _default.get()
+
+
+@contextmanager
+def using(executor: Executor) -> Iterator[None]:
+    """In the place of the eager executor."""
+    token = _default.set(executor)
+    try:
+        yield
+    finally:
+        _default.reset(token)
 
 
 def varies(tensor: Tensor) -> bool:
@@ -38,7 +51,7 @@ def is_finite(tensor: Tensor) -> bool:
     executor = executor_for()
     if not executor.sees_values:
         return False
-    if executor.is_from_input(tensor):
+    if executor.is_known_finite(tensor):
         return True
     return math.isfinite(tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32)))
 

@@ -1,6 +1,5 @@
 """Computes several values on one set of rows as one stage. A structure that was seen before is not scheduled again."""
 
-import contextlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from edgefuse.backends import bit_masks, stage_reference
 from edgefuse.backends.cpu import memory, products
 from edgefuse.backends.cpu.stage_runner import StageRunner, panels_for, segments_for
-from edgefuse.core import internals, settings, watch
+from edgefuse.core import settings, watch
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.layouts import address
 from edgefuse.graph.row_index import RowIndex
@@ -21,7 +20,7 @@ from edgefuse.ir.program import BITS, IDENTITY
 from edgefuse.ir.stage import Buffer, Space, padded_width
 from edgefuse.passes.stages import Result, schedule
 from edgefuse.runtime import cpu
-from edgefuse.runtime.torch_state import active_transform
+from edgefuse.runtime.torch_state import unwatched
 
 MIN_ROWS = 1024  # with fewer, compiling a stage is not repaid
 _MAX_RUNNERS = 512
@@ -145,14 +144,7 @@ def is_double(value: Expr) -> bool:
 
 def compute(count: int, wanted: Sequence[tuple[Expr, torch.dtype]]) -> list[Tensor]:
     """A new matrix for each value. Any total that they read must have been stored. Only a row's value takes a dtype."""
-    hidden = internals.without_torch_dispatch() if active_transform() else contextlib.nullcontext()
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        internals.without_functorch(),
-        internals.without_subclass_functions(),
-        hidden,
-    ):
+    with unwatched():
         nodes = walk(*(value for value, _ in wanted))
         backend = settings.backend()
         if count >= MIN_ROWS and not any(is_double(value) for value, _ in wanted) and backend != "reference":

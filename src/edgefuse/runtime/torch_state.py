@@ -1,7 +1,9 @@
 """Asks torch what is watching a call and what a tensor holds, which decides whether our kernels may run."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -26,6 +28,19 @@ def active_transform() -> str | None:
     if any(mode.is_infra_mode() for mode in internals.dispatch_modes()):
         return "torch is tracing with fake or proxy tensors"
     return None
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For computing a deferred value, which must not depend on the modes of the code that happens to read it."""
+    with (
+        internals.without_torch_dispatch() if active_transform() else contextlib.nullcontext(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        internals.without_functorch(),
+        internals.without_subclass_functions(),
+    ):
+        yield
 
 
 def saved_tensor_hooks() -> compat.SavedTensorHooks | None:

@@ -53,7 +53,7 @@ def _indexed(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor |
     if name.removesuffix("_") in _SCATTERS and not active_transform():
         return indexing.scatter(name, args, kwargs)
     if name == "__getitem__" and is_deferred(args[0]):
-        return indexing.subscript(*args)
+        return (indexing.first_rows if type(args[1]) is slice else indexing.subscript)(*args)
     if name == "index_select" and args and is_deferred(args[0]):
         return indexing.index_select(*args, **kwargs)
     return None

@@ -21,13 +21,15 @@ from edgefuse.core import decisions, internals
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.evaluation import evaluate
 from edgefuse.graph.content import is_owned
+from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Domain, Expr, walk
-from edgefuse.ir.primitives import Data, MatMul, RowTotal
+from edgefuse.ir.primitives import Data, KernelResult, MatMul, RowTotal, Scatter
 from edgefuse.runtime import stages
 from edgefuse.runtime.launch import DTYPES
 
 _MIN_TENSORS_TO_STORE = 3  # that a value without a product reads, as the sum of a residual stream comes to
 _MAX_REMEMBERED_FORMS = 4096
+_MIN_ROWS_A_MESSAGE_TO_WAIT = 8
 _FORWARD = -1
 
 lock = threading.RLock()  # storing a value changes it, so nobody else may be reading it
@@ -37,9 +39,8 @@ if hasattr(os, "register_at_fork"):
 _serial = itertools.count()
 _new_cells: weakref.WeakValueDictionary[int, "Cell"] = weakref.WeakValueDictionary()  # that no stage has met
 _totals: weakref.WeakValueDictionary[int, RowTotal] = weakref.WeakValueDictionary()  # that are not stored yet
-_needed_again: set[int] = (
-    set()
-)  # the forms of values that a stage passed over, and that the program then used
+# The forms of values that a stage passed over, and that the program then used.
+_needed_again: set[int] = set()
 
 
 @dataclass(eq=False)
@@ -52,6 +53,8 @@ class Cell:
     dtype: torch.dtype
     made_in: int = field(default_factory=lambda: _autograd_pass())  # forward, or one run of backward
     passed_over_as: int | None = None  # its form, if a stage could have stored it
+    first_rows: RowIndex | None = None  # if the program has sliced those off, and may read no others
+    parts: dict[RowIndex, "Cell"] = field(default_factory=dict)  # the same value on subsets of its rows
 
     def __post_init__(self) -> None:
         self.assign(self.row_set, self.expr)
@@ -110,6 +113,7 @@ class Cell:
                         values = self.values()
                 self.expr = _stored(self.expr, values)
             self.passed_over_as = None
+            self.parts.clear()
             self.expr = self.expr.materialised or self.expr
             return self.expr.values  # type: ignore[attr-defined]
 
@@ -160,8 +164,15 @@ def _holders_of_new_tensor() -> int:
 
 def deferred(total: RowTotal) -> RowTotal:
     """The next stage on its rows will compute it too, if it is still wanted by then."""
-    _totals[id(total)] = total
+    is_mostly_zero = isinstance(total, Scatter) and total.count * _MIN_ROWS_A_MESSAGE_TO_WAIT <= total.rows
+    if not is_mostly_zero:  # of which backward may need only the other rows
+        _totals[id(total)] = total
     return total
+
+
+def new_cells() -> list[Cell]:
+    """The pending cells of live tensors that no stage has met."""
+    return list(_new_cells.values())
 
 
 def _stored(expr: Expr, values: Tensor) -> Data:
@@ -169,22 +180,22 @@ def _stored(expr: Expr, values: Tensor) -> Data:
         return expr.materialised
     is_shared = expr.domain is Domain.SHARED
     data = Data(values, Domain.SHARED if is_shared and isinstance(expr, RowTotal) else Domain.EDGE)
-    if isinstance(expr, RowTotal) or (
-        expr.operands and not is_shared
-    ):  # rows of any number may read a shared one
+    if _is_waiting(expr) or (expr.operands and not is_shared):  # rows of any number may read a shared one
         _totals.pop(id(expr), None)
         expr.store(data)
     return data
 
 
 def _is_waiting(expr: Expr) -> bool:
-    return isinstance(expr, RowTotal) and not expr.materialised
+    return isinstance(expr, RowTotal | KernelResult) and not expr.materialised
 
 
 def _compute(row_set: RowSet, root: Expr, dtype: torch.dtype) -> Tensor:
     """`root`, in one stage with the other results that are due on its rows. Those are stored."""
     with lock:
         root = root.materialised or root
+        if isinstance(root, KernelResult):
+            return root.call.rows(None)
         for total in [expr for expr in walk(*root.operands) if _is_waiting(expr)]:
             if not total.materialised:
                 _stored(total, _compute(row_set, total, torch.float32))

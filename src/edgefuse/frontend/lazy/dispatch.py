@@ -67,7 +67,7 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         lead = max(pending, key=_claim_to_lead) if len(pending) > 1 else pending[0]
         row_set = lead.cell.row_set
         is_forward = row_set.is_in_forward()
-        if (is_forward or _may_take_lazy_gradients(node)) and _gains(pending):
+        if (is_forward or _may_take_lazy_gradients(node)) and (name == "slice_backward" or _gains(pending)):
             try:
                 out = _apply(lead, op, name, args, kwargs)
             except NoRule:

@@ -54,6 +54,10 @@ class RowSet:
     _hooks: Hashable = field(default_factory=_hooks_id)
     _autograd_node: int | None = field(default_factory=_autograd_node_id)
 
+    @classmethod
+    def staged(cls, count: int, caller: Caller | None = None) -> "RowSet":
+        return RowSet(count=count, device=torch.device("cpu"), caller=caller, may_stage=True, is_staged=True)
+
     def with_count(self, count: int) -> "RowSet":
         """For the totals over these rows."""
         inherited = {"caller": self.caller, "_hooks": self._hooks, "_autograd_node": self._autograd_node}

@@ -13,17 +13,20 @@ from edgefuse.frontend.lazy import evaluation, linear, totals, winners
 from edgefuse.frontend.lazy.cells import copy_of, lock
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet, blame
 from edgefuse.frontend.lazy.operands import rounded
+from edgefuse.frontend.lazy.rows import gathered, is_few
 from edgefuse.frontend.lazy.snapshots import shared_copy
 from edgefuse.frontend.lazy.tensor import (
     Lazy,
     expr_of,
     from_expr,
+    from_rows,
     is_deferred,
     is_pending,
     is_permuted,
     materialise,
     placed_in,
     readable,
+    spans_cell,
 )
 from edgefuse.frontend.views import NoRule
 from edgefuse.graph.row_index import RowIndex
@@ -100,7 +103,21 @@ def _index_tensor(row_set: RowSet, end: End) -> Tensor:
     )
 
 
-def _gathered(row_set: RowSet, x: Tensor, end: End) -> Data:
+def _reads_few_rows(x: Tensor, end: End) -> bool:
+    if not (isinstance(x, Lazy) and is_deferred(x) and spans_cell(x)):
+        return False
+    return isinstance(end, RowIndex) and is_few(end.count, len(x))
+
+
+def lazy_gradient(gradient: Tensor) -> Tensor:
+    """For the gradient of a few rows. Spread over all rows it then stays lazy, and backward sees which are zero."""
+    is_final = not (torch.is_grad_enabled() or active_transform())
+    if is_final and holds_plain_values(gradient) and gradient.numel() and gradient.dtype == torch.float32:
+        return from_rows(copy_of(gradient))
+    return gradient
+
+
+def _gathered(row_set: RowSet, x: Tensor, end: End) -> Expr:
     """It holds a copy, as the stock gather makes one: `x += conv(x)` changes x before backward reads it."""
     index = row_set.index_of(end)
     domain = end if isinstance(end, Domain) else Domain.SOURCE
@@ -109,6 +126,8 @@ def _gathered(row_set: RowSet, x: Tensor, end: End) -> Data:
         real = readable(x) if isinstance(x, Lazy) else x.detach()
         return Data(real.clone(memory_format=torch.contiguous_format).view(shape), domain)
     if isinstance(x, Lazy):
+        if _reads_few_rows(x, end):
+            return gathered(x.cell, index)
         table = readable(x).reshape(shape)
         if is_pending(x):
             return Data(table, domain, index)
@@ -127,6 +146,7 @@ class _Gather(torch.autograd.Function):
         ctx.row_set = row_set
         ctx.end = end
         ctx.rows = len(x)
+        ctx.reads_few_rows = _reads_few_rows(x, end)
         row_set.is_staged |= isinstance(end, RowIndex)
         with internals.without_subclass_functions():
             return from_expr(
@@ -135,6 +155,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gradient = lazy_gradient(gradient) if ctx.reads_few_rows else gradient
         return reduce(ctx.row_set, gradient, ctx.end, ctx.rows), None, None, None
 
 

@@ -13,11 +13,13 @@ from torch import Tensor
 from edgefuse.core import decisions
 from edgefuse.frontend.lazy import deferral, ends
 from edgefuse.frontend.lazy.edge_sets import RowSet, plain_index, user_line
-from edgefuse.frontend.lazy.tensor import is_deferred, is_pending
+from edgefuse.frontend.lazy.rows import is_few, note_partial_read
+from edgefuse.frontend.lazy.tensor import Lazy, is_deferred, is_pending, spans_cell
+from edgefuse.graph import subsets
 from edgefuse.graph.row_index import RowIndex, row_index
 from edgefuse.ir.expressions import Domain
 from edgefuse.runtime.gradients import Ties
-from edgefuse.runtime.torch_state import holds_plain_values, saved_tensor_hooks
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
 
 _MIN_READS_A_ROW = (
     2  # for a gather from a real tensor that needs no gradient, since that tensor must be copied
@@ -37,10 +39,29 @@ def _over_batch(index: Tensor, batch: int, rows: int) -> RowIndex | None:
     return row_index((starts + index).view(-1), batch * rows)
 
 
-def _gains(x: Tensor, dim: int, count: int) -> bool:
-    batch = math.prod(x.shape[:dim])
-    if not deferral.is_large(batch * count, math.prod(x.shape[dim + 1 :]), is_gathered=True):
+def _is_large(x: Tensor, dim: int, count: int) -> bool:
+    return deferral.is_large(
+        math.prod(x.shape[:dim]) * count, math.prod(x.shape[dim + 1 :]), is_gathered=True
+    )
+
+
+def _spares_rows(x: Tensor, dim: int, count: int) -> bool:
+    """Whether to pick so many rows out of a large lazy tensor before it is computed."""
+    if not (
+        isinstance(x, Lazy)
+        and dim == 0
+        and spans_cell(x)
+        and is_few(count, len(x))
+        and _is_large(x, 0, len(x))
+    ):
         return False
+    note_partial_read(x.cell.expr)
+    return not x.cell.is_stored()
+
+
+def _gains(x: Tensor, dim: int, count: int) -> bool:
+    if not _is_large(x, dim, count):
+        return _spares_rows(x, dim, count)
     has_backward = x.requires_grad and torch.is_grad_enabled()
     return has_backward or is_deferred(x) or count >= _MIN_READS_A_ROW * x.shape[dim]
 
@@ -67,8 +88,10 @@ def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
     picks = _over_batch(index.reshape(-1), batch, x.shape[dim])
     if picks is None:
         return None
-    row_set = RowSet(count=picks.count, device=x.device, caller=caller, may_stage=True, is_staged=True)
+    row_set = RowSet.staged(picks.count, caller)
     rows = ends.gather(row_set, x.flatten(0, dim), picks)
+    if not _is_large(x, dim, index.numel()):
+        rows = ends.to_plain(rows)
     if layer is None:
         caller.ran("fused with the ops that follow it")
     return (
@@ -76,6 +99,22 @@ def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
         if dim == 0 and index.dim() == 1
         else rows.view(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
     )
+
+
+def first_rows(x: Lazy, key: slice) -> Tensor | None:
+    """x[:count], which is a view. As long as it is only read, the other rows are not computed."""
+    if key.start is not None or key.step is not None or not spans_cell(x) or active_transform():
+        return None
+    view = x[key]
+    if x.cell.first_rows is None and is_few(len(view), len(x)) and _is_large(x, 0, len(x)):
+        x.cell.first_rows = subsets.prefix(len(view))
+        if view.grad_fn is not None:
+            view.grad_fn.register_prehook(_lazy_gradients)
+    return view
+
+
+def _lazy_gradients(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(each if each is None else ends.lazy_gradient(each) for each in gradients)
 
 
 def subscript(x: Tensor, key: object) -> Tensor | None:

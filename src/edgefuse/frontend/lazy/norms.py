@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.frontend.lazy.cells import deferred
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.operands import column_sums, operand, result, total_tensor
+from edgefuse.frontend.lazy.rows import note_whole_read, total_of
 from edgefuse.frontend.lazy.tensor import Lazy, expr_of, is_pending
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.elementwise import exp, log, sqrt
@@ -55,7 +55,7 @@ def _affine(row_set: RowSet, expr: Expr, weight: Tensor | None, bias: Tensor | N
 
 
 def _column_sum(row_set: RowSet, expr: Expr) -> Tensor:
-    return total_tensor(row_set, deferred(ColumnSum(row_set.count, expr)), 1).view(-1)
+    return total_tensor(row_set, total_of(ColumnSum(row_set.count, expr)), 1).view(-1)
 
 
 def _store_if_costly(tensor: Tensor) -> None:
@@ -129,6 +129,7 @@ def _batch_norm(
     if training:
         _store_if_costly(x)
         rows = expr_of(row_set, x)
+        note_whole_read(rows)
         total, squares = column_sums(row_set, (rows, False), (rows, True))
         mean = total / count
         variance = (squares / count - mean * mean).clamp(min=0)

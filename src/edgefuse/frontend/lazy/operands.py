@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.frontend.lazy.cells import Cell, deferred
+from edgefuse.frontend.lazy.cells import Cell
 from edgefuse.frontend.lazy.edge_sets import RowSet
+from edgefuse.frontend.lazy.rows import total_of
 from edgefuse.frontend.lazy.snapshots import shared_leaf
 from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_deferred, readable
 from edgefuse.frontend.views import NoRule
@@ -62,5 +63,5 @@ def total_tensor(row_set: RowSet, expr: Expr, rows: int, dtype: torch.dtype = to
 
 def column_sums(row_set: RowSet, *sums: tuple[Expr, bool]) -> list[Tensor]:
     """At once, in float64, and from one pass. Each is given as a value, and whether to square it."""
-    totals = [deferred(ColumnSum(row_set.count, expr, squares, "float64")) for expr, squares in sums]
+    totals = [total_of(ColumnSum(row_set.count, expr, squares, "float64")) for expr, squares in sums]
     return [Cell(row_set.with_count(1), total, total.width, torch.float64).store()[0] for total in totals]

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from edgefuse.frontend import row_rules, rules
 from edgefuse.frontend.lazy import linear, norms, products, totals
-from edgefuse.frontend.lazy.cells import deferred
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.operands import column_sums, operand, result, rounded, total_tensor
+from edgefuse.frontend.lazy.rows import spread, total_of
 from edgefuse.frontend.lazy.tensor import expr_of, from_expr, is_pending, is_permuted
 from edgefuse.frontend.views import Builder, NoRule, View
+from edgefuse.graph import subsets
 from edgefuse.ir.elementwise import Op, for_aten
 from edgefuse.ir.expressions import ZERO, Domain, Expr
 from edgefuse.ir.primitives import ColumnSum, concat
@@ -174,7 +175,7 @@ def _sum(
         assert isinstance(row_set, EdgeSet)
         partial = linear.total(row_set, expr, Domain.TARGET)
     elif name == "sum" and dims == [0] and dtype == torch.float32 and not row_set.is_in_forward():
-        waiting = total_tensor(row_set, deferred(ColumnSum(row_set.count, expr)), 1)  # for a bias's gradient
+        waiting = total_tensor(row_set, total_of(ColumnSum(row_set.count, expr)), 1)  # for a bias's gradient
         return waiting.view([1] * keepdim + list(tensor.shape[1:]))
     else:
         (partial,) = column_sums(row_set, (expr, False))
@@ -225,9 +226,12 @@ def _cat(row_set: RowSet, tensors: Sequence[Tensor], dim: int = 0, stack: bool =
 
 def _embed(row_set: RowSet, gradient: Tensor, sizes: Sequence[int], dim: int, where: Any) -> Tensor:
     """Zeros of shape `sizes`, with `gradient` at `where` along `dim`."""
-    if dim % len(sizes) == 0 and where != slice(0, sizes[0], 1):
-        raise NoRule
     expr = expr_of(row_set, gradient)
+    if dim % len(sizes) == 0 and where != slice(0, sizes[0], 1):
+        if not (row_set.is_staged and where == slice(0, row_set.count, 1) and gradient.dim() == len(sizes)):
+            raise NoRule
+        padded = spread(expr, subsets.prefix(row_set.count), sizes[0])
+        return result(row_set.with_count(sizes[0]), padded, gradient.dtype, sizes[1:])
     columns = np.full((1, *sizes[1:]), -1)
     spot = columns[(slice(None),) * (dim % len(sizes)) + (where,)]
     spot[...] = np.arange(expr.width).reshape(spot.shape)

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend.lazy import deferral
-from edgefuse.frontend.lazy.cells import has_own_storage
-from edgefuse.frontend.lazy.tensor import Lazy, from_storage, is_deferred, is_pending, readable
+from edgefuse.frontend.lazy import deferral, ends
+from edgefuse.frontend.lazy.cells import copy_of, has_own_storage
+from edgefuse.frontend.lazy.demand import Demand
+from edgefuse.frontend.lazy.tensor import Lazy, from_rows, is_deferred, is_pending, readable
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 
@@ -34,12 +35,19 @@ def _references_to_new_tensor() -> tuple[int, int]:
     return _references([torch.empty(1, device="cpu")])
 
 
-def owned_result(box: list[Any]) -> Any:
+def owned_result(box: list[Any], demand: Demand | None = None) -> Any:
     """A layer's result as a lazy tensor, if `box` holds the only reference to it. The ops that follow then fuse."""
     is_ours = isinstance(box[0], Tensor) and not internals.STAGES.obstacle and _is_worth_owning(box[0])
     if is_ours and deferral.can_hand_out(box[0]) and _references(box) == _references_to_new_tensor():
-        return _Own.apply(box[0])
+        out = _Own.apply(box[0])
+        out.cell.expr.demand = demand
+        return out
     return box[0]
+
+
+def lazy_copy(tensor: Tensor) -> Tensor:
+    """A lazy tensor with the values that a real matrix has now, and its gradient."""
+    return _Copy.apply(ends.barrier(tensor) if tensor.requires_grad else tensor)
 
 
 def for_reading(tensor: Any) -> Any:
@@ -52,11 +60,23 @@ def for_reading(tensor: Any) -> Any:
 class _Own(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return from_storage(tensor)
+        return from_rows(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return _Read.apply(gradient) if isinstance(gradient, Lazy) else gradient
+
+
+class _Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        with torch.inference_mode(False):
+            copy = copy_of(tensor.detach())
+        return from_rows(copy)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 class _Read(torch.autograd.Function):
@@ -70,4 +90,4 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         is_ours = not torch.is_grad_enabled() and _is_worth_owning(gradient) and deferral.can_stage(gradient)
-        return from_storage(gradient) if is_ours else gradient
+        return from_rows(gradient) if is_ours else gradient

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
+from edgefuse.frontend.lazy import rows
 from edgefuse.frontend.lazy.cells import Cell
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet, blame
 from edgefuse.frontend.lazy.evaluation import NARROW, evaluate, exact
@@ -99,13 +100,20 @@ def from_expr(row_set: RowSet, expr: Expr, row_shape: Sequence[int], dtype: torc
     return Lazy(cell, (row_set.count, *row_shape))
 
 
-def from_storage(tensor: Tensor) -> Lazy:
-    """A lazy tensor that is stored in the memory of a contiguous one, which nobody else may use from now on."""
-    row_set = RowSet(count=len(tensor), device=tensor.device, caller=None, may_stage=True, is_staged=True)
-    with torch.inference_mode(False):
-        width = tensor.shape[1:].numel()
-        values = tensor.new_empty(0).set_(tensor.untyped_storage(), 0, (len(tensor), width), (width, 1))
-    return from_expr(row_set, Data(values, Domain.EDGE), tensor.shape[1:], tensor.dtype)
+def from_rows(tensor: Tensor) -> Lazy:
+    """A lazy tensor in the memory of a contiguous one, which nobody may change from now on."""
+    width = tensor.shape[1:].numel()
+    with torch.inference_mode(False):  # a new tensor has neither the history nor the mode of the given one
+        memory = tensor.untyped_storage()
+        values = tensor.new_empty(0).set_(memory, tensor.storage_offset(), (len(tensor), width), (width, 1))
+    return from_expr(RowSet.staged(len(tensor)), Data(values, Domain.EDGE), tensor.shape[1:], tensor.dtype)
+
+
+def spans_cell(tensor: Lazy) -> bool:
+    """Whether it is pending, and its rows are those of its cell, whole and in order."""
+    cell = tensor.cell
+    is_whole = tensor.shape[:1] == (cell.row_set.count,) and tensor.numel() == len(tensor) * cell.width
+    return is_whole and is_pending(tensor) and tensor.is_contiguous()
 
 
 def placed_in(whole: Tensor, tensor: Lazy) -> Tensor:
@@ -143,8 +151,16 @@ def readable(tensor: Lazy, cause: Callable[[], str] | None = None) -> Tensor:
     cell = tensor.cell
     if isinstance(cell.expr, Tensor) or not (cell.row_set.may_stage and cell.dtype in DTYPES):
         return materialise(tensor, cause)
+    if cell.first_rows is not None and _end_of(tensor) <= cell.first_rows.count * cell.width:
+        return placed_in(rows.computed(cell.row_set, cell.current(), cell.first_rows, cell.dtype), tensor)
     _note(cell, cause)
     return placed_in(cell.store(), tensor)
+
+
+def _end_of(tensor: Lazy) -> int:
+    """One more than the place of its last element in the cell."""
+    spans = (max(size - 1, 0) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(tensor.storage_offset()) + sum(spans) + 1
 
 
 def _note(cell: Cell, cause: Callable[[], str] | None) -> None:

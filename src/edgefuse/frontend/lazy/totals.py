@@ -12,6 +12,7 @@ from edgefuse.frontend.lazy.linear import (
     has_linear_product,
     is_cheaper_on_nodes,
 )
+from edgefuse.frontend.lazy.rows import total_of
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Apply, Domain, Expr, Round
 from edgefuse.ir.primitives import Concat, Data, MatMul, Outer, Scatter, concat
@@ -42,7 +43,7 @@ def scattered(expr: Expr, index: RowIndex, rows: int, factor: Expr | None = None
                 )
     if factor is not None:
         expr = expr * column(factor, 0, expr.width)
-    return deferred(Scatter(index.count, (expr,), (index,), rows))
+    return total_of(Scatter(index.count, (expr,), (index,), rows))
 
 
 def merged(one: Expr, other: Expr) -> Expr | None:
@@ -71,4 +72,4 @@ def outer(left: Expr, right: Expr, count: int) -> Expr:
         return deferred(
             Outer(nodes, (scattered(left, right.index, nodes), Data(right.values.detach(), Domain.EDGE)))
         )
-    return deferred(Outer(count, (left, right)))
+    return total_of(Outer(count, (left, right)))

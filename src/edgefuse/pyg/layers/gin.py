@@ -17,7 +17,7 @@ from edgefuse.pyg.registry import PLAIN_SUM, Outcome, fast_path
 from edgefuse.runtime.executors import is_positive
 
 
-@fast_path(GINConv, PLAIN_SUM)
+@fast_path(GINConv, PLAIN_SUM, may_defer=True)
 def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
     features = bipartite_features(layer, x)
     sources, targets = features.sources, features.targets

@@ -11,7 +11,7 @@ from edgefuse.pyg.preconditions import bipartite_features
 from edgefuse.pyg.registry import PLAIN_SUM, Outcome, fast_path
 
 
-@fast_path(GraphConv, PLAIN_SUM)
+@fast_path(GraphConv, PLAIN_SUM, may_defer=True)
 def graph_conv(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None, size: Any = None) -> Outcome:
     features = bipartite_features(layer, x)
     edges = for_layer(layer, edge_index, edge_weight, features.info, size, weighted=True)

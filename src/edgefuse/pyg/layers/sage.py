@@ -13,7 +13,7 @@ from edgefuse.pyg.preconditions import bipartite_features
 from edgefuse.pyg.registry import PLAIN_SUM, Outcome, fast_path
 
 
-@fast_path(SAGEConv, PLAIN_SUM)
+@fast_path(SAGEConv, PLAIN_SUM, may_defer=True)
 def sage(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
     features = bipartite_features(layer, x)
     edges = for_layer(layer, edge_index, None, features.info, size, weighted=False)
