@@ -352,6 +352,7 @@ class Array:
     def acquire(self) -> Value:
         return Value(self.code, self.code.load_atomic(self.address, "acquire", 8, typ=I64))
 
-    def prefetch(self) -> None:
-        read, keep_close, data = I32(0), I32(3), I32(1)
-        intrinsic(self.code, "llvm.prefetch.p0", ir.VoidType(), self.address, read, keep_close, data)
+    def prefetch(self, level: int = 1) -> None:
+        """Asks for this line to be brought into the cache of that level."""
+        read, locality, data = I32(0), I32(4 - level), I32(1)
+        intrinsic(self.code, "llvm.prefetch.p0", ir.VoidType(), self.address, read, locality, data)

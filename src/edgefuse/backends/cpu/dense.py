@@ -1,4 +1,4 @@
-"""Kernels for float32 matrix products: very many rows, and a weight that stays in cache.
+"""Kernels for float32 matrix products with very many rows.
 
 One factor is packed into *panels* of a few vectors. A tile of the result is summed in registers, while the other
 factor is read where it lies, and once for all of a layer's "projections". A row's bits depend neither on its
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder, Variable
     from edgefuse.jit.values import Array, Value
 
-GROUP = 12  # rows of a result that are computed together; every tile's height divides it
+GROUP = 12  # rows of a result that go to one thread together; every tile's height divides it
+_PASS_ROWS = 8 * GROUP  # that share one pass over the weight, which therefore need not fit any cache
 # These fix the order of the sums, here and in `sparse_input`. Stored plans depend on the first two for their bits.
 RUN = 256  # products summed in a row before they join the total, which keeps the error near that of a BLAS
 _NARROW_RUN = 32  # the same, for a result of up to 8 features
@@ -57,6 +58,9 @@ class Panels:
     def padded(self, features: int) -> int:
         return -(-features // self.lanes) * self.lanes
 
+    def number(self, k: Builder) -> Value:
+        return (k.integer("width") - self.last) // (self.whole or 1) + 1
+
     def each(self, k: Builder, body: Callable[[Value, int], None]) -> None:
         """Calls `body` with the first column and the features of each kind of panel."""
         before_last = k.integer("width") - self.last
@@ -83,12 +87,18 @@ def tile(
     vectors: int,
     depth: Value,
     ahead: Callable[[Value], Array],
+    *further: Callable[[Value], Array],
 ) -> list[list[Value]]:
-    """For each of `rows`, the sum of row[i * step] * panel[i] over range(depth)."""
+    """For each of `rows`, the sum of row[i * step] * panel[i] over range(depth).
+
+    Each step prefetches the place that `ahead` gives for it, and any `further` ones. They go to the second-level
+    cache, since a line on its way to the first holds one of a few buffers, which the panel's own loads need.
+    """
     lanes = k.target.vector_bytes // 4
     sums = [zeros(k, lanes, vectors) for _ in rows]
     with k.loop(0, depth) as at:
-        ahead(at).prefetch()
+        for place in (ahead, *further):
+            place(at).prefetch(level=2)
         factors = [(panel + at * (vectors * lanes) + v * lanes).load(lanes, lanes) for v in range(vectors)]
         for row, totals in zip(rows, sums, strict=True):
             value = row[at * step]
@@ -149,7 +159,7 @@ def each_part(k: Builder) -> Iterator[tuple[Value, Value, Value, Value, Value]]:
 
 
 def copy_block(
-    k: Builder, gradient: Array, stride: Value, rows: Value, counts: list[int], block: Array
+    k: Builder, gradient: Array, stride: Value, rows: Value, counts: list[int], block: Array, prefetch: bool = True
 ) -> list[Value]:
     """Copies one panel of a gradient's `rows` into `block`, times the "scale". Returns the sums of its columns."""
     lanes = k.target.vector_bytes // 4
@@ -161,8 +171,21 @@ def copy_block(
             value = source.load(lanes, count) * scale
             (block + at * (len(counts) * lanes) + v * lanes).store(value, lanes)
             totals[v].value = totals[v].value + value
-            (source + stride * BLOCK).prefetch()
+            if prefetch:
+                (source + stride * BLOCK).prefetch()
     return [total.value for total in totals]
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Up to RUN consecutive features of one input."""
+
+    x: Array
+    step: Value  # from one row of x to the next
+    depth: Value
+    start: Value
+    length: Value
+    panel_row: Value  # that multiplies the first of them
 
 
 @dataclass(frozen=True)
@@ -174,61 +197,92 @@ class _Product:
     input_count: Value | int
     packed_rows: Value | int  # of a panel: the depth of all inputs, and one for the bias
     run: Value | int
-    row_at: Callable[[Value], Value]
+    out_stride: Value
+    listed: bool = False
     bias_first: bool = False
     stream: bool = False
 
-    def group(
-        self, k: Builder, first: Value, end: Value, packed: Array, out: Array, out_stride: Value
-    ) -> None:
-        """Computes the rows at the positions from `first` to `end`, a tile at a time."""
-        lanes = self.panels.lanes
+    def compute(self, k: Builder, first: Value, end: Value, packed: Array, out: Array) -> None:
+        """The rows at up to _PASS_ROWS positions from `first` to `end`. They all use a run of a panel in turn."""
+        totals = k.local("float32", _PASS_ROWS * self.panels.widest)  # of the runs so far
+        panel_count = self.panels.number(k)
 
-        def panel_of_group(column: Value, features: int) -> None:
+        def one_panel(column: Value, features: int) -> None:
             counts = self.panels.counts(features)
             stride = self.panels.padded(features)
             height = tile_height(k, len(counts))
             panel = packed + column * self.packed_rows
-            bias_row = panel + (self.packed_rows - 1) * stride
+            bias = panel + (self.packed_rows - 1) * stride
+            # Each panel fetches its share of the next pass's rows, so that memory is busy all the time.
+            pace = (panel_count + (height - 1)) // panel_count
+            share = column // (self.panels.whole or 1)
+            with self._each_run(k) as run, k.loop(first, end, height) as at:
+                positions = [(at + i).at_most(end - 1) for i in range(height)]  # the last may repeat
+                rows = [listed_row(k, self.listed, position) for position in positions]
+                inputs = [run.x + run.start + row * run.step for row in rows]
+                weights = panel + run.panel_row * stride
+                next_rows = run.x + (rows[0] + _PASS_ROWS) * run.step + (share * run.depth + run.start) * pace
+                next_weights = weights + (run.length + (at - first) * run.length // _PASS_ROWS) * stride
+                found = tile(
+                    k,
+                    inputs,
+                    1,
+                    weights,
+                    len(counts),
+                    run.length,
+                    lambda i: next_rows + i * pace,
+                    lambda i: next_weights + i * -(-stride * height // _PASS_ROWS),
+                )
+                sums = [[k.variable(value) for value in values] for values in found]
+                earlier = [totals + (at - first) * stride + i * stride for i in range(height)]
+                results = [out + column + row * self.out_stride for row in rows]
+                self._end_run(k, run, sums, earlier, bias, results, counts)
 
-            def biases() -> list[Value]:
-                return [(bias_row + v * lanes).load(lanes, lanes) for v in range(len(counts))]
+        self.panels.each(k, one_panel)
 
-            with k.loop(first, end, height) as at:
-                rows = [self.row_at(at + i) for i in range(height)]
-                if self.bias_first:
-                    starts = biases()
-                    totals = [[k.variable(value) for value in starts] for _ in rows]
-                else:
-                    totals = [zeros(k, lanes, len(counts)) for _ in rows]
-                self._accumulate(k, rows, panel, stride, totals)
-                ends = [] if self.bias_first else biases()
-                for row, variables in zip(rows, totals, strict=True):
-                    for v, count in enumerate(counts):
-                        into = out + row * out_stride + column + v * lanes
-                        value = variables[v].value + ends[v] if ends else variables[v].value
-                        into.stream(value) if self.stream else into.store(value, count)
-
-        self.panels.each(k, panel_of_group)
-
-    def _accumulate(
-        self, k: Builder, rows: list[Value], panel: Array, stride: int, totals: list[list[Variable]]
-    ) -> None:
+    @contextmanager
+    def _each_run(self, k: Builder) -> Iterator[_Run]:
         done = k.variable(k.constant(0))  # rows of the panel
         with k.loop(0, self.input_count * 3, 3) as entry:
             x = self.inputs[entry].as_array("float32")
             step = self.inputs[entry + 1]
             depth = self.inputs[entry + 2]
             with k.loop(0, depth, self.run) as start:
-                inputs = [x + start + row * step for row in rows]
-                coming = inputs[0] + step * (2 * GROUP)
-                weights = panel + (done.value + start) * stride
-                length = (depth - start).at_most(self.run)
-                sums = tile(k, inputs, 1, weights, len(totals[0]), length, lambda at: coming + at * len(rows))
-                for variables, values in zip(totals, sums, strict=True):
-                    for variable, value in zip(variables, values, strict=True):
-                        variable.value = variable.value + value
+                yield _Run(x, step, depth, start, (depth - start).at_most(self.run), done.value + start)
             done.value = done.value + depth
+
+    def _end_run(
+        self,
+        k: Builder,
+        run: _Run,
+        sums: list[list[Variable]],
+        earlier: list[Array],
+        bias: Array,
+        results: list[Array],
+        counts: list[int],
+    ) -> None:
+        """Adds a tile's sums to those of the `earlier` runs, and after the last run stores its `results`."""
+        lanes = self.panels.lanes
+
+        def add(rows: list[Array]) -> None:
+            for row, variables in zip(rows, sums, strict=True):
+                for v, total in enumerate(variables):
+                    total.value = total.value + (row + v * lanes).load(lanes, lanes)
+
+        with k.when(run.panel_row > 0):
+            add(earlier)
+        is_last = (run.panel_row + run.length).equals(self.packed_rows - 1)
+        with k.when(run.panel_row.equals(0) if self.bias_first else is_last):
+            add([bias] * len(sums))
+        with k.when(is_last):
+            for row, variables in zip(results, sums, strict=True):
+                for v, count in enumerate(counts):
+                    into = row + v * lanes
+                    into.stream(variables[v].value) if self.stream else into.store(variables[v].value, count)
+        with k.when(run.panel_row + run.length < self.packed_rows - 1):
+            for row, variables in zip(earlier, sums, strict=True):
+                for v, total in enumerate(variables):
+                    (row + v * lanes).store(total.value, lanes)
 
 
 def multiply(k: Builder, panels: Panels, stream: bool = False) -> None:
@@ -236,14 +290,15 @@ def multiply(k: Builder, panels: Panels, stream: bool = False) -> None:
 
     To `stream` the results past the caches, their rows are whole cache lines.
     """
-    rows = k.integer("rows")
+    rows, chunks = map(k.integer, ("rows", "chunks"))
     count, packed_rows, run = map(k.integer, ("input count", "total", "run"))
     inputs = k.array("inputs", "int64")
-    product = _Product(panels, inputs, count, packed_rows, run, lambda at: at, stream=stream)
-    with k.share((rows + GROUP - 1) // GROUP) as group:
-        first = (group * GROUP).at_most(rows - GROUP)  # the last group overlaps, and writes the same bits
-        with each_output(k) as (packed, out):
-            product.group(k, first, first + GROUP, packed, out, k.integer("width"))
+    product = _Product(panels, inputs, count, packed_rows, run, k.integer("width"), stream=stream)
+    groups = (rows + GROUP - 1) // GROUP
+    with k.claim(chunks) as chunk:
+        end = (groups * (chunk + 1) // chunks * GROUP).at_most(rows)
+        with k.loop(groups * chunk // chunks * GROUP, end, _PASS_ROWS) as first, each_output(k) as (packed, out):
+            product.compute(k, first, (first + _PASS_ROWS).at_most(end), packed, out)
 
 
 def multiply_rows(k: Builder, listed: bool, panels: Panels, depths: tuple[int, ...], run: int) -> None:
@@ -253,19 +308,27 @@ def multiply_rows(k: Builder, listed: bool, panels: Panels, depths: tuple[int, .
     for at, depth in enumerate(depths):
         for slot, value in enumerate((k.integer(f"x{at}"), k.integer(f"x{at} stride"), k.constant(depth))):
             inputs[3 * at + slot] = value
-
-    def row_at(position: Value) -> Value:
-        return listed_row(k, listed, position.at_most(last - 1))  # the last may repeat
-
-    product = _Product(panels, inputs, len(depths), sum(depths) + 1, run, row_at, bias_first=True)
+    out_stride = k.integer("out stride")
+    product = _Product(panels, inputs, len(depths), sum(depths) + 1, run, out_stride, listed, bias_first=True)
     packed = k.array("packed", "float32")
     out = k.array("out", "float32")
-    with k.loop(k.integer("first"), last, GROUP) as first:
-        product.group(k, first, (first + GROUP).at_most(last), packed, out, k.integer("out stride"))
+    with k.loop(k.integer("first"), last, _PASS_ROWS) as first:
+        product.compute(k, first, (first + _PASS_ROWS).at_most(last), packed, out)
 
 
 def row_of(k: Builder, name: str, row: Value) -> Array:
     return k.array(name, "float32") + row * k.integer(f"{name} stride")
+
+
+def _next_block(
+    k: Builder, block: Array, step: Value, features: Value, share: Value, size: Value
+) -> Callable[[Value], Array]:
+    """What a tile prefetches of the BLOCK rows after `block`: the share of that number, of `size` floats a row."""
+    # Whole rows lie end to end, and come fastest in the order of their addresses.
+    is_whole = step <= features
+    start = block + step * BLOCK + share * size * is_whole.select(k.constant(BLOCK), 1)
+    pace = is_whole.select(size, step)
+    return lambda at: start + at * pace
 
 
 def weight_gradient(k: Builder, panels: Panels, tallest: int = GROUP) -> None:
@@ -277,17 +340,22 @@ def weight_gradient(k: Builder, panels: Panels, tallest: int = GROUP) -> None:
     def panel_of_block(column: Value, features: int) -> None:
         counts = panels.counts(features)
         height = min(tile_height(k, len(counts)), tallest)
-        totals = copy_block(k, gradient + first * stride + column, stride, length, counts, block)
+        source = gradient + first * stride + column
+        totals = copy_block(k, source, stride, length, counts, block, prefetch=False)
         with k.when(low.equals(0)):
             add_into(sums + depth * wide + column, *totals)
+        # Each tile fetches its share of the next block of both factors, so that memory is busy all the time.
+        tiles = (high - low + (height - 1)) // height
+        shares = tiles * panels.number(k)
+        x_share, gradient_share = ((size + shares - 1) // shares for size in (high - low, wide))
+        share = k.variable(column // (panels.whole or 1) * tiles)
         with k.loop(low, high, height) as feature:
             start = feature.at_most(depth - height)  # the last tile overlaps, so that one pointer serves it
             inputs = [x + first * step + start + i for i in range(height)]
-            # Whole rows lie end to end, and the next block comes fastest in the order of its addresses.
-            is_whole = (high - low).equals(step)
-            coming = x + (first + BLOCK) * step + feature * is_whole.select(k.constant(BLOCK), 1)
-            pace = is_whole.select(k.constant(height), step)
-            products = tile(k, inputs, step, block, len(counts), length, lambda at: coming + at * pace)
+            next_x = _next_block(k, x + first * step + low, step, high - low, share.value, x_share)
+            next_gradient = _next_block(k, gradient + first * stride, stride, wide, share.value, gradient_share)
+            share.value = share.value + 1
+            products = tile(k, inputs, step, block, len(counts), length, next_x, next_gradient)
             for i, values in enumerate(products):
                 with k.when(start + i >= feature):
                     add_into(sums + (start + i) * wide + column, *values)

@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 
 _MIN_SEGMENT_ROWS = 512
 _MAX_SEGMENTS = 128
-_MAX_FLOATS_IN_SEGMENTS = 1 << 20
+_MAX_FLOATS_IN_SEGMENTS = 1 << 20  # unless that makes them longer than the next, which would cost digits
+_MAX_SEGMENT_ROWS = 1 << 15
+_MAX_FLOATS_IN_SLICE = 1 << 17  # of the sums that a thread adds to, which should stay in its cache
+_MIN_SLICE = 8 * dense.GROUP
+_PACKED_ROWS = 32  # of a weight that are transposed together
 # Saturated softmaxes give subnormal gradients, on which Intel's CPUs multiply many times slower. A power of two
 # lifts them into the normal range, and changes no other bit.
 _LIFT = 2.0**32
@@ -52,15 +56,16 @@ def _pack(k: Builder) -> None:
     packed = k.array("packed", "float32")
     whole, before_last = map(k.integer, ("whole", "before last"))
     dense.clear(k, packed, k.integer("floats"))
-    with k.loop(0, k.integer("matrix count") * 6, 6) as at, k.loop(0, k.integer("width")) as column:
+    with k.loop(0, k.integer("matrix count") * 6, 6) as at:
         address, depth, row_stride, column_stride, panels, first = (matrices[at + i] for i in range(6))
-        is_whole = column < before_last
-        start = is_whole.select(column // whole * whole, before_last)
-        stride = is_whole.select(whole, k.integer("last"))
-        into = packed + (panels + start * k.integer("total") + first * stride + column - start)
-        source = address.as_array("float32") + column * column_stride
-        with k.loop(0, depth) as row:
-            into[row * stride] = source[row * row_stride]
+        with k.loop(0, depth, _PACKED_ROWS) as low, k.loop(0, k.integer("width")) as column:
+            is_whole = column < before_last
+            start = is_whole.select(column // whole * whole, before_last)
+            stride = is_whole.select(whole, k.integer("last"))
+            into = packed + (panels + start * k.integer("total") + first * stride + column - start)
+            source = address.as_array("float32") + column * column_stride
+            with k.loop(low, (low + _PACKED_ROWS).at_most(depth)) as row:
+                into[row * stride] = source[row * row_stride]
 
 
 def _pack_weights(projections: Sequence[Projection], panels: Panels, total: int, into: int) -> None:
@@ -106,7 +111,6 @@ def multiply(
     rows = inputs[0].shape[0]
     width = projections[0][0][0].shape[0]
     total = sum(x.shape[1] for x in inputs) + 1
-    assert rows >= dense.GROUP
     run = dense.run_length(width)
     sparse = sparse and run == dense.RUN  # `sparse_input` knows no other order
     panels = Panels.of(host(), width, sparse)
@@ -155,6 +159,13 @@ def _add_segments(k: Builder) -> None:
                 k.array("flag", "int64")[0] = k.constant(1)
 
 
+def segment_count(rows: int, weights: int) -> int:
+    """A power of two. It fixes the order of a weight gradient's sums, so it depends on the shapes alone."""
+    affordable = max(_MAX_FLOATS_IN_SEGMENTS // weights, rows // _MAX_SEGMENT_ROWS)
+    limit = min(rows // _MIN_SEGMENT_ROWS, _MAX_SEGMENTS, affordable)
+    return 1 << max(limit, 2).bit_length() - 1
+
+
 @watch.point("weight gradient")
 def weight_gradient(
     gradients: Sequence[Tensor], x: Tensor, sparse: bool = False
@@ -169,8 +180,7 @@ def weight_gradient(
     width = gradients[0].shape[1]
     threads = thread_count()
     panels = Panels.of(host(), width, sparse)
-    limit = min(rows // _MIN_SEGMENT_ROWS, _MAX_SEGMENTS, _MAX_FLOATS_IN_SEGMENTS // (depth * width))
-    segments = 1 << max(limit, 2).bit_length() - 1
+    segments = segment_count(rows, depth * width)
     wide = panels.padded(width)
     floats = segments * len(gradients) * (depth + 1) * wide
     results = [(x.new_empty((width, depth)), x.new_empty(width)) for _ in gradients]
@@ -190,7 +200,8 @@ def weight_gradient(
     else:
         kernel = compiled(dense.weight_gradient, panels, min(depth, dense.GROUP))
         groups = -(-depth // dense.GROUP)
-        slices = -(-_PARTS_PER_THREAD * threads // segments)
+        widest = max(_MAX_FLOATS_IN_SLICE // (wide * len(gradients)), _MIN_SLICE)
+        slices = max(-(-_PARTS_PER_THREAD * threads // segments), -(-depth // widest))
         arguments["slice"] = -(-groups // slices) * dense.GROUP
     for scale.value in (_LIFT, 1.0):  # the lift may be what overflows
         kernel.launch(threads, arguments)
