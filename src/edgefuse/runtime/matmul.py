@@ -20,7 +20,8 @@ from edgefuse.runtime.torch_state import active_transform, has_finite_sum, holds
 MIN_MULTIPLY_ADDS = 1 << 21  # below which torch's call is cheaper than ours
 MIN_SPARSE_FEATURES = 128  # for an input to be treated as a bag of words
 _MIN_ROWS = 512
-_MAX_WEIGHT_ELEMENTS = 1 << 17  # a larger weight needs the cache blocking of a BLAS
+_LARGE_WEIGHT_ELEMENTS = 1 << 17  # a larger one leaves the cache while it is packed, which few rows do not repay
+_MIN_ROWS_FOR_LARGE_WEIGHT = 4096
 _SAMPLED_ROWS = 32
 _TORCH_LINEAR = torch.ops.aten.linear.default  # the program may have replaced `F.linear`
 
@@ -69,11 +70,9 @@ def _suits(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
     for weights, bias in projections:
         width = weights[0].shape[:1]
         for x, weight in zip(inputs, weights, strict=True):
-            if (
-                weight.shape != (*width, x.shape[1])
-                or not 0 < weight.numel() <= _MAX_WEIGHT_ELEMENTS
-                or not _is_plain(weight)
-            ):
+            if weight.shape != (*width, x.shape[1]) or not weight.numel() or not _is_plain(weight):
+                return False
+            if weight.numel() > _LARGE_WEIGHT_ELEMENTS and len(x) < _MIN_ROWS_FOR_LARGE_WEIGHT:
                 return False
             elements += max(width[0], 8) * max(x.shape[1], 8)
         if bias is not None and not (bias.shape == width and _is_plain(bias)):

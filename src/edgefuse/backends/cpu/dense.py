@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder, Variable
     from edgefuse.jit.values import Array, Value
 
+    Prefetch = Callable[[Value], Array]  # the place to fetch at each step of a tile
+
 GROUP = 12  # rows of a result that go to one thread together; every tile's height divides it
 _PASS_ROWS = 8 * GROUP  # that share one pass over the weight, which therefore need not fit any cache
 # These fix the order of the sums, here and in `sparse_input`. Stored plans depend on the first two for their bits.
@@ -86,8 +88,8 @@ def tile(
     panel: Array,
     vectors: int,
     depth: Value,
-    ahead: Callable[[Value], Array],
-    *further: Callable[[Value], Array],
+    ahead: Prefetch,
+    *further: Prefetch,
 ) -> list[list[Value]]:
     """For each of `rows`, the sum of row[i * step] * panel[i] over range(depth).
 
@@ -320,15 +322,18 @@ def row_of(k: Builder, name: str, row: Value) -> Array:
     return k.array(name, "float32") + row * k.integer(f"{name} stride")
 
 
-def _next_block(
-    k: Builder, block: Array, step: Value, features: Value, share: Value, size: Value
-) -> Callable[[Value], Array]:
-    """What a tile prefetches of the BLOCK rows after `block`: the share of that number, of `size` floats a row."""
-    # Whole rows lie end to end, and come fastest in the order of their addresses.
+def _next_block(block: Array, step: Value, features: Value, shares: Value) -> Callable[[Value], Prefetch]:
+    """Cuts the BLOCK rows after `block` into `shares`. Given the number of one, it says what a tile prefetches."""
+    # Whole rows lie end to end, and are cut anywhere. Otherwise a share is one row.
     is_whole = step <= features
-    start = block + step * BLOCK + share * size * is_whole.select(k.constant(BLOCK), 1)
-    pace = is_whole.select(size, step)
-    return lambda at: start + at * pace
+    pace = (features - 1) // is_whole.select(shares, BLOCK) + 1
+
+    def share(number: Value) -> Prefetch:
+        offset = is_whole.select(number * BLOCK * pace, number * BLOCK // shares * step)
+        start = block + step * BLOCK + offset
+        return lambda at: start + at * pace
+
+    return share
 
 
 def weight_gradient(k: Builder, panels: Panels, tallest: int = GROUP) -> None:
@@ -347,15 +352,15 @@ def weight_gradient(k: Builder, panels: Panels, tallest: int = GROUP) -> None:
         # Each tile fetches its share of the next block of both factors, so that memory is busy all the time.
         tiles = (high - low + (height - 1)) // height
         shares = tiles * panels.number(k)
-        x_share, gradient_share = ((size + shares - 1) // shares for size in (high - low, wide))
+        next_x = _next_block(x + first * step + low, step, high - low, shares)
+        next_gradient = _next_block(gradient + first * stride, stride, wide, shares)
         share = k.variable(column // (panels.whole or 1) * tiles)
         with k.loop(low, high, height) as feature:
             start = feature.at_most(depth - height)  # the last tile overlaps, so that one pointer serves it
             inputs = [x + first * step + start + i for i in range(height)]
-            next_x = _next_block(k, x + first * step + low, step, high - low, share.value, x_share)
-            next_gradient = _next_block(k, gradient + first * stride, stride, wide, share.value, gradient_share)
+            ahead = (next_x(share.value), next_gradient(share.value))
             share.value = share.value + 1
-            products = tile(k, inputs, step, block, len(counts), length, next_x, next_gradient)
+            products = tile(k, inputs, step, block, len(counts), length, *ahead)
             for i, values in enumerate(products):
                 with k.when(start + i >= feature):
                     add_into(sums + (start + i) * wide + column, *values)

@@ -21,13 +21,13 @@ from edgefuse.jit.target import host
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
 
-_MIN_SEGMENT_ROWS = 512
+_MIN_SEGMENT_ROWS = 2048  # so that clearing its sums and adding them up costs little
 _MAX_SEGMENTS = 128
 _MAX_FLOATS_IN_SEGMENTS = 1 << 20  # unless that makes them longer than the next, which would cost digits
 _MAX_SEGMENT_ROWS = 1 << 15
 _MAX_FLOATS_IN_SLICE = 1 << 17  # of the sums that a thread adds to, which should stay in its cache
 _MIN_SLICE = 8 * dense.GROUP
-_PACKED_ROWS = 32  # of a weight that are transposed together
+_TRANSPOSED_ROWS = 32  # of a weight or its gradient, that are moved together
 # Saturated softmaxes give subnormal gradients, on which Intel's CPUs multiply many times slower. A power of two
 # lifts them into the normal range, and changes no other bit.
 _LIFT = 2.0**32
@@ -58,13 +58,13 @@ def _pack(k: Builder) -> None:
     dense.clear(k, packed, k.integer("floats"))
     with k.loop(0, k.integer("matrix count") * 6, 6) as at:
         address, depth, row_stride, column_stride, panels, first = (matrices[at + i] for i in range(6))
-        with k.loop(0, depth, _PACKED_ROWS) as low, k.loop(0, k.integer("width")) as column:
+        with k.loop(0, depth, _TRANSPOSED_ROWS) as low, k.loop(0, k.integer("width")) as column:
             is_whole = column < before_last
             start = is_whole.select(column // whole * whole, before_last)
             stride = is_whole.select(whole, k.integer("last"))
             into = packed + (panels + start * k.integer("total") + first * stride + column - start)
             source = address.as_array("float32") + column * column_stride
-            with k.loop(low, (low + _PACKED_ROWS).at_most(depth)) as row:
+            with k.loop(low, (low + _TRANSPOSED_ROWS).at_most(depth)) as row:
                 into[row * stride] = source[row * row_stride]
 
 
@@ -139,23 +139,26 @@ def _add_segments(k: Builder) -> None:
     sums = k.array("sums", "float32")
     outs = k.array("outs", "int64")
     depth, wide, count = map(k.integer, ("depth", "wide", "projections"))
-    scale = k.array("scale", "float32")[0]
-    with k.share(count * (depth + 1)) as item:
-        which = item // (depth + 1)
-        feature = item - which * (depth + 1)
-        segment = count * k.integer("sum floats")
-        row = sums + item * wide
-        is_weight = feature < depth
+    inverse = k.constant(1.0, "float32") / k.array("scale", "float32")[0]  # exact, for a power of two
+    segment = count * k.integer("sum floats")
+    pieces = (depth + (_TRANSPOSED_ROWS - 1)) // _TRANSPOSED_ROWS + 1  # the last is the bias
+    with k.share(count * pieces) as item:
+        which = item // pieces
+        is_weight = item - which * pieces < pieces - 1
+        first = ((item - which * pieces) * _TRANSPOSED_ROWS).at_most(depth)
+        features = is_weight.select((depth - first).at_most(_TRANSPOSED_ROWS), 1)
+        piece = sums + which * k.integer("sum floats") + first * wide
         half = k.variable(k.integer("segments") // 2)
         with k.repeat(lambda: half.value > 0):
-            with k.loop(0, half.value) as low, k.loop(0, wide, lanes) as column:
-                other = row + (low + half.value) * segment + column
-                dense.add_into(row + low * segment + column, other.load(lanes, lanes))
+            with k.loop(0, half.value) as low, k.loop(0, features * wide, lanes) as at:
+                other = piece + (low + half.value) * segment + at
+                dense.add_into(piece + low * segment + at, other.load(lanes, lanes))
             half.value = half.value // 2
-        address = is_weight.select(outs[which * 2] + feature * 4, outs[which * 2 + 1])
-        with k.loop(0, k.integer("width")) as column:
-            address.as_array("float32")[column * is_weight.select(depth, 1)] = row[column] / scale
-            with k.when((row[column] - row[column]).is_nan()):
+        out = is_weight.select(outs[which * 2] + first * 4, outs[which * 2 + 1]).as_array("float32")
+        with k.loop(0, k.integer("width")) as column, k.loop(0, features) as feature:
+            total = piece[feature * wide + column]
+            out[column * is_weight.select(depth, 1) + feature] = total * inverse
+            with k.when((total - total).is_nan()):
                 k.array("flag", "int64")[0] = k.constant(1)
 
 
