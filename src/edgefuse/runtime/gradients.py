@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 SOFTMAX_RESULT = "softmax result"
 _ROW_DOTS = Program("row dots", FeatureSum(Input("left", Domain.SOURCE) * Input("right", Domain.SOURCE)))
+_EDGE_SUMS = Program("sum of the edges' gradients", Input("term", Domain.EDGE, wide=False))
 
 
 class Ties(enum.Enum):
@@ -125,9 +127,27 @@ class Backward:
                     found |= {
                         read: result.to(dtypes[read]) for read, result in zip(group, results, strict=True)
                     }
+            found |= self._through_edge_scores(programs, tensors, dtypes)
         return found | {
             read: self.run(each, self.topology, tensors, dtypes[read]) for read, each in programs.items()
         }
+
+    def _through_edge_scores(
+        self, programs: dict[Input, Program], tensors: dict[str, Tensor], dtypes: dict[Input, torch.dtype]
+    ) -> dict[Input, Tensor]:
+        """A target's term of a score gets the sum of what its edges' own terms get, which saves a walk over rows.
+
+        It removes from `programs` those that it has run.
+        """
+        found = {}
+        narrow = [read for read in programs if not read.wide]
+        for edge, target in itertools.product(narrow, narrow):
+            is_pair = (edge.domain, target.domain) == (Domain.EDGE, Domain.TARGET) and not found
+            if is_pair and programs[edge].message is programs[target].message and dtypes[edge].itemsize >= 4:
+                found[edge] = self.run(programs.pop(edge), self.topology, tensors, dtypes[edge])
+                found[target] = self.run(_EDGE_SUMS, self.topology, {"term": found[edge]}, dtypes[target])
+                del programs[target]
+        return found
 
     def _run_together(self, program: Program, tensors: dict[str, Tensor], dtype: torch.dtype) -> list[Tensor]:
         inputs = {read.name: tensors[read.name] for read in program.inputs}

@@ -1,29 +1,38 @@
-"""The eager executor's matrix products. A fixed rule chooses between our dense kernel and torch's."""
+"""The eager executor's matrix products. A fixed rule chooses between our dense kernels and torch's."""
 
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.backends.cpu import products
+from edgefuse.backends.cpu import products, products_amx
 from edgefuse.backends.cpu.products import Projection
 from edgefuse.core import settings
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.indices import as_array
 from edgefuse.jit.target import host
+from edgefuse.runtime import pooled
 from edgefuse.runtime.torch_state import active_transform, has_finite_sum, holds_plain_values
 
 MIN_MULTIPLY_ADDS = 1 << 21  # below which torch's call is cheaper than ours
 MIN_SPARSE_FEATURES = 128  # for an input to be treated as a bag of words
 _MIN_ROWS = 512
-_LARGE_WEIGHT_ELEMENTS = 1 << 17  # a larger one leaves the cache while it is packed, which few rows do not repay
-_MIN_ROWS_FOR_LARGE_WEIGHT = 4096
+_LARGE_WEIGHT_ELEMENTS = 1 << 17
+_MIN_ROWS_TO_REPAY_PACKING = (
+    8192  # of such a weight, or of any in bfloat16, whose products are so much quicker
+)
 _SAMPLED_ROWS = 32
 _TORCH_LINEAR = torch.ops.aten.linear.default  # the program may have replaced `F.linear`
+
+
+class _Options(NamedTuple):
+    inputs: int
+    sparse: bool = False
+    residual: float = 0.0
 
 
 def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
@@ -31,13 +40,31 @@ def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequ
 
     Several inputs make one product, and projections of one width read them once, in backward too.
     """
+    if is_bfloat16_autocast():  # which would cast into fresh memory
+        inputs = [pooled.cast(x, torch.bfloat16) if _is_plain(x, torch.float32) else x for x in inputs]
     if _suits(inputs, projections):
-        flat = [tensor for weights, bias in projections for tensor in (*weights, bias)]
+        dtype = inputs[0].dtype
+        flat = [each for weights, bias in projections for each in (*weights, bias)]
+        flat = [each if each is None or each.dtype == dtype else each.to(dtype) for each in flat]
         try:
-            return _Project.apply(len(inputs), _is_sparse(inputs, projections), *inputs, *flat)
+            return _Project.apply(_Options(len(inputs), _is_sparse(inputs, projections)), *inputs, *flat)
         except CompileError:
             pass  # the sparse kernel warns of it
     return project_with_torch(inputs, projections)
+
+
+def project_with_residual(x: Tensor, weight: Tensor, residual: float) -> Tensor | None:
+    """`x @ weight.T + residual * x` in one pass, or None if our kernels do not suit it."""
+    if x.dtype == torch.float32 and _suits([x], [([weight], None)]) and len(weight) == x.shape[1]:
+        try:
+            return _Project.apply(_Options(1, residual=residual), x, weight, None)[0]
+        except CompileError:
+            pass
+    return None
+
+
+def is_bfloat16_autocast() -> bool:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
 
 
 def project_with_torch(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
@@ -50,36 +77,39 @@ def project_with_torch(inputs: Sequence[Tensor], projections: Sequence[Projectio
     return outputs
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return (
-        holds_plain_values(tensor)
-        and tensor.dtype == torch.float32
-        and tensor.is_cpu
-        and not tensor.data_ptr() % 4
-    )
+def _is_plain(tensor: Tensor, *dtypes: torch.dtype) -> bool:
+    is_on_cpu = holds_plain_values(tensor) and tensor.is_cpu
+    return is_on_cpu and tensor.dtype in dtypes and not tensor.data_ptr() % tensor.element_size()
 
 
 def _suits(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
     """Also the last check of shapes before generated code."""
-    if (
-        any(x.dim() != 2 or x.shape[0] != inputs[0].shape[0] for x in inputs)
-        or inputs[0].shape[0] < _MIN_ROWS
-    ):
+    first = inputs[0]
+    if any(x.dim() != 2 or x.shape[0] != first.shape[0] for x in inputs) or first.shape[0] < _MIN_ROWS:
         return False
+    dtypes = [first.dtype]  # of the weights
+    if torch.is_autocast_enabled("cpu"):
+        if not (first.dtype == torch.bfloat16 and is_bfloat16_autocast()):
+            return False
+        dtypes.append(torch.float32)
     elements = 0
     for weights, bias in projections:
         width = weights[0].shape[:1]
         for x, weight in zip(inputs, weights, strict=True):
-            if weight.shape != (*width, x.shape[1]) or not weight.numel() or not _is_plain(weight):
+            if weight.shape != (*width, x.shape[1]) or not weight.numel() or not _is_plain(weight, *dtypes):
                 return False
-            if weight.numel() > _LARGE_WEIGHT_ELEMENTS and len(x) < _MIN_ROWS_FOR_LARGE_WEIGHT:
+            if weight.numel() > _LARGE_WEIGHT_ELEMENTS and len(x) < _MIN_ROWS_TO_REPAY_PACKING:
                 return False
             elements += max(width[0], 8) * max(x.shape[1], 8)
-        if bias is not None and not (bias.shape == width and _is_plain(bias)):
+        if bias is not None and not (bias.shape == width and _is_plain(bias, *dtypes)):
             return False
-    if elements * inputs[0].shape[0] < MIN_MULTIPLY_ADDS or not all(map(_is_plain, inputs)):
+    if elements * len(first) < MIN_MULTIPLY_ADDS or not all(_is_plain(x, first.dtype) for x in inputs):
         return False
-    return not torch.is_autocast_enabled("cpu") and settings.backend() != "reference" and _has_fast_kernels()
+    if settings.backend() == "reference" or not _has_fast_kernels():
+        return False
+    if first.dtype == torch.bfloat16 and len(first) >= _MIN_ROWS_TO_REPAY_PACKING:
+        return products_amx.suits([x.shape[1] for x in inputs], [len(own[0]) for own, _ in projections])
+    return first.dtype == torch.float32
 
 
 def _has_fast_kernels() -> bool:
@@ -97,7 +127,12 @@ def _is_sparse(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> b
     """
     x = inputs[0]
     weights = [own[0] for own, _ in projections]
-    if len(inputs) > 1 or x.shape[1] < MIN_SPARSE_FEATURES or x.grad_fn is not None:
+    if (
+        len(inputs) > 1
+        or x.shape[1] < MIN_SPARSE_FEATURES
+        or x.grad_fn is not None
+        or x.dtype != torch.float32
+    ):
         return False
     sample = as_array(x[:: len(x) // _SAMPLED_ROWS]) != 0
     share = np.count_nonzero(sample) / sample.size
@@ -116,14 +151,36 @@ def _of_one_width(widths: dict[int, int]) -> Iterable[list[int]]:
     return groups.values()
 
 
+def _multiply(
+    inputs: Sequence[Tensor], projections: Sequence[Projection], sparse: bool, residual: float
+) -> list[Tensor]:
+    if inputs[0].dtype == torch.bfloat16:
+        return products_amx.multiply(inputs, projections)
+    return products.multiply(inputs, projections, sparse, residual)
+
+
+def _weight_gradient(gradients: Sequence[Tensor], x: Tensor, sparse: bool) -> list[tuple[Tensor, Tensor]]:
+    if x.dtype == torch.bfloat16:
+        return products_amx.weight_gradient(gradients, x)
+    return products.weight_gradient(gradients, x, sparse and all(map(has_finite_sum, gradients)))
+
+
+def _input_gradient(gradients: list[Tensor], weights: list[Tensor], residual: float, ours: bool) -> Tensor:
+    if ours:
+        return _multiply(gradients, [([weight.t() for weight in weights], None)], False, residual)[0]
+    total = functools.reduce(torch.add, map(torch.matmul, gradients, weights))
+    return total + residual * gradients[0] if residual else total
+
+
 class _Project(torch.autograd.Function):
     """Takes the inputs, then each projection's weights and bias."""
 
     @staticmethod
-    def forward(ctx: Any, count: int, sparse: bool, *tensors: Any) -> tuple[Tensor, ...]:
-        ctx.count = count
-        ctx.sparse = sparse
-        wanted = ctx.needs_input_grad[2:]
+    def forward(ctx: Any, options: _Options, *tensors: Any) -> tuple[Tensor, ...]:
+        ctx.options = options
+        ctx.dtype = tensors[0].dtype
+        count = options.inputs
+        wanted = ctx.needs_input_grad[1:]
         ctx.starts = range(count, len(tensors), count + 1)
         ctx.set_materialize_grads(False)
         # Only what torch would save, so that the same tensors may be changed in place.
@@ -137,7 +194,8 @@ class _Project(torch.autograd.Function):
         made: dict[int, Tensor] = {}
         for starts in _of_one_width({start: tensors[start].shape[0] for start in ctx.starts}):
             projections = [(tensors[start : start + count], tensors[start + count]) for start in starts]
-            made.update(zip(starts, products.multiply(tensors[:count], projections, sparse), strict=True))
+            results = _multiply(tensors[:count], projections, options.sparse, options.residual)
+            made.update(zip(starts, results, strict=True))
         outputs = tuple(made[start] for start in ctx.starts)
         fixed = (not any(wanted[:count] + wanted[start : start + count + 1]) for start in ctx.starts)
         ctx.mark_non_differentiable(*itertools.compress(outputs, fixed))
@@ -146,35 +204,29 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[2:]
-        count = ctx.count
+        wanted = ctx.needs_input_grad[1:]
+        count = ctx.options.inputs
         given = {start: each for start, each in zip(ctx.starts, gradients, strict=True) if each is not None}
-        ours = not (torch.is_grad_enabled() or active_transform()) and all(map(_is_plain, given.values()))
+        ours = not (torch.is_grad_enabled() or active_transform())
+        ours = ours and all(_is_plain(each, ctx.dtype) for each in given.values())
         # A hook, or a write to `.data`, may have put other tensors in their place.
         ours = ours and all(
-            each is None or (each.shape == shape and _is_plain(each))
+            each is None or (each.shape == shape and _is_plain(each, ctx.dtype))
             for each, shape in zip(saved, ctx.shapes, strict=True)
         )
         found: list[Tensor | None] = [None] * len(saved)
         with torch.autocast("cpu", enabled=False):
             for i in range(count):
                 if wanted[i] and given:
-                    flowing = list(given.values())
                     weights = [saved[start + i] for start in given]
-                    found[i] = (
-                        products.multiply(flowing, [([weight.t() for weight in weights], None)])[0]
-                        if ours
-                        else functools.reduce(torch.add, map(torch.matmul, flowing, weights))
-                    )
+                    found[i] = _input_gradient(list(given.values()), weights, ctx.options.residual, ours)
             sums: dict[int, Tensor] = {}
             for i in range(count):
                 widths = {start: each.shape[1] for start, each in given.items() if wanted[start + i]}
                 for starts in _of_one_width(widths):
                     alike = [given[start] for start in starts]
                     if ours:
-                        pairs = products.weight_gradient(
-                            alike, saved[i], ctx.sparse and all(map(has_finite_sum, alike))
-                        )
+                        pairs = _weight_gradient(alike, saved[i], ctx.options.sparse)
                         for start, pair in zip(starts, pairs, strict=True):
                             found[start + i], sums[start] = pair
                     else:
@@ -183,6 +235,7 @@ class _Project(torch.autograd.Function):
             for start, gradient in given.items():
                 if wanted[start + count]:
                     if start not in sums:
-                        sums[start] = products.column_sums(gradient) if ours else gradient.sum(0)
+                        is_float32 = ours and ctx.dtype == torch.float32
+                        sums[start] = products.column_sums(gradient) if is_float32 else gradient.sum(0)
                     found[start + count] = sums[start]
-        return None, None, *found
+        return None, *found

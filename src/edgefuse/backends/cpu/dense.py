@@ -161,7 +161,13 @@ def each_part(k: Builder) -> Iterator[tuple[Value, Value, Value, Value, Value]]:
 
 
 def copy_block(
-    k: Builder, gradient: Array, stride: Value, rows: Value, counts: list[int], block: Array, prefetch: bool = True
+    k: Builder,
+    gradient: Array,
+    stride: Value,
+    rows: Value,
+    counts: list[int],
+    block: Array,
+    prefetch: bool = True,
 ) -> list[Value]:
     """Copies one panel of a gradient's `rows` into `block`, times the "scale". Returns the sums of its columns."""
     lanes = k.target.vector_bytes // 4
@@ -188,6 +194,7 @@ class _Run:
     start: Value
     length: Value
     panel_row: Value  # that multiplies the first of them
+    is_last: Value  # of all the inputs' runs
 
 
 @dataclass(frozen=True)
@@ -203,6 +210,7 @@ class _Product:
     listed: bool = False
     bias_first: bool = False
     stream: bool = False
+    has_residual: bool = False
 
     def compute(self, k: Builder, first: Value, end: Value, packed: Array, out: Array) -> None:
         """The rows at up to _PASS_ROWS positions from `first` to `end`. They all use a run of a panel in turn."""
@@ -237,8 +245,11 @@ class _Product:
                 )
                 sums = [[k.variable(value) for value in values] for values in found]
                 earlier = [totals + (at - first) * stride + i * stride for i in range(height)]
-                results = [out + column + row * self.out_stride for row in rows]
-                self._end_run(k, run, sums, earlier, bias, results, counts)
+                self._add_earlier_runs(k, run, sums, earlier, bias)
+                with k.when(run.is_last):
+                    for row, variables in zip(rows, sums, strict=True):
+                        own = run.x + column + row * run.step
+                        self._store(k, variables, counts, own, out + column + row * self.out_stride)
 
         self.panels.each(k, one_panel)
 
@@ -250,20 +261,16 @@ class _Product:
             step = self.inputs[entry + 1]
             depth = self.inputs[entry + 2]
             with k.loop(0, depth, self.run) as start:
-                yield _Run(x, step, depth, start, (depth - start).at_most(self.run), done.value + start)
+                length = (depth - start).at_most(self.run)
+                panel_row = done.value + start
+                is_last = (panel_row + length).equals(self.packed_rows - 1)
+                yield _Run(x, step, depth, start, length, panel_row, is_last)
             done.value = done.value + depth
 
-    def _end_run(
-        self,
-        k: Builder,
-        run: _Run,
-        sums: list[list[Variable]],
-        earlier: list[Array],
-        bias: Array,
-        results: list[Array],
-        counts: list[int],
+    def _add_earlier_runs(
+        self, k: Builder, run: _Run, sums: list[list[Variable]], earlier: list[Array], bias: Array
     ) -> None:
-        """Adds a tile's sums to those of the `earlier` runs, and after the last run stores its `results`."""
+        """Adds their totals and the bias to a tile's sums, which then wait in `earlier` for the next run."""
         lanes = self.panels.lanes
 
         def add(rows: list[Array]) -> None:
@@ -273,33 +280,44 @@ class _Product:
 
         with k.when(run.panel_row > 0):
             add(earlier)
-        is_last = (run.panel_row + run.length).equals(self.packed_rows - 1)
-        with k.when(run.panel_row.equals(0) if self.bias_first else is_last):
+        with k.when(run.panel_row.equals(0) if self.bias_first else run.is_last):
             add([bias] * len(sums))
-        with k.when(is_last):
-            for row, variables in zip(results, sums, strict=True):
-                for v, count in enumerate(counts):
-                    into = row + v * lanes
-                    into.stream(variables[v].value) if self.stream else into.store(variables[v].value, count)
-        with k.when(run.panel_row + run.length < self.packed_rows - 1):
+        with k.when(run.is_last.equals(0)):
             for row, variables in zip(earlier, sums, strict=True):
                 for v, total in enumerate(variables):
                     (row + v * lanes).store(total.value, lanes)
 
+    def _store(self, k: Builder, totals: list[Variable], counts: list[int], x: Array, out: Array) -> None:
+        """One row of a tile. `x` is the same place in the input."""
+        lanes = self.panels.lanes
+        for v, count in enumerate(counts):
+            value = totals[v].value
+            if self.has_residual:
+                value = value.plus_product(
+                    k.array("residual", "float32")[0], (x + v * lanes).load(lanes, count)
+                )
+            (out + v * lanes).stream(value) if self.stream else (out + v * lanes).store(value, count)
 
-def multiply(k: Builder, panels: Panels, stream: bool = False) -> None:
+
+def multiply(k: Builder, panels: Panels, stream: bool = False, has_residual: bool = False) -> None:
     """out = [x0 | x1 | ...] @ packed + its last row, on all threads, for each projection.
 
-    To `stream` the results past the caches, their rows are whole cache lines.
+    To `stream` the results past the caches, their rows are whole cache lines. The "residual" is the multiple of
+    the only input that is added to them.
     """
     rows, chunks = map(k.integer, ("rows", "chunks"))
     count, packed_rows, run = map(k.integer, ("input count", "total", "run"))
     inputs = k.array("inputs", "int64")
-    product = _Product(panels, inputs, count, packed_rows, run, k.integer("width"), stream=stream)
+    product = _Product(
+        panels, inputs, count, packed_rows, run, k.integer("width"), stream=stream, has_residual=has_residual
+    )
     groups = (rows + GROUP - 1) // GROUP
     with k.claim(chunks) as chunk:
         end = (groups * (chunk + 1) // chunks * GROUP).at_most(rows)
-        with k.loop(groups * chunk // chunks * GROUP, end, _PASS_ROWS) as first, each_output(k) as (packed, out):
+        with (
+            k.loop(groups * chunk // chunks * GROUP, end, _PASS_ROWS) as first,
+            each_output(k) as (packed, out),
+        ):
             product.compute(k, first, (first + _PASS_ROWS).at_most(end), packed, out)
 
 

@@ -37,13 +37,13 @@ _MIN_PARALLEL_FLOATS = 1 << 16
 Projection = tuple[Sequence[Tensor], Tensor | None]  # a [width, depth] weight for each input, and a bias
 
 
-def _with_contiguous_rows(x: Tensor) -> Tensor:
+def with_contiguous_rows(x: Tensor) -> Tensor:
     if x.stride(1) == 1 and not x.is_neg():
         return x
     return x.resolve_neg().clone(memory_format=torch.contiguous_format)
 
 
-def _table(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
+def table(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
     return (ctypes.c_int64 * len(numbers))(*numbers)
 
 
@@ -82,7 +82,7 @@ def _pack_weights(projections: Sequence[Projection], panels: Panels, total: int,
             step = weight.stride(1) if weight.dim() == 2 else 0
             numbers += [weight.data_ptr(), depth, step, weight.stride(0), which * floats, first]
             first += depth
-    matrices = _table(numbers)
+    matrices = table(numbers)
     arguments = {"matrices": ctypes.addressof(matrices), "matrix count": len(keep_alive), "packed": into}
     arguments |= {"floats": len(projections) * floats, "width": width, "total": total}
     arguments |= {"whole": panels.whole or 1, "before last": width - panels.last}
@@ -101,31 +101,36 @@ def packed(weight: Tensor, bias: Tensor, panels: Panels) -> np.ndarray:
 
 @watch.point("multiply")
 def multiply(
-    inputs: Sequence[Tensor], projections: Sequence[Projection], sparse: bool = False
+    inputs: Sequence[Tensor], projections: Sequence[Projection], sparse: bool = False, residual: float = 0.0
 ) -> list[Tensor]:
     """For each of the equally wide projections, its bias plus the sum of `x @ weight.T` over the inputs.
 
-    With `sparse` there is one input.
+    With `sparse` there is one input. So there is with a `residual`, which adds that multiple of it to the result.
     """
-    inputs = list(map(_with_contiguous_rows, inputs))
+    inputs = list(map(with_contiguous_rows, inputs))
     rows = inputs[0].shape[0]
     width = projections[0][0][0].shape[0]
     total = sum(x.shape[1] for x in inputs) + 1
     run = dense.run_length(width)
+    assert not residual or (total - 1 == width and len(inputs) == 1 and not sparse)
     sparse = sparse and run == dense.RUN  # `sparse_input` knows no other order
     panels = Panels.of(host(), width, sparse)
     results = [memory.result((rows, width), torch.float32) for _ in projections]
     floats = total * panels.padded(width)
     stream = width % 16 == 0 and all(map(memory.is_streamed, results))
-    kernel = compiled(sparse_input.multiply, panels) if sparse else compiled(dense.multiply, panels, stream)
+    if sparse:
+        kernel = compiled(sparse_input.multiply, panels)
+    else:
+        kernel = compiled(dense.multiply, panels, stream, bool(residual))
     _keep_alive, factors = memory.scratch(4 * floats * len(projections))
     _pack_weights(projections, panels, total, factors)
-    given = _table([number for x in inputs for number in (x.data_ptr(), x.stride(0), x.shape[1])])
-    outs = _table([out.data_ptr() for out in results])
+    given = table([number for x in inputs for number in (x.data_ptr(), x.stride(0), x.shape[1])])
+    outs = table([out.data_ptr() for out in results])
     arguments = {"x": inputs[0].data_ptr(), "x stride": inputs[0].stride(0), "rows": rows, "width": width}
     arguments |= {"packed": factors, "packed floats": floats, "projections": len(results), "total": total}
     arguments |= {"inputs": ctypes.addressof(given), "input count": len(inputs), "run": run}
-    kernel.share(True, arguments | {"outs": ctypes.addressof(outs)})
+    factor = ctypes.c_float(residual)
+    kernel.share(True, arguments | {"outs": ctypes.addressof(outs), "residual": ctypes.addressof(factor)})
     return results
 
 
@@ -177,8 +182,8 @@ def weight_gradient(
 
     They are summed in segments of rows that depend on the shapes alone.
     """
-    gradients = list(map(_with_contiguous_rows, gradients))
-    x = _with_contiguous_rows(x)
+    gradients = list(map(with_contiguous_rows, gradients))
+    x = with_contiguous_rows(x)
     rows, depth = x.shape
     width = gradients[0].shape[1]
     threads = thread_count()
@@ -187,8 +192,8 @@ def weight_gradient(
     wide = panels.padded(width)
     floats = segments * len(gradients) * (depth + 1) * wide
     results = [(x.new_empty((width, depth)), x.new_empty(width)) for _ in gradients]
-    given = _table([number for each in gradients for number in (each.data_ptr(), each.stride(0))])
-    outs = _table([out.data_ptr() for pair in results for out in pair])
+    given = table([number for each in gradients for number in (each.data_ptr(), each.stride(0))])
+    outs = table([out.data_ptr() for pair in results for out in pair])
     _keep_alive, sums = memory.scratch(4 * floats)
     scale = ctypes.c_float()
     overflowed = ctypes.c_int64()

@@ -66,11 +66,13 @@ def _product(
         name += ", skipping zeros"
     counts = Cost(flops, read + sum(map(distinct_bytes, inputs)) + written, written)
     widths = frozenset([width, *(x.shape[1] for x in inputs)])
-    return name, _work(Kind.OUR_PRODUCT, counts, shape=(rows, depth, width), widths=widths)
+    return name, _work(
+        Kind.OUR_PRODUCT, counts, dtype_name(results[0].dtype), shape=(rows, depth, width), widths=widths
+    )
 
 
 def _linear(
-    outs: list[Tensor], inputs: list[Tensor], projections: list[Projection], sparse: bool = False
+    outs: list[Tensor], inputs: list[Tensor], projections: list[Projection], sparse: bool = False, *_: float
 ) -> NamedWork:
     read = sum(weight.nbytes for weights, _ in projections for weight in weights)
     return _product("linear", inputs, outs, sparse, read, sum(out.nbytes for out in outs))

@@ -13,7 +13,9 @@ from edgefuse.ops.attention import attend
 from edgefuse.ops.softmax import normalise
 from edgefuse.pyg.blocks.adjacency import adjacency_of, topology_for
 from edgefuse.pyg.blocks.edges import for_layer, is_sparse
+from edgefuse.pyg.blocks.loop_features import with_loop_features
 from edgefuse.pyg.preconditions import Features, Unsupported, check_features, is_autocast, is_untouched
+from edgefuse.runtime import pooled
 from edgefuse.runtime.executors import executor_for
 
 
@@ -61,6 +63,9 @@ def attended_edges(
     length_is_unknown = not executor.sees_values and (has_edge_tensor or (layer.dropout and layer.training))
     order_is_unknown = not executor.holds_all_rows and edge_attr is not None
     topology = None if length_is_unknown or order_is_unknown else topology_for(edges, loops)
+    if topology is not None and edge_attr is not None and not returns_weights:
+        if (looped := with_loop_features(layer, topology, loops, edge_index, edge_attr)) is not None:
+            return AttendedEdges(topology, None, looped)
     if has_edge_tensor or topology is None:
         edge_index, edge_attr = remove_self_loops(edge_index, edge_attr)
         edge_index, edge_attr = add_self_loops(edge_index, edge_attr, layer.fill_value, loops)
@@ -108,7 +113,7 @@ def joined_heads(layer: Any, out: Tensor, *offsets: Tensor | None) -> Tensor:
     joined = out.flatten(1) if layer.concat else out.mean(1)
     present = [offset for offset in offsets if offset is not None]
     for offset in present:
-        joined = joined + offset
+        joined = joined + offset if executor_for().records_ops else pooled.add(joined, offset)
     return joined.clone() if layer.concat and not present else joined
 
 

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from edgefuse.ops.aggregate import Adjacency
 from edgefuse.pyg.preconditions import is_autocast, is_plain_linear
+from edgefuse.runtime import pooled
 from edgefuse.runtime.executors import executor_for, is_finite, is_positive
+from edgefuse.runtime.matmul import is_bfloat16_autocast
 
 _MULTIPLY_ADDS_AN_EDGE_FEATURE = 8  # that take about as long
 
@@ -19,6 +21,23 @@ _MULTIPLY_ADDS_AN_EDGE_FEATURE = 8  # that take about as long
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As torch's `linear`."""
     return executor_for(x).project([x], [([weight], bias)])[0]
+
+
+def is_autocast_of_float32(*parameters: Tensor) -> bool:
+    """Whether these float32 parameters are under the CPU's bfloat16 autocast.
+
+    A product may then stay in float32, which has the same range and more digits, where that is the faster.
+    """
+    are_float32 = all(each.is_cpu and each.dtype == torch.float32 for each in parameters)
+    return are_float32 and executor_for().sees_values and is_bfloat16_autocast()
+
+
+def exact_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `linear`, but in float32 where `is_autocast_of_float32`."""
+    if not is_autocast_of_float32(weight):
+        return linear(x, weight, bias)
+    with torch.autocast("cpu", enabled=False):
+        return linear(pooled.cast(x, torch.float32), weight, bias)
 
 
 def each_of(x: Tensor, *modules: Any) -> list[Tensor]:
@@ -50,7 +69,6 @@ def _commutes(adjacency: Adjacency, x: Tensor, projection: Any, reductions: list
         and is_plain_linear(projection)
         and x.dtype in (torch.float32, torch.float64)
         and x.dtype == projection.weight.dtype == adjacency.result_dtype(x.dtype)
-        and not is_autocast(x)
     )
 
 
@@ -79,9 +97,12 @@ def may_project_late(adjacency: Adjacency, x: Tensor, projection: Any, reduction
     if not _commutes(adjacency, x, projection, reductions) or projection.bias is not None:
         return False
     outputs, inputs = projection.weight.shape
-    gains = not _is_cheaper_first(adjacency, projection) and (
-        x.is_cpu or outputs > inputs
-    )  # a GPU would have to wait
+    # Under autocast the late product stays in float32, which is stock's type only if the edges' weights have it.
+    if is_autocast(x) and not (adjacency.dtype == x.dtype and is_autocast_of_float32(projection.weight)):
+        return False
+    # At equal widths a GPU would have to wait for the check of values, and autocast gathers half the bytes.
+    wins_ties = x.is_cpu and not is_autocast(x)
+    gains = not _is_cheaper_first(adjacency, projection) and (wins_ties or outputs > inputs)
     return gains and _values_commute(adjacency, x, projection.weight)
 
 
@@ -104,6 +125,7 @@ def project_early(
         _commutes(adjacency, x, projection, reductions)
         and _is_cheaper_first(adjacency, projection)
         and x.numel()
+        and not is_autocast(x)
     ):
         return None
     # A NaN in a row that no edge reads would reach the weight's gradient. With a root, stock's gradients get it too.

@@ -16,10 +16,10 @@ from edgefuse.pyg.blocks.attention import (
     method_of,
     split_heads,
 )
-from edgefuse.pyg.blocks.projections import applied, linear
+from edgefuse.pyg.blocks.projections import applied, exact_linear, is_autocast_of_float32
 from edgefuse.pyg.preconditions import bipartite_features, is_autocast, is_plain_linear
 from edgefuse.pyg.registry import ATTENTION, Outcome, fast_path
-from edgefuse.runtime.executors import is_finite
+from edgefuse.runtime.executors import executor_for, is_finite
 
 
 @fast_path(GATConv, ATTENTION)
@@ -36,15 +36,18 @@ def gat(
     sources, targets = features.sources, features.targets
     edges = attended_edges(layer, features, edge_index, edge_attr, size, returns_weights)
     residual = None if layer.res is None or targets is None else applied(layer.res, targets)
-    value = split_heads(layer, applied(layer.lin_src if layer.lin is None else layer.lin, sources))
+    lin = layer.lin_src if layer.lin is None else layer.lin
+    value = split_heads(layer, applied(lin, sources))
     tensors = {"value": value}
     if layer.lin is not None and isinstance(x, Tensor):
-        tensors["of source"], tensors["of target"] = _dots(value, layer.att_src, layer.att_dst)
+        scores = _node_scores(layer, lin, sources, value, layer.att_src, layer.att_dst)
+        tensors["of source"], tensors["of target"] = scores
     else:
-        (tensors["of source"],) = _dots(value, layer.att_src)
+        (tensors["of source"],) = _node_scores(layer, lin, sources, value, layer.att_src)
         if targets is not None:
-            own = split_heads(layer, applied(layer.lin_dst if layer.lin is None else layer.lin, targets))
-            (tensors["of target"],) = _dots(own, layer.att_dst)
+            lin = layer.lin_dst if layer.lin is None else layer.lin
+            own = split_heads(layer, applied(lin, targets))
+            (tensors["of target"],) = _node_scores(layer, lin, targets, own, layer.att_dst)
     if edges.edge_attr is not None and layer.lin_edge is not None:
         tensors["bias"] = _edge_scores(layer, edges.edge_attr.view(len(edges.edge_attr), -1))
     dtype = promoted(*(tensor for name, tensor in tensors.items() if name != "value"))
@@ -54,21 +57,46 @@ def gat(
     return Outcome((out, (edges.edge_index, attended.dropped)) if returns_weights else out, method_of(layer))
 
 
-def _dots(x: Tensor, *vectors: Tensor) -> Sequence[Tensor]:
-    """(x * vector).sum(-1) for each, with no temporary the size of x where a matrix product gives the same."""
-    is_exact = x.dtype == vectors[0].dtype and x.element_size() >= 4 and x.is_cpu and not is_autocast(x)
-    if not (
-        is_exact and (x.shape[1] == 1 or is_finite(x))
-    ):  # the product's zeros would carry a NaN across heads
-        return [(x * vector).sum(-1) for vector in vectors]
-    weight = torch.cat([torch.block_diag(*vector[0]) for vector in vectors])
-    return linear(x.flatten(1), weight).chunk(len(vectors), 1)
+def _keeps_digits(x: Tensor, *parameters: Tensor) -> bool:
+    """Whether `exact_linear` of x and these has stock's type, and at least its accuracy."""
+    if is_autocast(x):
+        return x.dtype in (torch.float32, torch.bfloat16) and is_autocast_of_float32(*parameters)
+    return all(each.dtype == x.dtype for each in parameters)
+
+
+def _folded_scores(layer: Any, lin: Any, x: Tensor, *vectors: Tensor) -> Tensor | None:
+    """(lin(x) * vector).sum(-1) for each, side by side, with the vectors folded into the weight.
+
+    It is None unless all is finite, since stock's order spreads a NaN or an infinity in another way.
+    """
+    if not (is_plain_linear(lin) and lin.bias is None and _keeps_digits(x, lin.weight, *vectors)):
+        return None
+    by_head = lin.weight.unflatten(0, (layer.heads, layer.out_channels))
+    weight = torch.cat([(by_head * vector[0].unsqueeze(-1)).sum(1) for vector in vectors])
+    if not is_finite(weight):
+        return None
+    scores = exact_linear(x, weight)
+    return scores if is_finite(scores) else None
+
+
+def _node_scores(layer: Any, lin: Any, x: Tensor, projected: Tensor, *vectors: Tensor) -> Sequence[Tensor]:
+    """(projected * vector).sum(-1) for each, as one narrow product of x or of `projected`, whichever is smaller."""
+    if not (x.is_cpu and vectors[0].element_size() >= 4 and _keeps_digits(projected, *vectors)):
+        return [(projected * vector).sum(-1) for vector in vectors]
+    executor = executor_for(x)
+    may_fold = x.shape[1] <= layer.heads * layer.out_channels and executor.holds_all_rows
+    scores = _folded_scores(layer, lin, x, *vectors) if may_fold and not executor.records_ops else None
+    if scores is None:
+        if layer.heads > 1 and not is_finite(projected):  # the product's zeros would carry a NaN across heads
+            return [(projected * vector).sum(-1) for vector in vectors]
+        weight = torch.cat([torch.block_diag(*vector[0]) for vector in vectors])
+        scores = exact_linear(projected.flatten(1), weight)
+    return scores.chunk(len(vectors), 1)
 
 
 def _edge_scores(layer: Any, edge_attr: Tensor) -> Tensor:
-    """The attention vector is folded into the projection, so each edge yields only a number a head."""
-    lin = layer.lin_edge
-    is_foldable = is_plain_linear(lin) and lin.bias is None and not is_autocast(edge_attr)
-    if not (is_foldable and is_finite(edge_attr) and is_finite(lin.weight)):
-        return (split_heads(layer, lin(edge_attr)) * layer.att_edge).sum(-1)
-    return edge_attr @ (split_heads(layer, lin.weight.t().contiguous()) * layer.att_edge).sum(-1)
+    """Folded, each edge yields only a number a head."""
+    scores = _folded_scores(layer, layer.lin_edge, edge_attr, layer.att_edge)
+    return (
+        (split_heads(layer, layer.lin_edge(edge_attr)) * layer.att_edge).sum(-1) if scores is None else scores
+    )

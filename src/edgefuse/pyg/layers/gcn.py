@@ -8,7 +8,7 @@ from edgefuse.ops.aggregate import combined_aggregate
 from edgefuse.pyg.blocks.input_cache import cached_aggregate
 from edgefuse.pyg.blocks.neighbours import aggregated_first, projected_first
 from edgefuse.pyg.blocks.normalisation import gcn_adjacency
-from edgefuse.pyg.blocks.projections import applied, linear, may_project_late
+from edgefuse.pyg.blocks.projections import applied, exact_linear, may_project_late
 from edgefuse.pyg.preconditions import check_features, info_of, reductions
 from edgefuse.pyg.registry import NORMALISED_SUM, Outcome, fast_path
 
@@ -23,7 +23,7 @@ def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome
         sums = cached_aggregate(adjacency, x, names[0])
         # Backward needs the weight for learned edge weights, where stock's does not and lets it change.
         weight = lin.weight.clone() if sums.requires_grad and not x.requires_grad else lin.weight
-        return Outcome(linear(sums, weight, layer.bias), aggregated_first(x.shape[-1]))
+        return Outcome(exact_linear(sums, weight, layer.bias), aggregated_first(x.shape[-1]))
     projected = applied(lin, x)
     out = combined_aggregate(layer.aggr_module, adjacency, projected, names, layer.bias)
     return Outcome(out, projected_first(projected.shape[-1]))
