@@ -77,6 +77,12 @@ class Builder:
             raise CompileError(f"this CPU ({self.target.cpu}) has no float16 conversions")
         return Array(self._code, self._argument(name, POINTER), dtype)
 
+    def pointed_to(self, name: str, index: int, dtype: str) -> Array:
+        """Declare an argument that is the address of a record, whose word `index` is the address of an array."""
+        slot = self.array(name, "int64")
+        with self._code.goto_entry_block():
+            return Array(self._code, self._code.load((slot + index).address, typ=POINTER), dtype)
+
     def local(self, dtype: str, count: int) -> Array:
         """An array on each thread's stack, on a cache line."""
         with self._code.goto_entry_block():
@@ -108,6 +114,21 @@ class Builder:
             index = counter.value
             yield index
             counter.value = index + step
+
+    def span(self, pointers: Array, row: Value) -> AbstractContextManager[Value]:
+        """for index in range(pointers[row], pointers[row + 1]): ..."""
+        return self.loop(pointers[row], pointers[row + 1])
+
+    def bisect(self, start: Value, stop: Value, holds: Callable[[Value], Value]) -> Value:
+        """The first index in range(start, stop) from which on the condition holds, or else `stop`."""
+        low = Variable(start)
+        high = Variable(stop)
+        with self.repeat(lambda: low.value < high.value):
+            middle = (low.value + high.value) >> 1
+            is_past = holds(middle)
+            low.value = is_past.select(low.value, middle + 1)
+            high.value = is_past.select(middle, high.value)
+        return low.value
 
     def when(self, condition: Value) -> AbstractContextManager[object]:
         return self._code.if_then(condition.raw)

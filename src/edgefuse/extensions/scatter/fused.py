@@ -37,7 +37,9 @@ def _graph_of(src: Any, index: Tensor, dim: int, size: int) -> tuple[EdgeSet, Do
         and src.shape[1:].numel() > NARROW
     ):
         return None
-    edges = src.cell.edges
+    edges = src.cell.row_set
+    if not isinstance(edges, EdgeSet) or (src.cell.row_set.may_stage and edges.stages(src.cell.current())):
+        return None
     if not edges.has_same_hooks() or index.device != edges.device or index.shape[:1] != src.shape[:1]:
         return None
     end = edges.end_of(index)
@@ -63,13 +65,14 @@ def extreme(
         except NoRule:
             return None
     else:
-        out, positions = ends.reduce(found[0], src, found[1], size, reduce), None
+        out = ends.reduce(found[0], src, found[1], size, reduce)
+        positions = None
     return (out, positions) if out.detach().abs().max() < torch.finfo(out.dtype).max else None
 
 
 def _countdown(edges: EdgeSet, dims: int) -> Tensor:
     """From the number of edges down to 1, as floats: the first of several edges has the largest, and none has 0."""
-    count = edges.topology.num_edges
+    count = edges.count
     dtype = torch.float32 if count <= _MAX_EDGES_IN_FLOAT32 else torch.float64
     return aligned(torch.arange(count, 0, -1, device=edges.device).to(dtype), dims, 0)
 
@@ -85,14 +88,14 @@ class _FirstExtreme(torch.autograd.Function):
         row = messages.shape[1:]
         won = from_expr(edges, winners.as_expr(found.record, found.heads, expr.width), row, torch.bool)
         first = ends.reduce(edges, won * _countdown(edges, messages.dim()), end, rows, "max")
-        ctx.edges, ctx.end = edges, end
+        ctx.reduced_at = (edges, end)
         ctx.save_for_backward(first)
         out = evaluation.with_rows(found.values, rows).view(rows, *row).detach()  # so that it is no view
-        return out, edges.topology.num_edges - first.long()
+        return out, edges.count - first.long()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        edges, end = ctx.edges, ctx.end
+        edges, end = ctx.reduced_at
         (first,) = ctx.saved_tensors
         lost = ends.gather(edges, first, end) != _countdown(edges, first.dim())
         return ends.gather(edges, gradient, end).masked_fill(lost, 0), None, None, None, None

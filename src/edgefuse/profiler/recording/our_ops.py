@@ -17,8 +17,9 @@ from edgefuse.backends.cpu.runner import Runner
 from edgefuse.graph.content import is_owned
 from edgefuse.graph.indices import as_array
 from edgefuse.graph.layouts import Tiles
-from edgefuse.ir.cost import Cost, cost, matmul_flops
-from edgefuse.ir.expressions import Domain
+from edgefuse.ir.cost import Cost, cost, matmul_flops, stage_cost
+from edgefuse.ir.expressions import Domain, Expr
+from edgefuse.ir.primitives import MatMul, Outer
 from edgefuse.ir.program import BITS
 from edgefuse.profiler.recording.work import COUNTING_ERRORS, Gather, Kind, Work, distinct_bytes, dtype_name
 
@@ -33,9 +34,9 @@ def _work(kind: Kind, counts: Cost, dtype: str = "float32", **fields: Any) -> Wo
 
 
 def _sparse(out: Tensor, runner: Runner, *_: object) -> NamedWork:
-    task, layout = runner.task, runner.layout
-    rows = layout.rows if isinstance(layout, Tiles) else layout
-    edges = len(layout.columns)
+    task = runner.task
+    rows = runner.layout.rows if isinstance(runner.layout, Tiles) else runner.layout
+    edges = len(rows.columns)
     width = task.width * task.head_count
     counts = cost(task, rows.num_columns, rows.num_rows, edges)
     dtype = task.arithmetic if task.result == BITS else task.result
@@ -49,7 +50,7 @@ def _sparse(out: Tensor, runner: Runner, *_: object) -> NamedWork:
     ]
     if item_sizes and edges:
         row_bytes = width * min(item_sizes) / len(runner.passes)
-        work.gather = Gather(layout.columns, row_bytes, len(runner.passes), len(item_sizes))
+        work.gather = Gather(runner.layout.columns, row_bytes, len(runner.passes), len(item_sizes))
     return task.name, work
 
 
@@ -85,6 +86,13 @@ def _weight_gradient(
     return _product("weight gradient", [x], gradients, sparse, read, sum(out.nbytes for out, _ in outs))
 
 
+def _stage(outs: list[Tensor], count: int, wanted: Any, nodes: list[Expr]) -> NamedWork:
+    counts = stage_cost(count, nodes, sum(out.nbytes for out in outs))
+    products = any(isinstance(node, MatMul | Outer) for node in nodes)
+    widths = frozenset(node.width for node in nodes if node.wide)
+    return "stage", _work(Kind.OUR_PRODUCT if products else Kind.OTHER, counts, widths=widths)
+
+
 def _dropout(out: Tensor, x: Tensor, mask: Tensor, _: Tensor, inplace: bool = False) -> NamedWork:
     counts = Cost(x.numel(), 2 * x.nbytes + mask.nbytes, x.nbytes)
     work = _work(Kind.OTHER, counts, dtype_name(x.dtype), widths=frozenset(x.shape[1:]))
@@ -111,7 +119,8 @@ def _weight_permutation(_: object, runner: Runner, values: Tensor, *__: object) 
 
 
 def _exchange(parts: list[Tensor], pending: Any) -> NamedWork:
-    group, name = pending.comm, f"exchange of {pending.label}"
+    group = pending.comm
+    name = f"exchange of {pending.label}"
     if group.size == 1:
         return name, Work(Kind.VIEW)
     size = sum(part.nbytes for rank, part in enumerate(parts) if rank != group.rank)
@@ -131,6 +140,7 @@ def _scatter(
 
 POINTS: dict[str, Callable[..., NamedWork]] = {
     "sparse": _sparse,
+    "stage": _stage,
     "multiply": _linear,
     "weight gradient": _weight_gradient,
     "mask": _dropout,
@@ -151,6 +161,7 @@ def describe(label: str, out: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     try:
         name, work = POINTS[label](out, *args, **kwargs)
     except COUNTING_ERRORS:
-        name, work = label, Work(Kind.UNCOUNTED)
+        name = label
+        work = Work(Kind.UNCOUNTED)
     work.is_ours = True
     return f"edgefuse {name}", work
