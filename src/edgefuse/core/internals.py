@@ -104,6 +104,7 @@ PATCH = Feature("PyG runs unpatched", needs=KERNELS)
 LAZY = Feature("layers with no fast path are not fused", needs=KERNELS)
 STAGES = Feature("ops are fused only within a layer's messages", needs=LAZY)
 DROPOUT = Feature("dropout is torch's own", needs=KERNELS)
+ADAM = Feature("Adam's step is torch's own", needs=PATCH)
 HOOKS = Feature("layers run stock under checkpoints and saved-tensor hooks")
 RECYCLING = Feature("the memory of results is not used again")
 SEGMENTS = Feature("PyG's segment needs torch-scatter beyond the first dimension")
@@ -184,6 +185,9 @@ register_script_builtin = _resolve("torch.jit._builtins:_register_builtin", DROP
 
 # It has an entry once the program has called `torch.compile`.
 _expect("torch._dynamo.eval_frame:", "cached_backends", STAGES)
+
+# The loop over the parameters in Adam's step.
+_expect("torch.optim.adam:", "_single_tensor_adam", ADAM)
 
 # Modules.
 _expect("torch.nn:Module", "_call_impl", PATCH, FREEZING, PROFILING)

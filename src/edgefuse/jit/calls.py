@@ -42,7 +42,8 @@ class Arguments:
     def __getattr__(self, name: str) -> Any:
         kind, dtype = self._kinds[name]
         if issubclass(kind, np.ndarray):
-            return vars(self).setdefault(name, self._k.pointed_to(name, _DATA_WORD, str(dtype)))
+            element = "word" if dtype == np.uint32 else str(dtype)
+            return vars(self).setdefault(name, self._k.pointed_to(name, _DATA_WORD, element))
         if issubclass(kind, Tensor):
             return self._k.array(name, str(dtype).removeprefix("torch."))
         if kind is type(None):

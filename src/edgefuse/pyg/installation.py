@@ -14,11 +14,13 @@ from torch_geometric.nn.conv import gcn_conv
 
 from edgefuse.core import stand_ins
 from edgefuse.pyg import (
+    adam,
     dropout,
     gathers,
     graph_functions,
     interception,
     layer_calls,
+    negative_sampling,
     preconditions,
     replacements,
 )
@@ -71,6 +73,7 @@ def install() -> ExitStack:
     ours |= dict.fromkeys(
         (gcn_conv.gcn_norm, *(getattr(utils, name) for name in _LOOP_HELPERS)), graph_functions.remembered
     )
+    ours |= negative_sampling.wrappers()
     products = sys.modules.get("torch_sparse.matmul")
     if products is not None and not stand_ins.is_stand_in(products):
         ours[products.spmm] = _TORCH_SPARSE_SPMM  # `matmul`, `@` and their kin all end in this function
@@ -85,6 +88,7 @@ def install() -> ExitStack:
     _rebind(swaps)
     undo.callback(_rebind, {wrapper: function for function, wrapper in swaps.items()})
 
+    adam.install(undo)
     availability.install(undo)
     clusters.install(undo)
     dropout.install(undo)
