@@ -70,7 +70,7 @@ def _tensor_methods_in(*functions: Any) -> frozenset[str]:
 def _replaced_method(*functions: Any) -> str:
     """Torch defines few of a tensor's methods in Python, so a replacement stands out in the class."""
     for name in _tensor_methods_in(*functions):
-        if name in vars(Tensor) and not is_torch_function(vars(Tensor)[name], name):
+        if name in vars(Tensor) and not is_torch_function(getattr(Tensor, name), name):
             return f"Tensor.{name} was replaced"
     return ""
 
