@@ -85,6 +85,8 @@ def aggregate(adjacency: Adjacency, x: Tensor, reduce: str, offset: Tensor | Non
         return out if offset is None else out + offset
 
     dtype = adjacency.result_dtype(x.dtype)
+    if offset is not None and (dtype, offset.dtype) == (torch.bfloat16, torch.float32) and reduce == "sum":
+        dtype = offset.dtype  # as under autocast. The sum has that range, so it need not be rounded first
     tensors = {"x": x, **adjacency.tensors(reduce, dtype, x.device)}
     offset_domain = None
     if offset is not None and offset.dtype == dtype and reduce in ("sum", "mean"):

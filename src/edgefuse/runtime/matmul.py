@@ -1,4 +1,4 @@
-"""The eager executor's matrix products. A fixed rule chooses between our dense kernels and torch's."""
+"""The eager executor's matrix products. A fixed rule chooses between our dense kernel and torch's."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.backends.cpu import products, products_amx
+from edgefuse.backends.cpu import products
 from edgefuse.backends.cpu.products import Projection
 from edgefuse.core import settings
 from edgefuse.core.errors import CompileError
@@ -21,10 +21,8 @@ from edgefuse.runtime.torch_state import active_transform, has_finite_sum, holds
 MIN_MULTIPLY_ADDS = 1 << 21  # below which torch's call is cheaper than ours
 MIN_SPARSE_FEATURES = 128  # for an input to be treated as a bag of words
 _MIN_ROWS = 512
-_LARGE_WEIGHT_ELEMENTS = 1 << 17
-_MIN_ROWS_TO_REPAY_PACKING = (
-    8192  # of such a weight, or of any in bfloat16, whose products are so much quicker
-)
+_LARGE_WEIGHT_ELEMENTS = 1 << 17  # a larger one leaves the cache while it is packed
+_MIN_ROWS_FOR_LARGE_WEIGHT = 8192  # fewer do not repay that
 _SAMPLED_ROWS = 32
 _TORCH_LINEAR = torch.ops.aten.linear.default  # the program may have replaced `F.linear`
 
@@ -40,12 +38,10 @@ def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequ
 
     Several inputs make one product, and projections of one width read them once, in backward too.
     """
-    if is_bfloat16_autocast():  # which would cast into fresh memory
-        inputs = [pooled.cast(x, torch.bfloat16) if _is_plain(x, torch.float32) else x for x in inputs]
+    if is_bfloat16_autocast() and _suits_autocast(inputs, projections):
+        return _project_in_bfloat16(inputs, projections)
     if _suits(inputs, projections):
-        dtype = inputs[0].dtype
-        flat = [each for weights, bias in projections for each in (*weights, bias)]
-        flat = [each if each is None or each.dtype == dtype else each.to(dtype) for each in flat]
+        flat = [tensor for weights, bias in projections for tensor in (*weights, bias)]
         try:
             return _Project.apply(_Options(len(inputs), _is_sparse(inputs, projections)), *inputs, *flat)
         except CompileError:
@@ -55,16 +51,12 @@ def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequ
 
 def project_with_residual(x: Tensor, weight: Tensor, residual: float) -> Tensor | None:
     """`x @ weight.T + residual * x` in one pass, or None if our kernels do not suit it."""
-    if x.dtype == torch.float32 and _suits([x], [([weight], None)]) and len(weight) == x.shape[1]:
+    if _suits([x], [([weight], None)]) and len(weight) == x.shape[1]:
         try:
             return _Project.apply(_Options(1, residual=residual), x, weight, None)[0]
         except CompileError:
             pass
     return None
-
-
-def is_bfloat16_autocast() -> bool:
-    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
 
 
 def project_with_torch(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
@@ -77,39 +69,61 @@ def project_with_torch(inputs: Sequence[Tensor], projections: Sequence[Projectio
     return outputs
 
 
-def _is_plain(tensor: Tensor, *dtypes: torch.dtype) -> bool:
-    is_on_cpu = holds_plain_values(tensor) and tensor.is_cpu
-    return is_on_cpu and tensor.dtype in dtypes and not tensor.data_ptr() % tensor.element_size()
+def is_bfloat16_autocast() -> bool:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+
+
+def _suits_autocast(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
+    """Whether autocast would cast all of them to bfloat16, and an input is large enough for its memory to matter."""
+    parameters = [each for weights, bias in projections for each in (*weights, bias) if each is not None]
+    return any(map(pooled.gains, inputs)) and all(
+        holds_plain_values(each) and each.is_cpu and each.dtype in (torch.float32, torch.bfloat16)
+        for each in (*inputs, *parameters)
+    )
+
+
+def _project_in_bfloat16(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
+    """Autocast's own steps, in recycled memory. Torch's product uses the CPU's bfloat16 instructions, if it has any."""
+    inputs = [pooled.cast(x, torch.bfloat16) for x in inputs]
+    outputs = []
+    for weights, bias in projections:
+        out = pooled.linear(inputs[0], weights[0].bfloat16(), None if bias is None else bias.bfloat16())
+        for x, weight in zip(inputs[1:], weights[1:], strict=True):
+            out = pooled.add(out, pooled.linear(x, weight.bfloat16()))
+        outputs.append(out)
+    return outputs
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        holds_plain_values(tensor)
+        and tensor.dtype == torch.float32
+        and tensor.is_cpu
+        and not tensor.data_ptr() % 4
+    )
 
 
 def _suits(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
     """Also the last check of shapes before generated code."""
-    first = inputs[0]
-    if any(x.dim() != 2 or x.shape[0] != first.shape[0] for x in inputs) or first.shape[0] < _MIN_ROWS:
+    if (
+        any(x.dim() != 2 or x.shape[0] != inputs[0].shape[0] for x in inputs)
+        or inputs[0].shape[0] < _MIN_ROWS
+    ):
         return False
-    dtypes = [first.dtype]  # of the weights
-    if torch.is_autocast_enabled("cpu"):
-        if not (first.dtype == torch.bfloat16 and is_bfloat16_autocast()):
-            return False
-        dtypes.append(torch.float32)
     elements = 0
     for weights, bias in projections:
         width = weights[0].shape[:1]
         for x, weight in zip(inputs, weights, strict=True):
-            if weight.shape != (*width, x.shape[1]) or not weight.numel() or not _is_plain(weight, *dtypes):
+            if weight.shape != (*width, x.shape[1]) or not weight.numel() or not _is_plain(weight):
                 return False
-            if weight.numel() > _LARGE_WEIGHT_ELEMENTS and len(x) < _MIN_ROWS_TO_REPAY_PACKING:
+            if weight.numel() > _LARGE_WEIGHT_ELEMENTS and len(x) < _MIN_ROWS_FOR_LARGE_WEIGHT:
                 return False
             elements += max(width[0], 8) * max(x.shape[1], 8)
-        if bias is not None and not (bias.shape == width and _is_plain(bias, *dtypes)):
+        if bias is not None and not (bias.shape == width and _is_plain(bias)):
             return False
-    if elements * len(first) < MIN_MULTIPLY_ADDS or not all(_is_plain(x, first.dtype) for x in inputs):
+    if elements * inputs[0].shape[0] < MIN_MULTIPLY_ADDS or not all(map(_is_plain, inputs)):
         return False
-    if settings.backend() == "reference" or not _has_fast_kernels():
-        return False
-    if first.dtype == torch.bfloat16 and len(first) >= _MIN_ROWS_TO_REPAY_PACKING:
-        return products_amx.suits([x.shape[1] for x in inputs], [len(own[0]) for own, _ in projections])
-    return first.dtype == torch.float32
+    return not torch.is_autocast_enabled("cpu") and settings.backend() != "reference" and _has_fast_kernels()
 
 
 def _has_fast_kernels() -> bool:
@@ -127,12 +141,7 @@ def _is_sparse(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> b
     """
     x = inputs[0]
     weights = [own[0] for own, _ in projections]
-    if (
-        len(inputs) > 1
-        or x.shape[1] < MIN_SPARSE_FEATURES
-        or x.grad_fn is not None
-        or x.dtype != torch.float32
-    ):
+    if len(inputs) > 1 or x.shape[1] < MIN_SPARSE_FEATURES or x.grad_fn is not None:
         return False
     sample = as_array(x[:: len(x) // _SAMPLED_ROWS]) != 0
     share = np.count_nonzero(sample) / sample.size
@@ -151,23 +160,9 @@ def _of_one_width(widths: dict[int, int]) -> Iterable[list[int]]:
     return groups.values()
 
 
-def _multiply(
-    inputs: Sequence[Tensor], projections: Sequence[Projection], sparse: bool, residual: float
-) -> list[Tensor]:
-    if inputs[0].dtype == torch.bfloat16:
-        return products_amx.multiply(inputs, projections)
-    return products.multiply(inputs, projections, sparse, residual)
-
-
-def _weight_gradient(gradients: Sequence[Tensor], x: Tensor, sparse: bool) -> list[tuple[Tensor, Tensor]]:
-    if x.dtype == torch.bfloat16:
-        return products_amx.weight_gradient(gradients, x)
-    return products.weight_gradient(gradients, x, sparse and all(map(has_finite_sum, gradients)))
-
-
 def _input_gradient(gradients: list[Tensor], weights: list[Tensor], residual: float, ours: bool) -> Tensor:
     if ours:
-        return _multiply(gradients, [([weight.t() for weight in weights], None)], False, residual)[0]
+        return products.multiply(gradients, [([weight.t() for weight in weights], None)], False, residual)[0]
     total = functools.reduce(torch.add, map(torch.matmul, gradients, weights))
     return total + residual * gradients[0] if residual else total
 
@@ -178,7 +173,6 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: _Options, *tensors: Any) -> tuple[Tensor, ...]:
         ctx.options = options
-        ctx.dtype = tensors[0].dtype
         count = options.inputs
         wanted = ctx.needs_input_grad[1:]
         ctx.starts = range(count, len(tensors), count + 1)
@@ -194,7 +188,7 @@ class _Project(torch.autograd.Function):
         made: dict[int, Tensor] = {}
         for starts in _of_one_width({start: tensors[start].shape[0] for start in ctx.starts}):
             projections = [(tensors[start : start + count], tensors[start + count]) for start in starts]
-            results = _multiply(tensors[:count], projections, options.sparse, options.residual)
+            results = products.multiply(tensors[:count], projections, options.sparse, options.residual)
             made.update(zip(starts, results, strict=True))
         outputs = tuple(made[start] for start in ctx.starts)
         fixed = (not any(wanted[:count] + wanted[start : start + count + 1]) for start in ctx.starts)
@@ -207,11 +201,10 @@ class _Project(torch.autograd.Function):
         wanted = ctx.needs_input_grad[1:]
         count = ctx.options.inputs
         given = {start: each for start, each in zip(ctx.starts, gradients, strict=True) if each is not None}
-        ours = not (torch.is_grad_enabled() or active_transform())
-        ours = ours and all(_is_plain(each, ctx.dtype) for each in given.values())
+        ours = not (torch.is_grad_enabled() or active_transform()) and all(map(_is_plain, given.values()))
         # A hook, or a write to `.data`, may have put other tensors in their place.
         ours = ours and all(
-            each is None or (each.shape == shape and _is_plain(each, ctx.dtype))
+            each is None or (each.shape == shape and _is_plain(each))
             for each, shape in zip(saved, ctx.shapes, strict=True)
         )
         found: list[Tensor | None] = [None] * len(saved)
@@ -226,7 +219,9 @@ class _Project(torch.autograd.Function):
                 for starts in _of_one_width(widths):
                     alike = [given[start] for start in starts]
                     if ours:
-                        pairs = _weight_gradient(alike, saved[i], ctx.options.sparse)
+                        pairs = products.weight_gradient(
+                            alike, saved[i], ctx.options.sparse and all(map(has_finite_sum, alike))
+                        )
                         for start, pair in zip(starts, pairs, strict=True):
                             found[start + i], sums[start] = pair
                     else:
@@ -235,7 +230,6 @@ class _Project(torch.autograd.Function):
             for start, gradient in given.items():
                 if wanted[start + count]:
                     if start not in sums:
-                        is_float32 = ours and ctx.dtype == torch.float32
-                        sums[start] = products.column_sums(gradient) if is_float32 else gradient.sum(0)
+                        sums[start] = products.column_sums(gradient) if ours else gradient.sum(0)
                     found[start + count] = sums[start]
         return None, *found

@@ -69,9 +69,7 @@ def _product(
         name += ", skipping zeros"
     counts = Cost(flops, read + sum(map(distinct_bytes, inputs)) + written, written)
     widths = frozenset([width, *(x.shape[1] for x in inputs)])
-    return name, _work(
-        Kind.OUR_PRODUCT, counts, dtype_name(results[0].dtype), shape=(rows, depth, width), widths=widths
-    )
+    return name, _work(Kind.OUR_PRODUCT, counts, shape=(rows, depth, width), widths=widths)
 
 
 def _linear(
