@@ -113,6 +113,27 @@ def assert_like_stock(module, arguments, leaves=(), accelerated=True, **toleranc
     return layers[0]
 
 
+def assert_as_accurate_under_autocast(layer, *arguments):
+    """Output and gradients have stock's types, and at most twice its error. Returns the layer's entry in the report."""
+
+    def run(module, convert):
+        given = [
+            convert(each).detach().requires_grad_() if each.is_floating_point() else each
+            for each in arguments
+        ]
+        with torch.autocast("cpu", torch.bfloat16):
+            return outputs_and_gradients(module, tuple(given), given)[:-1]
+
+    exact = run(copy.deepcopy(layer).double(), torch.Tensor.double)
+    stock = run(layer, torch.Tensor.clone)
+    with edgefuse.patch():
+        ours = run(layer, torch.Tensor.clone)
+    for mine, theirs, truth in zip(ours, stock, exact, strict=True):
+        assert mine.dtype == theirs.dtype
+        assert (mine - truth).norm() <= 2 * (theirs - truth).norm() + 1e-6 * truth.norm()
+    return only_entry()
+
+
 def torchscript():
     """`torch.jit`. The rest of the test is skipped from torch 2.16 on, which has no TorchScript."""
     if not hasattr(torch.jit, "script"):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GraphConv, SAGEConv, TransformerConv
+from torch_geometric.nn import GATConv, GATv2Conv, GCN2Conv, GCNConv, GraphConv, SAGEConv, TransformerConv
 
 from edgefuse.backends.cpu import memory, products
 from edgefuse.jit import compiler
@@ -24,7 +24,7 @@ def ran(monkeypatch):
     for name, position in (("multiply", 2), ("weight_gradient", 2)):
 
         def spy(*arguments, real=getattr(products, name), position=position):
-            calls.append(any(arguments[position:]))
+            calls.append(any(arguments[position : position + 1]))
             return real(*arguments)
 
         monkeypatch.setattr(products, name, spy)
@@ -58,6 +58,59 @@ def test_dense(features, width, ran):
     tensors = torch.randn(ROWS, features), torch.randn(width, features), torch.randn(width)
     assert_as_accurate(linear, torch.nn.functional.linear, *tensors)
     assert ran == [False] * 3
+
+
+@pytest.mark.parametrize("rows", [ROWS - 1, ROWS])
+def test_a_large_weight_is_ours_from_a_number_of_rows_on(rows, ran, monkeypatch):
+    monkeypatch.setattr(module, "_MIN_ROWS_FOR_LARGE_WEIGHT", ROWS)
+    tensors = torch.randn(rows, 531), torch.randn(277, 531), torch.randn(277)
+    assert_as_accurate(linear, torch.nn.functional.linear, *tensors)
+    assert len(ran) == (3 if rows == ROWS else 0)
+
+
+def with_residual(x, weight):
+    return module.project_with_residual(x, weight, 0.7)
+
+
+def stock_with_residual(x, weight):
+    return torch.addmm(x, x, weight.t(), beta=0.7)
+
+
+@pytest.mark.parametrize("width", [1, 19, 64, 275])
+def test_a_residual_of_rows_with_gaps(width, ran):
+    ours, stock = (
+        lambda x, weight, function=function: function(x[:, :width], weight)
+        for function in (with_residual, stock_with_residual)
+    )
+    assert_as_accurate(ours, stock, torch.randn(ROWS, width + 3), torch.randn(width, width))
+    assert len(ran) == 3
+
+
+def test_second_derivatives_of_a_residual(ran):
+    def curvature(function):
+        return lambda x, weight: torch.autograd.grad(function(x, weight).tanh().sum(), x, create_graph=True)[
+            0
+        ]
+
+    tensors = torch.randn(ROWS, 9), torch.randn(9, 9)
+    runs = [results(curvature(function), *tensors) for function in (with_residual, stock_with_residual)]
+    torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-3)
+    assert ran
+
+
+@pytest.mark.parametrize("value", [1.0, NAN, INF])
+@pytest.mark.parametrize(
+    "options",
+    [(0.1, 0.5, 2), (0.001, 0.5, 2), (1.0, 0.5, 2), (0.3,), (0.3, 0.5, 1, False)],
+    ids=["usual", "tiny alpha", "only x_0", "no identity", "two weights"],
+)
+def test_the_identity_mapping_of_gcn2_is_a_residual(options, value, ran):
+    leaves = [torch.randn(ROWS, 19, requires_grad=True) for _ in range(2)]
+    for leaf in leaves:
+        leaf.data[5, 7] = value
+    arguments = (*leaves, random_edges(ROWS, ROWS, 4000))
+    assert_like_stock(GCN2Conv(19, *options), arguments, leaves, rtol=1e-4, atol=1e-3)
+    assert ran
 
 
 @pytest.mark.parametrize(("features", "width"), [(128, 64), (193, 71), (500, 47), (385, 200)])

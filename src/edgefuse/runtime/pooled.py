@@ -1,4 +1,4 @@
-"""Torch's cast, sum and product for the eager executor, written into recycled memory.
+"""Torch's casts, copies, sums and products for the eager executor, written into recycled memory.
 
 On a large tensor, the page faults of a fresh result take several times as long as the op.
 """
@@ -28,6 +28,10 @@ def gains(x: Tensor) -> bool:
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """x.to(dtype)"""
     return _Cast.apply(x, dtype) if x.dtype != dtype and gains(x) else x.to(dtype)
+
+
+def clone(x: Tensor) -> Tensor:
+    return _Cast.apply(x, x.dtype) if gains(x) else x.clone()
 
 
 def add(x: Tensor, offset: Tensor) -> Tensor:

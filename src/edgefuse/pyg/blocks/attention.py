@@ -64,7 +64,8 @@ def attended_edges(
     order_is_unknown = not executor.holds_all_rows and edge_attr is not None
     topology = None if length_is_unknown or order_is_unknown else topology_for(edges, loops)
     if topology is not None and edge_attr is not None and not returns_weights:
-        if (looped := with_loop_features(layer, topology, loops, edge_index, edge_attr)) is not None:
+        looped = with_loop_features(layer, topology, loops, edge_index, edge_attr)
+        if looped is not None:
             return AttendedEdges(topology, None, looped)
     if has_edge_tensor or topology is None:
         edge_index, edge_attr = remove_self_loops(edge_index, edge_attr)

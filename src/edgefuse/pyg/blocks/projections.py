@@ -29,15 +29,15 @@ def is_autocast_of_float32(*parameters: Tensor) -> bool:
     A product may then stay in float32, which has the same range and more digits, where that is the faster.
     """
     are_float32 = all(each.is_cpu and each.dtype == torch.float32 for each in parameters)
-    return are_float32 and executor_for().sees_values and is_bfloat16_autocast()
+    return not executor_for().records_ops and are_float32 and is_bfloat16_autocast()
 
 
 def exact_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `linear`, but in float32 where `is_autocast_of_float32`."""
+    """As `linear`, but in float32 where `is_autocast_of_float32`. Backward may then need x itself, and not a cast."""
     if not is_autocast_of_float32(weight):
         return linear(x, weight, bias)
     with torch.autocast("cpu", enabled=False):
-        return linear(pooled.cast(x, torch.float32), weight, bias)
+        return linear(pooled.cast(x, torch.float32), weight.clone(), bias)  # stock lets the weight change
 
 
 def each_of(x: Tensor, *modules: Any) -> list[Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import GATConv
 
+from edgefuse.graph.content import is_owned
 from edgefuse.ops.arguments import promoted
 from edgefuse.ops.attention import for_each_head
 from edgefuse.pyg.blocks.attention import (
@@ -19,7 +20,9 @@ from edgefuse.pyg.blocks.attention import (
 from edgefuse.pyg.blocks.projections import applied, exact_linear, is_autocast_of_float32
 from edgefuse.pyg.preconditions import bipartite_features, is_autocast, is_plain_linear
 from edgefuse.pyg.registry import ATTENTION, Outcome, fast_path
+from edgefuse.runtime import pooled
 from edgefuse.runtime.executors import executor_for, is_finite
+from edgefuse.runtime.torch_state import holds_plain_values
 
 
 @fast_path(GATConv, ATTENTION)
@@ -69,12 +72,17 @@ def _folded_scores(layer: Any, lin: Any, x: Tensor, *vectors: Tensor) -> Tensor 
 
     It is None unless all is finite, since stock's order spreads a NaN or an infinity in another way.
     """
-    if not (is_plain_linear(lin) and lin.bias is None and _keeps_digits(x, lin.weight, *vectors)):
+    is_foldable = executor_for().sees_values and is_plain_linear(lin) and lin.bias is None
+    if not (is_foldable and _keeps_digits(x, lin.weight, *vectors)):
         return None
-    by_head = lin.weight.unflatten(0, (layer.heads, layer.out_channels))
+    # Backward works from copies of what stock would not save, which the program may therefore change in place.
+    by_head = lin.weight.clone().unflatten(0, (layer.heads, layer.out_channels))
     weight = torch.cat([(by_head * vector[0].unsqueeze(-1)).sum(1) for vector in vectors])
     if not is_finite(weight):
         return None
+    is_saved_by_stock = lin.weight.requires_grad and not is_autocast(x)
+    if weight.requires_grad and not is_saved_by_stock and x.dtype == weight.dtype:
+        x = x if holds_plain_values(x) and is_owned(x) else pooled.clone(x)
     scores = exact_linear(x, weight)
     return scores if is_finite(scores) else None
 
@@ -97,6 +105,6 @@ def _node_scores(layer: Any, lin: Any, x: Tensor, projected: Tensor, *vectors: T
 def _edge_scores(layer: Any, edge_attr: Tensor) -> Tensor:
     """Folded, each edge yields only a number a head."""
     scores = _folded_scores(layer, layer.lin_edge, edge_attr, layer.att_edge)
-    return (
-        (split_heads(layer, layer.lin_edge(edge_attr)) * layer.att_edge).sum(-1) if scores is None else scores
-    )
+    if scores is None:
+        return (split_heads(layer, layer.lin_edge(edge_attr)) * layer.att_edge).sum(-1)
+    return scores

@@ -68,6 +68,7 @@ def _with_identity(x: Tensor, weight: Tensor, beta: float, factor: float) -> Ten
     executor = executor_for(x)
     # With a beta of 0, `addmm` skips the product and any NaN in it.
     if isinstance(beta, float) and beta and executor.holds_all_rows and not executor.records_ops:
-        if (out := project_with_residual(x, weight.t() * (factor * beta), kept)) is not None:
+        out = project_with_residual(x, weight.t() * (factor * beta), kept)
+        if out is not None:
             return out
     return torch.addmm(x, x, weight, beta=kept, alpha=factor * beta)
