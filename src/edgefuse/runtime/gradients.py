@@ -139,7 +139,7 @@ class Backward:
 
         It removes from `programs` those that it has run.
         """
-        found = {}
+        found: dict[Input, Tensor] = {}
         narrow = [read for read in programs if not read.wide]
         for edge, target in itertools.product(narrow, narrow):
             is_pair = (edge.domain, target.domain) == (Domain.EDGE, Domain.TARGET) and not found
