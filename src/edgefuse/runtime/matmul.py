@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +15,22 @@ from edgefuse.core import settings
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.indices import as_array
 from edgefuse.jit.target import host
+from edgefuse.runtime import pooled
 from edgefuse.runtime.torch_state import active_transform, has_finite_sum, holds_plain_values
 
 MIN_MULTIPLY_ADDS = 1 << 21  # below which torch's call is cheaper than ours
 MIN_SPARSE_FEATURES = 128  # for an input to be treated as a bag of words
 _MIN_ROWS = 512
-_MAX_WEIGHT_ELEMENTS = 1 << 17  # a larger weight needs the cache blocking of a BLAS
+_LARGE_WEIGHT_ELEMENTS = 1 << 17  # a larger one leaves the cache while it is packed
+_MIN_ROWS_FOR_LARGE_WEIGHT = 8192  # fewer do not repay that
 _SAMPLED_ROWS = 32
 _TORCH_LINEAR = torch.ops.aten.linear.default  # the program may have replaced `F.linear`
+
+
+class _Options(NamedTuple):
+    inputs: int
+    sparse: bool = False
+    residual: float = 0.0
 
 
 def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
@@ -30,13 +38,25 @@ def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequ
 
     Several inputs make one product, and projections of one width read them once, in backward too.
     """
+    if is_bfloat16_autocast() and _suits_autocast(inputs, projections):
+        return _project_in_bfloat16(inputs, projections)
     if _suits(inputs, projections):
         flat = [tensor for weights, bias in projections for tensor in (*weights, bias)]
         try:
-            return _Project.apply(len(inputs), _is_sparse(inputs, projections), *inputs, *flat)
+            return _Project.apply(_Options(len(inputs), _is_sparse(inputs, projections)), *inputs, *flat)
         except CompileError:
             pass  # the sparse kernel warns of it
     return project_with_torch(inputs, projections)
+
+
+def project_with_residual(x: Tensor, weight: Tensor, residual: float) -> Tensor | None:
+    """`x @ weight.T + residual * x` in one pass, or None if our kernels do not suit it."""
+    if _suits([x], [([weight], None)]) and len(weight) == x.shape[1]:
+        try:
+            return _Project.apply(_Options(1, residual=residual), x, weight, None)[0]
+        except CompileError:
+            pass
+    return None
 
 
 def project_with_torch(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
@@ -45,6 +65,31 @@ def project_with_torch(inputs: Sequence[Tensor], projections: Sequence[Projectio
         out = _TORCH_LINEAR(inputs[0], weights[0], bias)
         for x, weight in zip(inputs[1:], weights[1:], strict=True):
             out = out + _TORCH_LINEAR(x, weight)
+        outputs.append(out)
+    return outputs
+
+
+def is_bfloat16_autocast() -> bool:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+
+
+def _suits_autocast(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
+    """Whether autocast would cast all of them to bfloat16, and an input is large enough for its memory to matter."""
+    parameters = [each for weights, bias in projections for each in (*weights, bias) if each is not None]
+    return any(map(pooled.gains, inputs)) and all(
+        holds_plain_values(each) and each.is_cpu and each.dtype in (torch.float32, torch.bfloat16)
+        for each in (*inputs, *parameters)
+    )
+
+
+def _project_in_bfloat16(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
+    """Autocast's own steps, in recycled memory. Torch's product uses the CPU's bfloat16 instructions, if it has any."""
+    inputs = [pooled.cast(x, torch.bfloat16) for x in inputs]
+    outputs = []
+    for weights, bias in projections:
+        out = pooled.linear(inputs[0], weights[0].bfloat16(), None if bias is None else bias.bfloat16())
+        for x, weight in zip(inputs[1:], weights[1:], strict=True):
+            out = pooled.add(out, pooled.linear(x, weight.bfloat16()))
         outputs.append(out)
     return outputs
 
@@ -69,11 +114,9 @@ def _suits(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
     for weights, bias in projections:
         width = weights[0].shape[:1]
         for x, weight in zip(inputs, weights, strict=True):
-            if (
-                weight.shape != (*width, x.shape[1])
-                or not 0 < weight.numel() <= _MAX_WEIGHT_ELEMENTS
-                or not _is_plain(weight)
-            ):
+            if weight.shape != (*width, x.shape[1]) or not weight.numel() or not _is_plain(weight):
+                return False
+            if weight.numel() > _LARGE_WEIGHT_ELEMENTS and len(x) < _MIN_ROWS_FOR_LARGE_WEIGHT:
                 return False
             elements += max(width[0], 8) * max(x.shape[1], 8)
         if bias is not None and not (bias.shape == width and _is_plain(bias)):
@@ -117,14 +160,21 @@ def _of_one_width(widths: dict[int, int]) -> Iterable[list[int]]:
     return groups.values()
 
 
+def _input_gradient(gradients: list[Tensor], weights: list[Tensor], residual: float, ours: bool) -> Tensor:
+    if ours:
+        return products.multiply(gradients, [([weight.t() for weight in weights], None)], False, residual)[0]
+    total = functools.reduce(torch.add, map(torch.matmul, gradients, weights))
+    return total + residual * gradients[0] if residual else total
+
+
 class _Project(torch.autograd.Function):
     """Takes the inputs, then each projection's weights and bias."""
 
     @staticmethod
-    def forward(ctx: Any, count: int, sparse: bool, *tensors: Any) -> tuple[Tensor, ...]:
-        ctx.count = count
-        ctx.sparse = sparse
-        wanted = ctx.needs_input_grad[2:]
+    def forward(ctx: Any, options: _Options, *tensors: Any) -> tuple[Tensor, ...]:
+        ctx.options = options
+        count = options.inputs
+        wanted = ctx.needs_input_grad[1:]
         ctx.starts = range(count, len(tensors), count + 1)
         ctx.set_materialize_grads(False)
         # Only what torch would save, so that the same tensors may be changed in place.
@@ -138,7 +188,8 @@ class _Project(torch.autograd.Function):
         made: dict[int, Tensor] = {}
         for starts in _of_one_width({start: tensors[start].shape[0] for start in ctx.starts}):
             projections = [(tensors[start : start + count], tensors[start + count]) for start in starts]
-            made.update(zip(starts, products.multiply(tensors[:count], projections, sparse), strict=True))
+            results = products.multiply(tensors[:count], projections, options.sparse, options.residual)
+            made.update(zip(starts, results, strict=True))
         outputs = tuple(made[start] for start in ctx.starts)
         fixed = (not any(wanted[:count] + wanted[start : start + count + 1]) for start in ctx.starts)
         ctx.mark_non_differentiable(*itertools.compress(outputs, fixed))
@@ -147,8 +198,8 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[2:]
-        count = ctx.count
+        wanted = ctx.needs_input_grad[1:]
+        count = ctx.options.inputs
         given = {start: each for start, each in zip(ctx.starts, gradients, strict=True) if each is not None}
         ours = not (torch.is_grad_enabled() or active_transform()) and all(map(_is_plain, given.values()))
         # A hook, or a write to `.data`, may have put other tensors in their place.
@@ -160,13 +211,8 @@ class _Project(torch.autograd.Function):
         with torch.autocast("cpu", enabled=False):
             for i in range(count):
                 if wanted[i] and given:
-                    flowing = list(given.values())
                     weights = [saved[start + i] for start in given]
-                    found[i] = (
-                        products.multiply(flowing, [([weight.t() for weight in weights], None)])[0]
-                        if ours
-                        else functools.reduce(torch.add, map(torch.matmul, flowing, weights))
-                    )
+                    found[i] = _input_gradient(list(given.values()), weights, ctx.options.residual, ours)
             sums: dict[int, Tensor] = {}
             for i in range(count):
                 widths = {start: each.shape[1] for start, each in given.items() if wanted[start + i]}
@@ -174,7 +220,7 @@ class _Project(torch.autograd.Function):
                     alike = [given[start] for start in starts]
                     if ours:
                         pairs = products.weight_gradient(
-                            alike, saved[i], ctx.sparse and all(map(has_finite_sum, alike))
+                            alike, saved[i], ctx.options.sparse and all(map(has_finite_sum, alike))
                         )
                         for start, pair in zip(starts, pairs, strict=True):
                             found[start + i], sums[start] = pair
@@ -186,4 +232,4 @@ class _Project(torch.autograd.Function):
                     if start not in sums:
                         sums[start] = products.column_sums(gradient) if ours else gradient.sum(0)
                     found[start + count] = sums[start]
-        return None, None, *found
+        return None, *found

@@ -21,9 +21,13 @@ from edgefuse.jit.target import host
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
 
-_MIN_SEGMENT_ROWS = 512
+_MIN_SEGMENT_ROWS = 2048  # so that clearing its sums and adding them up costs little
 _MAX_SEGMENTS = 128
-_MAX_FLOATS_IN_SEGMENTS = 1 << 20
+_MAX_FLOATS_IN_SEGMENTS = 1 << 20  # unless that makes them longer than the next, which would cost digits
+_MAX_SEGMENT_ROWS = 1 << 15
+_MAX_FLOATS_IN_SLICE = 1 << 17  # of the sums that a thread adds to, which should stay in its cache
+_MIN_SLICE = 8 * dense.GROUP
+_TRANSPOSED_ROWS = 32  # of a weight or its gradient, that are moved together
 # Saturated softmaxes give subnormal gradients, on which Intel's CPUs multiply many times slower. A power of two
 # lifts them into the normal range, and changes no other bit.
 _LIFT = 2.0**32
@@ -33,13 +37,13 @@ _MIN_PARALLEL_FLOATS = 1 << 16
 Projection = tuple[Sequence[Tensor], Tensor | None]  # a [width, depth] weight for each input, and a bias
 
 
-def _with_contiguous_rows(x: Tensor) -> Tensor:
+def with_contiguous_rows(x: Tensor) -> Tensor:
     if x.stride(1) == 1 and not x.is_neg():
         return x
     return x.resolve_neg().clone(memory_format=torch.contiguous_format)
 
 
-def _table(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
+def table(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
     return (ctypes.c_int64 * len(numbers))(*numbers)
 
 
@@ -52,15 +56,16 @@ def _pack(k: Builder) -> None:
     packed = k.array("packed", "float32")
     whole, before_last = map(k.integer, ("whole", "before last"))
     dense.clear(k, packed, k.integer("floats"))
-    with k.loop(0, k.integer("matrix count") * 6, 6) as at, k.loop(0, k.integer("width")) as column:
+    with k.loop(0, k.integer("matrix count") * 6, 6) as at:
         address, depth, row_stride, column_stride, panels, first = (matrices[at + i] for i in range(6))
-        is_whole = column < before_last
-        start = is_whole.select(column // whole * whole, before_last)
-        stride = is_whole.select(whole, k.integer("last"))
-        into = packed + (panels + start * k.integer("total") + first * stride + column - start)
-        source = address.as_array("float32") + column * column_stride
-        with k.loop(0, depth) as row:
-            into[row * stride] = source[row * row_stride]
+        with k.loop(0, depth, _TRANSPOSED_ROWS) as low, k.loop(0, k.integer("width")) as column:
+            is_whole = column < before_last
+            start = is_whole.select(column // whole * whole, before_last)
+            stride = is_whole.select(whole, k.integer("last"))
+            into = packed + (panels + start * k.integer("total") + first * stride + column - start)
+            source = address.as_array("float32") + column * column_stride
+            with k.loop(low, (low + _TRANSPOSED_ROWS).at_most(depth)) as row:
+                into[row * stride] = source[row * row_stride]
 
 
 def _pack_weights(projections: Sequence[Projection], panels: Panels, total: int, into: int) -> None:
@@ -77,7 +82,7 @@ def _pack_weights(projections: Sequence[Projection], panels: Panels, total: int,
             step = weight.stride(1) if weight.dim() == 2 else 0
             numbers += [weight.data_ptr(), depth, step, weight.stride(0), which * floats, first]
             first += depth
-    matrices = _table(numbers)
+    matrices = table(numbers)
     arguments = {"matrices": ctypes.addressof(matrices), "matrix count": len(keep_alive), "packed": into}
     arguments |= {"floats": len(projections) * floats, "width": width, "total": total}
     arguments |= {"whole": panels.whole or 1, "before last": width - panels.last}
@@ -96,32 +101,36 @@ def packed(weight: Tensor, bias: Tensor, panels: Panels) -> np.ndarray:
 
 @watch.point("multiply")
 def multiply(
-    inputs: Sequence[Tensor], projections: Sequence[Projection], sparse: bool = False
+    inputs: Sequence[Tensor], projections: Sequence[Projection], sparse: bool = False, residual: float = 0.0
 ) -> list[Tensor]:
     """For each of the equally wide projections, its bias plus the sum of `x @ weight.T` over the inputs.
 
-    With `sparse` there is one input.
+    With `sparse` there is one input. So there is with a `residual`, which adds that multiple of it to the result.
     """
-    inputs = list(map(_with_contiguous_rows, inputs))
+    inputs = list(map(with_contiguous_rows, inputs))
     rows = inputs[0].shape[0]
     width = projections[0][0][0].shape[0]
     total = sum(x.shape[1] for x in inputs) + 1
-    assert rows >= dense.GROUP
     run = dense.run_length(width)
+    assert not residual or (total - 1 == width and len(inputs) == 1 and not sparse)
     sparse = sparse and run == dense.RUN  # `sparse_input` knows no other order
     panels = Panels.of(host(), width, sparse)
     results = [memory.result((rows, width), torch.float32) for _ in projections]
     floats = total * panels.padded(width)
     stream = width % 16 == 0 and all(map(memory.is_streamed, results))
-    kernel = compiled(sparse_input.multiply, panels) if sparse else compiled(dense.multiply, panels, stream)
+    if sparse:
+        kernel = compiled(sparse_input.multiply, panels)
+    else:
+        kernel = compiled(dense.multiply, panels, stream, bool(residual))
     _keep_alive, factors = memory.scratch(4 * floats * len(projections))
     _pack_weights(projections, panels, total, factors)
-    given = _table([number for x in inputs for number in (x.data_ptr(), x.stride(0), x.shape[1])])
-    outs = _table([out.data_ptr() for out in results])
+    given = table([number for x in inputs for number in (x.data_ptr(), x.stride(0), x.shape[1])])
+    outs = table([out.data_ptr() for out in results])
     arguments = {"x": inputs[0].data_ptr(), "x stride": inputs[0].stride(0), "rows": rows, "width": width}
     arguments |= {"packed": factors, "packed floats": floats, "projections": len(results), "total": total}
     arguments |= {"inputs": ctypes.addressof(given), "input count": len(inputs), "run": run}
-    kernel.share(True, arguments | {"outs": ctypes.addressof(outs)})
+    factor = ctypes.c_float(residual)
+    kernel.share(True, arguments | {"outs": ctypes.addressof(outs), "residual": ctypes.addressof(factor)})
     return results
 
 
@@ -135,24 +144,34 @@ def _add_segments(k: Builder) -> None:
     sums = k.array("sums", "float32")
     outs = k.array("outs", "int64")
     depth, wide, count = map(k.integer, ("depth", "wide", "projections"))
-    scale = k.array("scale", "float32")[0]
-    with k.share(count * (depth + 1)) as item:
-        which = item // (depth + 1)
-        feature = item - which * (depth + 1)
-        segment = count * k.integer("sum floats")
-        row = sums + item * wide
-        is_weight = feature < depth
+    inverse = k.constant(1.0, "float32") / k.array("scale", "float32")[0]  # exact, for a power of two
+    segment = count * k.integer("sum floats")
+    pieces = (depth + (_TRANSPOSED_ROWS - 1)) // _TRANSPOSED_ROWS + 1  # the last is the bias
+    with k.share(count * pieces) as item:
+        which = item // pieces
+        is_weight = item - which * pieces < pieces - 1
+        first = ((item - which * pieces) * _TRANSPOSED_ROWS).at_most(depth)
+        features = is_weight.select((depth - first).at_most(_TRANSPOSED_ROWS), 1)
+        piece = sums + which * k.integer("sum floats") + first * wide
         half = k.variable(k.integer("segments") // 2)
         with k.repeat(lambda: half.value > 0):
-            with k.loop(0, half.value) as low, k.loop(0, wide, lanes) as column:
-                other = row + (low + half.value) * segment + column
-                dense.add_into(row + low * segment + column, other.load(lanes, lanes))
+            with k.loop(0, half.value) as low, k.loop(0, features * wide, lanes) as at:
+                other = piece + (low + half.value) * segment + at
+                dense.add_into(piece + low * segment + at, other.load(lanes, lanes))
             half.value = half.value // 2
-        address = is_weight.select(outs[which * 2] + feature * 4, outs[which * 2 + 1])
-        with k.loop(0, k.integer("width")) as column:
-            address.as_array("float32")[column * is_weight.select(depth, 1)] = row[column] / scale
-            with k.when((row[column] - row[column]).is_nan()):
+        out = is_weight.select(outs[which * 2] + first * 4, outs[which * 2 + 1]).as_array("float32")
+        with k.loop(0, k.integer("width")) as column, k.loop(0, features) as feature:
+            total = piece[feature * wide + column]
+            out[column * is_weight.select(depth, 1) + feature] = total * inverse
+            with k.when((total - total).is_nan()):
                 k.array("flag", "int64")[0] = k.constant(1)
+
+
+def segment_count(rows: int, weights: int) -> int:
+    """A power of two. It fixes the order of a weight gradient's sums, so it depends on the shapes alone."""
+    affordable = max(_MAX_FLOATS_IN_SEGMENTS // weights, rows // _MAX_SEGMENT_ROWS)
+    limit = min(rows // _MIN_SEGMENT_ROWS, _MAX_SEGMENTS, affordable)
+    return 1 << max(limit, 2).bit_length() - 1
 
 
 @watch.point("weight gradient")
@@ -163,19 +182,18 @@ def weight_gradient(
 
     They are summed in segments of rows that depend on the shapes alone.
     """
-    gradients = list(map(_with_contiguous_rows, gradients))
-    x = _with_contiguous_rows(x)
+    gradients = list(map(with_contiguous_rows, gradients))
+    x = with_contiguous_rows(x)
     rows, depth = x.shape
     width = gradients[0].shape[1]
     threads = thread_count()
     panels = Panels.of(host(), width, sparse)
-    limit = min(rows // _MIN_SEGMENT_ROWS, _MAX_SEGMENTS, _MAX_FLOATS_IN_SEGMENTS // (depth * width))
-    segments = 1 << max(limit, 2).bit_length() - 1
+    segments = segment_count(rows, depth * width)
     wide = panels.padded(width)
     floats = segments * len(gradients) * (depth + 1) * wide
     results = [(x.new_empty((width, depth)), x.new_empty(width)) for _ in gradients]
-    given = _table([number for each in gradients for number in (each.data_ptr(), each.stride(0))])
-    outs = _table([out.data_ptr() for pair in results for out in pair])
+    given = table([number for each in gradients for number in (each.data_ptr(), each.stride(0))])
+    outs = table([out.data_ptr() for pair in results for out in pair])
     _keep_alive, sums = memory.scratch(4 * floats)
     scale = ctypes.c_float()
     overflowed = ctypes.c_int64()
@@ -190,7 +208,8 @@ def weight_gradient(
     else:
         kernel = compiled(dense.weight_gradient, panels, min(depth, dense.GROUP))
         groups = -(-depth // dense.GROUP)
-        slices = -(-_PARTS_PER_THREAD * threads // segments)
+        widest = max(_MAX_FLOATS_IN_SLICE // (wide * len(gradients)), _MIN_SLICE)
+        slices = max(-(-_PARTS_PER_THREAD * threads // segments), -(-depth // widest))
         arguments["slice"] = -(-groups // slices) * dense.GROUP
     for scale.value in (_LIFT, 1.0):  # the lift may be what overflows
         kernel.launch(threads, arguments)

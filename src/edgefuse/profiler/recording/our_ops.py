@@ -73,7 +73,7 @@ def _product(
 
 
 def _linear(
-    outs: list[Tensor], inputs: list[Tensor], projections: list[Projection], sparse: bool = False
+    outs: list[Tensor], inputs: list[Tensor], projections: list[Projection], sparse: bool = False, *_: float
 ) -> NamedWork:
     read = sum(weight.nbytes for weights, _ in projections for weight in weights)
     return _product("linear", inputs, outs, sparse, read, sum(out.nbytes for out in outs))
