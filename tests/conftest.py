@@ -14,7 +14,7 @@ import edgefuse
 from edgefuse.core import errors, settings
 from edgefuse.graph import resident
 from tests.gpu import devices
-from tests.support import BACKEND
+from tests.support import BACKEND, stages_at_any_size
 
 NEED_POSIX = ("test_stopping.py", "test_investigating.py")  # its signals, and fork
 
@@ -84,6 +84,12 @@ def _clean_state(tmp_path, monkeypatch):
     settings.configured.clear()
     errors._warned.clear()
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def small_stages():
+    with stages_at_any_size():
+        yield
 
 
 @pytest.fixture

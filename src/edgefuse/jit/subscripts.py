@@ -1,4 +1,4 @@
-"""Routes `x[key]` to a Python function for keys of one class, without changing any attribute of x's class.
+"""Routes `x[key]` to a Python function if the key is of one class, or is a tuple that ends in one of that class.
 
 Assigning `Tensor.__getitem__` would make every tensor a sequence for good, after which `torch.tensor([scalar, ...])`
 fails. It would also slow every slice. So a few instructions take the place of the class's C function instead.
@@ -6,6 +6,7 @@ fails. It would also slow every slice. So a few instructions take the place of t
 
 import ctypes
 import functools
+import string
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,30 @@ from edgefuse.jit.compiler import function_from_text
 _MP_SUBSCRIPT = 5  # the slot's number in Python's stable ABI
 _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 
-# At ROUTES are the key's class, the Python function, the class's own C function, and PyObject_CallFunctionObjArgs.
-_SUBSCRIPT = """
-define ptr @subscript(ptr %self, ptr %key) {
-  %routes = load [4 x ptr], ptr inttoptr (i64 ROUTES to ptr)
-  %head = getelementptr i8, ptr %key, i64 CLASS_OFFSET
-  %class = load ptr, ptr %head
+# At $routes are the key's class, the Python function, the class's own C function, and PyObject_CallFunctionObjArgs.
+_SUBSCRIPT = string.Template("""
+define ptr @$name(ptr %self, ptr %key) {
+entry:
+  %routes = load [4 x ptr], ptr inttoptr (i64 $routes to ptr)
+  %key.head = getelementptr i8, ptr %key, i64 $class_offset
+  %key.class = load ptr, ptr %key.head
+  %is.tuple = icmp eq ptr %key.class, inttoptr (i64 $tuple to ptr)
+  br i1 %is.tuple, label %tuple, label %test
+tuple:
+  %length.at = getelementptr i8, ptr %key, i64 $length_offset
+  %length = load i64, ptr %length.at
+  %is.empty = icmp eq i64 %length, 0
+  br i1 %is.empty, label %stock, label %last
+last:
+  %items = getelementptr i8, ptr %key, i64 $items_offset
+  %end = getelementptr ptr, ptr %items, i64 %length
+  %last.at = getelementptr ptr, ptr %end, i64 -1
+  %last.item = load ptr, ptr %last.at
+  %last.head = getelementptr i8, ptr %last.item, i64 $class_offset
+  %last.class = load ptr, ptr %last.head
+  br label %test
+test:
+  %class = phi ptr [%key.class, %entry], [%last.class, %last]
   %wanted = extractvalue [4 x ptr] %routes, 0
   %matches = icmp eq ptr %class, %wanted
   br i1 %matches, label %ours, label %stock
@@ -34,7 +53,7 @@ stock:
   %item = tail call ptr %own(ptr %self, ptr %key)
   ret ptr %item
 }
-"""
+""")
 
 _get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
     ("PyType_GetSlot", ctypes.pythonapi)
@@ -51,8 +70,14 @@ def _router(stock: int, key_class: type, handler: Callable[[Any, Any], Any]) -> 
     )
     _routes.append(routes)
     name = f"subscript_{len(_routes)}"
-    text = _SUBSCRIPT.replace("CLASS_OFFSET", str(object.__basicsize__ - _POINTER_BYTES))
-    text = text.replace("@subscript", f"@{name}").replace("ROUTES", str(ctypes.addressof(routes)))
+    text = _SUBSCRIPT.substitute(
+        name=name,
+        routes=ctypes.addressof(routes),
+        tuple=id(tuple),
+        class_offset=object.__basicsize__ - _POINTER_BYTES,
+        length_offset=object.__basicsize__,
+        items_offset=tuple.__basicsize__,
+    )
     address = function_from_text(text, name)
     residency.release()
     return address

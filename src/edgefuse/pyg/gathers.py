@@ -45,9 +45,10 @@ def _is_long(index: object) -> bool:
 
 
 @torch.compiler.disable
-def _subscript(x: Tensor, index: Tensor) -> Any:
-    rows = indexing.subscript(x, index) if _is_long(index) and _may_start(x) else None
-    return _COMPILED_TENSOR.__getitem__(x, index) if rows is None else rows
+def _subscript(x: Tensor, key: Any) -> Any:
+    is_long = _is_long(key[-1] if type(key) is tuple else key)
+    rows = indexing.subscript(x, key) if is_long and _may_start(x) else None
+    return _COMPILED_TENSOR.__getitem__(x, key) if rows is None else rows
 
 
 @functools.cache  # so that patching again does not make torch.compile start over
@@ -72,7 +73,6 @@ class _InstanceMethod:
     def __init__(self, stock: Any, lazily: Callable[..., Tensor | None]) -> None:
         self._stock = stock
         self._wrapper = _wrapper(stock, lazily)
-        replacements.gathers_over_stock.add(self)
 
     def __get__(self, tensor: Any, owner: type) -> Any:
         return (

@@ -4,12 +4,14 @@ import contextlib
 import itertools
 import math
 import traceback
+from unittest import mock
 
 import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import edgefuse
+from edgefuse.frontend.lazy.demand import Demand
 from tests.fuzz.programs import NUDGES, TOLERANCES
 from tests.fuzz.whole.prelude import Run, Seen, saving_copies
 from tests.support import stages_at_any_size
@@ -93,7 +95,9 @@ def check(source, dtype, patch=edgefuse.patch):
         raise StockRaises from error
     edgefuse.report(reset=True)
     try:
-        with stages_at_any_size():
+        # Every other program defers its layers at once, since few have the steps that it takes to begin.
+        deferring = mock.patch.object(Demand, "begin_call", lambda _: True)
+        with stages_at_any_size(), deferring if len(source) % 2 else contextlib.nullcontext():
             ours = _observe(code, Run(dtype), patch)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == _FILE]

@@ -55,6 +55,7 @@ class DeferringExecutor(Executor):
         snapshot: bool,
     ) -> Tensor:
         may_wait = _may_wait(program, topology, dtype) and all(each.is_cpu for each in tensors.values())
+        tensors = {name: each.contiguous() if is_deferred(each) else each for name, each in tensors.items()}
         lazy = [read for read in program.inputs if may_wait and _stays_lazy(read, tensors[read.name])]
         given = {
             read.name: tensors[read.name] if read in lazy else for_reading(tensors[read.name])

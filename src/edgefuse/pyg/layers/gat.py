@@ -25,7 +25,7 @@ from edgefuse.runtime.executors import executor_for, is_finite
 from edgefuse.runtime.torch_state import holds_plain_values
 
 
-@fast_path(GATConv, ATTENTION)
+@fast_path(GATConv, ATTENTION, may_defer=True)
 def gat(
     layer: Any,
     x: Any,
