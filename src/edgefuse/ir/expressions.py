@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import enum
 import weakref
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -280,15 +280,18 @@ def if_less(left: Operand, right: Operand, then: Operand, otherwise: Operand) ->
 def walk(*roots: Expr, without: Container[Expr] = ()) -> list[Expr]:
     """Each distinct value once, operands before their users. It does not enter those in `without`."""
     found: dict[Expr, None] = {}
-    pending = [(root, False) for root in reversed(roots)]
-    while pending:  # a deep model would exceed Python's limit on recursion
-        expr, has_operands = pending.pop()
-        if has_operands:
+    path: list[tuple[Any, Iterator[Expr]]] = [(None, iter(roots))]  # recursion would fail on a deep model
+    while path:
+        for expr in path[-1][1]:
+            if expr in found or expr in without:
+                continue
+            if expr.operands:
+                path.append((expr, iter(expr.operands)))
+                break
             found[expr] = None
-        elif expr not in found and expr not in without:
-            pending.append((expr, True))
-            pending += [(operand, False) for operand in reversed(expr.operands)]
-    return list(found)
+        else:
+            found[path.pop()[0]] = None
+    return list(found)[:-1]
 
 
 def inputs_of(*roots: Expr) -> list[Input]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Origin, Round, if_less
+from edgefuse.ir.expressions import ZERO, Apply, Const, Domain, Expr, FeatureSum, Origin, Round, if_less
 from edgefuse.ir.primitives import Columns, Concat, Data, FeatureMax, Mask, MatMul, Repeat, concat
 
 MAX_TREE_SIZE = 400  # of one edge kernel. Past that, compiling and recomputing cost more than storing
@@ -73,6 +73,23 @@ def times(expr: Expr, matrix: Tensor, origin: Origin | None) -> Expr:
     product = MatMul((expr,), Data(matrix, Domain.SHARED))
     product.origin = origin
     return product
+
+
+def is_zero(expr: Expr) -> bool:
+    return expr is ZERO or (isinstance(expr, Repeat) and expr.operands == (ZERO,))
+
+
+def sum_by_parts(one: Expr, other: Expr) -> Expr | None:
+    """For two concatenations that are padded with zeros, as the gradients of slices are. It is one concatenation."""
+    wholes = [each for each in (one, other) if isinstance(each, Concat) and each.operands]
+    if len(wholes) < 2 or not any(map(is_zero, one.operands + other.operands)):
+        return None
+    ends = np.unique(np.concatenate([np.cumsum([part.width for part in each.operands]) for each in wholes]))
+    runs = np.split(np.arange(one.width), ends[:-1])
+    pairs = ((take(one, run), take(other, run)) for run in runs)
+    return concat(
+        left if is_zero(right) else right if is_zero(left) else left + right for left, right in pairs
+    )
 
 
 def _columns_of(matrix: Tensor, columns: np.ndarray) -> Tensor:

@@ -101,7 +101,9 @@ class _Scheduler:
         self._chunks: dict[Expr, Place] = {}
         self._scatters: list[Step] = []
         self._first_chunk_slot = first_slot + len(results)
-        for expr in walk(*(result.value for result in results)):
+        nodes = walk(*(result.value for result in results))
+        self._uses = Counter(operand for expr in nodes for operand in expr.operands)
+        for expr in nodes:
             self._visit(expr)
         self._results = [self._add_result(result, slot) for slot, result in enumerate(results, first_slot)]
 
@@ -170,6 +172,9 @@ class _Scheduler:
         ]
         is_cheap = all(isinstance(expr, _INLINE) for expr in wide)
         is_cheap = is_cheap and sum(map(instructions, wide)) <= _MAX_SCATTER_INSTRUCTIONS
+        is_cheap = is_cheap and not (
+            wide and self._uses[message] > 1
+        )  # each scatter would read its operands again
         used = [message, *(operand for expr in walk(message, without=scalars) for operand in expr.operands)]
         waiting = [expr for expr in used if expr in scalars] if is_cheap else [message]
         for expr in waiting:

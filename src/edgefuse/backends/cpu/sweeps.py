@@ -42,9 +42,23 @@ def _value(k: Builder, expr: Expr, known: dict[Expr, Value]) -> Value:
                 known[node] = known[operand].rounded(dtype)
             case Apply() if formula := expansion(node):
                 known[node] = _value(k, formula, known)
+            case Apply("div", (left, right)) if left.wide and not right.wide and k.target.has_fma:
+                known[node] = _divided_by_scalar(known[left], known[right])
             case Apply(op, operands):
                 known[node] = primitive(op, *(known[operand] for operand in operands))
     return known[expr]
+
+
+def _divided_by_scalar(row: Value, divisor: Value) -> Value:
+    """A product with the reciprocal, and one step that corrects its rounding. A vector division takes far longer."""
+    size = abs(divisor)
+    scale = (size < 2.0**-100).select(size.like(2.0**60), (size > 2.0**100).select(size.like(2.0**-60), 1.0))
+    row = row * scale
+    divisor = divisor * scale
+    reciprocal = divisor.like(1.0) / divisor
+    rough = row * reciprocal
+    corrected = rough.plus_product(row.plus_product(rough, -divisor), reciprocal)
+    return (abs(corrected) > 0.0).select(corrected, rough)
 
 
 def _load(k: Builder, row: Array, read: Input, column: Value | int, lanes: int, count: int) -> Value:

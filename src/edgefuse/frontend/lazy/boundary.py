@@ -11,7 +11,7 @@ from edgefuse.core import compat, internals
 from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.frontend.lazy import ends, indexing
 from edgefuse.frontend.lazy.edge_sets import blame
-from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, materialise
+from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, materialise, spans_cell
 from edgefuse.frontend.originals import original
 from edgefuse.runtime.torch_state import (
     Op,
@@ -33,6 +33,7 @@ _METADATA = {"__get__", "__set__", "dim", "size", "__len__", "numel", "new_zeros
 # A real tensor that is given to these may come back itself or as a view, and takes no values from the others.
 _CONFORMING = {"expand_as", "view_as", "reshape_as", "type_as", "to", "broadcast_tensors"}
 _COPIES = {"__reduce_ex__", "__deepcopy__"}
+_PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm"}
 _AUTOGRAD = {"grad", "backward"}  # these must get the very tensors that they were given
 _HOOKS_THAT_TAKE_LAZY_TENSORS = ("torch.utils.checkpoint", __name__, compat.__name__)
 
@@ -44,7 +45,16 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (out := _indexed(name, args, kwargs)) is not None:
         return out
     if hooks is None or _takes_lazy_tensors(hooks[0]):
-        return _call(function, name, args, kwargs)
+        out = _call(function, name, args, kwargs)
+        if (
+            name in _PRODUCTS
+            and is_deferred(out)
+            and out.dim() == 2
+            and spans_cell(out)
+            and out.cell.row_set.is_staged
+        ):
+            ends.make_gradient_lazy(out, out.cell.row_set)  # or that of the wide operand would be stored
+        return out
     with _saving_real_tensors(*hooks):
         return _call(function, name, args, kwargs)
 

@@ -15,14 +15,18 @@ from edgefuse.frontend.lazy.edge_sets import RowSet, blame
 from edgefuse.frontend.lazy.tensor import (
     Lazy,
     adopt,
+    from_expr,
     is_deferred,
     is_pending,
     layout_of,
     materialise,
     readable,
+    spans_cell,
     view_like,
 )
 from edgefuse.frontend.views import NoRule
+from edgefuse.ir.expressions import ZERO
+from edgefuse.passes.columns import column
 from edgefuse.runtime.torch_state import (
     active_transform,
     flags_honoured,
@@ -56,9 +60,11 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         is_writable = name == "detach" and not torch.is_inference_mode_enabled()
         with torch.inference_mode(first.is_inference() and not is_writable):
             return map_tensors(lambda like: view_like(first.cell, like), layouts)
+    if isinstance(first, Lazy) and name == "empty_like" and _is_in_formula(first, node, kwargs):
+        return from_expr(first.cell.row_set, column(ZERO, 0, first.cell.width), first.shape[1:], first.dtype)
     if isinstance(first, Lazy) and (name in _FACTORIES or (name in _LOOK_ALIKES and first.is_contiguous())):
-        like = torch.empty(first.shape, dtype=first.dtype, device="meta")
-        return op(like, *args[1:], **kwargs | {"device": kwargs.get("device") or first.device})
+        like = torch.empty((), dtype=first.dtype, device=first.device).expand(first.shape)
+        return op(like, *args[1:], **kwargs)
     if is_composite(op):
         return run_parts(op, args, kwargs)
     operands = first if isinstance(first, list | tuple) else args
@@ -67,7 +73,7 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         lead = max(pending, key=_claim_to_lead) if len(pending) > 1 else pending[0]
         row_set = lead.cell.row_set
         is_forward = row_set.is_in_forward()
-        if (is_forward or _may_take_lazy_gradients(node)) and (name == "slice_backward" or _gains(pending)):
+        if (is_forward or _may_take_lazy_gradients(node)) and _gains(name, args, pending):
             try:
                 out = _apply(lead, op, name, args, kwargs)
             except NoRule:
@@ -79,18 +85,27 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return _on_real_tensors(op, args, kwargs)
 
 
+def _is_in_formula(like: Lazy, node: Any, kwargs: dict[str, Any]) -> bool:
+    """In a derivative that will be differentiated, torch computes `1 - x` as `empty_like(x).fill_(1).sub_(x)`."""
+    is_recorded = node is not None and torch.is_grad_enabled() and _may_take_lazy_gradients(node)
+    is_alike = kwargs.get("dtype") in (None, like.dtype) and kwargs.get("device") in (None, like.device)
+    return is_recorded and is_alike and is_deferred(like) and spans_cell(like) and like.cell.width > 1
+
+
 def _claim_to_lead(tensor: Lazy) -> tuple[int, bool]:
     """The result gets this operand's rows. A stored one fits in anywhere, and so has the least claim."""
     return tensor.cell.row_set.count, not tensor.cell.is_stored()
 
 
-def _gains(pending: list[Lazy]) -> bool:
-    """Small tensors that are stored already have nothing to save, so laziness ends with them."""
+def _gains(name: str, args: Sequence[Any], pending: list[Lazy]) -> bool:
+    """Small tensors that are stored already have nothing to save, so laziness ends with them, unless they grow."""
     storages = [tensor.cell for tensor in pending]
     if not any(cell.row_set.is_staged for cell in storages):
         return True
-    is_worth = any(
-        deferral.is_large(cell.row_set.count, cell.width) or not cell.is_stored() for cell in storages
+    width = args[1].shape[-1] if name == "mm" and args[1].dim() else 0
+    is_worth = name == "slice_backward" or any(
+        deferral.is_large(cell.row_set.count, max(cell.width, width)) or not cell.is_stored()
+        for cell in storages
     )
     return is_worth and not active_transform()
 

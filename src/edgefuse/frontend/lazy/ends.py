@@ -1,6 +1,7 @@
 """Where lazy tensors begin and end: a gather, a reduction, or being handed out. Each is the other's backward."""
 
 import contextlib
+import itertools
 import math
 import weakref
 from typing import Any
@@ -19,7 +20,6 @@ from edgefuse.frontend.lazy.tensor import (
     Lazy,
     expr_of,
     from_expr,
-    from_rows,
     is_deferred,
     is_pending,
     is_permuted,
@@ -38,6 +38,7 @@ from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 End = Domain | RowIndex  # one end of a graph's edges, or any index for rows that stages compute
 
+_barrier_numbers = itertools.count()  # which fall behind the numbers that autograd gives to all nodes
 _anchors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
@@ -77,9 +78,13 @@ def barrier(tensor: Tensor) -> Tensor:
 
 
 def _run_last(tensor: Tensor) -> Tensor:
-    """Of the nodes that are ready, autograd runs the newest. A gradient that waits is computed along with others."""
-    if tensor.grad_fn is not None and not internals.STAGES.obstacle:
-        tensor.grad_fn._set_sequence_nr(0)  # type: ignore[attr-defined]
+    """Of the nodes that are ready, autograd runs the newest. A gradient that waits is computed along with others.
+
+    Such nodes keep their order among themselves, so that a later layer's all run before an earlier one's.
+    """
+    node: Any = tensor.grad_fn
+    if node is not None and not internals.STAGES.obstacle:
+        node._set_sequence_nr(next(_barrier_numbers))
     return tensor
 
 
@@ -109,12 +114,22 @@ def _reads_few_rows(x: Tensor, end: End) -> bool:
     return isinstance(end, RowIndex) and is_few(end.count, len(x))
 
 
-def lazy_gradient(gradient: Tensor) -> Tensor:
-    """For the gradient of a few rows. Spread over all rows it then stays lazy, and backward sees which are zero."""
-    is_final = not (torch.is_grad_enabled() or active_transform())
-    if is_final and holds_plain_values(gradient) and gradient.numel() and gradient.dtype == torch.float32:
-        return from_rows(copy_of(gradient))
-    return gradient
+def _lazy_gradient(row_set: RowSet, gradient: Any) -> Any:
+    is_final = not (gradient is None or torch.is_grad_enabled() or active_transform())
+    if not (
+        is_final and holds_plain_values(gradient) and gradient.numel() and gradient.dtype == torch.float32
+    ):
+        return gradient
+    values = copy_of(gradient).view(row_set.count, -1)
+    return from_expr(row_set, Data(values, Domain.EDGE), gradient.shape[1:], gradient.dtype)
+
+
+def make_gradient_lazy(tensor: Tensor, row_set: RowSet) -> None:
+    """Then the ops of its backward are lazy too, even if the gradient comes from real tensors."""
+    if tensor.grad_fn is not None:
+        tensor.grad_fn.register_prehook(
+            lambda gradients: (_lazy_gradient(row_set, gradients[0]), *gradients[1:])
+        )
 
 
 def _gathered(row_set: RowSet, x: Tensor, end: End) -> Expr:
@@ -155,7 +170,8 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = lazy_gradient(gradient) if ctx.reads_few_rows else gradient
+        if ctx.reads_few_rows:  # spread over all rows it then stays lazy, and backward sees which are zero
+            gradient = _lazy_gradient(ctx.row_set, gradient)
         return reduce(ctx.row_set, gradient, ctx.end, ctx.rows), None, None, None
 
 
@@ -281,5 +297,10 @@ class _Barrier(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         if is_deferred(gradient) and isinstance(gradient, Lazy) and not torch.is_grad_enabled():
             with internals.without_subclass_functions():
-                return materialise(gradient), None
+                if (
+                    is_pending(gradient)
+                    and gradient.numel() < gradient.cell.row_set.count * gradient.cell.width
+                ):
+                    gradient = gradient.clone()  # so that only its own columns are computed
+                return materialise(gradient) if isinstance(gradient, Lazy) else gradient, None
         return to_plain(gradient), None

@@ -108,13 +108,8 @@ def first_rows(x: Lazy, key: slice) -> Tensor | None:
     view = x[key]
     if x.cell.first_rows is None and is_few(len(view), len(x)) and _is_large(x, 0, len(x)):
         x.cell.first_rows = subsets.prefix(len(view))
-        if view.grad_fn is not None:
-            view.grad_fn.register_prehook(_lazy_gradients)
+        ends.make_gradient_lazy(view, x.cell.row_set.with_count(len(view)))
     return view
-
-
-def _lazy_gradients(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(each if each is None else ends.lazy_gradient(each) for each in gradients)
 
 
 def subscript(x: Tensor, key: object) -> Tensor | None:

@@ -11,9 +11,9 @@ from torch import Tensor
 from edgefuse.frontend.lazy.edge_sets import EdgeSet
 from edgefuse.frontend.lazy.evaluation import NARROW, arithmetic, evaluate, product, reduce, with_rows
 from edgefuse.graph.row_index import RowIndex
-from edgefuse.ir.expressions import Apply, Const, Domain, Expr, Origin, Round
+from edgefuse.ir.expressions import ZERO, Apply, Const, Domain, Expr, Origin, Round
 from edgefuse.ir.primitives import Concat, Data, MatMul, Repeat
-from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT, column, times
+from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT, column, is_zero, times
 from edgefuse.runtime.executors import executor_for, is_finite
 
 _MIN_READS_A_NODE = 1.5
@@ -84,12 +84,9 @@ def project(expr: Expr, matrix: Tensor, cause: str, may_stage: bool) -> Expr:
         return project(scaled.row, matrix, cause, may_stage) * column(scaled.factor, 0, width)
     if isinstance(expr, Concat):
         blocks = matrix.split([part.width for part in expr.operands])
-        return _add(
-            [
-                project(part, block, cause, may_stage)
-                for part, block in zip(expr.operands, blocks, strict=True)
-            ]
-        )
+        pairs = zip(expr.operands, blocks, strict=True)
+        terms = [project(part, block, cause, may_stage) for part, block in pairs if not is_zero(part)]
+        return _add(terms) if terms else column(ZERO, 0, width)
     if expr.width <= (1 if may_stage else MAX_UNROLLED_PRODUCT):
         return _add(
             [column(expr, at, width) * Data(row[None], Domain.SHARED) for at, row in enumerate(matrix)]

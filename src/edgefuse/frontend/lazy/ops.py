@@ -18,13 +18,13 @@ from edgefuse.frontend.lazy import linear, norms, products, totals
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.operands import column_sums, operand, result, rounded, total_tensor
 from edgefuse.frontend.lazy.rows import spread, total_of
-from edgefuse.frontend.lazy.tensor import expr_of, from_expr, is_pending, is_permuted
+from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_pending, is_permuted, spans_cell
 from edgefuse.frontend.views import Builder, NoRule, View
 from edgefuse.graph import subsets
 from edgefuse.ir.elementwise import Op, for_aten
-from edgefuse.ir.expressions import ZERO, Domain, Expr
+from edgefuse.ir.expressions import ONE, ZERO, Domain, Expr
 from edgefuse.ir.primitives import ColumnSum, concat
-from edgefuse.passes.columns import column, take
+from edgefuse.passes.columns import column, sum_by_parts, take
 from edgefuse.runtime.launch import DTYPES
 
 _MAX_PARTS = 32  # of a concatenation
@@ -98,7 +98,9 @@ def _elementwise(
             for each in operands
         ]
     is_plain_sum = row.name == "add" and len(tensors) == len(args) == 2 and not kwargs
-    expr = (is_plain_sum and totals.merged(*operands)) or (row.formula and row.formula(*operands, **kwargs))
+    is_gradient_sum = is_plain_sum and dtype == torch.float32 and not row_set.is_in_forward()
+    expr = (totals.merged(*operands) or sum_by_parts(*operands)) if is_gradient_sum else None
+    expr = expr or (row.formula and row.formula(*operands, **kwargs))
     if expr is None:
         raise NoRule
     out = result(row_set, expr, dtype, shape[1:])
@@ -244,7 +246,16 @@ def _embed(row_set: RowSet, gradient: Tensor, sizes: Sequence[int], dim: int, wh
     return from_expr(row_set, embedded, sizes[1:], gradient.dtype)
 
 
+def _fill_with_ones(row_set: RowSet, tensor: Tensor, number: object) -> Tensor:
+    is_one = isinstance(number, int | float) and number == 1
+    if not (is_one and isinstance(tensor, Lazy) and spans_cell(tensor) and tensor.dtype == torch.float32):
+        raise NoRule
+    tensor.cell.assign(row_set, column(ONE, 0, tensor.cell.width))
+    return tensor
+
+
 _RULES: dict[str, Callable[..., Tensor]] = {
+    "fill_": _fill_with_ones,
     "clone": _copy,
     "_to_copy": _copy,
     "sum": functools.partial(_sum, "sum"),
