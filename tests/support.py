@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 import edgefuse
 from edgefuse.frontend.lazy import deferral
 from edgefuse.frontend.lazy.tensor import Lazy
+from edgefuse.ir.break_even import BreakEven
 from edgefuse.runtime import stages
 
 BACKEND = "triton" if os.environ.get("EDGEFUSE_BACKEND") == "triton" else "cpu"
@@ -81,7 +82,9 @@ def stages_at_any_size():
     """Lifts the size rule, under which small tensors are never deferred to stages."""
     if deferral.obstacle():
         torch.compiler.reset()  # which an earlier test has used
-    with mock.patch.object(deferral, "MIN_ELEMENTS", 0), mock.patch.object(stages, "MIN_ROWS", 2):
+    never = BreakEven(0, 0)
+    limits = mock.patch.multiple(deferral, STAGE=never, STAGE_AFTER_GATHER=never)
+    with limits, mock.patch.object(stages, "MIN_ROWS", 2):
         yield
 
 

@@ -19,7 +19,7 @@ import edgefuse
 from edgefuse.core.report import Report
 from tests.pyg.catalogue import path_taken
 from tests.pyg.typical_layers import EDGES, RELATIONS, SETUPS, Model
-from tests.support import LargestTensor
+from tests.support import LargestTensor, stages_at_any_size
 
 README = Path(__file__).parents[2] / "README.md"
 PAGE = README.parent / "docs/layers.md"
@@ -88,14 +88,14 @@ def run(model):
     return Run(tensors, edge_tensors, edgefuse.report())
 
 
-def run_both(setup):
-    """Stock's run and ours, in training mode and in float64."""
+def run_both(setup, dtype=torch.float32):
+    """Stock's run and ours, in training mode. Stages take the small graph as they would a large one."""
     default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(dtype)
     try:
         torch.manual_seed(0)
         model = Model(setup)
-        with edgefuse.patch():
+        with edgefuse.patch(), stages_at_any_size():
             ours = run(model)
         return run(model), ours
     finally:

@@ -109,7 +109,8 @@ def saved_tensor_hooks_tracker() -> Callable[[bool], SavedTensorHooks | None] | 
         return None
     from torch.autograd.graph import saved_tensors_hooks
 
-    enter, leave = saved_tensors_hooks.__enter__, saved_tensors_hooks.__exit__
+    enter = saved_tensors_hooks.__enter__
+    leave = saved_tensors_hooks.__exit__
     this_thread = threading.local()
 
     def entered() -> list[Any]:

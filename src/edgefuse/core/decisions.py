@@ -57,6 +57,7 @@ class Caller:
     detour_cause: Cause | None = None
     compile_failure: str = ""  # why one of its kernels cannot run
     listed: bool = False
+    fused_reductions: int = 0  # of lazy messages, ever
     clock: int = 0  # its calls, which no reset clears
 
     def ran(self, method: str) -> None:

@@ -10,7 +10,10 @@ import platformdirs
 
 from edgefuse.core import limits
 
-DECISIONS, TIMINGS, LLVM_IR, ASSEMBLY = 1, 2, 3, 4
+DECISIONS = 1
+TIMINGS = 2
+LLVM_IR = 3
+ASSEMBLY = 4
 
 VARIABLES = (
     "EDGEFUSE_BACKEND",

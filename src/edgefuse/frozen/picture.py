@@ -48,7 +48,8 @@ def draw(stages: Stages, estimate: Estimate) -> Figure:
     work.invert_yaxis()
 
     for value, buffer in stages.buffers.items():
-        left, right = starts[buffer.first], starts[buffer.last + 1]
+        left = starts[buffer.first]
+        right = starts[buffer.last + 1]
         size = buffer.nbytes / 1e6
         arena.bar(
             left, size, right - left, buffer.offset / 1e6, align="edge", color="#cfe0ee", edgecolor="#41698a"

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from edgefuse.core import process
 
+K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 _MAX_RECENT_KEYS = 3
@@ -34,7 +35,7 @@ class Memo:
         return sum(getattr(value, "nbytes", 0) for value in self.values())
 
 
-def recently_used(store: dict[Hashable, T], key: Hashable, build: Callable[[], T]) -> T:
+def recently_used(store: dict[K, T], key: K, build: Callable[[], T]) -> T:
     """`store[key]`, built if need be. The store keeps its last few keys."""
     with process.lock:
         value = store[key] = store.pop(key) if key in store else build()

@@ -11,7 +11,6 @@ from edgefuse.ir.expressions import Apply, Domain, Expr, FeatureSum, walk
 from edgefuse.ir.primitives import Data, FeatureMax, Mask, MatMul, Outer, RowTotal
 from edgefuse.ir.program import BITS, Task
 
-MAX_SHARE_OF_ROWS = 0.6  # up to which it pays to pick rows out, and to compute only those
 _BITS = {"float64": 64, "float32": 32, "float16": 16, "bfloat16": 16, BITS: 1}
 _SOFTMAX_FLOPS_A_SCORE = 3  # its difference from the peak, the exp and the sum
 _SCALAR_SHARE = 0.5  # of a vector instruction's time, for an op on a scalar

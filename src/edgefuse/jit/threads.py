@@ -15,7 +15,8 @@ from typing import Any, Protocol
 import torch
 
 ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # a kernel; ctypes lets go of the GIL while it runs
-_POINTER, _INT = ctypes.c_void_p, ctypes.c_int32
+_POINTER = ctypes.c_void_p
+_INT = ctypes.c_int32
 _MAX_THREADS = 4096
 
 # What `__kmpc_fork_call` runs on each thread. It passes two thread numbers first, which a kernel does not take.
@@ -59,7 +60,8 @@ class IntelPool:
         self._microtask = microtask
         self._location = ctypes.pointer(_SourceLocation(flags=2, text=b";edgefuse;kernel;0;0;;"))
         self._own_number = runtime["__kmpc_global_thread_num"]
-        self._set_size, self._fork = runtime["__kmpc_push_num_threads"], runtime["__kmpc_fork_call"]
+        self._set_size = runtime["__kmpc_push_num_threads"]
+        self._fork = runtime["__kmpc_fork_call"]
         self._fork.argtypes = [_POINTER, _INT, _POINTER]  # the microtask's arguments follow, as varargs
 
     def run(self, kernel: int, block: Any, threads: int) -> None:

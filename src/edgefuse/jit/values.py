@@ -88,11 +88,16 @@ class Value:
         self.code = code
         self.raw = raw
 
-    __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
+    __add__ = _operator("add", "fadd")
+    __sub__ = _operator("sub", "fsub")
+    __mul__ = _operator("mul", "fmul")
     __truediv__ = __floordiv__ = _operator("sdiv", "fdiv")
-    __and__, __rshift__ = _operator("and_", "and_"), _operator("ashr", "ashr")
-    __lshift__, unsigned_shift = _operator("shl", "shl"), _operator("lshr", "lshr")
-    __or__, __xor__ = _operator("or_", "or_"), _operator("xor", "xor")
+    __and__ = _operator("and_", "and_")
+    __rshift__ = _operator("ashr", "ashr")
+    __lshift__ = _operator("shl", "shl")
+    unsigned_shift = _operator("lshr", "lshr")
+    __or__ = _operator("or_", "or_")
+    __xor__ = _operator("xor", "xor")
     __lt__, __le__, __gt__, equals = map(_comparison, ("<", "<=", ">", "=="))
 
     @property
@@ -357,5 +362,7 @@ class Array:
 
     def prefetch(self, level: int = 1) -> None:
         """Asks for this line to be brought into the cache of that level."""
-        read, locality, data = I32(0), I32(4 - level), I32(1)
+        read = I32(0)
+        locality = I32(4 - level)
+        data = I32(1)
         intrinsic(self.code, "llvm.prefetch.p0", ir.VoidType(), self.address, read, locality, data)

@@ -3,7 +3,7 @@
 from edgefuse.graph import subsets
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.bounds import Bounds, stays_finite
-from edgefuse.ir.cost import MAX_SHARE_OF_ROWS
+from edgefuse.ir.break_even import MAX_SHARE_OF_ROWS
 from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, Round
 from edgefuse.ir.primitives import Columns, Concat, MatMul, Repeat, Scatter
 

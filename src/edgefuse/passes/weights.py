@@ -35,7 +35,8 @@ def constant_values(expr: Expr | None) -> np.ndarray | None:
 
 def weight_and_bias(product: MatMul) -> tuple[np.ndarray, np.ndarray]:
     """[depth, width] and [1, width]."""
-    weight, bias = constant_values(product.weight), constant_values(product.bias)
+    weight = constant_values(product.weight)
+    bias = constant_values(product.bias)
     assert weight is not None
     return weight, np.zeros((1, product.width), np.float32) if bias is None else bias
 

@@ -8,17 +8,15 @@ from torch.fx.experimental import symbolic_shapes
 
 from edgefuse.core import settings
 from edgefuse.graph.matrices import is_sparse_tensor
-from edgefuse.pyg.registry import ANY_MESSAGE, FAST_PATHS, PLAIN_SUM, BreakEven
+from edgefuse.ir.break_even import ANY_MESSAGE, MIN_STEPS_ON_GPU, PLAIN_SUM, BreakEven
+from edgefuse.pyg.registry import FAST_PATHS
 from edgefuse.runtime.executors import executor_for
 
 TINY = "the graph is so small that stock is faster"
 TINY_GATHERS = "it gathers so few edges at a time that stock is faster"
 
-_MIN_SHARE_OF_GRAPH = (
-    0.9  # for a gather to count as the whole graph's, as after a layer has removed self loops
-)
+_MIN_SHARE_OF_GRAPH = 0.9  # for a gather to count as the whole graph's, as after self loops were removed
 _MIN_EDGES_A_NODE = 2  # a lazy gather copies every node's row, and stock only those that it reads
-_MIN_STEPS_ON_GPU = 16_000_000  # below it, stock's kernels should take less time than our Python and its wait
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
@@ -49,7 +47,7 @@ def is_tiny_gather(x: Tensor, index: Tensor, edges_in_graph: int | None) -> bool
 
 
 def _has_few_steps(limit: BreakEven, edges: int, width: int, is_cpu: bool) -> bool:
-    return edges * (width + limit.edge_overhead) < (limit.min_steps if is_cpu else _MIN_STEPS_ON_GPU)
+    return limit.steps(edges, width) < (limit.min_steps if is_cpu else MIN_STEPS_ON_GPU)
 
 
 def _is_below(limit: BreakEven, graph: Any, width: int) -> bool:

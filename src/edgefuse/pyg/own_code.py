@@ -33,8 +33,11 @@ class LayerCall:
     _graph: Any = None
     _ends: tuple[Tensor, ...] | None = None
 
+    def __post_init__(self) -> None:
+        self._reductions_before = self.caller.fused_reductions
+
     def method(self) -> str | None:
-        if any(edges.reductions for edges in self.edge_sets.by_contents.values()):
+        if self.caller.fused_reductions > self._reductions_before:
             return "its own code, with its messages fused"
         return "its own code, with its sparse products on our kernels" if self.products else None
 
@@ -73,7 +76,8 @@ def _ends_of(graph: Any, flow: str) -> tuple[Tensor, ...] | None:
     elif not isinstance(graph, Tensor):
         return None
     elif graph.layout == torch.strided:
-        first, second = plain_index(graph)[0], plain_index(graph)[1]
+        first = plain_index(graph)[0]
+        second = plain_index(graph)[1]
         sources, targets = (first, second) if flow == "source_to_target" else (second, first)
     elif graph.layout == torch.sparse_csr:
         sources = graph.col_indices()

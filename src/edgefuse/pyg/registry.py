@@ -4,24 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from edgefuse.ir.break_even import ANY_MESSAGE, BreakEven
+
 
 class Outcome(NamedTuple):
     result: Any  # what the layer's `forward` returns
     method: str  # what ran, for the report
-
-
-@dataclass(frozen=True)
-class BreakEven:
-    """Stock takes about `edges * (width + edge_overhead)` steps. Below `min_steps`, that beats preparing a graph."""
-
-    edge_overhead: int
-    min_steps: int
-
-
-NORMALISED_SUM = BreakEven(96, 600_000)
-PLAIN_SUM = BreakEven(8, 1_500_000)
-ATTENTION = BreakEven(64, 1_000_000)
-ANY_MESSAGE = BreakEven(32, 2_500_000)
 
 
 @dataclass(frozen=True)

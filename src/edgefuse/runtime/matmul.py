@@ -14,6 +14,7 @@ from edgefuse.backends.cpu.products import Projection
 from edgefuse.core import settings
 from edgefuse.core.errors import CompileError
 from edgefuse.graph.indices import as_array
+from edgefuse.ir.break_even import skipping_zeros_pays
 from edgefuse.jit.target import host
 from edgefuse.runtime import pooled
 from edgefuse.runtime.torch_state import active_transform, has_finite_sum, holds_plain_values
@@ -144,13 +145,9 @@ def _is_sparse(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> b
     if len(inputs) > 1 or x.shape[1] < MIN_SPARSE_FEATURES or x.grad_fn is not None:
         return False
     sample = as_array(x[:: len(x) // _SAMPLED_ROWS]) != 0
-    share = np.count_nonzero(sample) / sample.size
-    width = sum(map(len, weights))
-    # Measured cycles for each element of x. Fewer than 32 sums wait for their own additions.
-    waited = sum(max(len(weight), 32) for weight in weights)
-    skipping = 1 + waited / 53 + share * (3 + waited / 13)
-    dense = 0.4 + 0.7 * width * 4 / max(host().multiplier_bytes, 32)  # narrower vectors slow both alike
-    return bool(skipping < dense) and all(map(has_finite_sum, weights))
+    density = np.count_nonzero(sample) / sample.size
+    pays = skipping_zeros_pays(density, list(map(len, weights)), host().multiplier_bytes)
+    return pays and all(map(has_finite_sum, weights))
 
 
 def _of_one_width(widths: dict[int, int]) -> Iterable[list[int]]:

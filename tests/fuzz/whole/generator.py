@@ -63,8 +63,10 @@ def _define_loss(writer):
 
 
 def _backward(writer):
-    wanted = writer.pick("xv", lambda value: value.requires_grad) if writer.chance(0.5) else None
-    inputs = wanted or _parameters(writer, writer.all(writer.choice(["x", "xv"])))
+    # Whether a checkpoint runs again for the gradient of its own result depends on what its last op saves.
+    letters = "x" if any("checkpoint(" in text for _, text in writer.statements) else "xv"
+    wanted = writer.pick(letters, lambda value: value.requires_grad) if writer.chance(0.5) else None
+    inputs = wanted or _parameters(writer, writer.all(writer.choice(["x", letters])))
     forms = [
         *["loss.backward()"] * 5,
         "loss.backward(retain_graph=True)",

@@ -197,7 +197,8 @@ def find_rows(k: Builder, index: str) -> None:
 
     with k.loop(0, 2) as end:
         goal = work_before(rows) * (chunk + end) // chunks
-        low, high = k.variable(k.constant(0)), k.variable(rows)
+        low = k.variable(k.constant(0))
+        high = k.variable(rows)
         with k.repeat(lambda: low.value < high.value):
             middle = (low.value + high.value) >> 1
             short = work_before(middle) < goal
@@ -222,7 +223,8 @@ def _each_row_group(k: Builder, spec: Pass, alignment: int) -> Iterator[tuple[Va
         for slot, value in enumerate([*map(k.integer, _FIND_ROWS_ARGUMENTS[:-1]), chunk], 1):
             block[slot] = value
         k.call(k.integer("find rows"), block)
-        start, end = block[0], block[1]
+        start = block[0]
+        end = block[1]
         if alignment > 1:
             start, end = ((row < k.integer("rows")).select(row & -alignment, row) for row in (start, end))
         with tiles as tile, k.loop(start, end, spec.rows) as row:

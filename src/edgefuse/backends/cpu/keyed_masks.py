@@ -41,8 +41,11 @@ def _draws(low: Any, high: Any, columns: Any, seeds: tuple[Any, Any]) -> Any:
 
 
 def _drop(k: Builder, dtype: str, width: int) -> None:
-    x, out, factor = k.array("x", dtype), k.array("out", dtype), k.array("factor", dtype)[0]
-    keys, numbers = k.array("keys", "word"), k.array("numbers", "word")
+    x = k.array("x", dtype)
+    out = k.array("out", dtype)
+    factor = k.array("factor", dtype)[0]
+    keys = k.array("keys", "word")
+    numbers = k.array("numbers", "word")
     lanes = min(_LANES, lanes_for(width))
     seeds = (numbers[0], numbers[1])
     limit = numbers[2]
@@ -75,7 +78,8 @@ def dropped(x: Tensor, keys: Tensor, seed: int, keep: float) -> Tensor:
     """`x / keep` where the mask is set, and `x * 0` elsewhere. `keys` has one for each row."""
     assert keys.shape == x.shape[:1]
     if x.is_cpu and x.numel() and x.is_floating_point():
-        x, keys = x.resolve_neg().contiguous(), keys.long().contiguous()
+        x = x.resolve_neg().contiguous()
+        keys = keys.long().contiguous()
         words = [seed & _WORD_MASK, seed >> 32, round(keep * 2**_DRAW_BITS), *range(_LANES)]
         tensors = {"x": x, "out": memory.result(tuple(x.shape), x.dtype), "keys": keys}
         tensors |= {"numbers": torch.tensor(words).to(torch.int32), "factor": x.new_ones(1).div_(keep)}

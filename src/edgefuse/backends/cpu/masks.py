@@ -41,7 +41,8 @@ def _tempered(word: Value) -> Value:
 
 
 def _draw(k: Builder) -> None:
-    stream, mask = k.array("stream", "word"), k.array("mask", "uint16")
+    stream = k.array("stream", "word")
+    mask = k.array("mask", "uint16")
     high_limit, low_limit = (k.array("limit", "word")[half] for half in (1, 0))
     with k.loop(0, k.integer("rounds")) as turn:
         with k.when(turn > 0), k.loop(0, _STATE_WORDS, _LANES) as at:
@@ -55,7 +56,8 @@ def _draw(k: Builder) -> None:
             words = (stream + k.integer("used") + group * (2 * _LANES)).load(2 * _LANES, 2 * _LANES)
             high = _tempered(words.pick(list(range(0, 2 * _LANES, 2)))) & 0x1FFFFF
             slot = turn * (_ROUND_WORDS // 2 // _LANES) + group
-            mask[slot], tied = (high < high_limit).packed(), high.equals(high_limit).packed()
+            mask[slot] = (high < high_limit).packed()
+            tied = high.equals(high_limit).packed()
             with k.when(tied > 0):  # the second word decides for one element in two million
                 low = _tempered(words.pick(list(range(1, 2 * _LANES, 2))))
                 below = (low ^ 0x80000000) < (low_limit ^ 0x80000000)
@@ -88,7 +90,8 @@ def draw(count: int, keep: float, state: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _align_rows(k: Builder) -> None:
-    mask, out = k.array("mask", "uint16"), k.array("out", "uint16")
+    mask = k.array("mask", "uint16")
+    out = k.array("out", "uint16")
     words = k.integer("words")
     with k.share(k.integer("rows")) as row, k.loop(0, words) as word:
         bit = row * k.integer("width") + word * _LANES
@@ -112,7 +115,9 @@ def as_rows(mask: Tensor, rows: int, width: int) -> Tensor:
 
 
 def _scale(k: Builder, dtype: str, stream: bool) -> None:
-    x, out, mask = k.array("x", dtype), k.array("out", dtype), k.array("mask", "uint16")
+    x = k.array("x", dtype)
+    out = k.array("out", dtype)
+    mask = k.array("mask", "uint16")
     factor = k.array("factor", dtype)[0]
     count = k.integer("count")
     last = count // _LANES

@@ -72,7 +72,9 @@ def _take_spare(spare: deque[np.ndarray], nbytes: int) -> np.ndarray | None:
 
 def _each_row(k: Builder, values: Array, width: int, copy: Callable[[Value, Array], None]) -> None:
     """Each index is read once and checked before use, so another thread's write to it cannot cause a wild read."""
-    index, count, rows = k.array("index", "int64"), k.integer("count"), k.integer("rows")
+    index = k.array("index", "int64")
+    count = k.integer("count")
+    rows = k.integer("rows")
     lines = min(-(-width // _LINE_WORDS) + (width > 1), _MAX_PREFETCHED_LINES)
     with k.share(count) as at:
         later = values + index[(at + _PREFETCH_LINES_AHEAD // lines).at_most(count - 1)] * width

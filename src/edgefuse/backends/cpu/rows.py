@@ -31,7 +31,9 @@ def take(x: Tensor, index: Tensor | None) -> Tensor:
 
 
 def _add(k: Builder, dtype: str, width: int) -> None:
-    into, rows, index = k.array("into", dtype), k.array("rows", dtype), k.array("index", "int64")
+    into = k.array("into", dtype)
+    rows = k.array("rows", dtype)
+    index = k.array("index", "int64")
     with k.loop(0, k.integer("count")) as row:
         target = into + index[row] * k.integer("stride")
         for span in spans(width, native_lanes(k.target, dtype)):

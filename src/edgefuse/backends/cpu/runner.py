@@ -164,7 +164,9 @@ class Runner:
             residency.release()
 
     def _compile(self, head: int, column: int) -> _CompiledPass:
-        task, schedule, rows = self.task, self.schedule, self._rows
+        task = self.task
+        schedule = self.schedule
+        rows = self._rows
         spec = Pass(
             features=min(self._pass_features, task.result_width - column),
             index=rows.pointers.dtype.name,
@@ -205,7 +207,8 @@ class Runner:
 
     @watch.point("sparse")
     def run(self, bound: Bound, threads: int) -> Tensor:
-        task, rows = self.task, self._rows
+        task = self.task
+        rows = self._rows
         out = self._results.empty(self._result_shape, getattr(torch, task.result))
         assert not (self.schedule.stream and out.data_ptr() % LINE_BYTES)
         threads = 1 if self._is_serial else threads

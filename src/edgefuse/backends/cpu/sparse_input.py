@@ -187,7 +187,8 @@ def weight_gradient(k: Builder, panels: Panels) -> None:
                 bit = k.variable(k.constant(1, "word").broadcast(_LINE))
                 with k.loop(first + 32 * half, (first + 32 * (half + 1)).at_most(last)) as row:
                     is_set = (x + row * step + window).load(_LINE, _LINE).differs(0.0)
-                    bits.value, bit.value = bits.value | is_set.select(bit.value, 0), bit.value << 1
+                    bits.value = bits.value | is_set.select(bit.value, 0)
+                    bit.value = bit.value << 1
                 (masks + (window - low)).store(bits.value, _LINE)
 
     def add_piece(column: Value, features: int) -> None:

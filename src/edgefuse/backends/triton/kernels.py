@@ -119,7 +119,8 @@ class _Kernel:
     def store_bits(self, name: str, row: str, live: str, value: str) -> None:
         let = self.code.let
         rows, heads, features = self.variant.block
-        in_block, in_head = words_for(features), words_for(self.task.width)
+        in_block = words_for(features)
+        in_head = words_for(self.task.width)
         bits = let(f"tl.where({live} & wide & ({value} != 0), 1, 0) << feature % {WORD_BITS}")
         words = let(f"tl.sum(tl.reshape({bits}, {[rows, heads, in_block, features // in_block]}), 3)")
         first = f"tl.program_id(1) % {self.variant.panels[1]} * {in_block}"
@@ -191,7 +192,8 @@ def walk_pieces(variant: Variant) -> Source:
     with code.repeat("step < longest"):
         edges = []
         for ahead in range(unroll):  # all the indices, then all the rows, so that their latencies overlap
-            live, position = code.let(f"step + {ahead} < length"), code.let(f"start + step + {ahead}")
+            live = code.let(f"step + {ahead} < length")
+            position = code.let(f"start + step + {ahead}")
             source = k.index(f"columns + {position}", live)
             edge = k.index(f"ids + {position}", live) if variant.has_ids else position
             edges.append((k.scope({Domain.SOURCE: source, Domain.EDGE: edge}, live, position), live))
@@ -215,7 +217,8 @@ def join_pieces(variant: Variant) -> Source:
     code = k.code
     row, reduction = k.begin_rows()
     with code.repeat("step < longest"):
-        live, slot = code.let("step < length"), code.let("start + step")
+        live = code.let("step < length")
+        slot = code.let("start + step")
         widths = reductions.state_widths(k.program)
         partials = (k.locate_dense(f"partial{at}", slot, live, wide) for at, wide in enumerate(widths))
         piece = [code.let(f"tl.load({address}, mask={mask}, other=0)") for address, mask in partials]

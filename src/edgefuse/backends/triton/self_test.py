@@ -69,7 +69,8 @@ def _edges(rows: int, is_sorted: bool) -> np.ndarray:
 
 def _run_both(variant: Variant, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
     """The kernel's results on the sample, and the reference's."""
-    task, program = variant.task, variant.task.program
+    task = variant.task
+    program = variant.task.program
     targets = variant.block[0] + len(_DEGREES)
     edges = _edges(targets, not variant.has_ids)
     ends = (torch.from_numpy(end.astype(variant.index)).to(device) for end in edges)
@@ -80,7 +81,8 @@ def _run_both(variant: Variant, device: torch.device) -> tuple[list[Tensor], lis
         Domain.EDGE: edges.shape[1],
         Domain.SHARED: 1,
     }
-    tensors, inputs = {}, []
+    tensors = {}
+    inputs = []
     for at, (read, operand) in enumerate(zip(program.inputs, variant.operands, strict=True)):
         values, on_device = _sample(variant, at, read, operand, rows[read.domain], device)
         if operand.is_arranged:
@@ -132,7 +134,8 @@ def _agree(variant: Variant, ours: Tensor, expected: Tensor) -> bool:
     types = {variant.task.result, variant.task.arithmetic}
     types |= {node.dtype for node in walk(*variant.task.program.roots) if isinstance(node, Round)}
     tolerance = max(_TOLERANCES[name] for name in types)
-    ours, expected = ours.double(), expected.double()
+    ours = ours.double()
+    expected = expected.double()
     finite = expected[expected.isfinite()].abs()
     scale = float(finite.mean()) if len(finite) else 0.0
     return torch.allclose(ours, expected, tolerance, tolerance * max(scale, 1e-2), equal_nan=True)

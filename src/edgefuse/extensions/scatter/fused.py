@@ -11,7 +11,7 @@ from torch import Tensor
 
 from edgefuse.core import internals
 from edgefuse.extensions.scatter.arguments import aligned
-from edgefuse.frontend.lazy import ends, evaluation, winners
+from edgefuse.frontend.lazy import barriers, ends, evaluation, winners
 from edgefuse.frontend.lazy.edge_sets import EdgeSet
 from edgefuse.frontend.lazy.evaluation import NARROW
 from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_pending
@@ -24,7 +24,7 @@ _MAX_EDGES_IN_FLOAT32 = 1 << 24
 
 def materialised(src: Tensor, cause: str) -> Tensor:
     """The report names the cause, and the line that called it."""
-    return ends.InMemory.apply(src, cause) if type(src) is Lazy else src
+    return barriers.InMemory.apply(src, cause) if type(src) is Lazy else src
 
 
 def _graph_of(src: Any, index: Tensor, dim: int, size: int) -> tuple[EdgeSet, Domain] | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from edgefuse.core import compat, internals
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.frontend.lazy import ends, indexing
+from edgefuse.frontend.lazy import barriers, indexing
 from edgefuse.frontend.lazy.edge_sets import blame
 from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, materialise, spans_cell
 from edgefuse.frontend.originals import original
@@ -53,7 +53,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             and spans_cell(out)
             and out.cell.row_set.is_staged
         ):
-            ends.make_gradient_lazy(out, out.cell.row_set)  # or that of the wide operand would be stored
+            barriers.make_gradient_lazy(out, out.cell.row_set)  # or that of the wide operand would be stored
         return out
     with _saving_real_tensors(*hooks):
         return _call(function, name, args, kwargs)
@@ -77,22 +77,22 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
     if name in _METADATA:
         return function(*args, **kwargs)
     if name in _RAW_WITH_HISTORY and is_deferred(args[0]) and not active_transform():
-        return function(ends.InMemory.apply(args[0], name), *args[1:], **kwargs)
+        return function(barriers.InMemory.apply(args[0], name), *args[1:], **kwargs)
     if name in _RAW and isinstance(args[0], Lazy):
         out = function(materialise(args[0], lambda: blame(name)), *args[1:], **kwargs)
         return args[0] if name in ("share_memory_", "apply_") else out
     if name in _COPIES:
         return function(
-            ends.to_plain(args[0]).detach().requires_grad_(args[0].requires_grad), *args[1:], **kwargs
+            barriers.to_plain(args[0]).detach().requires_grad_(args[0].requires_grad), *args[1:], **kwargs
         )
     if name in ("register_hook", "retain_grad") and args[0].requires_grad:
-        args[0].register_hook(ends.to_plain)
+        args[0].register_hook(barriers.to_plain)
     if name == "requires_grad_" and is_deferred(args[0]) and args[0].is_leaf:
         materialise(args[0])  # it is becoming a parameter, which an optimiser will write to
     if name in _AUTOGRAD or name in _CONFORMING:
         return function(*args, **kwargs)
     if isinstance(function, Op | OpPacket) and _bypasses_dispatch(function):
-        args, kwargs = map_tensors(lambda each: ends.InMemory.apply(each, function), (args, kwargs), Lazy)
+        args, kwargs = map_tensors(lambda each: barriers.InMemory.apply(each, function), (args, kwargs), Lazy)
         return function(*args, **kwargs)
 
     tensors = tensors_in((args, kwargs))
@@ -114,7 +114,7 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
             and (may_wait or tensor.shape[:1] == (count,))
             and not is_written
         )
-        return ends.barrier(tensor) if needs and holds_plain_values(tensor) else tensor
+        return barriers.barrier(tensor) if needs and holds_plain_values(tensor) else tensor
 
     args, kwargs = map_tensors(guarded, (args, kwargs))
     return function(*args, **kwargs)

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals, settings, watch
+from edgefuse.ir.break_even import STAGE, STAGE_AFTER_GATHER
 from edgefuse.runtime import cpu, stages
 from edgefuse.runtime.torch_state import active_transform, saved_tensor_hooks
 
-MIN_ELEMENTS = 1 << 19  # below which the Python behind a lazy op takes longer than torch's op
-_INDEX_COST_IN_FEATURES = 16
 _DTYPES = (torch.float32, torch.bfloat16)
 
 is_patched = False  # set by `pyg/gathers.py`
 
 
 def is_large(rows: int, width: int, is_gathered: bool = False) -> bool:
-    return rows >= stages.MIN_ROWS and rows * (width + is_gathered * _INDEX_COST_IN_FEATURES) >= MIN_ELEMENTS
+    limit = STAGE_AFTER_GATHER if is_gathered else STAGE
+    return rows >= stages.MIN_ROWS and limit.steps(rows, width) >= limit.min_steps
 
 
 def can_stage(x: Tensor) -> bool:

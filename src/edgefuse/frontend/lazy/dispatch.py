@@ -10,7 +10,7 @@ from torch import Tensor
 
 from edgefuse.core import internals
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.frontend.lazy import batches, cells, deferral, ends, ops
+from edgefuse.frontend.lazy import barriers, batches, cells, deferral, ops
 from edgefuse.frontend.lazy.edge_sets import RowSet, blame
 from edgefuse.frontend.lazy.tensor import (
     Lazy,
@@ -145,7 +145,7 @@ def _keep_gradients_real(row_set: RowSet, operands: Sequence[Any]) -> None:
 
 @torch.utils.hooks.unserializable_hook
 def _real_gradient(gradient: Tensor) -> Tensor:
-    return ends.to_plain(gradient)
+    return barriers.to_plain(gradient)
 
 
 def _on_real_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

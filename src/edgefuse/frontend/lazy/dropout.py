@@ -6,6 +6,7 @@ from torch import Tensor
 
 from edgefuse.backends.cpu import masks
 from edgefuse.frontend.lazy.batches import leading_dims
+from edgefuse.frontend.lazy.evaluation import NARROW
 from edgefuse.frontend.lazy.operands import rounded
 from edgefuse.frontend.lazy.tensor import Lazy, from_expr, is_deferred, is_pending
 from edgefuse.ir.expressions import ZERO, if_equal
@@ -14,6 +15,8 @@ from edgefuse.ir.primitives import Mask
 
 def can_drop(x: Tensor) -> bool:
     if not (isinstance(x, Lazy) and is_deferred(x) and is_pending(x)):
+        return False
+    if x.cell.width <= NARROW and not x.cell.row_set.is_staged:  # an edge kernel reads such a mask as floats
         return False
     return x.dtype in (torch.float32, torch.bfloat16) and leading_dims(x, x.cell.row_set.count) > 0
 

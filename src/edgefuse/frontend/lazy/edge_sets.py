@@ -26,9 +26,7 @@ from edgefuse.runtime.torch_state import holds_plain_values, saved_tensor_hooks
 _ENDS = (Domain.SOURCE, Domain.TARGET)
 _OURS = str(Path(__file__).parents[2])
 _NOT_THE_USERS = (_OURS + os.sep, os.path.dirname(torch.__file__) + os.sep)
-_MIN_SHARE_OF_ROWS = (
-    0.9  # that an end's highest index reaches, for the end to be taken as having all those rows
-)
+_MIN_SHARE_OF_ROWS = 0.9  # that an end's highest index reaches, for it to be taken as having all those rows
 
 
 def _hooks_id() -> Hashable:
@@ -50,7 +48,6 @@ class RowSet:
     caller: Caller | None = field(default_factory=decisions.current)
     may_stage: bool = False  # stages can compute its values
     is_staged: bool = False  # only they can. Until then, kernels that walk a graph's sorted edges are faster
-    reductions: int = 0  # that ran fused
     _hooks: Hashable = field(default_factory=_hooks_id)
     _autograd_node: int | None = field(default_factory=_autograd_node_id)
 

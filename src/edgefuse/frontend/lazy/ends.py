@@ -1,9 +1,7 @@
-"""Where lazy tensors begin and end: a gather, a reduction, or being handed out. Each is the other's backward."""
+"""Where lazy tensors begin and end: a gather and a reduction. Each is the other's backward."""
 
 import contextlib
-import itertools
 import math
-import weakref
 from typing import Any
 
 import torch
@@ -11,8 +9,9 @@ from torch import Tensor
 
 from edgefuse.core import internals
 from edgefuse.frontend.lazy import evaluation, linear, totals, winners
+from edgefuse.frontend.lazy.barriers import anchor_of, barrier, lazy_gradient
 from edgefuse.frontend.lazy.cells import copy_of, lock
-from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet, blame
+from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.operands import rounded
 from edgefuse.frontend.lazy.rows import gathered, is_few
 from edgefuse.frontend.lazy.snapshots import shared_copy
@@ -22,9 +21,7 @@ from edgefuse.frontend.lazy.tensor import (
     from_expr,
     is_deferred,
     is_pending,
-    is_permuted,
     materialise,
-    placed_in,
     readable,
     spans_cell,
 )
@@ -33,13 +30,9 @@ from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Domain, Expr
 from edgefuse.ir.primitives import Data
 from edgefuse.runtime.gradients import Ties
-from edgefuse.runtime.launch import DTYPES
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 End = Domain | RowIndex  # one end of a graph's edges, or any index for rows that stages compute
-
-_barrier_numbers = itertools.count()  # which fall behind the numbers that autograd gives to all nodes
-_anchors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def gather(row_set: RowSet, x: Tensor, end: End) -> Tensor:
@@ -49,7 +42,7 @@ def gather(row_set: RowSet, x: Tensor, end: End) -> Tensor:
     if not holds_plain_values(x):  # a batch of gradients
         return x.index_select(0, _index_tensor(row_set, end))
     if row_set.may_stage and x.requires_grad and torch.is_grad_enabled():
-        return _Gather.apply(_anchor_of(x), x.detach(), row_set, end)
+        return _Gather.apply(anchor_of(x), x.detach(), row_set, end)
     return _Gather.apply(x, None, row_set, end)
 
 
@@ -67,39 +60,6 @@ def reduce(
     return _Reduce.apply(messages, row_set, end, rows, how, ties if needs_winners else None)
 
 
-def to_plain(tensor: Any) -> Any:
-    """A real tensor with the same values and gradient. Anything else passes through."""
-    return _ToPlain.apply(tensor) if isinstance(tensor, Lazy) else tensor
-
-
-def barrier(tensor: Tensor) -> Tensor:
-    """Goes between a real tensor and lazy ones, so that the code that made it gets a real gradient."""
-    return _run_last(_Barrier.apply(tensor, False))
-
-
-def _run_last(tensor: Tensor) -> Tensor:
-    """Of the nodes that are ready, autograd runs the newest. A gradient that waits is computed along with others.
-
-    Such nodes keep their order among themselves, so that a later layer's all run before an earlier one's.
-    """
-    node: Any = tensor.grad_fn
-    if node is not None and not internals.STAGES.obstacle:
-        node._set_sequence_nr(next(_barrier_numbers))
-    return tensor
-
-
-def _anchor_of(table: Tensor) -> Tensor:
-    """A barrier without values. All gathers from a table share it, so that their gradients are scattered as one."""
-    anchor = _anchors.get(id(table))
-    if anchor is not None and (anchor.shape, anchor.dtype) == (table.shape, table.dtype):
-        source, node = vars(anchor)["history"]
-        if source() is table and node is table.grad_fn:
-            return anchor
-    anchor = _anchors[id(table)] = _run_last(_Barrier.apply(table, True))
-    vars(anchor)["history"] = weakref.ref(table), table.grad_fn
-    return anchor
-
-
 def _index_tensor(row_set: RowSet, end: End) -> Tensor:
     return (
         row_set.index(end)
@@ -112,24 +72,6 @@ def _reads_few_rows(x: Tensor, end: End) -> bool:
     if not (isinstance(x, Lazy) and is_deferred(x) and spans_cell(x)):
         return False
     return isinstance(end, RowIndex) and is_few(end.count, len(x))
-
-
-def _lazy_gradient(row_set: RowSet, gradient: Any) -> Any:
-    is_final = not (gradient is None or torch.is_grad_enabled() or active_transform())
-    if not (
-        is_final and holds_plain_values(gradient) and gradient.numel() and gradient.dtype == torch.float32
-    ):
-        return gradient
-    values = copy_of(gradient).view(row_set.count, -1)
-    return from_expr(row_set, Data(values, Domain.EDGE), gradient.shape[1:], gradient.dtype)
-
-
-def make_gradient_lazy(tensor: Tensor, row_set: RowSet) -> None:
-    """Then the ops of its backward are lazy too, even if the gradient comes from real tensors."""
-    if tensor.grad_fn is not None:
-        tensor.grad_fn.register_prehook(
-            lambda gradients: (_lazy_gradient(row_set, gradients[0]), *gradients[1:])
-        )
 
 
 def _gathered(row_set: RowSet, x: Tensor, end: End) -> Expr:
@@ -171,7 +113,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.reads_few_rows:  # spread over all rows it then stays lazy, and backward sees which are zero
-            gradient = _lazy_gradient(ctx.row_set, gradient)
+            gradient = lazy_gradient(ctx.row_set, gradient)
         return reduce(ctx.row_set, gradient, ctx.end, ctx.rows), None, None, None
 
 
@@ -185,7 +127,8 @@ class _Reduce(torch.autograd.Function):
         ctx.row_set = row_set
         ctx.end = end
         ctx.how = how
-        row_set.reductions += 1
+        if row_set.caller is not None:
+            row_set.caller.fused_reductions += 1
         row_set.is_staged |= isinstance(end, RowIndex)
         with internals.without_subclass_functions(), lock if row_set.may_stage else contextlib.nullcontext():
             shape = (rows, *messages.shape[1:])
@@ -248,59 +191,3 @@ def _extreme(ctx: Any, expr: Expr, dtype: torch.dtype, shape: tuple[int, ...], t
         counts = counts + (is_zero if ties is Ties.SHARE_WITH_ZERO else is_zero & (counts == 0))
         ctx.save_for_backward(record, counts.view(shape))
     return flat
-
-
-class _ToPlain(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Lazy) -> Tensor:
-        with internals.without_subclass_functions():
-            cell = tensor.cell
-            if isinstance(cell.expr, Tensor):
-                return placed_in(cell.expr, tensor).clone()
-            if is_deferred(tensor) and cell.dtype in DTYPES:
-                return readable(tensor).clone()
-            if (
-                cell.dtype != torch.bool
-                and not is_permuted(tensor)
-                and isinstance(cell.row_set, EdgeSet)
-                and not is_deferred(tensor)
-            ):
-                with contextlib.suppress(NoRule):  # only the view's own columns
-                    own = evaluation.evaluate(cell.row_set, expr_of(cell.row_set, tensor), cell.dtype)
-                    return own.view(tensor.shape).detach()
-            return placed_in(cell.values(), tensor).clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
-
-
-class InMemory(torch.autograd.Function):
-    """Materialises a lazy tensor for `op`, and gives that memory itself, so that writes to it are kept."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Lazy, op: object) -> Tensor:
-        return materialise(tensor, lambda: blame(op)).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-class _Barrier(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, is_anchor: bool) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return tensor.new_empty(()).expand(tensor.shape).detach() if is_anchor else tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        if is_deferred(gradient) and isinstance(gradient, Lazy) and not torch.is_grad_enabled():
-            with internals.without_subclass_functions():
-                if (
-                    is_pending(gradient)
-                    and gradient.numel() < gradient.cell.row_set.count * gradient.cell.width
-                ):
-                    gradient = gradient.clone()  # so that only its own columns are computed
-                return materialise(gradient) if isinstance(gradient, Lazy) else gradient, None
-        return to_plain(gradient), None

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from edgefuse.core import compat, internals
 from edgefuse.frontend.lazy import boundary, deferral, dispatch
+from edgefuse.frontend.lazy.barriers import to_plain
 from edgefuse.frontend.lazy.edge_sets import EdgeSet
-from edgefuse.frontend.lazy.ends import gather, to_plain
+from edgefuse.frontend.lazy.ends import gather
 from edgefuse.frontend.lazy.ends import reduce as reduce_messages
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred
 from edgefuse.graph.devices import is_gpu

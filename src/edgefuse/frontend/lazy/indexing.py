@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import decisions
-from edgefuse.frontend.lazy import deferral, ends
+from edgefuse.frontend.lazy import barriers, deferral, ends
 from edgefuse.frontend.lazy.edge_sets import RowSet, plain_index, user_line
 from edgefuse.frontend.lazy.rows import is_few, note_partial_read
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred, is_pending, spans_cell
@@ -21,9 +21,7 @@ from edgefuse.ir.expressions import Domain
 from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
 
-_MIN_READS_A_ROW = (
-    2  # for a gather from a real tensor that needs no gradient, since that tensor must be copied
-)
+_MIN_READS_A_ROW = 2  # for a gather from a real tensor with no gradient, since that tensor must be copied
 
 
 def _is_index(index: object, dtypes: Sequence[torch.dtype] = (torch.int64, torch.int32)) -> bool:
@@ -91,7 +89,7 @@ def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
     row_set = RowSet.staged(picks.count, caller)
     rows = ends.gather(row_set, x.flatten(0, dim), picks)
     if not _is_large(x, dim, index.numel()):
-        rows = ends.to_plain(rows)
+        rows = barriers.to_plain(rows)
     if layer is None:
         caller.ran("fused with the ops that follow it")
     return (
@@ -108,7 +106,7 @@ def first_rows(x: Lazy, key: slice) -> Tensor | None:
     view = x[key]
     if x.cell.first_rows is None and is_few(len(view), len(x)) and _is_large(x, 0, len(x)):
         x.cell.first_rows = subsets.prefix(len(view))
-        ends.make_gradient_lazy(view, x.cell.row_set.with_count(len(view)))
+        barriers.make_gradient_lazy(view, x.cell.row_set.with_count(len(view)))
     return view
 
 

@@ -16,7 +16,7 @@ from edgefuse.graph import subsets
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.bounds import stays_finite
-from edgefuse.ir.cost import MAX_SHARE_OF_ROWS
+from edgefuse.ir.break_even import MAX_SHARE_OF_ROWS
 from edgefuse.ir.expressions import Domain, Expr, Input
 from edgefuse.ir.primitives import Data
 from edgefuse.ir.program import BITS, Task
@@ -52,7 +52,7 @@ class _Part:
         self.graph = None if targets is None else subsets.subgraph(whole, targets, MAX_SHARE_OF_ROWS)
         self.topology = whole if self.graph is None else self.graph.topology
         self.share = self.topology.num_targets / whole.num_targets
-        self.nodes = {Domain.SOURCE: self.graph and self.graph.sources, Domain.TARGET: targets}
+        self.nodes = {Domain.SOURCE: self.graph.sources if self.graph else None, Domain.TARGET: targets}
 
     def read(self, operand: _Operand, domain: Domain) -> Tensor:
         if domain is Domain.EDGE and self.graph is not None:
@@ -144,8 +144,11 @@ class KernelCall:
             return from_expr(
                 value.row_set.with_count(value.row_set.count), spread, gradient.shape[1:], value.dtype
             )
-        index = part.graph.edges if read.domain is Domain.EDGE and part.graph else subset and subset.tensor()
-        if index is None:
+        if subset is not None:
+            index = subset.tensor()
+        elif read.domain is Domain.EDGE and part.graph is not None:
+            index = part.graph.edges
+        else:
             return gradient
-        assert isinstance(value, Tensor)
-        return gradient.new_zeros(value.shape).index_copy_(0, index, gradient)
+        rows_in_all = len(value) if isinstance(value, Tensor) else value.row_set.count
+        return gradient.new_zeros(rows_in_all, *gradient.shape[1:]).index_copy_(0, index, gradient)

@@ -142,7 +142,8 @@ def total(edges: EdgeSet, expr: Expr, end: Any, factor: Expr | None = None) -> T
 
 def weight_gradient(edges: EdgeSet, left: Expr, right: Expr, cause: str) -> Tensor:
     """left.T @ right, which sums over the edges."""
-    left, right = left.materialised or left, right.materialised or right
+    left = left.materialised or left
+    right = right.materialised or right
     for attempt in (_gradient_on_nodes, _gradient_by_parts):
         if (result := attempt(edges, left, right, cause)) is not None:
             return result

@@ -15,8 +15,9 @@ from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_deferred,
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.expressions import Apply, Domain, Expr, FeatureSum, Round
 from edgefuse.ir.primitives import ColumnSum, Data
-from edgefuse.passes.columns import take
+from edgefuse.passes.columns import column, take
 from edgefuse.runtime.launch import DTYPES
+from edgefuse.runtime.torch_state import holds_plain_values
 
 
 def rounded(expr: Expr, dtype: torch.dtype) -> Expr:
@@ -65,3 +66,29 @@ def column_sums(row_set: RowSet, *sums: tuple[Expr, bool]) -> list[Tensor]:
     """At once, in float64, and from one pass. Each is given as a value, and whether to square it."""
     totals = [total_of(ColumnSum(row_set.count, expr, squares, "float64")) for expr, squares in sums]
     return [Cell(row_set.with_count(1), total, total.width, torch.float64).store()[0] for total in totals]
+
+
+def staged_matrix(row_set: RowSet, x: Tensor, *parameters: Tensor | None) -> Expr:
+    """`x` as a value, for a rule that only stages can compute. In bfloat16 it needs float32 parameters."""
+    is_matrix = x.dim() == 2 and x.is_contiguous() and len(x) > 1
+    fits = all(
+        each is None or (each.shape, each.dtype) == (x.shape[1:], torch.float32) for each in parameters
+    )
+    if not (row_set.may_stage and is_matrix and fits and x.dtype in (torch.float32, torch.bfloat16)):
+        raise NoRule
+    row_set.is_staged = True
+    return expr_of(row_set, x)
+
+
+def across(scalar: Expr, like: Expr) -> Expr:
+    """Each row's scalar, broadcast to the width of `like`."""
+    return column(scalar, 0, like.width)
+
+
+def shared_row(values: Tensor) -> Data:
+    return Data(values.float().view(1, -1), Domain.SHARED)
+
+
+def check_real(*tensors: Tensor | None) -> None:
+    if not all(each is None or (holds_plain_values(each) and each.is_cpu) for each in tensors):
+        raise NoRule

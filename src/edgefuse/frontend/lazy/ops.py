@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.frontend import row_rules, rules
-from edgefuse.frontend.lazy import linear, norms, products, totals
+from edgefuse.frontend.lazy import linear, losses, norms, products, totals
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.operands import column_sums, operand, result, rounded, total_tensor
 from edgefuse.frontend.lazy.rows import spread, total_of
@@ -272,4 +272,5 @@ _RULES: dict[str, Callable[..., Tensor]] = {
     "mm": products.product,
     "addmm": products.add_product,
     **norms.RULES,
+    **losses.RULES,
 }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend.lazy import deferral, ends
+from edgefuse.frontend.lazy import barriers, deferral
 from edgefuse.frontend.lazy.cells import copy_of, has_own_storage
 from edgefuse.frontend.lazy.demand import Demand
 from edgefuse.frontend.lazy.tensor import Lazy, from_rows, is_deferred, is_pending, readable
@@ -47,7 +47,7 @@ def owned_result(box: list[Any], demand: Demand | None = None) -> Any:
 
 def lazy_copy(tensor: Tensor) -> Tensor:
     """A lazy tensor with the values that a real matrix has now, and its gradient."""
-    return _Copy.apply(ends.barrier(tensor) if tensor.requires_grad else tensor)
+    return _Copy.apply(barriers.barrier(tensor) if tensor.requires_grad else tensor)
 
 
 def for_reading(tensor: Any) -> Any:

@@ -15,7 +15,7 @@ from edgefuse.graph import subsets
 from edgefuse.graph.memo import recently_used
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.bounds import stays_finite
-from edgefuse.ir.cost import MAX_SHARE_OF_ROWS
+from edgefuse.ir.break_even import MAX_SHARE_OF_ROWS
 from edgefuse.ir.expressions import Domain, Expr, walk
 from edgefuse.ir.primitives import Data, KernelResult, Mask, MatMul, Outer, RowTotal, Scatter
 from edgefuse.passes.support import support

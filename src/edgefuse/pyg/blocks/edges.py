@@ -196,7 +196,8 @@ def _index_rows(edge_index: Any) -> tuple[Tensor, ...]:
 
 def _sizes(size: Any, x: FeatureInfo) -> tuple[int, int]:
     """The number of sources and of targets."""
-    sources, targets = x.shape[-2], x.targets
+    sources = x.shape[-2]
+    targets = x.targets
     stated = (None, None) if size is None else tuple(size)
     if (
         len(stated) != 2

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_geometric.nn import GATConv
 
 from edgefuse.graph.content import is_owned
+from edgefuse.ir.break_even import ATTENTION
 from edgefuse.ops.arguments import promoted
 from edgefuse.ops.attention import for_each_head
 from edgefuse.pyg.blocks.attention import (
@@ -19,7 +20,7 @@ from edgefuse.pyg.blocks.attention import (
 )
 from edgefuse.pyg.blocks.projections import applied, exact_linear, is_autocast_of_float32
 from edgefuse.pyg.preconditions import bipartite_features, is_autocast, is_plain_linear
-from edgefuse.pyg.registry import ATTENTION, Outcome, fast_path
+from edgefuse.pyg.registry import Outcome, fast_path
 from edgefuse.runtime import pooled
 from edgefuse.runtime.executors import executor_for, is_finite
 from edgefuse.runtime.torch_state import holds_plain_values
@@ -36,7 +37,8 @@ def gat(
 ) -> Outcome:
     returns_weights = bool(return_attention_weights)
     features = bipartite_features(layer, x)
-    sources, targets = features.sources, features.targets
+    sources = features.sources
+    targets = features.targets
     edges = attended_edges(layer, features, edge_index, edge_attr, size, returns_weights)
     residual = None if layer.res is None or targets is None else applied(layer.res, targets)
     lin = layer.lin_src if layer.lin is None else layer.lin

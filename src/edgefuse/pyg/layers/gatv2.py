@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch_geometric.nn import GATv2Conv
 
+from edgefuse.ir.break_even import ATTENTION
 from edgefuse.ops.arguments import promoted
 from edgefuse.ops.attention import for_each_head
 from edgefuse.pyg.blocks.attention import (
@@ -16,7 +17,7 @@ from edgefuse.pyg.blocks.attention import (
 )
 from edgefuse.pyg.blocks.projections import applied, both_ends
 from edgefuse.pyg.preconditions import Unsupported, bipartite_features
-from edgefuse.pyg.registry import ATTENTION, Outcome, fast_path
+from edgefuse.pyg.registry import Outcome, fast_path
 
 
 @fast_path(GATv2Conv, ATTENTION, may_defer=True)
@@ -25,7 +26,8 @@ def gatv2(
 ) -> Outcome:
     returns_weights = bool(return_attention_weights)
     features = bipartite_features(layer, x)
-    sources, targets = features.sources, features.targets
+    sources = features.sources
+    targets = features.targets
     if targets is None or (edge_attr is not None and layer.lin_edge is None):
         raise Unsupported("it lacks the targets' features, or edge_dim")
     edges = attended_edges(layer, features, edge_index, edge_attr, None, returns_weights)

@@ -4,13 +4,14 @@ from typing import Any
 
 from torch_geometric.nn import GCNConv
 
+from edgefuse.ir.break_even import NORMALISED_SUM
 from edgefuse.ops.aggregate import combined_aggregate
 from edgefuse.pyg.blocks.input_cache import cached_aggregate
 from edgefuse.pyg.blocks.neighbours import aggregated_first, projected_first
 from edgefuse.pyg.blocks.normalisation import gcn_adjacency
 from edgefuse.pyg.blocks.projections import applied, exact_linear, may_project_late
 from edgefuse.pyg.preconditions import check_features, info_of, reductions
-from edgefuse.pyg.registry import NORMALISED_SUM, Outcome, fast_path
+from edgefuse.pyg.registry import Outcome, fast_path
 
 
 @fast_path(GCNConv, NORMALISED_SUM, may_defer=True)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import GCN2Conv
 
+from edgefuse.ir.break_even import NORMALISED_SUM
 from edgefuse.ir.expressions import Domain, Expr, Input
 from edgefuse.ops.aggregate import reduce_neighbours
 from edgefuse.pyg.blocks.normalisation import gcn_adjacency
 from edgefuse.pyg.preconditions import Unsupported, check_features, info_of, is_autocast, only_reduction
-from edgefuse.pyg.registry import NORMALISED_SUM, Outcome, fast_path
+from edgefuse.pyg.registry import Outcome, fast_path
 from edgefuse.runtime.builders import graph_builder
 from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.matmul import project_with_residual

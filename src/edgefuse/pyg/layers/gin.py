@@ -7,20 +7,22 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import MLP, GINConv
 
+from edgefuse.ir.break_even import PLAIN_SUM
 from edgefuse.ops.aggregate import aggregate, combined_aggregate
 from edgefuse.pyg.blocks.adjacency import adjacency_of
 from edgefuse.pyg.blocks.edges import for_layer
 from edgefuse.pyg.blocks.neighbours import aggregated_first, projected_first
 from edgefuse.pyg.blocks.projections import project_early
 from edgefuse.pyg.preconditions import bipartite_features, is_untouched
-from edgefuse.pyg.registry import PLAIN_SUM, Outcome, fast_path
+from edgefuse.pyg.registry import Outcome, fast_path
 from edgefuse.runtime.executors import is_positive
 
 
 @fast_path(GINConv, PLAIN_SUM, may_defer=True)
 def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
     features = bipartite_features(layer, x)
-    sources, targets = features.sources, features.targets
+    sources = features.sources
+    targets = features.targets
     edges = for_layer(layer, edge_index, None, features.info, size, weighted=False)
     adjacency = adjacency_of(edges, sources.dtype)
     first = _first_module(layer.nn)

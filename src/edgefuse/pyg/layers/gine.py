@@ -41,7 +41,8 @@ def _summed(reduce: str, projects_edges: bool, adds_own: bool) -> Expr:
 @fast_path(GINEConv)
 def gine(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = None) -> Outcome:
     features = bipartite_features(layer, x)
-    sources, targets = features.sources, features.targets
+    sources = features.sources
+    targets = features.targets
     check_edge_index(edge_index)
     if layer.decomposed_layers > 1:
         raise Unsupported("it works chunk by chunk")

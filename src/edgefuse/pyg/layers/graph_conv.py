@@ -4,11 +4,12 @@ from typing import Any
 
 from torch_geometric.nn import GraphConv
 
+from edgefuse.ir.break_even import PLAIN_SUM
 from edgefuse.pyg.blocks.adjacency import adjacency_of
 from edgefuse.pyg.blocks.edges import for_layer
 from edgefuse.pyg.blocks.neighbours import neighbours_and_root
 from edgefuse.pyg.preconditions import bipartite_features
-from edgefuse.pyg.registry import PLAIN_SUM, Outcome, fast_path
+from edgefuse.pyg.registry import Outcome, fast_path
 
 
 @fast_path(GraphConv, PLAIN_SUM, may_defer=True)

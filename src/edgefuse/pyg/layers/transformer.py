@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch_geometric.nn import TransformerConv
 
+from edgefuse.ir.break_even import ATTENTION
 from edgefuse.ops.arguments import promoted
 from edgefuse.ops.attention import for_each_head
 from edgefuse.pyg.blocks.attention import (
@@ -17,7 +18,7 @@ from edgefuse.pyg.blocks.attention import (
 )
 from edgefuse.pyg.blocks.projections import both_ends
 from edgefuse.pyg.preconditions import Unsupported, bipartite_features, is_plain_linear
-from edgefuse.pyg.registry import ATTENTION, Outcome, fast_path
+from edgefuse.pyg.registry import Outcome, fast_path
 
 
 @fast_path(TransformerConv, ATTENTION, may_defer=True)
@@ -26,7 +27,8 @@ def transformer(
 ) -> Outcome:
     returns_weights = isinstance(return_attention_weights, bool)  # as in stock, even if it is False
     features = bipartite_features(layer, x)
-    sources, targets = features.sources, features.targets
+    sources = features.sources
+    targets = features.targets
     if targets is None or (edge_attr is None) != (layer.lin_edge is None):
         raise Unsupported("it lacks the targets' features, or only one of edge_attr and edge_dim is given")
     if layer.flow != "source_to_target" and sources is not targets:

@@ -1,0 +1,35 @@
+"""The part of the cost model that says from which size our kernels beat stock. Its rules read only shapes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class BreakEven:
+    """Stock takes about `rows * (width + row_overhead)` steps. Below `min_steps`, that beats our fixed costs."""
+
+    row_overhead: int
+    min_steps: int
+
+    def steps(self, rows: int, width: int) -> int:
+        return rows * (width + self.row_overhead)
+
+
+# For a layer the rows are edges, and the fixed cost is that of preparing a graph.
+NORMALISED_SUM = BreakEven(96, 600_000)
+PLAIN_SUM = BreakEven(8, 1_500_000)
+ATTENTION = BreakEven(64, 1_000_000)
+ANY_MESSAGE = BreakEven(32, 2_500_000)
+# For a stage it is the Python behind each lazy op.
+STAGE = BreakEven(0, 1 << 19)
+STAGE_AFTER_GATHER = BreakEven(16, 1 << 19)
+
+MIN_STEPS_ON_GPU = 16_000_000  # below it, stock's kernels should take less time than our Python and its wait
+MAX_SHARE_OF_ROWS = 0.6  # up to which it pays to pick rows out, and to compute only those
+
+
+def skipping_zeros_pays(density: float, widths: list[int], multiplier_bytes: int) -> bool:
+    """For the products of one input with weights of these widths, by measured cycles for each of its elements."""
+    waited = sum(max(width, 32) for width in widths)  # fewer than 32 sums wait for their own additions
+    skipping = 1 + waited / 53 + density * (3 + waited / 13)
+    dense = 0.4 + 0.7 * sum(widths) * 4 / max(multiplier_bytes, 32)  # narrower vectors slow both alike
+    return bool(skipping < dense)
