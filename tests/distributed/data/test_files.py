@@ -51,10 +51,10 @@ def test_any_number_of_workers_reads_all_of_it_in_equal_parts(metis, tmp_path):
 @pytest.mark.parametrize("metis", [False, True])
 @pytest.mark.filterwarnings("ignore:.*breadth-first order")
 def test_pieces_are_balanced_where_no_kernel_compiles(metis, tmp_path, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise CompileError("there is no compiler")
 
-    monkeypatch.setattr(coarsening, "compiled", refuse)
+    monkeypatch.setattr(coarsening, "run", refuse)
     assert partition(graph(3000, 40_000), tmp_path / "pieces", 8, metis=metis).largest_piece < 1.1
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,9 +10,9 @@ from edgefuse.backends import bit_masks
 from edgefuse.core import decisions
 from edgefuse.frontend.lazy.edge_sets import EdgeSet
 from edgefuse.ir.expressions import ONE, ZERO, Const, Domain, Expr, Input, inputs_of
-from edgefuse.ir.primitives import Concat, Data, Gather, Mask, MatMul, Reduce
+from edgefuse.ir.primitives import Columns, Concat, Data, Gather, Mask, MatMul, Reduce
 from edgefuse.ir.program import Program
-from edgefuse.passes.columns import overlaid
+from edgefuse.passes.columns import overlaid, take
 from edgefuse.passes.regions import Region
 from edgefuse.runtime import launch
 from edgefuse.runtime.torch_state import active_transform
@@ -49,6 +50,11 @@ def evaluate(edges: EdgeSet, expr: Expr, dtype: torch.dtype) -> Tensor:
         return torch.cat([evaluate(edges, part, dtype) for part in expr.operands], 1)
     if isinstance(expr, MatMul):
         return _materialise(edges, expr).values.to(dtype, copy=True)
+    if isinstance(expr, Columns):
+        whole = expr.operand.materialised or expr.operand
+        cause = "an expression too long for one kernel"
+        stored = whole if isinstance(whole, Data) else _materialise(edges, whole, cause)
+        return evaluate(edges, take(stored, np.arange(expr.start, expr.start + expr.width)), dtype)
     return LazyKernel(edges, Gather(expr), dtype).result()
 
 
@@ -57,7 +63,7 @@ def reduce(edges: EdgeSet, expr: Expr, end: Domain, how: str, dtype: torch.dtype
     return LazyKernel(edges, Reduce(expr, how, end), dtype).result()
 
 
-def _materialise(edges: EdgeSet, expr: Expr) -> Data:
+def _materialise(edges: EdgeSet, expr: Expr, cause: str = "rows split into heads in two ways") -> Data:
     """Stores a value that cannot be part of the kernel around it. Later kernels, as in backward, read it too."""
     if isinstance(expr, MatMul) and isinstance(expr.weight, Data) and expr.origin:
         (operand,) = expr.inputs
@@ -66,9 +72,8 @@ def _materialise(edges: EdgeSet, expr: Expr) -> Data:
         width = max(expr.width, operand.width)
     else:
         values = evaluate(edges, expr, arithmetic(expr))
-        cause = "rows split into heads in two ways"
         width = expr.width
-    if width > NARROW:
+    if width > NARROW and not isinstance(expr, Columns):
         edges.note_materialised(cause, width)
     stored = Data(values, Domain.EDGE)
     if expr.domain is not Domain.SHARED:  # or it may be made of constants alone, which other edge sets share
