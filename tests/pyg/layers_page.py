@@ -10,6 +10,7 @@ import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import edgefuse
 from edgefuse.core.report import Report
+from edgefuse.frontend.lazy import deferral
 from tests.pyg.catalogue import path_taken
 from tests.pyg.typical_layers import EDGES, RELATIONS, SETUPS, Model
 from tests.support import LargestTensor, stages_at_any_size
@@ -95,7 +97,10 @@ def run_both(setup, dtype=torch.float32):
     try:
         torch.manual_seed(0)
         model = Model(setup)
-        with edgefuse.patch(), stages_at_any_size():
+        unwatched = mock.patch.object(
+            deferral, "obstacle", str
+        )  # or the mode that counts would keep tensors real
+        with edgefuse.patch(), stages_at_any_size(), unwatched:
             ours = run(model)
         return run(model), ours
     finally:
