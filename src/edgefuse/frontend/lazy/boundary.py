@@ -1,5 +1,6 @@
 """Calls on lazy tensors as Python makes them, above autograd: scatters, and meetings with real tensors."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from edgefuse.core import compat, internals
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.frontend.lazy import barriers, indexing
+from edgefuse.frontend.lazy import backing, barriers, indexing
 from edgefuse.frontend.lazy.edge_sets import blame
 from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, materialise, spans_cell
 from edgefuse.frontend.originals import original
@@ -32,7 +33,6 @@ _RAW_WITH_HISTORY = {"numpy", "__array__", "__dlpack__", "__repr__"}  # which re
 _METADATA = {"__get__", "__set__", "dim", "size", "__len__", "numel", "new_zeros", "new_ones"}
 # A real tensor that is given to these may come back itself or as a view, and takes no values from the others.
 _CONFORMING = {"expand_as", "view_as", "reshape_as", "type_as", "to", "broadcast_tensors"}
-_COPIES = {"__reduce_ex__", "__deepcopy__"}
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm"}
 _AUTOGRAD = {"grad", "backward"}  # these must get the very tensors that they were given
 _HOOKS_THAT_TAKE_LAZY_TENSORS = ("torch.utils.checkpoint", __name__, compat.__name__)
@@ -42,6 +42,10 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     function = original(function)
     hooks = saved_tensor_hooks()
     name = getattr(function, "__name__", "")
+    if torch.jit.is_tracing() and name not in _RAW:  # a trace must hold torch's ops, and none of ours
+        return function(*args, **kwargs)
+    if name in backing.PICKS and (out := backing.picked_in_loop(function, name, args, kwargs)) is not None:
+        return out
     if (out := _indexed(name, args, kwargs)) is not None:
         return out
     if hooks is None or _takes_lazy_tensors(hooks[0]):
@@ -81,10 +85,12 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
     if name in _RAW and isinstance(args[0], Lazy):
         out = function(materialise(args[0], lambda: blame(name)), *args[1:], **kwargs)
         return args[0] if name in ("share_memory_", "apply_") else out
-    if name in _COPIES:
-        return function(
-            barriers.to_plain(args[0]).detach().requires_grad_(args[0].requires_grad), *args[1:], **kwargs
-        )
+    if (
+        name == "__deepcopy__"
+    ):  # `copy` keeps the twin alive, or the next one could get its id, and so its copy
+        return copy.deepcopy(_plain_twin(args[0]), *args[1:], **kwargs)
+    if name == "__reduce_ex__":
+        return _plain_twin(args[0]).__reduce_ex__(*args[1:], **kwargs)
     if name in ("register_hook", "retain_grad") and args[0].requires_grad:
         args[0].register_hook(barriers.to_plain)
     if name == "requires_grad_" and is_deferred(args[0]) and args[0].is_leaf:
@@ -118,6 +124,15 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
 
     args, kwargs = map_tensors(guarded, (args, kwargs))
     return function(*args, **kwargs)
+
+
+def _plain_twin(tensor: Lazy) -> Tensor:
+    """A real tensor with the same values and attributes, which is a parameter if this is one."""
+    twin = barriers.to_plain(tensor).detach().requires_grad_(tensor.requires_grad)
+    if isinstance(tensor, torch.nn.Parameter):
+        twin = torch.nn.Parameter(twin, tensor.requires_grad)
+    vars(twin).update({key: value for key, value in vars(tensor).items() if key not in ("cell", "is_backed")})
+    return twin
 
 
 def _takes_lazy_tensors(pack: Callable[[Tensor], Any]) -> bool:

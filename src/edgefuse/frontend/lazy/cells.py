@@ -54,6 +54,7 @@ class Cell:
     made_in: int = field(default_factory=lambda: _autograd_pass())  # forward, or one run of backward
     passed_over_as: int | None = None  # its form, if a stage could have stored it
     first_rows: RowIndex | None = None  # if the program has sliced those off, and may read no others
+    picks: int = 0  # how often the program has taken a few of its rows
     parts: dict[RowIndex, "Cell"] = field(default_factory=dict)  # the same value on subsets of its rows
 
     def __post_init__(self) -> None:

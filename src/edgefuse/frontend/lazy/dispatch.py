@@ -69,7 +69,8 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return run_parts(op, args, kwargs)
     operands = first if isinstance(first, list | tuple) else args
     pending = [each for each in operands if is_pending(each)]
-    if pending and all(tensor.dim() for tensor in pending) and "out" not in kwargs:
+    has_rows = pending and all(tensor.dim() for tensor in pending)
+    if has_rows and "out" not in kwargs and not any(map(_has_no_strides, operands)):
         lead = max(pending, key=_claim_to_lead) if len(pending) > 1 else pending[0]
         row_set = lead.cell.row_set
         is_forward = row_set.is_in_forward()
@@ -83,6 +84,11 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                     _keep_gradients_real(row_set, operands)
                 return out
     return _on_real_tensors(op, args, kwargs)
+
+
+def _has_no_strides(operand: object) -> bool:
+    is_real = isinstance(operand, Tensor) and not isinstance(operand, Lazy)
+    return is_real and (operand.layout != torch.strided or operand.is_nested)  # type: ignore[attr-defined]
 
 
 def _is_in_formula(like: Lazy, node: Any, kwargs: dict[str, Any]) -> bool:

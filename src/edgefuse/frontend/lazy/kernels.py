@@ -14,7 +14,7 @@ from edgefuse.core import decisions, internals
 from edgefuse.frontend.lazy.demand import Demand
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.kernel_calls import KernelCall
-from edgefuse.frontend.lazy.ownership import for_reading
+from edgefuse.frontend.lazy.ownership import for_reading, lazy_copy
 from edgefuse.frontend.lazy.tensor import Lazy, from_expr, is_deferred, spans_cell
 from edgefuse.graph.content import is_owned
 from edgefuse.graph.topology import Topology
@@ -66,11 +66,16 @@ class DeferringExecutor(Executor):
         ):
             return super().run_kernel(program, topology, given, dtype, ties, snapshot)
         task = launch.task_for(program, topology, given, dtype)
-        copies = [
-            tensor if not is_deferred(tensor) and is_owned(tensor) else tensor.clone()
-            for tensor in given.values()
-        ]
+        copies = map(_snapshot, given.values())
         return _Deferred.apply(task, topology, self._demand, *copies)
+
+
+def _snapshot(tensor: Tensor) -> Tensor:
+    """A lazy tensor stays lazy, although the clone of a small one that is stored is real."""
+    if not is_deferred(tensor):
+        return tensor if is_owned(tensor) else tensor.clone()
+    copy = tensor.clone()
+    return copy if is_deferred(copy) else lazy_copy(copy)
 
 
 def _may_wait(program: Program, topology: Topology, dtype: torch.dtype) -> bool:

@@ -20,13 +20,14 @@ from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet, blame
 from edgefuse.frontend.lazy.evaluation import NARROW, evaluate, exact
 from edgefuse.frontend.lazy.snapshots import edge_leaf
 from edgefuse.frontend.views import NoRule
-from edgefuse.ir.expressions import Domain, Expr
-from edgefuse.ir.primitives import Data
+from edgefuse.ir.expressions import Apply, Domain, Expr, walk
+from edgefuse.ir.primitives import Data, KernelResult
 from edgefuse.passes.columns import MAX_TREE_SIZE, take
 from edgefuse.runtime.launch import DTYPES
 
 _MAX_DEPTH = 48  # lowering recurses, by several Python frames a level
 _MAX_STAGE_DEPTH = 160
+_MAX_TERMS = 12  # tensors that a pending sum keeps alive
 _QUERIES = {
     Tensor.size,
     Tensor.dim,
@@ -42,6 +43,7 @@ _BUILT_IN = set(map(type, _QUERIES))
 
 class Lazy(Tensor):
     cell: Cell
+    is_backed = False  # whether its own storage holds the elements, as `backing.py` can arrange
     # The two protocols are set in `entry`, since their code builds on this module.
     dispatch: ClassVar[Callable[..., Any]]
     function: ClassVar[Callable[..., Any]]
@@ -95,9 +97,19 @@ def from_expr(row_set: RowSet, expr: Expr, row_shape: Sequence[int], dtype: torc
             row_set.note_materialised("an expression too long for one kernel", expr.width)
         expr = Data(evaluate(row_set, expr, exact(dtype)), Domain.EDGE)
     cell = Cell(row_set, expr, expr.width, dtype)
-    if expr.depth > _MAX_STAGE_DEPTH and dtype in DTYPES:
+    if (expr.depth > _MAX_STAGE_DEPTH or _is_long_sum(row_set, expr)) and dtype in DTYPES:
         cell.store()
     return Lazy(cell, (row_set.count, *row_shape))
+
+
+def _is_long_sum(row_set: RowSet, expr: Expr) -> bool:
+    """A running total or average over steps, which nothing reads until the end, would hold every step's tensor."""
+    is_sum = expr.depth > _MAX_TERMS and isinstance(expr, Apply) and expr.op in ("add", "sub")
+    if not (is_sum and row_set.is_staged and row_set.is_in_forward()):
+        return False
+    leaves = (node.materialised or node for node in walk(expr))
+    terms = [leaf for leaf in leaves if isinstance(leaf, Data | KernelResult) and leaf.domain is Domain.EDGE]
+    return sum(term.width for term in terms) > _MAX_TERMS * expr.width
 
 
 def from_rows(tensor: Tensor) -> Lazy:
@@ -138,6 +150,7 @@ def adopt(tensor: Lazy, real: Tensor) -> None:
         )
         tensor.data = view_like(cell, real)
         tensor.cell = cell
+        tensor.is_backed = False
 
 
 def materialise(tensor: Lazy, cause: Callable[[], str] | None = None) -> Tensor:

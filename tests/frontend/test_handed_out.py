@@ -1,0 +1,137 @@
+"""What programs do with a lazy tensor that a layer or a gather has handed them."""
+
+import copy
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch_geometric.nn import GCNConv, GraphConv, SAGEConv
+
+import edgefuse
+from edgefuse.frontend.lazy.tensor import Lazy
+from tests.support import stages_at_any_size
+
+pytestmark = [pytest.mark.cpu_kernels, pytest.mark.cpu_tensors]
+
+NODES, ROWS, WIDTH = 30, 100, 12
+
+
+def gathered():
+    torch.manual_seed(0)
+    table = torch.randn(NODES, WIDTH, requires_grad=True)
+    return table, table[torch.randint(NODES, (ROWS,))].tanh()
+
+
+def as_data_of_a_parameter(z):
+    weight = nn.Parameter(torch.zeros(1))
+    view = z.detach()[5:]
+    weight.data = view
+    weight.data.mul_(2)
+    return weight + view + z.detach()[5:]
+
+
+def as_data_in_inference_mode(z):
+    with torch.inference_mode():
+        buffer = torch.zeros(1)
+        buffer.data = z * 2
+        return buffer + 1
+
+
+def with_sparse_matrices(z):
+    matrix = torch.eye(ROWS).roll(1, 0).to_sparse_csr()
+    return matrix @ z + (z.detach() * 2 + torch.eye(ROWS, WIDTH).to_sparse_csr())
+
+
+def copied_together(z):
+    return torch.stack(copy.deepcopy([z.detach() * factor for factor in range(20)]))
+
+
+def copied_as_a_parameter(z):
+    weight = nn.Parameter(z.detach())
+    weight.scale = 3
+    twins = [copy.deepcopy(weight), pickle.loads(pickle.dumps(weight))]
+    assert all(type(twin) is nn.Parameter for twin in twins)
+    return twins[0] + twins[1] * twins[1].scale
+
+
+def traced(z):
+    return torch.jit.trace(nn.Linear(WIDTH, 3), z.detach())(torch.ones(2, WIDTH))
+
+
+def row_by_row(z):
+    z = z * 2
+    rows = [z[at : at + 2] for at in range(20)] + [z[torch.tensor([at, -1])] for at in range(20)]
+    assert type(rows[19]) is type(rows[-1]) is torch.Tensor
+    rows[19].mul_(3)
+    return torch.cat([*rows, z])
+
+
+def in_pieces(z):
+    pieces = [*z.exp(), *z.sin().split(5)]
+    assert all(type(piece) is torch.Tensor for piece in pieces)
+    return torch.vstack(pieces)
+
+
+USES = [
+    *(as_data_of_a_parameter, as_data_in_inference_mode, with_sparse_matrices, copied_together),
+    *(copied_as_a_parameter, traced, row_by_row, in_pieces),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("use", USES)
+def test_a_use_gives_stock_s_result(use):
+    def run(kind):
+        table, z = gathered()
+        assert type(z) is kind
+        out = use(z)
+        if out.requires_grad:
+            out.square().sum().backward()
+        return out, table.grad
+
+    stock = run(torch.Tensor)
+    with stages_at_any_size(), edgefuse.patch():
+        torch.testing.assert_close(run(Lazy), stock, rtol=1e-4, atol=1e-4)
+
+
+def test_it_can_become_a_parameter_s_data_after_the_patch_has_ended():
+    with stages_at_any_size(), edgefuse.patch():
+        _, z = gathered()
+    assert type(z) is Lazy
+    torch.testing.assert_close(as_data_of_a_parameter(z), as_data_of_a_parameter(gathered()[1]))
+
+
+def test_a_running_average_lets_go_of_earlier_steps():
+    conv = GCNConv(WIDTH, WIDTH)
+    x = torch.randn(3000, WIDTH)
+    edge_index = torch.randint(3000, (2, 20_000))
+    results = []
+    with stages_at_any_size(), edgefuse.patch(), torch.no_grad():
+        average = conv(x, edge_index)
+        for _ in range(40):
+            out = conv(x, edge_index)
+            results.append(weakref.ref(out.cell.expr))
+            average = 0.9 * average + 0.1 * out
+    assert sum(result() is not None for result in results) <= 13
+    torch.testing.assert_close(average, conv(x, edge_index), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [GCNConv, SAGEConv, GraphConv])
+def test_a_layer_defers_although_only_its_result_is_large(kind):
+    conv = kind(8, 64)
+    x = torch.randn(8400, 8)
+    edge_index = torch.randint(8400, (2, 25_000))
+
+    def step():
+        out = conv(x, edge_index)[:100]
+        return out, torch.autograd.grad(out.square().mean(), list(conv.parameters()))
+
+    stock = step()
+    with stages_at_any_size():
+        pass  # which forgets an earlier test's use of torch.compile
+    with edgefuse.patch():
+        for _ in range(2):
+            torch.testing.assert_close(step(), stock, rtol=1e-4, atol=1e-5)
+    assert edgefuse.report().layers[-1].method.endswith("for the rows that are read")
