@@ -109,7 +109,7 @@ def _is_long_sum(row_set: RowSet, expr: Expr) -> bool:
         return False
     leaves = (node.materialised or node for node in walk(expr))
     terms = [leaf for leaf in leaves if isinstance(leaf, Data | KernelResult) and leaf.domain is Domain.EDGE]
-    return sum(term.width for term in terms) > _MAX_TERMS * expr.width
+    return sum(term.width >= expr.width for term in terms) > _MAX_TERMS
 
 
 def from_rows(tensor: Tensor) -> Lazy:
