@@ -85,9 +85,8 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
     if name in _RAW and isinstance(args[0], Lazy):
         out = function(materialise(args[0], lambda: blame(name)), *args[1:], **kwargs)
         return args[0] if name in ("share_memory_", "apply_") else out
-    if (
-        name == "__deepcopy__"
-    ):  # `copy` keeps the twin alive, or the next one could get its id, and so its copy
+    if name == "__deepcopy__":
+        # `copy` keeps the twin alive. Otherwise the next twin could get its id, and so its copy.
         return copy.deepcopy(_plain_twin(args[0]), *args[1:], **kwargs)
     if name == "__reduce_ex__":
         return _plain_twin(args[0]).__reduce_ex__(*args[1:], **kwargs)
