@@ -205,3 +205,16 @@ def test_the_report_says_so_and_a_layer_that_is_read_whole_stops_deferring():
             conv(x, edge_index)[:rows].sum()
             methods.append("rows that are read" in edgefuse.report().layers[0].method)
     assert methods == [False, True, True, False]
+
+
+@pytest.mark.parametrize("read", [lambda z, rows: z[rows], lambda z, rows: (z * z)[rows.sort()[0]]])
+def test_picked_rows_do_not_see_a_later_write_through_numpy(read):
+    edge_index, ids = tree(is_shuffled=True)
+    x = torch.randn(len(ids), WIDTH)
+    conv = GCNConv(WIDTH, WIDTH).requires_grad_(False)
+    expected = read(conv(x, edge_index), ids[:50])
+    with edgefuse.patch():
+        z = conv(x, edge_index)
+        picked = read(z, ids[:50])
+        z.numpy()[:] = 0
+    torch.testing.assert_close(picked, expected)

@@ -104,6 +104,14 @@ def masked(writer, a):
     return _rows(a, _mask(writer, a.rows))
 
 
+def few_rows(writer, a):
+    """Only these need to be computed."""
+    count = max(2, a.rows // 5)
+    if writer.chance(0.4) and not a.dim:
+        return f"{a}[:{count}]"
+    return _rows(a, writer.index(a.rows, count)) if writer.chance(0.6) else masked(writer, a)
+
+
 def look_up(writer, a):
     options = writer.choice(
         [*[""] * 5, ", padding_idx=1", ", max_norm=1.0", ", sparse=True", ", scale_grad_by_freq=True"]
@@ -192,8 +200,10 @@ def convolve(writer, a):
     """A layer's output is deferred too, and its input may be."""
     if a.rows != writer.nodes:
         raise Refused
-    ends = ", ".join(f"{writer.index(a.rows, writer.edges)}.long()" for _ in range(2))
-    layer = writer.module(f"{writer.choice(['GCNConv', 'SAGEConv'])}({a.width}, {writer.width})")
+    count = writer.choice([writer.edges, writer.nodes // 2])  # with few edges, few rows need few others
+    ends = ", ".join(f"{writer.index(a.rows, count)}.long()" for _ in range(2))
+    kind = writer.choice(["GCNConv", "SAGEConv", "GATConv"])
+    layer = writer.module(f"{kind}({a.width}, {writer.width})")
     return f"{layer}({a}, torch.stack([{ends}]))"
 
 
@@ -234,6 +244,8 @@ def any_computation(writer, a):
     ]
     if a.rows == writer.edges != writer.nodes:
         return writer.choice(anywhere + [reduce] * 7 + [writer.choice([masked, gather])])(writer, a)
+    if writer.reads_in_part and a.rows == writer.nodes:
+        return writer.choice(anywhere + [convolve] * 12 + [few_rows] * 8)(writer, a)
     on_nodes = [gather] * 6 + [both_ends] * 5 + [reduce, convolve] * 2 + [masked]
     return writer.choice(anywhere + on_nodes)(writer, a)
 

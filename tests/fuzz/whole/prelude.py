@@ -15,12 +15,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-from torch_geometric.nn import GCNConv, SAGEConv, global_add_pool, global_max_pool, global_mean_pool
+from torch_geometric.nn import GATConv, GCNConv, SAGEConv, global_add_pool, global_max_pool, global_mean_pool
 from torch_geometric.utils import negative_sampling, scatter, softmax
 
 import edgefuse
 
 __all__ = [
+    "GATConv",
     "GCNConv",
     "Product",
     "Reversed",

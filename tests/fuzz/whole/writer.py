@@ -88,6 +88,7 @@ class Writer:
         self.edges = self.choice([0, 1, self.nodes, self.nodes, *[40, 90, 90, 300] * 4])
         self.width = self.choice(WIDTHS)
         self.edges_vary = self.edges >= 40 and self.chance(0.3)
+        self.reads_in_part = self.chance(0.35)  # whether it is mostly layers, of which few rows are read
         self.statements = []
         self.bounds = {}  # of each index
         self.modules = {}  # by their constructor's text

@@ -132,11 +132,10 @@ class Cell:
             if not (self.row_set.may_stage and self.dtype in DTYPES):
                 self.expr = self.values()
                 return self.expr
-            values = self.store()
-            leaf = weakref.ref(self.expr)
-            self.expr = values
-            if leaf() is not None or is_owned(values) or not has_own_storage(values):
-                self.expr = copy_of(values)
+            # A new tensor on the same memory is its only holder, unless some value still reads the stored one.
+            self.expr = alias_of(self.store())
+            if is_owned(self.expr) or not has_own_storage(self.expr):
+                self.expr = copy_of(self.expr)
             return self.expr
 
 
@@ -146,6 +145,13 @@ def _autograd_pass() -> int:
 
 def copy_of(values: Tensor) -> Tensor:
     return memory.result(tuple(values.shape), values.dtype).copy_(values)
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """A tensor on the same memory, with neither the history nor a reference to the given one."""
+    return tensor.new_empty(0).set_(
+        tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
 
 
 def has_own_storage(tensor: Tensor) -> bool:
