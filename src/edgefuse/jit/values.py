@@ -341,6 +341,10 @@ class Array:
 
     def store(self, value: Value, count: int) -> None:
         """Write a scalar, or the first `count` lanes of a vector."""
+        if (
+            count == 1 and value.lanes > 1
+        ):  # LLVM turns a narrowing store of one lane into one that is too wide
+            value = value.lane(0)
         raw = value.encode(self.dtype)
         if value.lanes in (0, count):
             self.code.store(raw, self.address, align=self.item_bytes)

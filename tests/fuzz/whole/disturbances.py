@@ -169,9 +169,12 @@ def alias(writer):
 
 def hook(writer):
     if writer.chance(0.6):
-        # Torch itself may crash on a hook for a view that retains its gradient.
+        # Torch itself may crash on a hook for a view that was written to, or that retains its gradient.
         name = writer.pick(
-            "xv", lambda value: value.requires_grad and not (value.retains_grad and value._is_view())
+            "xv",
+            lambda value: (
+                value.requires_grad and not (value._is_view() and (value._version or value.retains_grad))
+            ),
         )
         writer.emit(writer.choice(TENSOR_HOOKS).format(t=name))
     else:

@@ -45,7 +45,7 @@ def can_hand_out(x: Tensor) -> bool:
 
 def obstacle() -> str:
     """What in this process could not take a lazy tensor, or ""."""
-    if any(sys.modules["torch._dynamo.eval_frame"].cached_backends.values()):
+    if (compiler := sys.modules.get("torch._dynamo.eval_frame")) and any(compiler.cached_backends.values()):
         return "the program uses torch.compile, which cannot trace a lazy tensor"
     if _is_foreign(internals.function_modes()) or _is_foreign(internals.dispatch_modes()):
         return "a mode is watching torch's ops"
