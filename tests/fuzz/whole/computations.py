@@ -90,7 +90,7 @@ def gather(writer, a):
             f"functional.embedding({rows}, {a}, padding_idx=0)",
             f"{a}[torch.stack([{rows}, {rows}.flip(0)])]",
             f"{a}[{rows}.view(-1, 2)].sum(1)",
-            f"{a}.gather(0, {rows}[:, None].expand(-1, {a.width}))",
+            f"{a}.gather(0, {rows}.long()[:, None].expand(-1, {a.width}))",
             f"Product.apply({a}, {rows})",
         ]
     return writer.choice(forms)

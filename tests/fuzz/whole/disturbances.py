@@ -179,7 +179,8 @@ def hook(writer):
         writer.emit(writer.choice(TENSOR_HOOKS).format(t=name))
     else:
         writer.emit(
-            f"{_submodule(writer)}.{writer.choice(MODULE_HOOKS)}", writer.choice([SETUP, SETUP, STEP])
+            f"{_submodule(writer)}.{writer.choice(MODULE_HOOKS)}",
+            writer.choice([SETUP, SETUP, SETUP if writer.has_checkpoint else STEP]),
         )
 
 
@@ -191,9 +192,7 @@ def change_module(writer):
         "see(list(pickle.loads(pickle.dumps({m})).buffers()))",
         "{m}.load_state_dict({{key: value * 2 for key, value in {m}.state_dict().items()}})",
     ]
-    if not any(
-        "checkpoint(" in text for _, text in writer.statements
-    ):  # which must recompute the same function
+    if not writer.has_checkpoint:
         forms.append("{m}.requires_grad_(step == 1)")
     writer.emit(writer.choice(forms).format(m=name))
 

@@ -13,7 +13,7 @@ OPTIMISERS = (
     *(
         "Adam({}, lr=0.01)",
         "Adam({}, lr=0.01, weight_decay=0.1, amsgrad=True)",
-        "AdamW({}, lr=0.01, fused=True)",
+        "AdamW({}, lr=0.01, eps=1e-3, fused=True)",
     ),
 )
 MAX_EXPRESSION_LENGTH = 100  # beyond which it is not built on
@@ -64,7 +64,7 @@ def _define_loss(writer):
 
 def _backward(writer):
     # Whether a checkpoint runs again for the gradient of its own result depends on what its last op saves.
-    letters = "x" if any("checkpoint(" in text for _, text in writer.statements) else "xv"
+    letters = "x" if writer.has_checkpoint else "xv"
     wanted = writer.pick(letters, lambda value: value.requires_grad) if writer.chance(0.5) else None
     inputs = wanted or _parameters(writer, writer.all(writer.choice(["x", letters])))
     forms = [

@@ -121,10 +121,12 @@ def check(source, dtype, patch=edgefuse.patch):
 
     spread = torch.finfo(torch.bfloat16).eps if is_narrow else 8 * torch.finfo(dtype).eps
     for reason, answer in _other_answers(code, dtype, spread):
+        doubts = {key: _distance(answer.get(key, _NOTHING), theirs) for key, theirs in stock.items()}
+        # One line shows all gradients of a module. If stock's are false, ours may be false for others of them.
+        false_lines = {key[0] for key, doubt in doubts.items() if doubt > tolerance * _scale(stock[key])}
         for key, gap in list(excess.items()):
-            theirs = stock.get(key, _NOTHING)
-            doubt = _distance(answer.get(key, _NOTHING), theirs)
-            if gap <= MARGIN * doubt or (reason == _FALSE_GRADIENT and doubt > tolerance * _scale(theirs)):
+            is_false = reason == _FALSE_GRADIENT and key[0] in false_lines
+            if is_false or gap <= MARGIN * doubts.get(key, _distance(answer.get(key, _NOTHING), _NOTHING)):
                 del excess[key]
         if not excess:
             return reason

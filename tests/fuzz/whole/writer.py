@@ -96,6 +96,11 @@ class Writer:
         if self.edges_vary:
             self.emit(f"edges = {self.edges} + 7 * step")
 
+    @property
+    def has_checkpoint(self):
+        """A checkpoint must compute the same function again, so from then on no module may change."""
+        return any("checkpoint(" in text for _, text in self.statements)
+
     def chance(self, probability):
         return self.random.random() < probability
 

@@ -126,8 +126,8 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
 
 
 def _plain_twin(tensor: Lazy) -> Tensor:
-    """A real tensor with the same values and attributes, which is a parameter if this is one."""
-    twin = barriers.to_plain(tensor).detach().requires_grad_(tensor.requires_grad)
+    """A real tensor with the same memory and attributes, which is a parameter if this is one."""
+    twin = materialise(tensor).detach().requires_grad_(tensor.requires_grad)
     if isinstance(tensor, torch.nn.Parameter):
         twin = torch.nn.Parameter(twin, tensor.requires_grad)
     vars(twin).update({key: value for key, value in vars(tensor).items() if key not in ("cell", "is_backed")})
