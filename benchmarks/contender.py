@@ -101,7 +101,7 @@ def time_steps(
 ) -> dict[str, Any]:
     """Times a training step that returns its loss. The first step's time includes that of patching.
 
-    It waits for tuning to settle. Given a number of `steps`, it takes just those, and the first half warm up.
+    It waits for tuning and compiling to end. Given a number of `steps`, it takes just those, and the first half warm up.
     """
     losses: list[float] = []
 
@@ -122,6 +122,10 @@ def time_steps(
     else:
         while contender in _OURS and _needs_warm_up(warm_up):
             warm_up.append(epoch())
+        compiled_before = 0
+        while contender == "compile" and _compiled_graphs() > compiled_before:
+            compiled_before = _compiled_graphs()
+            warm_up.append(epoch())  # a batch of a new size compiles again
         timed = [epoch()]
         while _needs_timing(timed):
             timed.append(epoch())
@@ -133,6 +137,10 @@ def time_steps(
         "losses": losses[:3],
         "report": str(edgefuse.report()),
     }
+
+
+def _compiled_graphs() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def _needs_warm_up(seconds: list[float]) -> bool:
