@@ -101,7 +101,7 @@ def time_steps(
 ) -> dict[str, Any]:
     """Times a training step that returns its loss. The first step's time includes that of patching.
 
-    It waits for tuning and compiling to end. Given a number of `steps`, it takes just those, and the first half warm up.
+    It waits for tuning and compiling to end. Given `steps`, it takes just so many, and the first half warm up.
     """
     losses: list[float] = []
 

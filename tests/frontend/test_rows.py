@@ -218,3 +218,16 @@ def test_picked_rows_do_not_see_a_later_write_through_numpy(read):
         picked = read(z, ids[:50])
         z.numpy()[:] = 0
     torch.testing.assert_close(picked, expected)
+
+
+def test_a_layer_with_a_norm_and_a_residual_walks_only_the_edges_into_the_mask():
+    edge_index, ids = tree(is_shuffled=True)
+    x = torch.randn(len(ids), WIDTH)
+
+    def step(model, optimiser):
+        encoder, conv, norm = model
+        hidden = encoder(x)
+        (hidden + norm(conv(hidden, edge_index)).relu())[ids[:SEEDS]].square().sum().backward()
+
+    model = nn.ModuleList([nn.Linear(WIDTH, WIDTH), SAGEConv(WIDTH, WIDTH), nn.LayerNorm(WIDTH)])
+    assert assert_trains_like_stock(model, step) < 0.1

@@ -24,6 +24,8 @@ STAGE = BreakEven(0, 1 << 19)
 STAGE_AFTER_GATHER = BreakEven(16, 1 << 19)
 
 MIN_STEPS_ON_GPU = 16_000_000  # below it, stock's kernels should take less time than our Python and its wait
+MULTIPLY_ADDS_AN_EDGE_FEATURE = 8  # that take about as long
+_FEATURES_A_CUT_EDGE = 128  # that take as long to sum as cutting out and transposing the edge
 MAX_SHARE_OF_ROWS = 0.6  # up to which it pays to pick rows out, and to compute only those
 
 
@@ -33,3 +35,9 @@ def skipping_zeros_pays(density: float, widths: list[int], multiplier_bytes: int
     skipping = 1 + waited / 53 + density * (3 + waited / 13)
     dense = 0.4 + 0.7 * sum(widths) * 4 / max(multiplier_bytes, 32)  # narrower vectors slow both alike
     return bool(skipping < dense)
+
+
+def layer_steps(edges: int, targets: int, width: int, edges_cut: int = 0) -> int:
+    """The multiply-adds that would take as long as a layer's sum and product, and as cutting edges out of a graph."""
+    on_edges = edges * width + edges_cut * _FEATURES_A_CUT_EDGE
+    return on_edges * MULTIPLY_ADDS_AN_EDGE_FEATURE + targets * width * width

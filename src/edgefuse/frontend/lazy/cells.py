@@ -54,6 +54,7 @@ class Cell:
     made_in: int = field(default_factory=lambda: _autograd_pass())  # forward, or one run of backward
     passed_over_as: int | None = None  # its form, if a stage could have stored it
     first_rows: RowIndex | None = None  # if the program has sliced those off, and may read no others
+    is_part: bool = False  # of another cell's rows
     picks: int = 0  # how often the program has taken a few of its rows
     parts: dict[RowIndex, "Cell"] = field(default_factory=dict)  # the same value on subsets of its rows
 
@@ -257,7 +258,8 @@ def _worth_storing(count: int, roots: dict[Expr, torch.dtype]) -> dict[Expr, tor
         leaves = [leaf for node in nodes if isinstance(leaf := node.materialised or node, Data)]
         tensors = sum(leaf.width == expr.width and leaf.domain is Domain.EDGE for leaf in leaves)
         # Backward reads these, and they take no more room than stock gives them: scalars, and products on nodes.
-        is_saved = expr.width == 1 or (has_product and all(leaf.index is None for leaf in leaves))
+        is_on_nodes = cell.is_part or all(leaf.index is None for leaf in leaves)
+        is_saved = expr.width == 1 or (has_product and is_on_nodes)
         if is_saved and now == _FORWARD and expr.depth > 1:
             chosen[expr] = cell.dtype
         elif has_product or tensors >= _MIN_TENSORS_TO_STORE:

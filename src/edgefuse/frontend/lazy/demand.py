@@ -19,12 +19,19 @@ class Demand:
     _has_failed: bool = False
     _passes: int = 0  # of deferred kernels since the layer's last call, forward or backward
     _work: float = 0.0  # that they took, where a pass over all rows is 1
+    _subset: weakref.ref | None = None
 
     def add_pass(self) -> None:
         self._passes += 1
 
-    def add_work(self, share_of_rows: float) -> None:
-        self._work += share_of_rows
+    def add_work(self, share: float) -> None:
+        self._work += share
+
+    def is_new(self, subset: Hashable) -> bool:
+        """Whether other rows are asked for than the last time. The first subset is expected to recur."""
+        is_new = self._subset is not None and self._subset() is not subset
+        self._subset = weakref.ref(subset)
+        return is_new
 
     def begin_call(self) -> bool:
         """Whether to defer it."""

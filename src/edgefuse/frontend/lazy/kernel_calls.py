@@ -16,7 +16,7 @@ from edgefuse.graph import subsets
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.bounds import stays_finite
-from edgefuse.ir.break_even import MAX_SHARE_OF_ROWS
+from edgefuse.ir.break_even import MAX_SHARE_OF_ROWS, layer_steps
 from edgefuse.ir.expressions import Domain, Expr, Input
 from edgefuse.ir.primitives import Data
 from edgefuse.ir.program import BITS, Task
@@ -51,7 +51,6 @@ class _Part:
     def __init__(self, whole: Topology, targets: RowIndex | None) -> None:
         self.graph = None if targets is None else subsets.subgraph(whole, targets, MAX_SHARE_OF_ROWS)
         self.topology = whole if self.graph is None else self.graph.topology
-        self.share = self.topology.num_targets / whole.num_targets
         self.nodes = {Domain.SOURCE: self.graph.sources if self.graph else None, Domain.TARGET: targets}
 
     def read(self, operand: _Operand, domain: Domain) -> Tensor:
@@ -87,8 +86,16 @@ class KernelCall:
     def _working_on(self, targets: RowIndex | None) -> Iterator[_Part]:
         with cells.lock, unwatched(), decisions.calling(self.caller):
             part = _Part(self.topology, targets)
-            self.demand.add_work(part.share)
+            self.demand.add_work(self._share_of_work(part, targets))
             yield part
+
+    def _share_of_work(self, part: _Part, targets: RowIndex | None) -> float:
+        """A subset that recurs is cut out only once, and a prefix is a slice."""
+        width = self.task.width * self.task.head_count
+        edges = part.topology.num_edges
+        is_cut = targets is not None and not targets.is_prefix and self.demand.is_new(targets)
+        steps = layer_steps(edges, part.topology.num_targets, width, edges * is_cut)
+        return steps / layer_steps(self.topology.num_edges, self.topology.num_targets, width)
 
     def _tensors(self, part: _Part, reads: Sequence[Input]) -> dict[str, Tensor]:
         """Sources come first. They include the targets, whose rows are then found among theirs."""

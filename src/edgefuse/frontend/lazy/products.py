@@ -6,6 +6,7 @@ from torch import Tensor
 from edgefuse.frontend.lazy import linear, totals
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet, blame
 from edgefuse.frontend.lazy.operands import operand, result, total_tensor
+from edgefuse.frontend.lazy.rows import on_support
 from edgefuse.frontend.lazy.tensor import Lazy, expr_of, materialise
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.expressions import Expr, walk
@@ -43,7 +44,7 @@ def product(row_set: RowSet, left: Tensor, right: Tensor, bias: Tensor | None = 
             if bias.shape not in ((expr.width,), (1, expr.width), (len(left), expr.width), (1,), ()):
                 raise NoRule
             expr += operand(row_set, bias, (len(left), expr.width))
-        return result(row_set, expr, left.dtype)
+        return result(row_set, on_support(row_set, expr), left.dtype)
     if bias is not None:
         raise NoRule
     return _over_rows(row_set, left, right)

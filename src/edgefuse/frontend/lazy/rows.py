@@ -38,7 +38,21 @@ def is_few(rows: int, among: int) -> bool:
 def restricted(row_set: RowSet, expr: Expr, subset: RowIndex) -> Expr:
     """The value on those rows. A deferred kernel that it reads runs now."""
     with cells.lock:
-        return _Restriction(row_set, subset).of(expr)
+        restriction = _Restriction(row_set, subset)
+        # The last kernel goes first. It stores its input on more rows, in which a residual then finds these.
+        if kernels := _waiting_kernels(expr):
+            restriction.of(max(kernels, key=lambda kernel: kernel.depth))
+        return restriction.of(expr)
+
+
+def _waiting_kernels(expr: Expr) -> list[Expr]:
+    """Those on the value's own rows, which a total's operands are not."""
+    totals = {each for each in walk(expr) if isinstance(each, RowTotal)}
+    return [
+        each
+        for each in walk(expr, without=totals)
+        if isinstance(each, KernelResult) and not each.materialised
+    ]
 
 
 def computed(row_set: RowSet, expr: Expr, subset: RowIndex, dtype: torch.dtype) -> Tensor:
@@ -75,6 +89,12 @@ def note_whole_read(*values: Expr) -> None:
 def spread(part: Expr, subset: RowIndex, rows: int) -> Expr:
     """A value on so many `rows`, which is `part` on the subset and zero elsewhere."""
     return Scatter(subset.count, (part,), (subset,), rows)
+
+
+def on_support(row_set: RowSet, expr: Expr) -> Expr:
+    """An equal value, which asks a deferred kernel for no row in which it is zero anyway."""
+    subset = support(row_set.count, expr) if expr.may_have_zero_rows and _waiting_kernels(expr) else None
+    return expr if subset is None else spread(restricted(row_set, expr, subset), subset, row_set.count)
 
 
 def total_of(total: RowTotal) -> RowTotal:
@@ -148,7 +168,9 @@ class _Restriction:
             whole = Cell(RowSet.staged(self._row_set.count), expr, expr.width, getattr(torch, expr.dtype))
             return _rows_of_leaf(Data(whole.store(), Domain.EDGE), subset)
         if (cell := self._live.get(expr)) is not None:  # so that a stage stores what backward will read
-            recently_used(cell.parts, subset, lambda: Cell(self._part_set, part, cell.width, cell.dtype))
+            recently_used(
+                cell.parts, subset, lambda: Cell(self._part_set, part, cell.width, cell.dtype, is_part=True)
+            )
         return recently_used(parts.values, subset, lambda: part)
 
     def _rebuilt(self, expr: Expr) -> Expr | None:

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgefuse.ir.break_even import MULTIPLY_ADDS_AN_EDGE_FEATURE
 from edgefuse.ops.aggregate import Adjacency
 from edgefuse.pyg.preconditions import is_autocast, is_plain_linear
 from edgefuse.runtime import pooled
 from edgefuse.runtime.executors import executor_for, is_finite, is_positive
 from edgefuse.runtime.matmul import is_bfloat16_autocast
-
-_MULTIPLY_ADDS_AN_EDGE_FEATURE = 8  # that take about as long
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -78,7 +77,7 @@ def _is_cheaper_first(adjacency: Adjacency, projection: Any) -> bool:
     outputs, inputs = projection.weight.shape
     if graph.num_sources == graph.num_targets:
         return outputs < inputs
-    sparse = (graph.num_edges + graph.num_targets) * _MULTIPLY_ADDS_AN_EDGE_FEATURE
+    sparse = (graph.num_edges + graph.num_targets) * MULTIPLY_ADDS_AN_EDGE_FEATURE
     return (sparse + graph.num_sources * inputs) * outputs < (sparse + graph.num_targets * outputs) * inputs
 
 

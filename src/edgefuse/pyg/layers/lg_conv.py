@@ -11,7 +11,7 @@ from edgefuse.pyg.preconditions import check_features, info_of, only_reduction
 from edgefuse.pyg.registry import Outcome, fast_path
 
 
-@fast_path(LGConv, may_defer=True)
+@fast_path(LGConv)
 def lg_conv(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome:
     check_features(x, layer.node_dim)
     check_edge_index(edge_index)
