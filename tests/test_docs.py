@@ -32,6 +32,7 @@ def examples(page):
 def test_examples_run_on_our_kernels(page):
     """A page's examples share one namespace."""
     machines.install()
+    torch.compiler.reset()  # a program that has compiled gets no lazy tensors
     namespace = {"__name__": "__main__"}
     for example in examples(page):
         exec(compile(example, str(page), "exec"), namespace)

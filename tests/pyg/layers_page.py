@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import edgefuse
 from edgefuse.core.report import Report
+from edgefuse.core.trees import map_tensors
 from edgefuse.frontend.lazy import deferral
 from tests.pyg.catalogue import path_taken
 from tests.pyg.typical_layers import EDGES, RELATIONS, SETUPS, Model
@@ -83,7 +84,10 @@ def run(model):
     def forward_and_backward():
         torch.manual_seed(1)
         out = model()
-        gradients = torch.autograd.grad(out.sin().sum(), list(model.parameters()), allow_unused=True)
+        seed = (
+            torch.arange(out.numel()).sin().view(out.shape)
+        )  # the sine of a large `out` would amplify rounding
+        gradients = torch.autograd.grad(out, list(model.parameters()), seed, allow_unused=True)
         tensors.extend([out, *gradients, torch.rand(1)])
 
     edge_tensors.during(forward_and_backward)
@@ -92,11 +96,12 @@ def run(model):
 
 def run_both(setup, dtype=torch.float32):
     """Stock's run and ours, in training mode. Stages take the small graph as they would a large one."""
+    torch.manual_seed(0)
+    model = Model(setup).to(dtype)
+    model.data = map_tensors(lambda each: each.to(dtype) if each.is_floating_point() else each, model.data)
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        torch.manual_seed(0)
-        model = Model(setup)
         unwatched = mock.patch.object(
             deferral, "obstacle", str
         )  # or the mode that counts would keep tensors real

@@ -11,21 +11,23 @@ from tests.support import outputs_and_gradients
 STALE = "docs/layers.md is out of date; rewrite it with `python -m tests.pyg.layers_page`"
 
 
-def assert_close_in_float32(ours, stock):
+def assert_close_in_float32(ours, stock, exact=None):
+    """Given the `exact` results, ours may also be twice as far from those as stock's are."""
     # Some gradients are zero but for rounding, such as that of a bias before a softmax.
     floor = 1e-6 * max(float(each.detach().abs().max()) for each in stock if each is not None)
-    for mine, theirs in zip(ours, stock, strict=True):
+    for mine, theirs, true in zip(ours, stock, exact or stock, strict=True):
         largest = 0 if theirs is None else float(theirs.detach().abs().max())
-        torch.testing.assert_close(mine, theirs, rtol=0, atol=5e-5 * largest + floor)
+        error = 0 if theirs is None else float((theirs - true).detach().abs().max())
+        torch.testing.assert_close(mine, theirs, rtol=0, atol=5e-5 * largest + floor + 3 * error)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("setup", SETUPS, ids=lambda setup: setup.name)
 def test_each_typical_layer_equals_stock_and_is_as_the_docs_say(setup):
-    stock, ours = layers_page.run_both(setup, torch.float64)
-    torch.testing.assert_close(ours.tensors, stock.tensors)
+    exact, ours = layers_page.run_both(setup, torch.float64)
+    torch.testing.assert_close(ours.tensors, exact.tensors)
     stock, ours = layers_page.run_both(setup)
-    assert_close_in_float32(ours.tensors, stock.tensors)
+    assert_close_in_float32(ours.tensors, stock.tensors, exact.tensors)
     section, row = layers_page.describe(setup, stock, ours)
     assert row in layers_page.rows_on_page()[section], STALE
 
