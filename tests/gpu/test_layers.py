@@ -44,7 +44,7 @@ def test_a_maximum_has_stocks_ties(x, wanted):
 
 @pytest.mark.parametrize("x", [(4, 4, 1), (0, -2, 1)])
 def test_with_torch_scatter_one_edge_gets_the_whole_gradient(x, unforced, monkeypatch):
-    monkeypatch.setattr("edgefuse.pyg.break_even._MIN_STEPS_ON_GPU", 0)
+    monkeypatch.setattr("edgefuse.pyg.break_even.MIN_STEPS_ON_GPU", 0)
     monkeypatch.setattr(torch_geometric.typing, "WITH_TORCH_SCATTER", True)
     x, layer = column(*x, grad=True), SAGEConv(1, 1, "max", root_weight=False)
     torch.nn.init.ones_(layer.lin_l.weight)
@@ -63,13 +63,13 @@ def test_loops_that_are_already_there(improved, weight):
 @pytest.mark.parametrize(("text", "value"), [("-1>0", "-1"), ("0>-1", "-1"), ("3>0", "3"), ("0>3", "3")])
 @pytest.mark.parametrize("kind", [GCNConv, SAGEConv, GATConv])
 def test_a_bad_index_is_named_before_any_kernel_reads_it(kind, text, value, unforced, monkeypatch):
-    monkeypatch.setattr("edgefuse.pyg.break_even._MIN_STEPS_ON_GPU", 0)
+    monkeypatch.setattr("edgefuse.pyg.break_even.MIN_STEPS_ON_GPU", 0)
     with edgefuse.patch(), pytest.raises(IndexError, match=f"node {value},"):
         kind(1, 1)(column(1, 2, 3), edges(text))
 
 
 @pytest.mark.parametrize(("cached", "learned"), [(False, False), (False, True), (True, False)])
 def test_and_before_stocks_normalisation_does(cached, learned, unforced, monkeypatch):
-    monkeypatch.setattr("edgefuse.pyg.break_even._MIN_STEPS_ON_GPU", 0)
+    monkeypatch.setattr("edgefuse.pyg.break_even.MIN_STEPS_ON_GPU", 0)
     with edgefuse.patch(), pytest.raises(IndexError, match="node 3,"):
         GCNConv(1, 1, cached=cached)(column(1, 2, 3), edges("0>3"), torch.rand(1, requires_grad=learned))

@@ -38,7 +38,7 @@ def fault(request, monkeypatch):
 
 @pytest.mark.parametrize("kind", LAYERS)
 def test_a_bad_kernel_leaves_stocks_results_and_is_reported(kind, unforced, fault, monkeypatch):
-    monkeypatch.setattr("edgefuse.pyg.break_even._MIN_STEPS_ON_GPU", 0)
+    monkeypatch.setattr("edgefuse.pyg.break_even.MIN_STEPS_ON_GPU", 0)
     layer, x = kind(8, 8).to(EDGES.device).double(), torch.randn(30, 8).double().requires_grad_()
     stock = layer(x, EDGES)
     with edgefuse.patch(), pytest.warns(EdgefuseWarning, match=fault):
@@ -116,7 +116,7 @@ def test_the_demo_trains_on_the_device_with_stocks_losses(model, monkeypatch):
 @pytest.mark.parametrize("kind", LAYERS)
 def test_by_default_a_devices_tensors_run_stock(kind, unforced, monkeypatch):
     monkeypatch.setattr("edgefuse.runtime.gpu.DEFAULT_ON", frozenset())
-    monkeypatch.setattr("edgefuse.pyg.break_even._MIN_STEPS_ON_GPU", 0)
+    monkeypatch.setattr("edgefuse.pyg.break_even.MIN_STEPS_ON_GPU", 0)
     monkeypatch.delattr(compiler, "launch")
     layer, x = kind(8, 8).to(EDGES.device), torch.randn(30, 8)
     stock = layer(x, EDGES)
