@@ -16,28 +16,19 @@ from edgefuse.backends.cpu import memory
 from edgefuse.core import watch
 from edgefuse.graph.layouts import address
 from edgefuse.jit.compiler import compiled
+from edgefuse.jit.mersenne_twister import STATE_WORDS, tempered, twisted
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
-    from edgefuse.jit.values import Value
 
-_STATE_WORDS = 624
-_LAG = 397  # word i + 624 of the stream comes from words i, i + 1 and i + 397
 _LANES = 16
-_ROUND_WORDS = 8 * _STATE_WORDS  # generated before they are used, and few enough for the L1 cache
+_ROUND_WORDS = 8 * STATE_WORDS  # generated before they are used, and few enough for the L1 cache
 _MIN_PARALLEL_ELEMENTS = 1 << 16
 
 # The head of what `torch.get_rng_state` returns.
 _STATE_LAYOUT = np.dtype(
-    [("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", _STATE_WORDS)]
+    [("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", STATE_WORDS)]
 )
-
-
-def _tempered(word: Value) -> Value:
-    word = word ^ word.unsigned_shift(11)
-    word = word ^ ((word << 7) & 0x9D2C5680)
-    word = word ^ ((word << 15) & 0xEFC60000)
-    return word ^ word.unsigned_shift(18)
 
 
 def _draw(k: Builder) -> None:
@@ -45,21 +36,19 @@ def _draw(k: Builder) -> None:
     mask = k.array("mask", "uint16")
     high_limit, low_limit = (k.array("limit", "word")[half] for half in (1, 0))
     with k.loop(0, k.integer("rounds")) as turn:
-        with k.when(turn > 0), k.loop(0, _STATE_WORDS, _LANES) as at:
+        with k.when(turn > 0), k.loop(0, STATE_WORDS, _LANES) as at:
             (stream + at).store((stream + at + _ROUND_WORDS).load(_LANES, _LANES), _LANES)
         with k.loop(0, _ROUND_WORDS, _LANES) as at:
-            first, second, far = ((stream + at + step).load(_LANES, _LANES) for step in (0, 1, _LAG))
-            joined = (first & 0x80000000) | (second & 0x7FFFFFFF)
-            twisted = far ^ joined.unsigned_shift(1) ^ (((second << 31) >> 31) & 0x9908B0DF)
-            (stream + at + _STATE_WORDS).store(twisted, _LANES)
+            words = twisted(stream + at, _LANES)
+            (stream + at + STATE_WORDS).store(words, _LANES)
         with k.loop(0, _ROUND_WORDS // 2 // _LANES) as group:
             words = (stream + k.integer("used") + group * (2 * _LANES)).load(2 * _LANES, 2 * _LANES)
-            high = _tempered(words.pick(list(range(0, 2 * _LANES, 2)))) & 0x1FFFFF
+            high = tempered(words.pick(list(range(0, 2 * _LANES, 2)))) & 0x1FFFFF
             slot = turn * (_ROUND_WORDS // 2 // _LANES) + group
             mask[slot] = (high < high_limit).packed()
             tied = high.equals(high_limit).packed()
             with k.when(tied > 0):  # the second word decides for one element in two million
-                low = _tempered(words.pick(list(range(1, 2 * _LANES, 2))))
+                low = tempered(words.pick(list(range(1, 2 * _LANES, 2))))
                 below = (low ^ 0x80000000) < (low_limit ^ 0x80000000)
                 mask[slot] = mask[slot] | (tied & below.packed())
 
@@ -69,23 +58,23 @@ def draw(count: int, keep: float, state: Tensor) -> tuple[Tensor, Tensor]:
     """The mask that `bernoulli_(keep)` gives `count` elements from a generator's `state`, and its next state."""
     state = state.clone()
     fields = state.numpy()[: _STATE_LAYOUT.itemsize].view(_STATE_LAYOUT)[0]
-    used = _STATE_WORDS + 1 - int(fields["left"])
-    if not 0 <= used <= _STATE_WORDS:
-        raise ValueError(f"the generator's state has {fields['left']} words left of {_STATE_WORDS}")
+    used = STATE_WORDS + 1 - int(fields["left"])
+    if not 0 <= used <= STATE_WORDS:
+        raise ValueError(f"the generator's state has {fields['left']} words left of {STATE_WORDS}")
     rounds = -(-2 * count // _ROUND_WORDS)
     limit = math.ceil(keep * 2**53)
     halves = np.array([limit % 2**32, limit >> 32], np.uint32)
-    stream = np.empty(_STATE_WORDS + _ROUND_WORDS, np.uint32)
-    stream[:_STATE_WORDS] = fields["words"]
+    stream = np.empty(STATE_WORDS + _ROUND_WORDS, np.uint32)
+    stream[:STATE_WORDS] = fields["words"]
     mask = torch.empty(rounds * _ROUND_WORDS // 2 // _LANES, dtype=torch.int16, device="cpu")
     arrays = {"stream": address(stream), "limit": address(halves), "mask": mask.data_ptr()}
     compiled(_draw).launch(1, arrays | {"rounds": rounds, "used": used})
 
     end = used + 2 * count - (rounds - 1) * _ROUND_WORDS
-    start = (end - 1) // _STATE_WORDS * _STATE_WORDS
-    fields["words"] = stream[start:][:_STATE_WORDS]
+    start = (end - 1) // STATE_WORDS * STATE_WORDS
+    fields["words"] = stream[start:][:STATE_WORDS]
     fields["next"] = end - start
-    fields["left"] = _STATE_WORDS + 1 - (end - start)
+    fields["left"] = STATE_WORDS + 1 - (end - start)
     return mask, state
 
 

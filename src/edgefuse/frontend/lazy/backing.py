@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
+from edgefuse.frontend.lazy.cells import alias_of
 from edgefuse.frontend.lazy.edge_sets import blame
 from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, materialise
 from edgefuse.runtime import stages
@@ -26,8 +27,7 @@ def back(tensor: Lazy, cause: str) -> None:
     real = materialise(tensor, lambda: blame(cause))
     adopt(tensor, real)
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        alias = torch.empty(0, dtype=real.dtype, device=real.device)
-        tensor.data = alias.set_(real.untyped_storage(), real.storage_offset(), real.shape, real.stride())
+        tensor.data = alias_of(real)
     tensor.is_backed = True
 
 

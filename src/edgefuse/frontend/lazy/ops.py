@@ -18,7 +18,7 @@ from edgefuse.frontend.lazy import linear, losses, norms, products, totals
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.operands import column_sums, operand, result, rounded, total_tensor
 from edgefuse.frontend.lazy.rows import spread, total_of
-from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_pending, is_permuted, spans_cell
+from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_permuted, spans_cell
 from edgefuse.frontend.views import Builder, NoRule, View
 from edgefuse.graph import subsets
 from edgefuse.ir.elementwise import Op, for_aten
@@ -133,8 +133,7 @@ def _miniature(tensor: Tensor) -> Tensor:
 
 
 def _fills_cell(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    whole = is_pending(tensor) and tensor.numel() == shape[0] * tensor.cell.width  # type: ignore[attr-defined]
-    return whole and tensor.is_contiguous() and tensor.shape == shape
+    return isinstance(tensor, Lazy) and spans_cell(tensor) and tensor.shape == shape
 
 
 def _copy(

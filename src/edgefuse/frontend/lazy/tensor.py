@@ -15,7 +15,7 @@ from torch import Tensor
 
 from edgefuse.core import internals
 from edgefuse.frontend.lazy import rows
-from edgefuse.frontend.lazy.cells import Cell
+from edgefuse.frontend.lazy.cells import Cell, alias_of
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet, blame
 from edgefuse.frontend.lazy.evaluation import NARROW, evaluate, exact
 from edgefuse.frontend.lazy.snapshots import edge_leaf
@@ -116,8 +116,7 @@ def from_rows(tensor: Tensor) -> Lazy:
     """A lazy tensor in the memory of a contiguous one, which nobody may change from now on."""
     width = tensor.shape[1:].numel()
     with torch.inference_mode(False):  # a new tensor has neither the history nor the mode of the given one
-        memory = tensor.untyped_storage()
-        values = tensor.new_empty(0).set_(memory, tensor.storage_offset(), (len(tensor), width), (width, 1))
+        values = alias_of(tensor.detach().view(len(tensor), width))
     return from_expr(RowSet.staged(len(tensor)), Data(values, Domain.EDGE), tensor.shape[1:], tensor.dtype)
 
 

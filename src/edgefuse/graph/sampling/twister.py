@@ -8,33 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from edgefuse.jit.calls import Arguments, Array, Builder, Value, run
+from edgefuse.jit.calls import Arguments, Array, Builder, run
+from edgefuse.jit.mersenne_twister import STATE_WORDS, tempered, twisted
 
-_STATE_WORDS = 624
-_LAG = 397  # word i + 624 of the stream comes from words i, i + 1 and i + 397
 _LANES = 16
-_STATE = struct.Struct(f"{_STATE_WORDS + 1}I")  # the words, and how many of them are used
+_STATE = struct.Struct(f"{STATE_WORDS + 1}I")  # the words, and how many of them are used
 
 State = tuple[Any, ...]  # as `random.getstate` gives it
 
 
-def _tempered(word: Value) -> Value:
-    word = word ^ word.unsigned_shift(11)
-    word = word ^ ((word << 7) & 0x9D2C5680)
-    word = word ^ ((word << 15) & 0xEFC60000)
-    return word ^ word.unsigned_shift(18)
-
-
 def _twist(k: Builder, state: Array) -> None:
-    stream = k.local("word", 2 * _STATE_WORDS)
-    with k.loop(0, _STATE_WORDS, _LANES) as at:
+    stream = k.local("word", 2 * STATE_WORDS)
+    with k.loop(0, STATE_WORDS, _LANES) as at:
         (stream + at).store((state + at).load(_LANES, _LANES), _LANES)
-    with k.loop(0, _STATE_WORDS, _LANES) as at:
-        first, second, far = ((stream + at + step).load(_LANES, _LANES) for step in (0, 1, _LAG))
-        joined = (first & 0x80000000) | (second & 0x7FFFFFFF)
-        twisted = far ^ joined.unsigned_shift(1) ^ (((second << 31) >> 31) & 0x9908B0DF)
-        (stream + at + _STATE_WORDS).store(twisted, _LANES)
-        (state + at).store(twisted, _LANES)
+    with k.loop(0, STATE_WORDS, _LANES) as at:
+        words = twisted(stream + at, _LANES)
+        (stream + at + STATE_WORDS).store(words, _LANES)
+        (state + at).store(words, _LANES)
 
 
 def _draw(k: Builder, args: Arguments) -> None:
@@ -47,19 +37,19 @@ def _draw(k: Builder, args: Arguments) -> None:
     spare_bits = words_per_draw * 32 - args.bits  # the low ones of the last word
     high_shift = (words_per_draw > 1).select(spare_bits, 32)
     low_shift = k.variable((words_per_draw < 2).select(spare_bits, 0))
-    words = k.local("word", _STATE_WORDS + 2 * _LANES) + _LANES  # tempered, with room on both sides
-    words[_STATE_WORDS] = k.constant(0)
-    used = k.variable(state[_STATE_WORDS].unsigned())
+    words = k.local("word", STATE_WORDS + 2 * _LANES) + _LANES  # tempered, with room on both sides
+    words[STATE_WORDS] = k.constant(0)
+    used = k.variable(state[STATE_WORDS].unsigned())
     done = k.variable(k.constant(0))
 
     with k.repeat(lambda: done.value < count):
-        with k.when(used.value + words_per_draw > _STATE_WORDS):
-            words[-1] = _tempered(state[_STATE_WORDS - 1])  # a draw may span two states
+        with k.when(used.value + words_per_draw > STATE_WORDS):
+            words[-1] = tempered(state[STATE_WORDS - 1])  # a draw may span two states
             _twist(k, state)
-            used.value = used.value - _STATE_WORDS
-        with k.loop(0, _STATE_WORDS, _LANES) as at:
-            (words + at).store(_tempered((state + at).load(_LANES, _LANES)), _LANES)
-        with k.repeat(lambda: (done.value < count) & (used.value + words_per_draw <= _STATE_WORDS)):
+            used.value = used.value - STATE_WORDS
+        with k.loop(0, STATE_WORDS, _LANES) as at:
+            (words + at).store(tempered((state + at).load(_LANES, _LANES)), _LANES)
+        with k.repeat(lambda: (done.value < count) & (used.value + words_per_draw <= STATE_WORDS)):
             limit = bound - done.value if from_pool else bound
             if from_pool:
                 with k.when((limit >> (k.constant(31) - low_shift.value)).equals(0)):  # it has lost a bit
@@ -69,7 +59,7 @@ def _draw(k: Builder, args: Arguments) -> None:
             out[done.value] = number
             done.value = done.value + (number < limit).unsigned()
             used.value = used.value + words_per_draw
-    state[_STATE_WORDS] = used.value
+    state[STATE_WORDS] = used.value
 
     if from_pool:  # each number is a place in the pool, which the last item then fills
         pool = args.pool
