@@ -54,17 +54,15 @@ def in_own_process(*arguments: str) -> Any:
 
 
 def measure_dgl(python: str, graph: str, model: str, hidden: int) -> dict[str, Any]:
+    return in_dgl(python, "dgl_peer.py", graph, model, str(hidden), str(models.HEADS))
+
+
+def in_dgl(python: str, script: str, graph: str, *arguments: str) -> dict[str, Any]:
+    """The JSON that a script of this folder prints last in DGL's environment, given a file of the graph."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "graph.npz"
         np.savez(path, **{name: tensor.numpy() for name, tensor in vars(graphs.labelled(graph)).items()})
-        command = [
-            python,
-            Path(__file__).with_name("dgl_peer.py"),
-            path,
-            model,
-            str(hidden),
-            str(models.HEADS),
-        ]
+        command = [python, Path(__file__).with_name(script), path, *arguments]
         environment = os.environ | {"DGLBACKEND": "pytorch", "OMP_NUM_THREADS": str(torch.get_num_threads())}
         run = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment, check=True)
     return json.loads(run.stdout.splitlines()[-1])

@@ -3,68 +3,31 @@
 Run it in an environment that has pyg-lib, for that column. Each contender has a process of its own.
 """
 
-import json
 import multiprocessing
 import statistics
-import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch_geometric.typing
-from torch_geometric.data import Data, HeteroData
-from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
+from torch_geometric.loader import NeighborLoader
 
 import edgefuse
-from benchmarks import graphs, results
+from benchmarks import results
+from benchmarks.contender import in_dgl
+from benchmarks.workloads.sampled import SEEDS, link_loader, one_type, timed_loader, typed
 
-SEEDS = 1024
 _WARM_UP_BATCHES = 4
 _TIMED_BATCHES = 16
 
 
-def _one_type(graph: str) -> Data:
-    return Data(**vars(graphs.labelled(graph)))
-
-
-def _typed(graph: str) -> HeteroData:
-    """The even nodes are users and the odd ones items. Each edge has a time."""
-    whole = _one_type(graph)
-    data = HeteroData()
-    names = ("user", "item")
-    for source in range(2):
-        data[names[source]].x = whole.x[source::2].contiguous()
-        for target in range(2):
-            edges = whole.edge_index[
-                :, (whole.edge_index[0] % 2 == source) & (whole.edge_index[1] % 2 == target)
-            ]
-            store = data[names[source], "to", names[target]]
-            store.edge_index = edges // 2
-            store.time = torch.randint(1000, (edges.shape[1],))
-    return data
-
-
-def _timed_loader(graph: str, **options: Any) -> NeighborLoader:
-    data = _typed(graph)
-    times = torch.randint(500, 1000, (data["user"].num_nodes,))
-    return NeighborLoader(data, [10, 5], "user", times, time_attr="time", **options)
-
-
-def _link_loader(graph: str, **options: Any) -> LinkNeighborLoader:
-    data = _one_type(graph)
-    return LinkNeighborLoader(data, [10, 5], data.edge_index[:, ::100], neg_sampling="binary", **options)
-
-
 CASES: dict[str, Callable[..., Any]] = {
-    "15,10,5": lambda graph, **options: NeighborLoader(_one_type(graph), [15, 10, 5], **options),
-    "25,10": lambda graph, **options: NeighborLoader(_one_type(graph), [25, 10], **options),
-    "links": _link_loader,
-    "typed,timed": _timed_loader,
+    "15,10,5": lambda graph, **options: NeighborLoader(one_type(graph), [15, 10, 5], **options),
+    "25,10": lambda graph, **options: NeighborLoader(one_type(graph), [25, 10], **options),
+    "links": lambda graph, **options: link_loader(one_type(graph), **options),
+    "typed,timed": lambda graph, **options: timed_loader(typed(graph), **options),
 }
 
 
@@ -99,15 +62,6 @@ def _in_own_process(*arguments: Any) -> dict[str, Any]:
         return pool.submit(_measure, *arguments).result()
 
 
-def _dgl(python: str, graph: str, fan_outs: str) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "graph.npz"
-        np.savez(path, **vars(graphs.labelled(graph)))
-        script = Path(__file__).with_name("dgl_loaders.py")
-        command = [python, script, path, fan_outs, str(SEEDS)]
-        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
-
-
 def main() -> None:
     options = results.parser(__doc__, ["products-like"])
     options.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
@@ -126,7 +80,7 @@ def main() -> None:
                 # On several threads pyg-lib's typed batches vary from run to run.
                 assert case == "typed,timed" or runs["pyg-lib"]["size"] == ours["size"]
             if arguments.dgl and case[0].isdigit():
-                runs |= _dgl(arguments.dgl, graph, case)
+                runs |= in_dgl(arguments.dgl, "dgl_loaders.py", graph, case, str(SEEDS))
             for name, run in runs.items():
                 times = (f"{run[part] * 1e3:.1f}" for part in ("sampling", "batch"))
                 ratios = ", ".join(f"{run[part] / ours[part]:.1f}x" for part in ("sampling", "batch"))

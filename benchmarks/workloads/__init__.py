@@ -13,10 +13,15 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.workloads import deep_recipes, edge_mlps, links
+from benchmarks.workloads import deep_recipes, edge_mlps, links, sampled
 from benchmarks.workloads.training import Step, Workload
 
-GROUPS = {"links": links.CASES, "edge-mlps": edge_mlps.CASES, "deep-recipes": deep_recipes.CASES}
+GROUPS = {
+    "links": links.CASES,
+    "edge-mlps": edge_mlps.CASES,
+    "deep-recipes": deep_recipes.CASES,
+    "sampled": sampled.CASES,
+}
 
 
 def build(name: str) -> Workload:

@@ -7,13 +7,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import results
-from benchmarks.contender import check_losses, in_own_process
-from benchmarks.workloads import CASES, GROUPS
+import torch_geometric.typing
 
-_TITLES = {"stock": "Stock", "compile": "torch.compile", "patch": "`patch()`"}
+from benchmarks import results
+from benchmarks.contender import check_losses, in_dgl, in_own_process
+from benchmarks.workloads import CASES, GROUPS, sampled
+
+_TITLES = {"stock": "Stock", "compile": "torch.compile", "dgl": "DGL", "patch": "`patch()`"}
 _TOLERANCE = 1e-3
 _BF16_TOLERANCE = 2e-2
+_OTHER_BATCHES_TOLERANCE = 0.1  # on several threads pyg-lib's typed batches vary from run to run
 
 
 def _options() -> argparse.Namespace:
@@ -22,6 +25,7 @@ def _options() -> argparse.Namespace:
         "--cases", nargs="+", default=list(GROUPS), choices=[*GROUPS, *CASES], help="groups or single cases"
     )
     parser.add_argument("--peers", nargs="*", default=["stock", "compile"], choices=["stock", "compile"])
+    parser.add_argument("--dgl", metavar="PYTHON", help="an interpreter that has DGL, for the sampled group")
     parser.add_argument(
         "--steps",
         type=int,
@@ -34,20 +38,33 @@ def _options() -> argparse.Namespace:
     return options
 
 
-def _measure(name: str, contenders: list[str], steps: int | None) -> dict[str, Any]:
+def _measure(name: str, contenders: list[str], options: argparse.Namespace) -> dict[str, Any]:
     """Each contender's figures. torch.compile has none where it fails, as it does on second derivatives."""
     runs = {}
     for contender in contenders:
+        if contender == "dgl":
+            if name in sampled.CASES:
+                runs[contender] = in_dgl(options.dgl, "dgl_sampled.py", sampled.GRAPH, name)
+            continue
+        if contender != "patch" and name in sampled.CASES and not torch_geometric.typing.WITH_PYG_LIB:
+            print(f"{_TITLES[contender]} cannot run {name} without pyg-lib", file=sys.stderr)
+            continue
         try:
             runs[contender] = in_own_process(
-                "-m", "benchmarks.workloads.process", contender, name, str(steps or 0)
+                "-m", "benchmarks.workloads.process", contender, name, str(options.steps or 0)
             )
         except RuntimeError as error:
             if contender != "compile":
                 raise
             print(f"torch.compile fails on {name}: {str(error).splitlines()[-1]}", file=sys.stderr)
-    _check(runs, _BF16_TOLERANCE if name.endswith("bf16") else _TOLERANCE)
+    _check(runs, _tolerance(name))
     return runs
+
+
+def _tolerance(name: str) -> float:
+    if name == "sampled-typed":
+        return _OTHER_BATCHES_TOLERANCE
+    return _BF16_TOLERANCE if name.endswith("bf16") else _TOLERANCE
 
 
 def _check(runs: dict[str, Any], tolerance: float) -> None:
@@ -71,7 +88,7 @@ def steps_to_repay(run: dict[str, Any], stock: dict[str, Any]) -> float:
 def _print_case(case: dict[str, Any], peers: list[str]) -> None:
     runs = case["runs"]
     contenders = [*peers, "patch"]
-    times = [results.milliseconds(runs[name]) if name in runs else "fails" for name in contenders]
+    times = [results.milliseconds(runs[name]) if name in runs else "-" for name in contenders]
     ratios = [
         f"{runs[peer]['seconds'] / runs['patch']['seconds']:.2f}x"
         if runs.get(peer) and runs["patch"]
@@ -83,9 +100,9 @@ def _print_case(case: dict[str, Any], peers: list[str]) -> None:
         if runs.get(name) and runs.get("stock")
         else "-"
         for name in contenders
-        if name != "stock"
+        if name not in ("stock", "dgl")
     ]
-    peaks = results.peaks(*map(runs.get, contenders))
+    peaks = results.peaks(*(runs.get(name) for name in contenders if name != "dgl"))
     results.print_row(case["group"], case["case"], *times, *ratios, peaks, " / ".join(repaid))
 
 
@@ -103,22 +120,22 @@ def _summarise(group: str, cases: list[dict[str, Any]], peers: list[str]) -> Non
 
 def main() -> None:
     options = _options()
+    with_memory = [*options.peers, "patch"]
+    options.peers += ["dgl"] if options.dgl else []
     contenders = [*options.peers, "patch"]
     results.print_heading(
         "Group",
         "Case",
         *(_TITLES[name] for name in contenders),
         *(f"Over {_TITLES[peer]}" for peer in options.peers),
-        f"Peak MB, {' / '.join(contenders)}",
-        f"Steps to repay, {' / '.join(name for name in contenders if name != 'stock')}",
+        f"Peak MB, {' / '.join(with_memory)}",
+        f"Steps to repay, {' / '.join(name for name in with_memory if name != 'stock')}",
     )
     cases = []
     for group, names in GROUPS.items():
         for name in names:
             if group in options.cases or name in options.cases:
-                cases.append(
-                    {"group": group, "case": name, "runs": _measure(name, contenders, options.steps)}
-                )
+                cases.append({"group": group, "case": name, "runs": _measure(name, contenders, options)})
                 _print_case(cases[-1], options.peers)
                 results.save(options.json, cases)
     print()
