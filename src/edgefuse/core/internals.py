@@ -103,6 +103,7 @@ KERNELS = Feature("PyG runs unpatched, and our ops run in plain torch")
 PATCH = Feature("PyG runs unpatched", needs=KERNELS)
 LAZY = Feature("layers with no fast path are not fused", needs=KERNELS)
 STAGES = Feature("ops are fused only within a layer's messages", needs=LAZY)
+SHARED_TABLES = Feature("each sampled batch copies its features", needs=STAGES)
 DROPOUT = Feature("dropout is torch's own", needs=KERNELS)
 ADAM = Feature("Adam's step is torch's own", needs=PATCH)
 HOOKS = Feature("layers run stock under checkpoints and saved-tensor hooks")
@@ -181,6 +182,9 @@ _expect("torch:ScriptObject", "_type", PROFILING)
 # Storages.
 storage_use_count = compat.storage_use_counter() or _resolve("torch:_C._storage_Use_Count", RECYCLING, STAGES)
 _expect("torch:UntypedStorage", "_cdata", RECYCLING, STAGES)
+copy_on_write = _resolve("torch:_lazy_clone", SHARED_TABLES)
+is_copy_on_write = _resolve("torch:_C._is_cow_tensor", SHARED_TABLES)
+storage_address = _resolve("torch:_C._data_address", SHARED_TABLES)
 
 # The way from `F.dropout` to its C++ code.
 dropout_home = _resolve("torch:_VF", DROPOUT)

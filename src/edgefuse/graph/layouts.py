@@ -28,6 +28,9 @@ class Rows:
     ids: np.ndarray | None  # the caller's number for the edge at each position; None if they are the same
     num_columns: int
     visit: np.ndarray | None = None  # the node of each row; None if row r is node r
+    is_renumbered: bool = (
+        False  # its columns keep the order that they had under other numbers, so it has no tiles
+    )
     arranged: dict[Hashable, np.ndarray] = field(default_factory=dict)  # edge values, in this order
 
     @property

@@ -5,10 +5,12 @@ batch are a prefix of its nodes, which every function here treats as a slice.
 """
 
 import functools
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from edgefuse.core import watch
@@ -18,6 +20,11 @@ from edgefuse.graph.layouts import Rows
 from edgefuse.graph.row_index import RowIndex, row_index
 from edgefuse.graph.topology import Topology
 
+_MAX_ROWS_AN_ENTRY = 4  # in the prefix that stands for an index
+_PREFIX_BITS = 5  # that are kept of its length
+
+_prefixes: weakref.WeakValueDictionary[int, RowIndex] = weakref.WeakValueDictionary()
+
 
 def index_of(entries: np.ndarray) -> RowIndex:
     found = row_index(unwrapped(entries.astype(np.int64, copy=False)), INT32_LIMIT)
@@ -26,7 +33,18 @@ def index_of(entries: np.ndarray) -> RowIndex:
 
 
 def prefix(count: int) -> RowIndex:
-    return index_of(np.arange(count))
+    return _prefixes.get(count) or _prefixes.setdefault(count, index_of(np.arange(count)))
+
+
+def widened(index: RowIndex, max_rows: float) -> RowIndex:
+    """A prefix that covers it, if it picks from few of the first rows in no order; otherwise the index itself.
+
+    Both ends of a sampled batch's labelled links do. The length is rounded up, so that they get the same prefix.
+    """
+    step = 1 << max(0, index.needed.bit_length() - _PREFIX_BITS)
+    rows = -(-index.needed // step) * step
+    is_dense = 2 <= rows <= min(max_rows, _MAX_ROWS_AN_ENTRY * index.count)
+    return prefix(rows) if is_dense and not index.is_increasing else index
 
 
 def union(indices: Iterable[RowIndex]) -> RowIndex:
@@ -64,7 +82,7 @@ def places_in(subset: RowIndex, index: RowIndex) -> RowIndex:
 
 def composed(index: RowIndex, subset: RowIndex) -> RowIndex:
     """The entries of `index` that lie in the subset."""
-    return index_of(index.array[subset.array])
+    return index_of(index.array[: subset.count] if subset.is_prefix else index.array[subset.array])
 
 
 def taken(tensor: Tensor, subset: RowIndex) -> Tensor:
@@ -111,13 +129,34 @@ def _cut(topology: Topology, targets: RowIndex, max_share_of_sources: float) -> 
         np.cumsum(lengths, out=pointers[1:])
         positions = np.repeat(starts - pointers[:-1], lengths) + np.arange(pointers[-1], dtype=pointers.dtype)
     kept = whole.columns[positions]
+    sources = _sources_for(topology, targets, kept, max_share_of_sources * topology.num_sources)
+    columns = kept  # a slice is followed by valid indices, as prefetching needs
+    if not (targets.is_prefix and (sources is None or sources.is_prefix)):
+        columns = padded(len(kept), kept.dtype)
+        columns[:] = kept if sources is None or sources.is_prefix else _places(sources)[kept]
+    rows = Rows(pointers, columns, None, topology.num_sources if sources is None else sources.count)
+    return Subgraph(Topology.of_rows(rows), sources, whole, positions)
+
+
+def _sources_for(topology: Topology, targets: RowIndex, columns: np.ndarray, limit: float) -> RowIndex | None:
+    """None if they would be more than `limit`."""
     # A stage's rows are two at least, since a single one could not be told from a row that all share.
     is_square = topology.num_sources == topology.num_targets
     always = targets.array if is_square else np.arange(min(2, topology.num_sources))
-    sources: RowIndex | None = _distinct([kept, always])
-    if sources and sources.count > max_share_of_sources * topology.num_sources:
-        sources = None
-    columns = padded(len(kept), kept.dtype)
-    columns[:] = kept if sources is None or sources.is_prefix else _places(sources)[kept]
-    rows = Rows(pointers, columns, None, topology.num_sources if sources is None else sources.count)
-    return Subgraph(Topology.of_rows(rows), sources, whole, positions)
+    if targets.is_prefix:
+        needed = max(int(columns.max(initial=0)) + 1, len(always))
+        if needed <= len(columns) + len(always) and (needed <= limit or len(columns) == topology.num_edges):
+            return prefix(needed) if needed <= limit else None
+    sources = _distinct([columns, always])
+    return sources if sources.count <= limit else None
+
+
+@watch.point("prepare")
+def through(topology: Topology, index: RowIndex, table_rows: int) -> Topology:
+    """The same edges in the same order, from the rows of a table that `index` picks as their sources."""
+    if index.count != topology.num_sources or index.needed > table_rows:
+        raise ValueError(f"an index of {index.count} entries does not fit {topology.num_sources} sources")
+    rows = topology.rows()
+    columns = padded(len(rows.columns), rows.columns.dtype)
+    torch.index_select(unwrapped(index.array), 0, unwrapped(rows.columns), out=unwrapped(columns))
+    return Topology.of_rows(Rows(rows.pointers, columns, rows.ids, table_rows, is_renumbered=True))

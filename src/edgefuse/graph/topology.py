@@ -28,6 +28,10 @@ class Topology:
     Given tensors, it stays on their device, and the edges are copied to the host only when they are needed there.
     """
 
+    is_part = (
+        False  # of another, cut out for the rows that are read. The program never gets its kernels' results
+    )
+
     @watch.point("prepare")
     def __init__(self, sources: Indices, targets: Indices, num_sources: int, num_targets: int) -> None:
         self.num_sources = num_sources
@@ -50,6 +54,7 @@ class Topology:
         """From a layout by target that was cut from another topology's, and so needs no checking."""
         nothing = rows.columns[:0]
         topology = cls(nothing, nothing, rows.num_columns, rows.num_rows)
+        topology.is_part = True
         topology.num_edges = len(rows.columns)
         topology.index_dtype = rows.columns.dtype
         topology._edge_list = None

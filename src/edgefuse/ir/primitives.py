@@ -88,6 +88,10 @@ class Mask(Expr):
     def _key(self) -> None:
         return None
 
+    def up_to(self, rows: int) -> Tensor:
+        """The words of at least the first so many rows."""
+        return self.words
+
 
 @dataclass(eq=False)
 class Argument(Expr):

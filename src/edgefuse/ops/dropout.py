@@ -44,14 +44,15 @@ def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
         _caller.fell_back(reason)
         return None
     before = torch.get_rng_state()
-    mask, after = masks.draw(x.numel(), 1 - p, before)
-    if not torch.equal(before, torch.get_rng_state()):
-        _caller.fell_back("another thread drew random numbers meanwhile")
-        return None
-    torch.set_rng_state(after)
     factor = torch.ones(1, dtype=x.dtype, device="cpu").div_(1 - p)
     try:
-        out = (lazy_dropout.dropped if is_lazy else _Masked.apply)(x, mask, factor, inplace)
+        mask, after = lazy_dropout.draw(x, 1 - p, before) if is_lazy else masks.draw(x.numel(), 1 - p, before)
+        if not torch.equal(before, torch.get_rng_state()):
+            _caller.fell_back("another thread drew random numbers meanwhile")
+            return None
+        torch.set_rng_state(after)
+        apply: Any = lazy_dropout.dropped if is_lazy else _Masked.apply
+        out = apply(x, mask, factor, inplace)
     except CompileError as error:
         torch.set_rng_state(before)
         _caller.fell_back(f"compiling failed: {error}")

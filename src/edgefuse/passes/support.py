@@ -17,7 +17,7 @@ def support(count: int, *values: Expr) -> RowIndex | None:
     indices = _Search().joint(values)
     if not indices or max(index.count for index in indices) > MAX_SHARE_OF_ROWS * count:
         return None
-    rows = subsets.union(indices)
+    rows = subsets.union(subsets.widened(index, MAX_SHARE_OF_ROWS * count) for index in indices)
     return rows if 2 <= rows.count <= MAX_SHARE_OF_ROWS * count else None
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends import bit_masks, stage_reference
-from edgefuse.backends.cpu import memory, products
+from edgefuse.backends.cpu import memory, products, recycling
 from edgefuse.backends.cpu.stage_runner import StageRunner, panels_for, segments_for
 from edgefuse.core import settings, watch
 from edgefuse.core.errors import CompileError
@@ -193,11 +193,11 @@ def _allocate(count: int, value: Expr, dtype: torch.dtype) -> Tensor:
                 (segments_for(count), left.width, padded_width(right.width)), torch.float32
             ).zero_()
         case Scatter(rows=rows, how=how):
-            out = memory.result((rows, value.width), torch.float32).zero_()
+            out = recycling.temporary((rows, value.width), torch.float32).zero_()
             if how != "sum":
                 out[:, : value.width // 2] = IDENTITY[how]
             return out
-    return memory.result((count, value.width), dtype)
+    return recycling.temporary((count, value.width), dtype)
 
 
 def _finished(value: Expr, out: Tensor) -> Tensor:

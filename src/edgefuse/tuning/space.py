@@ -68,13 +68,14 @@ class Space(BaseSpace):
     revision: ClassVar[int] = 1
 
     local: bool  # most sources lie near their targets, and are in cache without any help
+    is_renumbered: bool = False
 
     @classmethod
     def of(cls, task: Task, topology: Topology) -> "Space":
         reverse = task.program.domain is Domain.SOURCE
         rows = topology.rows(reverse)
         local = topology.memo.once(("local", reverse), lambda: _is_local(rows))
-        return cls(task, rows.num_rows, rows.num_columns, topology.num_edges, local)
+        return cls(task, rows.num_rows, rows.num_columns, topology.num_edges, local, rows.is_renumbered)
 
     def machine(self) -> dict[str, str]:
         return {"cpu": f"{host().cpu} {host().vector_name}"}
@@ -118,6 +119,8 @@ class Space(BaseSpace):
 
     def fit(self, schedule: Schedule) -> Schedule:
         """The nearest schedule that can run here. Equal behaviour gets equal fields."""
+        if self.is_renumbered:  # a batch reads few of a table's rows, and in no order
+            schedule = replace(schedule, tile=0, pack=0, order=0)
         tile = schedule.tile
         while 0 < tile <= LARGEST_TILE and self._tiles(tile) * self.rows > 4 * self.edges + (1 << 16):
             tile *= 2  # its row pointers would outweigh the edges

@@ -19,7 +19,7 @@ from torch_geometric.nn import SAGEConv
 from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
 import edgefuse
-from edgefuse.backends.cpu import row_gather
+from edgefuse.backends.cpu import recycling
 from edgefuse.graph import layouts
 from edgefuse.pyg.loaders.index import index_of
 from tests.pyg.loaders.cases import CITES, WRITES, graph, typed_graph
@@ -182,7 +182,7 @@ def test_a_batchs_memory_is_used_again_only_when_nothing_can_reach_it():
         torch.testing.assert_close(held, expected, rtol=0, atol=0)
     assert batch.x.untyped_storage().nbytes() == batch.x.nbytes
     del kept, held, batch
-    assert row_gather._pool() is None
+    assert recycling._pool() is None
 
 
 def with_edge(source, target, count):

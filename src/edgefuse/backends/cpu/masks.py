@@ -6,23 +6,28 @@ Torch joins two words into a 53-bit fraction for each element, and keeps the ele
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import memory
+from edgefuse.backends.cpu.twister_jumps import SHORTEST_JUMP_BLOCKS, advanced
 from edgefuse.core import watch
 from edgefuse.graph.layouts import address
+from edgefuse.jit.calls import threads_if
 from edgefuse.jit.compiler import compiled
+from edgefuse.jit.launch import thread_count
 from edgefuse.jit.mersenne_twister import STATE_WORDS, tempered, twisted
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
 
 _LANES = 16
-_ROUND_WORDS = 8 * STATE_WORDS  # generated before they are used, and few enough for the L1 cache
+_ROUND_BLOCKS = 8  # generated before they are used, and few enough for the L1 cache
+_ROUND_WORDS = _ROUND_BLOCKS * STATE_WORDS
+_MIN_PART_ROUNDS = 4 * SHORTEST_JUMP_BLOCKS // _ROUND_BLOCKS  # for a thread to repay the jump to its start
 _MIN_PARALLEL_ELEMENTS = 1 << 16
 
 # The head of what `torch.get_rng_state` returns.
@@ -32,50 +37,78 @@ _STATE_LAYOUT = np.dtype(
 
 
 def _draw(k: Builder) -> None:
-    stream = k.array("stream", "word")
+    """Each part has a stream of its own, which starts with the state of its first round."""
     mask = k.array("mask", "uint16")
     high_limit, low_limit = (k.array("limit", "word")[half] for half in (1, 0))
-    with k.loop(0, k.integer("rounds")) as turn:
-        with k.when(turn > 0), k.loop(0, STATE_WORDS, _LANES) as at:
-            (stream + at).store((stream + at + _ROUND_WORDS).load(_LANES, _LANES), _LANES)
-        with k.loop(0, _ROUND_WORDS, _LANES) as at:
-            words = twisted(stream + at, _LANES)
-            (stream + at + STATE_WORDS).store(words, _LANES)
-        with k.loop(0, _ROUND_WORDS // 2 // _LANES) as group:
-            words = (stream + k.integer("used") + group * (2 * _LANES)).load(2 * _LANES, 2 * _LANES)
-            high = tempered(words.pick(list(range(0, 2 * _LANES, 2)))) & 0x1FFFFF
-            slot = turn * (_ROUND_WORDS // 2 // _LANES) + group
-            mask[slot] = (high < high_limit).packed()
-            tied = high.equals(high_limit).packed()
-            with k.when(tied > 0):  # the second word decides for one element in two million
-                low = tempered(words.pick(list(range(1, 2 * _LANES, 2))))
-                below = (low ^ 0x80000000) < (low_limit ^ 0x80000000)
-                mask[slot] = mask[slot] | (tied & below.packed())
+    with k.claim(k.integer("parts")) as part:
+        stream = k.array("streams", "word") + part * (STATE_WORDS + _ROUND_WORDS)
+        first = part * k.integer("part rounds")
+        with k.loop(first, (first + k.integer("part rounds")).at_most(k.integer("rounds"))) as turn:
+            with k.when(turn > first), k.loop(0, STATE_WORDS, _LANES) as at:
+                (stream + at).store((stream + at + _ROUND_WORDS).load(_LANES, _LANES), _LANES)
+            with k.loop(0, _ROUND_WORDS, _LANES) as at:
+                words = twisted(stream + at, _LANES)
+                (stream + at + STATE_WORDS).store(words, _LANES)
+            with k.loop(0, _ROUND_WORDS // 2 // _LANES) as group:
+                words = (stream + k.integer("used") + group * (2 * _LANES)).load(2 * _LANES, 2 * _LANES)
+                high = tempered(words.pick(list(range(0, 2 * _LANES, 2)))) & 0x1FFFFF
+                slot = turn * (_ROUND_WORDS // 2 // _LANES) + group
+                mask[slot] = (high < high_limit).packed()
+                tied = high.equals(high_limit).packed()
+                with k.when(tied > 0):  # the second word decides for one element in two million
+                    low = tempered(words.pick(list(range(1, 2 * _LANES, 2))))
+                    below = (low ^ 0x80000000) < (low_limit ^ 0x80000000)
+                    mask[slot] = mask[slot] | (tied & below.packed())
+
+
+def _fields(state: Tensor) -> Any:
+    return state.numpy()[: _STATE_LAYOUT.itemsize].view(_STATE_LAYOUT)[0]
+
+
+def _words_used(state: Tensor) -> int:
+    left = int(_fields(state)["left"])
+    if not 1 <= left <= STATE_WORDS + 1:
+        raise ValueError(f"the generator's state has {left} words left of {STATE_WORDS}")
+    return STATE_WORDS + 1 - left
+
+
+def _moved_to(state: Tensor, words: np.ndarray, used: int) -> Tensor:
+    state = state.clone()
+    fields = _fields(state)
+    fields["words"] = words
+    fields["next"] = used
+    fields["left"] = STATE_WORDS + 1 - used
+    return state
 
 
 @watch.point("draw")
 def draw(count: int, keep: float, state: Tensor) -> tuple[Tensor, Tensor]:
     """The mask that `bernoulli_(keep)` gives `count` elements from a generator's `state`, and its next state."""
-    state = state.clone()
-    fields = state.numpy()[: _STATE_LAYOUT.itemsize].view(_STATE_LAYOUT)[0]
-    used = STATE_WORDS + 1 - int(fields["left"])
-    if not 0 <= used <= STATE_WORDS:
-        raise ValueError(f"the generator's state has {fields['left']} words left of {STATE_WORDS}")
+    used = _words_used(state)
     rounds = -(-2 * count // _ROUND_WORDS)
+    part_rounds = max(_MIN_PART_ROUNDS, -(-rounds // thread_count()))
+    firsts = range(0, rounds, part_rounds) if rounds >= 2 * _MIN_PART_ROUNDS else range(1)
+    streams = np.empty((len(firsts), STATE_WORDS + _ROUND_WORDS), np.uint32)
+    streams[:, :STATE_WORDS] = advanced(_fields(state)["words"], [first * _ROUND_BLOCKS for first in firsts])
     limit = math.ceil(keep * 2**53)
     halves = np.array([limit % 2**32, limit >> 32], np.uint32)
-    stream = np.empty(STATE_WORDS + _ROUND_WORDS, np.uint32)
-    stream[:STATE_WORDS] = fields["words"]
     mask = torch.empty(rounds * _ROUND_WORDS // 2 // _LANES, dtype=torch.int16, device="cpu")
-    arrays = {"stream": address(stream), "limit": address(halves), "mask": mask.data_ptr()}
-    compiled(_draw).launch(1, arrays | {"rounds": rounds, "used": used})
+    arguments = {"streams": address(streams), "limit": address(halves), "mask": mask.data_ptr(), "used": used}
+    sharing = {
+        "rounds": rounds,
+        "parts": len(firsts),
+        "part rounds": part_rounds if len(firsts) > 1 else rounds,
+    }
+    compiled(_draw).launch(threads_if(len(firsts) > 1), arguments | sharing)
 
-    end = used + 2 * count - (rounds - 1) * _ROUND_WORDS
-    start = (end - 1) // STATE_WORDS * STATE_WORDS
-    fields["words"] = stream[start:][:STATE_WORDS]
-    fields["next"] = end - start
-    fields["left"] = STATE_WORDS + 1 - (end - start)
-    return mask, state
+    block, last = divmod(used + 2 * count - (rounds - 1) * _ROUND_WORDS - 1, STATE_WORDS)
+    return mask, _moved_to(state, streams[-1, block * STATE_WORDS :][:STATE_WORDS], last + 1)
+
+
+def skip(count: int, state: Tensor) -> Tensor:
+    """The state that `draw` would leave."""
+    block, last = divmod(_words_used(state) + 2 * count - 1, STATE_WORDS)
+    return _moved_to(state, advanced(_fields(state)["words"], [block])[0], last + 1)
 
 
 def _align_rows(k: Builder) -> None:

@@ -123,6 +123,11 @@ def result(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return results.empty(shape, dtype) if results and shape[0] in results.rows else empty(shape, dtype)
 
 
+def has_results_for(rows: int) -> bool:
+    results = _latest_results()
+    return results is not None and rows in results.rows
+
+
 def is_streamed(out: Tensor) -> bool:
     """Whether to write it with non-temporal stores, since it would leave the caches before it is read."""
     return out.nbytes >= _MIN_STREAMED_BYTES and not out.data_ptr() % (16 * out.element_size())

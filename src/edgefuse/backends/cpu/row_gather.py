@@ -1,15 +1,8 @@
-"""`values[index]` for a batch's features and edge ids, where each row that is read misses the caches.
-
-The system zeroes each fresh page, which takes longer than filling it. So a batch's memory returns to a pool when its
-last tensor goes. Only batches keep the pool alive, so it goes with the last of them. Unlike `memory.Results`, it
-serves sizes that differ a little from one batch to the next.
-"""
+"""`values[index]` for a batch's features and edge ids, where each row that is read misses the caches."""
 
 from __future__ import annotations
 
 import math
-import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -17,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.backends.cpu import memory
+from edgefuse.backends.cpu import memory, recycling
 from edgefuse.core import watch
 from edgefuse.graph.layouts import address
 from edgefuse.jit.compiler import compiled
@@ -32,42 +25,6 @@ _MIN_PARALLEL_ROWS = 1 << 13
 _LINE_WORDS = 16
 _PREFETCH_LINES_AHEAD = 48
 _MAX_PREFETCHED_LINES = 8  # of a row; the hardware follows a longer one by itself
-_MAX_SPARE_BUFFERS = 4
-_HEADROOM_RATIO = 1.125  # for a larger batch; pages that none reaches cost nothing
-_MAX_OVERSIZE_RATIO = 1.5
-
-# A deque's methods are atomic, so a finaliser may run on any thread and in the middle of `_pooled_empty`.
-_pool: weakref.ref[deque[np.ndarray]] = weakref.ref(deque())
-
-
-def _pooled_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A tensor whose storage has exactly its size, and cannot grow."""
-    global _pool
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < memory.MIN_RECYCLED_BYTES:
-        return memory.empty(shape, dtype)
-    if (spare := _pool()) is None:
-        spare = deque(maxlen=_MAX_SPARE_BUFFERS)
-        _pool = weakref.ref(spare)
-    buffer = _take_spare(spare, nbytes)
-    if buffer is None:
-        buffer = memory.empty((int(nbytes * _HEADROOM_RATIO),), torch.uint8).numpy()
-    lent = buffer[:nbytes]
-    weakref.finalize(lent, spare.append, buffer).atexit = False
-    storage = torch.from_numpy(lent).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload]
-
-
-def _take_spare(spare: deque[np.ndarray], nbytes: int) -> np.ndarray | None:
-    for _ in range(len(spare)):
-        try:
-            buffer = spare.popleft()
-        except IndexError:  # another thread took it
-            break
-        if nbytes <= len(buffer) <= nbytes * _MAX_OVERSIZE_RATIO:
-            return buffer
-        spare.append(buffer)
-    return None
 
 
 def _each_row(k: Builder, values: Array, width: int, copy: Callable[[Value, Array], None]) -> None:
@@ -131,7 +88,7 @@ def is_worthwhile(values: Tensor | np.ndarray, rows: int) -> bool:
 def gather(values: Tensor | np.ndarray, index: np.ndarray) -> Tensor:
     """Rows of contiguous values, each a multiple of four bytes long. Raises IndexError."""
     dtype = values.dtype if isinstance(values, Tensor) else torch.from_numpy(np.empty(0, values.dtype)).dtype
-    out = _pooled_empty((len(index), *values.shape[1:]), dtype)
+    out = recycling.empty((len(index), *values.shape[1:]), dtype)
     return _launch(compiled(_gather, _row_bytes(values) // 4), values, index, out)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.backends.cpu import memory
+from edgefuse.backends.cpu import memory, recycling
 from edgefuse.backends.cpu.kernels import Pass, find_rows, pack_panel, walk_edges
 from edgefuse.backends.cpu.lowering import is_arranged, native_lanes, packed_stride, split_packed
 from edgefuse.backends.cpu.schedule import Schedule
@@ -116,6 +116,11 @@ def _as_argument(task: Task, tensor: Tensor, domain: Domain) -> _TensorArgument:
     return _TensorArgument(tensor.data_ptr(), item_bytes, strides[0], head_stride, tensor, per_source)
 
 
+def _results_of(topology: Topology) -> memory.Results:
+    sizes = (topology.num_edges, topology.num_sources, topology.num_targets)
+    return topology.memo.once("results", lambda: memory.Results(*sizes))
+
+
 class Runner:
     """`run(bind(tensors), threads)` computes the task, in one pass over the edges for each panel of features."""
 
@@ -126,9 +131,7 @@ class Runner:
         self.task = task = replace(task, program=task.program.toward_targets)
         self.schedule = schedule
         self._is_serial = is_small(task, topology)
-        self._results = topology.memo.once(
-            "results", lambda: memory.Results(topology.num_edges, topology.num_sources, topology.num_targets)
-        )
+        self._allocate = recycling.temporary if topology.is_part else _results_of(topology).empty
         self.layout = layout = topology.layout(reverse, schedule.tile, bool(schedule.order))
         self._rows = rows = layout.rows if isinstance(layout, Tiles) else layout
         self._whole_rows = topology.rows(reverse).pointers  # kept alive for the kernels
@@ -209,7 +212,7 @@ class Runner:
     def run(self, bound: Bound, threads: int) -> Tensor:
         task = self.task
         rows = self._rows
-        out = self._results.empty(self._result_shape, getattr(torch, task.result))
+        out = self._allocate(self._result_shape, getattr(torch, task.result))
         assert not (self.schedule.stream and out.data_ptr() % LINE_BYTES)
         threads = 1 if self._is_serial else threads
         chunks_per_thread = CHUNKS_PER_THREAD if self._tiles_per_launch == 1 else 4

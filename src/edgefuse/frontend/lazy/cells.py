@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from edgefuse.backends.cpu import memory
+from edgefuse.backends.cpu import memory, recycling
 from edgefuse.core import decisions, internals
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.evaluation import evaluate
@@ -135,7 +135,7 @@ class Cell:
                 return self.expr
             # A new tensor on the same memory is its only holder, unless some value still reads the stored one.
             self.expr = alias_of(self.store())
-            if is_owned(self.expr) or not has_own_storage(self.expr):
+            if is_owned(self.expr) or recycling.is_lent(self.expr) or not has_own_storage(self.expr):
                 self.expr = copy_of(self.expr)
             return self.expr
 

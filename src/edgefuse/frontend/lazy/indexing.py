@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import decisions
-from edgefuse.frontend.lazy import barriers, deferral, ends
+from edgefuse.frontend.lazy import barriers, batch_features, deferral, ends
 from edgefuse.frontend.lazy.edge_sets import RowSet, plain_index, user_line
 from edgefuse.frontend.lazy.rows import is_few, note_partial_read
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred, is_pending, spans_cell
@@ -68,6 +68,8 @@ def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
     """The rows along `dim` that `index` lists, in its shape."""
     if not (x.dim() >= 2 and -x.dim() <= dim < x.dim() and (dim := dim % x.dim()) < x.dim() - 1):
         return None
+    if dim == 0 and (features := batch_features.gather(x, index)) is not None:
+        return features
     if not (
         _gains(x, dim, index.numel()) and x.numel() and _is_index(index := plain_index(index)) and index.dim()
     ):

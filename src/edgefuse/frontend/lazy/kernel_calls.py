@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from edgefuse.backends.cpu import recycling
 from edgefuse.core import decisions
 from edgefuse.frontend.lazy import cells, rows
 from edgefuse.frontend.lazy.cells import Cell
@@ -102,13 +103,26 @@ class KernelCall:
         in_order = sorted(reads, key=lambda read: read.domain is not Domain.SOURCE)
         return {read.name: part.read(self.operands[read], read.domain) for read in in_order}
 
+    def _read_through(self, part: _Part) -> tuple[Topology, dict[str, Tensor]]:
+        """If the sources' rows are a gather, such as a batch's features, the kernel reads its table instead."""
+        reads = [read for read in self.operands if read.domain is Domain.SOURCE]
+        operand = self.operands[reads[0]] if len(reads) == 1 else None
+        gather = operand.value.current() if operand and isinstance(operand.value, Cell) else None
+        if not (operand and isinstance(gather, Data) and gather.index and gather.dtype == "float32"):
+            return part.topology, {}
+        sources = part.nodes[Domain.SOURCE]
+        index = gather.index if sources is None else subsets.composed(gather.index, sources)
+        table = gather.values.unflatten(1, operand.row_shape) if operand.row_shape else gather.values[:, 0]
+        return subsets.through(part.topology, index, len(table)), {reads[0].name: table}
+
     def rows(self, targets: RowIndex | None) -> Tensor:
         """A matrix of the result's rows in this subset, or of all."""
         with self._working_on(targets) as part:
-            tensors = self._tensors(part, self.task.program.inputs)
-            launch.check_shapes(self.task, part.topology, tensors)
-            statistics = side_outputs(self.task, part.topology, next(iter(tensors.values())))
-            out = launch.run(self.task, part.topology, tensors | statistics)
+            topology, tensors = self._read_through(part)
+            tensors |= self._tensors(part, [read for read in self.operands if read.name not in tensors])
+            launch.check_shapes(self.task, topology, tensors)
+            statistics = side_outputs(self.task, topology, next(iter(tensors.values())))
+            out = launch.run(self.task, topology, tensors | statistics)
             if statistics:
                 self._softmaxes[targets] = statistics | {SOFTMAX_RESULT: out}
             return out.view(len(out), -1)
@@ -156,6 +170,6 @@ class KernelCall:
         elif read.domain is Domain.EDGE and part.graph is not None:
             index = part.graph.edges
         else:
-            return gradient
+            return gradient.clone() if recycling.is_lent(gradient) else gradient
         rows_in_all = len(value) if isinstance(value, Tensor) else value.row_set.count
         return gradient.new_zeros(rows_in_all, *gradient.shape[1:]).index_copy_(0, index, gradient)

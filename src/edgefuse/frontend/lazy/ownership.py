@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgefuse.backends.cpu import recycling
 from edgefuse.core import internals
 from edgefuse.frontend.lazy import barriers, deferral
-from edgefuse.frontend.lazy.cells import copy_of, has_own_storage
+from edgefuse.frontend.lazy.cells import has_own_storage
 from edgefuse.frontend.lazy.demand import Demand
 from edgefuse.frontend.lazy.tensor import Lazy, from_rows, is_deferred, is_pending, readable
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
@@ -71,7 +72,7 @@ class _Copy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         with torch.inference_mode(False):
-            copy = copy_of(tensor.detach())
+            copy = recycling.temporary(tuple(tensor.shape), tensor.dtype).copy_(tensor.detach())
         return from_rows(copy)
 
     @staticmethod

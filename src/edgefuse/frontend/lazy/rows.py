@@ -40,12 +40,12 @@ def restricted(row_set: RowSet, expr: Expr, subset: RowIndex) -> Expr:
     with cells.lock:
         restriction = _Restriction(row_set, subset)
         # The last kernel goes first. It stores its input on more rows, in which a residual then finds these.
-        if kernels := _waiting_kernels(expr):
+        if kernels := waiting_kernels(expr):
             restriction.of(max(kernels, key=lambda kernel: kernel.depth))
         return restriction.of(expr)
 
 
-def _waiting_kernels(expr: Expr) -> list[Expr]:
+def waiting_kernels(expr: Expr) -> list[Expr]:
     """Those on the value's own rows, which a total's operands are not."""
     totals = {each for each in walk(expr) if isinstance(each, RowTotal)}
     return [
@@ -66,7 +66,7 @@ def gathered(cell: Cell, index: RowIndex) -> Expr:
     expr = cell.current()
     if cell.is_stored():
         return _rows_of_leaf(expr, index)
-    subset = subsets.union([index])
+    subset = subsets.union([subsets.widened(index, cell.row_set.count * MAX_SHARE_OF_ROWS)])
     if subset is index:
         return restricted(cell.row_set, expr, subset)
     if subset.count < 2:
@@ -93,7 +93,7 @@ def spread(part: Expr, subset: RowIndex, rows: int) -> Expr:
 
 def on_support(row_set: RowSet, expr: Expr) -> Expr:
     """An equal value, which asks a deferred kernel for no row in which it is zero anyway."""
-    subset = support(row_set.count, expr) if expr.may_have_zero_rows and _waiting_kernels(expr) else None
+    subset = support(row_set.count, expr) if expr.may_have_zero_rows and waiting_kernels(expr) else None
     return expr if subset is None else spread(restricted(row_set, expr, subset), subset, row_set.count)
 
 
@@ -122,7 +122,7 @@ def _support_of_terms(total: RowTotal) -> RowIndex | None:
 def _rows_of_leaf(leaf: Expr, index: RowIndex) -> Expr:
     note_partial_read(leaf)
     if isinstance(leaf, Mask):
-        return Mask(subsets.taken(leaf.words, index), leaf.positions)
+        return Mask(subsets.taken(leaf.up_to(index.needed), index), leaf.positions)
     assert isinstance(leaf, Data)
     if leaf.index is not None:
         return replace(leaf, index=subsets.composed(leaf.index, index))

@@ -12,6 +12,7 @@ from torch import Tensor
 from edgefuse.backends.cpu import row_gather
 from edgefuse.core import settings
 from edgefuse.core.errors import CompileError
+from edgefuse.frontend.lazy import batch_features, tables
 from edgefuse.graph.indices import as_array
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
@@ -21,7 +22,10 @@ def index_select(stock: Callable[..., Any], value: Any, index: Tensor, dim: int 
     is_cpu_vector = type(index) is Tensor and index.is_cpu and index.dim() == 1
     if dim == 0 and is_cpu_vector and index.dtype == torch.int64 and _can_gather(value, len(index)):
         try:
-            return row_gather.gather(value, as_array(index))
+            if not isinstance(value, Tensor):
+                return row_gather.gather(value, as_array(index))
+            lazy = batch_features.gather(value, index)
+            return row_gather.gather(tables.for_kernel(value), as_array(index)) if lazy is None else lazy
         except (CompileError, IndexError):  # NumPy counts negative indices from the end, and torch raises
             pass
     return stock(value, index, dim)
@@ -46,6 +50,7 @@ def _is_plain_and_contiguous(value: Any) -> bool:
 def filter_data(
     stock: Callable[..., Any], data: Any, node: Any, row: Any, col: Any, edge: Any, perm: Any = None
 ) -> Any:
+    batch_features.note_node_ids(node)
     edge_ids = _edge_ids(edge, perm)
     if edge_ids is None:
         return stock(data, node, row, col, edge, perm)
@@ -57,6 +62,8 @@ def filter_data(
 def filter_hetero_data(
     stock: Callable[..., Any], data: Any, nodes: Any, rows: Any, cols: Any, edges: Any, perms: Any = None
 ) -> Any:
+    for node in nodes.values():
+        batch_features.note_node_ids(node)
     found = {kind: _edge_ids(edge, (perms or {}).get(kind)) for kind, edge in edges.items()}
     edge_ids = {kind: ids for kind, ids in found.items() if ids is not None}
     if not edge_ids:

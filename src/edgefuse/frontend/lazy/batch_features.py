@@ -1,0 +1,49 @@
+"""A sampled batch's features as a lazy gather, which the first layer reads through `n_id`.
+
+The loaders call it for `batch.x`, and `indexing.py` for the program's own `x[batch.n_id]`.
+"""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from edgefuse.backends.cpu import row_gather
+from edgefuse.frontend.lazy import deferral, demand, tables
+from edgefuse.frontend.lazy.edge_sets import RowSet
+from edgefuse.frontend.lazy.tensor import from_expr, from_rows
+from edgefuse.graph.row_index import row_index
+from edgefuse.ir.expressions import Domain
+from edgefuse.ir.primitives import Data
+from edgefuse.runtime.torch_state import holds_plain_values
+
+_MAX_TABLE_IN_BATCHES = (
+    16  # a write to a shared table copies it, which must not outweigh a stock step's memory
+)
+
+_node_ids: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+def note_node_ids(index: Tensor) -> None:
+    _node_ids[id(index)] = index
+
+
+def _gains(table: Tensor, index: Tensor) -> bool:
+    if not (id(index) in _node_ids and index.dim() == 1 and demand.has_layers_on_sampled_batches()):
+        return False
+    if not (holds_plain_values(table) and table.dim() == 2 and table.dtype == torch.float32):
+        return False
+    is_plain = table.is_contiguous() and not (table.requires_grad or table.is_neg())
+    return is_plain and deferral.is_large(len(index), table.shape[1]) and deferral.can_hand_out(table)
+
+
+def gather(table: Tensor, index: Tensor) -> Tensor | None:
+    """`table[index]` as it is now, or None unless these are a batch's nodes and some layer would gain."""
+    if not _gains(table, index) or (rows := row_index(index, len(table))) is None:
+        return None
+    may_share = len(table) <= _MAX_TABLE_IN_BATCHES * len(index)
+    snapshot = tables.snapshot(table) if may_share else None
+    if snapshot is None:
+        return from_rows(row_gather.gather(tables.for_kernel(table), rows.array))
+    values = Data(snapshot, Domain.SOURCE, rows)
+    return from_expr(RowSet.staged(rows.count), values, table.shape[1:], table.dtype)
