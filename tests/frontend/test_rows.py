@@ -9,7 +9,9 @@ from torch.nn import functional
 from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GINConv, GraphConv, SAGEConv, TransformerConv
 
 import edgefuse
+from edgefuse.backends.cpu import masks
 from edgefuse.core import watch
+from tests.pyg.test_dropout import needs_twister
 from tests.support import NAN
 
 pytestmark = [pytest.mark.cpu_kernels, pytest.mark.cpu_tensors, pytest.mark.usefixtures("small_stages")]
@@ -195,8 +197,9 @@ def test_a_write_to_the_first_rows_reaches_the_whole_and_the_other_way():
     assert_trains_like_stock(Net("sage"), step)
 
 
-def test_the_report_says_so_and_a_layer_that_is_read_whole_stops_deferring():
-    edge_index, ids = tree()
+@pytest.mark.parametrize("is_sampled", [False, True])
+def test_the_report_says_so_and_a_layer_that_is_read_whole_stops_deferring(is_sampled):
+    edge_index, ids = tree(is_shuffled=not is_sampled)
     x = torch.randn(len(ids), WIDTH)
     conv = SAGEConv(WIDTH, WIDTH)
     methods = []
@@ -204,7 +207,7 @@ def test_the_report_says_so_and_a_layer_that_is_read_whole_stops_deferring():
         for rows in (SEEDS, SEEDS, None, None):
             conv(x, edge_index)[:rows].sum()
             methods.append("rows that are read" in edgefuse.report().layers[0].method)
-    assert methods == [False, True, True, False]
+    assert methods == [is_sampled, True, True, False]
 
 
 @pytest.mark.parametrize("read", [lambda z, rows: z[rows], lambda z, rows: (z * z)[rows.sort()[0]]])
@@ -231,3 +234,27 @@ def test_a_layer_with_a_norm_and_a_residual_walks_only_the_edges_into_the_mask()
 
     model = nn.ModuleList([nn.Linear(WIDTH, WIDTH), SAGEConv(WIDTH, WIDTH), nn.LayerNorm(WIDTH)])
     assert assert_trains_like_stock(model, step) < 0.1
+
+
+@needs_twister
+@pytest.mark.parametrize(
+    "later", [lambda out: out[:SEEDS], lambda out: out[:, 1:3]], ids=["seeds", "all rows"]
+)
+def test_dropout_draws_only_the_rows_that_are_read(later, monkeypatch):
+    edge_index, ids = tree()
+    x = torch.randn(len(ids), WIDTH)
+    drawn = []
+
+    def step(model, optimiser):
+        drawn.clear()
+        out = model(x, edge_index)
+        out[:SEEDS].sum().backward()
+        counts.append(sum(drawn))
+        return torch.rand(1), later(out).detach() + 0
+
+    counts = []
+    draw = masks.draw
+    monkeypatch.setattr("edgefuse.frontend.lazy.dropout._MIN_ELEMENTS_TO_SKIP", 0)
+    monkeypatch.setattr(masks, "draw", lambda count, *rest: drawn.append(count) or draw(count, *rest))
+    assert_trains_like_stock(Net("sage"), step)
+    assert 0 < min(counts[STEPS:]) < 0.4 * x.numel()

@@ -204,3 +204,23 @@ def test_a_busy_pool_is_noticed_after_work_has_waited_in_its_queue():
         finally:
             done.set()
     assert not only_entry().accelerated
+
+
+@needs_twister
+@pytest.mark.parametrize("drawn_before", [0, 1, 623, 624])
+@pytest.mark.parametrize("count", [1, 312 << 12, (312 << 12) + 313, (7 * 312 << 12) + 5])
+def test_a_jump_leaves_the_generator_where_the_draws_would(count, drawn_before):
+    generator = torch.Generator().manual_seed(drawn_before)
+    torch.rand(drawn_before, generator=generator)
+    skipped = masks.skip(count, generator.get_state())
+    torch.empty(count).bernoulli_(0.5, generator=generator)
+    assert torch.equal(skipped, generator.get_state())
+
+
+@needs_twister
+@pytest.mark.parametrize("threads", [2, 5])
+def test_threads_share_a_large_mask(threads, monkeypatch):
+    monkeypatch.setattr(masks, "_MIN_PART_ROUNDS", 100)
+    monkeypatch.setattr(masks, "thread_count", lambda: threads)
+    compare(dropout, torch.randn(3_000_001), drawn_before=3)
+    assert only_entry().accelerated

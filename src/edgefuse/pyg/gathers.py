@@ -17,10 +17,11 @@ from torch import Tensor
 from edgefuse.core import decisions, internals
 from edgefuse.core.errors import CompileError
 from edgefuse.core.overrides import override
-from edgefuse.frontend.lazy import deferral, indexing
+from edgefuse.frontend.lazy import deferral, indexing, tables
 from edgefuse.jit import subscripts
 from edgefuse.pyg import own_code, replacements
 from edgefuse.runtime import cpu, stages
+from edgefuse.runtime.torch_state import holds_plain_values
 
 _COMPILED_TENSOR: Any = Tensor.__base__
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -70,19 +71,40 @@ def _wrapper(stock: Callable[..., Any], lazily: Callable[..., Tensor | None]) ->
 class _InstanceMethod:
     """Takes the place of a method for plain tensors. On the class, and on subclasses, it is still torch's."""
 
-    def __init__(self, stock: Any, lazily: Callable[..., Tensor | None]) -> None:
+    def __init__(self, stock: Any, wrapper: Callable[..., Any], kinds: tuple[type, ...] = _PLAIN) -> None:
         self._stock = stock
-        self._wrapper = _wrapper(stock, lazily)
+        self._wrapper = wrapper
+        self._kinds = kinds
 
     def __get__(self, tensor: Any, owner: type) -> Any:
         return (
             MethodType(self._wrapper, tensor)
-            if type(tensor) in _PLAIN
+            if type(tensor) in self._kinds
             else self._stock.__get__(tensor, owner)
         )
 
 
-_INDEX_SELECT = _InstanceMethod(_COMPILED_TENSOR.index_select, indexing.index_select)
+def _releasing(kind: type, name: str) -> _InstanceMethod:
+    """For a method that may grow a table whose memory a batch shares."""
+    stock = getattr(kind, name)
+
+    def resize(resized: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (kind is not Tensor or holds_plain_values(resized)):
+            tables.release(resized.untyped_storage() if kind is Tensor else resized)
+        return stock(resized, *args, **kwargs)
+
+    return _InstanceMethod(stock, resize, (kind,))
+
+
+_METHODS = {
+    (Tensor, "index_select"): _InstanceMethod(
+        _COMPILED_TENSOR.index_select, _wrapper(_COMPILED_TENSOR.index_select, indexing.index_select)
+    ),
+    **{
+        place: _releasing(*place)
+        for place in ((Tensor, "resize_"), (Tensor, "resize_as_"), (torch.UntypedStorage, "resize_"))
+    },
+}
 
 
 def install(undo: ExitStack) -> None:
@@ -91,8 +113,10 @@ def install(undo: ExitStack) -> None:
     with contextlib.suppress(CompileError):
         for kind in _PLAIN:
             undo.callback(subscripts.route(kind, _COMPILED_TENSOR, Tensor, _subscript))
-    if "index_select" not in vars(Tensor):  # or the program has replaced it
-        override(undo, Tensor, "index_select", _INDEX_SELECT)
+    for (owner, name), method in _METHODS.items():
+        if name not in vars(owner):  # or the program has replaced it
+            override(undo, owner, name, method)
+    undo.callback(tables.release_all)
     for name, lazily in (("embedding", indexing.embedding), ("index_select", indexing.index_select)):
         stock = getattr(internals.compiled_functions, name)
         if getattr(torch, name) is stock:

@@ -86,6 +86,17 @@ def for_kernel(table: Tensor) -> Tensor:
         return torch.from_numpy(np.asarray(_Memory(table)))
 
 
+def release(storage: torch.UntypedStorage) -> None:
+    """Ends the sharing of a table's memory. Torch 2.13 cannot grow a storage until then."""
+    if storage in _sharings:
+        storage.data_ptr()
+
+
+def release_all() -> None:
+    for storage in list(_sharings):
+        release(storage)
+
+
 @functools.cache
 def _references_to_new_tensor() -> int:
     return int(torch.empty(1, device="cpu")._use_count())
