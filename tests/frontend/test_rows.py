@@ -6,7 +6,16 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GINConv, GraphConv, SAGEConv, TransformerConv
+from torch_geometric.nn import (
+    GATConv,
+    GATv2Conv,
+    GCNConv,
+    GINConv,
+    GraphConv,
+    GraphSAGE,
+    SAGEConv,
+    TransformerConv,
+)
 
 import edgefuse
 from edgefuse.backends.cpu import masks
@@ -20,6 +29,9 @@ SEEDS, FAN_OUT, WIDTH, STEPS = 4, 4, 16, 5
 LAYERS = {
     "gcn": lambda: GCNConv(WIDTH, WIDTH),
     "sage": lambda: SAGEConv(WIDTH, WIDTH),
+    "sage max": lambda: SAGEConv(WIDTH, WIDTH, "max"),
+    "sage normalised": lambda: SAGEConv(WIDTH, WIDTH, normalize=True),
+    "graph conv min": lambda: GraphConv(WIDTH, WIDTH, "min"),
     "graph conv": lambda: GraphConv(WIDTH, WIDTH, "mean"),
     "gin": lambda: GINConv(
         nn.Sequential(nn.Linear(WIDTH, 9), nn.Tanh(), nn.Linear(9, WIDTH)), train_eps=True
@@ -95,7 +107,7 @@ def test_a_sampled_batch_computes_only_what_its_seeds_need(layer):
     assert assert_trains_like_stock(Net(layer), step) < 0.5
 
 
-@pytest.mark.parametrize("layer", ["gcn", "sage", "gat"])
+@pytest.mark.parametrize("layer", ["gcn", "sage", "sage max", "gat"])
 @pytest.mark.parametrize("key", ["mask", "index with repeats", "two gathers"])
 def test_any_rows_of_a_whole_graph(key, layer):
     edge_index, ids = tree(is_shuffled=True)
@@ -108,6 +120,22 @@ def test_any_rows_of_a_whole_graph(key, layer):
     }[key]
     step = supervised(torch.randn(len(ids), WIDTH), edge_index, read)
     assert assert_trains_like_stock(Net(layer, nn.LayerNorm), step) < 0.85
+
+
+def test_layers_that_the_program_trims_itself_are_cut_down_further():
+    edge_index, ids = tree()
+    x = torch.randn(len(ids), WIDTH)
+    nodes = [SEEDS * FAN_OUT**hop for hop in range(4)]
+
+    def step(model, optimiser):
+        out = model(x, edge_index, num_sampled_nodes_per_hop=nodes, num_sampled_edges_per_hop=nodes[1:])
+        out[:SEEDS].square().sum().backward()
+        with watch.auditing(lambda _, graph, *__: targets.append(graph.num_targets)):
+            return model(x, edge_index, None, None, None, None, nodes, nodes[1:])[:SEEDS] + 0
+
+    targets = []
+    assert_trains_like_stock(GraphSAGE(WIDTH, WIDTH, 3, dropout=0.3), step)
+    assert targets[:3] == [sum(nodes[:3]), sum(nodes[:2]), SEEDS]
 
 
 def test_batch_norm_still_sees_every_row():
@@ -145,7 +173,7 @@ def test_backward_skips_rows_although_forward_is_read_whole():
     assert assert_trains_like_stock(Net("gcn"), step) < 0.9
 
 
-@pytest.mark.parametrize("layer", ["sage", "gat"])
+@pytest.mark.parametrize("layer", ["sage", "sage max", "sage normalised", "gat"])
 def test_a_nan_in_a_row_that_nothing_reads_reaches_the_gradients_as_in_stock(layer):
     edge_index, ids = tree()
     x = torch.randn(len(ids) + 1, WIDTH)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from edgefuse.ir.elementwise import OPS, expansion
 from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, walk
-from edgefuse.ir.primitives import Data, KernelResult, Mask, MatMul, RowTotal
+from edgefuse.ir.primitives import Data, KernelResult, Mask, MatMul, Repeat, RowTotal
 
 Bounds = dict[Expr, float | None]
 
@@ -22,10 +22,30 @@ def stays_finite(expr: Expr, known: Bounds | None = None) -> bool:
 def _lowest(root: Expr, known: Bounds) -> float | None:
     """A number that no element is below, which may be -inf. It is None if an element may not be finite."""
     for expr in walk(root, without=known):
+        if parts := _guarded_quotient(expr):
+            known[expr] = None if any(known[part] is None for part in parts) else -math.inf
+            continue
         operands = [known[operand] for operand in expr.operands]
         finite = [bound for bound in operands if bound is not None]
         known[expr] = _bound(expr.materialised or expr, finite, known) if finite == operands else None
     return known[root]
+
+
+def _guarded_quotient(expr: Expr) -> tuple[Expr, ...]:
+    """The parts of `(a / b).masked_fill(b == 0, c)`, as in the derivative of a norm, if it is that."""
+    match expr:
+        case Apply("if_equal", (mask, Const(0.0), Apply("div", (a, b)), c)):
+            match _unrepeated(mask):
+                case Apply("if_equal", (tested, Const(0.0), Const(1.0), _)) if tested is _unrepeated(b):
+                    return a, b, c
+    return ()
+
+
+def _unrepeated(expr: Expr) -> Expr:
+    """A row's one number, if that is all that it holds."""
+    return (
+        expr.operand if isinstance(expr, Repeat) and [each.width for each in expr.operands] == [1] else expr
+    )
 
 
 def _bound(expr: Expr, operands: list[float], known: Bounds) -> float | None:

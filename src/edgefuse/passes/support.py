@@ -4,8 +4,8 @@ from edgefuse.graph import subsets
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.bounds import Bounds, stays_finite
 from edgefuse.ir.break_even import MAX_SHARE_OF_ROWS
-from edgefuse.ir.expressions import Apply, Const, Expr, FeatureSum, Round
-from edgefuse.ir.primitives import Columns, Concat, MatMul, Repeat, Scatter
+from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Round
+from edgefuse.ir.primitives import Columns, Concat, Data, MatMul, Repeat, Scatter
 
 _Indices = frozenset[RowIndex] | None  # that pick all rows which may not be zero; None if any row may
 
@@ -43,6 +43,8 @@ class _Search:
         match expr:
             case Const(0.0):
                 return frozenset()
+            case Data(values, Domain.SHARED):  # torch's formulas give `where` their zeros as tensors
+                return None if values.any() else frozenset()
             case Round() | Repeat() | Columns() | Concat() | FeatureSum() | Apply("add" | "sub" | "neg"):
                 return self.joint(expr.operands)
             case _ if not expr.may_have_zero_rows:

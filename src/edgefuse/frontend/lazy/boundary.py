@@ -68,6 +68,8 @@ def _indexed(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor |
         return indexing.scatter(name, args, kwargs)
     if name == "__getitem__" and is_deferred(args[0]):
         return (indexing.first_rows if type(args[1]) is slice else indexing.subscript)(*args)
+    if name == "narrow" and args and is_deferred(args[0]):
+        return indexing.narrow(*args, **kwargs)
     if name == "index_select" and args and is_deferred(args[0]):
         return indexing.index_select(*args, **kwargs)
     return None

@@ -112,6 +112,17 @@ def first_rows(x: Lazy, key: slice) -> Tensor | None:
     return view
 
 
+def narrow(x: Lazy, *args: Any, **kwargs: Any) -> Tensor | None:
+    given = dict(zip(("dim", "start", "length"), args, strict=False)) | kwargs
+    length = given.pop("length", None)
+    are_numbers = len(args) + len(kwargs) == 3 and all(
+        type(each) is int for each in (length, *given.values())
+    )
+    if not (are_numbers and given == {"dim": 0, "start": 0} and x.dim() and 0 <= length <= len(x)):
+        return None
+    return first_rows(x, slice(length))
+
+
 def subscript(x: Tensor, key: object) -> Tensor | None:
     """x[key], where the key is an index or a mask, which may follow whole slices."""
     *before, index = key if type(key) is tuple and key else (key,)

@@ -18,6 +18,7 @@ from edgefuse.graph.row_index import RowIndex
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.bounds import stays_finite
 from edgefuse.ir.break_even import MAX_SHARE_OF_ROWS, layer_steps
+from edgefuse.ir.derivatives import extra
 from edgefuse.ir.expressions import Domain, Expr, Input
 from edgefuse.ir.primitives import Data
 from edgefuse.ir.program import BITS, Task
@@ -63,16 +64,21 @@ class _Part:
 class KernelCall:
     """What a `KernelResult` computes its rows from."""
 
-    def __init__(self, task: Task, topology: Topology, demand: Demand, inputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self, task: Task, topology: Topology, demand: Demand, ties: Ties, inputs: Sequence[Tensor]
+    ) -> None:
         self.task = task
         self.topology = topology
         self.demand = demand
+        self.ties = ties
         self.caller = decisions.current()
         self.operands = {
             read: _Operand(each.cell if isinstance(each, Lazy) else each.detach(), each.shape[1:])
             for read, each in zip(task.program.inputs, inputs, strict=True)
         }
-        self._softmaxes: dict[RowIndex | None, dict[str, Tensor]] = {}  # what their backward reads
+        # Backward finds the winners of a max by comparing, so it must read the very rows that forward read.
+        self._keeps_inputs = task.program.reduce != "sum" and any(each.requires_grad for each in inputs)
+        self._kept: dict[RowIndex | None, dict[str, Tensor]] = {}  # for backward, by the targets
 
     def values(self) -> list[Expr]:
         """The inputs, as far as it matters whether they are finite."""
@@ -118,20 +124,22 @@ class KernelCall:
     def rows(self, targets: RowIndex | None) -> Tensor:
         """A matrix of the result's rows in this subset, or of all."""
         with self._working_on(targets) as part:
-            topology, tensors = self._read_through(part)
+            topology, tensors = (part.topology, {}) if self._keeps_inputs else self._read_through(part)
             tensors |= self._tensors(part, [read for read in self.operands if read.name not in tensors])
             launch.check_shapes(self.task, topology, tensors)
             statistics = side_outputs(self.task, topology, next(iter(tensors.values())))
             out = launch.run(self.task, topology, tensors | statistics)
             if statistics:
-                self._softmaxes[targets] = statistics | {SOFTMAX_RESULT: out}
+                self._kept[targets] = statistics | {SOFTMAX_RESULT: out}
+            elif self._keeps_inputs:
+                self._kept[targets] = tensors | {extra(self.task.program, "result").name: out}
             return out.view(len(out), -1)
 
     def gradients(self, gradient: Tensor, wanted: tuple[bool, ...]) -> list[Tensor | None]:
         """They are lazy if `gradient` is, and then only its rows that are not zero are visited."""
         program = self.task.program
         reads = tuple(read for read, is_wanted in zip(program.inputs, wanted, strict=True) if is_wanted)
-        saved = saved_inputs(program, self.task.result, Ties.SHARE, reads)
+        saved = saved_inputs(program, self.task.result, self.ties, reads)
         targets = None
         if isinstance(gradient, Lazy) and is_deferred(gradient) and spans_cell(gradient):
             targets = support(len(gradient), gradient.cell.current())
@@ -142,12 +150,13 @@ class KernelCall:
             )
         if targets and not all(map(stays_finite, self.values())):
             targets = None
-        if program.score is not None and targets not in self._softmaxes:
+        if (program.score is not None or self._keeps_inputs) and targets not in self._kept:
             self.rows(targets)
         self.demand.add_pass()
         with self._working_on(targets) as part:
-            tensors = self._tensors(part, saved) | self._softmaxes.get(targets, {})
-            backward = Backward(self.task, part.topology, Ties.SHARE, autograd.run_in_backward)
+            kept = self._kept.get(targets, {})
+            tensors = self._tensors(part, [read for read in saved if read.name not in kept]) | kept
+            backward = Backward(self.task, part.topology, self.ties, autograd.run_in_backward)
             found = backward(tensors, wanted, flowing.on(targets))
             return [
                 None if each is None else self._whole(each, read, part, isinstance(flowing.value, Cell))

@@ -54,7 +54,7 @@ class DeferringExecutor(Executor):
         ties: Ties,
         snapshot: bool,
     ) -> Tensor:
-        may_wait = _may_wait(program, topology, dtype) and all(each.is_cpu for each in tensors.values())
+        may_wait = _may_wait(program, topology, dtype, ties) and all(each.is_cpu for each in tensors.values())
         tensors = {name: each.contiguous() if is_deferred(each) else each for name, each in tensors.items()}
         lazy = [read for read in program.inputs if may_wait and _stays_lazy(read, tensors[read.name])]
         given = {
@@ -67,7 +67,7 @@ class DeferringExecutor(Executor):
             return super().run_kernel(program, topology, given, dtype, ties, snapshot)
         task = launch.task_for(program, topology, given, dtype)
         copies = map(_snapshot, given.values())
-        return _Deferred.apply(task, topology, self._demand, *copies)
+        return _Deferred.apply(task, topology, self._demand, ties, *copies)
 
 
 def _snapshot(tensor: Tensor) -> Tensor:
@@ -78,14 +78,11 @@ def _snapshot(tensor: Tensor) -> Tensor:
     return copy if is_deferred(copy) else lazy_copy(copy)
 
 
-def _may_wait(program: Program, topology: Topology, dtype: torch.dtype) -> bool:
-    is_sum_of_rows = (program.domain, program.reduce, program.also) == (
-        Domain.TARGET,
-        "sum",
-        (),
-    ) and program.wide
+def _may_wait(program: Program, topology: Topology, dtype: torch.dtype, ties: Ties) -> bool:
+    gives_rows = program.domain is Domain.TARGET and program.wide and not program.also
+    needs_ranks = program.reduce != "sum" and ties is Ties.FIRST
     fits = topology.index_dtype.itemsize == 4 and topology.num_targets >= 2
-    return is_sum_of_rows and fits and dtype == torch.float32
+    return gives_rows and not needs_ranks and fits and dtype == torch.float32
 
 
 def _stays_lazy(read: Input, tensor: Tensor) -> bool:
@@ -95,9 +92,11 @@ def _stays_lazy(read: Input, tensor: Tensor) -> bool:
 
 class _Deferred(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, task: Task, topology: Topology, demand: Demand, *inputs: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, task: Task, topology: Topology, demand: Demand, ties: Ties, *inputs: Tensor
+    ) -> Tensor:
         with internals.without_subclass_functions():
-            call = KernelCall(task, topology, demand, inputs)
+            call = KernelCall(task, topology, demand, ties, inputs)
             demand.add_pass()
             holder = torch.empty(0, device="cpu")  # a saved tensor is freed with backward, as `ctx` is not
             vars(holder)["call"] = call
@@ -111,15 +110,15 @@ class _Deferred(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         holder, *inputs = ctx.saved_tensors
         call = vars(holder)["call"]
-        wanted = ctx.needs_input_grad[3:]
+        wanted = ctx.needs_input_grad[4:]
         if (
             torch.is_grad_enabled()
             or active_transform()
             or not (is_deferred(gradient) or holds_plain_values(gradient))
         ):
-            return None, None, None, *_differentiable_gradients(call, inputs, gradient, wanted)
+            return None, None, None, None, *_differentiable_gradients(call, inputs, gradient, wanted)
         with internals.without_subclass_functions():
-            return None, None, None, *call.gradients(gradient, wanted)
+            return None, None, None, None, *call.gradients(gradient, wanted)
 
 
 def _differentiable_gradients(
@@ -132,7 +131,7 @@ def _differentiable_gradients(
     with torch.enable_grad(), decisions.calling(call.caller):
         real = [for_reading(each) for each in inputs]
         tensors = {read.name: each for read, each in zip(program.inputs, real, strict=True)}
-        out = autograd.execute(program, call.topology, tensors, torch.float32, snapshot=False)
+        out = autograd.execute(program, call.topology, tensors, torch.float32, call.ties, snapshot=False)
         asked = [each for each, is_wanted in zip(real, wanted, strict=True) if is_wanted]
         found = iter(
             torch.autograd.grad(

@@ -16,7 +16,9 @@ from edgefuse.core import internals
 from edgefuse.frontend.lazy import barriers, deferral
 from edgefuse.frontend.lazy.cells import has_own_storage
 from edgefuse.frontend.lazy.demand import Demand
-from edgefuse.frontend.lazy.tensor import Lazy, from_rows, is_deferred, is_pending, readable
+from edgefuse.frontend.lazy.edge_sets import RowSet
+from edgefuse.frontend.lazy.rows import restricted
+from edgefuse.frontend.lazy.tensor import Lazy, from_expr, from_rows, is_deferred, is_pending, readable
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 
@@ -51,6 +53,21 @@ def lazy_copy(tensor: Tensor) -> Tensor:
     return _Copy.apply(barriers.barrier(tensor) if tensor.requires_grad else tensor)
 
 
+def as_lazy(x: Tensor) -> Tensor:
+    """An equal lazy matrix. The first rows of a lazy one, as `trim_to_layer` takes them, get a cell of their own."""
+    if not is_deferred(x):
+        return lazy_copy(x)
+    with internals.without_subclass_functions():
+        is_first_rows = isinstance(x, Lazy) and is_pending(x) and _spans_first_rows(x)
+    return _FirstRows.apply(x) if is_first_rows else x
+
+
+def _spans_first_rows(x: Lazy) -> bool:
+    rows = x.cell.first_rows
+    is_whole = rows is not None and x.shape == (rows.count, x.cell.width)
+    return is_whole and x.is_contiguous() and not x.storage_offset()
+
+
 def for_reading(tensor: Any) -> Any:
     """A real tensor with the same values and gradient, for code of ours that neither changes it nor hands it out."""
     if not is_deferred(tensor) or torch.compiler.is_compiling() or active_transform():
@@ -74,6 +91,20 @@ class _Copy(torch.autograd.Function):
         with torch.inference_mode(False):
             copy = recycling.temporary(tuple(tensor.shape), tensor.dtype).copy_(tensor.detach())
         return from_rows(copy)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class _FirstRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Lazy) -> Tensor:
+        cell = x.cell
+        assert cell.first_rows is not None
+        with internals.without_subclass_functions():
+            part = restricted(cell.row_set, cell.current(), cell.first_rows)
+            return from_expr(RowSet.staged(len(x)), part, x.shape[1:], x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
