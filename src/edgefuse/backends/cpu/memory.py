@@ -104,7 +104,7 @@ class Results:
                 tensor = empty(shape, dtype)
                 found = _Buffer(tensor.untyped_storage(), tensor.data_ptr(), nbytes)
             else:
-                tensor = torch.empty(0, dtype=dtype, device="cpu").set_(found.storage).resize_(shape)
+                tensor = torch.empty(0, dtype=dtype, device="cpu").set_(found.storage, 0, shape)  # type: ignore[call-overload]
             self._buffers.append(found)
             return tensor
 
