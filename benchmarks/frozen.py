@@ -34,7 +34,7 @@ def _load(name: str) -> Labelled:
     return communities(200, 1600, 0.7, 32, 4) if name == "200 nodes" else graphs.labelled(name)
 
 
-def _in_turns(calls: dict[str, tuple[Callable[[], object], Any]]) -> dict[str, dict[str, float]]:
+def in_turns(calls: dict[str, tuple[Callable[[], object], Any]]) -> dict[str, dict[str, float]]:
     """Times each call in its context, in turns. Only a turn's first call, which refills the caches, is dropped."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _, (name, (call, context)) in itertools.product(range(_ROUNDS), calls.items()):
@@ -49,7 +49,10 @@ def _in_turns(calls: dict[str, tuple[Callable[[], object], Any]]) -> dict[str, d
     }
 
 
-def _onnx(model: nn.Module, x: Tensor, edges: Tensor) -> Callable[[], Tensor] | None:
+def onnx_runner(
+    model: nn.Module, inputs: tuple[Tensor, ...], is_dynamic: bool = False
+) -> Callable[..., Tensor] | None:
+    """The second input is the edges. It is None if ONNX Runtime is missing, or the export fails."""
     if not importlib.util.find_spec("onnxruntime"):
         return None
     import onnxruntime
@@ -59,12 +62,18 @@ def _onnx(model: nn.Module, x: Tensor, edges: Tensor) -> Callable[[], Tensor] | 
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 3
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it spins through the next turn
+    names = [f"input {at}" for at in range(len(inputs))]
+    axes = {name: {int(at == 1): f"rows of {name}"} for at, name in enumerate(names) if is_dynamic}
     try:
-        torch.onnx.export(model, (x, edges), file, input_names=["x", "edges"], opset_version=18, dynamo=False)
+        torch.onnx.export(
+            model, inputs, file, input_names=names, dynamic_axes=axes, opset_version=18, dynamo=False
+        )
         session = onnxruntime.InferenceSession(file.getvalue(), options)
     except Exception:  # each stage of the export has exceptions of its own
         return None
-    return lambda: torch.from_numpy(session.run(None, {"x": x.numpy(), "edges": edges.numpy()})[0])
+    return lambda *given: torch.from_numpy(
+        session.run(None, dict(zip(names, map(Tensor.numpy, given), strict=True)))[0]
+    )
 
 
 def _latency(names: list[str]) -> list[dict[str, Any]]:
@@ -81,7 +90,10 @@ def _latency(names: list[str]) -> list[dict[str, Any]]:
         calls: dict[str, Any] = {
             "stock": (functools.partial(model, *inputs), unpatched),
             "torch.compile": (functools.partial(torch.compile(model), *inputs), unpatched),
-            "ONNX Runtime": (_onnx(model, *inputs), unpatched),
+            "ONNX Runtime": (
+                (onnx := onnx_runner(model, inputs)) and functools.partial(onnx, *inputs),
+                unpatched,
+            ),
             "patched": (functools.partial(model, *inputs), edgefuse.patch),
             "plan": (functools.partial(plan, data.x), unpatched),
         }
@@ -94,7 +106,7 @@ def _latency(names: list[str]) -> list[dict[str, Any]]:
                 outputs[-1], expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max())
             )
         nodes = itertools.cycle(torch.randperm(len(data.y)).view(-1, 1))
-        runs = _in_turns(
+        runs = in_turns(
             calls | {"one node": (lambda p=plan, x=data.x, n=nodes: p(x, nodes=next(n)), unpatched)}
         )
         cells = {
@@ -122,7 +134,7 @@ def _estimates() -> list[dict[str, Any]]:
         calls[f"{name} | {kind}"] = (functools.partial(plan, data.x), contextlib.nullcontext)
     estimates = {case: call.func.estimate() for case, (call, _) in calls.items()}
     results.print_heading("Graph", "Model", "Predicted ms", "Measured ms", "Error")
-    for case, run in _in_turns(calls).items():
+    for case, run in in_turns(calls).items():
         estimate = estimates[case]
         seconds = run["seconds"]
         error = estimate.seconds / seconds - 1

@@ -8,6 +8,7 @@ from torch_geometric import nn as g
 from torch_geometric.data import Data
 
 import edgefuse
+from benchmarks.workloads import edge_mlps, links
 from tests.frozen.models import BATCH, EDGES, NODES, WIDTH, Composed, Gated, layer, mixed, ready
 from tests.support import csr
 
@@ -237,7 +238,7 @@ def swallowing(x):
         (lambda x: functional.rrelu(x, training=True), "draws random numbers"),
         (lambda x: nn.LazyLinear(3)(x), "no weights yet"),
         (lambda x: torch.ones_like(x), "does not depend on x"),
-        (lambda x: (x, x), "one float32 tensor, but is tuple"),
+        (lambda x: (x, "logits"), "must be tensors in tuples, lists or dictionaries, but holds a str"),
     ],
 )
 def test_anything_else_is_refused_by_name(body, message):
@@ -299,3 +300,20 @@ def test_long_chains_of_concatenations_and_column_writes():
 
     x = torch.randn(NODES, W)
     assert torch.equal(edgefuse.freeze(model, x)(x), model(x))
+
+
+WHOLE_STEPS = {
+    "links": lambda: (links.LinkPredictor(W, 8, links.MLPDecoder), EDGES, EDGES.flip(1)[:, :99]),
+    "mesh by indexing": lambda: (edge_mlps.IndexedMeshBlock(W), EDGES, ATTRIBUTES.repeat(1, W // 3)),
+    "mesh as a layer": lambda: (edge_mlps.MeshLayer(W), EDGES, ATTRIBUTES.repeat(1, W // 3)),
+    "gates": lambda: (edge_mlps.GatedNet(W, 8, 4, 3), EDGES),
+    "equivariant": lambda: (edge_mlps.EGNNLayer(W), torch.randn(NODES, 3), EDGES),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE_STEPS)
+def test_what_stages_fuse_in_training_can_be_frozen(name, small_stages):
+    model, *more = WHOLE_STEPS[name]()
+    plan = edgefuse.freeze(model.eval(), torch.randn(NODES, W), *more)
+    x = torch.randn(NODES, W)
+    torch.testing.assert_close(plan(x), model(x, *more), rtol=1e-4, atol=1e-4)

@@ -90,8 +90,8 @@ def test_any_damage_is_refused_before_a_kernel_runs(tmp_path, monkeypatch):
         (tmp_path / "plan").write_bytes(each)
         with pytest.raises(ValueError, match="plan (is|has) "):
             edgefuse.load_plan(tmp_path / "plan")
-    with pytest.raises(ValueError, match="has version '2'"):
-        file.from_bytes(data.replace(b'"version":"1"', b'"version":"2"'))
+    with pytest.raises(ValueError, match="has version '3'"):
+        file.from_bytes(data.replace(b'"version":"1"', b'"version":"3"'))
 
 
 def sparse(body):

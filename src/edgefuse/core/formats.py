@@ -123,7 +123,7 @@ class Format:
 TUNING_CHOICE = Format("edgefuse tuning choice")
 MACHINE_PROFILE = Format("edgefuse machine profile")
 COMPILE_RECORD = Format("edgefuse compile record")
-PLAN = Format("edgefuse plan")
+PLAN = Format("edgefuse plan", versions=(1, 2))  # version 2 added several results, and dynamic plans
 PARTITION = Format("edgefuse partition")
 CHECKPOINT = Format("edgefuse checkpoint", versions=(1, 2))  # version 2 added "identity"
 HEALTH_MEASUREMENT = Format("edgefuse health measurement")

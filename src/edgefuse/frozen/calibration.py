@@ -13,7 +13,7 @@ import scipy.optimize
 import torch
 
 from edgefuse.frozen import loads
-from edgefuse.frozen.capture.builder import PlanBuilder
+from edgefuse.frozen.capture.builder import FixedBuilder
 from edgefuse.frozen.runner import FullRun
 from edgefuse.frozen.stages import Stages
 from edgefuse.graph.topology import Topology
@@ -101,7 +101,7 @@ def _graph(nodes: int, degree: int) -> Topology:
 
 def _run_of(sample: _Sample) -> FullRun:
     features = sample.size if sample.kind == "product" else sample.heads * sample.width
-    build = PlanBuilder((sample.rows, features), sample.density)
+    build = FixedBuilder((sample.rows, features), sample.density)
     if sample.kind == "product":
         out = build.product(build.input, np.ones((features, sample.width), np.float32))
     elif sample.kind in _MAPS:
@@ -113,12 +113,12 @@ def _run_of(sample: _Sample) -> FullRun:
         out = build.kernel(
             _PROGRAMS[sample.kind], _graph(sample.rows, sample.size), operands, sample.heads, sample.width
         )
-    return FullRun(Stages(build.graph(out, (sample.rows, out.columns.size))))
+    return FullRun(Stages(build.graph([build.value(out)], [(sample.rows, out.columns.size)])))
 
 
 def _case(bench: Bench, sample: _Sample, run: FullRun) -> Case:
     def prepare() -> list[Run]:
-        x = bench.random(*run.stages.graph.input_shape)
+        x = bench.random(sample.rows, run.stages.graph.arguments[0].width)
         x *= x < sample.density
         return [repeated(functools.partial(run.run, x))]
 
@@ -160,7 +160,7 @@ _known: dict[object, Prices] = {}
 def _total_load(run: FullRun, offered: int, limits: Roofs) -> list[float]:
     """Of the first thread, whose share is as large as any."""
     threads = run.threads_of(offered)
-    parts = [loads.of_call(run, threads)]
+    parts = [loads.of_call(run.stages, threads)]
     for group in (group for stage in run.stages.groups for group in stage.values()):
         rows = range(*run.bounds(group, threads)[:2])
         parts += [loads.of_step(run, group, step, rows, limits) for step in group.tiled + group.steps]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from edgefuse.backends.cpu.runner import generalised, heads_in, needs_edge_ids
 from edgefuse.backends.cpu.schedule import Schedule
 from edgefuse.frozen import kernels
 from edgefuse.frozen.driver import Call, Word
-from edgefuse.frozen.steps import Read, reads
+from edgefuse.frozen.preparations import RequestEdges
+from edgefuse.frozen.steps import Read, graph_of, reads
 from edgefuse.graph import layouts
 from edgefuse.graph.layouts import Tiles, address
 from edgefuse.ir.expressions import Domain, Expr
@@ -56,10 +58,10 @@ class Statistics:
 Locations = Mapping[Hashable, Location]  # of each value, and of each `Statistics`
 
 
-def _is_readable_without_heads(read: Read) -> bool:
+def _is_readable_without_heads(step: Fused, read: Read) -> bool:
     """Scalars of nodes must lie end to end. Those of edges are copied in the layout's order: constants only."""
     if read.input.domain is Domain.EDGE:
-        return isinstance(read.value, Data)
+        return isinstance(read.value, Data) and not isinstance(graph_of(step), RequestEdges)
     return read.input.wide or read.input.domain is Domain.SHARED or read.value.width == 1
 
 
@@ -67,7 +69,11 @@ def task_of(step: Fused) -> Task:
     """A task without heads is a little faster, but only where all scalars lie as its kernel expects them."""
     program = step.program
     is_plain = isinstance(step, EdgeKernel) and step.heads == 1 and program.wide and program.score is None
-    heads = None if is_plain and all(map(_is_readable_without_heads, reads(step))) else step.heads
+    heads = (
+        None
+        if is_plain and all(_is_readable_without_heads(step, each) for each in reads(step))
+        else step.heads
+    )
     return Task(program, step.head_width, ("float32",) * len(step.operands), "float32", heads)
 
 
@@ -76,6 +82,11 @@ def schedule_of(step: EdgeKernel, listed: bool = False) -> Schedule:
     task = task_of(step)
     graph = step.graph
     assert graph is not None
+    if isinstance(graph, RequestEdges):
+        space = Space(
+            task, graph.num_targets, graph.num_sources, graph.num_edges, local=False, is_renumbered=True
+        )
+        return replace(space.rule(), stream=0)
     space = Space.of(task, graph)
     ruled = replace(space.rule(), pack=0, stream=0)
     can_tile = not (task.program.score or task.program.sums_features or needs_edge_ids(task))
@@ -150,10 +161,17 @@ def _product_call(step: MatMul, arguments: Arguments, listed: bool) -> Call:
     return Call(kernel, arguments | {"packed": address(packed), "width": step.width}, packed)
 
 
-def _edge_calls(step: EdgeKernel, locations: Locations, listed: Word | None) -> list[Call]:
+class _Edges(NamedTuple):
+    """Where an edge kernel finds its layout."""
+
+    arguments: Arguments
+    index: str
+    has_ids: bool
+    keep_alive: object = None
+
+
+def _held_edges(step: EdgeKernel, task: Task, schedule: Schedule) -> _Edges:
     assert step.graph is not None
-    task = task_of(step)
-    schedule = schedule_of(step, listed is not None)
     rows = step.graph.rows()
     layout = step.graph.layout(False, schedule.tile, False)
     tiles = layout.count if isinstance(layout, Tiles) else 1
@@ -170,9 +188,27 @@ def _edge_calls(step: EdgeKernel, locations: Locations, listed: Word | None) -> 
             arrays[f"input {read.input.name}"] = (
                 values if is_in_order else layouts.arranged(layout, address(values), _FLOAT_BYTES)
             )
-    fixed: Arguments = {name: address(array) for name, array in arrays.items()}
-    fixed |= {"list": listed or 0, "rows": rows.num_rows, "tiles": tiles, "tile size": schedule.tile}
-    fixed |= {"tiles before": 0, "tiles after": tiles - 1}
+    arguments: Arguments = {name: address(array) for name, array in arrays.items()}
+    arguments |= {"rows": rows.num_rows, "tiles": tiles, "tiles after": tiles - 1}
+    return _Edges(arguments, rows.pointers.dtype.name, rows.ids is not None, (layout, arrays))
+
+
+def _request_edges(edges: RequestEdges, locations: Locations) -> _Edges:
+    arguments: Arguments = {name: locations[edges, name].start for name in ("pointers", "columns", "ids")}
+    arguments |= {"whole rows": arguments["pointers"], "rows": 0, "tiles": 1, "tiles after": 0}
+    return _Edges(arguments, "int32", has_ids=True)
+
+
+def _edge_calls(step: EdgeKernel, locations: Locations, listed: Word | None) -> list[Call]:
+    task = task_of(step)
+    schedule = schedule_of(step, listed is not None)
+    graph = step.graph
+    edges = (
+        _request_edges(graph, locations)
+        if isinstance(graph, RequestEdges)
+        else _held_edges(step, task, schedule)
+    )
+    fixed = edges.arguments | {"list": listed or 0, "tile size": schedule.tile, "tiles before": 0}
 
     group = heads_in(task, schedule.panel)
     features = max(1, min(schedule.panel, task.result_width))
@@ -181,17 +217,17 @@ def _edge_calls(step: EdgeKernel, locations: Locations, listed: Word | None) -> 
         for column in range(0, task.result_width, features):
             shape = Pass(
                 features=min(features, task.result_width - column),
-                index=rows.pointers.dtype.name,
+                index=edges.index,
                 tiled=bool(schedule.tile),
                 pack=False,
                 prefetch=schedule.prefetch,
-                has_ids=needs_edge_ids(task) and rows.ids is not None,
+                has_ids=needs_edge_ids(task) and edges.has_ids,
                 heads=min(group, step.heads - head),
                 batch=schedule.batch,
                 given="range" if listed is None else "list",
             )
             arguments = _pass_arguments(step, locations, head, column) | fixed
-            calls.append(Call(compiled(walk_edges, generalised(task), shape), arguments, (layout, arrays)))
+            calls.append(Call(compiled(walk_edges, generalised(task), shape), arguments, edges.keep_alive))
     return calls
 
 

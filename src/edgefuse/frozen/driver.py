@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from edgefuse.jit.values import Array, Value
 
 COUNTERS_A_LINE = 8
+MAX_SLOTS = 4096
 _MAX_ARGUMENTS = 1024
 _SPINS_BEFORE_YIELDING = 2000
 
@@ -40,10 +41,17 @@ class Base(enum.IntEnum):
     LAST = 7
 
 
+def slot(number: int) -> int:
+    """The base for one of the further addresses that each run is given."""
+    if number >= MAX_SLOTS:
+        raise ValueError(f"a plan may have at most {MAX_SLOTS} inputs, results and buffers")
+    return len(Base) + number
+
+
 class Word(NamedTuple):
     """An argument: a base, plus `offset`, plus `step` times the block's first row."""
 
-    base: Base
+    base: int  # a `Base`, or a `slot`
     offset: int = 0
     step: int = 0
 
@@ -104,11 +112,13 @@ def drive(k: Builder) -> None:
     """The "counters" start at zero. A thread that finishes its share takes those of threads that have not come."""
     table = k.array("table", "int64")
     threads = k.integer("threads")
-    bases = k.local("int64", len(Base))
+    bases = k.local("int64", len(Base) + MAX_SLOTS)
     arguments = k.local("int64", _MAX_ARGUMENTS)
     bases[Base.NONE] = k.constant(0)
     for base in (Base.ARENA, Base.INPUT, Base.OUTPUT, Base.NODES):
         bases[base] = k.integer(base.name.lower())
+    with k.loop(0, k.integer("slot count")) as number:
+        bases[number + len(Base)] = k.array("slots", "int64")[number]
     counters = k.variable(k.constant(1))
     me = k.array("counters", "int64").fetch_add(1)
     bases[Base.SCRATCH] = k.integer("scratch") + me * k.integer("scratch bytes")

@@ -1,13 +1,15 @@
 """A plan's graph as one safetensors file: constants and edges as tensors, and the steps as JSON in its metadata.
 
-The file numbers its values, and 0 is the argument. A step names each input as [value, first column, width], and its
+The file numbers its values, the arguments first. A step names each input as [value, first column, width], and its
 program reads input i under the name str(i). A product's last input holds its weight, with the bias as a final row.
+
+Version 1 has one result, which is its last step. Version 2 lists its "results", and for a dynamic plan its "request".
 """
 
 import hashlib
 import json
 import math
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,12 @@ import safetensors.numpy
 
 from edgefuse.core import formats, limits
 from edgefuse.frozen import consistency
-from edgefuse.frozen.consistency import require
-from edgefuse.frozen.steps import PlanGraph, reads, row_count
+from edgefuse.frozen.consistency import require, sizes_in
+from edgefuse.frozen.dynamic import graph as dynamic_graph
+from edgefuse.frozen.dynamic import records
+from edgefuse.frozen.dynamic.graph import DynamicGraph
+from edgefuse.frozen.preparations import Preparation
+from edgefuse.frozen.steps import PlanGraph, StepGraph, graph_of, reads, row_count
 from edgefuse.graph.topology import Topology
 from edgefuse.ir import serialisation
 from edgefuse.ir.expressions import Expr, Origin, Rows
@@ -24,8 +30,14 @@ from edgefuse.ir.primitives import Argument, Columns, Concat, Data, FeatureMax, 
 from edgefuse.ir.program import EdgeKernel, Fused, RowKernel
 from edgefuse.passes.weights import constant, weight_and_bias
 
-_KINDS = {MatMul: "product", RowKernel: "map", FeatureMax: "peak", EdgeKernel: "sparse", Concat: "join"}
-_MAX_SIZE = 1 << 48
+_KINDS = {
+    MatMul: "product",
+    RowKernel: "map",
+    FeatureMax: "peak",
+    EdgeKernel: "sparse",
+    Concat: "join",
+    Preparation: "prepare",
+}
 
 
 def _digest(text: str, arrays: dict[str, np.ndarray]) -> str:
@@ -36,25 +48,38 @@ def _digest(text: str, arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def to_bytes(graph: PlanGraph) -> bytes:
-    numbers: dict[Expr, int] = {graph.argument: 0}
-    steps = [_record_of(step, numbers, graph.topologies) for step in graph.steps]
+def to_bytes(graph: StepGraph) -> bytes:
+    numbers: dict[Expr, int] = {argument: at for at, argument in enumerate(graph.arguments)}
+    graphs = [
+        each.edges for each in graph.steps if isinstance(each, Preparation) and each.edges
+    ] or graph.topologies
+    steps = [_record_of(step, numbers, graphs) for step in graph.steps]
     arrays = {f"constant {at}": value.values for value, at in numbers.items() if isinstance(value, Data)}
-    arrays |= {
-        f"edges {at}": each.edges().astype(each.index_dtype) for at, each in enumerate(graph.topologies)
-    }
-    body = {
-        "input_shape": graph.input_shape,
-        "output_shape": graph.output_shape,
+    body: dict[str, Any] = {
         "shapes": [(row_count(value), value.width) for value in numbers],
-        "graphs": [(each.num_sources, each.num_targets) for each in graph.topologies],
         "steps": steps,
+        "results": [
+            (numbers[each], shape) for each, shape in zip(graph.results, graph.output_shapes, strict=True)
+        ],
+        "tree": graph.tree,
     }
+    if isinstance(graph, DynamicGraph):
+        body |= {
+            "graphs": list(map(astuple, graphs)),
+            "request": records.of_request(graph, numbers.__getitem__),
+        }
+    elif isinstance(graph, PlanGraph):
+        held = graph.topologies
+        body |= {
+            "graphs": [(each.num_sources, each.num_targets) for each in held],
+            "input_shape": graph.input_shape,
+        }
+        arrays |= {f"edges {at}": each.edges().astype(each.index_dtype) for at, each in enumerate(held)}
     text = json.dumps(body)
     return safetensors.numpy.save(arrays, formats.PLAN.metadata(plan=text, sha256=_digest(text, arrays)))
 
 
-def _record_of(step: Expr, numbers: dict[Expr, int], topologies: list[Topology]) -> dict[str, Any]:
+def _record_of(step: Expr, numbers: dict[Expr, int], topologies: list[Any]) -> dict[str, Any]:
     def number(value: Expr) -> int:
         return numbers.setdefault(value, len(numbers))
 
@@ -71,8 +96,10 @@ def _record_of(step: Expr, numbers: dict[Expr, int], topologies: list[Topology])
         }
         program = serialisation.encode(step.program.with_inputs(names))
         fields |= {"program": program, "heads": step.heads, "width": step.head_width}
-        if isinstance(step, EdgeKernel) and step.graph:
-            fields["graph"] = topologies.index(step.graph)
+    elif isinstance(step, Preparation):
+        fields |= records.of_preparation(step) | {"width": step.width}
+    if edges := step.edges if isinstance(step, Preparation) else graph_of(step):
+        fields["graph"] = topologies.index(edges)
     label, module = step.origin or Origin("")
     return {
         "kind": _KINDS[type(step)],
@@ -83,7 +110,7 @@ def _record_of(step: Expr, numbers: dict[Expr, int], topologies: list[Topology])
     } | fields
 
 
-def from_bytes(data: bytes) -> PlanGraph:
+def from_bytes(data: bytes) -> PlanGraph | DynamicGraph:
     """Raises ValueError, whose text completes "the file ...". No kernel has seen any of it."""
     metadata, arrays = formats.PLAN.parse_safetensors(
         data,
@@ -92,26 +119,17 @@ def from_bytes(data: bytes) -> PlanGraph:
     )
     try:
         graph = _graph_of(json.loads(metadata["plan"]), arrays)
-        consistency.check(graph)
+        (dynamic_graph.check if isinstance(graph, DynamicGraph) else consistency.check)(graph)  # type: ignore[arg-type]
     except KeyError as error:
         raise ValueError(f"is inconsistent: it lacks {error}") from None
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+    except (TypeError, ValueError, IndexError, OverflowError, RecursionError) as error:
         raise ValueError(f"is inconsistent: {error}") from None
     return graph
 
 
-def _sizes(values: Any) -> tuple[Any, ...]:
-    require(
-        all(type(each) is int and 0 <= each < _MAX_SIZE for each in values),
-        f"{str(values)[:60]} are not sizes",
-    )
-    return tuple(values)
-
-
-def _graph_of(body: dict[str, Any], arrays: dict[str, np.ndarray]) -> PlanGraph:
-    shapes = {at: (rows, width) for at, (rows, width) in enumerate(map(_sizes, body["shapes"]))}
-    node_counts = [(sources, targets) for sources, targets in map(_sizes, body["graphs"])]
-    needed_bytes = 4 * max(map(math.prod, shapes.values())) + 8 * sum(map(sum, node_counts))
+def _held_graphs(body: dict[str, Any], arrays: dict[str, np.ndarray], largest_value: int) -> dict[int, Any]:
+    node_counts = [(sources, targets) for sources, targets in map(sizes_in, body["graphs"])]
+    needed_bytes = 4 * largest_value + 8 * sum(map(sum, node_counts))
     require(needed_bytes <= limits.total_memory(), "it needs more memory than this machine has")
     topologies = {}
     for at, counts in enumerate(node_counts):
@@ -119,17 +137,30 @@ def _graph_of(body: dict[str, Any], arrays: dict[str, np.ndarray]) -> PlanGraph:
         is_pairs = edges.dtype.kind == "i" and edges.shape[:-1] == (2,)
         require(is_pairs, f"the edges of graph {at} are {edges.dtype} of shape {list(edges.shape)}")
         topologies[at] = Topology(edges[0], edges[1], *counts)
+    return topologies
 
-    result = argument = Argument(Rows(shapes[0][0]), shapes[0][1])
-    values: dict[int, Expr] = {0: argument}
+
+def _graph_of(body: dict[str, Any], arrays: dict[str, np.ndarray]) -> PlanGraph | DynamicGraph:
+    shapes = {at: (rows, width) for at, (rows, width) in enumerate(map(sizes_in, body["shapes"]))}
+    if request := body.get("request"):
+        topologies = dict(enumerate(map(records.edges_of, body["graphs"])))
+    else:
+        topologies = _held_graphs(body, arrays, max(map(math.prod, shapes.values())))
+    count = records.tensor_count(request) if request else 1
+    arguments = tuple(Argument(Rows(shapes[at][0]), shapes[at][1]) for at in range(count))
+    values: dict[int, Expr] = dict(enumerate(arguments))
+    out = 0
     for name, array in arrays.items():
         number = int(name.removeprefix("constant "))
         require(array.dtype == np.float32, f"{name} is {array.dtype}")
-        require(number and array.shape == shapes.get(number), f"constant {number} has the wrong shape")
+        require(
+            number not in values and array.shape == shapes.get(number),
+            f"constant {number} has the wrong shape",
+        )
         values[number] = constant(array)
     for at, record in enumerate(body["steps"]):
         try:
-            (out,) = _sizes([record["out"]])
+            (out,) = sizes_in([record["out"]])
             require(out in shapes and out not in values, "its result has no place of its own")
             values[out] = result = _step_of(record, values, topologies, Rows(shapes[out][0]))  # type: ignore[assignment]
             consistency.check_step(result)
@@ -137,20 +168,27 @@ def _graph_of(body: dict[str, Any], arrays: dict[str, np.ndarray]) -> PlanGraph:
         except ValueError as error:
             raise ValueError(f"step {at}: {error}") from None
         result.origin = Origin(str(record["label"]), str(record["module"]))
-    return PlanGraph(argument, result, _sizes(body["input_shape"]), _sizes(body["output_shape"]))
+    results = body["results"] if "results" in body else [(out, body["output_shape"])]
+    shared: dict[str, Any] = {
+        "arguments": arguments,
+        "results": tuple(values[number] for number in sizes_in([number for number, _ in results])),
+        "output_shapes": tuple(sizes_in(shape) for _, shape in results),
+        "tree": body.get("tree", 0),
+    }
+    if request:
+        return DynamicGraph(**shared, **records.request_of(request, values))
+    return PlanGraph(**shared, input_shape=sizes_in(body["input_shape"]))
 
 
-def _step_of(
-    record: dict[str, Any], values: dict[int, Expr], topologies: dict[int, Topology], rows: Rows
-) -> Expr:
+def _step_of(record: dict[str, Any], values: dict[int, Expr], topologies: dict[int, Any], rows: Rows) -> Expr:
     inputs = []
-    for number, start, width in map(_sizes, record["inputs"]):
+    for number, start, width in map(sizes_in, record["inputs"]):
         require(number in values, f"it reads value {number}, which nothing has written")
         require(start < start + width <= values[number].width, "it reads past a row")
         inputs.append(
             values[number] if width == values[number].width else Columns(values[number], start, width)
         )
-    heads, width = _sizes([record["heads"], record["width"]])
+    heads, width = sizes_in([record["heads"], record["width"]])
     match record["kind"], inputs:
         case "product", [first, *others, Data(matrix)]:
             return MatMul(
@@ -159,6 +197,10 @@ def _step_of(
         case "peak", [operand]:
             require(operand.width == heads * width, "its input does not split into its heads")
             return FeatureMax(operand, heads)
+        case "prepare", _:
+            edges = None if record["graph"] is None else topologies[record["graph"]]
+            require(not isinstance(edges, Topology), "only a dynamic plan prepares edges")
+            return records.preparation_of(record, inputs, rows, width, edges)
         case "join", [_, *_]:
             return Concat(tuple(inputs))
         case "map" | "sparse" as kind, [_, *_]:

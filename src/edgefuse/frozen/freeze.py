@@ -1,6 +1,7 @@
 """`freeze()`: records a model, optimises its graph, and checks the plan against the model."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,12 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.core import decisions, internals, watch
+from edgefuse.core import decisions, internals
 from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.frontend.lazy.tensor import Lazy, materialise
-from edgefuse.frontend.views import NoRule
+from edgefuse.frozen.capture.builder import FixedBuilder
 from edgefuse.frozen.capture.recorder import Recorder
+from edgefuse.frozen.dynamic.capture import capture
+from edgefuse.frozen.dynamic.examples import Sample
+from edgefuse.frozen.dynamic.plan import DynamicPlan
 from edgefuse.frozen.plan import Plan
+from edgefuse.frozen.results import flatten
 from edgefuse.frozen.steps import PlanGraph
 from edgefuse.graph.indices import as_array
 from edgefuse.pyg.patch import patch
@@ -24,19 +29,56 @@ from edgefuse.tuning.controls import configure
 _TOLERANCE = 1e-3  # of the result's largest value: far above rounding, and far below a missed op
 
 
-def freeze(model: Callable[..., Tensor], x: Any, /, *args: Any, **kwargs: Any) -> Plan:
-    """A plan for which `plan(x)` is `model(x, *args, **kwargs)`, for any `x` of this shape.
+def freeze(model: Callable[..., Any], /, *args: Any, dynamic: bool = False, **kwargs: Any) -> Any:
+    """A `Plan` for which `plan(x)` is `model(x, *rest, **kwargs)`, for any `x` of the first argument's shape.
 
     The model is in eval mode, and `x` is float32 on the CPU with a row for each node, or a PyG `Data` that holds
-    it. The weights, the graph and all other arguments are copied into the plan. An op that a plan lacks, or code
-    that looks at values which depend on `x`, is a ValueError that names the op and the module.
+    it. The weights, the graph and all other arguments are copied into the plan. The result may be tensors in
+    tuples, lists and dictionaries. An op that a plan lacks, or code that looks at values which depend on `x`, is a
+    ValueError that names the op and the module.
+
+    With `dynamic=True` it is a `DynamicPlan`. Every tensor among the arguments is then an input, whose number of
+    rows may differ from call to call.
     """
     internals.FREEZING.require()
     model = getattr(model, "_orig_mod", model)
+    _check_model(model)
+    return _dynamic_plan(model, args, kwargs) if dynamic else _fixed_plan(model, args, kwargs)
+
+
+def _dynamic_plan(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> DynamicPlan:
+    with _plain_modes():
+        sample = Sample(model, args, kwargs)
+        sample.run(
+            map_tensors(_copied, sample.arguments)
+        )  # so that a fault of the sample itself gives the model's own error
+        plan = DynamicPlan(capture(model, sample))
+        for name, change in (("the sample", _copied), ("other features", _with_other_features)):
+            _compare(plan(*sample.changed(change)), sample.run(sample.changed(change)), name)
+    return plan
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _with_other_features(value: Any) -> Any:
+    if not (isinstance(value, Tensor) and value.dtype == torch.float32):
+        return _copied(value)
+    noise = torch.rand(
+        value.shape, generator=torch.Generator("cpu").manual_seed(0), dtype=value.dtype, device="cpu"
+    )
+    return value.roll(1, 0).mul_(2).add_(noise, alpha=float(value.abs().mean()) or 1)
+
+
+def _fixed_plan(model: Callable[..., Any], given: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
+    if not given:
+        raise TypeError("freeze takes the model, and then its features x by position")
+    x, *args = given
     features = x if isinstance(x, Tensor) else getattr(x, "x", x)
     is_in_data = features is not x
     features, args, kwargs = map_tensors(materialise, (features, args, kwargs), Lazy)
-    _check_arguments(model, features)
+    _check_features(features)
     _check_apart(features, tensors_in((args, kwargs)))
 
     def run(values: Tensor) -> Any:
@@ -47,16 +89,13 @@ def freeze(model: Callable[..., Tensor], x: Any, /, *args: Any, **kwargs: Any) -
 
     with _plain_modes():
         sample = features.detach().clone(memory_format=torch.contiguous_format)
-        plan = Plan(_capture(model, run, sample.clone()))
-        generator = torch.Generator(device="cpu").manual_seed(0)
-        noise = torch.rand(sample.shape, generator=generator, dtype=torch.float32, device="cpu")
-        other = sample.roll(1, 0).mul_(2).add_(noise, alpha=float(sample.abs().mean()) or 1)
-        for name, values in (("x", sample), ("other features", other)):
+        plan = Plan(_fixed_graph(model, run, sample.clone()))
+        for name, values in (("x", sample), ("other features", _with_other_features(sample))):
             _compare(plan(values), run(values), name)
     return plan
 
 
-def _check_arguments(model: object, x: object) -> None:
+def _check_model(model: object) -> None:
     if not callable(model):
         raise TypeError(f"model must be a module or a function, but is {type(model).__name__}")
     if isinstance(model, torch.nn.Module):
@@ -64,6 +103,9 @@ def _check_arguments(model: object, x: object) -> None:
             raise ValueError(
                 f"{f'{type(model).__name__}.{name}'.rstrip('.')} is in training mode; call model.eval() first"
             )
+
+
+def _check_features(x: object) -> None:
     if not isinstance(x, Tensor) or not torch_state.holds_plain_values(x):
         raise TypeError(
             f"x must be a dense tensor of features, but is {x.layout if isinstance(x, Tensor) else type(x).__name__}"
@@ -108,38 +150,28 @@ def _plain_modes() -> Iterator[None]:
         yield
 
 
-def _capture(model: object, run: Callable[[Tensor], Any], x: Tensor) -> PlanGraph:
-    recorder = Recorder(model, x, int(x.count_nonzero()) / x.numel() or 1.0)
-    token = watch.recorder.set(recorder)
-    try:
-        with recorder.escapes, recorder:
-            out = run(x)
-    finally:
-        watch.recorder.reset(token)
-    if recorder.refused is not None:
-        raise recorder.refused
-    with recorder.recording("the result"):
-        if not isinstance(out, Tensor) or out.dtype != torch.float32:
-            kind = getattr(out, "dtype", type(out).__name__)
-            raise NoRule(f"it must be one float32 tensor, but is {kind}; freeze a function that returns one")
-        if not recorder.is_from_input(out):
-            raise NoRule("it does not depend on x; a layer with cached=True may have kept its features")
-        recorder.build.origin = recorder.build.origin._replace(op="copy")
-        return recorder.build.graph(recorder.storages.read(out), tuple(out.shape))
+def _fixed_graph(model: object, run: Callable[[Tensor], Any], x: Tensor) -> PlanGraph:
+    build = FixedBuilder(tuple(x.shape), int(x.count_nonzero()) / x.numel() or 1.0)
+    recorder = Recorder(model, build)
+    recorder.storages.fill(x, build.input)
+    return build.graph(*recorder.results_of(lambda: run(x)))
 
 
-def _compare(ours: Tensor, theirs: Any, name: str) -> None:
-    if isinstance(theirs, Tensor) and theirs.shape == ours.shape:
-        finite = theirs.isfinite()
-        gap = float((ours - theirs).where(finite, 0).abs().max())
-        if (
-            torch.equal(ours.isfinite(), finite)
-            and gap <= _TOLERANCE * float(theirs.where(finite, 0).abs().max()) + 1e-6
-        ):
-            return
-    else:
-        gap = float("inf")
-    raise ValueError(
-        f"on {name}, the plan differs from the model by {gap:.3g}; the model may keep state between calls "
-        "(cached=True does for some layers), or compute outside torch"
-    )
+def _gap(ours: Tensor, theirs: Tensor) -> float:
+    """0 if it is within the tolerance."""
+    if theirs.shape != ours.shape or not torch.equal(ours.isfinite(), finite := theirs.isfinite()):
+        return math.inf
+    if not ours.numel():
+        return 0
+    gap = float((ours - theirs).where(finite, 0).abs().max())
+    return 0 if gap <= _TOLERANCE * float(theirs.where(finite, 0).abs().max()) + 1e-6 else gap
+
+
+def _compare(ours: Any, theirs: Any, name: str) -> None:
+    tensors: tuple[list[Tensor], list[Tensor]] = ([], [])
+    is_alike = flatten(ours, tensors[0]) == flatten(theirs, tensors[1])
+    if gap := max(map(_gap, *tensors)) if is_alike else math.inf:
+        raise ValueError(
+            f"on {name}, the plan differs from the model by {gap:.3g}; the model may keep state between calls "
+            "(cached=True does for some layers), or compute outside torch"
+        )

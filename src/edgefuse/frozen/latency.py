@@ -10,7 +10,10 @@ import numpy as np
 from edgefuse.core.units import as_time, count_of
 from edgefuse.frozen import calibration, loads
 from edgefuse.frozen.runner import FullRun
+from edgefuse.frozen.stages import Group, StagePlan
 from edgefuse.frozen.text import title
+from edgefuse.ir.expressions import Expr
+from edgefuse.machine.roofs import Roofs
 
 _NOISY = "The machine was noisy when it was measured, so this is rough. Run `edgefuse probe` when it is idle."
 
@@ -68,24 +71,38 @@ class Benchmark:
 
 
 def estimate(run: FullRun, offered: int) -> Estimate:
-    prices = calibration.prices()
     threads = run.threads_of(offered)
+
+    def shares(group: Group, step: Expr, roofs: Roofs) -> list[loads.Load]:
+        bounds = itertools.pairwise(run.bounds(group, threads))
+        return [loads.of_step(run, group, step, range(*each), roofs) for each in bounds]
+
+    return priced(run.stages, threads, shares, loads.of_call(run.stages, threads))
+
+
+def priced(
+    stages: StagePlan,
+    threads: int,
+    shares: Callable[[Group, Expr, Roofs], list[loads.Load]],
+    of_call: loads.Load,
+) -> Estimate:
+    """`shares` gives a step's load on each thread."""
+    prices = calibration.prices()
     steps = []
     crowding = max(1, threads / prices.roofs.profile.identity["cores"])
 
     def seconds(load: loads.Load) -> float:
         return crowding * sum(count * prices.seconds[unit] for unit, count in load.items())
 
-    for at, stage in enumerate(run.stages.groups):
-        times = []
-        for group in stage.values():
-            shares = list(itertools.starmap(range, itertools.pairwise(run.bounds(group, threads))))
-            for step in group.tiled + group.steps:
-                by_thread = (loads.of_step(run, group, step, rows, prices.roofs) for rows in shares)
-                times.append((step, tuple(map(seconds, by_thread))))
+    for at, stage in enumerate(stages.groups):
+        times = [
+            (step, tuple(map(seconds, shares(group, step, prices.roofs))))
+            for group in stage.values()
+            for step in group.tiled + group.steps
+        ]
         slowest = int(np.sum([each for _, each in times], axis=0).argmax())
         steps += [StepEstimate(title(step), at + 1, each[slowest], each) for step, each in times]
-    call = seconds(loads.of_call(run, threads))
+    call = seconds(of_call)
     total = call + sum(step.seconds for step in steps)
     low, high = (total * ratio for ratio in prices.range)
     return Estimate(total, low, high, threads, call, tuple(steps), prices.noisy)
@@ -93,6 +110,8 @@ def estimate(run: FullRun, offered: int) -> Estimate:
 
 def benchmark(call: Callable[[], object], runs: int, threads: int) -> Benchmark:
     """One run first binds the schedule and touches the arena. Every run after it counts."""
+    if type(runs) is not int or runs < 1:
+        raise ValueError(f"runs must be a whole number, 1 or more, but is {runs!r}")
     call()
     times = np.empty(runs)
     for at in range(runs):

@@ -1,6 +1,9 @@
 """A plan's timeline: what each thread does, over what the arena holds."""
 
 import itertools
+import os
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
 
 import numpy as np
 from matplotlib import colormaps
@@ -9,14 +12,28 @@ from matplotlib.patches import Patch
 
 from edgefuse.core.units import as_time
 from edgefuse.frozen.latency import Estimate
-from edgefuse.frozen.stages import Stages
+from edgefuse.frozen.stages import Arena, Buffer
+from edgefuse.frozen.steps import StepGraph
 from edgefuse.frozen.text import name_of
 
+_SUFFIXES = (".png", ".svg", ".pdf")
 _MAX_STEPS_NAMED = 20
 _MAX_NAME_LENGTH = 60
 
 
-def draw(stages: Stages, estimate: Estimate) -> Figure:
+def save(
+    path: str | os.PathLike[str], graph: StepGraph, arena: Arena, estimate: Callable[[], Estimate]
+) -> None:
+    if Path(path).suffix.lower() not in _SUFFIXES:
+        raise ValueError(
+            f"the picture's name must end in one of {', '.join(_SUFFIXES)}, but is {str(path)!r}"
+        )
+    draw(graph, *arena, estimate()).savefig(path, dpi=110)
+
+
+def draw(
+    graph: StepGraph, buffers: Mapping[Hashable, Buffer], arena_bytes: int, estimate: Estimate
+) -> Figure:
     scale, unit = (1e3, "ms") if estimate.seconds >= 1e-3 else (1e6, "µs")
     named = sorted(
         sorted(range(len(estimate.steps)), key=lambda at: -estimate.steps[at].seconds)[:_MAX_STEPS_NAMED]
@@ -47,18 +64,18 @@ def draw(stages: Stages, estimate: Estimate) -> Figure:
     )
     work.invert_yaxis()
 
-    for value, buffer in stages.buffers.items():
+    for value, buffer in buffers.items():
         left = starts[buffer.first]
         right = starts[buffer.last + 1]
         size = buffer.nbytes / 1e6
         arena.bar(
             left, size, right - left, buffer.offset / 1e6, align="edge", color="#cfe0ee", edgecolor="#41698a"
         )
-        if buffer.nbytes > stages.arena_bytes / 14 and right - left > starts[-1] / 40:
+        if buffer.nbytes > arena_bytes / 14 and right - left > starts[-1] / 40:
             arena.text(
                 (left + right) / 2,
                 buffer.offset / 1e6 + size / 2,
-                name_of(stages.graph, value),
+                name_of(graph, value),
                 ha="center",
                 va="center",
                 backgroundcolor="#cfe0ee",

@@ -11,12 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.core import files
 from edgefuse.core.errors import GraphError
 from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.frozen import consistency, file, text
+from edgefuse.frozen.dynamic.plan import DynamicPlan
+from edgefuse.frozen.results import unflatten
 from edgefuse.frozen.runner import FullRun
-from edgefuse.frozen.stages import Stages
+from edgefuse.frozen.saving import Saved
+from edgefuse.frozen.stages import Arena, Stages
 from edgefuse.frozen.steps import PlanGraph, row_count
 from edgefuse.frozen.subsets import SubsetRun
 from edgefuse.graph.indices import as_array, as_integers
@@ -28,11 +30,11 @@ from edgefuse.runtime.torch_state import holds_plain_values
 if TYPE_CHECKING:
     from edgefuse.frozen.latency import Benchmark, Estimate
 
-_PICTURES = (".png", ".svg", ".pdf")
 
-
-class Plan:
+class Plan(Saved):
     """A frozen model. It comes from `freeze` or `load_plan`, and never changes."""
+
+    _graph: PlanGraph
 
     def __init__(self, graph: PlanGraph) -> None:
         consistency.check(graph)
@@ -40,14 +42,17 @@ class Plan:
         self._full_run = FullRun(Stages(graph))
         self._full_run.runner(thread_count())
 
-    def __call__(self, x: Tensor, *, nodes: Any = None) -> Tensor:
-        """The model's result for `x`, as a new tensor with no gradient.
+    def __call__(self, x: Tensor, *, nodes: Any = None) -> Any:
+        """The model's result for `x`, in new tensors with no gradient.
 
         With `nodes`, a list of rows or a mask, it is `plan(x)[nodes]`, and only what those depend on is computed.
+        Several results must then all have the same rows.
         """
         if not (_is_ready_for_kernels(x) and x.shape == self._graph.input_shape):
             x = self._checked(x)
-        return self._full_run.run(x) if nodes is None else self._run_subset(x, nodes)
+        return unflatten(
+            self._graph.tree, self._full_run.run(x) if nodes is None else self._run_subset(x, nodes)
+        )
 
     def _checked(self, x: Any) -> Tensor:
         if not isinstance(x, Tensor) and hasattr(x, "edge_index"):
@@ -72,11 +77,13 @@ class Plan:
     def _subsets(self) -> SubsetRun:
         return SubsetRun(self._graph)
 
-    def _run_subset(self, x: Tensor, nodes: Any) -> Tensor:
-        count = row_count(self._graph.result)
-        shape = self._graph.output_shape
-        if shape[:1] != (count,):
-            raise ValueError(f"nodes picks rows, but the result has shape {list(shape)}")
+    def _run_subset(self, x: Tensor, nodes: Any) -> list[Tensor]:
+        results = self._graph.results
+        shapes = self._graph.output_shapes
+        count = row_count(results[0])
+        for result, shape in zip(results, shapes, strict=True):
+            if shape[:1] != (count,) or row_count(result) != count:
+                raise ValueError(f"nodes picks rows, but the result has shape {list(shape)}")
         if isinstance(nodes, slice | set) or getattr(nodes, "dtype", None) is torch.uint8:
             kind = getattr(nodes, "dtype", type(nodes).__name__)
             raise TypeError(f"nodes must be a list or tensor of ids, or a bool mask, but is {kind}")
@@ -96,10 +103,18 @@ class Plan:
             raise GraphError(
                 f"nodes holds {ids.flat[bad[0]]}, but the result has {count} rows, numbered from 0"
             )
-        out = torch.empty((*ids.shape, *shape[1:]), dtype=torch.float32, device="cpu")
+        widths = [each.width for each in results]
+        out = torch.empty(
+            (*ids.shape, *(shapes[0][1:] if len(results) == 1 else [sum(widths)])),
+            dtype=torch.float32,
+            device="cpu",
+        )
         if ids.size:
             self._subsets.runner(thread_count(), ids.size).run(x.data_ptr(), out.data_ptr(), address(listed))
-        return out
+        if len(results) == 1:
+            return [out]
+        parts = zip(out.split(widths, -1), shapes, strict=True)
+        return [part.contiguous().view((*ids.shape, *shape[1:])) for part, shape in parts]
 
     def estimate(self) -> Estimate:
         """The latency of a call on the current number of threads, without running it.
@@ -114,8 +129,6 @@ class Plan:
         """Times calls one after another, and drops none. By default `x` is random, and as sparse as at freezing."""
         from edgefuse.frozen import latency
 
-        if type(runs) is not int or runs < 1:
-            raise ValueError(f"runs must be a whole number, 1 or more, but is {runs!r}")
         if x is None:
             values = np.random.default_rng(0).random(self._graph.input_shape, np.float32)
             values *= values < min(
@@ -130,21 +143,11 @@ class Plan:
         """Draws each thread's predicted work and the arena, as .png, .svg or .pdf."""
         from edgefuse.frozen import picture
 
-        if Path(path).suffix.lower() not in _PICTURES:
-            raise ValueError(
-                f"the picture's name must end in one of {', '.join(_PICTURES)}, but is {str(path)!r}"
-            )
-        picture.draw(self._full_run.stages, self.estimate()).savefig(path, dpi=110)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """One safetensors file, which holds the weights and the graph. It is replaced whole or not at all."""
-        files.replace(Path(path), file.to_bytes(self._graph), durable=True)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _from_bytes, (file.to_bytes(self._graph), "the pickled plan")
+        stages = self._full_run.stages
+        picture.save(path, self._graph, Arena(stages.buffers, stages.arena_bytes), self.estimate)
 
     def __repr__(self) -> str:
-        return text.describe(self._full_run, thread_count())
+        return text.describe(self._full_run, self._graph, thread_count())
 
 
 def _is_ready_for_kernels(x: Any) -> bool:
@@ -152,16 +155,16 @@ def _is_ready_for_kernels(x: Any) -> bool:
     return is_plain and x.is_contiguous() and not x.is_neg() and x.data_ptr() != 0
 
 
-def _from_bytes(data: bytes, name: str) -> Plan:
+def _from_bytes(data: bytes, name: str) -> Plan | DynamicPlan:
     """Pickled plans name this function, so it cannot move."""
     try:
         graph = file.from_bytes(data)
     except ValueError as error:
         raise ValueError(f"{name} {error}") from None
-    return Plan(graph)
+    return Plan(graph) if isinstance(graph, PlanGraph) else DynamicPlan(graph)
 
 
-def load_plan(path: str | os.PathLike[str]) -> Plan:
+def load_plan(path: str | os.PathLike[str]) -> Any:
     """The plan that `plan.save(path)` wrote, compiled for this CPU. It needs neither the model's source nor PyG.
 
     A damaged or inconsistent file is a ValueError.

@@ -50,17 +50,22 @@ class Runner:
             "arena": start,
             "scratch": start + self._arena_bytes,
             "scratch bytes": self._scratch_bytes,
+            "slots": 0,
+            "slot count": 0,
             "yield": driver.yield_address(),
         }
         return _Arena(arguments, counters, arena)
 
-    def run(self, x: int, out: int, nodes: int = 0) -> None:
+    def run(self, x: int, out: int, nodes: int = 0, more: np.ndarray | None = None) -> None:
+        """`more` has the addresses of the results after the first."""
         try:
             arena = self._idle.pop()
         except IndexError:
             arena = self._new_arena()
         arena.counters.fill(0)
         arena.arguments.update(input=x, output=out, nodes=nodes)
+        if more is not None:
+            arena.arguments.update({"slots": address(more), "slot count": len(more)})
         self._kernel.launch(self.threads, arena.arguments)
         self._idle.append(arena)
 
@@ -101,11 +106,12 @@ class FullRun:
             )
         return runner
 
-    def run(self, x: torch.Tensor) -> torch.Tensor:
+    def run(self, x: torch.Tensor) -> list[torch.Tensor]:
         """`x` is contiguous float32 of the graph's input shape."""
-        out = memory.empty(self.stages.graph.output_shape, torch.float32)
-        self.runner(thread_count()).run(x.data_ptr(), out.data_ptr())
-        return out
+        outs = [memory.empty(shape, torch.float32) for shape in self.stages.graph.output_shapes]
+        more = np.array([out.data_ptr() for out in outs[1:]], np.int64) if len(outs) > 1 else None
+        self.runner(thread_count()).run(x.data_ptr(), outs[0].data_ptr(), more=more)
+        return outs
 
     def _chains(self, group: Group, threads: int) -> list[Chain]:
         parts = ((group.tiled, WHOLE_SHARE), (group.steps, group.block))

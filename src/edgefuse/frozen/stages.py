@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from edgefuse.frozen.calls import Location, Statistics, schedule_of
-from edgefuse.frozen.driver import Base, Word
-from edgefuse.frozen.steps import PlanGraph, keeps_edges, loop_rows, reads, row_count
+from edgefuse.frozen.driver import Base, Word, slot
+from edgefuse.frozen.preparations import Preparation
+from edgefuse.frozen.steps import ONE_THREAD, StepGraph, keeps_edges, loop_rows, reads, row_count
 from edgefuse.graph.layouts import address
 from edgefuse.ir.expressions import Domain, Expr
 from edgefuse.ir.program import EdgeKernel
@@ -30,6 +31,11 @@ class Buffer:
     nbytes: int
     first: int
     last: int
+
+
+class Arena(NamedTuple):
+    buffers: dict[Hashable, Buffer]
+    nbytes: int
 
 
 class Output(NamedTuple):
@@ -59,8 +65,8 @@ def _whole_lines(nbytes: int) -> int:
     return -(-nbytes // 64) * 64
 
 
-def lay_out(needs: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashable, Buffer], int]:
-    """Places the largest buffer first, and each as low as it fits. Also gives the total of bytes."""
+def lay_out(needs: Mapping[Hashable, Lifetime]) -> Arena:
+    """Places the largest buffer first, and each as low as it fits."""
     placed: dict[Hashable, Buffer] = {}
     for key, (nbytes, first, last) in sorted(needs.items(), key=lambda item: -item[1][0]):
         offset = 0
@@ -71,7 +77,7 @@ def lay_out(needs: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashable, Buffer],
                 break
             offset = max(offset, other.offset + other.nbytes)
         placed[key] = Buffer(offset, nbytes, first, last)
-    return placed, max((each.offset + each.nbytes for each in placed.values()), default=0)
+    return Arena(placed, max((each.offset + each.nbytes for each in placed.values()), default=0))
 
 
 def outputs_of(step: Expr) -> list[Output]:
@@ -81,64 +87,74 @@ def outputs_of(step: Expr) -> list[Output]:
     return outputs
 
 
-def given_locations(graph: PlanGraph) -> dict[Hashable, Location]:
-    locations: dict[Hashable, Location] = {graph.argument: Location(Word(Base.INPUT), graph.argument.width)}
-    for each in graph.constants:
-        locations[each] = Location(Word(Base.NONE, address(each.values)), each.width)
-    return locations
+def constant_locations(graph: StepGraph) -> dict[Hashable, Location]:
+    return {each: Location(Word(Base.NONE, address(each.values)), each.width) for each in graph.constants}
 
 
-class Stages:
-    def __init__(self, graph: PlanGraph) -> None:
+def given_locations(graph: StepGraph) -> dict[Hashable, Location]:
+    """Of a fixed plan's argument and constants."""
+    (argument,) = graph.arguments
+    return constant_locations(graph) | {argument: Location(Word(Base.INPUT), argument.width)}
+
+
+class StagePlan:
+    """The stages, and which values the arena holds. One that no later stage reads lives in each thread's scratch."""
+
+    def __init__(self, graph: StepGraph, locations: dict[Hashable, Location]) -> None:
+        """`locations` has those of the values that are given, and of any result that has memory of its own."""
         self.graph = graph
-        self.locations = given_locations(graph)
+        self.locations = locations
         self.groups: list[dict[int, Group]] = []  # of each stage, by their rows
-        self._stage_of: dict[Expr, int] = {}
-        self._place_steps()
+        self.stage_of: dict[Expr, int] = {}
+        self.last_use: defaultdict[Hashable, int] = defaultdict(int)
+        self.in_arena: list[tuple[Output, int]] = []  # each with the stage that writes it
         self.scratch_bytes = 0
-        self.buffers, self.arena_bytes = lay_out(self._place_values())
-        for key, buffer in self.buffers.items():
-            self.locations[key] = Location(Word(Base.ARENA, buffer.offset), self.locations[key].stride)
+        self._place_steps()
+        self._place_values()
 
     def _place_steps(self) -> None:
         """As early as it can. A step waits for a barrier only to read rows that another thread may have written."""
         for step in self.graph.steps:
             is_tiled = isinstance(step, EdgeKernel) and bool(schedule_of(step).tile)
-            stage = 0
+            is_preparation = isinstance(step, Preparation)
+            waits: list[tuple[Expr, bool]] = [
+                (each, not is_preparation) for each in self.graph.prerequisites(step)
+            ]
             for read in reads(step):
-                if read.value in self._stage_of:
-                    waits = is_tiled or read.input.domain is not Domain.TARGET or keeps_edges(read.value)
-                    stage = max(stage, self._stage_of[read.value] + waits)
-            self._stage_of[step] = stage
+                reads_other_rows = (
+                    is_tiled or read.input.domain is not Domain.TARGET or keeps_edges(read.value)
+                )
+                waits.append(
+                    (read.value, reads_other_rows or isinstance(read.value, Preparation) != is_preparation)
+                )
+            stage = max(
+                (self.stage_of[each] + wait for each, wait in waits if each in self.stage_of), default=0
+            )
+            self.stage_of[step] = stage
+            for each, _ in waits:
+                self.last_use[each] = max(self.last_use[each], stage)
             self.groups += [{} for _ in range(stage + 1 - len(self.groups))]
             group = self.groups[stage].setdefault(loop_rows(step), Group(loop_rows(step)))
             (group.tiled if is_tiled else group.steps).append(step)
+        self.last_use.update(dict.fromkeys(self.graph.results, len(self.groups)))
 
-    def _place_values(self) -> dict[Hashable, Lifetime]:
-        """Returns what the arena must hold. A value that no later stage reads lives only in each thread's scratch."""
-        last_use: defaultdict[Hashable, int] = defaultdict(int)
-        for step in self.graph.steps:
-            for read in reads(step):
-                last_use[read.value] = max(last_use[read.value], self._stage_of[step])
-        needs: dict[Hashable, Lifetime] = {}
-        for stage, group in (
-            (at, group) for at, groups in enumerate(self.groups) for group in groups.values()
-        ):
-            in_scratch = []
-            for step in group.tiled + group.steps:
-                for output in outputs_of(step):
-                    key = output.key
-                    if key is self.graph.result:
-                        self.locations[key] = Location(Word(Base.OUTPUT), output.width)
-                    elif last_use[key] > stage or keeps_edges(step) or step in group.tiled:
-                        self.locations[key] = Location(Word(Base.ARENA), output.stride)
-                        needs[key] = Lifetime(
-                            4 * output.rows * output.stride, stage, max(last_use[key], stage)
-                        )
-                    else:
-                        in_scratch.append(output)
-            self._place_in_scratch(group, in_scratch)
-        return needs
+    def _place_values(self) -> None:
+        for stage, groups in enumerate(self.groups):
+            for group in groups.values():
+                in_scratch = []
+                for step in group.tiled + group.steps:
+                    needs_all_rows = keeps_edges(step) or step in group.tiled or group.rows == ONE_THREAD
+                    for output in outputs_of(step):
+                        if output.key in self.locations:
+                            continue
+                        if needs_all_rows or self.last_use[output.key] > stage:
+                            self.in_arena.append((output, stage))
+                        else:
+                            in_scratch.append(output)
+                self._place_in_scratch(group, in_scratch)
+
+    def lifetime(self, key: Hashable, nbytes: int, stage: int) -> Lifetime:
+        return Lifetime(nbytes, stage, min(max(self.last_use[key], stage), len(self.groups) - 1))
 
     def _place_in_scratch(self, group: Group, outputs: list[Output]) -> None:
         """The scratch holds one block of the group's rows."""
@@ -151,3 +167,20 @@ class Stages:
             )
             offset += _whole_lines(4 * output.stride * group.block)
         self.scratch_bytes = max(self.scratch_bytes, offset)
+
+
+class Stages(StagePlan):
+    """A fixed plan's schedule, with each value's place in the arena."""
+
+    def __init__(self, graph: StepGraph) -> None:
+        locations = given_locations(graph)
+        for at, result in enumerate(graph.results):
+            locations[result] = Location(Word(slot(at - 1) if at else Base.OUTPUT), result.width)
+        super().__init__(graph, locations)
+        needs: dict[Hashable, Lifetime] = {
+            each.key: self.lifetime(each.key, 4 * each.rows * each.stride, stage)
+            for each, stage in self.in_arena
+        }
+        self.buffers, self.arena_bytes = lay_out(needs)
+        for each, _ in self.in_arena:
+            self.locations[each.key] = Location(Word(Base.ARENA, self.buffers[each.key].offset), each.stride)

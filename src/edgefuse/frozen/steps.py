@@ -1,13 +1,16 @@
 """What a plan computes: a graph that has been cut into kernels. This decides its bits; its schedule does not.
 
-Each value that is computed is a *step*: a `MatMul`, a `RowKernel`, an `EdgeKernel`, a `FeatureMax` or a `Concat`.
-The other values are the argument, constants, and columns of these.
+Each value that is computed is a *step*: a `MatMul`, a `RowKernel`, an `EdgeKernel`, a `FeatureMax`, a `Concat`, or
+in a dynamic plan a `Preparation`. The other values are the arguments, constants, and columns of these.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
+from edgefuse.frozen.preparations import Preparation
+from edgefuse.frozen.results import Tree
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Domain, Expr, Input, Origin, Rows, walk
 from edgefuse.ir.primitives import Argument, Columns, Concat, Data, MatMul
@@ -17,39 +20,71 @@ from edgefuse.passes.repeats import spell_out_repeats
 from edgefuse.passes.sources import precompute_sources
 from edgefuse.passes.weights import fold_into_weights, merge_sparse_products
 
+ONE_THREAD = 0  # as the rows of a loop: it is not shared out
 PASSES = (fold_into_weights, merge_sparse_products, precompute_sources, fuse, spell_out_repeats)
 
 
-@dataclass(frozen=True)
-class PlanGraph:
-    argument: Argument
-    result: Expr  # the last step
-    input_shape: tuple[int, ...]
-    output_shape: tuple[int, ...]
+@dataclass(eq=False)
+class _Roots(Expr):
+    operands: tuple[Expr, ...]
 
-    @classmethod
-    def optimised(
-        cls, argument: Argument, result: Expr, input_shape: tuple[int, ...], output_shape: tuple[int, ...]
-    ) -> Self:
-        """From a graph as the front end builds it."""
-        for each_pass in PASSES:
-            result = each_pass(result)
-        if not is_step(result):
-            result = Concat((result,))
-            result.origin = Origin("copy", "the result")
-        return cls(argument, result, input_shape, output_shape)
+    def __post_init__(self) -> None:
+        self._infer(self.operands, 1, wide=False)
+
+
+def optimised(roots: Sequence[Expr]) -> list[Expr]:
+    """A step of its own for each value of a graph as the front end builds it."""
+    whole: Expr = _Roots(tuple(roots))
+    for each_pass in PASSES:
+        whole = each_pass(whole)
+    steps: list[Expr] = []
+    for root in whole.operands:
+        while not is_step(root) or root in steps:
+            root = Concat((root,))
+            root.origin = Origin("copy", "the result")
+        steps.append(root)
+    return steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepGraph:
+    """What the graphs of fixed and dynamic plans share."""
+
+    arguments: tuple[Argument, ...]
+    results: tuple[Expr, ...]
+    output_shapes: tuple[tuple[int, ...], ...]
+    tree: Tree = 0
+
+    @functools.cached_property
+    def values(self) -> list[Expr]:
+        """Each comes after all that it needs."""
+        return walk(*self.results)
 
     @functools.cached_property
     def steps(self) -> list[Expr]:
-        return list(filter(is_step, walk(self.result)))
+        return list(filter(is_step, self.values))
 
     @functools.cached_property
     def constants(self) -> list[Data]:
-        return [expr for expr in walk(self.result) if isinstance(expr, Data)]
+        return [expr for expr in self.values if isinstance(expr, Data)]
 
     @functools.cached_property
-    def topologies(self) -> list[Topology]:
+    def topologies(self) -> list[Any]:
         return list(dict.fromkeys(graph for graph in map(graph_of, self.steps) if graph is not None))
+
+    def name_of(self, argument: Expr) -> str:
+        return "x"
+
+    def prerequisites(self, step: Expr) -> list[Preparation]:
+        """Those that must have run before it, although it reads no value of theirs."""
+        return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanGraph(StepGraph):
+    """For one shape of one argument, and edges that it holds."""
+
+    input_shape: tuple[int, ...]
 
 
 class Read(NamedTuple):
@@ -94,6 +129,8 @@ def graph_of(step: Expr) -> Topology | None:
 
 def loop_rows(step: Expr) -> int:
     """The rows that a step's loop runs over. For one on edges, those are the targets."""
+    if isinstance(step, Preparation):
+        return ONE_THREAD
     graph = graph_of(step)
     return row_count(step) if graph is None else graph.num_targets
 

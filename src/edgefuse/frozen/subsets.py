@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from edgefuse.frozen.stages import WHOLE_SHARE, Lifetime, given_locations, lay_o
 from edgefuse.frozen.steps import PlanGraph, graph_of, keeps_edges, loop_rows, reads, row_count
 from edgefuse.graph.layouts import address
 from edgefuse.ir.expressions import Domain, Expr
+from edgefuse.ir.primitives import concat
 from edgefuse.jit.compiler import compiled
 
 # Lists of rows are numbered, and these two are given.
@@ -37,8 +38,11 @@ class _List:
 
 
 class SubsetRun:
+    """Several results, which must have the same rows, come side by side."""
+
     def __init__(self, graph: PlanGraph) -> None:
-        self._graph = graph
+        self._result = concat(graph.results)
+        self._graph = graph = replace(graph, results=(self._result,))
         self._lists: list[_List] = []
         self._list_of: dict[Expr, int] = {}  # for each step
         self._first_row = np.array([1, 0], np.int64)
@@ -53,8 +57,8 @@ class SubsetRun:
         self._calls = [
             (calls_of(step, locations, rows), rows) for step, rows in zip(graph.steps, lists, strict=True)
         ]
-        ends = locations[graph.result].arguments("x0") | {"list": Word(Base.NODES)}
-        ends |= Location(Word(Base.OUTPUT), graph.result.width).arguments("out")
+        ends = locations[self._result].arguments("x0") | {"list": Word(Base.NODES)}
+        ends |= Location(Word(Base.OUTPUT), self._result.width).arguments("out")
         self._calls.append(([Call(compiled(kernels.copy_listed_rows), ends)], Word(Base.NODES)))
         self._runners: dict[int, Runner] = {}
         self._cycles_a_node = self._expected_cycles()
@@ -65,7 +69,7 @@ class SubsetRun:
         last_use: dict[Hashable, int] = {
             read.value: at for at, step in enumerate(steps) for read in reads(step)
         }
-        last_use[self._graph.result] = len(steps)
+        last_use[self._result] = len(steps)
         needs: dict[Hashable, Lifetime] = {}
         outputs = [(at, output) for at, step in enumerate(steps) for output in outputs_of(step)]
         for at, output in outputs:
@@ -87,7 +91,7 @@ class SubsetRun:
 
     def _trace_back(self) -> None:
         needs: defaultdict[Expr, set[_Need]] = defaultdict(set)
-        needs[self._graph.result].add(_Need(_ASKED))
+        needs[self._result].add(_Need(_ASKED))
         for step in reversed(self._graph.steps):
             topology = graph_of(step)
             number = self._graph.topologies.index(topology) if topology else 0

@@ -5,9 +5,10 @@ import itertools
 from edgefuse.core.units import as_bytes, count_of, printable
 from edgefuse.frozen.calls import Statistics
 from edgefuse.frozen.driver import Base
+from edgefuse.frozen.preparations import Preparation, RequestEdges
 from edgefuse.frozen.runner import FullRun
-from edgefuse.frozen.stages import Stages
-from edgefuse.frozen.steps import PlanGraph, reads, row_count
+from edgefuse.frozen.stages import StagePlan
+from edgefuse.frozen.steps import PlanGraph, StepGraph, reads, row_count
 from edgefuse.ir.expressions import Expr, Origin
 from edgefuse.ir.primitives import Data, MatMul
 from edgefuse.ir.program import EdgeKernel
@@ -20,17 +21,15 @@ def title(step: Expr) -> str:
     return printable(f"{module}: {op}")
 
 
-def name_of(graph: PlanGraph, value: object) -> str:
+def name_of(graph: StepGraph, value: object) -> str:
     if isinstance(value, Statistics):
         return f"{name_of(graph, value.step)}'s softmax"
+    if isinstance(value, tuple):  # a request's edges, and the name of one of their arrays
+        return str(value[1])
     assert isinstance(value, Expr)
-    return (
-        "x"
-        if value is graph.argument
-        else "out"
-        if value is graph.result
-        else f"t{graph.steps.index(value) + 1}"
-    )
+    if value in graph.results:
+        return f"out{graph.results.index(value) + 1}" if len(graph.results) > 1 else "out"
+    return printable(graph.name_of(value)) if value in graph.arguments else f"t{graph.steps.index(value) + 1}"
 
 
 def _work(step: Expr) -> str:
@@ -39,28 +38,33 @@ def _work(step: Expr) -> str:
         return f"{sizes}, skipping zeros" if step.density < 1 else sizes
     if isinstance(step, EdgeKernel) and step.graph:
         shape = f"{step.heads} x {step.head_width}" if step.heads > 1 else step.head_width
-        return f"width {shape}, {step.graph.num_edges:,} edges"
-    return f"width {step.width}"
+        edges = "" if isinstance(step.graph, RequestEdges) else f", {step.graph.num_edges:,} edges"
+        return f"width {shape}{edges}"
+    return str(step.kind) if isinstance(step, Preparation) else f"width {step.width}"
 
 
-def _cells(stages: Stages, step: Expr) -> list[str]:
+def _cells(stages: StagePlan, step: Expr) -> list[str]:
     graph = stages.graph
     inputs = dict.fromkeys(
         name_of(graph, read.value) for read in reads(step) if not isinstance(read.value, Data)
     )
-    place = {Base.SCRATCH: "in cache", Base.ARENA: "arena"}.get(stages.locations[step].start.base, "result")
+    is_in_cache = stages.locations[step].start.base is Base.SCRATCH
+    place = "result" if step in graph.results else "in cache" if is_in_cache else "arena"
     return [f"{name_of(graph, step)} <- {', '.join(inputs)}", place, _work(step), title(step)]
 
 
-def describe(run: FullRun, offered: int) -> str:
+def step_lines(stages: StagePlan) -> dict[Expr, str]:
+    rows = {step: _cells(stages, step) for step in stages.graph.steps}
+    widths = [max(map(len, column)) for column in zip(*rows.values(), strict=True)]
+    return {step: "  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for step, cells in rows.items()}
+
+
+def describe(run: FullRun, graph: PlanGraph, offered: int) -> str:
     stages = run.stages
     threads = run.threads_of(offered)
-    graph = stages.graph
-    rows = {step: _cells(stages, step) for step in graph.steps}
-    widths = [max(map(len, column)) for column in zip(*rows.values(), strict=True)]
-    lines = [
-        f"Plan from {list(graph.input_shape)} to {list(graph.output_shape)}, on {count_of(threads, 'thread')}"
-    ]
+    rows = step_lines(stages)
+    outputs = ", ".join(str(list(shape)) for shape in graph.output_shapes)
+    lines = [f"Plan from {list(graph.input_shape)} to {outputs}, on {count_of(threads, 'thread')}"]
     for at, groups in enumerate(stages.groups, 1):
         for group in groups.values():
             shares = [f"{end - start:,}" for start, end in itertools.pairwise(run.bounds(group, threads))]
@@ -68,8 +72,7 @@ def describe(run: FullRun, offered: int) -> str:
                 [*shares[:_MAX_SHARES_SHOWN], "..."] if threads > _MAX_SHARES_SHOWN else shares
             )
             lines.append(f"Stage {at}: {shown} rows, in blocks of {min(group.block, group.rows)}")
-            cells = (map(str.ljust, rows[step], widths) for step in group.tiled + group.steps)
-            lines += ["  " + "  ".join(each).rstrip() for each in cells]
+            lines += [rows[step] for step in group.tiled + group.steps]
     values = as_bytes(sum(each.nbytes for each in stages.buffers.values()))
     scratch = as_bytes(stages.scratch_bytes)
     lines.append(

@@ -8,7 +8,8 @@ import numpy as np
 
 from edgefuse.frontend.views import Builder, NoRule, View
 from edgefuse.frozen.consistency import SKIPPING_DEPTHS
-from edgefuse.frozen.steps import PlanGraph
+from edgefuse.frozen.results import Tree
+from edgefuse.frozen.steps import PlanGraph, optimised
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Domain, Expr, Input, Origin, Rows, walk
 from edgefuse.ir.primitives import Argument, Columns, Concat, MatMul, Repeat, concat
@@ -21,12 +22,7 @@ _ROWS_A_PIECE = 512  # of a pool, that are summed before they join the total
 
 
 class PlanBuilder(Builder):
-    def __init__(self, input_shape: tuple[int, ...], density: float = 1.0) -> None:
-        """`density` is the share of the argument's elements that are not zero."""
-        self._input_shape = input_shape
-        self._density = density
-        self._argument = Argument(Rows(input_shape[0]), math.prod(input_shape[1:]))
-        self.input = View.of(self._argument, (1, *input_shape[1:]), input_shape[0])
+    def __init__(self) -> None:
         self.origin = Origin("")  # of the values that are made from now on
         self._labelled: set[Expr] = set()
         self._copies: dict[tuple[Topology, bool], Topology] = {}
@@ -42,7 +38,7 @@ class PlanBuilder(Builder):
         """Values are stored, so this slices them. It costs a step only if the slices must lie side by side."""
         if (run := run_length(columns)) > 1:
             return Repeat(self.select(expr, columns[::run]), len(columns))
-        joined = concat(_slices(expr, columns))
+        joined = concat(slices(expr, columns))
         values = constant_values(joined) if isinstance(joined, Concat) else None
         return joined if values is None else constant(values)
 
@@ -87,27 +83,21 @@ class PlanBuilder(Builder):
         return View.of(constant(np.tile(row, (count, 1))), x.columns.shape, count, axis)
 
     def product(self, x: View, weight: np.ndarray) -> View:
-        inputs = _slices(x.expr, x.columns.ravel())
+        inputs = slices(x.expr, x.columns.ravel())
         if len(inputs) > _MAX_PRODUCT_INPUTS:
             inputs = [self.value(x)]
-        # Zero times infinity is NaN, so that is not skipped.
-        skips = (
-            inputs == [self._argument]
-            and self._is_skipping_faster(*weight.shape)
-            and np.isfinite(weight).all()
-        )
-        product = MatMul(tuple(inputs), constant(weight), None, self._density if skips else 1.0)
+        product = MatMul(tuple(inputs), constant(weight), None, self.density_for(inputs, weight))
         return View.of(self.made(product), (1, -1), x.count)
 
-    def _is_skipping_faster(self, depth: int, width: int) -> bool:
-        """By cycles for each element of x, as measured with AVX2. This decides bits, so it ignores the CPU at hand."""
-        return depth in SKIPPING_DEPTHS and 0.2 + self._density * (6 + width / 7) < 0.3 + width / 14
+    def density_for(self, inputs: list[Expr], weight: np.ndarray) -> float:
+        """Below 1, the product skips its input's zeros."""
+        return 1.0
 
     def kernel(
         self, program: Program, graph: Topology, operands: Mapping[str, View], heads: int, width: int
     ) -> View:
         """[rows, heads times width]. Each operand has the features of its input."""
-        graph = self._own_copy(graph, reverse=program.domain is Domain.SOURCE)
+        graph = self.own_copy(graph, reverse=program.domain is Domain.SOURCE)
         program = program.toward_targets
         counts = {
             Domain.SOURCE: graph.num_sources,
@@ -123,7 +113,7 @@ class PlanBuilder(Builder):
             self.made(EdgeKernel(program, tuple(values), Rows(rows), heads, width, graph)), (1, -1), rows
         )
 
-    def _own_copy(self, graph: Topology, reverse: bool) -> Topology:
+    def own_copy(self, graph: Topology, reverse: bool) -> Topology:
         if (graph, reverse) not in self._copies:
             sources, targets = graph.edges()
             self._copies[graph, reverse] = (
@@ -152,25 +142,53 @@ class PlanBuilder(Builder):
         out = self.kernel(program, graph, {"x": x}, 1, x.columns.size)
         return out.reshaped(out.columns.reshape(x.columns.shape), x.axis or 0)
 
-    def graph(self, result: View, shape: tuple[int, ...]) -> PlanGraph:
-        if math.prod(shape[: result.axis or 0]) > 1:
+    def result(self, view: View, shape: tuple[int, ...]) -> Expr:
+        if math.prod(shape[: view.axis or 0]) > 1:
             raise NoRule("its rows are not its first dimension")
-        return PlanGraph.optimised(self._argument, self.value(result), self._input_shape, shape)
+        return self.value(view)
 
 
-def _slices(expr: Expr, columns: np.ndarray) -> list[Expr]:
+class FixedBuilder(PlanBuilder):
+    def __init__(self, input_shape: tuple[int, ...], density: float = 1.0) -> None:
+        """`density` is the share of the argument's elements that are not zero."""
+        super().__init__()
+        self._input_shape = input_shape
+        self._density = density
+        self._argument = Argument(Rows(input_shape[0]), math.prod(input_shape[1:]))
+        self.input = View.of(self._argument, (1, *input_shape[1:]), input_shape[0])
+
+    def density_for(self, inputs: list[Expr], weight: np.ndarray) -> float:
+        """By cycles for each element of x, as measured with AVX2. This decides bits, so it ignores the CPU at hand."""
+        depth, width = weight.shape
+        is_faster = depth in SKIPPING_DEPTHS and 0.2 + self._density * (6 + width / 7) < 0.3 + width / 14
+        # Zero times infinity is NaN, so that is not skipped.
+        return (
+            self._density if inputs == [self._argument] and is_faster and np.isfinite(weight).all() else 1.0
+        )
+
+    def graph(self, results: Sequence[Expr], shapes: Sequence[tuple[int, ...]], tree: Tree = 0) -> PlanGraph:
+        return PlanGraph(
+            arguments=(self._argument,),
+            results=tuple(optimised(results)),
+            output_shapes=tuple(shapes),
+            tree=tree,
+            input_shape=self._input_shape,
+        )
+
+
+def slices(expr: Expr, columns: np.ndarray) -> list[Expr]:
     """The columns as runs of neighbours, each from a value that is stored."""
     match expr:
         case Columns(operand, start):
-            return _slices(operand, columns + start)
+            return slices(operand, columns + start)
         case Repeat(operand, width):
-            return _slices(operand, columns // (width // operand.width))
+            return slices(operand, columns // (width // operand.width))
         case Concat(parts):
             starts = np.cumsum([0, *(part.width for part in parts)])
             owners = np.searchsorted(starts, columns, "right") - 1
             breaks = np.flatnonzero(np.diff(owners)) + 1
             runs = zip(owners[np.r_[0, breaks]], np.split(columns, breaks), strict=True)
-            return [each for owner, run in runs for each in _slices(parts[owner], run - starts[owner])]
+            return [each for owner, run in runs for each in slices(parts[owner], run - starts[owner])]
     return [
         expr if len(run) == expr.width else Columns(expr, int(run[0]), len(run))
         for run in np.split(columns, np.flatnonzero(np.diff(columns) != 1) + 1)

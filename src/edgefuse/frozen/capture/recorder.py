@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.core import internals
+from edgefuse.core import internals, watch
 from edgefuse.core.call_sites import running_modules
 from edgefuse.core.trees import tensors_in
 from edgefuse.frontend import row_rules, rules
@@ -17,11 +17,12 @@ from edgefuse.frontend.views import NoRule, View
 from edgefuse.frozen.capture.builder import PlanBuilder
 from edgefuse.frozen.capture.escapes import Escapes
 from edgefuse.frozen.capture.storages import Storages
+from edgefuse.frozen.results import Tree, flatten
 from edgefuse.graph.indices import as_array
 from edgefuse.graph.matrices import as_matrix
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.elementwise import for_aten
-from edgefuse.ir.expressions import Domain, Input, Origin
+from edgefuse.ir.expressions import Domain, Expr, Input, Origin
 from edgefuse.ir.program import Task, interned
 from edgefuse.runtime.eager import Executor
 from edgefuse.runtime.torch_state import is_composite, run_parts
@@ -50,20 +51,26 @@ _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 _PRODUCTS = {"mm": 0, "addmm": 1, "_sparse_addmm": 1}
 
 
+class Results(NamedTuple):
+    values: list[Expr]
+    shapes: list[tuple[int, ...]]
+    tree: Tree
+
+
 class Recorder(Executor, internals.TorchDispatchMode):
     """It sees torch's ops as a dispatch mode, and our kernels through `launch.run`."""
 
     records_ops = True
     may_run_stock = False
     has_float64 = False
+    rules: ClassVar[dict[str, Callable[..., Any]]] = rules.RULES | row_rules.RULES
 
-    def __init__(self, model: object, x: Tensor, density: float) -> None:
+    def __init__(self, model: object, build: PlanBuilder) -> None:
         super().__init__()
-        self.build = PlanBuilder(tuple(x.shape), density)
+        self.build = build
         self.paused = False
         self.storages = Storages(self.build)
         self.escapes = Escapes(self.escape)
-        self.storages.fill(x, self.build.input)
         self.refused: ValueError | None = None  # the first refusal, in case the model catches it
         root = (
             type(model).__name__
@@ -73,6 +80,29 @@ class Recorder(Executor, internals.TorchDispatchMode):
         modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
         self._root = root
         self._names = {id(module): f"{root}.{name}".rstrip(".") for name, module in modules}
+
+    def results_of(self, run: Callable[[], Any]) -> Results:
+        """Records the call. Raises ValueError if a plan cannot do the same."""
+        token = watch.recorder.set(self)
+        try:
+            with self.escapes, self:
+                out = run()
+        finally:
+            watch.recorder.reset(token)
+        if self.refused is not None:
+            raise self.refused
+        tensors: list[Tensor] = []
+        with self.recording("the result"):
+            tree = flatten(out, tensors)
+            if wrong := [each.dtype for each in tensors if each.dtype != torch.float32]:
+                raise NoRule(
+                    f"it must be float32, but is {wrong[0]}; freeze a function that returns the scores"
+                )
+            if not (tensors and all(map(self.is_from_input, tensors))):
+                raise NoRule("it does not depend on x; a layer with cached=True may have kept its features")
+            self.build.origin = self.build.origin._replace(op="copy")
+            values = [self.build.result(self.storages.read(each), tuple(each.shape)) for each in tensors]
+        return Results(values, [tuple(each.shape) for each in tensors], tree)
 
     def is_from_input(self, tensor: object) -> bool:
         return self.storages.is_live(tensor)
@@ -128,7 +158,7 @@ class Recorder(Executor, internals.TorchDispatchMode):
                 raise NoRule(
                     "it draws random numbers; call model.eval(), and pass training=self.training to dropout"
                 )
-            if name in _READS_VALUES:
+            if name in _READS_VALUES and name not in self.rules:
                 raise NoRule(_READ)
             return self._record(func, name, args, kwargs)
 
@@ -149,10 +179,7 @@ class Recorder(Executor, internals.TorchDispatchMode):
         result = self._result(stem, given)
         out = func(*args, **kwargs)
         first, *others = out if isinstance(out, tuple) else (out,)
-        is_condition = first.dtype == torch.bool and (
-            stem == "clone" or getattr(for_aten(stem), "is_predicate", False)
-        )
-        if not (first.dtype == torch.float32 or is_condition) or not first.is_cpu or not first.numel():
+        if not self._can_hold(first.dtype, stem, given) or not first.is_cpu or not first.numel():
             raise NoRule(
                 f"its result is {first.dtype} of shape {list(first.shape)}, and a plan computes rows of float32"
             )
@@ -165,6 +192,11 @@ class Recorder(Executor, internals.TorchDispatchMode):
         for other in others:
             self.storages.fill(other, None, f"a further result of {name}")
         return (first, *others) if others else first
+
+    def _can_hold(self, dtype: torch.dtype, op: str, given: list[Any]) -> bool:
+        """Whether float32 arithmetic gives the values of this op's result."""
+        gives_condition = op == "clone" or getattr(for_aten(op), "is_predicate", False)
+        return dtype == torch.float32 or (dtype == torch.bool and gives_condition)
 
     def _picks_nothing(self, value: object) -> bool:
         if not isinstance(value, Tensor) or value.layout is not torch.strided or self.is_from_input(value):
@@ -196,7 +228,7 @@ class Recorder(Executor, internals.TorchDispatchMode):
     def _result(self, stem: str, given: list[Any]) -> Any:
         if stem in _PRODUCTS and given[_PRODUCTS[stem]].layout is not torch.strided:
             return self._sparse_product(*(given if stem != "mm" else [None, *given, 0, 1]))
-        rule = rules.RULES.get(stem) or row_rules.RULES.get(stem)
+        rule = self.rules.get(stem)
         row = for_aten(stem)
         if not (rule or row or stem in ("copy", "fill", "zero")):
             raise NoRule("a plan has no such op")
