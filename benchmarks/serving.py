@@ -50,6 +50,7 @@ def _molecule() -> Data:
     earlier = torch.cat([(later[:-2] - torch.randint(1, 4, (atoms - 1,))).clamp(min=0), later[-2:] - 5])
     bonds = torch.stack([earlier, later])
     return Data(
+        num_nodes=atoms,
         z=torch.randint(_ELEMENTS, (atoms,)),
         edge_index=torch.cat([bonds, bonds.flip(0)], 1),
         edge_attr=torch.rand(len(later), _BOND_FEATURES).repeat(2, 1),

@@ -89,7 +89,9 @@ def schedule_of(step: EdgeKernel, listed: bool = False) -> Schedule:
         return replace(space.rule(), stream=0)
     space = Space.of(task, graph)
     ruled = replace(space.rule(), pack=0, stream=0)
-    can_tile = not (task.program.score or task.program.sums_features or needs_edge_ids(task))
+    can_tile = not (
+        task.program.score or task.program.sums_features or needs_edge_ids(task) or space.is_renumbered
+    )
     row_bytes = _FLOAT_BYTES * min(ruled.panel, step.heads * step.head_width)
     for cache_bytes in (
         (_NEAR_CACHE_BYTES, _FAR_CACHE_BYTES) if can_tile and not (listed or space.local) else ()

@@ -1,6 +1,7 @@
 """The last check before a plan's generated code: every step reads and writes only inside its values."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from edgefuse.frozen.preparations import Kind, Preparation, RequestEdges
@@ -55,7 +56,7 @@ def check_graph(graph: StepGraph) -> None:
             require(0 <= expr.start <= expr.operand.width - expr.width, "it reads past a row")
     for at, step in enumerate(graph.steps):
         try:
-            check_step(step)
+            check_step(step, graph.halo_rows)
         except ValueError as error:
             raise ValueError(f"step {at}: {error}") from None
     for shape, result in zip(graph.output_shapes, results, strict=True):
@@ -91,7 +92,7 @@ def _check_preparation(step: Preparation) -> None:
         require(edges.has_targets or edges.num_targets == edges.num_edges, "its targets are not its edges")
 
 
-def check_step(step: Expr) -> None:
+def check_step(step: Expr, halo_rows: Callable[[Expr], int]) -> None:
     if isinstance(step, Preparation):
         _check_preparation(step)
         return
@@ -115,7 +116,8 @@ def check_step(step: Expr) -> None:
         case _:
             require(isinstance(step, Concat), "it is of no known kind")
     for read in reads(step):
-        require(row_count(read.value) == rows.get(read.input.domain), "an input has the wrong number of rows")
+        held = row_count(read.value) + (halo_rows(read.value) if read.input.domain is Domain.SOURCE else 0)
+        require(held == rows.get(read.input.domain), "an input has the wrong number of rows")
 
 
 def _check_kernel(step: Fused) -> None:

@@ -3,7 +3,8 @@
 The file numbers its values, the arguments first. A step names each input as [value, first column, width], and its
 program reads input i under the name str(i). A product's last input holds its weight, with the bias as a final row.
 
-Version 1 has one result, which is its last step. Version 2 lists its "results", and for a dynamic plan its "request".
+Version 1 has one result, which is its last step. Version 2 lists its "results". A dynamic plan also has a "request",
+and one worker's part of a plan a "share".
 """
 
 import hashlib
@@ -22,6 +23,9 @@ from edgefuse.frozen.dynamic import graph as dynamic_graph
 from edgefuse.frozen.dynamic import records
 from edgefuse.frozen.dynamic.graph import DynamicGraph
 from edgefuse.frozen.preparations import Preparation
+from edgefuse.frozen.sharded import graph as share_graph
+from edgefuse.frozen.sharded import records as share_records
+from edgefuse.frozen.sharded.graph import ShareGraph
 from edgefuse.frozen.steps import PlanGraph, StepGraph, graph_of, reads, row_count
 from edgefuse.graph.topology import Topology
 from edgefuse.ir import serialisation
@@ -38,6 +42,11 @@ _KINDS = {
     Concat: "join",
     Preparation: "prepare",
 }
+_CHECKS: dict[type, Any] = {
+    PlanGraph: consistency.check,
+    DynamicGraph: dynamic_graph.check,
+    ShareGraph: share_graph.check,
+}
 
 
 def _digest(text: str, arrays: dict[str, np.ndarray]) -> str:
@@ -49,6 +58,15 @@ def _digest(text: str, arrays: dict[str, np.ndarray]) -> str:
 
 
 def to_bytes(graph: StepGraph) -> bytes:
+    text, arrays = _parts_of(graph)
+    return safetensors.numpy.save(arrays, formats.PLAN.metadata(plan=text, sha256=_digest(text, arrays)))
+
+
+def digest_of(graph: StepGraph) -> str:
+    return _digest(*_parts_of(graph))
+
+
+def _parts_of(graph: StepGraph) -> tuple[str, dict[str, np.ndarray]]:
     numbers: dict[Expr, int] = {argument: at for at, argument in enumerate(graph.arguments)}
     graphs = [
         each.edges for each in graph.steps if isinstance(each, Preparation) and each.edges
@@ -74,9 +92,12 @@ def to_bytes(graph: StepGraph) -> bytes:
             "graphs": [(each.num_sources, each.num_targets) for each in held],
             "input_shape": graph.input_shape,
         }
-        arrays |= {f"edges {at}": each.edges().astype(each.index_dtype) for at, each in enumerate(held)}
-    text = json.dumps(body)
-    return safetensors.numpy.save(arrays, formats.PLAN.metadata(plan=text, sha256=_digest(text, arrays)))
+        if isinstance(graph, ShareGraph):
+            body["share"], more = share_records.of_share(graph, numbers.__getitem__)
+        else:
+            more = {f"edges {at}": each.edges().astype(each.index_dtype) for at, each in enumerate(held)}
+        arrays |= more
+    return json.dumps(body), arrays
 
 
 def _record_of(step: Expr, numbers: dict[Expr, int], topologies: list[Any]) -> dict[str, Any]:
@@ -119,7 +140,7 @@ def from_bytes(data: bytes) -> PlanGraph | DynamicGraph:
     )
     try:
         graph = _graph_of(json.loads(metadata["plan"]), arrays)
-        (dynamic_graph.check if isinstance(graph, DynamicGraph) else consistency.check)(graph)  # type: ignore[arg-type]
+        _CHECKS[type(graph)](graph)
     except KeyError as error:
         raise ValueError(f"is inconsistent: it lacks {error}") from None
     except (TypeError, ValueError, IndexError, OverflowError, RecursionError) as error:
@@ -131,6 +152,8 @@ def _held_graphs(body: dict[str, Any], arrays: dict[str, np.ndarray], largest_va
     node_counts = [(sources, targets) for sources, targets in map(sizes_in, body["graphs"])]
     needed_bytes = 4 * largest_value + 8 * sum(map(sum, node_counts))
     require(needed_bytes <= limits.total_memory(), "it needs more memory than this machine has")
+    if "share" in body:
+        return {at: share_records.topology_of(arrays, at, *counts) for at, counts in enumerate(node_counts)}
     topologies = {}
     for at, counts in enumerate(node_counts):
         edges = arrays.pop(f"edges {at}")
@@ -150,6 +173,8 @@ def _graph_of(body: dict[str, Any], arrays: dict[str, np.ndarray]) -> PlanGraph 
     arguments = tuple(Argument(Rows(shapes[at][0]), shapes[at][1]) for at in range(count))
     values: dict[int, Expr] = dict(enumerate(arguments))
     out = 0
+    share, routes = share_records.share_of(body["share"], arrays) if "share" in body else ({}, {})
+    halos: dict[Expr, int] = {}
     for name, array in arrays.items():
         number = int(name.removeprefix("constant "))
         require(array.dtype == np.float32, f"{name} is {array.dtype}")
@@ -163,7 +188,8 @@ def _graph_of(body: dict[str, Any], arrays: dict[str, np.ndarray]) -> PlanGraph 
             (out,) = sizes_in([record["out"]])
             require(out in shapes and out not in values, "its result has no place of its own")
             values[out] = result = _step_of(record, values, topologies, Rows(shapes[out][0]))  # type: ignore[assignment]
-            consistency.check_step(result)
+            consistency.check_step(result, lambda value: halos.get(value, 0))
+            halos[result] = int(routes[out].received.sum()) if out in routes else 0
             require((row_count(result), result.width) == shapes[out], "its result has the wrong shape")
         except ValueError as error:
             raise ValueError(f"step {at}: {error}") from None
@@ -177,7 +203,10 @@ def _graph_of(body: dict[str, Any], arrays: dict[str, np.ndarray]) -> PlanGraph 
     }
     if request:
         return DynamicGraph(**shared, **records.request_of(request, values))
-    return PlanGraph(**shared, input_shape=sizes_in(body["input_shape"]))
+    shared["input_shape"] = sizes_in(body["input_shape"])
+    if share:
+        return ShareGraph(**shared, **share, routes={values[number]: each for number, each in routes.items()})
+    return PlanGraph(**shared)
 
 
 def _step_of(record: dict[str, Any], values: dict[int, Expr], topologies: dict[int, Any], rows: Rows) -> Expr:

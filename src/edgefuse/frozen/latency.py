@@ -15,7 +15,7 @@ from edgefuse.frozen.text import title
 from edgefuse.ir.expressions import Expr
 from edgefuse.machine.roofs import Roofs
 
-_NOISY = "The machine was noisy when it was measured, so this is rough. Run `edgefuse probe` when it is idle."
+NOISY = "The machine was noisy when it was measured, so this is rough. Run `edgefuse probe` when it is idle."
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Estimate:
             [
                 head,
                 *(f"{as_time(seconds):>10} {seconds / self.seconds:4.0%}  {name}" for seconds, name in rows),
-                *([_NOISY] if self.noisy else []),
+                *([NOISY] if self.noisy else []),
             ]
         )
 

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from edgefuse.core.units import as_time
-from edgefuse.frozen.latency import Estimate
+from edgefuse.frozen.latency import NOISY, Estimate
 from edgefuse.frozen.stages import Arena, Buffer
 from edgefuse.frozen.steps import StepGraph
 from edgefuse.frozen.text import name_of
@@ -21,14 +21,18 @@ _MAX_STEPS_NAMED = 20
 _MAX_NAME_LENGTH = 60
 
 
-def save(
-    path: str | os.PathLike[str], graph: StepGraph, arena: Arena, estimate: Callable[[], Estimate]
-) -> None:
+def save(path: str | os.PathLike[str], graph: StepGraph, arena: Arena, estimate: Estimate) -> None:
+    write(draw(graph, *arena, estimate), path, estimate.noisy)
+
+
+def write(figure: Figure, path: str | os.PathLike[str], is_noisy: bool) -> None:
     if Path(path).suffix.lower() not in _SUFFIXES:
         raise ValueError(
             f"the picture's name must end in one of {', '.join(_SUFFIXES)}, but is {str(path)!r}"
         )
-    draw(graph, *arena, estimate()).savefig(path, dpi=110)
+    if is_noisy:
+        figure.suptitle(NOISY, color="#b00020", size=11, weight="bold")
+    figure.savefig(path, dpi=110)
 
 
 def draw(

@@ -12,12 +12,17 @@ import torch
 from torch import Tensor
 
 from edgefuse.core.errors import GraphError
-from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.frozen import consistency, file, text
+from edgefuse.frozen.dynamic.graph import DynamicGraph
 from edgefuse.frozen.dynamic.plan import DynamicPlan
+from edgefuse.frozen.features import checked_features
 from edgefuse.frozen.results import unflatten
 from edgefuse.frozen.runner import FullRun
 from edgefuse.frozen.saving import Saved
+from edgefuse.frozen.sharded.cut import Cut
+from edgefuse.frozen.sharded.graph import ShareGraph
+from edgefuse.frozen.sharded.split import SplitPlan, share_path
+from edgefuse.frozen.sharded.worker import DEFAULT_TIMEOUT_SECONDS, PlanShare, place
 from edgefuse.frozen.stages import Arena, Stages
 from edgefuse.frozen.steps import PlanGraph, row_count
 from edgefuse.frozen.subsets import SubsetRun
@@ -25,7 +30,6 @@ from edgefuse.graph.indices import as_array, as_integers
 from edgefuse.graph.layouts import address
 from edgefuse.ir.primitives import MatMul
 from edgefuse.jit.launch import thread_count
-from edgefuse.runtime.torch_state import holds_plain_values
 
 if TYPE_CHECKING:
     from edgefuse.frozen.latency import Benchmark, Estimate
@@ -48,30 +52,10 @@ class Plan(Saved):
         With `nodes`, a list of rows or a mask, it is `plan(x)[nodes]`, and only what those depend on is computed.
         Several results must then all have the same rows.
         """
-        if not (_is_ready_for_kernels(x) and x.shape == self._graph.input_shape):
-            x = self._checked(x)
+        x = checked_features(x, self._graph.input_shape, "freeze again for another graph or width")
         return unflatten(
             self._graph.tree, self._full_run.run(x) if nodes is None else self._run_subset(x, nodes)
         )
-
-    def _checked(self, x: Any) -> Tensor:
-        if not isinstance(x, Tensor) and hasattr(x, "edge_index"):
-            raise TypeError("the plan holds its own graph, and takes only the features: pass data.x")
-        x = for_reading(x)
-        if not isinstance(x, Tensor) or not holds_plain_values(x):
-            raise TypeError(
-                f"x must be a dense tensor, but is {x.layout if type(x) is Tensor else type(x).__name__}"
-            )
-        if x.dtype != torch.float32 or not x.is_cpu:
-            raise TypeError(
-                f"the plan takes float32 on the CPU, but x is {x.dtype} on {x.device}; use x.float().cpu()"
-            )
-        if x.shape != self._graph.input_shape:
-            raise ValueError(
-                f"the plan was frozen for x of shape {list(self._graph.input_shape)}, but x has {list(x.shape)}; "
-                "freeze again for another graph or width"
-            )
-        return x.detach().resolve_neg().contiguous()
 
     @functools.cached_property
     def _subsets(self) -> SubsetRun:
@@ -144,29 +128,59 @@ class Plan(Saved):
         from edgefuse.frozen import picture
 
         stages = self._full_run.stages
-        picture.save(path, self._graph, Arena(stages.buffers, stages.arena_bytes), self.estimate)
+        picture.save(path, self._graph, Arena(stages.buffers, stages.arena_bytes), self.estimate())
+
+    def split(self, workers: int) -> SplitPlan:
+        """Cuts the plan along a partition of its graph, to save a share for each worker or to predict their latency."""
+        if type(workers) is not int or not 1 <= workers <= self._graph.input_shape[0]:
+            raise ValueError(f"workers must be a whole number from 1 to the rows of x, but is {workers!r}")
+        return SplitPlan(self._cut(workers))
+
+    def shard(self, *, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> PlanShare:
+        """This worker's share, if every worker under `torchrun` has the whole plan and calls this.
+
+        A worker that takes `timeout` seconds to answer in an exchange counts as lost.
+        """
+        worker, workers = place()
+        return PlanShare(self._cut(workers).share(worker), timeout)
+
+    def _cut(self, workers: int) -> Cut:
+        return Cut(self._graph, workers, file.digest_of(self._graph))
 
     def __repr__(self) -> str:
         return text.describe(self._full_run, self._graph, thread_count())
 
 
-def _is_ready_for_kernels(x: Any) -> bool:
-    is_plain = type(x) is Tensor and x.layout is torch.strided and x.dtype is torch.float32 and x.is_cpu
-    return is_plain and x.is_contiguous() and not x.is_neg() and x.data_ptr() != 0
+def _graph_in(data: bytes, name: str) -> PlanGraph | DynamicGraph:
+    try:
+        return file.from_bytes(data)
+    except ValueError as error:
+        raise ValueError(f"{name} {error}") from None
 
 
 def _from_bytes(data: bytes, name: str) -> Plan | DynamicPlan:
     """Pickled plans name this function, so it cannot move."""
-    try:
-        graph = file.from_bytes(data)
-    except ValueError as error:
-        raise ValueError(f"{name} {error}") from None
+    graph = _graph_in(data, name)
+    if isinstance(graph, ShareGraph):
+        raise ValueError(f"{name} is one worker's share; give load_plan its folder, under torchrun")
     return Plan(graph) if isinstance(graph, PlanGraph) else DynamicPlan(graph)
 
 
-def load_plan(path: str | os.PathLike[str]) -> Any:
-    """The plan that `plan.save(path)` wrote, compiled for this CPU. It needs neither the model's source nor PyG.
+def load_plan(path: str | os.PathLike[str], *, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Any:
+    """The `Plan` or `DynamicPlan` that `save` wrote, compiled for this CPU. It needs neither the model nor PyG.
 
-    A damaged or inconsistent file is a ValueError.
+    From the folder of a `SplitPlan` it gives this worker's `PlanShare`, with `timeout` as for `Plan.shard`. A
+    damaged or inconsistent file is a ValueError.
     """
-    return _from_bytes(Path(path).read_bytes(), str(path))
+    if not Path(path).is_dir():
+        return _from_bytes(Path(path).read_bytes(), str(path))
+    worker, workers = place()
+    own = share_path(path, worker, workers)
+    if not own.exists():
+        raise FileNotFoundError(
+            f"{own} is missing; start as many workers as the plan was split for, or split it again"
+        )
+    graph = _graph_in(own.read_bytes(), str(own))
+    if not (isinstance(graph, ShareGraph) and (graph.worker, graph.workers) == (worker, workers)):
+        raise ValueError(f"{own} is not the share of worker {worker} of {workers}")
+    return PlanShare(graph, timeout)

@@ -56,14 +56,29 @@ class Runner:
         }
         return _Arena(arguments, counters, arena)
 
-    def run(self, x: int, out: int, nodes: int = 0, more: np.ndarray | None = None) -> None:
-        """`more` has the addresses of the results after the first."""
+    def rows_at(self, offset: int, rows: int, stride: int) -> torch.Tensor:
+        """A part of the arena, for a caller whose runs never overlap."""
+        (arena,) = self._idle
+        start = arena.arguments["arena"] - arena.memory.data_ptr() + offset
+        return arena.memory[start : start + 4 * rows * stride].view(torch.float32).view(rows, stride)
+
+    def run(
+        self,
+        x: int,
+        out: int,
+        nodes: int = 0,
+        more: np.ndarray | None = None,
+        table: np.ndarray | None = None,
+    ) -> None:
+        """`more` has the addresses of the results after the first. A `table` has no more stages than its own."""
         try:
             arena = self._idle.pop()
         except IndexError:
             arena = self._new_arena()
         arena.counters.fill(0)
         arena.arguments.update(input=x, output=out, nodes=nodes)
+        if table is not None:
+            arena.arguments["table"] = address(table)
         if more is not None:
             arena.arguments.update({"slots": address(more), "slot count": len(more)})
         self._kernel.launch(self.threads, arena.arguments)
@@ -83,14 +98,17 @@ class FullRun:
     def threads_of(self, offered: int) -> int:
         return 1 if self._is_small else offered
 
-    def bounds(self, group: Group, threads: int) -> list[int]:
-        """Shares of equal work."""
-        work = np.zeros(group.rows + 1)
+    def bounds(self, group: Group, threads: int, rows: range | None = None) -> list[int]:
+        """Shares of equal work, of all its rows or of these."""
+        rows = range(group.rows) if rows is None else rows
+        work = np.zeros(len(rows) + 1)
         for step in group.tiled + group.steps:
-            work += self._cycles[step].a_row * np.arange(group.rows + 1)
+            work += self._cycles[step].a_row * np.arange(len(rows) + 1)
             if graph := graph_of(step):
-                work += self._cycles[step].an_edge * graph.rows().pointers
-        return [0, *np.searchsorted(work, work[-1] * np.arange(1, threads) / threads).tolist(), group.rows]
+                pointers = graph.rows().pointers[rows.start : rows.stop + 1]
+                work += self._cycles[step].an_edge * (pointers - pointers[0])
+        inner = rows.start + np.searchsorted(work, work[-1] * np.arange(1, threads) / threads)
+        return [rows.start, *inner.tolist(), rows.stop]
 
     def runner(self, offered: int) -> Runner:
         """Only the latest is kept, or a program that changes its threads would hold an arena for each count."""
@@ -98,7 +116,7 @@ class FullRun:
         threads = self.threads_of(offered)
         if runner is None or runner.threads != threads:
             chains = [
-                [chain for group in groups.values() for chain in self._chains(group, threads)]
+                [chain for group in groups.values() for chain in self.chains(group, threads)]
                 for groups in self.stages.groups
             ]
             runner = self._runner = Runner(
@@ -113,9 +131,9 @@ class FullRun:
         self.runner(thread_count()).run(x.data_ptr(), outs[0].data_ptr(), more=more)
         return outs
 
-    def _chains(self, group: Group, threads: int) -> list[Chain]:
+    def chains(self, group: Group, threads: int, rows: range | None = None) -> list[Chain]:
         parts = ((group.tiled, WHOLE_SHARE), (group.steps, group.block))
-        bounds = self.bounds(group, threads)
+        bounds = self.bounds(group, threads, rows)
         return [
             Chain([call for step in steps for call in self._calls[step]], bounds, block)
             for steps, block in parts

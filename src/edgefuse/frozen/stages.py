@@ -178,7 +178,9 @@ class Stages(StagePlan):
             locations[result] = Location(Word(slot(at - 1) if at else Base.OUTPUT), result.width)
         super().__init__(graph, locations)
         needs: dict[Hashable, Lifetime] = {
-            each.key: self.lifetime(each.key, 4 * each.rows * each.stride, stage)
+            each.key: self.lifetime(
+                each.key, 4 * (each.rows + graph.halo_rows(each.key)) * each.stride, stage
+            )
             for each, stage in self.in_arena
         }
         self.buffers, self.arena_bytes = lay_out(needs)

@@ -5,7 +5,7 @@ in a dynamic plan a `Preparation`. The other values are the arguments, constants
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,13 +15,21 @@ from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Domain, Expr, Input, Origin, Rows, walk
 from edgefuse.ir.primitives import Argument, Columns, Concat, Data, MatMul
 from edgefuse.ir.program import EdgeKernel, Fused
+from edgefuse.passes.edge_products import unroll_edge_products
 from edgefuse.passes.fusion import fuse
 from edgefuse.passes.repeats import spell_out_repeats
 from edgefuse.passes.sources import precompute_sources
 from edgefuse.passes.weights import fold_into_weights, merge_sparse_products
 
 ONE_THREAD = 0  # as the rows of a loop: it is not shared out
-PASSES = (fold_into_weights, merge_sparse_products, precompute_sources, fuse, spell_out_repeats)
+PASSES = (
+    fold_into_weights,
+    merge_sparse_products,
+    unroll_edge_products,
+    precompute_sources,
+    fuse,
+    spell_out_repeats,
+)
 
 
 @dataclass(eq=False)
@@ -74,6 +82,10 @@ class StepGraph:
 
     def name_of(self, argument: Expr) -> str:
         return "x"
+
+    def halo_rows(self, value: Hashable) -> int:
+        """Those that follow a value's own in memory, and that other workers compute."""
+        return 0
 
     def prerequisites(self, step: Expr) -> list[Preparation]:
         """Those that must have run before it, although it reads no value of theirs."""

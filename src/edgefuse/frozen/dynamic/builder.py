@@ -33,6 +33,7 @@ class DynamicBuilder(PlanBuilder):
         self.preparations: list[Preparation] = []
         self.known_edges: dict[Topology, RequestEdges] = {}  # of the graphs that fast paths have prepared
         self._edges: dict[tuple[Any, ...], RequestEdges] = {}
+        self._one = self.constant(np.ones(1), None)
         self._gathers: dict[Expr, Gathered] = {}
         self._defined: dict[tuple[Any, ...], Preparation] = {}
 
@@ -163,7 +164,7 @@ class DynamicBuilder(PlanBuilder):
         return self.edges(targets, sources, ends[::-1], adds_loops)
 
     def degrees(self, edges: Any) -> View:
-        return self.kernel(_DEGREE, edges, {"one": self.constant(np.ones(1), None)}, 1, 1)
+        return self.kernel(_DEGREE, edges, {"one": self._one}, 1, 1)
 
     def select_rows(self, x: View, ids: View | np.ndarray) -> View:
         return self._gather(x, self.index_value(ids))

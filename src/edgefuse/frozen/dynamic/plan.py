@@ -10,7 +10,7 @@ from edgefuse.core.units import printable
 from edgefuse.frozen import text
 from edgefuse.frozen.dynamic import graph as dynamic_graph
 from edgefuse.frozen.dynamic.graph import DynamicGraph, Role
-from edgefuse.frozen.dynamic.inputs import Content, arguments_of
+from edgefuse.frozen.dynamic.inputs import arguments_of
 from edgefuse.frozen.dynamic.runner import DynamicRun
 from edgefuse.frozen.dynamic.stages import DynamicStages, RowCounts
 from edgefuse.frozen.results import unflatten
@@ -89,7 +89,7 @@ class DynamicPlan(Saved):
         from edgefuse.frozen import picture
 
         arena = self._run.stages.arena_for(self._rows_for(nodes, edges, graphs))
-        picture.save(path, self._graph, arena, lambda: self.estimate(nodes=nodes, edges=edges, graphs=graphs))
+        picture.save(path, self._graph, arena, self.estimate(nodes=nodes, edges=edges, graphs=graphs))
 
     def __repr__(self) -> str:
         graph = self._graph

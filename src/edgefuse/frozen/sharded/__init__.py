@@ -1,0 +1,1 @@
+"""Fixed plans over several workers. `cut.py` makes the shares, and `worker.py` runs one."""

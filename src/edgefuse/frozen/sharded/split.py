@@ -1,0 +1,66 @@
+"""`SplitPlan`: a plan that has been cut for several workers, before any of them runs it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from edgefuse.core import files
+from edgefuse.frozen import file
+from edgefuse.frozen.runner import FullRun
+from edgefuse.frozen.sharded.cut import Cut
+from edgefuse.frozen.stages import Stages
+from edgefuse.jit.launch import thread_count
+
+if TYPE_CHECKING:
+    from edgefuse.frozen.sharded.latency import SplitEstimate
+
+_TEN_GIGABITS = 1.25e9  # in bytes a second
+
+
+def share_path(folder: str | os.PathLike[str], worker: int, workers: int) -> Path:
+    return Path(folder) / f"worker-{worker}-of-{workers}.safetensors"
+
+
+class SplitPlan:
+    """It comes from `Plan.split`."""
+
+    def __init__(self, cut: Cut) -> None:
+        self._cut = cut
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a file for each worker. Under `torchrun`, `load_plan(folder)` reads only the worker's own."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for worker in range(self._cut.workers):
+            data = file.to_bytes(self._cut.share(worker))
+            files.replace(share_path(folder, worker, self._cut.workers), data, durable=True)
+
+    def estimate(
+        self, *, link_seconds: float = 100e-6, bytes_per_second: float = _TEN_GIGABITS
+    ) -> SplitEstimate:
+        """The latency on workers that each have a machine like this one, and its current number of threads.
+
+        The arguments are the time of an empty exchange, and the speed of each worker's link.
+        """
+        from edgefuse.frozen.sharded import latency
+
+        if not (link_seconds >= 0 and bytes_per_second > 0):
+            raise ValueError(
+                f"a link cannot take {link_seconds} seconds and move {bytes_per_second} bytes a second"
+            )
+        shares = map(self._cut.share, range(self._cut.workers))
+        loads, noisy = zip(
+            *(latency.loads_of(each, FullRun(Stages(each)), thread_count()) for each in shares), strict=True
+        )
+        return latency.simulated(
+            np.stack(loads), thread_count(), latency.Link(link_seconds, bytes_per_second), any(noisy)
+        )
+
+    def timeline(self, path: str | os.PathLike[str], **link: float) -> None:
+        """Draws each worker's predicted work and transfers, as .png, .svg or .pdf. `link` is as for `estimate`."""
+        from edgefuse.frozen.sharded import picture
+
+        picture.save(path, self.estimate(**link))
