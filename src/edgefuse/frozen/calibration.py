@@ -135,7 +135,11 @@ def prices() -> Prices:
         runs = {sample: _run_of(sample) for sample in _samples()}
         limits = Roofs(profile)
         figures = probe.figures_for(
-            profile, bench, *(_case(bench, *each) for each in runs.items()), seconds=_BUDGET_SECONDS
+            profile,
+            bench,
+            *(_case(bench, *each) for each in runs.items()),
+            seconds=_BUDGET_SECONDS,
+            max_spread=NOISY,
         )
         times = np.array([figure.seconds for figure in figures if figure])
         matrix = np.array([_total_load(run, bench.threads, limits) for run in runs.values()]) / times[:, None]

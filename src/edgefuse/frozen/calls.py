@@ -167,7 +167,7 @@ class _Edges(NamedTuple):
     """Where an edge kernel finds its layout."""
 
     arguments: Arguments
-    index: str
+    index_dtype: str
     has_ids: bool
     keep_alive: object = None
 
@@ -219,7 +219,7 @@ def _edge_calls(step: EdgeKernel, locations: Locations, listed: Word | None) -> 
         for column in range(0, task.result_width, features):
             shape = Pass(
                 features=min(features, task.result_width - column),
-                index=edges.index,
+                index=edges.index_dtype,
                 tiled=bool(schedule.tile),
                 pack=False,
                 prefetch=schedule.prefetch,

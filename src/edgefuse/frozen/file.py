@@ -11,12 +11,13 @@ import hashlib
 import json
 import math
 from dataclasses import astuple, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from edgefuse.core import formats, limits
+from edgefuse.core import files, formats, limits
 from edgefuse.frozen import consistency
 from edgefuse.frozen.consistency import require, sizes_in
 from edgefuse.frozen.dynamic import graph as dynamic_graph
@@ -60,6 +61,10 @@ def _digest(text: str, arrays: dict[str, np.ndarray]) -> str:
 def to_bytes(graph: StepGraph) -> bytes:
     text, arrays = _parts_of(graph)
     return safetensors.numpy.save(arrays, formats.PLAN.metadata(plan=text, sha256=_digest(text, arrays)))
+
+
+def save(graph: StepGraph, path: Path) -> None:
+    files.replace(path, to_bytes(graph), durable=True)
 
 
 def digest_of(graph: StepGraph) -> str:
@@ -187,7 +192,7 @@ def _graph_of(body: dict[str, Any], arrays: dict[str, np.ndarray]) -> PlanGraph 
         try:
             (out,) = sizes_in([record["out"]])
             require(out in shapes and out not in values, "its result has no place of its own")
-            values[out] = result = _step_of(record, values, topologies, Rows(shapes[out][0]))  # type: ignore[assignment]
+            values[out] = result = _step_of(record, values, topologies, Rows(shapes[out][0]))
             consistency.check_step(result, lambda value: halos.get(value, 0))
             halos[result] = int(routes[out].received.sum()) if out in routes else 0
             require((row_count(result), result.width) == shapes[out], "its result has the wrong shape")

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
@@ -29,6 +29,14 @@ from edgefuse.tuning.controls import configure
 _TOLERANCE = 1e-3  # of the result's largest value: far above rounding, and far below a missed op
 
 
+@overload
+def freeze(
+    model: Callable[..., Any], x: Any, /, *args: Any, dynamic: Literal[False] = False, **kwargs: Any
+) -> Plan: ...
+@overload
+def freeze(
+    model: Callable[..., Any], /, *args: Any, dynamic: Literal[True], **kwargs: Any
+) -> DynamicPlan: ...
 def freeze(model: Callable[..., Any], /, *args: Any, dynamic: bool = False, **kwargs: Any) -> Any:
     """A `Plan` for which `plan(x)` is `model(x, *rest, **kwargs)`, for any `x` of the first argument's shape.
 

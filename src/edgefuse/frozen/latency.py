@@ -15,7 +15,9 @@ from edgefuse.frozen.text import title
 from edgefuse.ir.expressions import Expr
 from edgefuse.machine.roofs import Roofs
 
-NOISY = "The machine was noisy when it was measured, so this is rough. Run `edgefuse probe` when it is idle."
+NOISY = (
+    "The machine was busy when it was measured, so this may be far off. Run `edgefuse probe` when it is idle."
+)
 
 
 @dataclass(frozen=True)

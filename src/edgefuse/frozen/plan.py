@@ -18,7 +18,6 @@ from edgefuse.frozen.dynamic.plan import DynamicPlan
 from edgefuse.frozen.features import checked_features
 from edgefuse.frozen.results import unflatten
 from edgefuse.frozen.runner import FullRun
-from edgefuse.frozen.saving import Saved
 from edgefuse.frozen.sharded.cut import Cut
 from edgefuse.frozen.sharded.graph import ShareGraph
 from edgefuse.frozen.sharded.split import SplitPlan, share_path
@@ -35,10 +34,8 @@ if TYPE_CHECKING:
     from edgefuse.frozen.latency import Benchmark, Estimate
 
 
-class Plan(Saved):
+class Plan:
     """A frozen model. It comes from `freeze` or `load_plan`, and never changes."""
-
-    _graph: PlanGraph
 
     def __init__(self, graph: PlanGraph) -> None:
         consistency.check(graph)
@@ -146,6 +143,13 @@ class Plan(Saved):
 
     def _cut(self, workers: int) -> Cut:
         return Cut(self._graph, workers, file.digest_of(self._graph))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """One safetensors file, which holds the weights and the graph. It is replaced whole or not at all."""
+        file.save(self._graph, Path(path))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_bytes, (file.to_bytes(self._graph), "the pickled plan")
 
     def __repr__(self) -> str:
         return text.describe(self._full_run, self._graph, thread_count())

@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import os
+import socket
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from edgefuse.core import launch, subprocesses
+from edgefuse.core import compat, launch, subprocesses
 from edgefuse.machine.figures import Figure, Key, repeated, seconds_of
 
 NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "point_to_point")
@@ -114,6 +115,22 @@ def loopback() -> str:
     return next(
         (name for name, found in addresses if any(each.address == "127.0.0.1" for each in found)), "lo"
     )
+
+
+def listening_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
+    """Left to itself, a store would listen on every interface."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.create_server((address, port), family=family) as server:
+        return dist.TCPStore(
+            address,
+            server.getsockname()[1],
+            is_master=True,
+            timeout=timeout,
+            wait_for_workers=False,
+            multi_tenant=True,  # so that the script can still call init_process_group
+            master_listen_fd=server.detach(),
+            **compat.store_options_for_own_socket(),
+        )
 
 
 def measure_locally(

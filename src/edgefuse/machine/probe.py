@@ -1,9 +1,12 @@
 """Runs a sweep, and adds its figures to the stored profile. `edgefuse probe` and all who need a figure call it."""
 
+import math
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -12,6 +15,7 @@ from edgefuse.core import decisions
 from edgefuse.core.units import as_bytes
 from edgefuse.machine import bandwidth, collectives, compute, figures, gathers, stored, transfer, workloads
 from edgefuse.machine.bench import Bench, memory_of, usable
+from edgefuse.machine.contention import Contention
 from edgefuse.machine.figures import Case, Figure
 from edgefuse.machine.stored import MachineProfile
 from edgefuse.machine.sweep import Sweep
@@ -134,13 +138,22 @@ def profile_with(device: torch.device, families: tuple[str, ...]) -> MachineProf
 
 
 def figures_for(
-    profile: MachineProfile, bench: Bench, *cases: Case, seconds: float = 0.5
+    profile: MachineProfile, bench: Bench, *cases: Case, seconds: float = 0.5, max_spread: float = math.inf
 ) -> list[Figure | None]:
-    """Figures that are to be compared. If one is not stored, all are measured now, in turns."""
+    """Figures that are to be compared. If one is not stored, all are measured now, in turns.
+
+    With `max_spread`, the share of the cores that others took counts as spread too, since a machine that is busy
+    throughout gives steady but wrong times. Figures whose median spread is larger are not stored.
+    """
     if any(case.key not in profile.figures for case in cases):
         unique = {case.key: case for case in cases}.values()
         result = MachineProfile(profile.identity)
-        result.add(_run_cases(bench, unique, seconds, lambda _: None))
+        contention = Contention()
+        found = _run_cases(bench, unique, seconds, lambda _: None)
+        taken = contention.share() if max_spread < math.inf else 0
+        result.add([replace(each, spread=max(each.spread, taken)) for each in found])
+        if found and statistics.median(each.spread for each in result.figures.values()) > max_spread:
+            return [result.figures.get(case.key) for case in cases]
         profile.add(result.figures.values())
         with suppress(OSError):
             store(result)

@@ -22,6 +22,7 @@ import torch.distributed as dist
 from edgefuse.core import compat
 from edgefuse.core.launch import LOOPBACK, Launch
 from edgefuse.distributed import errors
+from edgefuse.machine.collectives import listening_store
 
 _START_TIMEOUT = timedelta(hours=1)  # for the others to start, and for the first to partition the graph
 _MAX_VALUE_BYTES = 4 << 20  # a store refuses much more
@@ -36,22 +37,6 @@ class Worker:
     name: str
     address: str
     port: int  # of its own store, through which others link to it
-
-
-def _listening_store(address: str, port: int = 0) -> dist.TCPStore:
-    """Left to itself, a store would listen on every interface."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with socket.create_server((address, port), family=family) as server:
-        return dist.TCPStore(
-            address,
-            server.getsockname()[1],
-            is_master=True,
-            timeout=_START_TIMEOUT,
-            wait_for_workers=False,
-            multi_tenant=True,  # so that the script can still call init_process_group
-            master_listen_fd=server.detach(),
-            **compat.store_options_for_own_socket(),
-        )
 
 
 def _script_has_opened(port: int) -> bool:
@@ -70,7 +55,7 @@ def _launchers_store(launch: Launch) -> dist.Store:
         return dist.TCPStore(address, port, timeout=_START_TIMEOUT, wait_for_workers=False)
     try:
         if launch.is_one_machine:
-            return _listening_store(LOOPBACK, port)
+            return listening_store(LOOPBACK, port, _START_TIMEOUT)
         return dist.TCPStore(
             address, port, is_master=True, timeout=_START_TIMEOUT, wait_for_workers=False, multi_tenant=True
         )
@@ -104,7 +89,7 @@ def _contact(launch: Launch) -> tuple[dist.Store, str]:
 
 def _moved_to_loopback(store: dist.Store, launch: Launch) -> dist.Store:
     """For workers that turn out to share a machine. The old store closes once the first worker drops it."""
-    own = _listening_store(LOOPBACK) if launch.rank == 0 else None
+    own = listening_store(LOOPBACK, 0, _START_TIMEOUT) if launch.rank == 0 else None
     port = _exchange(store, launch, "port", own.port if own else None)[0]
     moved = own or dist.TCPStore(LOOPBACK, port, timeout=_START_TIMEOUT, wait_for_workers=False)
     _exchange(moved, launch, "moved", None)
@@ -139,7 +124,7 @@ class Rendezvous:
             return
         store, address = _contact(launch)
         self._store = dist.PrefixStore(str(next(_rendezvous_numbers)), store)
-        self.listener = _listening_store(address)
+        self.listener = listening_store(address, 0, _START_TIMEOUT)
         places = _exchange(self._store, launch, "worker", [socket.gethostname(), address, self.listener.port])
         self.job_id = _exchange(self._store, launch, "job id", self.job_id)[0]
         self.workers = []

@@ -68,7 +68,7 @@ def snapshot(table: Tensor) -> Tensor | None:
             if sharing.has_stopped or not _make_shareable(table):
                 return None
             sharing = _sharings[table.untyped_storage()] = _Sharing(_place(table))
-        values = sharing.snapshot and sharing.snapshot()
+        values = None if sharing.snapshot is None else sharing.snapshot()
         if values is None:
             values = torch.from_numpy(np.asarray(_Memory(internals.copy_on_write(table))))
             values.__dict__ = sharing.attributes
@@ -99,12 +99,16 @@ def release_all() -> None:
 
 @functools.cache
 def _references_to_new_tensor() -> int:
-    return int(torch.empty(1, device="cpu")._use_count())
+    return _references(torch.empty(1, device="cpu"))
+
+
+def _references(tensor: Any) -> int:
+    return tensor._use_count()
 
 
 def _make_shareable(table: Tensor) -> bool:
     """It moves a tensor from `torch.load` to new memory, since torch crashes when it has to copy such a one."""
-    is_exported = table._use_count() > _references_to_new_tensor()  # as by DLPack
+    is_exported = _references(table) > _references_to_new_tensor()  # as by DLPack
     if is_exported or not has_own_storage(table) or table.is_shared() or table.is_inference():
         return False
     try:

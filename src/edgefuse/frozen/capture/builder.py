@@ -137,7 +137,7 @@ class PlanBuilder(Builder):
         partial = self._reduce_over(x, Topology(order, pieces, x.count, int(pieces[-1]) + 1), reduce)
         return self.pool(partial, groups[order][starts_piece], count, reduce)
 
-    def _reduce_over(self, x: View, graph: Topology, reduce: str) -> View:
+    def _reduce_over(self, x: View, graph: Any, reduce: str) -> View:
         program = interned("pool", Input("x", Domain.SOURCE), Domain.TARGET, reduce)
         out = self.kernel(program, graph, {"x": x}, 1, x.columns.size)
         return out.reshaped(out.columns.reshape(x.columns.shape), x.axis or 0)

@@ -112,11 +112,11 @@ class Sample:
 
     def example(self, growth: float, shares_sizes: bool) -> "Example":
         """With `shares_sizes`, tensors under different keys are taken to have the same rows if the sample's do."""
-        modules = isinstance(self._model, torch.nn.Module)
+        weights = self._model.state_dict() if isinstance(self._model, torch.nn.Module) else {}
         tensors = [
-            *(self._model.state_dict().values() if modules else ()),
+            *weights.values(),
             *(each.value for each in self._found),
-        ]  # type: ignore[attr-defined]
+        ]
         shapes = (each.shape for each in tensors if type(each) is Tensor)
         sizes = Sizes(set(itertools.chain.from_iterable(shapes)), growth)
         scale = growth * max(_MIN_GROWTH, _LARGEST_SIZE / max(each.rows for each in self._found))

@@ -77,7 +77,7 @@ class DynamicGraph(StepGraph):
         return {size: at for at, size in enumerate(dict.fromkeys(sizes))}
 
     def name_of(self, argument: Expr) -> str:
-        return self.inputs[self.arguments.index(argument)].name  # type: ignore[arg-type]
+        return self.inputs[self.arguments.index(argument)].name
 
     def prerequisites(self, step: Expr) -> list[Preparation]:
         found = dict.fromkeys(map(self._providers.get, needs_of(step)))
@@ -146,5 +146,5 @@ def _check_inputs(graph: DynamicGraph) -> None:
         copied_by[argument] = _COPIES.get(each.content)
     for step in graph.steps:
         copies = step.kind if isinstance(step, Preparation) and step.kind in _COPIES.values() else None
-        kinds = {copied_by[read.value] for read in reads(step) if read.value in copied_by}  # type: ignore[index]
+        kinds = {copied_by[read.value] for read in reads(step) if read.value in copied_by}
         require(kinds <= {copies}, "it reads integers as floats, or floats as integers")

@@ -6,7 +6,7 @@ from edgefuse.frozen import latency, loads
 from edgefuse.frozen.dynamic.graph import DynamicGraph, Role
 from edgefuse.frozen.dynamic.runner import DynamicRun
 from edgefuse.frozen.dynamic.stages import RowCounts
-from edgefuse.frozen.preparations import Preparation
+from edgefuse.frozen.preparations import Preparation, RequestEdges
 from edgefuse.frozen.stages import Group
 from edgefuse.frozen.steps import graph_of, loop_rows, row_count
 from edgefuse.ir.expressions import Expr
@@ -56,7 +56,7 @@ def estimate(run: DynamicRun, rows: RowCounts) -> latency.Estimate:
             return [_of_preparation(step, rows), *[{}] * (threads - 1)]
         count = rows[loop_rows(step)]
         share = loads.Share(count / threads, 0, count, footprint)
-        if edges := graph_of(step):
+        if isinstance(edges := graph_of(step), RequestEdges):
             walked = rows[edges.num_edges] + edges.adds_loops * count
             first_reads = min(1, rows[edges.num_sources] / max(walked, 1))
             share = share._replace(edges=walked / threads, first_reads=first_reads)

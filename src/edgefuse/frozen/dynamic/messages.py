@@ -1,7 +1,7 @@
 """Fuses a scatter with the gathers and elementwise ops before it, so that a dynamic plan stores nothing on edges."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from edgefuse.frozen.steps import row_count
 from edgefuse.ir.expressions import Apply, Domain, Expr, FeatureSum, Rows
@@ -12,7 +12,8 @@ from edgefuse.passes.regions import Region
 _MAX_TREE_SIZE = 80
 
 
-class Gathered(NamedTuple):
+@dataclass(frozen=True)
+class Gathered:
     table: Expr
     index: Expr
 

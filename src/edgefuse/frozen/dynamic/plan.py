@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgefuse.core import limits
 from edgefuse.core.units import printable
-from edgefuse.frozen import text
+from edgefuse.frozen import file, text
 from edgefuse.frozen.dynamic import graph as dynamic_graph
 from edgefuse.frozen.dynamic.graph import DynamicGraph, Role
 from edgefuse.frozen.dynamic.inputs import arguments_of
 from edgefuse.frozen.dynamic.runner import DynamicRun
 from edgefuse.frozen.dynamic.stages import DynamicStages, RowCounts
 from edgefuse.frozen.results import unflatten
-from edgefuse.frozen.saving import Saved
 from edgefuse.frozen.steps import ONE_THREAD
 from edgefuse.graph.indices import as_count
 
@@ -22,13 +22,11 @@ if TYPE_CHECKING:
     from edgefuse.frozen.latency import Benchmark, Estimate
 
 
-class DynamicPlan(Saved):
+class DynamicPlan:
     """A frozen model that takes any number of nodes, edges and graphs. It comes from `freeze` or `load_plan`.
 
     `max_bytes` limits the memory of one request, and starts at a quarter of the machine's. You may set it.
     """
-
-    _graph: DynamicGraph
 
     def __init__(self, graph: DynamicGraph) -> None:
         dynamic_graph.check(graph)
@@ -90,6 +88,15 @@ class DynamicPlan(Saved):
 
         arena = self._run.stages.arena_for(self._rows_for(nodes, edges, graphs))
         picture.save(path, self._graph, arena, self.estimate(nodes=nodes, edges=edges, graphs=graphs))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """One safetensors file, which holds the weights. It is replaced whole or not at all."""
+        file.save(self._graph, Path(path))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from edgefuse.frozen.plan import _from_bytes
+
+        return _from_bytes, (file.to_bytes(self._graph), "the pickled plan")
 
     def __repr__(self) -> str:
         graph = self._graph

@@ -160,7 +160,7 @@ def _cat(build: DynamicBuilder, parts: list[_Tensor], dim: int) -> View:
 def _flip(build: DynamicBuilder, x: View, dims: list[int]) -> View:
     if any(dim % x.dims == x.axis for dim in dims):
         raise NoRule("it reverses the rows")
-    return replace(x, columns=np.flip(x.columns, dims))
+    return replace(x, columns=np.flip(x.columns, tuple(dims)))
 
 
 RULES: dict[str, Callable[..., Any]] = {

@@ -43,7 +43,7 @@ class _Workspace:
         start = self._memory.data_ptr() + skipped
         addresses = [0] * len(graph.arguments) + [start + arena.buffers[key].offset for key in stages.needs]
         self.slots = (ctypes.c_int64 * len(addresses))(*addresses)
-        self.table = (ctypes.c_int64 * (COUNTS_AT + 2 * len(graph.places)))()
+        self.table: Any = (ctypes.c_int64 * (COUNTS_AT + 2 * len(graph.places)))()
         self.reset(graph)
         self.counters = np.zeros((1 + len(stages.groups) * (threads + 1)) * driver.COUNTERS_A_LINE, np.int64)
         self.results = []

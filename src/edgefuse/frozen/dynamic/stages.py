@@ -70,7 +70,7 @@ class DynamicStages(StagePlan):
 
     def chains(self, threads: int) -> list[list[Chain]]:
         alone = [0, *[1] * threads]
-        stages = []
+        stages: list[list[Chain]] = []
         for groups in self.groups:
             stages.append([])
             for rows, group in sorted(groups.items()):

@@ -128,15 +128,17 @@ class Cut:
         layout = layouts.Rows(pointers, columns, ids, len(sources), is_renumbered=True)
         return _LocalGraph(Topology.of_rows(layout), np.flatnonzero(is_kept))
 
+    def input_rows(self, worker: int) -> np.ndarray:
+        return self._rows(row_count(self._graph.arguments[0]), worker)
+
     def share(self, worker: int) -> ShareGraph:
         """Raises ValueError for a plan that cannot be cut."""
         graph = self._graph
         (argument,) = graph.arguments
         local_graph = functools.cache(lambda topology: self._local_graph(topology, worker))
         route_for = functools.cache(lambda count: self._route(count, worker))
-        values: dict[Expr, Expr] = {
-            argument: Argument(Rows(len(self._rows(row_count(argument), worker))), argument.width)
-        }
+        input_rows = self.input_rows(worker)
+        values: dict[Expr, Expr] = {argument: Argument(Rows(len(input_rows)), argument.width)}
         routes: dict[Expr, Route] = {}
 
         def operand(value: Expr, domain: Domain, topology: Topology | None) -> Expr:
@@ -178,7 +180,6 @@ class Cut:
             values[step].origin = step.origin
         output_rows = tuple(self._rows(row_count(each), worker) for each in graph.results)
         shapes = zip(graph.results, graph.output_shapes, output_rows, strict=True)
-        input_rows = self._rows(row_count(argument), worker)
         return ShareGraph(
             arguments=(values[argument],),  # type: ignore[arg-type]
             results=tuple(values[each] for each in graph.results),

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from edgefuse.core import files
 from edgefuse.frozen import file
 from edgefuse.frozen.runner import FullRun
 from edgefuse.frozen.sharded.cut import Cut
@@ -31,12 +32,17 @@ class SplitPlan:
     def __init__(self, cut: Cut) -> None:
         self._cut = cut
 
+    def input_rows(self, worker: int) -> Tensor:
+        """The rows of `x` that this worker takes, in their order."""
+        if worker not in range(self._cut.workers):
+            raise ValueError(f"worker must be from 0 to {self._cut.workers - 1}, but is {worker!r}")
+        return torch.from_numpy(self._cut.input_rows(worker).copy())
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes a file for each worker. Under `torchrun`, `load_plan(folder)` reads only the worker's own."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         for worker in range(self._cut.workers):
-            data = file.to_bytes(self._cut.share(worker))
-            files.replace(share_path(folder, worker, self._cut.workers), data, durable=True)
+            file.save(self._cut.share(worker), share_path(folder, worker, self._cut.workers))
 
     def estimate(
         self, *, link_seconds: float = 100e-6, bytes_per_second: float = _TEN_GIGABITS
@@ -51,12 +57,12 @@ class SplitPlan:
             raise ValueError(
                 f"a link cannot take {link_seconds} seconds and move {bytes_per_second} bytes a second"
             )
+        threads = thread_count()
         shares = map(self._cut.share, range(self._cut.workers))
-        loads, noisy = zip(
-            *(latency.loads_of(each, FullRun(Stages(each)), thread_count()) for each in shares), strict=True
-        )
+        found = [latency.loads_of(each, FullRun(Stages(each)), threads) for each in shares]
+        loads, noisy = zip(*found, strict=True)
         return latency.simulated(
-            np.stack(loads), thread_count(), latency.Link(link_seconds, bytes_per_second), any(noisy)
+            np.stack(loads), threads, latency.Link(link_seconds, bytes_per_second), any(noisy)
         )
 
     def timeline(self, path: str | os.PathLike[str], **link: float) -> None:

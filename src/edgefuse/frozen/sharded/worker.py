@@ -23,7 +23,7 @@ from edgefuse.frozen.results import unflatten
 from edgefuse.frozen.sharded import graph as share_graph
 from edgefuse.frozen.sharded.graph import ShareGraph
 from edgefuse.frozen.sharded.runner import ShareRun, Transfer
-from edgefuse.machine.collectives import loopback
+from edgefuse.machine.collectives import listening_store, loopback
 
 if TYPE_CHECKING:
     from edgefuse.frozen.latency import Benchmark
@@ -40,6 +40,23 @@ def place() -> tuple[int, int]:
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return launch.current().rank, launch.current().workers
+
+
+def _start_default_group() -> None:
+    """On one machine, nothing listens beyond loopback."""
+    here = launch.current()
+    timeout = timedelta(seconds=_START_SECONDS)
+    if here.is_one_machine:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback())
+    is_host = here.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if is_host and here.is_one_machine:
+        store = listening_store(launch.LOOPBACK, here.master_port, timeout)
+    else:
+        store = dist.TCPStore(
+            here.master_address, here.master_port, None, is_host, timeout, wait_for_workers=False
+        )
+    own = dist.PrefixStore(f"edgefuse plan {here.name}", store)
+    dist.init_process_group("gloo", store=own, rank=here.rank, world_size=here.workers, timeout=timeout)
 
 
 class PlanShare:
@@ -69,14 +86,8 @@ class PlanShare:
                 )
 
     def _connect(self) -> Any:
-        start = timedelta(seconds=_START_SECONDS)
         if not dist.is_initialized():
-            here = launch.current()
-            if here.is_one_machine:
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback())
-            os.environ.setdefault("MASTER_ADDR", here.master_address)
-            os.environ.setdefault("MASTER_PORT", str(here.master_port))
-            dist.init_process_group("gloo", rank=here.rank, world_size=here.workers, timeout=start)
+            _start_default_group()
         dist.barrier()
         return dist.new_group(backend="gloo", timeout=self._timeout)
 
