@@ -1,4 +1,4 @@
-"""Puts our sampler behind `NeighborSampler`, and so behind NeighborLoader and LinkNeighborLoader."""
+"""Puts our sampler behind NeighborLoader and LinkNeighborLoader, and our batching behind DataLoader."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch_geometric.sampler import NeighborSampler, neighbor_sampler
 from edgefuse.core import decisions, internals, settings
 from edgefuse.core.errors import CompileError, GraphError
 from edgefuse.core.overrides import override, wrap
-from edgefuse.pyg.loaders import batches, index, neighbours
+from edgefuse.pyg.loaders import batches, index, neighbours, small_graphs
 from edgefuse.runtime import cpu
 
 # The constructor refuses times on edges and weights without these, which switch nothing else.
@@ -27,6 +27,11 @@ _installed = False
 
 
 def install(undo: ExitStack) -> None:
+    small_graphs.install(undo)
+    _install_sampler(undo)
+
+
+def _install_sampler(undo: ExitStack) -> None:
     global _installed
     if _installed or internals.SAMPLING.obstacle:
         return
@@ -49,7 +54,7 @@ def install(undo: ExitStack) -> None:
 
 
 def install_permanently() -> None:
-    install(ExitStack())
+    _install_sampler(ExitStack())
 
 
 def _uninstall() -> None:
