@@ -1,11 +1,18 @@
-"""Accuracy: the published GCN and GAT recipes on a public Planetoid split, patched and stock, over ten seeds."""
+"""Accuracy: the published GCN and GAT recipes on a public Planetoid split, patched and stock, over ten seeds.
 
-import itertools
+`--graphs MUTAG` trains GIN on those molecules instead, where each seed tests another tenth of them.
+"""
+
 import statistics
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch.nn import functional
-from torch_geometric.nn import GATConv, GCNConv
+from torch_geometric.data import Batch
+from torch_geometric.datasets import TUDataset
+from torch_geometric.loader import DataLoader
+from torch_geometric.nn import MLP, GATConv, GCNConv, GINConv, global_add_pool
 
 import edgefuse
 from benchmarks import graphs, results
@@ -14,6 +21,10 @@ from edgefuse.cli.training.model import Net, step
 from edgefuse.graph.generators import Labelled
 
 _GAT_EPOCHS = 500
+_GIN_EPOCHS = 50
+_SEEDS = 10
+
+Recipe = Callable[[int], tuple[list[float], float]]
 
 
 def train_gcn(data: Labelled, masks: tuple[torch.Tensor, ...], seed: int) -> tuple[list[float], float]:
@@ -63,22 +74,64 @@ def train_gat(data: Labelled, masks: tuple[torch.Tensor, ...], seed: int) -> tup
     return losses, best[1]
 
 
+def train_gin(dataset: TUDataset, seed: int) -> tuple[list[float], float]:
+    """Every step's loss, and the accuracy on the seed's fold after the last."""
+    torch.manual_seed(0)
+    order = torch.randperm(len(dataset))
+    is_tested = torch.arange(len(dataset)) % _SEEDS == seed
+    torch.manual_seed(seed)
+    convs = [GINConv(MLP([inputs, 32, 32])) for inputs in (dataset.num_features, 32, 32, 32, 32)]
+    head = MLP([32, 32, dataset.num_classes], norm=None, dropout=0.5)
+    model = torch.nn.ModuleList([*convs, head])
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _GIN_EPOCHS)
+
+    def forward(batch: Batch) -> torch.Tensor:
+        x = batch.x
+        for conv in convs:
+            x = conv(x, batch.edge_index).relu()
+        return head(global_add_pool(x, batch.batch))
+
+    losses = []
+    loader = DataLoader(dataset[order[~is_tested]], 32, shuffle=True)
+    for _ in range(_GIN_EPOCHS):
+        for batch in loader:
+            optimiser.zero_grad()
+            loss = functional.cross_entropy(forward(batch), batch.y)
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.item())
+        schedule.step()
+    model.eval()
+    (tested,) = DataLoader(dataset[order[is_tested]], len(dataset))
+    return losses, (forward(tested).argmax(1) == tested.y).float().mean().item()
+
+
+def _recipes(name: str, models: list[str]) -> dict[str, Recipe]:
+    if name == "MUTAG":
+        return {"gin": partial(train_gin, TUDataset(graphs.dataset_root(name), name))}
+    data, masks = datasets.load(name, graphs.dataset_root(name))
+    assert masks is not None
+    return {model: partial(_ON_NODES[model], data, masks) for model in models}
+
+
+_ON_NODES = {"gcn": train_gcn, "gat": train_gat}
+
+
 def main() -> None:
-    recipes = {"gcn": train_gcn, "gat": train_gat}
     parser = results.parser(__doc__, ("Cora",))
-    parser.add_argument("--models", nargs="+", default=list(recipes))
+    parser.add_argument("--models", nargs="+", default=list(_ON_NODES))
     parser.add_argument("--stock-seeds", type=int, default=10, help="how many seeds to repeat with stock PyG")
     options = parser.parse_args()
     cases = []
     results.print_heading(
         "Graph", "Model", "Patched, %", "Seeds run stock", "Largest gap in a loss", "In accuracy"
     )
-    for name, model in itertools.product(options.graphs, options.models):
-        data, masks = datasets.load(name, graphs.dataset_root(name))
-        assert masks is not None
-        stock = [recipes[model](data, masks, seed) for seed in range(options.stock_seeds)]
+    recipes = ((name, *pair) for name in options.graphs for pair in _recipes(name, options.models).items())
+    for name, model, recipe in recipes:
+        stock = [recipe(seed) for seed in range(options.stock_seeds)]
         with edgefuse.patch():
-            patched = [recipes[model](data, masks, seed) for seed in range(10)]
+            patched = [recipe(seed) for seed in range(_SEEDS)]
         pairs = list(zip(stock, patched, strict=False))
         gap = max(abs(a - b) for theirs, ours in pairs for a, b in zip(theirs[0], ours[0], strict=True))
         scores = [100 * run[1] for run in patched]

@@ -42,8 +42,8 @@ def _value(node: Expr, operands: list[Tensor], count: int) -> Tensor:
             return torch.full((1, 1), number, dtype=torch.float64, device="cpu")
         case Apply(op):
             return (OPS[op].reference or getattr(torch.ops.aten, op))(*operands).expand(-1, node.width)
-        case FeatureSum(_, heads):
-            return operands[0].unflatten(1, (heads, -1)).sum(2)
+        case FeatureSum(operand, heads):  # a batch of gradients cannot be unflattened
+            return operands[0].reshape(len(operands[0]), heads, operand.width // heads).sum(2)
         case FeatureMax(_, heads):
             return operands[0].unflatten(1, (heads, -1)).amax(2)
         case Repeat(operand, width):

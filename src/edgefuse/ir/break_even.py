@@ -1,5 +1,6 @@
 """The part of the cost model that says from which size our kernels beat stock. Its rules read only shapes."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -14,14 +15,37 @@ class BreakEven:
         return rows * (width + self.row_overhead)
 
 
+@dataclass(frozen=True)
+class SizeRange:
+    """Where a layer's replayed stages beat stock, and also the kernels that walk a prepared graph."""
+
+    least: BreakEven  # in edges
+    max_nodes: float = math.inf
+    max_edges_a_node: float = math.inf
+
+    def holds(self, nodes: int, edges: int, width: int) -> bool:
+        is_enough = edges >= MIN_STAGED_EDGES and self.least.steps(edges, width) >= self.least.min_steps
+        return is_enough and 2 <= nodes <= self.max_nodes and edges <= self.max_edges_a_node * nodes
+
+
+MIN_STAGED_EDGES = 512  # with fewer, compiling is not repaid
+
 # For a layer the rows are edges, and the fixed cost is that of preparing a graph.
 NORMALISED_SUM = BreakEven(96, 600_000)
 PLAIN_SUM = BreakEven(8, 1_500_000)
 ATTENTION = BreakEven(64, 1_000_000)
 ANY_MESSAGE = BreakEven(32, 2_500_000)
+# For replayed stages it is the Python around each.
+STAGED_SUM = SizeRange(BreakEven(16, 1_000_000), max_nodes=1 << 16, max_edges_a_node=8)
+STAGED_FILTERS = SizeRange(BreakEven(16, 400_000))
+STAGED_TOWERS = SizeRange(BreakEven(16, 100_000))
 # For a stage it is the Python behind each lazy op.
 STAGE = BreakEven(0, 1 << 19)
 STAGE_AFTER_GATHER = BreakEven(16, 1 << 19)
+STAGE_AFTER_REPLAY = BreakEven(0, 1 << 20)  # only a norm, an activation and dropout would join it
+# An embedding of so few rows, such as atoms' types, stays in cache, and so stock takes less time for each feature.
+MAX_CATEGORIES = 256
+CATEGORY_FEATURES_A_STEP = 4
 
 MIN_STEPS_ON_GPU = 16_000_000  # below it, stock's kernels should take less time than our Python and its wait
 MULTIPLY_ADDS_AN_EDGE_FEATURE = 8  # that take about as long

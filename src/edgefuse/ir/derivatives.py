@@ -20,7 +20,7 @@ from edgefuse.ir.expressions import (
 from edgefuse.ir.program import PEAK, Program
 
 
-def _operand_gradients(expr: Expr, gradient: Expr) -> tuple[Expr | None, ...]:
+def operand_gradients(expr: Expr, gradient: Expr) -> tuple[Expr | None, ...]:
     if not isinstance(expr, Apply):
         return (gradient,)
     rule = OPS[expr.op].gradient
@@ -35,7 +35,7 @@ def adjoints(root: Expr, seed: Expr) -> dict[Expr, Expr]:
     for node in reversed(walk(root)):
         if node not in found or not node.operands:
             continue
-        shares = _operand_gradients(node, found[node])
+        shares = operand_gradients(node, found[node])
         for operand, share in zip(node.operands, shares, strict=True):
             if share is None:
                 continue

@@ -64,6 +64,7 @@ class Write:
     action: Action
     value: Expr
     dtype: str
+    is_uncached: bool  # it goes to a tensor, whose lines must first be fetched
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ from edgefuse.passes.traversal import transform_all
 
 _INLINE = (Apply, Round, Repeat, Const)  # what a sweep computes in registers
 _MAX_SCATTER_INSTRUCTIONS = 10  # for a vector of a message that the scatter computes itself
+_CROWDING_STRIDE = 128  # in floats
 _SCATTERS = {"sum": Action.SCATTER_SUM, "max": Action.SCATTER_MAX, "min": Action.SCATTER_MIN}
 
 
@@ -91,6 +92,11 @@ def _scratch(space: Space, width: int, slot: int = -1) -> Place:
     return Place(Buffer(space, 1 if width == 1 else padded_width(width), slot=slot))
 
 
+def _crowds_cache(stride: int) -> bool:
+    """Whether a column of rows so far apart falls into few of the first cache's sets, and so evicts itself."""
+    return stride % _CROWDING_STRIDE == 0
+
+
 class _Scheduler:
     def __init__(self, leaves: Mapping[Input, Buffer], first_slot: int, results: list[Result]) -> None:
         self._places: dict[Expr, Place] = {leaf: Place(buffer) for leaf, buffer in leaves.items()}
@@ -110,13 +116,17 @@ class _Scheduler:
     def _add(self, action: Action, value: Expr, into: Place) -> None:
         self._groups[_Key(self._levels[value], value.width)].append(_Task(action, value, into))
 
-    def _dense(self, expr: Expr) -> Place:
+    def _dense(self, expr: Expr, is_reread: bool = False) -> Place:
         """Where a product can read it: in float32, with a row for each of the block's."""
         place = self._places.get(expr)
-        if place is not None and place.buffer.dtype == "float32" and place.buffer.space is not Space.WHOLE:
+        is_dense = (
+            place is not None and place.buffer.dtype == "float32" and place.buffer.space is not Space.WHOLE
+        )
+        if place is not None and is_dense and not (is_reread and _crowds_cache(place.buffer.stride)):
             return place
         if expr not in self._copies:
-            self._copies[expr] = _scratch(Space.BLOCK, expr.width)
+            spare = 16 if _crowds_cache(padded_width(expr.width)) else 0
+            self._copies[expr] = _scratch(Space.BLOCK, expr.width + spare)
             self._add(Action.STORE, expr, self._copies[expr])
         return self._copies[expr]
 
@@ -150,7 +160,7 @@ class _Scheduler:
                 self._add(Action.COLUMN_SQUARES if squares else Action.COLUMN_SUM, operand, Place(buffer))
             case Outer(factors=(left, right)):
                 buffer = Buffer(Space.SEGMENT, left.width * padded_width(right.width), slot=slot)
-                places = (self._dense(left), self._dense(right), Place(buffer))
+                places = (self._dense(left), self._dense(right, is_reread=True), Place(buffer))
                 self._products[self._levels[expr]].append(Step(OuterProduct(left.width, right.width), places))
             case Scatter(operands=messages, indices=indices, how=how):
                 buffer = Buffer(Space.WHOLE, expr.width, slot=slot)
@@ -241,7 +251,15 @@ def _sweep(width: int, tasks: list[_Task], places: Mapping[Expr, Place]) -> Step
         operands = tuple(map(lower, expr.operands))
         inner = Apply(expr.op, operands) if isinstance(expr, Apply) else operands[0] if operands else expr
         lowered[expr] = inner if expr.rounded_to in (None, "float32") else Round(inner, expr.rounded_to)
-    writes = tuple(Write(task.action, lower(task.value), task.into.buffer.dtype) for task in tasks)
+    writes = tuple(
+        Write(
+            action,
+            lower(value),
+            into.buffer.dtype,
+            action is Action.STORE and into.buffer.space is Space.ROWS,
+        )
+        for action, value, into in tasks
+    )
     uncached = frozenset(
         read
         for read, place in reads.items()

@@ -7,9 +7,11 @@ from torch import Tensor, strided
 from torch.fx.experimental import symbolic_shapes
 
 from edgefuse.core import settings
+from edgefuse.frontend.lazy import deferral
+from edgefuse.frontend.lazy.tensor import Lazy
 from edgefuse.graph.matrices import is_sparse_tensor
-from edgefuse.ir.break_even import ANY_MESSAGE, MIN_STEPS_ON_GPU, PLAIN_SUM, BreakEven
-from edgefuse.pyg.registry import FAST_PATHS
+from edgefuse.ir.break_even import ANY_MESSAGE, MIN_STEPS_ON_GPU, PLAIN_SUM, STAGE_AFTER_REPLAY, BreakEven
+from edgefuse.pyg.registry import FAST_PATHS, STAGED_PATHS
 from edgefuse.runtime.executors import executor_for
 
 TINY = "the graph is so small that stock is faster"
@@ -30,6 +32,32 @@ def is_tiny(kind: type, graph: Any, width: int) -> bool:
     path = FAST_PATHS.get(kind)
     limit = ANY_MESSAGE if path is None else path.break_even
     return graph is not None and _is_below(limit, graph, width)
+
+
+def suits_stages(kind: type, x: Any, graph: Any, width: int) -> bool:
+    """Whether to try the layer's staged path."""
+    path = STAGED_PATHS.get(kind)
+    if path is None or type(x) not in (Tensor, torch.nn.Parameter, Lazy) or type(graph) is not Tensor:
+        return False
+    if graph.layout is not strided or x.is_nested or x.dim() != 2 or torch.jit.is_tracing():
+        return False
+    nodes = x.shape[0]
+    edges = graph.shape[1]
+    if not (type(nodes) is type(edges) is int and path.sizes.holds(nodes, edges, width)):
+        return False
+    is_plain = x.dtype is torch.float32 and graph.dtype is torch.int64 and graph.is_cpu
+    return (
+        is_plain
+        and deferral.can_stage(x)
+        and not torch.is_autocast_enabled("cpu")
+        and settings.backend() != "reference"
+    )
+
+
+def is_small_after_replay(result: Any) -> bool:
+    """Whether the ops that follow a staged path are faster on a real tensor than on a lazy one."""
+    is_matrix = type(result) is Tensor and result.dim() == 2
+    return is_matrix and STAGE_AFTER_REPLAY.steps(*result.shape) < STAGE_AFTER_REPLAY.min_steps
 
 
 def is_tiny_product(matrix: Any, x: Any) -> bool:

@@ -1,10 +1,10 @@
-"""What a patched layer does when it is called: its fast path, its own code on lazy tensors, or stock.
+"""What a patched layer does when it is called: its staged or fast path, its own code on lazy tensors, or stock.
 
 Whichever it is, the report is told why.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from edgefuse.pyg import break_even, checkpoints, layers, own_code, precondition
 from edgefuse.pyg.break_even import is_edge_index, is_sparse_matrix
 from edgefuse.pyg.callers import caller_for
 from edgefuse.pyg.preconditions import Unsupported
-from edgefuse.pyg.registry import FAST_PATHS, FastPath, Outcome
+from edgefuse.pyg.registry import FAST_PATHS, STAGED_PATHS, Outcome
 from edgefuse.runtime import cpu
 from edgefuse.runtime.executors import using
 from edgefuse.runtime.torch_state import holds_plain_values
@@ -32,6 +32,11 @@ active = False  # set by `patch`; a wrapper that someone kept after `unpatch` ru
 _WRAPPED = "someone else has wrapped MessagePassing.__call__"
 _CAN_TRACE = compat.compiler_traces_fast_paths()
 _is_exporting = compat.exporting_test()
+
+
+class _Size(NamedTuple):
+    is_tiny: bool  # for the fast path, and for lazy tensors
+    suits_stages: bool
 
 
 @compat.constant_when_compiled  # so this runs once, while the compiler traces
@@ -90,24 +95,40 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
         if torch.compiler.is_compiling():
             return _trace_layer(stock, self, args, kwargs)
         graph = _graph_in(args, kwargs)
-        if break_even.is_tiny(type(self), graph, _width_of(self, args, kwargs)):
+        width = _width_of(self, args, kwargs)
+        size = _Size(
+            is_tiny=break_even.is_tiny(type(self), graph, width),
+            suits_stages=_suits_stages(self, graph, width, args, kwargs),
+        )
+        if size.is_tiny and not size.suits_stages:
             caller_for(self).fell_back(break_even.TINY)
-            if type(graph) is Tensor and graph.layout is torch.strided:
+            is_known = type(self) in FAST_PATHS or type(self) in STAGED_PATHS
+            if type(graph) is Tensor and graph.layout is torch.strided and not is_known:
                 return stock(self, *args, **kwargs)
-            with own_code.running(own_code.StockCall()):  # or its sparse product would come back to us
+            with own_code.running(
+                own_code.StockCall()
+            ):  # or its gathers and sparse product would come back to us
                 return stock(self, *args, **kwargs)
         if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
             return stock(self, *args, **kwargs)
         if reason := checkpoints.refusal():
             caller_for(self).fell_back(reason)
             return stock(self, *args, **kwargs)
-        return _call_layer(stock, self, args, kwargs)
+        return _call_layer(stock, self, size, args, kwargs)
 
     return __call__
 
 
+def _suits_stages(layer: Any, graph: Any, width: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    x = args[0] if args else kwargs.get("x")
+    is_second = graph is (args[1] if len(args) > 1 else kwargs.get("edge_index"))
+    return is_second and break_even.suits_stages(type(layer), x, graph, width)
+
+
 @torch.compiler.disable
-def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_layer(
+    stock: Callable[..., Any], layer: Any, size: _Size, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     caller = caller_for(layer)
     is_lazy = False
     with decisions.calling(caller):
@@ -115,16 +136,17 @@ def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kw
             preconditions.check_untraced()
             preconditions.check_kernels(caller, (args, kwargs))
             preconditions.check_edges_unwatched(layer)
-            is_lazy = True
+            is_lazy = not size.is_tiny
             if stock is not inherited_call:
                 raise Unsupported(_WRAPPED)
             demand = demand_on(caller, (layer.training, torch.is_grad_enabled()))
-            *result, method = _fast_path(layer, demand, args, kwargs)
+            *result, method = _fast_path(layer, size, demand, args, kwargs)
         except Unsupported as error:
             refusal = Unsupported(*error.args)  # without the traceback, which holds the layer's tensors
         else:
             caller.ran(method)
-            return owned_result(result, demand)
+            stays_real = size.suits_stages and break_even.is_small_after_replay(result[0])
+            return result[0] if stays_real else owned_result(result, demand)
         call = own_code.LayerCall(
             layer, caller, refusal, is_lazy, break_even.edges_in(_graph_in(args, kwargs))
         )
@@ -153,22 +175,31 @@ def _for_the_program(tensor: Lazy) -> Tensor:
     return tensor if is_deferred(tensor) and deferral.can_hand_out(tensor) else to_plain(tensor)
 
 
-def _fast_path(layer: Any, demand: Demand, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+def _fast_path(
+    layer: Any, size: _Size, demand: Demand, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Outcome:
     path = FAST_PATHS.get(type(layer))
-    if path is None:
+    if path is None and not size.suits_stages:
         raise Unsupported(
             "it has no fast path, and gathers no plain floating-point [nodes, ...] tensor on the CPU or CUDA"
         )
     preconditions.check_layer(layer)
-    if path.may_defer and demand.begin_call() and _can_defer(layer, args):
+    if path and path.may_defer and not size.is_tiny and demand.begin_call() and _can_defer(layer, args):
         features = _replaced(args[0], _as_lazy)
         others, kwargs = _replaced((args[1:], kwargs), for_reading)
         with using(DeferringExecutor(demand)):
-            result, method = _run(path, layer, (features, *others), kwargs)
+            result, method = _run(path.run, layer, (features, *others), kwargs)
         return Outcome(result, f"{method}, for the rows that are read")
+    if size.suits_stages:
+        try:
+            return _run(STAGED_PATHS[type(layer)].run, layer, args, kwargs)
+        except Unsupported:
+            if path is None or size.is_tiny:
+                raise
+    assert path is not None
     if any(map(is_deferred, tensors_in((args, kwargs)))) and _keeps_inputs_to_itself(layer):
         args, kwargs = _replaced((args, kwargs), for_reading)
-    return _run(path, layer, args, kwargs)
+    return _run(path.run, layer, args, kwargs)
 
 
 def _keeps_inputs_to_itself(layer: Any) -> bool:
@@ -202,9 +233,9 @@ def _replaced(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return map_tensors(lambda tensor: changed[id(tensor)], tree)
 
 
-def _run(path: FastPath, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+def _run(path: Callable[..., Outcome], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
     try:
-        return path.run(layer, *args, **kwargs)
+        return path(layer, *args, **kwargs)
     except TypeError as error:
         if error.__traceback__ is None or error.__traceback__.tb_next is not None:
             raise

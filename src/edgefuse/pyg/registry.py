@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from edgefuse.ir.break_even import ANY_MESSAGE, BreakEven
+from edgefuse.ir.break_even import ANY_MESSAGE, BreakEven, SizeRange
 
 
 class Outcome(NamedTuple):
@@ -19,7 +19,14 @@ class FastPath:
     may_defer: bool
 
 
+@dataclass(frozen=True)
+class StagedPath:
+    run: Callable[..., Outcome]
+    sizes: SizeRange
+
+
 FAST_PATHS: dict[Any, FastPath] = {}
+STAGED_PATHS: dict[Any, StagedPath] = {}
 
 _Run = TypeVar("_Run", bound=Callable[..., Outcome])
 
@@ -36,6 +43,20 @@ def fast_path(
 
     def register(run: _Run) -> _Run:
         FAST_PATHS[kind] = FastPath(run, break_even, may_defer)
+        return run
+
+    return register
+
+
+def staged_path(kind: type, sizes: SizeRange) -> Callable[[_Run], _Run]:
+    """Registers a function like a fast path's, which replays stage graphs and so prepares no graph.
+
+    It is tried first, in an eager call of these sizes whose first two arguments are a float32 matrix on the CPU, which
+    may be lazy, and a plain `edge_index`. If it raises `Unsupported`, the call goes on as if there were none.
+    """
+
+    def register(run: _Run) -> _Run:
+        STAGED_PATHS[kind] = StagedPath(run, sizes)
         return run
 
     return register

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from edgefuse.jit.target import host
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
+    from edgefuse.jit.values import Value
 
 _MIN_SEGMENT_ROWS = 2048  # so that clearing its sums and adding them up costs little
 _MAX_SEGMENTS = 128
@@ -27,7 +28,10 @@ _MAX_FLOATS_IN_SEGMENTS = 1 << 20  # unless that makes them longer than the next
 _MAX_SEGMENT_ROWS = 1 << 15
 _MAX_FLOATS_IN_SLICE = 1 << 17  # of the sums that a thread adds to, which should stay in its cache
 _MIN_SLICE = 8 * dense.GROUP
-_TRANSPOSED_ROWS = 32  # of a weight or its gradient, that are moved together
+_TRANSPOSED_ROWS = 32  # of a weight's gradient, that are moved together
+_PACKED_ROWS = 128  # the same for a weight
+_TILE_SIDE = 8  # of the squares that are transposed in registers
+_RECORD_NUMBERS = 11
 # Saturated softmaxes give subnormal gradients, on which Intel's CPUs multiply many times slower. A power of two
 # lifts them into the normal range, and changes no other bit.
 _LIFT = 2.0**32
@@ -47,25 +51,77 @@ def table(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
     return (ctypes.c_int64 * len(numbers))(*numbers)
 
 
-def _pack(k: Builder) -> None:
-    """Copies strided [depth, width] matrices into panels that are "total" rows deep, and zeroes the rest.
+class Packing(NamedTuple):
+    """Panels for a product of this `width`, which are `total` rows deep and begin `start` floats into a buffer."""
 
-    Each of the "matrices" is an address, a depth, two strides, the start of its panels and its first row in them.
-    """
+    panels: Panels
+    width: int
+    total: int
+    start: int
+
+    @property
+    def floats(self) -> int:
+        return self.total * self.panels.padded(self.width)
+
+    def record(self, first: int, depth: int, row_stride: int, column_stride: int) -> tuple[int, ...]:
+        """What follows the address of a [depth, width] matrix for `pack`. It fills the rows from `first` on."""
+        panels = self.panels
+        layout = (panels.whole or 1, self.width - panels.last, panels.padded(panels.last))
+        return (depth, row_stride, column_stride, first, self.width, self.total, self.start, *layout)
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    size = len(vectors)
+    half = size // 2
+    zipped = [lane for at in range(size) for lane in (at, size + at)]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [one.pick(lanes, other) for one, other in pairs for lanes in (zipped[:size], zipped[size:])]
+    return vectors
+
+
+def _pack(k: Builder) -> None:
+    """Clears so many "floats", which only a single thread may ask for, and copies the "matrices" into their panels."""
     matrices = k.array("matrices", "int64")
     packed = k.array("packed", "float32")
-    whole, before_last = map(k.integer, ("whole", "before last"))
+    chunks = k.integer("chunks")
+    side = min(k.target.vector_bytes // 4, _TILE_SIDE)
     dense.clear(k, packed, k.integer("floats"))
-    with k.loop(0, k.integer("matrix count") * 6, 6) as at:
-        address, depth, row_stride, column_stride, panels, first = (matrices[at + i] for i in range(6))
-        with k.loop(0, depth, _TRANSPOSED_ROWS) as low, k.loop(0, k.integer("width")) as column:
+    with k.claim(chunks) as chunk, k.loop(0, k.integer("numbers"), _RECORD_NUMBERS) as at:
+        record = [matrices[at + i] for i in range(_RECORD_NUMBERS)]
+        address, depth, row_stride, column_stride, first, width, total, panels, whole, before_last, last = (
+            record
+        )
+        groups = (width + (side - 1)) // side
+        with (
+            k.loop(0, depth, _PACKED_ROWS) as low,
+            k.loop(groups * chunk // chunks * side, groups * (chunk + 1) // chunks * side, side) as column,
+        ):
             is_whole = column < before_last
             start = is_whole.select(column // whole * whole, before_last)
-            stride = is_whole.select(whole, k.integer("last"))
-            into = packed + (panels + start * k.integer("total") + first * stride + column - start)
+            stride = is_whole.select(whole, last)
+            into = packed + (panels + start * total + first * stride + column - start)
             source = address.as_array("float32") + column * column_stride
-            with k.loop(low, (low + _TRANSPOSED_ROWS).at_most(depth)) as row:
-                into[row * stride] = source[row * row_stride]
+            high = (low + _PACKED_ROWS).at_most(depth)
+            columns = (width - column).at_most(side)
+            is_copy = columns.equals(side) & column_stride.equals(1)
+            is_transposition = columns.equals(side) & row_stride.equals(1) & column_stride.differs(1)
+            end_of_tiles = is_transposition.select(high - ((high - low) & (side - 1)), low)
+            with k.loop(low, is_copy.select(high, low)) as row:
+                (into + row * stride).store((source + row * row_stride).load(side, side), side)
+            with k.loop(low, end_of_tiles, side) as row:
+                tile = [(source + row + column_stride * i).load(side, side) for i in range(side)]
+                for i, vector in enumerate(_transposed(tile)):
+                    (into + (row + i) * stride).store(vector, side)
+            with k.loop(is_copy.select(high, end_of_tiles), high) as row, k.loop(0, columns) as lane:
+                into[row * stride + lane] = source[row * row_stride + lane * column_stride]
+
+
+def pack(records: Sequence[int], into: int, parallel: bool = False, floats_to_clear: int = 0) -> None:
+    """`records` has the address of each matrix, and then its `Packing.record`. The rest of the panels must be zeros."""
+    matrices = table(records)
+    arguments = {"matrices": ctypes.addressof(matrices), "numbers": len(records), "packed": into}
+    compiled(_pack).share(parallel and not floats_to_clear, arguments | {"floats": floats_to_clear})
 
 
 def _pack_weights(projections: Sequence[Projection], panels: Panels, total: int, into: int) -> None:
@@ -74,19 +130,16 @@ def _pack_weights(projections: Sequence[Projection], panels: Panels, total: int,
     numbers = []
     keep_alive = []
     for which, (weights, bias) in enumerate(projections):
+        packing = Packing(panels, width, total, which * floats)
         first = 0
         for weight in weights if bias is None else (*weights, bias):
             weight = weight.resolve_neg()
             keep_alive.append(weight)
             depth = weight.shape[1] if weight.dim() == 2 else 1
             step = weight.stride(1) if weight.dim() == 2 else 0
-            numbers += [weight.data_ptr(), depth, step, weight.stride(0), which * floats, first]
+            numbers += [weight.data_ptr(), *packing.record(first, depth, step, weight.stride(0))]
             first += depth
-    matrices = table(numbers)
-    arguments = {"matrices": ctypes.addressof(matrices), "matrix count": len(keep_alive), "packed": into}
-    arguments |= {"floats": len(projections) * floats, "width": width, "total": total}
-    arguments |= {"whole": panels.whole or 1, "before last": width - panels.last}
-    compiled(_pack).launch(1, arguments | {"last": panels.padded(panels.last)})
+    pack(numbers, into, floats_to_clear=len(projections) * floats)
 
 
 def packed(weight: Tensor, bias: Tensor, panels: Panels) -> np.ndarray:

@@ -6,6 +6,7 @@ partial sums, so no result depends on the threads, or on which other results the
 
 from __future__ import annotations
 
+import ctypes
 import enum
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from edgefuse.backends.cpu import dense, memory, sweeps
+from edgefuse.backends.cpu import dense, memory, products, sweeps
 from edgefuse.backends.cpu.dense import Panels
 from edgefuse.backends.cpu.sweeps import SCATTER_ROWS
 from edgefuse.graph.layouts import address
@@ -29,6 +30,7 @@ _PART_ROWS = 192
 _BLOCK_ROWS_FOR_PRODUCTS = 96  # this fixes the order of an outer product's sum
 _BLOCK_ROWS = (192, 96, 48, 24, 12)
 _MAX_BLOCK_BYTES = 24 << 10  # of scratch, for it to stay in the first cache
+_FEW_BLOCKS = 16
 _MIN_SEGMENTS = 4
 _MAX_SEGMENTS = 32
 _MIN_SEGMENT_ROWS = 4096
@@ -53,6 +55,12 @@ _NO_SLOT = -1  # the address before the first is 0
 
 def segments_for(count: int) -> int:
     return max(_MIN_SEGMENTS, min(_MAX_SEGMENTS, 1 << (count // _MIN_SEGMENT_ROWS).bit_length() >> 1))
+
+
+def _even_part(count: int, segments: int) -> int:
+    """Where a segment has few blocks, a short one would cost nearly as much as the others."""
+    turns = -(-count // (segments * _BLOCK_ROWS_FOR_PRODUCTS))
+    return _PART_ROWS if turns > _FEW_BLOCKS else -(-count // (segments * turns * dense.GROUP)) * dense.GROUP
 
 
 def _walk_table(k: Builder) -> None:
@@ -124,6 +132,8 @@ class StageRunner:
         self._scratch_bytes = self._header_bytes + self._block_rows * row_bytes
         self._steps, self._scatters = map(self._table, (stage.steps, stage.scatters))
         self._walk = compiled(_walk_table)
+        self._chunk_row_bytes = sum(4 * buffer.stride for buffer in stage.chunk_buffers)
+        self._table_addresses = (address(self._steps), address(self._scatters))
 
     def _pointer(self, place: Place) -> _Argument:
         buffer = place.buffer
@@ -172,39 +182,43 @@ class StageRunner:
             numbers += [number for name in kernel.arguments for number in given[name]]
         return np.array(numbers, np.int64)
 
-    def run(self, count: int, given: Sequence[int]) -> None:
-        """`given` has the address for each slot, up to the results'. The caller has checked every shape."""
+    def run(self, count: int, given: Sequence[int], segments: int | None = None) -> None:
+        """`given` has the address for each slot, up to the results'. The caller has checked every shape.
+
+        A caller that chooses the `segments` gets parts that fill them evenly, which matters where the rows are few.
+        """
         threads = thread_count()
-        segments = segments_for(count)
-        period = segments * _PART_ROWS
-        chunk_row_bytes = sum(4 * buffer.stride for buffer in self.stage.chunk_buffers)
+        part = _PART_ROWS if segments is None else _even_part(count, segments)
+        segments = segments or segments_for(count)
+        period = segments * part
         chunk = count
-        if chunk_row_bytes:
-            chunk = period * max(1, threads * _CHUNK_BYTES_A_THREAD // (chunk_row_bytes * period))
-        _keep_alive, scratch = memory.scratch(threads * self._scratch_bytes + chunk * chunk_row_bytes)
-        addresses = [0, *given]
+        if self._chunk_row_bytes:
+            chunk = period * max(1, threads * _CHUNK_BYTES_A_THREAD // (self._chunk_row_bytes * period))
+        _keep_alive, scratch = memory.scratch(threads * self._scratch_bytes + chunk * self._chunk_row_bytes)
+        addresses = [*given]
         free = scratch + threads * self._scratch_bytes
         for buffer in self.stage.chunk_buffers:
             addresses.append(free)
             free += 4 * buffer.stride * chunk
-        slots = np.array(addresses, np.int64)
-        arrivals = np.zeros(1, np.int64)
-        common = {"addresses": address(slots) + 8, "arrivals": address(arrivals)}
+        words = products.table(
+            [0, 0, *addresses]
+        )  # the threads that have arrived, and what stands for no slot
+        common = {"arrivals": ctypes.addressof(words), "addresses": ctypes.addressof(words) + 16}
         common |= {"scratch": scratch, "scratch bytes": self._scratch_bytes}
-        owners = min(_MAX_OWNERS, 1 << threads.bit_length() - 1)
-        by_rows = {"units": segments, "phase": _PART_ROWS, "period": period, "length": _PART_ROWS}
-        by_owners = {"units": owners, "phase": 0, "period": SCATTER_ROWS, "length": SCATTER_ROWS}
-        launches = [
-            common | sharing | {"table": address(table), "table length": len(table), "block rows": rows}
-            for table, sharing, rows in (
-                (self._steps, by_rows, self._block_rows),
-                (self._scatters, by_owners, SCATTER_ROWS),
-            )
-            if len(table)
-        ]
+        steps, scatters = self._table_addresses
+        launches = []
+        if len(self._steps):
+            sharing = {"units": segments, "phase": part, "period": period, "length": part}
+            table = {"table": steps, "table length": len(self._steps), "block rows": self._block_rows}
+            launches.append(common | sharing | table)
+        if len(self._scatters):
+            owners = min(_MAX_OWNERS, 1 << threads.bit_length() - 1)
+            sharing = {"units": owners, "phase": 0, "period": SCATTER_ROWS, "length": SCATTER_ROWS}
+            table = {"table": scatters, "table length": len(self._scatters), "block rows": SCATTER_ROWS}
+            launches.append(common | sharing | table)
         for begin in range(0, count, chunk):
             for arguments in launches:
-                arrivals[0] = 0
+                words[0] = 0
                 self._walk.launch(threads, arguments | {"begin": begin, "end": min(begin + chunk, count)})
 
 

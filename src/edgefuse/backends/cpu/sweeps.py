@@ -27,6 +27,7 @@ SCATTER_ROWS = 768  # that a scatter takes at a time
 _LANES = 16  # on every CPU, so that a sum over features has the same bits on all
 _PREFETCH_BYTES = 4096
 _MAX_ROWS_AHEAD = 32
+_MIN_OWNED_ROWS = 16  # that lie next to each other, unless a row is whole cache lines
 _MAX_UNROLLED_OPS = 48
 _SCATTERS = (Action.SCATTER_SUM, Action.SCATTER_MAX, Action.SCATTER_MIN)
 _STARTS = {Action.FEATURE_SUM: 0.0, Action.FEATURE_MAX: float("-inf")}
@@ -168,8 +169,8 @@ def sweep(k: Builder, spec: Sweep) -> None:
         is_one_row = write.action in (Action.COLUMN_SUM, Action.COLUMN_SQUARES)
         return row_of(place, write.dtype, None if is_one_row else row, scatters)
 
-    if scatters:  # neighbouring rows that share a cache line have one owner
-        shift = max(0, (LINE_BYTES // width).bit_length() - 1)
+    if scatters:  # few cache lines then hold rows of two owners
+        shift = max(_MIN_OWNED_ROWS if width % _LANES else 1, LINE_BYTES // width).bit_length() - 1
         rows = _each_owned_row(k, k.array(f"{len(spec.reads)} index", "int32"), shift, ahead)
     else:
         rows = _each_row(k, ahead)
@@ -181,7 +182,11 @@ def sweep(k: Builder, spec: Sweep) -> None:
             for place, read in enumerate(spec.reads)
             if read in spec.uncached and read.wide and read.dtype != BITS
         ]
-        coming += [write_at(len(reads), spec.writes[0], later)] if scatters else []
+        coming += [
+            write_at(place, write, later)
+            for place, write in enumerate(spec.writes, len(reads))
+            if scatters or (write.is_uncached and width > 1)
+        ]
         scalars: dict[Expr, Value] = {
             read: _load(k, at, read, 0, 0, 1) for read, at in reads.items() if not read.wide
         }

@@ -1,21 +1,32 @@
-"""GINConv: the user's network on the neighbours' sum plus the node itself. Its first Linear may move before the sum."""
+"""GINConv: the user's network on the neighbours' sum plus the node itself. Its first Linear may move before the sum.
+
+On a batch of small graphs, the sum and the network run as replayed stages.
+"""
 
 import copy
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import MLP, GINConv
 
-from edgefuse.ir.break_even import PLAIN_SUM
+from edgefuse.frontend.lazy.ownership import for_reading
+from edgefuse.ir.break_even import PLAIN_SUM, STAGED_SUM
+from edgefuse.ir.expressions import Domain
+from edgefuse.ir.stage_graph import Leaf, StageGraph, scatter
 from edgefuse.ops.aggregate import aggregate, combined_aggregate
 from edgefuse.pyg.blocks.adjacency import adjacency_of
 from edgefuse.pyg.blocks.edges import for_layer
 from edgefuse.pyg.blocks.neighbours import aggregated_first, projected_first
 from edgefuse.pyg.blocks.projections import project_early
-from edgefuse.pyg.preconditions import bipartite_features, is_untouched
-from edgefuse.pyg.registry import Outcome, fast_path
+from edgefuse.pyg.blocks.staged import check_rows, ends_of, network_after_sum, updated
+from edgefuse.pyg.preconditions import Unsupported, bipartite_features, is_untouched
+from edgefuse.pyg.registry import Outcome, fast_path, staged_path
+from edgefuse.runtime import stage_graphs
 from edgefuse.runtime.executors import is_positive
+
+_MAX_NARROWING = 2  # beyond which it is cheaper to project before the sum
 
 
 @fast_path(GINConv, PLAIN_SUM, may_defer=True)
@@ -57,3 +68,20 @@ def _after_first(network: Any, x: Tensor) -> Tensor:
     for module in list(network)[1:] if type(network) is torch.nn.Sequential else ():
         x = module(x)
     return x
+
+
+@functools.cache
+def _sum_of_sources(width: int) -> StageGraph:
+    return StageGraph(1, (scatter(Leaf(0, Domain.SOURCE, width), Domain.TARGET),))
+
+
+@staged_path(GINConv, STAGED_SUM)
+def staged_gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
+    width = check_rows(x, "x", x.shape[0])
+    network = network_after_sum(layer, width, size)
+    if not network.steps or width > _MAX_NARROWING * network.steps[0].form.width:
+        raise Unsupported("its network does not begin with a plain module that is at least half as wide as x")
+    ends = ends_of(layer, edge_index, x)
+    x = for_reading(x)
+    (total,) = stage_graphs.run(_sum_of_sources(width), ends, x)
+    return updated(layer, network, total, x)

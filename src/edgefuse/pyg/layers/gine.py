@@ -1,17 +1,26 @@
-"""GINEConv: the sum of relu(x_j + edge_attr) and the node's own term in one kernel, and then the user's network."""
+"""GINEConv: the sum of relu(x_j + edge_attr) and the node's own term in one kernel, and then the user's network.
 
+On a batch of small graphs, the sum and the network run as replayed stages.
+"""
+
+import functools
 from typing import Any
 
 from torch import Tensor
 from torch_geometric.nn import GINEConv
 
+from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.frontend.lazy.snapshots import for_backward
+from edgefuse.ir.break_even import STAGED_SUM
 from edgefuse.ir.elementwise import call
 from edgefuse.ir.expressions import Domain, Expr, Input
 from edgefuse.ir.primitives import MatMul
+from edgefuse.ir.stage_graph import Arguments, StageGraph, scatter
 from edgefuse.ops.aggregate import reduce_neighbours
 from edgefuse.pyg.blocks.adjacency import adjacency_of
 from edgefuse.pyg.blocks.edges import check_edge_index, for_layer
+from edgefuse.pyg.blocks.networks import Form, apply_forms, linear_step
+from edgefuse.pyg.blocks.staged import check_rows, ends_of, network_after_sum, updated
 from edgefuse.pyg.preconditions import (
     Unsupported,
     bipartite_features,
@@ -20,7 +29,8 @@ from edgefuse.pyg.preconditions import (
     is_plain_linear,
     only_reduction,
 )
-from edgefuse.pyg.registry import Outcome, fast_path
+from edgefuse.pyg.registry import Outcome, fast_path, staged_path
+from edgefuse.runtime import stage_graphs
 from edgefuse.runtime.builders import graph_builder
 from edgefuse.runtime.executors import executor_for
 
@@ -87,3 +97,27 @@ def _check_regular(tensors: dict[str, Tensor], edges: int) -> None:
     for name, tensor in tensors.items():
         if tensor.shape != shapes[name] or tensor.dtype != x.dtype or tensor.device != x.device:
             raise Unsupported(f"{name} does not have the shape, type and device that x implies")
+
+
+@functools.cache
+def _sum_of_messages(width: int, edge_width: int, projection: tuple[Form, ...]) -> StageGraph:
+    arguments = Arguments()
+    source = arguments.leaf(Domain.SOURCE, width)
+    edge = arguments.leaf(Domain.EDGE, edge_width)
+    message = call("relu", source + [edge, *apply_forms(edge, projection, arguments)][-1])
+    return StageGraph(arguments.count, (scatter(message, Domain.TARGET),), kept=(message,))
+
+
+@staged_path(GINEConv, STAGED_SUM)
+def staged_gine(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = None) -> Outcome:
+    width = check_rows(x, "x", x.shape[0])
+    edge_width = check_rows(edge_attr, "edge_attr", edge_index.shape[1])
+    network = network_after_sum(layer, width, size)
+    lin = linear_step(layer.lin, edge_width)
+    if (lin is None) != (layer.lin is None) or (lin.form.width if lin else edge_width) != width:
+        raise Unsupported("its projection of edge_attr has hooks, or edge_attr does not fit x")
+    ends = ends_of(layer, edge_index, x)
+    x = for_reading(x)
+    graph = _sum_of_messages(width, edge_width, (lin.form,) if lin else ())
+    (total,) = stage_graphs.run(graph, ends, x, for_reading(edge_attr), *(lin.tensors if lin else ()))
+    return updated(layer, network, total, x)
