@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from edgefuse.backends.cpu import dense, memory, products, sweeps
+from edgefuse.backends.cpu import dense, lookahead, memory, products, sweeps
 from edgefuse.backends.cpu.dense import Panels
 from edgefuse.backends.cpu.sweeps import SCATTER_ROWS
 from edgefuse.graph.layouts import address
@@ -47,6 +47,7 @@ class _Variable(enum.IntEnum):
     SCRATCH = 3
     UNIT = 4  # the segment, or for scatters the owner
     UNITS = 5
+    NEXT = 6  # the first row of the unit's next block
 
 
 _Argument = tuple[int, int, int, int]  # a slot, the constant, the multiple and the variable
@@ -79,6 +80,8 @@ def _walk_table(k: Builder) -> None:
         with k.loop(start, stop, k.integer("block rows")) as first:
             variables[_Variable.FIRST.value] = first
             variables[_Variable.FIRST_IN_CHUNK.value] = first - begin
+            after = first + k.integer("block rows")
+            variables[_Variable.NEXT.value] = (after < stop).select(after, start + k.integer("period"))
             variables[_Variable.COUNT.value] = (stop - first).at_most(k.integer("block rows"))
             with k.follow(table, k.constant(0), k.integer("table length")) as record:
                 with k.loop(0, (table[record] - 2) >> 2) as at:
@@ -93,6 +96,17 @@ def _item_bytes(buffer: Buffer) -> int:
 
 def _number(value: int) -> _Argument:
     return _NO_SLOT, value, 0, 0
+
+
+def _ahead(paces: dict[Buffer, int]) -> dict[str, _Argument]:
+    """The arguments of a `Lookahead`. One without streams fetches the same line of scratch again and again."""
+    given = {"streams": _number(len(paces))}
+    for at in range(lookahead.MAX_STREAMS):
+        given |= {f"ahead {at}": (_NO_SLOT, 0, 1, _Variable.SCRATCH), f"pace {at}": _number(0)}
+    for at, (buffer, pace) in enumerate(paces.items()):
+        given[f"ahead {at}"] = (buffer.slot, 0, buffer.stride * _item_bytes(buffer), _Variable.NEXT)
+        given[f"pace {at}"] = _number(pace)
+    return given
 
 
 def _lay_out_blocks(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
@@ -128,7 +142,9 @@ class StageRunner:
             fitting = (rows for rows in _BLOCK_ROWS if rows * row_bytes <= _MAX_BLOCK_BYTES)
             self._block_rows = next(fitting, _BLOCK_ROWS[-1])
         places = max(len(step.places) for step in (*stage.steps, *stage.scatters))
-        self._header_bytes = -(-(3 * places + 8) // 8) * 64  # the arguments of the current call
+        self._header_bytes = (
+            -(-(3 * places + 2 * lookahead.MAX_STREAMS + 9) // 8) * 64
+        )  # the arguments of the current call
         self._scratch_bytes = self._header_bytes + self._block_rows * row_bytes
         self._steps, self._scatters = map(self._table, (stage.steps, stage.scatters))
         self._walk = compiled(_walk_table)
@@ -156,7 +172,9 @@ class StageRunner:
 
     def _table(self, steps: Sequence[Step]) -> np.ndarray:
         numbers: list[int] = []
-        for step in steps:
+        buffers = (place.buffer for step in steps for place in step.places)
+        streams = lookahead.streams_for(steps, {each: each.stride * _item_bytes(each) for each in buffers})
+        for position, step in enumerate(steps):
             spec = step.kernel
             given: dict[str, _Argument] = {
                 "count": (_NO_SLOT, 0, 1, _Variable.COUNT),
@@ -166,13 +184,13 @@ class StageRunner:
             }
             names = [str(at) for at in range(len(step.places))]
             if isinstance(spec, Product):
-                kernel = compiled(
-                    dense.multiply_rows, False, panels_for(spec.width), (spec.depth,), dense.RUN
-                )
+                kernel = compiled(sweeps.product, spec)
                 names = ["x0", "packed", "out"]
                 given |= {"first": _number(0), "last": given["count"]}
             else:
                 kernel = compiled(sweeps.sweep if isinstance(spec, Sweep) else sweeps.outer_product, spec)
+            if position in streams:
+                given |= _ahead(streams[position])
             for name, place in zip(names, step.places, strict=True):
                 given[name] = self._pointer(place)
                 given[f"{name} stride"] = _number(place.buffer.stride)

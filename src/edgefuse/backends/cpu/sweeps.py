@@ -1,4 +1,4 @@
-"""Generates the steps of a stage, apart from the products of `dense.py`. Each works on one block of "count" rows.
+"""Generates the steps of a stage, whose products use the kernel of `dense.py`. Each works on one block of "count" rows.
 
 A step's place i comes as the arguments "i" and "i stride", and as "i index" if an index picks its rows.
 """
@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 
 from edgefuse.backends.cpu import dense
 from edgefuse.backends.cpu.dense import Panels
+from edgefuse.backends.cpu.lookahead import Lookahead
 from edgefuse.backends.cpu.lowering import lanes_for, primitive, sum_lanes
 from edgefuse.backends.cpu.stores import LINE_BYTES
 from edgefuse.ir.elementwise import expansion
 from edgefuse.ir.expressions import Apply, Const, Domain, Expr, Input, Round, walk
 from edgefuse.ir.program import BITS, WORD_BITS
-from edgefuse.ir.stage import Action, OuterProduct, Sweep, Write, padded_width
+from edgefuse.ir.stage import Action, OuterProduct, Product, Sweep, Write, padded_width
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder, Variable
@@ -220,15 +221,23 @@ def sweep(k: Builder, spec: Sweep) -> None:
                 out[0] = sum_lanes([total.value]) if is_sum else _largest_lane(total.value)
 
 
+def product(k: Builder, spec: Product) -> None:
+    panels = Panels.of(k.target, spec.width, sparse=False)
+    dense.multiply_rows(k, False, panels, (spec.depth,), dense.RUN, Lookahead(k).for_tile)
+
+
 def outer_product(k: Builder, spec: OuterProduct) -> None:
     """Adds left.T @ right to sums whose rows are padded to whole vectors."""
     panels = Panels.of(k.target, spec.width, sparse=False)
     lanes = panels.lanes
     left, right, sums = (k.array(str(place), "float32") for place in range(3))
+    lookahead = Lookahead(k)
 
     def tile(column: Value, counts: list[int], feature: Value | int, height: int) -> None:
         totals = [dense.zeros(k, lanes, len(counts)) for _ in range(height)]
+        ahead = lookahead.for_tile(k.integer("count"))
         with k.loop(0, k.integer("count")) as row:
+            ahead(row).prefetch(level=2)
             start = right + row * k.integer("1 stride") + column
             factors = [(start + v * lanes).load(lanes, count) for v, count in enumerate(counts)]
             for i, variables in enumerate(totals):
