@@ -65,7 +65,7 @@ LAYERS = {
         )
     ),
     "gin dropout": lambda: GINConv(
-        nn.Sequential(*network(), nn.Dropout(0.5), nn.LayerNorm(5), nn.Linear(5, 2))
+        nn.Sequential(*network(), nn.Dropout(0.5), nn.Softplus(), nn.Linear(5, 2))
     ),
     "gine": lambda: GINEConv(network(), train_eps=True),
     "gine projected": lambda: GINEConv(network(), edge_dim=3),
