@@ -1,4 +1,4 @@
-"""Generates the steps of a stage, apart from the products of `dense.py`. Each works on one block of "count" rows.
+"""Generates the steps of a stage, whose products use the kernel of `dense.py`. Each works on one block of "count" rows.
 
 A step's place i comes as the arguments "i" and "i stride", and as "i index" if an index picks its rows.
 """
@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 
 from edgefuse.backends.cpu import dense
 from edgefuse.backends.cpu.dense import Panels
+from edgefuse.backends.cpu.lookahead import Lookahead
 from edgefuse.backends.cpu.lowering import lanes_for, primitive, sum_lanes
 from edgefuse.backends.cpu.stores import LINE_BYTES
 from edgefuse.ir.elementwise import expansion
 from edgefuse.ir.expressions import Apply, Const, Domain, Expr, Input, Round, walk
 from edgefuse.ir.program import BITS, WORD_BITS
-from edgefuse.ir.stage import Action, OuterProduct, Sweep, Write, padded_width
+from edgefuse.ir.stage import Action, OuterProduct, Product, Sweep, Write, padded_width
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder, Variable
@@ -27,6 +28,7 @@ SCATTER_ROWS = 768  # that a scatter takes at a time
 _LANES = 16  # on every CPU, so that a sum over features has the same bits on all
 _PREFETCH_BYTES = 4096
 _MAX_ROWS_AHEAD = 32
+_MIN_OWNED_ROWS = 16  # that lie next to each other, unless a row is whole cache lines
 _MAX_UNROLLED_OPS = 48
 _SCATTERS = (Action.SCATTER_SUM, Action.SCATTER_MAX, Action.SCATTER_MIN)
 _STARTS = {Action.FEATURE_SUM: 0.0, Action.FEATURE_MAX: float("-inf")}
@@ -168,8 +170,8 @@ def sweep(k: Builder, spec: Sweep) -> None:
         is_one_row = write.action in (Action.COLUMN_SUM, Action.COLUMN_SQUARES)
         return row_of(place, write.dtype, None if is_one_row else row, scatters)
 
-    if scatters:  # neighbouring rows that share a cache line have one owner
-        shift = max(0, (LINE_BYTES // width).bit_length() - 1)
+    if scatters:  # few cache lines then hold rows of two owners
+        shift = max(_MIN_OWNED_ROWS if width % _LANES else 1, LINE_BYTES // width).bit_length() - 1
         rows = _each_owned_row(k, k.array(f"{len(spec.reads)} index", "int32"), shift, ahead)
     else:
         rows = _each_row(k, ahead)
@@ -181,7 +183,11 @@ def sweep(k: Builder, spec: Sweep) -> None:
             for place, read in enumerate(spec.reads)
             if read in spec.uncached and read.wide and read.dtype != BITS
         ]
-        coming += [write_at(len(reads), spec.writes[0], later)] if scatters else []
+        coming += [
+            write_at(place, write, later)
+            for place, write in enumerate(spec.writes, len(reads))
+            if scatters or (write.is_uncached and width > 1)
+        ]
         scalars: dict[Expr, Value] = {
             read: _load(k, at, read, 0, 0, 1) for read, at in reads.items() if not read.wide
         }
@@ -215,15 +221,23 @@ def sweep(k: Builder, spec: Sweep) -> None:
                 out[0] = sum_lanes([total.value]) if is_sum else _largest_lane(total.value)
 
 
+def product(k: Builder, spec: Product) -> None:
+    panels = Panels.of(k.target, spec.width, sparse=False)
+    dense.multiply_rows(k, False, panels, (spec.depth,), dense.RUN, Lookahead(k).for_tile)
+
+
 def outer_product(k: Builder, spec: OuterProduct) -> None:
     """Adds left.T @ right to sums whose rows are padded to whole vectors."""
     panels = Panels.of(k.target, spec.width, sparse=False)
     lanes = panels.lanes
     left, right, sums = (k.array(str(place), "float32") for place in range(3))
+    lookahead = Lookahead(k)
 
     def tile(column: Value, counts: list[int], feature: Value | int, height: int) -> None:
         totals = [dense.zeros(k, lanes, len(counts)) for _ in range(height)]
+        ahead = lookahead.for_tile(k.integer("count"))
         with k.loop(0, k.integer("count")) as row:
+            ahead(row).prefetch(level=2)
             start = right + row * k.integer("1 stride") + column
             factors = [(start + v * lanes).load(lanes, count) for v, count in enumerate(counts)]
             for i, variables in enumerate(totals):
