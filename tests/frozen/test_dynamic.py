@@ -2,10 +2,13 @@
 
 import json
 import pickle
+import runpy
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import safetensors.numpy
+import safetensors.torch
 import torch
 from torch import nn
 from torch.nn import functional
@@ -15,8 +18,10 @@ from torch_geometric.utils import add_self_loops, degree
 
 import edgefuse
 from benchmarks.workloads import edge_mlps, links
-from edgefuse.frozen import file
+from edgefuse.frozen import calibration, file, loads
 from edgefuse.jit import launch
+from edgefuse.machine.roofs import Roofs
+from tests import machines
 from tests.frozen.models import Gated, ready
 from tests.support import python
 
@@ -331,6 +336,45 @@ given = {{name: torch.tensor(values) for name, values in {given}.items()}}
 print(edgefuse.load_plan({str(tmp_path / "plan")!r})(**given)["graphs"].tolist())
 """
     assert json.loads(python("-c", script).stdout) == plan(batch)["graphs"].tolist()
+
+
+def test_the_example_serves_from_a_file(tmp_path):
+    script = Path(__file__).parents[2] / "examples/serve_molecules.py"
+    runpy.run_path(str(script))["freeze"](tmp_path / "plan")
+    requests = [
+        {"atoms": [6, 8], "bonds": [[0, 1]]},
+        {"atoms": [6], "bonds": [[0, 1]]},
+        {"atoms": [8], "bonds": []},
+    ]
+    served = python(script, "serve", tmp_path / "plan", input="\n".join(map(json.dumps, requests)))
+    good, bad, single = map(json.loads, served.stdout.splitlines())
+    assert len(good["embedding"]) == len(single["embedding"]) == 64 and "edge_index is 1" in bad["error"]
+
+
+def test_a_plan_of_version_2_gives_its_bits():
+    folder = Path(__file__).parent / "version_2"
+    given = safetensors.torch.load_file(folder / "request.safetensors")
+    expected = {name: given.pop(name) for name in ("nodes", "graphs")}
+    torch.testing.assert_close(
+        edgefuse.load_plan(folder / "plan.safetensors")(**given), expected, rtol=0, atol=0
+    )
+    share = file.from_bytes((folder / "worker-1-of-2.safetensors").read_bytes())
+    assert (share.worker, share.workers, len(share.routes)) == (1, 2, 2)
+
+
+def test_the_estimate_grows_with_the_request(frozen, monkeypatch, tmp_path):
+    prices = calibration.Prices(
+        Roofs(machines.install()), dict.fromkeys(loads.UNITS, 1e-9), (0.9, 1.1), False
+    )
+    monkeypatch.setattr(calibration, "prices", lambda: prices)
+    torch.set_num_threads(1)
+    small, large, dense = (
+        frozen[1].estimate(nodes=nodes, edges=edges).seconds
+        for nodes, edges in ((100, 200), (10_000, 20_000), (100, 20_000))
+    )
+    assert 50 * small < large < 150 * small and small < dense < large
+    frozen[1].timeline(tmp_path / "timeline.png", nodes=100)
+    assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_no_number_in_a_file_can_change_so_that_a_kernel_reads_out_of_bounds(frozen):

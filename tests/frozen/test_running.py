@@ -1,4 +1,5 @@
 import hashlib
+import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,17 +7,19 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies
+from torch_geometric import nn as geometric
 from torch_geometric.nn import GCN
 from torch_geometric.utils import k_hop_subgraph
 
 import edgefuse
+from edgefuse.core.trees import tensors_in
 from edgefuse.frozen import calibration, calls, driver, kernels, loads, stages
 from edgefuse.frozen.runner import Runner
 from edgefuse.jit import launch
 from edgefuse.jit.compiler import assembly
 from edgefuse.jit.target import Target
 from edgefuse.machine import probe
-from edgefuse.machine.figures import Figure
+from edgefuse.machine.figures import Case, Figure
 from edgefuse.machine.roofs import Roofs
 from tests import machines
 from tests.frozen.models import WIDTH, mixed, ready
@@ -196,6 +199,37 @@ def test_the_estimate_follows_the_profile_and_never_runs_the_plan(frozen, monkey
     plan.timeline(tmp_path / "timeline.png")
     assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")
     calibration._known.clear()
+
+
+@pytest.mark.parametrize("taken_by_others", [0.0, 0.5])
+def test_steady_times_from_a_busy_machine_are_noisy_and_not_stored(taken_by_others, monkeypatch):
+    profile = machines.install()
+    bench = probe.bench_for(torch.device("cpu"))
+    case = Case(bench.key("compute", "a plan's step"), "calls/ms", 1, list)
+    stored = []
+    monkeypatch.setattr(probe, "_run_cases", lambda *_: [Figure.of(case.key, "calls/ms", 1, [1e-3] * 3)])
+    monkeypatch.setattr(probe.Contention, "share", lambda _: taken_by_others)
+    monkeypatch.setattr(probe, "store", stored.append)
+    (figure,) = probe.figures_for(profile, bench, case, max_spread=0.15)
+    assert figure.spread == taken_by_others and bool(stored) == (case.key in profile.figures) == (
+        not taken_by_others
+    )
+
+
+def test_several_results_in_their_containers_and_some_of_their_rows():
+    conv = ready(geometric.SAGEConv(6, 5))
+
+    def model(x):
+        h = conv(x, EDGES)
+        return h.softmax(1), {"embedding": h, "again": [h, None], ("a", "b"): h.sum(1)}
+
+    x = torch.randn(NODES, 6)
+    plan = pickle.loads(pickle.dumps(edgefuse.freeze(model, x)))
+    out = plan(x)
+    torch.testing.assert_close(out, model(x))
+    assert all(
+        map(torch.equal, tensors_in(plan(x, nodes=[7, 2])), (each[[7, 2]] for each in tensors_in(out)))
+    )
 
 
 def test_the_benchmark_drops_no_outlier(frozen, monkeypatch):

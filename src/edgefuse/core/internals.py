@@ -113,6 +113,7 @@ CLUSTER_DATA = Feature("ClusterData needs pyg-lib or torch-sparse")
 EDGE_INDEX_SPMM = Feature("EdgeIndex's product by torch-sparse needs the real package")
 UNCOALESCED = Feature("a sparse COO matrix must be coalesced before it is read")
 SAMPLING = Feature("neighbour loaders need pyg-lib", needs=PATCH)
+BATCHING = Feature("DataLoader makes its batches graph by graph", needs=PATCH)
 FREEZING = Feature("a model cannot be frozen", needs=KERNELS)
 PROFILING = Feature("a program cannot be profiled")
 REMATERIALISING = Feature("a layer cannot be rematerialised")
@@ -196,6 +197,11 @@ _expect("torch._dynamo.eval_frame:", "cached_backends", STAGES)
 
 # The loop over the parameters in Adam's step.
 _expect("torch.optim.adam:", "_single_tensor_adam", ADAM)
+
+# The step of a DataLoader that makes a batch, and where PyG keeps its graphs.
+MapFetcher = _resolve("torch.utils.data._utils.fetch:_MapDatasetFetcher", BATCHING)
+_expect("torch_geometric.data:InMemoryDataset", "_data _data_list", BATCHING)
+_expect("torch_geometric.data.storage:BaseStorage", "_mapping", BATCHING)
 
 # Modules.
 _expect("torch.nn:Module", "_call_impl", PATCH, FREEZING, PROFILING)

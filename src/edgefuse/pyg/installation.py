@@ -26,7 +26,7 @@ from edgefuse.pyg import (
 )
 from edgefuse.pyg.loaders import hgt
 from edgefuse.pyg.loaders import installation as sampling
-from edgefuse.pyg.registry import FAST_PATHS
+from edgefuse.pyg.registry import FAST_PATHS, STAGED_PATHS
 from edgefuse.pyg.stand_ins import availability, clusters, geometry, segments, sparse_tensors, workers
 from edgefuse.runtime import topologies
 
@@ -42,7 +42,8 @@ _LOOP_HELPERS = ("add_self_loops", "add_remaining_self_loops", "remove_self_loop
 @functools.cache
 def drift() -> str | None:
     """What has moved in PyG since the fast paths were written, if anything has."""
-    for kind, path in FAST_PATHS.items():
+    paths: list[tuple[Any, Any]] = [*FAST_PATHS.items(), *STAGED_PATHS.items()]
+    for kind, path in paths:
         if not hasattr(kind.forward, "__code__") or not kind.forward.__module__.startswith(
             "torch_geometric."
         ):

@@ -13,10 +13,10 @@ from torch_geometric.nn import MessagePassing
 from edgefuse.core import compat, decisions, internals
 from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.frontend.lazy import deferral
-from edgefuse.frontend.lazy.demand import Demand, demand_on
+from edgefuse.frontend.lazy.demand import Demand, demand_on, looks_sampled
 from edgefuse.frontend.lazy.entry import to_plain
 from edgefuse.frontend.lazy.kernels import DeferringExecutor
-from edgefuse.frontend.lazy.ownership import for_reading, lazy_copy, owned_result
+from edgefuse.frontend.lazy.ownership import as_lazy, for_reading, owned_result
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred
 from edgefuse.pyg import break_even, checkpoints, layers, own_code, preconditions  # noqa: F401
 from edgefuse.pyg.break_even import is_edge_index, is_sparse_matrix
@@ -105,9 +105,8 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
             is_known = type(self) in FAST_PATHS or type(self) in STAGED_PATHS
             if type(graph) is Tensor and graph.layout is torch.strided and not is_known:
                 return stock(self, *args, **kwargs)
-            with own_code.running(
-                own_code.StockCall()
-            ):  # or its gathers and sparse product would come back to us
+            # Or its gathers and its sparse product would come back to us.
+            with own_code.running(own_code.StockCall()):
                 return stock(self, *args, **kwargs)
         if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
             return stock(self, *args, **kwargs)
@@ -184,8 +183,8 @@ def _fast_path(
             "it has no fast path, and gathers no plain floating-point [nodes, ...] tensor on the CPU or CUDA"
         )
     preconditions.check_layer(layer)
-    if path and path.may_defer and not size.is_tiny and demand.begin_call() and _can_defer(layer, args):
-        features = _replaced(args[0], _as_lazy)
+    if path and path.may_defer and not size.is_tiny and _defers(layer, demand, args, kwargs):
+        features = _replaced(args[0], as_lazy)
         others, kwargs = _replaced((args[1:], kwargs), for_reading)
         with using(DeferringExecutor(demand)):
             result, method = _run(path.run, layer, (features, *others), kwargs)
@@ -207,6 +206,14 @@ def _keeps_inputs_to_itself(layer: Any) -> bool:
     return all(map(preconditions.is_untouched, layer.modules())) and getattr(layer, "K", 1) > 0
 
 
+def _defers(layer: Any, demand: Demand, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if demand.is_first_call and _can_defer(layer, args):
+        targets = len(tensors_in(args[:1])[-1])
+        if looks_sampled(_graph_in(args, kwargs), targets):
+            demand.expect_sampled_batches()
+    return demand.begin_call() and _can_defer(layer, args)
+
+
 def _can_defer(layer: Any, args: tuple[Any, ...]) -> bool:
     features = tensors_in(args[:1])
     return bool(features) and all(map(_suits_deferring, features)) and _keeps_inputs_to_itself(layer)
@@ -220,10 +227,6 @@ def _suits_deferring(x: Tensor) -> bool:
         and deferral.can_hand_out(x)
         and not preconditions.is_autocast(x)
     )
-
-
-def _as_lazy(x: Tensor) -> Tensor:
-    return x if is_deferred(x) else lazy_copy(x)
 
 
 def _replaced(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:

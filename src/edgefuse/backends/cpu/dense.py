@@ -211,6 +211,8 @@ class _Product:
     bias_first: bool = False
     stream: bool = False
     has_residual: bool = False
+    # What a tile of so many steps fetches in place of the next rows.
+    ahead: Callable[[Value], Prefetch] | None = None
 
     def compute(self, k: Builder, first: Value, end: Value, packed: Array, out: Array) -> None:
         """The rows at up to _PASS_ROWS positions from `first` to `end`. They all use a run of a panel in turn."""
@@ -240,7 +242,7 @@ class _Product:
                     weights,
                     len(counts),
                     run.length,
-                    lambda i: next_rows + i * pace,
+                    self.ahead(run.length) if self.ahead else lambda i: next_rows + i * pace,
                     lambda i: next_weights + i * -(-stride * height // _PASS_ROWS),
                 )
                 sums = [[k.variable(value) for value in values] for values in found]
@@ -321,7 +323,14 @@ def multiply(k: Builder, panels: Panels, stream: bool = False, has_residual: boo
             product.compute(k, first, (first + _PASS_ROWS).at_most(end), packed, out)
 
 
-def multiply_rows(k: Builder, listed: bool, panels: Panels, depths: tuple[int, ...], run: int) -> None:
+def multiply_rows(
+    k: Builder,
+    listed: bool,
+    panels: Panels,
+    depths: tuple[int, ...],
+    run: int,
+    ahead: Callable[[Value], Prefetch] | None = None,
+) -> None:
     """The same for a plan: on one thread, for the rows from "first" to "last", or those at these places of a list."""
     last = k.integer("last")
     inputs = k.local("int64", 3 * len(depths))
@@ -329,7 +338,9 @@ def multiply_rows(k: Builder, listed: bool, panels: Panels, depths: tuple[int, .
         for slot, value in enumerate((k.integer(f"x{at}"), k.integer(f"x{at} stride"), k.constant(depth))):
             inputs[3 * at + slot] = value
     out_stride = k.integer("out stride")
-    product = _Product(panels, inputs, len(depths), sum(depths) + 1, run, out_stride, listed, bias_first=True)
+    product = _Product(
+        panels, inputs, len(depths), sum(depths) + 1, run, out_stride, listed, bias_first=True, ahead=ahead
+    )
     packed = k.array("packed", "float32")
     out = k.array("out", "float32")
     with k.loop(k.integer("first"), last, _PASS_ROWS) as first:

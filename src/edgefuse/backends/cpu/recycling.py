@@ -41,10 +41,10 @@ def pool() -> deque[_Spare]:
     return spares
 
 
-def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def empty(shape: tuple[int, ...], dtype: torch.dtype, min_bytes: int = memory.MIN_RECYCLED_BYTES) -> Tensor:
     """A tensor whose storage has exactly its size. A large one cannot grow."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < memory.MIN_RECYCLED_BYTES:
+    if nbytes < min_bytes:
         return memory.empty(shape, dtype)
     spares = pool()
     now = next(_requests)

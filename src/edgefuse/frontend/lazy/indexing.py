@@ -17,6 +17,7 @@ from edgefuse.frontend.lazy.rows import is_few, note_partial_read
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred, is_pending, spans_cell
 from edgefuse.graph import subsets
 from edgefuse.graph.row_index import RowIndex, row_index
+from edgefuse.ir.break_even import CATEGORY_FEATURES_A_STEP, MAX_CATEGORIES
 from edgefuse.ir.expressions import Domain
 from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
@@ -154,7 +155,12 @@ def embedding(
 ) -> Tensor | None:
     """Only for a vector of ids. A batch of sequences belongs to another kind of model, which is left as it is."""
     is_plain = padding == -1 and not (by_frequency or sparse) and isinstance(index, Tensor)
-    return select(weight, 0, index) if is_plain and (weight.dim(), index.dim()) == (2, 1) else None
+    if not (is_plain and (weight.dim(), index.dim()) == (2, 1)):
+        return None
+    is_category = len(weight) <= MAX_CATEGORIES
+    if is_category and not deferral.is_large(len(index), weight.shape[1] // CATEGORY_FEATURES_A_STEP):
+        return None
+    return select(weight, 0, index)
 
 
 def _can_receive(into: object, messages: Tensor, dim: int) -> bool:

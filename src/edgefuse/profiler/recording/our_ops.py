@@ -19,10 +19,11 @@ from edgefuse.graph.content import is_owned
 from edgefuse.graph.indices import as_array
 from edgefuse.graph.layouts import Tiles
 from edgefuse.ir.cost import Cost, cost, matmul_flops, stage_cost
-from edgefuse.ir.expressions import Domain, Expr
+from edgefuse.ir.expressions import Domain, Expr, walk
 from edgefuse.ir.primitives import MatMul, Outer
 from edgefuse.ir.program import BITS
 from edgefuse.profiler.recording.work import COUNTING_ERRORS, Gather, Kind, Work, distinct_bytes, dtype_name
+from edgefuse.runtime.replay import Extent, leaves_of, sizes_of
 
 NamedWork = tuple[str, Work]
 _SAMPLED_ROWS = 64
@@ -93,6 +94,18 @@ def _stage(outs: list[Tensor], count: int, wanted: Any, nodes: list[Expr]) -> Na
     return "stage", _work(Kind.OUR_PRODUCT if products else Kind.OTHER, counts, widths=widths)
 
 
+def _replay(
+    outs: list[Tensor] | None, outputs: tuple[Expr, ...], extent: Extent, tensors: Sequence[Any], _: int
+) -> NamedWork:
+    if outs is None:  # torch's own ops will run instead
+        return "stage", Work(Kind.UNCOUNTED)
+    name, work = _stage(outs, sizes_of(extent)[0], outputs, walk(*outputs))
+    read = sum(distinct_bytes(tensors[leaf.position]) for leaf in leaves_of(outputs))
+    work.read += read
+    work.working_set += read
+    return name, work
+
+
 def _dropout(out: Tensor, x: Tensor, mask: Tensor, _: Tensor, inplace: bool = False) -> NamedWork:
     counts = Cost(x.numel(), 2 * x.nbytes + mask.nbytes, x.nbytes)
     work = _work(Kind.OTHER, counts, dtype_name(x.dtype), widths=frozenset(x.shape[1:]))
@@ -148,6 +161,7 @@ def _scatter(
 POINTS: dict[str, Callable[..., NamedWork]] = {
     "sparse": _sparse,
     "stage": _stage,
+    "replay": _replay,
     "multiply": _linear,
     "weight gradient": _weight_gradient,
     "mask": _dropout,
