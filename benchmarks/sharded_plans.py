@@ -14,6 +14,7 @@ import torch
 import edgefuse
 from benchmarks import graphs, results
 from edgefuse.core import memory
+from edgefuse.graph.generators import Labelled
 
 _RUNS = 8
 _ROUNDS = 3
@@ -38,10 +39,22 @@ def _measure(folder: Path, plan_name: str, launcher: list[str]) -> dict[str, flo
     return {name: max(each[name] for each in workers) for name in ("seconds", "peak")}
 
 
+def _data(graph: str) -> Labelled:
+    """A real graph without features gets those of arxiv-like's widths."""
+    if graph not in graphs.MATRICES:
+        return graphs.labelled(graph)
+    if (matrix := graphs.adjacency(graph)) is None:
+        raise SystemExit(f"{graph} is not under $EDGEFUSE_DATA/graphs")
+    nodes = matrix.shape[0]
+    return Labelled(
+        torch.randn(nodes, 128), torch.from_numpy(np.stack(matrix.nonzero())).long(), torch.arange(nodes) % 40
+    )
+
+
 def _case(graph: str, kind: str, folder: Path) -> dict[str, Any]:
     from benchmarks import models
 
-    data = graphs.labelled(graph)
+    data = _data(graph)
     model = models.build(kind, data.x, 128, int(data.y.max()) + 1, cached=False).eval()
     plan = edgefuse.freeze(model, data.x, data.edge_index)
     plan.save(folder / "whole")
@@ -62,7 +75,7 @@ def _case(graph: str, kind: str, folder: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = results.parser(__doc__, ("arxiv-like", "proteins-like"))
+    parser = results.parser(__doc__, ("com-dblp", "arxiv-like"))
     parser.add_argument("--models", nargs="+", default=["gcn"], choices=["gcn", "sage", "gat"])
     options = parser.parse_args()
     results.print_heading(

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.distributed.data import partitioner
 from edgefuse.distributed.data.tables import ENDS, Contents, Schema
+from edgefuse.graph.partitioning import partitioner
 
 # Reads rows of one piece's column: a table's own, or one of these.
 Reader = Callable[[int, str, slice], Tensor]

@@ -6,13 +6,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from edgefuse.frozen.sharded.graph import MAX_CHUNKS, Route, ShareGraph
 from edgefuse.frozen.steps import PlanGraph, graph_of, keeps_edges, reads, row_count
 from edgefuse.graph import layouts
 from edgefuse.graph.indices import padded
-from edgefuse.graph.partitioning.parts import partition
+from edgefuse.graph.partitioning import partitioner
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Domain, Expr, Origin, Rows
 from edgefuse.ir.primitives import Argument, Columns, Concat, Data, MatMul
@@ -21,6 +20,7 @@ from edgefuse.passes.weights import constant
 
 _EDGES_A_ROW = 16  # that take about as long as the work on a node's own row
 _MIN_CHUNK_ROWS = 4096
+_PIECES = 64  # at least. A worker's rows lie piece by piece, so that an edge's source is often in cache
 
 
 class _LocalGraph(NamedTuple):
@@ -37,12 +37,13 @@ class Cut:
         self.workers = workers
         rows = row_count(graph.arguments[0])
         self._chunks = max(1, min(MAX_CHUNKS, rows // workers // _MIN_CHUNK_ROWS))
-        self._owners: dict[int, np.ndarray] = {rows: _partition(graph, rows, workers)}
+        pieces_each = -(-_PIECES // workers)
+        labels = _pieces(graph, rows, workers * pieces_each)
+        self._owners: dict[int, np.ndarray] = {rows: labels // pieces_each}
+        self._orders = {rows: np.argsort(labels, kind="stable")}
         for step in graph.steps:
             self._assign(step)
-        self._digest = hashlib.sha256(
-            f"{digest} {workers}".encode() + self._owners[rows].tobytes()
-        ).hexdigest()
+        self._digest = hashlib.sha256(f"{digest} {workers}".encode() + labels.tobytes()).hexdigest()
         self._rows = functools.cache(self._computed_rows)
         self._chunk_of = functools.cache(self._chunks_of_rows)
         self._halo = functools.cache(self._halo_rows)
@@ -62,9 +63,13 @@ class Cut:
     def _owners_of(self, count: int) -> np.ndarray:
         return self._owners.setdefault(count, np.arange(count) * self.workers // count)
 
+    def _in_order(self, is_chosen: np.ndarray) -> np.ndarray:
+        order = self._orders.get(len(is_chosen))
+        return np.flatnonzero(is_chosen) if order is None else order[is_chosen[order]]
+
     def _computed_rows(self, count: int, worker: int) -> np.ndarray:
         """A worker that owns none computes the first again, so that a single row is on every worker."""
-        rows = np.flatnonzero(self._owners_of(count) == worker)
+        rows = self._in_order(self._owners_of(count) == worker)
         return rows if len(rows) else np.zeros(1, np.int64)
 
     def _positions(self, topology: Topology, worker: int) -> tuple[np.ndarray, np.ndarray]:
@@ -80,7 +85,7 @@ class Cut:
         """For each row, the chunk in which its owner computes it."""
         chunks = np.zeros(count, np.int64)
         for worker in range(self.workers):
-            own = np.flatnonzero(self._owners_of(count) == worker)
+            own = self._in_order(self._owners_of(count) == worker)
             for chunk in range(self._chunks):
                 chunks[own[len(own) * chunk // self._chunks :]] = chunk
         return chunks
@@ -91,7 +96,7 @@ class Cut:
             if topology.num_sources == count:
                 is_needed[topology.rows().columns[self._positions(topology, worker)[1]]] = True
         is_needed[self._rows(count, worker)] = False
-        rows = np.flatnonzero(is_needed)
+        rows = self._in_order(is_needed)
         return rows[np.lexsort((self._owners_of(count)[rows], self._chunk_of(count)[rows]))]
 
     def _route(self, count: int, worker: int) -> Route | None:
@@ -106,7 +111,7 @@ class Cut:
         received = np.bincount(
             chunks[halos[worker]] * self.workers + owners[halos[worker]], minlength=len(parts)
         )
-        rows = np.searchsorted(self._rows(count, worker), np.concatenate(parts))
+        rows = _places(self._rows(count, worker), count)[np.concatenate(parts)]
         return Route(rows, np.array(list(map(len, parts))).reshape(shape), received.reshape(shape))
 
     def _with_halo(self, count: int, worker: int) -> np.ndarray:
@@ -116,8 +121,7 @@ class Cut:
         whole = topology.rows()
         pointers, positions = self._positions(topology, worker)
         sources = self._with_halo(topology.num_sources, worker)
-        places = np.zeros(topology.num_sources, whole.columns.dtype)
-        places[sources] = np.arange(len(sources))
+        places = _places(sources, topology.num_sources).astype(whole.columns.dtype)
         columns = padded(len(positions), places.dtype)
         columns[:] = places[whole.columns[positions]]
         edges = positions if whole.ids is None else whole.ids[positions]
@@ -206,6 +210,13 @@ class Cut:
             )
 
 
+def _places(rows: np.ndarray, count: int) -> np.ndarray:
+    """For each of `count` rows that is among these, where."""
+    places = np.zeros(count, np.int64)
+    places[rows] = np.arange(len(rows))
+    return places
+
+
 def _own_shape(result: Expr, shape: tuple[int, ...], rows: np.ndarray) -> tuple[int, ...]:
     if row_count(result) == 1:
         return shape
@@ -216,12 +227,17 @@ def _own_shape(result: Expr, shape: tuple[int, ...], rows: np.ndarray) -> tuple[
     return (len(rows), *shape[1:])
 
 
-def _partition(graph: PlanGraph, nodes: int, workers: int) -> np.ndarray:
-    """Along the largest graph among the argument's rows, into parts of equal work."""
+def _pieces(graph: PlanGraph, nodes: int, count: int) -> np.ndarray:
+    """Each row's piece of the largest graph among the argument's rows. METIS, which a worker may lack, is not used."""
     square = [each for each in graph.topologies if each.num_sources == each.num_targets == nodes]
     if not square:
-        return np.arange(nodes) * workers // nodes
+        return np.arange(nodes) * count // nodes
     topology = max(square, key=lambda each: each.num_edges)
-    sources, targets = torch.from_numpy(topology.edges())
-    work = torch.from_numpy(topology.degrees().astype(np.int64) + _EDGES_A_ROW)
-    return partition(sources, targets, nodes, workers, node_weight=work).numpy()
+
+    def build() -> np.ndarray:
+        sources, targets = topology.edges()
+        return partitioner.cut(
+            sources, targets, topology.degrees().astype(np.int64) + _EDGES_A_ROW, count, metis=False
+        )
+
+    return topology.memo.once(("pieces", count), build)

@@ -1,4 +1,4 @@
-"""Partitions a graph into pieces of equal work with few edges between them, for `pieces.labels_for`.
+"""Partitions a graph into pieces of equal work with few edges between them, for sharded jobs and plans.
 
 Neighbouring pieces get close numbers, so any run of pieces is a good part too. Without METIS, the graph is coarsened
 once for all pieces, the coarsest level is bisected recursively, and label propagation refines the cut at each level.
