@@ -306,7 +306,13 @@ def test_features_of_each_graph_and_a_mean_over_all_nodes():
         ),
         (lambda _, data: data.x[data.x[:, 0].abs().clamp(max=1).long()], "its result is torch.int64"),
         (lambda _, data: data.x * data.z.bool().sum(1, keepdim=True), "its result is torch.bool"),
-        (lambda _, data: data.x * data.charge, "AttributeError.*charge"),
+        (lambda _, data: data.x * data.charge, "the Data's charge is not a tensor with rows"),
+        (lambda _, data: data.x / getattr(data, "charge", 1.0), "the Data's charge is not a tensor"),
+        (lambda _, data: data.x * (2 if data.z.max() > 7 else 3), "may serve only as a number of rows"),
+        (lambda _, data: data.x * (2 if int(data.z.max()) > 1 else 3), "may branch on a number of rows"),
+        (lambda _, data: data.x[:5000] * 2, "on a large graph"),
+        (lambda _, data: data.x / min(len(data.x), 5), "on a graph of one node"),
+        (lambda _, data: (data.edge_index[0] * len(data.x)).float(), "mul in Net: its result is torch.int64"),
         (lambda _, data: data.x * data.z[0, 0].item(), "reads the values"),
         (lambda _, data: data.x.argmax(1), "argmax in Net"),
     ],
@@ -316,6 +322,37 @@ def test_what_would_be_wrong_on_another_graph_is_refused(body, message):
     sample.charge = 2
     with pytest.raises(ValueError, match=message):
         edgefuse.freeze(Net(body).eval(), sample, dynamic=True)
+
+
+def test_a_plan_from_one_graph_serves_a_batch_and_refuses_what_it_would_ignore():
+    def body(self, data):
+        x = self.conv(data.x, data.edge_index, data.edge_weight)
+        state = self.start(torch.zeros(data.batch[-1].item() + 1, dtype=torch.long))
+        return (g.global_add_pool(x, data.batch) + state).squeeze()
+
+    def pooling(data):
+        return g.global_add_pool(data.x, data.batch)
+
+    model = Net(body, conv=g.GCNConv(W, 3), start=nn.Embedding(1, 3)).eval()
+    sample, batch = molecule(9, 20), batch_of((4, 6), (5, 8))
+    sample.y, sample.name = torch.tensor(1), "ethanol"
+    torch.testing.assert_close(edgefuse.freeze(pooling, sample, dynamic=True)(batch), pooling(batch))
+    plan = edgefuse.freeze(model, sample, dynamic=True)
+    torch.testing.assert_close(plan(batch), model(batch))
+    with pytest.raises(ValueError, match="must end with its largest entry"):
+        plan(changed(batch, "batch", -1, 0))
+    batch.edge_weight = torch.rand(14)
+    with pytest.raises(ValueError, match="data has 'edge_weight', which the sample at freeze did not"):
+        plan(batch)
+
+
+def test_a_mask_and_an_index_are_not_taken_for_each_other():
+    x, index, mask = torch.randn(6, W), torch.tensor([4, 0, 1, 1, 2, 3]), torch.arange(6) > 2
+    for frozen_with, other, message in ((index, mask, "must be integers"), (mask, index, "must be a mask")):
+        plan = edgefuse.freeze(lambda x, rows: x[rows] * 2, x, frozen_with, dynamic=True)
+        assert torch.equal(plan(x, frozen_with), x[frozen_with] * 2)
+        with pytest.raises(TypeError, match=message):
+            plan(x, other)
 
 
 def test_a_cached_layer_is_refused_before_it_keeps_the_example():
@@ -338,6 +375,7 @@ print(edgefuse.load_plan({str(tmp_path / "plan")!r})(**given)["graphs"].tolist()
     assert json.loads(python("-c", script).stdout) == plan(batch)["graphs"].tolist()
 
 
+@pytest.mark.slow
 def test_the_example_serves_from_a_file(tmp_path):
     script = Path(__file__).parents[2] / "examples/serve_molecules.py"
     runpy.run_path(str(script))["freeze"](tmp_path / "plan")

@@ -31,7 +31,13 @@ ATTRIBUTES = torch.linspace(0.1, 1, 3 * EDGES.shape[1]).view(-1, 3)
 
 def pooled(self, x, edges):
     h = self.conv(x, edges)
-    return {"nodes": h - h.mean(0), "all": h.amax(0), "two": g.global_add_pool(h, DATA.y % 2)}
+    return {
+        "nodes": h - h.mean(0),
+        "h": h,
+        "again": h,
+        "all": h.amax(0),
+        "two": g.global_add_pool(h, DATA.y % 2),
+    }
 
 
 MODELS = {
@@ -92,7 +98,7 @@ def test_any_number_of_workers_gives_the_same_bits(name):
         assert covered == set(range(len(expected[0])))
 
 
-@pytest.mark.parametrize(("workers", "fault"), [(3, "exit"), pytest.param(2, "stop", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("workers", "fault"), [(2, "exit"), pytest.param(3, "stop", marks=pytest.mark.slow)])
 def test_processes_without_pyg_and_then_a_lost_worker(workers, fault, tmp_path):
     for name in ("gcn", "pooled"):
         plan = edgefuse.freeze(ready(MODELS[name]()), DATA.x, EDGES)

@@ -28,7 +28,7 @@ _MAX_SLICES = 16  # up to so many are combined one by one, where their features 
 
 def require_constant(*values: object) -> None:
     if any(isinstance(value, View) for value in values):
-        raise NoRule("an argument that must be constant depends on x")
+        raise NoRule("an argument that must be constant follows from the input")
 
 
 def _dims(x: View, dims: int | Sequence[int] | None) -> list[int]:

@@ -80,6 +80,7 @@ def _check_preparation(step: Preparation) -> None:
         Kind.SUM: not given and own == (1, 1),
         Kind.EXTENT: len(given) == 1 and own == (1, 1),
         Kind.SAME_EXTENT: len(given) == len(step.terms) == 1 and own == (1, 1),
+        Kind.LAST: len(given) == len(step.terms) == 1 and own == (1, 1),
         Kind.NONZERO: [width for _, width in given] == [1] and own == (step.defines, 1),
         Kind.LAYOUT: edges is not None
         and given == [(edges.num_edges, 1)] * (edges.has_sources + edges.has_targets),

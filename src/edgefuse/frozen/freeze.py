@@ -1,6 +1,7 @@
 """`freeze()`: records a model, optimises its graph, and checks the plan against the model."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from edgefuse.frozen.capture.builder import FixedBuilder
 from edgefuse.frozen.capture.recorder import Recorder
 from edgefuse.frozen.dynamic.capture import capture
 from edgefuse.frozen.dynamic.examples import Sample
+from edgefuse.frozen.dynamic.inputs import is_data
 from edgefuse.frozen.dynamic.plan import DynamicPlan
 from edgefuse.frozen.plan import Plan
 from edgefuse.frozen.results import flatten
@@ -27,6 +29,11 @@ from edgefuse.runtime import torch_state
 from edgefuse.tuning.controls import configure
 
 _TOLERANCE = 1e-3  # of the result's largest value: far above rounding, and far below a missed op
+_PROBE_TOLERANCE = 1e-2  # since a probe's rows repeat, and their differences are rounding
+_KEEPS_STATE = (
+    "the model may keep state between calls (cached=True does for some layers), or compute outside torch"
+)
+_KEEPS_STATE_OR_BRANCHES = "the model may branch on a number of rows, keep state, or compute outside torch"
 
 
 @overload
@@ -57,12 +64,20 @@ def freeze(model: Callable[..., Any], /, *args: Any, dynamic: bool = False, **kw
 def _dynamic_plan(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> DynamicPlan:
     with _plain_modes():
         sample = Sample(model, args, kwargs)
-        sample.run(
-            map_tensors(_copied, sample.arguments)
-        )  # so that a fault of the sample itself gives the model's own error
+        # First, so that a fault of the sample itself gives the model's own error.
+        expected = sample.run(
+            [each.clone() if is_data(each) else map_tensors(_copied, each) for each in sample.arguments]
+        )
         plan = DynamicPlan(capture(model, sample))
-        for name, change in (("the sample", _copied), ("other features", _with_other_features)):
-            _compare(plan(*sample.changed(change)), sample.run(sample.changed(change)), name)
+        _compare(plan(*sample.arguments), expected, "the sample", _KEEPS_STATE_OR_BRANCHES)
+        other = sample.changed(_with_other_features)
+        _compare(plan(*other), sample.run(other), "other features", _KEEPS_STATE_OR_BRANCHES)
+        for name, arguments in sample.probes():
+            try:
+                both = (plan(*arguments), sample.run(arguments))
+            except Exception:  # it is no request that the two can serve
+                continue
+            _compare(*both, name, _KEEPS_STATE_OR_BRANCHES, _PROBE_TOLERANCE)
     return plan
 
 
@@ -165,21 +180,22 @@ def _fixed_graph(model: object, run: Callable[[Tensor], Any], x: Tensor) -> Plan
     return build.graph(*recorder.results_of(lambda: run(x)))
 
 
-def _gap(ours: Tensor, theirs: Tensor) -> float:
-    """0 if it is within the tolerance."""
+def _gap(ours: Tensor, theirs: Tensor, tolerance: float) -> float:
+    """0 if it is within the tolerance. A dynamic plan keeps a dimension of one row, which `squeeze()` would drop."""
+    ours = ours.squeeze()
+    theirs = theirs.squeeze()
     if theirs.shape != ours.shape or not torch.equal(ours.isfinite(), finite := theirs.isfinite()):
         return math.inf
     if not ours.numel():
         return 0
     gap = float((ours - theirs).where(finite, 0).abs().max())
-    return 0 if gap <= _TOLERANCE * float(theirs.where(finite, 0).abs().max()) + 1e-6 else gap
+    return 0 if gap <= tolerance * float(theirs.where(finite, 0).abs().max()) + 1e-6 else gap
 
 
-def _compare(ours: Any, theirs: Any, name: str) -> None:
+def _compare(
+    ours: Any, theirs: Any, name: str, cause: str = _KEEPS_STATE, tolerance: float = _TOLERANCE
+) -> None:
     tensors: tuple[list[Tensor], list[Tensor]] = ([], [])
     is_alike = flatten(ours, tensors[0]) == flatten(theirs, tensors[1])
-    if gap := max(map(_gap, *tensors)) if is_alike else math.inf:
-        raise ValueError(
-            f"on {name}, the plan differs from the model by {gap:.3g}; the model may keep state between calls "
-            "(cached=True does for some layers), or compute outside torch"
-        )
+    if gap := max(map(functools.partial(_gap, tolerance=tolerance), *tensors)) if is_alike else math.inf:
+        raise ValueError(f"on {name}, the plan differs from the model by {gap:.3g}; {cause}")

@@ -21,7 +21,7 @@ from edgefuse.frozen.runner import FullRun
 from edgefuse.frozen.sharded.cut import Cut
 from edgefuse.frozen.sharded.graph import ShareGraph
 from edgefuse.frozen.sharded.split import SplitPlan, share_path
-from edgefuse.frozen.sharded.worker import DEFAULT_TIMEOUT_SECONDS, PlanShare, place
+from edgefuse.frozen.sharded.worker import DEFAULT_TIMEOUT_SECONDS, PlanShare, started
 from edgefuse.frozen.stages import Arena, Stages
 from edgefuse.frozen.steps import PlanGraph, row_count
 from edgefuse.frozen.subsets import SubsetRun
@@ -138,8 +138,7 @@ class Plan:
 
         A worker that takes `timeout` seconds to answer in an exchange counts as lost.
         """
-        worker, workers = place()
-        return PlanShare(self._cut(workers).share(worker), timeout)
+        return started(lambda worker, workers: self._cut(workers).share(worker), timeout)
 
     def _cut(self, workers: int) -> Cut:
         return Cut(self._graph, workers, file.digest_of(self._graph))
@@ -178,8 +177,11 @@ def load_plan(path: str | os.PathLike[str], *, timeout: float = DEFAULT_TIMEOUT_
     """
     if not Path(path).is_dir():
         return _from_bytes(Path(path).read_bytes(), str(path))
-    worker, workers = place()
-    own = share_path(path, worker, workers)
+    return started(functools.partial(_share_in, path), timeout)
+
+
+def _share_in(folder: str | os.PathLike[str], worker: int, workers: int) -> ShareGraph:
+    own = share_path(folder, worker, workers)
     if not own.exists():
         raise FileNotFoundError(
             f"{own} is missing; start as many workers as the plan was split for, or split it again"
@@ -187,4 +189,4 @@ def load_plan(path: str | os.PathLike[str], *, timeout: float = DEFAULT_TIMEOUT_
     graph = _graph_in(own.read_bytes(), str(own))
     if not (isinstance(graph, ShareGraph) and (graph.worker, graph.workers) == (worker, workers)):
         raise ValueError(f"{own} is not the share of worker {worker} of {workers}")
-    return PlanShare(graph, timeout)
+    return graph

@@ -21,6 +21,7 @@ class Kind(enum.StrEnum):
     SUM = "sum"  # defines a size as that sum
     EXTENT = "extent"  # defines a size as the operand's largest entry, plus one
     SAME_EXTENT = "same extent"  # checks that the one term is that number
+    LAST = "last"  # checks that the one term is the operand's last entry, plus one
     NONZERO = "nonzero"  # lists the rows in which the operand is not zero, and so defines its own size
     LAYOUT = "layout"  # sorts `edges` by target
 

@@ -37,7 +37,7 @@ _SHAPE_ONLY = (
     "new_ones",
     "new_full",
 )
-_READS_VALUES = (
+_OPS_THAT_READ = (
     "_local_scalar_dense",
     "is_nonzero",
     "equal",
@@ -46,7 +46,9 @@ _READS_VALUES = (
     "masked_select",
     "_unique2",
 )
-_READ = "it reads the values of a tensor that depends on x, and a plan's course cannot depend on them"
+READS_VALUES = (
+    "it reads the values of a tensor that follows from the input, and a plan's course cannot depend on them"
+)
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 _PRODUCTS = {"mm": 0, "addmm": 1, "_sparse_addmm": 1}
 
@@ -110,7 +112,7 @@ class Recorder(Executor, internals.TorchDispatchMode):
     def escape(self, way: str, tensor: Tensor) -> None:
         if not self.paused and self.is_from_input(tensor):
             with self.recording(way):
-                raise NoRule(_READ)
+                raise NoRule(READS_VALUES)
 
     @contextmanager
     def recording(self, op: str) -> Iterator[None]:
@@ -158,8 +160,8 @@ class Recorder(Executor, internals.TorchDispatchMode):
                 raise NoRule(
                     "it draws random numbers; call model.eval(), and pass training=self.training to dropout"
                 )
-            if name in _READS_VALUES and name not in self.rules:
-                raise NoRule(_READ)
+            if name in _OPS_THAT_READ and name not in self.rules:
+                raise NoRule(READS_VALUES)
             return self._record(func, name, args, kwargs)
 
     def _record(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

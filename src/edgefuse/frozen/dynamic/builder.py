@@ -55,7 +55,7 @@ class DynamicBuilder(PlanBuilder):
         )
         self._labelled.add(preparation)
         self.made(preparation)
-        preparation.origin = self.origin._replace(op=", ".join(names) or str(preparation.kind))
+        preparation.origin = self.origin._replace(op=", ".join(names) or self.origin.op)
         return preparation
 
     def _add(self, preparation: Preparation) -> Preparation:
@@ -91,6 +91,11 @@ class DynamicBuilder(PlanBuilder):
                 found = Preparation(Kind.SAME_EXTENT, (value,), terms=(same,))
             self._defined[key] = self._add(found)
         return self._defined[key].defines or self._defined[key].terms[0]
+
+    def require_sorted(self, index: View, extent: int) -> None:
+        """Only so far that its last entry is its largest."""
+        if (key := (Kind.LAST, self.value(index))) not in self._defined:
+            self._defined[key] = self._add(Preparation(Kind.LAST, (self.value(index),), terms=(extent,)))
 
     def nonzero(self, mask: View) -> View:
         """The numbers of the rows in which a vector is set."""

@@ -55,7 +55,7 @@ def _record(model: object, sample: Sample, growth: float, shares_sizes: bool) ->
         if recorder.refused is not None:
             raise recorder.refused from None
         raise ValueError(
-            "the model fails on other numbers of rows, or on a Data that has only its tensors, with "
+            "the model fails on other numbers of rows, with "
             f"{type(error).__name__}: {error}. Each tensor among the arguments is an input whose rows vary, so "
             "close over one that is constant, and pass no number that counts rows"
         ) from error
@@ -69,7 +69,7 @@ def _needed(preparations: list[Preparation], results: list[Expr]) -> list[Prepar
     needs = {need for value in walk(*results) if isinstance(value.domain, Rows) for need in needs_of(value)}
     needed = []
     for each in reversed(preparations):
-        if provider_key(each) in needs or each.kind is Kind.SAME_EXTENT:
+        if provider_key(each) in needs or each.kind in (Kind.SAME_EXTENT, Kind.LAST):
             needed.append(each)
             needs.update(
                 need for value in walk(each) if isinstance(value.domain, Rows) for need in needs_of(value)
@@ -139,6 +139,7 @@ def _graph(sample: Sample, capture: _Capture) -> DynamicGraph:
         parameters=sample.parameters,
         takes_data=sample.takes_data,
         inputs=(*arguments.values(), *numbers),
+        containers=tuple(sample.containers),
         preparations=tuple(steps[:count]),  # type: ignore[arg-type]
         typical=dict(build.sizes.typical),
     )

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,7 +18,15 @@ from torch import Tensor
 from edgefuse.core.trees import tensors_in
 from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.frozen.dynamic.graph import Role, Typical
-from edgefuse.frozen.dynamic.inputs import Content, RequestInput, is_data
+from edgefuse.frozen.dynamic.inputs import (
+    MASK_DTYPES,
+    Container,
+    Content,
+    RequestInput,
+    attribute_of,
+    is_data,
+    keys_of,
+)
 from edgefuse.frozen.results import is_key
 from edgefuse.graph.indices import plain_index
 from edgefuse.runtime.torch_state import holds_plain_values
@@ -26,6 +34,7 @@ from edgefuse.runtime.torch_state import holds_plain_values
 _LEAST_SIZE = 200
 _LARGEST_SIZE = 2000  # at least, so that the sizes keep about the ratios of the sample's rows
 _MIN_GROWTH = 1.5
+_LARGE_PROBE_ROWS = 1 << 15
 _NUMBERS = ("num_nodes", "batch_size")  # the attributes of a `Data` that count rows
 _NODE_NAMES = ("x", "x_dict", "z", "pos", "num_nodes")
 _FEATURE_NAMES = ("x", "x_dict", "edge_attr", "edge_attr_dict", "y", "pos")
@@ -65,6 +74,8 @@ class _Found(NamedTuple):
             return Content.NUMBER
         if self.value.is_floating_point():
             return Content.FLOATS
+        if self.value.dtype in MASK_DTYPES:
+            return Content.MASK
         is_pairs = self.value.shape[:-1] == (2,) and self.attribute not in _FEATURE_NAMES
         return Content.EDGE_LIST if is_pairs else Content.INTEGERS
 
@@ -83,7 +94,8 @@ class Sample:
     def __init__(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._model = model
         self._positional = len(args)
-        self._given = dict(zip(_parameter_names(model, len(args)), args, strict=True)) | kwargs
+        given = dict(zip(_parameter_names(model, len(args)), args, strict=True)) | kwargs
+        self._given = {name: _as_batch(each) for name, each in given.items()}
         self.parameters = tuple(
             name for name, each in self._given.items() if is_data(each) or tensors_in(each)
         )
@@ -93,6 +105,11 @@ class Sample:
             _checked(each)
             for at, name in enumerate(self.parameters)
             for each in _search(_Found(at, (), name, name, (), self._given[name]))
+        ]
+        self.containers = [
+            each
+            for at, name in enumerate(self.parameters)
+            for each in _containers(at, (), name, self._given[name])
         ]
         if not self._found:
             raise TypeError("a dynamic plan's inputs are the tensors among the arguments, but there are none")
@@ -104,8 +121,27 @@ class Sample:
         )
 
     def changed(self, change: Callable[[Any], Any]) -> list[Any]:
-        """The arguments, with each tensor and number replaced. A `Data` loses its other attributes."""
+        """The arguments, with each tensor and number replaced. A `Data`'s other attributes cannot be used."""
         return self._with({(each.parameter, *each.keys): change(each.value) for each in self._found})
+
+    def probes(self) -> Iterator[tuple[str, list[Any]]]:
+        """Requests of extreme sizes, on which a branch in the model may go another way than on the examples."""
+        for name, rows, edges in (("one node", 1, 0), ("one node with a loop", 1, 1), ("three nodes", 3, 2)):
+            values = {}
+            for each in self._found:
+                role = self._rows_of(each, shares_sizes=False)[0]
+                count = {Role.NODES: rows, Role.EDGES: edges, Role.GRAPHS: 1}[role]
+                value = _grown(each, count)[1]
+                is_index = each.content in (Content.INTEGERS, Content.EDGE_LIST)
+                values[(each.parameter, *each.keys)] = torch.zeros_like(value) if is_index else value
+            yield f"a graph of {name}", self._with(values)
+        if (times := _LARGE_PROBE_ROWS // max(each.rows for each in self._found)) > 1:
+            counts = {(each.parameter, *each.keys): each.rows * times for each in self._found}
+            grown = {
+                path: _grown(each, count)[1]
+                for each, (path, count) in zip(self._found, counts.items(), strict=True)
+            }
+            yield "a large graph", self._with(grown)
 
     def _with(self, values: dict[tuple[Any, ...], Any]) -> list[Any]:
         return [_rebuilt(argument, (at,), values) for at, argument in enumerate(self.arguments)]
@@ -182,6 +218,39 @@ def _stores(data: Any) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
     yield from (((key,) if key in types else (), attributes) for key, attributes in data.to_dict().items())
 
 
+class _Unusable:
+    """Takes the place of a `Data`'s attribute that is no input, since the sample's value would stay in the plan."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError(f"the Data's {self._name} is not a tensor with rows, so it cannot be an input")
+
+    __bool__ = __eq__ = __float__ = __index__ = __len__ = __getitem__ = __lt__ = __gt__ = __neg__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+
+
+def _as_batch(value: Any) -> Any:
+    """A single graph gets a `batch`, or a model would pool all of a later batch into one row."""
+    if not is_data(value):
+        return value
+    data = copy.copy(value)
+    for store in data.node_stores:
+        if "batch" not in store and (batch := attribute_of(store, "batch")) is not None:
+            store["batch"] = batch
+    return data
+
+
+def _containers(parameter: int, keys: tuple[Any, ...], name: str, value: Any) -> Iterator[Container]:
+    is_typed = hasattr(type(value), "node_types")
+    if is_data(value) or hasattr(value, "keys"):
+        yield Container(parameter, keys, name, tuple(keys_of(value)))
+    places = range(len(value)) if isinstance(value, list | tuple) else ()
+    for key in keys_of(value) if is_typed or isinstance(value, dict) else places:
+        yield from _containers(parameter, (*keys, key), f"{name}[{key!r}]", value[key])
+
+
 def _search(at: _Found) -> Iterator[_Found]:
     value = at.value
     if is_data(value):
@@ -189,7 +258,8 @@ def _search(at: _Found) -> Iterator[_Found]:
             if not keys and hasattr(type(value), "num_graphs"):
                 attributes = attributes | {"num_graphs": value.num_graphs}
             for name, each in attributes.items():
-                if isinstance(each, Tensor) or (name in (*_NUMBERS, "num_graphs") and type(each) is int):
+                has_rows = isinstance(each, Tensor) and each.dim() > 0 and each.numel() > 0
+                if has_rows or (name in (*_NUMBERS, "num_graphs") and type(each) is int):
                     shown = f"{at.name}{''.join(f'[{key!r}]' for key in keys)}.{name}"
                     yield _Found(
                         at.parameter, (*at.keys, *keys, name), shown, name, (*at.type_key, *keys), each
@@ -232,7 +302,7 @@ def _grown(found: _Found, size: int) -> tuple[RequestInput, Any]:
         return RequestInput(found.parameter, found.keys, found.name, found.content, (), size), size
     axis = int(found.content is Content.EDGE_LIST)
     row_shape = tuple(found.value.shape[:1] if axis else found.value.shape[1:])
-    rows = torch.arange(size, device="cpu") * found.rows // size
+    rows = torch.arange(size, device="cpu") * found.rows // max(size, 1)
     grown = found.value.index_select(axis, rows).contiguous()
     return RequestInput(found.parameter, found.keys, found.name, found.content, row_shape, size), grown
 
@@ -243,7 +313,9 @@ def _rebuilt(value: Any, path: tuple[Any, ...], values: dict[tuple[Any, ...], An
     if isinstance(value, dict):
         return {key: _rebuilt(each, (*path, key), values) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_rebuilt(each, (*path, at), values) for at, each in enumerate(value))
+        return getattr(value, "_make", type(value))(
+            _rebuilt(each, (*path, at), values) for at, each in enumerate(value)
+        )
     if not is_data(value):
         return value
     data = copy.copy(value)
@@ -253,7 +325,7 @@ def _rebuilt(value: Any, path: tuple[Any, ...], values: dict[tuple[Any, ...], An
             if (*path, *keys, name) in values:
                 store[name] = values[(*path, *keys, name)]
             else:
-                delattr(store, name)
+                store[name] = _Unusable(name)
     if graphs := values.get((*path, "num_graphs")):
         data._num_graphs = graphs
     return data

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from edgefuse.frozen import consistency
 from edgefuse.frozen.consistency import require
-from edgefuse.frozen.dynamic.inputs import Content, RequestInput
+from edgefuse.frozen.dynamic.inputs import Container, Content, RequestInput
 from edgefuse.frozen.preparations import MAX_ROWS, Kind, Preparation, RequestEdges
 from edgefuse.frozen.steps import StepGraph, graph_of, reads, row_count
 from edgefuse.ir.expressions import Expr, walk
 
-_COPIES = {Content.INTEGERS: Kind.INTEGERS, Content.EDGE_LIST: Kind.EDGE_LIST}
+_COPIES = {Content.INTEGERS: Kind.INTEGERS, Content.MASK: Kind.INTEGERS, Content.EDGE_LIST: Kind.EDGE_LIST}
 
 
 class Role(enum.StrEnum):
@@ -51,6 +51,7 @@ class DynamicGraph(StepGraph):
     parameters: tuple[str, ...]
     takes_data: bool
     inputs: tuple[RequestInput, ...]  # first one for each of the `arguments`, and then the numbers
+    containers: tuple[Container, ...]
     preparations: tuple[Preparation, ...]  # those that define a size, check one or sort edges, in their order
     typical: Mapping[int, Typical]  # of each size that is given, or is an extent
 
@@ -135,7 +136,8 @@ def _check_inputs(graph: DynamicGraph) -> None:
         tensors and tensors == list(graph.inputs[: len(graph.arguments)]), "its inputs are not its arguments"
     )
     require(
-        all(0 <= each.parameter < len(graph.parameters) for each in graph.inputs), "an input has no parameter"
+        all(0 <= each.parameter < len(graph.parameters) for each in (*graph.inputs, *graph.containers)),
+        "an input has no parameter",
     )
     copied_by = {}
     for each, argument in zip(tensors, graph.arguments, strict=True):

@@ -14,10 +14,15 @@ from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.graph.indices import as_count, plain_index
 from edgefuse.runtime.torch_state import holds_plain_values
 
+MASK_DTYPES = (torch.bool, torch.uint8)  # by which torch indexes as by a mask
+# A request may have these although the sample did not, since loaders add them.
+_INCIDENTAL = {"y", "ptr", "batch", "n_id", "e_id", "input_id"}
+
 
 class Content(enum.StrEnum):
     FLOATS = "floats"  # [rows, ...]
     INTEGERS = "integers"  # [rows, ...]
+    MASK = "mask"  # [rows, ...], of bools
     EDGE_LIST = "edge list"  # [2, rows]
     NUMBER = "number"  # of rows, such as a batch's `num_graphs`
 
@@ -40,6 +45,10 @@ class RequestInput:
         return torch.float32 if self.content is Content.FLOATS else torch.int64
 
     @functools.cached_property
+    def _ready_dtype(self) -> torch.dtype | None:
+        return None if self.content is Content.MASK else self.dtype
+
+    @functools.cached_property
     def axis(self) -> int:
         return int(self.content is Content.EDGE_LIST)
 
@@ -49,7 +58,9 @@ class RequestInput:
     def tensor_in(self, arguments: Sequence[Any]) -> Tensor:
         """It is contiguous, and has this input's type and shape."""
         value = self._find(arguments)
-        is_ready = type(value) is Tensor and value.dtype is self.dtype and value.layout is torch.strided
+        is_ready = (
+            type(value) is Tensor and value.dtype is self._ready_dtype and value.layout is torch.strided
+        )
         if not (
             is_ready and value.is_cpu and value.is_contiguous() and not value.is_neg() and value.data_ptr()
         ):
@@ -79,16 +90,54 @@ class RequestInput:
         if not isinstance(value, Tensor) or not holds_plain_values(value):
             kind = value.layout if type(value) is Tensor else type(value).__name__
             raise TypeError(f"{self.name} must be a dense tensor, but is {kind}")
-        is_integer = not (value.is_floating_point() or value.is_complex())
-        if not value.is_cpu or not (
-            value.dtype == torch.float32 if self.dtype.is_floating_point else is_integer
-        ):
-            wanted, remedy = ("float32", "float") if self.dtype.is_floating_point else ("integers", "long")
+        is_integer = not (value.is_floating_point() or value.is_complex() or value.dtype in MASK_DTYPES)
+        fits, wanted, remedy = {
+            Content.FLOATS: (value.dtype == torch.float32, "float32", "float"),
+            Content.MASK: (value.dtype in MASK_DTYPES, "a mask", "bool"),
+        }.get(self.content, (is_integer, "integers", "long"))
+        if not (value.is_cpu and fits):
             raise TypeError(
                 f"{self.name} must be {wanted} on the CPU, but is {value.dtype} on {value.device}; "
                 f"use .{remedy}().cpu()"
             )
         return value.detach().resolve_neg().to(self.dtype).contiguous()
+
+
+@dataclass(frozen=True)
+class Container:
+    """A dictionary, a `Data` or one type's part of it. The model may have asked it for what the sample lacked."""
+
+    parameter: int
+    keys: tuple[Any, ...]  # that lead from the argument to it
+    name: str
+    held: tuple[Any, ...]
+
+    @functools.cached_property
+    def _known(self) -> frozenset[Any]:
+        return frozenset(self.held) | _INCIDENTAL
+
+    def check(self, arguments: Sequence[Any]) -> None:
+        value = arguments[self.parameter]
+        try:
+            for key in self.keys:
+                value = value[key]
+            extra = [key for key in keys_of(value) if key not in self._known]
+        except (AttributeError, KeyError, IndexError, TypeError):
+            return  # an input that is missing gives its own error
+        for key in extra:
+            if isinstance(value[key], Tensor) or (hasattr(value[key], "keys") and len(value[key])):
+                raise ValueError(
+                    f"{self.name} has {key!r}, which the sample at freeze did not, so the plan would ignore it; "
+                    "leave it out, or freeze on a sample that has it"
+                )
+
+
+def keys_of(holder: Any) -> list[Any]:
+    return (
+        [*holder.node_types, *holder.edge_types]
+        if hasattr(type(holder), "node_types")
+        else list(holder.keys())
+    )
 
 
 def is_data(value: object) -> bool:

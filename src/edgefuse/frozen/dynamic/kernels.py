@@ -88,9 +88,10 @@ def add_sizes(k: Builder, terms: int, defines: bool) -> None:
         _store(k, k.constant(0), total)
 
 
-def find_extent(k: Builder, width: int, defines: bool) -> None:
+def find_extent(k: Builder, width: int, defines: bool, of_last_row: bool) -> None:
     extent = k.variable(k.constant(0))
-    with k.loop(0, _rows(k, "operand rows")) as row, k.loop(0, width) as column:
+    rows = _rows(k, "operand rows")
+    with k.loop((rows - 1).at_least(0) if of_last_row else 0, rows) as row, k.loop(0, width) as column:
         extent.value = extent.value.at_least(_entry(k, 0, row, column) + 1)
     if defines:
         limit = k.array("request", "int64")[k.integer("defines") + k.integer("sizes") + COUNTS_AT]

@@ -13,10 +13,11 @@ from edgefuse.core.trees import tensors_in
 from edgefuse.frontend.originals import original
 from edgefuse.frontend.views import NoRule
 from edgefuse.frozen.capture.escapes import Escapes
-from edgefuse.frozen.capture.recorder import Recorder
+from edgefuse.frozen.capture.recorder import READS_VALUES, Recorder
 from edgefuse.frozen.dynamic import rules
 from edgefuse.frozen.dynamic.builder import DynamicBuilder
 from edgefuse.frozen.dynamic.examples import Example
+from edgefuse.frozen.dynamic.inputs import MASK_DTYPES
 from edgefuse.graph.matrices import Matrix
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.elementwise import clamp, for_aten, sqrt
@@ -39,9 +40,10 @@ _MOVING = {
 }
 _EXACT_ON_INTEGERS = {
     *_MOVING,
-    *("_to_copy", "copy", "fill", "zero", "add", "sub", "rsub", "mul", "neg", "abs", "clamp", "clamp_min"),
+    *("_to_copy", "copy", "fill", "zero", "add", "sub", "rsub", "neg", "abs", "clamp", "clamp_min"),
     *("clamp_max", "minimum", "maximum", "masked_fill", "sum", "scatter_add", "index_add"),
 }
+_ITEM = ("item", "_local_scalar_dense")
 _FROM_DEGREES = {
     "divisors": lambda degree: clamp(degree, 1),
     "scales": lambda degree: if_equal(degree, ZERO, ZERO, 1 / sqrt(clamp(degree, 1))),
@@ -57,6 +59,8 @@ class _Functions(Escapes):
             and list not in map(type, args[1])
         ):
             return original(func)(*args)  # its tensors go to the dispatcher
+        if name == "__int__" and not args[0].is_floating_point():
+            return int(args[0].item())
         if name == "one_hot":  # which would look at its input's values
             ids, classes = (*args, *(kwargs or {}).values(), -1)[:2]
             if classes > 0:
@@ -73,6 +77,7 @@ class DynamicRecorder(Recorder):
         super().__init__(model, DynamicBuilder(example.sizes))
         self.escapes = _Functions(self.escape)
         self._shares_sizes = shares_sizes
+        self._made_up: dict[int, Tensor] = {}
         with self.recording("the input"):
             for given, value in example.inputs.items():
                 if isinstance(value, Tensor):
@@ -110,24 +115,47 @@ class DynamicRecorder(Recorder):
         """Torch gathers, and the builder fuses that with the scatter."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.paused and args and self._is_live_vector(args[0], func):
+        if self.paused or not args:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        first = args[0]
+        is_live = self.is_from_input(first)
+        is_index = is_live and first.dtype in (torch.int32, torch.int64)
+        if is_live and func is aten.nonzero.default and first.dim() == 1:
+            with self.recording("nonzero"):
+                return self._positions(first).view(-1, 1)
+        if is_index and func is aten.max.default:
+            with self.recording("max"):
+                return self._as_made_up(first.new_full((), self._extent(first) - 1))
+        if is_index and func.overloadpacket.__name__ in _ITEM:
+            with self.recording("item"):
+                return self._last_entry(first)
+        if any(id(each) in self._made_up for each in tensors_in((args, kwargs))):
             with self.recording(func.overloadpacket.__name__):
-                return (
-                    self._positions(args[0]).view(-1, 1)
-                    if func is aten.nonzero.default
-                    else self._largest(args[0])
-                )
+                return self._on_made_up(func, args, kwargs or {})
         return super().__torch_dispatch__(func, types, args, kwargs)
 
-    def _is_live_vector(self, first: Any, func: Any) -> bool:
-        if not self.is_from_input(first):
-            return False
-        is_index = first.dtype in (torch.int32, torch.int64)
-        return (func is aten.max.default and is_index) or (func is aten.nonzero.default and first.dim() == 1)
+    def _extent(self, index: Tensor) -> int:
+        return self.build.extent(self.storages.read(index), max(int(index.max()) + 1, 1), self._shares_sizes)
 
-    def _largest(self, index: Tensor) -> Tensor:
-        size = self.build.extent(self.storages.read(index), max(int(index.max()) + 1, 1), self._shares_sizes)
-        return index.new_full((), size - 1)
+    def _as_made_up(self, number: Tensor) -> Tensor:
+        self._made_up[id(number)] = number
+        return number
+
+    def _on_made_up(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
+        if name not in (*_ITEM, "add", "detach") or any(map(self.is_from_input, tensors_in(args))):
+            raise NoRule("the largest of some integers may serve only as a number of rows")
+        out = func(*args, **kwargs)
+        return self._as_made_up(out) if isinstance(out, Tensor) else out
+
+    def _last_entry(self, entry: Tensor) -> int:
+        """As in `batch[-1].item() + 1`."""
+        length = entry.untyped_storage().nbytes() // entry.element_size()
+        if not (self.build.is_dynamic(length) and entry.storage_offset() == length - 1):
+            raise NoRule(READS_VALUES)
+        vector = entry.as_strided((length,), (1,), 0)
+        self.build.require_sorted(self.storages.read(vector), extent := self._extent(vector))
+        return extent - 1
 
     def _positions(self, mask: Tensor) -> Tensor:
         rows = self.build.nonzero(self.storages.read(mask))
@@ -137,11 +165,7 @@ class DynamicRecorder(Recorder):
 
     def _record(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in ("index", "index_put", "index_put_"):
-            masks = [
-                each
-                for each in args[1]
-                if self.is_from_input(each) and each.dtype in (torch.bool, torch.uint8)
-            ]
+            masks = [each for each in args[1] if self.is_from_input(each) and each.dtype in MASK_DTYPES]
             is_fill = name != "index" and not any(args[3:]) and args[2].numel() == 1
             if is_fill and len(masks) == len(args[1]) == 1:
                 mask = masks[0].view(*masks[0].shape, *[1] * (args[0].dim() - masks[0].dim()))
@@ -163,5 +187,10 @@ class DynamicRecorder(Recorder):
             is_condition = op in (*_MOVING, "_to_copy") and tensors[op == "where"].dtype == torch.bool
             return is_condition or getattr(for_aten(op), "is_predicate", False)
         if dtype in (torch.int32, torch.int64):
-            return op in _EXACT_ON_INTEGERS and not any(each.is_floating_point() for each in tensors)
+            is_masking = op == "mul" and any(
+                each.dtype == torch.bool for each in tensors
+            )  # any other could round
+            return (op in _EXACT_ON_INTEGERS or is_masking) and not any(
+                each.is_floating_point() for each in tensors
+            )
         return dtype == torch.float32

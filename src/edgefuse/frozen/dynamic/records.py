@@ -6,7 +6,7 @@ from typing import Any
 
 from edgefuse.frozen.consistency import require, sizes_in
 from edgefuse.frozen.dynamic.graph import DynamicGraph, Role, Typical
-from edgefuse.frozen.dynamic.inputs import Content, RequestInput
+from edgefuse.frozen.dynamic.inputs import Container, Content, RequestInput
 from edgefuse.frozen.preparations import Kind, Preparation, RequestEdges
 from edgefuse.frozen.results import as_key, is_key
 from edgefuse.ir.expressions import Expr, Rows
@@ -17,6 +17,7 @@ def of_request(graph: DynamicGraph, number: Callable[[Expr], int]) -> dict[str, 
         "parameters": graph.parameters,
         "takes_data": graph.takes_data,
         "inputs": [astuple(each) for each in graph.inputs],
+        "containers": [astuple(each) for each in graph.containers],
         "preparations": list(map(number, graph.preparations)),
         "typical": [(size, *typical) for size, typical in graph.typical.items()],
     }
@@ -32,6 +33,7 @@ def request_of(record: dict[str, Any], values: dict[int, Expr]) -> dict[str, Any
         "parameters": tuple(map(str, record["parameters"])),
         "takes_data": bool(record["takes_data"]),
         "inputs": tuple(_input_of(*each) for each in record["inputs"]),
+        "containers": tuple(_container_of(*each) for each in record["containers"]),
         "preparations": preparations,
         "typical": typical,
     }
@@ -47,6 +49,11 @@ def _input_of(parameter: Any, keys: Any, name: Any, content: Any, row_shape: Any
     return RequestInput(
         parameter, tuple(map(as_key, keys)), str(name), Content(content), sizes_in(row_shape), size
     )
+
+
+def _container_of(parameter: Any, keys: Any, name: Any, held: Any) -> Container:
+    require(all(map(is_key, [*keys, *held])), "an input's keys are not names or numbers")
+    return Container(sizes_in([parameter])[0], tuple(map(as_key, keys)), str(name), tuple(map(as_key, held)))
 
 
 def edges_of(record: list[Any]) -> RequestEdges:

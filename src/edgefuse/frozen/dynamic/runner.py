@@ -113,6 +113,8 @@ class DynamicRun:
 
     def rows_in(self, arguments: Sequence[Any]) -> tuple[list[Tensor], list[int]]:
         """A request's tensors, and its rows for each given size."""
+        for container in self.graph.containers:
+            container.check(arguments)
         tensors = [each.tensor_in(arguments) for each in self._tensors]
         counted = [tensor.shape[each.axis] for each, tensor in zip(self._tensors, tensors, strict=False)]
         return tensors, self._given_rows(counted + [each.number_in(arguments) for each in self._numbers])
@@ -203,6 +205,10 @@ class DynamicRun:
         if step.defines is not None:
             return {step.defines: failure.value}
         names, module = map(printable, step.origin or Origin("an index", "the model"))
+        if step.kind is Kind.LAST:
+            raise GraphError(
+                f"{names} must end with its largest entry, which is {failure.limit - 1}; sort it"
+            )
         if step.kind is Kind.SAME_EXTENT:
             other = next(each.name for each in self.graph.inputs if each.size == step.terms[0])
             raise GraphError(

@@ -116,6 +116,6 @@ def _generator(step: Preparation) -> tuple[Callable[..., None], *tuple[Hashable,
             return kernels.copy_integers, step.kind is Kind.EDGE_LIST, step.width
         case Kind.COUNT | Kind.SUM:
             return kernels.add_sizes, len(step.terms), defines
-        case Kind.EXTENT | Kind.SAME_EXTENT:
-            return kernels.find_extent, step.operands[0].width, defines
+        case Kind.EXTENT | Kind.SAME_EXTENT | Kind.LAST:
+            return kernels.find_extent, step.operands[0].width, defines, step.kind is Kind.LAST
     return (kernels.number_rows if step.kind is Kind.RANGE else kernels.list_nonzero,)

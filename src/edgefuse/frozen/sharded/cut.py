@@ -13,11 +13,12 @@ from edgefuse.graph import layouts
 from edgefuse.graph.indices import padded
 from edgefuse.graph.partitioning import partitioner
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.expressions import Domain, Expr, Origin, Rows
-from edgefuse.ir.primitives import Argument, Columns, Concat, Data, MatMul
-from edgefuse.ir.program import EdgeKernel, Fused
+from edgefuse.ir.expressions import Domain, Expr, Input, Origin, Rows
+from edgefuse.ir.primitives import Argument, Columns, Data, MatMul
+from edgefuse.ir.program import EdgeKernel, Fused, RowKernel, interned
 from edgefuse.passes.weights import constant
 
+_COPY = interned("halo", Input("rows", Domain.TARGET))
 _EDGES_A_ROW = 16  # that take about as long as the work on a node's own row
 _MIN_CHUNK_ROWS = 4096
 _PIECES = 64  # at least. A worker's rows lie piece by piece, so that an edge's source is often in cache
@@ -160,7 +161,7 @@ class Cut:
             local = values[value]
             if domain is Domain.SOURCE and (route := route_for(count)):
                 if value is argument or value in graph.results:  # whose memory has no room for a halo
-                    local = Concat((local,))
+                    local = RowKernel(_COPY, (local,), local.domain, 1, local.width)
                     local.origin = Origin("copy", "the halo")
                 routes[local] = route
             return local

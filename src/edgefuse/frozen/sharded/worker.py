@@ -8,7 +8,7 @@ import os
 import statistics
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -30,12 +30,12 @@ if TYPE_CHECKING:
     from edgefuse.frozen.sharded.latency import Link, SplitEstimate
 
 DEFAULT_TIMEOUT_SECONDS = 60.0
-_START_SECONDS = 1800  # that a worker waits for the others to load
+_START_SECONDS = 600  # that a worker waits for the others to load
 _LINK_SAMPLES = 9
 _LINK_FLOATS = 1 << 20
 
 
-def place() -> tuple[int, int]:
+def _place() -> tuple[int, int]:
     """This worker's rank, and the number of workers."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
@@ -59,6 +59,28 @@ def _start_default_group() -> None:
     dist.init_process_group("gloo", store=own, rank=here.rank, world_size=here.workers, timeout=timeout)
 
 
+def started(build: Callable[[int, int], ShareGraph], timeout: float) -> PlanShare:
+    """`build` takes this worker's rank and their number. If it fails on any worker, all raise."""
+    if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise ValueError(f"timeout must be a positive number of seconds, but is {timeout!r}")
+    worker, workers = _place()
+    if workers > 1 and not dist.is_initialized():
+        _start_default_group()
+    failed = torch.full((1,), worker + 1, device="cpu")
+    try:
+        graph = build(worker, workers)
+        share_graph.check(graph)
+        failed.zero_()
+    finally:
+        if workers > 1:
+            dist.all_reduce(failed, dist.ReduceOp.MAX)
+    if failed:
+        raise ValueError(
+            f"worker {int(failed) - 1} could not make its share of the plan; its own error says why"
+        )
+    return PlanShare(graph, timeout)
+
+
 class PlanShare:
     """One worker's share of a plan. It comes from `Plan.shard` or `load_plan`.
 
@@ -67,9 +89,6 @@ class PlanShare:
     """
 
     def __init__(self, graph: ShareGraph, timeout: float) -> None:
-        if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
-            raise ValueError(f"timeout must be a positive number of seconds, but is {timeout!r}")
-        share_graph.check(graph)
         self._graph = graph
         self._run = ShareRun(graph)
         self._timeout = timedelta(seconds=timeout)
@@ -78,18 +97,12 @@ class PlanShare:
         self._group = None
         if graph.workers > 1:
             with self._linked():
-                self._group = self._connect()
+                self._group = dist.new_group(backend="gloo", timeout=self._timeout)
             digests = self._from_all(torch.tensor(list(graph.whole.encode().ljust(64)[:64]), device="cpu"))
             if (digests != digests[0]).any():
                 raise ValueError(
                     "the workers hold shares of different plans; split it again, and give each its file"
                 )
-
-    def _connect(self) -> Any:
-        if not dist.is_initialized():
-            _start_default_group()
-        dist.barrier()
-        return dist.new_group(backend="gloo", timeout=self._timeout)
 
     @property
     def input_rows(self) -> Tensor:
