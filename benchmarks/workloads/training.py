@@ -25,4 +25,5 @@ def training(model: nn.Module, optimiser: Optimizer, compute_loss: Callable[[], 
 def endless(loader: Iterable[Any]) -> Iterator[Any]:
     """The batches of one epoch after another. Unlike `itertools.cycle`, it loads each of them anew."""
     while True:
-        yield from loader
+        for batch in loader:  # noqa: UP028, since a training loop too holds one batch while it loads the next
+            yield batch

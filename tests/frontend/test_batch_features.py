@@ -245,3 +245,32 @@ def test_the_table_is_freed_with_its_data_and_the_last_batch(conv):
     del data, batch
     gc.collect()
     assert [each() for each in references] == [None, None]
+
+
+def test_a_table_can_grow_in_any_way_once_its_batches_are_gone(conv):
+    data = graph()
+    assert not first_batch(data).x.cell.is_stored()
+    with pytest.warns(UserWarning, match="resized"):
+        torch.ones(2 * NODES, WIDTH, out=data.x)
+    assert data.x.numpy().all()
+
+
+def test_a_storage_that_the_program_holds_stays_the_tables(conv):
+    data = graph(reloaded(torch.randn(NODES, WIDTH)))
+    storage = data.x.untyped_storage()
+    batch = first_batch(data)
+    storage.fill_(0)
+    assert batch.x.any() and not data.x.any()
+
+
+@pytest.mark.parametrize("way", ["export", "compile"])
+def test_a_batch_that_is_alive_can_be_compiled_or_exported(conv, way):
+    batch = first_batch(graph())
+    expected = conv(batch.x, batch.edge_index) + 0
+    assert is_pending(batch.x)
+    if way == "export":
+        traced = torch.export.export(conv, (batch.x.clone(), batch.edge_index)).module()
+    else:
+        traced = torch.compile(conv, fullgraph=True, backend="eager")
+    assert type(batch.x) is torch.Tensor
+    torch.testing.assert_close(traced(batch.x, batch.edge_index), expected)

@@ -17,7 +17,7 @@ from torch import Tensor
 from edgefuse.core import decisions, internals
 from edgefuse.core.errors import CompileError
 from edgefuse.core.overrides import override
-from edgefuse.frontend.lazy import deferral, indexing, tables
+from edgefuse.frontend.lazy import deferral, demand, indexing, tables
 from edgefuse.jit import subscripts
 from edgefuse.pyg import own_code, replacements
 from edgefuse.runtime import cpu, stages
@@ -93,7 +93,7 @@ def _releasing(kind: type, name: str) -> _InstanceMethod:
             tables.release(resized.untyped_storage() if kind is Tensor else resized)
         return stock(resized, *args, **kwargs)
 
-    return _InstanceMethod(stock, resize, (kind,))
+    return _InstanceMethod(stock, resize, _PLAIN if kind is Tensor else (kind,))
 
 
 _METHODS = {
@@ -117,6 +117,7 @@ def install(undo: ExitStack) -> None:
         if name not in vars(owner):  # or the program has replaced it
             override(undo, owner, name, method)
     undo.callback(tables.release_all)
+    undo.callback(demand.forget_all)
     for name, lazily in (("embedding", indexing.embedding), ("index_select", indexing.index_select)):
         stock = getattr(internals.compiled_functions, name)
         if getattr(torch, name) is stock:

@@ -3,15 +3,17 @@
 The loaders call it for `batch.x`, and `indexing.py` for the program's own `x[batch.n_id]`.
 """
 
+import contextlib
 import weakref
 
 import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import row_gather
+from edgefuse.core import internals
 from edgefuse.frontend.lazy import deferral, demand, tables
 from edgefuse.frontend.lazy.edge_sets import RowSet
-from edgefuse.frontend.lazy.tensor import from_expr, from_rows
+from edgefuse.frontend.lazy.tensor import Lazy, from_expr, from_rows, materialise
 from edgefuse.graph.row_index import row_index
 from edgefuse.ir.expressions import Domain
 from edgefuse.ir.primitives import Data
@@ -22,6 +24,7 @@ _MAX_TABLE_IN_BATCHES = (
 )
 
 _node_ids: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_handed_out: weakref.WeakValueDictionary[int, Lazy] = weakref.WeakValueDictionary()
 
 
 def note_node_ids(index: Tensor) -> None:
@@ -44,6 +47,20 @@ def gather(table: Tensor, index: Tensor) -> Tensor | None:
     may_share = len(table) <= _MAX_TABLE_IN_BATCHES * len(index)
     snapshot = tables.snapshot(table) if may_share else None
     if snapshot is None:
-        return from_rows(row_gather.gather(tables.for_kernel(table), rows.array))
-    values = Data(snapshot, Domain.SOURCE, rows)
-    return from_expr(RowSet.staged(rows.count), values, table.shape[1:], table.dtype)
+        features = from_rows(row_gather.gather(tables.for_kernel(table), rows.array))
+    else:
+        values = Data(snapshot, Domain.SOURCE, rows)
+        features = from_expr(RowSet.staged(rows.count), values, table.shape[1:], table.dtype)
+    _handed_out[id(features)] = features
+    return features
+
+
+def make_plain() -> None:
+    """Turns the features of all live batches into plain tensors, in place, since compilers cannot trace a lazy one."""
+    live = list(_handed_out.values())
+    _handed_out.clear()
+    for features in live:
+        with contextlib.suppress(RuntimeError), internals.without_subclass_functions():  # as while a view is alive
+            plain = materialise(features).detach().requires_grad_(features.requires_grad)
+            if features.is_leaf and features.grad is None:
+                torch.utils.swap_tensors(features, plain)

@@ -75,3 +75,9 @@ def looks_sampled(edge_index: object, targets: int) -> bool:
 def demand_on(layer: Caller, mode: Hashable) -> Demand:
     """A program reads other rows in training than in evaluation, so each `mode` has its own."""
     return _demands.setdefault(layer, {}).setdefault(mode, Demand())
+
+
+def forget_all() -> None:
+    """With them goes the memory that they keep."""
+    _demands.clear()
+    _on_sampled_batches.clear()

@@ -5,7 +5,9 @@ A table and its snapshot share their memory until anyone asks torch for the tabl
 would escape that, so a table must be the only holder of memory that torch allocated.
 """
 
+import contextlib
 import functools
+import sys
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -29,6 +31,7 @@ class _Sharing:
     attributes: dict[str, Any] = field(
         default_factory=dict
     )  # of every snapshot, such as whether it is finite
+    clones: int = 0  # that are alive
     uses: int = 0
     has_stopped: bool = False
 
@@ -41,7 +44,7 @@ class _Memory:
     """Shows NumPy a copy-on-write tensor's elements. Asking that tensor for its address would copy them."""
 
     def __init__(self, clone: Tensor) -> None:
-        self._clone = clone
+        self.held = [clone]
         self.__array_interface__ = {
             "version": 3,
             "shape": tuple(clone.shape),
@@ -70,11 +73,28 @@ def snapshot(table: Tensor) -> Tensor | None:
             sharing = _sharings[table.untyped_storage()] = _Sharing(_place(table))
         values = None if sharing.snapshot is None else sharing.snapshot()
         if values is None:
-            values = torch.from_numpy(np.asarray(_Memory(internals.copy_on_write(table))))
+            values = _new_snapshot(table, sharing)
             values.__dict__ = sharing.attributes
             sharing.snapshot = weakref.ref(values)
         sharing.uses += 1
         return values
+
+
+def _new_snapshot(table: Tensor, sharing: _Sharing) -> Tensor:
+    memory = _Memory(internals.copy_on_write(table))
+    sharing.clones += 1
+    weakref.finalize(memory, _end_snapshot, memory.held, weakref.ref(table.untyped_storage()), sharing).atexit = False
+    return torch.from_numpy(np.asarray(memory))
+
+
+def _end_snapshot(held: list[Tensor], storage: weakref.ref[torch.UntypedStorage], sharing: _Sharing) -> None:
+    """With the last one, the table is an ordinary tensor again, which takes no copy."""
+    held.clear()
+    sharing.clones -= 1
+    if not sharing.clones and (table := storage()) is not None and _sharings.get(table) is sharing:
+        with unwatched(), contextlib.suppress(RuntimeError):
+            if table.data_ptr() == sharing.place[0]:  # so nobody has made it move
+                sharing.uses = 0
 
 
 def for_kernel(table: Tensor) -> Tensor:
@@ -83,13 +103,14 @@ def for_kernel(table: Tensor) -> Tensor:
     if sharing is None or not sharing.holds_for(table):
         return table
     with unwatched():
-        return torch.from_numpy(np.asarray(_Memory(table)))
+        return _new_snapshot(table, sharing)
 
 
 def release(storage: torch.UntypedStorage) -> None:
     """Ends the sharing of a table's memory. Torch 2.13 cannot grow a storage until then."""
     if storage in _sharings:
-        storage.data_ptr()
+        with contextlib.suppress(RuntimeError):  # of a storage that has grown all the same
+            storage.data_ptr()
 
 
 def release_all() -> None:
@@ -98,17 +119,18 @@ def release_all() -> None:
 
 
 @functools.cache
-def _references_to_new_tensor() -> int:
+def _references_to_new_tensor() -> tuple[int, int]:
     return _references(torch.empty(1, device="cpu"))
 
 
-def _references(tensor: Any) -> int:
-    return tensor._use_count()
+def _references(tensor: Any) -> tuple[int, int]:
+    """From torch to the tensor, as after an export by DLPack, and from Python to its storage."""
+    return tensor._use_count(), sys.getrefcount(tensor.untyped_storage())
 
 
 def _make_shareable(table: Tensor) -> bool:
     """It moves a tensor from `torch.load` to new memory, since torch crashes when it has to copy such a one."""
-    is_exported = _references(table) > _references_to_new_tensor()  # as by DLPack
+    is_exported = _references(table) != _references_to_new_tensor()
     if is_exported or not has_own_storage(table) or table.is_shared() or table.is_inference():
         return False
     try:
