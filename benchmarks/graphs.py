@@ -72,3 +72,17 @@ def adjacency(name: str) -> scipy.sparse.csr_array | None:
     data = labelled(name)
     ones = np.ones(data.edge_index.shape[1], np.float32)
     return scipy.sparse.csr_array((ones, tuple(data.edge_index.numpy())), shape=(len(data.y),) * 2)
+
+
+def acm() -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
+    """The papers' keywords and classes, and the edges from papers to their authors and to their subjects."""
+    folder = _data() / "hetero_acm"
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{folder} is missing; docs/benchmarks.md says what it holds")
+    keywords = torch.from_numpy(scipy.sparse.load_npz(folder / "p_feat.npz").toarray()).float()
+    classes = torch.from_numpy(np.load(folder / "labels.npy")).long()
+    edges = {
+        kind: torch.from_numpy(np.loadtxt(folder / name, dtype=np.int64)).t().contiguous()
+        for kind, name in (("author", "pa.txt"), ("subject", "ps.txt"))
+    }
+    return keywords, classes, edges

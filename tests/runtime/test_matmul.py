@@ -12,7 +12,7 @@ from edgefuse.runtime import matmul as module
 from edgefuse.runtime.matmul import project
 from tests.support import INF, NAN, assert_like_stock, random_edges
 
-pytestmark = pytest.mark.skipif(not module._has_fast_kernels(), reason="this CPU keeps torch's products")
+pytestmark = pytest.mark.skipif(not module.has_fast_kernels(), reason="this CPU keeps torch's products")
 ROWS = 1031
 
 

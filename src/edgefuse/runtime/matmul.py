@@ -95,7 +95,7 @@ def _project_in_bfloat16(inputs: Sequence[Tensor], projections: Sequence[Project
     return outputs
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain_float32(tensor: Tensor) -> bool:
     return (
         holds_plain_values(tensor)
         and tensor.dtype == torch.float32
@@ -115,19 +115,19 @@ def _suits(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
     for weights, bias in projections:
         width = weights[0].shape[:1]
         for x, weight in zip(inputs, weights, strict=True):
-            if weight.shape != (*width, x.shape[1]) or not weight.numel() or not _is_plain(weight):
+            if weight.shape != (*width, x.shape[1]) or not weight.numel() or not is_plain_float32(weight):
                 return False
             if weight.numel() > _LARGE_WEIGHT_ELEMENTS and len(x) < _MIN_ROWS_FOR_LARGE_WEIGHT:
                 return False
             elements += max(width[0], 8) * max(x.shape[1], 8)
-        if bias is not None and not (bias.shape == width and _is_plain(bias)):
+        if bias is not None and not (bias.shape == width and is_plain_float32(bias)):
             return False
-    if elements * inputs[0].shape[0] < MIN_MULTIPLY_ADDS or not all(map(_is_plain, inputs)):
+    if elements * inputs[0].shape[0] < MIN_MULTIPLY_ADDS or not all(map(is_plain_float32, inputs)):
         return False
-    return not torch.is_autocast_enabled("cpu") and settings.backend() != "reference" and _has_fast_kernels()
+    return not torch.is_autocast_enabled("cpu") and settings.backend() != "reference" and has_fast_kernels()
 
 
-def _has_fast_kernels() -> bool:
+def has_fast_kernels() -> bool:
     """The products were written for these instruction sets."""
     try:
         return {"avx2", "fma"} <= host().features or host().vector_name == "NEON"
@@ -198,10 +198,10 @@ class _Project(torch.autograd.Function):
         wanted = ctx.needs_input_grad[1:]
         count = ctx.options.inputs
         given = {start: each for start, each in zip(ctx.starts, gradients, strict=True) if each is not None}
-        ours = not (torch.is_grad_enabled() or active_transform()) and all(map(_is_plain, given.values()))
+        ours = not (torch.is_grad_enabled() or active_transform()) and all(map(is_plain_float32, given.values()))
         # A hook, or a write to `.data`, may have put other tensors in their place.
         ours = ours and all(
-            each is None or (each.shape == shape and _is_plain(each))
+            each is None or (each.shape == shape and is_plain_float32(each))
             for each, shape in zip(saved, ctx.shapes, strict=True)
         )
         found: list[Tensor | None] = [None] * len(saved)

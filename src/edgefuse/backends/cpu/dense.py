@@ -88,18 +88,17 @@ def tile(
     panel: Array,
     vectors: int,
     depth: Value,
-    ahead: Prefetch,
-    *further: Prefetch,
+    *ahead: Prefetch,
 ) -> list[list[Value]]:
     """For each of `rows`, the sum of row[i * step] * panel[i] over range(depth).
 
-    Each step prefetches the place that `ahead` gives for it, and any `further` ones. They go to the second-level
+    Each step prefetches the places that `ahead` give for it. They go to the second-level
     cache, since a line on its way to the first holds one of a few buffers, which the panel's own loads need.
     """
     lanes = k.target.vector_bytes // 4
     sums = [zeros(k, lanes, vectors) for _ in rows]
     with k.loop(0, depth) as at:
-        for place in (ahead, *further):
+        for place in ahead:
             place(at).prefetch(level=2)
         factors = [(panel + at * (vectors * lanes) + v * lanes).load(lanes, lanes) for v in range(vectors)]
         for row, totals in zip(rows, sums, strict=True):

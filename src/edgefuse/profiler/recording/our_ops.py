@@ -18,6 +18,7 @@ from edgefuse.backends.cpu.runner import Runner
 from edgefuse.graph.content import is_owned
 from edgefuse.graph.indices import as_array
 from edgefuse.graph.layouts import Tiles
+from edgefuse.graph.relations import Pairs
 from edgefuse.ir.cost import Cost, cost, matmul_flops, stage_cost
 from edgefuse.ir.expressions import Domain, Expr
 from edgefuse.ir.primitives import MatMul, Outer
@@ -86,6 +87,24 @@ def _weight_gradient(
     return _product("weight gradient", [x], gradients, sparse, read, sum(out.nbytes for out, _ in outs))
 
 
+def _typed_product(name: str, pairs: Pairs, weight: Tensor, rows: Sequence[Tensor], written: int) -> NamedWork:
+    """`weight` is the weight or its gradient, and `rows` are the matrices on the sources and on the targets."""
+    _, blocks, depth, width = weight.shape
+    flops = blocks * (matmul_flops(len(pairs.targets), depth, width) + 2 * len(pairs.sources) * depth)
+    moved = sum(each.nbytes for each in pairs.arguments.values()) + sum(map(distinct_bytes, (weight, *rows)))
+    shape = (len(pairs.targets), depth, blocks * width)
+    widths = frozenset([blocks * depth, blocks * width])
+    return name, _work(Kind.OUR_PRODUCT, Cost(flops, moved, written), shape=shape, widths=widths)
+
+
+def _typed_linear(out: Tensor, pairs: Pairs, x: Tensor, weight: Tensor, *_: object) -> NamedWork:
+    return _typed_product("typed linear", pairs, weight, [x, out], out.nbytes)
+
+
+def _typed_weight_gradient(out: Tensor, pairs: Pairs, x: Tensor, gradient: Tensor, _: int) -> NamedWork:
+    return _typed_product("typed weight gradient", pairs, out, [x, gradient], out.nbytes)
+
+
 def _stage(outs: list[Tensor], count: int, wanted: Any, nodes: list[Expr]) -> NamedWork:
     counts = stage_cost(count, nodes, sum(out.nbytes for out in outs))
     products = any(isinstance(node, MatMul | Outer) for node in nodes)
@@ -150,6 +169,8 @@ POINTS: dict[str, Callable[..., NamedWork]] = {
     "stage": _stage,
     "multiply": _linear,
     "weight gradient": _weight_gradient,
+    "typed multiply": _typed_linear,
+    "typed weight gradient": _typed_weight_gradient,
     "mask": _dropout,
     "keyed mask": _keyed_dropout,
     "exchange": _exchange,
