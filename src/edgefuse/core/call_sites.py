@@ -16,6 +16,10 @@ from typing import Any, NamedTuple
 MODULE_CALLERS = {
     "_call_impl": ("torch.nn.modules.module", "self"),
     "_call_layer": ("edgefuse.pyg.layer_calls", "layer"),
+    "_call_linear": ("edgefuse.pyg.typed.linears", "module"),
+    "_call_hetero_conv": ("edgefuse.pyg.typed.hetero_conv", "module"),
+    "_call_rewritten": ("edgefuse.pyg.typed.to_hetero", "module"),
+    "_call_together": ("edgefuse.pyg.typed.sums", "layer"),
 }
 
 

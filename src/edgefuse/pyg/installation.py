@@ -28,6 +28,7 @@ from edgefuse.pyg.loaders import hgt
 from edgefuse.pyg.loaders import installation as sampling
 from edgefuse.pyg.registry import FAST_PATHS
 from edgefuse.pyg.stand_ins import availability, clusters, geometry, segments, sparse_tensors, workers
+from edgefuse.pyg.typed import installation as typed
 from edgefuse.runtime import topologies
 
 # These never import PyG's functions by value, and are most of what a process has loaded.
@@ -96,6 +97,7 @@ def install() -> ExitStack:
     geometry.install(undo)
     sampling.install(undo)
     hgt.install(undo)
+    typed.install(undo)
     workers.offer_stand_ins(undo)
     sparse_tensors.install(undo)
     layer_calls.active = True

@@ -69,11 +69,15 @@ def _is_stock(module: Any, method: str) -> bool:
     )
 
 
+def has_hooks(module: Any) -> bool:
+    """Having been compiled counts too."""
+    state = vars(module)
+    return any(state[name] for name in internals.MODULE_HOOKS) or module._compiled_call_impl is not None
+
+
 def is_untouched(module: Any) -> bool:
     """Whether calling `module` does nothing but run the forward that its class came with."""
-    state = vars(module)
-    watched = any(state[name] for name in internals.MODULE_HOOKS) or module._compiled_call_impl is not None
-    return not watched and _is_stock(module, "forward")
+    return not has_hooks(module) and _is_stock(module, "forward")
 
 
 def is_plain_linear(module: Any) -> bool:
@@ -115,8 +119,34 @@ def check_layer(layer: Any) -> None:
         raise Unsupported(replaced)
     if not is_untouched(layer):
         raise Unsupported("it has hooks, or was compiled")
+    _check_no_global_hooks()
+
+
+def _check_no_global_hooks() -> None:
     if any(getattr(torch_module, f"_global{name}") for name in internals.MODULE_HOOKS):
         raise Unsupported("hooks are registered for all modules")
+
+
+def check_kind(kind: type) -> None:
+    """For many layers of one class, this and `check_instance` on each cost less than `check_layer`."""
+    if not all(_has_stock(kind, method) for method in LAYER_METHODS):
+        raise Unsupported(f"a method of {kind.__name__} was replaced")
+    if replaced := replacements.found_for(kind):
+        raise Unsupported(replaced)
+
+
+def check_instance(layer: Any) -> None:
+    if has_hooks(layer) or not all(_is_stock(layer, name) for name in vars(layer).keys() & LAYER_METHODS):
+        raise Unsupported("it has hooks, was compiled, or had a method replaced")
+
+
+def check_call(caller: Caller, arguments: Any) -> None:
+    """What `layer_calls.py` asks before any fast path, for a module that does not come through it."""
+    check_untraced()
+    if reason := checkpoints.refusal() or replacements.foreign_mode():
+        raise Unsupported(reason)
+    check_kernels(caller, arguments)
+    _check_no_global_hooks()
 
 
 def is_dense(tensor: Any) -> bool:

@@ -33,6 +33,7 @@ _ON_THE_WAY = (
 _IN_GCN_NORM = ((gcn_conv, "scatter"), (gcn_conv, "add_remaining_self_loops"))
 
 gathers_over_stock: set[Any] = set()  # our own wrappers of PyG's and torch's gathers, which replace nothing
+calls_over_stock: set[Any] = set()  # the same for the `__call__` of typed modules
 
 
 def is_stock_code(function: Any) -> bool:
@@ -127,7 +128,7 @@ def _replaced_in_pyg(kind: Any) -> str:
     )
 
 
-def _foreign_mode() -> str:
+def foreign_mode() -> str:
     for mode in internals.function_modes():
         if not (isinstance(mode, internals.DeviceContext) or type(mode).__module__.startswith("edgefuse.")):
             return f"{type(mode).__name__} may replace any of torch's functions"
@@ -139,4 +140,4 @@ def found_for(kind: type) -> str:
     for alias, name in _torch_functions_of(kind):
         if not is_torch_function(getattr(_TORCH_MODULES[alias], name), name):
             return f"{alias}.{name} was replaced"
-    return _replaced_in_pyg(kind) or _foreign_mode()
+    return _replaced_in_pyg(kind) or foreign_mode()

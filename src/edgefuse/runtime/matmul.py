@@ -198,7 +198,9 @@ class _Project(torch.autograd.Function):
         wanted = ctx.needs_input_grad[1:]
         count = ctx.options.inputs
         given = {start: each for start, each in zip(ctx.starts, gradients, strict=True) if each is not None}
-        ours = not (torch.is_grad_enabled() or active_transform()) and all(map(is_plain_float32, given.values()))
+        ours = not (torch.is_grad_enabled() or active_transform()) and all(
+            map(is_plain_float32, given.values())
+        )
         # A hook, or a write to `.data`, may have put other tensors in their place.
         ours = ours and all(
             each is None or (each.shape == shape and is_plain_float32(each))

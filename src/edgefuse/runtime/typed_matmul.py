@@ -37,7 +37,9 @@ class EdgeTensors(NamedTuple):
         return cls(sources, targets, types, scales.unsqueeze(1))
 
 
-def _each_relation(relations: Relations, x: Tensor, weight: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def _each_relation(
+    relations: Relations, x: Tensor, weight: Tensor
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Its scaled messages, their targets, and its weight."""
     edges = EdgeTensors.of(relations)
     counts = relations.edge_counts().tolist()
@@ -145,7 +147,9 @@ def _on_kernels(ctx: Any, gradient: Tensor, x: Any, weight: Any) -> list[Tensor 
     try:
         if wants_x:
             found[0] = typed_products.multiply(relations.transposed(), gradient, weight.mT)
-        if wants_weight and ctx.is_transposed:  # in the weight's own layout, so that autograd need not copy it
+        if (
+            wants_weight and ctx.is_transposed
+        ):  # in the weight's own layout, so that autograd need not copy it
             found[1] = typed_products.weight_gradient(relations.transposed(), gradient, x, blocks).mT
         elif wants_weight:
             found[1] = typed_products.weight_gradient(relations.pairs, x, gradient, blocks)
@@ -166,7 +170,9 @@ def _by_formula(ctx: Any, gradient: Tensor, saved: tuple[Tensor | None, ...]) ->
         asked = [at for at in range(2) if wanted[at]]
         if asked:
             out = ctx.formula(ctx.relations, *factors)
-            gradients = torch.autograd.grad(out, [factors[at] for at in asked], gradient, create_graph=is_recorded)
+            gradients = torch.autograd.grad(
+                out, [factors[at] for at in asked], gradient, create_graph=is_recorded
+            )
             for at, each in zip(asked, gradients, strict=True):
                 found[at] = each
     if ctx.needs_input_grad[4]:

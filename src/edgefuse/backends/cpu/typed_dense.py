@@ -63,7 +63,9 @@ def _own_scratch(args: Arguments) -> Array:
     return args.scratch.as_array("float32") + args.arrivals.fetch_add(1) * args.scratch_floats
 
 
-def _gather(k: Builder, args: Arguments, blocks: Blocks, panels: Panels, first: Value, count: Value, rows: Array) -> None:
+def _gather(
+    k: Builder, args: Arguments, blocks: Blocks, panels: Panels, first: Value, count: Value, rows: Array
+) -> None:
     """rows[i] = the sum of scale * x[source] over the edges of pair `first + i`."""
     lanes = panels.lanes
 
@@ -95,7 +97,9 @@ def _transposed(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def _pack(k: Builder, blocks: Blocks, panels: Panels, block: Array, step: Value, by_column: bool, packed: Array) -> None:
+def _pack(
+    k: Builder, blocks: Blocks, panels: Panels, block: Array, step: Value, by_column: bool, packed: Array
+) -> None:
     """One block into panels. `step` leads from one of its rows to the next, or from one column to the next."""
     lanes = panels.lanes
 
@@ -149,7 +153,9 @@ def multiply(k: Builder, args: Arguments, blocks: Blocks, panels: Panels, by_col
                     (args.out + columns + args.targets[first + each] * width + line).prefetch()
             length = (k.constant(blocks.depth) - start).at_most(dense.RUN)
             weights = panel + start * panels.padded(features)
-            later = weight + args.relation_stride + block * args.block_stride + (at // height) * (length * LINE)
+            later = (
+                weight + args.relation_stride + block * args.block_stride + (at // height) * (length * LINE)
+            )
             found = dense.tile(k, inputs, 1, weights, len(counts), length, lambda i: later + i * LINE)
             if args.bias is not None:
                 bias = args.bias + relation * width + columns
@@ -167,7 +173,9 @@ def multiply(k: Builder, args: Arguments, blocks: Blocks, panels: Panels, by_col
             offset = None if args.offset is None else args.offset + target * args.offset_stride
             _fill(k, panels.lanes, args.out + target * width, offset, width)
         with k.loop(0, args.relations) as relation:
-            begin = k.bisect(args.starts[relation], args.starts[relation + 1], lambda p: low <= args.targets[p])
+            begin = k.bisect(
+                args.starts[relation], args.starts[relation + 1], lambda p: low <= args.targets[p]
+            )
             end = k.bisect(begin, args.starts[relation + 1], lambda p: high <= args.targets[p])
             weight = args.weight + relation * args.relation_stride
             with k.when(begin < end), k.loop(0, blocks.count) as block:
@@ -202,7 +210,9 @@ def weight_gradient(k: Builder, args: Arguments, blocks: Blocks, panels: Panels)
                 value = (source + v * lanes).load(lanes, each)
                 (panel + at * panels.padded(features) + v * lanes).store(value, lanes)
         with k.loop(0, blocks.depth, height) as feature:
-            start = feature.at_most(blocks.depth - height)  # the last tile overlaps, so that one pointer serves it
+            start = feature.at_most(
+                blocks.depth - height
+            )  # the last tile overlaps, so that one pointer serves it
             inputs = [rows + block * blocks.depth + start + i for i in range(height)]
             found = dense.tile(k, inputs, blocks.row_floats, panel, len(counts), count)
             for i, values in enumerate(found):

@@ -26,7 +26,9 @@ _MAX_SPILLED_SEGMENTS = 64
 
 def _check(tensor: Tensor | None, *shape: int) -> None:
     if tensor is not None and not (tensor.shape == shape and tensor.dtype == torch.float32 and tensor.is_cpu):
-        raise ValueError(f"expected float32 {list(shape)} on the CPU, but got {tensor.dtype} {list(tensor.shape)}")
+        raise ValueError(
+            f"expected float32 {list(shape)} on the CPU, but got {tensor.dtype} {list(tensor.shape)}"
+        )
 
 
 def _threads(pairs: Pairs, blocks: Blocks) -> int:
@@ -34,7 +36,9 @@ def _threads(pairs: Pairs, blocks: Blocks) -> int:
     return threads_if(per_feature * blocks.count * blocks.depth >= _MIN_PARALLEL_MULTIPLY_ADDS)
 
 
-def _launch(kernel: Any, pairs: Pairs, x: Tensor, blocks: Blocks, packs: bool, *more: Any, **given: Any) -> None:
+def _launch(
+    kernel: Any, pairs: Pairs, x: Tensor, blocks: Blocks, packs: bool, *more: Any, **given: Any
+) -> None:
     threads = _threads(pairs, blocks)
     floats = ROWS * blocks.row_floats + packs * blocks.count * blocks.packed_floats
     _keep_alive, scratch = memory.scratch(4 * floats * threads)

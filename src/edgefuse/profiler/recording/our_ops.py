@@ -87,7 +87,9 @@ def _weight_gradient(
     return _product("weight gradient", [x], gradients, sparse, read, sum(out.nbytes for out, _ in outs))
 
 
-def _typed_product(name: str, pairs: Pairs, weight: Tensor, rows: Sequence[Tensor], written: int) -> NamedWork:
+def _typed_product(
+    name: str, pairs: Pairs, weight: Tensor, rows: Sequence[Tensor], written: int
+) -> NamedWork:
     """`weight` is the weight or its gradient, and `rows` are the matrices on the sources and on the targets."""
     _, blocks, depth, width = weight.shape
     flops = blocks * (matmul_flops(len(pairs.targets), depth, width) + 2 * len(pairs.sources) * depth)

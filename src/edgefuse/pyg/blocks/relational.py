@@ -15,7 +15,14 @@ from edgefuse.ir.break_even import BreakEven
 from edgefuse.ops.aggregate import Adjacency, aggregate
 from edgefuse.pyg.blocks.edges import check_edge_index, for_layer
 from edgefuse.pyg.blocks.projections import linear
-from edgefuse.pyg.blocks.typed_edges import NOT_FINITE, check_operands, is_index, product, refusing, remembered
+from edgefuse.pyg.blocks.typed_edges import (
+    NOT_FINITE,
+    check_operands,
+    is_index,
+    product,
+    refusing,
+    remembered,
+)
 from edgefuse.pyg.preconditions import FeatureInfo, Unsupported
 from edgefuse.runtime.torch_state import has_finite_sum
 from edgefuse.runtime.typed_matmul import EdgeTensors, Formula
@@ -39,7 +46,9 @@ class Call:
     def relations(self, mean: Mean) -> Relations:
         sizes = Sizes(len(self.sources), len(self.targets), self.layer.num_relations)
         return remembered(
-            self.indices, (sizes, mean), lambda: Relations(TypedEdges(*map(as_array, self.indices)), sizes, mean)
+            self.indices,
+            (sizes, mean),
+            lambda: Relations(TypedEdges(*map(as_array, self.indices)), sizes, mean),
         )
 
 
@@ -50,7 +59,7 @@ def checked_call(layer: Any, x: Any, edge_index: Any, edge_type: Any) -> Call:
         sources = torch.arange(layer.in_channels_l, device="cpu")
         targets = targets if isinstance(x, tuple) else sources
     has_ids = is_index(sources, 1) and is_index(targets, 1) and layer.num_blocks is None
-    if not (has_ids or all(_is_matrix(each) for each in (sources, targets))):
+    if not ((has_ids and len(sources) > 0) or (_is_matrix(sources) and _is_matrix(targets))):
         raise Unsupported("x holds neither features nor node ids at both ends")
     _check_shapes(layer, None if has_ids else (sources.shape[1], targets.shape[1]))
     check_edge_index(edge_index)
@@ -124,7 +133,9 @@ def sum_of_extremes(call: Call, relations: Relations, reduce: str, ties: Any, fo
     with refusing():
         into_pairs = relations.memo.once(
             "into pairs",
-            lambda: Topology(pairs.sources, rows.repeat(np.diff(pairs.pointers)), len(call.sources), len(rows)),
+            lambda: Topology(
+                pairs.sources, rows.repeat(np.diff(pairs.pointers)), len(call.sources), len(rows)
+            ),
         )
         of_pairs = relations.memo.once("of pairs", edges_of_pairs)
     extremes = aggregate(Adjacency(into_pairs, ties=ties), call.sources, reduce)

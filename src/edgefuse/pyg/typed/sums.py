@@ -1,0 +1,145 @@
+"""Runs the layers of a typed graph's relations, for a caller that adds up their results by the type of the targets.
+
+`terms.py` computes those layers together that allow it. Any other is called as it would be without this module.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from edgefuse.core import decisions
+from edgefuse.core.decisions import Caller
+from edgefuse.frontend.lazy import deferral
+from edgefuse.frontend.lazy.demand import Demand, demand_on
+from edgefuse.frontend.lazy.kernels import DeferringExecutor
+from edgefuse.frontend.lazy.ownership import for_reading, lazy_copy, owned_result
+from edgefuse.frontend.lazy.tensor import is_deferred
+from edgefuse.pyg import preconditions, replacements
+from edgefuse.pyg.blocks import typed_edges
+from edgefuse.pyg.callers import caller_for
+from edgefuse.pyg.preconditions import Unsupported
+from edgefuse.pyg.typed import terms as typed_terms
+from edgefuse.pyg.typed.terms import KINDS, Term
+from edgefuse.runtime.executors import using
+from edgefuse.runtime.torch_state import holds_plain_values
+
+_MIN_SMALL_TERMS = 2
+
+_awaiting_gradient: weakref.WeakSet[Caller] = weakref.WeakSet()
+
+
+class RelationCall(NamedTuple):
+    layer: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    total: Hashable  # names the sum that its result goes into
+
+
+def may_join(layers: Sequence[Any]) -> bool:
+    """Whether some of these layers could be computed together, and nobody could tell that they are not called."""
+    joinable = [layer for layer in layers if type(layer) in KINDS]
+    if not joinable:
+        return False
+    try:
+        typed_edges.check_without_autocast()
+        typed_edges.check_operands(next(joinable[0].parameters()))
+        preconditions.check_call(caller_for(joinable[0]), ())
+        for kind in set(map(type, joinable)):
+            preconditions.check_kind(kind)
+    except Unsupported:
+        return False
+    # The order of the calls changes, so none may write to the features of another.
+    others = (layer for layer in layers if type(layer) not in KINDS)
+    return all(
+        preconditions.is_untouched(layer) and replacements.is_stock_code(layer.forward) for layer in others
+    )
+
+
+def partial_sums(calls: Sequence[RelationCall]) -> dict[Hashable, list[Any]]:
+    """For each total, tensors that add up to it. The layers must have passed `may_join`."""
+    groups: dict[Hashable, dict[int, Term]] = {}
+    for at, call in enumerate(calls):
+        if (term := _term_of(call)) is not None:
+            groups.setdefault((call.total, id(term.targets), term.lin.weight.shape[0]), {})[at] = term
+    results: dict[int, Any] = {}
+    alone = {}
+    for group in groups.values():
+        terms = list(group.values())
+        out = _call_together(terms[0].layer, terms) if len(terms) >= _MIN_SMALL_TERMS else None
+        if out is not None:
+            results |= dict.fromkeys(group) | {min(group): out}
+        else:
+            alone |= group
+    sums: dict[Hashable, list[Any]] = {call.total: [] for call in calls}
+    for at, call in enumerate(calls):
+        if at in alone and not alone[at].is_small:
+            demand = _demand_on(call.layer)
+            sums[call.total].append(_watched(call.layer, demand, call.layer(*call.args, **call.kwargs)))
+        elif at not in results:
+            sums[call.total].append(call.layer(*call.args, **call.kwargs))
+        elif results[at] is not None:
+            sums[call.total].append(results[at])
+    return sums
+
+
+def _term_of(call: RelationCall) -> Term | None:
+    if type(call.layer) not in KINDS:
+        return None
+    names = ("x", "edge_index")[len(call.args) :]
+    if len(call.args) > 2 or call.kwargs.keys() != set(names):
+        return None
+    try:
+        return typed_terms.term_of(call.layer, *call.args, **call.kwargs)
+    except Unsupported:
+        return None
+
+
+def _call_together(layer: Any, terms: list[Term]) -> Tensor | None:
+    """The kernels are credited to `layer`, in the report and in a profile."""
+    features = {id(x): x for term in terms for x in (term.sources, term.targets)}
+    if not all(is_deferred(x) or holds_plain_values(x) for x in features.values()):
+        return None
+    large = next((term.layer for term in terms if not term.is_small), None)
+    demand = None if large is None else _demand_on(large)
+    may_defer = demand is not None and demand.begin_call()
+    defers = may_defer and all(len(x) >= 2 and deferral.can_hand_out(x) for x in features.values())
+    given = {key: _as_lazy(x) if defers else for_reading(x) for key, x in features.items()}
+    terms = [
+        term._replace(sources=given[id(term.sources)], targets=given[id(term.targets)]) for term in terms
+    ]
+    method = f"one sum for the {len(terms)} relations into its targets"
+    executor = using(DeferringExecutor(demand)) if demand and defers else contextlib.nullcontext()
+    with decisions.calling(caller_for(layer)):
+        try:
+            with executor:
+                box = [typed_terms.summed(terms)]
+        except Unsupported:
+            return None
+        for term in terms:
+            caller_for(term.layer).ran(f"{method}, for the rows that are read" if defers else method)
+        return _watched(large, demand, owned_result(box, demand))
+
+
+def _as_lazy(x: Tensor) -> Tensor:
+    return x if is_deferred(x) else lazy_copy(x)
+
+
+def _demand_on(layer: Any) -> Demand:
+    """A model's last layer has results for all types, and a program often reads one. The others get no gradient."""
+    caller = caller_for(layer)
+    demand = demand_on(caller, (layer.training, torch.is_grad_enabled()))
+    if torch.is_grad_enabled() and caller in _awaiting_gradient:
+        demand.is_partial = True
+    return demand
+
+
+def _watched(layer: Any, demand: Demand | None, out: Tensor) -> Tensor:
+    if demand is not None and not demand.is_partial and (node := out.grad_fn) is not None:
+        caller = caller_for(layer)
+        _awaiting_gradient.add(caller)
+        node.register_prehook(lambda _: _awaiting_gradient.discard(caller))
+    return out
