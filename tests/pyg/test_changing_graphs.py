@@ -59,6 +59,7 @@ def test_the_size_rule_reads_a_sparse_matrix_too(make, layout, monkeypatch):
 def test_the_size_rule_reads_each_relation_and_not_the_whole_graph(monkeypatch):
     monkeypatch.delenv("EDGEFUSE_BACKEND")
     layer, x, graph = RGCNConv(32, 32, 20), torch.randn(600, 32), random_edges(600, 600, 60_000)
+    layer, x = layer.double(), x.double()  # which its fast path leaves to its own code
     many, mostly_one = torch.arange(60_000) % 20, (torch.arange(60_000) - 59_000).clamp(min=0) % 20
     stock = [layer(x, graph, many), layer(x, graph, mostly_one)]
     with edgefuse.patch():

@@ -90,7 +90,7 @@ def multiply(
 
 @dataclass(frozen=True)
 class _Segments:
-    """Ranges of pairs: one for each relation, then the further ones of long relations. They depend on the graph alone."""
+    """Ranges of pairs: one for each relation, then the further ones of long relations. The graph alone fixes them."""
 
     firsts: np.ndarray
     ends: np.ndarray

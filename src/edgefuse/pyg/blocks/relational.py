@@ -11,7 +11,6 @@ from edgefuse.graph.content import Owned
 from edgefuse.graph.indices import as_array, checked_copy
 from edgefuse.graph.relations import Mean, Relations, Sizes, TypedEdges
 from edgefuse.graph.topology import Topology
-from edgefuse.ir.break_even import BreakEven
 from edgefuse.ops.aggregate import Adjacency, aggregate
 from edgefuse.pyg.blocks.edges import check_edge_index, for_layer
 from edgefuse.pyg.blocks.projections import linear
@@ -26,8 +25,6 @@ from edgefuse.pyg.blocks.typed_edges import (
 from edgefuse.pyg.preconditions import FeatureInfo, Unsupported
 from edgefuse.runtime.torch_state import has_finite_sum
 from edgefuse.runtime.typed_matmul import EdgeTensors, Formula
-
-BY_RELATION = BreakEven(32, 2_000)
 
 
 @dataclass(frozen=True)

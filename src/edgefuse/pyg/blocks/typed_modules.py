@@ -1,5 +1,6 @@
 """What must hold for a fast path to compute a HeteroLinear or a HeteroDictLinear without calling it."""
 
+import inspect
 from types import FunctionType
 from typing import Any
 
@@ -20,20 +21,21 @@ def check_stock(module: Any, kind: type) -> None:
     if not is_untouched(module):
         raise Unsupported(f"its {kind.__name__} has hooks, or was compiled")
     for name, method in vars(kind).items():
-        if isinstance(method, FunctionType) and method not in replacements.calls_over_stock:
-            is_own = name in vars(module) and not replacements.is_stock_code(vars(module)[name])
-            if is_own or not replacements.is_stock_code(method):
-                raise Unsupported(f"{kind.__name__}.{name} was replaced")
+        if isinstance(method, FunctionType) and not _is_stock_method(vars(module).get(name, method)):
+            raise Unsupported(f"{kind.__name__}.{name} was replaced")
+
+
+def _is_stock_method(method: Any) -> bool:
+    if getattr(method, "__globals__", {}).get("__name__", "").startswith("torch.utils."):
+        method = inspect.unwrap(method)  # as from `torch.no_grad`
+    return replacements.is_stock_code(method) or any(method is ours for ours in replacements.calls_over_stock)
 
 
 def check_by_row(module: Any, types: int, depth: int) -> None:
     check_stock(module, HeteroLinear)
     fits = module.weight.shape == (types, depth, module.out_channels) and module.num_types == types
-    if not (
-        fits
-        and module.weight.numel()
-        and (module.bias is None or module.bias.shape == (types, module.out_channels))
-    ):
+    fits = fits and (module.bias is None or module.bias.shape == (types, module.out_channels))
+    if not (fits and module.weight.numel()):
         raise Unsupported("the shapes of its features and parameters do not match")
 
 

@@ -6,14 +6,13 @@ from torch_geometric.nn import FastRGCNConv
 
 from edgefuse.graph.relations import Mean
 from edgefuse.pyg.blocks import relational
-from edgefuse.pyg.blocks.relational import BY_RELATION
 from edgefuse.pyg.blocks.typed_edges import check_without_autocast
 from edgefuse.pyg.preconditions import Unsupported
 from edgefuse.pyg.registry import Outcome, fast_path
 from edgefuse.runtime.typed_matmul import edge_by_edge
 
 
-@fast_path(FastRGCNConv, BY_RELATION)
+@fast_path(FastRGCNConv)
 def fast_rgcn(layer: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Outcome:
     call = relational.checked_call(layer, x, edge_index, edge_type)
     check_without_autocast()

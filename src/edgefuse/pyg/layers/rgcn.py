@@ -8,9 +8,9 @@ import torch_geometric.typing
 from torch import Tensor
 from torch_geometric.nn import RGCNConv
 
-from edgefuse.graph.relations import Mean, Relations
+from edgefuse.graph.relations import Mean
 from edgefuse.pyg.blocks import relational
-from edgefuse.pyg.blocks.relational import BY_RELATION, Call
+from edgefuse.pyg.blocks.relational import Call
 from edgefuse.pyg.blocks.typed_edges import check_without_autocast
 from edgefuse.pyg.preconditions import Unsupported, only_reduction
 from edgefuse.pyg.registry import Outcome, fast_path
@@ -20,7 +20,7 @@ from edgefuse.runtime.matmul import is_bfloat16_autocast
 from edgefuse.runtime.typed_matmul import edge_by_edge, relation_by_relation
 
 
-@fast_path(RGCNConv, BY_RELATION)
+@fast_path(RGCNConv)
 def rgcn(layer: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Outcome:
     call = relational.checked_call(layer, x, edge_index, edge_type)
     reduce = only_reduction(layer, ("sum", "mean") if call.has_ids else ("sum", "mean", "max", "min"))
@@ -75,7 +75,7 @@ def _as_with_pyg_lib(call: Call, reduce: str) -> Tensor:
     check_without_autocast()
     if reduce not in ("sum", "mean"):
         raise Unsupported(f"with pyg-lib, it takes the {reduce} after its products")
-    relations: Relations = call.relations(Mean.OF_TARGET if reduce == "mean" else Mean.NONE)
+    relations = call.relations(Mean.OF_TARGET if reduce == "mean" else Mean.NONE)
     if call.layer.is_sorted and not relations.is_sorted:
         raise Unsupported("is_sorted is set, but the types are not sorted")
     return relational.sum_of_features(call, relations, edge_by_edge)

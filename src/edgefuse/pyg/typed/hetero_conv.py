@@ -10,10 +10,17 @@ from torch_geometric.nn.conv import hetero_conv
 from edgefuse.pyg import replacements
 from edgefuse.pyg.blocks.typed_modules import check_stock
 from edgefuse.pyg.preconditions import Unsupported
-from edgefuse.pyg.typed import sums
+from edgefuse.pyg.typed import sizes, sums
 from edgefuse.pyg.typed.sums import RelationCall
 
 _ABSENT = object()
+
+
+def pays(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    arguments = (*args, *kwargs.values())
+    if sizes.are_tiny(arguments):
+        return False
+    return sizes.joining_pays(arguments, sums.width_of(next(module.convs.children(), None)))
 
 
 def attempt(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

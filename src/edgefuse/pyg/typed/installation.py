@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -11,21 +11,26 @@ from torch_geometric.nn import HeteroConv, HeteroDictLinear, HeteroLinear
 
 from edgefuse.core import overrides
 from edgefuse.pyg import layer_calls, replacements
-from edgefuse.pyg.typed import hetero_conv, linears, to_hetero
+from edgefuse.pyg.typed import hetero_conv, linears, sizes, to_hetero
 
-# Takes a module and the arguments of its call. It returns the result, or NotImplemented to run stock.
-Attempt = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
-_ATTEMPTS: dict[type, Attempt] = {
-    HeteroLinear: linears.attempt_by_row,
-    HeteroDictLinear: linears.attempt_by_key,
-    HeteroConv: hetero_conv.attempt,
-    GraphModule: to_hetero.attempt,
+class _Hook(NamedTuple):
+    """Both take a module, and the positional and the named arguments of its call."""
+
+    pays: Callable[..., bool]
+    attempt: Callable[..., Any]  # gives the result, or NotImplemented to run stock
+
+
+_HOOKS: dict[type, _Hook] = {
+    HeteroLinear: _Hook(sizes.by_row_pays, linears.attempt_by_row),
+    HeteroDictLinear: _Hook(sizes.by_key_pays, linears.attempt_by_key),
+    HeteroConv: _Hook(hetero_conv.pays, hetero_conv.attempt),
+    GraphModule: _Hook(to_hetero.pays, to_hetero.attempt),
 }
 
 
 def install(undo: ExitStack) -> None:
-    for kind in _ATTEMPTS:
+    for kind in _HOOKS:
         wrapper = _wrapper(kind)
         if vars(kind).get("__call__", wrapper) is wrapper:  # anyone else's is left to do what it does
             overrides.override(undo, kind, "__call__", wrapper)
@@ -33,12 +38,13 @@ def install(undo: ExitStack) -> None:
 
 @functools.cache  # so that patching again does not make torch.compile start over
 def _wrapper(kind: Any) -> Callable[..., Any]:
-    attempt = torch.compiler.disable(_ATTEMPTS[kind])
+    pays = _HOOKS[kind].pays
+    attempt = torch.compiler.disable(_HOOKS[kind].attempt)
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # While torch.fx traces, it has replaced the call of all modules.
         is_eager = layer_calls.active and not torch.compiler.is_compiling()
-        if is_eager and replacements.is_stock_code(torch.nn.Module.__call__):
+        # While torch.fx traces, it has replaced the call of all modules.
+        if is_eager and pays(self, args, kwargs) and replacements.is_stock_code(torch.nn.Module.__call__):
             result = attempt(self, args, kwargs)
             if result is not NotImplemented:
                 return result

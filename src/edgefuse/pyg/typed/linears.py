@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from edgefuse.core import decisions, settings
+from edgefuse.core import decisions
 from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.graph.indices import as_array
 from edgefuse.graph.relations import Relations, Sizes, TypedEdges
@@ -18,44 +18,31 @@ from edgefuse.pyg.preconditions import Unsupported
 from edgefuse.pyg.registry import Outcome
 from edgefuse.runtime.typed_matmul import edge_by_edge
 
-TINY = "its input is so small that stock is faster"
-
-_ELEMENTS_A_TYPE = 40_000  # that take stock as long as one more turn of its loop over the types
-_MIN_ELEMENTS = 400_000
-_MIN_ELEMENTS_BY_KEY = 1 << 20  # in the largest matrix
+_MAX_NARROW_WIDTH = 128  # at a weight's narrower side, beyond which torch's product is as fast as ours
 
 
 def attempt_by_row(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    x = args[0] if args else kwargs.get("x")
-    if (
-        not isinstance(x, Tensor)
-        or len(args) + len(kwargs) != 2
-        or (len(args) < 2 and "type_vec" not in kwargs)
-    ):
-        return NotImplemented
-    elements = x.numel() + module.num_types * _ELEMENTS_A_TYPE
-    return _call_linear(
-        module, elements < _MIN_ELEMENTS, _by_row, x, kwargs["type_vec"] if len(args) < 2 else args[1]
-    )
+    return _call_linear(module, _by_row, ("x", "type_vec"), args, kwargs)
 
 
 def attempt_by_key(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    x_dict = args[0] if args else kwargs.get("x_dict")
-    if type(x_dict) is not dict or len(args) + len(kwargs) != 1:
+    return _call_linear(module, _by_key, ("x_dict",), args, kwargs)
+
+
+def _call_linear(
+    module: Any,
+    compute: Callable[..., Outcome],
+    names: tuple[str, ...],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if len(args) > len(names) or kwargs.keys() != set(names[len(args) :]):
         return NotImplemented
-    is_large = any(type(x) is Tensor and x.numel() >= _MIN_ELEMENTS_BY_KEY for x in x_dict.values())
-    return _call_linear(module, not is_large, _by_key, x_dict)
-
-
-def _call_linear(module: Any, is_tiny: Any, compute: Callable[..., Outcome], *arguments: Any) -> Any:
     caller = caller_for(module)
-    if is_tiny is True and settings.backend() == "auto":  # a tracer's sizes are not numbers
-        caller.fell_back(TINY)
-        return NotImplemented
     with decisions.calling(caller):
         try:
-            preconditions.check_call(caller, arguments)
-            result, method = compute(module, *arguments)
+            preconditions.check_call(caller, (args, kwargs))
+            result, method = compute(module, *args, **kwargs)
         except Unsupported as refusal:
             caller.fell_back(str(refusal), refusal.cause)
             return NotImplemented
@@ -63,8 +50,13 @@ def _call_linear(module: Any, is_tiny: Any, compute: Callable[..., Outcome], *ar
     return result
 
 
-def _by_row(module: Any, x: Tensor, type_vec: Any) -> Outcome:
-    if not (x.dim() == 2 and typed_edges.is_index(type_vec, 1) and len(type_vec) == len(x) > 0):
+def _by_row(module: Any, x: Any, type_vec: Any) -> Outcome:
+    if not (
+        isinstance(x, Tensor)
+        and x.dim() == 2
+        and typed_edges.is_index(type_vec, 1)
+        and len(type_vec) == len(x) > 0
+    ):
         raise Unsupported("it takes a matrix that has rows, and an int64 vector with a type for each")
     typed_modules.check_by_row(module, module.num_types, x.shape[1])
     typed_edges.check_without_autocast()
@@ -88,11 +80,15 @@ def _by_row(module: Any, x: Tensor, type_vec: Any) -> Outcome:
     return Outcome(out, f"one product by type, for {module.num_types} types")
 
 
-def _by_key(module: Any, x_dict: dict[Any, Any]) -> Outcome:
+def _by_key(module: Any, x_dict: Any) -> Outcome:
     """Each type keeps a node of autograd to itself, so that an unused one's parameters get no gradient."""
+    if type(x_dict) is not dict:
+        raise Unsupported("its features are not in a dictionary")
     linears = typed_modules.linears_by_key(module, list(x_dict))
     typed_edges.check_without_autocast()
     typed_edges.check_operands(*(x_dict[key] for key in linears))
-    return Outcome(
-        {key: applied(lin, x_dict[key]) for key, lin in linears.items()}, "a product for each type"
-    )
+    results = {
+        key: applied(lin, x_dict[key]) if min(lin.weight.shape) <= _MAX_NARROW_WIDTH else lin(x_dict[key])
+        for key, lin in linears.items()
+    }
+    return Outcome(results, "a product for each type")

@@ -23,11 +23,9 @@ from edgefuse.pyg.blocks import typed_edges
 from edgefuse.pyg.callers import caller_for
 from edgefuse.pyg.preconditions import Unsupported
 from edgefuse.pyg.typed import terms as typed_terms
-from edgefuse.pyg.typed.terms import KINDS, Term
+from edgefuse.pyg.typed.terms import KINDS, Parts, Term
 from edgefuse.runtime.executors import using
 from edgefuse.runtime.torch_state import holds_plain_values
-
-_MIN_SMALL_TERMS = 2
 
 _awaiting_gradient: weakref.WeakSet[Caller] = weakref.WeakSet()
 
@@ -37,6 +35,11 @@ class RelationCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     total: Hashable  # names the sum that its result goes into
+
+
+def width_of(layer: Any) -> int:
+    width = getattr(layer, "out_channels", 0)
+    return width if type(width) is int else 0
 
 
 def may_join(layers: Sequence[Any]) -> bool:
@@ -64,42 +67,43 @@ def partial_sums(calls: Sequence[RelationCall]) -> dict[Hashable, list[Any]]:
     groups: dict[Hashable, dict[int, Term]] = {}
     for at, call in enumerate(calls):
         if (term := _term_of(call)) is not None:
-            groups.setdefault((call.total, id(term.targets), term.lin.weight.shape[0]), {})[at] = term
-    results: dict[int, Any] = {}
-    alone = {}
+            groups.setdefault((call.total, id(term.targets), term.weight.shape[0]), {})[at] = term
+    results: dict[int, Tensor | None] = {}  # a joint result stands in the place of its first call
+    large = set()
     for group in groups.values():
-        terms = list(group.values())
-        out = _call_together(terms[0].layer, terms) if len(terms) >= _MIN_SMALL_TERMS else None
-        if out is not None:
-            results |= dict.fromkeys(group) | {min(group): out}
-        else:
-            alone |= group
+        large |= {at for at, term in group.items() if not term.is_small}
+        parts = typed_terms.worth_joining(list(group.values()))
+        terms = parts.terms
+        if len(terms) > 1 and (out := _call_together(terms[0].layer, parts)) is not None:
+            joined = set(map(id, terms))
+            places = [at for at, term in group.items() if id(term) in joined]
+            results |= dict.fromkeys(places) | {places[0]: out}
     sums: dict[Hashable, list[Any]] = {call.total: [] for call in calls}
     for at, call in enumerate(calls):
-        if at in alone and not alone[at].is_small:
-            demand = _demand_on(call.layer)
+        if at not in results:
+            demand = _demand_on(call.layer) if at in large else None
             sums[call.total].append(_watched(call.layer, demand, call.layer(*call.args, **call.kwargs)))
-        elif at not in results:
-            sums[call.total].append(call.layer(*call.args, **call.kwargs))
         elif results[at] is not None:
             sums[call.total].append(results[at])
     return sums
 
 
 def _term_of(call: RelationCall) -> Term | None:
-    if type(call.layer) not in KINDS:
+    names = KINDS.get(type(call.layer))
+    if names is None or len(call.args) > len(names) or call.kwargs.keys() - names[len(call.args) :]:
         return None
-    names = ("x", "edge_index")[len(call.args) :]
-    if len(call.args) > 2 or call.kwargs.keys() != set(names):
+    given = dict(zip(names, call.args, strict=False)) | call.kwargs
+    if any(given.get(name) is not None for name in names[2:]):
         return None
     try:
-        return typed_terms.term_of(call.layer, *call.args, **call.kwargs)
+        return typed_terms.term_of(call.layer, given.get("x"), given.get("edge_index"))
     except Unsupported:
         return None
 
 
-def _call_together(layer: Any, terms: list[Term]) -> Tensor | None:
+def _call_together(layer: Any, parts: Parts) -> Tensor | None:
     """The kernels are credited to `layer`, in the report and in a profile."""
+    terms = parts.terms
     features = {id(x): x for term in terms for x in (term.sources, term.targets)}
     if not all(is_deferred(x) or holds_plain_values(x) for x in features.values()):
         return None
@@ -108,15 +112,12 @@ def _call_together(layer: Any, terms: list[Term]) -> Tensor | None:
     may_defer = demand is not None and demand.begin_call()
     defers = may_defer and all(len(x) >= 2 and deferral.can_hand_out(x) for x in features.values())
     given = {key: _as_lazy(x) if defers else for_reading(x) for key, x in features.items()}
-    terms = [
-        term._replace(sources=given[id(term.sources)], targets=given[id(term.targets)]) for term in terms
-    ]
     method = f"one sum for the {len(terms)} relations into its targets"
     executor = using(DeferringExecutor(demand)) if demand and defers else contextlib.nullcontext()
     with decisions.calling(caller_for(layer)):
         try:
             with executor:
-                box = [typed_terms.summed(terms)]
+                box = [typed_terms.summed(parts.reading(given))]
         except Unsupported:
             return None
         for term in terms:

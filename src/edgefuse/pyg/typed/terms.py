@@ -4,6 +4,7 @@ Their root weights are added up first, so the targets' features are multiplied o
 in a layer of their own, and share one dense product. Small ones share one product by type, whatever their number.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,10 +23,12 @@ from edgefuse.pyg.blocks.edges import for_layer
 from edgefuse.pyg.blocks.input_cache import cached_aggregate
 from edgefuse.pyg.blocks.projections import linear, project_early
 from edgefuse.pyg.preconditions import Unsupported, info_of, is_plain_linear
+from edgefuse.pyg.typed import sizes
 from edgefuse.runtime.executors import executor_for, is_finite
 from edgefuse.runtime.typed_matmul import relation_by_relation
 
-KINDS = (SAGEConv, GraphConv)
+# The layers, with the arguments of their `forward`.
+KINDS = {SAGEConv: ("x", "edge_index", "size"), GraphConv: ("x", "edge_index", "edge_weight", "size")}
 
 _MIN_BUNDLE_BESIDE_LARGE = (
     4  # relations. Fewer are aggregated one by one, which may then leave out unread rows
@@ -39,7 +42,9 @@ class Term(NamedTuple):
 
     layer: Any
     lin: Any
-    root: Any
+    weight: Tensor  # of `lin`
+    bias: Tensor | None
+    root: Tensor | None  # its weight
     reduce: str
     sources: Tensor
     targets: Tensor
@@ -51,6 +56,27 @@ class Term(NamedTuple):
         rows = self.edge_index.shape[1] + self.targets.shape[0]
         is_dense = self.sources.shape[0] <= max(_MAX_SOURCES_A_ROW * rows, _FEW_SOURCES)
         return self.is_small and is_dense and self.reduce in ("sum", "mean")
+
+
+class Parts(NamedTuple):
+    """Terms with the same targets and the same width."""
+
+    bundles: list[list[Term]]  # each of which shares a product by type
+    singles: list[Term]
+
+    @property
+    def terms(self) -> list[Term]:
+        return list(itertools.chain(self.singles, *self.bundles))
+
+    def reading(self, features: dict[int, Tensor]) -> "Parts":
+        """The same with other features, which are found by the ids of the present ones."""
+
+        def changed(term: Term) -> Term:
+            return term._replace(sources=features[id(term.sources)], targets=features[id(term.targets)])
+
+        return Parts(
+            [list(map(changed, bundle)) for bundle in self.bundles], list(map(changed, self.singles))
+        )
 
 
 def term_of(layer: Any, x: Any, edge_index: Any) -> Term:
@@ -67,32 +93,64 @@ def term_of(layer: Any, x: Any, edge_index: Any) -> Term:
         root = layer.lin_r if layer.root_weight else None
     if not (is_plain_linear(lin) and (root is None or (is_plain_linear(root) and root.bias is None))):
         raise Unsupported("a Linear is lazy, has hooks or was replaced")
+    weight = lin.weight
+    root = None if root is None else root.weight
     sources, targets = x if type(x) is tuple and len(x) == 2 else (x, x)
-    if not (_fits(sources, lin) and _fits(targets, root) and typed_edges.is_index(edge_index, 2)):
+    if not (_fits(sources, weight) and _fits(targets, root) and typed_edges.is_index(edge_index, 2)):
         raise Unsupported("it takes two matrices of float32 features, and a plain int64 edge_index")
-    if len(edge_index) != 2 or layer.flow != "source_to_target" or layer.node_dim not in (0, -2):
+    if edge_index.shape[0] != 2 or layer.flow != "source_to_target" or layer.node_dim not in (0, -2):
         raise Unsupported("its messages do not go from the sources' rows to the targets'")
-    if root is not None and root.weight.shape[0] != lin.weight.shape[0]:
-        raise Unsupported("its two Linears differ in width")
-    is_small = PLAIN_SUM.steps(edge_index.shape[1], max(lin.weight.shape)) < PLAIN_SUM.min_steps
-    return Term(layer, lin, root, preconditions.only_reduction(layer), sources, targets, edge_index, is_small)
+    bias = lin.bias
+    width = weight.shape[0]
+    if (root is not None and root.shape[0] != width) or (bias is not None and bias.shape != (width,)):
+        raise Unsupported("its parameters differ in width")
+    is_small = PLAIN_SUM.steps(edge_index.shape[1], max(weight.shape)) < PLAIN_SUM.min_steps
+    reduce = preconditions.only_reduction(layer)
+    return Term(layer, lin, weight, bias, root, reduce, sources, targets, edge_index, is_small)
 
 
-def _fits(x: Any, lin: Any) -> bool:
-    if not (isinstance(x, Tensor) and x.dim() == 2 and x.dtype == torch.float32 and x.is_cpu and x.numel()):
+def _fits(x: Any, weight: Tensor | None) -> bool:
+    if not (isinstance(x, Tensor) and x.dtype == torch.float32 and x.is_cpu):
         return False
-    return lin is None or (lin.weight.shape[1:] == x.shape[1:] and lin.weight.dtype == torch.float32)
+    shape = x.shape
+    if len(shape) != 2 or 0 in shape:
+        return False
+    return weight is None or (weight.shape[1:] == shape[1:] and weight.dtype == torch.float32)
 
 
-def summed(terms: Sequence[Term]) -> Tensor:
-    """Of terms with the same targets and the same width. Raises Unsupported, and has no effect before that."""
+def worth_joining(terms: Sequence[Term]) -> Parts:
+    """It leaves out the small terms for which a call of their own is faster."""
+    alike: dict[tuple[int, str], list[Term]] = {}
+    others = []
+    for term in terms:
+        if term.may_be_bundled:
+            alike.setdefault((term.weight.shape[1], term.reduce), []).append(term)
+        else:
+            others.append(term)
+    least = 2 if all(term.is_small for term in terms) else _MIN_BUNDLE_BESIDE_LARGE
+    targets, depth = terms[0].targets.shape
+    width = terms[0].weight.shape[0]
+    bundles = []
+    for (source_depth, _), bundle in alike.items():
+        edges = [term.edge_index.shape[1] for term in bundle]
+        saving = sum(sizes.bundle_saving(count, targets, source_depth, width) for count in edges)
+        if len(bundle) >= least and any(edges) and sizes.bundle_pays(saving):
+            bundles.append(bundle)
+        else:
+            others += bundle
+    small_ones_pay = sizes.single_pays(sizes.root_saving(targets, depth, width))
+    return Parts(bundles, [term for term in others if small_ones_pay or not term.is_small])
+
+
+def summed(parts: Parts) -> Tensor:
+    """Raises Unsupported, and has no effect before that."""
+    terms = parts.terms
     targets = terms[0].targets
-    bundles, single = _bundled(terms)
-    bias = _total([term.lin.bias for term in terms if term.lin.bias is not None])
-    root = _total([term.root.weight for term in terms if term.root is not None])
+    bias = _total([term.bias for term in terms if term.bias is not None])
+    root = _total([term.root for term in terms if term.root is not None])
     products = []
     projected = []
-    for term in single:
+    for term in parts.singles:
         edges = for_layer(
             term.layer, term.edge_index, None, info_of(term.sources, targets), None, weighted=False
         )
@@ -101,33 +159,14 @@ def summed(terms: Sequence[Term]) -> Tensor:
         if early := project_early(adjacency, term.sources, term.lin, [term.reduce], x_is_saved):
             projected.append((adjacency, early[0], term.reduce))
         else:
-            products.append((cached_aggregate(adjacency, term.sources, term.reduce), term.lin.weight))
+            products.append((cached_aggregate(adjacency, term.sources, term.reduce), term.weight))
     out = _dense_part(products, targets, root, bias)
     for adjacency, x, reduce in projected:
         out = aggregate(adjacency, x, reduce, out)
-    for bundle in bundles:
+    for bundle in parts.bundles:
         out = _add_bundle(bundle, out)
     assert out is not None
     return out
-
-
-def _bundled(terms: Sequence[Term]) -> tuple[list[list[Term]], list[Term]]:
-    """The lists of small terms that share a product, and the other terms."""
-    alike: dict[tuple[int, str], list[Term]] = {}
-    single = []
-    for term in terms:
-        if term.may_be_bundled:
-            alike.setdefault((term.sources.shape[1], term.reduce), []).append(term)
-        else:
-            single.append(term)
-    least = 1 if all(term.is_small for term in terms) else _MIN_BUNDLE_BESIDE_LARGE
-    bundles = []
-    for bundle in alike.values():
-        if len(bundle) >= least and any(term.edge_index.numel() for term in bundle):
-            bundles.append(bundle)
-        else:
-            single += bundle
-    return bundles, single
 
 
 def _total(parameters: list[Tensor]) -> Tensor | None:
@@ -163,15 +202,15 @@ def _add_bundle(terms: list[Term], offset: Tensor | None) -> Tensor:
     spans = dict(zip(features, typed_edges.spans_of([x.shape[0] for x in features.values()]), strict=True))
     targets = typed_edges.Span(0, terms[0].targets.shape[0])
     x = torch.cat(list(map(for_reading, features.values())))
-    weight = torch.stack([term.lin.weight for term in terms]).mT.unsqueeze(1)
+    weight = torch.stack([term.weight for term in terms]).mT.unsqueeze(1)
     offset = None if offset is None else for_reading(offset).expand(targets.size, -1)
     typed_edges.check_operands(x, weight, offset)
-    sizes = Sizes(len(x), targets.size, len(terms))
+    counts = Sizes(len(x), targets.size, len(terms))
     mean = Mean.OF_PAIR if terms[0].reduce == "mean" else Mean.NONE
     relations = typed_edges.joined(
         [term.edge_index for term in terms],
         tuple((spans[id(term.sources)], targets) for term in terms),
         mean,
-        lambda edges: Relations(edges, sizes, mean),
+        lambda edges: Relations(edges, counts, mean),
     )
     return typed_edges.product(relations, x, weight, relation_by_relation, offset=offset, snapshot=False)

@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch_geometric.nn import MessagePassing
 
 from edgefuse.pyg.preconditions import has_hooks
-from edgefuse.pyg.typed import sums
+from edgefuse.pyg.typed import sizes, sums
 from edgefuse.pyg.typed.sums import RelationCall
 from edgefuse.pyg.typed.terms import KINDS
 
@@ -24,6 +24,7 @@ from edgefuse.pyg.typed.terms import KINDS
 class _Rewritten:
     forward: Callable[..., Any]  # which takes the module first
     paths: tuple[str, ...]  # of the layers in its runs
+    width: int  # of the widest of their results
 
 
 _rewritten: weakref.WeakKeyDictionary[Any, _Rewritten | None] = (
@@ -31,11 +32,23 @@ _rewritten: weakref.WeakKeyDictionary[Any, _Rewritten | None] = (
 )  # by the stock forward
 
 
+def pays(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Every GraphModule comes here, whoever made it. One that is given no dictionary is never looked at."""
+    arguments = (*args, *kwargs.values())
+    if sizes.are_tiny(arguments):
+        return False
+    if type(module).forward not in _rewritten:
+        return True
+    rewritten = _rewritten[type(module).forward]
+    return rewritten is not None and sizes.joining_pays(arguments, rewritten.width)
+
+
 def attempt(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Every GraphModule comes here, whoever made it."""
     forward = type(module).forward
     if forward not in _rewritten:
         _rewritten[forward] = _rewrite(module)
+        if not pays(module, args, kwargs):
+            return NotImplemented
     rewritten = _rewritten[forward]
     if rewritten is None or "forward" in vars(module) or has_hooks(module):
         return NotImplemented
@@ -97,7 +110,8 @@ def _rewrite(module: Any) -> _Rewritten | None:
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     paths = tuple(str(node.target) for run in runs for node in run)
-    return _Rewritten(GraphModule(torch.nn.Module(), graph).forward, paths)
+    width = max(sums.width_of(_submodule(module, path)) for path in paths)
+    return _Rewritten(GraphModule(torch.nn.Module(), graph).forward, paths, width)
 
 
 def _is_all_there_is(module: Any) -> bool:
