@@ -41,7 +41,8 @@ def test_nan_and_infinity(value):
     assert_equal_to_stock(HeteroLinear(12, 20, 5), (x, TYPES))
 
 
-def test_what_the_product_lacks_runs_stock():
+def test_what_the_product_lacks_runs_stock(monkeypatch):
+    monkeypatch.setattr(torch_geometric.backend, "use_segment_matmul", False)  # which refuses int32
     x = torch.randn(300, 12)
     assert_equal_to_stock(HeteroLinear(12, 20, 5), (x, TYPES), dtype=torch.float64)
     assert_equal_to_stock(HeteroLinear(12, 20, 5), (x, TYPES.int()))
@@ -73,7 +74,7 @@ def test_a_matrix_for_each_type():
     assert_fused(module, (x,), "a product for each type", of_first)
 
 
-def test_torchscript_and_fx_see_stock():
+def test_torchscript_sees_stock():
     module = HeteroLinear(12, 20, 5)
     arguments = (torch.randn(300, 12), TYPES)
     with edgefuse.patch():

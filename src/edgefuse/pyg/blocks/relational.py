@@ -23,8 +23,9 @@ from edgefuse.pyg.blocks.typed_edges import (
     remembered,
 )
 from edgefuse.pyg.preconditions import FeatureInfo, Unsupported
-from edgefuse.runtime.torch_state import has_finite_sum
-from edgefuse.runtime.typed_matmul import EdgeTensors, Formula
+from edgefuse.runtime.gradients import Ties
+from edgefuse.runtime.torch_state import has_finite_sum, holds_plain_values
+from edgefuse.runtime.typed_matmul import EdgeTensors, Formula, relation_by_relation
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def checked_call(layer: Any, x: Any, edge_index: Any, edge_type: Any) -> Call:
     check_edge_index(edge_index)
     info = FeatureInfo(torch.Size([len(sources), 1]), len(targets), torch.float32, sources.device, True, bool)
     matrix = for_layer(layer, edge_index, None, info, None, weighted=False).matrix
+    if not (holds_plain_values(matrix.rows) and matrix.rows.is_cpu):
+        raise Unsupported("edge_index is sharded, or not on the CPU")
     if not (is_index(edge_type, 1) and len(edge_type) == len(matrix.rows) > 0):
         raise Unsupported("it has no edges, or edge_type is not an int64 vector with a type for each")
     if layer.decomposed_layers > 1 or layer.node_dim != 0:
@@ -117,7 +120,7 @@ def sum_of_features(call: Call, relations: Relations, formula: Formula) -> Tenso
     return product(relations, call.sources, _weights(call.layer), formula, offset=_offset(call))
 
 
-def sum_of_extremes(call: Call, relations: Relations, reduce: str, ties: Any, formula: Formula) -> Tensor:
+def sum_of_extremes(call: Call, relations: Relations, reduce: str) -> Tensor:
     """A max or min does not commute with the product, so that of each pair is stored first."""
     check_operands(call.sources, call.targets)
     pairs = relations.pairs
@@ -135,8 +138,10 @@ def sum_of_extremes(call: Call, relations: Relations, reduce: str, ties: Any, fo
             ),
         )
         of_pairs = relations.memo.once("of pairs", edges_of_pairs)
-    extremes = aggregate(Adjacency(into_pairs, ties=ties), call.sources, reduce)
-    return product(of_pairs, extremes, _weights(call.layer), formula, offset=_offset(call), snapshot=False)
+    extremes = aggregate(Adjacency(into_pairs, ties=Ties.SHARE_WITH_ZERO), call.sources, reduce)
+    return product(
+        of_pairs, extremes, _weights(call.layer), relation_by_relation, offset=_offset(call), snapshot=False
+    )
 
 
 def sum_of_embeddings(call: Call, mean: Mean, ids: Tensor | None) -> Tensor:

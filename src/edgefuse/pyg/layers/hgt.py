@@ -50,7 +50,6 @@ class _Prepared:
 
 @fast_path(HGTConv)
 def hgt(layer: Any, x_dict: Any, edge_index_dict: Any) -> Outcome:
-    typed_edges.check_operands(layer.k_rel.weight, layer.v_rel.weight)
     typed_edges.check_without_autocast()
     if type(x_dict) is not dict or type(edge_index_dict) is not dict:
         raise Unsupported("its features and edges are not in dictionaries")
@@ -106,6 +105,7 @@ def _check_layer(layer: Any) -> None:
         typed_modules.check_by_row(module, layer.heads * len(layer.edge_types), width)
         if module.bias is not None or module.out_channels != width:
             raise Unsupported("its projections by relation are not those that it made")
+        typed_edges.check_operands(module.weight)
     if layer.flow != "source_to_target" or layer.decomposed_layers > 1:
         raise Unsupported("it passes its messages backwards, or chunk by chunk")
     if not all(key in layer.out_lin.lins for key in layer.dst_node_types):

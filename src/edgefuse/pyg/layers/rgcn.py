@@ -15,7 +15,6 @@ from edgefuse.pyg.blocks.typed_edges import check_without_autocast
 from edgefuse.pyg.preconditions import Unsupported, only_reduction
 from edgefuse.pyg.registry import Outcome, fast_path
 from edgefuse.runtime import pooled
-from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.matmul import is_bfloat16_autocast
 from edgefuse.runtime.typed_matmul import edge_by_edge, relation_by_relation
 
@@ -51,7 +50,7 @@ def _summed(call: Call, reduce: str, mean: Mean) -> Tensor:
     relations = call.relations(mean)
     if reduce in ("sum", "mean"):
         return relational.sum_of_features(call, relations, relation_by_relation)
-    return relational.sum_of_extremes(call, relations, reduce, Ties.SHARE_WITH_ZERO, relation_by_relation)
+    return relational.sum_of_extremes(call, relations, reduce)
 
 
 def _takes_segments(layer: Any, edge_type: Tensor) -> bool:

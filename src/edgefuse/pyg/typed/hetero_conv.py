@@ -18,7 +18,7 @@ _ABSENT = object()
 
 def pays(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     arguments = (*args, *kwargs.values())
-    if sizes.are_tiny(arguments):
+    if sizes.are_tiny(arguments) or type(module) is not HeteroConv:
         return False
     return sizes.joining_pays(arguments, sums.width_of(next(module.convs.children(), None)))
 

@@ -42,7 +42,7 @@ def _wrapper(kind: Any) -> Callable[..., Any]:
     attempt = torch.compiler.disable(_HOOKS[kind].attempt)
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_eager = layer_calls.active and not torch.compiler.is_compiling()
+        is_eager = layer_calls.active and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         # While torch.fx traces, it has replaced the call of all modules.
         if is_eager and pays(self, args, kwargs) and replacements.is_stock_code(torch.nn.Module.__call__):
             result = attempt(self, args, kwargs)

@@ -88,8 +88,9 @@ def layer_pays(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
         return None
     if not all(isinstance(each, Tensor | dict) for each in args[1:2]):
         return None
-    weight = (layer.k_rel if type(layer) is HGTConv else layer).weight
-    return rule(layer, args, kwargs) if weight.is_cpu and weight.dtype is torch.float32 else None
+    weight = getattr(layer.k_rel if type(layer) is HGTConv else layer, "weight", None)
+    suits = isinstance(weight, Tensor) and weight.is_cpu and weight.dtype is torch.float32
+    return rule(layer, args, kwargs) if suits else None
 
 
 def by_row_pays(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

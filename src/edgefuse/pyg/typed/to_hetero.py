@@ -158,7 +158,7 @@ def _add_run(graph: Graph, root: Node, run: list[Node], copies: dict[Node, Any])
                 replaced |= dict.fromkeys(user.all_input_nodes)
                 waiting.append(user)
     numbers = {layer: number for number, layers in enumerate(totals.values()) for layer in layers}
-    calls = [
+    calls: list[Any] = [
         (node.target, *torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__), numbers[node])
         for node in run
     ]
