@@ -85,21 +85,32 @@ def typed_product(
     x: Tensor,
     weight: Tensor,
     formula: Formula,
-    offset: Tensor | None = None,
-    bias: Tensor | None = None,
-    snapshot: bool = True,
+    offset: Tensor | None,
+    snapshot: bool,
 ) -> Tensor | None:
     """The product plus `offset`, or None if that or the weight is not finite. Raises CompileError.
 
-    `weight` is [relations, blocks, depth, width]. `bias` has a row for each relation, and needs edges whose scales add
-    up to one in each pair. With `snapshot`, backward works from a copy of x, which may then be changed in place.
+    `weight` is [relations, blocks, depth, width]. With `snapshot`, backward works from a copy of x, which may then be
+    changed in place.
     """
     if not has_finite_sum(weight):
         return None
-    if snapshot and weight.requires_grad and torch.is_grad_enabled():
-        x = pooled.clone(x)
-    out = _TypedProduct.apply(relations, formula, x, weight, bias, offset)
+    x = for_backward(x, weight) if snapshot else x
+    out = _TypedProduct.apply(relations, formula, x, weight, None, offset)
     return out if has_finite_sum(out) else None
+
+
+def row_product(relations: Relations, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The product plus each type's row of `bias`, for unscaled edges of which no two share a type and an end.
+
+    Nothing is then summed before it is multiplied, so any values will do. Raises CompileError.
+    """
+    return _TypedProduct.apply(relations, None, x, weight, bias, None)
+
+
+def for_backward(x: Tensor, weight: Tensor) -> Tensor:
+    """A copy, if the weight's gradient will need x."""
+    return pooled.clone(x) if weight.requires_grad and torch.is_grad_enabled() else x
 
 
 class _TypedProduct(torch.autograd.Function):
@@ -107,7 +118,7 @@ class _TypedProduct(torch.autograd.Function):
     def forward(
         ctx: Any,
         relations: Relations,
-        formula: Formula,
+        formula: Formula | None,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -138,7 +149,7 @@ def _on_kernels(ctx: Any, gradient: Tensor, x: Any, weight: Any) -> list[Tensor 
     given = [each for each in (gradient, x, weight) if each is not None]  # a hook may have replaced them
     if torch.is_grad_enabled() or active_transform() or not all(map(is_plain_float32, given)):
         return None
-    if not has_finite_sum(gradient):
+    if ctx.formula is not None and not has_finite_sum(gradient):
         return None
     relations = ctx.relations
     blocks = ctx.shapes[1][1]
@@ -169,7 +180,7 @@ def _by_formula(ctx: Any, gradient: Tensor, saved: tuple[Tensor | None, ...]) ->
         factors = list(map(_factor, saved, ctx.shapes, wanted))
         asked = [at for at in range(2) if wanted[at]]
         if asked:
-            out = ctx.formula(ctx.relations, *factors)
+            out = (ctx.formula or edge_by_edge)(ctx.relations, *factors)
             gradients = torch.autograd.grad(
                 out, [factors[at] for at in asked], gradient, create_graph=is_recorded
             )
@@ -178,7 +189,7 @@ def _by_formula(ctx: Any, gradient: Tensor, saved: tuple[Tensor | None, ...]) ->
     if ctx.needs_input_grad[4]:
         edges = EdgeTensors.of(ctx.relations)
         zeros = torch.zeros(ctx.shapes[1][0], gradient.shape[1], dtype=gradient.dtype, device="cpu")
-        found[2] = zeros.index_add(0, edges.types, gradient.index_select(0, edges.targets) * edges.scales)
+        found[2] = zeros.index_add(0, edges.types, gradient.index_select(0, edges.targets))
     return found
 
 

@@ -15,7 +15,7 @@ from torch_geometric.nn.conv import rgcn_conv
 import edgefuse
 from tests.pyg.typed import comparison
 from tests.pyg.typed.comparison import assert_equal_to_stock, assert_fused, assert_ran, results
-from tests.support import INF, NAN, assert_as_accurate_under_autocast, random_edges
+from tests.support import INF, NAN, assert_as_accurate_under_autocast, random_edges, torchscript
 
 pytestmark = pytest.mark.cpu_kernels
 
@@ -227,6 +227,15 @@ def test_checkpoints_batched_gradients_and_inference_mode():
 
     torch.testing.assert_close(edgefuse.patch(run)(), run())
     assert_ran(METHOD)
+
+
+def test_a_layer_that_has_run_can_be_scripted():
+    layer = make(RGCNConv)
+    arguments = (torch.randn(N, 12), EDGES, TYPES)
+    with edgefuse.patch():
+        out = layer(*arguments)
+    assert_ran(METHOD)
+    torch.testing.assert_close(torchscript().script(layer)(*arguments), out)
 
 
 def test_it_compiles_as_stock():

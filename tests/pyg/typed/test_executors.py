@@ -10,6 +10,7 @@ from torch_geometric.nn import HeteroConv, HGTConv, RGCNConv, SAGEConv, to_heter
 
 import edgefuse
 from edgefuse.distributed import shard
+from tests import machines
 from tests.support import random_edges
 
 pytestmark = pytest.mark.cpu_kernels
@@ -67,3 +68,15 @@ def test_a_plan_follows_new_features(name):
         plan = edgefuse.freeze(model, data.x, data.edge_index, data.edge_type)
     x = torch.randn(N, 8)
     torch.testing.assert_close(plan(x), model(x, data.edge_index, data.edge_type))
+
+
+def test_a_profile_counts_the_products_by_type():
+    machines.install()
+    data = graph()
+    model = Model("RGCNConv")
+    with edgefuse.patch(), edgefuse.profile() as profile:
+        model(data.x, data.edge_index, data.edge_type).sum().backward()
+    flops = {op.op: op.flops for op in profile.ops}
+    pairs = len(torch.stack([data.edge_index[1], data.edge_type]).unique(dim=1).t())
+    expected = 2 * 8 * (8 * pairs + 200)
+    assert flops["edgefuse typed linear"] == flops["edgefuse typed weight gradient"] == expected

@@ -58,13 +58,26 @@ def remembered(indices: tuple[Tensor, ...], detail: Hashable, build: Callable[[]
         return graphs.recognise(indices, ("typed", detail), topologies.static_graphs).once("prepared", build)
 
 
-def product(relations: Relations, x: Tensor, weight: Tensor, formula: Formula, **more: Any) -> Tensor:
+def product(
+    relations: Relations,
+    x: Tensor,
+    weight: Tensor,
+    formula: Formula,
+    offset: Tensor | None,
+    snapshot: bool = True,
+) -> Tensor:
     """As `typed_matmul.typed_product`."""
     with refusing():
-        out = typed_matmul.typed_product(relations, x, weight, formula, **more)
+        out = typed_matmul.typed_product(relations, x, weight, formula, offset, snapshot)
     if out is None:
         raise Unsupported(NOT_FINITE)
     return out
+
+
+def row_product(relations: Relations, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `typed_matmul.row_product`."""
+    with refusing():
+        return typed_matmul.row_product(relations, x, weight, bias)
 
 
 class Span(NamedTuple):

@@ -5,6 +5,7 @@ that relation are, so the work grows with the edges.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +18,11 @@ from edgefuse.graph.relations import Relations, Sizes, TypedEdges
 from edgefuse.graph.topology import Topology
 from edgefuse.ops.attention import attend, for_each_head
 from edgefuse.pyg.blocks import typed_edges, typed_modules
-from edgefuse.pyg.blocks.projections import applied
+from edgefuse.pyg.blocks.projections import applied, linear
 from edgefuse.pyg.blocks.typed_edges import NOT_FINITE, Span
 from edgefuse.pyg.preconditions import Unsupported, only_reduction
 from edgefuse.pyg.registry import Outcome, fast_path
 from edgefuse.runtime.executors import executor_for, is_finite
-from edgefuse.runtime.typed_matmul import edge_by_edge
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,6 @@ class _Prepared:
 
 @fast_path(HGTConv)
 def hgt(layer: Any, x_dict: Any, edge_index_dict: Any) -> Outcome:
-    typed_edges.check_without_autocast()
     if type(x_dict) is not dict or type(edge_index_dict) is not dict:
         raise Unsupported("its features and edges are not in dictionaries")
     _check_layer(layer)
@@ -59,31 +58,21 @@ def hgt(layer: Any, x_dict: Any, edge_index_dict: Any) -> Outcome:
         layer.out_lin, [key for key in inputs if key in layer.dst_node_types]
     )
     for key, lin in inputs.items():
-        x = x_dict[key]
-        typed_edges.check_operands(x, lin.weight, lin.bias)
-        if x.dim() != 2 or lin.weight.shape != (3 * layer.out_channels, x.shape[1]):
-            raise Unsupported("the shapes of its features and parameters do not match")
+        _check_type(layer, key, lin, x_dict[key])
     spans = dict(zip(inputs, typed_edges.spans_of([len(x_dict[key]) for key in inputs]), strict=True))
     prepared = _prepared(layer, spans, edge_index_dict)
+    key_weights = _weights(layer, layer.k_rel, edge_index_dict) * _priors(layer, edge_index_dict)
+    value_weights = _weights(layer, layer.v_rel, edge_index_dict)
 
     projected = [_keys_queries_values(lin, x_dict[key]) for key, lin in inputs.items()]
-    keys, queries, values = (torch.cat(parts) for parts in zip(*projected, strict=True))
-    if not (
-        is_finite(keys) and is_finite(values)
-    ):  # also in rows that no edge reads, as stock multiplies those
+    keys, queries, values = map(torch.cat, zip(*projected, strict=True))
+    # Stock also multiplies the rows that no edge reads, and applies the priors last.
+    if not all(map(is_finite, (keys, values, key_weights, layer.k_rel.weight, layer.v_rel.weight))):
         raise Unsupported(NOT_FINITE)
-    priors = torch.cat([layer.p_rel["__".join(kind)] for kind in edge_index_dict])
-    typed_edges.check_operands(priors)
-    if priors.shape != (len(edge_index_dict), layer.heads):
-        raise Unsupported("p_rel does not have a number for each head")
-    key_weights = _weights(layer, layer.k_rel, edge_index_dict) * priors[:, :, None, None]
-    value_weights = _weights(layer, layer.v_rel, edge_index_dict)
     rows = {
         "query": queries,
-        "key": typed_edges.product(prepared.into_pairs, keys, key_weights, edge_by_edge, snapshot=False),
-        "value": typed_edges.product(
-            prepared.into_pairs, values, value_weights, edge_by_edge, snapshot=False
-        ),
+        "key": typed_edges.row_product(prepared.into_pairs, keys, key_weights),
+        "value": typed_edges.row_product(prepared.into_pairs, values, value_weights),
     }
     width = layer.out_channels // layer.heads
     tensors = {name: each.view(-1, layer.heads, width) for name, each in rows.items()}
@@ -97,7 +86,17 @@ def hgt(layer: Any, x_dict: Any, edge_index_dict: Any) -> Outcome:
     return Outcome(results, f"products by type and fused attention, {layer.heads} x {width}")
 
 
+def _check_type(layer: Any, key: Any, lin: Any, x: Any) -> None:
+    if x is None:
+        raise Unsupported(f"{key} has no features")
+    typed_edges.check_operands(x, lin.weight, lin.bias)
+    fits = x.dim() == 2 and lin.weight.shape == (3 * layer.out_channels, x.shape[1])
+    if not (fits and key in layer.node_types and layer.skip[key].shape == (1,)):
+        raise Unsupported("the shapes of its features and parameters do not match")
+
+
 def _check_layer(layer: Any) -> None:
+    typed_edges.check_without_autocast()
     typed_modules.check_stock(layer, HGTConv)
     only_reduction(layer, ("sum",))
     width = layer.out_channels // layer.heads
@@ -133,10 +132,19 @@ def _prepared(layer: Any, spans: dict[Any, Span], edge_index_dict: dict[Any, Any
     )
 
 
-def _keys_queries_values(lin: Any, x: Tensor) -> list[Tensor]:
+def _keys_queries_values(lin: Any, x: Tensor) -> Sequence[Tensor]:
     biases = [None] * 3 if lin.bias is None else lin.bias.chunk(3)
     projections = [([weight], bias) for weight, bias in zip(lin.weight.chunk(3), biases, strict=True)]
-    return list(executor_for(x).project([x], projections))
+    return executor_for(x).project([x], projections)
+
+
+def _priors(layer: Any, edge_index_dict: dict[Any, Any]) -> Tensor:
+    """[relations, heads, 1, 1]"""
+    priors = [layer.p_rel["__".join(kind)] for kind in edge_index_dict]
+    typed_edges.check_operands(*priors)
+    if any(each.shape != (1, layer.heads) for each in priors):
+        raise Unsupported("p_rel does not have a number for each head")
+    return torch.cat(priors)[:, :, None, None]
 
 
 def _weights(layer: Any, module: Any, edge_index_dict: dict[Any, Any]) -> Tensor:
@@ -144,14 +152,15 @@ def _weights(layer: Any, module: Any, edge_index_dict: dict[Any, Any]) -> Tensor
     weights = module.weight.unflatten(0, (layer.heads, -1)).transpose(0, 1)
     if len(edge_index_dict) == len(weights):
         return weights
-    if not is_finite(weights):
-        raise Unsupported(NOT_FINITE)
     return torch.stack([weights[layer.edge_types_map[kind]] for kind in edge_index_dict])
 
 
 def _updated(layer: Any, key: Any, lin: Any, attended: Tensor, x: Tensor) -> Tensor:
-    out = applied(lin, torch.nn.functional.gelu(attended))
-    if out.shape[1] != x.shape[1]:
-        return out
+    """alpha * lin(gelu(attended)) + (1 - alpha) * x, with alpha in the weights, which saves passes over the rows."""
+    hidden = torch.nn.functional.gelu(attended)
+    if len(lin.weight) != x.shape[1]:
+        return applied(lin, hidden)
     alpha = layer.skip[key].sigmoid()
-    return alpha * out + (1 - alpha) * x
+    return linear(hidden, alpha * lin.weight, None if lin.bias is None else alpha * lin.bias).addcmul(
+        1 - alpha, x
+    )

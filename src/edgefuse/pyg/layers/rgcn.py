@@ -18,6 +18,9 @@ from edgefuse.runtime import pooled
 from edgefuse.runtime.matmul import is_bfloat16_autocast
 from edgefuse.runtime.typed_matmul import edge_by_edge, relation_by_relation
 
+# Stock's call leaves this attribute behind, and TorchScript compiles the layer only once it is there.
+_LAST_CHOICE = "_use_segment_matmul_heuristic_output"
+
 
 @fast_path(RGCNConv)
 def rgcn(layer: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Outcome:
@@ -27,7 +30,7 @@ def rgcn(layer: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Outcome:
         raise Unsupported("stock starts its sum in torch's default type, which is not float32")
     mean = Mean.OF_PAIR if reduce == "mean" else Mean.NONE
     method = f"one product by type, for {layer.num_relations} relations"
-    if not call.has_ids and _takes_segments(layer, edge_type):
+    if _takes_segments(call):
         return Outcome(_as_with_pyg_lib(call, reduce), f"{method}, normalised as with pyg-lib")
     if not torch.is_autocast_enabled("cpu"):
         return Outcome(_summed(call, reduce, mean), method)
@@ -53,12 +56,19 @@ def _summed(call: Call, reduce: str, mean: Mean) -> Tensor:
     return relational.sum_of_extremes(call, relations, reduce)
 
 
-def _takes_segments(layer: Any, edge_type: Tensor) -> bool:
+def _takes_segments(call: Call) -> bool:
     """Whether stock would call pyg-lib's `segment_matmul`."""
-    if not torch_geometric.typing.WITH_SEGMM or layer.num_bases is not None or layer.num_blocks is not None:
+    layer = call.layer
+    if layer.num_blocks is not None:
         return False
-    if torch_geometric.backend.use_segment_matmul is not None:
-        return bool(torch_geometric.backend.use_segment_matmul)
+    may_call = torch_geometric.typing.WITH_SEGMM and layer.num_bases is None and not call.has_ids
+    choice = torch_geometric.backend.use_segment_matmul
+    if choice is None and (may_call or vars(layer).get(_LAST_CHOICE) is None):
+        choice = vars(layer)[_LAST_CHOICE] = _heuristic(layer, call.indices[2])
+    return bool(may_call and choice)
+
+
+def _heuristic(layer: Any, edge_type: Tensor) -> bool:
     if int(edge_type.min()) < 0 or int(edge_type.max()) >= layer.num_relations:
         raise Unsupported(f"a type is not in range({layer.num_relations})")
     return torch_geometric.backend.use_segment_matmul_heuristic(

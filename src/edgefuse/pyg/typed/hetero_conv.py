@@ -29,9 +29,8 @@ def attempt(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     except Unsupported:
         return NotImplemented
     are_dictionaries = all(type(each) is dict for each in (*args, *kwargs.values()))
-    if not (
-        module.aggr in ("sum", "mean") and are_dictionaries and all(name.endswith("_dict") for name in kwargs)
-    ):
+    are_named_so = all(name.endswith("_dict") for name in kwargs)
+    if not (module.aggr in ("sum", "mean") and are_dictionaries and are_named_so):
         return NotImplemented
     return _call_hetero_conv(module, args, kwargs)
 
@@ -49,12 +48,18 @@ def _call_hetero_conv(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     results = {}
     for key, parts in sums.partial_sums(calls).items():
         count = sum(call.total == key for call in calls)
-        if len(parts) == count and not _are_alike(parts):
-            results[key] = hetero_conv.group(parts, module.aggr)
-            continue
-        total = functools.reduce(torch.add, parts) if _are_alike(parts) else hetero_conv.group(parts, "sum")
-        results[key] = total / count if module.aggr == "mean" and count > 1 else total
+        if len(parts) == count:
+            results[key] = _grouped(parts, module.aggr)
+        else:
+            results[key] = _grouped(parts, "sum") / count if module.aggr == "mean" else _grouped(parts, "sum")
     return results
+
+
+def _grouped(parts: list[Any], aggr: str) -> Any:
+    """As stock's `group`, but a sum is not stacked first, so that lazy tensors stay lazy."""
+    if aggr == "sum" and _are_alike(parts):
+        return functools.reduce(torch.add, parts)
+    return hetero_conv.group(parts, aggr)
 
 
 def _argument(values: dict[Any, Any], kind: tuple[str, str, str]) -> Any:

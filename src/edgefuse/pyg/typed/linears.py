@@ -16,7 +16,7 @@ from edgefuse.pyg.blocks.projections import applied
 from edgefuse.pyg.callers import caller_for
 from edgefuse.pyg.preconditions import Unsupported
 from edgefuse.pyg.registry import Outcome
-from edgefuse.runtime.typed_matmul import edge_by_edge
+from edgefuse.runtime.typed_matmul import for_backward
 
 _MAX_NARROW_WIDTH = 128  # at a weight's narrower side, beyond which torch's product is as fast as ours
 
@@ -72,11 +72,9 @@ def _by_row(module: Any, x: Any, type_vec: Any) -> Outcome:
     relations = typed_edges.remembered((type_vec,), sizes, prepare)
     if module.is_sorted and not relations.is_sorted:
         raise Unsupported("is_sorted is set, but the types are not sorted")
-    # Stock saves x itself if it is sorted, and otherwise a copy.
-    weight = module.weight.unsqueeze(1)
-    out = typed_edges.product(
-        relations, x, weight, edge_by_edge, bias=module.bias, snapshot=not relations.is_sorted
-    )
+    if not relations.is_sorted:  # stock then saves a sorted copy, so the program may change x in place
+        x = for_backward(x, module.weight)
+    out = typed_edges.row_product(relations, x, module.weight.unsqueeze(1), module.bias)
     return Outcome(out, f"one product by type, for {module.num_types} types")
 
 

@@ -16,7 +16,7 @@ from edgefuse.core import settings, watch
 from edgefuse.runtime.executors import executor_for
 
 _FIXED_COST = 1_500_000  # of preparing relations and launching a product by type
-_FIXED_COST_OF_BUNDLE = 3_000_000
+_FIXED_COST_OF_BUNDLE = 2_500_000
 _FIXED_COST_OF_HGT = 3_500_000
 _FIXED_COST_OF_SUM = 1_200_000  # of one relation that is aggregated by itself
 _COST_OF_CHECKS = 60_000  # of one relation's layer
@@ -115,7 +115,10 @@ def root_saving(targets: int, depth: int, width: int) -> int:
 
 def bundle_saving(edges: int, targets: int, depth: int, width: int) -> int:
     """Of a relation that shares a product by type with others."""
-    return 60_000 + edges * max(depth - 32, 0) + targets * depth + root_saving(targets, depth, width)
+    on_edges = max(
+        edges * (depth - 44), -100_000
+    )  # sorting an edge costs as much as stock's sum of 44 features
+    return 110_000 + on_edges + targets * depth + root_saving(targets, depth, width)
 
 
 def bundle_pays(saving: int) -> bool:
