@@ -60,9 +60,13 @@ class Pairs:
     def memo(self) -> Memo:
         return Memo()
 
+    @functools.cached_property
+    def _array_bytes(self) -> int:
+        return sum(array.nbytes for array in (*self.arguments.values(), self.work))
+
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (*self.arguments.values(), self.work)) + self.memo.nbytes
+        return self._array_bytes + self.memo.nbytes
 
 
 def _find_pairs(k: Builder, args: Arguments, averages: bool) -> list[Value]:

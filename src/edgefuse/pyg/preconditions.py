@@ -36,7 +36,7 @@ LAYER_METHODS = (
     "edge_update",
 )
 
-_REDUCTIONS = {SumAggregation: "sum", MeanAggregation: "mean", MaxAggregation: "max", MinAggregation: "min"}
+REDUCTIONS = {SumAggregation: "sum", MeanAggregation: "mean", MaxAggregation: "max", MinAggregation: "min"}
 
 
 class Unsupported(Exception):
@@ -125,19 +125,6 @@ def check_layer(layer: Any) -> None:
 def _check_no_global_hooks() -> None:
     if any(getattr(torch_module, f"_global{name}") for name in internals.MODULE_HOOKS):
         raise Unsupported("hooks are registered for all modules")
-
-
-def check_kind(kind: type) -> None:
-    """For many layers of one class, this and `check_instance` on each cost less than `check_layer`."""
-    if not all(_has_stock(kind, method) for method in LAYER_METHODS):
-        raise Unsupported(f"a method of {kind.__name__} was replaced")
-    if replaced := replacements.found_for(kind):
-        raise Unsupported(replaced)
-
-
-def check_instance(layer: Any) -> None:
-    if has_hooks(layer) or not all(_is_stock(layer, name) for name in vars(layer).keys() & LAYER_METHODS):
-        raise Unsupported("it has hooks, was compiled, or had a method replaced")
 
 
 def check_call(caller: Caller, arguments: Any) -> None:
@@ -229,11 +216,11 @@ def reductions(layer: Any) -> list[str]:
     if len(parts) > 1 and layer.decomposed_layers > 1:
         raise Unsupported("it combines its aggregations chunk by chunk")
     for part in parts:
-        if type(part) not in _REDUCTIONS:
+        if type(part) not in REDUCTIONS:
             raise Unsupported(f"there is no kernel for {type(part).__name__}")
     if not all(map(is_untouched, {module, *parts})):
         raise Unsupported("its aggregation has hooks")
-    return [_REDUCTIONS[type(part)] for part in parts]
+    return [REDUCTIONS[type(part)] for part in parts]
 
 
 def only_reduction(layer: Any, allowed: tuple[str, ...] = ("sum", "mean", "max", "min")) -> str:

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch_geometric.nn import GATConv, GraphConv, HeteroConv, SAGEConv, to_hetero
+from torch_geometric.nn import GATConv, GraphConv, HeteroConv, Linear, MeanAggregation, SAGEConv, to_hetero
 
 import edgefuse
 from edgefuse.backends.cpu import typed_products
@@ -187,6 +187,22 @@ def test_hooks_take_effect(wrap, place):
         ours = model(x, EDGES)
     torch.testing.assert_close(ours, model(x, EDGES))
     assert_ran(METHOD, 0 if place == "model" else JOINED - 1)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Linear, "forward"), (MeanAggregation, "forward"), (SAGEConv, "message")]
+)
+@pytest.mark.parametrize("is_of_class", [False, True])
+def test_replaced_methods_take_effect(owner, name, is_of_class, monkeypatch):
+    model = wrapped(SAGEConv(12, 20))
+    holder = owner if is_of_class else next(each for each in model.modules() if type(each) is owner)
+    stock = getattr(holder, name)
+    monkeypatch.setattr(holder, name, lambda *args, **kwargs: 2 * stock(*args, **kwargs))
+    x = features()
+    with edgefuse.patch():
+        ours = model(x, EDGES)
+    torch.testing.assert_close(ours, model(x, EDGES))
+    assert_ran(METHOD, 0 if is_of_class else JOINED - 1)
 
 
 @pytest.mark.parametrize("aggr", ["max", "cat", None])

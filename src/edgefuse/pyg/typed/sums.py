@@ -22,6 +22,7 @@ from edgefuse.pyg import preconditions, replacements
 from edgefuse.pyg.blocks import typed_edges
 from edgefuse.pyg.callers import caller_for
 from edgefuse.pyg.preconditions import Unsupported
+from edgefuse.pyg.typed import checks
 from edgefuse.pyg.typed import terms as typed_terms
 from edgefuse.pyg.typed.terms import KINDS, Parts, Term
 from edgefuse.runtime.executors import using
@@ -51,8 +52,7 @@ def may_join(layers: Sequence[Any]) -> bool:
         typed_edges.check_without_autocast()
         typed_edges.check_operands(next(joinable[0].parameters()))
         preconditions.check_call(caller_for(joinable[0]), ())
-        for kind in set(map(type, joinable)):
-            preconditions.check_kind(kind)
+        checks.check_classes(set(map(type, joinable)))
     except Unsupported:
         return False
     # The order of the calls changes, so none may write to the features of another.

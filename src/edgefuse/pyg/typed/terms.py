@@ -16,14 +16,13 @@ from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.graph.relations import Mean, Relations, Sizes
 from edgefuse.ir.break_even import PLAIN_SUM
 from edgefuse.ops.aggregate import aggregate
-from edgefuse.pyg import preconditions
 from edgefuse.pyg.blocks import typed_edges
 from edgefuse.pyg.blocks.adjacency import adjacency_of
 from edgefuse.pyg.blocks.edges import for_layer
 from edgefuse.pyg.blocks.input_cache import cached_aggregate
 from edgefuse.pyg.blocks.projections import linear, project_early
-from edgefuse.pyg.preconditions import Unsupported, info_of, is_plain_linear
-from edgefuse.pyg.typed import sizes
+from edgefuse.pyg.preconditions import Unsupported, info_of
+from edgefuse.pyg.typed import checks, sizes
 from edgefuse.runtime.executors import executor_for, is_finite
 from edgefuse.runtime.typed_matmul import relation_by_relation
 
@@ -80,21 +79,18 @@ class Parts(NamedTuple):
 
 
 def term_of(layer: Any, x: Any, edge_index: Any) -> Term:
-    """For a layer whose class has passed `check_kind`. Raises Unsupported."""
-    preconditions.check_edges_unwatched(layer)
-    preconditions.check_instance(layer)
-    if type(layer) is GraphConv:
-        lin = layer.lin_rel
-        root = layer.lin_root
-    elif layer.project or layer.normalize:
+    """For a layer whose class has passed `checks.check_classes`. Raises Unsupported."""
+    reduce = checks.reduction_of(layer)
+    if type(layer) is SAGEConv and (layer.project or layer.normalize):
         raise Unsupported("it is not linear")
-    else:
-        lin = layer.lin_l
-        root = layer.lin_r if layer.root_weight else None
-    if not (is_plain_linear(lin) and (root is None or (is_plain_linear(root) and root.bias is None))):
-        raise Unsupported("a Linear is lazy, has hooks or was replaced")
-    weight = lin.weight
-    root = None if root is None else root.weight
+    lin = layer._modules.get("lin_l" if type(layer) is SAGEConv else "lin_rel")
+    weight = checks.weight_of(lin)
+    root = None
+    if type(layer) is GraphConv or layer.root_weight:
+        root_lin = layer._modules.get("lin_r" if type(layer) is SAGEConv else "lin_root")
+        root = checks.weight_of(root_lin)
+        if root_lin.bias is not None:
+            raise Unsupported("its root has a bias")
     sources, targets = x if type(x) is tuple and len(x) == 2 else (x, x)
     if not (_fits(sources, weight) and _fits(targets, root) and typed_edges.is_index(edge_index, 2)):
         raise Unsupported("it takes two matrices of float32 features, and a plain int64 edge_index")
@@ -105,7 +101,6 @@ def term_of(layer: Any, x: Any, edge_index: Any) -> Term:
     if (root is not None and root.shape[0] != width) or (bias is not None and bias.shape != (width,)):
         raise Unsupported("its parameters differ in width")
     is_small = PLAIN_SUM.steps(edge_index.shape[1], max(weight.shape)) < PLAIN_SUM.min_steps
-    reduce = preconditions.only_reduction(layer)
     return Term(layer, lin, weight, bias, root, reduce, sources, targets, edge_index, is_small)
 
 
@@ -115,7 +110,7 @@ def _fits(x: Any, weight: Tensor | None) -> bool:
     shape = x.shape
     if len(shape) != 2 or 0 in shape:
         return False
-    return weight is None or (weight.shape[1:] == shape[1:] and weight.dtype == torch.float32)
+    return weight is None or weight.shape[1:] == shape[1:]
 
 
 def worth_joining(terms: Sequence[Term]) -> Parts:
