@@ -36,7 +36,7 @@ LAYER_METHODS = (
     "edge_update",
 )
 
-_REDUCTIONS = {SumAggregation: "sum", MeanAggregation: "mean", MaxAggregation: "max", MinAggregation: "min"}
+REDUCTIONS = {SumAggregation: "sum", MeanAggregation: "mean", MaxAggregation: "max", MinAggregation: "min"}
 
 
 class Unsupported(Exception):
@@ -69,11 +69,15 @@ def _is_stock(module: Any, method: str) -> bool:
     )
 
 
+def has_hooks(module: Any) -> bool:
+    """Having been compiled counts too."""
+    state = vars(module)
+    return any(state[name] for name in internals.MODULE_HOOKS) or module._compiled_call_impl is not None
+
+
 def is_untouched(module: Any) -> bool:
     """Whether calling `module` does nothing but run the forward that its class came with."""
-    state = vars(module)
-    watched = any(state[name] for name in internals.MODULE_HOOKS) or module._compiled_call_impl is not None
-    return not watched and _is_stock(module, "forward")
+    return not has_hooks(module) and _is_stock(module, "forward")
 
 
 def is_plain_linear(module: Any) -> bool:
@@ -115,8 +119,21 @@ def check_layer(layer: Any) -> None:
         raise Unsupported(replaced)
     if not is_untouched(layer):
         raise Unsupported("it has hooks, or was compiled")
+    _check_no_global_hooks()
+
+
+def _check_no_global_hooks() -> None:
     if any(getattr(torch_module, f"_global{name}") for name in internals.MODULE_HOOKS):
         raise Unsupported("hooks are registered for all modules")
+
+
+def check_call(caller: Caller, arguments: Any) -> None:
+    """What `layer_calls.py` asks before any fast path, for a module that does not come through it."""
+    check_untraced()
+    if reason := checkpoints.refusal() or replacements.foreign_mode():
+        raise Unsupported(reason)
+    check_kernels(caller, arguments)
+    _check_no_global_hooks()
 
 
 def is_dense(tensor: Any) -> bool:
@@ -199,11 +216,11 @@ def reductions(layer: Any) -> list[str]:
     if len(parts) > 1 and layer.decomposed_layers > 1:
         raise Unsupported("it combines its aggregations chunk by chunk")
     for part in parts:
-        if type(part) not in _REDUCTIONS:
+        if type(part) not in REDUCTIONS:
             raise Unsupported(f"there is no kernel for {type(part).__name__}")
     if not all(map(is_untouched, {module, *parts})):
         raise Unsupported("its aggregation has hooks")
-    return [_REDUCTIONS[type(part)] for part in parts]
+    return [REDUCTIONS[type(part)] for part in parts]
 
 
 def only_reduction(layer: Any, allowed: tuple[str, ...] = ("sum", "mean", "max", "min")) -> str:
