@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.workloads import deep_recipes, edge_mlps, links, molecules, sampled
+from benchmarks.workloads import deep_recipes, edge_mlps, links, molecules, sampled, typed
 from benchmarks.workloads.training import Step, Workload
 
 GROUPS = {
@@ -21,6 +21,7 @@ GROUPS = {
     "edge-mlps": edge_mlps.CASES,
     "deep-recipes": deep_recipes.CASES,
     "sampled": sampled.CASES,
+    "typed": typed.CASES,
     "molecules": molecules.CASES,
 }
 

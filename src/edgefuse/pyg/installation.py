@@ -15,6 +15,7 @@ from torch_geometric.nn.conv import gcn_conv
 from edgefuse.core import stand_ins
 from edgefuse.pyg import (
     adam,
+    compilers,
     dropout,
     gathers,
     graph_functions,
@@ -24,6 +25,7 @@ from edgefuse.pyg import (
     preconditions,
     replacements,
 )
+from edgefuse.pyg.blocks import staged
 from edgefuse.pyg.loaders import hgt
 from edgefuse.pyg.loaders import installation as sampling
 from edgefuse.pyg.registry import FAST_PATHS, STAGED_PATHS
@@ -86,13 +88,14 @@ def install() -> ExitStack:
         for stock, replacement in ours.items()
         if replacement is _TORCH_SPARSE_SPMM or replacements.is_stock_code(stock)
     }
-    swaps |= segments.swaps()
+    swaps |= segments.swaps() | compilers.swaps()
     _rebind(swaps)
     undo.callback(_rebind, {wrapper: function for function, wrapper in swaps.items()})
 
     adam.install(undo)
     availability.install(undo)
     clusters.install(undo)
+    compilers.install(undo)
     dropout.install(undo)
     gathers.install(undo)
     geometry.install(undo)
@@ -101,6 +104,7 @@ def install() -> ExitStack:
     typed.install(undo)
     workers.offer_stand_ins(undo)
     sparse_tensors.install(undo)
+    undo.callback(staged.release_memory)
     layer_calls.active = True
     undo.callback(setattr, layer_calls, "active", False)
     return undo

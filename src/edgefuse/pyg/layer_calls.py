@@ -23,6 +23,7 @@ from edgefuse.pyg.break_even import is_edge_index, is_sparse_matrix
 from edgefuse.pyg.callers import caller_for
 from edgefuse.pyg.preconditions import Unsupported
 from edgefuse.pyg.registry import FAST_PATHS, STAGED_PATHS, Outcome
+from edgefuse.pyg.typed import sizes as typed_sizes
 from edgefuse.runtime import cpu
 from edgefuse.runtime.executors import using
 from edgefuse.runtime.torch_state import holds_plain_values
@@ -96,8 +97,9 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
             return _trace_layer(stock, self, args, kwargs)
         graph = _graph_in(args, kwargs)
         width = _width_of(self, args, kwargs)
+        pays = typed_sizes.layer_pays(self, args, kwargs)
         size = _Size(
-            is_tiny=break_even.is_tiny(type(self), graph, width),
+            is_tiny=break_even.is_tiny(type(self), graph, width) if pays is None else not pays,
             suits_stages=_suits_stages(self, graph, width, args, kwargs),
         )
         if size.is_tiny and not size.suits_stages:

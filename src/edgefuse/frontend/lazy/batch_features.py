@@ -60,7 +60,10 @@ def make_plain() -> None:
     live = list(_handed_out.values())
     _handed_out.clear()
     for features in live:
-        with contextlib.suppress(RuntimeError), internals.without_subclass_functions():  # as while a view is alive
+        with (
+            contextlib.suppress(RuntimeError),
+            internals.without_subclass_functions(),
+        ):  # as while a view is alive
             plain = materialise(features).detach().requires_grad_(features.requires_grad)
             if features.is_leaf and features.grad is None:
                 torch.utils.swap_tensors(features, plain)

@@ -83,7 +83,9 @@ def snapshot(table: Tensor) -> Tensor | None:
 def _new_snapshot(table: Tensor, sharing: _Sharing) -> Tensor:
     memory = _Memory(internals.copy_on_write(table))
     sharing.clones += 1
-    weakref.finalize(memory, _end_snapshot, memory.held, weakref.ref(table.untyped_storage()), sharing).atexit = False
+    weakref.finalize(
+        memory, _end_snapshot, memory.held, weakref.ref(table.untyped_storage()), sharing
+    ).atexit = False
     return torch.from_numpy(np.asarray(memory))
 
 

@@ -22,6 +22,10 @@ from edgefuse.runtime.replay import plain_address
 _pools: weakref.WeakKeyDictionary[Caller, object] = weakref.WeakKeyDictionary()
 
 
+def release_memory() -> None:
+    _pools.clear()
+
+
 def check_rows(tensor: Any, name: str, rows: int) -> int:
     """Returns its width. It may be a lazy tensor."""
     shape = tensor.shape if isinstance(tensor, Tensor) else ()
