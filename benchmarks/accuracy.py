@@ -1,6 +1,7 @@
 """Accuracy: the published GCN and GAT recipes on a public Planetoid split, patched and stock, over ten seeds.
 
 `--graphs MUTAG` trains GIN on those molecules instead, where each seed tests another tenth of them.
+`--graphs Computers` trains SAGE on sampled batches, with a random split. Stock needs pyg-lib for that.
 """
 
 import statistics
@@ -9,10 +10,10 @@ from functools import partial
 
 import torch
 from torch.nn import functional
-from torch_geometric.data import Batch
+from torch_geometric.data import Batch, Data
 from torch_geometric.datasets import TUDataset
-from torch_geometric.loader import DataLoader
-from torch_geometric.nn import MLP, GATConv, GCNConv, GINConv, global_add_pool
+from torch_geometric.loader import DataLoader, NeighborLoader
+from torch_geometric.nn import MLP, GATConv, GCNConv, GINConv, GraphSAGE, global_add_pool
 
 import edgefuse
 from benchmarks import graphs, results
@@ -22,6 +23,7 @@ from edgefuse.graph.generators import Labelled
 
 _GAT_EPOCHS = 500
 _GIN_EPOCHS = 50
+_SAGE_EPOCHS = 4
 _SEEDS = 10
 
 Recipe = Callable[[int], tuple[list[float], float]]
@@ -107,9 +109,32 @@ def train_gin(dataset: TUDataset, seed: int) -> tuple[list[float], float]:
     return losses, (forward(tested).argmax(1) == tested.y).float().mean().item()
 
 
+def train_sampled_sage(data: Labelled, seed: int) -> tuple[list[float], float]:
+    """Every step's loss on a random half of the nodes, and the accuracy on the other half after the last."""
+    torch.manual_seed(seed)
+    trained, tested = torch.randperm(len(data.y)).chunk(2)
+    model = GraphSAGE(data.x.shape[1], 128, 2, int(data.y.max()) + 1, dropout=0.5)
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.003)
+    loader = NeighborLoader(Data(**vars(data)), [25, 10], trained, batch_size=512, shuffle=True)
+    losses = []
+    for _ in range(_SAGE_EPOCHS):
+        for batch in loader:
+            optimiser.zero_grad()
+            out = model(batch.x, batch.edge_index)[: batch.batch_size]
+            loss = functional.cross_entropy(out, batch.y[: batch.batch_size])
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.item())
+    with torch.no_grad():
+        right = model.eval()(data.x, data.edge_index).argmax(1) == data.y
+    return losses, right[tested].float().mean().item()
+
+
 def _recipes(name: str, models: list[str]) -> dict[str, Recipe]:
     if name == "MUTAG":
         return {"gin": partial(train_gin, TUDataset(graphs.dataset_root(name), name))}
+    if name == "Computers":
+        return {"sampled sage": partial(train_sampled_sage, graphs.labelled(name))}
     data, masks = datasets.load(name, graphs.dataset_root(name))
     assert masks is not None
     return {model: partial(_ON_NODES[model], data, masks) for model in models}

@@ -135,10 +135,8 @@ def _check_inputs(graph: DynamicGraph) -> None:
     require(
         tensors and tensors == list(graph.inputs[: len(graph.arguments)]), "its inputs are not its arguments"
     )
-    require(
-        all(0 <= each.parameter < len(graph.parameters) for each in (*graph.inputs, *graph.containers)),
-        "an input has no parameter",
-    )
+    places = [each.parameter for each in graph.inputs] + [each.parameter for each in graph.containers]
+    require(all(0 <= at < len(graph.parameters) for at in places), "an input has no parameter")
     copied_by = {}
     for each, argument in zip(tensors, graph.arguments, strict=True):
         fits = (each.size, each.width) == (row_count(argument), argument.width) and min(
