@@ -5,6 +5,7 @@ import ctypes
 import gc
 import io
 import pickle
+import warnings
 import weakref
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch_geometric.nn import GAT, GCN, GraphSAGE, SAGEConv, to_hetero
 import edgefuse
 from edgefuse.core import watch
 from edgefuse.frontend.lazy.tensor import is_pending
+from edgefuse.ir.break_even import BreakEven
 
 pytestmark = [pytest.mark.cpu_kernels, pytest.mark.cpu_tensors, pytest.mark.usefixtures("small_stages")]
 
@@ -114,17 +116,23 @@ def test_both_ends_of_the_links_share_one_pass():
     assert [len(step) for step in kernels] == [3] * 4  # two layers forward, and the second backward
 
 
-def test_a_node_type_whose_result_nobody_reads_is_not_computed():
+def test_a_node_type_whose_result_nobody_reads_is_not_computed(monkeypatch):
+    monkeypatch.setattr("edgefuse.pyg.typed.terms.PLAIN_SUM", BreakEven(0, 0))  # so that no relation is small
+
     def on_users(model, batch):
+        were_pending.append(is_pending(batch["user"].x))
         return model(batch.x_dict, batch.edge_index_dict)["user"][:4].square().mean()
 
     data = HeteroData(user={"x": torch.randn(NODES, WIDTH)}, item={"x": torch.randn(NODES, WIDTH)})
     for kind in (("user", "buys", "item"), ("item", "of", "user"), ("user", "knows", "user")):
         data[kind].edge_index = torch.randint(NODES, (2, 9 * NODES))
     model = to_hetero(GraphSAGE(WIDTH, 16, 2), data.metadata())
+    were_pending = []
     assert_trains_like_stock(model, lambda: NeighborLoader(data, [4, 4], "user", batch_size=4), on_users)
+    assert were_pending[:4] == [False, True, True, True]
     ran = {layer.name.partition("convs.")[2]: bool(layer.kernels) for layer in edgefuse.report().layers}
-    assert ran["0.user__buys__item"] and ran["1.item__of__user"] and not ran["1.user__buys__item"]
+    assert ran["0.user__buys__item"] and (ran["1.item__of__user"] or ran["1.user__knows__user"])
+    assert not ran["1.user__buys__item"]
 
 
 @pytest.fixture
@@ -250,9 +258,9 @@ def test_the_table_is_freed_with_its_data_and_the_last_batch(conv):
 def test_a_table_can_grow_in_any_way_once_its_batches_are_gone(conv):
     data = graph()
     assert not first_batch(data).x.cell.is_stored()
-    with pytest.warns(UserWarning, match="resized"):
+    with warnings.catch_warnings(action="ignore"):  # of the resizing, which torch deprecates
         torch.ones(2 * NODES, WIDTH, out=data.x)
-    assert data.x.numpy().all()
+    assert data.x.shape == (2 * NODES, WIDTH) and data.x.numpy().all()
 
 
 def test_a_storage_that_the_program_holds_stays_the_tables(conv):

@@ -11,9 +11,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
 from edgefuse.core import compat, internals
 from edgefuse.runtime.torch_state import saved_tensor_hooks
 
+LAZY = "its checkpoint first ran it with lazy parameters"
 _HOME = "torch.utils.checkpoint"
 
 
@@ -85,6 +89,13 @@ def pinned(subject: Hashable, answer: str) -> str:
     """`answer`; but within a checkpoint, the one that was first given for `subject`, so that both runs agree."""
     running = _running()
     return answer if running is None else _pinned.setdefault(running.frame, {}).setdefault(subject, answer)
+
+
+def first_ran_lazy(module: Module) -> bool:
+    """Whether this checkpoint gave a lazy module its sizes. That call ran stock, so its recomputation must too."""
+    if _running() is None:
+        return False
+    return bool(pinned((id(module), LAZY), LAZY if any(map(is_lazy, module.parameters())) else ""))
 
 
 def _under(patch: OpenPatch, recompute: Callable[..., Any]) -> Callable[..., Any]:

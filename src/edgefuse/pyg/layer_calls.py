@@ -112,7 +112,7 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
                 return stock(self, *args, **kwargs)
         if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
             return stock(self, *args, **kwargs)
-        if reason := checkpoints.refusal():
+        if reason := checkpoints.refusal() or (checkpoints.first_ran_lazy(self) and checkpoints.LAZY):
             caller_for(self).fell_back(reason)
             return stock(self, *args, **kwargs)
         return _call_layer(stock, self, size, args, kwargs)

@@ -5,6 +5,8 @@ The loaders call it for `batch.x`, and `indexing.py` for the program's own `x[ba
 
 import contextlib
 import weakref
+from collections.abc import Iterable, MutableMapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from torch import Tensor
 from edgefuse.backends.cpu import row_gather
 from edgefuse.core import internals
 from edgefuse.frontend.lazy import deferral, demand, tables
+from edgefuse.frontend.lazy.barriers import to_plain
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.tensor import Lazy, from_expr, from_rows, materialise
 from edgefuse.graph.row_index import row_index
@@ -19,12 +22,18 @@ from edgefuse.ir.expressions import Domain
 from edgefuse.ir.primitives import Data
 from edgefuse.runtime.torch_state import holds_plain_values
 
-_MAX_TABLE_IN_BATCHES = (
-    16  # a write to a shared table copies it, which must not outweigh a stock step's memory
-)
+# A write to a shared table copies it, which must not outweigh a stock step's memory.
+_MAX_TABLE_IN_BATCHES = 16
 
 _node_ids: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _handed_out: weakref.WeakValueDictionary[int, Lazy] = weakref.WeakValueDictionary()
+_stores: weakref.WeakValueDictionary[int, MutableMapping[str, Any]] = weakref.WeakValueDictionary()
+
+
+def note_stores(stores: Iterable[MutableMapping[str, Any]]) -> None:
+    """A batch's attributes, for each type of node."""
+    if _handed_out:
+        _stores.update({id(store): store for store in stores})
 
 
 def note_node_ids(index: Tensor) -> None:
@@ -56,14 +65,16 @@ def gather(table: Tensor, index: Tensor) -> Tensor | None:
 
 
 def make_plain() -> None:
-    """Turns the features of all live batches into plain tensors, in place, since compilers cannot trace a lazy one."""
-    live = list(_handed_out.values())
+    """Turns the features of live batches into plain tensors, since compilers cannot trace a lazy one."""
+    live = dict(_handed_out)
     _handed_out.clear()
-    for features in live:
-        with (
-            contextlib.suppress(RuntimeError),
-            internals.without_subclass_functions(),
-        ):  # as while a view is alive
-            plain = materialise(features).detach().requires_grad_(features.requires_grad)
-            if features.is_leaf and features.grad is None:
+    for features in live.values():
+        if features.is_leaf and features.grad is None:
+            with contextlib.suppress(RuntimeError), internals.without_subclass_functions():
+                plain = materialise(features).detach().requires_grad_(features.requires_grad)
                 torch.utils.swap_tensors(features, plain)
+    # Torch does not swap one that a view or a backward pass holds.
+    for store in list(_stores.values()):
+        for name, value in list(store.items()):
+            if id(value) in live and isinstance(value, Lazy):
+                store[name] = to_plain(value)

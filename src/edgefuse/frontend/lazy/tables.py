@@ -28,9 +28,8 @@ _MIN_USES_A_COPY = 8  # a table that is written to more often is not shared agai
 class _Sharing:
     place: tuple[Any, ...] = ()  # of the table, when it was shared
     snapshot: weakref.ref[Tensor] | None = None
-    attributes: dict[str, Any] = field(
-        default_factory=dict
-    )  # of every snapshot, such as whether it is finite
+    # Of every snapshot, such as whether it is finite.
+    attributes: dict[str, Any] = field(default_factory=dict)
     clones: int = 0  # that are alive
     uses: int = 0
     has_stopped: bool = False

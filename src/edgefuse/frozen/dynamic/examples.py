@@ -327,5 +327,5 @@ def _rebuilt(value: Any, path: tuple[Any, ...], values: dict[tuple[Any, ...], An
             else:
                 store[name] = _Unusable(name)
     if graphs := values.get((*path, "num_graphs")):
-        data._num_graphs = graphs
+        vars(data.stores[0]).update(_num_graphs=graphs)  # as PyG's own batching does
     return data

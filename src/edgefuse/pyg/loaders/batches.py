@@ -53,9 +53,11 @@ def filter_data(
     batch_features.note_node_ids(node)
     edge_ids = _edge_ids(edge, perm)
     if edge_ids is None:
-        return stock(data, node, row, col, edge, perm)
-    batch = stock(data, node, row, col, edge_ids, None)
-    _set_ids([(batch, node)], [(batch, edge_ids)])
+        batch = stock(data, node, row, col, edge, perm)
+    else:
+        batch = stock(data, node, row, col, edge_ids, None)
+        _set_ids([(batch, node)], [(batch, edge_ids)])
+    batch_features.note_stores(batch.node_stores)
     return batch
 
 
@@ -67,12 +69,14 @@ def filter_hetero_data(
     found = {kind: _edge_ids(edge, (perms or {}).get(kind)) for kind, edge in edges.items()}
     edge_ids = {kind: ids for kind, ids in found.items() if ids is not None}
     if not edge_ids:
-        return stock(data, nodes, rows, cols, edges, perms)
-    batch = stock(data, nodes, rows, cols, edges | edge_ids, perms | dict.fromkeys(edge_ids))
-    _set_ids(
-        [(batch[kind], node) for kind, node in nodes.items()],
-        [(batch[kind], ids) for kind, ids in edge_ids.items()],
-    )
+        batch = stock(data, nodes, rows, cols, edges, perms)
+    else:
+        batch = stock(data, nodes, rows, cols, edges | edge_ids, perms | dict.fromkeys(edge_ids))
+        _set_ids(
+            [(batch[kind], node) for kind, node in nodes.items()],
+            [(batch[kind], ids) for kind, ids in edge_ids.items()],
+        )
+    batch_features.note_stores(batch.node_stores)
     return batch
 
 

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from torch_geometric.nn import HeteroConv, HeteroDictLinear, HeteroLinear
 
 from edgefuse.core import overrides
-from edgefuse.pyg import layer_calls, replacements
+from edgefuse.pyg import checkpoints, layer_calls, replacements
 from edgefuse.pyg.typed import hetero_conv, linears, sizes, to_hetero
 
 
@@ -45,7 +45,7 @@ def _wrapper(kind: Any) -> Callable[..., Any]:
         is_eager = layer_calls.active and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         # While torch.fx traces, it has replaced the call of all modules.
         if is_eager and pays(self, args, kwargs) and replacements.is_stock_code(torch.nn.Module.__call__):
-            result = attempt(self, args, kwargs)
+            result = NotImplemented if checkpoints.first_ran_lazy(self) else attempt(self, args, kwargs)
             if result is not NotImplemented:
                 return result
         return super(kind, self).__call__(*args, **kwargs)

@@ -14,7 +14,7 @@ from torch import Tensor
 from edgefuse.core import decisions
 from edgefuse.core.decisions import Caller
 from edgefuse.frontend.lazy import deferral
-from edgefuse.frontend.lazy.demand import Demand, demand_on
+from edgefuse.frontend.lazy.demand import Demand, demand_on, looks_sampled
 from edgefuse.frontend.lazy.kernels import DeferringExecutor
 from edgefuse.frontend.lazy.ownership import for_reading, lazy_copy, owned_result
 from edgefuse.frontend.lazy.tensor import is_deferred
@@ -109,7 +109,9 @@ def _call_together(layer: Any, parts: Parts) -> Tensor | None:
         return None
     large = next((term.layer for term in terms if not term.is_small), None)
     demand = None if large is None else _demand_on(large)
-    may_defer = demand is not None and demand.begin_call()
+    if demand and demand.is_first_call and not parts.bundles and _look_sampled(terms):
+        demand.expect_sampled_batches()
+    may_defer = demand is not None and not parts.bundles and demand.begin_call()  # a bundle takes all rows
     defers = may_defer and all(len(x) >= 2 and deferral.can_hand_out(x) for x in features.values())
     given = {key: _as_lazy(x) if defers else for_reading(x) for key, x in features.items()}
     method = f"one sum for the {len(terms)} relations into its targets"
@@ -123,6 +125,10 @@ def _call_together(layer: Any, parts: Parts) -> Tensor | None:
         for term in terms:
             caller_for(term.layer).ran(f"{method}, for the rows that are read" if defers else method)
         return _watched(large, demand, owned_result(box, demand))
+
+
+def _look_sampled(terms: Sequence[Term]) -> bool:
+    return any(looks_sampled(term.edge_index, len(term.targets)) for term in terms if not term.is_small)
 
 
 def _as_lazy(x: Tensor) -> Tensor:

@@ -29,9 +29,7 @@ from edgefuse.runtime.typed_matmul import relation_by_relation
 # The layers, with the arguments of their `forward`.
 KINDS = {SAGEConv: ("x", "edge_index", "size"), GraphConv: ("x", "edge_index", "edge_weight", "size")}
 
-_MIN_BUNDLE_BESIDE_LARGE = (
-    4  # relations. Fewer are aggregated one by one, which may then leave out unread rows
-)
+_MIN_BUNDLE_BESIDE_LARGE = 4  # fewer relations are aggregated one by one, which may leave out unread rows
 _MAX_SOURCES_A_ROW = 4  # of a small relation, for each edge or target, since a bundle copies all sources
 _FEW_SOURCES = 2048
 
