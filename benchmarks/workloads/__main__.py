@@ -11,11 +11,12 @@ import torch_geometric.typing
 
 from benchmarks import results
 from benchmarks.contender import check_losses, in_dgl, in_own_process
-from benchmarks.workloads import CASES, GROUPS, sampled
+from benchmarks.workloads import CASES, GROUPS, molecules, sampled
 
 _TITLES = {"stock": "Stock", "compile": "torch.compile", "dgl": "DGL", "patch": "`patch()`"}
 _TOLERANCE = 1e-3
 _BF16_TOLERANCE = 2e-2
+_MOLECULES_TOLERANCE = 1e-2  # weights one ulp away move stock's own third loss by 3e-3
 _OTHER_BATCHES_TOLERANCE = 0.1  # on several threads pyg-lib's typed batches vary from run to run
 
 
@@ -64,6 +65,8 @@ def _measure(name: str, contenders: list[str], options: argparse.Namespace) -> d
 def _tolerance(name: str) -> float:
     if name == "sampled-typed":
         return _OTHER_BATCHES_TOLERANCE
+    if name in molecules.CASES:
+        return _MOLECULES_TOLERANCE
     return _BF16_TOLERANCE if name.endswith("bf16") else _TOLERANCE
 
 

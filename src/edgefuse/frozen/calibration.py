@@ -27,8 +27,9 @@ from edgefuse.machine.figures import Case, Run, repeated
 from edgefuse.machine.roofs import Roofs
 from edgefuse.machine.stored import NOISY
 
-_NAME = "plan step, edition 1"  # a change to the kernels or the samples needs a new one
+_NAME = "plan step, edition 2"  # a change to the kernels or the samples needs a new one
 _BUDGET_SECONDS = 15
+_WARM_UPS = 8  # a last-level cache keeps an input only after several passes, as those of a plan in use
 _X = Input("x", Domain.SOURCE)
 _OWN = Input("own", Domain.TARGET)
 _ADDED = Input("of source", Domain.SOURCE, False) + Input("of target", Domain.TARGET, False)
@@ -123,7 +124,7 @@ def _case(bench: Bench, sample: _Sample, run: FullRun) -> Case:
         return [repeated(functools.partial(run.run, x))]
 
     shape = " ".join(map(str, vars(sample).values()))
-    return Case(bench.key("compute", _NAME, dtype="float32", shape=shape), "calls/ms", 1, prepare)
+    return Case(bench.key("compute", _NAME, dtype="float32", shape=shape), "calls/ms", 1, prepare, _WARM_UPS)
 
 
 def prices() -> Prices:

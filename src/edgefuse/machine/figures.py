@@ -84,6 +84,7 @@ class Case:
     unit: str
     work: float
     prepare: Callable[[], Sequence[Run]]
+    warm_ups: int = 1  # runs before each sample, which fill the caches
 
 
 def repeated(call: Callable[[], object]) -> Run:
@@ -145,7 +146,7 @@ def measure(
             for case, samplers, times in ready:
                 enter(case)
                 if not times or times[-1] < 5 * _SAMPLE_SECONDS:
-                    samplers[0].run(1)  # fills the caches
+                    samplers[0].run(case.warm_ups)
                 times.append(min(sampler.sample() for sampler in samplers))
             if turn + 1 >= _MIN_ROUNDS and 1.5 * time.perf_counter() - began / 2 > started + seconds:
                 break

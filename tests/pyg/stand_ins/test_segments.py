@@ -90,6 +90,8 @@ def test_pyg_reduces_segments_in_any_dimension(reduce):
     edgefuse.patch()
     expected = utils.scatter(x, index, 1, reduce=reduce)
     assert_close(getattr(aggr, f"{reduce.title()}Aggregation")()(x, ptr=pointers, dim=1), expected)
+    # Torch keeps what it has scripted, which an earlier test may have done without the patch.
+    torchscript()._state._jit_caching_layer.pop(utils.segment, None)
     assert_close(torchscript().script(utils.segment)(x, pointers[None], reduce), expected)
 
 
