@@ -38,6 +38,7 @@ _PROGRAMS = {
     "max": Program("max", _X, reduce="max"),
     "attention": Program("attention", _X, score=_ADDED * if_less(0, _ADDED, 1, 0.2)),
     "dot attention": Program("attention", _X, score=FeatureSum(_X * _OWN)),
+    "distance attention": Program("attention", _X, score=FeatureSum(clamp(_X - _OWN, -1, 1) * (_OWN - _X))),
 }
 _MAPS: dict[str, Callable[[Expr], Expr]] = {
     "relu": lambda x: clamp(x, 0),
@@ -87,8 +88,8 @@ def _samples() -> Iterator[_Sample]:
     ):
         yield _Sample("sum", rows, width, degree)
         yield _Sample("attention", rows, min(width, 16), degree, heads=max(width // 16, 1))
-    for kind, (rows, degree) in itertools.product(("max", "dot attention"), ((4096, 4), (4096, 32))):
-        yield _Sample(kind, rows, 16, degree, heads=1 if kind == "max" else 4)
+    for kind, degree in itertools.product(("max", "dot attention", "distance attention"), (4, 32)):
+        yield _Sample(kind, 4096, 16, degree, heads=1 if kind == "max" else 4)
 
 
 @functools.lru_cache(maxsize=1)

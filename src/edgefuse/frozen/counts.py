@@ -104,7 +104,10 @@ def _of_edge_kernel(step: EdgeKernel) -> Counts:
         an_edge["edge operation"] = operations
     else:
         a_row["softmax row"] = passes + vectors / 8
-        an_edge |= {"softmax edge": passes + step.heads / 2, "softmax operation": operations}
+        # Each step of the sum waits for the last, while the scores of several edges overlap.
+        in_score = row_instructions(vectors, program.score)
+        an_edge["edge operation"] = in_score
+        an_edge |= {"softmax edge": passes + step.heads / 2, "softmax operation": operations - in_score}
     return Counts(a_row, an_edge)
 
 
