@@ -94,6 +94,7 @@ def test_every_public_name_and_variable_is_documented():
         ("embedding", (), "100% of the nodes"),
     ],
 )
+@pytest.mark.slow
 def test_the_example_scripts(name, arguments, printed):
     run = python(ROOT / "examples" / f"{name}.py", *arguments)
     assert printed in run.stdout, run.stdout + run.stderr

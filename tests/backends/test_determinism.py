@@ -35,6 +35,7 @@ def assert_same_bits(one, other):
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.slow
 def test_schedules_and_threads(dtype, reduce, monkeypatch):
     monkeypatch.setattr(
         runner, "_MAX_SINGLE_LAUNCH_BYTES", 50_000

@@ -49,6 +49,7 @@ def test_the_demo_on_sampled_batches():
     assert "such as 15,10" in command("demo", "--fan-out", "15;10").stderr
 
 
+@pytest.mark.slow
 def test_the_demo_on_a_data_set(planetoid_root):
     run = command("demo", "--dataset", "cora", "--root", planetoid_root, "--epochs", 2)
     for part in ("2,708 nodes", "Epoch", "Peak memory", "Final loss", "Test accuracy"):
@@ -85,6 +86,7 @@ def test_info(tmp_path):
     assert facts["cpu"]["vectors"] in command("info").stdout
 
 
+@pytest.mark.slow
 def test_help_and_the_ops_do_not_import_pyg():
     run = python("-X", "importtime", "-m", "edgefuse", "--help")
     assert "demo" in run.stdout

@@ -67,6 +67,7 @@ def test_the_script_runs_patched_and_the_report_goes_to_stderr(tmp_path):
     assert json.loads((tmp_path / "report.json").read_text())["layers"][0]["kind"] == "GCNConv(4, 2)"
 
 
+@pytest.mark.slow
 def test_edge_conv_pna_and_gcn_train_on_cora_with_stocks_losses(planetoid_root, monkeypatch):
     monkeypatch.delenv("EDGEFUSE_BACKEND")
     arguments = (Path(__file__).with_name("train_on_real_graph.py"), planetoid_root, "Cora", 8, 256)

@@ -61,6 +61,7 @@ def briefly(kinds):
 @pytest.mark.parametrize(
     "kinds", [MAIN, pytest.param([kind for kind in KINDS if kind not in MAIN], marks=pytest.mark.long)]
 )
+@pytest.mark.slow
 def test_both_axes_of_the_mesh(kinds, monkeypatch):
     results = on_workers(4, briefly, kinds)
     assert results == results[:1] * 4
@@ -72,6 +73,7 @@ def test_both_axes_of_the_mesh(kinds, monkeypatch):
         assert losses != pytest.approx(sharded_losses(kind, graph(), 3, 0.5, seed=1), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_every_layer_of_pyg():
     found = on_workers(2, every_layer.outcomes, list(catalogue.CASES))[0]
     kind, reason = found.pop("GPSConv")
@@ -149,6 +151,7 @@ def corners():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_empty_parts_typed_graphs_and_errors():
     small, typed_losses = on_workers(3, corners)[0]
     for (kind, *case), losses in small.items():

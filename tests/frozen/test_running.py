@@ -37,6 +37,7 @@ def frozen():
     return plan, x, plan(x)
 
 
+@pytest.mark.slow
 def test_1000_runs_over_threads_and_processes_give_one_digest(frozen, tmp_path):
     plan, x, out = frozen
     plan.save(tmp_path / "plan")

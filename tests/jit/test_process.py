@@ -55,6 +55,7 @@ def test_a_forced_back_end_raises(case):
         spmm(Graph(case[0], 300), case[1])
 
 
+@pytest.mark.slow
 def test_without_llvmlite_a_patched_layer_runs_stock(monkeypatch):
     monkeypatch.delenv("EDGEFUSE_BACKEND")
     script = """

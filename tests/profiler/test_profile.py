@@ -297,6 +297,7 @@ def test_the_page_holds_names_as_text_and_fetches_nothing(tmp_path):
     assert not any(part in page for part in ("<script", "<b>\n", "src=", 'href="http', "<h1><b>"))
 
 
+@pytest.mark.slow
 def test_the_command_runs_a_script_as_it_is(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(

@@ -50,6 +50,7 @@ def test_each_small_layer_equals_stock_on_the_expected_path(name):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", catalogue.CASES | catalogue.RECIPES)
+@pytest.mark.slow
 def test_each_layer_in_float32_through_our_matrix_product(name, monkeypatch):
     monkeypatch.setattr(matmul, "MIN_MULTIPLY_ADDS", 0)
     monkeypatch.setattr(matmul, "_MIN_ROWS", 1)

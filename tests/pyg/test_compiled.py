@@ -76,6 +76,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("make", CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_fast_paths_compile_whole_and_equal_stock(make):
     conv, *more = make()
     model, x = Model(conv), torch.randn(N, 6, requires_grad=True)

@@ -23,6 +23,7 @@ def test_every_steps_loss_is_stocks_while_the_tuner_races(kind):
     assert [(entry.accelerated, bool(entry.kernels[0].beat)) for entry in layers] == [(True, True)] * 2
 
 
+@pytest.mark.slow
 def test_gcn_on_cora_follows_stock_step_by_step(planetoid_root):
     data, masks = datasets.load("Cora", planetoid_root)
     stock_losses, stock_accuracy = train_gcn(data, masks, seed=0)

@@ -40,6 +40,7 @@ def test_our_compile_cost_has_not_moved(name, size, tmp_path):
     assert sample(Workload(str(path), name), size, EDGEFUSE_TUNE="0")["counts"] == COUNTS[name, size]
 
 
+@pytest.mark.slow
 def test_every_phase_of_ours_is_seen():
     found = sample(Workload(".workloads", "attention"), 96)
     assert set(found["wall"]) == set(found["cpu"]) == OURS

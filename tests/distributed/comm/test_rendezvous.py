@@ -102,6 +102,7 @@ def trains_and_lists_its_addresses():
 
 
 @pytest.mark.parametrize("launcher", [like_srun, with_no_word_of_machines])
+@pytest.mark.slow
 def test_workers_of_one_machine_join_on_loopback(launcher):
     for weights, addresses in on_workers(2, trains_and_lists_its_addresses, launcher=launcher):
         assert addresses == {"127.0.0.1"}

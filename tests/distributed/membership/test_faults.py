@@ -65,6 +65,7 @@ def test_one_fault_after_another(tmp_path):
     assert logged[0]["kind"] == "start" and len(logged[0]["evidence"]["links"]) == 6
 
 
+@pytest.mark.slow
 def test_a_worker_that_passes_probation_catches_up():
     options = {"drills": ["flip worker=0 step=2 times=4"], "timeout": 2}
     for results, faults in on_workers(3, train, 40, options, "recovered"):

@@ -161,7 +161,7 @@ def test_new_sizes_compile_nothing_and_threads_change_no_bit(name):
         kernels = len(compiler._kernels)
         torch.set_num_threads(3)
         shared = step(layer, given)
-        for nodes, edges in ((2, 8), (97, 1500), (900, 1100)):
+        for nodes, edges in ((6, 40), (97, 1500), (900, 1100)):
             other = inputs(layer, nodes, edges)
             torch.testing.assert_close(step(layer, other)[0], layer.forward(*other), rtol=1e-3, atol=1e-3)
     if name == "gin":  # whose every op is ours

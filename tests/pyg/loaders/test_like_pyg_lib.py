@@ -23,6 +23,7 @@ def test_the_batches_and_the_generator(name):
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"] if sys.platform == "linux" else ["spawn"])
+@pytest.mark.slow
 def test_workers(start):
     """A spawned worker sees the real flags. This case is one that torch-sparse cannot sample."""
     edgefuse.patch()
