@@ -16,7 +16,7 @@ from edgefuse.core.decisions import Caller
 from edgefuse.frontend.lazy import deferral
 from edgefuse.frontend.lazy.demand import Demand, demand_on, looks_sampled
 from edgefuse.frontend.lazy.kernels import DeferringExecutor
-from edgefuse.frontend.lazy.ownership import for_reading, lazy_copy, owned_result
+from edgefuse.frontend.lazy.ownership import as_lazy, for_reading, owned_result
 from edgefuse.frontend.lazy.tensor import is_deferred
 from edgefuse.pyg import preconditions, replacements
 from edgefuse.pyg.blocks import typed_edges
@@ -113,7 +113,7 @@ def _call_together(layer: Any, parts: Parts) -> Tensor | None:
         demand.expect_sampled_batches()
     may_defer = demand is not None and not parts.bundles and demand.begin_call()  # a bundle takes all rows
     defers = may_defer and all(len(x) >= 2 and deferral.can_hand_out(x) for x in features.values())
-    given = {key: _as_lazy(x) if defers else for_reading(x) for key, x in features.items()}
+    given = {key: as_lazy(x) if defers else for_reading(x) for key, x in features.items()}
     method = f"one sum for the {len(terms)} relations into its targets"
     executor = using(DeferringExecutor(demand)) if demand and defers else contextlib.nullcontext()
     with decisions.calling(caller_for(layer)):
@@ -129,10 +129,6 @@ def _call_together(layer: Any, parts: Parts) -> Tensor | None:
 
 def _look_sampled(terms: Sequence[Term]) -> bool:
     return any(looks_sampled(term.edge_index, len(term.targets)) for term in terms if not term.is_small)
-
-
-def _as_lazy(x: Tensor) -> Tensor:
-    return x if is_deferred(x) else lazy_copy(x)
 
 
 def _demand_on(layer: Any) -> Demand:
