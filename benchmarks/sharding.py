@@ -27,10 +27,17 @@ from edgefuse.distributed.membership.process_group import ProcessGroup
 from edgefuse.distributed.replica import Replica
 
 _WARM_UP, _TIMED = 2, 7
+# All that a job does only for its health; the vote's own round too.
+_CHECKS = {
+    Auditor: ["_check"],
+    ProcessGroup: ["_vote", "_commit"],
+    Replica: ["is_finite"],
+    messages: ["digest_of"],
+}
 
 
-def _timed_checks() -> list[float]:
-    """The CPU time of all that a job does only for its health; the vote's own round too."""
+def timed_checks(owners: dict[Any, list[str]]) -> list[float]:
+    """A list that gets the CPU time of each later call of these functions, which are given by their owners."""
     spent = list[float]()
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,12 +50,6 @@ def _timed_checks() -> list[float]:
 
         return call
 
-    owners = {
-        Auditor: ["_check"],
-        ProcessGroup: ["_vote", "_commit"],
-        Replica: ["is_finite"],
-        messages: ["digest_of"],
-    }
     for owner, name in ((owner, name) for owner, names in owners.items() for name in names):
         setattr(owner, name, timed(getattr(owner, name)))
     return spent
@@ -76,7 +77,7 @@ def work(job: dict[str, Any], _: Callable[..., None]) -> dict[str, Any]:
         data = graphs.labelled(job["graph"])
         edgefuse.patch()
         memory.restart_peak()
-    checks = _timed_checks()
+    checks = timed_checks(_CHECKS)
     seconds, watching = [], []
     predicted = None
     for at in range(_WARM_UP + job["tuning"] + _TIMED):

@@ -85,3 +85,8 @@ def on_workers(count, function, *arguments, seconds=240, lost=(), launcher=like_
         for process in running:
             process.kill()
             process.join()
+
+
+def on_one_worker(function, *arguments):
+    """For a reference with the workers' bits. This process may have used torch.compile, and then rounds otherwise."""
+    return on_workers(1, function, *arguments)[0]

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
-from edgefuse.cli.options import Json, fail, print_result
+from edgefuse.cli.options import Json, check_replaceable, fail, print_result
 from edgefuse.cli.script import worker_environment
 from edgefuse.core.subprocesses import Child, job_arguments, local_workers
 from edgefuse.core.units import as_bytes, as_time, count_of
@@ -71,8 +71,10 @@ def demo(
         "device": device,
     }
     if fan_out is not None:
-        if workers is not None:
-            raise typer.BadParameter("--workers trains on the whole graph only", param_hint="--fan-out")
+        if mesh != "auto":
+            raise typer.BadParameter(
+                "only a whole graph has a mesh; leave out --fan-out", param_hint="--mesh"
+            )
         options |= {"fan_out": _fan_outs(fan_out), "batch_size": batch_size or _BATCH_SIZE}
     elif batch_size is not None:
         raise typer.BadParameter("--batch-size needs --fan-out")
@@ -81,6 +83,7 @@ def demo(
     if workers is not None:
         if device != "cpu":
             raise typer.BadParameter("--workers runs on the CPU only", param_hint="--device")
+        check_replaceable(log, "--log")
         with progress:
             task = progress.add_task("edgefuse", total=epochs)
             job = options | {"root": str(root), "mesh": mesh, "drills": drill or [], "log": log and str(log)}
@@ -164,12 +167,20 @@ def _title(result: dict[str, Any]) -> str:
     )
 
 
-def _show_sharded(result: dict[str, Any]) -> None:
-    print(
-        f"\n{_title(result)}\n"
-        f"{count_of(result['workers'], 'worker')} of {count_of(result['threads'], 'thread')}, "
-        f"ending on a {result['mesh']} mesh (graph parts x feature slices)"
+def _batches(result: dict[str, Any]) -> str:
+    return (
+        f"Batches of {result['batch_size']:,} seeds, with fan-outs {', '.join(map(str, result['fan_out']))}"
     )
+
+
+def _show_sharded(result: dict[str, Any]) -> None:
+    is_sampled = "fan_out" in result
+    workers = f"{count_of(result['workers'], 'worker')} of {count_of(result['threads'], 'thread')}"
+    print(f"\n{_title(result)}")
+    if is_sampled:
+        print(f"{_batches(result)}, each in {count_of(result['parts'], 'part')}, on {workers}")
+    else:
+        print(f"{workers}, ending on a {result['mesh']} mesh (graph parts x feature slices)")
     rows = {
         "Epoch (median)": as_time(result["epoch_seconds"]),
         "Sent in an epoch": as_bytes(sum(result["sent_bytes"].values())),
@@ -179,7 +190,7 @@ def _show_sharded(result: dict[str, Any]) -> None:
     }
     rows |= {"Longest epoch": as_time(result["longest_epoch_seconds"])} if result["events"] else {}
     print(*(f"  {name:<25}{text}" for name, text in rows.items()), sep="\n")
-    print("For your own program, see docs/distributed.md.")
+    print(f"For your own program, see docs/{'sampled-jobs' if is_sampled else 'distributed'}.md.")
 
 
 def _show(result: dict[str, Any]) -> None:
@@ -188,9 +199,7 @@ def _show(result: dict[str, Any]) -> None:
     hardware = result["gpu"] or f"{result['threads']} threads"
     print(f"\n{_title(result)}; {hardware}")
     if "fan_out" in result:
-        print(
-            f"Batches of {result['batch_size']:,} seeds, with fan-outs {', '.join(map(str, result['fan_out']))}"
-        )
+        print(_batches(result))
     rows: list[tuple[str, str, Callable[[float], str], tuple[str, str] | None]] = [
         ("Epoch (median)", "epoch_seconds", lambda s: f"{s * 1e3:,.1f} ms", ("faster", "slower")),
         ("First epoch", "first_epoch_seconds", lambda s: f"{s * 1e3:,.1f} ms", None),

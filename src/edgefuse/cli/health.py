@@ -82,8 +82,9 @@ def _show(outcome: dict[str, Any]) -> None:
     if now := outcome.get("measurement"):
         _show_matrix(now, {(each["sender"], each["receiver"]): each for each in outcome.get("drift", ())})
     for each in outcome.get("findings", ()):
-        facts = ", ".join(f"{key} {value}" for key, value in each["evidence"].items())
-        where = " to ".join(each["workers"]) or "load or heat"
+        facts = ", ".join(f"{key} {value}" for key, value in each["evidence"].items() if key != "directions")
+        directions = each["evidence"].get("directions") or [each["workers"]]
+        where = " and ".join(map(" to ".join, directions)) or "load or heat"
         print(printable(f"{each['fault'].capitalize()}: {where} ({facts})"))
     for each in outcome.get("drift", ()):
         if each["crosses_at"] and each["share"] > each["threshold"]:
@@ -135,7 +136,7 @@ def report(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """List a job's faults, and draw a timeline and a heat map of its links."""
+    """List a job's faults, and draw a timeline and a map of its links."""
     check_plot(plot)
     from edgefuse.distributed.health import events, store, timeline
     from edgefuse.distributed.health.splits import splits_in

@@ -6,22 +6,20 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from edgefuse.core import compat
-from edgefuse.core.trees import map_tensors
 from edgefuse.distributed.errors import Stopped, WeightsDiffer
+from edgefuse.distributed.full_batch import FullBatchTrainer
 from edgefuse.distributed.planner import Planner
 from edgefuse.distributed.prediction import Prediction, parse_bandwidth
+from edgefuse.distributed.recovery.best import Best, BestModel
 from edgefuse.distributed.recovery.checkpointer import Checkpointer
-from edgefuse.distributed.tensor.factories import FactoryMode
-from edgefuse.distributed.tensor.placement import full_tensor
-from edgefuse.distributed.tensor.sharded import CannotShard
+from edgefuse.distributed.sampled.trainer import SampledTrainer
 
 T = TypeVar("T")
 
@@ -30,14 +28,23 @@ class Job:
     """Every worker makes the same calls of it, in the same order."""
 
     def __init__(
-        self, planner: Planner, checkpointer: Checkpointer, drills: Callable[[int], None], closing: ExitStack
+        self,
+        trainer: FullBatchTrainer | SampledTrainer,
+        planner: Planner,
+        checkpointer: Checkpointer,
+        best: BestModel,
+        drills: Callable[[int], None],
+        closing: ExitStack,
     ) -> None:
         self._group = planner.group
+        self._trainer = trainer
         self._planner = planner
+        self._best = best
         self._checkpointer = checkpointer
         self._start_drills = drills
         self._evaluations = 0  # since the last step
-        self._is_in_loop = self._is_after_loop = False  # the loop that `steps` drives
+        self._is_in_loop = self._is_after_loop = False  # the loop that `steps` or `epochs` drives
+        self._epoch_end: int | None = None  # the step at which the present one of `epochs` ends
         self._end = functools.partial(_end, checkpointer, closing)  # no method, which would keep this alive
         atexit.register(self._end)
         closing.callback(atexit.unregister, self._end)
@@ -54,6 +61,21 @@ class Job:
         return self._group.replica.step
 
     @property
+    def steps_per_epoch(self) -> int:
+        """The length of the loader, or 1 for a whole graph."""
+        return self._trainer.steps_per_epoch
+
+    @property
+    def parts(self) -> int | None:
+        """Into how many a full batch of the loader is cut, or None for a whole graph."""
+        return self._trainer.settings.get("parts")
+
+    @property
+    def best(self) -> Best | None:
+        """That of the model which `keep_best` has kept, also before a restart."""
+        return self._best.record
+
+    @property
     def mesh(self) -> str:
         return self._group.context.mesh
 
@@ -62,25 +84,57 @@ class Job:
         """The bytes that all workers sent in the last step, by what they were for."""
         return dict(self._planner.traffic)
 
-    def steps(self, count: int) -> Iterator[int]:
-        """Like `range(count)`, but from where training stands. It saves a checkpoint however the loop ends."""
+    def steps(self, count: int | None = None) -> Iterator[int]:
+        """Like `range(count)`, but from where training stands. It saves a checkpoint however the loop ends.
+
+        Inside a loop over `epochs` it takes no count, and gives the steps that are left of the epoch.
+        """
+        if (count is None) != (self._epoch_end is not None):
+            raise TypeError("steps takes no count inside a loop over job.epochs, and needs one elsewhere")
+        if count is None:
+            steps = range(self.steps_done, self._epoch_end or 0)
+            yield from steps[:1]  # whose iteration began with the epoch
+            yield from self._iterations(steps[1:])
+            return
+        with self._loop():
+            yield from self._iterations(range(self.steps_done, count))
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """Like `range(count)`, but from the epoch in which training stands. Each must take all of its `steps()`."""
+        with self._loop():
+            for epoch in self._iterations(range(self.steps_done // self.steps_per_epoch, count)):
+                self._epoch_end = (epoch + 1) * self.steps_per_epoch
+                yield epoch
+                if self.steps_done != self._epoch_end:
+                    raise RuntimeError(
+                        f"epoch {epoch} must end after {self._epoch_end} steps, but {self.steps_done} are done; "
+                        "call job.step once for each of job.steps(), or loop over job.steps(count) alone"
+                    )
+
+    def _iterations(self, numbers: range) -> Iterator[int]:
+        for number in numbers:
+            self._checkpointer.start_iteration(self._call)
+            yield number
+
+    @contextmanager
+    def _loop(self) -> Iterator[None]:
         self._is_in_loop = True
         self._is_after_loop = False
         try:
-            for step in range(self.steps_done, count):
-                self._checkpointer.start_iteration(self._call)
-                yield step
+            yield
             self._checkpointer.start_iteration(self._call, is_last=True)
             self._is_after_loop = True
         finally:
             self._is_in_loop = False
+            self._epoch_end = None
             self._checkpointer.save_alone()
         self._checkpointer.masks.record_end_of_loop()
 
-    def step(self, closure: Callable[[Any], Tensor]) -> float:
+    def step(self, closure: Callable[[Any], Tensor | tuple[Tensor, Any]]) -> float:
         """One step of training. `closure(data)` returns the loss, and this does the rest.
 
-        The tensors of `data` look whole, but each worker holds only its rows. The closure may run more than once.
+        The tensors of `data` look whole, but each worker holds only its rows. With a loader, the closure is called
+        on each part of the batch, and may also return the count that its loss is a mean over. It may run again.
         """
         replica = self._group.replica
         if replica.optimiser is None:
@@ -93,9 +147,9 @@ class Job:
 
         def work() -> float:
             replica.clear_gradients()
-            loss = self._run(closure)
+            loss = self._trainer.compute_gradients(closure)
             checkpointer.masks.check_step(self._group.context.outside_masks)
-            return replica.backward(loss, self._group.comm)
+            return loss
 
         with checkpointer.snapshots.in_call():
             loss = self._call(work, "step", is_step=True)
@@ -108,12 +162,19 @@ class Job:
             checkpointer.snapshots.after_step()
         return loss
 
-    def evaluate(self, closure: Callable[[Any], T]) -> T:
-        """`closure(data)` without gradients. Every worker gets the result, in which tensors have all their rows."""
+    @overload
+    def evaluate(self, closure: Callable[[Any], T]) -> T: ...
+    @overload
+    def evaluate(self, closure: Callable[[Any], T], loader: Any) -> list[T]: ...
+    def evaluate(self, closure: Callable[[Any], Any], loader: Any = None) -> Any:
+        """`closure(data)` without gradients. Every worker gets the result, in which tensors have all their rows.
 
-        def work() -> T:
+        A sampled job also takes a loader. The workers divide its batches, and each gets the list of all results.
+        """
+
+        def work() -> Any:
             with torch.no_grad():
-                result = map_tensors(full_tensor, self._run(closure))
+                result = self._trainer.evaluate(closure, loader)
             if self._is_after_loop:
                 self._checkpointer.masks.check_last_evaluation(self._group.context.outside_masks)
             return result
@@ -122,6 +183,18 @@ class Job:
         with self._checkpointer.snapshots.in_call():
             return self._call(work, self._evaluations)
 
+    def keep_best(self, score: float | Tensor, mode: str = "max") -> bool:
+        """Keeps the model if `score` is the highest so far, or with `mode="min"` the lowest, and says whether it did.
+
+        It is written to `best.safetensors` among the checkpoints, which `warm_start` takes too.
+        """
+        with self._checkpointer.snapshots.in_call():
+            return self._best.offer(self._call, score, mode)
+
+    def load_best(self) -> None:
+        """Gives the model the weights that `keep_best` has kept. The optimiser and the step stay as they are."""
+        self._best.load(self._call)
+
     def predict(
         self, workers: int | None = None, bandwidth: str | None = None, latency: float | None = None
     ) -> Prediction:
@@ -129,6 +202,8 @@ class Job:
 
         `bandwidth` is out of one worker, such as "25Gbit/s", and `latency` in seconds. All default to this job's.
         """
+        if isinstance(self._trainer, SampledTrainer):
+            raise TypeError("predict compares the meshes of a sharded graph, and a job on a loader has none")
         if not (workers is None or (isinstance(workers, int) and 1 <= workers <= 4096)):
             raise ValueError(f"workers must be from 1 to 4096, but is {workers!r}")
         if not (latency is None or 0 <= latency < math.inf):
@@ -170,17 +245,6 @@ class Job:
             self._group.monitor.log_stop(str(stop))
             self._end(has_finished=False)
             raise Stopped(f"training stops after {self.steps_done} steps: {stop}. {outcome}") from None
-
-    def _run(self, closure: Callable[[Any], T]) -> T:
-        local_graph = self._group.local_graph
-        data = local_graph.data()
-        with FactoryMode(self._group.context), compat.without_compiling():
-            result = closure(data)
-        if name := local_graph.changed():
-            raise CannotShard(
-                f"this model cannot be sharded: it changes data.{name} in place, so no step could be redone"
-            )
-        return result
 
 
 def _end(checkpointer: Checkpointer, closing: ExitStack, has_finished: bool | None = None) -> None:

@@ -103,15 +103,18 @@ class Replica:
         self.adopt_weights(state)
         if self.optimiser and state["optimiser"]:
             self.optimiser.load_state_dict(state["optimiser"])
-            with torch.no_grad():
-                for ours, theirs in zip(others, state["other parameters"], strict=True):
-                    ours.copy_(theirs)
+            self.adopt_other_parameters(state)
         for each, stored in zip(self.also, state["also"], strict=False):
             each.load_state_dict(stored)
         self.step = state["step"]
         self.seed = state["seed"]
         self.adoptions += 1
         _set_random_state(state["random"])
+
+    def adopt_other_parameters(self, state: dict[str, Any]) -> None:
+        with torch.no_grad():
+            for ours, theirs in zip(self._other_parameters(), state["other parameters"], strict=True):
+                ours.copy_(theirs)
 
     def adopt_weights(self, state: dict[str, Any]) -> None:
         for name, ours in self.model.state_dict(keep_vars=True).items():
@@ -143,13 +146,17 @@ class Replica:
             _set_random_state(outer)
             self._outer = None
 
-    def backward(self, loss: object, comm: Communicator) -> float:
-        """Leaves the whole graph's gradients in the parameters."""
+    def check_loss(self, loss: object) -> None:
+        """Of what a closure returned."""
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise TypeError(f"the closure must return the loss as a tensor of one number, but returned {got}")
         if any(each.grad is not None for each in self.parameters()):
             raise RuntimeError("the closure must not call backward: step does that, and the optimiser's step")
+
+    def backward(self, loss: Any, comm: Communicator) -> float:
+        """Leaves the whole graph's gradients in the parameters."""
+        self.check_loss(loss)
         if any(isinstance(each, Sharded) for each in self.model.buffers()):
             raise CannotShard("this model cannot be sharded: it keeps a tensor of nodes or edges in a buffer")
         loss.backward(torch.full_like(loss, 1 / comm.size))

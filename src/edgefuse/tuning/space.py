@@ -27,6 +27,7 @@ _L3_BYTES = 8 << 20
 _L2_BYTES = 512 << 10
 _L1_BYTES = 64 << 10
 _MIN_EDGES_PER_TILE = 4  # in a row, on average: below that, loading and storing partial sums costs more
+_MAX_NARROW_ROW_BYTES = 128
 _PREFETCH_EDGES = 32
 _SHORT_ROW_EDGES = 8
 _LONG_ROW_EDGES = 16
@@ -147,6 +148,16 @@ class Space(BaseSpace):
         prefetch = _PREFETCH_EDGES // 2 if cache_bytes == _L3_BYTES else 0
         return self.fit(Schedule(panel, tile, pack=1, prefetch=prefetch, batch=self._batch))
 
+    def _narrow_tiles(self) -> Schedule | None:
+        """For narrow rows that overflow L2. Each edge then waits for L3, which takes far longer than its addition."""
+        row_bytes = self._row_bytes(self._width)
+        if self.local or row_bytes > _MAX_NARROW_ROW_BYTES or not self._exceeds(self.columns, 4 * _L2_BYTES):
+            return None
+        tile = min(1 << int(math.log2(2 * _L2_BYTES / row_bytes)), LARGEST_TILE)
+        tiled = self.fit(Schedule(self._width, tile, pack=1, prefetch=0))
+        is_worth_it = tiled.tile and self._is_plain_gather and self._worth_tiling(tiled.tile, _LONG_ROW_EDGES)
+        return tiled if is_worth_it else None
+
     def _worth_tiling(self, tile: int, min_edges: float = _MIN_EDGES_PER_TILE) -> bool:
         return self._degree / self._tiles(tile) >= min_edges
 
@@ -177,6 +188,8 @@ class Space(BaseSpace):
             tiled = self._tiled(_L3_BYTES)
             if self._worth_tiling(tiled.tile):
                 return tiled
+        if narrow := self._narrow_tiles():
+            return narrow
         is_unaligned = self._width % self._lanes != 0 and self._width > self._lanes // 2
         pack = int(has_long_rows and (is_unaligned or self.task.result != self.task.arithmetic))
         prefetch = 0

@@ -61,6 +61,12 @@ def test_thresholds_follow_the_baselines_noise():
     assert not thresholds.findings(measurement({"ab": 3}), measurement(noise=0.2))
 
 
+def test_a_slow_worker_with_a_noisy_baseline_is_not_taken_for_a_slow_link():
+    baseline = measurement() | {"workers": measurement(noise=0.3)["workers"]}
+    assert not thresholds.findings(measurement({"ab": 9}, {"a": 7}), baseline)
+    assert thresholds.findings(measurement({"ab": 90}, {"a": 7}), baseline)
+
+
 def test_slow_drift_is_forecast():
     later = [measurement({"ab": 2 ** (day / 20)}, time=1 + day * DAY) for day in range(1, 6)]
     drifts = {each.sender + each.receiver: each for each in thresholds.drifts(measurement(), later)}
@@ -84,6 +90,7 @@ def test_slowdowns_in_real_steps():
     assert watched([*calm, ((0.1, 0.1, 0.1), 2.0), *calm]) == [(10, "slow link", ("a", "b"))]
     assert watched(calm + [((0.1, 0.1, 0.1), 0.1)] * 3) == [(12, "slow link", ("a", "b"))]
     assert watched(calm + [((0.1, 0.1, 0.3), 1e-3)] * 7) == [(16, "slow worker", ("c",))]
+    assert watched(calm + [((0.1, 0.3, 0.1), 0.1)] * 7)[-1] == (16, "slow worker", ("b",))
     assert watched(calm + [((0.3, 0.3, 0.3), 1e-3)] * 12) == [(17, "all slow", ())]
 
 

@@ -88,3 +88,20 @@ def test_a_result_is_replayed_as_it_was_or_not_at_all():
     history.add(2, {"result": collections.namedtuple("Pair", "a b")(1, 2)})
     assert history.replay(1)["scores"][0].tolist() == [0, 1, 2]
     assert history.between(1, 2) and history.between(1, 3) is None
+
+
+def test_the_process_group_is_blamed_only_if_nothing_else_is():
+    broken = [Reason(Fault.CUT_LINK, (), {"process group": "closed"})]
+    calls = dict.fromkeys(range(3), 5)
+    whole = MembershipView(0, [0, 1, 2])
+    shrunk = change(whole, {0: 5, 1: 5}, broken, absent=[2])
+    assert [each.fault for each in shrunk.events + shrunk.retried] == [Fault.DEAD_WORKER]
+    once = change(whole, calls, broken)
+    twice = change(once, calls, broken)
+    again = change(twice, calls, [Reason(None, (), {})])
+    assert [view.is_relaying for view in (shrunk, once, twice, again)] == [False, False, True, False]
+
+
+def test_a_link_to_a_lost_worker_needs_no_relay():
+    cut = change(MembershipView(0, [0, 1, 2]), dict.fromkeys(range(3), 5), up={0: [2]})
+    assert cut.is_relaying and not change(cut, {0: 6, 2: 6}, absent=[1]).is_relaying

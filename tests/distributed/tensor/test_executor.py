@@ -6,9 +6,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch_geometric.data import Data
-from torch_geometric.nn import GCN2Conv, GINEConv, MessagePassing
+from torch_geometric.nn import GCN2Conv, GCNConv, GINEConv, MessagePassing
 
 import edgefuse
+from edgefuse.core import watch
 from edgefuse.distributed import shard
 from tests.distributed.workers import on_workers
 from tests.support import random_edges
@@ -63,3 +64,24 @@ def test_table_ops_and_graph_builders_equal_stock_and_stay_fused():
         ("sums relu(x_j + edge_attr)", {}),
         ("aggregates and mixes with x_0", {}),
     ]
+
+
+def test_sums_of_input_features_are_kept_but_never_stale(monkeypatch):
+    data = Data(torch.randn(N, 4), random_edges(N, N, E))
+    conv = GCNConv(4, 16)
+    edges = []
+    monkeypatch.setattr(watch, "after_kernel", [lambda _, topology, *__: edges.append(topology.num_edges)])
+
+    def closure(data, scale):
+        x = data.x * scale
+        return conv(x, data.edge_index), x.sum(0).mul_(2), x.sum(), x.sum(dtype=torch.float64)
+
+    expected = {scale: closure(data, scale) for scale in (1, 2)}
+    counts = []
+    with shard(data, conv) as job:
+        for scale in (1, 1, 2, 1):
+            edges.clear()
+            found = job.evaluate(lambda data, scale=scale: closure(data, scale))
+            counts.append(bool(edges))
+            torch.testing.assert_close(found, expected[scale])
+    assert counts == [True, False, True, False]

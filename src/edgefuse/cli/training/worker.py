@@ -4,6 +4,7 @@ import json
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,13 @@ def _problem(options: dict[str, Any]) -> tuple[Data, Net, torch.optim.Optimizer]
     classes = int(data.y.max()) + 1
     model = Net(LAYERS[options["model"]], data.x.shape[1], options["hidden"], classes, options["dropout"])
     return data, model, torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
+
+
+def _loader(data: Data, options: dict[str, Any]) -> NeighborLoader:
+    graph = Data(x=data.x, edge_index=data.edge_index, y=data.y)
+    return NeighborLoader(
+        graph, options["fan_out"], data.train_mask, batch_size=options["batch_size"], shuffle=True
+    )
 
 
 def _run_epochs(
@@ -74,12 +82,7 @@ def train(options: dict[str, Any], send: Callable[..., None]) -> dict[str, Any]:
         patch()
     elif borrows_sampler:
         sampling.install_permanently()
-    loader = None
-    if is_sampled:
-        graph = Data(x=data.x, edge_index=data.edge_index, y=data.y)
-        loader = NeighborLoader(
-            graph, options["fan_out"], data.train_mask, batch_size=options["batch_size"], shuffle=True
-        )
+    loader = _loader(data, options) if is_sampled else None
     data.to(device)
     model.to(device)
 
@@ -108,22 +111,38 @@ def train_sharded(options: dict[str, Any], send: Callable[..., None]) -> dict[st
 
     whole, model, optimiser = _problem(options)
 
+    is_sampled = "fan_out" in options
+    if is_sampled:
+        patch()  # before the loader is made, which would miss pyg-lib
+
     def loss(data: Any) -> Tensor:
-        out = model(data.x, data.edge_index)
-        return torch.nn.functional.cross_entropy(out[data.train_mask], data.y[data.train_mask])
+        seeds = slice(data.batch_size) if is_sampled else data.train_mask
+        return torch.nn.functional.cross_entropy(model(data.x, data.edge_index)[seeds], data.y[seeds])
+
+    def epoch() -> float:
+        sent_bytes.clear()
+        losses = []
+        for _ in job.steps():
+            losses.append(job.step(loss))
+            sent_bytes.update(job.traffic)
+        return statistics.fmean(losses)
 
     resident = memory.restart_peak()
     events: list[dict[str, Any]] = []
+    sent_bytes: Counter[str] = Counter()  # in the last epoch
+    source = _loader(whole, options) if is_sampled else whole
     given = {name: options[name] for name in ("mesh", "seed", "drills", "log")}
-    with shard(whole, model, optimiser, on_event=events.append, **given) as job:
-        result, seconds = _run_epochs(whole, job.steps(options["epochs"]), lambda: job.step(loss), send)
+    with shard(source, model, optimiser, on_event=events.append, **given) as job:
+        result, seconds = _run_epochs(whole, job.epochs(options["epochs"]), epoch, send)
+        if is_sampled:
+            result |= {"parts": job.parts, "steps_per_epoch": job.steps_per_epoch}
         return result | {
             "peak_memory_bytes": max(0, memory.peak() - resident),
             "mesh": job.mesh,
             "longest_epoch_seconds": max(seconds[1:] or seconds),
-            "sent_bytes": job.traffic,
+            "sent_bytes": dict(sent_bytes),
             "events": [each for each in events if each["kind"] in ("fault", "resumed")],
-            "accuracy": job.evaluate(lambda data: _accuracy(model, data)),
+            "accuracy": job.evaluate(lambda data: _accuracy(model, whole if is_sampled else data)),
         }
 
 

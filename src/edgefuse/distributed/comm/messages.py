@@ -1,4 +1,4 @@
-"""What travels on a link: a frame of fixed size, and then the payload if the frame cannot hold it."""
+"""What workers send each other, in a collective or on a link: a head of fixed size, and a payload with a digest."""
 
 import enum
 import struct
@@ -9,11 +9,11 @@ import torch
 import xxhash
 from torch import Tensor
 
-FRAME_BYTES = 1024
-_HEAD = struct.Struct("<8qQ")
-_CHECK = struct.Struct("<Q")  # the header's own digest
-_START = _HEAD.size + _CHECK.size
-INLINE_BYTES = FRAME_BYTES - _START
+_FIELDS = struct.Struct("<9qQ")
+HEAD_BYTES = _FIELDS.size + 8  # with the fields' own digest
+INLINE_BYTES = 1024 - HEAD_BYTES  # a payload up to this size travels with its head
+
+Tag = tuple[int, int, int]  # the epoch, the call, and the collective within the call
 
 
 class Kind(enum.IntEnum):
@@ -24,41 +24,46 @@ class Kind(enum.IntEnum):
     BYE = 4
 
 
+def as_payload(data: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(bytearray(data), np.uint8))
+
+
+def digest_of(payload: Tensor) -> int:
+    return xxhash.xxh3_64_intdigest(payload.cpu().numpy().data)
+
+
 @dataclass
 class Message:
     kind: Kind
     origin: int
     target: int
-    payload: Tensor  # bytes, which nobody may change until it has been sent
-    tag: tuple[int, int, int] = (0, 0, 0)  # the epoch, the call, and the collective within the call
+    payload: Tensor = as_payload(b"")  # noqa: RUF009 - nobody may change a payload until it has been sent
+    tag: Tag = (0, 0, 0)
     label: int = 0  # what the origin was doing, to notice workers that run different code
+    largest: int = 0  # the bytes of the origin's largest payload in this collective
     digest: int | None = None
-    seconds: float = 0.0  # that the payload took on its last link
+    seconds: float = 0.0  # that the payload took to arrive
     is_intact: bool = True
 
     def frame(self) -> Tensor:
+        """The head, and the payload too if it is inline."""
         if self.digest is None:
             self.digest = digest_of(self.payload)
         size = len(self.payload)
-        head = _HEAD.pack(self.kind, self.origin, self.target, *self.tag, self.label, size, self.digest)
-        inline = self.payload.numpy().tobytes() if size <= INLINE_BYTES else b""
-        check = _CHECK.pack(xxhash.xxh3_64_intdigest(head))
-        return as_payload((head + check + inline).ljust(FRAME_BYTES, b"\0"))
+        ends = (self.origin, self.target)
+        fields = _FIELDS.pack(self.kind, *ends, *self.tag, self.label, self.largest, size, self.digest)
+        inline = self.payload.cpu().numpy().tobytes() if size <= INLINE_BYTES else b""
+        return as_payload(fields + xxhash.xxh3_64_digest(fields) + inline)
+
+    def fill(self, payload: Tensor, seconds: float) -> None:
+        self.payload = payload
+        self.seconds = seconds
+        self.is_intact = digest_of(payload) == self.digest
 
 
-def digest_of(payload: Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(payload.numpy().data)
-
-
-def as_payload(data: bytes) -> Tensor:
-    return torch.from_numpy(np.frombuffer(bytearray(data), np.uint8))
-
-
-def from_frame(frame: Tensor) -> tuple[Message, int]:
-    """The message, with its payload if that was inline, and the payload's size. Raises ValueError."""
-    data = frame.numpy().tobytes()
-    if _CHECK.unpack_from(data, _HEAD.size)[0] != xxhash.xxh3_64_intdigest(data[: _HEAD.size]):
-        raise ValueError("a frame arrived damaged")
-    kind, origin, target, epoch, call, turn, label, size, digest = _HEAD.unpack_from(data)
-    inline = as_payload(data[_START : _START + size] if size <= INLINE_BYTES else b"")
-    return Message(Kind(kind), origin, target, inline, (epoch, call, turn), label, digest), size
+def from_head(head: bytes) -> tuple[Message, int]:
+    """The message, still without its payload, and the payload's size. Raises ValueError."""
+    if head[_FIELDS.size :] != xxhash.xxh3_64_digest(head[: _FIELDS.size]):
+        raise ValueError("a message's head arrived damaged")
+    kind, origin, target, *tag, label, largest, size, digest = _FIELDS.unpack_from(head)
+    return Message(Kind(kind), origin, target, Message.payload, tuple(tag), label, largest, digest), size

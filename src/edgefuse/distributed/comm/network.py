@@ -1,10 +1,12 @@
-"""One worker's links, its mailbox, and the last heartbeat of every worker. `Communicator` sends through it.
+"""One worker's links, its mail, and the last heartbeat of every worker. `Communicator` waits on it.
 
 Heartbeats are forwarded round broken links, so workers can agree on a new membership view while links are down.
 """
 
+import contextlib
 import dataclasses
 import itertools
+import socket
 import threading
 import time
 from collections import Counter
@@ -31,13 +33,14 @@ class Network:
     def __init__(self, rendezvous: Rendezvous, timeout: float) -> None:
         self.workers = rendezvous.workers
         self.number = rendezvous.number
+        self.name = self.workers[self.number].name
         self.timeout = timeout
-        self._listener = rendezvous.listener
-        self.changed = threading.Condition()  # guards all that the links' threads write
+        self._rendezvous = rendezvous  # which holds this worker's store and listening socket
+        self.changed = threading.Condition()  # guards all that other threads write
         self.mail: dict[tuple[int, ...], Message] = {}  # by origin, then tag
         self.heartbeats = {worker.number: Heartbeat() for worker in self.workers}
-        self.next_hops: dict[int, int] = {}  # by target; any other worker is reached directly
-        self.on_transfer: Callable[[int, Message], None] = lambda *_: None
+        self.next_hops: dict[int, int] = {}  # by target; empty unless data is relayed over the links
+        self.on_transfer: Callable[[Link, Message], None] = lambda *_: None
         self.resumed_at = 0.0  # when this process last woke from being stopped
         self.progress: Callable[[], Progress] = Progress
         self.on_beat: Callable[[], None] = lambda: None
@@ -46,15 +49,16 @@ class Network:
         self._heard: dict[int, float] = {}  # when each worker's last heartbeat came
         self._damaged: dict[int, float] = {}  # when each link last delivered a damaged message
         self._tests = itertools.count(1)
-        self._closed = threading.Event()
+        self._links_changed = threading.Event()
+        self._is_closed = False
         own = self.workers[self.number]
-        peers = [peer for peer in self.workers if peer is not own]
-        self.links = {peer.number: Link(own, peer, timeout, self._arrive, self.announce) for peer in peers}
+        self.links = {
+            peer.number: Link(own, peer, timeout, self.deliver) for peer in self.workers if peer != own
+        }
         for link in self.links.values():
-            link.open()
-        self._beater = threading.Thread(target=self._beat, name="edgefuse heartbeat", daemon=True)
-        if self.links:
-            self._beater.start()
+            link.thread.start()
+        for job in (self._accept, self._beat) if self.links else ():
+            threading.Thread(target=job, name=f"edgefuse{job.__name__}", daemon=True).start()
 
     def await_links(self) -> None:
         """Waits until all are up. One that stays down is no obstacle if others lead round it."""
@@ -73,10 +77,6 @@ class Network:
                 f"{self.name} cannot reach {absent[0].name} at {absent[0].address}; allow TCP between the workers "
                 "on all ports, or choose another interface with GLOO_SOCKET_IFNAME"
             )
-
-    @property
-    def name(self) -> str:
-        return self.workers[self.number].name
 
     def is_first_here(self, numbers: Iterable[int]) -> bool:
         """Whether this is the lowest of these workers on this machine."""
@@ -103,9 +103,6 @@ class Network:
     def link_towards(self, target: int) -> Link:
         return self.links[self.next_hops.get(target, target)]
 
-    def send(self, message: Message) -> None:
-        self.link_towards(message.target).send(message)
-
     def announce(self, **changes: Any) -> None:
         """Changes these fields of this worker's heartbeat, and sends it to everyone."""
         with self.changed:
@@ -117,6 +114,7 @@ class Network:
                 version=self.heartbeats[self.number].version + 1,
                 links_up=up,
                 links_clean=[peer for peer in up if now - self._damaged.get(peer, -now) > _DISTRUST_SECONDS],
+                links_silent=[peer for peer, link in self.links.items() if link.is_silent],
                 link_errors=dict(self._errors),
                 progress=self.progress(),
                 **changes,
@@ -132,7 +130,7 @@ class Network:
         garbled = {other for other, at in self._damaged.items() if at > fresh > self._heard.get(other, 0)}
         reached = {self.number}
         frontier = [other for other, link in self.links.items() if link.is_up and other not in garbled]
-        while frontier:
+        while frontier and peer not in reached:
             reached.update(frontier)
             onward = (other for known in frontier for other in self.heartbeats[known].links_up)
             frontier = [other for other in set(onward) - reached if self._heard.get(other, fresh) > fresh]
@@ -153,13 +151,15 @@ class Network:
         with self.changed:
             self.mail = {key: message for key, message in self.mail.items() if key[1:3] >= before}
 
-    def _arrive(self, link: Link, message: Message) -> None:
-        peer = link.peer.number
+    def deliver(self, peer: int, message: Message | None) -> None:
+        """Takes what has come from a neighbour, on its link or in a collective. None says that the link changed."""
+        link = self.links[peer]
+        if message is None:
+            return self._links_changed.set()
         if message.kind is Kind.TEST:
-            link.send(
-                Message(Kind.ANSWER, self.number, peer, as_payload(b""), message.tag, int(message.is_intact))
+            return link.send(
+                Message(Kind.ANSWER, self.number, peer, tag=message.tag, label=message.is_intact)
             )
-            return
         with self.changed:
             if not message.is_intact:
                 self._damaged[peer] = time.monotonic()
@@ -169,12 +169,12 @@ class Network:
             elif message.kind is Kind.HEARTBEAT:
                 self._read_heartbeat(peer, message)
             elif message.target != self.number:
-                self.send(message)
+                self.link_towards(message.target).send(message)
             else:
                 self.mail[(message.origin, *message.tag)] = message
             if message.kind is Kind.DATA:
                 self.received[peer] += 1
-                self.on_transfer(peer, message)
+                self.on_transfer(link, message)
             self.changed.notify_all()
 
     def _read_heartbeat(self, sender: int, message: Message) -> None:
@@ -188,9 +188,20 @@ class Network:
             if peer not in (origin, sender) and origin not in self.heartbeats[peer].links_clean:
                 link.send(message)
 
+    def _accept(self) -> None:
+        """Hands each connection to the link of the worker that dialled it."""
+        links = {link.peer.greeting: link for link in self.links.values()}
+        while not self._is_closed:
+            with contextlib.suppress(OSError), self._rendezvous.listener.accept()[0] as connection:
+                connection.settimeout(1.0)
+                if link := links.get(connection.recv(len(self.workers[0].greeting))):
+                    link.accepted.put(connection.dup())
+
     def _beat(self) -> None:
         last = time.monotonic()
-        while not self._closed.wait(min(_BEAT_SECONDS, self.timeout / 6)):
+        while not self._is_closed:
+            self._links_changed.wait(min(_BEAT_SECONDS, self.timeout / 6))
+            self._links_changed.clear()
             now = time.monotonic()
             if now - last > self.timeout * 0.75:
                 self.resumed_at = now
@@ -199,9 +210,13 @@ class Network:
             self.on_beat()
 
     def close(self) -> None:
-        self._closed.set()
+        """Returns once the peers have read all that was sent on the links."""
+        self._is_closed = True
         for link in self.links.values():
             link.close()
         deadline = time.monotonic() + self.timeout + 1
         for link in self.links.values():
-            link.join(max(deadline - time.monotonic(), 0))
+            link.thread.join(max(deadline - time.monotonic(), 0))
+        if self.links:
+            with self._rendezvous.listener as listener, contextlib.suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)  # which wakes the thread that accepts

@@ -11,6 +11,7 @@ import json
 import os
 import socket
 import uuid
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -36,7 +37,9 @@ class Worker:
     number: int
     name: str
     address: str
-    port: int  # of its own store, through which others link to it
+    link_port: int = 0
+    store_port: int = 0  # of its own store, through which a process group forms when it is the first member
+    greeting: bytes = b""  # with which it opens a link, and which no worker of another job has
 
 
 def _script_has_opened(port: int) -> bool:
@@ -117,22 +120,26 @@ class Rendezvous:
         self._launch = launch
         self.count = launch.workers
         self.number = launch.rank
-        self.listener: dist.TCPStore | None = None
         self.job_id = uuid.uuid4().hex  # the same on all workers of this job, and on no other
         if self.count == 1:
-            self.workers = [Worker(0, f"{socket.gethostname()}:0", "", 0)]
+            self.workers = [Worker(0, f"{socket.gethostname()}:0", "")]
             return
         store, address = _contact(launch)
         self._store = dist.PrefixStore(str(next(_rendezvous_numbers)), store)
-        self.listener = listening_store(address, 0, _START_TIMEOUT)
-        places = _exchange(self._store, launch, "worker", [socket.gethostname(), address, self.listener.port])
+        self._own_store = listening_store(address, 0, _START_TIMEOUT)
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self.listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+        weakref.finalize(self, self.listener.close).atexit = False
+        own = [socket.gethostname(), address, self.listener.getsockname()[1], self._own_store.port]
+        places = _exchange(self._store, launch, "worker", own)
         self.job_id = _exchange(self._store, launch, "job id", self.job_id)[0]
         self.workers = []
-        for number, (host, address, port) in enumerate(places):
+        for number, (host, address, link_port, store_port) in enumerate(places):
             if any(other[0] == host and other[1] != address for other in places):
                 host = address
             earlier = sum(other[1] == address for other in places[:number])
-            self.workers.append(Worker(number, f"{host}:{earlier}", address, port))
+            greeting = f"{self.job_id} {number:08}".encode()
+            self.workers.append(Worker(number, f"{host}:{earlier}", address, link_port, store_port, greeting))
 
     def on_all(self, action: Callable[[], object]) -> None:
         """If `action` fails on any worker, all raise its error. A rendezvous allows one such call."""

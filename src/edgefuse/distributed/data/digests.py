@@ -44,18 +44,25 @@ def sum_of_rows(rows: Tensor, ids: Tensor) -> int:
 def of_data(schema: Schema, contents: Contents, shardings: list[Sharding]) -> dict[str, str]:
     """A collective. `contents` has this worker's rows."""
     comm = shardings[0].comm
+    sums = []
+    for own, sharding in zip(contents, shardings, strict=True):
+        found = comm.all_gather_object({name: sum_of_rows(rows, sharding.keys) for name, rows in own.items()})
+        sums.append({name: sum(worker[name] for worker in found) for name in own})
+    # A plain attribute, such as a path, may differ between machines.
+    return comm.all_gather_object(from_sums(schema, sums))[0]
+
+
+def from_sums(schema: Schema, sums: list[dict[str, int]]) -> dict[str, str]:
+    """`sums` has the `sum_of_rows` of each column of each table."""
     digests = {f"data.{name}": _of_value(value) for name, value in schema.shared.items()}
-    for table, own, sharding in zip(schema.tables, contents, shardings, strict=True):
-        sums = comm.all_gather_object({name: sum_of_rows(rows, sharding.keys) for name, rows in own.items()})
+    for table, own in zip(schema.tables, sums, strict=True):
         owner = "data" if table.key is None else f"data[{table.key!r}]"
         digests |= {f"{owner}.{name}": _of_value(value) for name, value in table.shared.items()}
         if not table.ends:
             digests[f"{owner}.num_nodes"] = str(table.size)
         for name, (dtype, shape) in table.columns.items():
-            total = sum(worker[name] for worker in sums) % 2**64
-            digests[f"{owner}.{name}"] = name_of(dtype, list(shape), table.size, total)
-    # A plain attribute, such as a path, may differ between machines.
-    return comm.all_gather_object(digests)[0]
+            digests[f"{owner}.{name}"] = name_of(dtype, list(shape), table.size, own[name] % 2**64)
+    return digests
 
 
 def _of_value(value: Any) -> str:

@@ -74,7 +74,11 @@ def parse_drill(text: str, workers: int) -> Drill:
 
 
 def injector(
-    drills: Sequence[Drill], network: Network, weights: Callable[[], list[Tensor]], undo: ExitStack
+    drills: Sequence[Drill],
+    network: Network,
+    weights: Callable[[], list[Tensor]],
+    undo: ExitStack,
+    is_sampled: bool,
 ) -> Callable[[int], None]:
     """A function to call before each step, which starts this worker's drills. Closing `undo` ends them."""
     waiting = [drill for drill in drills if drill.workers[0] == network.number]
@@ -82,7 +86,7 @@ def injector(
     def before(step: int) -> None:
         for drill in [each for each in waiting if each.step <= step]:
             waiting.remove(drill)
-            _Fault(drill).start(network, weights(), undo)
+            _Fault(drill).start(network, weights(), undo, is_sampled)
 
     return before
 
@@ -95,7 +99,7 @@ class _Fault:
         self._ends = time.monotonic() + drill.seconds
         self._spared = self._random.randrange(3)  # so that the seed picks where in the step it strikes
 
-    def start(self, network: Network, weights: Sequence[Tensor], undo: ExitStack) -> None:
+    def start(self, network: Network, weights: Sequence[Tensor], undo: ExitStack, is_sampled: bool) -> None:
         drill = self._drill
         if drill.kind in _OF_LINKS:
             network.links[drill.workers[1]].tamper = getattr(self, f"_{drill.kind}")
@@ -116,6 +120,9 @@ class _Fault:
         else:
             watch.after_kernel.insert(0, self._in_kernel)
             undo.callback(watch.after_kernel.remove, self._in_kernel)
+            if is_sampled:  # a small part runs none of our kernels
+                first = next(each for each in weights if each.requires_grad)
+                undo.callback(first.register_post_accumulate_grad_hook(self._in_gradient).remove)
 
     def _strikes(self) -> bool:
         self._spared -= 1
@@ -129,7 +136,16 @@ class _Fault:
         bits[self._random.randrange(len(bits))] ^= 1 << 8 * tensor.element_size() - 2
 
     def _in_kernel(self, _: Any, topology: Any, __: Any, out: Tensor) -> None:
-        if topology.num_edges < _MIN_KERNEL_EDGES or not out.numel() or not self._strikes():
+        if topology.num_edges >= _MIN_KERNEL_EDGES:
+            self._strike(out)
+
+    def _in_gradient(self, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        parameter.grad = parameter.grad.to_dense().contiguous()
+        self._strike(parameter.grad)
+
+    def _strike(self, out: Tensor) -> None:
+        if not out.numel() or not self._strikes():
             return
         if self._drill.kind == "kill":
             os.kill(os.getpid(), signal.SIGKILL)

@@ -19,8 +19,20 @@ _TAIL_BYTES = 1 << 18
 Event = dict[str, Any]
 
 
+def directions_of(fault: Event) -> list[tuple[str, str]]:
+    """The senders and receivers that a link's fault was seen between, if that is known."""
+    return [(sender, receiver) for sender, receiver in fault["evidence"].get("directions", ())]
+
+
+def _place_of(fault: Event) -> str:
+    directions = directions_of(fault)
+    if len(directions) == 1:
+        return " to ".join(map(str, directions[0])) + ", one way"
+    return " to ".join(map(str, fault["workers"]))
+
+
 def describe(event: Event) -> str:
-    where = " to ".join(map(str, event["workers"]))
+    where = _place_of(event)
     head = f"step {event['step']}: {event['fault']}{f' at {where}' if where else ''}"
     if event["fault"] == Fault.SPLIT:
         head += f" of ranks {event['evidence']['this half']} from {event['evidence']['other half']}"

@@ -8,11 +8,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from edgefuse.distributed.comm.communicator import Communicator
+from edgefuse.distributed.comm.messages import as_payload
 from edgefuse.distributed.comm.network import Network
-from edgefuse.distributed.health import known_answer
+from edgefuse.distributed.health import known_answer, machines
 
 # {"time", "workers": {name: figures}, "links": [{"from", "to", figures}]}, all of it plain data.
 Measurement = dict[str, Any]
@@ -31,8 +33,7 @@ def _turns(count: int) -> Iterator[dict[int, int]]:
         yield {other: one for one, other in pairs}
 
 
-def _link(network: Network, peer: int, samples: int) -> dict[str, Any]:
-    noise = torch.randint(256, _SIZES[-1:], dtype=torch.uint8, generator=torch.Generator())
+def _link(network: Network, peer: int, samples: int, noise: torch.Tensor) -> dict[str, Any]:
     answers = []
 
     def seconds(size: int) -> float:
@@ -59,17 +60,19 @@ def measure(comm: Communicator, samples: int = 5) -> Measurement:
     network = comm.network
     links = []
     worker = {}
+    noise = as_payload(np.random.default_rng(0).bytes(_SIZES[-1] if comm.size > 1 else 0))
     known_answer.run(0)
     for turn in _turns(comm.size):
         comm.all_gather_object(None, "health")
         if comm.rank in turn:
-            links.append(_link(network, comm.members[turn[comm.rank]], samples))
+            links.append(_link(network, comm.members[turn[comm.rank]], samples, noise))
     addresses = [network.workers[number].address for number in comm.members]
     for seat in range(max(map(addresses.count, addresses))):
         comm.all_gather_object(None, "health")
         if addresses[: comm.rank].count(addresses[comm.rank]) == seat:
             runs = [known_answer.run(_SAMPLE_SECONDS * 2) for _ in range(samples)]
             worker = {"seconds": [run.seconds for run in runs], "is_right": all(run.is_right for run in runs)}
+    worker["machine"] = machines.identifiers()
     own = {"time": time.time(), "workers": {network.name: worker | known_answer.conditions()}, "links": links}
     merged, *others = comm.all_gather_object(own, "health")
     for other in others:

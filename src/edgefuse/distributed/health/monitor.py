@@ -3,8 +3,10 @@
 `ProcessGroup` gives it the votes after each call, and asks it before the next whether a new view is needed.
 """
 
+import statistics
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,17 +29,28 @@ _MAX_BACKOFF_SECONDS = 600.0
 _SLOWNESS = (Fault.SLOW_LINK, Fault.SLOW_WORKER, Fault.ALL_SLOW)
 
 
+def _evened(votes: list[Vote], loads: list[float]) -> list[Vote]:
+    """A worker is not slow for having had more parts of a batch. One that had none counts as typical."""
+    if not loads:
+        return votes
+    seconds = [load and vote.compute_seconds / load for vote, load in zip(votes, loads, strict=True)]
+    typical = statistics.median(each for each, load in zip(seconds, loads, strict=True) if load)
+    return [replace(vote, compute_seconds=each or typical) for vote, each in zip(votes, seconds, strict=True)]
+
+
 class Monitor:
     def __init__(
         self, network: Network, path: Path | None, callback: Callable[[Event], object] | None
     ) -> None:
         self._network = network
         self._names = [worker.name for worker in network.workers]
-        self._folder = store.folder_for(self._names)
+        self._has_own_log = path is not None
         self._messages: Counter[Ends] = Counter()  # since the job began
-        self.log = Log(path or self._folder / "events.jsonl", "", callback)
+        self.log = Log(path or store.folder_for(self._names) / "events.jsonl", "", callback)
         self.meter = LinkMeter()
         self.step = 0
+        self.loads: list[float] = []  # of a sampled step: each member's work, over its fair share
+        self.is_typical_step = True  # the times of a short batch say little about the workers
         self.baseline: Measurement = {"time": 0.0, "workers": {}, "links": []}
         network.on_transfer = self.meter.add
         self.begin(MembershipView(0, list(range(len(self._names)))))
@@ -71,7 +84,16 @@ class Monitor:
         for at, event in enumerate(events):
             workers = tuple(self._names[number] for number in event.location)
             fields = {"fault": event.fault, "verdict": event.verdict, "action": event.action}
-            self._log(f"{name}.{at}", "fault", event.evidence, workers, **fields, ranks=list(event.location))
+            evidence = self._with_names(event.evidence)
+            self._log(f"{name}.{at}", "fault", evidence, workers, **fields, ranks=list(event.location))
+
+    def _with_names(self, evidence: dict[str, Any]) -> dict[str, Any]:
+        """A view change gives the directions of a link's fault by the workers' numbers, and a measurement by name."""
+        directions = [
+            [self._names[end] if isinstance(end, int) else end for end in ends]
+            for ends in evidence.get("directions", ())
+        ]
+        return evidence | {"directions": directions} if directions else evidence
 
     def log_resumed(self, lost_seconds: float) -> None:
         view = self._view
@@ -110,18 +132,21 @@ class Monitor:
         """The job compares its steps with its own measurement. The stored baseline shows what was bad before."""
         self.baseline = measurement
         self.log.job = f"{measurement['time']:.6f}"
+        history = store.history_of(measurement) if len(self._names) > 1 else None
+        if history and not self._has_own_log:
+            self.log.path = history.folder / "events.jsonl"
         self.begin(self._view)
         findings = thresholds.findings(measurement, measurement)
         self._reasons = [Reason(each.fault, self._location(each), each.evidence) for each in findings]
         self._log("start", "start", measurement, tuple(self._names))
-        if len(self._names) == 1:
+        if history is None:
             return
         try:
-            original = store.baseline(self._folder)
+            original = history.baseline()
             if original is None and not self._reasons:
-                store.save_baseline(self._folder, measurement | {"is_provisional": True})
+                history.save_baseline(measurement | {"is_provisional": True})
             elif original is not None and original["time"] != measurement["time"]:
-                store.add(self._folder, measurement)
+                history.add(measurement)
                 findings = thresholds.findings(measurement, original)
                 self._log_findings("drift", [f for f in findings if f.fault in _SLOWNESS], Verdict.DRIFT)
         except (OSError, ValueError) as error:
@@ -129,7 +154,8 @@ class Monitor:
 
     def observe(self, call: int, votes: list[Vote], is_step: bool) -> None:
         self._now = votes[0].time
-        for finding in self._detector.add(votes, is_step):
+        is_step = is_step and self.is_typical_step
+        for finding in self._detector.add(_evened(votes, self.loads) if is_step else votes, is_step):
             if finding.fault is Fault.ALL_SLOW:
                 self._log_findings(f"{call}.all", [finding], Verdict.LOAD_OR_HEAT)
             elif finding.fault is Fault.SLOW_WORKER:

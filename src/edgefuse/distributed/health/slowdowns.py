@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from edgefuse.distributed.comm.link import Link
 from edgefuse.distributed.comm.messages import INLINE_BYTES, Message
 from edgefuse.distributed.faults import Fault
 from edgefuse.distributed.health import known_answer, thresholds
@@ -36,9 +37,11 @@ class LinkMeter:
         self._by_sender: dict[int, LinkTraffic] = defaultdict(LinkTraffic)
         self._conditions_due = 0.0
 
-    def add(self, sender: int, message: Message) -> None:
+    def add(self, link: Link, message: Message) -> None:
+        """A collective has one time for all its messages. A link that stalled it held up its heartbeats too."""
         if (size := len(message.payload)) > INLINE_BYTES:
-            self._by_sender[sender].add(LinkTraffic(1, size, message.seconds, message.seconds))
+            stalled_seconds = link.longest_silence(message.seconds)
+            self._by_sender[link.peer.number].add(LinkTraffic(1, size, message.seconds, stalled_seconds))
 
     def take(self) -> dict[int, LinkTraffic]:
         taken = self._by_sender
@@ -74,6 +77,10 @@ class _Window:
     fastest_step: dict[str, float] = field(default_factory=dict)  # by worker
     links: dict[Ends, _LinkTimes] = field(default_factory=lambda: defaultdict(_LinkTimes))
 
+    def usual_step(self, without: str) -> float:
+        others = [seconds for name, seconds in self.fastest_step.items() if name != without]
+        return statistics.median(others or [self.fastest_step[without]])
+
 
 @dataclass
 class SlowdownDetector:
@@ -103,29 +110,38 @@ class SlowdownDetector:
     def add(self, votes: Sequence[Vote], is_step: bool) -> list[Finding]:
         """Returns what looks wrong, if this call ends a window."""
         window = self._open
+        links: dict[Ends, LinkTraffic] = {}
         for number, vote in zip(self.members, votes, strict=True):
             name = self.names[number]
             if vote.conditions:
                 self.conditions[name] = vote.conditions
             if is_step:
                 window.fastest_step[name] = min(vote.compute_seconds, window.fastest_step.get(name, math.inf))
-            for sender, traffic in vote.links.items():
-                self._add_traffic((self.names[sender], name), traffic)
+            links |= {(self.names[sender], name): traffic for sender, traffic in vote.links.items()}
+        self._add_traffic(links)
         window.seconds += votes[0].wall_seconds
         if window.seconds < _WINDOW_SECONDS or not window.fastest_step:
             return []
         self._windows.append(window)
         self._open = _Window()
-        return self._slow_links() or self._slow_workers()
+        return self._slow_workers() or self._slow_links()
 
-    def _add_traffic(self, ends: Ends, traffic: LinkTraffic) -> None:
-        self.totals[ends].add(traffic)
-        if usual := self._links.get(ends):
-            expected = 2 * usual.latency * traffic.messages + traffic.bytes / usual.bandwidth
+    def _add_traffic(self, links: dict[Ends, LinkTraffic]) -> None:
+        """A collective may take as long as all that its worker receives, or sends, would take in turn."""
+        receiving: dict[str, float] = defaultdict(float)
+        sending: dict[str, float] = defaultdict(float)
+        for ends, traffic in links.items():
+            self.totals[ends].add(traffic)
+            if usual := self._links.get(ends):
+                seconds = 2 * usual.latency * traffic.messages + traffic.bytes / usual.bandwidth
+                sending[ends[0]] += seconds
+                receiving[ends[1]] += seconds
+        for ends in filter(self._links.__contains__, links):
+            expected = max(receiving[ends[1]], sending[ends[1]])
             times = self._open.links[ends]
-            times.seconds += traffic.seconds
+            times.seconds += links[ends].seconds
             times.expected_seconds += expected
-            times.worst_delay = max(times.worst_delay, traffic.worst_seconds - expected)
+            times.worst_delay = max(times.worst_delay, links[ends].worst_seconds - expected)
 
     def _is_slow(self, ends: Ends, window: _Window) -> bool:
         times = window.links[ends]
@@ -133,9 +149,17 @@ class SlowdownDetector:
         expected = times.expected_seconds
         return times.seconds > max(expected + min_lost, expected * self._links[ends].threshold)
 
+    def _limit(self, name: str) -> float:
+        return thresholds.threshold_for(self.baseline["workers"].get(name, {}).get("seconds", ()))
+
+    def _lags(self, name: str, window: _Window) -> bool:
+        usual = window.usual_step(without=name)
+        return window.fastest_step[name] > max(self._limit(name) * usual, usual + _MIN_LOST_SECONDS)
+
     def _slow_links(self) -> list[Finding]:
         found: list[Finding] = []
-        for ends in self._links:
+        lagging = {name for name in self._windows[-1].fastest_step if self._lags(name, self._windows[-1])}
+        for ends in filter(lagging.isdisjoint, self._links):  # a slow worker slows every collective too
             slow = [self._is_slow(ends, window) for window in self._windows]
             latest = self._windows[-1].links[ends]
             if sum(slow) >= _MIN_SLOW_LINK_WINDOWS and slow[-1]:
@@ -154,10 +178,10 @@ class SlowdownDetector:
         found = []
         against_best = []  # each worker's slowdown against its own best, over its threshold
         for name in steps[-1]:
-            limit = thresholds.threshold_for(self.baseline["workers"].get(name, {}).get("seconds", ()))
+            limit = self._limit(name)
             own = [step[name] for step in steps]
-            others = [statistics.median([s[n] for n in s if n != name] or [s[name]]) for s in steps]
-            slow = sum(a > max(limit * b, b + _MIN_LOST_SECONDS) for a, b in zip(own, others, strict=True))
+            others = [window.usual_step(without=name) for window in self._windows]
+            slow = sum(self._lags(name, window) for window in self._windows)
             if slow >= _MIN_SLOW_WORKER_WINDOWS:
                 ratio = statistics.median(own) / statistics.median(others)
                 evidence: dict[str, Any] = thresholds.Slowdown(ratio, limit).evidence()

@@ -28,9 +28,9 @@ def run(command: str, root: str | None, replace: bool) -> dict[str, Any]:
         network.await_links()
         comm = _communicator(network)
         now = measurements.measure(comm, _SAMPLES)
-        folder = store.folder_for(now["workers"], None if root is None else Path(root))
+        history = store.history_of(now, None if root is None else Path(root))
         try:
-            own: dict[str, Any] = {"baseline": store.baseline(folder)}
+            own: dict[str, Any] = {"baseline": history.baseline()}
         except (OSError, ValueError) as error:
             own = {"baseline": None} if replace and command == "baseline" else {"error": str(error)}
         known = comm.all_gather_object(own)
@@ -39,10 +39,10 @@ def run(command: str, root: str | None, replace: bool) -> dict[str, Any]:
         baselines = [each["baseline"] for each in known if each["baseline"]]
         original = min(baselines, key=lambda each: each["time"], default=None)
         is_baseline = command == "baseline"
-        outcome = _baseline(now, original, replace) if is_baseline else _check(now, original, folder)
+        outcome = _baseline(now, original, replace) if is_baseline else _check(now, original, history)
         if network.is_first_here(comm.members) and "error" not in outcome:
-            (store.save_baseline if is_baseline else store.add)(folder, now)
-        return comm.all_gather_object(outcome | {"folder": str(folder), "measurement": now})[0]
+            (history.save_baseline if is_baseline else history.add)(now)
+        return comm.all_gather_object(outcome | {"folder": str(history.folder), "measurement": now})[0]
     finally:
         network.close()
 
@@ -75,14 +75,14 @@ def _baseline(now: Measurement, original: Measurement | None, replace: bool) -> 
     return {"code": HEALTHY, "findings": [], "replaced": original and original["time"]}
 
 
-def _check(now: Measurement, original: Measurement | None, folder: Path) -> dict[str, Any]:
+def _check(now: Measurement, original: Measurement | None, history: store.History) -> dict[str, Any]:
     findings = [vars(each) for each in thresholds.findings(now, original or now)]
     if original is None:
         error = (
             f"these {len(now['workers'])} workers have no baseline; take one with `edgefuse health baseline`"
         )
         return {"code": FAULTY if findings else NO_BASELINE, "findings": findings, "error": error}
-    later = [each for each in store.later(folder, original["time"]) if each["time"] != now["time"]]
+    later = [each for each in history.later(original["time"]) if each["time"] != now["time"]]
     drifts = [vars(each) for each in thresholds.drifts(original, [*later, now])]
     code = FAULTY if findings else HEALTHY
     return {"code": code, "findings": findings, "drift": drifts, "baseline": original}

@@ -1,9 +1,11 @@
 """The stored baseline of one set of workers, and the measurements since. A baseline is replaced only on request."""
 
+import contextlib
 import json
 import math
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ import xxhash
 
 from edgefuse.core import files, formats, settings
 from edgefuse.distributed.errors import warn
-from edgefuse.distributed.health import migration
+from edgefuse.distributed.health import machines, migration
 from edgefuse.distributed.health.measurements import Measurement
 
 _MAX_RUNS = 200
@@ -96,3 +98,51 @@ def add(folder: Path, measurement: Measurement) -> None:
     runs = sorted(folder.glob("run-*.json"))
     for path in runs[1:-_RECENT_RUNS:2] if len(runs) > _MAX_RUNS else ():
         path.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class History:
+    """The folder of some workers. Its files keep the names that the workers had first, and callers see today's."""
+
+    folder: Path
+    stored_names: dict[str, str]
+
+    def _as_now(self, stored: Measurement) -> Measurement:
+        return machines.renamed(stored, {old: new for new, old in self.stored_names.items()})
+
+    def baseline(self) -> Measurement | None:
+        """Raises OSError or ValueError."""
+        stored = baseline(self.folder)
+        return stored and self._as_now(stored)
+
+    def later(self, since: float) -> list[Measurement]:
+        return list(map(self._as_now, later(self.folder, since)))
+
+    def save_baseline(self, measurement: Measurement) -> None:
+        save_baseline(self.folder, machines.renamed(measurement, self.stored_names))
+
+    def add(self, measurement: Measurement) -> None:
+        add(self.folder, machines.renamed(measurement, self.stored_names))
+
+
+def history_of(now: Measurement, root: Path | None = None) -> History:
+    """That of workers with these names, or else on these machines. A chosen baseline comes before a provisional one."""
+    own = folder_for(now["workers"], root)
+    found = []
+    with contextlib.suppress(OSError):  # which reading or writing the folder will report
+        for path in [] if (own / "baseline.json").exists() else own.parent.glob("*/baseline.json"):
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                original = _read(path)
+                if names := _names_in(path.parent, original, now):
+                    precedence = (bool(original.get("is_provisional")), -original["time"])
+                    found.append((precedence, History(path.parent, names)))
+    return min(found, key=lambda each: each[0])[1] if found else History(own, {})
+
+
+def _names_in(folder: Path, original: Measurement, now: Measurement) -> dict[str, str] | None:
+    """The last run knows a machine that has restarted since the baseline, or whose baseline names no machines."""
+    if len(original["workers"]) != len(now["workers"]):
+        return None
+    names = machines.stored_names(now["workers"], original["workers"])
+    last = None if names else max(folder.glob("run-*.json"), default=None)
+    return machines.stored_names(now["workers"], _read(last)["workers"]) if last else names

@@ -80,7 +80,7 @@ def findings(now: Measurement, baseline: Measurement) -> list[Finding]:
         if link["errors"] or not link["bandwidth"]:
             fault = Fault.CORRUPT_LINK if link["errors"] else Fault.CUT_LINK
             counts = {key: link[key] for key in ("errors", "messages")}
-            found.append(Finding(fault, tuple(sorted(ends)), counts))
+            found.append(Finding(fault, tuple(sorted(ends)), counts | {"directions": [list(ends)]}))
         elif bases.get(ends, {}).get("bandwidth"):
             links[ends] = _link_slowdown(link, bases[ends])
     if len(workers) > 1 and all(each.ratio > each.threshold for each in workers.values()):
@@ -99,9 +99,23 @@ def findings(now: Measurement, baseline: Measurement) -> list[Finding]:
         # A link is not to blame as far as the other links, or both of its workers, are slow too.
         explained = _typical_ratio([links[other] for other in links if set(other) != set(ends)])
         explained = max(explained, min(workers[name].ratio if name in workers else 1 for name in ends))
+        # Nor as far as one of them is clearly slow, though its own noisy baseline may hide that.
+        ratios = [workers[name].ratio for name in ends if name in workers]
+        explained = max([explained, *(ratio for ratio in ratios if ratio > _MIN_FACTOR)])
         if own.ratio / explained > own.threshold and slow_workers.isdisjoint(ends):
-            found.append(Finding(Fault.SLOW_LINK, tuple(sorted(ends)), own.evidence()))
-    return list({(each.fault, each.workers): each for each in found}.values())
+            found.append(
+                Finding(Fault.SLOW_LINK, tuple(sorted(ends)), own.evidence() | {"directions": [list(ends)]})
+            )
+    return _one_for_each_link(found)
+
+
+def _one_for_each_link(found: list[Finding]) -> list[Finding]:
+    merged: dict[object, Finding] = {}
+    for each in found:
+        if other := merged.get((each.fault, each.workers)):
+            each.evidence["directions"] += other.evidence["directions"]
+        merged[each.fault, each.workers] = each
+    return list(merged.values())
 
 
 @dataclass(frozen=True)

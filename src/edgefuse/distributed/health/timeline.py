@@ -1,19 +1,17 @@
-"""Draws a job's events as a timeline, beside a heat map of its links, for `edgefuse health report`."""
+"""Draws a job's events as a timeline, beside the map of its links, for `edgefuse health report`."""
 
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
-import numpy as np
-from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from edgefuse.core import pictures
 from edgefuse.core.units import printable
-from edgefuse.distributed.faults import Action, Fault, Verdict
+from edgefuse.distributed.faults import Action, Verdict
+from edgefuse.distributed.health import link_map
 from edgefuse.distributed.health.events import Event
-from edgefuse.distributed.health.thresholds import links_of
 
 # verdict: colour, marker
 _STYLES = {
@@ -23,21 +21,20 @@ _STYLES = {
     "model": ("#0072b2", "D"),
     "other": ("#767676", "s"),
 }
-_MAX_LABELLED_WORKERS = 12  # workers, beyond which the cells are too small for text
 
 
 def draw(events: Sequence[Event], path: str) -> None:
     """`events` are those of one job."""
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
-        figure = Figure(figsize=(13, 5), layout="constrained")
-        left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+        figure = Figure(figsize=(14, 6), layout="constrained")
+        left, right = figure.subplots(1, 2, width_ratios=(4, 3))
         _timeline(left, events)
-        _heat_map(figure, right, events)
-        figure.savefig(path, dpi=110)
+        link_map.draw(figure, right, events)
+        pictures.save(figure, path)
 
 
 def _place(event: Event) -> str:
-    return printable(" to ".join(event["workers"])) or "all"
+    return "\nand ".join(map(printable, event["workers"])) or "all"
 
 
 def _timeline(axes: Any, events: Sequence[Event]) -> None:
@@ -64,48 +61,10 @@ def _timeline(axes: Any, events: Sequence[Event]) -> None:
         axes.text(0.5, 0.5, "No faults", transform=axes.transAxes, ha="center", size=14, color="#009e73")
     axes.set(xlim=(0, end * 1.02), ylim=(max(len(places), 1) - 0.4, -0.7))
     axes.set_xlabel("Seconds since the job began")
-    axes.set_yticks(range(len(places)), [place.replace(" to ", "\nto ") for place in places])
+    axes.set_yticks(range(len(places)), places)
     axes.set_title("Faults; a bar lasts while a link or worker is set aside")
     axes.spines[["top", "right"]].set_visible(False)
     keys = [Line2D([], [], color=colour, marker=marker, ls="") for colour, marker in _STYLES.values()]
     axes.legend(
         keys, list(_STYLES), loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=len(keys), frameon=False
     )
-
-
-def _cell_text(fault: str, rates: Sequence[float]) -> str:
-    lines = [printable(fault.partition(" ")[0].upper())]
-    if fault != Fault.CUT_LINK:
-        if min(rates) < rates[0]:
-            lines.append(f"{min(rates) / 1e6:,.0f} of")
-        lines.append(f"{rates[0] / 1e6:,.0f} MB/s")
-    return "\n".join(lines).strip()
-
-
-def _heat_map(figure: Figure, axes: Any, events: Sequence[Event]) -> None:
-    measured = [each["evidence"] for each in events if each["kind"] in ("start", "review")]
-    if not measured or len(names := list(measured[0]["workers"])) < 2:
-        axes.set_axis_off()
-        return
-    shares = np.full((len(names), len(names)), np.nan)
-    faults = [each for each in events if each["kind"] == "fault"]
-    link_faults = {frozenset(each["workers"]): each["fault"] for each in faults if len(each["workers"]) == 2}
-    for ends, first in links_of(measured[0]).items():
-        links = [each[ends] for each in map(links_of, measured) if ends in each]
-        rates = [statistics.median(link["bandwidth"] or [0]) for link in links]
-        row, column = map(names.index, ends)
-        fault = link_faults.get(frozenset(ends), "")
-        has_rate = first["bandwidth"] and fault != Fault.CUT_LINK
-        shares[row, column] = max(min(rates) / rates[0], 0.01) if has_rate else 0.01
-        if len(names) <= _MAX_LABELLED_WORKERS:
-            colour = "white" if shares[row, column] < 0.2 else "black"
-            size = 9 if len(names) < 6 else 6
-            text = _cell_text(fault, rates)
-            axes.text(column, row, text, ha="center", va="center", size=size, color=colour)
-    image = axes.imshow(shares, cmap="viridis", norm=LogNorm(0.01, 1))
-    axes.set_xticks(range(len(names)), list(map(printable, names)), rotation=30, ha="right")
-    actions = {each["workers"][0]: each["action"] for each in faults if len(each["workers"]) == 1}
-    marks = {name: "\n(quarantined)" for name, action in actions.items() if action == Action.QUARANTINED}
-    axes.set_yticks(range(len(names)), [printable(name) + marks.get(name, "") for name in names])
-    axes.set(xlabel="To", ylabel="From", title="Each link at its worst, against the job's start")
-    figure.colorbar(image, shrink=0.7, ticks=[0.01, 0.1, 0.5, 1], format=lambda value, _: f"{value:.0%}")

@@ -62,8 +62,8 @@ def objections(
         return _wrong_weights(by_worker, replayers)
     if any(v.plain_digest != first.plain_digest or not _agree(v.plain_sums, first.plain_sums) for v in votes):
         raise ValueError(
-            "the closure uses a mask, index or other tensor from outside that differs between the workers; seed "
-            "torch alike on all before making it"
+            "the closure uses a mask, index or other tensor from outside that differs between the workers, or the "
+            "loader's sampler does; seed torch alike on all before making it"
         )
     if accepts_nan or not any(vote.first_nan for vote in votes):
         return []

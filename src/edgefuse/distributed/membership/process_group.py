@@ -4,6 +4,7 @@ A call counts only once all members have voted that their checks passed. After a
 membership view, and make the call again.
 """
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -40,8 +41,9 @@ _MAX_ANNOUNCED_EXCEPTIONS = 9
 
 class ProcessGroup:
     def __init__(
-        self, network: Network, pieces: Pieces, replica: Replica, monitor: Monitor, min_workers: int
+        self, network: Network, pieces: Pieces | None, replica: Replica, monitor: Monitor, min_workers: int
     ) -> None:
+        """A job on a loader has no `pieces`, and checks its results itself."""
         self.network = network
         self._pieces = pieces
         self.replica = replica
@@ -60,11 +62,12 @@ class ProcessGroup:
         self._transfer = StateTransfer(self.comm, replica, self._history)
         self._local_graph: LocalGraph | None = None
         self._call = 0
+        self._voted_call = 0  # the last one whose votes all came
         self._is_in_call = self._is_transfer_due = False
         self._attempt_started = self._call_started = math.inf
         self._compute_seconds = 0.0  # of this attempt, up to its last collective
         network.progress = lambda: Progress(
-            (self._call, *self.comm.position), self.comm.is_waiting, self._is_in_call
+            (self._call, *self.comm.position), self.comm.is_waiting, self._is_in_call, self._call
         )
         network.on_beat = lambda: self._quarantine.exit_if_abandoned(self.view, self._is_in_call)
 
@@ -75,6 +78,7 @@ class ProcessGroup:
     @property
     def local_graph(self) -> LocalGraph:
         if self._local_graph is None:
+            assert self._pieces is not None
             device = next((each.device for each in self.replica.parameters()), torch.device("cpu"))
             self._local_graph = LocalGraph(self._pieces, self.context, self.view.row_shares(), device)
         return self._local_graph
@@ -104,7 +108,14 @@ class ProcessGroup:
 
     def close(self, has_finished: bool) -> None:
         self.monitor.log_traffic("end")
-        self._quorum.leave(self.view, has_finished)
+        self.leave(has_finished)
+
+    def leave(self, has_finished: bool = False) -> None:
+        """Tells the others, and closes the links. They go first, so that no one takes the group's end for a fault."""
+        if self.network.heartbeats[self.network.number].exit is None:
+            self._quorum.leave(self.view, self._voted_call, has_finished)
+            self.network.close()
+            self.comm.close()
 
     def _attempt(self, work: Callable[[], T], seed_key: object, is_step: bool) -> T:
         self._attempt_started = time.monotonic()
@@ -118,7 +129,8 @@ class ProcessGroup:
             self.comm.scans_for_nan = self.view.nan_search is not None and self.view.call == self._call
             self.comm.waited_seconds = 0.0
             started = time.monotonic()
-            with self.replica.attempt(seed_key), watch.auditing(self._auditor):
+            auditing = watch.auditing(self._auditor) if self._pieces else contextlib.nullcontext()
+            with self.replica.attempt(seed_key), auditing:
                 result = work()
                 self._vote(time.monotonic() - started, is_step and not self.replica.is_finite(result))
         except BaseException as error:
@@ -153,6 +165,7 @@ class ProcessGroup:
             rejoin_requests=self._rejoin_requests() if comm.rank == 0 else {},
         )
         self.votes = comm.all_gather_record(own, "vote")
+        self._voted_call = self._call
         search = self.view.nan_search if self.view.call == self._call else None
         accepts_nan = self.replica.is_diverged or (search is not None and search.is_from_model)
         if reasons := objections(self.votes, comm.members, self.view.replayers, accepts_nan):
@@ -176,6 +189,7 @@ class ProcessGroup:
                 self._history.keep_from(self._call - 1)
         slowest = max(vote.compute_seconds for vote in self.votes)
         self._quorum.longest_call_seconds = max(self._quorum.longest_call_seconds, slowest)
+        self._quorum.longest_wall_seconds = max(self._quorum.longest_wall_seconds, self.votes[0].wall_seconds)
         if self.view.epoch and self.view.call == self._call:
             self.monitor.log_resumed(time.monotonic() - self._call_started)
         if is_step:
@@ -197,11 +211,13 @@ class ProcessGroup:
                 raise PeerError(errors.rebuilt(classes, f"on {network.workers[number].name}: {text}"))
         self._compute_seconds = max(self.comm.last_post - self._attempt_started - self.comm.waited_seconds, 0)
         if (
-            self._quorum.is_outdated(self.view)
+            self._quorum.is_outdated(self.view, self._call)
             or not network.link_towards(awaited).is_up
             or self._quorum.absence(awaited, self._compute_seconds)
         ):
             raise Retry([])
+        if (group := self.comm.collectives) and (group.failure or self._quorum.is_stuck(self.view)):
+            raise Retry([Reason(Fault.CUT_LINK, (), {"process group": group.failure or "it is stuck"})])
 
     def _change_view(self, reasons: list[Reason]) -> None:
         """Returns once this worker is a member of a new view. Raises Stopped."""
@@ -229,13 +245,18 @@ class ProcessGroup:
         network = self.network
         is_member = network.number in view.members
         self._is_transfer_due = True
-        network.next_hops = first_hops(network.number, view.members, view.avoided_links) if is_member else {}
+        is_relaying = is_member and view.is_relaying
+        network.next_hops = (
+            first_hops(network.number, view.members, view.avoided_links) if is_relaying else {}
+        )
         network.announce(view=view, view_request=None, rejoin_request=None)
         self.monitor.log_traffic(f"{old.epoch}.end")
         self.monitor.begin(view)
         self.monitor.log_faults(str(view.epoch), view.events)
         if is_member:
             self.comm.regroup(view.members, view.epoch)
+        else:
+            self.comm.close()
         # A worker that missed a call lacks what the others cached in it, so then all start afresh too.
         if old.members != view.members or old.row_shares() != view.row_shares() or view.lagging:
             self.replica.forget_shards()

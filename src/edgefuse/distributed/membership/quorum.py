@@ -6,7 +6,7 @@ Each member publishes a request. When all have done so or are absent, the lowest
 import time
 from collections.abc import Sequence
 
-from edgefuse.distributed.comm.heartbeat import Exit, Heartbeat, ViewRequest
+from edgefuse.distributed.comm.heartbeat import Exit, Heartbeat, Progress, ViewRequest
 from edgefuse.distributed.comm.network import Network
 from edgefuse.distributed.errors import Stopped
 from edgefuse.distributed.faults import Fault, location_of
@@ -28,7 +28,10 @@ class Quorum:
     def __init__(self, network: Network, min_workers: int) -> None:
         self._network = network
         self._min_workers = min_workers
-        self.longest_call_seconds = 0.0
+        self.longest_call_seconds = 0.0  # of computing
+        self.longest_wall_seconds = 0.0
+        self._all_progress: list[Progress] = []
+        self._stuck_since = 0.0
         self._last_progress: dict[int, tuple[object, float]] = {}  # each worker's position, and since when
         self._silent_since: dict[object, float] = {}  # by worker or link, while a view is being agreed
 
@@ -37,11 +40,18 @@ class Quorum:
         newer = [view for view in views if view.precedence > known.precedence]
         return max(newer, key=lambda view: view.precedence, default=None)
 
-    def is_outdated(self, view: MembershipView) -> bool:
-        """Whether any member has seen something that the view does not cover."""
+    def is_outdated(self, view: MembershipView, call: int) -> bool:
+        """Whether any member has seen something that the view does not cover.
+
+        One that asks in a later call has finished this one, so what this worker waits for is on its way.
+        """
         for number in view.members:
             beat = self._network.heartbeats[number]
-            if _has_asked(beat, view):
+            if (
+                _has_asked(beat, view)
+                and beat.view_request
+                and beat.view_request.call <= max(call, view.call)
+            ):
                 return True
             for (fault, peer), count in beat.link_errors.items():
                 is_new = count > view.handled_errors.get(number, {}).get((fault, peer), 0)
@@ -72,6 +82,16 @@ class Quorum:
         if now - since > max_stall:
             return Absence(Fault.UNRESPONSIVE_WORKER, "it is alive, but makes no progress")
         return None
+
+    def is_stuck(self, view: MembershipView) -> bool:
+        """Whether all members have long been waiting for each other, as when only the group's connections fail."""
+        progress = [self._network.heartbeats[number].progress for number in view.members]
+        now = time.monotonic()
+        if progress != self._all_progress or not all(each.is_waiting for each in progress):
+            self._all_progress = progress
+            self._stuck_since = now
+        limits = (_MAX_STALL_IN_TIMEOUTS * self._network.timeout, 2 * self.longest_wall_seconds)
+        return now - self._stuck_since > max(limits)
 
     def _has_exited(self, number: int) -> bool:
         return self._network.links[number].has_left or self._network.heartbeats[number].exit is not None
@@ -125,15 +145,16 @@ class Quorum:
         wait_seconds = _RECONNECT_WAIT_IN_TIMEOUTS * self._network.timeout
         return any(now - since < wait_seconds for since in self._silent_since.values())
 
-    def leave(self, view: MembershipView, has_finished: bool) -> None:
-        """This worker may be relaying for the others, so it gives them time to finish the last call."""
+    def leave(self, view: MembershipView, last_call: int, has_finished: bool) -> None:
+        """The others may still need this worker's connections to end the last call, so it gives them time."""
         network = self._network
 
         def is_done(number: int) -> bool:
             beat = network.heartbeats[number]
-            return beat.is_closing or beat.view_request is not None or not network.hears(number)
+            is_past = (beat.progress.call, not beat.progress.is_in_call) >= (last_call, True)
+            return is_past or beat.view_request is not None or not network.hears(number)
 
-        network.announce(is_closing=True)
-        if view.avoided_links:
+        network.announce()
+        if network.number in view.members:
             network.wait(lambda: all(map(is_done, view.members)), network.timeout)
         network.announce(exit=Exit.FINISHED if has_finished else Exit.FAILED)

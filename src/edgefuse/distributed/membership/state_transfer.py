@@ -64,10 +64,9 @@ class StateTransfer:
         comm.begin(0)
         receivers = view.lagging if number == view.state_source else {}
         parts = [self._payload_for(n, view, extras) if n in receivers else None for n in comm.members]
-        expected = [number in view.lagging and member == view.state_source for member in comm.members]
-        arrived = comm.post("state", parts, as_payload(b""), expected).wait()
-        if any(expected):
-            state = decoded(arrived[expected.index(True)], CHECKPOINT)
+        arrived = comm.post("state", parts, as_payload(b"")).wait()
+        if number in view.lagging and view.state_source in comm.members:
+            state = decoded(arrived[comm.members.index(view.state_source)], CHECKPOINT)
             for call, entry in enumerate(state.pop("results"), view.lagging[number]):
                 self.history.put(call, entry)
             self._received = {view.call: state}

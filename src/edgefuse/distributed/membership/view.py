@@ -17,7 +17,7 @@ def probation_seconds(timeout: float, offences: int) -> float:
 
 @dataclass(frozen=True)
 class Probation:
-    """A link is avoided, a slow worker has fewer rows, or a worker is in quarantine."""
+    """A link or the process group is avoided, a slow worker has fewer rows, or a worker is in quarantine."""
 
     fault: Fault
     until: float  # the earliest time at which it may end
@@ -62,6 +62,11 @@ class MembershipView:
     @property
     def avoided_links(self) -> list[Location]:
         return list(filter(is_link, self.probations))
+
+    @property
+    def is_relaying(self) -> bool:
+        """Whether data goes over the links, since a process group needs a sound link between every two members."""
+        return any(len(at) != 1 and set(at) <= set(self.members) for at in self.probations)
 
     def row_shares(self) -> list[float]:
         return [self.shares.get(number, 1.0) for number in self.members]

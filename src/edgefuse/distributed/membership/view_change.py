@@ -57,11 +57,16 @@ def next_view(
         change.check_for_split(cut_off, [n for n in cut_off if absent[n].fault is not Fault.DEAD_WORKER])
     change.check_links()
     reasons = [reason for request in change.requests.values() for reason in request.reasons]
+    group_failure = None
     for reason in {(each.fault, each.location): each for each in reasons}.values():
         if reason.fault is None:
             change.readmit(reason.location, reason.evidence, reason.rejoin)
+        elif reason.fault is Fault.CUT_LINK and not reason.location:
+            group_failure = reason.evidence
         else:
             change.handle(reason.fault, reason.location, reason.evidence)
+    if group_failure:
+        change.check_process_group(group_failure)
     change.drop_unreachable()
     change.new.handled_errors |= {number: beat.link_errors for number, beat in present.items()}
     choose_source(change.new, change.requests, change.untrusted, min_workers)
@@ -129,14 +134,32 @@ class _ViewChange:
             received = self.requests[number].received
             for (fault, peer), count in beat.link_errors.items():
                 if count > handled.get((fault, peer), 0) and peer in self._present:
-                    evidence = {_ERROR_COUNT_KEYS[fault]: count, "messages": received.get(peer, 0)}
+                    evidence: dict[str, Any] = {
+                        _ERROR_COUNT_KEYS[fault]: count,
+                        "messages": received.get(peer, 0),
+                    }
                     found[fault, location_of((number, peer))] = evidence
             for peer in self._present.keys() - {number, *beat.links_up}:
                 found[Fault.CUT_LINK, location_of((number, peer))] = {"down": True}
         for (fault, link), evidence in sorted(found.items()):
+            evidence["directions"] = [ends for ends in (link, link[::-1]) if self._has_failed(fault, *ends)]
             is_in_use = link not in self.new.probations and set(link) <= set(self.new.members)
             if is_in_use and (evidence.get("down") or self._add_strike(fault, link, evidence)):
                 self._start_probation(fault, link, Action.RELAYED, evidence)
+
+    def _has_failed(self, fault: Fault, sender: int, receiver: int) -> bool:
+        """Both ends count a closed connection, so a cut has a direction only where it is silent."""
+        beat = self._present[receiver]
+        if fault is Fault.CUT_LINK:
+            return sender in beat.links_silent
+        handled = self._old.handled_errors.get(receiver, {})
+        return beat.link_errors.get((fault, sender), 0) > handled.get((fault, sender), 0)
+
+    def check_process_group(self, evidence: dict[str, Any]) -> None:
+        """Most faults break the group. It is to blame itself only if no worker or link is."""
+        is_explained = self.new.events or self.new.strikes != self._old.strikes
+        if not is_explained and self._add_strike(Fault.CUT_LINK, (), evidence):
+            self._start_probation(Fault.CUT_LINK, (), Action.RELAYED, evidence)
 
     def handle(self, fault: Fault, at: Location, evidence: dict[str, Any]) -> None:
         new = self.new
@@ -164,7 +187,7 @@ class _ViewChange:
         if at not in new.probations or new.offences[at] != self._old.offences.get(at):
             return
         fault = new.probations.pop(at).fault
-        if not is_link(at):
+        if len(at) == 1:
             new.shares.pop(at[0], None)
         if rejoin:
             (number,) = at
@@ -173,7 +196,7 @@ class _ViewChange:
             new.handled_errors[number] = rejoin.link_errors
             # Its links get a new trial with it.
             new.probations = {other: each for other, each in new.probations.items() if number not in other}
-            if all(is_link(other) or other[0] in new.members for other in new.probations):
+            if all(len(other) != 1 or other[0] in new.members for other in new.probations):
                 new.half = ""  # the job is whole again
         self._log(FaultEvent(fault, at, Verdict.RECOVERED, Action.READMITTED, evidence))
 

@@ -11,6 +11,7 @@ from edgefuse.distributed.recovery import signals
 from edgefuse.distributed.recovery.checkpoints import CheckpointFolder, State
 from edgefuse.distributed.recovery.identity import Identity, used_optimisers
 from edgefuse.distributed.recovery.outside_masks import OutsideMasks
+from edgefuse.distributed.recovery.schedule import Schedule
 from edgefuse.distributed.recovery.snapshots import Snapshots
 
 
@@ -18,7 +19,7 @@ from edgefuse.distributed.recovery.snapshots import Snapshots
 class Checkpointer:
     group: ProcessGroup
     folder: CheckpointFolder | None  # None for a job that trains nothing
-    every: int
+    schedule: Schedule
     identity: Identity
     masks: OutsideMasks
     claim: ExitStack  # holds the folder's lock
@@ -29,7 +30,7 @@ class Checkpointer:
         self.snapshots = Snapshots(replica, watches_script=self.folder is not None)
         self._is_closed = False
         # The first two decide when all workers save together, so they are the same on all.
-        self._last_attempt = replica.step
+        self.schedule.restart(replica.step)
         self._was_saved_midway = False
         self._on_disk = (replica.step, self.masks.stored())  # as far as this worker knows
         self._take_snapshot()
@@ -47,16 +48,19 @@ class Checkpointer:
         """Between two iterations, on all workers. A checkpoint that cannot be written is only warned of."""
         self._take_snapshot()
         signals.exit_if_signalled()
-        step = self._replica.step
-        last = self._last_attempt
-        is_due = step != last if is_last else step // self.every > last // self.every
-        if self.folder and (is_due or self._was_saved_midway):
+        if self.folder and (self._was_saved_midway or self._is_due(call, is_last)):
             try:
                 self._save_together(call)
             except Stopped:  # which is an OSError too
                 raise
             except OSError as error:
                 self._warn_of(error, "Training goes on, but a restart would resume from an earlier step")
+
+    def _is_due(self, call: Call, is_last: bool) -> bool:
+        step = self._replica.step
+        return (
+            step != self.schedule.last_step if is_last else self.schedule.is_due(step, call, self.group.comm)
+        )
 
     def save_now(self, call: Call) -> Path:
         """At the script's request. Raises OSError on all workers."""
@@ -73,11 +77,11 @@ class Checkpointer:
             state = self._replica.state()
             name = folder.name_for(state, self.group.view.half)
             if self.group.network.is_first_here(self.group.view.members):
-                folder.write(name, self._labelled(state))
+                folder.write(name, self.labelled(state))
             return str(name)
 
         # A scheduler may yet step in this iteration, so such a checkpoint is written again at its end.
-        self._last_attempt = self._replica.step
+        self.schedule.restart(self._replica.step)
         self._was_saved_midway = self.snapshots.has_stepped and bool(self._replica.also)
         call(lambda: None)  # whose vote compares the workers' weights
         path = folder.path / call(write)
@@ -116,7 +120,7 @@ class Checkpointer:
         is_amended = step == saved_step and (masks != saved_masks or self._was_saved_midway)
         name = folder.name_for(state, self.group.view.half)
         if is_amended or (step > saved_step and not folder.has_new(name)):
-            folder.write(name, self._labelled(state))
+            folder.write(name, self.labelled(state))
         if step >= saved_step:
             self._on_disk = (step, masks)
         return self._on_disk[0]
@@ -127,7 +131,8 @@ class Checkpointer:
             self.save_alone()
             self._is_closed = True
 
-    def _labelled(self, state: State) -> State:
+    def labelled(self, state: State) -> State:
+        """With what it belongs to."""
         return state | {"identity": asdict(self.identity), "outside masks": self.masks.stored()}
 
     def _warn_of(self, error: OSError, outcome: str) -> None:

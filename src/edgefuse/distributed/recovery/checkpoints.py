@@ -13,7 +13,6 @@ from edgefuse.core import files, formats
 from edgefuse.distributed import state
 from edgefuse.distributed.errors import warn
 
-_MAX_CHECKPOINTS = 3
 _NAME = re.compile(r"(nonfinite-)?step-(\d+)(?:\.(half-\d+))?\.safetensors")
 
 State = dict[str, Any]
@@ -45,6 +44,7 @@ class Found:
 class CheckpointFolder:
     path: Path
     is_finite: Callable[[State], bool]
+    keep: int | None = 3  # how many of the newest, or None for all
     _inherited: set[Name] = field(default_factory=set)  # what earlier jobs left
     _unusable: set[Name] = field(default_factory=set)  # what proved damaged, or not finite despite its name
 
@@ -100,7 +100,7 @@ class CheckpointFolder:
         for other, path in self._newest_first():
             is_ours = other.half == name.half or (not name.half and other in self._inherited)
             if is_ours and other.is_finite == name.is_finite and other.step <= name.step:
-                if kept >= _MAX_CHECKPOINTS:
+                if self.keep and kept >= self.keep:
                     path.unlink(missing_ok=True)
                 kept += other not in self._unusable
         if not name.is_finite:

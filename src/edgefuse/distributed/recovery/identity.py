@@ -28,10 +28,10 @@ class Identity:
     optimiser: str  # its class
     parameters: list[list[str]]  # the names in each of its groups
     also: list[str]  # their classes
-    settings: Settings  # of the optimiser and the schedulers, before the first step
+    settings: Settings  # of the optimiser, the schedulers and the loader, before the first step
 
     @classmethod
-    def of(cls, replica: Replica, data: dict[str, str]) -> "Identity":
+    def of(cls, replica: Replica, data: dict[str, str], loader: Settings) -> "Identity":
         names = {id(parameter): name for name, parameter in replica.model.named_parameters()}
         groups = replica.optimiser.param_groups if replica.optimiser else []
         return cls(
@@ -39,7 +39,7 @@ class Identity:
             type(replica.optimiser).__name__,
             [[names.get(id(parameter), "") for parameter in group["params"]] for group in groups],
             [type(each).__name__ for each in replica.also],
-            _settings_in(replica.state(), replica),
+            _settings_in(replica.state(), replica) | loader,
         )
 
 
@@ -96,12 +96,12 @@ def _changed_settings(ours: Settings, first: Settings, last: Settings) -> list[s
     ]
 
 
-def changed_data(ours: Identity, theirs: Identity) -> list[str]:
+def changed_data(ours: Identity, theirs: Identity, prefix: str = "") -> list[str]:
     return [
         f"{name} "
         + ("is new" if name not in theirs.data else "differs" if name in ours.data else "is missing")
         for name in sorted({*ours.data, *theirs.data})
-        if ours.data.get(name) != theirs.data.get(name)
+        if name.startswith(prefix) and ours.data.get(name) != theirs.data.get(name)
     ]
 
 

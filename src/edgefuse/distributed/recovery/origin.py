@@ -9,9 +9,9 @@ from edgefuse.distributed import state
 from edgefuse.distributed.comm.communicator import Communicator
 from edgefuse.distributed.comm.messages import as_payload
 from edgefuse.distributed.errors import say, warn
-from edgefuse.distributed.recovery import identity
+from edgefuse.distributed.recovery import best, identity
 from edgefuse.distributed.recovery.checkpoints import CheckpointFolder, Found, State
-from edgefuse.distributed.recovery.identity import Identity
+from edgefuse.distributed.recovery.identity import Identity, Settings
 from edgefuse.distributed.recovery.outside_masks import OutsideMasks
 from edgefuse.distributed.replica import Replica
 
@@ -32,9 +32,12 @@ class Origin:
 
     def find(self, comm: Communicator) -> dict[str, Shared]:
         """A collective. All workers get the same result."""
+        found = {}
+        if self.folder and (kept := best.find(comm, self.folder.path)):
+            found["best"] = kept
         if self.folder and (checkpoint := _best(comm, self.folder)):
-            return {"checkpoint": checkpoint}
-        found = {"first worker": {"content": as_payload(comm.broadcast(lambda: self._own_state, 0))}}
+            return found | {"checkpoint": checkpoint}
+        found["first worker"] = {"content": as_payload(comm.broadcast(lambda: self._own_state, 0))}
         if self.warm_start:
             found["weights"] = self._weights(comm, self.warm_start)
         return found
@@ -46,10 +49,12 @@ class Origin:
             return found
         raise FileNotFoundError(f"warm_start must be a checkpoint or a folder that holds one, but is {path}")
 
-    def adopt(self, found: dict[str, Shared], data: dict[str, str]) -> tuple[Identity, OutsideMasks]:
-        """Gives the model and the optimiser what `find` found. Raises ValueError."""
+    def adopt(
+        self, found: dict[str, Shared], data: dict[str, str], loader: Settings
+    ) -> tuple[Identity, OutsideMasks]:
+        """Gives the model and the optimiser what `find` found. `loader` has a loader's settings. Raises ValueError."""
         if "checkpoint" in found:
-            return self._resume(_decoded(found["checkpoint"]), found["checkpoint"]["path"], data)
+            return self._resume(_decoded(found["checkpoint"]), found["checkpoint"]["path"], data, loader)
         try:
             self.replica.adopt(_decoded(found["first worker"]))
         except ValueError as error:
@@ -64,11 +69,29 @@ class Origin:
             self.replica.adopt_weights(stored)
             if self.is_first:
                 say(f"starting with the weights of {weights['path']}")
-        return Identity.of(self.replica, data), OutsideMasks()
+        return Identity.of(self.replica, data, loader), OutsideMasks()
 
-    def _resume(self, stored: State, path: str, data: dict[str, str]) -> tuple[Identity, OutsideMasks]:
+    def best_model(self, found: dict[str, Shared], ours: Identity) -> State | None:
+        """What an earlier job kept in the folder. Raises ValueError if that was another job."""
+        if "best" not in found:
+            return None
+        stored = _decoded(found["best"])
+        theirs = Identity(**stored["identity"])
+        difference = self.replica.mismatch(stored)
+        if self.replica.optimiser and not difference:
+            difference = identity.listed(identity.differences(ours, theirs, stored, self.replica))
+        if difference:
+            raise ValueError(
+                f"{found['best']['path']} is the best model of another job: {difference}. Move it away, or pass "
+                "another folder as `checkpoints`"
+            )
+        return stored
+
+    def _resume(
+        self, stored: State, path: str, data: dict[str, str], loader: Settings
+    ) -> tuple[Identity, OutsideMasks]:
         replica = self.replica
-        ours = Identity.of(replica, data)
+        ours = Identity.of(replica, data, loader)
         theirs = Identity(**stored["identity"]) if "identity" in stored else None
 
         def refusal(difference: str, can_keep_weights: bool = True) -> ValueError:
@@ -82,7 +105,7 @@ class Origin:
         if mismatch := replica.mismatch(stored):
             raise refusal(mismatch, can_keep_weights=False)
         if replica.optimiser is None:  # nothing is trained, and a trained model may be tried on any graph
-            if differences := identity.changed_data(ours, theirs or ours):
+            if differences := identity.changed_data(ours, theirs or ours, "data"):
                 _warn(f"the checkpoint {path} was trained on other data: {identity.listed(differences)}")
         elif differences := identity.differences(ours, theirs, stored, replica) + self._changed_seed(stored):
             raise refusal(identity.listed(differences))

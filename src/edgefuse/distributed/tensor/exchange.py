@@ -6,6 +6,7 @@ The workers' objectives add up to the model's. So the gradient of a copy goes ba
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -97,28 +98,25 @@ class _Transfer:
 
     def send_rows(self, x: Tensor) -> Tensor:
         exchange = self.exchange
-        parts: list[Tensor | None] = []
-        for rank, (index, count) in enumerate(zip(exchange.sent, exchange.sent_counts, strict=True)):
-            parts.append(rows.take(self.split.of(x.detach(), rank), index) if count else None)
-        self.pending = [exchange.comm.post(exchange.label, parts, x, list(map(bool, exchange.counts)))]
+        slices = [self.split.of(x.detach(), rank) for rank in range(exchange.comm.size)]
+        shapes = [(count, *each.shape[1:]) for count, each in zip(exchange.sent_counts, slices, strict=True)]
+        sizes = list(map(math.prod, shapes))
+        parts = rows.empty((sum(sizes),), x).split(sizes)  # in one buffer, as the collective takes them
+        for each, index, part, shape in zip(slices, exchange.sent, parts, shapes, strict=True):
+            if len(part):
+                rows.take(each, index, part.view(shape))
+        self.pending = [exchange.comm.post(exchange.label, parts, x)]
         return x.new_empty(0)
 
     def receive_rows(self, _: Tensor) -> Tensor:
-        parts = self.pending.pop().wait()
         exchange = self.exchange
         shape = self.split.of(torch.empty((0, *self.row_shape), device="meta"), exchange.comm.rank).shape[1:]
-        if sum(map(bool, exchange.counts)) == 1:
-            return max(parts, key=len).view(sum(exchange.counts), *shape).detach()
-        out = rows.empty((sum(exchange.counts), *shape), parts[0])
-        for into in out.split(list(exchange.counts)):  # each part is freed as soon as it is copied
-            into.copy_(parts.pop(0).view(into.shape))
-        return out
+        return rows.joined(self.pending.pop().wait()).view(sum(exchange.counts), *shape).detach()
 
     def send_copies(self, copies: Tensor) -> Tensor:
         exchange = self.exchange
-        parts = [part if len(part) else None for part in copies.detach().split(list(exchange.counts))]
-        expected = list(map(bool, exchange.sent_counts))
-        self.pending = [exchange.comm.post(exchange.label, parts, copies, expected)]
+        parts = copies.detach().contiguous().split(list(exchange.counts))
+        self.pending = [exchange.comm.post(exchange.label, parts, copies)]
         return copies.new_empty(0)
 
     def receive_copies(self, _: Tensor) -> Tensor:

@@ -79,6 +79,32 @@ def run(
     ties: Ties,
     snapshot: bool,
 ) -> Tensor:
+    compute = functools.partial(_run, graph, program, given, dtype, ties, snapshot)
+    inputs = [given[read.name] for read in program.inputs]
+    if not _is_worth_keeping(graph, program, inputs):
+        return compute()
+    targets = graph.shardings[Domain.TARGET]
+    values = tuple((each.static_key, each.dtype) for each in inputs)  # type: ignore[attr-defined]
+    key = ("kept sum", graph.name, targets.name, program, dtype, values)
+    return Sharded(graph.context.once(key, lambda: compute().local, per_mesh=True).clone(), targets)
+
+
+def _is_worth_keeping(graph: ShardedGraph, program: Program, inputs: list[Tensor]) -> bool:
+    """A sum of input features is the same at every step. It is kept if it has no more elements than there are edges."""
+    is_sum = program.reduce == "sum" and program.score is None and program.domain is Domain.TARGET
+    if not (is_sum and inputs and all(isinstance(each, Sharded) and each.static_key for each in inputs)):
+        return False
+    return max(each.shape[1:].numel() for each in inputs) * graph.num_targets <= graph.num_edges
+
+
+def _run(
+    graph: ShardedGraph,
+    program: Program,
+    given: Mapping[str, Tensor],
+    dtype: torch.dtype,
+    ties: Ties,
+    snapshot: bool,
+) -> Sharded:
     context = graph.context
     task = launch.task_for(program, graph, given, dtype)  # type: ignore[arg-type]
     domains = {read.name: read.domain for read in program.inputs}

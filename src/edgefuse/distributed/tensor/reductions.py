@@ -34,7 +34,10 @@ def _summed(call: Call) -> Tensor:
     terms = x.local if call.stem in ("sum", "nansum", "mean") else (x.local != 0) ^ (call.stem == "all")
     terms = terms.to(call.kwargs["dtype"]) if call.kwargs.get("dtype") else terms
     add_up = torch.nansum if call.stem == "nansum" else torch.sum
-    out = all_reduce(x.sharding.comm, add_up(_exact(terms), dims, keep))
+    name = (
+        f"{call.stem} {dims} {keep} {terms.dtype}"  # layers ask at every step whether their input is finite
+    )
+    out = x.fact(name, lambda: all_reduce(x.sharding.comm, add_up(_exact(terms), dims, keep))).clone()
     if call.stem == "mean":
         out = out / math.prod(x.shape[dim] for dim in dims)
     return ((out > 0) ^ (call.stem == "all") if call.stem in ("any", "all") else out).to(dtype)
