@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.workloads import deep_recipes, edge_mlps, links, molecules, sampled, typed
+from benchmarks.workloads import deep_recipes, edge_mlps, links, molecules, sampled, typed, virtual_nodes
 from benchmarks.workloads.training import Step, Workload
 
 GROUPS = {
@@ -23,6 +23,7 @@ GROUPS = {
     "sampled": sampled.CASES,
     "typed": typed.CASES,
     "molecules": molecules.CASES,
+    "virtual-nodes": virtual_nodes.CASES,
 }
 
 

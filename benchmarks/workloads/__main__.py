@@ -11,7 +11,7 @@ import torch_geometric.typing
 
 from benchmarks import results
 from benchmarks.contender import check_losses, in_dgl, in_own_process
-from benchmarks.workloads import CASES, GROUPS, molecules, sampled
+from benchmarks.workloads import CASES, GROUPS, molecules, sampled, virtual_nodes
 
 _TITLES = {"stock": "Stock", "compile": "torch.compile", "dgl": "DGL", "patch": "`patch()`"}
 _TOLERANCE = 1e-3
@@ -65,7 +65,7 @@ def _measure(name: str, contenders: list[str], options: argparse.Namespace) -> d
 def _tolerance(name: str) -> float:
     if name == "sampled-typed":
         return _OTHER_BATCHES_TOLERANCE
-    if name in molecules.CASES:
+    if name in molecules.CASES | virtual_nodes.CASES:
         return _MOLECULES_TOLERANCE
     return _BF16_TOLERANCE if name.endswith("bf16") else _TOLERANCE
 

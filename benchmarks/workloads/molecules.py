@@ -148,7 +148,7 @@ class StoredPairsSchNet(nn.Module):
         return self.schnet(data.z, data.pos, data.batch)
 
 
-def _train(
+def train(
     model: nn.Module, dataset: Molecules, batch_size: int, loss_of: Callable[[Tensor, Tensor], Tensor]
 ) -> Workload:
     batches = endless(DataLoader(dataset, batch_size, shuffle=True))
@@ -162,17 +162,17 @@ def _train(
 
 def gin(batch_size: int, width: int, bonds: bool) -> Workload:
     dataset = Molecules(bonded_molecule)
-    return _train(GIN(width, bonds), dataset, batch_size, functional.binary_cross_entropy_with_logits)
+    return train(GIN(width, bonds), dataset, batch_size, functional.binary_cross_entropy_with_logits)
 
 
 def pna(batch_size: int) -> Workload:
     dataset = Molecules(bonded_molecule)
     degrees = torch.cat([degree(data.edge_index[1], data.num_nodes, torch.long) for data in dataset])
-    return _train(PNA(degrees.bincount()), dataset, batch_size, functional.binary_cross_entropy_with_logits)
+    return train(PNA(degrees.bincount()), dataset, batch_size, functional.binary_cross_entropy_with_logits)
 
 
 def schnet(batch_size: int) -> Workload:
-    return _train(StoredPairsSchNet(), Molecules(conformer), batch_size, functional.mse_loss)
+    return train(StoredPairsSchNet(), Molecules(conformer), batch_size, functional.mse_loss)
 
 
 _MODELS = {

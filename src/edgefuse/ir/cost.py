@@ -3,12 +3,13 @@
 The profiler, the choice of a mesh and a plan's estimate all count with it. `machine/roofs.py` turns counts into times.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgefuse.ir.elementwise import OPS, expansion
 from edgefuse.ir.expressions import Apply, Domain, Expr, FeatureSum, walk
-from edgefuse.ir.primitives import Data, FeatureMax, Mask, MatMul, Outer, RowTotal
+from edgefuse.ir.primitives import Data, FeatureMax, Mask, MatMul, Outer, RowTotal, Scatter
 from edgefuse.ir.program import BITS, Task
 
 _BITS = {"float64": 64, "float32": 32, "float16": 16, "bfloat16": 16, BITS: 1}
@@ -52,20 +53,41 @@ def cost(task: Task, sources: int, targets: int, edges: int, index_bytes: int = 
 def stage_cost(count: int, nodes: Sequence[Expr], written: int) -> Cost:
     """For a stage that computes these values on `count` rows, and whose results take `written` bytes."""
     flops = 0
-    read = 0
+    mask_bytes = 0
+    indices: set[object] = set()
+    tables: dict[object, Data] = {}  # by address and shape, since a table may be read through several indices
+    reads: Counter[object] = Counter()
+    weights = {node.weight for node in nodes if isinstance(node, MatMul)}
     for node in nodes:
-        match node.materialised or node:
+        match leaf := node.materialised or node:
             case Data(values, _, index):
-                read += values.nbytes * min(count, len(values)) // len(values) + (4 * count if index else 0)
-            case Mask(words):
-                read += words.nbytes
+                address = (values.data_ptr(), values.shape)
+                tables[address] = leaf
+                reads[address] += len(values) if node in weights else count
+                indices |= {index} - {None}
+            case Mask():
+                mask_bytes += count * leaf.width // 8
             case MatMul((left,), right) | Outer(operands=(left, right)):
                 flops += matmul_flops(count, left.width, right.width)
             case Apply() | FeatureSum() | FeatureMax():
-                flops += count * max(operand.width for operand in node.operands)
+                rows = 1 if node.domain is Domain.SHARED else count
+                flops += rows * max(operand.width for operand in node.operands)
             case RowTotal():
                 flops += count * sum(operand.width for operand in node.operands)
-    return Cost(flops, read + written, written)
+                indices |= set(leaf.indices) if isinstance(leaf, Scatter) else set()
+            case _ if not node.operands and node.domain in (Domain.SOURCE, Domain.TARGET):
+                indices.add(
+                    node.domain
+                )  # an argument of a stage graph, which is read at that end of the edges
+    read = sum(_table_bytes(tables[address], rows) for address, rows in reads.items())
+    return Cost(flops, read + mask_bytes + 4 * count * len(indices) + written, written)
+
+
+def _table_bytes(table: Data, rows_read: int) -> int:
+    """A row or a column that is broadcast is stored once."""
+    values = table.values
+    rows = min(rows_read, len(values)) if values.stride(0) else 1
+    return int(rows * (table.width if values.stride(1) else 1) * values.itemsize)
 
 
 def matmul_flops(rows: int, depth: int, width: int) -> int:

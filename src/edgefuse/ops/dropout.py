@@ -24,6 +24,7 @@ MIN_ELEMENTS = 1 << 14
 _NON_RANDOM_PACKAGES = (
     *("tqdm.", "rich.", "ipykernel.", "IPython.", "zmq.", "multiprocessing.queues.", "logging."),
     *("torch.utils.data._utils.pin_memory.", "torch._inductor.compile_worker.", "tensorboard.", "wandb."),
+    *("edgefuse.distributed.", "edgefuse.core.subprocesses.", "edgefuse.profiler."),
 )
 _caller = decisions.Caller("dropout", "dropout")
 

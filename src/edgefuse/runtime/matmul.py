@@ -32,6 +32,7 @@ class _Options(NamedTuple):
     inputs: int
     sparse: bool = False
     residual: float = 0.0
+    ready: list[Tensor] | None = None  # the only result, if it is computed already; forward takes it out
 
 
 def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
@@ -48,6 +49,23 @@ def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequ
         except CompileError:
             pass  # the sparse kernel warns of it
     return project_with_torch(inputs, projections)
+
+
+def project_apart(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor] | None:
+    """`x @ weight.T` for equally wide weights, in one pass over x. It is None if our kernels do not suit them.
+
+    Each product is a node of its own to autograd, so backward never reaches the weight of one that is not used.
+    """
+    projections = [([weight], None) for weight in weights]
+    if not _suits([x], projections):
+        return None
+    options = _Options(1, _is_sparse([x], projections))
+    try:
+        results = products.multiply([x], projections, options.sparse)
+    except CompileError:
+        return None
+    pairs = zip(weights, results, strict=True)
+    return [_Project.apply(options._replace(ready=[out]), x, weight, None)[0] for weight, out in pairs]
 
 
 def project_with_residual(x: Tensor, weight: Tensor, residual: float) -> Tensor | None:
@@ -185,7 +203,10 @@ class _Project(torch.autograd.Function):
         made: dict[int, Tensor] = {}
         for starts in _of_one_width({start: tensors[start].shape[0] for start in ctx.starts}):
             projections = [(tensors[start : start + count], tensors[start + count]) for start in starts]
-            results = products.multiply(tensors[:count], projections, options.sparse, options.residual)
+            if options.ready:
+                results = [options.ready.pop()]
+            else:
+                results = products.multiply(tensors[:count], projections, options.sparse, options.residual)
             made.update(zip(starts, results, strict=True))
         outputs = tuple(made[start] for start in ctx.starts)
         fixed = (not any(wanted[:count] + wanted[start : start + count + 1]) for start in ctx.starts)

@@ -11,6 +11,7 @@ from torch import Tensor
 from edgefuse.backends.cpu import memory, partial_sums, products, recycling
 from edgefuse.backends.cpu.partial_sums import Sums
 from edgefuse.backends.cpu.stage_runner import StageRunner, panels_for
+from edgefuse.backends.cpu.whole_graphs import WholeGraphRunner
 from edgefuse.core import watch
 from edgefuse.graph.edge_ends import EdgeEnds
 from edgefuse.ir.expressions import Expr, walk
@@ -107,6 +108,8 @@ class _Scheduled:
         self._allocators = list(map(_allocator, outputs))
         self._graph = LoweredGraph(outputs, steps)
         self._runner = StageRunner(self._graph.stage)
+        self._scatters = {at: value for at, value in enumerate(outputs) if isinstance(value, Scatter)}
+        self._whole_graphs = WholeGraphRunner(self._graph.stage) if self._scatters else None
         self._starts: list[int] = []  # of each packed factor, in floats
         self._matrices: list[tuple[Expr, tuple[int, ...]]] = []  # each with its record for `products.pack`
         self._packed_floats = 0
@@ -157,7 +160,12 @@ class _Scheduled:
         addresses = list(extent.addresses) if self._has_ends else [0, 0]  # type: ignore[union-attr]
         addresses.extend(map(given.__getitem__, self._graph.leaves))
         addresses += [workspace + 4 * start for start in self._starts]
-        self._runner.run(count, addresses + results, segments)
+        if self._whole_graphs and (parts := extent.independent_parts(segments)) is not None:  # type: ignore[union-attr]
+            self._whole_graphs.run(parts, addresses + results)
+        else:
+            for at, scatter in self._scatters.items():
+                _start_scatter(outs[at], scatter.how)
+            self._runner.run(count, addresses + results, segments)
         if self._add_segments:
             self._add_segments.share(is_parallel, for_adding)
         for at in self._transposed:
@@ -166,6 +174,12 @@ class _Scheduled:
 
 
 _scheduled = functools.lru_cache(maxsize=512)(_Scheduled)
+
+
+def _start_scatter(out: Tensor, how: str) -> None:
+    out.zero_()
+    if how != "sum":
+        out.narrow(1, 0, out.shape[1] // 2).fill_(IDENTITY[how])
 
 
 def _allocator(value: Expr) -> Callable[[int, int, bool], Tensor]:
@@ -180,15 +194,9 @@ def _allocator(value: Expr) -> Callable[[int, int, bool], Tensor]:
             return memory.empty((count, width), torch.float32)
         return recycling.empty((count, width), torch.float32, _MIN_RECYCLED_BYTES)
 
-    def start_of_scatter(count: int, nodes: int, is_public: bool) -> Tensor:
-        out = rows(nodes, is_public).zero_()
-        if isinstance(value, Scatter) and value.how != "sum":
-            out.narrow(1, 0, width // 2).fill_(IDENTITY[value.how])
-        return out
-
     if isinstance(value, ColumnSum | Outer):
         shape = [factor.width for factor in value.factors] if isinstance(value, Outer) else [width]
         return lambda *_: like.new_empty(shape)
-    return (
-        start_of_scatter if isinstance(value, Scatter) else lambda count, _, is_public: rows(count, is_public)
-    )
+    if isinstance(value, Scatter):
+        return lambda _, nodes, is_public: rows(nodes, is_public)
+    return lambda count, _, is_public: rows(count, is_public)

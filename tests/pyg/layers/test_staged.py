@@ -11,6 +11,7 @@ from torch_geometric.nn import MLP, GINConv, GINEConv, GPSConv, PNAConv
 from torch_geometric.nn.models.schnet import GaussianSmearing, InteractionBlock
 
 import edgefuse
+from edgefuse.backends.cpu.whole_graphs import WholeGraphRunner
 from edgefuse.core.errors import CompileError
 from edgefuse.ir.break_even import SizeRange
 from edgefuse.jit import compiler
@@ -39,10 +40,20 @@ def pna(
     return PNAConv(WIDTH, 6, list(aggregators), list(scalers), DEGREES, towers=2, **options)
 
 
-def inputs(layer, nodes=N, edges=E):
+def batch_of_graphs(nodes, edges):
+    """Twenty of them, between and after which some nodes have no edges."""
+    size = nodes // 20
+    graphs = [random_edges(size - 1, size - 1, edges // 20, seed).unique(dim=1) for seed in range(20)]
+    return torch.cat(
+        [each[:, torch.randperm(each.shape[1])] + at * size for at, each in enumerate(graphs)], 1
+    )
+
+
+def inputs(layer, nodes=N, edges=E, is_batch=False):
     """Without duplicate edges, whose messages would tie in one precision and not in another."""
     edge_index = random_edges(nodes, nodes, edges).unique(dim=1)
     edge_index = edge_index[:, torch.randperm(edge_index.shape[1])]
+    edge_index = batch_of_graphs(nodes, edges) if is_batch else edge_index
     count = edge_index.shape[1]
     given = [torch.randn(nodes, WIDTH), edge_index]
     if isinstance(layer, InteractionBlock):
@@ -135,6 +146,28 @@ def test_results_gradients_and_statistics_are_as_accurate_as_stocks(name):
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_second_derivatives(name):
     assert_as_accurate(*build(name), order=2)
+
+
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, "gin reversed"])
+def test_a_batch_goes_through_as_whole_graphs_with_the_same_bits_on_any_threads(name, monkeypatch):
+    layer, joined = build(name)
+    given = inputs(layer, is_batch=True)
+    parts, run = [], WholeGraphRunner.run
+    monkeypatch.setattr(WholeGraphRunner, "run", lambda *args: (parts.append(len(args[1]) - 1), run(*args)))
+    with edgefuse.patch():
+        step(layer, joined)
+        assert not parts
+        kernels = len(compiler._kernels)
+        torch.set_num_threads(1)
+        alone = step(layer, given)
+        torch.set_num_threads(3)
+        shared = step(layer, given)
+    assert len(compiler._kernels) == kernels
+    assert len(parts) >= 4 and min(parts) > 1
+    if isinstance(layer, GINConv):  # whose every op is ours
+        assert all(map(torch.equal, alone, shared))
+    for order in (1, 2):
+        assert_as_accurate(layer, given, order)
 
 
 def test_a_batch_of_usual_size_takes_the_path_by_its_own_rule(monkeypatch):

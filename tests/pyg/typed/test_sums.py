@@ -10,9 +10,10 @@ from torch import nn
 from torch_geometric.nn import GATConv, GraphConv, HeteroConv, Linear, MeanAggregation, SAGEConv, to_hetero
 
 import edgefuse
-from edgefuse.backends.cpu import typed_products
+from edgefuse.backends.cpu import products, typed_products
 from edgefuse.ir.break_even import BreakEven
 from edgefuse.pyg.typed import terms
+from edgefuse.runtime import matmul
 from tests.pyg.typed import comparison
 from tests.pyg.typed.comparison import assert_equal_to_stock, assert_fused, assert_ran
 from tests.support import INF, NAN, random_edges
@@ -128,6 +129,57 @@ def test_each_type_has_a_backward_of_its_own_and_no_two_gradients_share_memory(w
         return [None if each.grad is None else each.grad.mul_(2) for each in leaves]
 
     assert_fused(wrap(SAGEConv(12, 20)), (features(), EDGES), METHOD, one_by_one, JOINED)
+
+
+class TestRelationsFromOneType:
+    """Two of them lead from the wide type "a" to different types, and project it before they sum it."""
+
+    FROM_A = (("a", "r0", "a"), ("a", "r5", "b"), ("b", "r1", "a"))
+
+    @pytest.fixture(autouse=True)
+    def _large(self, monkeypatch):
+        monkeypatch.setattr(terms, "PLAIN_SUM", BreakEven(0, 0))
+        monkeypatch.setattr(matmul, "_MIN_ROWS", 32)
+        monkeypatch.setattr(matmul, "MIN_MULTIPLY_ADDS", 0)
+        self.model = HeteroConv(
+            {
+                kind: SAGEConv((200 if kind[0] == "a" else 4, 200 if kind[2] == "a" else 4), 4)
+                for kind in self.FROM_A
+            }
+        )
+        self.given = (
+            features((200, 4, 4)),
+            {kind: random_edges(NODES[kind[0]], NODES[kind[2]], 900) for kind in self.FROM_A},
+        )
+
+    def test_share_one_pass(self, monkeypatch):
+        multiply = products.multiply
+        shares = []
+        monkeypatch.setattr(
+            products, "multiply", lambda *given: shares.append(len(given[1])) or multiply(*given)
+        )
+        with edgefuse.patch(), torch.no_grad():
+            self.model(*self.given)
+        assert shares == [2, 1]  # and then the root
+        assert_ran("one product with the other relations", 1)
+
+    @pytest.mark.parametrize("order", [comparison.first_order, comparison.second_order])
+    def test_are_as_accurate_as_stock(self, order):
+        assert_fused(self.model, self.given, "one ", order, 3)
+
+    def test_leave_the_weights_of_an_unread_type_unreached(self):
+        reached = []
+        self.model.convs[self.FROM_A[0]].lin_l.weight.register_hook(reached.append)
+        with edgefuse.patch():
+            out = self.model(*self.given)
+            self.given[0]["a"].zero_()  # which stock does not save for the type that is read
+            out["b"].sum().backward()
+        assert not reached
+        assert self.model.convs[self.FROM_A[1]].lin_l.weight.grad.any()
+
+    def test_spread_a_nan_as_stock_does(self):
+        self.given[0]["a"][3, 0] = NAN
+        assert_equal_to_stock(self.model, self.given)
 
 
 @pytest.mark.usefixtures("sizes")

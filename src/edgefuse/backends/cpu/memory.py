@@ -76,7 +76,7 @@ class Results:
 
     def __init__(self, edges: int, *rows: int) -> None:
         self.rows = rows
-        degree = edges / max(*rows, 1)
+        degree = edges / max((*rows, 1))
         # Stock's messages alone are as large as `degree` results, so this stays below its peak.
         self._capacity = int(min(max(2, degree * 2 / 3), _MAX_POOLED_RESULTS))
         self._buffers: list[_Buffer] = []

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -24,10 +26,22 @@ def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
     return memory.result(shape, like.dtype) if like.is_cpu else like.new_empty(shape)
 
 
-def take(x: Tensor, index: Tensor | None) -> Tensor:
+def take(x: Tensor, index: Tensor | None, out: Tensor | None = None) -> Tensor:
     """A contiguous copy of x[index], or of all rows."""
-    out = empty((len(x if index is None else index), *x.shape[1:]), x)
+    if out is None:
+        out = empty((len(x if index is None else index), *x.shape[1:]), x)
     return out.copy_(x) if index is None else torch.index_select(x, 0, index.to(x.device), out=out)
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat` of flat, contiguous parts, with no copy where they follow each other in one storage."""
+    filled = [part for part in parts if len(part)] or parts[:1]
+    first = filled[0]
+    size = sum(map(len, filled))
+    is_one_storage = len({part.untyped_storage().data_ptr() for part in filled}) == 1
+    if is_one_storage and all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(filled)):
+        return first.as_strided((size,), (1,))
+    return torch.cat(list(filled), out=empty((size,), first))
 
 
 def _add(k: Builder, dtype: str, width: int) -> None:

@@ -5,7 +5,7 @@ The loaders call it for `batch.x`, and `indexing.py` for the program's own `x[ba
 
 import contextlib
 import weakref
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -28,6 +28,21 @@ _MAX_TABLE_IN_BATCHES = 16
 _node_ids: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _handed_out: weakref.WeakValueDictionary[int, Lazy] = weakref.WeakValueDictionary()
 _stores: weakref.WeakValueDictionary[int, MutableMapping[str, Any]] = weakref.WeakValueDictionary()
+_constants: dict[int, Tensor] = {}  # by a table's identity
+
+
+@contextlib.contextmanager
+def reading_in_place(snapshots: dict[int, Tensor]) -> Iterator[None]:
+    """For tables that the caller knows to stay as they are. Each has an alias, by its identity, that batches read.
+
+    That copies nothing, whatever a table's size and whoever owns its memory. Batches that outlive the block get copies.
+    """
+    _constants.update(snapshots)
+    try:
+        yield
+    finally:
+        make_plain()
+        _constants.clear()
 
 
 def note_stores(stores: Iterable[MutableMapping[str, Any]]) -> None:
@@ -41,7 +56,8 @@ def note_node_ids(index: Tensor) -> None:
 
 
 def _gains(table: Tensor, index: Tensor) -> bool:
-    if not (id(index) in _node_ids and index.dim() == 1 and demand.has_layers_on_sampled_batches()):
+    is_wanted = id(table) in _constants or demand.has_layers_on_sampled_batches()
+    if not (id(index) in _node_ids and index.dim() == 1 and is_wanted):
         return False
     if not (holds_plain_values(table) and table.dim() == 2 and table.dtype == torch.float32):
         return False
@@ -53,8 +69,9 @@ def gather(table: Tensor, index: Tensor) -> Tensor | None:
     """`table[index]` as it is now, or None unless these are a batch's nodes and some layer would gain."""
     if not _gains(table, index) or (rows := row_index(index, len(table))) is None:
         return None
-    may_share = len(table) <= _MAX_TABLE_IN_BATCHES * len(index)
-    snapshot = tables.snapshot(table) if may_share else None
+    snapshot = _constants.get(id(table))
+    if snapshot is None and len(table) <= _MAX_TABLE_IN_BATCHES * len(index):
+        snapshot = tables.snapshot(table)
     if snapshot is None:
         features = from_rows(row_gather.gather(tables.for_kernel(table), rows.array))
     else:

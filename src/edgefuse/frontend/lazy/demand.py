@@ -28,6 +28,10 @@ class Demand:
     _subset: weakref.ref | None = None
     _pool: object = None  # which keeps the memory of one step's parts for the next
 
+    @property
+    def may_defer(self) -> bool:
+        return self.is_partial and not self._has_failed
+
     def expect_sampled_batches(self) -> None:
         self.is_partial = True
         _on_sampled_batches.add(self)
@@ -50,11 +54,10 @@ class Demand:
         self._passes = 0
         self._work = 0.0
         self.is_first_call = False
-        defers = self.is_partial and not self._has_failed
-        self._pool = recycling.pool() if defers else None
+        self._pool = recycling.pool() if self.may_defer else None
         if self._has_failed:
             _on_sampled_batches.discard(self)
-        return defers
+        return self.may_defer
 
 
 _demands: weakref.WeakKeyDictionary[Caller, dict[Hashable, Demand]] = weakref.WeakKeyDictionary()

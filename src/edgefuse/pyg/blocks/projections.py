@@ -71,14 +71,18 @@ def _commutes(adjacency: Adjacency, x: Tensor, projection: Any, reductions: list
     )
 
 
-def _is_cheaper_first(adjacency: Adjacency, projection: Any) -> bool:
+def is_cheaper_first(weight: Tensor, sources: int, targets: int, edges: int) -> bool:
     """Whether to project first. A tie aggregates first: on input features that needs no sparse backward."""
-    graph = adjacency.topology
-    outputs, inputs = projection.weight.shape
-    if graph.num_sources == graph.num_targets:
+    outputs, inputs = weight.shape
+    if sources == targets:
         return outputs < inputs
-    sparse = (graph.num_edges + graph.num_targets) * MULTIPLY_ADDS_AN_EDGE_FEATURE
-    return (sparse + graph.num_sources * inputs) * outputs < (sparse + graph.num_targets * outputs) * inputs
+    sparse = (edges + targets) * MULTIPLY_ADDS_AN_EDGE_FEATURE
+    return (sparse + sources * inputs) * outputs < (sparse + targets * outputs) * inputs
+
+
+def _is_cheaper_first(adjacency: Adjacency, projection: Any) -> bool:
+    graph = adjacency.topology
+    return is_cheaper_first(projection.weight, graph.num_sources, graph.num_targets, graph.num_edges)
 
 
 def _values_commute(adjacency: Adjacency, *tensors: Tensor) -> bool:

@@ -24,6 +24,7 @@ from edgefuse.pyg.callers import caller_for
 from edgefuse.pyg.preconditions import Unsupported
 from edgefuse.pyg.typed import checks
 from edgefuse.pyg.typed import terms as typed_terms
+from edgefuse.pyg.typed.sources import projected_together
 from edgefuse.pyg.typed.terms import KINDS, Parts, Term
 from edgefuse.runtime.executors import using
 from edgefuse.runtime.torch_state import holds_plain_values
@@ -68,13 +69,17 @@ def partial_sums(calls: Sequence[RelationCall]) -> dict[Hashable, list[Any]]:
     for at, call in enumerate(calls):
         if (term := _term_of(call)) is not None:
             groups.setdefault((call.total, id(term.targets), term.weight.shape[0]), {})[at] = term
+    whole = {at: term for group in groups.values() if _computes_all_rows(group) for at, term in group.items()}
+    shared = projected_together(whole)
     results: dict[int, Tensor | None] = {}  # a joint result stands in the place of its first call
     large = set()
     for group in groups.values():
+        group.update({at: shared[at] for at in group.keys() & shared.keys()})
         large |= {at for at, term in group.items() if not term.is_small}
         parts = typed_terms.worth_joining(list(group.values()))
         terms = parts.terms
-        if len(terms) > 1 and (out := _call_together(terms[0].layer, parts)) is not None:
+        is_joint = len(terms) > 1 or any(term.projected is not None for term in terms)
+        if is_joint and (out := _call_together(terms[0].layer, parts)) is not None:
             joined = set(map(id, terms))
             places = [at for at, term in group.items() if id(term) in joined]
             results |= dict.fromkeys(places) | {places[0]: out}
@@ -86,6 +91,16 @@ def partial_sums(calls: Sequence[RelationCall]) -> dict[Hashable, list[Any]]:
         elif results[at] is not None:
             sums[call.total].append(results[at])
     return sums
+
+
+def _computes_all_rows(group: dict[int, Term]) -> bool:
+    """Whether its large relations will not wait to see which rows are read."""
+    terms = list(group.values())
+    large = next((term.layer for term in terms if not term.is_small), None)
+    if large is None:
+        return False
+    demand = _demand_on(large)
+    return not (demand.may_defer or (demand.is_first_call and _look_sampled(terms)))
 
 
 def _term_of(call: RelationCall) -> Term | None:
@@ -115,6 +130,8 @@ def _call_together(layer: Any, parts: Parts) -> Tensor | None:
     defers = may_defer and all(len(x) >= 2 and deferral.can_hand_out(x) for x in features.values())
     given = {key: as_lazy(x) if defers else for_reading(x) for key, x in features.items()}
     method = f"one sum for the {len(terms)} relations into its targets"
+    if len(terms) == 1:
+        method = "one product with the other relations from its sources"
     executor = using(DeferringExecutor(demand)) if demand and defers else contextlib.nullcontext()
     with decisions.calling(caller_for(layer)):
         try:

@@ -47,6 +47,7 @@ class Term(NamedTuple):
     targets: Tensor
     edge_index: Tensor
     is_small: bool
+    projected: Tensor | None = None  # the sources times `weight`, if `sources.py` has computed that
 
     @property
     def may_be_bundled(self) -> bool:
@@ -149,7 +150,9 @@ def summed(parts: Parts) -> Tensor:
         )
         adjacency = adjacency_of(edges, torch.float32)
         x_is_saved = term.sources is targets and root is not None and root.requires_grad
-        if early := project_early(adjacency, term.sources, term.lin, [term.reduce], x_is_saved):
+        if term.projected is not None:
+            projected.append((adjacency, term.projected, term.reduce))
+        elif early := project_early(adjacency, term.sources, term.lin, [term.reduce], x_is_saved):
             projected.append((adjacency, early[0], term.reduce))
         else:
             products.append((cached_aggregate(adjacency, term.sources, term.reduce), term.weight))
