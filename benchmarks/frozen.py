@@ -144,6 +144,8 @@ def _estimates() -> list[dict[str, Any]]:
     close = sum(abs(case["error"]) <= 0.2 for case in cases)
     inside = sum(case["inside"] for case in cases)
     print(f"\nOf {len(cases)}, {close} are within 20%, and {inside} inside the predicted range")
+    if estimate.noisy:
+        print("The machine was busy during the calibration")
     return cases
 
 

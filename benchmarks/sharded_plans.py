@@ -1,5 +1,6 @@
 """Plans over several workers: two processes of one thread against one, and the prediction for more."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -22,6 +23,8 @@ _ROUNDS = 3
 
 def _work(folder: Path, plan_name: str) -> None:
     """A plan's file makes one process that has it whole, and a folder of shares makes a worker."""
+    for module in ("edgefuse.frozen.plan", "edgefuse.jit.builder", "llvmlite.binding"):
+        importlib.import_module(module)  # a peak is counted above the imports
     before = memory.restart_peak(torch.device("cpu"))
     plan = edgefuse.load_plan(folder / plan_name)
     is_share = hasattr(plan, "input_rows")

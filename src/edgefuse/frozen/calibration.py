@@ -1,4 +1,4 @@
-"""The price of each unit of work on this machine, fitted to fixed, made-up plans of one or two steps.
+"""The price of each unit of work on this machine, fitted to fixed, made-up plans: single steps, and stacks of layers.
 
 Their times are figures of the machine's profile. No plan of the user's is ever run for an estimate.
 """
@@ -12,6 +12,7 @@ import numpy as np
 import scipy.optimize
 import torch
 
+from edgefuse.frontend.views import View
 from edgefuse.frozen import loads
 from edgefuse.frozen.capture.builder import FixedBuilder
 from edgefuse.frozen.runner import FullRun
@@ -27,7 +28,7 @@ from edgefuse.machine.figures import Case, Run, repeated
 from edgefuse.machine.roofs import Roofs
 from edgefuse.machine.stored import NOISY
 
-_NAME = "plan step, edition 2"  # a change to the kernels or the samples needs a new one
+_NAME = "plan step, edition 3"  # a change to the kernels or the samples needs a new one
 _BUDGET_SECONDS = 15
 _WARM_UPS = 8  # a last-level cache keeps an input only after several passes, as those of a plan in use
 _X = Input("x", Domain.SOURCE)
@@ -63,6 +64,7 @@ class _Sample:
     size: int = 1  # a product's depth, or a graph's degree
     heads: int = 1
     density: float = 1.0
+    layers: int = 0  # of a stack, each of which is a product, a kernel of this kind and a ReLU
 
 
 def _samples() -> Iterator[_Sample]:
@@ -90,6 +92,9 @@ def _samples() -> Iterator[_Sample]:
         yield _Sample("attention", rows, min(width, 16), degree, heads=max(width // 16, 1))
     for kind, degree in itertools.product(("max", "dot attention", "distance attention"), (4, 32)):
         yield _Sample(kind, 4096, 16, degree, heads=1 if kind == "max" else 4)
+    for (rows, degree), width in itertools.product(((256, 8), (3072, 5), (16384, 6), (8192, 48)), (24, 96)):
+        yield _Sample("sum", rows, width, degree, layers=3)
+        yield _Sample("attention", rows, 12, degree, heads=width // 12, layers=3)
 
 
 @functools.lru_cache(maxsize=1)
@@ -101,6 +106,13 @@ def _graph(nodes: int, degree: int) -> Topology:
     return Topology(sources, targets, nodes, nodes)
 
 
+def _on_edges(build: FixedBuilder, sample: _Sample, x: View) -> View:
+    scalars = build.constant(np.random.default_rng(0).random((sample.rows, sample.heads)), 0)
+    operands = {"x": x, "own": x, "of source": scalars, "of target": scalars}
+    graph = _graph(sample.rows, sample.size)
+    return build.kernel(_PROGRAMS[sample.kind], graph, operands, sample.heads, sample.width)
+
+
 def _run_of(sample: _Sample) -> FullRun:
     features = sample.size if sample.kind == "product" else sample.heads * sample.width
     build = FixedBuilder((sample.rows, features), sample.density)
@@ -108,19 +120,20 @@ def _run_of(sample: _Sample) -> FullRun:
         out = build.product(build.input, np.ones((features, sample.width), np.float32))
     elif sample.kind in _MAPS:
         out = build.map(_MAPS[sample.kind], build.input)
-    else:
-        scalars = build.constant(np.random.default_rng(0).random((sample.rows, sample.heads)), 0)
-        x = build.map(_MAPS["relu"], build.input)  # as in a real plan, the other threads have just written it
-        operands = {"x": x, "own": x, "of source": scalars, "of target": scalars}
-        out = build.kernel(
-            _PROGRAMS[sample.kind], _graph(sample.rows, sample.size), operands, sample.heads, sample.width
-        )
+    elif sample.layers:
+        out = build.input
+        weight = np.random.default_rng(0).standard_normal((features, features), np.float32) / features**0.5
+        for _ in range(sample.layers):
+            out = build.map(_MAPS["relu"], _on_edges(build, sample, build.product(out, weight)))
+        out = build.product(out, np.ones((features, 8), np.float32))
+    else:  # as in a real plan, the other threads have just written the rows
+        out = _on_edges(build, sample, build.map(_MAPS["relu"], build.input))
     return FullRun(Stages(build.graph([build.value(out)], [(sample.rows, out.columns.size)])))
 
 
 def _case(bench: Bench, sample: _Sample, run: FullRun) -> Case:
     def prepare() -> list[Run]:
-        x = bench.random(sample.rows, run.stages.graph.arguments[0].width)
+        x = bench.random(sample.rows, run.stages.graph.arguments[0].width).clone()  # aligned, as torch's are
         x *= x < sample.density
         return [repeated(functools.partial(run.run, x))]
 

@@ -52,6 +52,8 @@ class ShareRun:
         self.graph = graph
         self.full_run = FullRun(Stages(graph))
         self.stages = self.full_run.stages
+        # Fresh results would fragment the heap, with the transfers' small blocks between them.
+        self._results = memory.Results(edges=0)
         self.threads = 0
         self.bind()
 
@@ -123,7 +125,7 @@ class ShareRun:
     ) -> list[Tensor]:
         """`x` is contiguous float32 of the share's input shape."""
         self.bind()
-        outs = [memory.empty(shape, torch.float32) for shape in self.graph.output_shapes]
+        outs = [self._results.empty(shape, torch.float32) for shape in self.graph.output_shapes]
         more = np.array([out.data_ptr() for out in outs[1:]], np.int64)
         travelling: list[object] = []
         for call in self._calls:
