@@ -1,6 +1,7 @@
 """The figures that advice compares are made up here, so each test says what kind of machine it means."""
 
 import re
+import time
 
 import pytest
 import torch
@@ -128,3 +129,21 @@ def test_a_mesh_is_advised_only_when_one_machine_is_not_enough(machine):
         int, re.search(r"on (\d+) machines.* (\d+)x(\d+) mesh", advice["mesh"].change).groups()
     )
     assert 4 <= workers == parts * slices and advice["mesh"].bytes_saved > 0
+
+
+def test_the_patch_is_not_promised_the_time_that_a_step_spends_elsewhere(machine, graph):
+    class Logging(GCN):
+        def forward(self, *inputs):
+            time.sleep(0.2)
+            return super().forward(*inputs)
+
+    machine.seconds = lambda case: 1e-5
+    found, profile = advised(Logging(64, 64, 2), *graph)
+    assert profile.seconds - found["patch"].seconds_saved > 0.1
+
+
+def test_large_gathers_are_told_to_patch_and_a_language_model_is_not(machine):
+    machine.seconds = lambda case: 1e-5
+    table = nn.Embedding(5000, 64)
+    assert advised(table, torch.randint(5000, (60_000,)))[0]["patch"].modules == ("Embedding",)
+    assert "patch" not in advised(table, torch.randint(5000, (2000, 30)))[0]

@@ -9,21 +9,40 @@ from typer.testing import CliRunner
 import edgefuse
 from edgefuse.cli.app import app
 from edgefuse.profiler import widths
-from edgefuse.profiler.widths import Width
+from edgefuse.profiler.widths import Sweep, Times, Width
 from tests.support import random_edges
 
 EDGES = random_edges(2000, 2000, 64_000)
 
 
+def measured(width, *rounds):
+    return Width(width, Times(rounds), Times((9, 9, 9)), "", True)
+
+
 def test_only_near_widths_that_are_cheaper_for_each_feature_are_recommended():
-    results = [
-        Width(width, seconds, 9, "", True)
-        for width, seconds in ((16, 0.1), (40, 0.99), (47, 1.2), (48, 1), (56, 1.3))
+    cases = ((16, 0.1), (40, 0.99), (47, 1.2), (48, 1), (56, 1.3))
+    results = [measured(width, *[seconds, seconds * 1.02] * 6) for width, seconds in cases]
+    assert [(result.width, reason) for result, reason in widths.recommend(Sweep(results, 0), 47)] == [
+        (48, "2% more features in 0.83x to 0.83x the time"),
+        (56, "19% more features in 1.08x to 1.08x the time"),
     ]
-    assert [(result.width, reason) for result, reason in widths.recommend(results, 47)] == [
-        (48, "2% more features in 0.83x the time"),
-        (56, "19% more features in 1.08x the time"),
-    ]
+    assert widths.recommend(Sweep(results, busy=0.5), 47) == []
+
+
+def test_stalls_never_make_a_width_of_the_same_cost_look_cheaper():
+    random = np.random.default_rng(0)
+    looked_cheaper = 0
+    for _ in range(300):
+        stalls = 1 + 4 * random.random((2, 15)) * (random.random((2, 15)) < 0.5)
+        times = stalls * random.lognormal(0, 0.03, (2, 15))
+        results = [measured(48, *48 * times[0]), measured(64, *64 * times[1])]
+        looked_cheaper += len(widths.candidates(results, 48))
+        assert widths.recommend(Sweep(results, 0), 48) == []
+    assert looked_cheaper > 50
+
+
+def test_three_rounds_are_too_few_to_recommend():
+    assert widths.recommend(Sweep([measured(47, 2, 2, 2), measured(48, 1, 1, 1)], 0), 47) == []
 
 
 def test_the_command_tunes_what_layers_then_use(tmp_path, monkeypatch):
@@ -37,6 +56,9 @@ def test_the_command_tunes_what_layers_then_use(tmp_path, monkeypatch):
         (each, True) for each in (16, 20, 24, 32, 64)
     ]
     assert summary["graph"]["edges"] == 64_000
+    assert all(
+        row["seconds_range"][0] <= row["seconds"] <= row["seconds_range"][1] for row in summary["widths"]
+    )
     assert "$[edges]$.csv" in (tmp_path / "p.svg").read_text()
     assert (
         "$[edges]$.csv: 2,000 nodes" in CliRunner().invoke(app, ["tune", str(path), "--seconds", "0"]).stdout

@@ -146,3 +146,19 @@ def test_records_of_version_1(regress):
     found = regress("compare", STORED / "before.json", STORED / "after.json", "--json").found
     assert (found["verdict"], found["phase"]) == ("regression", "lowering")
     assert found["suspects"][0]["fix"] == "unset EDGEFUSE_DEBUG"
+
+
+def timing_fusion(record, share):
+    """As a release that has a hook for it would have recorded it: that share of "other" is a phase of its own."""
+    samples = []
+    for each in record.samples:
+        wall = each.wall | {"fusion": each.wall["other"] * share, "other": each.wall["other"] * 0.2}
+        samples.append(dataclasses.replace(each, wall=wall, cpu=wall))
+    return dataclasses.replace(record, method=record.method | {"timed passes": "fusion"}, samples=samples)
+
+
+def test_a_pass_is_a_phase_only_where_both_records_timed_it():
+    found = compare(drawn(0), timing_fusion(drawn(1), 0.8))
+    assert (found.verdict, [each for each in found.effects if each.is_real]) == ("no change", [])
+    assert compare(drawn(0), timing_fusion(drawn(1), 4)).worst.phase == "other"
+    assert compare(timing_fusion(drawn(0), 0.8), timing_fusion(drawn(1), 4)).worst.phase == "fusion"

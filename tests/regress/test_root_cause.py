@@ -195,7 +195,9 @@ def test_secrets_stay_out_of_a_record(regress, monkeypatch):
 )
 def test_a_failure_is_explained_and_keeps_the_old_record(regress, setup, arguments, said):
     write(1, setup)
-    Path("out.json").write_text("old")
+    Path("out.json").write_text(
+        old := Path(__file__).with_name("version_1").joinpath("before.json").read_text()
+    )
     done = regress("record", "out.json", *QUICK, *arguments)
-    assert (done.exit_code, Path("out.json").read_text()) == (2, "old")
+    assert (done.exit_code, Path("out.json").read_text()) == (2, old)
     assert said in done.stderr

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shutil
-import signal
 import sys
 import tempfile
 import traceback
@@ -15,7 +14,8 @@ from typing import Annotated, Any
 import typer
 
 from edgefuse.cli import regress_text
-from edgefuse.cli.options import Json, check_plot, check_writable
+from edgefuse.cli.options import Json, check_plot, check_writable, cleaning_up_on_signals
+from edgefuse.core.formats import COMPILE_RECORD
 from edgefuse.core.units import printable
 from edgefuse.regress.environment import Environment, RegressError, Workload
 from edgefuse.regress.inside.facts import CACHES
@@ -25,6 +25,10 @@ from edgefuse.regress.sweep import Sweep, measure
 app = typer.Typer(no_args_is_help=True, help="Find out whether compile time changed, where, and why.")
 
 _EXIT_CODES = {"regression": 1, "not comparable": 3}
+_EARLIER_RECORD = rb'\A\{\s*"format": "%s",\s*"version": (%s),' % (
+    COMPILE_RECORD.name.encode(),
+    "|".join(map(str, COMPILE_RECORD.versions)).encode(),
+)
 
 Workloads = Annotated[
     list[str] | None,
@@ -56,9 +60,9 @@ def record(
     as_json: Json = False,
 ) -> None:
     """Run a workload cold over a sweep of sizes, and store the time of each phase of its compile."""
-    check_writable(out, "OUT.json")
     if out.suffix == ".py" or str(out) == "-":
         raise typer.BadParameter("name a JSON file; a workload follows --workload", param_hint="OUT.json")
+    _check_record_file(out, "OUT.json")
     with _errors():
         sweep = replace(_sweep(workloads, sizes, rounds, fork), warm=warm)
         taken = measure(sweep, _environment(python, None))[0].record
@@ -108,6 +112,9 @@ def investigate(
     from edgefuse.regress import comparison, revisions, root_cause
 
     check_plot(plot)
+    if save and save.is_dir():
+        for name in ("before.json", "after.json"):
+            _check_record_file(save / name, "--save")
     with _errors(), tempfile.TemporaryDirectory(prefix="edgefuse-regress-") as folder:
         sweep = _sweep(workloads, sizes, rounds, fork)
         scratch = Path(folder).resolve()
@@ -134,15 +141,21 @@ def investigate(
         _finish(records, found, cause, plot, as_json)
 
 
+def _check_record_file(path: Path, option: str) -> None:
+    """A record is written by rename, which would also replace a device or a pipe."""
+    if path.exists() and not path.is_file():
+        raise typer.BadParameter(
+            f"cannot write {str(path)!r}, which is not a regular file", param_hint=option
+        )
+    check_writable(path, option, _EARLIER_RECORD)
+
+
 @contextlib.contextmanager
 def _errors() -> Iterator[None]:
-    """Exit status 1 means a regression, so no failure may use it. SIGTERM and SIGHUP exit through the clean-ups."""
-    signals = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    signals = [each for each in signals if signal.getsignal(each) == signal.SIG_DFL]
-    for each in signals:
-        signal.signal(each, lambda number, _: sys.exit(128 + number))
+    """Exit status 1 means a regression, so no failure may use it."""
     try:
-        yield
+        with cleaning_up_on_signals():
+            yield
     except (typer.Exit, typer.BadParameter):
         raise
     except Exception as error:
@@ -150,9 +163,6 @@ def _errors() -> Iterator[None]:
         with contextlib.suppress(OSError):
             typer.echo("edgefuse: " + "\n".join(map(printable, text.splitlines())), err=True)
         raise typer.Exit(2) from None
-    finally:
-        for each in signals:
-            signal.signal(each, signal.SIG_DFL)
 
 
 def _sweep(workloads: list[str] | None, sizes: str | None, rounds: int, fork: bool) -> Sweep:

@@ -11,8 +11,12 @@ import typer
 
 from edgefuse.cli import supervisor
 from edgefuse.cli.options import check_writable
-from edgefuse.cli.script import Script, ScriptArguments, ScriptRun, patch_as_run_does
+from edgefuse.cli.script import Script, ScriptArguments, ScriptRun, check_readable, patch_as_run_does
+from edgefuse.core import launch
 from edgefuse.core.report import report
+
+_STEPS = 10
+_EARLIER_REPORT = rb'\A\{\s*"version": \d+,\s*"layers": \['
 
 
 def run(
@@ -29,9 +33,28 @@ def run(
         bool,
         typer.Option("--supervise", help="Under torchrun: let the node's other workers outlive this one."),
     ] = False,
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check", help="Run the first steps stock and patched; compare results, time and memory."
+        ),
+    ] = False,
+    steps: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help=f"With --check: how many steps; {_STEPS} by default."),
+    ] = None,
 ) -> None:
     """Run a script with PyG patched, then print the report to stderr."""
-    check_writable(json_file, "--json")
+    check_writable(json_file, "--json", _EARLIER_REPORT)
+    if check:
+        if supervise or launch.is_launched():
+            raise typer.BadParameter("it runs one process; start it without a launcher", param_hint="--check")
+        check_readable(script)
+        from edgefuse.cli.check import check_script
+
+        raise typer.Exit(check_script(script, args or [], steps or _STEPS, static_graphs, json_file))
+    if steps is not None:
+        raise typer.BadParameter("--steps needs --check")
     if supervise:
         arguments = sys.argv[1:]
         arguments.remove("--supervise")

@@ -37,8 +37,7 @@ class ScriptRun(BaseException):
     after: Callable[[], None] = lambda: None  # called however the script ends
 
     def __post_init__(self) -> None:
-        if not os.access(self.script, os.R_OK):
-            raise typer.BadParameter(f"cannot open {self.script!r}", param_hint="SCRIPT")
+        check_readable(self.script)
 
     def start(self) -> None:
         self.before()
@@ -50,11 +49,17 @@ class ScriptRun(BaseException):
             self.after()
 
 
-def patch_as_run_does(static_graphs: bool) -> None:
+def check_readable(script: str) -> None:
+    if not os.access(script, os.R_OK):
+        raise typer.BadParameter(f"cannot open {script!r}", param_hint="SCRIPT")
+
+
+def patch_as_run_does(static_graphs: bool, then: Callable[[], None] = lambda: None) -> None:
     def patch() -> None:
         from edgefuse.pyg.patch import patch
 
         patch(static_graphs=static_graphs)
+        then()
 
     for name, value in (huge_page_setting() | thread_setting()).items():  # torch reads them as it starts
         os.environ.setdefault(name, value)

@@ -1,8 +1,7 @@
 """`edgefuse tune`: tune a graph ahead of time, and see what each width costs on it."""
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich import box
@@ -11,6 +10,10 @@ from rich.progress import Progress
 from rich.table import Table
 
 from edgefuse.cli import options
+from edgefuse.core.units import three_digits
+
+if TYPE_CHECKING:
+    from edgefuse.profiler.widths import Width
 
 
 @options.reads_graph
@@ -49,33 +52,50 @@ def tune(
         console=errors, transient=True, disable=not errors.is_terminal, auto_refresh=False
     ) as progress:
         bar = progress.add_task("Tuning", total=2 * len(chosen))
-        results = widths.sweep(
+        found = widths.sweep(
             graph, chosen, seconds, width, lambda: progress.update(bar, advance=1, refresh=True)
         )
-    better = [] if width is None else widths.recommend(results, width)
+    better = [] if width is None else widths.recommend(found, width)
+    cheaper = [] if width is None else widths.candidates(found.widths, width)
     summary = {
         "version": 1,
         "graph": {"sources": graph.num_sources, "targets": graph.num_targets, "edges": graph.num_edges},
-        "widths": [
-            asdict(r) | {"speed_up": r.speed_up, "seconds_a_feature": r.seconds_a_feature} for r in results
-        ],
+        "widths": list(map(_row, found.widths)),
         "too_large": sorted(set(widths.widths_around(width)) - set(chosen)),
         "wanted": width,
         "recommended": [{"width": result.width, "reason": reason} for result, reason in better],
+        "within_noise": sorted({each.width for each in cheaper} - {each.width for each, _ in better}),
+        "busy": found.busy,
+        "too_busy": found.was_busy,
     }
     title = f"{path.name}: {max(graph.num_sources, graph.num_targets):,} nodes, {graph.num_edges:,} edges"
     options.print_result(summary, as_json, lambda summary: _show(title, summary))
     if plot is not None:
         from edgefuse.profiler import width_plot
 
-        width_plot.draw(results, title, width, plot)
+        width_plot.draw(found, title, width, plot)
+
+
+def _row(result: "Width") -> dict[str, Any]:
+    return {
+        "width": result.width,
+        "seconds": result.times.median,
+        "torch_seconds": result.torch_times.median,
+        "schedule": result.schedule,
+        "tuned": result.tuned,
+        "speed_up": result.speed_up,
+        "seconds_a_feature": result.seconds_a_feature,
+        "seconds_range": [result.times.low, result.times.high],
+        "speed_up_range": list(result.speed_up_range),
+        "rounds": len(result.times.rounds),
+    }
 
 
 def _show(title: str, summary: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for name in ("Width", "ms", "Over torch", "µs a feature"):
-        table.add_column(name, justify="right")
+    for name in ("Width", "ms", "Spread", "Over torch", "µs a feature"):
+        table.add_column(name, justify="right", no_wrap=True)
     table.add_column("Schedule")
     for row in summary["widths"]:
         fields = [
@@ -85,20 +105,28 @@ def _show(title: str, summary: dict[str, Any]) -> None:
         ]
         table.add_row(
             str(row["width"]),
-            f"{row['seconds'] * 1e3:.2f}",
+            three_digits(row["seconds"] * 1e3),
+            "-".join(three_digits(seconds * 1e3) for seconds in row["seconds_range"]),
             f"{row['speed_up']:.1f}x",
             f"{row['seconds_a_feature'] * 1e6:.1f}",
             " ".join(fields) + ("" if row["tuned"] else " *"),
             style="bold" if row["width"] == summary["wanted"] else None,
         )
     console.print(title, table, sep="\n")
+    console.print("The widths took turns. Half of a width's times lie in its spread.")
     if not all(row["tuned"] for row in summary["widths"]):
         console.print("* Not tuned to the end: the product is too small to race, or needs more --seconds.")
     if summary["too_large"]:
         console.print(f"Widths from {summary['too_large'][0]} on would not fit this machine's memory.")
     for item in summary["recommended"]:
         console.print(f"Width {item['width']} is a better buy than {summary['wanted']}: {item['reason']}.")
-    if summary["wanted"] is None:
+    if summary["too_busy"]:
+        held = f"Other work held {summary['busy']:.0%} of the cores"
+        console.print(f"{held}, so these times cannot rank the widths. Stop it, and tune again.")
+    elif summary["within_noise"]:
+        listed = ", ".join(map(str, summary["within_noise"]))
+        console.print(f"Cheaper for each feature than {summary['wanted']}, but within the noise: {listed}.")
+    elif summary["wanted"] is None:
         console.print("Pass --width to tune your layers' kernels too, and to compare the widths near yours.")
     elif not summary["recommended"]:
         console.print(f"No width near {summary['wanted']} is cheaper for each feature.")

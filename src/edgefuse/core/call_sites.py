@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from edgefuse.core.garbage import collector_paused
+
 # The functions that call a torch module, torch's and a patched layer's: their home, and the local that holds it.
 MODULE_CALLERS = {
     "_call_impl": ("torch.nn.modules.module", "self"),
@@ -67,9 +69,32 @@ def running_modules() -> list[Any]:
 
 
 def other_threads() -> dict[int, CallSite]:
-    """Where each other Python thread is now, by its `ident`. It includes those that `threading` did not start."""
-    own_ident = threading.get_ident()
-    return {ident: _site_of(frame) for ident, frame in sys._current_frames().items() if ident != own_ident}
+    """Where each of the program's other threads is now, by its `ident`, even if `threading` did not start it."""
+    frames = innermost_frames()
+    del frames[threading.get_ident()]
+    return {ident: _site_of(frame) for ident, frame in frames.items() if not _is_step_clock(frame)}
+
+
+def stack_of(ident: int) -> list[CallSite]:
+    """The calls that another thread is in, innermost first."""
+    frame = innermost_frames().get(ident)
+    sites = []
+    while frame is not None:
+        sites.append(_site_of(frame))
+        frame = frame.f_back
+    return sites
+
+
+def innermost_frames() -> dict[int, FrameType]:
+    """Python 3.11 holds a lock meanwhile, on which two callers would deadlock if a collection let go of the GIL."""
+    with collector_paused():
+        return sys._current_frames()
+
+
+def _is_step_clock(frame: FrameType) -> bool:
+    while frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == "edgefuse.core.step_clock"
 
 
 def _site_of(frame: FrameType) -> CallSite:

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from edgefuse.core import settings
+from edgefuse.core import settings, step_clock
 
 _MAX_CALLERS = 4096
 _MAX_REASONS = 16
@@ -72,6 +72,7 @@ class Caller:
         self.clock += 1
         self.method = method
         self._list()
+        step_clock.note_call(self.accelerated)
 
     def fell_back(self, reason: str, cause: Cause | None = None) -> None:
         if _unlogged.get():
@@ -80,6 +81,7 @@ class Caller:
         self._count(self.fallbacks, reason, "not accelerated")
         if cause and reason in self.fallbacks:
             self.causes[reason] = cause
+        step_clock.note_call(self.fallbacks[reason])
 
     def note_materialised(self, cause: str) -> None:
         if not _unlogged.get():
@@ -130,6 +132,7 @@ def calling(caller: Caller | None) -> Iterator[None]:
     """Credit the kernels that run inside the block to `caller`."""
     if caller is not None and caller is not current():
         caller.detour = ""
+        step_clock.note_call(caller.accelerated)  # so that the first layer's own time counts
     token = _current.set(caller)
     try:
         yield
@@ -138,6 +141,7 @@ def calling(caller: Caller | None) -> Iterator[None]:
 
 
 def clear() -> None:
+    step_clock.clear()
     while callers:
         caller = callers.pop()
         caller.accelerated = 0

@@ -172,6 +172,7 @@ _expect("torch:Tensor", "_use_count", STAGES)
 next_sequence_number = _resolve("torch.autograd:_get_sequence_nr", PROFILING)
 _expect("torch.autograd.graph:", "_allow_mutation_on_saved_tensors_enabled", LAZY)
 _expect("torch.autograd.graph:", "_engine_run_backward", PROFILING)
+_expect("torch.autograd:", "_engine_run_backward", PROFILING)
 _expect("torch.autograd.function:BackwardCFunction", "_sequence_nr", LAZY, PROFILING)
 _expect("torch.autograd.function:InplaceFunction._backward_cls", "_forward_cls", LAZY)
 _expect("torch.utils.checkpoint:_CheckpointFrame", "recompute_fn", HOOKS)
@@ -202,6 +203,11 @@ _expect("torch.optim.adam:", "_single_tensor_adam", ADAM)
 MapFetcher = _resolve("torch.utils.data._utils.fetch:_MapDatasetFetcher", BATCHING)
 _expect("torch_geometric.data:InMemoryDataset", "_data _data_list", BATCHING)
 _expect("torch_geometric.data.storage:BaseStorage", "_mapping", BATCHING)
+
+# Where a program waits for a batch, and where a worker makes one.
+LoaderIterator = _resolve("torch.utils.data.dataloader:_BaseDataLoaderIter", PROFILING)
+_expect("torch.utils.data.dataloader:_BaseDataLoaderIter", "_num_workers", PROFILING)
+DatasetKind = _resolve("torch.utils.data.dataloader:_DatasetKind", PROFILING)
 
 # Modules.
 _expect("torch.nn:Module", "_call_impl", PATCH, FREEZING, PROFILING)

@@ -20,6 +20,7 @@ VARIABLES = (
     "EDGEFUSE_CACHE_DIR",
     "EDGEFUSE_DATA_DIR",
     "EDGEFUSE_DEBUG",
+    "EDGEFUSE_MACHINE",
     "EDGEFUSE_SCHEDULE",
     "EDGEFUSE_TUNE",
 )
@@ -69,6 +70,11 @@ def _cache_dir(chosen: str | None, *_cache_key: str | None) -> Path:
 def data_dir() -> Path:
     """The folder for files that cannot be made again, and so must outlive the cache."""
     return Path(os.environ.get("EDGEFUSE_DATA_DIR") or platformdirs.user_data_dir("edgefuse")).expanduser()
+
+
+def machine_name() -> str:
+    """By which baselines know this machine, whatever its host name; or "" to tell from the system."""
+    return os.environ.get("EDGEFUSE_MACHINE", "")
 
 
 def debugging(level: int) -> bool:

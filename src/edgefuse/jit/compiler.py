@@ -7,14 +7,14 @@ compute wrong values. One engine serves the process, because each further one le
 from __future__ import annotations
 
 import functools
-import gc
 import itertools
 import time
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
-from edgefuse.core import compat, process, settings, watch
+from edgefuse.core import compat, process, settings, step_clock, watch
 from edgefuse.core.errors import CompileError
+from edgefuse.core.garbage import collector_paused
 from edgefuse.jit import residency, threads
 from edgefuse.jit.launch import Kernel
 from edgefuse.jit.target import Target, host
@@ -42,15 +42,12 @@ def compiled(generator: Generator, *parameters: Hashable) -> Kernel:
 
 
 def _kernel_or_reason(generator: Generator, parameters: tuple[Hashable, ...]) -> Kernel | str:
-    was_enabled = gc.isenabled()
-    gc.disable()  # the IR's many objects would set off a full collection, which takes longer than the compile
     try:
-        return _compile(generator, parameters)
+        # The IR's many objects would set off a full collection, which takes longer than the compile.
+        with collector_paused(), step_clock.leaving_out():
+            return _compile(generator, parameters)
     except (ImportError, OSError, RuntimeError, MemoryError) as error:
         return str(error) or type(error).__name__
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def assembly(target: Target, generator: Generator, *parameters: Hashable) -> str:

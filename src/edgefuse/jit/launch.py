@@ -2,10 +2,11 @@
 
 import ctypes
 from collections.abc import Mapping
+from time import perf_counter
 
 import torch
 
-from edgefuse.core import process
+from edgefuse.core import process, step_clock
 from edgefuse.jit.threads import ENTRY, ThreadPool
 
 CHUNKS_PER_THREAD = 12
@@ -31,10 +32,13 @@ class Kernel:
     def launch_in_order(self, threads: int, *values: int) -> "ctypes.Array[ctypes.c_int64]":
         """`values` follow `self.arguments`. Returns the block of arguments, which the kernel may have written to."""
         block = self._block(0, *values)
+        started = perf_counter()
         if threads == 1:
             self._entry(block)
         else:
             self._pool.run(self.address, block, threads)
+        step_clock.last_activity = perf_counter()
+        step_clock.kernel_seconds += step_clock.last_activity - started
         return block
 
     def share(self, parallel: bool, arguments: Mapping[str, int]) -> None:

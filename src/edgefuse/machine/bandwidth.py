@@ -1,18 +1,16 @@
-"""The probe's memory family: bandwidth by working set, and the cache levels that its curve shows."""
+"""The probe's memory family: bandwidth by working set."""
 
 import contextlib
 import functools
-import itertools
 import mmap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from edgefuse.machine import loops
 from edgefuse.machine.bench import Bench
-from edgefuse.machine.figures import Case, Figure, Run, repeated
+from edgefuse.machine.figures import Case, Run, repeated
 
 PATTERNS = ("read", "write", "copy", "update")
 FRESH_PAGES = {False: "fresh pages", True: "fresh huge pages"}
@@ -20,9 +18,6 @@ _MIN_WORKING_SET_BYTES = 16 << 10
 _MAX_FINE_SWEEP_BYTES = 128 << 20  # few sizes are measured above this
 _MIN_NON_TEMPORAL_BYTES = 4 << 20
 _FRESH_BYTES = 32 << 20
-_MIN_PLATEAU_STEPS = 2
-_MIN_STEP_DROP_RATIO = 1.07  # of the rate, from one size to the next
-_MIN_LEVEL_DROP_RATIO = 1.2  # over a whole run of such steps
 
 
 def working_sets(largest: int) -> list[int]:
@@ -94,30 +89,3 @@ def addition(bench: Bench, dtype: str, elements: int, threads: int | None = None
 
     size = 3 * elements * kind.itemsize
     return Case(bench.key("memory", "add", threads, dtype=dtype, bytes=size), "GB/s", size, prepare)
-
-
-def levels(figures: Iterable[Figure]) -> list[dict[str, Any]]:
-    """The plateaus of the read curve. A level's `bytes` are those of all cores together; None for the last."""
-    curve = sorted((figure.key.bytes, figure.best) for figure in figures if figure.key.name == "read")
-    if len(curve) < 8:
-        return []
-    sizes = [size for size, _ in curve]
-    rates = np.maximum.accumulate([rate for _, rate in curve[::-1]])[::-1]
-    drops: list[list[int]] = []  # the last point before each, and the first after it
-    runs = itertools.groupby(
-        range(1, len(rates)), lambda at: rates[at - 1] > _MIN_STEP_DROP_RATIO * rates[at]
-    )
-    for falling, run in runs:
-        steps = list(run)
-        if falling and drops and steps[0] - 1 - drops[-1][1] < _MIN_PLATEAU_STEPS:
-            drops[-1][1] = steps[-1]
-        elif falling:
-            drops.append([steps[0] - 1, steps[-1]])
-    found: list[dict[str, Any]] = []
-    start = 0
-    for top, bottom in (drop for drop in drops if rates[drop[0]] > _MIN_LEVEL_DROP_RATIO * rates[drop[1]]):
-        last = max(at for at in range(bottom) if rates[at] ** 2 > rates[top] * rates[bottom])
-        plateau = float(np.median(rates[start : top + 1]))
-        found.append({"name": f"L{len(found) + 1}", "bytes": sizes[last], "bandwidth": plateau})
-        start = bottom
-    return [*found, {"name": "memory", "bytes": None, "bandwidth": float(np.median(rates[start:]))}]

@@ -17,7 +17,7 @@ import xxhash
 from edgefuse.core import formats, settings
 from edgefuse.core.errors import CompileError, warn_once
 from edgefuse.jit.target import host
-from edgefuse.machine import bandwidth, gathers
+from edgefuse.machine import bandwidth, caches, gathers
 from edgefuse.machine.bench import Bench, memory_of
 from edgefuse.machine.figures import Figure, Key
 from edgefuse.machine.sweep import FAMILIES
@@ -68,6 +68,10 @@ class MachineProfile:
         roofs = [f for family in FAMILIES[:3] for f in self.named(family)] or self.figures.values()
         return statistics.median([figure.spread for figure in roofs] or [0])
 
+    @property
+    def levels(self) -> list[dict[str, Any]]:
+        return caches.levels(self.named("memory"), self.identity)
+
     def to_dict(self) -> dict[str, Any]:
         body = formats.MACHINE_PROFILE.with_header({"machine": self.identity})
         body |= {"measured": self.measured, "noise": self.noise, "noisy": self.noise > NOISY}
@@ -75,7 +79,7 @@ class MachineProfile:
             if figures := self.named(family):
                 body[family] = {"figures": [figure.to_dict() for figure in figures]}
         if "memory" in body:
-            body["memory"]["levels"] = bandwidth.levels(self.named("memory"))
+            body["memory"]["levels"] = self.levels
         return body
 
     @property

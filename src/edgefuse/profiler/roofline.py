@@ -12,7 +12,7 @@ from edgefuse.machine.roofs import Roofs
 from edgefuse.profiler.recording.steps import Site, Step, Totals
 from edgefuse.profiler.recording.work import Gather, Kind
 
-BOUNDS = ("compute", "memory", "network", "overhead")
+BOUNDS = ("compute", "memory", "network", "overhead", "loading")
 # What an op costs before it does any work, counted in trivial torch ops.
 _TORCH_OVERHEAD_IN_CALLS = 3
 _OUR_OVERHEAD_IN_CALLS = 20
@@ -26,7 +26,7 @@ class Op:
     name: str
     module: str
     op: str
-    phase: str
+    phase: str  # forward, backward, recomputed, optimiser, loading or evaluation
     calls: float
     seconds: float
     share: float
@@ -51,6 +51,8 @@ class _Limit:
 def _limit(site: Site, totals: Totals, roofs: Roofs, tables: _Tables) -> _Limit:
     work = totals.example
     working_set = totals.working_set / totals.calls
+    if work.kind is Kind.LOADING:
+        return _Limit(None, "memory", 0, "loading")
     if work.kind is Kind.COLLECTIVE:
         least = roofs.network_seconds(work.collective, totals.read, work.workers, work.link_rate)
         return _Limit(least or None, "network", working_set, "network")
@@ -99,7 +101,7 @@ def ops_of(step: Step, roofs: Mapping[str, Roofs]) -> list[Op]:
         least = sum(limit.seconds or 0 for *_, limit in parts)
         ops.append(
             Op(
-                name=f"{module}: {op}" + ("" if phase == "forward" else f" ({phase})"),
+                name=f"{module}: {op}" + ("" if phase in ("forward", "optimiser") else f" ({phase})"),
                 module=module,
                 op=op,
                 phase=phase,

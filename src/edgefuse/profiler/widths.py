@@ -1,5 +1,8 @@
 """Tunes a graph ahead of time, and measures what each width costs on it, for `edgefuse tune`."""
 
+import math
+import operator
+import random
 import statistics
 import time
 import warnings
@@ -13,33 +16,73 @@ from torch import Tensor
 from edgefuse.core import decisions, limits
 from edgefuse.graph.content import Owned
 from edgefuse.graph.graph import Graph, topology_of
+from edgefuse.machine.contention import Contention
 from edgefuse.ops.aggregate import Adjacency, aggregate
 from edgefuse.tuning.controls import configure
 from edgefuse.tuning.race import AHEAD_OF_TIME
 
 WIDTHS = (16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256, 384, 512, 768, 1024)
 _MIN_ROUNDS = 3
+_MAX_ROUNDS_OF_TORCH = 9
 _MAX_ROUNDS = 15
+_MIN_NEAR_ROUNDS = 15
+_MAX_NEAR_ROUNDS = 101
+_MAX_CHANCE = 0.001  # that a width of the same cost wins so many rounds
+_MAX_BUSY_SHARE = 0.2
 _MAX_TUNING_CALLS = 100
 _MAX_WIDTH_RATIO = 1.34  # between a recommended width and the wanted one
-_MIN_GAIN_RATIO = 1.05  # less could be noise
+_MIN_GAIN_RATIO = 1.05  # less is not worth changing a model for
+
+
+@dataclass(frozen=True)
+class Times:
+    """The seconds of each round. Half of them lie between `low` and `high`."""
+
+    rounds: tuple[float, ...]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.rounds)
+
+    @property
+    def low(self) -> float:
+        return statistics.quantiles(self.rounds, method="inclusive")[0]
+
+    @property
+    def high(self) -> float:
+        return statistics.quantiles(self.rounds, method="inclusive")[-1]
 
 
 @dataclass(frozen=True)
 class Width:
     width: int
-    seconds: float
-    torch_seconds: float  # the faster of its two CSR products
+    times: Times
+    torch_times: Times  # of the faster of its two CSR products
     schedule: str
     tuned: bool  # False if time ran out; tuning goes on in the next run
 
     @property
     def speed_up(self) -> float:
-        return self.torch_seconds / self.seconds
+        return self.torch_times.median / self.times.median
+
+    @property
+    def speed_up_range(self) -> tuple[float, float]:
+        return self.torch_times.low / self.times.high, self.torch_times.high / self.times.low
 
     @property
     def seconds_a_feature(self) -> float:
-        return self.seconds / self.width
+        return self.times.median / self.width
+
+
+@dataclass(frozen=True)
+class Sweep:
+    widths: list[Width]
+    busy: float  # the share of the cores that other work held meanwhile
+
+    @property
+    def was_busy(self) -> bool:
+        """Each call then waits about as long for a core, which makes any wider one look cheaper for each feature."""
+        return self.busy > _MAX_BUSY_SHARE
 
 
 def widths_around(wanted: int | None) -> list[int]:
@@ -74,7 +117,7 @@ def _tune(adjacency: Adjacency, x: Tensor, seconds: float) -> decisions.Choice:
 
 def sweep(
     graph: Graph, widths: Iterable[int], seconds: float, wanted: int | None, on_step: Callable[[], None]
-) -> list[Width]:
+) -> Sweep:
     """Times a weighted float32 sum, for about `seconds` in all. `on_step` is called twice for each width.
 
     At the `wanted` width it also tunes the sums that layers run: without weights, and with a scale for each node.
@@ -101,37 +144,71 @@ def sweep(
             if graph.num_sources == graph.num_targets:
                 _tune(Adjacency(topology, scale=torch.float32), x, 4 * share)
         on_step()
+    torch.matmul(matrix, features[min(widths)])  # torch's first product sets up its library
     # The widths take turns, so that a busy spell of the machine falls on all alike.
-    deadline = time.perf_counter() + seconds / 2
-    for turn in range(_MAX_ROUNDS):
-        if turn >= _MIN_ROUNDS and time.perf_counter() >= deadline:
-            break
-        for width, x in features.items():
+    contention = Contention()
+    started = time.perf_counter()
+    order = list(widths)
+    shuffler = random.Random(0)
+    for turn in range(_MAX_NEAR_ROUNDS):
+        elapsed = time.perf_counter() - started
+        has_all_widths = turn < _MIN_ROUNDS or (turn < _MAX_ROUNDS and elapsed < seconds * 0.4)
+        if not has_all_widths:
+            # A recommendation needs more rounds, but only of the widths that it chooses among.
+            order = [width for width in order if wanted is not None and _is_near(width, wanted)]
+            if turn >= _MIN_NEAR_ROUNDS and elapsed >= seconds * 0.55:
+                break
+        shuffler.shuffle(order)  # so that no width always follows the same one
+        for width in order:
+            x = features[width]
             with configure(schedule=choices[width].schedule):
                 aggregate(weighted, x, "sum")  # or it would inherit the cache and memory of another width
                 times[width]["ours"].append(_seconds(aggregate, weighted, x, "sum"))
-            if turn < _MIN_ROUNDS:
+            if has_all_widths and turn < _MAX_ROUNDS_OF_TORCH:
                 times[width]["matmul"].append(_seconds(torch.matmul, matrix, x))
                 times[width]["sparse.mm"].append(_seconds(torch.sparse.mm, matrix, x, "sum"))
             if turn == _MIN_ROUNDS - 1:
                 on_step()
     results = []
     for width, choice in choices.items():
-        medians = {name: statistics.median(taken) for name, taken in times[width].items()}
-        our_seconds = medians.pop("ours")
+        ours = times[width].pop("ours")
+        torchs = min(times[width].values(), key=statistics.median)
         is_tuned = choice.origin in ("tuned", "stored")
-        results.append(Width(width, our_seconds, min(medians.values()), choice.schedule, is_tuned))
-    return results
+        results.append(Width(width, Times(tuple(ours)), Times(tuple(torchs)), choice.schedule, is_tuned))
+    return Sweep(results, contention.share())
 
 
-def recommend(results: list[Width], wanted: int) -> list[tuple[Width, str]]:
-    """Widths near `wanted` that cost less per feature, best first, each with the reason."""
+def _is_near(width: int, wanted: int) -> bool:
+    return wanted / _MAX_WIDTH_RATIO <= width <= wanted * _MAX_WIDTH_RATIO
+
+
+def candidates(results: list[Width], wanted: int) -> list[Width]:
+    """The widths near `wanted` whose median is cheaper for each feature, best first."""
     own = next(result for result in results if result.width == wanted)
-    found = []
-    for other in sorted(results, key=lambda result: result.seconds_a_feature):
-        near = wanted / _MAX_WIDTH_RATIO <= other.width <= wanted * _MAX_WIDTH_RATIO
-        if near and other.seconds_a_feature * _MIN_GAIN_RATIO < own.seconds_a_feature:
+    near = [other for other in results if _is_near(other.width, wanted)]
+    cheaper = [other for other in near if other.seconds_a_feature * _MIN_GAIN_RATIO < own.seconds_a_feature]
+    return sorted(cheaper, key=lambda result: result.seconds_a_feature)
+
+
+def _is_surely_cheaper(other: Width, own: Width) -> bool:
+    """By a sign test on the rounds. Other work only ever adds time, so the gain must also show in the fastest ones."""
+    pairs = list(zip(other.times.rounds, own.times.rounds, strict=True))
+    wins = sum(theirs / other.width < ours / own.width for theirs, ours in pairs)
+    chance = sum(math.comb(len(pairs), count) for count in range(wins, len(pairs) + 1)) / 2 ** len(pairs)
+    is_cheaper_at_best = other.times.low / other.width * _MIN_GAIN_RATIO < own.times.low / own.width
+    return chance < _MAX_CHANCE and is_cheaper_at_best
+
+
+def recommend(found: Sweep, wanted: int) -> list[tuple[Width, str]]:
+    """Those candidates whose gain is outside the noise, each with the reason."""
+    if found.was_busy:
+        return []
+    own = next(result for result in found.widths if result.width == wanted)
+    recommended = []
+    for other in candidates(found.widths, wanted):
+        if _is_surely_cheaper(other, own):
             growth = other.width / wanted - 1
             features = f"{abs(growth):.0%} {'more' if growth > 0 else 'fewer'} features"
-            found.append((other, f"{features} in {other.seconds / own.seconds:.2f}x the time"))
-    return found
+            ratios = Times(tuple(map(operator.truediv, other.times.rounds, own.times.rounds)))
+            recommended.append((other, f"{features} in {ratios.low:.2f}x to {ratios.high:.2f}x the time"))
+    return recommended

@@ -12,7 +12,7 @@ import torch_geometric.utils
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
-from edgefuse.core import stand_ins
+from edgefuse.core import stand_ins, step_clock
 from edgefuse.pyg import (
     adam,
     compilers,
@@ -89,8 +89,8 @@ def install() -> ExitStack:
         if replacement is _TORCH_SPARSE_SPMM or replacements.is_stock_code(stock)
     }
     swaps |= segments.swaps() | compilers.swaps()
-    _rebind(swaps)
-    undo.callback(_rebind, {wrapper: function for function, wrapper in swaps.items()})
+    rebind(swaps)
+    undo.callback(rebind, {wrapper: function for function, wrapper in swaps.items()})
 
     adam.install(undo)
     availability.install(undo)
@@ -107,6 +107,8 @@ def install() -> ExitStack:
     undo.callback(staged.release_memory)
     layer_calls.active = True
     undo.callback(setattr, layer_calls, "active", False)
+    step_clock.set_patched(True)
+    undo.callback(step_clock.set_patched, False)
     return undo
 
 
@@ -145,7 +147,7 @@ _CHECK_INPUT = _MethodHook("_check_input", interception.wrap_check_input)
 _function = functools.cache(interception.wrap_function)
 
 
-def _rebind(swaps: dict[Callable[..., Any], Callable[..., Any]]) -> None:
+def rebind(swaps: dict[Callable[..., Any], Callable[..., Any]]) -> None:
     """Replace functions under whatever name any module has imported them."""
     by_identity = {id(old): new for old, new in swaps.items()}
     for name, module in list(sys.modules.items()):

@@ -93,6 +93,9 @@ def _by_round(record: Record, cases: list[tuple[str, int]], value: Any) -> np.nd
 
 
 def compare(before: Record, after: Record, threshold: float = THRESHOLD) -> Comparison:
+    timed_in_both = before.timed_passes & after.timed_passes
+    before = before.timing_only(timed_in_both)
+    after = after.timing_only(timed_in_both)
     cases = sorted(set(before.cases) & set(after.cases))
     if reason := _why_not_comparable(before, after, cases):
         return Comparison(NOT_COMPARABLE, *reason)

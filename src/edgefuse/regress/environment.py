@@ -51,7 +51,7 @@ class Workload:
         return self.function if self in BUILT_IN else f"{stem}:{self.function}"
 
 
-BUILT_IN = (Workload(".workloads", "convolutions"), Workload(".workloads", "attention"))
+BUILT_IN = tuple(Workload(".workloads", name) for name in ("convolutions", "attention", "stages"))
 
 
 @dataclass(frozen=True)

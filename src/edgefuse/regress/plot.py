@@ -10,13 +10,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
+from edgefuse.core import pictures
 from edgefuse.core.units import printable
 from edgefuse.regress.comparison import Comparison
 from edgefuse.regress.effects import Effect, seconds
+from edgefuse.regress.inside.phases import PASSES
 from edgefuse.regress.record import TOTAL, Record
 from edgefuse.regress.suspects import PHASES
 
-_COLOURS = dict(zip(PHASES, colormaps["tab10"]([0, 1, 2, 3, 4, 5, 9, 8, 6, 0, 7]), strict=True))
+_COMPILER_PHASES = [phase for phase in PHASES if phase not in PASSES]
+_COLOURS = dict(zip(_COMPILER_PHASES, colormaps["tab10"]([0, 1, 2, 3, 4, 5, 9, 8, 6, 0, 7]), strict=True))
+_COLOURS |= zip(PASSES, colormaps["tab20"]([1, 5, 13, 17, 19]), strict=True)
 _COLOURS["C++"] = np.array([0.1, 0.2, 0.4, 1])
 
 
@@ -36,7 +40,7 @@ def draw(before: Record, after: Record, found: Comparison, title: str, path: Pat
         legend |= {name: handle for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)}
     for text in figure.legend(legend.values(), list(legend), loc="outside right center").get_texts():
         text.set_parse_math(False)
-    figure.savefig(path, dpi=110)
+    pictures.save(figure, path)
 
 
 def _bars(axes: Axes, before: Record, after: Record, workload: str, sizes: list[int]) -> None:

@@ -7,16 +7,18 @@ import statistics
 import types
 import typing
 from collections import Counter
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from edgefuse.core import files, formats
 from edgefuse.regress.environment import RegressError
+from edgefuse.regress.inside.phases import PASSES
 
 MIN_ROUNDS = 3
 COLD = "cold"
 TOTAL = "total"
+TIMED_PASSES = "timed passes"  # a key of `method`, which the earliest records lack
 _MAX_NUMBER = 1e15
 
 
@@ -63,6 +65,23 @@ class Record:
             for name in dict.fromkeys(name for each in samples for name in each.counts):
                 total[name] += statistics.median_low(each.counts.get(name, 0) for each in samples)
         return total
+
+    @property
+    def timed_passes(self) -> set[str]:
+        return set(self.method.get(TIMED_PASSES, "").split(", ")) & set(PASSES)
+
+    def timing_only(self, passes: set[str]) -> Record:
+        """As if it had had hooks for these passes alone. The time of the rest joins "other"."""
+        untimed = set(PASSES) - passes
+
+        def merged(seconds: dict[str, float]) -> dict[str, float]:
+            kept = {phase: taken for phase, taken in seconds.items() if phase not in untimed}
+            for phase in sorted(untimed & seconds.keys()):
+                kept["other"] = kept.get("other", 0) + seconds[phase]
+            return kept
+
+        samples = [replace(each, wall=merged(each.wall), cpu=merged(each.cpu)) for each in self.samples]
+        return replace(self, method=self.method | {TIMED_PASSES: ", ".join(sorted(passes))}, samples=samples)
 
     def save(self, path: Path) -> None:
         text = json.dumps(formats.COMPILE_RECORD.with_header(asdict(self)), indent=1)

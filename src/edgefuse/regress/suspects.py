@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from edgefuse.regress.inside import facts
+from edgefuse.regress.inside import facts, phases
 from edgefuse.regress.record import Record
 
 
@@ -14,10 +14,21 @@ class Phase(NamedTuple):
 
 
 _LLVM = r"llvm|edgefuse\.(jit|backends|ir)|edgefuse$|edgefuse_(schedule|debug)"
+_PASSES = r"edgefuse\.(passes|ir|runtime|frontend|pyg)|edgefuse$|python$"
 _TORCH = r"torch$|sympy|torch_logs|torch_compile"
 PHASES = {
     "graph preparation": Phase(
         r"numpy|edgefuse(\.graph|$|_schedule)|omp_|threads", "edgefuse/graph/layouts.py"
+    ),
+    phases.FUSION: Phase(_PASSES, "edgefuse/passes/fusion.py, and the size of the graphs that it is given"),
+    phases.DERIVATIVES: Phase(_PASSES, "edgefuse/ir/derivatives.py, and the gradients in ir/elementwise.py"),
+    phases.STAGE_GRAPHS: Phase(_PASSES, "edgefuse/ir/stage_graph.py and passes/stage_graphs.py"),
+    phases.STAGE_SCHEDULING: Phase(
+        rf"{_PASSES}|edgefuse\.(backends|frozen)",
+        "edgefuse/passes/stages.py, and how many stages of different structure a step has",
+    ),
+    phases.PLAN_PASSES: Phase(
+        rf"{_PASSES}|edgefuse\.frozen|numpy", "those that edgefuse/frozen/steps.py lists"
     ),
     "lowering": Phase(
         rf"{_LLVM}|edgefuse\.(lazy|frontend|passes)|python$",

@@ -13,7 +13,8 @@ from typing import Any
 
 from edgefuse.regress import control
 from edgefuse.regress.environment import BUILT_IN, Environment, RegressError, Sampler, Workload
-from edgefuse.regress.record import COLD, Record, Sample
+from edgefuse.regress.inside.phases import PASSES
+from edgefuse.regress.record import COLD, TIMED_PASSES, Record, Sample
 
 # Enough for the tuner to try one challenger. With more, what it compiles would depend on who won.
 _STEPS = 4
@@ -79,7 +80,8 @@ class Measurement:
             "process": "forked after the imports" if self.sweep.fork else "a new interpreter",
             "steps": str(_STEPS),
             "imports": "not timed",
-            "phases without a hook": ", ".join(sorted(self.unmeasured)) or "none",
+            "phases without a hook": ", ".join(sorted(self.unmeasured - set(PASSES))) or "none",
+            TIMED_PASSES: ", ".join(name for name in PASSES if name not in self.unmeasured),
         }
         return Record(
             time=time.time(),

@@ -110,7 +110,7 @@ def advise(evidence: Evidence) -> list[Advice]:
     options = [_option(lifetimes, scope, calls, origins) for scope, calls in _calls(lifetimes).items()]
     chosen = _choose(before, [option for option in options if option.change.min() < 0], budget)
     after = sum((option.change for option in chosen), before).max()
-    if before.max() - after < 0.02 * (before.max() - lifetimes.resident) and after > budget:
+    if before.max() - after <= 0.02 * (before.max() - lifetimes.resident) and after > budget:
         return []
     chosen.sort(key=lambda option: int(np.flatnonzero(option.change < 0)[0]))
     paths = defaultdict(list)
@@ -123,6 +123,14 @@ def advise(evidence: Evidence) -> list[Advice]:
     finding = f"A step peaks at {as_bytes(before.max())}, over the budget of {as_bytes(budget)}"
     change = f"Call {calls}, for a peak of {as_bytes(after)}{outcome}"
     extra = sum(option.seconds for option in chosen)
-    speed_up = evidence.step.seconds / (evidence.step.seconds + extra)
     names = tuple(option.scope.name for option in chosen)
-    return [Advice("rematerialise", finding, change, -extra, speed_up, float(before.max() - after), names)]
+    return [
+        evidence.prediction(
+            "rematerialise",
+            finding,
+            change,
+            evidence.outcomes_near(-extra),
+            float(before.max() - after),
+            names,
+        )
+    ]

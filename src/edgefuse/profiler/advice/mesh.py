@@ -51,7 +51,6 @@ def advise(evidence: Evidence, others: list[Advice]) -> list[Advice]:
                 f"Run `edgefuse partition`, and train with `edgefuse.distributed` on {workers} machines like this: "
                 f"a {mesh} mesh should need about {as_bytes(needed)} on each. The time is for links of 25 Gbit/s"
             )
-            return [
-                Advice("mesh", finding, change, step.seconds - seconds, step.seconds / seconds, peak - needed)
-            ]
+            outcomes = evidence.outcomes_near(step.seconds - seconds)
+            return [evidence.prediction("mesh", finding, change, outcomes, peak - needed, ())]
     return []

@@ -10,6 +10,7 @@ from edgefuse.machine import bandwidth, compute, workloads
 from edgefuse.machine.bench import Bench
 from edgefuse.machine.figures import Case
 from edgefuse.machine.workloads import proxy_graph
+from edgefuse.profiler.advice import loaders
 from edgefuse.profiler.advice.evidence import MIN_GAIN_SHARE, Advice, Evidence, proxy_elements, proxy_product
 from edgefuse.profiler.recording.steps import Site, Totals
 from edgefuse.profiler.recording.work import Kind
@@ -38,6 +39,9 @@ def bfloat16(evidence: Evidence) -> list[Advice]:
     def would_change(site: Site, totals: Totals) -> bool:
         return site.dtype == "float32" and totals.example.kind not in (*_SERIAL, Kind.COLLECTIVE)
 
+    is_patched = any(totals.example.is_ours for totals in evidence.step.totals_by_site.values())
+    if is_patched and any(loader.fan_outs for loader in evidence.run.loaders):
+        return []  # only in float32 do layers leave out the rows of a sampled batch that nothing reads
     ops = list(evidence.costly(would_change))
     trial = evidence.ratio(partial(compute.matmul, evidence.bench, shape=_TRIAL_SHAPE), "bfloat16", "float32")
     products = sum(totals.seconds for _, totals in ops if totals.example.kind in _PRODUCTS)
@@ -73,6 +77,8 @@ def threads(evidence: Evidence) -> list[Advice]:
     now = evidence.step.threads
     cores = evidence.bench.threads
     if not cores or int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:  # the other workers need their cores
+        return []
+    if any(round(loaders.cores_of_workers(each)) for each in evidence.run.loaders):  # and so do a loader's
         return []
 
     def is_parallel(_: Site, totals: Totals) -> bool:

@@ -17,11 +17,13 @@ from edgefuse.backends.cpu.products import Projection
 from edgefuse.backends.cpu.runner import Runner
 from edgefuse.graph.content import is_owned
 from edgefuse.graph.indices import as_array
-from edgefuse.graph.layouts import Tiles
+from edgefuse.graph.layouts import Rows, Tiles
 from edgefuse.graph.relations import Pairs
+from edgefuse.graph.sampling import hops, negatives
+from edgefuse.graph.topology import Topology
 from edgefuse.ir.cost import Cost, cost, matmul_flops, stage_cost
 from edgefuse.ir.expressions import Domain, Expr, walk
-from edgefuse.ir.primitives import MatMul, Outer
+from edgefuse.ir.primitives import Data, MatMul, Outer
 from edgefuse.ir.program import BITS
 from edgefuse.profiler.recording.work import COUNTING_ERRORS, Gather, Kind, Work, distinct_bytes, dtype_name
 from edgefuse.runtime.replay import Extent, leaves_of, sizes_of
@@ -112,7 +114,12 @@ def _stage(outs: list[Tensor], count: int, wanted: Any, nodes: list[Expr]) -> Na
     counts = stage_cost(count, nodes, sum(out.nbytes for out in outs))
     products = any(isinstance(node, MatMul | Outer) for node in nodes)
     widths = frozenset(node.width for node in nodes if node.wide)
-    return "stage", _work(Kind.OUR_PRODUCT if products else Kind.OTHER, counts, widths=widths)
+    work = _work(Kind.OUR_PRODUCT if products else Kind.OTHER, counts, widths=widths)
+    leaves = (node.materialised or node for node in nodes)
+    gathers = [leaf for leaf in leaves if isinstance(leaf, Data) and leaf.index is not None]
+    if (widest := max(gathers, key=lambda leaf: leaf.width, default=None)) and widest.index:
+        work.gather = Gather(widest.index.array[:count], widest.width * widest.values.itemsize)
+    return "stage", work
 
 
 def _replay(
@@ -121,7 +128,8 @@ def _replay(
     if outs is None:  # torch's own ops will run instead
         return "stage", Work(Kind.UNCOUNTED)
     name, work = _stage(outs, sizes_of(extent)[0], outputs, walk(*outputs))
-    read = sum(distinct_bytes(tensors[leaf.position]) for leaf in leaves_of(outputs))
+    arguments = {id(tensor): tensor for tensor in (tensors[leaf.position] for leaf in leaves_of(outputs))}
+    read = sum(map(distinct_bytes, arguments.values()))
     work.read += read
     work.working_set += read
     return name, work
@@ -179,6 +187,34 @@ def _scatter(
     return name, _work(Kind.OTHER, counts, dtype_name(src.dtype))
 
 
+def _preparation(out: object, *args: Any, **_: object) -> NamedWork:
+    """Building a layout reads one set of indices and writes another. The steps between those move nothing."""
+    read = sum(each.nbytes for each in args if isinstance(each, np.ndarray | Tensor | Rows))
+    if isinstance(out, Rows):
+        written = out.nbytes
+    elif read and out is None and isinstance(args[0], Topology):
+        written = 2 * args[0].num_edges * args[0].index_dtype.itemsize
+    else:
+        read = written = 0
+    return "preparing the graph", _work(Kind.SETUP, Cost(0, read + written, written), is_guess=True)
+
+
+def _neighbours(out: hops.Subgraph, *_: object) -> NamedWork:
+    positions = sum(edges.positions.numel() for edges in out.edges.values())
+    written = 3 * 8 * positions + sum(nodes.nbytes for nodes in out.nodes.values())  # two ends and a position
+    return "sampling neighbours", _work(
+        Kind.OUR_RANDOM, Cost(0, 4 * positions + written, written), is_guess=True
+    )
+
+
+def _negatives(out: Any, request: object, *keys: Any) -> NamedWork:
+    """A draw reads the edges and writes pairs, and a look-up reads its keys."""
+    read = request.edges.nbytes if isinstance(request, negatives.Request) else keys[0].nbytes
+    return "sampling negative edges", _work(
+        Kind.OUR_RANDOM, Cost(0, read + out.nbytes, out.nbytes), is_guess=True
+    )
+
+
 POINTS: dict[str, Callable[..., NamedWork]] = {
     "sparse": _sparse,
     "stage": _stage,
@@ -193,11 +229,11 @@ POINTS: dict[str, Callable[..., NamedWork]] = {
     **{name: functools.partial(_scatter, name) for name in ("scatter", "segment", "spread")},
     "draw": _dropout_mask,
     "adam": _adam,
-    "negatives": lambda *_: ("sampling negative edges", Work(Kind.UNCOUNTED)),
+    "negatives": _negatives,
     "check": _content_check,
     "arrange": _weight_permutation,
-    "prepare": lambda *_, **__: ("preparing the graph", Work(Kind.SETUP)),
-    "sample": lambda *_: ("sampling neighbours", Work(Kind.UNCOUNTED)),
+    "prepare": _preparation,
+    "sample": _neighbours,
     "gather": lambda out, *_: ("gathering a batch", _work(Kind.OTHER, Cost(0, 2 * out.nbytes, out.nbytes))),
     "compile": lambda *_: ("compiling", Work(Kind.SETUP)),
 }

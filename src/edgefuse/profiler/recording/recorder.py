@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,10 +16,21 @@ from edgefuse.profiler.recording.lifetimes import Location
 from edgefuse.profiler.recording.scopes import UNKNOWN, Scope, ScopeFinder
 from edgefuse.profiler.recording.steps import Site, Step, Totals
 from edgefuse.profiler.recording.work import COUNTING_ERRORS, Kind, Work
+from edgefuse.profiler.timeline.stretches import MAX_KEPT
 from edgefuse.runtime.torch_state import flags_honoured, run_parts
 
 _now = time.perf_counter
 _MAX_ORIGINS = 200_000
+
+
+class Event(NamedTuple):
+    """One call of an op, for the trace."""
+
+    site: Site
+    start: float
+    seconds: float
+    flops: float
+    bytes: float
 
 
 class Recorder(internals.TorchDispatchMode):
@@ -31,6 +42,7 @@ class Recorder(internals.TorchDispatchMode):
         self.thread = threading.get_ident()
         self.entry_cost = self.inner_cost = 0.0  # of each op: outside this handler, and inside its timing
         self.examples: dict[Site, Work] = {}
+        self.events: list[Event] = []
         self._scopes = ScopeFinder()
         self._nested: list[float] = []  # for each of our kernels under way, the time of those inside it
         self._counting = False
@@ -39,10 +51,14 @@ class Recorder(internals.TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def begin(self, step: Step) -> None:
+    def resume(self, step: Step) -> None:
+        """Records into `step`, and still knows the forward ops that a backward will belong to."""
         self.step = step
         self._last_op_ended = _now()
         self._imported_modules = len(sys.modules)
+
+    def begin(self, step: Step) -> None:
+        self.resume(step)
         # For each forward op: autograd's next sequence number, and the op's scope and number in the step.
         self._sequence_numbers: list[int] = []
         self._origins: list[tuple[Scope, int]] = []
@@ -78,7 +94,7 @@ class Recorder(internals.TorchDispatchMode):
             work = op.count(args, kwargs, out)
         except COUNTING_ERRORS:
             work = Work(Kind.UNCOUNTED)
-        totals = self._add(op.name, work, seconds, (args, tuple(kwargs.values())), out)
+        totals = self._add(op.name, work, seconds, (args, tuple(kwargs.values())), out, (started, seconds))
         if work.workers:
             self._pending.append((_handle(out), totals, started))
         self._last_op_ended = _now()
@@ -104,7 +120,7 @@ class Recorder(internals.TorchDispatchMode):
         try:
             name, work = our_ops.describe(label, out, args, kwargs)
             tensors = [each.keep_alive for each in args[1].values()] if label == "sparse" else args
-            self._add(name, work, max(taken - inside, taken / 100), tensors, None)
+            self._add(name, work, max(taken - inside, taken / 100), tensors, None, (started, taken))
         finally:
             self._counting = False
         self._last_op_ended = _now()
@@ -140,14 +156,18 @@ class Recorder(internals.TorchDispatchMode):
                     del self._sequence_numbers[: _MAX_ORIGINS // 2], self._origins[: _MAX_ORIGINS // 2]
                 self._sequence_numbers.append(count)
                 self._origins.append((scope, len(self.step.lifetimes.ops) if self.step.lifetimes else 0))
-            return Location(scope, "forward", None)
+            return Location(scope, "optimiser" if scope.is_optimiser else "forward", None)
         at = bisect.bisect_right(self._sequence_numbers, node._sequence_nr())
         forward_scope, origin = self._origins[at] if at < len(self._origins) else (UNKNOWN, -1)
         if scope and scope.kind:
             return Location(scope, "recomputed", origin)
-        return Location(forward_scope, "backward", origin)
+        # A lazy tensor's barrier is numbered as if it came first, where the last step's optimiser may still be.
+        return Location(UNKNOWN if forward_scope.is_optimiser else forward_scope, "backward", origin)
 
-    def _add(self, name: str, work: Work, seconds: float, inputs: Any, out: Any) -> Totals:
+    def _add(
+        self, name: str, work: Work, seconds: float, inputs: Any, out: Any, span: tuple[float, float]
+    ) -> Totals:
+        """`span` is the call's start and its duration, which includes the kernels inside it."""
         where = self._locate()
         size_class = int(work.working_set * 1.01).bit_length()
         site = Site(where.scope, where.phase, name, work.dtype, work.device, size_class)
@@ -162,6 +182,8 @@ class Recorder(internals.TorchDispatchMode):
                 totals.example.shape = work.shape
                 totals.example.working_set = work.working_set
         totals.add(work, 1, seconds)
+        if work.kind is not Kind.VIEW and len(self.events) < MAX_KEPT:
+            self.events.append(Event(site, *span, work.flops, work.read + work.written))
         if self.step.lifetimes is not None:
             self.step.lifetimes.add(where, seconds, inputs, out)
         return totals

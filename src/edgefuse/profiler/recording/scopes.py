@@ -31,6 +31,7 @@ class Scope:
     outputs: object = None
     heads: int = 1
     is_message_passing: bool = False
+    is_optimiser: bool = False
     caller: Caller | None = None  # a patched layer's entry in the report
 
     def ancestry(self) -> list["Scope"]:
@@ -58,7 +59,9 @@ class ScopeFinder:
             if code.co_name == "_engine_run_backward":
                 return None
             if code.co_name == "wrapper" and code.co_filename.endswith("optimizer.py"):
-                return self._named(type(frame.f_locals["args"][0]).__name__)
+                scope = self._named(type(frame.f_locals["args"][0]).__name__)
+                scope.is_optimiser = True
+                return scope
             if line is None and not code.co_filename.startswith(_LIBRARIES):
                 line = (code.co_filename, frame.f_lineno)
             frame = frame.f_back

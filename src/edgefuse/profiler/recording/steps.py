@@ -1,18 +1,22 @@
 """What the recorder keeps of one step: the totals of its ops, by call site."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from edgefuse.profiler.recording.lifetimes import Lifetimes
 from edgefuse.profiler.recording.scopes import Scope
-from edgefuse.profiler.recording.work import Work
+from edgefuse.profiler.recording.work import Kind, Work
+
+_BRIEF_SECONDS = 50e-6  # for which an op runs on the caches that the recorder has left it
+_MAX_HIDDEN_SHARE = 0.8
 
 
 class Site(NamedTuple):
     """The key under which calls are summed. They are of similar size, so that one roof serves them all."""
 
     scope: Scope
-    phase: str  # forward, backward or recomputed
+    phase: str  # forward, backward, recomputed, optimiser, loading or evaluation
     op: str
     dtype: str
     device: str
@@ -48,6 +52,7 @@ class Step:
     import_seconds: float = 0
     page_faults: float = 0
     threads: int = 1
+    is_patched: bool = False
     lifetimes: Lifetimes | None = None
 
     @property
@@ -58,17 +63,40 @@ class Step:
     def op_seconds(self) -> float:
         return sum(totals.seconds for totals in self.totals_by_site.values())
 
+    def add(self, other: "Step", scale: float = 1, moved: Callable[[Site], Site] | None = None) -> None:
+        """Adds the other's times and counts. `moved` gives each of its sites another name."""
+        for name in ("wall", "overhead", "import_seconds", "page_faults"):
+            setattr(self, name, getattr(self, name) + getattr(other, name) * scale)
+        for site, totals in other.totals_by_site.items():
+            into = self.totals_by_site.setdefault(moved(site) if moved else site, Totals(totals.example))
+            into.add(totals, totals.calls, totals.seconds, scale)
+            into.example = totals.example if totals.example.gather else into.example
+
+    def hide_overhead(self, seconds: float) -> None:
+        """Takes more of the recorder's time out: from between the ops, and from the first moments of each."""
+        brief = {
+            site: min(each.seconds, each.calls * _BRIEF_SECONDS) for site, each in self.totals_by_site.items()
+        }
+        affected = sum(brief.values()) + max(self.seconds - self.op_seconds, 0)
+        share = min(seconds / max(affected, 1e-9), _MAX_HIDDEN_SHARE)
+        for site, totals in self.totals_by_site.items():
+            totals.seconds -= share * brief[site]
+        self.overhead += share * affected
+
+    def add_loading(self, name: str, op: str, seconds: float) -> None:
+        """Counts time that a loader took outside any op as an op of its own. It does not change the wall time."""
+        if seconds > 0:
+            site = Site(Scope(name), "loading", op, "float32", "cpu", 0)
+            self.totals_by_site[site] = Totals(Work(Kind.LOADING), 1, seconds)
+
 
 def combined(steps: list[Step], scale: float) -> Step:
     """The sum of the steps, times `scale`."""
     total = Step(
-        threads=steps[-1].threads, lifetimes=max(steps[::-1], key=lambda s: len(s.totals_by_site)).lifetimes
+        threads=steps[-1].threads,
+        is_patched=any(step.is_patched for step in steps),
+        lifetimes=max(steps[::-1], key=lambda s: len(s.totals_by_site)).lifetimes,
     )
     for step in steps:
-        for name in ("wall", "overhead", "import_seconds", "page_faults"):
-            setattr(total, name, getattr(total, name) + getattr(step, name) * scale)
-        for site, totals in step.totals_by_site.items():
-            into = total.totals_by_site.setdefault(site, Totals(totals.example))
-            into.add(totals, totals.calls, totals.seconds, scale)
-            into.example = totals.example if totals.example.gather else into.example
+        total.add(step, scale)
     return total

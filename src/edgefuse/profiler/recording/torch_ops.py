@@ -26,7 +26,7 @@ def _names(text: str) -> frozenset[str]:
 _FREE = _names(
     "empty empty_like empty_strided new_empty new_empty_strided resize set detach _unsafe_view _local_scalar_dense "
     "_record_function_enter_new _record_function_exit _nnz is_coalesced _coalesced is_same_size is_pinned "
-    "_sparse_coo_tensor_with_dims_and_tensors sparse_compressed_tensor resize_as unsafe_split"
+    "_sparse_coo_tensor_with_dims_and_tensors sparse_compressed_tensor resize_as unsafe_split _lazy_clone"
 )
 _RANDOM = _names(
     "bernoulli normal uniform random exponential randn rand randint randperm randn_like rand_like randint_like"

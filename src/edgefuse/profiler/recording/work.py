@@ -33,6 +33,7 @@ class Kind(enum.Enum):
     OUR_RANDOM = enum.auto()
     BOOKKEEPING = enum.auto()  # hashing a graph, or permuting its weights
     SETUP = enum.auto()  # compiling, or building a layout
+    LOADING = enum.auto()  # the time of a loader outside any op
     UNCOUNTED = enum.auto()
 
 
@@ -59,12 +60,17 @@ class Work:
     widths: frozenset[int] = frozenset()
     gather: Gather | None = None
     density: float = 1.0  # the share of non-zeros in a large product's larger operand
-    is_guess: bool = False  # there is no rule for the op
+    is_guess: bool = False  # there is no rule for the op, or its work is much more than its bytes
     is_ours: bool = False
     collective: str = ""  # its name in `machine.collectives`
     workers: int = 0  # in a collective
     link_rate: float = 0  # for a sharded job's exchange: the bytes per second that the job measured
     in_flight: float = 0  # and the seconds for which it travelled
+
+    @property
+    def share_of_targets(self) -> float | None:
+        """For a scatter of whole rows: how far into its result the index reaches."""
+        return (int(self.gather.ids.max()) + 1) / self.shape[0] if self.gather else None
 
     def count_as(self, kind: Kind, flops: float) -> None:
         self.kind = kind

@@ -57,6 +57,16 @@ def install_permanently() -> None:
     _install_sampler(ExitStack())
 
 
+def index_tensors(sampler: Any) -> list[Any]:
+    """Those that our sampler reads, for workers to share. PyG's own are dropped, as our constructor does."""
+    if not (_installed and isinstance(sampler, NeighborSampler)) or neighbours.fallback_reason(sampler):
+        return []
+    index.drop_csc_tensors(sampler)
+    _samplers.add(sampler)
+    edges = index.index_of(sampler).edges.values()
+    return [tensor for each in edges for tensor in (each.pointers, each.sources)]
+
+
 def _uninstall() -> None:
     """The indices go too, since copying one would install the overrides again."""
     global _installed

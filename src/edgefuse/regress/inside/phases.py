@@ -15,6 +15,13 @@ from typing import Any
 IMPORTS = "imports"
 TUNING = "tuning"
 CXX = "C++"
+FUSION = "fusion"
+DERIVATIVES = "derivatives"
+STAGE_GRAPHS = "stage graphs"
+STAGE_SCHEDULING = "stage scheduling"
+PLAN_PASSES = "plan passes"
+# The work on our IR. Where a record or a release has no hook for one of these, its time is part of "other".
+PASSES = (FUSION, DERIVATIVES, STAGE_GRAPHS, STAGE_SCHEDULING, PLAN_PASSES)
 _TORCH = ("Dynamo", "AOT autograd", "Inductor")
 
 # A phase's time excludes that of the phases inside it. Releases differ, so a name that is missing is skipped.
@@ -24,6 +31,18 @@ TIMED_FUNCTIONS = {
     ),
     "edgefuse.graph.layouts": {"arranged": "graph preparation"},
     "edgefuse.graph.row_order": {"Communities.step": "graph preparation"},
+    "edgefuse.graph.relations": {"_sorted_pairs": "graph preparation"},
+    "edgefuse.passes.fusion": {"fuse": FUSION},
+    "edgefuse.ir.derivatives": {"adjoints": DERIVATIVES},
+    "edgefuse.ir.stage_graph": {"gradient": STAGE_GRAPHS},
+    "edgefuse.passes.stage_graphs": {"LoweredGraph.__init__": STAGE_GRAPHS},
+    "edgefuse.passes.stages": {"schedule": STAGE_SCHEDULING},
+    "edgefuse.backends.cpu.stage_runner": {"StageRunner.__init__": STAGE_SCHEDULING},
+    "edgefuse.frozen.stages": {"StagePlan.__init__": STAGE_SCHEDULING},
+    "edgefuse.passes.weights": dict.fromkeys(("fold_into_weights", "merge_sparse_products"), PLAN_PASSES),
+    "edgefuse.passes.edge_products": {"unroll_edge_products": PLAN_PASSES},
+    "edgefuse.passes.sources": {"precompute_sources": PLAN_PASSES},
+    "edgefuse.passes.repeats": {"spell_out_repeats": PLAN_PASSES},
     "edgefuse.jit.compiler": {
         "_compile": "lowering",
         "_parse": "LLVM parse",

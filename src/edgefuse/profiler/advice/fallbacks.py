@@ -1,4 +1,4 @@
-"""Advice for message-passing layers that ran on stock PyG, because nothing was patched or because they fell back."""
+"""Advice for patched layers that fell back to stock PyG, for a reason that the user can change."""
 
 from collections import defaultdict
 
@@ -38,21 +38,14 @@ def advise(evidence: Evidence) -> list[Advice]:
         if layer := next((scope for scope in site.scope.ancestry() if scope.is_message_passing), None):
             layers[layer].append((site, totals))
     found = []
-    unpatched = {}
     for layer, ops in layers.items():
         ran_our_kernels = any(totals.example.kind is Kind.OUR_SPARSE for _, totals in ops)
-        if ran_our_kernels and not (layer.caller and layer.caller.materialised):
+        if layer.caller is None or (ran_our_kernels and not layer.caller.materialised):
             continue
-        if layer.caller is None:
-            unpatched[layer.name] = _saving(evidence, layer, ops)
-        elif diagnosis := _diagnosis(layer.caller):
+        if diagnosis := _diagnosis(layer.caller):
             finding, change = diagnosis
             saved = _saving(evidence, layer, ops)
             found += evidence.advice("fallback", f"{layer.name} {finding}", change, saved, layer.name)
-    if names := [name for name, saved in unpatched.items() if saved > 0]:
-        saved = sum(unpatched[name] for name in names) + _dropout_saving(evidence)
-        change = "Add `import edgefuse; edgefuse.patch()` to the script, or start it with `edgefuse run`"
-        found += evidence.advice("patch", f"{', '.join(names)} ran on stock PyG", change, saved, *names)
     return found
 
 
@@ -134,12 +127,3 @@ def _replaced_seconds(evidence: Evidence, layer: Scope, ops: Ops, nodes: int, ed
         elif has_fast_path and site.op in _EPILOGUE_OPS:
             saved += totals.seconds
     return saved
-
-
-def _dropout_saving(evidence: Evidence) -> float:
-    """Only half of our time counts against stock's draw, since stock also divides the mask and multiplies by it."""
-    sites = evidence.step.totals_by_site.items()
-    draws = [totals for site, totals in sites if site.op == "bernoulli_" and totals.example.rows > 512]
-    elements = 1 << 20
-    seconds = evidence.seconds(workloads.dropout_case(evidence.bench, elements)) if draws else None
-    return sum(each.seconds - each.written / 4 / elements * seconds / 2 for each in draws) if seconds else 0
