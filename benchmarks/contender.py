@@ -19,6 +19,7 @@ import torch
 
 import edgefuse
 from benchmarks import graphs, models, results
+from benchmarks.turns import in_own_process, wait_for_turn
 from edgefuse.cli.training.model import step
 from edgefuse.core import memory
 
@@ -26,6 +27,7 @@ _OURS = ("patch", "run")
 _MAX_TUNING_EPOCHS = 100
 _MAX_TUNING_SECONDS = 60
 _MIN_TIMED_SECONDS = 2.0
+_MIN_TURN_SECONDS = 0.4
 _MIN_EPOCHS = 3
 _LONG_EPOCH_SECONDS = 4.0
 
@@ -37,20 +39,6 @@ def measure(contender: str, graph: str, model: str, hidden: int, device: str = "
     """
     launcher = ["-m", "edgefuse", "run"] if contender == "run" else []
     return in_own_process(*launcher, __file__, contender, graph, model, str(hidden), device)
-
-
-def in_own_process(*arguments: str) -> Any:
-    """The JSON that Python prints last with these arguments and an empty cache; None if it ran out of memory."""
-    command = [sys.executable, *arguments]
-    paths = filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
-    with tempfile.TemporaryDirectory() as environment["EDGEFUSE_CACHE_DIR"]:
-        run = subprocess.run(command, capture_output=True, text=True, env=environment)
-    if run.returncode == -9 or "can't allocate memory" in run.stderr or "CUDA out of memory" in run.stderr:
-        return None
-    if run.returncode:
-        raise RuntimeError(f"`python {' '.join(arguments)}` failed:\n{run.stderr}")
-    return json.loads(run.stdout.splitlines()[-1])
 
 
 def measure_dgl(python: str, graph: str, model: str, hidden: int) -> dict[str, Any]:
@@ -108,6 +96,7 @@ def time_steps(
         losses.append(train())
         return time.perf_counter() - started
 
+    wait_for_turn()
     started = time.perf_counter()
     if contender == "patch":
         edgefuse.patch()
@@ -116,7 +105,7 @@ def time_steps(
     warm_up = [patching + epoch()]
     if steps:
         warm_up += [epoch() for _ in range(1, steps // 2)]
-        timed = [epoch() for _ in range(len(warm_up), steps)]
+        timed = _time_in_turns(epoch, lambda seconds: len(warm_up) + len(seconds) < steps)
     else:
         while contender in _OURS and _needs_warm_up(warm_up):
             warm_up.append(epoch())
@@ -124,9 +113,7 @@ def time_steps(
         while contender == "compile" and _compiled_graphs() > compiled_before:
             compiled_before = _compiled_graphs()
             warm_up.append(epoch())  # a batch of a new size compiles again
-        timed = [epoch()]
-        while _needs_timing(timed):
-            timed.append(epoch())
+        timed = _time_in_turns(epoch, _needs_timing)
     return {
         "seconds": statistics.median(timed),
         "warm_up": warm_up,
@@ -135,6 +122,17 @@ def time_steps(
         "losses": losses[:3],
         "report": str(edgefuse.report()),
     }
+
+
+def _time_in_turns(epoch: Callable[[], float], needs_more: Callable[[list[float]], bool]) -> list[float]:
+    seconds: list[float] = []
+    end_of_turn = 0.0
+    while not seconds or needs_more(seconds):
+        if time.perf_counter() >= end_of_turn:
+            wait_for_turn()
+            end_of_turn = time.perf_counter() + _MIN_TURN_SECONDS
+        seconds.append(epoch())
+    return seconds
 
 
 def _compiled_graphs() -> int:

@@ -4,13 +4,15 @@ import argparse
 import itertools
 import math
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch_geometric.typing
 
 from benchmarks import results
-from benchmarks.contender import check_losses, in_dgl, in_own_process
+from benchmarks.contender import check_losses, in_dgl
+from benchmarks.turns import Contender, take_turns
 from benchmarks.workloads import CASES, GROUPS, molecules, sampled, virtual_nodes
 
 _TITLES = {"stock": "Stock", "compile": "torch.compile", "dgl": "DGL", "patch": "`patch()`"}
@@ -42,22 +44,24 @@ def _options() -> argparse.Namespace:
 def _measure(name: str, contenders: list[str], options: argparse.Namespace) -> dict[str, Any]:
     """Each contender's figures. torch.compile has none where it fails, as it does on second derivatives."""
     runs = {}
-    for contender in contenders:
-        if contender == "dgl":
-            if name in sampled.CASES:
-                runs[contender] = in_dgl(options.dgl, "dgl_sampled.py", sampled.GRAPH, name)
-            continue
-        if contender != "patch" and name in sampled.CASES and not torch_geometric.typing.WITH_PYG_LIB:
-            print(f"{_TITLES[contender]} cannot run {name} without pyg-lib", file=sys.stderr)
-            continue
-        try:
-            runs[contender] = in_own_process(
-                "-m", "benchmarks.workloads.process", contender, name, str(options.steps or 0)
-            )
-        except RuntimeError as error:
-            if contender != "compile":
-                raise
-            print(f"torch.compile fails on {name}: {str(error).splitlines()[-1]}", file=sys.stderr)
+    processes = {}
+    with ExitStack() as stack:
+        for contender in (each for each in contenders if each != "dgl"):
+            if contender != "patch" and name in sampled.CASES and not torch_geometric.typing.WITH_PYG_LIB:
+                print(f"{_TITLES[contender]} cannot run {name} without pyg-lib", file=sys.stderr)
+                continue
+            arguments = ["-m", "benchmarks.workloads.process", contender, name, str(options.steps or 0)]
+            processes[contender] = Contender(arguments, stack)
+        take_turns(list(processes.values()))
+        for contender, process in processes.items():
+            try:
+                runs[contender] = process.result()
+            except RuntimeError as error:
+                if contender != "compile":
+                    raise
+                print(f"torch.compile fails on {name}: {str(error).splitlines()[-1]}", file=sys.stderr)
+    if "dgl" in contenders and name in sampled.CASES:
+        runs["dgl"] = in_dgl(options.dgl, "dgl_sampled.py", sampled.GRAPH, name)
     _check(runs, _tolerance(name))
     return runs
 
