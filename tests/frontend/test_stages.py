@@ -15,6 +15,7 @@ from edgefuse.backends.cpu import memory
 from edgefuse.backends.cpu.stage_runner import StageRunner
 from edgefuse.frontend.lazy.tensor import Lazy
 from edgefuse.jit import compiler
+from edgefuse.runtime import matmul
 from tests.support import random_edges, stages_at_any_size
 
 pytestmark = [pytest.mark.cpu_kernels, pytest.mark.cpu_tensors]
@@ -96,7 +97,11 @@ def stage_rows(monkeypatch):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_results_equal_stock_with_the_same_bits_on_any_number_of_threads(name, small_stages, stage_rows):
+def test_results_equal_stock_with_the_same_bits_on_any_number_of_threads(
+    name, small_stages, stage_rows, monkeypatch
+):
+    monkeypatch.setattr(matmul, "MIN_MULTIPLY_ADDS", 0)  # so that the nodes' products are ours too
+    monkeypatch.setattr(matmul, "_MIN_ROWS", 1)
     stock = run(name)
     exact = run(name, dtype=torch.float64)
     with edgefuse.patch():

@@ -14,6 +14,7 @@ from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import ZERO, Apply, Const, Domain, Expr, Origin, Round
 from edgefuse.ir.primitives import Concat, Data, MatMul, Repeat
 from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT, column, is_zero, times
+from edgefuse.runtime import matmul
 from edgefuse.runtime.executors import executor_for, is_finite
 
 _MIN_READS_A_NODE = 1.5
@@ -79,7 +80,7 @@ def project(expr: Expr, matrix: Tensor, cause: str, may_stage: bool) -> Expr:
     expr = expr.materialised or expr
     width = matrix.shape[1]
     if gathers := as_gathers(expr):
-        return _project_nodes(gathers, matrix)
+        return _project_nodes(gathers, matrix, may_stage)
     if (scaled := as_scaled(expr)) and as_gathers(scaled.row):
         return project(scaled.row, matrix, cause, may_stage) * column(scaled.factor, 0, width)
     if isinstance(expr, Concat):
@@ -94,18 +95,28 @@ def project(expr: Expr, matrix: Tensor, cause: str, may_stage: bool) -> Expr:
     return times(expr, matrix, Origin(cause))
 
 
-def _project_nodes(gathers: list[_Gathered], matrix: Tensor) -> Expr:
+def _project_nodes(gathers: list[_Gathered], matrix: Tensor, may_stage: bool) -> Expr:
     # In x_j - x_i near neighbours cancel, and with them the leading digits of their projections. So each
     # projection is made in float64, and kept as a float32 and its rounding error.
     cancels = len(gathers) > 1 and matrix.dtype != torch.float64 and executor_for().has_float64
     projections: list[Expr] = []
     errors: list[Expr] = []
     for sign, table in gathers:
-        projected = product(table.values, sign * (matrix.double() if cancels else matrix))
+        factor = sign * (matrix.double() if cancels else matrix)
+        if may_stage and table.values.dtype == factor.dtype == torch.float32:
+            projected = _product_for_stage(table.values, factor)
+        else:
+            projected = product(table.values, factor)
         projections.append(replace(table, values=projected.float() if cancels else projected))
         if cancels:
             errors.append(replace(table, values=(projected - projected.float()).float()))
     return _add(projections) + _add(errors) if cancels else _add(projections)
+
+
+def _product_for_stage(rows: Tensor, matrix: Tensor) -> Tensor:
+    """By our dense kernel if it is large. On some CPUs the bits of torch's product depend on the threads."""
+    with torch.autocast("cpu", enabled=False):
+        return matmul.project([rows], [([matrix.t()], None)])[0]
 
 
 def has_linear_product(expr: Expr) -> bool:
