@@ -245,8 +245,9 @@ def test_a_mesh_that_does_not_fit(mesh):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("width", [1, 4, 37])
-def test_keyed_masks_are_the_same_in_the_kernel_and_in_torch(width, dtype):
+@pytest.mark.parametrize("width", [1, 4, 32, 37])
+def test_keyed_masks_are_the_same_in_the_kernel_and_in_torch(width, dtype, monkeypatch):
+    monkeypatch.setattr(keyed_masks.memory, "_MIN_STREAMED_BYTES", 0)  # which only the width of 32 allows
     x, keys = torch.randn(500, width).to(dtype), torch.randint(2**40, (500,))
     assert torch.equal(
         keyed_masks.dropped(x, keys, 2**61 + 5, 0.7), keyed_masks.in_torch(x, keys, 2**61 + 5, 0.7)

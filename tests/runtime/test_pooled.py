@@ -1,4 +1,4 @@
-"""Autocast's products in recycled memory, against torch's own."""
+"""Autocast's products and other ops in recycled memory, against torch's own."""
 
 import pytest
 import torch
@@ -106,6 +106,20 @@ def test_without_the_cpus_bfloat16_instructions(recycled, monkeypatch):
 def test_add_broadcasts_and_promotes_as_torch_does(shape, dtype):
     tensors = torch.randn(ROWS, 5), torch.randn(shape, dtype=dtype)
     torch.testing.assert_close(results(pooled.add, *tensors), results(torch.add, *tensors))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_relu_has_torchs_bits(dtype, recycled):
+    x = torch.randn(ROWS, 5).to(dtype)
+    x[0] = torch.tensor([NAN, INF, -INF, 0.0, -0.0])
+    ours, stock = results(pooled.relu, x), results(torch.relu, x)
+    torch.testing.assert_close(ours, stock, rtol=0, atol=0, equal_nan=True)
+    assert recycled == [((ROWS, 5), dtype)] * 2
+
+
+def test_relu_has_a_second_derivative():
+    x = torch.randn(7, 5, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda each: pooled.relu(each).square(), x)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -1,4 +1,4 @@
-"""Torch's casts, copies, sums and products for the eager executor, written into recycled memory.
+"""Torch's casts, copies, sums, ReLU and products for the executors, written into recycled memory.
 
 On a large tensor, the page faults of a fresh result take several times as long as the op.
 """
@@ -40,6 +40,10 @@ def add(x: Tensor, offset: Tensor) -> Tensor:
     return _Add.apply(x, offset) if fits and holds_plain_values(offset) and gains(x) else x + offset
 
 
+def relu(x: Tensor) -> Tensor:
+    return _Relu.apply(x) if x.is_floating_point() and gains(x) else x.relu()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Torch's `linear`, for operands that autocast would leave as they are."""
     fits = x.dim() == weight.dim() == 2 and x.shape[1] == weight.shape[1] and x.dtype == weight.dtype
@@ -69,6 +73,22 @@ class _Add(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
         return gradient, gradient.sum_to_size(ctx.shape) if ctx.needs_input_grad[1] else None
+
+
+class _Relu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        out = torch.clamp_min(x, 0, out=memory.result(tuple(x.shape), x.dtype))
+        ctx.save_for_backward(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (out,) = ctx.saved_tensors
+        if torch.is_grad_enabled() or not gains(gradient):
+            return torch.ops.aten.threshold_backward(gradient, out, 0)
+        into = memory.result(tuple(out.shape), gradient.dtype)
+        return torch.ops.aten.threshold_backward(gradient, out, 0, grad_input=into)
 
 
 class _Linear(torch.autograd.Function):

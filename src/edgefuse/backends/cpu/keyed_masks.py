@@ -40,7 +40,7 @@ def _draws(low: Any, high: Any, columns: Any, seeds: tuple[Any, Any]) -> Any:
     return _hash32(_hash32(counter) ^ second) & ((1 << _DRAW_BITS) - 1)
 
 
-def _drop(k: Builder, dtype: str, width: int) -> None:
+def _drop(k: Builder, dtype: str, width: int, stream: bool) -> None:
     x = k.array("x", dtype)
     out = k.array("out", dtype)
     factor = k.array("factor", dtype)[0]
@@ -57,7 +57,9 @@ def _drop(k: Builder, dtype: str, width: int) -> None:
 
         def drop(at: Any, count: int) -> None:
             factors = (_draws(low, high, columns.value, seeds) < limit).select(factor, 0.0)
-            (out + row * width + at).store((x + row * width + at).load(lanes, count) * factors, count)
+            product = (x + row * width + at).load(lanes, count) * factors
+            into = out + row * width + at
+            into.stream(product) if stream else into.store(product, count)
             columns.value = columns.value + lanes
 
         with k.loop(0, width - width % lanes, lanes) as at:
@@ -84,7 +86,9 @@ def dropped(x: Tensor, keys: Tensor, seed: int, keep: float) -> Tensor:
         tensors = {"x": x, "out": memory.result(tuple(x.shape), x.dtype), "keys": keys}
         tensors |= {"numbers": torch.tensor(words).to(torch.int32), "factor": x.new_ones(1).div_(keep)}
         with contextlib.suppress(CompileError):
-            kernel = compiled(_drop, str(x.dtype).removeprefix("torch."), x.shape[1:].numel())
+            width = x.shape[1:].numel()
+            stream = width % _LANES == 0 and memory.is_streamed(tensors["out"])
+            kernel = compiled(_drop, str(x.dtype).removeprefix("torch."), width, stream)
             arguments = {name: tensor.data_ptr() for name, tensor in tensors.items()}
             kernel.share(x.numel() >= _MIN_PARALLEL_ELEMENTS, arguments | {"rows": len(x)})
             return tensors["out"]

@@ -112,17 +112,22 @@ def _weigh(k: Builder, dtype: str, width: int) -> None:
     chunks = k.integer("chunks")
     parts = spans(width, native_lanes(k.target, "float64"))
     group = k.target.registers // 4
+    panels = [parts[at : at + group] for at in range(0, len(parts), group)]
+    pace = -(-width // len(panels))
     with k.claim(chunks) as chunk:
         end = rows * (chunk + 1) // chunks
         own = sums + chunk * (2 * width)
         with k.loop(rows * chunk // chunks, end, _BLOCK_ROWS) as first:
-            for panel in (parts[at : at + group] for at in range(0, len(parts), group)):
+            for number, panel in enumerate(panels):
                 homes = [
                     (span, power, own + power * width + span.offset) for span in panel for power in (0, 1)
                 ]
                 totals = [k.variable(home.load(span.lanes, span.count)) for span, _, home in homes]
                 with k.loop(first, (first + _BLOCK_ROWS).at_most(end)) as row:
                     start = x + row * k.integer("stride")
+                    # The CPU cannot foresee reads down a panel, so each fetches its share of the next block.
+                    ahead = (row - first + number * _BLOCK_ROWS) * pace
+                    (x + (first + _BLOCK_ROWS) * k.integer("stride") + ahead).prefetch()
                     values = {
                         span: (start + span.offset).load(span.lanes, span.count).to("float64")
                         for span in panel

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from edgefuse.core import internals
 from edgefuse.core.trees import map_tensors, tensors_in
@@ -15,6 +16,7 @@ from edgefuse.distributed.tensor.calls import RULES, Call, Rule, rule
 from edgefuse.distributed.tensor.placement import from_local, full_tensor, local_rows
 from edgefuse.distributed.tensor.row_sharding import name_of
 from edgefuse.distributed.tensor.sharded import Sharded, StaticKey
+from edgefuse.runtime import pooled
 from edgefuse.runtime.torch_state import OpPacket
 
 _GLOBAL_PROPERTIES = {
@@ -105,6 +107,15 @@ def _if_pointwise(name: str) -> Rule | None:
 )
 def pointwise(call: Call) -> Any:
     return call.row_by_row()
+
+
+@rule("relu")
+def _relu(call: Call) -> Any:
+    """It follows nearly every layer, and a fresh result of that size costs more than computing it."""
+    is_in_place = call.is_in_place or call.given(1, "inplace", False)
+    if is_in_place or call.function not in (torch.relu, Tensor.relu, functional.relu):
+        return call.row_by_row()
+    return from_local(pooled.relu(call.x.local), call.x.sharding, call.x.axis)
 
 
 @rule("to type type_as")
