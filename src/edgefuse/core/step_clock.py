@@ -13,6 +13,7 @@ from time import perf_counter, sleep
 
 from edgefuse.core import call_sites, process, user_code
 from edgefuse.core.garbage import collector_paused
+from edgefuse.core.jitter import uneven_factors
 from edgefuse.core.user_code import Line
 
 _MIN_INTERVAL_SECONDS = 0.004
@@ -20,7 +21,6 @@ _MAX_INTERVAL_SECONDS = 0.1
 _INTERVALS_IN_RUN = 25
 _LINGER_SECONDS = 1.0  # so that a patch around each step does not start a thread each time
 _MIN_CALLS_OF_A_LOOP = 10
-_GOLDEN_RATIO = 0.6180339887
 _KERNEL_MODULES = ("edgefuse.jit.launch", "edgefuse.jit.threads")
 # The functions under which a process does what it will not do again, by module.
 _ONE_OFF_WORK = {
@@ -104,13 +104,12 @@ class _Clock:
         return self._earlier + Times(now - started.seconds, in_kernels, left_out, samples)
 
     def _sample_until_stopped(self) -> None:
-        phase = 0.0
+        jitter = uneven_factors()
         try:
             while self is _clock and (self.started or perf_counter() - self._stopped_at < _LINGER_SECONDS):
                 interval = self._counted_seconds / _INTERVALS_IN_RUN
                 interval = min(max(interval, _MIN_INTERVAL_SECONDS), _MAX_INTERVAL_SECONDS)
-                phase = (phase + _GOLDEN_RATIO) % 1  # or it could fall into step with the program
-                sleep(interval * (0.5 + phase))
+                sleep(interval * next(jitter))
                 with collector_paused():  # a collection would run the program's finalisers on this thread
                     self._sample()
         finally:

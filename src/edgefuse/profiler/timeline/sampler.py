@@ -4,11 +4,11 @@ import threading
 import time
 
 from edgefuse.core.call_sites import innermost_frames
+from edgefuse.core.jitter import uneven_factors
 from edgefuse.profiler.timeline.activities import Role, activity_of
 from edgefuse.profiler.timeline.stretches import Timeline
 
 PERIOD_SECONDS = 0.004
-_GOLDEN_RATIO = 0.6180339887
 
 
 class Sampler:
@@ -30,10 +30,9 @@ class Sampler:
 
     def _sample_until_stopped(self) -> None:
         sampled_at = time.perf_counter()
-        offset = 0.0
+        jitter = uneven_factors()
         while not self._is_stopping:
-            offset = (offset + _GOLDEN_RATIO) % 1  # a fixed period could fall into step with the program
-            time.sleep(PERIOD_SECONDS * (0.5 + offset))
+            time.sleep(PERIOD_SECONDS * next(jitter))
             now = time.perf_counter()
             self._sample(now, now - sampled_at)
             sampled_at = now

@@ -14,9 +14,8 @@ from torch_geometric.nn import Linear
 
 from edgefuse.core import internals
 from edgefuse.pyg import replacements
-from edgefuse.pyg.preconditions import LAYER_METHODS, REDUCTIONS, Unsupported
+from edgefuse.pyg.preconditions import LAYER_METHODS, REDUCTIONS, Unsupported, has_hooks
 
-_module_hooks = operator.itemgetter(*internals.MODULE_HOOKS)
 _layer_hooks = operator.itemgetter(*internals.LAYER_HOOKS)
 
 
@@ -33,8 +32,7 @@ def check_classes(kinds: Iterable[type]) -> None:
 
 
 def _is_bare(module: Any) -> bool:
-    state = vars(module)
-    return not (any(_module_hooks(state)) or "forward" in state or module._compiled_call_impl is not None)
+    return not (has_hooks(module) or "forward" in vars(module))
 
 
 def reduction_of(layer: Any) -> str:
