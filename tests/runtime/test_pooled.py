@@ -1,5 +1,7 @@
 """Autocast's products and other ops in recycled memory, against torch's own."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.nn import functional
@@ -7,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric.nn import GCNConv, SAGEConv
 
 import edgefuse
-from edgefuse.backends.cpu import memory
+from edgefuse.backends.cpu import memory, products
+from edgefuse.jit.target import host
 from edgefuse.pyg.blocks.projections import linear
 from edgefuse.runtime import pooled
 from tests.support import INF, NAN, assert_as_accurate_under_autocast, random_edges
@@ -99,6 +102,19 @@ def test_without_the_cpus_bfloat16_instructions(recycled, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert_like_torch(as_it_is, torch.randn(ROWS, 40), torch.randn(33, 40), torch.randn(33))
     assert recycled
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("value", [1.0, NAN, INF, 3.4e38])
+@pytest.mark.cpu_kernels
+def test_a_large_product_is_ours_where_torch_would_emulate_bfloat16(value, dtype, monkeypatch):
+    monkeypatch.setitem(vars(host()), "emulates_bfloat16", True)
+    multiply = mock.Mock(wraps=products.multiply)
+    monkeypatch.setattr(products, "multiply", multiply)
+    x = torch.randn(1030, 40).to(dtype)
+    x[3, 4] = value
+    assert_like_torch(as_it_is, x, torch.randn(65, 40), torch.randn(65))
+    assert multiply.call_count == 2  # forward, and the input's gradient
 
 
 @pytest.mark.parametrize("shape", [(5,), (ROWS, 5), (ROWS, 1)])

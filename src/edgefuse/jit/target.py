@@ -42,6 +42,11 @@ class Target:
         return not self.is_x86 or "fma" in self.features or "fma4" in self.features
 
     @functools.cached_property
+    def emulates_bfloat16(self) -> bool:
+        """Whether torch's products in bfloat16 are known to have no instructions of their own."""
+        return self.is_x86 and self.features.isdisjoint({"avx512bf16", "amx-bf16"})
+
+    @functools.cached_property
     def converts_float16(self) -> bool:
         """Without the instructions LLVM calls helper functions that the process may not have."""
         return "f16c" in self.features or self.vector_name == "NEON"

@@ -40,8 +40,11 @@ def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequ
 
     Several inputs make one product, and projections of one width read them once, in backward too.
     """
-    if is_bfloat16_autocast() and _suits_autocast(inputs, projections):
-        return _project_in_bfloat16(inputs, projections)
+    if is_bfloat16_autocast() and _are_all_cast(inputs, projections):
+        if _is_faster_in_float32(inputs, projections):
+            return _project_rounded(inputs, projections)
+        if any(map(pooled.gains, inputs)):
+            return _project_in_bfloat16(inputs, projections)
     if _suits(inputs, projections):
         flat = [tensor for weights, bias in projections for tensor in (*weights, bias)]
         try:
@@ -92,17 +95,38 @@ def is_bfloat16_autocast() -> bool:
     return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
 
 
-def _suits_autocast(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
-    """Whether autocast would cast all of them to bfloat16, and an input is large enough for its memory to matter."""
+def _are_all_cast(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
+    """Whether autocast would cast all of them to bfloat16."""
     parameters = [each for weights, bias in projections for each in (*weights, bias) if each is not None]
-    return any(map(pooled.gains, inputs)) and all(
+    return all(
         holds_plain_values(each) and each.is_cpu and each.dtype in (torch.float32, torch.bfloat16)
         for each in (*inputs, *parameters)
     )
 
 
+def _is_faster_in_float32(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
+    """Without the CPU's instructions, torch's product in bfloat16 takes several times as long."""
+    weights = sum(weight.numel() for own, _ in projections for weight in own)
+    is_large = inputs[0].shape[:-1].numel() * weights >= MIN_MULTIPLY_ADDS
+    return is_large and has_fast_kernels() and host().emulates_bfloat16
+
+
+def _rounded(x: Tensor) -> Tensor:
+    return pooled.cast(pooled.cast(x, torch.bfloat16), torch.float32)
+
+
+def _project_rounded(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
+    """Autocast's arithmetic in float32: the factors and the result are rounded to bfloat16, and the sums are not."""
+    rounded = [
+        (list(map(_rounded, weights)), None if bias is None else _rounded(bias))
+        for weights, bias in projections
+    ]
+    with torch.autocast("cpu", enabled=False):
+        return [pooled.cast(out, torch.bfloat16) for out in project(list(map(_rounded, inputs)), rounded)]
+
+
 def _project_in_bfloat16(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequence[Tensor]:
-    """Autocast's own steps, in recycled memory. Torch's product uses the CPU's bfloat16 instructions, if it has any."""
+    """Autocast's own steps, in recycled memory."""
     inputs = [pooled.cast(x, torch.bfloat16) for x in inputs]
     outputs = []
     for weights, bias in projections:
