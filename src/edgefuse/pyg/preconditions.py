@@ -1,6 +1,5 @@
 """What must hold for a call to leave the stock path. Each failed check says why."""
 
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,7 +37,6 @@ LAYER_METHODS = (
 )
 
 REDUCTIONS = {SumAggregation: "sum", MeanAggregation: "mean", MaxAggregation: "max", MinAggregation: "min"}
-_module_hooks = operator.itemgetter(*internals.MODULE_HOOKS)
 
 
 class Unsupported(Exception):
@@ -73,7 +71,8 @@ def _is_stock(module: Any, method: str) -> bool:
 
 def has_hooks(module: Any) -> bool:
     """Having been compiled counts too."""
-    return any(_module_hooks(vars(module))) or module._compiled_call_impl is not None
+    state = vars(module)
+    return any(state[name] for name in internals.MODULE_HOOKS) or module._compiled_call_impl is not None
 
 
 def is_untouched(module: Any) -> bool:

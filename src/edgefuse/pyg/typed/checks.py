@@ -14,8 +14,9 @@ from torch_geometric.nn import Linear
 
 from edgefuse.core import internals
 from edgefuse.pyg import replacements
-from edgefuse.pyg.preconditions import LAYER_METHODS, REDUCTIONS, Unsupported, has_hooks
+from edgefuse.pyg.preconditions import LAYER_METHODS, REDUCTIONS, Unsupported
 
+_module_hooks = operator.itemgetter(*internals.MODULE_HOOKS)
 _layer_hooks = operator.itemgetter(*internals.LAYER_HOOKS)
 
 
@@ -32,7 +33,9 @@ def check_classes(kinds: Iterable[type]) -> None:
 
 
 def _is_bare(module: Any) -> bool:
-    return not (has_hooks(module) or "forward" in vars(module))
+    """It is quicker than `has_hooks`, which `torch.compile` must be able to trace."""
+    state = vars(module)
+    return not (any(_module_hooks(state)) or "forward" in state or module._compiled_call_impl is not None)
 
 
 def reduction_of(layer: Any) -> str:
