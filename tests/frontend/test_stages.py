@@ -15,6 +15,7 @@ from edgefuse.backends.cpu import memory
 from edgefuse.backends.cpu.stage_runner import StageRunner
 from edgefuse.frontend.lazy.tensor import Lazy
 from edgefuse.jit import compiler
+from edgefuse.jit.target import host
 from edgefuse.runtime import matmul
 from tests.support import random_edges, stages_at_any_size
 
@@ -115,6 +116,25 @@ def test_results_equal_stock_with_the_same_bits_on_any_number_of_threads(
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert (ours - true).abs().max() <= 2 * (theirs - true).abs().max() + floor
     assert torch.equal(results[0][0], results[1][0])
+
+
+@pytest.mark.parametrize("is_emulated", [False, True])
+def test_a_linear_under_autocast_joins_a_stage_where_torch_would_emulate_it(
+    is_emulated, small_stages, monkeypatch
+):
+    monkeypatch.setitem(vars(host()), "emulates_bfloat16", is_emulated)
+    conv, lin = GCNConv(WIDTH, WIDTH), nn.Linear(WIDTH, 7)
+    x, edge_index = torch.randn(NODES, WIDTH), random_edges(NODES, NODES, EDGES)
+    exact = lin(conv(x, edge_index).relu())
+    with torch.autocast("cpu", torch.bfloat16):
+        stock = lin(conv(x, edge_index).relu())
+        with edgefuse.patch():
+            ours = lin(conv(x, edge_index).relu())
+    assert isinstance(ours, Lazy) == is_emulated
+    assert ours.dtype == stock.dtype
+    assert (ours - exact).norm() <= 2 * (stock - exact).norm()
+    gradients = [torch.autograd.grad(out.float().square().sum(), lin.weight)[0] for out in (ours, stock, exact)]
+    assert (gradients[0] - gradients[2]).norm() <= 2 * (gradients[1] - gradients[2]).norm()
 
 
 @pytest.mark.parametrize("name", KEEP_NO_EDGE_TENSOR)

@@ -11,6 +11,7 @@ from edgefuse.frontend.lazy.tensor import Lazy, expr_of, materialise
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.expressions import Expr, walk
 from edgefuse.ir.primitives import Data
+from edgefuse.jit.target import host
 from edgefuse.runtime.executors import is_finite
 from edgefuse.runtime.launch import DTYPES
 from edgefuse.runtime.torch_state import holds_plain_values
@@ -20,8 +21,10 @@ _MAX_WEIGHT_ELEMENTS = 1 << 18  # a larger weight does not stay in cache beside 
 
 
 def _check_gain(row_set: RowSet, dtype: torch.dtype, elements: int, *factors: Expr) -> None:
-    """In half precision torch has faster instructions than a stage, which only saving a gather makes up for."""
-    if not row_set.may_stage or (dtype == torch.float32 and elements <= _MAX_WEIGHT_ELEMENTS):
+    """In half precision torch may have faster instructions than a stage, which only saving a gather makes up for."""
+    if not row_set.may_stage:
+        return
+    if elements <= _MAX_WEIGHT_ELEMENTS and (dtype == torch.float32 or host().emulates_bfloat16):
         return
     if not any(isinstance(expr, Data) and expr.index is not None for expr in walk(*factors)):
         raise NoRule
