@@ -133,7 +133,9 @@ def test_a_linear_under_autocast_joins_a_stage_where_torch_would_emulate_it(
     assert isinstance(ours, Lazy) == is_emulated
     assert ours.dtype == stock.dtype
     assert (ours - exact).norm() <= 2 * (stock - exact).norm()
-    gradients = [torch.autograd.grad(out.float().square().sum(), lin.weight)[0] for out in (ours, stock, exact)]
+    gradients = [
+        torch.autograd.grad(out.float().square().sum(), lin.weight)[0] for out in (ours, stock, exact)
+    ]
     assert (gradients[0] - gradients[2]).norm() <= 2 * (gradients[1] - gradients[2]).norm()
 
 

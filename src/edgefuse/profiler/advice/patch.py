@@ -11,7 +11,7 @@ from edgefuse.profiler.recording.work import Kind
 # What patching and compiling cost, counted in trivial torch ops.
 _CALLS_TO_START = 400_000
 _CALLS_FOR_EACH_KIND_OF_OP = 20_000
-_CALLS_FOR_SAMPLING = 900_000  # the sampler's kernels, and those for the rows that are read
+_CALLS_FOR_SAMPLING = 400_000  # the sampler's kernels, and those for the rows that are read
 # A patched time over the predicted one, in the worst, the likely and the best outcome.
 _ERRORS_OF_CHANGED = (1.6, 1, 0.5)
 _ERRORS_OF_UNCHANGED = (1.25, 1, 0.7)

@@ -1,7 +1,7 @@
 """The time that a stock step would take under the patch, for `patch.py`.
 
 It is a sum of costs. Each is an amount of work at a rate that was measured on this machine, times a factor. The factors
-were fitted to half of the cases of `benchmarks/predictions.py`, which checks them on the other half.
+were fitted to cases of `benchmarks/predictions.py`, which says to which.
 """
 
 import enum
@@ -19,6 +19,7 @@ class Cost(enum.Enum):
     NODE_PRODUCTS = enum.auto()  # the time of their FLOPs at the rate of our product
     EDGE_PRODUCTS = enum.auto()  # the same, but backward computes those of forward again
     GATHERS = enum.auto()  # the time of our sum on a random graph, for each gather and each scatter
+    ATTENTION = enum.auto()  # the time of a FLOP for each feature on an edge, in a layer that has a softmax
     NODE_STREAMS = enum.auto()  # the time to read from memory what stock moves
     EDGE_STREAMS = enum.auto()  # the same, but a stage keeps most of it in cache
     DRAWS = enum.auto()  # the time of our dropout
@@ -30,9 +31,10 @@ class Cost(enum.Enum):
 
 
 FACTORS = {
-    Cost.NODE_PRODUCTS: 1.75,
-    Cost.EDGE_PRODUCTS: 2.3,
+    Cost.NODE_PRODUCTS: 1.4,
+    Cost.EDGE_PRODUCTS: 1.75,
     Cost.GATHERS: 0.32,
+    Cost.ATTENTION: 40,
     Cost.NODE_STREAMS: 1.2,
     Cost.EDGE_STREAMS: 0.6,
     Cost.DRAWS: 0.5,
@@ -49,6 +51,7 @@ _MIN_PROXY_DEGREE = 8
 _MAX_PROXY_WIDTH = 256
 _PRODUCT_SHAPE = (1 << 14, 128, 128)
 _MIN_BYTES_A_ROW = 128  # a stage reads a vector and writes one, however narrow the row
+_FEATURES_A_SCORE = 32  # that take as long as the softmax of an edge
 _DROPOUT_ELEMENTS = 1 << 20
 _MIN_SHARE_OF_EDGES = 0.7  # for an op's rows to be the edges, which may yet get self loops
 _MAX_SPARSE_DENSITY = 0.1  # at which skipping a product's zeros gains nothing
@@ -122,6 +125,9 @@ class PatchedStep:
         graph = self._graph_of(work, layer)
         share = self.share_of_nodes * (layer.share_of_rows if layer else 1)
         is_in_kernel = layer is not None and layer.is_one_kernel and (graph or layer.share_of_rows < 1)
+        if layer and graph and layer.is_one_kernel and site.op == "exp":
+            features = totals.calls * work.rows * (graph.width + _FEATURES_A_SCORE)
+            self.work[Cost.ATTENTION] += features * self._share_of_edges * self._a_flop
         if work.kind is Kind.RANDOM:
             self.work[Cost.DRAWS] += share * totals.written / 4 * self._a_draw
             return
