@@ -19,8 +19,7 @@ from torch_geometric.nn import GraphSAGE
 
 import edgefuse
 from benchmarks import graphs, results
-from benchmarks.sharding import timed_checks
-from edgefuse.cli.script import worker_environment
+from benchmarks.sharding import results_of_workers, timed_checks
 from edgefuse.core import subprocesses
 from edgefuse.distributed import shard
 from edgefuse.distributed.membership.process_group import ProcessGroup
@@ -88,15 +87,7 @@ def work(job: dict[str, Any], _: Callable[..., None]) -> dict[str, Any]:
 
 def _run(job: dict[str, Any]) -> dict[str, Any]:
     """With no workers it is the plain loop."""
-    count = job["workers"] or 1
-    found = []
-    with subprocesses.local_workers(
-        "benchmarks.sampled_jobs", job, count, worker_environment(count, 1)
-    ) as events:
-        for event in events:
-            if event.failure:
-                raise RuntimeError(event.failure)
-            found += [event.result] if event.result else []
+    found = results_of_workers("benchmarks.sampled_jobs", job, job["workers"] or 1)
     slowest = max(found, key=lambda each: each["seconds"])
     return slowest | {"bytes": sum(each["bytes"] for each in found)}
 

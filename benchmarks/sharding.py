@@ -99,18 +99,21 @@ def work(job: dict[str, Any], _: Callable[..., None]) -> dict[str, Any]:
     return facts | {"predicted": predicted, "sent": sharded.traffic if job["folder"] else {}}
 
 
-def run(job: dict[str, Any], mesh: str | None, **changes: Any) -> dict[str, Any]:
-    parts, slices = map(int, (mesh or "1x1").split("x"))
-    job = job | {"mesh": mesh, "predict": False} | ({} if mesh else {"folder": None}) | changes
+def results_of_workers(module: str, job: dict[str, Any], count: int) -> list[dict[str, Any]]:
+    """Of so many local workers of one thread. Raises RuntimeError if one fails."""
     found = []
-    count = parts * slices
-    with subprocesses.local_workers(
-        "benchmarks.sharding", job, count, worker_environment(count, 1)
-    ) as events:
+    with subprocesses.local_workers(module, job, count, worker_environment(count, 1)) as events:
         for event in events:
             if event.failure:
                 raise RuntimeError(event.failure)
             found += [event.result] if event.result else []
+    return found
+
+
+def run(job: dict[str, Any], mesh: str | None, **changes: Any) -> dict[str, Any]:
+    parts, slices = map(int, (mesh or "1x1").split("x"))
+    job = job | {"mesh": mesh, "predict": False} | ({} if mesh else {"folder": None}) | changes
+    found = results_of_workers("benchmarks.sharding", job, parts * slices)
     return found[0] | {name: max(each[name] for each in found) for name in ("seconds", "peak")}
 
 
