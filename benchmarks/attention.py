@@ -2,8 +2,8 @@
 
 import itertools
 
-from benchmarks import graphs, results
-from benchmarks.contender import check_losses, measure, measure_dgl
+from benchmarks import results
+from benchmarks.contender import check_losses, measure
 from benchmarks.models import ATTENTION
 
 _HIDDEN = 64
@@ -17,18 +17,13 @@ def main() -> None:
     cases = []
     if options.dgl and options.device != "cpu":
         parser.error("DGL is timed on the CPU only")
-    for name in options.graphs:
-        graphs.labelled(name)
     results.print_heading(
         "Graph", "Model", "Stock", "DGL", "`edgefuse run`", "Over stock", "Peak MB, stock / ours"
     )
     for graph, model in itertools.product(options.graphs, options.models):
-        runs = {
-            name: measure(name, graph, model, _HIDDEN, device=options.device) for name in ("stock", "run")
-        }
+        peers = ("stock", "dgl") if options.dgl and model in ("gat", "gatv2") else ("stock",)
+        runs = measure((*peers, "run"), graph, model, _HIDDEN, options.device, options.dgl)
         check_losses(runs)
-        if options.dgl and model in ("gat", "gatv2"):
-            runs["dgl"] = measure_dgl(options.dgl, graph, model, _HIDDEN)
         cases.append({"graph": graph, "model": model, "runs": runs})
         times = (results.milliseconds(runs[name]) if name in runs else "" for name in ("stock", "dgl", "run"))
         ratio = "".join(f"{ratio:.1f}x" for ratio in results.speed_ups(cases[-1:], "stock", "run"))

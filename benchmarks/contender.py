@@ -9,7 +9,8 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,39 +20,64 @@ import torch
 
 import edgefuse
 from benchmarks import graphs, models, results
-from benchmarks.turns import in_own_process, wait_for_turn
+from benchmarks.turns import Contender, take_turns, time_in_turns, wait_for_turn
 from edgefuse.cli.training.model import step
 from edgefuse.core import memory
 
 _OURS = ("patch", "run")
 _MAX_TUNING_EPOCHS = 100
 _MAX_TUNING_SECONDS = 60
-_MIN_TIMED_SECONDS = 2.0
-_MIN_TURN_SECONDS = 0.4
-_MIN_EPOCHS = 3
-_LONG_EPOCH_SECONDS = 4.0
+_MAX_EDGES_SIDE_BY_SIDE = 5_000_000  # with more, PyG's own processes do not fit in memory together
 
 
-def measure(contender: str, graph: str, model: str, hidden: int, device: str = "cpu") -> Any:
-    """The figures of `_train`, from a fresh process with nothing stored; None if it ran out of memory.
+def measure(
+    contenders: Sequence[str], graph: str, model: str, hidden: int, device: str = "cpu", dgl: str = ""
+) -> dict[str, Any]:
+    """Each one's figures, from a fresh process with nothing stored; None if it ran out of memory.
 
-    The contenders are "stock", "csr", "compile", "patch" (a bare call of it) and "run" (`edgefuse run`).
+    The contenders are "stock", "csr", "compile", "patch" (a bare call of it), "run" (`edgefuse run`) and
+    "dgl", whose interpreter is `dgl`. They take turns, but for those that need all the memory.
     """
-    launcher = ["-m", "edgefuse", "run"] if contender == "run" else []
-    return in_own_process(*launcher, __file__, contender, graph, model, str(hidden), device)
+    is_large = graphs.labelled(graph).edge_index.shape[1] > _MAX_EDGES_SIDE_BY_SIDE
+    alone = [name for name in contenders if is_large and name not in (*_OURS, "dgl")]
+    together = [name for name in contenders if name not in alone]
+    runs = {}
+    for group in (*([name] for name in alone), together):
+        with ExitStack() as stack:
+            processes = {}
+            for name in group:
+                if name == "dgl":
+                    path = stack.enter_context(_stored(graph))
+                    arguments = ["-m", "benchmarks.dgl_peer", path, model, str(hidden), str(models.HEADS)]
+                    processes[name] = Contender(arguments, stack, dgl, **_dgl_variables())
+                else:
+                    launcher = ["-m", "edgefuse", "run"] if name == "run" else []
+                    processes[name] = Contender(
+                        [*launcher, __file__, name, graph, model, str(hidden), device], stack
+                    )
+            take_turns(list(processes.values()))
+            runs |= {name: process.result() for name, process in processes.items()}
+    return {name: runs[name] for name in contenders}
 
 
-def measure_dgl(python: str, graph: str, model: str, hidden: int) -> dict[str, Any]:
-    return in_dgl(python, "dgl_peer.py", graph, model, str(hidden), str(models.HEADS))
+@contextmanager
+def _stored(graph: str) -> Iterator[str]:
+    """The path of a file that holds the graph, for DGL."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "graph.npz")
+        np.savez(path, **{name: tensor.numpy() for name, tensor in vars(graphs.labelled(graph)).items()})
+        yield path
+
+
+def _dgl_variables() -> dict[str, str]:
+    return {"DGLBACKEND": "pytorch", "OMP_NUM_THREADS": str(torch.get_num_threads())}
 
 
 def in_dgl(python: str, script: str, graph: str, *arguments: str) -> dict[str, Any]:
     """The JSON that a script of this folder prints last in DGL's environment, given a file of the graph."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "graph.npz"
-        np.savez(path, **{name: tensor.numpy() for name, tensor in vars(graphs.labelled(graph)).items()})
+    with _stored(graph) as path:
         command = [python, Path(__file__).with_name(script), path, *arguments]
-        environment = os.environ | {"DGLBACKEND": "pytorch", "OMP_NUM_THREADS": str(torch.get_num_threads())}
+        environment = os.environ | _dgl_variables()
         run = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment, check=True)
     return json.loads(run.stdout.splitlines()[-1])
 
@@ -105,7 +131,7 @@ def time_steps(
     warm_up = [patching + epoch()]
     if steps:
         warm_up += [epoch() for _ in range(1, steps // 2)]
-        timed = _time_in_turns(epoch, lambda seconds: len(warm_up) + len(seconds) < steps)
+        timed = time_in_turns(epoch, lambda seconds: len(warm_up) + len(seconds) < steps)
     else:
         while contender in _OURS and _needs_warm_up(warm_up):
             warm_up.append(epoch())
@@ -113,7 +139,7 @@ def time_steps(
         while contender == "compile" and _compiled_graphs() > compiled_before:
             compiled_before = _compiled_graphs()
             warm_up.append(epoch())  # a batch of a new size compiles again
-        timed = _time_in_turns(epoch, _needs_timing)
+        timed = time_in_turns(epoch)
     return {
         "seconds": statistics.median(timed),
         "warm_up": warm_up,
@@ -124,17 +150,6 @@ def time_steps(
     }
 
 
-def _time_in_turns(epoch: Callable[[], float], needs_more: Callable[[list[float]], bool]) -> list[float]:
-    seconds: list[float] = []
-    end_of_turn = 0.0
-    while not seconds or needs_more(seconds):
-        if time.perf_counter() >= end_of_turn:
-            wait_for_turn()
-            end_of_turn = time.perf_counter() + _MIN_TURN_SECONDS
-        seconds.append(epoch())
-    return seconds
-
-
 def _compiled_graphs() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
@@ -143,11 +158,6 @@ def _needs_warm_up(seconds: list[float]) -> bool:
     if len(seconds) >= _MAX_TUNING_EPOCHS or sum(seconds[1:]) > _MAX_TUNING_SECONDS:
         return False
     return len(seconds) < 4 or results.is_tuning()
-
-
-def _needs_timing(seconds: list[float]) -> bool:
-    least = 2 if seconds[0] > _LONG_EPOCH_SECONDS else _MIN_EPOCHS
-    return len(seconds) < least or sum(seconds) < _MIN_TIMED_SECONDS
 
 
 def limit_memory() -> None:

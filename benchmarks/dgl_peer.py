@@ -1,4 +1,4 @@
-"""DGL's epoch. It runs in DGL's own environment, so it imports nothing of ours."""
+"""DGL's epoch. It runs in DGL's own environment, so it imports nothing of edgefuse."""
 
 import json
 import statistics
@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from dgl.nn import GATConv, GATv2Conv, GraphConv, SAGEConv
 from torch.nn import functional
+
+from benchmarks.turns import time_in_turns, wait_for_turn
 
 
 def _layers(model: str, features: int, hidden: int, classes: int, heads: int) -> list[torch.nn.Module]:
@@ -39,10 +41,9 @@ def main(path: str, model: str, hidden: int, heads: int) -> None:
         optimiser.step()
         return time.perf_counter() - started
 
+    wait_for_turn()
     epoch()
-    timed: list[float] = []
-    while len(timed) < 3 or sum(timed) < 2:
-        timed.append(epoch())
+    timed = time_in_turns(epoch)
     print(json.dumps({"seconds": statistics.median(timed), "threads": torch.get_num_threads()}))
 
 

@@ -3,8 +3,8 @@
 import itertools
 import math
 
-from benchmarks import graphs, results
-from benchmarks.contender import check_losses, measure, measure_dgl
+from benchmarks import results
+from benchmarks.contender import check_losses, measure
 
 _TITLES = {"stock": "Stock", "csr": "Stock CSR", "compile": "torch.compile", "dgl": "DGL"}
 
@@ -20,18 +20,11 @@ def main() -> None:
     if options.dgl and options.device != "cpu":
         parser.error("DGL is timed on the CPU only")
     peers = [*options.peers, *(["dgl"] if options.dgl else [])]
-    for name in options.graphs:
-        graphs.labelled(name)  # generated or processed once, outside every contender
     results.print_heading(
         "Graph", "Model", *map(_TITLES.get, peers), "`edgefuse run`", "`patch()`", "Peak MB, stock / ours"
     )
     for graph, model, hidden in itertools.product(options.graphs, options.models, options.hidden):
-        runs = {
-            name: measure_dgl(options.dgl, graph, model, hidden)
-            if name == "dgl"
-            else measure(name, graph, model, hidden, device=options.device)
-            for name in (*peers, "run", "patch")
-        }
+        runs = measure((*peers, "run", "patch"), graph, model, hidden, options.device, options.dgl)
         check_losses(runs)
         cases.append({"graph": graph, "model": model, "hidden": hidden, "runs": runs})
         times = (results.milliseconds(run) for run in runs.values())

@@ -1,6 +1,6 @@
 """Scale: peak memory and time per edge, on reddit-size and on a tenth of its nodes and edges."""
 
-from benchmarks import graphs, results
+from benchmarks import results
 from benchmarks.contender import measure
 
 
@@ -10,12 +10,10 @@ def main() -> None:
     parser.add_argument("--hidden", type=int, default=128)
     options = parser.parse_args()
     cases = []
-    for name in options.graphs:
-        graphs.labelled(name)
     results.print_heading("Graph", "Model", "Epoch s", "ns an edge", "First epoch s", "Process peak GB")
     for model in options.models:
         for graph in options.graphs:
-            run = measure("run", graph, model, options.hidden, device=options.device)
+            run = measure(["run"], graph, model, options.hidden, options.device)["run"]
             cases.append({"graph": graph, "model": model, "run": run})
             cells = ["out of memory"]
             if run is not None:

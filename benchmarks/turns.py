@@ -1,16 +1,24 @@
-"""Runs contenders in processes of their own that take turns, so that a drift in the machine's speed meets them all."""
+"""Runs contenders in processes of their own that take turns, so that a drift in the machine's speed meets them all.
+
+DGL's environment imports it too, so it needs only the standard library.
+"""
 
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 _WAITING = "waiting for a turn"
+_MIN_TURN_SECONDS = 0.4
+_MIN_TIMED_SECONDS = 2.0
+_MIN_STEPS = 3
+_LONG_STEP_SECONDS = 4.0
 
 
 def wait_for_turn() -> None:
@@ -19,20 +27,41 @@ def wait_for_turn() -> None:
     sys.stdin.readline()
 
 
+def _needs_timing(seconds: list[float]) -> bool:
+    least = 2 if seconds[0] > _LONG_STEP_SECONDS else _MIN_STEPS
+    return len(seconds) < least or sum(seconds) < _MIN_TIMED_SECONDS
+
+
+def time_in_turns(
+    step: Callable[[], float], needs_more: Callable[[list[float]], bool] = _needs_timing
+) -> list[float]:
+    """A contender's times of a step, which returns its own seconds."""
+    seconds: list[float] = []
+    end_of_turn = 0.0
+    while not seconds or needs_more(seconds):
+        if time.perf_counter() >= end_of_turn:
+            wait_for_turn()
+            end_of_turn = time.perf_counter() + _MIN_TURN_SECONDS
+        seconds.append(step())
+    return seconds
+
+
 class Contender:
     """Python, run with these arguments and an empty cache."""
 
-    def __init__(self, arguments: Sequence[str], stack: ExitStack) -> None:
+    def __init__(
+        self, arguments: Sequence[str], stack: ExitStack, python: str = sys.executable, **variables: str
+    ) -> None:
         self._arguments = arguments
         self._last_line = ""
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._errors = folder / "errors.txt"
         paths = filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")))
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
+        environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
         environment["EDGEFUSE_CACHE_DIR"] = str(folder / "cache")
         with self._errors.open("w") as errors:
             process = subprocess.Popen(
-                [sys.executable, *arguments],
+                [python, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -73,11 +102,3 @@ def take_turns(contenders: Sequence[Contender]) -> None:
         first.start_turn()
         if first.wants_turn():
             waiting.append(first)
-
-
-def in_own_process(*arguments: str) -> Any:
-    """The result of a contender that runs alone."""
-    with ExitStack() as stack:
-        contender = Contender(arguments, stack)
-        take_turns([contender])
-        return contender.result()
