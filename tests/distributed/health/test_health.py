@@ -84,6 +84,13 @@ def watched(windows):
     return found
 
 
+def test_a_slow_workers_link_is_not_blamed_when_one_of_its_steps_is_quick():
+    slow_worker = [((0.5, 0.1, 0.1), 0.2)] * 4
+    quick_step = [((0.1, 0.1, 0.1), 0.2)]
+    assert watched(slow_worker + quick_step + slow_worker[:2]) == []
+    assert watched(slow_worker + quick_step * 3) == [(6, "slow link", ("a", "b"))]
+
+
 def test_slowdowns_in_real_steps():
     calm = [((0.1, 0.1, 0.1), 1e-3)] * 10
     assert watched([*calm, ((0.9, 0.1, 0.1), 0.1), *calm]) == []

@@ -158,9 +158,13 @@ class SlowdownDetector:
 
     def _slow_links(self) -> list[Finding]:
         found: list[Finding] = []
-        lagging = {name for name in self._windows[-1].fastest_step if self._lags(name, self._windows[-1])}
-        for ends in filter(lagging.isdisjoint, self._links):  # a slow worker slows every collective too
-            slow = [self._is_slow(ends, window) for window in self._windows]
+        # A slow worker slows every collective too, so a window in which it lags says nothing of its links.
+        lagging = [{name for name in each.fastest_step if self._lags(name, each)} for each in self._windows]
+        for ends in filter(lagging[-1].isdisjoint, self._links):
+            slow = [
+                laggards.isdisjoint(ends) and self._is_slow(ends, window)
+                for window, laggards in zip(self._windows, lagging, strict=True)
+            ]
             latest = self._windows[-1].links[ends]
             if sum(slow) >= _MIN_SLOW_LINK_WINDOWS and slow[-1]:
                 slowdown = round(latest.seconds / latest.expected_seconds, 1)
