@@ -33,8 +33,10 @@ def positions(heads: int, width: int) -> np.ndarray:
 def select(words: Tensor, chosen: np.ndarray, heads: int) -> Tensor:
     """The bits at the `chosen` positions of [rows, words], laid out as a mask with so many heads."""
     width = len(chosen) // heads
-    wanted = positions(heads, width)
     count = heads * words_for(width)
+    if heads == 1 and chosen.tolist() == list(range(width)):  # as dropout's mask is read at every step
+        return words[:, :count]
+    wanted = positions(heads, width)
     first_word = int(chosen[0]) // WORD_BITS
     if np.array_equal(chosen, wanted + first_word * WORD_BITS) and first_word + count <= words.shape[1]:
         return words[:, first_word : first_word + count]

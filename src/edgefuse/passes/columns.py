@@ -63,6 +63,9 @@ def run_length(columns: np.ndarray) -> int:
 
 def column(expr: Expr, index: int, width: int = 1) -> Expr:
     """One column, broadcast to `width`."""
+    if expr.width == 1:  # as `take` would find, in several times as long
+        scalar = expr.materialised or expr
+        return scalar if width == 1 else Repeat(scalar, width)
     return take(expr, np.full(width, index))
 
 
