@@ -96,11 +96,8 @@ def partial_sums(calls: Sequence[RelationCall]) -> dict[Hashable, list[Any]]:
 def _computes_all_rows(group: dict[int, Term]) -> bool:
     """Whether its large relations will not wait to see which rows are read."""
     terms = list(group.values())
-    large = next((term.layer for term in terms if not term.is_small), None)
-    if large is None:
-        return False
-    demand = _demand_on(large)
-    return not (demand.may_defer or (demand.is_first_call and _look_sampled(terms)))
+    large = _first_large_layer(terms)
+    return large is not None and not (_demand_on(large).may_defer or _is_first_sampled_call(large, terms))
 
 
 def _term_of(call: RelationCall) -> Term | None:
@@ -122,9 +119,9 @@ def _call_together(layer: Any, parts: Parts) -> Tensor | None:
     features = {id(x): x for term in terms for x in (term.sources, term.targets)}
     if not all(is_deferred(x) or holds_plain_values(x) for x in features.values()):
         return None
-    large = next((term.layer for term in terms if not term.is_small), None)
+    large = _first_large_layer(terms)
     demand = None if large is None else _demand_on(large)
-    if demand and demand.is_first_call and not parts.bundles and _look_sampled(terms):
+    if demand and not parts.bundles and _is_first_sampled_call(large, terms):
         demand.expect_sampled_batches()
     may_defer = demand is not None and not parts.bundles and demand.begin_call()  # a bundle takes all rows
     defers = may_defer and all(len(x) >= 2 and deferral.can_hand_out(x) for x in features.values())
@@ -144,8 +141,15 @@ def _call_together(layer: Any, parts: Parts) -> Tensor | None:
         return _watched(large, demand, owned_result(box, demand))
 
 
-def _look_sampled(terms: Sequence[Term]) -> bool:
-    return any(looks_sampled(term.edge_index, len(term.targets)) for term in terms if not term.is_small)
+def _first_large_layer(terms: Sequence[Term]) -> Any:
+    """Its demand stands for all the terms. It is None if they are all small."""
+    return next((term.layer for term in terms if not term.is_small), None)
+
+
+def _is_first_sampled_call(layer: Any, terms: Sequence[Term]) -> bool:
+    return _demand_on(layer).is_first_call and any(
+        looks_sampled(term.edge_index, len(term.targets)) for term in terms if not term.is_small
+    )
 
 
 def _demand_on(layer: Any) -> Demand:
