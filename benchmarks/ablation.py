@@ -37,8 +37,13 @@ def _disabled_by(threshold: str) -> Switch:
     return functools.partial(mock.patch, f"edgefuse.{threshold}", math.inf)
 
 
+def _cleared(flag: str) -> Switch:
+    return functools.partial(mock.patch, f"edgefuse.{flag}", False)
+
+
 _OPTIMISATIONS: dict[str, Switch] = {
-    "dropout kernel": _disabled_by("ops.dropout.MIN_ELEMENTS"),
+    "dropout kernel": _cleared("pyg.dropout._active"),
+    "stages between the layers": _cleared("frontend.lazy.deferral.is_patched"),
     "our matrix products": _disabled_by("runtime.matmul.MIN_MULTIPLY_ADDS"),
     "skipping zeros": _disabled_by("runtime.matmul.MIN_SPARSE_FEATURES"),
     "parallel content check": _disabled_by("graph.digest.MIN_PARALLEL_BYTES"),
