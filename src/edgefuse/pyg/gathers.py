@@ -32,13 +32,14 @@ def _may_start(x: object) -> bool:
     if type(x) not in _PLAIN or not (deferral.is_patched and internals.subclass_functions_are_on()):
         return False
     call = own_code.current()
-    return call.is_lazy if call else decisions.current() is None and not own_code.is_stock()
+    return call.is_lazy if call else decisions.current() is None
 
 
 def _is_long(index: object) -> bool:
-    """The first test, which spares small calls all the others."""
+    """The first test, which spares small calls, and a layer that runs stock, all the others."""
     return (
         type(index) is Tensor
+        and not own_code.is_inside_stock_call()
         and not torch.jit.is_tracing()
         and type(count := index.numel()) is int
         and count >= stages.MIN_ROWS

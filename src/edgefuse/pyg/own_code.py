@@ -111,16 +111,21 @@ def running(call: LayerCall | StockCall) -> Iterator[None]:
         _running.reset(token)
 
 
-def _innermost() -> LayerCall | StockCall | None:
+def _has_hooks_of(call: LayerCall | StockCall) -> bool:
     """A checkpoint within a layer is recomputed outside the layer's call, so it must first run as if it were."""
-    call = _running.get()
-    return call if call is not None and call.hooks == saved_tensor_hooks() else None
+    return call.hooks == saved_tensor_hooks()
 
 
 def current() -> LayerCall | None:
-    call = _innermost()
-    return call if isinstance(call, LayerCall) else None
+    call = _running.get()
+    return call if isinstance(call, LayerCall) and _has_hooks_of(call) else None
 
 
 def is_stock() -> bool:
-    return isinstance(_innermost(), StockCall)
+    call = _running.get()
+    return isinstance(call, StockCall) and _has_hooks_of(call)
+
+
+def is_inside_stock_call() -> bool:
+    """Even under a checkpoint within that call."""
+    return isinstance(_running.get(), StockCall)
