@@ -59,3 +59,14 @@ def test_a_stage_counts_its_products():
     flops, moved = stage_counts(lambda: linear(z[src] * other))
     assert flops == edges * width * (1 + 2 * 16)
     assert moved == z.nbytes + 4 * edges + other.nbytes + linear.weight.nbytes + 4 * edges * 16
+
+
+def test_a_stage_that_scatters_at_random_is_bound_by_those_rows():
+    nodes, edges = 50_000, 400_000
+    z, src, dst = torch.randn(nodes, 32), torch.arange(edges) // 8, torch.randint(nodes, (edges,))
+    torch.compiler.reset()
+    with edgefuse.patch(), torch.no_grad(), edgefuse.profile() as profile:
+        torch.zeros(nodes, 32).index_add(0, dst, z[src].tanh() * 2).numpy()
+    stage = max((op for op in profile.ops if op.op == "edgefuse stage"), key=lambda op: op.flops)
+    assert (stage.roof, stage.bound) == ("gather", "memory")
+    assert stage.working_set > z.nbytes / 2

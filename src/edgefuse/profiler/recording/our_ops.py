@@ -5,6 +5,7 @@
 
 import functools
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,17 +20,19 @@ from edgefuse.graph.content import is_owned
 from edgefuse.graph.indices import as_array
 from edgefuse.graph.layouts import Rows, Tiles
 from edgefuse.graph.relations import Pairs
+from edgefuse.graph.row_index import RowIndex
 from edgefuse.graph.sampling import hops, negatives
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.cost import Cost, cost, matmul_flops, stage_cost
 from edgefuse.ir.expressions import Domain, Expr, walk
-from edgefuse.ir.primitives import Data, MatMul, Outer
+from edgefuse.ir.primitives import Data, MatMul, Outer, Scatter
 from edgefuse.ir.program import BITS
 from edgefuse.profiler.recording.work import COUNTING_ERRORS, Gather, Kind, Work, distinct_bytes, dtype_name
 from edgefuse.runtime.replay import Extent, leaves_of, sizes_of
 
 NamedWork = tuple[str, Work]
 _SAMPLED_ROWS = 64
+_SAMPLED_IDS = 4096
 _OPERATIONS_PER_DRAW = 28  # two words of the generator, at about 14 integer operations each
 _OPERATIONS_PER_ADAM_UPDATE = 13
 
@@ -115,11 +118,28 @@ def _stage(outs: list[Tensor], count: int, wanted: Any, nodes: list[Expr]) -> Na
     products = any(isinstance(node, MatMul | Outer) for node in nodes)
     widths = frozenset(node.width for node in nodes if node.wide)
     work = _work(Kind.OUR_PRODUCT if products else Kind.OTHER, counts, widths=widths)
-    leaves = (node.materialised or node for node in nodes)
-    gathers = [leaf for leaf in leaves if isinstance(leaf, Data) and leaf.index is not None]
-    if (widest := max(gathers, key=lambda leaf: leaf.width, default=None)) and widest.index:
-        work.gather = Gather(widest.index.array[:count], widest.width * widest.values.itemsize)
+    work.gather = _costliest_gather(count, nodes)
     return "stage", work
+
+
+def _costliest_gather(count: int, nodes: list[Expr]) -> Gather | None:
+    """A scatter reads rows as a gather does. An index that is in order costs little, however wide its rows are."""
+    row_bytes: dict[RowIndex, list[int]] = defaultdict(list)
+    for leaf in (node.materialised or node for node in nodes):
+        if isinstance(leaf, Data) and leaf.index is not None:
+            row_bytes[leaf.index].append(leaf.width * leaf.values.itemsize)
+        elif isinstance(leaf, Scatter):
+            for index in {each for each in leaf.indices if isinstance(each, RowIndex)}:
+                row_bytes[index].append(4 * leaf.width)
+    if not row_bytes:
+        return None
+    index = max(row_bytes, key=lambda each: (_is_shuffled(each.array[:count]), sum(row_bytes[each])))
+    widest = max(row_bytes[index])
+    return Gather(index.array[:count], widest, tables=sum(row_bytes[index]) // widest)
+
+
+def _is_shuffled(ids: np.ndarray) -> bool:
+    return bool((np.diff(ids[:_SAMPLED_IDS]) < 0).any())
 
 
 def _replay(
