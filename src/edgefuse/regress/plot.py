@@ -38,7 +38,13 @@ def draw(before: Record, after: Record, found: Comparison, title: str, path: Pat
     legend: dict[str, Any] = {}
     for axes in figure.axes:
         legend |= {name: handle for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)}
-    for text in figure.legend(legend.values(), list(legend), loc="outside right center").get_texts():
+    names = [
+        *(phase for phase in PHASES if phase in legend),
+        *(name for name in legend if name not in PHASES),
+    ]
+    for text in figure.legend(
+        [legend[name] for name in names], names, loc="outside right center"
+    ).get_texts():
         text.set_parse_math(False)
     pictures.save(figure, path)
 
