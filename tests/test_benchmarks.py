@@ -16,6 +16,7 @@ def test_each_optimisation_can_be_turned_off(name):
 
 def ran_on_a_large_result(switch):
     """Whether the layer's result was lazy, and whether our kernel drew the dropout mask for it."""
+    torch.compiler.reset()  # a program that has compiled gets no lazy tensors
     with edgefuse.patch(), ablation._OPTIMISATIONS[switch]():
         edgefuse.report(reset=True)
         out = GCNConv(8, 128)(torch.randn(5000, 8), torch.randint(5000, (2, 50_000)))
