@@ -1,6 +1,7 @@
 """The plot of `edgefuse regress`: each phase's seconds before and after, by size, and how much it changed."""
 
 import textwrap
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -38,15 +39,16 @@ def draw(before: Record, after: Record, found: Comparison, title: str, path: Pat
     legend: dict[str, Any] = {}
     for axes in figure.axes:
         legend |= {name: handle for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)}
-    names = [
-        *(phase for phase in PHASES if phase in legend),
-        *(name for name in legend if name not in PHASES),
-    ]
-    for text in figure.legend(
-        [legend[name] for name in names], names, loc="outside right center"
-    ).get_texts():
+    names = _in_order(legend)
+    handles = [legend[name] for name in names]
+    for text in figure.legend(handles, names, loc="outside right center").get_texts():
         text.set_parse_math(False)
     pictures.save(figure, path)
+
+
+def _in_order(names: Collection[str]) -> list[str]:
+    """The known phases as they run, and then any other names."""
+    return [*(phase for phase in PHASES if phase in names), *sorted(set(names) - PHASES.keys())]
 
 
 def _bars(axes: Axes, before: Record, after: Record, workload: str, sizes: list[int]) -> None:
@@ -58,7 +60,7 @@ def _bars(axes: Axes, before: Record, after: Record, workload: str, sizes: list[
     present = {phase for samples, _ in bars for each in samples for phase in each.wall}
     bottom = np.zeros(len(bars))
     places = [place for _, place in bars]
-    for phase in [*(each for each in PHASES if each in present), *sorted(present - PHASES.keys())]:
+    for phase in _in_order(present):
         heights = [np.median(seconds(samples, phase)) if samples else 0 for samples, _ in bars]
         axes.bar(places, heights, 0.36, bottom, label=printable(phase), color=_COLOURS.get(phase))
         bottom = bottom + heights
