@@ -7,8 +7,9 @@ import torch
 
 import edgefuse
 from edgefuse import Graph
-from edgefuse.backends.triton import compiler, self_test
+from edgefuse.backends.triton import self_test
 from edgefuse.core.errors import CompileError
+from edgefuse.jit import triton_compiler
 from tests.frontend import test_propagate as messages
 from tests.ir import test_elementwise
 from tests.pyg import catalogue
@@ -32,15 +33,15 @@ def launched(monkeypatch, tmp_path, _clean_state):
 
     monkeypatch.setenv("EDGEFUSE_BACKEND", "triton")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(compiler, "obstacle", lambda device: None)
-    monkeypatch.setattr(compiler, "launch", launch)
+    monkeypatch.setattr(triton_compiler, "obstacle", lambda device: None)
+    monkeypatch.setattr(triton_compiler, "launch", launch)
     monkeypatch.setattr(self_test, "check", lambda variant, device: None)
     return sources
 
 
 def assert_compile(sources):
     for source in set(sources) - _compiled:
-        stages = compiler.ahead_of_time(source)
+        stages = triton_compiler.ahead_of_time(source)
         assert stages["cubin"].startswith(b"\x7fELF")
         assert ".target sm_90" in stages["ptx"]
         assert not re.search(r"\b(atom|red)\.", stages["ptx"])
@@ -74,7 +75,7 @@ def test_the_winners_of_a_maximum(width, launched):
 
 def test_wide_rows_are_loaded_as_vectors(launched):
     edgefuse.spmm(GRAPH, torch.randn(50, 128))
-    assert re.search(r"ld\.global[.\w:]*\.v4\.b32", compiler.ahead_of_time(launched[0])["ptx"])
+    assert re.search(r"ld\.global[.\w:]*\.v4\.b32", triton_compiler.ahead_of_time(launched[0])["ptx"])
 
 
 @pytest.mark.long

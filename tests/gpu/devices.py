@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import edgefuse
-from edgefuse.backends.triton import compiler
 from edgefuse.graph import devices
+from edgefuse.jit import triton_compiler
 from edgefuse.runtime.torch_state import is_composite, run_parts
 
 _MAY_MIX = {"copy_", "_to_copy", "index", "index_put", "index_put_", "_index_put_impl_"}
@@ -108,7 +108,7 @@ class Simulating(TorchDispatchMode):
 def on(device):
     with contextlib.ExitStack() as stack:
         if device == "simulated":
-            patch, launch = stack.enter_context(pytest.MonkeyPatch.context()), compiler.launch
+            patch, launch = stack.enter_context(pytest.MonkeyPatch.context()), triton_compiler.launch
 
             def launch_behind(source, grid, count, *tensors):
                 assert all(each.is_meta for each in tensors)
@@ -116,7 +116,7 @@ def on(device):
                     launch(source, grid, count, *map(_behind, tensors))
 
             patch.setattr(devices, "GPUS", ("meta",))
-            patch.setattr(compiler, "launch", launch_behind)
+            patch.setattr(triton_compiler, "launch", launch_behind)
             patch.setattr(
                 torch.Tensor, "data_ptr", lambda tensor: torch._C.TensorBase.data_ptr(_behind(tensor))
             )

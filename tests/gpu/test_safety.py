@@ -1,17 +1,17 @@
 """What happens where a kernel cannot be trusted, and how often the host waits for the device."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch_geometric.nn import GATConv, GCNConv, ResGatedGraphConv, SAGEConv
 
 import edgefuse
 from edgefuse import Graph, spmm
-from edgefuse.backends.triton import compiler, self_test
+from edgefuse.backends.triton import self_test
 from edgefuse.cli.training import worker
 from edgefuse.core.errors import CompileError, EdgefuseWarning
+from edgefuse.graph import block_sums
 from edgefuse.graph.generators import communities
+from edgefuse.jit import triton_compiler
 from tests.gpu import devices
 from tests.support import only_entry, oracle, outputs_and_gradients, random_edges
 
@@ -25,15 +25,17 @@ FAULTS = {
 
 @pytest.fixture(params=FAULTS)
 def fault(request, monkeypatch):
-    launch = compiler.launch
+    launch = triton_compiler.launch
 
     def damaged(source, *rest):
-        launch(replace(source, text=source.text.replace(*FAULTS[request.param])), *rest)
+        launch(source._replace(text=source.text.replace(*FAULTS[request.param])), *rest)
 
-    monkeypatch.setattr(compiler, "launch", damaged)
+    monkeypatch.setattr(triton_compiler, "launch", damaged)
     monkeypatch.setattr(self_test, "_failures", {})
     monkeypatch.setattr(self_test, "distrusted", {})
-    return request.param
+    block_sums._is_kernel_right.cache_clear()
+    yield request.param
+    block_sums._is_kernel_right.cache_clear()
 
 
 @pytest.mark.parametrize("kind", LAYERS)
@@ -59,7 +61,7 @@ def test_a_forced_back_end_raises(fault):
 
 
 def test_a_missing_triton_is_named(unforced, monkeypatch):
-    monkeypatch.setattr(compiler, "_triton", lambda: "Triton does not load")
+    monkeypatch.setattr(triton_compiler, "_triton", lambda: "Triton does not load")
     x = torch.randn(30, 8).double()
     torch.testing.assert_close(spmm(Graph(EDGES, 30), x), oracle(EDGES, 30, x))
     assert "Triton does not load" in str(edgefuse.report())
@@ -117,7 +119,7 @@ def test_the_demo_trains_on_the_device_with_stocks_losses(model, monkeypatch):
 def test_by_default_a_devices_tensors_run_stock(kind, unforced, monkeypatch):
     monkeypatch.setattr("edgefuse.runtime.gpu.DEFAULT_ON", frozenset())
     monkeypatch.setattr("edgefuse.pyg.break_even.MIN_STEPS_ON_GPU", 0)
-    monkeypatch.delattr(compiler, "launch")
+    monkeypatch.delattr(triton_compiler, "launch")
     layer, x = kind(8, 8).to(EDGES.device), torch.randn(30, 8)
     stock = layer(x, EDGES)
     with edgefuse.patch():

@@ -61,3 +61,10 @@ def test_the_content_check_sees_a_change_a_swap_and_a_sign(dtype, monkeypatch):
         negated[at : at + 2] *= -1
         seen |= set(map(fingerprint, (changed, swapped, negated)))
     assert len(seen) == 13
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("count", [0, 5, 1 << 14, 40_001])
+def test_the_content_checks_kernel_gives_torchs_sums(dtype, count):
+    words = torch.randint(-(1 << 62), 1 << 62, (count + 1,)).to(dtype)[1:]
+    assert torch.equal(block_sums._by_kernel(words), block_sums._by_torch(words))

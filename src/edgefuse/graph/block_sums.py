@@ -5,13 +5,40 @@ always shows. Other changes escape with a chance of 2^-63 times the largest powe
 """
 
 import functools
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.core import settings
+from edgefuse.graph.devices import cacheable, is_gpu
+from edgefuse.jit import triton_compiler
+from edgefuse.jit.triton_compiler import Source
+
 _BLOCK_WORDS = 1 << 14
-_WORDS_AT_ONCE = 1 << 24  # bounds the size of the temporary products
+_WORDS_AT_ONCE = 1 << 24  # bounds the size of torch's temporary products
+_WORDS_A_STEP = 1 << 12  # of the kernel
+_KERNEL = f"""\
+def block_sums(count, words, factors, sums):
+    first = tl.program_id(0).to(tl.int64) * {_BLOCK_WORDS}
+    total = tl.full([{_WORDS_A_STEP}], 0, tl.int64)
+    for step in tl.static_range(0, {_BLOCK_WORDS}, {_WORDS_A_STEP}):
+        at = step + tl.arange(0, {_WORDS_A_STEP})
+        word = tl.load(words + first + at, mask=first + at < count, other=0)
+        total += word.to(tl.int64) * tl.load(factors + at)
+    tl.store(sums + tl.program_id(0), tl.sum(total, 0))
+"""
+_SOURCES = {
+    getattr(torch, f"int{bits}"): Source(
+        "block_sums",
+        _KERNEL,
+        (("count", "i64"), ("words", f"*i{bits}"), ("factors", "*i64"), ("sums", "*i64")),
+        16,
+    )
+    for bits in (16, 32, 64)
+}
 
 
 @functools.cache
@@ -21,10 +48,15 @@ def _factors(device: torch.device) -> Tensor:
         return torch.from_numpy(odd).to(device)
 
 
-def block_sums(vector: Tensor) -> Tensor:
-    words = vector.detach().resolve_neg()
-    if words.is_floating_point():  # as halves if it has 64 bits, since a changed sign is a change of 2^63
-        words = words.contiguous().view(torch.int16 if words.element_size() == 2 else torch.int32)
+def _as_words(vector: Tensor) -> Tensor:
+    if not vector.is_floating_point():
+        return vector.resolve_neg()
+    # As halves if it has 64 bits, since a changed sign is a change of 2^63.
+    words = torch.int16 if vector.element_size() == 2 else torch.int32
+    return vector.detach().resolve_neg().contiguous().view(words)
+
+
+def _by_torch(words: Tensor) -> Tensor:
     factors = _factors(words.device)
     whole = len(words) // _BLOCK_WORDS * _BLOCK_WORDS
     sums = [
@@ -32,3 +64,38 @@ def block_sums(vector: Tensor) -> Tensor:
         for start in range(0, whole, _WORDS_AT_ONCE)
     ]
     return torch.cat([*sums, (words[whole:] * factors[: len(words) - whole]).sum(0, keepdim=True)])
+
+
+def _by_kernel(words: Tensor) -> Tensor:
+    """The same sums in one launch, which reads a third of the bytes."""
+    blocks = words.numel() // _BLOCK_WORDS + 1
+    sums = words.new_empty(blocks, dtype=torch.int64)
+    arguments = (words.contiguous(), _factors(words.device), sums)
+    triton_compiler.launch(_SOURCES[words.dtype], (blocks, 1), words.numel(), *arguments)
+    return sums
+
+
+@functools.cache
+@cacheable()
+def _is_kernel_right(dtype: torch.dtype, device: torch.device) -> bool:
+    sample = _factors(device).repeat(2).to(dtype)[1:]
+    try:
+        return torch.equal(_by_kernel(sample), _by_torch(sample))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # Triton's errors have no base class
+        return False
+
+
+def block_sums(vectors: Sequence[Tensor]) -> list[np.ndarray]:
+    """Those of each vector. It waits once for their device."""
+    device = vectors[0].device
+    is_one_gpu = is_gpu(device) and all(each.device == device for each in vectors)
+    may_launch = is_one_gpu and settings.backend() != "reference" and not triton_compiler.obstacle(device)
+    sums = []
+    for words in map(_as_words, vectors):
+        has_kernel = may_launch and words.dtype in _SOURCES and _is_kernel_right(words.dtype, device)
+        sums.append(_by_kernel(words) if has_kernel else _by_torch(words))
+    on_host = (torch.cat(sums) if len(sums) > 1 else sums[0]).cpu().numpy()
+    ends = itertools.accumulate((each.numel() for each in sums), initial=0)
+    return [on_host[start:end] for start, end in itertools.pairwise(ends)]

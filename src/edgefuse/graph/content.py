@@ -62,10 +62,9 @@ def fingerprints(tensors: Sequence[Tensor]) -> list[Hashable]:
     if not (tensors and all(uses_triton(each.device) and not is_owned(each) for each in tensors)):
         return list(map(fingerprint, tensors))
     with internals.without_functorch():
-        sums = list(map(block_sums, tensors))
-        parts = torch.cat(sums).cpu().split(list(map(len, sums)))
+        parts = block_sums(tensors)
     return [
-        (digest(as_array(part)), each.dtype, tuple(each.shape), each.device)
+        (digest(part), each.dtype, tuple(each.shape), each.device)
         for part, each in zip(parts, tensors, strict=True)
     ]
 

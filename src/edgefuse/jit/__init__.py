@@ -1,1 +1,1 @@
-"""Loops and vectors over llvmlite: build, compile, launch. Knows nothing of graphs."""
+"""Builds, compiles and launches code: loops and vectors over llvmlite, and Triton's source. Knows nothing of graphs."""

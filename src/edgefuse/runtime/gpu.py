@@ -5,11 +5,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from edgefuse.backends.triton import compiler, self_test
+from edgefuse.backends.triton import self_test
 from edgefuse.core import decisions, settings
 from edgefuse.core.errors import CompileError, warn_once
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.program import Task
+from edgefuse.jit import triton_compiler
 from edgefuse.tuning import tuner
 
 # The kinds of device on which the kernels have passed `scripts/test-triton --cuda` and beaten stock.
@@ -22,7 +23,9 @@ def refusal(device: torch.device) -> str | None:
         return "Triton's kernels have never run on a GPU, so only EDGEFUSE_BACKEND=triton turns them on"
     caller = decisions.current()
     reason = (
-        compiler.obstacle(device) or self_test.distrusted.get(device) or (caller and caller.compile_failure)
+        triton_compiler.obstacle(device)
+        or self_test.distrusted.get(device)
+        or (caller and caller.compile_failure)
     )
     if reason and settings.backend() == "triton":
         raise CompileError(f"EDGEFUSE_BACKEND is triton, but {reason}")

@@ -7,12 +7,12 @@ from typing import ClassVar
 
 import torch
 
-from edgefuse.backends.triton import compiler
 from edgefuse.backends.triton.runner import Runner
 from edgefuse.backends.triton.schedule import Schedule, panel_shape, power_of_two
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Domain, walk
 from edgefuse.ir.program import Task
+from edgefuse.jit import triton_compiler
 from edgefuse.tuning.space import BaseSpace, T
 
 _THREADS_PER_WARP = 32
@@ -81,8 +81,11 @@ class GpuSpace(BaseSpace):
         block = warps * _THREADS_PER_WARP * min(_ELEMENTS_PER_THREAD, features) // (heads * features)
         is_long = len(walk(*self.task.program.on_edges)) > 12
         unroll = 2 if is_long or self.edges < 4 * self.rows else 4
-        if compiler.is_interpreted():  # whose time grows with the number of programs
+        if (
+            triton_compiler.is_interpreted()
+        ):  # whose time grows with the number of programs, and with idle lanes
             block = 256
+            unroll = 2
         return self.fit(Schedule(block, heads * features, warps, unroll))
 
     def challengers(self, best: Schedule) -> list[Schedule]:

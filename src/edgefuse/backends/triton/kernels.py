@@ -9,12 +9,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from edgefuse.backends.triton import reductions
 from edgefuse.backends.triton.lowering import Code, Scope
 from edgefuse.backends.triton.schedule import Schedule, panel_shape
 from edgefuse.ir.expressions import Domain, Input, inputs_of, walk
 from edgefuse.ir.program import BITS, WORD_BITS, Task, words_for
+from edgefuse.jit.triton_compiler import Source
 
 _TRITON_TYPES = {
     "float64": "fp64",
@@ -27,8 +29,7 @@ _TRITON_TYPES = {
 }
 
 
-@dataclass(frozen=True)
-class Operand:
+class Operand(NamedTuple):
     """How an input lies in memory. Its strides are constants of the kernel, so that loads can be vectors."""
 
     strides: tuple[int, int, int]  # of a row, a head and a feature
@@ -36,9 +37,12 @@ class Operand:
     is_arranged: bool = False  # per-edge values that are in the layout's order already
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Variant:
-    """All that decides a task's machine code. The program reduces to targets, or keeps its values."""
+    """All that decides a task's machine code. The program reduces to targets, or keeps its values.
+
+    Variants compare by identity, which keeps look-ups cheap. `interned` gives one object for equal arguments.
+    """
 
     task: Task
     schedule: Schedule
@@ -57,12 +61,7 @@ class Variant:
         return -(-self.task.head_count // heads), max(1, -(-self.task.result_width // features))
 
 
-@dataclass(frozen=True)
-class Source:
-    name: str
-    text: str
-    signature: tuple[tuple[str, str], ...]  # each argument's name and type
-    warps: int
+interned = functools.cache(Variant)
 
 
 class _Kernel:
@@ -161,7 +160,7 @@ class _Kernel:
         arrays |= {f"partial{at}": task.arithmetic for at in parts if self.program.domain is not Domain.EDGE}
         arrays |= {f"input{at}": dtype for at, dtype in enumerate(task.dtypes)}
         types = {array: f"*{_TRITON_TYPES[dtype]}" for array, dtype in arrays.items()}
-        signature = (("count", "i32"), *types.items())
+        signature = (("count", "i64"), *types.items())
         text = "\n".join([f"def {name}({', '.join(dict(signature))}):", *self.code.lines, ""])
         return Source(name, text, signature, self.variant.schedule.warps)
 
@@ -215,14 +214,18 @@ def join_pieces(variant: Variant) -> Source:
     """The kernel that merges the partial results of each long row's pieces."""
     k = _Kernel(variant)
     code = k.code
+    widths = reductions.state_widths(k.program)
     row, reduction = k.begin_rows()
     with code.repeat("step < longest"):
-        live = code.let("step < length")
-        slot = code.let("start + step")
-        widths = reductions.state_widths(k.program)
-        partials = (k.locate_dense(f"partial{at}", slot, live, wide) for at, wide in enumerate(widths))
-        piece = [code.let(f"tl.load({address}, mask={mask}, other=0)") for address, mask in partials]
-        reduction.merge(piece, live)
-        code.line("step += 1")
+        pieces = []
+        for ahead in range(variant.schedule.unroll):
+            live = code.let(f"step + {ahead} < length")
+            slot = code.let(f"start + step + {ahead}")
+            partials = (k.locate_dense(f"partial{at}", slot, live, wide) for at, wide in enumerate(widths))
+            state = [code.let(f"tl.load({address}, mask={mask}, other=0)") for address, mask in partials]
+            pieces.append((state, live))
+        for state, live in pieces:
+            reduction.merge(state, live)
+        code.line(f"step += {variant.schedule.unroll}")
     k.end_rows(row, reduction)
     return k.source("join_pieces", ("table",))

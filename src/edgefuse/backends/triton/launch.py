@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from edgefuse.backends.triton import compiler, kernels
-from edgefuse.backends.triton.kernels import Source, Variant
+from edgefuse.backends.triton import kernels
+from edgefuse.backends.triton.kernels import Variant
 from edgefuse.backends.triton.reductions import state_widths
 from edgefuse.graph.resident import Resident
 from edgefuse.ir.expressions import Domain
+from edgefuse.jit import triton_compiler
+from edgefuse.jit.triton_compiler import Source
 
 
 def run(
@@ -26,7 +28,7 @@ def run(
     def launch(generator: Callable[[Variant], Source], count: int, *tensors: Tensor) -> None:
         if count and out.numel():
             grid = (-(-count // variant.block[0]), variant.panels[0] * variant.panels[1])
-            compiler.launch(generator(variant), grid, count, *tensors, *inputs)
+            triton_compiler.launch(generator(variant), grid, count, *tensors, *inputs)
 
     if program.domain is Domain.EDGE:
         out = empty(len(graph.sources), program.wide, task.result)

@@ -24,8 +24,7 @@ from edgefuse.ir.expressions import Apply, Domain, Input, Round, walk
 from edgefuse.ir.program import BITS, words_for
 
 _SOURCES = 23  # in the sample
-_PIECE_EDGES = 3
-_DEGREES = (2, 0, 7, 1, 3, 0, 4)  # some are cut into pieces, and the rest of the rows have one or two edges
+_DEGREES = (2, 0, 1, 3, 0, 4)  # of the rows after its hub; the rest have one or two edges
 _TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
 
 _failures: dict[tuple[Variant, torch.device], str] = {}
@@ -60,9 +59,10 @@ def _failure(variant: Variant, device: torch.device) -> str:
 
 
 @functools.cache
-def _edges(rows: int, is_sorted: bool) -> np.ndarray:
+def _edges(rows: int, hub: int, is_sorted: bool) -> np.ndarray:
     random = np.random.default_rng(0)
-    targets = np.repeat(np.arange(rows), [*_DEGREES, *random.integers(1, 3, rows - len(_DEGREES))])
+    degrees = [hub, *_DEGREES, *random.integers(1, 3, rows - len(_DEGREES) - 1)]
+    targets = np.repeat(np.arange(rows), degrees)
     edges = np.stack([random.integers(0, _SOURCES, len(targets)), targets])
     return edges[:, np.lexsort(edges) if is_sorted else random.permutation(len(targets))]
 
@@ -71,10 +71,13 @@ def _run_both(variant: Variant, device: torch.device) -> tuple[list[Tensor], lis
     """The kernel's results on the sample, and the reference's."""
     task = variant.task
     program = variant.task.program
-    targets = variant.block[0] + len(_DEGREES)
-    edges = _edges(targets, not variant.has_ids)
+    targets = variant.block[0] + len(_DEGREES) + 1
+    piece = (
+        variant.schedule.unroll + 1
+    )  # so that the loops over a piece, and over the hub's pieces, run twice
+    edges = _edges(targets, piece * piece, not variant.has_ids)
     ends = (torch.from_numpy(end.astype(variant.index)).to(device) for end in edges)
-    graph = Resident(next(ends), next(ends), (_SOURCES, targets), _PIECE_EDGES)
+    graph = Resident(next(ends), next(ends), (_SOURCES, targets), piece)
     rows = {
         Domain.SOURCE: _SOURCES,
         Domain.TARGET: targets,

@@ -4,18 +4,28 @@ import functools
 import importlib
 import linecache
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
-from edgefuse.backends.triton.kernels import Source
 from edgefuse.core import process, settings
 from edgefuse.core.errors import CompileError
 
 # Fusing would round a message in one way in the forward pass, and in another where backward looks for its ties.
 _OPTIONS = {"enable_fp_fusion": False}
+_VECTOR_BYTES = 16  # of the widest load, which needs that alignment
+_DEFAULT_STREAM = 0
+
+
+class Source(NamedTuple):
+    """A kernel whose arguments are a count and then tensors."""
+
+    name: str
+    text: str
+    signature: tuple[tuple[str, str], ...]  # each argument's name and type
+    warps: int
 
 
 @functools.cache
@@ -40,7 +50,7 @@ def obstacle(device: torch.device) -> str | None:
         return None if is_interpreted() else "Triton runs the CPU's tensors only with TRITON_INTERPRET=1"
     if torch.version.hip:
         return "the kernels are for NVIDIA's GPUs"
-    if torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
+    if torch.cuda.current_stream(device).cuda_stream != _DEFAULT_STREAM:
         return "prepared graphs belong to the default stream, and this is another or a CUDA graph's capture"
     return None
 
@@ -53,19 +63,41 @@ def _function(text: str, name: str) -> Any:
     vars(module)["tl"] = _triton().language
     exec(compile(text, file, "exec"), vars(module))
     settings.debug(settings.LLVM_IR, text)
-    return _triton().jit(vars(module)[name], do_not_specialize=["count"])
+    return _triton().jit(vars(module)[name])
+
+
+def _compile(source: Source, aligned: tuple[bool, ...], target: Any = None) -> Any:
+    """For the current GPU, unless there is a `target`. `aligned` has an entry for each tensor."""
+    hints = {(at,): [["tt.divisibility", _VECTOR_BYTES]] for at, is_so in enumerate(aligned, 1) if is_so}
+    function = _function(source.text, source.name)
+    tree = _triton().compiler.ASTSource(function, dict(source.signature), attrs=hints)
+    return _triton().compile(tree, target, {"num_warps": source.warps, **_OPTIONS})
+
+
+@functools.cache
+def _binary(source: Source, aligned: tuple[bool, ...], gpu: int) -> Any:
+    """Each GPU loads its own."""
+    with process.lock:
+        return _compile(source, aligned)
+
+
+def is_aligned(address: int) -> bool:
+    return address % _VECTOR_BYTES == 0
 
 
 def launch(source: Source, grid: tuple[int, int], count: int, *tensors: torch.Tensor) -> None:
-    """The first launch compiles."""
-    kernel = _function(source.text, source.name)[grid]
-    arguments = [each.view(torch.int16) if each.dtype == torch.bfloat16 else each for each in tensors]
+    """The first launch compiles. The tensors have the signature's types, and are on one device."""
     if is_interpreted():
+        arguments = [each.view(torch.int16) if each.dtype == torch.bfloat16 else each for each in tensors]
         with process.lock, np.errstate(all="ignore"):  # it keeps its state in globals
-            kernel(count, *arguments)
-    else:
-        with torch.cuda.device(tensors[0].device):
-            kernel(count, *arguments, num_warps=source.warps, **_OPTIONS)
+            _function(source.text, source.name)[grid](count, *arguments)
+        return
+    # Triton's own look-up of the binary would take longer than many a kernel.
+    addresses = [each.data_ptr() for each in tensors]
+    gpu = tensors[0].get_device()
+    with torch.cuda.device(gpu):
+        binary = _binary(source, tuple(map(is_aligned, addresses)), gpu)
+        binary[(*grid, 1)](count, *addresses, stream=_DEFAULT_STREAM)
 
 
 def ahead_of_time(source: Source, capability: int = 90) -> dict[str, Any]:
@@ -74,9 +106,5 @@ def ahead_of_time(source: Source, capability: int = 90) -> dict[str, Any]:
         raise CompileError("compiling ahead of time needs Triton, without TRITON_INTERPRET")
     from triton.backends.compiler import GPUTarget
 
-    aligned = {(at,): [["tt.divisibility", 16]] for at in range(1, len(source.signature))}
-    tree = _triton().compiler.ASTSource(
-        _function(source.text, source.name), dict(source.signature), attrs=aligned
-    )
-    options = {"num_warps": source.warps, **_OPTIONS}
-    return _triton().compile(tree, GPUTarget("cuda", capability, 32), options).asm
+    aligned = (True,) * (len(source.signature) - 1)
+    return _compile(source, aligned, GPUTarget("cuda", capability, 32)).asm
