@@ -10,7 +10,14 @@ from edgefuse.core import settings
 from edgefuse.frontend.lazy import deferral
 from edgefuse.frontend.lazy.tensor import Lazy
 from edgefuse.graph.matrices import is_sparse_tensor
-from edgefuse.ir.break_even import ANY_MESSAGE, MIN_STEPS_ON_GPU, PLAIN_SUM, STAGE_AFTER_REPLAY, BreakEven
+from edgefuse.ir.break_even import (
+    ANY_MESSAGE,
+    MIN_STEPS_ON_GPU,
+    PLAIN_SUM,
+    PROJECTED_MESSAGE,
+    STAGE_AFTER_REPLAY,
+    BreakEven,
+)
 from edgefuse.pyg.registry import FAST_PATHS, STAGED_PATHS
 from edgefuse.runtime.executors import executor_for
 
@@ -65,11 +72,24 @@ def is_tiny_product(matrix: Any, x: Any) -> bool:
     return has_sizes and _is_below(PLAIN_SUM, matrix, x.numel() // (x.shape[-2] or 1))
 
 
-def is_tiny_gather(x: Tensor, index: Tensor, edges_in_graph: int | None) -> bool:
-    """A layer may cut a large graph into many small ones, as RGCNConv does by relation."""
+def outputs_of(layer: Any) -> int:
+    """The width of its result over all heads, or 0 if it does not say."""
+    outputs = layer.__dict__.get("out_channels")
+    heads = layer.__dict__.get("heads", 1)
+    return outputs * heads if type(outputs) is int and type(heads) is int else 0
+
+
+def is_tiny_gather(layer: Any, x: Tensor, index: Tensor, edges_in_graph: int | None) -> bool:
+    """A layer may project a wide input first, or cut a large graph into many small ones, as RGCNConv does."""
     edges = index.numel()
     if edges_in_graph is not None and edges >= _MIN_SHARE_OF_GRAPH * edges_in_graph:
-        return False
+        width = x.shape[1:].numel()
+        is_projected = width == outputs_of(layer)
+        return (
+            is_projected
+            and _has_few_steps(PROJECTED_MESSAGE, edges, width, index.is_cpu)
+            and _may_choose(index)
+        )
     is_small = _has_few_steps(ANY_MESSAGE, edges, x.shape[1:].numel(), index.is_cpu)
     return (is_small or edges < _MIN_EDGES_A_NODE * len(x)) and _may_choose(index)
 

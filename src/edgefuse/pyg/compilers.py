@@ -1,4 +1,7 @@
-"""Keeps lazy tensors that exist already from `torch.compile` and `torch.export`, which cannot trace one."""
+"""Keeps lazy tensors that exist already from `torch.compile` and `torch.export`, which cannot trace one.
+
+They also get Linear modules that have no wrapper of ours.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,6 +15,7 @@ from edgefuse.core.trees import map_tensors
 from edgefuse.frontend.lazy import batch_features
 from edgefuse.frontend.lazy.barriers import to_plain
 from edgefuse.frontend.lazy.tensor import Lazy
+from edgefuse.pyg import linears
 
 
 @functools.cache  # so that patching again gives the same function
@@ -20,6 +24,7 @@ def _wrapper(stock: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             batch_features.make_plain()
+            linears.withdraw()
             args, kwargs = map_tensors(to_plain, (args, kwargs), Lazy)
         return stock(*args, **kwargs)
 

@@ -21,6 +21,7 @@ from edgefuse.pyg import (
     graph_functions,
     interception,
     layer_calls,
+    linears,
     negative_sampling,
     preconditions,
     replacements,
@@ -99,6 +100,7 @@ def install() -> ExitStack:
     dropout.install(undo)
     gathers.install(undo)
     geometry.install(undo)
+    linears.install(undo)
     sampling.install(undo)
     hgt.install(undo)
     typed.install(undo)

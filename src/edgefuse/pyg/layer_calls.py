@@ -263,6 +263,5 @@ def _width_of(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     x = x[0] if type(x) is tuple and x else x
     shape = x.shape if (type(x) is Tensor or type(x) is Lazy) and not x.is_nested else ()
     width = shape[1] if len(shape) == 2 else x.numel() // (shape[-2] or 1) if len(shape) > 2 else 0  # type: ignore[union-attr]
-    outputs = layer.__dict__.get("out_channels")
-    heads = layer.__dict__.get("heads", 1)
-    return max(width, outputs * heads) if type(outputs) is int and type(heads) is int else width
+    outputs = break_even.outputs_of(layer)
+    return max(width, outputs) if outputs else width

@@ -50,7 +50,7 @@ class LayerCall:
         """x[index] if it can be lazy. A bad index gives None, and so stock's error."""
         if not (self.is_lazy and x.dim() and self.layer.node_dim in (0, -x.dim())):
             return None
-        if break_even.is_tiny_gather(x, index, self.edge_count):
+        if break_even.is_tiny_gather(self.layer, x, index, self.edge_count):
             self.refusal = Unsupported(break_even.TINY_GATHERS)
             return None
         self._ends = self._ends or _ends_of(self._graph, self.layer.flow)

@@ -122,8 +122,12 @@ def check_layer(layer: Any) -> None:
     _check_no_global_hooks()
 
 
+def has_global_hooks() -> bool:
+    return any(getattr(torch_module, f"_global{name}") for name in internals.MODULE_HOOKS)
+
+
 def _check_no_global_hooks() -> None:
-    if any(getattr(torch_module, f"_global{name}") for name in internals.MODULE_HOOKS):
+    if has_global_hooks():
         raise Unsupported("hooks are registered for all modules")
 
 

@@ -1,5 +1,6 @@
 """The eager executor's matrix products. A fixed rule chooses between our dense kernel and torch's."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
@@ -21,6 +22,7 @@ from edgefuse.runtime.torch_state import active_transform, has_finite_sum, holds
 
 MIN_MULTIPLY_ADDS = 1 << 21  # below which torch's call is cheaper than ours
 MIN_SPARSE_FEATURES = 128  # for an input to be treated as a bag of words
+_MAX_DENSITY_OF_WORDS = 1 / 8  # up to which skipping zeros beats torch's product, whatever the weight's size
 _MIN_ROWS = 512
 _LARGE_WEIGHT_ELEMENTS = 1 << 17  # a larger one leaves the cache while it is packed
 _MIN_ROWS_FOR_LARGE_WEIGHT = 8192  # fewer do not repay that
@@ -69,6 +71,14 @@ def project_apart(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor] | None:
         return None
     pairs = zip(weights, results, strict=True)
     return [_Project.apply(options._replace(ready=[out]), x, weight, None)[0] for weight, out in pairs]
+
+
+def project_skipping_zeros(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """As torch's `linear` of a bag of words, or None if our kernels do not suit it or would not skip its zeros."""
+    if _suits([x], [([weight], bias)]) and products.can_skip_zeros(len(weight)) and has_finite_sum(weight):
+        with contextlib.suppress(CompileError):
+            return _Project.apply(_Options(1, sparse=True), x, weight, bias)[0]
+    return None
 
 
 def project_with_residual(x: Tensor, weight: Tensor, residual: float) -> Tensor | None:
@@ -154,19 +164,22 @@ def _suits(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
     ):
         return False
     elements = 0
+    has_large_weight = False
     for weights, bias in projections:
         width = weights[0].shape[:1]
         for x, weight in zip(inputs, weights, strict=True):
             if weight.shape != (*width, x.shape[1]) or not weight.numel() or not is_plain_float32(weight):
                 return False
-            if weight.numel() > _LARGE_WEIGHT_ELEMENTS and len(x) < _MIN_ROWS_FOR_LARGE_WEIGHT:
-                return False
+            has_large_weight |= weight.numel() > _LARGE_WEIGHT_ELEMENTS
             elements += max(width[0], 8) * max(x.shape[1], 8)
         if bias is not None and not (bias.shape == width and is_plain_float32(bias)):
             return False
     if elements * inputs[0].shape[0] < MIN_MULTIPLY_ADDS or not all(map(is_plain_float32, inputs)):
         return False
-    return not torch.is_autocast_enabled("cpu") and settings.backend() != "reference" and has_fast_kernels()
+    if torch.is_autocast_enabled("cpu") or settings.backend() == "reference" or not has_fast_kernels():
+        return False
+    repays_packing = not has_large_weight or inputs[0].shape[0] >= _MIN_ROWS_FOR_LARGE_WEIGHT
+    return repays_packing or (len(inputs) == 1 and is_bag_of_words(inputs[0]))
 
 
 def has_fast_kernels() -> bool:
@@ -177,17 +190,28 @@ def has_fast_kernels() -> bool:
         return False
 
 
+def _density(x: Tensor) -> float | None:
+    """The share of nonzeros in a sample of its rows, if it could be a program's input features."""
+    if x.shape[0] < _MIN_ROWS or x.shape[1] < MIN_SPARSE_FEATURES or x.grad_fn is not None:
+        return None
+    sample = as_array(x[:: x.shape[0] // _SAMPLED_ROWS]) != 0
+    return np.count_nonzero(sample) / sample.size
+
+
+def is_bag_of_words(x: Tensor) -> bool:
+    """For a matrix. The answer chooses between our product and torch's, so it depends on the values alone."""
+    density = _density(x) if is_plain_float32(x) else None
+    return density is not None and density <= _MAX_DENSITY_OF_WORDS
+
+
 def _is_sparse(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
     """Whether to skip the input's zeros. That changes no bit, so the answer may depend on the CPU.
 
     Zero times infinity is NaN, so the weights must be finite.
     """
-    x = inputs[0]
     weights = [own[0] for own, _ in projections]
-    if len(inputs) > 1 or x.shape[1] < MIN_SPARSE_FEATURES or x.grad_fn is not None:
+    if len(inputs) > 1 or (density := _density(inputs[0])) is None:
         return False
-    sample = as_array(x[:: len(x) // _SAMPLED_ROWS]) != 0
-    density = np.count_nonzero(sample) / sample.size
     pays = skipping_zeros_pays(density, list(map(len, weights)), host().multiplier_bytes)
     return pays and all(map(has_finite_sum, weights))
 

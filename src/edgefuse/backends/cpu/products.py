@@ -152,6 +152,11 @@ def packed(weight: Tensor, bias: Tensor, panels: Panels) -> np.ndarray:
     return into
 
 
+def can_skip_zeros(width: int) -> bool:
+    """A narrow product adds in another order, which `sparse_input` does not know."""
+    return dense.run_length(width) == dense.RUN
+
+
 @watch.point("multiply")
 def multiply(
     inputs: Sequence[Tensor], projections: Sequence[Projection], sparse: bool = False, residual: float = 0.0
@@ -166,7 +171,7 @@ def multiply(
     total = sum(x.shape[1] for x in inputs) + 1
     run = dense.run_length(width)
     assert not residual or (total - 1 == width and len(inputs) == 1 and not sparse)
-    sparse = sparse and run == dense.RUN  # `sparse_input` knows no other order
+    sparse = sparse and can_skip_zeros(width)
     panels = Panels.of(host(), width, sparse)
     results = [memory.result((rows, width), torch.float32) for _ in projections]
     floats = total * panels.padded(width)

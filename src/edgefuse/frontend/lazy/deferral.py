@@ -43,9 +43,15 @@ def can_hand_out(x: Tensor) -> bool:
     return is_patched and can_stage(x) and internals.current_autograd_node() is None and not obstacle()
 
 
+def uses_compiler() -> bool:
+    """Whether the program has called `torch.compile`, or torch no longer tells."""
+    compiler = sys.modules.get("torch._dynamo.eval_frame")
+    return bool(internals.STAGES.obstacle or (compiler and any(compiler.cached_backends.values())))
+
+
 def obstacle() -> str:
     """What in this process could not take a lazy tensor, or ""."""
-    if (compiler := sys.modules.get("torch._dynamo.eval_frame")) and any(compiler.cached_backends.values()):
+    if uses_compiler():
         return "the program uses torch.compile, which cannot trace a lazy tensor"
     if _is_foreign(internals.function_modes()) or _is_foreign(internals.dispatch_modes()):
         return "a mode is watching torch's ops"
