@@ -56,6 +56,16 @@ def test_the_size_rule_reads_a_sparse_matrix_too(make, layout, monkeypatch):
     assert only_entry().accelerated
 
 
+@pytest.mark.parametrize(("width", "is_fused"), [(16, False), (64, True)])
+def test_the_size_rule_reads_the_width_of_the_messages_after_a_wide_input(width, is_fused, monkeypatch):
+    monkeypatch.delenv("EDGEFUSE_BACKEND")
+    layer, x, graph = GENConv(400, width), torch.randn(600, 400), random_edges(600, 600, 10_000)
+    stock = layer(x, graph)
+    with edgefuse.patch():
+        torch.testing.assert_close(layer(x, graph), stock, rtol=1e-4, atol=1e-4)
+    assert bool(only_entry().accelerated) == is_fused
+
+
 def test_the_size_rule_reads_each_relation_and_not_the_whole_graph(monkeypatch):
     monkeypatch.delenv("EDGEFUSE_BACKEND")
     layer, x, graph = RGCNConv(32, 32, 20), torch.randn(600, 32), random_edges(600, 600, 60_000)

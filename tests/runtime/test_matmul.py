@@ -68,6 +68,13 @@ def test_a_large_weight_is_ours_from_a_number_of_rows_on(rows, ran, monkeypatch)
     assert len(ran) == (3 if rows == ROWS else 0)
 
 
+@pytest.mark.parametrize(("share", "calls"), [(0.03, [True, False, True]), (0.2, [])])
+def test_with_fewer_rows_it_is_ours_for_a_bag_of_words(share, calls, ran):
+    tensors = words(531, share), torch.randn(277, 531), torch.randn(277)
+    assert_as_accurate(linear, torch.nn.functional.linear, *tensors)
+    assert ran == calls
+
+
 def with_residual(x, weight):
     return module.project_with_residual(x, weight, 0.7)
 

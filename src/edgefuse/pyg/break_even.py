@@ -42,15 +42,14 @@ def is_tiny(kind: type, graph: Any, width: int) -> bool:
 
 
 def suits_stages(kind: type, x: Any, graph: Any, width: int) -> bool:
-    """Whether to try the layer's staged path."""
-    path = STAGED_PATHS.get(kind)
-    if path is None or type(x) not in (Tensor, torch.nn.Parameter, Lazy) or type(graph) is not Tensor:
+    """Whether to try the staged path that this kind of layer has."""
+    if type(x) not in (Tensor, torch.nn.Parameter, Lazy) or type(graph) is not Tensor:
         return False
     if graph.layout is not strided or x.is_nested or x.dim() != 2 or torch.jit.is_tracing():
         return False
     nodes = x.shape[0]
     edges = graph.shape[1]
-    if not (type(nodes) is type(edges) is int and path.sizes.holds(nodes, edges, width)):
+    if not (type(nodes) is type(edges) is int and STAGED_PATHS[kind].sizes.holds(nodes, edges, width)):
         return False
     is_plain = x.dtype is torch.float32 and graph.dtype is torch.int64 and graph.is_cpu
     return (

@@ -36,10 +36,9 @@ def _may_start(x: object) -> bool:
 
 
 def _is_long(index: object) -> bool:
-    """The first test, which spares small calls, and a layer that runs stock, all the others."""
+    """The first test, which spares small calls all the others."""
     return (
         type(index) is Tensor
-        and not own_code.is_inside_stock_call()
         and not torch.jit.is_tracing()
         and type(count := index.numel()) is int
         and count >= stages.MIN_ROWS
@@ -48,7 +47,7 @@ def _is_long(index: object) -> bool:
 
 @torch.compiler.disable
 def _subscript(x: Tensor, key: Any) -> Any:
-    is_long = _is_long(key[-1] if type(key) is tuple else key)
+    is_long = not own_code.is_inside_stock_call() and _is_long(key[-1] if type(key) is tuple else key)
     rows = indexing.subscript(x, key) if is_long and _may_start(x) else None
     return _COMPILED_TENSOR.__getitem__(x, key) if rows is None else rows
 
@@ -59,7 +58,9 @@ def _wrapper(stock: Callable[..., Any], lazily: Callable[..., Tensor | None]) ->
 
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and args and any(map(_is_long, (*args[1:], *kwargs.values()))):
+        if torch.compiler.is_compiling() or own_code.is_inside_stock_call():
+            return stock(*args, **kwargs)
+        if args and any(map(_is_long, (*args[1:], *kwargs.values()))):
             with contextlib.suppress(TypeError):  # stock raises its own error for such arguments
                 if _may_start(args[0]) and (rows := untraced(*args, **kwargs)) is not None:
                     return rows

@@ -164,10 +164,10 @@ def remembered(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         )
 
         def compute() -> _Results:
-            with own_code.running(
-                own_code.StockCall()
-            ):  # or the helpers that it calls would store their results too
-                return _Results([_store(result, given) for result in stock(*args, **kwargs)])
+            results = own_code.run_stock(
+                stock, *args, **kwargs
+            )  # or the helpers that it calls would store theirs
+            return _Results([_store(result, given) for result in results])
 
         memo = graphs.recognise(graph, ("helpers", tuple(args[0].shape)), topologies.static_graphs)
         results = memo.recent(key, compute)

@@ -98,24 +98,20 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
         graph = _graph_in(args, kwargs)
         width = _width_of(self, args, kwargs)
         pays = typed_sizes.layer_pays(self, args, kwargs)
-        size = _Size(
-            is_tiny=break_even.is_tiny(type(self), graph, width) if pays is None else not pays,
-            suits_stages=_suits_stages(self, graph, width, args, kwargs),
-        )
-        if size.is_tiny and not size.suits_stages:
+        is_tiny = break_even.is_tiny(type(self), graph, width) if pays is None else not pays
+        suits_stages = type(self) in STAGED_PATHS and _suits_stages(self, graph, width, args, kwargs)
+        if is_tiny and not suits_stages:
             caller_for(self).fell_back(break_even.TINY)
             is_known = type(self) in FAST_PATHS or type(self) in STAGED_PATHS
             if type(graph) is Tensor and graph.layout is torch.strided and not is_known:
                 return stock(self, *args, **kwargs)
-            # Or its gathers and its sparse product would come back to us.
-            with own_code.running(own_code.StockCall()):
-                return stock(self, *args, **kwargs)
+            return own_code.run_stock(stock, self, *args, **kwargs)
         if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
             return stock(self, *args, **kwargs)
         if reason := checkpoints.refusal() or (checkpoints.first_ran_lazy(self) and checkpoints.LAZY):
             caller_for(self).fell_back(reason)
             return stock(self, *args, **kwargs)
-        return _call_layer(stock, self, size, args, kwargs)
+        return _call_layer(stock, self, _Size(is_tiny, suits_stages), args, kwargs)
 
     return __call__
 

@@ -76,7 +76,7 @@ def _product(module: Any, x: Tensor) -> Tensor | None:
         return None
     if preconditions.has_global_hooks() or not preconditions.is_plain_linear(module):
         return None
-    out = matmul.project_skipping_zeros(x, module.weight, module.bias)
+    out = matmul.project_words(x, module.weight, module.bias)
     if out is not None:
-        _caller.ran("skips the zeros of its input")
+        _caller.ran("our product, as its input is mostly zeros")
     return out

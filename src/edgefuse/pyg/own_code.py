@@ -1,10 +1,10 @@
 """A call in which a layer runs its own code. Its gathers become lazy tensors, which then look after themselves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -92,21 +92,29 @@ def _ends_of(graph: Any, flow: str) -> tuple[Tensor, ...] | None:
     return (sources, targets) if is_usable else None
 
 
-@dataclass(frozen=True)
-class StockCall:
+class StockCall(NamedTuple):
     """A call in which PyG's functions run stock."""
 
-    hooks: object = field(default_factory=saved_tensor_hooks)
+    hooks: object
 
 
 _running: ContextVar[LayerCall | StockCall | None] = ContextVar("edgefuse layer call", default=None)
 
 
 @contextmanager
-def running(call: LayerCall | StockCall) -> Iterator[None]:
+def running(call: LayerCall) -> Iterator[None]:
     token = _running.set(call)
     try:
         yield
+    finally:
+        _running.reset(token)
+
+
+def run_stock(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Its gathers and PyG's functions do not come back to us. A context manager would slow a tiny call by more."""
+    token = _running.set(StockCall(saved_tensor_hooks()))
+    try:
+        return function(*args, **kwargs)
     finally:
         _running.reset(token)
 

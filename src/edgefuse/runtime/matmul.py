@@ -22,7 +22,7 @@ from edgefuse.runtime.torch_state import active_transform, has_finite_sum, holds
 
 MIN_MULTIPLY_ADDS = 1 << 21  # below which torch's call is cheaper than ours
 MIN_SPARSE_FEATURES = 128  # for an input to be treated as a bag of words
-_MAX_DENSITY_OF_WORDS = 1 / 8  # up to which skipping zeros beats torch's product, whatever the weight's size
+_MAX_DENSITY_OF_WORDS = 1 / 8  # up to which skipping zeros beats torch's product with a large weight
 _MIN_ROWS = 512
 _LARGE_WEIGHT_ELEMENTS = 1 << 17  # a larger one leaves the cache while it is packed
 _MIN_ROWS_FOR_LARGE_WEIGHT = 8192  # fewer do not repay that
@@ -73,11 +73,12 @@ def project_apart(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor] | None:
     return [_Project.apply(options._replace(ready=[out]), x, weight, None)[0] for weight, out in pairs]
 
 
-def project_skipping_zeros(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """As torch's `linear` of a bag of words, or None if our kernels do not suit it or would not skip its zeros."""
-    if _suits([x], [([weight], bias)]) and products.can_skip_zeros(len(weight)) and has_finite_sum(weight):
+def project_words(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """As torch's `linear` of a bag of words, or None if our kernels do not suit it or could not skip its zeros."""
+    projections = [([weight], bias)]
+    if _suits([x], projections) and products.can_skip_zeros(len(weight)):
         with contextlib.suppress(CompileError):
-            return _Project.apply(_Options(1, sparse=True), x, weight, bias)[0]
+            return _Project.apply(_Options(1, _is_sparse([x], projections)), x, weight, bias)[0]
     return None
 
 

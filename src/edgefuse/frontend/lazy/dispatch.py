@@ -1,6 +1,7 @@
 """Sends each ATen op on a lazy tensor to a view, a rule or, failing those, to real tensors."""
 
 import functools
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgefuse.backends.cpu import memory
 from edgefuse.core import internals
 from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.frontend.lazy import barriers, batches, cells, deferral, ops
@@ -27,6 +29,7 @@ from edgefuse.frontend.lazy.tensor import (
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.expressions import ZERO
 from edgefuse.passes.columns import column
+from edgefuse.runtime import pooled
 from edgefuse.runtime.torch_state import (
     active_transform,
     flags_honoured,
@@ -64,6 +67,8 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return from_expr(first.cell.row_set, column(ZERO, 0, first.cell.width), first.shape[1:], first.dtype)
     if isinstance(first, Lazy) and (name in _FACTORIES or (name in _LOOK_ALIKES and first.is_contiguous())):
         like = torch.empty((), dtype=first.dtype, device=first.device).expand(first.shape)
+        if name == "new_zeros" and _is_large_result(like, args[1], kwargs):
+            return memory.empty(tuple(args[1]), like.dtype).zero_()
         return op(like, *args[1:], **kwargs)
     if is_composite(op):
         return run_parts(op, args, kwargs)
@@ -84,6 +89,15 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                     _keep_gradients_real(row_set, operands)
                 return out
     return _on_real_tensors(op, args, kwargs)
+
+
+def _is_large_result(like: Tensor, shape: Sequence[int], options: dict[str, Any]) -> bool:
+    """A scatter begins with such zeros, and on small pages they would take longer than the sum."""
+    plain = {"dtype": like.dtype, "device": like.device, "layout": torch.strided, "pin_memory": False}
+    is_plain = like.is_cpu and all(value in (None, plain[name]) for name, value in options.items())
+    if not (is_plain and pooled.may_write_in_place()) or min(shape, default=0) <= 0:
+        return False
+    return math.prod(shape) * like.element_size() >= memory.MIN_RECYCLED_BYTES
 
 
 def _has_no_strides(operand: object) -> bool:

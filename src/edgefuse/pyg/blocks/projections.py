@@ -135,7 +135,7 @@ def project_early(
     if root is None and not executor_for().sees_values:
         return None
     if not x_is_saved and projection.weight.requires_grad and torch.is_grad_enabled():
-        x = x.clone()
+        x = x.clone() if executor_for().records_ops else pooled.clone(x)
     own = [] if root is None else [([root.weight], projection.bias)]
     projected = executor_for(x).project([x], [([projection.weight], None), *own])
     return projected if _values_commute(adjacency, projected[0]) else None

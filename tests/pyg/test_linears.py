@@ -1,0 +1,171 @@
+"""A Linear module on a bag of words, wherever the program calls it."""
+
+import contextlib
+import pickle
+
+import pytest
+import torch
+import torch_geometric.nn
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import edgefuse
+from edgefuse.runtime import matmul
+from tests.support import INF, NAN, assert_like_stock, only_entry, outputs_and_gradients
+
+pytestmark = [
+    pytest.mark.cpu_kernels,
+    pytest.mark.skipif(not matmul.has_fast_kernels(), reason="this CPU keeps torch's products"),
+]
+ROWS, FEATURES, WIDTH = 1030, 701, 47
+KINDS = [nn.Linear, torch_geometric.nn.Linear]
+
+
+@pytest.fixture(autouse=True)
+def _without_compiler():
+    torch.compiler.reset()  # which an earlier test has used
+
+
+def words(share=0.02):
+    return torch.rand(ROWS, FEATURES) * (torch.rand(ROWS, FEATURES) < share)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_results_and_gradients_are_stocks(kind, bias):
+    x = words().requires_grad_()
+    entry = assert_like_stock(kind(FEATURES, WIDTH, bias=bias), (x,), [x], rtol=1e-5, atol=1e-5)
+    assert entry.name == "Linear"
+
+
+def test_every_call_gives_the_same_bits_and_may_be_changed_in_place():
+    model, x = nn.Sequential(nn.Linear(FEATURES, WIDTH), nn.ReLU(inplace=True)), words()
+    with edgefuse.patch():
+        first, second = (outputs_and_gradients(model, (x,)) for _ in range(2))
+        with torch.inference_mode():
+            assert torch.equal(model(x), first[0])
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert only_entry().calls == 3
+
+
+@pytest.mark.parametrize("value", [NAN, INF])
+def test_zero_times_a_weight_that_is_not_finite_is_nan(value):
+    layer = nn.Linear(FEATURES, WIDTH)
+    layer.weight.data[3, 5] = value
+    assert_like_stock(layer, (words(),), rtol=1e-5, atol=1e-5)
+
+
+def test_second_derivatives():
+    layer, x = nn.Linear(FEATURES, WIDTH), words().requires_grad_()
+
+    def penalty_gradient():
+        (slope,) = torch.autograd.grad(layer(x).tanh().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().mean(), layer.weight)
+
+    stock = penalty_gradient()
+    with edgefuse.patch():
+        torch.testing.assert_close(penalty_gradient(), stock)
+    assert only_entry().accelerated
+
+
+INPUTS_OF_OTHER_MODELS = {
+    "dense": lambda: torch.randn(ROWS, FEATURES),
+    "after a ReLU": lambda: torch.randn(ROWS, FEATURES).relu(),
+    "an activation with history": lambda: words().requires_grad_() * 2,
+    "a batch of sequences": lambda: words().view(2, -1, FEATURES),
+    "few rows": lambda: words()[:500],
+    "a sparse matrix": lambda: words().to_sparse(),
+}
+
+
+@pytest.mark.parametrize("name", INPUTS_OF_OTHER_MODELS)
+def test_other_inputs_keep_torchs_bits(name):
+    layer, x = nn.Linear(FEATURES, WIDTH), INPUTS_OF_OTHER_MODELS[name]()
+    stock = layer(x)
+    with edgefuse.patch():
+        assert torch.equal(layer(x), stock)
+    assert not edgefuse.report().layers
+
+
+def _doubled(module, arguments, out):
+    return out * 2
+
+
+@contextlib.contextmanager
+def _replaced(owner, name):
+    stock = getattr(owner, name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, lambda *arguments: stock(*arguments) * 2)
+        yield
+
+
+CHANGES = {
+    "a hook": lambda layer: layer.register_forward_hook(_doubled),
+    "a global hook": lambda _: nn.modules.module.register_module_forward_hook(_doubled),
+    "F.linear": lambda _: _replaced(functional, "linear"),
+    "its forward": lambda layer: _replaced(layer, "forward"),
+    "the class's forward": lambda _: _replaced(nn.Linear, "forward"),
+    "the call of all modules": lambda _: _replaced(nn.Module, "__call__"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_whatever_the_program_put_on_the_way_runs(name):
+    layer, x = nn.Linear(FEATURES, WIDTH), words()
+    stock = layer(x)
+    with edgefuse.patch(), CHANGES[name](layer):
+        assert torch.equal(layer(x), stock * 2)
+
+
+def test_modes_autocast_and_tracers_see_torchs_product():
+    layer, x = nn.Linear(FEATURES, WIDTH), words()
+    stock = layer(x)
+    with edgefuse.patch():
+        with FlopCounterMode(display=False) as counter:
+            layer(x)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert layer(x).dtype == torch.bfloat16
+        model = nn.Sequential(layer)
+        copies = [
+            torch.jit.trace(model, x),
+            torch.jit.script(model),
+            torch.export.export(model, (x,)).module(),
+        ]
+        assert all(torch.equal(each(x), stock) for each in copies)
+    assert counter.get_total_flops() == 2 * ROWS * FEATURES * WIDTH
+
+
+def test_fx_sees_the_module_and_a_pickle_holds_nothing_of_ours():
+    model = nn.Sequential(nn.Linear(FEATURES, WIDTH))
+    with edgefuse.patch():
+        assert [node.op for node in torch.fx.symbolic_trace(model).graph.nodes][1] == "call_module"
+        assert b"edgefuse" not in pickle.dumps(model)
+
+
+def test_a_checkpoint_may_be_recomputed_after_the_patch_has_ended():
+    layer, x = nn.Linear(FEATURES, WIDTH), words().requires_grad_()
+    stock = torch.autograd.grad(layer(x).sin().sum(), layer.weight)
+    with edgefuse.patch():
+        out = checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), layer.weight), stock)
+
+
+def test_a_lazy_module_and_a_wrong_width_behave_as_in_stock():
+    with edgefuse.patch():
+        for layer in (nn.LazyLinear(WIDTH), torch_geometric.nn.Linear(-1, WIDTH)):
+            x = words()
+            torch.testing.assert_close(layer(x), layer(x))
+        with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+            nn.Linear(FEATURES + 1, WIDTH)(words())
+    assert only_entry().calls == 2
+
+
+def test_the_compiler_never_meets_the_wrapper():
+    with edgefuse.patch():
+        assert all("__call__" in vars(kind) for kind in KINDS)
+        torch.compile(nn.Linear(2, 2), backend="eager")(torch.ones(2))
+        assert not any("__call__" in vars(kind) for kind in KINDS)
+    with edgefuse.patch():
+        assert not any("__call__" in vars(kind) for kind in KINDS)
