@@ -1,6 +1,5 @@
-"""Kernel suite: weighted float32 SpMM against the faster of torch's two CSR products, or on a GPU cuSPARSE's."""
+"""Kernel suite: weighted float32 SpMM against the faster of torch's two CSR products."""
 
-import math
 import os
 import statistics
 import tempfile
@@ -23,38 +22,33 @@ _MIN_ROUNDS = 4
 
 
 def _seconds(call: Callable[[], torch.Tensor]) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    wait()
     started = time.perf_counter()
     call()
-    wait()
     return time.perf_counter() - started
 
 
-def _case(by_source: scipy.sparse.csr_array, width: int, mkl: bool, device: str) -> dict[str, Any]:
+def _case(by_source: scipy.sparse.csr_array, width: int, mkl: bool) -> dict[str, Any]:
     matrix = by_source.T.tocsr()
     pointers, columns = (torch.from_numpy(array).int() for array in (matrix.indptr, matrix.indices))
-    host_csr = torch.sparse_csr_tensor(pointers, columns, torch.from_numpy(matrix.data), matrix.shape)
-    host_x = torch.randn(matrix.shape[1], width)
-    csr = host_csr.to(device)
-    x = host_x.to(device)
+    csr = torch.sparse_csr_tensor(pointers, columns, torch.from_numpy(matrix.data), matrix.shape)
+    x = torch.randn(matrix.shape[1], width)
 
     started = time.perf_counter()
     graph = edgefuse.Graph.from_sparse(csr)
-    out = edgefuse.spmm(graph, x).cpu()
+    out = edgefuse.spmm(graph, x)
     first = time.perf_counter() - started
 
     # The same product as a PyG program holds it: edges sorted by source, and weights passed at each call.
-    listed = edgefuse.Graph(torch.from_numpy(np.stack(by_source.tocoo().coords)).to(device), matrix.shape[0])
-    weight = torch.from_numpy(by_source.data).to(device)
-    exact = torch.from_numpy(matrix.astype(np.float64) @ host_x[:, -4:].double().numpy())
-    expected = torch.sparse.mm(host_csr, host_x, "sum")
+    listed = edgefuse.Graph(torch.from_numpy(np.stack(by_source.tocoo().coords)), matrix.shape[0])
+    weight = torch.from_numpy(by_source.data)
+    exact = torch.from_numpy(matrix.astype(np.float64) @ x[:, -4:].double().numpy())
+    expected = torch.sparse.mm(csr, x, "sum")
     assert (out[:, -4:] - exact).abs().max() <= 2 * (expected[:, -4:] - exact).abs().max() + 1e-5
     assert torch.allclose(out, expected, rtol=1e-4, atol=1e-3)
-    assert torch.equal(edgefuse.spmm(listed, x, weight).cpu(), out)
+    assert torch.equal(edgefuse.spmm(listed, x, weight), out)
     for reduce, name in (("mean", "mean"), ("max", "amax")):
-        expected = torch.sparse.mm(host_csr, host_x, name)
-        assert torch.allclose(edgefuse.spmm(graph, x, reduce=reduce).cpu(), expected, atol=1e-4)
+        expected = torch.sparse.mm(csr, x, name)
+        assert torch.allclose(edgefuse.spmm(graph, x, reduce=reduce), expected, atol=1e-4)
     del out, expected
 
     calls: dict[str, Callable[[], torch.Tensor]] = {
@@ -68,8 +62,7 @@ def _case(by_source: scipy.sparse.csr_array, width: int, mkl: bool, device: str)
     schedule = edgefuse.report().layers[0].kernels[0].schedule
     assert schedule != "reference", edgefuse.report()
     calls["csr @ x"] = lambda: csr @ x
-    if x.is_cpu:
-        calls["sparse.mm"] = lambda: torch.sparse.mm(csr, x, "sum")
+    calls["sparse.mm"] = lambda: torch.sparse.mm(csr, x, "sum")
     if mkl:
         from sparse_dot_mkl import dot_product_mkl
 
@@ -85,29 +78,25 @@ def _case(by_source: scipy.sparse.csr_array, width: int, mkl: bool, device: str)
             call()  # so that no contender inherits another's cache or heap
             times[name].append(_seconds(call))
     seconds = {name: statistics.median(taken) for name, taken in times.items()}
-    seconds["torch"] = min(seconds["csr @ x"], seconds.get("sparse.mm", math.inf))
-    if x.is_cpu:
-        with edgefuse.profile() as profile:
-            calls["sum"]()
-        seconds["limit"] = sum(op.least_seconds or 0 for op in profile.ops)
+    seconds["torch"] = min(seconds["csr @ x"], seconds["sparse.mm"])
+    with edgefuse.profile() as profile:
+        calls["sum"]()
+    seconds["limit"] = sum(op.least_seconds or 0 for op in profile.ops)
     return {"seconds": seconds, "first": first, "schedule": schedule}
 
 
 def main() -> None:
-    parser = results.parser(__doc__, (*graphs.MATRICES, "reddit-like"), devices=True)
+    parser = results.parser(__doc__, (*graphs.MATRICES, "reddit-like"))
     parser.add_argument("--widths", nargs="+", type=int, default=[32, 47, 128])
     parser.add_argument("--mkl", action="store_true", help="also time sparse-dot-mkl; set MKL_RT")
     options = parser.parse_args()
     cases = []
-    if options.mkl and options.device != "cpu":
-        parser.error("MKL runs on the CPU only")
     warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")
     results.print_heading(
         "Graph", "Width", "Torch", "MKL", "Ours", "Speed-up", "Share of the roof", "First call"
     )
     with tempfile.TemporaryDirectory() as os.environ["EDGEFUSE_CACHE_DIR"]:
-        if options.device == "cpu":
-            probe.store(probe.probe(Sweep(roofs.FAMILIES), torch.device("cpu")))
+        probe.store(probe.probe(Sweep(roofs.FAMILIES), torch.device("cpu")))
         for name in options.graphs:
             matrix = graphs.adjacency(name)
             if matrix is None:
@@ -115,9 +104,7 @@ def main() -> None:
                 continue
             matrix.data = np.random.default_rng(0).random(matrix.nnz, np.float32)
             for width in options.widths:
-                cases.append(
-                    {"graph": name, "width": width, **_case(matrix, width, options.mkl, options.device)}
-                )
+                cases.append({"graph": name, "width": width, **_case(matrix, width, options.mkl)})
                 seconds = cases[-1]["seconds"]
                 times = (
                     f"{seconds[who] * 1e3:.{1 if seconds['sum'] > 1e-3 else 3}f}" if who in seconds else ""
@@ -125,7 +112,7 @@ def main() -> None:
                 )
                 ratios = (
                     f"{seconds['torch'] / seconds['sum']:.1f}x",
-                    f"{seconds['limit'] / seconds['sum']:.0%}" if "limit" in seconds else "",
+                    f"{seconds['limit'] / seconds['sum']:.0%}",
                 )
                 results.print_row(name, width, *times, *ratios, f"{cases[-1]['first'] * 1e3:.0f}")
     print()

@@ -6,6 +6,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric.datasets import TUDataset
 from torch_geometric.loader import DataLoader
-from torch_geometric.nn import GIN, GATConv, GCNConv, SAGEConv, global_add_pool
+from torch_geometric.nn import APPNP, GIN, GATConv, GCNConv, SAGEConv, global_add_pool
 from torch_geometric.utils import subgraph
 
 import edgefuse
@@ -47,6 +48,20 @@ class Textbook(nn.Module):
         return self.convs[1](functional.dropout(x, self.p, self.training), edge_index)
 
 
+class Propagated(nn.Module):
+    """The recipe of the APPNP paper, whose first layer is torch's own Linear."""
+
+    def __init__(self, features: int, classes: int) -> None:
+        super().__init__()
+        self.perceptron = nn.Sequential(
+            nn.Dropout(0.5), nn.Linear(features, 64), nn.ReLU(), nn.Dropout(0.5), nn.Linear(64, classes)
+        )
+        self.steps = APPNP(10, 0.1)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        return self.steps(self.perceptron(x), edge_index)
+
+
 class GraphClassifier(nn.Module):
     def __init__(self, features: int, classes: int) -> None:
         super().__init__()
@@ -57,9 +72,9 @@ class GraphClassifier(nn.Module):
         return self.head(global_add_pool(self.gin(x, batch.edge_index), batch.batch))
 
 
-def _textbook(name: str, kind: str) -> Case:
+def _citations(name: str, build: Callable[[int, int], nn.Module]) -> Case:
     data = graphs.labelled(name)
-    model = Textbook(kind, data.x.shape[1], int(data.y.max()) + 1)
+    model = build(data.x.shape[1], int(data.y.max()) + 1)
     return Case(model, itertools.repeat((functional.normalize(data.x, p=1), data.edge_index, data.y)), 50)
 
 
@@ -87,10 +102,12 @@ def _sampled(name: str) -> Case:
 
 CASES: dict[str, Callable[[], Case]] = {
     **{
-        f"{kind} on {name}": lambda n=name, k=kind: _textbook(n, k)
+        f"{kind} on {name}": partial(_citations, name, partial(Textbook, kind))
         for name in ("Cora", "PubMed")
         for kind in ("gcn", "gat")
     },
+    "appnp on Cora": partial(_citations, "Cora", Propagated),
+    "sage 256 on Cora": partial(_citations, "Cora", lambda i, o: Net(SAGEConv, i, 256, o, dropout=0.5)),
     "gin on MUTAG batches": _mutag,
     **{f"sage on subgraphs of {name}": lambda n=name: _sampled(n) for name in ("arxiv-like", "Tolokers")},
 }

@@ -18,6 +18,8 @@ from tests.support import REDUCTIONS, random_edges
 pytest.importorskip("triton")
 GRAPH = Graph(random_edges(50, 50, 3000), 50)  # its first row is cut into pieces
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+POINTERS = dict(zip(DTYPES, ("*fp32", "*fp64", "*i16", "*fp16"), strict=True))
+POINTERS |= {torch.int16: "*i16", torch.int32: "*i32", torch.int64: "*i64"}
 _compiled = set()
 
 
@@ -27,7 +29,8 @@ def launched(monkeypatch, tmp_path, _clean_state):
 
     def launch(source, grid, count, *tensors):
         sources.append(source)
-        for (name, _), tensor in zip(source.signature[1:], tensors, strict=True):
+        for (name, pointer), tensor in zip(source.signature[1:], tensors, strict=True):
+            assert pointer == POINTERS[tensor.dtype]  # a binary gets only addresses
             if name.startswith("out"):
                 tensor.fill_(1)
 

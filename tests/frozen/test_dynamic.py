@@ -22,7 +22,7 @@ from edgefuse.frozen import calibration, file, loads
 from edgefuse.jit import launch
 from edgefuse.machine.roofs import Roofs
 from tests import machines
-from tests.frozen.models import Gated, ready
+from tests.frozen.models import Composed, Gated, ready
 from tests.support import python
 
 W = 12
@@ -46,15 +46,9 @@ def mlp(inputs):
     return nn.Sequential(nn.Linear(inputs, 9), nn.BatchNorm1d(9), nn.ReLU(), nn.Linear(9, W))
 
 
-class Net(nn.Module):
-    def __init__(self, body, **modules):
-        super().__init__()
-        self.body = body
-        for name, module in modules.items():
-            self.add_module(name, module)
-
+class Net(Composed):
     def forward(self, data):
-        return self.body(self, data)
+        return self.function(self, data)
 
 
 class Tutorial(g.MessagePassing):

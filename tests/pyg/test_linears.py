@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import edgefuse
 from edgefuse.runtime import matmul
+from tests import machines
 from tests.support import INF, NAN, assert_like_stock, only_entry, outputs_and_gradients
 
 pytestmark = [
@@ -169,3 +170,11 @@ def test_the_compiler_never_meets_the_wrapper():
         assert not any("__call__" in vars(kind) for kind in KINDS)
     with edgefuse.patch():
         assert not any("__call__" in vars(kind) for kind in KINDS)
+
+
+def test_the_profile_names_the_module():
+    machines.install()
+    model, x = nn.Sequential(nn.Linear(FEATURES, WIDTH)), words()
+    with edgefuse.patch(), edgefuse.profile() as profile:
+        model(x).sum().backward()
+    assert {op.module for op in profile.ops if op.op.startswith("edgefuse")} == {"Sequential.0"}

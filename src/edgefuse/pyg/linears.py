@@ -45,7 +45,7 @@ def _wrapper(kind: Any) -> Callable[..., Any]:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_wide = type(self) is kind and getattr(self, width) >= matmul.MIN_SPARSE_FEATURES
         if is_wide and len(args) == 1 and not kwargs and _is_large_input(self, args[0]):
-            out = _product(self, args[0])
+            out = _call_on_words(self, args[0])
             if out is not None:
                 return out
         return super(kind, self).__call__(*args, **kwargs)
@@ -64,7 +64,7 @@ def _is_large_input(module: Any, x: Any) -> bool:
 
 
 @torch.compiler.disable
-def _product(module: Any, x: Tensor) -> Tensor | None:
+def _call_on_words(module: Any, x: Tensor) -> Tensor | None:
     """None if torch should compute it. A checkpoint must save the same tensors twice, perhaps once unpatched."""
     is_hooked = vars(type(module)).get("__call__") is _wrapper(type(module))  # and nobody has wrapped ours
     if (
