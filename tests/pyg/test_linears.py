@@ -163,6 +163,14 @@ def test_a_lazy_module_and_a_wrong_width_behave_as_in_stock():
     assert only_entry().calls == 2
 
 
+def test_a_wrapper_that_someone_kept_runs_stock_after_the_patch():
+    layer, x = nn.Linear(FEATURES, WIDTH), words()
+    with edgefuse.patch():
+        kept = nn.Linear.__call__
+    assert torch.equal(kept(layer, x), layer(x))
+    assert not edgefuse.report().layers
+
+
 def test_the_compiler_never_meets_the_wrapper():
     with edgefuse.patch():
         assert all("__call__" in vars(kind) for kind in KINDS)

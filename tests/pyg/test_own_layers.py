@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex
 from torch_geometric.explain import Explainer, GNNExplainer
-from torch_geometric.nn import APPNP, GAT, HeteroConv, MessagePassing, SGConv, to_hetero
+from torch_geometric.nn import APPNP, GAT, HeteroConv, LEConv, MessagePassing, SGConv, to_hetero
 from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.utils import add_self_loops, softmax
 
@@ -292,3 +293,19 @@ def test_remembered_results_are_copies_and_follow_their_inputs(monkeypatch):
         assert len(stored) == 2  # one call's two results
         weight.numpy()[:] = 3
         expect(Scribbles()(column(1, 5), graph, weight), [17, 13])
+
+
+@pytest.mark.cpu_kernels
+def test_a_large_scatter_starts_from_zeros_in_our_own_memory(monkeypatch):
+    shapes = []
+
+    def used(shape, dtype):
+        shapes.append(shape)
+        return torch.full(shape, float("nan"), dtype=dtype)
+
+    monkeypatch.setattr(
+        "edgefuse.frontend.lazy.dispatch.memory", SimpleNamespace(empty=used, MIN_RECYCLED_BYTES=1)
+    )
+    x = torch.randn(50, 16, requires_grad=True)
+    assert_like_stock(LEConv(16, 16), (x, random_edges(50, 50, 300)), [x], rtol=1e-4, atol=1e-4)
+    assert (50, 16) in shapes

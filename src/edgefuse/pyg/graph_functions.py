@@ -164,9 +164,8 @@ def remembered(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         )
 
         def compute() -> _Results:
-            results = own_code.run_stock(
-                stock, *args, **kwargs
-            )  # or the helpers that it calls would store theirs
+            # As a stock call, or the helpers that it calls would store their results too.
+            results = own_code.run_stock(stock, *args, **kwargs)
             return _Results([_store(result, given) for result in results])
 
         memo = graphs.recognise(graph, ("helpers", tuple(args[0].shape)), topologies.static_graphs)

@@ -22,11 +22,14 @@ _WIDTH_ATTRIBUTES = {torch.nn.Linear: "in_features", torch_geometric.nn.Linear: 
 _MIN_MULTIPLY_ADDS = 1 << 25  # beside which it costs little to look at a dense input
 _caller = decisions.Caller("Linear", "Linear")
 _hooks = ExitStack()
+_active = False  # a wrapper of ours that someone has kept runs stock
 
 
 def install(undo: ExitStack) -> None:
+    global _active
     if deferral.uses_compiler():
         return
+    _active = True
     for kind in _WIDTH_ATTRIBUTES:
         if "__call__" not in vars(kind):  # anyone else's is left to do what it does
             overrides.override(_hooks, kind, "__call__", _wrapper(kind))
@@ -35,6 +38,8 @@ def install(undo: ExitStack) -> None:
 
 def withdraw() -> None:
     """Also before `torch.compile`, which would otherwise compile the wrapper for each Linear that it left eager."""
+    global _active
+    _active = False
     _hooks.close()
 
 
@@ -43,8 +48,8 @@ def _wrapper(kind: Any) -> Callable[..., Any]:
     width = _WIDTH_ATTRIBUTES[kind]
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_wide = type(self) is kind and getattr(self, width) >= matmul.MIN_SPARSE_FEATURES
-        if is_wide and len(args) == 1 and not kwargs and _is_large_input(self, args[0]):
+        is_wide = type(self) is kind and (self.__dict__.get(width) or 0) >= matmul.MIN_SPARSE_FEATURES
+        if is_wide and _active and len(args) == 1 and not kwargs and _is_large_input(self, args[0]):
             out = _call_on_words(self, args[0])
             if out is not None:
                 return out
@@ -66,13 +71,7 @@ def _is_large_input(module: Any, x: Any) -> bool:
 @torch.compiler.disable
 def _call_on_words(module: Any, x: Tensor) -> Tensor | None:
     """None if torch should compute it. A checkpoint must save the same tensors twice, perhaps once unpatched."""
-    is_hooked = vars(type(module)).get("__call__") is _wrapper(type(module))  # and nobody has wrapped ours
-    if (
-        not is_hooked
-        or bypass.obstacle()
-        or saved_tensor_hooks() is not None
-        or not matmul.is_bag_of_words(x)
-    ):
+    if bypass.obstacle() or saved_tensor_hooks() is not None or not matmul.is_bag_of_words(x):
         return None
     if preconditions.has_global_hooks() or not preconditions.is_plain_linear(module):
         return None

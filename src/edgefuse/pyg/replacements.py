@@ -103,7 +103,8 @@ def is_linear_stock(kind: type) -> bool:
 
 @compat.constant_when_compiled
 def _is_way_to_linear_stock(kind: type) -> bool:
-    call = torch.nn.Module.__call__ if kind.__call__ in calls_over_stock else kind.__call__
+    is_ours = any(kind.__call__ is ours for ours in calls_over_stock)
+    call = torch.nn.Module.__call__ if is_ours else kind.__call__
     return (
         is_stock_code(call)
         and is_stock_code(kind._call_impl)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import memory
-from edgefuse.core import internals
+from edgefuse.core import internals, watch
 from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.frontend.lazy import barriers, batches, cells, deferral, ops
 from edgefuse.frontend.lazy.edge_sets import RowSet, blame
@@ -30,6 +30,7 @@ from edgefuse.frontend.views import NoRule
 from edgefuse.ir.expressions import ZERO
 from edgefuse.passes.columns import column
 from edgefuse.runtime import pooled
+from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.torch_state import (
     active_transform,
     flags_honoured,
@@ -95,7 +96,8 @@ def _is_large_result(like: Tensor, shape: Sequence[int], options: dict[str, Any]
     """A scatter begins with such zeros, and on small pages they would take longer than the sum."""
     plain = {"dtype": like.dtype, "device": like.device, "layout": torch.strided, "pin_memory": False}
     is_plain = like.is_cpu and all(value in (None, plain[name]) for name, value in options.items())
-    if not (is_plain and pooled.may_write_in_place()) or min(shape, default=0) <= 0:
+    is_recorded = executor_for().records_ops or watch.sharded_jobs
+    if is_recorded or not (is_plain and pooled.may_write_in_place()) or min(shape, default=0) <= 0:
         return False
     return math.prod(shape) * like.element_size() >= memory.MIN_RECYCLED_BYTES
 
