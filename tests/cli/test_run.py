@@ -72,7 +72,7 @@ def test_edge_conv_pna_and_gcn_train_on_cora_with_stocks_losses(planetoid_root, 
     monkeypatch.delenv("EDGEFUSE_BACKEND")
     arguments = (Path(__file__).with_name("train_on_real_graph.py"), planetoid_root, "Cora", 8, 256)
     runs = python(*arguments), python(*RUN, *arguments)
-    assert "5 of 5 accelerated" in runs[1].stderr, runs[1].stderr  # the three layers, dropout and Adam
+    assert "6 of 6 accelerated" in runs[1].stderr, runs[1].stderr  # three layers, encoder, dropout and Adam
     stock, ours = (json.loads(run.stdout) for run in runs)
     for name, losses in stock.items():
         assert ours[name] == pytest.approx(losses, abs=1e-4), name

@@ -102,7 +102,7 @@ def is_linear_stock(kind: type) -> bool:
 
 
 @compat.constant_when_compiled
-def _is_way_to_linear_stock(kind: type) -> bool:
+def _is_way_to_linear_stock(kind: Any) -> bool:
     is_ours = any(kind.__call__ is ours for ours in calls_over_stock)
     call = torch.nn.Module.__call__ if is_ours else kind.__call__
     return (
