@@ -24,7 +24,7 @@ def torch_draws_with_the_twister():
     """Some builds draw with MKL. NumPy's Mersenne Twister tells, so a fault in our kernel cannot skip a test."""
     words = np.random.RandomState(5).randint(2**32, size=(SIZE, 2), dtype=np.uint32).astype(np.uint64)
     uniform = ((words[:, 0] << np.uint64(32) | words[:, 1]) % np.uint64(2**53)) / 2**53
-    drawn = torch.empty(SIZE).bernoulli_(0.3, generator=torch.Generator().manual_seed(5))
+    drawn = torch.empty(SIZE, device="cpu").bernoulli_(0.3, generator=torch.Generator().manual_seed(5))
     return np.array_equal(drawn.numpy(), uniform < 0.3)
 
 
