@@ -106,6 +106,18 @@ def test_static_graphs_skip_the_check_but_see_torch_writes_and_new_tensors(monke
     torch.testing.assert_close(fresh, [layer(x, random_edges(20, 20, 60, seed)) for seed in range(20)])
 
 
+def test_a_fingerprint_is_of_the_values_and_leaves_the_tensor_resizable():
+    values = torch.arange(1.0, 101.0)
+    spread = torch.stack([values, values * 0], 1)[:, 0]
+    negated = torch.complex(values, -values).conj().imag
+    equal = [values, torch.cat([values[:3], values])[3:], torch.nn.Parameter(values), spread, negated]
+    others = [-values, values[:-1], values.flip(0), values.view(torch.int32), values[:0]]
+    assert len(set(map(content.fingerprint, equal))) == 1
+    assert len(set(map(content.fingerprint, [values, *others]))) == 1 + len(others)
+    assert content.fingerprint(negated[:1]) == content.fingerprint(values[:1])
+    assert values.resize_(1000)[99] == 100
+
+
 def test_a_block_keeps_graphs_for_the_next_and_unpatch_frees_them(built):
     layer, x, edge_index = SAGEConv(3, 3), torch.randn(20, 3), random_edges(20, 20, 60)
     for _ in range(3):

@@ -1,6 +1,7 @@
 """Mini-batches and sampled graphs."""
 
 import gc
+import itertools
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch_geometric.nn import EdgeConv, GATConv, GCNConv, GENConv, GINConv, RGC
 
 import edgefuse
 from edgefuse.graph.cache import graphs
+from edgefuse.ir.break_even import MIN_STAGED_EDGES
 from edgefuse.jit import compiler
+from edgefuse.pyg import break_even
 from edgefuse.tuning import store
 from tests.support import csr, only_entry, random_edges
 
@@ -64,6 +67,26 @@ def test_the_size_rule_reads_the_width_of_the_messages_after_a_wide_input(width,
     with edgefuse.patch():
         torch.testing.assert_close(layer(x, graph), stock, rtol=1e-4, atol=1e-4)
     assert bool(only_entry().accelerated) == is_fused
+
+
+def test_the_shortcut_for_tiny_calls_takes_none_that_a_path_would(monkeypatch):
+    monkeypatch.setenv("EDGEFUSE_BACKEND", "auto")
+    layers = [
+        GCNConv(8, 256),
+        GINConv(torch.nn.Identity()),
+        GATConv(8, 8, 8),
+        GENConv(8, 8),
+        RGCNConv(8, 8, 40),
+    ]
+    taken = 0
+    for layer, edges, width in itertools.product(layers, [2**power for power in range(18)], (1, 8, 2048)):
+        x, edge_index = torch.empty(edges // 4 + 2, width), torch.empty(2, edges, dtype=torch.int64)
+        if break_even.is_plainly_tiny(layer, x, edge_index):
+            taken += 1
+            widest = max(width, break_even.outputs_of(layer))
+            assert type(layer) is not RGCNConv and break_even.is_tiny(type(layer), edge_index, widest)
+            assert type(layer) is not GINConv or edges < MIN_STAGED_EDGES
+    assert taken > 100
 
 
 def test_the_size_rule_reads_each_relation_and_not_the_whole_graph(monkeypatch):

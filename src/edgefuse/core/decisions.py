@@ -78,7 +78,10 @@ class Caller:
         if _unlogged.get():
             return
         self.clock += 1
-        self._count(self.fallbacks, reason, "not accelerated")
+        if self.listed and reason in self.fallbacks:
+            self.fallbacks[reason] += 1
+        else:
+            self._count(self.fallbacks, reason, "not accelerated")
         if cause and reason in self.fallbacks:
             self.causes[reason] = cause
         step_clock.note_call(self.fallbacks[reason])

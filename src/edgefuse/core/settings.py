@@ -31,8 +31,14 @@ _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off
 _BACKENDS = {name: name for name in ("auto", "cpu", "triton", "reference")}
 _LEVELS = {str(level): level for level in range(5)}
 
+# `os.environ` raises two exceptions to find that a variable is unset, and a step asks some dozens of times.
+_environment: dict[Any, Any] = vars(os.environ)["_data"]
+_KEYS = {name: os.environ.encodekey(name) for name in VARIABLES}
+
 
 def _one_of(variable: str, choices: dict[str, Any], default: str) -> Any:
+    if _KEYS[variable] not in _environment:
+        return choices[default]
     text = os.environ.get(variable) or default
     try:
         return choices[text.lower()]
@@ -50,7 +56,8 @@ def tune() -> bool:
 
 def schedule() -> str:
     """The pinned schedule as text, or "auto"."""
-    return configured.get("schedule") or os.environ.get("EDGEFUSE_SCHEDULE") or "auto"
+    is_set = _KEYS["EDGEFUSE_SCHEDULE"] in _environment
+    return configured.get("schedule") or (os.environ.get("EDGEFUSE_SCHEDULE") if is_set else "") or "auto"
 
 
 def cache_bytes() -> int:

@@ -11,7 +11,7 @@ from edgefuse.core import internals, watch
 from edgefuse.graph.block_sums import block_sums
 from edgefuse.graph.devices import cacheable, uses_triton
 from edgefuse.graph.digest import digest
-from edgefuse.graph.indices import as_array
+from edgefuse.graph.indices import as_array, memory_of
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BLOCK_ELEMENTS = 1 << 18
@@ -76,6 +76,8 @@ def fingerprint(tensor: Tensor) -> Hashable:
         return vars(tensor.untyped_storage())["_edgefuse_token"], tensor.storage_offset(), tensor.stride()
     if uses_triton(tensor.device):
         return fingerprints([tensor])[0]
+    if (memory := memory_of(tensor)) is not None:
+        return digest(memory), tensor.dtype, tuple(tensor.shape)
     array = as_array(tensor.detach().resolve_neg().view(_INTEGER_OF_SIZE[tensor.element_size()]))
     if array.flags.c_contiguous:
         return digest(array), tensor.dtype, tuple(tensor.shape)

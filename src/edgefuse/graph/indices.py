@@ -1,5 +1,6 @@
 """Validated copies of a caller's indices: the only indices that generated code ever follows."""
 
+import ctypes
 import operator
 from typing import Any
 
@@ -36,6 +37,21 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     with internals.without_functorch():
         tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
         return np.from_dlpack(tensor) if tensor.numel() else torch.empty_like(tensor).numpy()
+
+
+_view_of_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_READ_ONLY = 0x100  # PyBUF_READ
+
+
+def memory_of(tensor: torch.Tensor) -> np.ndarray | None:
+    """A contiguous tensor's bytes, or None. It is quicker than `as_array`, but does not keep the tensor alive."""
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous()
+    if not is_plain or tensor.is_neg() or tensor.is_conj() or watch.recorder.get() is not None:
+        return None
+    start = tensor.data_ptr()
+    return np.frombuffer(_view_of_memory(start, tensor.nbytes, _READ_ONLY), np.uint8) if start else None
 
 
 def plain_index(index: Any) -> Any:

@@ -50,6 +50,7 @@ def _widened(expr: Expr, like: Expr) -> Expr:
     return expr if expr.wide or not like.wide else if_equal(like, like, expr, expr)
 
 
+@functools.cache
 def extra(program: Program, role: str) -> Input:
     """A further input shaped like the program's result, under a name that the program does not use."""
     while any(read.name == role for read in program.inputs):

@@ -45,7 +45,7 @@ def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
         _caller.fell_back(reason)
         return None
     before = torch.get_rng_state()
-    factor = torch.ones(1, dtype=x.dtype, device="cpu").div_(1 - p)
+    factor = _factor(p, x.dtype)
     try:
         mask, after = lazy_dropout.draw(x, 1 - p, before) if is_lazy else masks.draw(x.numel(), 1 - p, before)
         if not torch.equal(before, torch.get_rng_state()):
@@ -60,6 +60,12 @@ def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
         return None
     _caller.ran("torch's own mask, kept as one bit an element")
     return x if inplace else out
+
+
+@functools.lru_cache(64)
+def _factor(p: float, dtype: torch.dtype) -> float:
+    """Of the elements that are kept, rounded as in torch."""
+    return torch.ones(1, dtype=dtype, device="cpu").div_(1 - p).item()
 
 
 def _fallback_reason(x: Tensor, inplace: bool) -> str | None:
@@ -119,7 +125,7 @@ def _mismatch() -> str | None:
         ones = torch.ones(count, dtype=torch.float32, device="cpu")
         try:
             mask, after = masks.draw(count, keep, generator.get_state())
-            ours = masks.scale(ones, mask, ones[:1])
+            ours = masks.scale(ones, mask, 1.0)
         except (CompileError, ValueError) as error:
             return f"its kernel cannot run: {error}"
         stock = ones.bernoulli_(keep, generator=generator)
@@ -130,7 +136,7 @@ def _mismatch() -> str | None:
 
 class _Masked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor, factor: Tensor, inplace: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, mask: Tensor, factor: float, inplace: bool) -> Tensor:
         out = masks.scale(x, mask, factor, inplace)
         ctx.save_for_backward(mask)
         ctx.factor = factor
@@ -145,4 +151,5 @@ class _Masked(torch.autograd.Function):
         if holds_plain_values(gradient) and not active_transform():
             return _Masked.apply(gradient.resolve_neg().contiguous(), mask, factor, False), None, None, None
         kept = (mask.unsqueeze(1) >> torch.arange(16, device="cpu")) & 1
-        return gradient * (kept.flatten()[: gradient.numel()].view(gradient.shape) * factor), None, None, None
+        noise = kept.flatten()[: gradient.numel()].view(gradient.shape).to(gradient.dtype) * factor
+        return gradient * noise, None, None, None

@@ -12,6 +12,7 @@ from edgefuse.frontend.lazy.tensor import Lazy
 from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.ir.break_even import (
     ANY_MESSAGE,
+    MIN_STAGED_EDGES,
     MIN_STEPS_ON_GPU,
     PLAIN_SUM,
     PROJECTED_MESSAGE,
@@ -19,6 +20,7 @@ from edgefuse.ir.break_even import (
     BreakEven,
 )
 from edgefuse.pyg.registry import FAST_PATHS, STAGED_PATHS
+from edgefuse.pyg.typed.sizes import LAYER_RULES
 from edgefuse.runtime.executors import executor_for
 
 TINY = "the graph is so small that stock is faster"
@@ -39,6 +41,25 @@ def is_tiny(kind: type, graph: Any, width: int) -> bool:
     path = FAST_PATHS.get(kind)
     limit = ANY_MESSAGE if path is None else path.break_even
     return graph is not None and _is_below(limit, graph, width)
+
+
+def is_plainly_tiny(layer: Any, x: Any, graph: Any) -> bool:
+    """A shortcut for the usual tiny call, on which `is_tiny` and the rules beside it would take a tenth of its time."""
+    if type(x) is not Tensor or type(graph) is not Tensor or graph.dtype is not torch.int64 or x.is_nested:
+        return False
+    kind = type(layer)
+    shape = x.shape
+    ends = graph.shape
+    if len(shape) != 2 or len(ends) != 2 or type(ends[0]) is not int or ends[0] != 2 or kind in LAYER_RULES:
+        return False
+    path = FAST_PATHS.get(kind)
+    limit = ANY_MESSAGE if path is None else path.break_even
+    return (
+        limit.steps(ends[1], max(shape[1], outputs_of(layer))) < limit.min_steps
+        and (kind not in STAGED_PATHS or ends[1] < MIN_STAGED_EDGES)
+        and graph.is_cpu
+        and _may_choose(graph)
+    )
 
 
 def suits_stages(kind: type, x: Any, graph: Any, width: int) -> bool:

@@ -20,6 +20,7 @@ from edgefuse.core.overrides import override
 from edgefuse.frontend.lazy import deferral, demand, indexing, tables
 from edgefuse.jit import subscripts
 from edgefuse.pyg import own_code, replacements
+from edgefuse.pyg.own_code import PLAIN_STOCK, StockCall, innermost
 from edgefuse.runtime import cpu, stages
 from edgefuse.runtime.torch_state import holds_plain_values
 
@@ -47,7 +48,7 @@ def _is_long(index: object) -> bool:
 
 @torch.compiler.disable
 def _subscript(x: Tensor, key: Any) -> Any:
-    is_long = not own_code.is_inside_stock_call() and _is_long(key[-1] if type(key) is tuple else key)
+    is_long = type(innermost.get()) is not StockCall and _is_long(key[-1] if type(key) is tuple else key)
     rows = indexing.subscript(x, key) if is_long and _may_start(x) else None
     return _COMPILED_TENSOR.__getitem__(x, key) if rows is None else rows
 
@@ -58,7 +59,7 @@ def _wrapper(stock: Callable[..., Any], lazily: Callable[..., Tensor | None]) ->
 
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or own_code.is_inside_stock_call():
+        if torch.compiler.is_compiling() or type(innermost.get()) is StockCall:
             return stock(*args, **kwargs)
         if args and any(map(_is_long, (*args[1:], *kwargs.values()))):
             with contextlib.suppress(TypeError):  # stock raises its own error for such arguments
@@ -79,11 +80,9 @@ class _InstanceMethod:
         self._kinds = kinds
 
     def __get__(self, tensor: Any, owner: type) -> Any:
-        return (
-            MethodType(self._wrapper, tensor)
-            if type(tensor) in self._kinds
-            else self._stock.__get__(tensor, owner)
-        )
+        if type(tensor) in self._kinds:
+            return MethodType(self._wrapper, tensor)
+        return self._stock.__get__(tensor, owner)
 
 
 def _releasing(kind: type, name: str) -> _InstanceMethod:
@@ -112,9 +111,10 @@ _METHODS = {
 def install(undo: ExitStack) -> None:
     if internals.STAGES.obstacle or cpu.compile_error():
         return
+    route = subscripts.Route(Tensor, _subscript, innermost, off=PLAIN_STOCK)
     with contextlib.suppress(CompileError):
         for kind in _PLAIN:
-            undo.callback(subscripts.route(kind, _COMPILED_TENSOR, Tensor, _subscript))
+            undo.callback(subscripts.route(kind, _COMPILED_TENSOR, route))
     for (owner, name), method in _METHODS.items():
         if name not in vars(owner):  # or the program has replaced it
             override(undo, owner, name, method)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.pyg import checkpoints, layer_calls, own_code, replacements
+from edgefuse.pyg.own_code import PLAIN_STOCK, innermost
 
 
 def wrap_check_input(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -16,11 +17,13 @@ def wrap_check_input(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     def check_input(layer: Any, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
         size = stock(layer, edge_index, *args, **kwargs)
-        if not torch.compiler.is_compiling() and (call := own_code.current()) and call.layer is layer:
+        if (call := own_code.current()) and call.layer is layer:
             call.begin_propagate(edge_index)
         return size
 
-    return _scripted_as(stock, check_input) if replacements.is_stock_code(stock) else stock
+    return (
+        _scripted_as(stock, check_input, in_layers_only=True) if replacements.is_stock_code(stock) else stock
+    )
 
 
 def wrap_gather(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -29,7 +32,7 @@ def wrap_gather(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return stock
 
     def _index_select_safe(self: Any, src: Tensor, index: Tensor) -> Tensor:
-        call = own_code.current()
+        call = None if innermost.get() is PLAIN_STOCK else own_code.current()
         rows = call.lazy_rows(src, index) if call is not None and call.layer is self else None
         return stock(self, src, index) if rows is None else rows
 
@@ -47,19 +50,29 @@ def wrap_function(
         return stock(*args, **kwargs) if checkpoints.refusal() else ours(stock, *args, **kwargs)
 
     def choose(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not layer_calls.active or own_code.is_stock():
+        if not layer_calls.active or own_code.is_stock():
             return stock(*args, **kwargs)
         if in_layers_only and own_code.current() is None:
             return stock(*args, **kwargs)
         return untraced(args, kwargs)
 
-    return _scripted_as(stock, choose)
+    return _scripted_as(stock, choose, in_layers_only)
 
 
-def _scripted_as(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    """TorchScript compiles the stock source, but looks its names up in the globals of the function it was given."""
+def _scripted_as(
+    stock: Callable[..., Any], ours: Callable[..., Any], in_layers_only: bool
+) -> Callable[..., Any]:
+    """TorchScript compiles the stock source, but looks its names up in the globals of the function it was given.
+
+    So the wrapper has stock's globals, and finds what it needs in its closure.
+    """
+    is_compiling = torch.compiler.is_compiling
+    running = innermost
+    plain_stock = PLAIN_STOCK
 
     def template(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or (in_layers_only and running.get() is plain_stock):
+            return stock(*args, **kwargs)
         return ours(*args, **kwargs)
 
     wrapper = types.FunctionType(template.__code__, stock.__globals__, closure=template.__closure__)

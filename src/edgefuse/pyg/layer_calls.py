@@ -95,17 +95,15 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
             return stock(self, *args, **kwargs)
         if torch.compiler.is_compiling():
             return _trace_layer(stock, self, args, kwargs)
+        if len(args) > 1 and break_even.is_plainly_tiny(self, args[0], args[1]):
+            return _run_tiny(stock, self, args[1], args, kwargs)
         graph = _graph_in(args, kwargs)
         width = _width_of(self, args, kwargs)
         pays = typed_sizes.layer_pays(self, args, kwargs)
         is_tiny = break_even.is_tiny(type(self), graph, width) if pays is None else not pays
         suits_stages = type(self) in STAGED_PATHS and _suits_stages(self, graph, width, args, kwargs)
         if is_tiny and not suits_stages:
-            caller_for(self).fell_back(break_even.TINY)
-            is_known = type(self) in FAST_PATHS or type(self) in STAGED_PATHS
-            if type(graph) is Tensor and graph.layout is torch.strided and not is_known:
-                return stock(self, *args, **kwargs)
-            return own_code.run_stock(stock, self, *args, **kwargs)
+            return _run_tiny(stock, self, graph, args, kwargs)
         if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
             return stock(self, *args, **kwargs)
         if reason := checkpoints.refusal() or (checkpoints.first_ran_lazy(self) and checkpoints.LAZY):
@@ -114,6 +112,16 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
         return _call_layer(stock, self, _Size(is_tiny, suits_stages), args, kwargs)
 
     return __call__
+
+
+def _run_tiny(
+    stock: Callable[..., Any], layer: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    caller_for(layer).fell_back(break_even.TINY)
+    is_known = type(layer) in FAST_PATHS or type(layer) in STAGED_PATHS
+    if not is_known and type(graph) is Tensor and graph.layout is torch.strided:
+        return stock(layer, *args, **kwargs)
+    return own_code.run_stock(stock, layer, *args, **kwargs)
 
 
 def _suits_stages(layer: Any, graph: Any, width: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

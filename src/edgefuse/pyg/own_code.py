@@ -98,25 +98,28 @@ class StockCall(NamedTuple):
     hooks: object
 
 
-_running: ContextVar[LayerCall | StockCall | None] = ContextVar("edgefuse layer call", default=None)
+# Wrappers first compare `innermost.get()` with this, which runs no Python function and so suits a tiny call.
+PLAIN_STOCK = StockCall(None)
+innermost: ContextVar[LayerCall | StockCall | None] = ContextVar("edgefuse layer call", default=None)
 
 
 @contextmanager
 def running(call: LayerCall) -> Iterator[None]:
-    token = _running.set(call)
+    token = innermost.set(call)
     try:
         yield
     finally:
-        _running.reset(token)
+        innermost.reset(token)
 
 
 def run_stock(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Its gathers and PyG's functions do not come back to us. A context manager would slow a tiny call by more."""
-    token = _running.set(StockCall(saved_tensor_hooks()))
+    hooks = saved_tensor_hooks()
+    token = innermost.set(PLAIN_STOCK if hooks is None else StockCall(hooks))
     try:
         return function(*args, **kwargs)
     finally:
-        _running.reset(token)
+        innermost.reset(token)
 
 
 def _has_hooks_of(call: LayerCall | StockCall) -> bool:
@@ -125,15 +128,10 @@ def _has_hooks_of(call: LayerCall | StockCall) -> bool:
 
 
 def current() -> LayerCall | None:
-    call = _running.get()
+    call = innermost.get()
     return call if isinstance(call, LayerCall) and _has_hooks_of(call) else None
 
 
 def is_stock() -> bool:
-    call = _running.get()
+    call = innermost.get()
     return isinstance(call, StockCall) and _has_hooks_of(call)
-
-
-def is_inside_stock_call() -> bool:
-    """Even under a checkpoint within that call."""
-    return isinstance(_running.get(), StockCall)

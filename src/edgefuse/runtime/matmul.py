@@ -18,7 +18,12 @@ from edgefuse.graph.indices import as_array
 from edgefuse.ir.break_even import skipping_zeros_pays
 from edgefuse.jit.target import host
 from edgefuse.runtime import pooled
-from edgefuse.runtime.torch_state import active_transform, has_finite_sum, holds_plain_values
+from edgefuse.runtime.torch_state import (
+    active_transform,
+    has_finite_sum,
+    holds_plain_values,
+    without_autocast,
+)
 
 MIN_MULTIPLY_ADDS = 1 << 21  # below which torch's call is cheaper than ours
 MIN_SPARSE_FEATURES = 128  # for an input to be treated as a bag of words
@@ -277,7 +282,7 @@ class _Project(torch.autograd.Function):
             for each, shape in zip(saved, ctx.shapes, strict=True)
         )
         found: list[Tensor | None] = [None] * len(saved)
-        with torch.autocast("cpu", enabled=False):
+        with without_autocast():
             for i in range(count):
                 if wanted[i] and given:
                     weights = [saved[start + i] for start in given]

@@ -43,6 +43,13 @@ def unwatched() -> Iterator[None]:
         yield
 
 
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """On the CPU. Torch's own context takes as long as a small kernel, so it is entered only if autocast is on."""
+    return (
+        torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext()
+    )
+
+
 def saved_tensor_hooks() -> compat.SavedTensorHooks | None:
     """The innermost pair of pack and unpack hooks, such as a checkpoint's. It may be `UNIDENTIFIED_HOOKS`."""
     return compat.unidentified_hooks() if internals.HOOKS.obstacle else internals.top_saved_tensor_hooks(True)

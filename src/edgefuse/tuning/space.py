@@ -208,6 +208,8 @@ class Space(BaseSpace):
         """Rules out those that move more memory than they can save, which are also the slowest to try."""
         if schedule.tile and not self._worth_tiling(schedule.tile):
             return False
+        if schedule.prefetch > best.prefetch and not self._exceeds(self.columns, _L2_BYTES):
+            return False
         if best.stream and schedule == replace(best, stream=0) and self._exceeds(self.rows, 4 * _L3_BYTES):
             return False
         if not self._is_plain_gather:
@@ -230,7 +232,8 @@ class Space(BaseSpace):
         return 64 * self._lanes // host().vector_bytes
 
     def _other_kinds(self, best: Schedule) -> Iterator[Schedule]:
-        plain = Schedule(self._untiled_panel, 0, 0, _PREFETCH_EDGES, stream=best.stream, batch=best.batch)
+        prefetch = _PREFETCH_EDGES if self._exceeds(self.columns, _L2_BYTES) else 0
+        plain = Schedule(self._untiled_panel, 0, 0, prefetch, stream=best.stream, batch=best.batch)
         yield from map(self._tiled, (_L1_BYTES, _L2_BYTES, _L3_BYTES))
         yield plain
         if (not self.local or self._degree < _SHORT_ROW_EDGES) and self.edges < _MAX_EDGES_TO_REORDER:

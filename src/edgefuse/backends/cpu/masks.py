@@ -5,6 +5,7 @@ Torch joins two words into a 53-bit fraction for each element, and keeps the ele
 
 from __future__ import annotations
 
+import ctypes
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -140,7 +141,7 @@ def _scale(k: Builder, dtype: str, stream: bool) -> None:
     x = k.array("x", dtype)
     out = k.array("out", dtype)
     mask = k.array("mask", "uint16")
-    factor = k.array("factor", dtype)[0]
+    factor = k.array("factor", "float64" if dtype == "float64" else "float32")[0]
     count = k.integer("count")
     last = count // _LANES
     with k.share(last + 1) as group:  # a product and not a choice, since a dropped NaN stays NaN in torch
@@ -158,14 +159,14 @@ def _scale(k: Builder, dtype: str, stream: bool) -> None:
 
 
 @watch.point("mask")
-def scale(x: Tensor, mask: Tensor, factor: Tensor, inplace: bool = False) -> Tensor:
+def scale(x: Tensor, mask: Tensor, factor: float, inplace: bool = False) -> Tensor:
     """Contiguous `x` times `factor` where the mask is set, and times 0 elsewhere."""
-    assert x.is_contiguous() and 0 < x.numel() <= mask.numel() * _LANES and factor.dtype == x.dtype
+    assert x.is_contiguous() and 0 < x.numel() <= mask.numel() * _LANES
     out = x if inplace else memory.result(tuple(x.shape), x.dtype)
-    tensors = {"x": x, "out": out, "mask": mask, "factor": factor}
+    number = (ctypes.c_double if x.dtype == torch.float64 else ctypes.c_float)(factor)
+    arguments = {"x": x.data_ptr(), "out": out.data_ptr(), "mask": mask.data_ptr(), "count": x.numel()}
     stream = not inplace and memory.is_streamed(out)
     compiled(_scale, str(x.dtype).removeprefix("torch."), stream).share(
-        x.numel() >= _MIN_PARALLEL_ELEMENTS,
-        {name: tensor.data_ptr() for name, tensor in tensors.items()} | {"count": x.numel()},
+        x.numel() >= _MIN_PARALLEL_ELEMENTS, arguments | {"factor": ctypes.addressof(number)}
     )
     return out

@@ -22,7 +22,7 @@ MIN_RECYCLED_BYTES = 4 << 20  # the allocator recycles smaller blocks by itself
 _MAX_POOLED_RESULTS = 10
 _MIN_STREAMED_BYTES = 16 << 20
 _MAX_KEPT_SCRATCH_BYTES = 32 << 20
-_this_thread = threading.local()  # holds its scratch `buffer`, and weakly the `results` that it used last
+_this_thread = threading.local()  # holds its `scratch`, and weakly the `results` that it used last
 
 
 @functools.cache
@@ -135,9 +135,10 @@ def is_streamed(out: Tensor) -> bool:
 
 def scratch(nbytes: int) -> tuple[np.ndarray, int]:
     """A buffer for this thread's current call, and its first address on a cache line."""
-    buffer = getattr(_this_thread, "buffer", None)
-    if buffer is None or buffer.nbytes < nbytes + 64:
+    kept = getattr(_this_thread, "scratch", None)
+    if kept is None or kept[0].nbytes < nbytes + 64:
         buffer = np.empty(nbytes + 64, np.uint8)
+        kept = (buffer, -(-address(buffer) // 64) * 64)
         if nbytes <= _MAX_KEPT_SCRATCH_BYTES:
-            _this_thread.buffer = buffer
-    return buffer, -(-address(buffer) // 64) * 64
+            _this_thread.scratch = kept
+    return kept

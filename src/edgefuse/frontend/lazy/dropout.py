@@ -36,10 +36,10 @@ def draw(x: Tensor, keep: float, state: Tensor) -> tuple[Mask, Tensor]:
     return Mask(masks.as_rows(bits, rows, width), np.arange(width)), after
 
 
-def dropped(x: Tensor, mask: Mask, factor: Tensor, inplace: bool) -> Tensor:
+def dropped(x: Tensor, mask: Mask, factor: float, inplace: bool) -> Tensor:
     """As in torch it is a product, so a dropped NaN stays."""
     assert isinstance(x, Lazy)
-    factors = rounded(if_equal(mask, ZERO, ZERO, float(factor)), x.dtype)
+    factors = rounded(if_equal(mask, ZERO, ZERO, factor), x.dtype)
     noise = from_expr(x.cell.row_set, factors, (mask.width,), x.dtype)
     return x.mul_(noise.view(x.shape)) if inplace else x * noise.view(x.shape)
 

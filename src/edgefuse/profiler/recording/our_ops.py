@@ -155,7 +155,7 @@ def _replay(
     return name, work
 
 
-def _dropout(out: Tensor, x: Tensor, mask: Tensor, _: Tensor, inplace: bool = False) -> NamedWork:
+def _dropout(out: Tensor, x: Tensor, mask: Tensor, _: float, inplace: bool = False) -> NamedWork:
     counts = Cost(x.numel(), 2 * x.nbytes + mask.nbytes, x.nbytes)
     work = _work(Kind.OTHER, counts, dtype_name(x.dtype), widths=frozenset(x.shape[1:]))
     if inplace:

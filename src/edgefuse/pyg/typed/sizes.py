@@ -74,7 +74,7 @@ def _hgt_pays(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool
     return _pays(saving, _FIXED_COST_OF_HGT)
 
 
-_LAYER_RULES: dict[type, Callable[..., bool]] = {
+LAYER_RULES: dict[type, Callable[..., bool]] = {
     RGCNConv: _rgcn_pays,
     FastRGCNConv: _fast_rgcn_pays,
     HGTConv: _hgt_pays,
@@ -83,7 +83,7 @@ _LAYER_RULES: dict[type, Callable[..., bool]] = {
 
 def layer_pays(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
     """None for a layer that the rule on edges decides, which includes a typed one that its fast path would refuse."""
-    rule = _LAYER_RULES.get(type(layer))
+    rule = LAYER_RULES.get(type(layer))
     if rule is None or watch.sharded_jobs or not executor_for().may_run_stock:
         return None
     if not all(isinstance(each, Tensor | dict) for each in args[1:2]):
