@@ -1,16 +1,20 @@
 """Pushes a choice of columns down to the leaves, which is how every view and broadcast of a lazy tensor is taken."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from edgefuse.ir.expressions import ZERO, Apply, Const, Domain, Expr, FeatureSum, Origin, Round, if_less
+from edgefuse.ir.expressions import ZERO, Apply, Const, Domain, Expr, FeatureSum, Origin, Round, if_less, walk
 from edgefuse.ir.primitives import Columns, Concat, Data, FeatureMax, Mask, MatMul, Repeat, concat
 
 MAX_TREE_SIZE = 400  # of one edge kernel. Past that, compiling and recomputing cost more than storing
 MAX_UNROLLED_PRODUCT = 4  # rows or columns of a matrix, up to which a product with it is written out
+_MIN_WIDTH_TO_SLICE = 16  # fewer columns cost little to copy
+_MIN_COLUMNS_A_SLICE = 8
+_MAX_SLICES = 16
 
 
 def take(expr: Expr, columns: np.ndarray) -> Expr:
@@ -46,10 +50,45 @@ def take(expr: Expr, columns: np.ndarray) -> Expr:
     return _slices(expr, columns)
 
 
+def take_in_stage(expr: Expr, columns: np.ndarray, rows: int) -> Expr | None:
+    """As `take`, for a value with so many rows. It is None if storing the value first would cost less.
+
+    Long runs become slices, which copy nothing. A finer shuffle, such as of every other column, copies each leaf.
+    """
+    if (repeats := run_length(columns)) > 1:
+        distinct = take_in_stage(expr, columns[::repeats], rows)
+        return distinct and Repeat(distinct, len(columns))
+    runs = _runs(columns)
+    if len(runs) == 1 or len(columns) < _MIN_WIDTH_TO_SLICE:
+        return take(expr, columns)
+    if len(runs) > _MAX_SLICES or len(columns) < _MIN_COLUMNS_A_SLICE * len(runs):
+        return take(expr, columns) if _rows_to_shuffle(expr) < rows else None
+    slices = {(run[0], len(run)): run for run in runs}
+    taken = {key: take(expr, run) for key, run in slices.items()}
+    return concat(taken[run[0], len(run)] for run in runs)
+
+
+def _rows_to_shuffle(expr: Expr) -> float:
+    """Those of its leaves, or infinity if it has a part that `take` shuffles slowly."""
+    total = 0
+    for each in walk(expr):
+        match node := each.materialised or each:
+            case Data(values):
+                total += len(values)
+            case Concat(parts) if sum(not is_zero(part) for part in parts) == 1:
+                pass
+            case _ if not isinstance(node, Apply | Const | MatMul | Repeat | Round):
+                return math.inf
+    return total
+
+
+def _runs(columns: np.ndarray) -> list[np.ndarray]:
+    return np.split(columns, np.flatnonzero(np.diff(columns) != 1) + 1)
+
+
 def _slices(expr: Expr, columns: np.ndarray) -> Expr:
     """For a value that is computed whole, and then read in parts. Only a stage can do that."""
-    runs = np.split(columns, np.flatnonzero(np.diff(columns) != 1) + 1)
-    return concat(Columns(expr, int(run[0]), len(run)) for run in runs)
+    return concat(Columns(expr, int(run[0]), len(run)) for run in _runs(columns))
 
 
 def run_length(columns: np.ndarray) -> int:
@@ -96,7 +135,9 @@ def sum_by_parts(one: Expr, other: Expr) -> Expr | None:
 
 
 def _columns_of(matrix: Tensor, columns: np.ndarray) -> Tensor:
-    return matrix.index_select(1, torch.from_numpy(columns).to(matrix.device, non_blocking=True))
+    """`index_select` would pass over all rows for each column, and take several times as long."""
+    index = torch.from_numpy(columns).to(matrix.device, non_blocking=True)
+    return matrix.gather(1, index.expand(len(matrix), -1))
 
 
 def _take_from_parts(whole: Concat, columns: np.ndarray) -> Expr:

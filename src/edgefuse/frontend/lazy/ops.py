@@ -18,7 +18,7 @@ from edgefuse.frontend.lazy import linear, losses, norms, products, totals
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.operands import column_sums, operand, result, rounded, total_tensor
 from edgefuse.frontend.lazy.rows import spread, total_of
-from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_permuted, spans_cell
+from edgefuse.frontend.lazy.tensor import Lazy, columns_of, expr_of, from_expr, is_permuted, spans_cell
 from edgefuse.frontend.views import Builder, NoRule, View
 from edgefuse.graph import subsets
 from edgefuse.ir.elementwise import Op, for_aten
@@ -35,10 +35,11 @@ _PLAIN = (Tensor, float)
 class _LazyBuilder(Builder):
     """Nothing on edges is stored, so a choice of columns goes down to the leaves."""
 
-    select = staticmethod(take)
+    def __init__(self, row_set: RowSet) -> None:
+        self._row_set = row_set
 
-
-_BUILDER = _LazyBuilder()
+    def select(self, expr: Expr, columns: np.ndarray) -> Expr:
+        return columns_of(self._row_set, expr, columns)
 
 
 def _view_of(row_set: RowSet, tensor: Tensor) -> View:
@@ -46,7 +47,7 @@ def _view_of(row_set: RowSet, tensor: Tensor) -> View:
 
 
 def _tensor_of(row_set: RowSet, view: View, dtype: torch.dtype) -> Tensor:
-    return result(row_set, _BUILDER.value(view), dtype, view.columns.shape[1:])
+    return result(row_set, _LazyBuilder(row_set).value(view), dtype, view.columns.shape[1:])
 
 
 def apply(row_set: RowSet, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -169,7 +170,7 @@ def _sum(
     dims = sorted({dim % rank for dim in dims or range(rank)})
     if dims[0] != 0:
         return _tensor_of(
-            row_set, rules.RULES[name](_BUILDER, _view_of(row_set, tensor), dims, keepdim), dtype
+            row_set, rules.RULES[name](_LazyBuilder(row_set), _view_of(row_set, tensor), dims, keepdim), dtype
         )
     expr = expr_of(row_set, tensor)
     if not row_set.stages(expr):
@@ -200,7 +201,9 @@ def _norm(
         return column_sums(row_set, (expr_of(row_set, tensor), True))[0].sum().sqrt().to(tensor.dtype)
     if not is_over_features:
         raise NoRule
-    norm = rules.RULES["linalg_vector_norm"](_BUILDER, _view_of(row_set, tensor), order, dims, keepdim)
+    norm = rules.RULES["linalg_vector_norm"](
+        _LazyBuilder(row_set), _view_of(row_set, tensor), order, dims, keepdim
+    )
     return _tensor_of(row_set, norm, tensor.dtype)
 
 
@@ -218,11 +221,11 @@ def _cat(row_set: RowSet, tensors: Sequence[Tensor], dim: int = 0, stack: bool =
         return from_expr(row_set, parts, (parts.width,), dtype)
     try:
         joined = row_rules.concatenate(
-            _BUILDER, [_view_of(row_set, tensor) for tensor in tensors], dim, stack
+            _LazyBuilder(row_set), [_view_of(row_set, tensor) for tensor in tensors], dim, stack
         )
     except ValueError:
         raise NoRule from None  # so that the real op raises it
-    return from_expr(row_set, _BUILDER.value(joined), joined.columns.shape[1:], dtype)
+    return from_expr(row_set, _LazyBuilder(row_set).value(joined), joined.columns.shape[1:], dtype)
 
 
 def _embed(row_set: RowSet, gradient: Tensor, sizes: Sequence[int], dim: int, where: Any) -> Tensor:
@@ -239,7 +242,7 @@ def _embed(row_set: RowSet, gradient: Tensor, sizes: Sequence[int], dim: int, wh
     flat = columns.flatten()
     runs = np.split(flat, np.flatnonzero(np.diff(flat < 0)) + 1)
     if len(runs) > 3:
-        embedded = take(concat([ZERO, expr]), flat + 1)
+        embedded = columns_of(row_set, concat([ZERO, expr]), flat + 1)
     else:
         embedded = concat(column(ZERO, 0, len(run)) if run[0] < 0 else take(expr, run) for run in runs)
     return from_expr(row_set, embedded, sizes[1:], gradient.dtype)

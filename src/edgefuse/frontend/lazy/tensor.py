@@ -22,7 +22,7 @@ from edgefuse.frontend.lazy.snapshots import edge_leaf
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.expressions import Apply, Domain, Expr, walk
 from edgefuse.ir.primitives import Data, KernelResult
-from edgefuse.passes.columns import MAX_TREE_SIZE, take
+from edgefuse.passes.columns import MAX_TREE_SIZE, take, take_in_stage
 from edgefuse.runtime.launch import DTYPES
 
 _MAX_DEPTH = 48  # lowering recurses, by several Python frames a level
@@ -212,29 +212,39 @@ def expr_of(
         raise NoRule
     step = strides.pop(edges_at)
     offset = int(tensor.storage_offset())
+    row_shape = shape if row_shape is None else list(row_shape)
     if isinstance(tensor, Lazy) and is_pending(tensor) and _joins(row_set, tensor.cell, step):
         whole = tensor.cell.current()
-        if (
-            shape == [whole.width]
-            and strides == [1]
-            and not offset
-            and (row_shape is None or list(row_shape) == shape)
-        ):
+        if shape == row_shape == [whole.width] and strides == [1] and not offset:
             return whole
-    else:
-        if is_pending(tensor) and not is_deferred(tensor):
-            raise NoRule
-        real = readable(tensor) if isinstance(tensor, Lazy) else tensor
-        copy = edge_leaf(row_set, real, edges_at, read_at_once)
-        whole = copy.expr
-        strides = list(copy.strides)
-        offset = 0
+        return columns_of(row_set, whole, _columns_in(whole, shape, strides, offset, row_shape))
+    if is_pending(tensor) and not is_deferred(tensor):
+        raise NoRule
+    real = readable(tensor) if isinstance(tensor, Lazy) else tensor
+    copy = edge_leaf(row_set, real, edges_at, read_at_once)
+    columns = _columns_in(copy.expr, shape, copy.strides, 0, row_shape)
+    sliced = take_in_stage(copy.expr, columns, row_set.count) if row_set.is_staged else None
+    return sliced or take(copy.expr, columns)
+
+
+def columns_of(row_set: RowSet, expr: Expr, columns: np.ndarray) -> Expr:
+    """Raises NoRule if torch's own op on the stored value would be faster."""
+    chosen = take_in_stage(expr, columns, row_set.count) if row_set.is_staged else take(expr, columns)
+    if chosen is None:
+        raise NoRule
+    return chosen
+
+
+def _columns_in(
+    whole: Expr, shape: Sequence[int], strides: Sequence[int], offset: int, row_shape: Sequence[int]
+) -> np.ndarray:
+    """Those that a view of one row reads, when it is broadcast to `row_shape`."""
     columns = np.full((), offset)
     for size, stride in zip(shape, strides, strict=True):
         columns = np.add.outer(columns, np.arange(size) * stride)
     if columns.max() >= whole.width:
         raise NoRule
-    return take(whole, np.broadcast_to(columns, shape if row_shape is None else row_shape).flatten())
+    return np.broadcast_to(columns, row_shape).flatten()
 
 
 def _joins(row_set: RowSet, cell: Cell, step: int) -> bool:

@@ -1,0 +1,94 @@
+"""Views that reorder the features of a lazy tensor."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch_geometric.nn import GCNConv, MessagePassing
+
+import edgefuse
+from edgefuse.frontend.lazy.tensor import is_pending
+from edgefuse.passes import columns
+from tests.support import random_edges
+
+pytestmark = [pytest.mark.cpu_kernels, pytest.mark.cpu_tensors, pytest.mark.usefixtures("small_stages")]
+
+ROWS, WIDTH = 240, 48
+
+
+def rotated(a, b):
+    (real, imaginary), (cos, sin) = ((each[:, ::2], each[:, 1::2]) for each in (a, b))
+    return torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], -1).flatten(1)
+
+
+IN_LONG_RUNS = {
+    "mean of heads": lambda a, b: (a + b).view(ROWS, 4, 12).mean(1),
+    "mean of layers": lambda a, b: torch.stack([a, b, a * b], 1).mean(1),
+    "one row for all heads": lambda a, b: (a.view(ROWS, 3, 16) * b[:, None, 5:21]).flatten(1),
+    "heads swapped": lambda a, b: (a * b).view(ROWS, 2, 2, 12).transpose(1, 2).sum(1).flatten(1),
+}
+FINE = {
+    "jumping knowledge": lambda a, b: torch.stack([a, b + 1, a * b - 1], -1).max(-1)[0],
+    "every other": lambda a, b: a[:, ::2] * b[:, 1::2],
+    "transposed heads": lambda a, b: a.view(ROWS, 4, 12).transpose(1, 2).reshape(ROWS, -1) * b,
+    "outer product": lambda a, b: (a[:, :5, None] * b[:, None, :5]).flatten(1),
+    "complex product": rotated,
+}
+
+
+class Message(MessagePassing):
+    def forward(self, x, edge_index, combine):
+        self.combine = combine
+        return self.propagate(edge_index, x=x)
+
+    def message(self, x_i, x_j):
+        return self.combine(x_i, x_j)
+
+
+def after_layers(combine):
+    x = torch.randn(ROWS, 8, requires_grad=True)
+    edge_index = random_edges(ROWS, ROWS, 900)
+    results = (GCNConv(8, WIDTH)(x, edge_index) for _ in range(2))
+    return x, combine(*(functional.dropout(each.tanh(), 0.2) for each in results))
+
+
+def after_gathers(combine):
+    x = torch.randn(20, WIDTH, requires_grad=True)
+    sources, targets = random_edges(20, 20, ROWS)
+    return x, combine(x[sources], x[targets])
+
+
+def in_messages(combine):
+    x = torch.randn(20, WIDTH, requires_grad=True)
+    return x, Message()(x, random_edges(20, 20, ROWS), combine)
+
+
+def step(place, combine):
+    torch.manual_seed(0)
+    x, out = place(combine)
+    (gradient,) = torch.autograd.grad(out, x, torch.randn(out.shape))
+    return out, gradient
+
+
+@pytest.mark.parametrize("place", [after_layers, after_gathers, in_messages])
+@pytest.mark.parametrize("name", IN_LONG_RUNS | FINE)
+def test_results_and_gradients_are_stock_s(name, place):
+    combine = (IN_LONG_RUNS | FINE)[name]
+    stock = step(place, combine)
+    with edgefuse.patch():
+        torch.testing.assert_close(step(place, combine), stock, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["mean of heads", "mean of layers", "jumping knowledge", "every other"])
+def test_the_columns_of_a_layer_s_result_are_never_copied_leaf_by_leaf(name, monkeypatch):
+    copied, copy = [], columns._columns_of
+    monkeypatch.setattr(columns, "_columns_of", lambda x, at: copied.append(len(x)) or copy(x, at))
+    with edgefuse.patch():
+        x, out = after_layers((IN_LONG_RUNS | FINE)[name])
+        assert is_pending(out) == (name in IN_LONG_RUNS)
+        out.sin().sum().backward()
+    assert x.grad.any() and ROWS not in copied
+
+
+def test_a_small_table_is_shuffled_in_place_of_its_gathered_rows():
+    with edgefuse.patch():
+        assert is_pending(after_gathers(FINE["every other"])[1])
