@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch_geometric.nn import TAGConv
+from torch_geometric.nn import MixHopConv
 
 import edgefuse
 from edgefuse.core import settings
@@ -48,9 +48,11 @@ def test_the_contributors_examples_work(monkeypatch):
     torch.testing.assert_close([out, *torch.autograd.grad(out.sum(), x)], [x.log2(), 1 / (x * math.log(2))])
     assert only_entry().made_real == {}
 
-    monkeypatch.setitem(FAST_PATHS, TAGConv, None)  # so that it is removed again
+    monkeypatch.setitem(FAST_PATHS, MixHopConv, None)  # so that it is removed again
     exec(layer, {})
-    assert assert_like_stock(TAGConv(20, 4), (x, random_edges(9, 9, 40)), [x]).method == "aggregates 3 times"
+    assert (
+        assert_like_stock(MixHopConv(20, 4), (x, random_edges(9, 9, 40)), [x]).method == "aggregates 2 times"
+    )
 
     exec(rewrite, namespace := {})
     value = Input("x", Domain.SOURCE)

@@ -89,6 +89,8 @@ MODELS = {
     ),
     "appnp": lambda: layer(g.APPNP(3, 0.1)),
     "cheb": lambda: layer(g.ChebConv(W, 5, 3)),
+    "cheb, wider": lambda: layer(g.ChebConv(W, 2 * W, 3)),
+    "tag": lambda: layer(g.TAGConv(W, 5)),
     "agnn": lambda: layer(g.AGNNConv()),
     "edgeconv": lambda: layer(g.EdgeConv(g.MLP([2 * W, 16, 5]))),
     "own layer": lambda: layer(Gated("mean")),

@@ -106,6 +106,7 @@ MODELS = {
     "gated": layer(lambda: g.ResGatedGraphConv(W, 7)),
     "own layer": layer(Gated),
     "appnp": layer(lambda: g.APPNP(2, 0.1)),
+    "tag": layer(lambda: g.TAGConv(W, 4)),
     "pna": layer(
         lambda: g.PNAConv(W, 4, ["mean", "std", "min"], ["identity", "amplification"], DEGREES, towers=2)
     ),

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch_geometric.nn import (
     MLP,
+    ChebConv,
     GATConv,
     GATv2Conv,
     GCN2Conv,
@@ -16,6 +17,7 @@ from torch_geometric.nn import (
     GraphConv,
     SAGEConv,
     SimpleConv,
+    TAGConv,
     TransformerConv,
 )
 from torch_geometric.utils import dropout_edge
@@ -59,6 +61,8 @@ CASES = {
     "gcn widening": lambda: (GCNConv(6, 9),),
     "gcn weighted": lambda: (GCNConv(6, 4), WEIGHTS.clone().requires_grad_()),
     "gcn cached": lambda: (GCNConv(6, 4, cached=True),),
+    "tag": lambda: (TAGConv(6, 4),),
+    "cheb weighted": lambda: (ChebConv(6, 9, 3), WEIGHTS),
     "sage narrowing": lambda: (SAGEConv(6, 4),),
     "sage max": lambda: (SAGEConv(6, 9, aggr="max", project=True, normalize=True),),
     "sage several": lambda: (SAGEConv(6, 4, aggr=["mean", "min"]),),

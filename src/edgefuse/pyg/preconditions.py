@@ -58,7 +58,7 @@ def _has_stock(kind: type, method: str) -> bool:
     return replacements.is_stock_code(getattr(kind, method))
 
 
-def _is_stock(module: Any, method: str) -> bool:
+def is_stock_method(module: Any, method: str) -> bool:
     if method not in vars(module):
         return _has_stock(type(module), method)
     bound = vars(module)[method]
@@ -77,7 +77,7 @@ def has_hooks(module: Any) -> bool:
 
 def is_untouched(module: Any) -> bool:
     """Whether calling `module` does nothing but run the forward that its class came with."""
-    return not has_hooks(module) and _is_stock(module, "forward")
+    return not has_hooks(module) and is_stock_method(module, "forward")
 
 
 def is_plain_linear(module: Any) -> bool:
@@ -113,7 +113,7 @@ def check_edges_unwatched(layer: Any) -> None:
 
 def check_layer(layer: Any) -> None:
     for method in LAYER_METHODS:
-        if not _is_stock(layer, method):
+        if not is_stock_method(layer, method):
             raise Unsupported(f"its {method} method was replaced")
     if replaced := replacements.found_for(type(layer)):
         raise Unsupported(replaced)

@@ -23,7 +23,7 @@ _METHODS = ("forward", "message", "message_and_aggregate", "edge_update")
 _TORCH_MODULES = {"F": functional, "torch": torch}  # by the names that PyG imports them under
 _SOFTMAX = sys.modules[softmax.__module__]
 # Functions of PyG's that a layer's own module imports, and those that stock calls on the way from any layer.
-_IMPORTED = ("gcn_norm", "softmax", "spmm", "add_self_loops", "remove_self_loops")
+_IMPORTED = ("gcn_norm", "get_laplacian", "softmax", "spmm", "add_self_loops", "remove_self_loops")
 _ON_THE_WAY = (
     *((torch.nn.Module, name) for name in ("__call__", "_call_impl")),
     *((MessagePassing, name) for name in ("_collect", "_lift", "_index_select")),

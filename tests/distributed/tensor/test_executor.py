@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch_geometric.data import Data
-from torch_geometric.nn import GCN2Conv, GCNConv, GINEConv, MessagePassing
+from torch_geometric.nn import ChebConv, GCN2Conv, GCNConv, GINEConv, MessagePassing, TAGConv
 
 import edgefuse
 from edgefuse.core import watch
@@ -32,11 +32,14 @@ class Model(nn.Module):
         self.waves = Waves(aggr="mean")
         self.gine = GINEConv(nn.Linear(W, W), train_eps=True, edge_dim=3)
         self.gcn2 = GCN2Conv(W, 0.2, 0.5, 1)
+        self.tag = TAGConv(W, 4)
+        self.cheb = ChebConv(4, 6, 3)
 
     def forward(self, data):
         first = self.waves(data.x + self.shift, data.edge_index)
         second = self.gine(first, data.edge_index, data.edge_attr).tanh()
-        return self.gcn2(second, first, data.edge_index).square().mean()
+        third = self.tag(self.gcn2(second, first, data.edge_index), data.edge_index)
+        return self.cheb(third, data.edge_index).square().mean()
 
 
 def methods_after_a_step(mesh):
@@ -63,6 +66,8 @@ def test_table_ops_and_graph_builders_equal_stock_and_stay_fused():
         ("its own code, with its messages fused", {}),
         ("sums relu(x_j + edge_attr)", {}),
         ("aggregates and mixes with x_0", {}),
+        ("projects, then aggregates 3 times", {}),
+        ("aggregates 2 times", {}),
     ]
 
 

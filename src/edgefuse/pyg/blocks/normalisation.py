@@ -1,14 +1,16 @@
-"""The self loops and symmetric normalisation of GCNConv and its kin, kept across steps."""
+"""The self loops and normalisation of GCNConv and its kin, and ChebConv's Laplacian, kept across steps."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
+from torch_geometric.utils import get_laplacian
 
 from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.graph.topology import Topology
 from edgefuse.ops.aggregate import Adjacency
+from edgefuse.pyg import replacements
 from edgefuse.pyg.blocks.adjacency import (
     adjacency_of,
     can_remember,
@@ -18,7 +20,7 @@ from edgefuse.pyg.blocks.adjacency import (
     with_weights,
 )
 from edgefuse.pyg.blocks.edges import Edges, for_layer, is_sparse
-from edgefuse.pyg.preconditions import FeatureInfo, Unsupported
+from edgefuse.pyg.preconditions import FeatureInfo, Unsupported, is_stock_method
 from edgefuse.runtime.executors import varies
 from edgefuse.runtime.topologies import memo_of
 
@@ -39,7 +41,7 @@ def gcn_adjacency(layer: Any, x: FeatureInfo, edge_index: Any, edge_weight: Any)
         result = gcn_norm(edge_index, edge_weight, nodes, improved, adds_loops, layer.flow, dtype)
         return (result, edge_weight) if is_sparse_tensor(edge_index) else result
 
-    if not layer.normalize:
+    if not getattr(layer, "normalize", True):
         return adjacency_of(edges_of(edge_index, edge_weight), dtype)
     # `cached=True` lives in the layer as in stock, so that it survives copying, pickling and `unpatch`.
     keeps = getattr(layer, "cached", False)
@@ -75,6 +77,43 @@ def gcn_adjacency(layer: Any, x: FeatureInfo, edge_index: Any, edge_weight: Any)
         return with_weights(edges, topology, dtype)
 
     return memo.recent((structure, improved, weights_key(given), dtype), build)
+
+
+def negated_laplacian(
+    layer: Any, x: FeatureInfo, edge_index: Any, edge_weight: Any, batch: Any, lambda_max: Any
+) -> Adjacency:
+    """Minus what ChebConv sums over. With the default options, none of these weights is negative."""
+
+    def edges_of(graph: Any, weight: Any) -> Edges:
+        return for_layer(layer, graph, weight, x, None, weighted=True)
+
+    def by_stock() -> Edges:
+        if x.device.type != "cpu":  # there a bad index would end the process's use of the device
+            topology_for(given)
+        graph, weight = layer.__norm__(
+            edge_index, x.shape[-2], edge_weight, layer.normalization, lambda_max, dtype=x.dtype, batch=batch
+        )
+        return edges_of(graph, -weight)
+
+    if not is_stock_method(layer, "__norm__"):
+        raise Unsupported("its __norm__ method was replaced")
+    given = edges_of(edge_index, edge_weight)
+    is_fixed = (lambda_max is None or type(lambda_max) in (int, float)) and _has_fixed_weights(
+        given, edge_weight
+    )
+    if not (is_fixed and can_remember(given)):
+        return adjacency_of(by_stock(), x.dtype)
+    memo = memo_of(given.matrix)
+
+    def build() -> Adjacency:
+        edges = by_stock()
+        topology: Topology = memo.once(
+            ("laplacian", layer.flow), lambda: validated(edges, edges.matrix.topology)
+        )
+        return with_weights(edges, topology, x.dtype)
+
+    options = (layer.flow, layer.normalization, lambda_max, replacements.called_by(get_laplacian))
+    return memo.recent(("laplacian", options, weights_key(given), x.dtype), build)
 
 
 def _stock_sees_more(layer: Any, edge_index: Any) -> bool:

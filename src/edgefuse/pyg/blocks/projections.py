@@ -85,12 +85,12 @@ def _is_cheaper_first(adjacency: Adjacency, projection: Any) -> bool:
     return is_cheaper_first(projection.weight, graph.num_sources, graph.num_targets, graph.num_edges)
 
 
-def _values_commute(adjacency: Adjacency, *tensors: Tensor) -> bool:
+def values_commute(adjacency: Adjacency, *tensors: Tensor) -> bool:
     """The two orders spread a NaN or an infinity differently, so only finite values may change order."""
     if not executor_for().sees_values:
         return adjacency.positive
     weights = is_positive(adjacency.weight) if isinstance(adjacency.weight, Tensor) else adjacency.positive
-    if not tensors[0].is_cpu:  # one wait for them all
+    if tensors and not tensors[0].is_cpu:  # one wait for them all
         tensors = (torch.stack([tensor.detach().sum() for tensor in tensors]),)
     return weights and all(map(is_finite, tensors))
 
@@ -106,7 +106,7 @@ def may_project_late(adjacency: Adjacency, x: Tensor, projection: Any, reduction
     # At equal widths a GPU would have to wait for the check of values, and autocast gathers half the bytes.
     wins_ties = x.is_cpu and not is_autocast(x)
     gains = not _is_cheaper_first(adjacency, projection) and (wins_ties or outputs > inputs)
-    return gains and _values_commute(adjacency, x, projection.weight)
+    return gains and values_commute(adjacency, x, projection.weight)
 
 
 def project_early(
@@ -138,4 +138,4 @@ def project_early(
         x = x.clone() if executor_for().records_ops else pooled.clone(x)
     own = [] if root is None else [([root.weight], projection.bias)]
     projected = executor_for(x).project([x], [([projection.weight], None), *own])
-    return projected if _values_commute(adjacency, projected[0]) else None
+    return projected if values_commute(adjacency, projected[0]) else None
