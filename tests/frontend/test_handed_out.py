@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch_geometric.nn import GCNConv, GraphConv, SAGEConv
+from torch_geometric.nn import MLP, GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
 
 import edgefuse
 from edgefuse.frontend.lazy.tensor import Lazy
@@ -135,3 +135,43 @@ def test_a_layer_defers_although_only_its_result_is_large(kind):
         for _ in range(2):
             torch.testing.assert_close(step(), stock, rtol=1e-4, atol=1e-5)
     assert edgefuse.report().layers[-1].method.endswith("for the rows that are read")
+
+
+class Watched(nn.Module):
+    """A network that notes what it is given, and then writes to it."""
+
+    def __init__(self):
+        super().__init__()
+        self.kinds = []
+        self.network = MLP([WIDTH, 16, WIDTH])
+
+    def forward(self, x):
+        self.kinds.append(type(x))
+        return self.network(x.mul_(2))
+
+
+NETWORKS = {
+    "gin": lambda network: (GINConv(network),),
+    "gin with eps": lambda network: (GINConv(network, eps=0.5),),
+    "gin with a learned eps": lambda network: (GINConv(network, train_eps=True),),
+    "gin that narrows": lambda network: (GINConv(nn.Sequential(nn.Linear(2 * WIDTH, WIDTH), network)),),
+    "gine": lambda network: (GINEConv(network), torch.randn(1500, WIDTH)),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_network_of_a_layer_on_a_large_graph_gets_a_lazy_tensor(name):
+    conv, *more = NETWORKS[name](Watched())
+    x = torch.randn(ROWS, WIDTH * (1 + name.endswith("narrows")), requires_grad=True)
+    before, edge_index = x.detach().clone(), torch.randint(ROWS, (2, 1500))
+
+    def step(layer):
+        out = layer(x, edge_index, *more)
+        gradients = torch.autograd.grad(out.sin().mean(), [x, *layer.parameters()])
+        return out, gradients, list(layer.buffers())
+
+    stock = step(copy.deepcopy(conv))
+    with stages_at_any_size(), edgefuse.patch():
+        torch.testing.assert_close(step(conv), stock, rtol=1e-4, atol=1e-5)
+    assert [module.kinds for module in conv.modules() if type(module) is Watched] == [[Lazy]]
+    assert torch.equal(x, before)

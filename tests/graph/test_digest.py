@@ -1,10 +1,14 @@
 import numpy as np
+import pytest
 import torch
 
 from edgefuse.graph.digest import MIN_PARALLEL_BYTES, digest
 
 
-def test_any_change_shows_and_threads_do_not():
+@pytest.mark.parametrize("is_uncached", [False, True])
+def test_any_change_shows_and_threads_do_not(is_uncached, monkeypatch):
+    if is_uncached:
+        monkeypatch.setattr("edgefuse.graph.digest._MIN_UNCACHED_BYTES", 0)
     random = np.random.default_rng(0)
     array = random.integers(0, 1000, MIN_PARALLEL_BYTES // 8 + 77)
     torch.set_num_threads(1)

@@ -3,8 +3,11 @@
 import weakref
 from typing import Any
 
+import torch
+
 from edgefuse.core.call_sites import running_modules
 from edgefuse.core.decisions import Caller
+from edgefuse.frontend.lazy.demand import Demand, demand_on
 
 _callers: dict[int, Caller] = {}  # by identity, since a layer may define its own equality
 
@@ -17,6 +20,11 @@ def caller_for(layer: Any) -> Caller:
         caller = _callers[id(layer)] = Caller(_path_to(layer) or kind, kind)
         weakref.finalize(layer, _callers.pop, id(layer), None)
     return caller
+
+
+def demand_of(layer: Any) -> Demand:
+    """What the program has read of the layer's results, in the present mode."""
+    return demand_on(caller_for(layer), (layer.training, torch.is_grad_enabled()))
 
 
 def _path_to(layer: Any) -> str | None:

@@ -13,14 +13,14 @@ from torch_geometric.nn import MessagePassing
 from edgefuse.core import compat, decisions, internals
 from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.frontend.lazy import deferral
-from edgefuse.frontend.lazy.demand import Demand, demand_on, looks_sampled
+from edgefuse.frontend.lazy.demand import Demand, looks_sampled
 from edgefuse.frontend.lazy.entry import to_plain
 from edgefuse.frontend.lazy.kernels import DeferringExecutor
 from edgefuse.frontend.lazy.ownership import as_lazy, for_reading, owned_result
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred
 from edgefuse.pyg import break_even, checkpoints, layers, own_code, preconditions  # noqa: F401
 from edgefuse.pyg.break_even import is_edge_index, is_sparse_matrix
-from edgefuse.pyg.callers import caller_for
+from edgefuse.pyg.callers import caller_for, demand_of
 from edgefuse.pyg.preconditions import Unsupported
 from edgefuse.pyg.registry import FAST_PATHS, STAGED_PATHS, Outcome
 from edgefuse.pyg.typed import sizes as typed_sizes
@@ -144,7 +144,7 @@ def _call_layer(
             is_lazy = not size.is_tiny
             if stock is not inherited_call:
                 raise Unsupported(_WRAPPED)
-            demand = demand_on(caller, (layer.training, torch.is_grad_enabled()))
+            demand = demand_of(layer)
             *result, method = _fast_path(layer, size, demand, args, kwargs)
         except Unsupported as error:
             refusal = Unsupported(*error.args)  # without the traceback, which holds the layer's tensors

@@ -4,11 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
+from edgefuse.frontend.lazy.ownership import owned_result
+from edgefuse.ir.break_even import STAGES_OF_NETWORK
 from edgefuse.ops.aggregate import Adjacency, aggregate, combined_aggregate
 from edgefuse.pyg.blocks.input_cache import cached_aggregate
 from edgefuse.pyg.blocks.projections import applied, linear, project_early, summed
+from edgefuse.pyg.callers import demand_of
 from edgefuse.pyg.preconditions import Features, is_plain_linear
 from edgefuse.pyg.registry import Outcome
+from edgefuse.runtime.executors import executor_for
 
 
 def aggregated_first(width: int) -> str:
@@ -17,6 +21,12 @@ def aggregated_first(width: int) -> str:
 
 def projected_first(width: int) -> str:
     return f"projects, then aggregates at width {width}"
+
+
+def for_network(layer: Any, box: list[Tensor]) -> Tensor:
+    """A new aggregate, which only `box` holds. A large one becomes lazy, so the layer's network runs in stages."""
+    is_large = executor_for().sees_values and box[0].numel() >= STAGES_OF_NETWORK.min_steps
+    return owned_result(box, demand_of(layer)) if is_large else box[0]
 
 
 def neighbours_and_root(

@@ -18,13 +18,13 @@ from edgefuse.ir.stage_graph import Leaf, StageGraph, scatter
 from edgefuse.ops.aggregate import aggregate, combined_aggregate
 from edgefuse.pyg.blocks.adjacency import adjacency_of
 from edgefuse.pyg.blocks.edges import for_layer
-from edgefuse.pyg.blocks.neighbours import aggregated_first, projected_first
+from edgefuse.pyg.blocks.neighbours import aggregated_first, for_network, projected_first
 from edgefuse.pyg.blocks.projections import project_early
 from edgefuse.pyg.blocks.staged import check_rows, ends_of, network_after_sum, updated
 from edgefuse.pyg.preconditions import Unsupported, bipartite_features, is_untouched
 from edgefuse.pyg.registry import Outcome, fast_path, staged_path
 from edgefuse.runtime import stage_graphs
-from edgefuse.runtime.executors import is_positive
+from edgefuse.runtime.executors import executor_for, is_positive
 
 _MAX_NARROWING = 2  # beyond which it is cheaper to project before the sum
 
@@ -42,13 +42,21 @@ def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Outcome:
     if may_reorder and (
         early := project_early(adjacency, sources, first, edges.reductions, layer.eps.requires_grad)
     ):
-        own = own_weight * early[0]
-        offset = own if first.bias is None else own.add_(first.bias)
-        out = aggregate(adjacency, early[0], edges.reductions[0], offset)
+        own = _scaled(own_weight, early[0])
+        offset = own if first.bias is None else own + first.bias
+        out = for_network(layer, [aggregate(adjacency, early[0], edges.reductions[0], offset)])
         return Outcome(_after_first(layer.nn, out), projected_first(out.shape[-1]))
-    offset = None if targets is None else own_weight * targets
-    out = combined_aggregate(layer.aggr_module, adjacency, sources, edges.reductions, offset)
-    return Outcome(layer.nn(out), aggregated_first(sources.shape[-1]))
+    offset = None if targets is None else _scaled(own_weight, targets)
+    box = [combined_aggregate(layer.aggr_module, adjacency, sources, edges.reductions, offset)]
+    return Outcome(layer.nn(for_network(layer, box)), aggregated_first(sources.shape[-1]))
+
+
+def _scaled(weight: Tensor, x: Tensor) -> Tensor:
+    """weight * x, or x itself for the default `eps`, which is fixed at 0."""
+    executor = executor_for()
+    is_fixed = executor.sees_values and not executor.records_ops and not weight.requires_grad
+    is_plain = is_fixed and weight.is_cpu and (weight.shape, weight.dtype) == ((1,), x.dtype)
+    return x if is_plain and weight.item() == 1 else weight * x
 
 
 def _first_module(network: Any) -> Any:

@@ -19,6 +19,7 @@ from edgefuse.ir.stage_graph import Arguments, StageGraph, scatter
 from edgefuse.ops.aggregate import reduce_neighbours
 from edgefuse.pyg.blocks.adjacency import adjacency_of
 from edgefuse.pyg.blocks.edges import check_edge_index, for_layer
+from edgefuse.pyg.blocks.neighbours import for_network
 from edgefuse.pyg.blocks.networks import Form, apply_forms, linear_step
 from edgefuse.pyg.blocks.staged import check_rows, ends_of, network_after_sum, updated
 from edgefuse.pyg.preconditions import (
@@ -75,8 +76,10 @@ def gine(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any =
     if lin is None:
         tensors["edge_attr"] = for_backward(edge_attr)
     graph = _summed(reduce, lin is not None, targets is not None)
-    out = executor_for(adjacency.topology).run(graph, adjacency.topology, tensors, sources.dtype)
-    return Outcome(layer.nn(out), f"sums relu(x_j + edge_attr) at width {sources.shape[-1]}")
+    box = [executor_for(adjacency.topology).run(graph, adjacency.topology, tensors, sources.dtype)]
+    return Outcome(
+        layer.nn(for_network(layer, box)), f"sums relu(x_j + edge_attr) at width {sources.shape[-1]}"
+    )
 
 
 def _check_regular(tensors: dict[str, Tensor], edges: int) -> None:
