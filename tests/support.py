@@ -83,9 +83,8 @@ def stages_at_any_size():
     if deferral.obstacle():
         torch.compiler.reset()  # which an earlier test has used
     never = BreakEven(0, 0)
-    limits = mock.patch.multiple(deferral, STAGE=never, STAGE_AFTER_GATHER=never)
-    networks = mock.patch("edgefuse.pyg.blocks.neighbours.STAGES_OF_NETWORK", never)
-    with limits, networks, mock.patch.object(stages, "MIN_ROWS", 2):
+    limits = mock.patch.multiple(deferral, STAGE=never, STAGE_AFTER_GATHER=never, STAGE_IN_LAYER=never)
+    with limits, mock.patch.object(stages, "MIN_ROWS", 2):
         yield
 
 

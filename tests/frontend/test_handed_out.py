@@ -7,7 +7,8 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch_geometric.nn import MLP, GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
+from torch_geometric.nn import MLP, GCNConv, GINConv, GINEConv, GraphConv, MessagePassing, SAGEConv
+from torch_geometric.nn.aggr import MultiAggregation
 
 import edgefuse
 from edgefuse.frontend.lazy.tensor import Lazy
@@ -150,7 +151,24 @@ class Watched(nn.Module):
         return self.network(x.mul_(2))
 
 
+class Updating(MessagePassing):
+    def __init__(self, network, aggr):
+        super().__init__(aggr)
+        self.network = network
+
+    def forward(self, x, edge_index):
+        return self.propagate(
+            edge_index, x=self.propagate(edge_index, x=x, is_last=False).tanh(), is_last=True
+        )
+
+    def update(self, total, is_last):
+        return self.network(total) if is_last else total
+
+
 NETWORKS = {
+    "own sum": lambda network: (Updating(network, "sum"),),
+    "own mean": lambda network: (Updating(network, "mean"),),
+    "own max and min": lambda network: (Updating(network, MultiAggregation(["max", "min"], mode="sum")),),
     "gin": lambda network: (GINConv(network),),
     "gin with eps": lambda network: (GINConv(network, eps=0.5),),
     "gin with a learned eps": lambda network: (GINConv(network, train_eps=True),),

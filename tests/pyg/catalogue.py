@@ -27,7 +27,7 @@ NEED_EXTENSIONS = {
 # How the CASES below run. All others run on lazy tensors, and make no edges-by-features tensor.
 ON_FAST_PATHS = {
     *("GCNConv", "SAGEConv", "GINConv", "GraphConv", "GATConv", "GATv2Conv", "TransformerConv"),
-    *("APPNP", "LGConv", "GCN2Conv", "GINEConv", "AntiSymmetricConv", "DirGNNConv"),
+    *("APPNP", "LGConv", "GCN2Conv", "GINEConv", "ChebConv", "TAGConv", "AntiSymmetricConv", "DirGNNConv"),
 }
 RUN_STOCK = {"ARMAConv", "DNAConv", "FastRGCNConv", "MeshCNNConv", "NNConv", "RGATConv", "WLConv"}
 NOT_FUSED = {*RUN_STOCK, "FeaStConv", "HEATConv", "PointGNNConv", "SuperGATConv"}

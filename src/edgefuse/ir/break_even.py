@@ -44,7 +44,7 @@ STAGED_TOWERS = SizeRange(BreakEven(16, 100_000))
 STAGE = BreakEven(0, 1 << 19)
 STAGE_AFTER_GATHER = BreakEven(16, 1 << 19)
 STAGE_AFTER_REPLAY = BreakEven(0, 1 << 20)  # only a norm, an activation and dropout would join it
-STAGES_OF_NETWORK = BreakEven(0, 1 << 21)  # within a layer, where each module is several lazy ops
+STAGE_IN_LAYER = BreakEven(0, 1 << 21)  # from its aggregate on, where a network makes many lazy ops
 # An embedding of so few rows, such as atoms' types, stays in cache, and so stock takes less time for each feature.
 MAX_CATEGORIES = 256
 CATEGORY_FEATURES_A_STEP = 4

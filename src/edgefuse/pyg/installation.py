@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Any
 
 import torch_geometric.utils
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import Aggregation, MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
-from edgefuse.core import stand_ins, step_clock
+from edgefuse.core import overrides, stand_ins, step_clock
 from edgefuse.pyg import (
     adam,
     compilers,
@@ -72,6 +72,8 @@ def install() -> ExitStack:
     _CALL.install(undo)
     _CHECK_INPUT.install(undo)
     _GATHER.install(undo)
+    if replacements.is_stock_code(aggregate := Aggregation.__call__):
+        overrides.override(undo, Aggregation, "__call__", _aggregation(aggregate))
 
     utils = torch_geometric.utils
     ours: dict[Any, Any] = {utils.spmm: _PYG_SPMM, utils.softmax: graph_functions.softmax}
@@ -146,6 +148,7 @@ class _MethodHook:
 _CALL = _MethodHook("__call__", layer_calls.layer_call)
 _GATHER = _MethodHook("_index_select_safe", interception.wrap_gather)
 _CHECK_INPUT = _MethodHook("_check_input", interception.wrap_check_input)
+_aggregation = functools.cache(interception.wrap_aggregation)
 _function = functools.cache(interception.wrap_function)
 
 

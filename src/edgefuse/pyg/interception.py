@@ -1,4 +1,4 @@
-"""The wrappers that `patch()` puts on PyG's gather and on its functions. They stay invisible to TorchScript."""
+"""The wrappers that `patch()` puts on PyG's gather, aggregations and functions. They stay invisible to TorchScript."""
 
 import functools
 import types
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgefuse.frontend.lazy.ownership import owned_aggregate
 from edgefuse.pyg import checkpoints, layer_calls, own_code, replacements
 from edgefuse.pyg.own_code import PLAIN_STOCK, innermost
 
@@ -38,6 +39,17 @@ def wrap_gather(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     replacements.gathers_over_stock.add(_index_select_safe)
     return _index_select_safe
+
+
+def wrap_aggregation(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """For `Aggregation.__call__`. In a layer that runs its own code, a large result goes on as a lazy tensor."""
+
+    def aggregate(*args: Any, **kwargs: Any) -> Any:
+        call = own_code.current()
+        box = [stock(*args, **kwargs)]
+        return owned_aggregate(box) if call is not None and call.is_lazy else box[0]
+
+    return _scripted_as(stock, aggregate, in_layers_only=True)
 
 
 def wrap_function(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals, settings, watch
-from edgefuse.ir.break_even import STAGE, STAGE_AFTER_GATHER
+from edgefuse.ir.break_even import STAGE, STAGE_AFTER_GATHER, STAGE_IN_LAYER
 from edgefuse.runtime import cpu, stages
 from edgefuse.runtime.torch_state import active_transform, saved_tensor_hooks
 
@@ -21,6 +21,10 @@ is_patched = False  # set by `pyg/gathers.py`
 def is_large(rows: int, width: int, is_gathered: bool = False) -> bool:
     limit = STAGE_AFTER_GATHER if is_gathered else STAGE
     return rows >= stages.MIN_ROWS and limit.steps(rows, width) >= limit.min_steps
+
+
+def is_large_in_layer(aggregate: object) -> bool:
+    return type(aggregate) is Tensor and aggregate.numel() >= STAGE_IN_LAYER.min_steps
 
 
 def can_stage(x: Tensor) -> bool:

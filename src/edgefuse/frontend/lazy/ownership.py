@@ -48,6 +48,11 @@ def owned_result(box: list[Any], demand: Demand | None = None) -> Any:
     return box[0]
 
 
+def owned_aggregate(box: list[Any], demand: Demand | None = None) -> Any:
+    """As `owned_result`, within a layer. Its update of the nodes then fuses."""
+    return owned_result(box, demand) if deferral.is_large_in_layer(box[0]) else box[0]
+
+
 def lazy_copy(tensor: Tensor) -> Tensor:
     """A lazy tensor with the values that a real matrix has now, and its gradient."""
     return _Copy.apply(barriers.barrier(tensor) if tensor.requires_grad else tensor)
