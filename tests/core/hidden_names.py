@@ -47,6 +47,18 @@ class Hidden:
         vars(instance)[self.name] = value
 
 
+def hide_overload(op, name):
+    """An op looks up an overload anew whenever the attribute is missing."""
+    look_up = type(op).__getattr__
+
+    def refusing(self, asked):
+        if self is op and asked == name and sys._getframe(1).f_code.co_filename.startswith(SOURCE):
+            raise AttributeError(f"{name} is hidden")
+        return look_up(self, asked)
+
+    type(op).__getattr__ = refusing
+
+
 def hide(path):
     owner_path, _, name = path.replace(":", ":.").rpartition(".")
     owner = pkgutil.resolve_name(owner_path.replace(":.", ":"))
@@ -54,6 +66,8 @@ def hide(path):
         owner.__class__ = type("module", (type(owner),), {})
     kind = owner if isinstance(owner, type) else type(owner)
     setattr(kind, name, Hidden(name, inspect.getattr_static(kind, name, Hidden)))
+    if path.startswith("torch:ops."):
+        hide_overload(owner, name)
     importlib.reload(internals)
     gives_instances = internals._gives_instances
     internals._gives_instances = lambda kind, asked: asked != name and gives_instances(kind, asked)

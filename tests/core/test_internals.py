@@ -1,6 +1,7 @@
 """A release of torch or PyG may drop any private name."""
 
 import ast
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -62,6 +63,7 @@ def test_the_source_uses_no_private_name_that_is_not_declared():
 @pytest.mark.slow
 def test_a_missing_name_turns_its_feature_off_and_says_so_once(options):
     run = python(Path(__file__).with_name("hidden_names.py"), *options, timeout=1200)
+    importlib.import_module("torch_geometric")  # whose version the messages name
     outcomes = {}
     for line in run.stdout.splitlines():
         outcomes |= json.loads(line)
