@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric.datasets import TUDataset
 from torch_geometric.loader import DataLoader
-from torch_geometric.nn import APPNP, GIN, GATConv, GCNConv, SAGEConv, global_add_pool
+from torch_geometric.nn import APPNP, GIN, ChebConv, GATConv, GCNConv, SAGEConv, TAGConv, global_add_pool
 from torch_geometric.utils import subgraph
 
 import edgefuse
@@ -108,6 +108,8 @@ CASES: dict[str, Callable[[], Case]] = {
     },
     "appnp on Cora": partial(_citations, "Cora", Propagated),
     "sage 256 on Cora": partial(_citations, "Cora", lambda i, o: Net(SAGEConv, i, 256, o, dropout=0.5)),
+    "cheb on PubMed": partial(_citations, "PubMed", lambda i, o: Net(partial(ChebConv, K=3), i, 16, o, 0.5)),
+    "tag on Cora": partial(_citations, "Cora", lambda i, o: Net(TAGConv, i, 16, o, dropout=0.5)),
     "gin on MUTAG batches": _mutag,
     **{f"sage on subgraphs of {name}": lambda n=name: _sampled(n) for name in ("arxiv-like", "Tolokers")},
 }
