@@ -15,7 +15,7 @@ from torch_geometric.utils import spmm as imported_early
 import edgefuse
 from edgefuse.cli.training.model import Net
 from edgefuse.pyg import installation
-from tests.support import REDUCTIONS, assert_like_stock, csr, only_entry, random_edges, torchscript
+from tests.support import REDUCTIONS, assert_like_stock, csr, only_entry, python, random_edges, torchscript
 
 X, EDGES = torch.randn(20, 6), random_edges(20, 20, 90)
 pytestmark = pytest.mark.filterwarnings("ignore:Converting sparse tensor to CSR")
@@ -238,3 +238,23 @@ def test_the_report_names_layers_schedules_and_reasons():
     ):
         assert part in str(report)
     assert edgefuse.report().layers == ()
+
+
+SCRIPTED_TWICE = """
+import contextlib, sys, torch, edgefuse
+from torch_geometric.nn import APPNP, GCNConv
+
+x, edge_index = torch.randn(5, 3), torch.randint(5, (2, 9))
+for side, layer in zip(sys.argv[1:], (GCNConv(3, 3), APPNP(2, 0.1)), strict=True):
+    with edgefuse.patch() if side == "patched" else contextlib.nullcontext():
+        torch.testing.assert_close(torch.jit.script(layer)(x, edge_index), layer(x, edge_index))
+"""
+
+
+@pytest.mark.parametrize("sides", [("stock", "patched"), ("patched", "stock")])
+@pytest.mark.slow
+def test_layers_can_be_scripted_on_both_sides_of_the_patch(sides):
+    """In a new process, since TorchScript compiles a function's overloads only once."""
+    torchscript()
+    run = python("-c", SCRIPTED_TWICE, *sides)
+    assert run.returncode == 0, run.stderr

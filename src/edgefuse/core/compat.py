@@ -29,6 +29,12 @@ def _release(package: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
+def hand_on_scripted_overloads(swaps: dict[Any, Any]) -> None:
+    """From each function to the one that takes its place. TorchScript compiles them only for the first one."""
+    compiled = getattr(sys.modules.get("torch.jit._state"), "_jit_function_overload_caching", {})
+    compiled.update({new: compiled[old] for old, new in swaps.items() if old in compiled})
+
+
 def let_pyg_import_without_torchscript() -> None:
     """Torch 2.16 has no `torch.jit.script`, and PyG up to 2.8.1 calls it on two dataclasses as it is imported."""
     during_import("torch_geometric.nn.pool", _script_as_identity)

@@ -12,7 +12,7 @@ import torch_geometric.utils
 from torch_geometric.nn import Aggregation, MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
-from edgefuse.core import overrides, stand_ins, step_clock
+from edgefuse.core import compat, overrides, stand_ins, step_clock
 from edgefuse.pyg import (
     adam,
     compilers,
@@ -154,6 +154,7 @@ _function = functools.cache(interception.wrap_function)
 
 def rebind(swaps: dict[Callable[..., Any], Callable[..., Any]]) -> None:
     """Replace functions under whatever name any module has imported them."""
+    compat.hand_on_scripted_overloads(swaps)
     by_identity = {id(old): new for old, new in swaps.items()}
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in _UNRELATED or not issubclass(type(module), ModuleType):
