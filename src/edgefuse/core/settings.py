@@ -32,8 +32,8 @@ _BACKENDS = {name: name for name in ("auto", "cpu", "triton", "reference")}
 _LEVELS = {str(level): level for level in range(5)}
 
 # `os.environ` raises two exceptions to find that a variable is unset, and a step asks some dozens of times.
-_environment: dict[Any, Any] = vars(os.environ)["_data"]
-_KEYS = {name: os.environ.encodekey(name) for name in VARIABLES}
+_environment: Any = getattr(os.environ, "_data", os.environ)
+_KEYS = {name: getattr(os.environ, "encodekey", str)(name) for name in VARIABLES}
 
 
 def _one_of(variable: str, choices: dict[str, Any], default: str) -> Any:

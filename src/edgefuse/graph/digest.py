@@ -43,9 +43,8 @@ def digest(array: np.ndarray) -> bytes:
     data = array.view(np.uint8)
     if len(data) < MIN_PARALLEL_BYTES:
         return xxhash.xxh3_128_digest(data.data)
-    at_once = (
-        2 if len(data) < _MIN_UNCACHED_BYTES else 4
-    )  # which spills registers, but hides more of memory's latency
+    # Four pages spill registers, but hide more of the memory's latency.
+    at_once = 2 if len(data) < _MIN_UNCACHED_BYTES else 4
     sums = np.empty((len(data) // (4 * _PAGE_WORDS * at_once) * at_once, 2), np.int64)
     words = data[: len(sums) * 4 * _PAGE_WORDS].view(np.int32)
     try:
