@@ -1,6 +1,5 @@
 """Computes several values on one set of rows as one stage. A structure that was seen before is not scheduled again."""
 
-import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -133,7 +132,6 @@ _SETTINGS = (
 )  # the fields that are neither operands nor sizes
 
 
-@functools.lru_cache(1024)
 def _single(number: float) -> np.ndarray:
     with np.errstate(over="ignore"):
         return np.array([number], np.float32)

@@ -19,7 +19,7 @@ from edgefuse.graph.relations import Relations
 from edgefuse.runtime import pooled
 from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.matmul import has_fast_kernels, is_plain_float32
-from edgefuse.runtime.torch_state import active_transform, has_finite_sum
+from edgefuse.runtime.torch_state import active_transform, has_finite_sum, without_autocast
 
 Formula = Callable[[Relations, Tensor, Tensor], Tensor]  # takes x and the weight
 
@@ -139,7 +139,7 @@ class _TypedProduct(torch.autograd.Function):
         if gradient is None:
             return (None,) * 6
         saved = ctx.saved_tensors
-        with torch.autocast("cpu", enabled=False):
+        with without_autocast():
             found = _on_kernels(ctx, gradient, *saved) or _by_formula(ctx, gradient, saved)
         return None, None, *found, gradient if ctx.needs_input_grad[5] else None
 

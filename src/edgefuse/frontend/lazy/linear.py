@@ -16,6 +16,7 @@ from edgefuse.ir.primitives import Concat, Data, MatMul, Repeat
 from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT, column, is_zero, times
 from edgefuse.runtime import matmul
 from edgefuse.runtime.executors import executor_for, is_finite
+from edgefuse.runtime.torch_state import without_autocast
 
 _MIN_READS_A_NODE = 1.5
 SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
@@ -115,7 +116,7 @@ def _project_nodes(gathers: list[_Gathered], matrix: Tensor, may_stage: bool) ->
 
 def _product_for_stage(rows: Tensor, matrix: Tensor) -> Tensor:
     """By our dense kernel if it is large. On some CPUs the bits of torch's product depend on the threads."""
-    with torch.autocast("cpu", enabled=False):
+    with without_autocast():
         return matmul.project([rows], [([matrix.t()], None)])[0]
 
 

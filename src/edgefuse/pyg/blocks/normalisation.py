@@ -1,5 +1,6 @@
 """The self loops and normalisation of GCNConv and its kin, and ChebConv's Laplacian, kept across steps."""
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import get_laplacian
 
 from edgefuse.graph.matrices import is_sparse_tensor
+from edgefuse.graph.memo import Memo
 from edgefuse.graph.topology import Topology
 from edgefuse.ops.aggregate import Adjacency
 from edgefuse.pyg import replacements
@@ -69,14 +71,12 @@ def gcn_adjacency(layer: Any, x: FeatureInfo, edge_index: Any, edge_weight: Any)
         return adjacency_of(edges_of(*by_stock()), dtype)
     structure = ("gcn", adds_loops, is_sparse(edge_index), is_sparse_tensor(edge_index))
 
-    def build() -> Adjacency:
+    def normalised() -> Edges:
         if is_sparse(edge_index):
             validated(given, given.matrix.topology)  # before stock's code follows the indices
-        edges = edges_of(*by_stock())
-        topology: Topology = memo.once(structure, lambda: validated(edges, edges.matrix.topology))
-        return with_weights(edges, topology, dtype)
+        return edges_of(*by_stock())
 
-    return memo.recent((structure, improved, weights_key(given), dtype), build)
+    return _remembered(memo, structure, (improved, weights_key(given)), normalised, dtype)
 
 
 def negated_laplacian(
@@ -103,17 +103,21 @@ def negated_laplacian(
     )
     if not (is_fixed and can_remember(given)):
         return adjacency_of(by_stock(), x.dtype)
-    memo = memo_of(given.matrix)
+    options = (layer.normalization, lambda_max, replacements.called_by(get_laplacian), weights_key(given))
+    return _remembered(memo_of(given.matrix), ("laplacian", layer.flow), options, by_stock, x.dtype)
+
+
+def _remembered(
+    memo: Memo, structure: Hashable, options: Hashable, derive: Callable[[], Edges], dtype: torch.dtype
+) -> Adjacency:
+    """Of the edges that `derive` gives. `structure` stands for their indices, and with `options` for their weights."""
 
     def build() -> Adjacency:
-        edges = by_stock()
-        topology: Topology = memo.once(
-            ("laplacian", layer.flow), lambda: validated(edges, edges.matrix.topology)
-        )
-        return with_weights(edges, topology, x.dtype)
+        edges = derive()
+        topology: Topology = memo.once(structure, lambda: validated(edges, edges.matrix.topology))
+        return with_weights(edges, topology, dtype)
 
-    options = (layer.flow, layer.normalization, lambda_max, replacements.called_by(get_laplacian))
-    return memo.recent(("laplacian", options, weights_key(given), x.dtype), build)
+    return memo.recent((structure, options, dtype), build)
 
 
 def _stock_sees_more(layer: Any, edge_index: Any) -> bool:
