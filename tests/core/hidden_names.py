@@ -66,7 +66,7 @@ def hide(path):
         owner.__class__ = type("module", (type(owner),), {})
     kind = owner if isinstance(owner, type) else type(owner)
     setattr(kind, name, Hidden(name, inspect.getattr_static(kind, name, Hidden)))
-    if path.startswith("torch:ops."):
+    if isinstance(owner, torch._ops.OpOverloadPacket):
         hide_overload(owner, name)
     importlib.reload(internals)
     gives_instances = internals._gives_instances
