@@ -21,6 +21,7 @@ _MAX_ORPHANS = 8
 _MAX_ORPHAN_BYTES = 32 << 20
 _IDLE_SHARE_IN_GRAPHS = 4  # of the size of the largest; stock's messages would take more
 _MAX_REMEMBERED_KEYS = 1024
+_MAX_SMALL_EDGES = 1 << 16
 
 
 @dataclass(eq=False)
@@ -66,20 +67,25 @@ class GraphCache:
 
     def recognise(self, indices: tuple[Tensor, ...], detail: Hashable, static: bool) -> Memo:
         """All that has been derived from indices with this content; empty if they are new."""
-        return self.memo_of(self.contents(indices, static), detail, location(indices[0]))
+        is_small = indices[-1].numel() < _MAX_SMALL_EDGES
+        return self.memo_of(self.contents(indices, static), detail, location(indices[0]), is_small)
 
-    def memo_of(self, contents: Sequence[Hashable], detail: Hashable, owner: Hashable) -> Memo:
+    def memo_of(
+        self, contents: Sequence[Hashable], detail: Hashable, owner: Hashable, is_small: bool = False
+    ) -> Memo:
         """As `recognise`, for a caller that has the fingerprints. `owner` is the first index's location."""
         key = (*contents, detail)
         with process.lock:
             entry = self._entries.get(key)
+            # Measuring a small graph again for each layer would take longer than that layer's kernel.
+            may_skip_trim = is_small and entry is not None and entry is next(reversed(self._entries.values()))
             if entry is None:
                 entry = self._entries[key] = _Entry(was_evicted_before=key in self._evicted)
             self._entries.move_to_end(key)
             entry.owner = owner
             entry.last_caller = caller = decisions.current()
             entry.last_call = 0 if caller is None else caller.clock
-            if len(self._entries) > 1:
+            if len(self._entries) > 1 and not may_skip_trim:
                 self._trim(sweep=not entry.nbytes)
             return entry.memo
 

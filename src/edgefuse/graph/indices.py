@@ -103,7 +103,9 @@ def out_of_range(edge: int, role: str, node: int, count: int) -> GraphError:
 
 
 def check_nodes(nodes: np.ndarray, count: int, role: str, first_edge: int = 0) -> None:
-    if len(nodes) and (nodes.min() < 0 or nodes.max() >= count):
+    if len(nodes) and (
+        nodes[nodes.argmin()] < 0 or nodes[nodes.argmax()] >= count
+    ):  # quicker than min and max
         edge = int(np.argmax((nodes < 0) | (nodes >= count)))
         raise out_of_range(first_edge + edge, role, int(nodes[edge]), count)
 
@@ -116,6 +118,17 @@ def checked_copy(nodes: np.ndarray, count: int, role: str, dtype: np.dtype) -> n
         check_nodes(block, count, role, start)
         copy[start : start + _BLOCK_EDGES] = block
     return copy
+
+
+def with_one_loop_each(sources: np.ndarray, targets: np.ndarray, nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Padded copies of the edges that are not loops, and then of a loop for each of the first so many `nodes`."""
+    is_kept = sources != targets
+    kept = np.count_nonzero(is_kept)
+    looped = (padded(kept + nodes, sources.dtype), padded(kept + nodes, sources.dtype))
+    for copy, end in zip(looped, (sources, targets), strict=True):
+        copy[:kept] = end if kept == len(end) else end[is_kept]
+        copy[kept:] = np.arange(nodes, dtype=copy.dtype)
+    return looped
 
 
 def expand_pointers(pointers: np.ndarray, rows: int, edges: int) -> np.ndarray:

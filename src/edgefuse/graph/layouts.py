@@ -12,7 +12,7 @@ import numpy as np
 
 from edgefuse.core import watch
 from edgefuse.graph.indices import padded
-from edgefuse.jit.calls import Arguments, Builder, run, threads_if
+from edgefuse.jit.calls import Arguments, Builder, address_of, run, threads_if
 from edgefuse.jit.launch import thread_count
 
 _MIN_EDGES_PER_THREAD = 1 << 15
@@ -44,7 +44,7 @@ class Rows:
     @property
     def nbytes(self) -> int:
         arrays = (self.pointers, self.columns, self.ids, self.visit, *list(self.arranged.values()))
-        return sum(array.nbytes for array in arrays if array is not None)
+        return sum([array.nbytes for array in arrays if array is not None])
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,8 @@ class Tiles:
 
 
 def address(array: np.ndarray | None) -> int:
-    return 0 if array is None else array.ctypes.data
+    assert array is None or isinstance(array, np.ndarray)
+    return 0 if array is None else address_of(array)
 
 
 def _parts(edges: int, buckets: int = 0) -> int:

@@ -39,9 +39,9 @@ class Matrix:
             raise GraphError(f"the matrix's indices and values differ in length: {sorted(lengths)}")
         return columns, rows
 
-    def topology(self) -> Topology:
+    def topology(self, loops: int | None = None) -> Topology:
         sources, targets = self.resident_coordinates() or self.coordinates()
-        return Topology(sources, targets, self.shape[1], self.shape[0])
+        return Topology(sources, targets, self.shape[1], self.shape[0], loops)
 
     def resident_coordinates(self) -> tuple[Tensor, Tensor] | None:
         """As `coordinates`, on a Triton device. None elsewhere, or if the matrix is damaged."""

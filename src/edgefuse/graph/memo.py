@@ -32,7 +32,7 @@ class Memo:
 
     @property
     def nbytes(self) -> int:
-        return sum(getattr(value, "nbytes", 0) for value in self.values())
+        return sum([getattr(value, "nbytes", 0) for value in self.values()])
 
 
 def recently_used(store: dict[K, T], key: K, build: Callable[[], T]) -> T:

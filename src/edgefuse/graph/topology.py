@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import process, watch
-from edgefuse.graph import layouts, row_order
+from edgefuse.core.errors import GraphError
+from edgefuse.graph import layouts, row_order, small_layouts
 from edgefuse.graph.content import Owned
 from edgefuse.graph.devices import cacheable, is_gpu, uses_triton
-from edgefuse.graph.indices import as_array, checked_copy, index_dtype
+from edgefuse.graph.indices import as_array, checked_copy, index_dtype, with_one_loop_each
 from edgefuse.graph.layouts import Rows, Tiles
 from edgefuse.graph.memo import Memo
-from edgefuse.graph.resident import Resident
+from edgefuse.graph.resident import Resident, with_loops
 
 Indices = np.ndarray | Tensor
 
@@ -33,19 +34,27 @@ class Topology:
     )
 
     @watch.point("prepare")
-    def __init__(self, sources: Indices, targets: Indices, num_sources: int, num_targets: int) -> None:
+    def __init__(
+        self, sources: Indices, targets: Indices, num_sources: int, num_targets: int, loops: int | None = None
+    ) -> None:
+        """With `loops`, the given self loops make way for one at each of the first so many nodes, which come last."""
+        if loops is not None and loops > min(num_sources, num_targets):
+            raise GraphError(f"{loops} self loops do not fit {num_sources} sources and {num_targets} targets")
         self.num_sources = num_sources
         self.num_targets = num_targets
-        self.num_edges = len(sources)
-        self.index_dtype = index_dtype(num_sources, num_targets, self.num_edges)
+        self.index_dtype = index_dtype(num_sources, num_targets, len(sources) + (loops or 0))
         self.memo = Memo()
         self._resident = None
         self._edge_list: tuple[np.ndarray, np.ndarray] | None = None  # until the first layout replaces it
         if isinstance(sources, Tensor) and isinstance(targets, Tensor):
             dtype = getattr(torch, self.index_dtype.name)
-            self._resident = Resident.checked(sources, targets, (num_sources, num_targets), dtype)
+            ends = (sources, targets) if loops is None else with_loops(sources, targets, loops)
+            self._resident = Resident.checked(*ends, (num_sources, num_targets), dtype)
+            self.num_edges = len(ends[0])
         else:
-            self._store_edge_list(sources, targets)
+            copies = self._checked_copies(sources, targets)
+            self._edge_list = copies if loops is None else with_one_loop_each(*copies, loops)
+            self.num_edges = len(self._edge_list[0])
         self._rows: dict[bool, Rows] = {}
         self._derived: weakref.WeakValueDictionary[_LayoutKey, Any] = weakref.WeakValueDictionary()
 
@@ -61,15 +70,16 @@ class Topology:
         topology._rows[False] = rows
         return topology
 
-    def _store_edge_list(self, sources: Any, targets: Any) -> None:
-        self._edge_list = (
+    def _checked_copies(self, sources: Any, targets: Any) -> tuple[np.ndarray, np.ndarray]:
+        return (
             checked_copy(sources, self.num_sources, "source", self.index_dtype),
             checked_copy(targets, self.num_targets, "target", self.index_dtype),
         )
 
     def _copy_to_host(self) -> None:
         if self._resident and self._edge_list is None and not self._rows:
-            self._store_edge_list(as_array(self._resident.sources), as_array(self._resident.targets))
+            ends = map(as_array, (self._resident.sources, self._resident.targets))
+            self._edge_list = self._checked_copies(*ends)
 
     def on(self, device: torch.device) -> Resident:
         if self._resident and self._resident.device == device:
@@ -124,6 +134,10 @@ class Topology:
         return self._rows[reverse]
 
     def _build_first_layout(self, reverse: bool, sources: np.ndarray, targets: np.ndarray) -> None:
+        if small_layouts.is_small(self.num_sources, self.num_targets, self.num_edges):
+            both = small_layouts.sorted_both_ways(sources, targets, self.num_sources, self.num_targets)
+            self._rows = {False: both.by_target, True: both.by_source}
+            return
         ends = {
             False: (targets, self.num_targets, sources, self.num_sources),
             True: (sources, self.num_sources, targets, self.num_targets),

@@ -8,6 +8,7 @@ launched many times, use `compiled` and `Kernel` themselves.
 import ctypes
 import functools
 import itertools
+import operator
 import struct
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
@@ -30,6 +31,17 @@ else:  # for generators' annotations; llvmlite loads only with the first compile
 # NumPy's C interface puts the address of an array's data right after the object's header. A kernel reads it there,
 # since asking for it from Python takes a microsecond for each array, which would be most of a small call.
 _DATA_WORD = object.__basicsize__ // 8
+
+
+def _data_word(array: np.ndarray) -> int:
+    return ctypes.c_int64.from_address(id(array) + 8 * _DATA_WORD).value
+
+
+_probe = np.empty(1)
+_HAS_KNOWN_LAYOUT = _data_word(_probe) == _probe.ctypes.data
+address_of: Callable[[np.ndarray], int] = (
+    _data_word if _HAS_KNOWN_LAYOUT else operator.attrgetter("ctypes.data")
+)
 
 
 class Arguments:
@@ -71,8 +83,7 @@ def run(generator: Callable[..., Any], /, *parameters: Hashable, threads: int = 
 
 @functools.cache
 def _with_arguments(generator: Callable[..., Any]) -> Generator:
-    probe = np.empty(1)
-    if ctypes.c_int64.from_address(id(probe) + 8 * _DATA_WORD).value != probe.ctypes.data:
+    if not _HAS_KNOWN_LAYOUT:
         raise CompileError(f"NumPy {np.__version__} lays its arrays out in an unknown way")
 
     @functools.wraps(generator)

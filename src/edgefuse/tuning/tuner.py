@@ -15,14 +15,25 @@ from edgefuse.graph.topology import Topology
 from edgefuse.ir.program import Task
 from edgefuse.jit.launch import thread_count
 from edgefuse.tuning.gpu_space import GpuSpace
-from edgefuse.tuning.race import Race
+from edgefuse.tuning.race import AHEAD_OF_TIME, Race
 from edgefuse.tuning.space import Space
+
+_MAX_BATCH_EDGES = 1 << 16
 
 
 def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
     """On the CPU. Raises CompileError."""
-    small = is_small(task, topology)
-    return _run(task, task, lambda: Space.of(task, topology), small, topology, tensors, thread_count())
+    keeps_rule = is_small(task, topology) or _may_be_batch(topology)
+    return _run(task, task, lambda: Space.of(task, topology), keeps_rule, topology, tensors, thread_count())
+
+
+def _may_be_batch(topology: Topology) -> bool:
+    """Whether it is a small graph in the step that first met it. Looking for a stored choice would cost too much."""
+    caller = decisions.current()
+    if topology.num_edges >= _MAX_BATCH_EDGES or caller is None or caller is AHEAD_OF_TIME:
+        return False
+    first_calls: dict[decisions.Caller, int] = topology.memo.once("first calls", dict)
+    return caller.clock <= first_calls.setdefault(caller, caller.clock) + 1  # it ticks before backward
 
 
 def run_on_gpu(task: Task, topology: Topology, tensors: Mapping[str, Tensor], device: torch.device) -> Tensor:
@@ -35,13 +46,13 @@ def _run(
     task: Task,
     key: Hashable,
     space: Callable[[], Any],
-    small: bool,
+    keeps_rule: bool,
     topology: Topology,
     tensors: Mapping[str, Tensor],
     threads: int,
 ) -> Tensor:
     pinned = settings.schedule()
-    if pinned == "auto" and settings.tune() and not small:
+    if pinned == "auto" and settings.tune() and not keeps_rule:
         race = topology.memo.once((key, threads), lambda: Race(space(), topology, threads))
         out = race.run(topology, tensors)
         choice = race.choice

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -31,10 +31,17 @@ _ROUND_WORDS = _ROUND_BLOCKS * STATE_WORDS
 _MIN_PART_ROUNDS = 4 * SHORTEST_JUMP_BLOCKS // _ROUND_BLOCKS  # for a thread to repay the jump to its start
 _MIN_PARALLEL_ELEMENTS = 1 << 16
 
-# The head of what `torch.get_rng_state` returns.
-_STATE_LAYOUT = np.dtype(
-    [("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", STATE_WORDS)]
-)
+
+class _State(ctypes.Structure):
+    """The head of what `torch.get_rng_state` returns."""
+
+    _fields_ = (
+        ("seed", ctypes.c_uint64),
+        ("left", ctypes.c_int32),
+        ("seeded", ctypes.c_int32),
+        ("next", ctypes.c_uint64),
+        ("words", ctypes.c_uint64 * STATE_WORDS),
+    )
 
 
 def _draw(k: Builder) -> None:
@@ -62,40 +69,46 @@ def _draw(k: Builder) -> None:
                     mask[slot] = mask[slot] | (tied & below.packed())
 
 
-def _fields(state: Tensor) -> Any:
-    return state.numpy()[: _STATE_LAYOUT.itemsize].view(_STATE_LAYOUT)[0]
+def _fields(state: Tensor) -> _State:
+    return _State.from_buffer(state.numpy())
 
 
-def _words_used(state: Tensor) -> int:
-    left = int(_fields(state)["left"])
-    if not 1 <= left <= STATE_WORDS + 1:
-        raise ValueError(f"the generator's state has {left} words left of {STATE_WORDS}")
-    return STATE_WORDS + 1 - left
+def _words(fields: _State) -> np.ndarray:
+    return np.frombuffer(fields.words, np.uint64)
+
+
+def _words_used(fields: _State) -> int:
+    if not 1 <= fields.left <= STATE_WORDS + 1:
+        raise ValueError(f"the generator's state has {fields.left} words left of {STATE_WORDS}")
+    return STATE_WORDS + 1 - fields.left
 
 
 def _moved_to(state: Tensor, words: np.ndarray, used: int) -> Tensor:
     state = state.clone()
     fields = _fields(state)
-    fields["words"] = words
-    fields["next"] = used
-    fields["left"] = STATE_WORDS + 1 - used
+    _words(fields)[:] = words
+    fields.next = used
+    fields.left = STATE_WORDS + 1 - used
     return state
 
 
 @watch.point("draw")
 def draw(count: int, keep: float, state: Tensor) -> tuple[Tensor, Tensor]:
     """The mask that `bernoulli_(keep)` gives `count` elements from a generator's `state`, and its next state."""
-    used = _words_used(state)
+    fields = _fields(state)
+    used = _words_used(fields)
     rounds = -(-2 * count // _ROUND_WORDS)
     part_rounds = max(_MIN_PART_ROUNDS, -(-rounds // thread_count()))
     firsts = range(0, rounds, part_rounds) if rounds >= 2 * _MIN_PART_ROUNDS else range(1)
     streams = np.empty((len(firsts), STATE_WORDS + _ROUND_WORDS), np.uint32)
-    streams[:, :STATE_WORDS] = advanced(_fields(state)["words"], [first * _ROUND_BLOCKS for first in firsts])
+    blocks = [first * _ROUND_BLOCKS for first in firsts]
+    streams[:, :STATE_WORDS] = advanced(_words(fields), blocks) if any(blocks) else _words(fields)
     limit = math.ceil(keep * 2**53)
-    halves = np.array([limit % 2**32, limit >> 32], np.uint32)
+    halves = (ctypes.c_uint32 * 2)(limit % 2**32, limit >> 32)
     mask = torch.empty(rounds * _ROUND_WORDS // 2 // _LANES, dtype=torch.int16, device="cpu")
-    arguments = {"streams": address(streams), "limit": address(halves), "mask": mask.data_ptr(), "used": used}
+    arguments = {"streams": address(streams), "limit": ctypes.addressof(halves), "mask": mask.data_ptr()}
     sharing = {
+        "used": used,
         "rounds": rounds,
         "parts": len(firsts),
         "part rounds": part_rounds if len(firsts) > 1 else rounds,
@@ -108,8 +121,9 @@ def draw(count: int, keep: float, state: Tensor) -> tuple[Tensor, Tensor]:
 
 def skip(count: int, state: Tensor) -> Tensor:
     """The state that `draw` would leave."""
-    block, last = divmod(_words_used(state) + 2 * count - 1, STATE_WORDS)
-    return _moved_to(state, advanced(_fields(state)["words"], [block])[0], last + 1)
+    fields = _fields(state)
+    block, last = divmod(_words_used(fields) + 2 * count - 1, STATE_WORDS)
+    return _moved_to(state, advanced(_words(fields), [block])[0], last + 1)
 
 
 def _align_rows(k: Builder) -> None:

@@ -1,8 +1,9 @@
 """Compiles a task for one schedule and one graph's layout, and launches it. The tuner makes and calls these runners."""
 
 import functools
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -34,8 +35,7 @@ _MAX_SINGLE_LAUNCH_BYTES = 4 << 20  # of a panel of all sources, for all tiles t
 _MAX_HEADS_PER_PASS = 8
 
 
-@dataclass(frozen=True)
-class _TensorArgument:
+class _TensorArgument(NamedTuple):
     """A tensor as a kernel takes it. Strides count elements."""
 
     address: int
@@ -95,9 +95,48 @@ def heads_in(task: Task, panel: int) -> int:
     return max(1, min(panel // max(task.width, 1), task.head_count, _MAX_HEADS_PER_PASS))
 
 
+@functools.cache
+def _toward_targets(task: Task) -> Task:
+    return replace(task, program=task.program.toward_targets)
+
+
 def generalised(task: Task) -> Task:
     """The task without the sizes that a `Pass` gives, so that tasks of different widths share their kernels."""
     return replace(task, width=task.width if task.program.sums_features else 0, heads=task.heads and 1)
+
+
+@functools.cache
+def _pass_shape(task: Task, schedule: Schedule) -> tuple[int, int]:
+    """The features of each head, and the heads, that one pass takes."""
+    panel = words_for(schedule.panel) * WORD_BITS if task.has_bits else schedule.panel
+    return max(1, min(panel, task.result_width)), heads_in(task, schedule.panel)
+
+
+@functools.cache  # as each mini-batch gets a runner of its own
+def _compiled_passes(task: Task, schedule: Schedule, index: str, has_ids: bool) -> tuple[_CompiledPass, ...]:
+    features, heads = _pass_shape(task, schedule)
+    is_packed = bool(schedule.pack and packed_panels(task))
+    general = generalised(task)
+    passes = []
+    for head, column in itertools.product(
+        range(0, task.head_count, heads), range(0, task.result_width, features)
+    ):
+        spec = Pass(
+            features=min(features, task.result_width - column),
+            index=index,
+            tiled=bool(schedule.tile),
+            pack=is_packed,
+            prefetch=schedule.prefetch,
+            has_ids=has_ids and needs_edge_ids(task),
+            heads=min(heads, task.head_count - head),
+            ordered=bool(schedule.order),
+            rows=schedule.rows,
+            stream=bool(schedule.stream),
+            batch=schedule.batch,
+        )
+        pack = compiled(pack_panel, general, spec.features) if is_packed else None
+        passes.append(_CompiledPass(head, column, pack, compiled(walk_edges, general, spec)))
+    return tuple(passes)
 
 
 def _with_contiguous_rows(tensor: Tensor) -> Tensor:
@@ -107,9 +146,12 @@ def _with_contiguous_rows(tensor: Tensor) -> Tensor:
 
 
 def _as_argument(task: Task, tensor: Tensor, domain: Domain) -> _TensorArgument:
-    if tensor.is_neg() or (tensor.dim() and tensor.stride(-1) != 1 and tensor.shape[-1] > 1):
+    strides = tensor.stride()
+    if tensor.is_neg() or (strides and strides[-1] != 1 and tensor.shape[-1] > 1):
         tensor = _with_contiguous_rows(tensor.detach())
-    strides = (0, *tensor.stride()) if domain is Domain.SHARED else tensor.stride()
+        strides = tensor.stride()
+    if domain is Domain.SHARED:
+        strides = (0, *strides)
     head_stride = 0 if task.heads is None else strides[1]
     per_source = domain is Domain.SOURCE
     item_bytes = tensor.element_size()
@@ -128,7 +170,7 @@ class Runner:
     def __init__(self, task: Task, topology: Topology, schedule: Schedule) -> None:
         """Compiles the kernels and builds the layout. Raises CompileError."""
         reverse = task.program.domain is Domain.SOURCE
-        self.task = task = replace(task, program=task.program.toward_targets)
+        self.task = task = _toward_targets(task) if reverse else task
         self.schedule = schedule
         self._is_serial = is_small(task, topology)
         self._allocate = recycling.temporary if topology.is_part else _results_of(topology).empty
@@ -144,6 +186,7 @@ class Runner:
         source_bytes = rows.num_columns * min(schedule.panel, task.width * task.head_count) * 4
         self._tiles_per_launch = self._tiles if source_bytes <= _MAX_SINGLE_LAUNCH_BYTES else 1
         self._packed = packed_panels(task) if schedule.pack else ()
+        index = "int32" if rows.pointers.itemsize == 4 else "int64"
         self._constant_arguments = {
             "columns": address(layout.columns),
             "ids": address(rows.ids),
@@ -152,40 +195,13 @@ class Runner:
             "rows": rows.num_rows,
             "tiles": self._tiles_per_launch,
             "tile size": self._tile_size,
-            "find rows": compiled(find_rows, rows.pointers.dtype.name).address,
+            "find rows": compiled(find_rows, index).address,
         }
 
-        panel = words_for(schedule.panel) * WORD_BITS if task.has_bits else schedule.panel
-        self._pass_features = max(1, min(panel, task.result_width))
-        self._pass_heads = heads_in(task, schedule.panel)
-        self.passes = [
-            self._compile(head, column)
-            for head in range(0, task.head_count, self._pass_heads)
-            for column in range(0, task.result_width, self._pass_features)
-        ]
+        self._pass_features, self._pass_heads = _pass_shape(task, schedule)
+        self.passes = _compiled_passes(task, schedule, index, has_ids=rows.ids is not None)
         if topology.num_edges * task.width * task.head_count < _MIN_WORK_TO_KEEP_LLVM:
             residency.release()
-
-    def _compile(self, head: int, column: int) -> _CompiledPass:
-        task = self.task
-        schedule = self.schedule
-        rows = self._rows
-        spec = Pass(
-            features=min(self._pass_features, task.result_width - column),
-            index=rows.pointers.dtype.name,
-            tiled=bool(schedule.tile),
-            pack=bool(self._packed),
-            prefetch=schedule.prefetch,
-            has_ids=needs_edge_ids(task) and rows.ids is not None,
-            heads=min(self._pass_heads, task.head_count - head),
-            ordered=bool(schedule.order),
-            rows=schedule.rows,
-            stream=bool(schedule.stream),
-            batch=schedule.batch,
-        )
-        task = generalised(task)
-        pack = compiled(pack_panel, task, spec.features) if self._packed else None
-        return _CompiledPass(head, column, pack, compiled(walk_edges, task, spec))
 
     def bind(self, tensors: Mapping[str, Tensor]) -> Bound:
         """Gives the arguments for `run`. The caller has checked each tensor's shape and dtype against the task."""
@@ -195,7 +211,7 @@ class Runner:
             argument = _as_argument(task, tensors[read.name], read.domain)
             if is_arranged(task, read) and (self.layout is not self._rows or self._rows.ids is not None):
                 values = self._in_layout_order(tensors[read.name], argument)
-                argument = replace(argument, address=address(values), keep_alive=values)
+                argument = argument._replace(address=address(values), keep_alive=values)
             bound[f"input {read.name}"] = argument
         for read in task.program.side_outputs:
             bound[read.name] = _as_argument(task, tensors[read.name], read.domain)

@@ -21,6 +21,7 @@ from edgefuse.runtime import cpu
 from edgefuse.runtime.executors import is_finite
 from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.launch import DTYPES
+from edgefuse.runtime.topologies import with_self_loops
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 _MIN_TUNED_WORK = 1 << 24  # entries times width
@@ -171,6 +172,6 @@ def _tuned(src: SparseBase, weight: Tensor | None, x: Tensor, reduce: str) -> Te
     with decisions.calling(_CALLER):
         indices = (matrix.rows, matrix.columns)
         memo = graphs.recognise(indices, (matrix.shape, matrix.compressed), static=False)
-        out = aggregate(Adjacency(memo.once("as given", matrix.topology), weight, ties=Ties.FIRST), x, reduce)
+        out = aggregate(Adjacency(with_self_loops(matrix, None, memo), weight, ties=Ties.FIRST), x, reduce)
     _CALLER.ran("called directly")
     return out
