@@ -83,7 +83,8 @@ def stages_at_any_size():
     if deferral.obstacle():
         torch.compiler.reset()  # which an earlier test has used
     never = BreakEven(0, 0)
-    limits = mock.patch.multiple(deferral, STAGE=never, STAGE_AFTER_GATHER=never, STAGE_IN_LAYER=never)
+    rules = ("STAGE", "STAGE_AFTER_GATHER", "STAGE_AFTER_LAYER", "STAGE_FROM_TABLE")
+    limits = mock.patch.multiple(deferral, **dict.fromkeys(rules, never))
     with limits, mock.patch.object(stages, "MIN_ROWS", 2):
         yield
 

@@ -19,7 +19,7 @@ def ran_on_a_large_result(switch):
     torch.compiler.reset()  # a program that has compiled gets no lazy tensors
     with edgefuse.patch(), ablation._OPTIMISATIONS[switch]():
         edgefuse.report(reset=True)
-        out = GCNConv(8, 128)(torch.randn(5000, 8), torch.randint(5000, (2, 50_000)))
+        out = GCNConv(8, 128)(torch.randn(17_000, 8), torch.randint(17_000, (2, 50_000)))
         torch.nn.functional.dropout(out)
         return type(out) is not torch.Tensor, any(each.kind == "dropout" for each in edgefuse.report().layers)
 

@@ -122,8 +122,8 @@ def test_a_running_average_lets_go_of_earlier_steps():
 @pytest.mark.parametrize("kind", [GCNConv, SAGEConv, GraphConv])
 def test_a_layer_defers_although_only_its_result_is_large(kind):
     conv = kind(8, 64)
-    x = torch.randn(8400, 8)
-    edge_index = torch.randint(8400, (2, 25_000))
+    x = torch.randn(33_000, 8)
+    edge_index = torch.randint(33_000, (2, 100_000))
 
     def step():
         out = conv(x, edge_index)[:100]

@@ -167,12 +167,54 @@ def test_a_bad_index_raises_torchs_error_at_once(index, small_stages):
         torch.randn(NODES, WIDTH, requires_grad=True)[torch.tensor([0, index] * EDGES)]
 
 
-def test_the_size_rule_and_the_end_of_the_patch():
-    z = torch.randn(2000, 64, requires_grad=True)
-    many = torch.randint(2000, (20_000,))
+@pytest.mark.parametrize("edges_a_node", [2, 20])  # the Linear stays on the edges, or moves to the nodes
+@pytest.mark.parametrize("is_one_table", [True, False])
+def test_a_linear_on_a_small_difference_keeps_its_digits(edges_a_node, is_one_table, small_stages):
+    x = (1000 + torch.randn(50, 16) / 100).requires_grad_()
+    other = x if is_one_table else (1000 + torch.randn(50, 16) / 100).requires_grad_()
+    weight = torch.randn(16, 16)
+    src, dst = torch.randint(50, (2, 50 * edges_a_node))
+    exact = (x.double()[src] - other.double()[dst]) @ weight.double()
+    with edgefuse.patch():
+        out = (x[src] - other[dst]) @ weight
+    assert isinstance(out, Lazy)
+    torch.testing.assert_close(out, exact.float(), rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("how", ["amax", "amin"])
+def test_extremes_with_empty_rows_infinities_nan_and_ties(how, small_stages):
+    inf, nan = float("inf"), float("nan")
+    x = torch.tensor([[-inf, inf, 0], [nan, 2, 0], [1, 2, -1]], requires_grad=True)
+    src, dst = torch.tensor([[0, 1, 2, 2, 2], [0, 2, 2, 4, 4]])
+
+    def step():
+        messages = x[src]
+        index = dst[:, None].expand_as(messages)
+        out = torch.zeros(5, 3).scatter_reduce(0, index, messages, how, include_self=False)
+        return type(messages), (out, *torch.autograd.grad(out, x, torch.ones(5, 3)))
+
+    with edgefuse.patch():
+        kind, ours = step()
+    assert kind is Lazy
+    torch.testing.assert_close(ours, step()[1], equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "edges", "is_lazy"), [(15_000, 30_000, False), (17_000, 30_000, True), (15_000, 500_000, True)]
+)
+def test_a_layers_result_is_lazy_if_it_is_large_or_took_many_edges(nodes, edges, is_lazy):
     torch.compiler.reset()
     with edgefuse.patch():
-        kinds = [type(each) for each in (z[many], z[many[:100]], z[5:], z.double()[many])]
+        out = GCNConv(8, 128)(torch.randn(nodes, 8), torch.randint(nodes, (2, edges)))
+    assert isinstance(out, Lazy) == is_lazy
+
+
+def test_the_size_rule_and_the_end_of_the_patch():
+    z = torch.randn(2000, 64, requires_grad=True)
+    many = torch.randint(2000, (30_000,))
+    torch.compiler.reset()
+    with edgefuse.patch():
+        kinds = [type(each) for each in (z[many], z[many[:20_000]], z[5:], z.double()[many])]
         kept = z[many]
     assert kinds == [Lazy, torch.Tensor, torch.Tensor, torch.Tensor]
     assert type(z[many]) is type(torch.index_select(z, 0, many)) is torch.Tensor

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,16 +10,20 @@ from hypothesis import given
 from torch_geometric import EdgeIndex
 
 from edgefuse import Graph, configure, spmm
-from edgefuse.graph import indices, layouts
+from edgefuse.graph import indices, layouts, small_layouts
 from edgefuse.graph.generators import communities
 from edgefuse.graph.graph import topology_of
+from edgefuse.graph.topology import Topology
 from tests.support import REDUCTIONS, column, edges, expect, graphs, oracle, random_edges
 
 
+@pytest.mark.parametrize("in_one_call", [True, False])
 @given(graphs())
-def test_layouts_list_sources_in_ascending_then_callers_order(case):
+def test_layouts_list_sources_in_ascending_then_callers_order(in_one_call, case):
     edge_index, sources, targets = case
     graph = Graph(edge_index, (sources, targets))
+    with mock.patch.object(small_layouts, "is_small", return_value=in_one_call):
+        topology_of(graph).rows()
     for reverse in (False, True):
         column_ids, row_ids = (edge_index.flip(0) if reverse else edge_index).numpy()
         order = np.lexsort((column_ids, row_ids))
@@ -27,6 +32,24 @@ def test_layouts_list_sources_in_ascending_then_callers_order(case):
         assert (np.arange(len(order)) if rows.ids is None else rows.ids).tolist() == order.tolist()
         assert np.diff(rows.pointers).tolist() == np.bincount(row_ids, minlength=rows.num_rows).tolist()
         assert torch.equal(graph.edge_index, edge_index)
+
+
+def test_edges_that_come_in_order_need_no_ids():
+    topology = topology_of(Graph(edges("0>0 0>1 0>1 1>0 2>1"), 3))
+    assert topology.rows(reverse=True).ids is None
+    assert topology.rows().ids.tolist() == [0, 3, 1, 2, 4]
+
+
+@pytest.mark.parametrize("given", ["1>1 2>0 0>1 1>1", "2>0 0>1"])
+def test_self_loops_take_the_place_of_those_that_are_given(given):
+    assert Topology(*edges(given).numpy(), 3, 3, loops=2).edges().tolist() == [[2, 0, 0, 1], [0, 1, 0, 1]]
+
+
+def test_a_self_loop_is_checked_before_it_is_dropped():
+    with pytest.raises(IndexError, match="edge 1 has source node 7"):
+        Topology(*edges("0>1 7>7").numpy(), 3, 3, loops=3)
+    with pytest.raises(IndexError, match="3 self loops do not fit 3 sources and 2 targets"):
+        Topology(*edges("0>1").numpy(), 3, 2, loops=3)
 
 
 def test_a_sort_on_several_threads_is_stable():
@@ -39,7 +62,7 @@ def test_a_sort_on_several_threads_is_stable():
 def test_each_layout_is_built_once_and_only_on_demand(monkeypatch):
     built, sort = [], layouts.grouped
     monkeypatch.setattr(layouts, "grouped", lambda *arguments: built.append(1) or sort(*arguments))
-    graph, x = Graph(random_edges(9, 9, 50), 9), torch.randn(9, 3, requires_grad=True)
+    graph, x = Graph(random_edges(90, 90, 70_000), 90), torch.randn(90, 1, requires_grad=True)
     assert len(built) == 0
     spmm(graph, x)
     assert len(built) == 2  # by source, then by target

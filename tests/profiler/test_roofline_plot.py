@@ -41,7 +41,7 @@ def stage_counts(compute):
 
 
 def test_a_stage_counts_each_table_and_index_once():
-    nodes, edges, width = 2000, 30_000, 32
+    nodes, edges, width = 2000, 50_000, 32
     z, (src, dst) = torch.randn(nodes, width), torch.randint(nodes, (2, edges))
     flops, moved = stage_counts(lambda: (z[src] * z[dst]).sum(1))
     assert flops == 2 * edges * width
@@ -49,7 +49,7 @@ def test_a_stage_counts_each_table_and_index_once():
 
 
 def test_a_stage_counts_its_products():
-    nodes, edges, width = 2000, 30_000, 32
+    nodes, edges, width = 2000, 50_000, 32
     z, src, linear = (
         torch.randn(nodes, width),
         torch.randint(nodes, (edges,)),

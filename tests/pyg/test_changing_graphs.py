@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from torch_geometric import utils
-from torch_geometric.nn import EdgeConv, GATConv, GCNConv, GENConv, GINConv, RGCNConv, SAGEConv
+from torch_geometric.nn import APPNP, EdgeConv, GATConv, GCNConv, GENConv, GINConv, RGCNConv, SAGEConv
 
 import edgefuse
 from edgefuse.graph.cache import graphs
@@ -34,7 +34,7 @@ def test_a_tiny_graph_runs_stock_and_a_larger_one_does_not(make, monkeypatch):
         assert torch.equal(layer(x, tiny), stock)
         assert torch.equal(layer(x=x, edge_index=tiny), stock)
         assert (len(graphs), only_entry().fallbacks) == (0, {"the graph is so small that stock is faster": 2})
-        layer(x, random_edges(600, 600, 50_000))
+        layer(x, random_edges(600, 600, 70_000))
     assert only_entry().accelerated
 
 
@@ -49,7 +49,7 @@ def test_the_size_rule_reads_a_sparse_matrix_too(make, layout, monkeypatch):
     monkeypatch.delenv("EDGEFUSE_BACKEND")
     layer, x = make(), torch.randn(600, 32)
     tiny, large = (
-        csr(random_edges(600, 600, count), 600).to_sparse(layout=layout) for count in (1300, 70_000)
+        csr(random_edges(600, 600, count), 600).to_sparse(layout=layout) for count in (1300, 130_000)
     )
     stock = layer(x, tiny)
     with edgefuse.patch():
@@ -91,9 +91,9 @@ def test_the_shortcut_for_tiny_calls_takes_none_that_a_path_would(monkeypatch):
 
 def test_the_size_rule_reads_each_relation_and_not_the_whole_graph(monkeypatch):
     monkeypatch.delenv("EDGEFUSE_BACKEND")
-    layer, x, graph = RGCNConv(32, 32, 20), torch.randn(600, 32), random_edges(600, 600, 60_000)
+    layer, x, graph = RGCNConv(32, 32, 20), torch.randn(600, 32), random_edges(600, 600, 70_000)
     layer, x = layer.double(), x.double()  # which its fast path leaves to its own code
-    many, mostly_one = torch.arange(60_000) % 20, (torch.arange(60_000) - 59_000).clamp(min=0) % 20
+    many, mostly_one = torch.arange(70_000) % 20, (torch.arange(70_000) - 69_000).clamp(min=0) % 20
     stock = [layer(x, graph, many), layer(x, graph, mostly_one)]
     with edgefuse.patch():
         assert torch.equal(layer(x, graph, many), stock[0])
@@ -127,6 +127,22 @@ def test_nothing_is_compiled_or_tuned_for_each_batch():
     assert kernels[1:] == kernels[:-1]
     assert {kernel.origin for layer in edgefuse.report().layers for kernel in layer.kernels} == {"rule"}
     assert not store.folder().exists()
+
+
+def test_a_small_graph_is_tuned_only_once_it_has_come_again(monkeypatch):
+    looked_up, load = [], store.load
+    monkeypatch.setattr(store, "load", lambda *arguments: looked_up.append(1) or load(*arguments))
+    layer, x = APPNP(K=10, alpha=0.1), torch.randn(2000, 32, requires_grad=True)
+    with edgefuse.patch():
+        for seed in range(3):
+            layer(x, random_edges(2000, 2000, 60_000, seed)).sum().backward()
+        assert not looked_up
+        assert {kernel.origin for kernel in only_entry().kernels} == {"rule"}
+        graph = random_edges(2000, 2000, 60_000, 3)
+        for _ in range(40):
+            layer(x, graph).sum().backward()
+    assert looked_up
+    assert any(kernel.origin == "tuned" for kernel in only_entry().kernels)
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ _MAX_ORPHAN_BYTES = 32 << 20
 _IDLE_SHARE_IN_GRAPHS = 4  # of the size of the largest; stock's messages would take more
 _MAX_REMEMBERED_KEYS = 1024
 _MAX_SMALL_EDGES = 1 << 16
+_ROOM_TO_GROW = 256 << 20  # more than a small graph adds between two trims
 
 
 @dataclass(eq=False)
@@ -43,6 +44,7 @@ class GraphCache:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()  # least recently used first
         self._evicted: OrderedDict[Hashable, None] = OrderedDict()
         self._seen: OrderedDict[Hashable, tuple[weakref.ref, Hashable]] = OrderedDict()  # location -> content
+        self._measured = 0  # the bytes of all entries at the last trim
 
     def contents(self, tensors: Sequence[Tensor], static: bool) -> list[Hashable]:
         """Their fingerprints. With `static`, a tensor seen before is not read again."""
@@ -78,7 +80,8 @@ class GraphCache:
         with process.lock:
             entry = self._entries.get(key)
             # Measuring a small graph again for each layer would take longer than that layer's kernel.
-            may_skip_trim = is_small and entry is not None and entry is next(reversed(self._entries.values()))
+            is_latest = entry is not None and entry is next(reversed(self._entries.values()))
+            may_skip_trim = is_small and is_latest and self._measured + _ROOM_TO_GROW < settings.cache_bytes()
             if entry is None:
                 entry = self._entries[key] = _Entry(was_evicted_before=key in self._evicted)
             self._entries.move_to_end(key)
@@ -104,8 +107,8 @@ class GraphCache:
                 largest = max(entry.nbytes for entry in self._entries.values())
                 share = _MAX_ORPHAN_BYTES + _IDLE_SHARE_IN_GRAPHS * largest
                 self._evict(idle, 0, sum(entry.nbytes for _, entry in idle) - share)
-        excess = sum(entry.nbytes for entry in self._entries.values()) - settings.cache_bytes()
-        self._evict(spare, len(self._entries) - _MAX_GRAPHS, excess)
+        self._measured = sum(entry.nbytes for entry in self._entries.values())
+        self._evict(spare, len(self._entries) - _MAX_GRAPHS, self._measured - settings.cache_bytes())
 
     def _is_orphan(self, key: Hashable, entry: _Entry) -> bool:
         return not entry.was_evicted_before and self._content_at(entry.owner) != key[0]  # type: ignore[index]

@@ -123,7 +123,7 @@ def checked_copy(nodes: np.ndarray, count: int, role: str, dtype: np.dtype) -> n
 def with_one_loop_each(sources: np.ndarray, targets: np.ndarray, nodes: int) -> tuple[np.ndarray, np.ndarray]:
     """Padded copies of the edges that are not loops, and then of a loop for each of the first so many `nodes`."""
     is_kept = sources != targets
-    kept = np.count_nonzero(is_kept)
+    kept = int(np.count_nonzero(is_kept))
     looped = (padded(kept + nodes, sources.dtype), padded(kept + nodes, sources.dtype))
     for copy, end in zip(looped, (sources, targets), strict=True):
         copy[:kept] = end if kept == len(end) else end[is_kept]

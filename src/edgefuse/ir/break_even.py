@@ -30,11 +30,12 @@ class SizeRange:
 
 MIN_STAGED_EDGES = 512  # with fewer, compiling is not repaid
 
-# For a layer the rows are edges, and the fixed cost is that of preparing a graph.
-NORMALISED_SUM = BreakEven(96, 600_000)
-PLAIN_SUM = BreakEven(8, 1_500_000)
-ATTENTION = BreakEven(64, 1_000_000)
-ANY_MESSAGE = BreakEven(32, 2_500_000)
+# For a layer the rows are edges, and the fixed cost is that of a graph that is new at each step.
+NORMALISED_SUM = BreakEven(160, 1_600_000)
+MANY_HOPS = BreakEven(96, 600_000)  # of normalised sums, which share that cost
+PLAIN_SUM = BreakEven(8, 2_000_000)
+ATTENTION = BreakEven(160, 1_350_000)
+ANY_MESSAGE = BreakEven(32, 4_000_000)
 PROJECTED_MESSAGE = BreakEven(32, 750_000)  # of a layer that only its wide input took past that limit
 # For replayed stages it is the Python around each.
 STAGED_SUM = SizeRange(BreakEven(16, 1_000_000), max_nodes=1 << 16, max_edges_a_node=8)
@@ -42,12 +43,13 @@ STAGED_FILTERS = SizeRange(BreakEven(16, 400_000))
 STAGED_TOWERS = SizeRange(BreakEven(16, 100_000))
 # For a stage it is the Python behind each lazy op.
 STAGE = BreakEven(0, 1 << 19)
-STAGE_AFTER_GATHER = BreakEven(16, 1 << 19)
-STAGE_AFTER_REPLAY = BreakEven(0, 1 << 20)  # only a norm, an activation and dropout would join it
-STAGE_IN_LAYER = BreakEven(0, 1 << 21)  # from its aggregate on, where a network makes many lazy ops
-# An embedding of so few rows, such as atoms' types, stays in cache, and so stock takes less time for each feature.
-MAX_CATEGORIES = 256
-CATEGORY_FEATURES_A_STEP = 4
+STAGE_AFTER_GATHER = BreakEven(16, 1 << 19)  # from a lazy tensor, or along a layer's edges
+STAGE_FROM_TABLE = BreakEven(16, 1 << 21)  # a real one, which must be copied and the index checked
+# A layer's result is stored already, and while it stays in cache torch's ops on it are the faster.
+STAGE_AFTER_LAYER = BreakEven(0, 1 << 21)
+EDGES_A_ROW_OF_RESULT = (
+    256  # that count as one more, since only a lazy result can spare the rows that nothing reads
+)
 
 MIN_STEPS_ON_GPU = 16_000_000  # below it, stock's kernels should take less time than our Python and its wait
 MULTIPLY_ADDS_AN_EDGE_FEATURE = 8  # that take about as long

@@ -16,7 +16,6 @@ from edgefuse.ir.break_even import (
     MIN_STEPS_ON_GPU,
     PLAIN_SUM,
     PROJECTED_MESSAGE,
-    STAGE_AFTER_REPLAY,
     BreakEven,
 )
 from edgefuse.pyg.registry import FAST_PATHS, STAGED_PATHS
@@ -79,12 +78,6 @@ def suits_stages(kind: type, x: Any, graph: Any, width: int) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and settings.backend() != "reference"
     )
-
-
-def is_small_after_replay(result: Any) -> bool:
-    """Whether the ops that follow a staged path are faster on a real tensor than on a lazy one."""
-    is_matrix = type(result) is Tensor and result.dim() == 2
-    return is_matrix and STAGE_AFTER_REPLAY.steps(*result.shape) < STAGE_AFTER_REPLAY.min_steps
 
 
 def is_tiny_product(matrix: Any, x: Any) -> bool:

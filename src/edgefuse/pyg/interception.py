@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.frontend.lazy.ownership import owned_aggregate
+from edgefuse.frontend.lazy.ownership import owned_if_large
 from edgefuse.pyg import checkpoints, layer_calls, own_code, replacements
 from edgefuse.pyg.own_code import PLAIN_STOCK, innermost
 
@@ -47,7 +47,7 @@ def wrap_aggregation(stock: Callable[..., Any]) -> Callable[..., Any]:
     def aggregate(*args: Any, **kwargs: Any) -> Any:
         call = own_code.current()
         box = [stock(*args, **kwargs)]
-        return owned_aggregate(box) if call is not None and call.is_lazy else box[0]
+        return owned_if_large(box) if call is not None and call.is_lazy else box[0]
 
     return _scripted_as(stock, aggregate, in_layers_only=True)
 

@@ -16,7 +16,7 @@ from edgefuse.frontend.lazy import deferral
 from edgefuse.frontend.lazy.demand import Demand, looks_sampled
 from edgefuse.frontend.lazy.entry import to_plain
 from edgefuse.frontend.lazy.kernels import DeferringExecutor
-from edgefuse.frontend.lazy.ownership import as_lazy, for_reading, owned_result
+from edgefuse.frontend.lazy.ownership import as_lazy, for_reading, owned_if_large
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred
 from edgefuse.pyg import break_even, checkpoints, layers, own_code, preconditions  # noqa: F401
 from edgefuse.pyg.break_even import is_edge_index, is_sparse_matrix
@@ -38,6 +38,7 @@ _is_exporting = compat.exporting_test()
 class _Size(NamedTuple):
     is_tiny: bool  # for the fast path, and for lazy tensors
     suits_stages: bool
+    edges: int | None
 
 
 @compat.constant_when_compiled  # so this runs once, while the compiler traces
@@ -109,7 +110,9 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
         if reason := checkpoints.refusal() or (checkpoints.first_ran_lazy(self) and checkpoints.LAZY):
             caller_for(self).fell_back(reason)
             return stock(self, *args, **kwargs)
-        return _call_layer(stock, self, _Size(is_tiny, suits_stages), args, kwargs)
+        return _call_layer(
+            stock, self, _Size(is_tiny, suits_stages, break_even.edges_in(graph)), args, kwargs
+        )
 
     return __call__
 
@@ -150,11 +153,8 @@ def _call_layer(
             refusal = Unsupported(*error.args)  # without the traceback, which holds the layer's tensors
         else:
             caller.ran(method)
-            stays_real = size.suits_stages and break_even.is_small_after_replay(result[0])
-            return result[0] if stays_real else owned_result(result, demand)
-        call = own_code.LayerCall(
-            layer, caller, refusal, is_lazy, break_even.edges_in(_graph_in(args, kwargs))
-        )
+            return owned_if_large(result, demand, size.edges or 0)
+        call = own_code.LayerCall(layer, caller, refusal, is_lazy, size.edges)
         return _run_own_code(call, stock, args, kwargs)
 
 
@@ -166,7 +166,7 @@ def _run_own_code(
             result = [stock(call.layer, *args, **kwargs)]
         if call.edge_sets.by_contents:
             result[0] = map_tensors(_for_the_program, result[0], Lazy)
-        return owned_result(result) if call.method() else result[0]
+        return owned_if_large(result) if call.method() else result[0]
     finally:
         if method := call.method():
             call.caller.ran(method)
@@ -215,7 +215,8 @@ def _keeps_inputs_to_itself(layer: Any) -> bool:
 def _defers(layer: Any, demand: Demand, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if demand.is_first_call and _can_defer(layer, args):
         targets = len(tensors_in(args[:1])[-1])
-        if looks_sampled(_graph_in(args, kwargs), targets):
+        is_large = deferral.is_large_after_layer(targets, _width_of(layer, args, kwargs))
+        if is_large and looks_sampled(_graph_in(args, kwargs), targets):
             demand.expect_sampled_batches()
     return demand.begin_call() and _can_defer(layer, args)
 

@@ -192,11 +192,12 @@ def _allocate(count: int, value: Expr, dtype: torch.dtype) -> Tensor:
             return memory.empty(
                 (segments_for(count), left.width, padded_width(right.width)), torch.float32
             ).zero_()
-        case Scatter(rows=rows, how=how):
-            out = recycling.temporary((rows, value.width), torch.float32).zero_()
-            if how != "sum":
-                out[:, : value.width // 2] = IDENTITY[how]
-            return out
+        case Scatter(rows=rows, how="sum"):
+            return recycling.temporary((rows, value.width), torch.float32).zero_()
+        case Scatter(rows=rows, how=how):  # the extremes, and then the count of their ties
+            start = torch.zeros(value.width, dtype=torch.float32, device="cpu")
+            start[: value.width // 2] = IDENTITY[how]
+            return recycling.temporary((rows, value.width), torch.float32).copy_(start)
     return recycling.temporary((count, value.width), dtype)
 
 
@@ -208,6 +209,6 @@ def _finished(value: Expr, out: Tensor) -> Tensor:
         sums = out[0, :, : value.operands[0].width].t() if is_transposed else out[0, :, : value.width]
         return sums.to(getattr(torch, value.dtype), memory_format=torch.contiguous_format, copy=True)
     if isinstance(value, Scatter) and value.how != "sum":
-        best, ties = out.chunk(2, 1)
-        best.masked_fill_(ties == 0, 0)
+        is_empty = out[:, -1] == 0  # a row with any message has a winner in each column
+        out.index_fill_(0, is_empty.nonzero()[:, 0], 0)
     return out

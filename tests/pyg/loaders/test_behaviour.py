@@ -20,7 +20,7 @@ from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
 import edgefuse
 from edgefuse.backends.cpu import recycling
-from edgefuse.graph import layouts
+from edgefuse.graph import layouts, small_layouts
 from edgefuse.pyg.loaders.index import index_of
 from tests.pyg.loaders.cases import CITES, WRITES, graph, typed_graph
 from tests.support import assert_like_stock, edges, only_entry
@@ -318,6 +318,7 @@ def test_a_layer_sorts_no_batch_in_forward(monkeypatch):
     batch = first_batch(graph(), [15, 10], torch.arange(500))
     edgefuse.unpatch()
     monkeypatch.delattr(layouts, "sorted_rows")
+    monkeypatch.setattr(small_layouts, "is_small", lambda *_: False)
     assert_like_stock(SAGEConv(100, 8), (batch.x / 100, batch.edge_index), rtol=1e-4, atol=1e-2)
 
 

@@ -70,7 +70,7 @@ def _draw(k: Builder) -> None:
 
 
 def _fields(state: Tensor) -> _State:
-    return _State.from_buffer(state.numpy())
+    return _State.from_buffer(state.numpy().data)
 
 
 def _words(fields: _State) -> np.ndarray:

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals, settings, watch
-from edgefuse.ir.break_even import STAGE, STAGE_AFTER_GATHER, STAGE_IN_LAYER
+from edgefuse.ir.break_even import (
+    EDGES_A_ROW_OF_RESULT,
+    STAGE,
+    STAGE_AFTER_GATHER,
+    STAGE_AFTER_LAYER,
+    STAGE_FROM_TABLE,
+)
 from edgefuse.runtime import cpu, stages
 from edgefuse.runtime.torch_state import active_transform, saved_tensor_hooks
 
@@ -23,8 +29,15 @@ def is_large(rows: int, width: int, is_gathered: bool = False) -> bool:
     return rows >= stages.MIN_ROWS and limit.steps(rows, width) >= limit.min_steps
 
 
-def is_large_in_layer(aggregate: object) -> bool:
-    return type(aggregate) is Tensor and aggregate.numel() >= STAGE_IN_LAYER.min_steps
+def is_large_from_table(rows: int, width: int) -> bool:
+    """For a gather of so many rows from a real tensor."""
+    return STAGE_FROM_TABLE.steps(rows, width) >= STAGE_FROM_TABLE.min_steps
+
+
+def is_large_after_layer(rows: int, width: int, edges: int = 0) -> bool:
+    """For a layer's result, or its aggregate, which takes a walk over so many edges."""
+    steps = STAGE_AFTER_LAYER.steps(rows + edges // EDGES_A_ROW_OF_RESULT, width)
+    return steps >= STAGE_AFTER_LAYER.min_steps
 
 
 def can_stage(x: Tensor) -> bool:

@@ -30,7 +30,7 @@ from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Domain, Expr
 from edgefuse.ir.primitives import Data
 from edgefuse.runtime.gradients import Ties
-from edgefuse.runtime.torch_state import active_transform, holds_plain_values
+from edgefuse.runtime.torch_state import active_transform, has_finite_sum, holds_plain_values
 
 End = Domain | RowIndex  # one end of a graph's edges, or any index for rows that stages compute
 
@@ -176,6 +176,10 @@ def _extreme(ctx: Any, expr: Expr, dtype: torch.dtype, shape: tuple[int, ...], t
     if row_set.stages(expr):
         flat, counts, won = winners.find_in_stage(row_set, expr, row_set.index_of(ctx.end), rows, ctx.how)
         flat = flat.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        if ties is None:
+            return flat
+        if not has_finite_sum(flat):
+            counts = counts.masked_fill(flat.isnan(), 0)
         record: Tensor = from_expr(row_set, won, shape[1:], torch.bool)
         ctx.heads = None
     elif ties is None:
@@ -186,8 +190,8 @@ def _extreme(ctx: Any, expr: Expr, dtype: torch.dtype, shape: tuple[int, ...], t
         record = found.record
         counts = evaluation.with_rows(found.ties, rows)
         ctx.heads = found.heads
-    if ties is not None:
-        is_zero = evaluation.with_rows(flat, rows) == 0  # as an empty row is
-        counts = counts + (is_zero if ties is Ties.SHARE_WITH_ZERO else is_zero & (counts == 0))
-        ctx.save_for_backward(record, counts.view(shape))
+    # An empty row is zero too. Torch compares several times faster into floats than into bools.
+    is_zero = torch.eq(evaluation.with_rows(flat, rows), 0, out=flat.new_empty(counts.shape)).to(counts.dtype)
+    counts = counts + (is_zero if ties is Ties.SHARE_WITH_ZERO else is_zero * (counts == 0))
+    ctx.save_for_backward(record, counts.view(shape))
     return flat

@@ -17,7 +17,6 @@ from edgefuse.frontend.lazy.rows import is_few, note_partial_read
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred, is_pending, spans_cell
 from edgefuse.graph import subsets
 from edgefuse.graph.row_index import RowIndex, row_index
-from edgefuse.ir.break_even import CATEGORY_FEATURES_A_STEP, MAX_CATEGORIES
 from edgefuse.ir.expressions import Domain
 from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
@@ -39,9 +38,10 @@ def _over_batch(index: Tensor, batch: int, rows: int) -> RowIndex | None:
 
 
 def _is_large(x: Tensor, dim: int, count: int) -> bool:
-    return deferral.is_large(
-        math.prod(x.shape[:dim]) * count, math.prod(x.shape[dim + 1 :]), is_gathered=True
-    )
+    rows = math.prod(x.shape[:dim]) * count
+    width = math.prod(x.shape[dim + 1 :])
+    repays_copy = is_deferred(x) or deferral.is_large_from_table(rows, width)
+    return repays_copy and deferral.is_large(rows, width, is_gathered=True)
 
 
 def _spares_rows(x: Tensor, dim: int, count: int) -> bool:
@@ -157,9 +157,6 @@ def embedding(
     is_plain = padding == -1 and not (by_frequency or sparse) and isinstance(index, Tensor)
     if not (is_plain and (weight.dim(), index.dim()) == (2, 1)):
         return None
-    is_category = len(weight) <= MAX_CATEGORIES
-    if is_category and not deferral.is_large(len(index), weight.shape[1] // CATEGORY_FEATURES_A_STEP):
-        return None
     return select(weight, 0, index)
 
 
@@ -204,7 +201,7 @@ def scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | 
     if given in ({}, {"reduce": "sum"}) and ("reduce" in given) == ("reduce" in name):
         how = "sum"
     elif given in [{"reduce": each, "include_self": False} for each in ("amax", "amin")]:
-        if into.requires_grad or into.any():
+        if into.requires_grad or not into.numel() or any(into.aminmax()):  # quicker than `into.any()`
             return None
         how = given["reduce"][1:]
     else:

@@ -1,6 +1,7 @@
 """Matrix products of lazy values and their sums over edges, moved to the nodes wherever they commute."""
 
 import functools
+import math
 import operator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from edgefuse.frontend.lazy.edge_sets import EdgeSet
 from edgefuse.frontend.lazy.evaluation import NARROW, arithmetic, evaluate, product, reduce, with_rows
+from edgefuse.graph.content import location
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import ZERO, Apply, Const, Domain, Expr, Origin, Round
 from edgefuse.ir.primitives import Concat, Data, MatMul, Repeat
@@ -19,6 +21,7 @@ from edgefuse.runtime.executors import executor_for, is_finite
 from edgefuse.runtime.torch_state import without_autocast
 
 _MIN_READS_A_NODE = 1.5
+_MIN_READS_A_NODE_FOR_DIFFERENCE = 6
 SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 
 
@@ -80,7 +83,7 @@ def project(expr: Expr, matrix: Tensor, cause: str, may_stage: bool) -> Expr:
     """`expr @ matrix`. The matrix is finite, and ours to keep."""
     expr = expr.materialised or expr
     width = matrix.shape[1]
-    if gathers := as_gathers(expr):
+    if (gathers := as_gathers(expr)) and not (may_stage and _is_sparse_difference(gathers)):
         return _project_nodes(gathers, matrix, may_stage)
     if (scaled := as_scaled(expr)) and as_gathers(scaled.row):
         return project(scaled.row, matrix, cause, may_stage) * column(scaled.factor, 0, width)
@@ -96,26 +99,41 @@ def project(expr: Expr, matrix: Tensor, cause: str, may_stage: bool) -> Expr:
     return times(expr, matrix, Origin(cause))
 
 
+def _is_sparse_difference(gathers: list[_Gathered]) -> bool:
+    """Whether one product on the edges costs less than those in float64 that `_project_nodes` would make."""
+    table = gathers[0].table
+    reads = math.inf if table.index is None else table.index.count
+    return len(gathers) > 1 and reads < _MIN_READS_A_NODE_FOR_DIFFERENCE * len(table.values)
+
+
 def _project_nodes(gathers: list[_Gathered], matrix: Tensor, may_stage: bool) -> Expr:
     # In x_j - x_i near neighbours cancel, and with them the leading digits of their projections. So each
     # projection is made in float64, and kept as a float32 and its rounding error.
     cancels = len(gathers) > 1 and matrix.dtype != torch.float64 and executor_for().has_float64
-    projections: list[Expr] = []
-    errors: list[Expr] = []
-    for sign, table in gathers:
-        factor = sign * (matrix.double() if cancels else matrix)
-        if may_stage and table.values.dtype == factor.dtype == torch.float32:
-            projected = _product_for_stage(table.values, factor)
-        else:
-            projected = product(table.values, factor)
-        projections.append(replace(table, values=projected.float() if cancels else projected))
-        if cancels:
-            errors.append(replace(table, values=(projected - projected.float()).float()))
-    return _add(projections) + _add(errors) if cancels else _add(projections)
+    if not cancels:
+        products = (_product(table.values, sign * matrix, may_stage) for sign, table in gathers)
+        return _add([replace(each.table, values=rows) for each, rows in zip(gathers, products, strict=True)])
+    tables = {location(table.values): table.values for _, table in gathers}  # both ends usually read one
+    parts = {where: _with_error(product(rows, matrix.double())) for where, rows in tables.items()}
+
+    def summed(part: int) -> Expr:
+        terms = [
+            (sign, replace(table, values=parts[location(table.values)][part])) for sign, table in gathers
+        ]
+        return _add([term if sign > 0 else -term for sign, term in terms])
+
+    return summed(0) + summed(1)
 
 
-def _product_for_stage(rows: Tensor, matrix: Tensor) -> Tensor:
-    """By our dense kernel if it is large. On some CPUs the bits of torch's product depend on the threads."""
+def _with_error(exact: Tensor) -> tuple[Tensor, Tensor]:
+    rounded = exact.float()
+    return rounded, exact.sub_(rounded).float()
+
+
+def _product(rows: Tensor, matrix: Tensor, may_stage: bool) -> Tensor:
+    """For a stage, by our dense kernel if it is large. On some CPUs the bits of torch's depend on the threads."""
+    if not (may_stage and rows.dtype == matrix.dtype == torch.float32):
+        return product(rows, matrix)
     with without_autocast():
         return matmul.project([rows], [([matrix.t()], None)])[0]
 

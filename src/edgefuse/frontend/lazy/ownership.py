@@ -5,6 +5,7 @@ kernel that only reads can be given that storage.
 """
 
 import functools
+import math
 import sys
 from typing import Any
 
@@ -48,9 +49,11 @@ def owned_result(box: list[Any], demand: Demand | None = None) -> Any:
     return box[0]
 
 
-def owned_aggregate(box: list[Any], demand: Demand | None = None) -> Any:
-    """As `owned_result`, within a layer. Its update of the nodes then fuses."""
-    return owned_result(box, demand) if deferral.is_large_in_layer(box[0]) else box[0]
+def owned_if_large(box: list[Any], demand: Demand | None = None, edges: int = 0) -> Any:
+    """As `owned_result`, if the size rule says that it pays. On an aggregate, the update of the nodes then fuses."""
+    shape = box[0].shape if type(box[0]) is Tensor and not box[0].is_nested else ()
+    is_large = len(shape) >= 2 and deferral.is_large_after_layer(shape[0], math.prod(shape[1:]), edges)
+    return owned_result(box, demand) if is_large else box[0]
 
 
 def lazy_copy(tensor: Tensor) -> Tensor:

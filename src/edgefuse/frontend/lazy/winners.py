@@ -59,7 +59,7 @@ def _find(edges: EdgeSet, expr: Expr, end: Domain, how: str, dtype: torch.dtype)
 def find_in_stage(
     row_set: RowSet, expr: Expr, index: RowIndex, rows: int, how: str
 ) -> tuple[Tensor, Tensor, Expr]:
-    """The extremes, how many rows gave each, and a value that is 1 for those.
+    """The extremes, how many rows gave each that is no NaN, and a value that is 1 for those.
 
     That value does compare, since a stage gives a message the same bits wherever it computes it. The slice of all its
     columns keeps later rewrites out of the message.
@@ -69,7 +69,7 @@ def find_in_stage(
         Cell(row_set.with_count(rows), total, total.width, evaluation.arithmetic(expr)).store().chunk(2, 1)
     )
     won = if_equal(Columns(expr, 0, expr.width), Data(best, Domain.SOURCE, index), 1, 0)
-    return best, ties.masked_fill(best.isnan(), 0), won
+    return best, ties, won
 
 
 def as_expr(record: Tensor, heads: int, width: int) -> Expr:

@@ -123,11 +123,9 @@ def _lazy_gather(ops: Ops) -> Size | None:
     ]
     if (size := _size_of(rows)) is None or size.edges < MIN_ROWS:
         return None
-    limit = break_even.STAGE_AFTER_GATHER
-    is_small_table = size.nodes <= break_even.MAX_CATEGORIES
-    least = limit.min_steps * (break_even.CATEGORY_FEATURES_A_STEP if is_small_table else 1)
+    limit = break_even.STAGE_FROM_TABLE
     is_worth_copying = has_backward or size.edges >= 2 * size.nodes
-    return size if is_worth_copying and limit.steps(size.edges, size.width) >= least else None
+    return size if is_worth_copying and limit.steps(size.edges, size.width) >= limit.min_steps else None
 
 
 def _takes_whole_rows(work: Work) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from edgefuse.frontend.lazy.ownership import owned_aggregate
+from edgefuse.frontend.lazy.ownership import owned_if_large
 from edgefuse.ops.aggregate import Adjacency, aggregate, combined_aggregate
 from edgefuse.pyg.blocks.input_cache import cached_aggregate
 from edgefuse.pyg.blocks.projections import applied, linear, project_early, summed
@@ -24,7 +24,7 @@ def projected_first(width: int) -> str:
 
 def for_network(layer: Any, box: list[Tensor]) -> Tensor:
     """A new aggregate, which only `box` holds. A large one becomes lazy, so the layer's network runs in stages."""
-    return owned_aggregate(box, demand_of(layer)) if executor_for().sees_values else box[0]
+    return owned_if_large(box, demand_of(layer)) if executor_for().sees_values else box[0]
 
 
 def neighbours_and_root(

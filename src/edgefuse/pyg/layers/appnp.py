@@ -4,7 +4,7 @@ from typing import Any
 
 from torch_geometric.nn import APPNP
 
-from edgefuse.ir.break_even import NORMALISED_SUM
+from edgefuse.ir.break_even import MANY_HOPS
 from edgefuse.ops.aggregate import aggregate
 from edgefuse.pyg.blocks.edges import check_edge_index
 from edgefuse.pyg.blocks.normalisation import gcn_adjacency
@@ -12,7 +12,7 @@ from edgefuse.pyg.preconditions import Unsupported, check_features, info_of, onl
 from edgefuse.pyg.registry import Outcome, fast_path
 
 
-@fast_path(APPNP, NORMALISED_SUM)
+@fast_path(APPNP, MANY_HOPS)
 def appnp(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome:
     if layer.dropout > 0 and layer.training:
         raise Unsupported("it drops other edges at each step")
