@@ -34,7 +34,7 @@ def test_a_tiny_graph_runs_stock_and_a_larger_one_does_not(make, monkeypatch):
         assert torch.equal(layer(x, tiny), stock)
         assert torch.equal(layer(x=x, edge_index=tiny), stock)
         assert (len(graphs), only_entry().fallbacks) == (0, {"the graph is so small that stock is faster": 2})
-        layer(x, random_edges(600, 600, 70_000))
+        layer(x, random_edges(600, 600, 50_000))
     assert only_entry().accelerated
 
 
@@ -49,7 +49,7 @@ def test_the_size_rule_reads_a_sparse_matrix_too(make, layout, monkeypatch):
     monkeypatch.delenv("EDGEFUSE_BACKEND")
     layer, x = make(), torch.randn(600, 32)
     tiny, large = (
-        csr(random_edges(600, 600, count), 600).to_sparse(layout=layout) for count in (1300, 130_000)
+        csr(random_edges(600, 600, count), 600).to_sparse(layout=layout) for count in (1300, 70_000)
     )
     stock = layer(x, tiny)
     with edgefuse.patch():
@@ -91,9 +91,9 @@ def test_the_shortcut_for_tiny_calls_takes_none_that_a_path_would(monkeypatch):
 
 def test_the_size_rule_reads_each_relation_and_not_the_whole_graph(monkeypatch):
     monkeypatch.delenv("EDGEFUSE_BACKEND")
-    layer, x, graph = RGCNConv(32, 32, 20), torch.randn(600, 32), random_edges(600, 600, 70_000)
+    layer, x, graph = RGCNConv(32, 32, 20), torch.randn(600, 32), random_edges(600, 600, 60_000)
     layer, x = layer.double(), x.double()  # which its fast path leaves to its own code
-    many, mostly_one = torch.arange(70_000) % 20, (torch.arange(70_000) - 69_000).clamp(min=0) % 20
+    many, mostly_one = torch.arange(60_000) % 20, (torch.arange(60_000) - 59_000).clamp(min=0) % 20
     stock = [layer(x, graph, many), layer(x, graph, mostly_one)]
     with edgefuse.patch():
         assert torch.equal(layer(x, graph, many), stock[0])

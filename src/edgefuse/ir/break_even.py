@@ -35,7 +35,7 @@ NORMALISED_SUM = BreakEven(160, 1_600_000)
 MANY_HOPS = BreakEven(96, 600_000)  # of normalised sums, which share that cost
 PLAIN_SUM = BreakEven(8, 2_000_000)
 ATTENTION = BreakEven(160, 1_350_000)
-ANY_MESSAGE = BreakEven(32, 4_000_000)
+ANY_MESSAGE = BreakEven(32, 2_500_000)
 PROJECTED_MESSAGE = BreakEven(32, 750_000)  # of a layer that only its wide input took past that limit
 # For replayed stages it is the Python around each.
 STAGED_SUM = SizeRange(BreakEven(16, 1_000_000), max_nodes=1 << 16, max_edges_a_node=8)

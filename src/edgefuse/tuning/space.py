@@ -242,7 +242,8 @@ class Space(BaseSpace):
                 yield reordered
             is_narrow = self._width <= 2 * self._lanes and not self._exceeds(self.columns, _L3_BYTES)
             if is_narrow and self._degree >= _LONG_ROW_EDGES:
-                yield replace(reordered, rows=4)  # reordering puts rows of similar length side by side
+                # Reordering puts rows of similar length side by side.
+                yield from (replace(reordered, rows=rows) for rows in (2, 4))
         if self._exceeds(self.columns, _L3_BYTES):  # a narrow panel of all sources may still fit
             lines = 1 if self.columns * 128 > _L3_BYTES else 2
             yield replace(plain, panel=lines * self._line_features, pack=1)

@@ -137,7 +137,8 @@ def _joins_stage(site: Site, totals: Totals, rows: set[int]) -> bool:
     has_no_rule = work.is_guess and site.op != "embedding_dense_backward"
     if has_no_rule or (work.kind is Kind.PRODUCT and not work.shape) or work.rows < MIN_ROWS:
         return False
-    is_large = max(totals.read / 2, totals.written) / totals.calls >= 2 * break_even.STAGE.min_steps
+    least_bytes = 2 * break_even.STAGE_AFTER_LAYER.min_steps
+    is_large = max(totals.read / 2, totals.written) / totals.calls >= least_bytes
     return is_large and any(1 / _MAX_RATIO_OF_ROWS < work.rows / count < _MAX_RATIO_OF_ROWS for count in rows)
 
 
