@@ -83,7 +83,7 @@ class Net(nn.Module):
 
 
 features = torch.randn(1500, 16)
-edge_index = torch.randint(1500, (2, 15_000))
+edge_index = torch.randint(1500, (2, 45_000))
 labels = (features[edge_index[0], 0] > 0).float()
 model = Net()
 optimiser = torch.optim.Adam(model.parameters(), lr=0.01)

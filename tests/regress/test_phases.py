@@ -18,7 +18,7 @@ OURS = {"graph preparation", "lowering", "LLVM parse", "LLVM optimise", "LLVM em
 # see with `edgefuse regress investigate --before-rev` that it is worth its compile time, and write the new ones here.
 COUNTS = {
     ("convolutions", 256): {"kernels": 22, "IR instructions": 4724, "recompiles": 1},
-    ("attention", 32): {"kernels": 20, "IR instructions": 5613},
+    ("attention", 32): {"kernels": 18, "IR instructions": 5661},
 }
 ON_AVX2 = """
 import dataclasses, torch
