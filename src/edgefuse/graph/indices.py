@@ -103,9 +103,8 @@ def out_of_range(edge: int, role: str, node: int, count: int) -> GraphError:
 
 
 def check_nodes(nodes: np.ndarray, count: int, role: str, first_edge: int = 0) -> None:
-    if len(nodes) and (
-        nodes[nodes.argmin()] < 0 or nodes[nodes.argmax()] >= count
-    ):  # quicker than min and max
+    # On a short array these take less time than `min` and `max`.
+    if len(nodes) and (nodes[nodes.argmin()] < 0 or nodes[nodes.argmax()] >= count):
         edge = int(np.argmax((nodes < 0) | (nodes >= count)))
         raise out_of_range(first_edge + edge, role, int(nodes[edge]), count)
 
