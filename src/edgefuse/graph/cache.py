@@ -15,13 +15,13 @@ from torch import Tensor
 from edgefuse.core import decisions, process, settings
 from edgefuse.graph.content import fingerprints, location
 from edgefuse.graph.memo import Memo
+from edgefuse.graph.small_layouts import MAX_SMALL_EDGES
 
 _MAX_GRAPHS = 256
 _MAX_ORPHANS = 8
 _MAX_ORPHAN_BYTES = 32 << 20
 _IDLE_SHARE_IN_GRAPHS = 4  # of the size of the largest; stock's messages would take more
 _MAX_REMEMBERED_KEYS = 1024
-_MAX_SMALL_EDGES = 1 << 16
 _ROOM_TO_GROW = 256 << 20  # more than a small graph adds between two trims
 
 
@@ -69,7 +69,7 @@ class GraphCache:
 
     def recognise(self, indices: tuple[Tensor, ...], detail: Hashable, static: bool) -> Memo:
         """All that has been derived from indices with this content; empty if they are new."""
-        is_small = indices[-1].numel() < _MAX_SMALL_EDGES
+        is_small = indices[-1].numel() < MAX_SMALL_EDGES
         return self.memo_of(self.contents(indices, static), detail, location(indices[0]), is_small)
 
     def memo_of(

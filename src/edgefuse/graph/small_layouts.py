@@ -12,7 +12,8 @@ from edgefuse.graph.indices import padded
 from edgefuse.graph.layouts import Rows
 from edgefuse.jit.calls import Arguments, Array, Builder, Value, run
 
-_MAX_EDGES = 1 << 16  # from which threads share a sort
+# Under this, a graph's fixed costs in Python outweigh its edges, in the graph cache and the tuner too.
+MAX_SMALL_EDGES = 1 << 16
 _MAX_NODES = 1 << 16
 
 
@@ -22,7 +23,7 @@ class Layouts(NamedTuple):
 
 
 def is_small(num_sources: int, num_targets: int, edges: int) -> bool:
-    return edges < _MAX_EDGES and max(num_sources, num_targets) <= _MAX_NODES
+    return edges < MAX_SMALL_EDGES and max(num_sources, num_targets) <= _MAX_NODES
 
 
 def _count(k: Builder, keys: Array, edges: Value, pointers: Array, rows: Value) -> None:

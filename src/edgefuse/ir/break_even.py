@@ -47,9 +47,8 @@ STAGE_AFTER_GATHER = BreakEven(16, 1 << 19)  # from a lazy tensor, or along a la
 STAGE_FROM_TABLE = BreakEven(16, 1 << 21)  # a real one, which must be copied and the index checked
 # A layer's result is stored already, and while it stays in cache torch's ops on it are the faster.
 STAGE_AFTER_LAYER = BreakEven(0, 1 << 21)
-EDGES_A_ROW_OF_RESULT = (
-    256  # that count as one more, since only a lazy result can spare the rows that nothing reads
-)
+# So many edges count as one more row, since only a lazy result can spare the rows that nothing reads.
+EDGES_A_ROW_OF_RESULT = 256
 
 MIN_STEPS_ON_GPU = 16_000_000  # below it, stock's kernels should take less time than our Python and its wait
 MULTIPLY_ADDS_AN_EDGE_FEATURE = 8  # that take about as long

@@ -11,14 +11,13 @@ from edgefuse.backends.cpu.runner import is_small
 from edgefuse.backends.fields import parse_fields
 from edgefuse.core import decisions, settings
 from edgefuse.core.decisions import Choice
+from edgefuse.graph.small_layouts import MAX_SMALL_EDGES
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.program import Task
 from edgefuse.jit.launch import thread_count
 from edgefuse.tuning.gpu_space import GpuSpace
 from edgefuse.tuning.race import AHEAD_OF_TIME, Race
 from edgefuse.tuning.space import Space
-
-_MAX_BATCH_EDGES = 1 << 16
 
 
 def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor:
@@ -28,9 +27,9 @@ def run(task: Task, topology: Topology, tensors: Mapping[str, Tensor]) -> Tensor
 
 
 def _may_be_batch(topology: Topology) -> bool:
-    """Whether it is a small graph in the step that first met it. Looking for a stored choice would cost too much."""
+    """Whether it is a small graph that its layer has only just met. Finding a stored choice would cost too much."""
     caller = decisions.current()
-    if topology.num_edges >= _MAX_BATCH_EDGES or caller is None or caller is AHEAD_OF_TIME:
+    if topology.num_edges >= MAX_SMALL_EDGES or caller is None or caller is AHEAD_OF_TIME:
         return False
     first_calls: dict[decisions.Caller, int] = topology.memo.once("first calls", dict)
     return caller.clock <= first_calls.setdefault(caller, caller.clock) + 1  # it ticks before backward

@@ -95,17 +95,11 @@ def heads_in(task: Task, panel: int) -> int:
     return max(1, min(panel // max(task.width, 1), task.head_count, _MAX_HEADS_PER_PASS))
 
 
-@functools.cache
-def _toward_targets(task: Task) -> Task:
-    return replace(task, program=task.program.toward_targets)
-
-
 def generalised(task: Task) -> Task:
     """The task without the sizes that a `Pass` gives, so that tasks of different widths share their kernels."""
     return replace(task, width=task.width if task.program.sums_features else 0, heads=task.heads and 1)
 
 
-@functools.cache
 def _pass_shape(task: Task, schedule: Schedule) -> tuple[int, int]:
     """The features of each head, and the heads, that one pass takes."""
     panel = words_for(schedule.panel) * WORD_BITS if task.has_bits else schedule.panel
@@ -170,7 +164,7 @@ class Runner:
     def __init__(self, task: Task, topology: Topology, schedule: Schedule) -> None:
         """Compiles the kernels and builds the layout. Raises CompileError."""
         reverse = task.program.domain is Domain.SOURCE
-        self.task = task = _toward_targets(task) if reverse else task
+        self.task = task = replace(task, program=task.program.toward_targets)
         self.schedule = schedule
         self._is_serial = is_small(task, topology)
         self._allocate = recycling.temporary if topology.is_part else _results_of(topology).empty
