@@ -2,16 +2,19 @@
 
 import re
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
-from torch_geometric.nn import GCN, GraphSAGE
+from torch_geometric.nn import GCN, GraphSAGE, SAGEConv
 
 import edgefuse
 from edgefuse.core.limits import physical_cores
 from edgefuse.machine import probe, workloads
+from edgefuse.machine.roofs import Roofs
 from edgefuse.profiler.advice import memory
+from edgefuse.profiler.advice.fusable import fusable_in
 from tests import machines
 from tests.support import random_edges
 
@@ -147,3 +150,35 @@ def test_large_gathers_are_told_to_patch_and_a_language_model_is_not(machine):
     table = nn.Embedding(5000, 64)
     assert advised(table, torch.randint(5000, (60_000,)))[0]["patch"].modules == ("Embedding",)
     assert "patch" not in advised(table, torch.randint(5000, (2000, 30)))[0]
+
+
+def sorted_ops(step, is_sampled=False):
+    """The names of the ops outside the layers that the patch would fuse, and of those that it would leave."""
+    with edgefuse.profile() as profile:
+        step()
+    found = fusable_in(profile._session.typical_step()[0], is_sampled)
+    return ({site.op for site, _ in ops} for ops in (found.staged, found.unchanged))
+
+
+@pytest.mark.parametrize("is_sampled", [True, False])
+def test_only_a_sampled_batch_is_expected_to_read_its_features_in_place(is_sampled, machine):
+    table, n_id = torch.randn(200_000, 32), torch.randint(200_000, (20_000,))
+    conv, edge_index = SAGEConv(32, 32), random_edges(20_000, 2000, 80_000)
+    with torch.no_grad():
+        fused, left = sorted_ops(lambda: conv(table[n_id], edge_index), is_sampled)
+    assert ("index" in fused, "index" in left) == (is_sampled, not is_sampled)
+
+
+@pytest.mark.parametrize("activation", ["elu", "leaky_relu", "softplus", "hardtanh"])
+def test_the_gradient_of_an_activation_is_expected_to_fuse(activation, machine):
+    conv, x, edge_index = SAGEConv(8, 128), torch.randn(50_000, 8), random_edges(50_000, 50_000, 100_000)
+    fused, _ = sorted_ops(lambda: getattr(nn.functional, activation)(conv(x, edge_index)).sum().backward())
+    assert f"{activation}_backward" in fused
+
+
+def test_a_probe_on_a_busy_machine_does_not_inflate_the_cost_of_a_call():
+    profile = machines.install()
+    quiet = Roofs(profile).call_seconds
+    (call,) = profile.named("compute", "call")
+    profile.add([replace(call, median=call.median / 3, p90=call.p90 / 3, seconds=call.seconds * 3)])
+    assert Roofs(profile).call_seconds == pytest.approx(quiet)

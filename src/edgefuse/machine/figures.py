@@ -53,6 +53,11 @@ class Figure:
         rate, p90, best = (work / SCALES[unit] / seconds for seconds in (median, slow, least))
         return cls(key, unit, rate, p90, best, (high - low) / median, len(times), median, bus and bus * rate)
 
+    @property
+    def least_seconds(self) -> float:
+        """The best time of one call, which a busy spell is least likely to have spoilt."""
+        return self.seconds * self.median / self.best
+
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)
         key = {name: value for name, value in fields.pop("key").items() if value and name != "family"}

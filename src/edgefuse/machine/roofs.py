@@ -60,7 +60,8 @@ class Roofs:
 
     @property
     def call_seconds(self) -> float:
-        return self.profile.named("compute", "call")[0].seconds
+        """The best time of a trivial op. Other work can triple the median, and the profile would keep that."""
+        return self.profile.named("compute", "call")[0].least_seconds
 
     def streaming_seconds(self, read: float, written: float, working_set: float) -> float:
         reads, writes, copies, updates = (self._streams[pattern].at(working_set) for pattern in PATTERNS)

@@ -56,9 +56,9 @@ class Evidence:
         return figure.seconds if figure else None
 
     def least_seconds(self, case: Case) -> float:
-        """Its best time, which a busy spell is least likely to have spoilt. It is 0 if the case cannot run here."""
+        """Its best time, or 0 if the case cannot run here."""
         (figure,) = probe.figures_for(self.roofs.profile, self.bench, case)
-        return figure.seconds * figure.median / figure.best if figure else 0
+        return figure.least_seconds if figure else 0
 
     def ratio(self, case_for: Callable[[Any], Case], after: object, before: object) -> float:
         """The time of the case for `after` over that for `before`. It is infinite if either cannot run here."""

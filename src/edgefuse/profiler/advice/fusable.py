@@ -139,10 +139,23 @@ def _joins_stage(site: Site, totals: Totals, rows: set[int]) -> bool:
         return False
     least_bytes = 2 * break_even.STAGE_AFTER_LAYER.min_steps
     is_large = max(totals.read / 2, totals.written) / totals.calls >= least_bytes
-    return is_large and any(1 / _MAX_RATIO_OF_ROWS < work.rows / count < _MAX_RATIO_OF_ROWS for count in rows)
+    return is_large and any(_are_alike(work.rows, count) for count in rows)
 
 
-def fusable_in(step: Step) -> Fusable:
+def _gathers_batch_features(work: Work, layers: list[Layer]) -> bool:
+    """Whether it is `x[batch.n_id]`, whose rows the first layer would read where they are."""
+    if work.kind is not Kind.GATHER or not _takes_whole_rows(work):
+        return False
+    _, rows, width = work.shape
+    is_large = break_even.STAGE.steps(rows, width) >= break_even.STAGE.min_steps
+    return is_large and any(layer.may_defer and _are_alike(rows, layer.size.nodes) for layer in layers)
+
+
+def _are_alike(rows: int, others: int) -> bool:
+    return others / _MAX_RATIO_OF_ROWS < rows < others * _MAX_RATIO_OF_ROWS
+
+
+def fusable_in(step: Step, is_sampled: bool) -> Fusable:
     by_scope: defaultdict[Scope, Ops] = defaultdict(list)
     for site, totals in step.totals_by_site.items():
         if site.phase not in ("loading", "optimiser") and site.device == "cpu":
@@ -164,5 +177,7 @@ def fusable_in(step: Step) -> Fusable:
             found.unchanged += ops
     rows = {count for size in found.sizes for count in size[:2] if count}
     for site, totals in outside:
-        (found.staged if _joins_stage(site, totals, rows) else found.unchanged).append((site, totals))
+        is_features = is_sampled and _gathers_batch_features(totals.example, found.layers)
+        is_staged = is_features or _joins_stage(site, totals, rows)
+        (found.staged if is_staged else found.unchanged).append((site, totals))
     return found

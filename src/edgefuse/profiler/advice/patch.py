@@ -30,15 +30,14 @@ def advise(evidence: Evidence) -> list[Advice]:
     is_patched = step.is_patched or any(totals.example.is_ours for totals in step.totals_by_site.values())
     if is_patched or not evidence.bench.has_kernels or not importlib.util.find_spec("torch_geometric"):
         return []
-    fusable = fusable_in(step)
+    fusable = fusable_in(step, evidence.run.is_sampled)
     modules = [*(layer.name for layer in fusable.layers), *fusable.gathers]
     names = [*modules, *(loader.name for loader in evidence.run.loaders if loader.is_accelerable)]
     if not names:
         return []
     patched = PatchedStep(evidence, fusable)
-    once = (
-        _seconds_to_start(evidence, fusable) + patched.changed_seconds
-    )  # the first step takes twice as long
+    # The first step takes twice as long.
+    once = _seconds_to_start(evidence, fusable) + patched.changed_seconds
     loading, loading_left = _loading(evidence)
     model = step.seconds - loading
 
@@ -59,8 +58,8 @@ def advise(evidence: Evidence) -> list[Advice]:
 def _seconds_to_start(evidence: Evidence, fusable: Fusable) -> float:
     ops = [*fusable.staged, *(op for layer in fusable.layers for op in layer.ops)]
     kinds = {(site.op, site.phase) for site, totals in ops if totals.example.kind is not Kind.VIEW}
-    samples = any(loader.fan_outs for loader in evidence.run.loaders)
-    calls = _CALLS_TO_START + _CALLS_FOR_EACH_KIND_OF_OP * len(kinds) + _CALLS_FOR_SAMPLING * samples
+    calls = _CALLS_TO_START + _CALLS_FOR_EACH_KIND_OF_OP * len(kinds)
+    calls += _CALLS_FOR_SAMPLING * evidence.run.is_sampled
     return calls * evidence.roofs.call_seconds
 
 

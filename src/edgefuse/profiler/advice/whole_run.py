@@ -58,6 +58,10 @@ class Run:
         steady = max(seconds - by_name["start-up"], 1e-9)
         return cls(seconds, steady, model, other, steps, typical_steps, loaders)
 
+    @property
+    def is_sampled(self) -> bool:
+        return any(loader.fan_outs for loader in self.loaders)
+
     def seconds_saved(self, saving: Saving, is_best_case: bool = False) -> float:
         """In all steps. A loop over a loader's batches goes no faster than its workers make them."""
         saved = saving.model * self.typical_steps

@@ -48,13 +48,16 @@ _UNREAD = {
 # Roughly the fewest that each op needs. Any other op counts one.
 _FLOPS_PER_ELEMENT = {
     name: count
-    for count, names in {
-        2: "addcmul addcdiv lerp mse_loss leaky_relu _foreach_addcmul _foreach_addcdiv _foreach_lerp",
-        6: "native_layer_norm native_batch_norm native_group_norm _native_batch_norm_legit _softmax_backward_data",
-        10: "native_layer_norm_backward native_batch_norm_backward native_group_norm_backward",
-        16: "exp expm1 log log1p sin cos sigmoid silu elu _softmax _log_softmax _log_softmax_backward_data",
-        24: "tanh erf gelu gelu_backward softplus",
-    }.items()
+    for count, names in (
+        (2, "addcmul addcdiv lerp mse_loss _foreach_addcmul _foreach_addcdiv _foreach_lerp"),
+        (2, "leaky_relu leaky_relu_backward hardtanh_backward"),
+        (6, "native_layer_norm native_batch_norm native_group_norm _native_batch_norm_legit"),
+        (6, "_softmax_backward_data"),
+        (10, "native_layer_norm_backward native_batch_norm_backward native_group_norm_backward"),
+        (16, "exp expm1 log log1p sin cos _softmax _log_softmax _log_softmax_backward_data"),
+        (16, "sigmoid silu silu_backward elu elu_backward softplus_backward"),
+        (24, "tanh erf gelu gelu_backward softplus"),
+    )
     for name in names.split()
 }
 _COLLECTIVES = {
