@@ -63,16 +63,31 @@ def test_dense(features, width, ran):
 @pytest.mark.parametrize("rows", [ROWS - 1, ROWS])
 def test_a_large_weight_is_ours_from_a_number_of_rows_on(rows, ran, monkeypatch):
     monkeypatch.setattr(module, "_MIN_ROWS_FOR_LARGE_WEIGHT", ROWS)
+    monkeypatch.setattr(module, "outruns_torch", lambda: False)
     tensors = torch.randn(rows, 531), torch.randn(277, 531), torch.randn(277)
     assert_as_accurate(linear, torch.nn.functional.linear, *tensors)
     assert len(ran) == (3 if rows == ROWS else 0)
 
 
 @pytest.mark.parametrize(("share", "calls"), [(0.03, [True, False, True]), (0.2, [])])
-def test_with_fewer_rows_it_is_ours_for_a_bag_of_words(share, calls, ran):
+def test_with_fewer_rows_it_is_ours_for_a_bag_of_words(share, calls, ran, monkeypatch):
+    monkeypatch.setattr(module, "outruns_torch", lambda: False)
     tensors = words(531, share), torch.randn(277, 531), torch.randn(277)
     assert_as_accurate(linear, torch.nn.functional.linear, *tensors)
     assert ran == calls
+
+
+@pytest.mark.parametrize(
+    ("cpu", "has_mkl", "calls"),
+    [("znver5", True, 3), ("znver5", False, 0), ("znver4", True, 0), ("sapphirerapids", True, 0)],
+)
+def test_and_where_mkl_leaves_half_of_the_multipliers_idle(cpu, has_mkl, calls, ran, monkeypatch):
+    target = Target("x86_64-unknown-linux-gnu", cpu, frozenset({"avx", "avx2", "fma", "avx512f"}))
+    monkeypatch.setattr(module, "host", lambda: target)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: has_mkl)
+    tensors = torch.randn(ROWS, 531), torch.randn(277, 531), torch.randn(277)
+    assert_as_accurate(linear, torch.nn.functional.linear, *tensors)
+    assert len(ran) == calls
 
 
 def with_residual(x, weight):

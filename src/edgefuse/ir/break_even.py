@@ -23,9 +23,10 @@ class SizeRange:
     max_nodes: float = math.inf
     max_edges_a_node: float = math.inf
 
-    def holds(self, nodes: int, edges: int, width: int) -> bool:
-        is_enough = edges >= MIN_STAGED_EDGES and self.least.steps(edges, width) >= self.least.min_steps
-        return is_enough and 2 <= nodes <= self.max_nodes and edges <= self.max_edges_a_node * nodes
+    def share_of_least(self, nodes: int, edges: int, width: int) -> float:
+        """Its steps over the least that pay, or 0 for a graph that is out of range at any width."""
+        fits = 2 <= nodes <= self.max_nodes and MIN_STAGED_EDGES <= edges <= self.max_edges_a_node * nodes
+        return self.least.steps(edges, width) / self.least.min_steps if fits else 0
 
 
 MIN_STAGED_EDGES = 512  # with fewer, compiling is not repaid
@@ -41,6 +42,9 @@ PROJECTED_MESSAGE = BreakEven(32, 750_000)  # of a layer that only its wide inpu
 STAGED_SUM = SizeRange(BreakEven(16, 1_000_000), max_nodes=1 << 16, max_edges_a_node=8)
 STAGED_FILTERS = SizeRange(BreakEven(16, 400_000))
 STAGED_TOWERS = SizeRange(BreakEven(16, 100_000))
+# Where our products outrun torch's, so many multiply-adds pay for it too. They are counted from this share of a limit.
+MIN_STAGED_MULTIPLY_ADDS = 48_000_000
+MIN_SHARE_FOR_PRODUCTS = 0.15
 # For a stage it is the Python behind each lazy op.
 STAGE = BreakEven(0, 1 << 19)
 STAGE_AFTER_GATHER = BreakEven(16, 1 << 19)  # from a lazy tensor, or along a layer's edges

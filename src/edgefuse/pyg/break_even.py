@@ -12,7 +12,9 @@ from edgefuse.frontend.lazy.tensor import Lazy
 from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.ir.break_even import (
     ANY_MESSAGE,
+    MIN_SHARE_FOR_PRODUCTS,
     MIN_STAGED_EDGES,
+    MIN_STAGED_MULTIPLY_ADDS,
     MIN_STEPS_ON_GPU,
     PLAIN_SUM,
     PROJECTED_MESSAGE,
@@ -20,6 +22,7 @@ from edgefuse.ir.break_even import (
 )
 from edgefuse.pyg.registry import FAST_PATHS, STAGED_PATHS
 from edgefuse.pyg.typed.sizes import LAYER_RULES
+from edgefuse.runtime import matmul
 from edgefuse.runtime.executors import executor_for
 
 TINY = "the graph is so small that stock is faster"
@@ -61,7 +64,7 @@ def is_plainly_tiny(layer: Any, x: Any, graph: Any) -> bool:
     )
 
 
-def suits_stages(kind: type, x: Any, graph: Any, width: int) -> bool:
+def suits_stages(layer: Any, x: Any, graph: Any, width: int) -> bool:
     """Whether to try the staged path that this kind of layer has."""
     if type(x) not in (Tensor, torch.nn.Parameter, Lazy) or type(graph) is not Tensor:
         return False
@@ -69,7 +72,7 @@ def suits_stages(kind: type, x: Any, graph: Any, width: int) -> bool:
         return False
     nodes = x.shape[0]
     edges = graph.shape[1]
-    if not (type(nodes) is type(edges) is int and STAGED_PATHS[kind].sizes.holds(nodes, edges, width)):
+    if not (type(nodes) is type(edges) is int and _stages_pay(layer, nodes, edges, width)):
         return False
     is_plain = x.dtype is torch.float32 and graph.dtype is torch.int64 and graph.is_cpu
     return (
@@ -78,6 +81,14 @@ def suits_stages(kind: type, x: Any, graph: Any, width: int) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and settings.backend() != "reference"
     )
+
+
+def _stages_pay(layer: Any, nodes: int, edges: int, width: int) -> bool:
+    share = STAGED_PATHS[type(layer)].sizes.share_of_least(nodes, edges, width)
+    if not MIN_SHARE_FOR_PRODUCTS <= share < 1:
+        return share >= 1
+    weights = sum(each.numel() for each in layer.parameters() if type(each) is torch.nn.Parameter)
+    return nodes * weights >= MIN_STAGED_MULTIPLY_ADDS and matmul.outruns_torch()
 
 
 def is_tiny_product(matrix: Any, x: Any) -> bool:

@@ -130,7 +130,7 @@ def _run_tiny(
 def _suits_stages(layer: Any, graph: Any, width: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     x = args[0] if args else kwargs.get("x")
     is_second = graph is (args[1] if len(args) > 1 else kwargs.get("edge_index"))
-    return is_second and break_even.suits_stages(type(layer), x, graph, width)
+    return is_second and break_even.suits_stages(layer, x, graph, width)
 
 
 @torch.compiler.disable

@@ -30,7 +30,7 @@ MIN_SPARSE_FEATURES = 128  # for an input to be treated as a bag of words
 _MAX_DENSITY_OF_WORDS = 1 / 8  # up to which skipping zeros beats torch's product with a large weight
 _MIN_ROWS = 512
 _LARGE_WEIGHT_ELEMENTS = 1 << 17  # a larger one leaves the cache while it is packed
-_MIN_ROWS_FOR_LARGE_WEIGHT = 8192  # fewer do not repay that
+_MIN_ROWS_FOR_LARGE_WEIGHT = 8192  # fewer do not repay that, unless `outruns_torch`
 _SAMPLED_ROWS = 32
 _TORCH_LINEAR = torch.ops.aten.linear.default  # the program may have replaced `F.linear`
 
@@ -185,7 +185,7 @@ def _suits(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
     if torch.is_autocast_enabled("cpu") or settings.backend() == "reference" or not has_fast_kernels():
         return False
     repays_packing = not has_large_weight or inputs[0].shape[0] >= _MIN_ROWS_FOR_LARGE_WEIGHT
-    return repays_packing or (len(inputs) == 1 and is_bag_of_words(inputs[0]))
+    return repays_packing or outruns_torch() or (len(inputs) == 1 and is_bag_of_words(inputs[0]))
 
 
 def has_fast_kernels() -> bool:
@@ -194,6 +194,13 @@ def has_fast_kernels() -> bool:
         return {"avx2", "fma"} <= host().features or host().vector_name == "NEON"
     except CompileError:
         return False
+
+
+def outruns_torch() -> bool:
+    """Whether our products have twice the peak of torch's. MKL uses AVX2 on AMD's CPUs, even on those with AVX-512."""
+    if not (torch.backends.mkl.is_available() and has_fast_kernels()):
+        return False
+    return host().cpu.startswith("znver") and host().multiplier_bytes == 64
 
 
 def _density(x: Tensor) -> float | None:

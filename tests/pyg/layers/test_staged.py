@@ -15,19 +15,19 @@ from edgefuse.backends.cpu.whole_graphs import WholeGraphRunner
 from edgefuse.core.errors import CompileError
 from edgefuse.ir.break_even import SizeRange
 from edgefuse.jit import compiler
-from edgefuse.runtime import stage_graphs
+from edgefuse.runtime import matmul, stage_graphs
 from tests.support import INF, NAN, outputs_and_gradients, random_edges
 
 pytestmark = [pytest.mark.cpu_kernels, pytest.mark.cpu_tensors]
 
 N, E, WIDTH = 301, 700, 20
 DEGREES = torch.tensor([3, 5, 9, 2])
-IS_IN_RANGE = SizeRange.holds
+SHARE_OF_LEAST = SizeRange.share_of_least
 
 
 @pytest.fixture(autouse=True)
 def _any_size(monkeypatch):
-    monkeypatch.setattr(SizeRange, "holds", lambda *_: True)
+    monkeypatch.setattr(SizeRange, "share_of_least", lambda *_: 1)
 
 
 def network(activation=nn.ReLU, **norm):
@@ -171,13 +171,31 @@ def test_a_batch_goes_through_as_whole_graphs_with_the_same_bits_on_any_threads(
 
 
 def test_a_batch_of_usual_size_takes_the_path_by_its_own_rule(monkeypatch):
-    monkeypatch.setattr(SizeRange, "holds", IS_IN_RANGE)
+    monkeypatch.setattr(SizeRange, "share_of_least", SHARE_OF_LEAST)
     monkeypatch.delenv("EDGEFUSE_BACKEND")
     layer = GINConv(network(nn.Tanh))
     assert_as_accurate(layer, inputs(layer, 14_000, 30_000))
     with edgefuse.patch():
         layer(*inputs(layer))
     assert "so small" in str(edgefuse.report().layers[0].fallbacks)
+
+
+@pytest.mark.parametrize(
+    ("outruns_torch", "hidden", "is_staged"), [(True, 1024, True), (True, 24, False), (False, 1024, False)]
+)
+def test_a_wide_network_takes_it_sooner_where_our_products_are_faster(
+    outruns_torch, hidden, is_staged, monkeypatch
+):
+    monkeypatch.setattr(SizeRange, "share_of_least", SHARE_OF_LEAST)
+    monkeypatch.setattr(matmul, "outruns_torch", lambda: outruns_torch)
+    monkeypatch.delenv("EDGEFUSE_BACKEND")
+    layer = GINConv(nn.Sequential(nn.Linear(WIDTH, hidden), nn.Tanh(), nn.Linear(hidden, 5)))
+    given = inputs(layer, 2500, 5000)
+    if is_staged:
+        assert_as_accurate(layer, given)
+    with edgefuse.patch():
+        layer(*given)
+    assert ("so small" in str(edgefuse.report().layers[-1].fallbacks)) != is_staged
 
 
 def test_the_local_layer_of_gps():
