@@ -10,6 +10,7 @@ import edgefuse
 from edgefuse.cli.app import app
 from edgefuse.profiler import widths
 from edgefuse.profiler.widths import Sweep, Times, Width
+from edgefuse.tuning import space
 from tests.support import random_edges
 
 EDGES = random_edges(2000, 2000, 64_000)
@@ -47,6 +48,8 @@ def test_three_rounds_are_too_few_to_recommend():
 
 def test_the_command_tunes_what_layers_then_use(tmp_path, monkeypatch):
     monkeypatch.setattr(widths, "WIDTHS", (16, 64))
+    # A reordered schedule may win on the timer, and three steps are too few for layers to take one up.
+    monkeypatch.setattr(space, "_MAX_EDGES_TO_REORDER", 0)
     np.savetxt(path := tmp_path / "$[edges]$.csv", EDGES.t(), "%d", ",")
     run = CliRunner().invoke(
         app, ["tune", str(path), "--width", "20", "--json", "--plot", str(tmp_path / "p.svg")]
