@@ -82,10 +82,10 @@ def in_dgl(python: str, script: str, graph: str, *arguments: str) -> dict[str, A
     return json.loads(run.stdout.splitlines()[-1])
 
 
-def check_losses(runs: dict[str, Any], tolerance: float = 1e-3, steps: int | None = None) -> None:
+def check_losses(runs: dict[str, Any], tolerance: float = 1e-3) -> None:
     """DGL starts from other weights, and compiled dropout draws other masks."""
     alike = {name: run["losses"] for name, run in runs.items() if run and name not in ("dgl", "compile")}
-    for losses in zip(*(each[:steps] for each in alike.values()), strict=True):
+    for losses in zip(*alike.values(), strict=True):
         assert math.isclose(min(losses), max(losses), rel_tol=tolerance), f"the losses differ: {alike}"
 
 

@@ -19,7 +19,6 @@ _TITLES = {"stock": "Stock", "compile": "torch.compile", "dgl": "DGL", "patch": 
 _TOLERANCE = 1e-3
 _BF16_TOLERANCE = 2e-2
 _MOLECULES_TOLERANCE = 1e-2  # weights one ulp away move stock's own third loss by 3e-3
-_STABLE_STEPS = 2  # of GINE with a virtual node, where such weights move stock's third loss by up to 8e-2
 _OTHER_BATCHES_TOLERANCE = 0.1  # on several threads pyg-lib's typed batches vary from run to run
 
 
@@ -63,7 +62,7 @@ def _measure(name: str, contenders: list[str], options: argparse.Namespace) -> d
                 print(f"torch.compile fails on {name}: {str(error).splitlines()[-1]}", file=sys.stderr)
     if "dgl" in contenders and name in sampled.CASES:
         runs["dgl"] = in_dgl(options.dgl, "dgl_sampled.py", sampled.GRAPH, name)
-    _check(runs, _tolerance(name), _STABLE_STEPS if name == "gine-virtual-32" else None)
+    _check(runs, _tolerance(name))
     return runs
 
 
@@ -75,9 +74,9 @@ def _tolerance(name: str) -> float:
     return _BF16_TOLERANCE if name.endswith("bf16") else _TOLERANCE
 
 
-def _check(runs: dict[str, Any], tolerance: float, steps: int | None) -> None:
+def _check(runs: dict[str, Any], tolerance: float) -> None:
     """The losses alone would prove little where embeddings start near zero, as LightGCN's and DistMult's do."""
-    check_losses(runs, tolerance, steps)
+    check_losses(runs, tolerance)
     norms = [runs[name]["first_gradient_norm"] for name in ("stock", "patch") if runs.get(name)]
     assert len(norms) < 2 or math.isclose(*norms, rel_tol=tolerance), f"the gradients' norms differ: {norms}"
 
