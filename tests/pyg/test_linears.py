@@ -1,4 +1,4 @@
-"""A Linear module on a bag of words, wherever the program calls it."""
+"""A Linear module on a bag of words, wherever the program calls it, and on any matrix in a layer's own code."""
 
 import contextlib
 import pickle
@@ -12,9 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import edgefuse
+from edgefuse.backends.cpu import products
 from edgefuse.runtime import matmul
 from tests import machines
-from tests.support import INF, NAN, assert_like_stock, only_entry, outputs_and_gradients
+from tests.support import INF, NAN, assert_like_stock, only_entry, outputs_and_gradients, random_edges
 
 pytestmark = [
     pytest.mark.cpu_kernels,
@@ -186,3 +187,59 @@ def test_the_profile_names_the_module():
     with edgefuse.patch(), edgefuse.profile() as profile:
         model(x).sum().backward()
     assert {op.module for op in profile.ops if op.op.startswith("edgefuse")} == {"Sequential.0"}
+
+
+class Updating(torch_geometric.nn.MessagePassing):
+    def __init__(self, kind=nn.Linear):
+        super().__init__("mean")
+        self.update_nodes = kind(2 * 96, 96)
+
+    def forward(self, x, edge_index):
+        return self.update_nodes(torch.cat([x, self.propagate(edge_index, x=x)], 1)).tanh()
+
+
+@pytest.fixture
+def our_products(monkeypatch):
+    """The rows of each product that our kernel makes, on a CPU where it is the faster."""
+    rows, multiply = [], products.multiply
+    monkeypatch.setattr(matmul, "outruns_torch", lambda: True)
+    monkeypatch.setattr(products, "multiply", lambda *args: rows.append(len(args[0][0])) or multiply(*args))
+    return rows
+
+
+def nodes_and_edges():
+    return torch.randn(ROWS, 96, requires_grad=True), random_edges(ROWS, ROWS, 5000)
+
+
+@pytest.mark.cpu_tensors
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_layer_s_update_of_its_nodes_is_ours(kind, our_products):
+    x, edge_index = nodes_and_edges()
+    assert_like_stock(Updating(kind), (x, edge_index), [x], rtol=1e-4, atol=1e-4)
+    assert our_products == [ROWS] * 4  # forward and backward, twice
+
+
+@pytest.mark.cpu_tensors
+def test_forces_through_a_layer_s_update_are_ours_in_both_backward_passes(our_products):
+    layer, (x, edge_index) = Updating(), nodes_and_edges()
+
+    def gradients():
+        (force,) = torch.autograd.grad(layer(x, edge_index).sum(), x, create_graph=True)
+        return force, torch.autograd.grad(force.square().mean(), [x, *layer.parameters()])
+
+    stock = gradients()
+    with edgefuse.patch():
+        torch.testing.assert_close(gradients(), stock)
+    assert our_products == [ROWS] * 4
+
+
+@pytest.mark.cpu_tensors
+@pytest.mark.parametrize("reason", ["torch is as fast", "a hook", "outside a layer"])
+def test_a_dense_product_otherwise_stays_torch_s(reason, our_products, monkeypatch):
+    layer, (x, edge_index) = Updating(), nodes_and_edges()
+    monkeypatch.setattr(matmul, "outruns_torch", lambda: reason != "torch is as fast")
+    if reason == "a hook":
+        layer.update_nodes.register_forward_hook(_doubled)
+    with edgefuse.patch():
+        layer.update_nodes(x.repeat(1, 2)) if reason == "outside a layer" else layer(x, edge_index)
+    assert not our_products

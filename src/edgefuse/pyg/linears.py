@@ -1,6 +1,6 @@
-"""Lets a Linear module skip the zeros of a bag of words, wherever the program calls it. `installation.py` installs it.
+"""Gives a Linear module our product: on a bag of words anywhere, and in a layer's own code where ours is the faster.
 
-The wrapper is on `__call__`, where TorchScript does not look. Any other input gets torch's own product, bit for bit.
+The wrapper is on `__call__`, where TorchScript does not look. Any other call gets torch's own product, bit for bit.
 """
 
 import functools
@@ -14,12 +14,13 @@ from torch import Tensor
 
 from edgefuse.core import decisions, overrides
 from edgefuse.frontend.lazy import deferral
-from edgefuse.pyg import bypass, preconditions, replacements
+from edgefuse.pyg import bypass, own_code, preconditions, replacements
 from edgefuse.runtime import matmul
 from edgefuse.runtime.torch_state import saved_tensor_hooks
 
 _WIDTH_ATTRIBUTES = {torch.nn.Linear: "in_features", torch_geometric.nn.Linear: "in_channels"}
 _MIN_MULTIPLY_ADDS = 1 << 25  # beside which it costs little to look at a dense input
+_MIN_MULTIPLY_ADDS_IN_LAYER = 1 << 24
 _caller = decisions.Caller("Linear", "Linear")
 _hooks = ExitStack()
 _active = False  # a wrapper of ours that someone has kept runs stock
@@ -48,34 +49,48 @@ def _wrapper(kind: Any) -> Callable[..., Any]:
     width = _WIDTH_ATTRIBUTES[kind]
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_wide = type(self) is kind and (self.__dict__.get(width) or 0) >= matmul.MIN_SPARSE_FEATURES
-        if is_wide and _active and len(args) == 1 and not kwargs and _is_large_input(self, args[0]):
-            out = _call_on_words(self, args[0])
-            if out is not None:
-                return out
+        if type(self) is kind and _active and not torch.compiler.is_compiling():
+            in_layer = type(own_code.innermost.get()) is own_code.LayerCall
+            may_gain = in_layer or (self.__dict__.get(width) or 0) >= matmul.MIN_SPARSE_FEATURES
+            if may_gain and len(args) == 1 and not kwargs and _is_large_input(self, args[0], in_layer):
+                out = _our_product(self, args[0])
+                if out is not None:
+                    return out
         return super(kind, self).__call__(*args, **kwargs)
 
     replacements.calls_over_stock.add(__call__)
     return __call__
 
 
-def _is_large_input(module: Any, x: Any) -> bool:
-    if type(x) is not Tensor or torch.compiler.is_compiling() or torch.jit.is_tracing():
+def _is_large_input(module: Any, x: Any, in_layer: bool) -> bool:
+    if type(x) is not Tensor or torch.jit.is_tracing():
         return False
-    if x.grad_fn is not None or x.dim() != 2 or x.is_nested:
+    if (x.grad_fn is not None and not in_layer) or x.dim() != 2 or x.is_nested:
         return False
     weight = getattr(module, "weight", None)
-    return type(weight) is torch.nn.Parameter and x.shape[0] * weight.numel() >= _MIN_MULTIPLY_ADDS
+    least = _MIN_MULTIPLY_ADDS_IN_LAYER if in_layer else _MIN_MULTIPLY_ADDS
+    return type(weight) is torch.nn.Parameter and x.shape[0] * weight.numel() >= least
 
 
 @torch.compiler.disable
-def _call_on_words(module: Any, x: Tensor) -> Tensor | None:
+def _our_product(module: Any, x: Tensor) -> Tensor | None:
     """None if torch should compute it. A checkpoint must save the same tensors twice, perhaps once unpatched."""
-    if bypass.obstacle() or saved_tensor_hooks() is not None or not matmul.is_bag_of_words(x):
+    if bypass.obstacle() or saved_tensor_hooks() is not None:
+        return None
+    is_words = matmul.is_bag_of_words(x)
+    if not (is_words or _is_faster_in_layer(x)):
         return None
     if preconditions.has_global_hooks() or not preconditions.is_plain_linear(module):
         return None
+    if not is_words:
+        return matmul.project([x], [([module.weight], module.bias)])[0]
     out = matmul.project_words(x, module.weight, module.bias)
     if out is not None:
         _caller.ran("our product, as its input is mostly zeros")
     return out
+
+
+def _is_faster_in_layer(x: Tensor) -> bool:
+    call = own_code.current()
+    is_plain = matmul.is_plain_float32(x) and not torch.is_autocast_enabled("cpu")
+    return call is not None and call.is_lazy and is_plain and matmul.outruns_torch()

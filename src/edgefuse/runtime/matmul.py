@@ -239,7 +239,11 @@ def _of_one_width(widths: dict[int, int]) -> Iterable[list[int]]:
 def _input_gradient(gradients: list[Tensor], weights: list[Tensor], residual: float, ours: bool) -> Tensor:
     if ours:
         return products.multiply(gradients, [([weight.t() for weight in weights], None)], False, residual)[0]
-    total = functools.reduce(torch.add, map(torch.matmul, gradients, weights))
+    transposed = [([weight.t() for weight in weights], None)]
+    if torch.is_grad_enabled() and not active_transform() and _suits(gradients, transposed):
+        total = project(gradients, transposed)[0]  # as for forces, so that its own backward is ours too
+    else:
+        total = functools.reduce(torch.add, map(torch.matmul, gradients, weights))
     return total + residual * gradients[0] if residual else total
 
 
