@@ -152,6 +152,28 @@ def test_no_tensor_has_a_wide_row_for_each_edge(name, small_stages, monkeypatch)
     assert not any(layer.made_real for layer in edgefuse.report().layers)
 
 
+def test_the_gradient_of_one_part_of_a_concatenation_is_stored_without_the_others(small_stages, monkeypatch):
+    blocks = nn.ModuleList(mlp(3 * WIDTH, nn.LayerNorm) for _ in range(3))
+    leaves = [torch.randn(rows, WIDTH, requires_grad=True) for rows in (NODES, EDGES)]
+    sources, targets = random_edges(NODES, NODES, EDGES)
+
+    def gradients():
+        torch.manual_seed(0)
+        x, edge_attr = (leaf * 2 for leaf in leaves)
+        for block in blocks:
+            update = block(torch.cat([x[sources], x[targets], edge_attr], 1))
+            x, edge_attr = x + summed(update, targets) / 10, edge_attr + update
+        return torch.autograd.grad(x.square().mean(), [*leaves, *blocks.parameters()])
+
+    stock = gradients()
+    shapes, allocate = set(), memory.result
+    monkeypatch.setattr(memory, "result", lambda shape, dtype: shapes.add(shape) or allocate(shape, dtype))
+    with edgefuse.patch():
+        for _ in range(3):  # later steps store what the first needed twice
+            torch.testing.assert_close(gradients(), stock)
+    assert max(shape[1] for shape in shapes if shape[0] == EDGES) == WIDTH
+
+
 def test_new_sizes_compile_nothing(small_stages, monkeypatch):
     with edgefuse.patch():
         run("MLP with layer norm")

@@ -1,5 +1,6 @@
 """Sends each ATen op on a lazy tensor to a view, a rule or, failing those, to real tensors."""
 
+import contextlib
 import functools
 import math
 import weakref
@@ -17,6 +18,7 @@ from edgefuse.frontend.lazy.edge_sets import RowSet, blame
 from edgefuse.frontend.lazy.tensor import (
     Lazy,
     adopt,
+    expr_of,
     from_expr,
     is_deferred,
     is_pending,
@@ -63,7 +65,8 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # A view is of its base's kind in any mode, but what is detached in normal mode may be written to.
         is_writable = name == "detach" and not torch.is_inference_mode_enabled()
         with torch.inference_mode(first.is_inference() and not is_writable):
-            return map_tensors(lambda like: view_like(first.cell, like), layouts)
+            views = map_tensors(lambda like: view_like(first.cell, like), layouts)
+        return _with_own_cell(views) if name == "slice" and _is_split_gradient(first, node) else views
     if isinstance(first, Lazy) and name == "empty_like" and _is_in_formula(first, node, kwargs):
         return from_expr(first.cell.row_set, column(ZERO, 0, first.cell.width), first.shape[1:], first.dtype)
     if isinstance(first, Lazy) and (name in _FACTORIES or (name in _LOOK_ALIKES and first.is_contiguous())):
@@ -90,6 +93,20 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                     _keep_gradients_real(row_set, operands)
                 return out
     return _on_real_tensors(op, args, kwargs)
+
+
+def _is_split_gradient(whole: Lazy, node: Any) -> bool:
+    """Whether backward is handing each part of a concatenation its columns, which nothing will write to."""
+    is_final = node is not None and node.name() == "CatBackward0" and not torch.is_grad_enabled()
+    return is_final and is_deferred(whole) and spans_cell(whole) and not whole.cell.is_stored()
+
+
+def _with_own_cell(columns: Lazy) -> Lazy:
+    """Should they have to be stored, the other columns are then not computed with them."""
+    row_set = columns.cell.row_set
+    with cells.lock, contextlib.suppress(NoRule):
+        return from_expr(row_set, expr_of(row_set, columns), columns.shape[1:], columns.dtype)
+    return columns
 
 
 def _is_large_result(like: Tensor, shape: Sequence[int], options: dict[str, Any]) -> bool:
