@@ -64,6 +64,7 @@ class _HashConsed(type):
 
 class Expr(metaclass=_HashConsed):
     __match_args__: ClassVar[tuple[str, ...]]
+    is_computed_apart: ClassVar[bool] = False  # from the values that use it, which then read it from memory
 
     domain: Domain | Rows
     width: int

@@ -57,6 +57,7 @@ class KernelResult(Expr):
     call: Any
     width: int
     depth_of_inputs: int
+    is_computed_apart = True
 
     def __post_init__(self) -> None:
         self._make_leaf("float32")
@@ -203,6 +204,7 @@ class RowTotal(Expr):
     """A reduction over `count` rows. A stage computes it, and values on other rows then read it from memory."""
 
     count: int
+    is_computed_apart = True
 
     def _infer_total(self, operands: tuple[Expr, ...], width: int, domain: Domain) -> None:
         self._infer(operands, width, width > 1)

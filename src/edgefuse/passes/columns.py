@@ -21,22 +21,23 @@ def take(expr: Expr, columns: np.ndarray) -> Expr:
     """The given columns of `expr`, in that order."""
     expr = expr.materialised or expr
     width = len(columns)
-    if width == expr.width and (columns == np.arange(width)).all():
+    span = slice(int(columns[0]), int(columns[-1]) + 1) if _is_slice(columns) else None
+    if span and width == expr.width:
         return expr
-    if (run := run_length(columns)) > 1:
+    if not span and (run := run_length(columns)) > 1:
         return Repeat(take(expr, columns[::run]), width)
     match expr:
-        case Data(values) if (np.diff(columns) == 1).all():
-            return replace(expr, values=values[:, columns[0] : columns[-1] + 1])
-        case Data(values):
-            return replace(expr, values=_columns_of(values, columns))
+        case Data(values, domain, index):
+            return Data(values[:, span] if span else _columns_of(values, columns), domain, index)
         case Mask(words, positions):
             return Mask(words, positions[columns])
         case Apply() | Round() if expr.tree_size <= MAX_TREE_SIZE:
             taken = (each if isinstance(each, Const) else take(each, columns) for each in expr.operands)
             return expr.with_operands(tuple(taken))
         case MatMul((operand,), Data(matrix)):
-            return times(operand, _columns_of(matrix, columns), expr.origin)
+            return times(operand, matrix[:, span] if span else _columns_of(matrix, columns), expr.origin)
+        case Concat(parts) if span:
+            return _slice_of_parts(parts, span.start, span.stop)
         case Concat():
             return _take_from_parts(expr, columns)
         case Repeat(operand):
@@ -55,11 +56,13 @@ def take_in_stage(expr: Expr, columns: np.ndarray, rows: int) -> Expr | None:
 
     Long runs become slices, which copy nothing. A finer shuffle, such as of every other column, copies each leaf.
     """
+    if _is_slice(columns):
+        return take(expr, columns)
     if (repeats := run_length(columns)) > 1:
         distinct = take_in_stage(expr, columns[::repeats], rows)
         return distinct and Repeat(distinct, len(columns))
     runs = _runs(columns)
-    if len(runs) == 1 or len(columns) < _MIN_WIDTH_TO_SLICE:
+    if len(columns) < _MIN_WIDTH_TO_SLICE:
         return take(expr, columns)
     if len(runs) > _MAX_SLICES or len(columns) < _MIN_COLUMNS_A_SLICE * len(runs):
         return take(expr, columns) if _rows_to_shuffle(expr) < rows else None
@@ -80,6 +83,12 @@ def _rows_to_shuffle(expr: Expr) -> float:
             case _ if not isinstance(node, Apply | Const | MatMul | Repeat | Round):
                 return math.inf
     return total
+
+
+def _is_slice(columns: np.ndarray) -> bool:
+    """Whether they are neighbours, in their order."""
+    listed = columns.tolist()
+    return listed == list(range(listed[0], listed[0] + len(listed)))
 
 
 def _runs(columns: np.ndarray) -> list[np.ndarray]:
@@ -138,6 +147,16 @@ def _columns_of(matrix: Tensor, columns: np.ndarray) -> Tensor:
     """`index_select` would pass over all rows for each column, and take several times as long."""
     index = torch.from_numpy(columns).to(matrix.device, non_blocking=True)
     return matrix.gather(1, index.expand(len(matrix), -1))
+
+
+def _slice_of_parts(parts: tuple[Expr, ...], start: int, stop: int) -> Expr:
+    taken = []
+    for part in parts:
+        if start < part.width and stop > 0:
+            taken.append(take(part, np.arange(max(start, 0), min(stop, part.width))))
+        start -= part.width
+        stop -= part.width
+    return concat(taken)
 
 
 def _take_from_parts(whole: Concat, columns: np.ndarray) -> Expr:

@@ -9,24 +9,23 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import memory, partial_sums, products, recycling
-from edgefuse.backends.cpu.partial_sums import Sums
+from edgefuse.backends.cpu.partial_sums import MIN_PARALLEL_FLOATS, Sums
 from edgefuse.backends.cpu.stage_runner import StageRunner, panels_for
 from edgefuse.backends.cpu.whole_graphs import WholeGraphRunner
 from edgefuse.core import watch
 from edgefuse.graph.edge_ends import EdgeEnds
 from edgefuse.ir.expressions import Expr, walk
 from edgefuse.ir.primitives import ColumnSum, Outer, Scatter
-from edgefuse.ir.program import IDENTITY
 from edgefuse.ir.stage import padded_width
 from edgefuse.ir.stage_graph import Leaf, Weight
 from edgefuse.jit.compiler import compiled
 from edgefuse.passes.stage_graphs import END_SLOTS, LoweredGraph, scale_of
+from edgefuse.runtime.stages import start_scatter
 
 _SEGMENTS = (32, 16, 8)
 _MIN_SEGMENTS = 4
 _MIN_SEGMENT_ROWS = 192
 _MIN_SEGMENT_ROWS_FOR_OUTER = 768  # so that clearing its sums and adding them up costs little
-_MIN_PARALLEL_FLOATS = 1 << 15
 _MIN_RECYCLED_BYTES = 1 << 20  # when a step has freed many of these, the allocator returns them to the system
 _PLAIN = (Tensor, torch.nn.Parameter)
 _this_thread = threading.local()
@@ -92,12 +91,7 @@ def _workspace(floats: int) -> int:
 
 
 def _sums_of(value: Expr) -> Sums | None:
-    if isinstance(value, ColumnSum):
-        return Sums(1, value.width, "float64", value.dtype)
-    if isinstance(value, Outer):
-        left, right = value.factors
-        return Sums(left.width, right.width, "float32", "float32", scale_of(value))
-    return None
+    return partial_sums.sums_of(value, scale_of(value) if isinstance(value, Outer) else 1.0)
 
 
 class _Scheduled:
@@ -143,12 +137,12 @@ class _Scheduled:
         segments = next((each for each in _SEGMENTS if each <= most), _MIN_SEGMENTS)
         floats = self._packed_floats + segments * self._segment_floats
         workspace = _workspace(floats)
-        is_parallel = floats >= _MIN_PARALLEL_FLOATS
+        is_parallel = floats >= MIN_PARALLEL_FLOATS
         if floats:
             self._clear.share(is_parallel, {"start": workspace, "lines": floats // 16})
         if self._matrices:
             records = [number for leaf, record in self._matrices for number in (given[leaf], *record)]
-            products.pack(records, workspace, self._packed_floats >= _MIN_PARALLEL_FLOATS)
+            products.pack(records, workspace, self._packed_floats >= MIN_PARALLEL_FLOATS)
         outs = [allocate(count, nodes, at < public) for at, allocate in enumerate(self._allocators)]
         results = list(map(Tensor.data_ptr, outs))
         free = workspace + 4 * self._packed_floats
@@ -164,7 +158,7 @@ class _Scheduled:
             self._whole_graphs.run(parts, addresses + results)
         else:
             for at, scatter in self._scatters.items():
-                _start_scatter(outs[at], scatter.how)
+                start_scatter(outs[at], scatter.how)
             self._runner.run(count, addresses + results, segments)
         if self._add_segments:
             self._add_segments.share(is_parallel, for_adding)
@@ -174,12 +168,6 @@ class _Scheduled:
 
 
 _scheduled = functools.lru_cache(maxsize=512)(_Scheduled)
-
-
-def _start_scatter(out: Tensor, how: str) -> None:
-    out.zero_()
-    if how != "sum":
-        out.narrow(1, 0, out.shape[1] // 2).fill_(IDENTITY[how])
 
 
 def _allocator(value: Expr) -> Callable[[int, int, bool], Tensor]:

@@ -1,6 +1,9 @@
 """Computes several values on one set of rows as one stage. A structure that was seen before is not scheduled again."""
 
-from collections.abc import Hashable, Sequence
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,7 +11,8 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends import bit_masks, stage_reference
-from edgefuse.backends.cpu import memory, products, recycling
+from edgefuse.backends.cpu import memory, partial_sums, products, recycling
+from edgefuse.backends.cpu.partial_sums import MIN_PARALLEL_FLOATS
 from edgefuse.backends.cpu.stage_runner import StageRunner, panels_for, segments_for
 from edgefuse.core import settings, watch
 from edgefuse.core.errors import CompileError
@@ -18,12 +22,15 @@ from edgefuse.ir.expressions import ONE, ZERO, Const, Domain, Expr, Input, walk
 from edgefuse.ir.primitives import Columns, ColumnSum, Data, Mask, MatMul, Outer, RowTotal, Scatter
 from edgefuse.ir.program import BITS, IDENTITY
 from edgefuse.ir.stage import Buffer, Space, padded_width
+from edgefuse.jit.compiler import compiled
 from edgefuse.passes.stages import Result, schedule
 from edgefuse.runtime import cpu
 from edgefuse.runtime.torch_state import unwatched
 
 MIN_ROWS = 1024  # with fewer, compiling a stage is not repaid
 _MAX_RUNNERS = 512
+_LEAVES = (Data, Mask, Const)
+_SETTINGS = ("op", "value", "heads", "start", "width", "how", "squares")  # neither operands nor sizes
 
 _runners: dict[Hashable, StageRunner] = {}
 
@@ -39,18 +46,19 @@ class _Call:
     leaves: dict[Expr, Buffer] = field(default_factory=dict)
     index_slots: dict[RowIndex, int] = field(default_factory=dict)
     keep_alive: list[object] = field(default_factory=list)
+    weights: dict[int, Tensor] = field(default_factory=dict)  # by the slot that awaits their packed copy
 
     def describe(self, nodes: list[Expr]) -> None:
-        weights = {node.weight for node in nodes if isinstance(node, MatMul)}
+        weights = {node.weight for node in nodes if type(node) is MatMul}
+        position_of = self.positions.get
         for node in nodes:
             leaf = node.materialised or node
-            if isinstance(leaf, Data | Mask | Const) and leaf is not ZERO and leaf is not ONE:
+            if isinstance(leaf, _LEAVES) and leaf is not ZERO and leaf is not ONE:
                 buffer = self.leaves[node] = self._buffer(leaf, is_weight=node in weights)
                 form: Hashable = (leaf.width, leaf.domain, buffer.dtype, buffer.stride, buffer.index)
             else:
-                fields = (getattr(node, name) for name in _SETTINGS if name in node.__match_args__)
-                form = (type(node), node.rounded_to, *fields, *map(self.positions.get, node.operands))
-                if isinstance(node, Scatter):
+                form = (_settings_of(type(node))(node), *map(position_of, node.operands))
+                if type(node) is Scatter:
                     form = (form, *(self._index_slot(index, node.rows) for index in node.indices))
             self.positions[node] = len(self.structure)
             self.structure.append(form)
@@ -72,24 +80,21 @@ class _Call:
 
     def _buffer(self, leaf: Data | Mask | Const, is_weight: bool) -> Buffer:
         if isinstance(leaf, Const):  # as an argument, so that a schedule of values compiles once
-            return Buffer(Space.WHOLE, 0, slot=self._slot(_single(leaf.value)))
+            return Buffer(Space.WHOLE, 0, slot=self._slot(_single(leaf)))
         values = leaf.values if isinstance(leaf, Data) else bit_masks.select(leaf.words, leaf.positions, 1)
         if is_weight:
-            zeros = torch.zeros(leaf.width, dtype=torch.float32, device="cpu")
-            return Buffer(
-                Space.WHOLE,
-                0,
-                slot=self._slot(products.packed(values.float().t(), zeros, panels_for(leaf.width))),
-            )
+            slot = self._slot(values)
+            self.weights[slot] = values.float().resolve_neg()
+            return Buffer(Space.WHOLE, 0, slot=slot)
         if values.is_neg() or (values.stride(1) != 1 and values.shape[1] > 1):
             values = values.resolve_neg().contiguous()
         dtype = BITS if isinstance(leaf, Mask) else leaf.dtype
         if leaf.domain is Domain.SHARED:
             return Buffer(Space.WHOLE, 0, dtype, self._slot(values))
         if isinstance(leaf, Data) and leaf.index is not None:
-            index = self._index_slot(leaf.index, len(values))
+            index = self._index_slot(leaf.index, values.shape[0])
             return Buffer(Space.WHOLE, values.stride(0), dtype, self._slot(values), index)
-        if len(values) != self.count:
+        if values.shape[0] != self.count:
             raise ValueError(f"a tensor of {len(values)} rows cannot join a stage of {self.count}")
         return Buffer(Space.ROWS, values.stride(0), dtype, self._slot(values))
 
@@ -121,20 +126,15 @@ class _Call:
         return StageRunner(schedule(copied, buffers, len(self.addresses)))
 
 
-_SETTINGS = (
-    "op",
-    "value",
-    "heads",
-    "start",
-    "width",
-    "how",
-    "squares",
-)  # the fields that are neither operands nor sizes
+@functools.cache
+def _settings_of(kind: type[Expr]) -> Callable[[Expr], Hashable]:
+    own = (name for name in _SETTINGS if name in kind.__match_args__)
+    return operator.attrgetter("__class__", "rounded_to", *own)
 
 
-def _single(number: float) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return np.array([number], np.float32)
+@functools.lru_cache(maxsize=256)
+def _single(number: Const) -> Tensor:
+    return torch.tensor([number.value], dtype=torch.float64, device="cpu").float()
 
 
 def is_double(value: Expr) -> bool:
@@ -178,36 +178,66 @@ def _run(count: int, wanted: Sequence[tuple[Expr, torch.dtype]], nodes: list[Exp
         )
         for (value, _), out in zip(wanted, outs, strict=True)
     ]
-    call.runner(results).run(count, call.addresses + [out.data_ptr() for out in outs])
+    runner = call.runner(results)
+    sums = {at: each for at, (value, _) in enumerate(wanted) if (each := partial_sums.sums_of(value))}
+    adders = {at: compiled(partial_sums.add_segments, (each,)) for at, each in sums.items()}
+    segments = segments_for(count)
+    _keep_alive, starts = _workspace(call, [segments * each.floats for each in sums.values()])
+    partial = dict(zip(sums, starts, strict=True))
+    runner.run(count, call.addresses + [partial.get(at) or out.data_ptr() for at, out in enumerate(outs)])
+    for at, adder in adders.items():
+        arguments = {"start": partial[at], "segments": segments, "0": outs[at].data_ptr()}
+        adder.share(segments * sums[at].floats >= MIN_PARALLEL_FLOATS, arguments)
     return [_finished(value, out) for (value, _), out in zip(wanted, outs, strict=True)]
+
+
+def _workspace(call: _Call, sum_floats: list[int]) -> tuple[Tensor | None, list[int]]:
+    """One buffer, with the call's weights packed and then zeros for each partial sum, whose addresses it gives."""
+    records: list[int] = []
+    weight_starts = {}
+    floats = 0
+    for slot, weight in call.weights.items():
+        depth, width = weight.shape
+        packing = products.Packing(panels_for(width), width, depth + 1, floats)  # with a bias of zeros
+        records += [weight.data_ptr(), *packing.record(0, depth, *weight.stride())]
+        weight_starts[slot] = floats
+        floats += padded_width(packing.floats)
+    *sum_starts, end = itertools.accumulate(sum_floats, initial=floats)
+    if not end:
+        return None, []
+    workspace = memory.empty((end,), torch.float32)
+    start = workspace.data_ptr()
+    compiled(partial_sums.clear).share(end >= MIN_PARALLEL_FLOATS, {"start": start, "lines": end // 16})
+    if records:
+        products.pack(records, start, floats >= MIN_PARALLEL_FLOATS)
+    for slot, offset in weight_starts.items():
+        call.addresses[slot] = start + 4 * offset
+    return workspace, [start + 4 * offset for offset in sum_starts]
 
 
 def _allocate(count: int, value: Expr, dtype: torch.dtype) -> Tensor:
     match value:
         case ColumnSum():
-            return torch.zeros(
-                segments_for(count), 1, padded_width(value.width), dtype=torch.float64, device="cpu"
-            )
+            return torch.empty(1, value.width, dtype=getattr(torch, value.dtype), device="cpu")
         case Outer(factors=(left, right)):
-            return memory.empty(
-                (segments_for(count), left.width, padded_width(right.width)), torch.float32
-            ).zero_()
-        case Scatter(rows=rows, how="sum"):
-            return recycling.temporary((rows, value.width), torch.float32).zero_()
-        case Scatter(rows=rows, how=how):  # the extremes, and then the count of their ties
-            start = torch.zeros(value.width, dtype=torch.float32, device="cpu")
-            start[: value.width // 2] = IDENTITY[how]
-            return recycling.temporary((rows, value.width), torch.float32).copy_(start)
+            return torch.empty(left.width, right.width, dtype=torch.float32, device="cpu")
+        case Scatter(rows=rows, how=how):
+            return start_scatter(recycling.temporary((rows, value.width), torch.float32), how)
     return recycling.temporary((count, value.width), dtype)
 
 
+def start_scatter(out: Tensor, how: str) -> Tensor:
+    """Fills it as if no message had come. A max or min has the extremes, and then the count of their ties."""
+    if how == "sum":
+        return out.zero_()
+    start = out.new_zeros(out.shape[1])
+    start[: out.shape[1] // 2] = IDENTITY[how]
+    return out.copy_(start)
+
+
 def _finished(value: Expr, out: Tensor) -> Tensor:
-    if isinstance(value, ColumnSum | Outer):
-        while len(out) > 1:  # by halves, which is one order on any machine
-            out = torch.add(*out.chunk(2))
-        is_transposed = isinstance(value, Outer) and value.is_transposed
-        sums = out[0, :, : value.operands[0].width].t() if is_transposed else out[0, :, : value.width]
-        return sums.to(getattr(torch, value.dtype), memory_format=torch.contiguous_format, copy=True)
+    if isinstance(value, Outer) and value.is_transposed:
+        return out.t().clone(memory_format=torch.contiguous_format)
     if isinstance(value, Scatter) and value.how != "sum":
         is_empty = out[:, -1] == 0  # a row with any message has a winner in each column
         out.index_fill_(0, is_empty.nonzero()[:, 0], 0)

@@ -1,16 +1,19 @@
-"""Clears the partial sums of a stage's totals, and adds up their segments. `runtime/replay.py` calls it."""
+"""Clears the partial sums of a stage's totals and adds up their segments, for `runtime/stages.py` and `replay.py`."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
 from edgefuse.backends.cpu import dense
+from edgefuse.ir.expressions import Expr
+from edgefuse.ir.primitives import ColumnSum, Outer
 from edgefuse.ir.stage import padded_width
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder
     from edgefuse.jit.values import Array, Value
 
+MIN_PARALLEL_FLOATS = 1 << 15
 _LANES = 16
 
 
@@ -27,6 +30,16 @@ class Sums(NamedTuple):
     def floats(self) -> int:
         """How many float32 would fill one segment."""
         return self.rows * padded_width(self.width) * (2 if self.partial_dtype == "float64" else 1)
+
+
+def sums_of(value: Expr, scale: float = 1.0) -> Sums | None:
+    """None for a value that has no partial sums. Only an outer product takes a scale."""
+    if isinstance(value, ColumnSum):
+        return Sums(1, value.width, "float64", value.dtype)
+    if isinstance(value, Outer):
+        left, right = value.factors
+        return Sums(left.width, right.width, "float32", "float32", scale)
+    return None
 
 
 def clear(k: Builder) -> None:

@@ -195,7 +195,7 @@ def _stored(expr: Expr, values: Tensor) -> Data:
 
 
 def _is_waiting(expr: Expr) -> bool:
-    return isinstance(expr, RowTotal | KernelResult) and not expr.materialised
+    return expr.is_computed_apart and not expr.materialised
 
 
 def _compute(row_set: RowSet, root: Expr, dtype: torch.dtype) -> Tensor:
@@ -210,11 +210,7 @@ def _compute(row_set: RowSet, root: Expr, dtype: torch.dtype) -> Tensor:
         count = root.count if isinstance(root, RowTotal) else row_set.count
         wanted = {root: dtype}
         if root.operands and not stages.is_double(root):
-            wanted |= {
-                total: torch.float32
-                for total in list(_totals.values())
-                if total is not root and _is_due(total, count)
-            }
+            wanted |= dict.fromkeys(_due_totals(count, root), torch.float32)
             wanted |= _worth_storing(count, wanted)
         with decisions.calling(row_set.caller):
             values, *others = stages.compute(count, list(wanted.items()))
@@ -223,8 +219,17 @@ def _compute(row_set: RowSet, root: Expr, dtype: torch.dtype) -> Tensor:
         return values
 
 
-def _is_due(total: RowTotal, count: int) -> bool:
-    return total.count == count and _is_ready(walk(*total.operands))
+def _due_totals(count: int, root: Expr) -> list[Expr]:
+    """The others over so many rows that wait for nothing. Most share their operands, which are visited once."""
+    ready: set[Expr] = set()
+    due: list[Expr] = []
+    for total in list(_totals.values()):
+        if total is not root and total.count == count:
+            nodes = walk(*total.operands, without=ready)
+            if _is_ready(nodes):
+                ready.update(nodes)
+                due.append(total)
+    return due
 
 
 def _is_ready(nodes: list[Expr]) -> bool:
@@ -234,6 +239,7 @@ def _is_ready(nodes: list[Expr]) -> bool:
 def _worth_storing(count: int, roots: dict[Expr, torch.dtype]) -> dict[Expr, torch.dtype]:
     """The values of live tensors that share costly work with this stage, if they are likely to be read."""
     in_stage = set(walk(*roots))
+    products = {node for node in in_stage if type(node) is MatMul}
     chosen: dict[Expr, torch.dtype] = {}
     now = _autograd_pass()
     for serial, cell in list(_new_cells.items()):
@@ -248,10 +254,11 @@ def _worth_storing(count: int, roots: dict[Expr, torch.dtype]) -> dict[Expr, tor
             or cell.made_in != now
             or expr.domain is Domain.SHARED
             or expr in roots
+            or not (products or expr in in_stage)
         ):
             continue
         nodes = walk(expr, without=chosen)
-        has_product = any(isinstance(node, MatMul) and node in in_stage for node in nodes)
+        has_product = not products.isdisjoint(nodes)
         if not (has_product or expr in in_stage) or not _is_ready(nodes):
             continue
         del _new_cells[serial]
