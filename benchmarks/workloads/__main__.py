@@ -62,7 +62,6 @@ def _measure(name: str, contenders: list[str], options: argparse.Namespace) -> d
                 print(f"torch.compile fails on {name}: {str(error).splitlines()[-1]}", file=sys.stderr)
     if "dgl" in contenders and name in sampled.CASES:
         runs["dgl"] = in_dgl(options.dgl, "dgl_sampled.py", sampled.GRAPH, name)
-    _check(runs, _tolerance(name))
     return runs
 
 
@@ -139,15 +138,24 @@ def main() -> None:
         f"Steps to repay, {' / '.join(name for name in with_memory if name != 'stock')}",
     )
     cases = []
+    failed = []
     for group, names in GROUPS.items():
-        for name in names:
-            if group in options.cases or name in options.cases:
-                cases.append({"group": group, "case": name, "runs": _measure(name, contenders, options)})
-                _print_case(cases[-1], options.peers)
-                results.save(options.json, cases)
+        for name in (each for each in names if group in options.cases or each in options.cases):
+            runs = _measure(name, contenders, options)
+            try:
+                _check(runs, _tolerance(name))
+            except AssertionError as error:
+                print(f"{name} fails its check, as {error}", file=sys.stderr)
+                failed.append(name)
+                continue
+            cases.append({"group": group, "case": name, "runs": runs})
+            _print_case(cases[-1], options.peers)
+            results.save(options.json, cases)
     print()
     for group in GROUPS:
         _summarise(group, cases, options.peers)
+    if failed:
+        sys.exit(f"These differ from stock, and are in none of the figures: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
