@@ -57,7 +57,8 @@ def test_narrow_messages_need_more_edges_in_inference(
     with edgefuse.patch(), torch.set_grad_enabled(is_training):
         out = layer(x, edge_index)
     torch.testing.assert_close(out, layer(x, edge_index))
-    assert only_entry().accelerated == is_accelerated
+    (entry,) = (each for each in edgefuse.report().layers if each.kind == "EdgeConv")
+    assert entry.accelerated == is_accelerated
 
 
 @pytest.mark.filterwarnings("ignore:Converting sparse tensor to CSR")
