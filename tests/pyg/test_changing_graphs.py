@@ -38,29 +38,6 @@ def test_a_tiny_graph_runs_stock_and_a_larger_one_does_not(make, monkeypatch):
     assert only_entry().accelerated
 
 
-@pytest.mark.cpu_tensors
-@pytest.mark.parametrize(
-    ("width", "hidden", "edges", "is_training", "is_accelerated"),
-    [
-        (16, 16, 80_000, True, True),
-        (16, 16, 80_000, False, False),
-        (3, 64, 80_000, False, True),
-        (3, 4, 250_000, False, True),
-    ],
-)
-def test_narrow_messages_need_more_edges_in_inference(
-    width, hidden, edges, is_training, is_accelerated, monkeypatch
-):
-    monkeypatch.delenv("EDGEFUSE_BACKEND")
-    layer = EdgeConv(torch.nn.Linear(2 * width, hidden))
-    x, edge_index = torch.randn(4000, width), random_edges(4000, 4000, edges)
-    with edgefuse.patch(), torch.set_grad_enabled(is_training):
-        out = layer(x, edge_index)
-    torch.testing.assert_close(out, layer(x, edge_index))
-    (entry,) = (each for each in edgefuse.report().layers if each.kind == "EdgeConv")
-    assert entry.accelerated == is_accelerated
-
-
 @pytest.mark.filterwarnings("ignore:Converting sparse tensor to CSR")
 @pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo])
 @pytest.mark.parametrize(

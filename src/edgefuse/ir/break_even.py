@@ -38,9 +38,6 @@ PLAIN_SUM = BreakEven(8, 2_000_000)
 ATTENTION = BreakEven(160, 1_350_000)
 ANY_MESSAGE = BreakEven(32, 2_500_000)
 PROJECTED_MESSAGE = BreakEven(32, 750_000)  # of a layer that only its wide input took past that limit
-# With no backward to spare, a message must also have so many elements at its widest, or so many steps at any width.
-MIN_ELEMENTS_IN_INFERENCE = 2_200_000
-ANY_MESSAGE_IN_INFERENCE = BreakEven(32, 7_500_000)
 # For replayed stages it is the Python around each.
 STAGED_SUM = SizeRange(BreakEven(16, 1_000_000), max_nodes=1 << 16, max_edges_a_node=8)
 STAGED_FILTERS = SizeRange(BreakEven(16, 400_000))

@@ -12,8 +12,6 @@ from edgefuse.frontend.lazy.tensor import Lazy
 from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.ir.break_even import (
     ANY_MESSAGE,
-    ANY_MESSAGE_IN_INFERENCE,
-    MIN_ELEMENTS_IN_INFERENCE,
     MIN_SHARE_FOR_PRODUCTS,
     MIN_STAGED_EDGES,
     MIN_STAGED_MULTIPLY_ADDS,
@@ -45,17 +43,6 @@ def is_tiny(kind: type, graph: Any, width: int) -> bool:
     path = FAST_PATHS.get(kind)
     limit = ANY_MESSAGE if path is None else path.break_even
     return graph is not None and _is_below(limit, graph, width)
-
-
-def is_tiny_in_inference(layer: Any, graph: Any, width: int) -> bool:
-    """For a layer with no fast path. Its own networks may widen a narrow input, as EdgeConv's do with positions."""
-    if torch.is_grad_enabled() or type(layer) in FAST_PATHS or not (is_edge_index(graph) and graph.is_cpu):
-        return False
-    if not _is_below(ANY_MESSAGE_IN_INFERENCE, graph, width):
-        return False
-    weights = (each for each in layer.parameters() if type(each) is torch.nn.Parameter and each.dim() > 1)
-    widest = max([width, *(each.shape[0] for each in weights)])
-    return graph.shape[1] * widest < MIN_ELEMENTS_IN_INFERENCE
 
 
 def is_plainly_tiny(layer: Any, x: Any, graph: Any) -> bool:

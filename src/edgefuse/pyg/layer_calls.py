@@ -101,7 +101,7 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
         graph = _graph_in(args, kwargs)
         width = _width_of(self, args, kwargs)
         pays = typed_sizes.layer_pays(self, args, kwargs)
-        is_tiny = _is_tiny(self, graph, width) if pays is None else not pays
+        is_tiny = break_even.is_tiny(type(self), graph, width) if pays is None else not pays
         suits_stages = type(self) in STAGED_PATHS and _suits_stages(self, graph, width, args, kwargs)
         if is_tiny and not suits_stages:
             return _run_tiny(stock, self, graph, args, kwargs)
@@ -115,12 +115,6 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     return __call__
-
-
-def _is_tiny(layer: Any, graph: Any, width: int) -> bool:
-    return break_even.is_tiny(type(layer), graph, width) or break_even.is_tiny_in_inference(
-        layer, graph, width
-    )
 
 
 def _run_tiny(
