@@ -12,7 +12,7 @@ import torch_geometric.utils
 from torch_geometric.nn import Aggregation, MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
-from edgefuse.core import compat, heap, overrides, stand_ins, step_clock
+from edgefuse.core import compat, overrides, stand_ins, step_clock
 from edgefuse.pyg import (
     adam,
     compilers,
@@ -108,7 +108,6 @@ def install() -> ExitStack:
     typed.install(undo)
     workers.offer_stand_ins(undo)
     sparse_tensors.install(undo)
-    heap.keep_freed_memory(undo)
     undo.callback(staged.release_memory)
     layer_calls.active = True
     undo.callback(setattr, layer_calls, "active", False)
