@@ -28,8 +28,9 @@ NEED_EXTENSIONS = {
 ON_FAST_PATHS = {
     *("GCNConv", "SAGEConv", "GINConv", "GraphConv", "GATConv", "GATv2Conv", "TransformerConv"),
     *("APPNP", "LGConv", "GCN2Conv", "GINEConv", "ChebConv", "TAGConv", "AntiSymmetricConv", "DirGNNConv"),
+    *("NNConv", "GMMConv"),
 }
-RUN_STOCK = {"ARMAConv", "DNAConv", "FastRGCNConv", "MeshCNNConv", "NNConv", "RGATConv", "WLConv"}
+RUN_STOCK = {"ARMAConv", "DNAConv", "FastRGCNConv", "MeshCNNConv", "RGATConv", "WLConv"}
 NOT_FUSED = {*RUN_STOCK, "FeaStConv", "HEATConv", "PointGNNConv", "SuperGATConv"}
 
 

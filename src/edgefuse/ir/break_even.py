@@ -37,6 +37,7 @@ MANY_HOPS = BreakEven(96, 600_000)  # of normalised sums, which share that cost
 PLAIN_SUM = BreakEven(8, 2_000_000)
 ATTENTION = BreakEven(160, 1_350_000)
 ANY_MESSAGE = BreakEven(32, 2_500_000)
+EDGE_MATRICES = BreakEven(16, 4_000_000)  # whose elements are the width
 PROJECTED_MESSAGE = BreakEven(32, 750_000)  # of a layer that only its wide input took past that limit
 # For replayed stages it is the Python around each.
 STAGED_SUM = SizeRange(BreakEven(16, 1_000_000), max_nodes=1 << 16, max_edges_a_node=8)
@@ -66,6 +67,11 @@ def skipping_zeros_pays(density: float, widths: list[int], multiplier_bytes: int
     skipping = 1 + waited / 53 + density * (3 + waited / 13)
     dense = 0.4 + 0.7 * sum(widths) * 4 / max(multiplier_bytes, 32)  # narrower vectors slow both alike
     return bool(skipping < dense)
+
+
+def moving_mixture_pays(edges: int, targets: int, matrices: int, outputs: int) -> bool:
+    """Whether a sum for each of so many matrices on each node takes no more time and memory than each edge's own."""
+    return targets <= edges and targets * matrices <= 2 * edges * outputs
 
 
 def layer_steps(edges: int, targets: int, width: int, edges_cut: int = 0) -> int:

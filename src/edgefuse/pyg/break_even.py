@@ -1,5 +1,6 @@
 """Which calls are too small to gain. This runs at every call, so it reads little but two shapes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,8 +57,9 @@ def is_plainly_tiny(layer: Any, x: Any, graph: Any) -> bool:
         return False
     path = FAST_PATHS.get(kind)
     limit = ANY_MESSAGE if path is None else path.break_even
+    width = path.edge_width(layer) if path and path.edge_width else max(shape[1], outputs_of(layer))
     return (
-        limit.steps(ends[1], max(shape[1], outputs_of(layer))) < limit.min_steps
+        limit.steps(ends[1], width) < limit.min_steps
         and (kind not in STAGED_PATHS or ends[1] < MIN_STAGED_EDGES)
         and graph.is_cpu
         and _may_choose(graph)
@@ -103,10 +105,24 @@ def outputs_of(layer: Any) -> int:
     return outputs * heads if type(outputs) is int and type(heads) is int else 0
 
 
+def width_of(layer: Any, inputs: int) -> int:
+    """What the size rule counts for an input of this width. By default it is the wider of that and the output."""
+    if edge_width := _edge_width(layer):
+        return edge_width(layer)
+    outputs = outputs_of(layer)
+    return max(inputs, outputs) if outputs else inputs
+
+
+def _edge_width(layer: Any) -> Callable[[Any], int] | None:
+    path = FAST_PATHS.get(type(layer))
+    return None if path is None else path.edge_width
+
+
 def is_tiny_gather(layer: Any, x: Tensor, index: Tensor, edges_in_graph: int | None) -> bool:
     """A layer may project a wide input first, or cut a large graph into many small ones, as RGCNConv does."""
     edges = index.numel()
-    if edges_in_graph is not None and edges >= _MIN_SHARE_OF_GRAPH * edges_in_graph:
+    is_whole = edges_in_graph is not None and edges >= _MIN_SHARE_OF_GRAPH * edges_in_graph
+    if is_whole and not _edge_width(layer):
         width = x.shape[1:].numel()
         is_projected = width == outputs_of(layer)
         return (

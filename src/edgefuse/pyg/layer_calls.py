@@ -263,10 +263,9 @@ def _graph_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _width_of(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """The larger of a layer's input and output widths, as far as they can be seen."""
+    """For the size rule, as far as it can be seen."""
     x = args[0] if args else kwargs.get("x")
     x = x[0] if type(x) is tuple and x else x
     shape = x.shape if (type(x) is Tensor or type(x) is Lazy) and not x.is_nested else ()
     width = shape[1] if len(shape) == 2 else x.numel() // (shape[-2] or 1) if len(shape) > 2 else 0  # type: ignore[union-attr]
-    outputs = break_even.outputs_of(layer)
-    return max(width, outputs) if outputs else width
+    return break_even.width_of(layer, width)

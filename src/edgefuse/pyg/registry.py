@@ -17,6 +17,7 @@ class FastPath:
     run: Callable[..., Outcome]
     break_even: BreakEven
     may_defer: bool
+    edge_width: Callable[[Any], int] | None
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,21 @@ _Run = TypeVar("_Run", bound=Callable[..., Outcome])
 
 
 def fast_path(
-    kind: type, break_even: BreakEven = ANY_MESSAGE, may_defer: bool = False
+    kind: type,
+    break_even: BreakEven = ANY_MESSAGE,
+    may_defer: bool = False,
+    edge_width: Callable[[Any], int] | None = None,
 ) -> Callable[[_Run], _Run]:
     """Registers a function that takes a layer of exactly this class, and then the arguments of its `forward`.
 
     It may raise `Unsupported` to let the layer's own code run, but only before it has had an effect that stock's
     code would not have. With `may_defer`, its features may be lazy tensors, so that only the rows that the program
-    reads are computed.
+    reads are computed. Where stock's edge tensors are not as wide as the layer's input or output, `edge_width`
+    gives their width for the size rule.
     """
 
     def register(run: _Run) -> _Run:
-        FAST_PATHS[kind] = FastPath(run, break_even, may_defer)
+        FAST_PATHS[kind] = FastPath(run, break_even, may_defer, edge_width)
         return run
 
     return register

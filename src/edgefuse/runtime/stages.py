@@ -191,7 +191,7 @@ def _run(count: int, wanted: Sequence[tuple[Expr, torch.dtype]], nodes: list[Exp
     return [_finished(value, out) for (value, _), out in zip(wanted, outs, strict=True)]
 
 
-def _workspace(call: _Call, sum_floats: list[int]) -> tuple[Tensor | None, list[int]]:
+def _workspace(call: _Call, sum_floats: list[int]) -> tuple[np.ndarray | None, list[int]]:
     """One buffer, with the call's weights packed and then zeros for each partial sum, whose addresses it gives."""
     records: list[int] = []
     weight_starts = {}
@@ -205,8 +205,8 @@ def _workspace(call: _Call, sum_floats: list[int]) -> tuple[Tensor | None, list[
     *sum_starts, end = itertools.accumulate(sum_floats, initial=floats)
     if not end:
         return None, []
-    workspace = memory.empty((end,), torch.float32)
-    start = workspace.data_ptr()
+    workspace = np.empty(end + 16, np.float32)
+    start = -(-address(workspace) // 64) * 64
     compiled(partial_sums.clear).share(end >= MIN_PARALLEL_FLOATS, {"start": start, "lines": end // 16})
     if records:
         products.pack(records, start, floats >= MIN_PARALLEL_FLOATS)
