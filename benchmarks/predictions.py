@@ -22,8 +22,11 @@ from benchmarks import results
 from benchmarks.workloads import CASES, GROUPS, sampled
 
 # The costs in `profiler/advice/patch*.py` were fitted to every other case of each group, and the rest were held out.
+# No factor was fitted to the edge matrices.
 # The ranges' upper ends, and the costs of products, attention and starting a sampler, were set with all in view.
-FITTED = frozenset(name for group in GROUPS.values() for name in list(group)[::2])
+FITTED = frozenset(
+    name for title, group in GROUPS.items() if title != "edge-matrices" for name in list(group)[::2]
+)
 _MIN_STEPS = 3
 _RECORDED_STEPS = 2  # the profiler slows the first ones
 _MIN_LATER_STEPS = 10

@@ -13,7 +13,16 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.workloads import deep_recipes, edge_mlps, links, molecules, sampled, typed, virtual_nodes
+from benchmarks.workloads import (
+    deep_recipes,
+    edge_matrices,
+    edge_mlps,
+    links,
+    molecules,
+    sampled,
+    typed,
+    virtual_nodes,
+)
 from benchmarks.workloads.training import Step, Workload
 
 GROUPS = {
@@ -24,6 +33,7 @@ GROUPS = {
     "typed": typed.CASES,
     "molecules": molecules.CASES,
     "virtual-nodes": virtual_nodes.CASES,
+    "edge-matrices": edge_matrices.CASES,
 }
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
-from torch_geometric.nn import GCN, GraphSAGE, SAGEConv
+from torch_geometric.nn import GCN, GraphSAGE, NNConv, SAGEConv
 
 import edgefuse
 from edgefuse.core.limits import physical_cores
@@ -44,6 +44,14 @@ def test_stock_layers_are_told_to_patch_only_where_our_kernels_are_faster(machin
     assert item.modules == ("GCN.convs.0", "GCN.convs.1") and "edgefuse.patch()" in item.change
     with edgefuse.patch():
         assert "patch" not in advised(model, *graph)[0]
+
+
+def test_a_layer_with_a_matrix_on_each_edge_is_sized_by_those(machine):
+    machine.seconds = lambda case: 1e-5
+    layer = NNConv(32, 64, nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, 32 * 64)))
+    for edges, is_advised in ((1000, False), (8000, True)):
+        inputs = torch.randn(400, 32), random_edges(400, 400, edges), torch.rand(edges, 3)
+        assert ("patch" in advised(layer, *inputs)[0]) == is_advised
 
 
 def test_a_layer_that_fell_back_is_named_with_the_cause(machine, graph):

@@ -114,6 +114,12 @@ def test_strides_an_edge_index_subclass_and_float64(kind):
     )
 
 
+def test_a_gaussian_of_no_width():
+    layer = LAYERS["GMMConv"]()
+    layer.sigma.data[1, 2] = 0
+    like_stock(layer, arguments())
+
+
 def test_gaussians_of_a_wide_input_are_summed_after_the_projection():
     assert like_stock(GMMConv(30, OUTPUTS, DIM, 5), arguments(inputs=30)).method.startswith("projects")
 

@@ -44,6 +44,7 @@ class Layer:
     may_defer: bool
     runs_own_code: bool
     share_of_rows: float  # of those that stock computes; for each relation it computes all nodes
+    matrix_elements: int  # of the matrix that stock makes for each edge, or 0
 
 
 @dataclass
@@ -90,11 +91,27 @@ def _share_of_pairs(ops: Ops, size: Size) -> float:
     return min(sum(totals.flops for totals in sums) / size.width / pairs, 1) if pairs else 1
 
 
+def _matrix_elements(scope: Scope, ops: Ops) -> int:
+    """For NNConv, whose matrices take the rows that it gathers to its outputs."""
+    if scope.kind != "NNConv" or type(scope.outputs) is not int:
+        return 0
+    gathered = _size_of(
+        [
+            (site, totals)
+            for site, totals in ops
+            if totals.example.kind is Kind.GATHER and site.phase != "backward"
+        ]
+    )
+    return gathered.width * scope.outputs if gathered else 0
+
+
 def _accelerated(scope: Scope, ops: Ops, siblings: int) -> Layer | None:
     if (size := _size_of(ops)) is None or not size.width:
         return None
     path = _paths().get(scope.kind, _Path(break_even.ANY_MESSAGE, False, runs_own_code=True))
     width = max(size.width, scope.outputs * scope.heads if type(scope.outputs) is int else 0)
+    matrix_elements = _matrix_elements(scope, ops)
+    width = matrix_elements or width
     is_bundled = scope.parent and scope.parent.kind == "ModuleDict" and siblings >= _MIN_BUNDLED_LAYERS
     is_typed = scope.kind in _TYPED_LAYERS
     if not (is_bundled or is_typed or path.limit.steps(size.edges, width) >= path.limit.min_steps):
@@ -108,6 +125,7 @@ def _accelerated(scope: Scope, ops: Ops, siblings: int) -> Layer | None:
         path.may_defer,
         path.runs_own_code and not is_typed,
         share,
+        matrix_elements,
     )
 
 

@@ -122,6 +122,9 @@ class PatchedStep:
             elements = totals.flops or totals.written / 4
             self.work[Cost.GATHERS] += elements * self._share_of_edges * self._an_element
             return
+        if layer and _touches_edge_matrices(totals, layer):
+            self._add_mixture(site, totals, layer)
+            return
         graph = self._graph_of(work, layer)
         share = self.share_of_nodes * (layer.share_of_rows if layer else 1)
         is_in_kernel = layer is not None and layer.is_one_kernel and (graph or layer.share_of_rows < 1)
@@ -142,6 +145,13 @@ class PatchedStep:
         least = totals.calls * work.rows * _MIN_BYTES_A_ROW
         moved = self._roofs.uncached_read_seconds(max(totals.read + totals.written, least))
         self.work[Cost.EDGE_STREAMS if graph else Cost.NODE_STREAMS] += share * moved
+
+    def _add_mixture(self, site: Site, totals: Totals, layer: Layer) -> None:
+        """The product that makes the edges' matrices moves to the nodes, after a sum on the edges for each factor."""
+        if totals.example.kind is Kind.PRODUCT and site.op != "bmm":
+            seconds = totals.flops * self._a_flop
+            self.work[Cost.NODE_PRODUCTS] += seconds * layer.size.nodes / layer.size.edges
+            self.work[Cost.GATHERS] += totals.flops / 2 / layer.size.width * self._an_element
 
     def _graph_of(self, work: Work, layer: Layer | None) -> Size | None:
         """The graph on whose edges an op works, or None if it works on nodes."""
@@ -191,6 +201,11 @@ class PatchedStep:
         degree = max(degree, _MIN_PROXY_DEGREE)
         case = workloads.sparse_sum(self._evidence.bench, nodes, degree, width)
         return self._evidence.least_seconds(case) / (nodes * degree * width)
+
+
+def _touches_edge_matrices(totals: Totals, layer: Layer) -> bool:
+    least_bytes = 4 * _MIN_SHARE_OF_EDGES * layer.size.edges * layer.matrix_elements
+    return 0 < least_bytes <= (totals.read + totals.written) / totals.calls
 
 
 def _share_left_on_edges(product: Work, graph: Size) -> float:

@@ -1,7 +1,9 @@
 """GMMConv, or MoNet: each edge's matrix is a mixture, whose coefficients are Gaussians of the edge's features."""
 
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch_geometric.nn import GMMConv
 
@@ -23,8 +25,7 @@ def gmm(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = 
     _check_shapes(layer, sources, edge_attr)
     inputs = sources.shape[1]
 
-    offsets = edge_attr[:, None] - layer.mu
-    gaussians = (offsets.square() / (layer.sigma.square() + _VARIANCE_FLOOR)).sum(2).mul(-0.5).exp()
+    gaussians = _gaussians(layer, edge_attr)
     if inputs <= layer.out_channels and is_finite(sources) and is_finite(layer.g):
         matrices = layer.g.unflatten(1, (layer.kernel_size, -1)).transpose(0, 1)
         out = mixtures.sum_then_project(operands, gaussians, matrices)
@@ -36,6 +37,14 @@ def gmm(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = 
     return Outcome(
         mixtures.with_root(out, root, operands.targets, layer.bias), f"{method}, for each Gaussian"
     )
+
+
+def _gaussians(layer: Any, edge_attr: Tensor) -> Tensor:
+    """[edges, Gaussians]. One feature at a time, since torch is slow along a short last dimension."""
+    factors = -0.5 / (layer.sigma.square() + _VARIANCE_FLOOR)
+    per_feature = zip(edge_attr.split(1, 1), layer.mu.t().contiguous(), factors.t().contiguous(), strict=True)
+    terms = ((feature - centres).square() * own for feature, centres, own in per_feature)
+    return functools.reduce(torch.add, terms).exp()
 
 
 def _check_shapes(layer: Any, x: Tensor, edge_attr: Tensor) -> None:
