@@ -103,6 +103,28 @@ def test_costly_challengers_end_a_race_early(priced):
     assert len({schedule for schedule in ran if not schedule.order}) == 1 + 2
 
 
+def kernels_after_steps(widths):
+    """Of a program whose every step makes a product at each width, on one graph."""
+    shared = graph()
+    for _ in range(30):
+        for width in widths:
+            spmm(shared, torch.ones(NODES, width))
+    return only_entry().kernels
+
+
+@pytest.mark.parametrize(("widths", "challengers"), [([48], 4), ([48, 64], 2), ([32, 48, 64, 80], 1)])
+def test_the_races_of_one_step_share_the_least_budget(widths, challengers, priced):
+    priced(lambda _: 1e-5, build_seconds=0.03)
+    within_budget = [sum("order=0" in each for each in kernel.beat) for kernel in kernels_after_steps(widths)]
+    assert within_budget == [challengers] * len(widths)  # the first ordered schedule is outside it
+
+
+def test_among_many_races_only_the_long_kernels_are_tuned(priced):
+    priced(lambda _: 1)
+    origins = {kernel.width: kernel.origin for kernel in kernels_after_steps([8, 16, 24, 32, 40, 128])}
+    assert origins == dict.fromkeys([8, 16, 24, 32, 40], "rule") | {128: "tuned"}
+
+
 def test_a_hopeless_challenger_runs_once(priced):
     ran = priced(lambda schedule: 3 if schedule.tile else 1)
     call(graph(), 30)

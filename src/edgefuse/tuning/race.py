@@ -31,6 +31,7 @@ _CALLS_BEFORE_RACING = 2  # by one layer, so that a graph seen once costs nothin
 _MAX_WINNING_RATIO = 0.96  # of the challenger's time to the best one's: it must win by more than noise
 _LAST_CALL = 30
 _BUDGET_IN_CALLS = 15  # the time that building and running challengers may add
+_MAX_BRIEF_RACES = 5  # at once; the least budget would not give more of them a compile each
 _MAX_WAITING_CALLS = 12  # for another race to free its trial layout
 
 Runner: TypeAlias = Any  # of the space's own back end
@@ -61,12 +62,19 @@ class Race:
         self._heat: Heat | None = None
         self._latest_seconds: float | None = None  # of the best schedule, if a heat has just ended
         self._calls_left = math.inf if is_for_family else _LAST_CALL - _CALLS_BEFORE_RACING
-        self._budget_seconds = math.inf if is_for_family else space.min_budget_seconds
+        self._budget_seconds = (
+            math.inf if is_for_family else 0.0
+        )  # by its own calls' time, once that is known
         self._spent_seconds = 0.0
         self._calls: Counter[int] = Counter()
         self._waiting_calls = 0
         self._lock = threading.Lock()
         self._races_on_graph: weakref.WeakSet[Race] = topology.memo.once("races", weakref.WeakSet)
+        self._races_at_once = 1  # this one, and the others on its graph that were open at any time with it
+        for race in self._races_on_graph:
+            if not race._is_settled:
+                race._races_at_once += 1
+                self._races_at_once += 1
         self._races_on_graph.add(self)
         self.choice = Choice("", "")
         self._publish("stored" if stored and not self._deferred else "rule")
@@ -177,7 +185,10 @@ class Race:
         """The first ordered schedule is outside the budget, since its communities are paid for by then."""
         if calls + (self._latest_seconds is not None) < FAIR_TURNS:
             return []
-        if self._spent_seconds < self._budget_seconds:
+        if self._races_at_once > _MAX_BRIEF_RACES and self._space.is_brief and self._calls_left < math.inf:
+            return []
+        least_budget = self._space.min_budget_seconds / self._races_at_once
+        if self._spent_seconds < max(self._budget_seconds, least_budget):
             return schedules
         has_tried_order = any(map(self._space.needs_order, (self._best.schedule, *self._losers)))
         return [] if has_tried_order else list(filter(self._space.needs_order, schedules))

@@ -32,6 +32,7 @@ _PREFETCH_EDGES = 32
 _SHORT_ROW_EDGES = 8
 _LONG_ROW_EDGES = 16
 _MAX_EDGES_TO_REORDER = 1 << 26  # the reordered rows are another copy of the edges
+_MAX_BRIEF_ELEMENTS = 1 << 24  # features times edges, which take about two milliseconds
 _NEAR_DIAGONAL_NODES = 4096
 _LOCALITY_SAMPLE_EDGES = 512
 _DETAILS = ("prefetch", "stream")  # the fields that do not change which memory is read, or in which order
@@ -50,6 +51,11 @@ class BaseSpace:
     def _degree(self) -> float:
         return self.edges / max(self.rows, 1)
 
+    @property
+    def is_brief(self) -> bool:
+        """Whether the calls that a race may waste would be too short to pay for one compile."""
+        return False
+
     def timed(self, call: Callable[[], T]) -> tuple[T, float]:
         started = time.perf_counter()
         return call(), time.perf_counter() - started
@@ -64,7 +70,7 @@ class BaseSpace:
 class Space(BaseSpace):
     schedule_type: ClassVar[type] = Schedule
     max_challengers: ClassVar[int] = 12
-    min_budget_seconds: ClassVar[float] = 0.1  # of a race, for about five compiles
+    min_budget_seconds: ClassVar[float] = 0.1  # for about five compiles, which a step's races share
     # Raise this when a schedule comes to run other code, so that stored races are run again.
     revision: ClassVar[int] = 1
 
@@ -77,6 +83,10 @@ class Space(BaseSpace):
         rows = topology.rows(reverse)
         local = topology.memo.once(("local", reverse), lambda: _is_local(rows))
         return cls(task, rows.num_rows, rows.num_columns, topology.num_edges, local, rows.is_renumbered)
+
+    @property
+    def is_brief(self) -> bool:
+        return (self.edges + self.rows) * self._width < _MAX_BRIEF_ELEMENTS
 
     def machine(self) -> dict[str, str]:
         return {"cpu": f"{host().cpu} {host().vector_name}"}
