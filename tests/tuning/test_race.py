@@ -119,12 +119,6 @@ def test_the_races_of_one_step_share_the_least_budget(widths, challengers, price
     assert within_budget == [challengers] * len(widths)  # the first ordered schedule is outside it
 
 
-def test_among_many_races_only_the_long_kernels_are_tuned(priced):
-    priced(lambda _: 1)
-    origins = {kernel.width: kernel.origin for kernel in kernels_after_steps([8, 16, 24, 32, 40, 128])}
-    assert origins == dict.fromkeys([8, 16, 24, 32, 40], "rule") | {128: "tuned"}
-
-
 def test_a_hopeless_challenger_runs_once(priced):
     ran = priced(lambda schedule: 3 if schedule.tile else 1)
     call(graph(), 30)

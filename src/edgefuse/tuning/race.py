@@ -31,7 +31,6 @@ _CALLS_BEFORE_RACING = 2  # by one layer, so that a graph seen once costs nothin
 _MAX_WINNING_RATIO = 0.96  # of the challenger's time to the best one's: it must win by more than noise
 _LAST_CALL = 30
 _BUDGET_IN_CALLS = 15  # the time that building and running challengers may add
-_MAX_BRIEF_RACES = 5  # at once; the least budget would not give more of them a compile each
 _MAX_WAITING_CALLS = 12  # for another race to free its trial layout
 
 Runner: TypeAlias = Any  # of the space's own back end
@@ -184,8 +183,6 @@ class Race:
     def _affordable(self, schedules: list[Schedule], calls: float) -> list[Schedule]:
         """The first ordered schedule is outside the budget, since its communities are paid for by then."""
         if calls + (self._latest_seconds is not None) < FAIR_TURNS:
-            return []
-        if self._races_at_once > _MAX_BRIEF_RACES and self._space.is_brief and self._calls_left < math.inf:
             return []
         least_budget = self._space.min_budget_seconds / self._races_at_once
         if self._spent_seconds < max(self._budget_seconds, least_budget):

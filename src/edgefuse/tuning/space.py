@@ -32,7 +32,6 @@ _PREFETCH_EDGES = 32
 _SHORT_ROW_EDGES = 8
 _LONG_ROW_EDGES = 16
 _MAX_EDGES_TO_REORDER = 1 << 26  # the reordered rows are another copy of the edges
-_MAX_BRIEF_ELEMENTS = 1 << 24  # features times edges, which take about two milliseconds
 _NEAR_DIAGONAL_NODES = 4096
 _LOCALITY_SAMPLE_EDGES = 512
 _DETAILS = ("prefetch", "stream")  # the fields that do not change which memory is read, or in which order
@@ -50,11 +49,6 @@ class BaseSpace:
     @functools.cached_property
     def _degree(self) -> float:
         return self.edges / max(self.rows, 1)
-
-    @property
-    def is_brief(self) -> bool:
-        """Whether the calls that a race may waste would be too short to pay for one compile."""
-        return False
 
     def timed(self, call: Callable[[], T]) -> tuple[T, float]:
         started = time.perf_counter()
@@ -83,10 +77,6 @@ class Space(BaseSpace):
         rows = topology.rows(reverse)
         local = topology.memo.once(("local", reverse), lambda: _is_local(rows))
         return cls(task, rows.num_rows, rows.num_columns, topology.num_edges, local, rows.is_renumbered)
-
-    @property
-    def is_brief(self) -> bool:
-        return (self.edges + self.rows) * self._width < _MAX_BRIEF_ELEMENTS
 
     def machine(self) -> dict[str, str]:
         return {"cpu": f"{host().cpu} {host().vector_name}"}
