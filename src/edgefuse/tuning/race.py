@@ -61,9 +61,7 @@ class Race:
         self._heat: Heat | None = None
         self._latest_seconds: float | None = None  # of the best schedule, if a heat has just ended
         self._calls_left = math.inf if is_for_family else _LAST_CALL - _CALLS_BEFORE_RACING
-        self._budget_seconds = (
-            math.inf if is_for_family else 0.0
-        )  # by its own calls' time, once that is known
+        self._budget_seconds = math.inf if is_for_family else 0.0  # until a heat has timed its calls
         self._spent_seconds = 0.0
         self._calls: Counter[int] = Counter()
         self._waiting_calls = 0

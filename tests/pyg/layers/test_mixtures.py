@@ -191,6 +191,21 @@ def test_inputs_that_stock_does_not_save_may_be_changed_before_backward():
     assert only_entry().accelerated
 
 
+def test_a_network_that_changes_lazy_edge_features_in_place(small_stages):
+    layer = NNConv(INPUTS, OUTPUTS, nn.Sequential(nn.ReLU(inplace=True), nn.Linear(DIM, MATRIX)))
+    x, edge_index, _ = arguments()
+
+    def results():
+        edge_attr = x[edge_index[0]][:, :DIM] * 2
+        earlier = edge_attr + 1
+        out = layer(x, edge_index, edge_attr)
+        return out, earlier, edge_attr, torch.autograd.grad(out.sum() + earlier.sum() + edge_attr.sum(), x)
+
+    stock = results()
+    with edgefuse.patch():
+        torch.testing.assert_close(results(), stock, **CLOSE)
+
+
 def _hooked(module):
     module.register_forward_hook(lambda _, __, out: out * 2)
     return module

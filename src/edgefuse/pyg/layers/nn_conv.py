@@ -5,6 +5,7 @@ That Linear makes each edge's matrix a mixture of its weight's columns, with the
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,11 +49,19 @@ def _ends_with_linear(mlp: Any) -> bool:
     return is_whole and keeps_all and is_untouched(mlp) and "forward" not in vars(mlp)
 
 
+def _may_change_its_input(network: Any) -> bool:
+    """A fast path may be given the memory of a lazy tensor, which other values still read."""
+    before_linear = itertools.takewhile(lambda module: not is_plain_linear(module), network.modules())
+    return any(getattr(module, "inplace", False) for module in before_linear)
+
+
 @fast_path(NNConv, EDGE_MATRICES, edge_width=lambda layer: layer.in_channels_l * layer.out_channels)
 def nn_conv(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = None) -> Outcome:
     network = _split(layer.nn)
     if not is_plain_linear(network.last):
         raise Unsupported("its network does not end with a Linear, or has hooks")
+    if _may_change_its_input(layer.nn):
+        raise Unsupported("its network changes edge_attr in place")
     weight = network.last.weight
     operands = checked_operands(layer, x, edge_index, edge_attr, size, moved_matrices=weight.shape[-1])
     _check_last(layer, network.last, operands.sources)
