@@ -39,16 +39,17 @@ def checked_operands(
     check_edge_index(edge_index)
     check_tensor(edge_attr, "edge_attr")
     executor = executor_for(sources, edge_index)
-    if not (executor.sees_values and executor.holds_all_rows and sources.is_cpu) or executor.records_ops:
-        raise Unsupported("its fast path runs only on the CPU, and is not compiled, frozen or sharded")
+    if not (executor.sees_values and executor.holds_all_rows) or executor.records_ops:
+        raise Unsupported("its fast path is not compiled, frozen or sharded")
     if sources.dim() != 2 or sources.dtype not in (torch.float32, torch.float64) or is_autocast(sources):
         raise Unsupported("x is a batch, or in half precision")
     if layer.decomposed_layers > 1:
         raise Unsupported("it works chunk by chunk")
     only_reduction(layer, ("sum", "mean"))
     edges = for_layer(layer, edge_index, None, info, size, weighted=False)
-    if not (edge_attr.is_cpu and edge_attr.shape[:1] == edges.matrix.rows.shape and edge_attr.numel()):
-        raise Unsupported("edge_attr is empty, or does not have a row for each edge")
+    has_rows = edge_attr.shape[:1] == edges.matrix.rows.shape and edge_attr.numel()
+    if not (has_rows and edge_attr.device == sources.device):
+        raise Unsupported("edge_attr is empty, is on another device, or does not have a row for each edge")
     targets_count = edges.matrix.shape[0] or 0
     if moved_matrices and not moving_mixture_pays(
         len(edge_attr), targets_count, moved_matrices, layer.out_channels
