@@ -22,6 +22,7 @@ from edgefuse.pyg.preconditions import (
     only_reduction,
 )
 from edgefuse.runtime.executors import executor_for
+from edgefuse.runtime.torch_state import holds_plain_values
 
 
 class Operands(NamedTuple):
@@ -60,8 +61,11 @@ def checked_operands(
 
 def is_like(tensor: Any, x: Tensor, *shape: int) -> bool:
     """Whether it is a plain tensor of this shape, with the type and device of `x`."""
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return is_plain and (tensor.shape, tensor.dtype, tensor.device) == (shape, x.dtype, x.device)
+    return holds_plain_values(tensor) and (tensor.shape, tensor.dtype, tensor.device) == (
+        shape,
+        x.dtype,
+        x.device,
+    )
 
 
 def _weighted_sums(adjacency: Adjacency, rows: Tensor, coefficients: Tensor) -> Tensor:
