@@ -45,6 +45,7 @@ def trains(options):
     torch.testing.assert_close(found[1], found[0], atol=1e-5, rtol=1e-4)
     layers = [each for each in edgefuse.report().layers if each.kind.startswith("SAGEConv")]
     assert [(each.calls, each.fallbacks) for each in layers] == [(3, {})] * 2, layers
+    del model  # torch can deadlock if the wrapper outlives the group
     dist.destroy_process_group()
     return found[1][1].tolist()
 
