@@ -98,7 +98,7 @@ def test_a_race_of_close_heats_settles_by_the_30th_call_and_goes_on_in_the_next_
 
 def test_costly_challengers_end_a_race_early(priced):
     ran = priced(lambda _: 1, build_seconds=10)
-    kernel = call(graph(), 20)
+    kernel = call(graph(), 20, width=48)
     assert kernel.origin == "tuned"
     assert len({schedule for schedule in ran if not schedule.order}) == 1 + 2
 
@@ -112,7 +112,7 @@ def kernels_after_steps(widths):
     return only_entry().kernels
 
 
-@pytest.mark.parametrize(("widths", "challengers"), [([48], 4), ([48, 64], 2), ([32, 48, 64, 80], 1)])
+@pytest.mark.parametrize(("widths", "challengers"), [([48], 4), ([48, 64], 2), ([48, 64, 80, 96], 1)])
 def test_the_races_of_one_step_share_the_least_budget(widths, challengers, priced):
     priced(lambda _: 1e-5, build_seconds=0.03)
     within_budget = [sum("order=0" in each for each in kernel.beat) for kernel in kernels_after_steps(widths)]
@@ -124,6 +124,25 @@ def test_a_hopeless_challenger_runs_once(priced):
     call(graph(), 30)
     tiled = [schedule for schedule in ran if schedule.tile]
     assert len(tiled) == len(set(tiled)) > 0
+
+
+@pytest.mark.parametrize(("edges", "rows"), [(70_000, 2), (200_000, 4)])
+def test_long_narrow_rows_are_first_tried_side_by_side(edges, rows, priced):
+    ran = priced(lambda _: 1e-5, build_seconds=1)  # which leaves a budget for one challenger
+    call(graph(edges=edges), 30, width=2)
+    assert set(ran) == {ran[0], Schedule(panel=2, tile=0, pack=1, prefetch=0, order=1, rows=rows)}
+
+
+def test_a_brief_challenger_is_not_judged_by_its_first_run(priced):
+    seen = set()
+
+    def seconds(schedule):
+        is_first = schedule not in seen
+        seen.add(schedule)
+        return 1e-3 if is_first else 1e-4 if schedule.tile == 2048 else 2e-4
+
+    priced(seconds)
+    assert "tile=2048" in call(graph(), 30, width=48).schedule
 
 
 def test_short_rows_are_not_packed_tiled_or_cut_into_more_passes(ran):

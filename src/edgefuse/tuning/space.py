@@ -65,7 +65,7 @@ class Space(BaseSpace):
     schedule_type: ClassVar[type] = Schedule
     max_challengers: ClassVar[int] = 12
     min_budget_seconds: ClassVar[float] = 0.1  # for about five compiles, which a step's races share
-    # Raise this when a schedule comes to run other code, so that stored races are run again.
+    # Raise this when a schedule comes to walk the edges in another way, so that stored races are run again.
     revision: ClassVar[int] = 1
 
     local: bool  # most sources lie near their targets, and are in cache without any help
@@ -227,6 +227,11 @@ class Space(BaseSpace):
         return ops <= {"add", "sub", "mul"} and not (program.sums_features or gains_by_batching(program))
 
     @functools.cached_property
+    def _waits_for_additions(self) -> bool:
+        """Whether a row has so few vectors, and so many edges, that the latency of its additions limits it."""
+        return self._width <= 2 * self._lanes and self._degree >= _LONG_ROW_EDGES
+
+    @functools.cached_property
     def _line_features(self) -> int:
         """How many features fill a cache line."""
         return 64 * self._lanes // host().vector_bytes
@@ -234,14 +239,20 @@ class Space(BaseSpace):
     def _other_kinds(self, best: Schedule) -> Iterator[Schedule]:
         prefetch = _PREFETCH_EDGES if self._exceeds(self.columns, _L2_BYTES) else 0
         plain = Schedule(self._untiled_panel, 0, 0, prefetch, stream=best.stream, batch=best.batch)
+        may_reorder = self.edges < _MAX_EDGES_TO_REORDER
+        is_plain_reduction = self._is_plain_gather and self.task.program.domain is not Domain.EDGE
+        is_in_cache = not self._exceeds(self.columns, 4 * _L2_BYTES)
+        if may_reorder and is_plain_reduction and is_in_cache and self._waits_for_additions:
+            rows = 4 if self._degree >= 3 * _LONG_ROW_EDGES else 2
+            pack = int(best.pack or self._width < self._lanes)
+            yield Schedule(self._untiled_panel, 0, pack, prefetch=0, order=1, rows=rows)
         yield from map(self._tiled, (_L1_BYTES, _L2_BYTES, _L3_BYTES))
         yield plain
-        if (not self.local or self._degree < _SHORT_ROW_EDGES) and self.edges < _MAX_EDGES_TO_REORDER:
+        if (not self.local or self._degree < _SHORT_ROW_EDGES) and may_reorder:
             reordered = replace(plain if best.tile else best, order=1)
             if self._exceeds(self.columns, 4 * _L2_BYTES):
                 yield reordered
-            is_narrow = self._width <= 2 * self._lanes and not self._exceeds(self.columns, _L3_BYTES)
-            if is_narrow and self._degree >= _LONG_ROW_EDGES:
+            if self._waits_for_additions and not self._exceeds(self.columns, _L3_BYTES):
                 # Reordering puts rows of similar length side by side.
                 yield from (replace(reordered, rows=rows) for rows in (2, 4))
         if self._exceeds(self.columns, _L3_BYTES):  # a narrow panel of all sources may still fit

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 _ROW_COST_IN_EDGES = 4  # starting and storing a row takes about as long as this many edges
 _PREFETCH_ROWS_AHEAD = 4
+_PREFETCH_POSITIONS_AHEAD = 384
 _MAX_PREFETCHES_PER_ROW = 16
 _FIND_ROWS_ARGUMENTS = ("balance", "rows", "chunks", "chunk")  # "balance" is the address of the row pointers
 
@@ -94,6 +95,11 @@ def walk_edges(k: Builder, task: Task, spec: Pass) -> None:
     def node(row: Value) -> Value:
         return k.array("visit", spec.index)[row] if spec.ordered else row
 
+    def prefetch_layout(position: Value) -> None:
+        """The hardware does not request the indices and the edges' values early enough, least of all for several rows."""
+        for array in (columns, *(operands[read].array for read in program.inputs if is_arranged(task, read))):
+            (array + position + _PREFETCH_POSITIONS_AHEAD).prefetch()
+
     def edge_at(row: Scope, position: Value, prefetch: int = spec.prefetch) -> Scope:
         if prefetch:  # runs on past the row's end, into the next rows and the layout's padding
             _prefetch_edge(edge_at(row, position + prefetch, 0), on_edges, spec)
@@ -105,6 +111,8 @@ def walk_edges(k: Builder, task: Task, spec: Pass) -> None:
         row: Scope, start: Value, end: Value, prepare: Callable[[Batch], dict[Expr, Value]]
     ) -> Iterator[Scope]:
         with k.loop(start, end, spec.batch) as first:
+            if spec.prefetch:
+                prefetch_layout(first)
             if spec.batch == 1:
                 yield edge_at(row, first)
                 return
@@ -147,6 +155,7 @@ def walk_edges(k: Builder, task: Task, spec: Pass) -> None:
             lengths = (end - start for start, end in zip(starts, ends, strict=True))
             shortest = functools.reduce(lambda a, b: a.at_most(b), lengths)
             with k.loop(0, shortest) as step:
+                prefetch_layout(ends[-1] + step * spec.rows)
                 for row, start, total in zip(rows, starts, sums, strict=True):
                     total.include(edge_at(row, start + step))
             starts = [start + shortest for start in starts]
