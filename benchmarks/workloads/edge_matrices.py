@@ -1,4 +1,4 @@
-"""Layers in which each edge has a matrix of its own: Gilmer and others' MPNN, and Monti and others' MoNet."""
+"""Layers in which each edge has a matrix of its own: MPNN, MoNet, relational attention, and the decoder RESCAL."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader
-from torch_geometric.nn import GMMConv, NNConv, Set2Set, global_mean_pool
+from torch_geometric.nn import GMMConv, NNConv, RGATConv, Set2Set, global_mean_pool
 
 from benchmarks.workloads import shapes
 from benchmarks.workloads.molecules import Molecules, bonded_molecule, conformer, train
@@ -81,8 +81,53 @@ def monet() -> Workload:
     return training(model, torch.optim.Adam(model.parameters(), lr=0.001), loss)
 
 
+def relational_attention() -> Workload:
+    """Two RGATConv of width 16 as in PyG's example, with AIFB's 8,285 nodes, 58,086 edges and 90 relations."""
+    x = torch.randn(8285, 16)
+    edge_index = torch.randint(8285, (2, 58_086))
+    edge_type = torch.randint(90, (58_086,))
+    labels = torch.randint(4, (140,))
+    first, second, head = model = nn.ModuleList(
+        [RGATConv(16, 16, 90), RGATConv(16, 16, 90), nn.Linear(16, 4)]
+    )
+
+    def loss() -> Tensor:
+        hidden = second(first(x, edge_index, edge_type).relu(), edge_index, edge_type).relu()
+        return functional.cross_entropy(head(hidden)[: len(labels)], labels)
+
+    return training(model, torch.optim.Adam(model.parameters(), lr=0.01), loss)
+
+
+class Rescal(nn.Module):
+    def __init__(self, entities: int, relations: int, width: int) -> None:
+        super().__init__()
+        self.entities = nn.Embedding(entities, width)
+        self.relations = nn.Parameter(torch.randn(relations, width, width) / width)
+
+    def forward(self, heads: Tensor, types: Tensor, tails: Tensor) -> Tensor:
+        return torch.einsum("bi,bij,bj->b", self.entities(heads), self.relations[types], self.entities(tails))
+
+
+def rescal() -> Workload:
+    """Width 64 with FB15k-237's entities and relations, on 8,192 triples and as many with another tail."""
+    triples = torch.stack([torch.randint(count, (272_115,)) for count in (14_541, 237, 14_541)])
+    labels = torch.cat([torch.ones(8192), torch.zeros(8192)])
+    model = Rescal(14_541, 237, 64)
+
+    def loss() -> Tensor:
+        heads, types, tails = triples[:, torch.randint(272_115, (8192,))]
+        tails = torch.cat([tails, torch.randint(14_541, (8192,))])
+        return functional.binary_cross_entropy_with_logits(
+            model(heads.repeat(2), types.repeat(2), tails), labels
+        )
+
+    return training(model, torch.optim.Adam(model.parameters(), lr=0.01), loss)
+
+
 CASES = {
     "mpnn-pairs": partial(mpnn, all_pairs=True),
     "mpnn-bonds": partial(mpnn, all_pairs=False),
     "monet": monet,
+    "rgat": relational_attention,
+    "rescal": rescal,
 }

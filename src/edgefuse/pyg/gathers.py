@@ -6,9 +6,10 @@ know an op by that object.
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -122,8 +123,19 @@ def install(undo: ExitStack) -> None:
     undo.callback(demand.forget_all)
     for name, lazily in (("embedding", indexing.embedding), ("index_select", indexing.index_select)):
         stock = getattr(internals.compiled_functions, name)
-        if getattr(torch, name) is stock:
+        for module, known_as in _places_of(stock, name):
             internals.register_script_builtin(_wrapper(stock, lazily), f"aten::{name}")
-            override(undo, torch, name, _wrapper(stock, lazily))
+            override(undo, module, known_as, _wrapper(stock, lazily))
     deferral.is_patched = True
     undo.callback(setattr, deferral, "is_patched", False)
+
+
+def _places_of(stock: Callable[..., Any], name: str) -> list[tuple[ModuleType, str]]:
+    """Where a call of `torch.NAME` finds torch's own function. PyG 2.7 puts a wrapper in front of `index_select`."""
+    current = getattr(torch, name)
+    if current is stock:
+        return [(torch, name)]
+    home = inspect.getmodule(current)
+    if home is None or not home.__name__.startswith("torch_geometric."):
+        return []
+    return [(home, known_as) for known_as, value in vars(home).items() if value is stock]

@@ -47,6 +47,8 @@ BINARY = (
     *("({a} + {b})", "({a} + {b})", "({a} - {b})", "({a} * {b})", "({b} * {a})", "({a}.sigmoid() * {b})"),
     *("({a} * {b}).sum(-1, keepdim=True)", "({a} / ({b}.square() + 1))", "torch.maximum({a}, {b})"),
     *("torch.where({b} > 0.1, {a}, 0.5)", "functional.cosine_similarity({a}, {b}, dim=-1).unsqueeze(-1)"),
+    *("torch.einsum('...i,...i->...', {a}, {b})[..., None]", "({a}[..., None, :] @ {b}[..., None])[..., 0]"),
+    "torch.einsum('...hi,...hi->...h', {a}.unflatten(-1, (2, -1)), {b}.unflatten(-1, (2, -1)))",
 )
 VIEWS = (
     *(
@@ -164,6 +166,26 @@ def linear(writer, a):
     return f"{writer.module(f'nn.Linear({a.width}, {width}, bias={writer.chance(0.8)})')}({a})"
 
 
+def typed_linear(writer, a):
+    """Each row is multiplied by the matrix of its type."""
+    if a.dim:
+        raise Refused
+    types = writer.choice([2, 3])
+    width = writer.choice([a.width, writer.width])
+    table = f"{writer.table(types, a.width * width)}.view({types}, {a.width}, {width})"
+    index = writer.index(types, a.rows)
+    matrices = writer.choice([f"{table}[{index}]", f"torch.index_select({table}, 0, {index})"])
+    transposes = f"{table}.mT.contiguous()[{index}]"
+    forms = [
+        f"torch.bmm({a}.unsqueeze(1), {matrices}).squeeze(1)",
+        f"({matrices}.mT @ {a}[..., None])[..., 0]",
+        f"torch.einsum('ei,eio->eo', {a}, {matrices})",
+        f"torch.einsum('ei,eoi->eo', {a}, {transposes})",
+        f"{transposes}.bmm({a}.unsqueeze(2)).flatten(1)",
+    ]
+    return f"({writer.choice(forms)} / {a.width**0.5:.1f})"
+
+
 def _norm(writer, width):
     options = [
         "LayerNorm({})",
@@ -236,6 +258,7 @@ def any_computation(writer, a):
     anywhere = [
         *[unary, binary] * 3,
         *[linear, mlp] * 2,
+        typed_linear,
         normalise,
         concatenate,
         over_features,

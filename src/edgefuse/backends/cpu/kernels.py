@@ -96,7 +96,7 @@ def walk_edges(k: Builder, task: Task, spec: Pass) -> None:
         return k.array("visit", spec.index)[row] if spec.ordered else row
 
     def prefetch_layout(position: Value) -> None:
-        """The hardware does not request the indices and the edges' values early enough, least of all for several rows."""
+        """The hardware requests the indices and the edges' values too late, most of all for several rows at once."""
         for array in (columns, *(operands[read].array for read in program.inputs if is_arranged(task, read))):
             (array + position + _PREFETCH_POSITIONS_AHEAD).prefetch()
 

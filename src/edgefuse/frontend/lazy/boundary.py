@@ -10,7 +10,7 @@ from torch import Tensor
 
 from edgefuse.core import compat, internals
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.frontend.lazy import backing, barriers, indexing
+from edgefuse.frontend.lazy import backing, barriers, gathered_weights, indexing
 from edgefuse.frontend.lazy.edge_sets import blame
 from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, materialise, spans_cell
 from edgefuse.frontend.originals import original
@@ -34,6 +34,7 @@ _METADATA = {"__get__", "__set__", "dim", "size", "__len__", "numel", "new_zeros
 # A real tensor that is given to these may come back itself or as a view, and takes no values from the others.
 _CONFORMING = {"expand_as", "view_as", "reshape_as", "type_as", "to", "broadcast_tensors"}
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm"}
+_BATCHED_PRODUCTS = {"bmm", "matmul", "__matmul__", "__rmatmul__", "einsum"}
 _AUTOGRAD = {"grad", "backward"}  # these must get the very tensors that they were given
 _HOOKS_THAT_TAKE_LAZY_TENSORS = ("torch.utils.checkpoint", __name__, compat.__name__)
 
@@ -49,7 +50,11 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (out := _indexed(name, args, kwargs)) is not None:
         return out
     if hooks is None or _takes_lazy_tensors(hooks[0]):
-        out = _call(function, name, args, kwargs)
+        if name in _BATCHED_PRODUCTS and torch.is_grad_enabled():
+            make = functools.partial(_call, function, name, args, kwargs)
+            out = gathered_weights.deferring_gradients(make, tensors_in((args, kwargs)))
+        else:
+            out = _call(function, name, args, kwargs)
         if (
             name in _PRODUCTS
             and is_deferred(out)

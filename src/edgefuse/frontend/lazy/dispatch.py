@@ -141,7 +141,9 @@ def _gains(name: str, args: Sequence[Any], pending: list[Lazy]) -> bool:
     storages = [tensor.cell for tensor in pending]
     if not any(cell.row_set.is_staged for cell in storages):
         return True
-    width = args[1].shape[-1] if name == "mm" and args[1].dim() else 0
+    width = args[1].shape[-1] if name in ("mm", "bmm") and args[1].dim() else 0
+    if name == "bmm":
+        width *= args[0].shape[1:2].numel()
     is_worth = name == "slice_backward" or any(
         deferral.is_large(cell.row_set.count, max(cell.width, width)) or not cell.is_stored()
         for cell in storages

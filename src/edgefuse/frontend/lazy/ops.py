@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.frontend import row_rules, rules
-from edgefuse.frontend.lazy import linear, losses, norms, products, totals
+from edgefuse.frontend.lazy import batched_products, linear, losses, norms, products, totals
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.operands import column_sums, operand, result, rounded, total_tensor
 from edgefuse.frontend.lazy.rows import spread, total_of
@@ -272,6 +272,7 @@ _RULES: dict[str, Callable[..., Tensor]] = {
         row_set, gradient, sizes, dim, slice(index, index + 1 or None)
     ),
     "mm": products.product,
+    "bmm": batched_products.product,
     "addmm": products.add_product,
     **norms.RULES,
     **losses.RULES,

@@ -4,6 +4,7 @@ import functools
 import operator
 from dataclasses import replace
 
+from edgefuse.frontend.lazy import gathered_weights
 from edgefuse.frontend.lazy.cells import deferred
 from edgefuse.frontend.lazy.linear import (
     SIGNS,
@@ -15,7 +16,7 @@ from edgefuse.frontend.lazy.linear import (
 from edgefuse.frontend.lazy.rows import total_of
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Apply, Domain, Expr, Round
-from edgefuse.ir.primitives import Concat, Data, MatMul, Outer, Scatter, concat
+from edgefuse.ir.primitives import Concat, Data, KernelResult, MatMul, Outer, Scatter, concat
 from edgefuse.passes.columns import column
 
 
@@ -24,6 +25,11 @@ def scattered(expr: Expr, index: RowIndex, rows: int, factor: Expr | None = None
     expr = expr.materialised or expr
     if isinstance(expr, Apply) and expr.op == "neg":  # so that both ends of a difference share one message
         return 0 - scattered(expr.operands[0], index, rows, factor)
+    if factor is None and gathered_weights.has_outer_products(expr):
+        if not isinstance(expr, KernelResult):
+            return functools.reduce(operator.add, (scattered(term, index, rows) for term in expr.operands))
+        if total := gathered_weights.summed(expr, index, rows):
+            return total
     if is_cheaper_on_nodes(index, rows) and has_linear_product(expr):
         match expr:
             case MatMul((operand,), weight):
