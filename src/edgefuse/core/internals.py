@@ -151,6 +151,7 @@ no_torch_function = _resolve("torch:_C._disabled_torch_function_impl", PATCH)
 without_torch_functions = _resolve("torch:_C.DisableTorchFunction", SHARDING)
 without_torch_dispatch = _resolve("torch:_C._DisableTorchDispatch", LAZY)
 forbid_data_pointer = _resolve("torch:_C._set_throw_on_mutable_data_ptr", LAZY)
+unsafe_view = _resolve("torch:ops.aten._unsafe_view.default", STAGES)
 can_set_data = _resolve("torch:ops.aten._has_compatible_shallow_copy_type.default", STAGES)
 
 # The dispatcher.

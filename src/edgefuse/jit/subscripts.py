@@ -1,4 +1,6 @@
-"""Routes `x[key]` to a Python function if the key is of one class, or is a tuple that ends in one of that class.
+"""Routes `x[key]` to a Python function if the key is of one class, or is a tuple that has one of that class.
+
+In a tuple, only slices and an ellipsis may follow it.
 
 A context variable can turn that off, at no cost in Python.
 
@@ -33,16 +35,22 @@ entry:
 tuple:
   %length.at = getelementptr i8, ptr %key, i64 $length_offset
   %length = load i64, ptr %length.at
-  %is.empty = icmp eq i64 %length, 0
+  %items = getelementptr i8, ptr %key, i64 $items_offset
+  br label %search
+search:
+  %left = phi i64 [%length, %tuple], [%position, %last]
+  %is.empty = icmp eq i64 %left, 0
   br i1 %is.empty, label %stock, label %last
 last:
-  %items = getelementptr i8, ptr %key, i64 $items_offset
-  %end = getelementptr ptr, ptr %items, i64 %length
-  %last.at = getelementptr ptr, ptr %end, i64 -1
+  %position = sub i64 %left, 1
+  %last.at = getelementptr ptr, ptr %items, i64 %position
   %last.item = load ptr, ptr %last.at
   %last.head = getelementptr i8, ptr %last.item, i64 $class_offset
   %last.class = load ptr, ptr %last.head
-  br label %test
+  %is.slice = icmp eq ptr %last.class, inttoptr (i64 $slice to ptr)
+  %is.ellipsis = icmp eq ptr %last.item, inttoptr (i64 $ellipsis to ptr)
+  %is.skipped = or i1 %is.slice, %is.ellipsis
+  br i1 %is.skipped, label %search, label %test
 test:
   %class = phi ptr [%key.class, %entry], [%last.class, %last]
   %wanted = extractvalue [6 x ptr] %routes, 0
@@ -92,6 +100,8 @@ def _router(stock: int, to: Route) -> int:
         variable=id(to.variable),
         off=id(to.off),
         tuple=id(tuple),
+        slice=id(slice),
+        ellipsis=id(Ellipsis),
         class_offset=object.__basicsize__ - _POINTER_BYTES,
         length_offset=object.__basicsize__,
         items_offset=tuple.__basicsize__,

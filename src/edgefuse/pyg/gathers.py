@@ -49,7 +49,9 @@ def _is_long(index: object) -> bool:
 
 @torch.compiler.disable
 def _subscript(x: Tensor, key: Any) -> Any:
-    is_long = type(innermost.get()) is not StockCall and _is_long(key[-1] if type(key) is tuple else key)
+    is_long = type(innermost.get()) is not StockCall and (
+        any(map(_is_long, key)) if type(key) is tuple else _is_long(key)
+    )
     rows = indexing.subscript(x, key) if is_long and _may_start(x) else None
     return _COMPILED_TENSOR.__getitem__(x, key) if rows is None else rows
 

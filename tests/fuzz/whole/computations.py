@@ -8,6 +8,7 @@ ACTIVATIONS = (
     "SiLU()",
     "GELU()",
     "Tanh()",
+    "PReLU()",
     "LeakyReLU(0.2)",
     "ELU()",
     "ReLU(inplace=True)",
@@ -48,6 +49,7 @@ BINARY = (
     *("({a} * {b}).sum(-1, keepdim=True)", "({a} / ({b}.square() + 1))", "torch.maximum({a}, {b})"),
     *("torch.where({b} > 0.1, {a}, 0.5)", "functional.cosine_similarity({a}, {b}, dim=-1).unsqueeze(-1)"),
     *("torch.einsum('...i,...i->...', {a}, {b})[..., None]", "({a}[..., None, :] @ {b}[..., None])[..., 0]"),
+    "functional.pairwise_distance({a}, {b}, keepdim=True)",
     "torch.einsum('...hi,...hi->...h', {a}.unflatten(-1, (2, -1)), {b}.unflatten(-1, (2, -1)))",
 )
 VIEWS = (
@@ -80,6 +82,7 @@ def gather(writer, a):
     forms = [
         *[_rows(a, rows)] * 4,
         f"{a}[..., {rows}, :]",
+        f"{a}[{':, ' * a.dim}{rows}, {writer.choice([':', '...', ':-1', '1::2'])}]",
         f"{a}.index_select({a.dim}, {rows})",
         f"torch.index_select({a}, -2, {rows})",
         _rows(a, f"{rows} - {writer.size(a.rows)}"),
@@ -151,6 +154,8 @@ def reduce(writer, a):
             f"{start or zeros}.scatter_add({a.dim}, {spread}, {a})",
             f"{zeros}.scatter_add_({a.dim}, {spread}, {a})",
             f"{start or zeros}.scatter_reduce({a.dim}, {spread}, {a}, 'amax', include_self={writer.chance(0.5)})",
+            f"{zeros}.scatter_reduce({a.dim}, {spread}, {a}, '{writer.choice(['sum', 'mean'])}', include_self=False)",
+            f"{start or zeros}.index_put(({rows},), {a}, accumulate=True)",
             f"scatter({a}, {rows}, {a.dim}, {count}, '{how}')",
             f"scatter({a}, {rows}, dim=-2, reduce='{how}')",
             f"global_{pool}_pool({a}, {rows}{writer.choice(['', f', {count}'])})",
@@ -161,8 +166,16 @@ def reduce(writer, a):
 
 def linear(writer, a):
     width = writer.choice([a.width, writer.width, writer.choice(WIDTHS)])
-    if writer.chance(0.2):
-        return f"({a} @ {writer.table(a.width, width)} / {a.width**0.5:.1f})"
+    if writer.chance(0.3):
+        forms = [
+            "{a} @ {w}",
+            "{a} @ {w}",
+            "torch.einsum('...i,io->...o', {a}, {w})",
+            "({a} @ {w}[:, 0])[..., None]",
+        ]
+        return f"({writer.choice(forms).format(a=a, w=writer.table(a.width, width))} / {a.width**0.5:.1f})"
+    if writer.chance(0.1):
+        return f"{writer.module(f'nn.Bilinear({a.width}, {a.width}, 1)')}({a}, {writer.like(a.shape)})"
     return f"{writer.module(f'nn.Linear({a.width}, {width}, bias={writer.chance(0.8)})')}({a})"
 
 
@@ -184,6 +197,23 @@ def typed_linear(writer, a):
         f"{transposes}.bmm({a}.unsqueeze(2)).flatten(1)",
     ]
     return f"({writer.choice(forms)} / {a.width**0.5:.1f})"
+
+
+def in_groups(writer, a):
+    """Three rows make a group, as a node's negatives do."""
+    if a.dim or a.rows % 3:
+        raise Refused
+    members = f"{a}.reshape(-1, 3, {a.width})"
+    shared = writer.choice([f"{writer.like(a.shape)}[::3]", f"{a}[{writer.index(a.rows, a.rows // 3)}]"])
+    forms = [
+        f"({members} * {shared}[:, None]).sum(-1)",
+        f"({shared}.unsqueeze(1) - {members}).tanh().flatten(0, 1)",
+        f"torch.bmm({members}, {shared}.unsqueeze(2)).squeeze(2)",
+        f"torch.einsum('bd,bkd->bk', {shared}, {members})",
+        f"{members}.{writer.choice(['sum', 'mean'])}(1)",
+        f"({members} - {members}.mean(-2, keepdim=True)).flatten(0, 1)",
+    ]
+    return writer.choice(forms)
 
 
 def _norm(writer, width):
@@ -259,6 +289,7 @@ def any_computation(writer, a):
         *[unary, binary] * 3,
         *[linear, mlp] * 2,
         typed_linear,
+        in_groups,
         normalise,
         concatenate,
         over_features,

@@ -74,6 +74,10 @@ def lazy_gradient(row_set: RowSet, gradient: Any) -> Any:
     ):
         return gradient
     values = copy_of(gradient).view(row_set.count, -1)
+    if len(gradient) != row_set.count:  # the rows span several dimensions
+        return from_expr(row_set, Data(values, Domain.EDGE), values.shape[1:], gradient.dtype).view(
+            gradient.shape
+        )
     return from_expr(row_set, Data(values, Domain.EDGE), gradient.shape[1:], gradient.dtype)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from edgefuse.frontend.lazy import gathered_weights
+from edgefuse.frontend.lazy import gathered_weights, groups, products
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.views import NoRule
 
@@ -15,10 +15,12 @@ def product(row_set: RowSet, left: Tensor, right: Tensor, *other: object) -> Ten
     width = right.shape[2]
     if right.shape[:2] != (batch, depth) or left.device != right.device or 0 in (left.numel(), width):
         raise NoRule
+    if batch == 1:  # as `einsum` writes a plain product
+        return products.product(row_set, left.squeeze(0), right.squeeze(0)).unsqueeze(0)
     if sorted((height, depth, width))[:2] == [1, 1]:
         return _elementwise(row_set, left, right)
     if batch != row_set.count:
-        raise NoRule
+        return _on_members(row_set, left, right)
     if depth == 1:
         return gathered_weights.outer_products(row_set, left.squeeze(2), right.squeeze(1))
     return gathered_weights.product(left, right)
@@ -33,6 +35,23 @@ def _elementwise(row_set: RowSet, left: Tensor, right: Tensor) -> Tensor:
     one, other = (_vectors(each, heads) for each in (left, right))
     out = one * other
     return (out.sum(-1) if depth > 1 else out).contiguous().view(batch, height, right.shape[2])
+
+
+def _on_members(row_set: RowSet, left: Tensor, right: Tensor) -> Tensor:
+    """The dot products of each group's members with one vector, and the two products that are their gradients."""
+    batch, height, depth = left.shape
+    width = right.shape[2]
+    if not groups.can_group(row_set, left):
+        raise NoRule
+    if batch * height == row_set.count and width == 1:
+        out = (left * right.mT).sum(2)
+    elif batch * height == row_set.count and depth == 1:
+        out = left * right
+    elif batch * depth == row_set.count and width == 1:
+        out = (left.mT * right).sum(1)
+    else:
+        raise NoRule
+    return out.contiguous().view(batch, height, width)
 
 
 def _vectors(matrices: Tensor, heads: int) -> Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.frontend.lazy import ops
+from edgefuse.frontend.lazy import groups, ops
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.elementwise import for_aten
@@ -52,12 +52,19 @@ def apply(
         leading = tensor.shape[: tensor.dim() - len(features)]
         if leading != batch and (name == "cat" or not _broadcasts(leading, batch)):
             raise NoRule
+        is_shared = len(batch) == 2 and leading[:1] == batch[:1] and groups.can_group(row_set, tensor)
+        if is_shared and batch[1] > 1 and len(leading) == 2 and (leading[1] == 1 or not tensor.stride(1)):
+            return groups.for_each_member(row_set, tensor[:, 0])
         return tensor.expand(*batch, *features).reshape(row_set.count, *features)
 
     flat = list(map_tensors(flattened, tuple(args)))
     if (at := _DIMS_AT.get(name)) is not None:
         dims = args[at] if at < len(args) else None
         listed = [dims] if isinstance(dims, int) else dims
+        is_over_members = name in ("sum", "mean") and listed in ([1], [-2]) and len(batch) == 2
+        if is_over_members and groups.can_group(row_set, lead) and not kwargs.get("dtype"):
+            out = groups.reduced(row_set, flat[0], len(lead), name == "mean")
+            return out.unsqueeze(1) if args[2:] and args[2] else out
         if not listed or any(not -rank <= dim < rank or dim % rank < len(batch) for dim in listed):
             raise NoRule
         from_end = [dim % rank - rank for dim in listed]

@@ -33,7 +33,7 @@ _RAW_WITH_HISTORY = {"numpy", "__array__", "__dlpack__", "__repr__"}  # which re
 _METADATA = {"__get__", "__set__", "dim", "size", "__len__", "numel", "new_zeros", "new_ones"}
 # A real tensor that is given to these may come back itself or as a view, and takes no values from the others.
 _CONFORMING = {"expand_as", "view_as", "reshape_as", "type_as", "to", "broadcast_tensors"}
-_PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm"}
+_PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm", "mv", "einsum"}
 _BATCHED_PRODUCTS = {"bmm", "matmul", "__matmul__", "__rmatmul__", "einsum"}
 _AUTOGRAD = {"grad", "backward"}  # these must get the very tensors that they were given
 _HOOKS_THAT_TAKE_LAZY_TENSORS = ("torch.utils.checkpoint", __name__, compat.__name__)
@@ -49,28 +49,53 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return out
     if (out := _indexed(name, args, kwargs)) is not None:
         return out
+    if name == "bilinear" and hooks is None and (out := _bilinear(args, kwargs)) is not None:
+        return out
     if hooks is None or _takes_lazy_tensors(hooks[0]):
         if name in _BATCHED_PRODUCTS and torch.is_grad_enabled():
             make = functools.partial(_call, function, name, args, kwargs)
             out = gathered_weights.deferring_gradients(make, tensors_in((args, kwargs)))
         else:
             out = _call(function, name, args, kwargs)
-        if (
-            name in _PRODUCTS
-            and is_deferred(out)
-            and out.dim() == 2
-            and spans_cell(out)
-            and out.cell.row_set.is_staged
-        ):
+        if is_deferred(out) and out.cell.row_set.is_staged and _narrows_rows(name, out):
             barriers.make_gradient_lazy(out, out.cell.row_set)  # or that of the wide operand would be stored
         return out
     with _saving_real_tensors(*hooks):
         return _call(function, name, args, kwargs)
 
 
+def _narrows_rows(name: str, out: Lazy) -> bool:
+    """Whether it is a product on each row, or a dot product on each member of a group."""
+    if name in _PRODUCTS and out.dim() in (1, 2) and spans_cell(out):
+        return True
+    is_dot = (name == "sum" or name in _BATCHED_PRODUCTS) and out.cell.width == 1
+    return is_dot and out.dim() > 1 and out.numel() == out.cell.row_set.count != len(out)
+
+
+def _bilinear(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """`F.bilinear` with one result for each row, as a Linear and a dot product."""
+    names = ("input1", "input2", "weight", "bias")
+    left, right, weight, bias = map((dict(zip(names, args, strict=False)) | kwargs).get, names)
+    if not (isinstance(left, Lazy) and isinstance(right, Tensor) and isinstance(weight, Tensor)):
+        return None
+    are_float32 = all(each is None or each.dtype == torch.float32 for each in (left, right, weight, bias))
+    if not (are_float32 and is_deferred(left)) or torch.is_autocast_enabled("cpu"):
+        return None
+    are_rows = left.dim() == right.dim() == 2 and len(left) == len(right)
+    if not are_rows or weight.shape != (1, left.shape[1], right.shape[1]):
+        return None
+    if bias is not None and bias.shape != (1,):
+        return None
+    products = call(torch.mul, (call(torch.mm, (left, weight[0]), {}), right), {})
+    out = products.sum(1, keepdim=True)
+    return out if bias is None else call(torch.add, (out, bias), {})
+
+
 def _indexed(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     if name.removesuffix("_") in _SCATTERS and not active_transform():
         return indexing.scatter(name, args, kwargs)
+    if name.removesuffix("_") == "index_put" and not active_transform():
+        return indexing.accumulate(name, args, kwargs)
     if name == "__getitem__" and is_deferred(args[0]):
         return (indexing.first_rows if type(args[1]) is slice else indexing.subscript)(*args)
     if name == "narrow" and args and is_deferred(args[0]):
@@ -109,12 +134,13 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
 
     tensors = tensors_in((args, kwargs))
     real = [tensor for tensor in tensors if not isinstance(tensor, Lazy) and tensor.requires_grad]
-    if not (real and torch.is_grad_enabled()):
+    lazy = next((tensor for tensor in tensors if isinstance(tensor, Lazy)), None)
+    if lazy is None or not (real and torch.is_grad_enabled()):
         return function(*args, **kwargs)
     writes = (
         name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
     )
-    count = next(tensor for tensor in tensors if isinstance(tensor, Lazy)).cell.row_set.count
+    count = lazy.cell.row_set.count
     may_wait = any(is_deferred(tensor) for tensor in tensors)
     if may_wait and active_transform():
         return function(*args, **kwargs)

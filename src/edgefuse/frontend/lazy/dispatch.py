@@ -145,8 +145,9 @@ def _gains(name: str, args: Sequence[Any], pending: list[Lazy]) -> bool:
     if name == "bmm":
         width *= args[0].shape[1:2].numel()
     is_worth = name == "slice_backward" or any(
-        deferral.is_large(cell.row_set.count, max(cell.width, width)) or not cell.is_stored()
-        for cell in storages
+        deferral.is_large(cell.row_set.count, max(cell.width, width, tensor.numel() // cell.row_set.count))
+        or not cell.is_stored()
+        for cell, tensor in zip(storages, pending, strict=True)
     )
     return is_worth and not active_transform()
 
@@ -161,7 +162,7 @@ def _apply(lead: Lazy, op: Any, name: str, args: Sequence[Any], kwargs: dict[str
                 row_set, op, name, [each.t() for each in args], kwargs
             )  # two gradients of one weight
             return args[0] if name == "add_" else out.t()
-        if batches.leading_dims(lead, row_set.count) > 1 and name not in ("mm", "addmm"):
+        if batches.leading_dims(lead, row_set.count) > 1 and name not in ("mm", "addmm", "bmm"):
             return batches.apply(row_set, lead, op, name, args, kwargs)
         return ops.apply(row_set, op, name, args, kwargs)
 

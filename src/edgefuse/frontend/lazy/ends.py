@@ -40,7 +40,7 @@ def gather(row_set: RowSet, x: Tensor, end: End) -> Tensor:
     if is_deferred(x) and not active_transform():
         return _Gather.apply(x, None, row_set, end)
     if not holds_plain_values(x):  # a batch of gradients
-        return x.index_select(0, _index_tensor(row_set, end))
+        return x.index_select(0, index_tensor(row_set, end))
     if row_set.may_stage and x.requires_grad and torch.is_grad_enabled():
         return _Gather.apply(anchor_of(x), x.detach(), row_set, end)
     return _Gather.apply(x, None, row_set, end)
@@ -52,7 +52,7 @@ def reduce(
     """The "sum", "max" or "min" of lazy or real messages at each of `rows` nodes."""
     if not (isinstance(messages, Lazy) or holds_plain_values(messages)):
         return messages.new_zeros(rows, *messages.shape[1:]).index_add(
-            0, _index_tensor(row_set, end), messages
+            0, index_tensor(row_set, end), messages
         )
     if not isinstance(messages, Lazy) and messages.requires_grad:
         messages = barrier(messages)
@@ -60,7 +60,7 @@ def reduce(
     return _Reduce.apply(messages, row_set, end, rows, how, ties if needs_winners else None)
 
 
-def _index_tensor(row_set: RowSet, end: End) -> Tensor:
+def index_tensor(row_set: RowSet, end: End) -> Tensor:
     return (
         row_set.index(end)
         if isinstance(row_set, EdgeSet) and isinstance(end, Domain)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.core import decisions
+from edgefuse.core import decisions, internals
 from edgefuse.frontend.lazy import barriers, batch_features, deferral, ends
 from edgefuse.frontend.lazy.edge_sets import RowSet, plain_index, user_line
 from edgefuse.frontend.lazy.rows import is_few, note_partial_read
@@ -22,6 +22,7 @@ from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
 
 _MIN_READS_A_ROW = 2  # for a gather from a real tensor with no gradient, since that tensor must be copied
+_REDUCTIONS = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}  # a mean is divided afterwards
 
 
 def _is_index(index: object, dtypes: Sequence[torch.dtype] = (torch.int64, torch.int32)) -> bool:
@@ -95,11 +96,10 @@ def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
         rows = barriers.to_plain(rows)
     if layer is None:
         caller.ran("fused with the ops that follow it")
-    return (
-        rows
-        if dim == 0 and index.dim() == 1
-        else rows.view(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
-    )
+    if dim == 0 and index.dim() == 1:
+        return rows
+    # To autograd it must be no view, as it forbids writing to one that a custom function returns.
+    return internals.unsafe_view(rows, (*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]))
 
 
 def first_rows(x: Lazy, key: slice) -> Tensor | None:
@@ -124,19 +124,40 @@ def narrow(x: Lazy, *args: Any, **kwargs: Any) -> Tensor | None:
     return first_rows(x, slice(length))
 
 
+def _one_part_a_dim(key: object, dims: int) -> list[Any] | None:
+    """A key with its ellipsis and its missing end written as whole slices."""
+    parts = list(key) if type(key) is tuple else [key]
+    at = next((at for at, part in enumerate(parts) if part is Ellipsis), len(parts))
+    before = parts[:at]
+    after = parts[at + 1 :]
+    missing = dims - len(before) - len(after)
+    return None if missing < 0 else [*before, *[slice(None)] * missing, *after]
+
+
+def _is_whole(part: slice) -> bool:
+    return part.start is None and part.stop is None and part.step is None
+
+
 def subscript(x: Tensor, key: object) -> Tensor | None:
-    """x[key], where the key is an index or a mask, which may follow whole slices."""
-    *before, index = key if type(key) is tuple and key else (key,)
-    if not isinstance(index, Tensor) or any(
-        type(part) is not slice or part != slice(None) for part in before
-    ):
+    """x[key], where the key has one index or mask. Whole slices may go before it, and any slices after it."""
+    parts = _one_part_a_dim(key, x.dim()) or []
+    others = [at for at, part in enumerate(parts) if type(part) is not slice]
+    if len(others) != 1 or not isinstance(index := parts[dim := others[0]], Tensor):
         return None
+    if dim == x.dim() - 1 or not all(map(_is_whole, parts[:dim])):
+        return None
+    if not all(map(_is_whole, parts[dim + 1 :])):
+        if not (x.is_contiguous() and deferral.can_hand_out(x)):
+            return None
+        x = x[(slice(None),) * (dim + 1) + tuple(parts[dim + 1 :])]
+        if not _is_large(x, dim, index.numel()) or index.numel() < x.shape[dim]:
+            return None
+        x = x.contiguous()
     if index.dtype == torch.bool:
-        dim = len(before)
-        if not (dim < x.dim() - 1 and index.shape == x.shape[dim : dim + 1] and _gains(x, dim, len(index))):
+        if not (index.shape == x.shape[dim : dim + 1] and _gains(x, dim, len(index))):
             return None
         return select(x, dim, index.nonzero().view(-1)) if _is_index(index, [torch.bool]) else None
-    return select(x, len(before), index)
+    return select(x, dim, index)
 
 
 def index_select(x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -200,10 +221,10 @@ def scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | 
         return None
     if given in ({}, {"reduce": "sum"}) and ("reduce" in given) == ("reduce" in name):
         how = "sum"
-    elif given in [{"reduce": each, "include_self": False} for each in ("amax", "amin")]:
+    elif given in [{"reduce": each, "include_self": False} for each in _REDUCTIONS]:
         if into.requires_grad or not into.numel() or any(into.aminmax()):  # quicker than `into.any()`
             return None
-        how = given["reduce"][1:]
+        how = _REDUCTIONS[given["reduce"]]
     else:
         return None
     is_refused = index.dtype != torch.int64 and row_set.end_of(index) is None  # as some releases of torch do
@@ -211,5 +232,18 @@ def scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | 
         return None
     rows = math.prod(into.shape[: dim + 1])
     reduced = ends.reduce(row_set, messages.flatten(0, dim), end, rows, how, Ties.SHARE_WITH_ZERO)
+    if given.get("reduce") == "mean":
+        counts = torch.bincount(ends.index_tensor(row_set, end), minlength=rows).clamp_(min=1)
+        reduced = reduced / counts.view(-1, *[1] * (reduced.dim() - 1))
     reduced = reduced.view(into.shape) if dim else reduced
     return into.add_(reduced) if name.endswith("_") else into + reduced
+
+
+def accumulate(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """`index_put` that adds lazy messages along one index, which is `index_add`."""
+    given = dict(zip(("input", "indices", "values", "accumulate"), args, strict=False)) | kwargs
+    indices = given.get("indices")
+    if len(given) != 4 or given.get("accumulate") is not True or not isinstance(indices, tuple | list):
+        return None
+    along = (given.get("input"), 0, indices[0], given.get("values")) if len(indices) == 1 else None
+    return along and scatter(name.replace("put", "add"), along, {})

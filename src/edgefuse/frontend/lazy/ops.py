@@ -22,7 +22,7 @@ from edgefuse.frontend.lazy.tensor import Lazy, columns_of, expr_of, from_expr, 
 from edgefuse.frontend.views import Builder, NoRule, View
 from edgefuse.graph import subsets
 from edgefuse.ir.elementwise import Op, for_aten
-from edgefuse.ir.expressions import ONE, ZERO, Domain, Expr
+from edgefuse.ir.expressions import ONE, ZERO, Domain, Expr, if_less
 from edgefuse.ir.primitives import ColumnSum, concat
 from edgefuse.passes.columns import column, sum_by_parts, take
 from edgefuse.runtime.launch import DTYPES
@@ -256,13 +256,25 @@ def _fill_with_ones(row_set: RowSet, tensor: Tensor, number: object) -> Tensor:
     return tensor
 
 
-_RULES: dict[str, Callable[..., Tensor]] = {
+def _prelu_backward(row_set: RowSet, gradient: Tensor, x: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of x, and that of the slope before autograd sums it."""
+    if not (row_set.is_staged and gradient.dtype == x.dtype == slope.dtype == torch.float32):
+        raise NoRule
+    flowing, rows, slopes = (operand(row_set, each, tuple(x.shape)) for each in (gradient, x, slope))
+    of_x = if_less(0, rows, flowing, flowing * slopes)
+    of_slope = if_less(0, rows, 0, rows * flowing)
+    return result(row_set, of_x, x.dtype, x.shape[1:]), result(row_set, of_slope, x.dtype, x.shape[1:])
+
+
+_RULES: dict[str, Callable[..., Any]] = {
     "fill_": _fill_with_ones,
     "clone": _copy,
     "_to_copy": _copy,
     "sum": functools.partial(_sum, "sum"),
     "mean": functools.partial(_sum, "mean"),
     "linalg_vector_norm": _norm,
+    "norm": _norm,
+    "_prelu_kernel_backward": _prelu_backward,
     "cat": _cat,
     "stack": functools.partial(_cat, stack=True),
     "slice_backward": lambda row_set, gradient, sizes, dim, start, end, step: _embed(
@@ -272,6 +284,7 @@ _RULES: dict[str, Callable[..., Tensor]] = {
         row_set, gradient, sizes, dim, slice(index, index + 1 or None)
     ),
     "mm": products.product,
+    "mv": products.vector_product,
     "bmm": batched_products.product,
     "addmm": products.add_product,
     **norms.RULES,

@@ -69,6 +69,12 @@ def _over_rows(row_set: RowSet, left: Tensor, right: Tensor) -> Tensor:
     return out if may_wait else materialise(out).contiguous()
 
 
+def vector_product(row_set: RowSet, matrix: Tensor, vector: Tensor) -> Tensor:
+    if vector.dim() != 1:
+        raise NoRule
+    return product(row_set, matrix, vector.unsqueeze(1)).squeeze(1)
+
+
 def add_product(
     row_set: RowSet, bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1
 ) -> Tensor:

@@ -1,0 +1,131 @@
+"""The other ways in which programs write a gather, a product or a scatter. Each fuses as the usual one does."""
+
+import re
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import edgefuse
+from edgefuse.frontend.lazy.tensor import Lazy
+
+pytestmark = [pytest.mark.cpu_kernels, pytest.mark.cpu_tensors]
+
+NODES, EDGES, WIDTH, MEMBERS = 60, 700, 20, 5
+
+SPELLINGS = [
+    "z[a, :] * z[b, ...]",
+    "z[a, :10] * z[b, 10:]",
+    "z[a, 1::2] * z[..., b, :10]",
+    "z.view(2, 30, 20)[:, a % 30, :].tanh()",
+    "z.view(60, 2, 10)[a, :, 1:].tanh()",
+    "(z[a] * z[b]) @ w[0]",
+    "torch.mv(z[a] * z[b], w[0])",
+    "torch.einsum('ij,j->i', z[a] * z[b], w[0])",
+    "torch.einsum('ij,jk,ik->i', z[a], w, z[b])",
+    "functional.bilinear(z[a], z[b], w[None], w[0, :1])",
+    "torch.bilinear(input1=z[a], input2=z[b].tanh(), weight=w[None], bias=None)",
+    "functional.pairwise_distance(z[a], z[b] + 1)",
+    "functional.prelu(z[a] * z[b], w[0])",
+    "functional.prelu(z[a] * z[b], w[0, :1])",
+    "(z[firsts][:, None] * z[negatives]).sum(-1)",
+    "(z[firsts].unsqueeze(1) - z[negatives]).norm(p=1, dim=2)",
+    "torch.bmm(z[negatives], z[firsts].unsqueeze(2))",
+    "z[negatives].relu().mean(1)",
+    "z[negatives].tanh().sum(-2, keepdim=True)",
+    "zeros.index_put((b,), z[a].tanh(), accumulate=True)",
+    "zeros.index_put_([b], z[a].tanh(), True)",
+    "zeros.scatter_reduce(0, spread, z[a].tanh(), 'mean', include_self=False)",
+    "zeros.scatter_reduce_(0, spread, z[a].tanh(), 'sum', include_self=False)",
+]
+# These only look like one of those.
+LOOK_ALIKES = [
+    "z[a, 3]",
+    "z[a, None]",
+    "z[a, b % 20]",
+    "z[1:, a % 20]",
+    "z[a - 60, :]",
+    "z[a, 20:]",
+    "z.t()[a % 20, :5]",
+    "functional.bilinear(z[a], z[b], w.view(2, 20, 10).repeat(1, 1, 2))",
+    "zeros.index_put((b - 60,), z[a], accumulate=True)",
+    "zeros.index_put((torch.arange(60),), z[a[:60]])",
+    "(zeros + 1).scatter_reduce(0, spread, z[a], 'mean', include_self=False)",
+    "zeros.scatter_reduce(0, spread, z[a], 'mean')",
+    "z[negatives].sum(0)",
+    "z[negatives].sum((1, 2))",
+]
+MISTAKES = [
+    "z[a, :, :]",
+    "z[a + 60, :]",
+    "z[a, ::-1]",
+    "z[a] @ w[0, 1:]",
+    "functional.bilinear(z[a], z[b, 1:], w[None])",
+    "torch.bmm(z[negatives], z[firsts[1:]].unsqueeze(2))",
+    "zeros.index_put((b + 60,), z[a], accumulate=True)",
+]
+
+
+def names(dtype=torch.float32):
+    torch.manual_seed(0)
+    z, w = (torch.randn(rows, WIDTH).to(dtype).requires_grad_() for rows in (NODES, WIDTH))
+    a, b = torch.randint(NODES - 1, (2, EDGES))  # the last node has no edge
+    indices = {"a": a, "b": b, "spread": b[:, None].expand(-1, WIDTH)}
+    indices |= {"firsts": a[::MEMBERS], "negatives": b.view(-1, MEMBERS)}
+    return {"torch": torch, "functional": functional, "z": z, "w": w, "zeros": torch.zeros_like(z), **indices}
+
+
+def results(text, dtype=torch.float32):
+    given = names(dtype)
+    out = eval(text, given)
+    out.backward(torch.linspace(-1, 2, out.numel()).view(out.shape).to(dtype))
+    return [out.detach(), *(given[name].grad for name in "zw" if given[name].grad is not None)]
+
+
+def assert_as_exact_as_stock(text):
+    """Returns the report's entries from before the comparison, which reads the whole result."""
+    stock = results(text)
+    exact = results(text, torch.float64)
+    with edgefuse.patch():
+        edgefuse.report(reset=True)
+        ours = results(text)
+        layers = edgefuse.report().layers
+    for mine, theirs, true in zip(ours, stock, exact, strict=True):
+        assert (mine.shape, mine.dtype, mine.is_contiguous()) == (
+            theirs.shape,
+            theirs.dtype,
+            theirs.is_contiguous(),
+        )
+        assert (mine - true).norm() <= 2 * (theirs - true).norm() + 2e-7 * true.norm()
+    return layers
+
+
+@pytest.mark.parametrize("text", SPELLINGS)
+def test_it_fuses_with_stocks_results(text, small_stages):
+    layers = assert_as_exact_as_stock(text)
+    assert any(layer.accelerated for layer in layers)
+    assert [layer.made_real for layer in layers if layer.made_real] == []
+
+
+@pytest.mark.parametrize("text", LOOK_ALIKES)
+def test_a_look_alike_keeps_its_meaning(text, small_stages):
+    assert_as_exact_as_stock(text)
+
+
+@pytest.mark.parametrize("text", MISTAKES)
+def test_a_mistake_raises_torchs_error(text, small_stages):
+    with pytest.raises((IndexError, RuntimeError, ValueError)) as stock:
+        eval(text, names())
+    with edgefuse.patch(), pytest.raises(stock.type, match=re.escape(str(stock.value)[:20])):
+        eval(text, names())
+
+
+def test_a_batched_gather_is_no_view_and_so_may_be_written_after_a_checkpoint(small_stages):
+    given = names()
+    batch = given["z"].view(2, 30, WIDTH)
+    with edgefuse.patch():
+        rows = checkpoint(lambda x: x[:, given["a"] % 30], batch, use_reentrant=True)
+        assert type(rows) is Lazy
+        rows.mul_(2)
+    assert torch.equal(rows, 2 * batch[:, given["a"] % 30])
