@@ -20,6 +20,8 @@ SPELLINGS = [
     "z[a, 1::2] * z[..., b, :10]",
     "z.view(2, 30, 20)[:, a % 30, :].tanh()",
     "z.view(60, 2, 10)[a, :, 1:].tanh()",
+    "z[a] * (z[a] * z[b]).sum(1, keepdim=True).repeat(1, 20)",
+    "z[a] * z[b, :10].repeat(1, 2)",
     "(z[a] * z[b]) @ w[0]",
     "torch.mv(z[a] * z[b], w[0])",
     "torch.einsum('ij,j->i', z[a] * z[b], w[0])",
@@ -43,6 +45,8 @@ SPELLINGS = [
 LOOK_ALIKES = [
     "z[a, 3]",
     "z[a, None]",
+    "z[a].repeat(2, 1)",
+    "z[a].sum(1).repeat(1)",
     "z[a, b % 20]",
     "z[1:, a % 20]",
     "z[a - 60, :]",

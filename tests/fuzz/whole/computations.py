@@ -42,6 +42,7 @@ OVER_FEATURES = (
     *("{a}.sum(-1, keepdim=True)", "{a}.sum(dim=-1).unsqueeze(-1)", "{a}.mean(-1, keepdim=True)"),
     *("{a}.norm(dim=-1, keepdim=True)", "{a}.norm(p=1, dim=-1)[..., None]", "{a}.amax(-1, keepdim=True)"),
     *("functional.normalize({a}, dim=-1)", "functional.normalize({a}, p=1.0, dim=-1)"),
+    *("{a}.mean(-1, keepdim=True).repeat(1, 4)", "{a}.repeat(1, 2)"),
     *("{a}.softmax(-1)", "{a}.log_softmax(-1)", "({a} - {a}.mean(-2, keepdim=True))"),
 )
 BINARY = (

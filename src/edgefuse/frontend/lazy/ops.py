@@ -248,6 +248,14 @@ def _embed(row_set: RowSet, gradient: Tensor, sizes: Sequence[int], dim: int, wh
     return from_expr(row_set, embedded, sizes[1:], gradient.dtype)
 
 
+def _repeat(row_set: RowSet, tensor: Tensor, repeats: Sequence[int]) -> Tensor:
+    if len(repeats) != tensor.dim() or repeats[0] != 1 or min(repeats) < 1:
+        raise NoRule
+    expr = expr_of(row_set, tensor)
+    columns = np.tile(np.arange(expr.width).reshape(tensor.shape[1:]), repeats[1:])
+    return from_expr(row_set, columns_of(row_set, expr, columns.flatten()), columns.shape, tensor.dtype)
+
+
 def _fill_with_ones(row_set: RowSet, tensor: Tensor, number: object) -> Tensor:
     is_one = isinstance(number, int | float) and number == 1
     if not (is_one and isinstance(tensor, Lazy) and spans_cell(tensor) and tensor.dtype == torch.float32):
@@ -275,6 +283,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": _norm,
     "norm": _norm,
     "_prelu_kernel_backward": _prelu_backward,
+    "repeat": _repeat,
     "cat": _cat,
     "stack": functools.partial(_cat, stack=True),
     "slice_backward": lambda row_set, gradient, sizes, dim, start, end, step: _embed(
