@@ -19,6 +19,29 @@ def test_random_whole_programs_equal_stock():
     assert outcomes["fused"] + outcomes["not fused"] >= 35, outcomes
 
 
+FOUND = {
+    "every other column of a sum's gradient": """
+x = tensor(1, 6, 8).requires_grad_()
+ends = index(2, 6, 300)
+rows = softmax(functional.normalize(x[:, 1:], dim=-1), index(3, 3, 6), num_nodes=3, dim=0)
+torch.zeros(6, 3).index_add_(0, ends, rows[index(4, 6, 300), 1::2]).square().mean().backward()
+see(x.grad)
+""",
+    "a view that autograd has given up": """
+x = tensor(1, 600, 600).requires_grad_()
+view = Reversed.apply(x)
+with torch.no_grad():
+    x.mul_(2)
+    see(module(2, nn.Linear(600, 100))(view))
+""",
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_what_the_search_has_found(name):
+    oracle.check(FOUND[name], torch.float32)
+
+
 def is_gather(function, arguments):
     rows = arguments[1] if function is torch.Tensor.__getitem__ else None
     return isinstance(rows, torch.Tensor) and rows.dtype == torch.int64 and arguments[0].is_floating_point()

@@ -163,8 +163,12 @@ def _take_from_parts(whole: Concat, columns: np.ndarray) -> Expr:
     starts = np.cumsum([0] + [part.width for part in whole.operands])
     owners = np.searchsorted(starts, columns, "right") - 1
     if (np.diff(owners) < 0).any():
-        return take(overlaid(whole), columns)
-    return concat(take(whole.operands[at], columns[owners == at] - starts[at]) for at in np.unique(owners))
+        merged = overlaid(whole)
+        # Slices of a value that is computed whole are a concatenation again, and would be overlaid without end.
+        if not any(isinstance(each, Columns) for each in walk(merged)):
+            return take(merged, columns)
+    runs = np.split(np.arange(len(columns)), np.flatnonzero(np.diff(owners)) + 1)
+    return concat(take(whole.operands[owners[run[0]]], columns[run] - starts[owners[run[0]]]) for run in runs)
 
 
 def overlaid(whole: Concat) -> Expr:

@@ -16,7 +16,7 @@ from edgefuse.core import decisions, overrides
 from edgefuse.frontend.lazy import deferral
 from edgefuse.pyg import bypass, own_code, preconditions, replacements
 from edgefuse.runtime import matmul
-from edgefuse.runtime.torch_state import saved_tensor_hooks
+from edgefuse.runtime.torch_state import has_history, saved_tensor_hooks
 
 _WIDTH_ATTRIBUTES = {torch.nn.Linear: "in_features", torch_geometric.nn.Linear: "in_channels"}
 _MIN_MULTIPLY_ADDS = 1 << 25  # beside which it costs little to look at a dense input
@@ -65,7 +65,7 @@ def _wrapper(kind: Any) -> Callable[..., Any]:
 def _is_large_input(module: Any, x: Any, in_layer: bool) -> bool:
     if type(x) is not Tensor or torch.jit.is_tracing():
         return False
-    if (x.grad_fn is not None and not in_layer) or x.dim() != 2 or x.is_nested:
+    if (not in_layer and has_history(x)) or x.dim() != 2 or x.is_nested:
         return False
     weight = getattr(module, "weight", None)
     least = _MIN_MULTIPLY_ADDS_IN_LAYER if in_layer else _MIN_MULTIPLY_ADDS

@@ -21,6 +21,7 @@ from edgefuse.runtime import pooled
 from edgefuse.runtime.torch_state import (
     active_transform,
     has_finite_sum,
+    has_history,
     holds_plain_values,
     without_autocast,
 )
@@ -205,7 +206,7 @@ def outruns_torch() -> bool:
 
 def _density(x: Tensor) -> float | None:
     """The share of nonzeros in a sample of its rows, if it could be a program's input features."""
-    if x.shape[0] < _MIN_ROWS or x.shape[1] < MIN_SPARSE_FEATURES or x.grad_fn is not None:
+    if x.shape[0] < _MIN_ROWS or x.shape[1] < MIN_SPARSE_FEATURES or has_history(x):
         return None
     sample = as_array(x[:: x.shape[0] // _SAMPLED_ROWS]) != 0
     return np.count_nonzero(sample) / sample.size

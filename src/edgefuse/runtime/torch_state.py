@@ -65,6 +65,14 @@ def holds_plain_values(tensor: Tensor) -> bool:
     return not (is_wrapper or internals.is_zero_tensor(tensor))
 
 
+def has_history(tensor: Tensor) -> bool:
+    """Torch raises for a custom function's view whose base has changed, which is fine to use without gradients."""
+    try:
+        return tensor.grad_fn is not None
+    except RuntimeError:
+        return True
+
+
 def has_finite_sum(tensor: Tensor) -> bool:
     """A quick test that all values are finite. It also says no when finite values overflow in their sum."""
     return math.isfinite(tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32)))
