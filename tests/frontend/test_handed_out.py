@@ -193,3 +193,26 @@ def test_the_network_of_a_layer_on_a_large_graph_gets_a_lazy_tensor(name):
         torch.testing.assert_close(step(conv), stock, rtol=1e-4, atol=1e-5)
     assert [module.kinds for module in conv.modules() if type(module) is Watched] == [[Lazy]]
     assert torch.equal(x, before)
+
+
+def test_autograd_follows_a_foreach_op_on_a_view():
+    def gradient():
+        table, rows = gathered()
+        column = (rows * 3)[:, 0]
+        torch._foreach_mul_([column], 2)
+        column.square().sum().backward()
+        return table.grad
+
+    stock = gradient()
+    with stages_at_any_size(), edgefuse.patch():
+        torch.testing.assert_close(gradient(), stock, atol=1e-4, rtol=1e-5)
+
+
+def test_a_foreach_op_on_what_backward_needs_is_refused_as_in_stock():
+    with stages_at_any_size(), edgefuse.patch():
+        _, rows = gathered()
+        assert type(rows) is Lazy
+        with torch.no_grad():
+            torch._foreach_mul_([rows], 2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            rows.sum().backward()

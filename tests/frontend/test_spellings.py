@@ -62,12 +62,12 @@ LOOK_ALIKES = [
 ]
 MISTAKES = [
     "z[a, :, :]",
-    "z[a + 60, :]",
+    "z[a.clamp(min=60), :]",
     "z[a, ::-1]",
     "z[a] @ w[0, 1:]",
     "functional.bilinear(z[a], z[b, 1:], w[None])",
     "torch.bmm(z[negatives], z[firsts[1:]].unsqueeze(2))",
-    "zeros.index_put((b + 60,), z[a], accumulate=True)",
+    "zeros.index_put((b.clamp(min=60),), z[a], accumulate=True)",
 ]
 
 

@@ -211,11 +211,21 @@ def _on_real_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         out = op(*real_args, **real_kwargs)
     if not op._schema.is_mutable:
         return out
+    _count_writes_to_lists(op, args)
     for tensor, real, before in stand_ins.values():
         if _geometry(real) != before:  # as by `resize_`, `set_` or `out=`
             adopt(tensor, real)
     originals = {id(real): tensor for tensor, real, _ in stand_ins.values()}
     return map_tensors(lambda result: originals.get(id(result), result), out)
+
+
+def _count_writes_to_lists(op: Any, args: Sequence[Any]) -> None:
+    """A `_foreach` op raises versions in its kernel, which saw only stand-ins. Autograd would miss the write."""
+    for formal, given in zip(op._schema.arguments, args, strict=False):
+        if isinstance(given, list | tuple) and formal.alias_info is not None and formal.alias_info.is_write:
+            for tensor in given:
+                if isinstance(tensor, Lazy) and not tensor.is_inference():
+                    torch.autograd.graph.increment_version(tensor)
 
 
 @functools.cache
