@@ -138,18 +138,21 @@ def _claim_to_lead(tensor: Lazy) -> tuple[int, bool]:
 
 def _gains(name: str, args: Sequence[Any], pending: list[Lazy]) -> bool:
     """Small tensors that are stored already have nothing to save, so laziness ends with them, unless they grow."""
-    storages = [tensor.cell for tensor in pending]
-    if not any(cell.row_set.is_staged for cell in storages):
+    if not any(tensor.cell.row_set.is_staged for tensor in pending):
         return True
     width = args[1].shape[-1] if name in ("mm", "bmm") and args[1].dim() else 0
     if name == "bmm":
         width *= args[0].shape[1:2].numel()
     is_worth = name == "slice_backward" or any(
-        deferral.is_large(cell.row_set.count, max(cell.width, width, tensor.numel() // cell.row_set.count))
-        or not cell.is_stored()
-        for cell, tensor in zip(storages, pending, strict=True)
+        deferral.is_large(tensor.cell.row_set.count, max(_broadcast_width(tensor), width))
+        or not tensor.cell.is_stored()
+        for tensor in pending
     )
     return is_worth and not active_transform()
+
+
+def _broadcast_width(tensor: Lazy) -> int:
+    return max(tensor.cell.width, tensor.numel() // max(tensor.cell.row_set.count, 1))
 
 
 def _apply(lead: Lazy, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
