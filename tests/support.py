@@ -94,6 +94,16 @@ def only_entry():
     return entry
 
 
+def ours_stock_and_exact(results):
+    """Each tensor of `results(dtype)` patched, in stock and in float64; and the report's entries of the patched run."""
+    stock = results(torch.float32)
+    exact = results(torch.float64)
+    with edgefuse.patch():
+        edgefuse.report(reset=True)
+        ours = results(torch.float32)
+        return zip(ours, stock, exact, strict=True), edgefuse.report().layers
+
+
 def outputs_and_gradients(module, arguments, leaves=()):
     """`arguments` is a tuple, or a function that builds one from the leaves."""
     module = copy.deepcopy(module)

@@ -7,7 +7,7 @@ from torch_geometric.nn import RGATConv
 import edgefuse
 from edgefuse.backends.cpu import typed_products
 from edgefuse.frontend.lazy.tensor import Lazy
-from tests.support import outputs_and_gradients, random_edges
+from tests.support import ours_stock_and_exact, outputs_and_gradients, random_edges
 
 pytestmark = [pytest.mark.cpu_kernels, pytest.mark.cpu_tensors]
 
@@ -45,7 +45,7 @@ def gathered(z, weight):
     return z[sources], z[targets], weight[(sources + targets) % (TYPES - 1)]  # the last type has no edge
 
 
-def results(program, dtype=torch.float32):
+def results(program, dtype):
     tensors = leaves(dtype)
     out = program(*gathered(*tensors))
     out.backward(torch.linspace(-1, 2, out.numel()).view(out.shape).to(dtype))
@@ -53,12 +53,8 @@ def results(program, dtype=torch.float32):
 
 
 def assert_as_exact_as_stock(program):
-    stock = results(program)
-    exact = results(program, torch.float64)
-    with edgefuse.patch():
-        edgefuse.report(reset=True)
-        ours = results(program)
-    for mine, theirs, true in zip(ours, stock, exact, strict=True):
+    triples, _ = ours_stock_and_exact(lambda dtype: results(program, dtype))
+    for mine, theirs, true in triples:
         assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
         assert (mine - true).abs().max() <= 2 * (theirs - true).abs().max() + 1e-6 * true.abs().max()
 

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import edgefuse
 from edgefuse.frontend.lazy.tensor import Lazy
+from tests.support import ours_stock_and_exact
 
 pytestmark = [pytest.mark.cpu_kernels, pytest.mark.cpu_tensors]
 
@@ -80,7 +81,7 @@ def names(dtype=torch.float32):
     return {"torch": torch, "functional": functional, "z": z, "w": w, "zeros": torch.zeros_like(z), **indices}
 
 
-def results(text, dtype=torch.float32):
+def results(text, dtype):
     given = names(dtype)
     out = eval(text, given)
     out.backward(torch.linspace(-1, 2, out.numel()).view(out.shape).to(dtype))
@@ -89,13 +90,8 @@ def results(text, dtype=torch.float32):
 
 def assert_as_exact_as_stock(text):
     """Returns the report's entries from before the comparison, which reads the whole result."""
-    stock = results(text)
-    exact = results(text, torch.float64)
-    with edgefuse.patch():
-        edgefuse.report(reset=True)
-        ours = results(text)
-        layers = edgefuse.report().layers
-    for mine, theirs, true in zip(ours, stock, exact, strict=True):
+    triples, layers = ours_stock_and_exact(lambda dtype: results(text, dtype))
+    for mine, theirs, true in triples:
         assert (mine.shape, mine.dtype, mine.is_contiguous()) == (
             theirs.shape,
             theirs.dtype,

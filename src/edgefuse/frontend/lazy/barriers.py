@@ -10,12 +10,11 @@ from torch import Tensor
 
 from edgefuse.core import internals
 from edgefuse.frontend.lazy import evaluation
-from edgefuse.frontend.lazy.cells import copy_of
+from edgefuse.frontend.lazy.cells import Cell, copy_of
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet, blame
 from edgefuse.frontend.lazy.tensor import (
     Lazy,
     expr_of,
-    from_expr,
     is_deferred,
     is_pending,
     is_permuted,
@@ -73,12 +72,8 @@ def lazy_gradient(row_set: RowSet, gradient: Any) -> Any:
         is_final and holds_plain_values(gradient) and gradient.numel() and gradient.dtype == torch.float32
     ):
         return gradient
-    values = copy_of(gradient).view(row_set.count, -1)
-    if len(gradient) != row_set.count:  # the rows span several dimensions
-        return from_expr(row_set, Data(values, Domain.EDGE), values.shape[1:], gradient.dtype).view(
-            gradient.shape
-        )
-    return from_expr(row_set, Data(values, Domain.EDGE), gradient.shape[1:], gradient.dtype)
+    rows = Data(copy_of(gradient).view(row_set.count, -1), Domain.EDGE)
+    return Lazy(Cell(row_set, rows, rows.width, gradient.dtype), gradient.shape)
 
 
 def make_gradient_lazy(tensor: Tensor, row_set: RowSet) -> None:

@@ -19,10 +19,10 @@ from edgefuse.backends.cpu import typed_products
 from edgefuse.core import internals
 from edgefuse.core.errors import CompileError
 from edgefuse.frontend.lazy import barriers
-from edgefuse.frontend.lazy.cells import Cell
 from edgefuse.frontend.lazy.edge_sets import RowSet, blame
 from edgefuse.frontend.lazy.evaluation import NARROW
-from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_deferred
+from edgefuse.frontend.lazy.operands import stored_matrix
+from edgefuse.frontend.lazy.tensor import Lazy, from_expr, is_deferred
 from edgefuse.frontend.views import NoRule
 from edgefuse.graph import subsets
 from edgefuse.graph.relations import Pairs, Relations, Sizes, TypedEdges
@@ -69,12 +69,6 @@ def _is_gathered(matrices: object) -> bool:
     return is_pick and is_whole and is_dense and min(depth, width) > 1 and cell.width >= _MIN_ELEMENTS
 
 
-def _stored(row_set: RowSet, rows: Tensor, read_at_once: bool) -> Tensor:
-    """A plain matrix. Unless it is read at once, nothing will change it."""
-    expr = expr_of(row_set, rows, read_at_once=read_at_once)
-    return Cell(row_set, expr, expr.width, torch.float32).store()
-
-
 def product(left: Tensor, right: Tensor) -> Tensor:
     """The `bmm` of rows and gathered matrices, or of such matrices and columns. Raises NoRule for any other."""
     if left.shape[1] == 1 and _is_gathered(right):
@@ -99,7 +93,8 @@ def _multiplied(rows: Tensor, matrices: Any) -> Lazy:
     row_set = (rows if is_on_same_rows else matrices).cell.row_set  # type: ignore[union-attr]
     weight = table.as_strided((len(table), *matrices.shape[1:]), matrices.stride()).unsqueeze(1)
     try:
-        out = typed_products.multiply(_pairs(gather.index, len(table)), _stored(row_set, rows, True), weight)
+        pairs = _pairs(gather.index, len(table))
+        out = typed_products.multiply(pairs, stored_matrix(row_set, rows, read_at_once=True), weight)
     except CompileError:
         raise NoRule from None
     if out.shape[1] > NARROW:
@@ -158,7 +153,7 @@ def outer_products(row_set: RowSet, left: Tensor, right: Tensor) -> Tensor:
     if node is None or _IS_TRANSPOSED not in node.metadata or not row_set.may_stage:
         raise NoRule
     is_transposed = node.metadata[_IS_TRANSPOSED]
-    factors = [_stored(row_set, each, False) for each in ((right, left) if is_transposed else (left, right))]
+    factors = [stored_matrix(row_set, each) for each in ((right, left) if is_transposed else (left, right))]
     shape = [each.shape[1] for each in factors]
     value = KernelResult(_OuterProducts(*factors), shape[0] * shape[1], 0)
     out = from_expr(row_set.with_count(row_set.count), value, shape, torch.float32)

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from edgefuse.frontend.lazy import totals
-from edgefuse.frontend.lazy.cells import Cell
 from edgefuse.frontend.lazy.edge_sets import RowSet
-from edgefuse.frontend.lazy.operands import total_tensor
+from edgefuse.frontend.lazy.operands import stored_matrix, total_tensor
 from edgefuse.frontend.lazy.tensor import expr_of, from_expr, materialise
 from edgefuse.graph import subsets
 from edgefuse.graph.row_index import RowIndex
@@ -31,9 +30,7 @@ def can_group(row_set: RowSet, tensor: Tensor) -> bool:
 
 def for_each_member(row_set: RowSet, shared: Tensor) -> Tensor:
     """A [groups, features] tensor, with each row repeated so that it has those of `row_set`."""
-    on_groups = row_set.with_count(len(shared))
-    expr = expr_of(on_groups, shared)
-    table = Cell(on_groups, expr, expr.width, shared.dtype).store()
+    table = stored_matrix(row_set.with_count(len(shared)), shared)
     row_set.is_staged = True
     rows = Data(table, Domain.SOURCE, _group_of_each(len(table), row_set.count // len(table)))
     return from_expr(row_set, rows, shared.shape[1:], shared.dtype)

@@ -62,6 +62,12 @@ def total_tensor(row_set: RowSet, expr: Expr, rows: int, dtype: torch.dtype = to
     return from_expr(row_set.with_count(rows), rounded(expr, dtype), (expr.width,), dtype)
 
 
+def stored_matrix(row_set: RowSet, rows: Tensor, read_at_once: bool = False) -> Tensor:
+    """The elements as a plain [rows, width] tensor. Unless it is read at once, nothing will change it."""
+    expr = expr_of(row_set, rows, read_at_once=read_at_once)
+    return Cell(row_set, expr, expr.width, rows.dtype).store()
+
+
 def column_sums(row_set: RowSet, *sums: tuple[Expr, bool]) -> list[Tensor]:
     """At once, in float64, and from one pass. Each is given as a value, and whether to square it."""
     totals = [total_of(ColumnSum(row_set.count, expr, squares, "float64")) for expr, squares in sums]
