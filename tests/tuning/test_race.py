@@ -191,6 +191,19 @@ def test_all_races_on_a_graph_hold_one_trial_layout(ran):
     assert [kernel.origin for kernel in only_entry().kernels] == ["tuned"] * 4
 
 
+def test_races_get_the_trial_layout_in_turn(priced):
+    ran = priced(lambda _: 1)
+    shared, x = graph(), torch.ones(NODES, 48, requires_grad=True)
+    while not any(schedule.tile for schedule in ran):
+        spmm(shared, x).sum().backward()
+    for _ in range(10):  # forward's heat ends, while backward still waits
+        spmm(shared, x)
+    assert len({schedule.tile for schedule in ran if schedule.tile}) == 1
+    for _ in range(20):
+        spmm(shared, x).sum().backward()
+    assert len({schedule.tile for schedule in ran if schedule.tile}) > 1
+
+
 def test_a_race_that_stops_halfway_does_not_block_the_others(ran):
     shared = graph()
     while not topology_of(shared)._derived:

@@ -8,6 +8,7 @@ and leaves the challengers that it did not reach to the program's next run. A fi
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import threading
 import weakref
@@ -32,6 +33,8 @@ _MAX_WINNING_RATIO = 0.96  # of the challenger's time to the best one's: it must
 _LAST_CALL = 30
 _BUDGET_IN_CALLS = 15  # the time that building and running challengers may add
 _MAX_WAITING_CALLS = 12  # for another race to free its trial layout
+
+_arrivals = itertools.count()
 
 Runner: TypeAlias = Any  # of the space's own back end
 Schedule: TypeAlias = Any
@@ -65,6 +68,8 @@ class Race:
         self._spent_seconds = 0.0
         self._calls: Counter[int] = Counter()
         self._waiting_calls = 0
+        self._awaited_layout: object = None
+        self._arrival = 0  # its place in the queue for that
         self._lock = threading.Lock()
         self._races_on_graph: weakref.WeakSet[Race] = topology.memo.once("races", weakref.WeakSet)
         self._races_at_once = 1  # this one, and the others on its graph that were open at any time with it
@@ -217,14 +222,26 @@ class Race:
         heat = self._heat
         return heat is not None and self._extra_layout(heat.challenger.schedule) not in (None, wanted)
 
+    def _is_ahead_of(self, other: Race) -> bool:
+        """Whether it began to wait earlier, and for another layout."""
+        waits_for_other = not self._is_settled and self._awaited_layout not in (None, other._awaited_layout)
+        return waits_for_other and self._waiting_calls > 0 and self._arrival < other._arrival
+
     def _may_build_layout(self, schedule: Schedule) -> bool:
-        """To bound memory, the races on one graph hold one trial layout between them."""
-        wanted = self._extra_layout(schedule)
-        holders = [race for race in self._races_on_graph if wanted and race._holds_other_layout(wanted)]
-        self._waiting_calls = self._waiting_calls + 1 if holders else 0
+        """To bound memory, the races on one graph hold one trial layout between them. They get it in turn."""
+        wanted = self._awaited_layout = self._extra_layout(schedule)
+        if not self._waiting_calls:
+            self._arrival = next(_arrivals)
+        blockers = [
+            race
+            for race in self._races_on_graph
+            if wanted and (race._holds_other_layout(wanted) or race._is_ahead_of(self))
+        ]
+        self._waiting_calls = self._waiting_calls + 1 if blockers else 0
         if self._waiting_calls > _MAX_WAITING_CALLS:
-            for race in holders:  # their calls have stopped coming; they start that heat anew if they return
+            for race in blockers:  # their calls have stopped coming; they start that heat anew if they return
                 race._heat = None
+                race._waiting_calls = 0
             self._waiting_calls = 0
         return not self._waiting_calls
 
