@@ -20,6 +20,7 @@ from benchmarks.workloads import (
     links,
     molecules,
     sampled,
+    training,
     typed,
     virtual_nodes,
 )
@@ -37,8 +38,9 @@ GROUPS = {
 }
 
 
-def build(name: str) -> Workload:
+def build(name: str, device: torch.device | str = "cpu") -> Workload:
     """A case's step and its model, with the same weights, data and random draws in every process."""
+    training.use(torch.device(device))
     random.seed(0)  # for negative_sampling
     torch.manual_seed(0)
     return next(group[name] for group in GROUPS.values() if name in group)()

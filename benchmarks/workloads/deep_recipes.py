@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch_geometric.nn import GATConv, GCN2Conv, GCNConv, SAGEConv
 
 from benchmarks import graphs
-from benchmarks.workloads.training import Workload, training
+from benchmarks.workloads.training import Workload, placed, training
 
 FEATURES = 128
 EDGE_FEATURES = 8
@@ -65,15 +65,15 @@ class EdgeGAT(nn.Module):
 def classification(
     build: Callable[[], nn.Module], bf16: bool = False, edge_features: bool = False
 ) -> Workload:
-    data = graphs.labelled("arxiv-eighth")
-    train_mask = torch.rand(len(data.y)) < TRAINING_SHARE
+    data = placed(graphs.labelled("arxiv-eighth"))
+    train_mask = placed(torch.rand(len(data.y)) < TRAINING_SHARE)
     inputs = [data.x, data.edge_index]
     if edge_features:
-        inputs.append(torch.randn(data.edge_index.size(1), EDGE_FEATURES))
+        inputs.append(placed(torch.randn(data.edge_index.size(1), EDGE_FEATURES)))
     model = build()
 
     def loss() -> Tensor:
-        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=bf16):
+        with torch.autocast(data.x.device.type, dtype=torch.bfloat16, enabled=bf16):
             out = model(*inputs)
             return functional.cross_entropy(out[train_mask], data.y[train_mask])
 

@@ -11,7 +11,7 @@ from torch_geometric.nn import GMMConv, NNConv, RGATConv, Set2Set, global_mean_p
 
 from benchmarks.workloads import shapes
 from benchmarks.workloads.molecules import Molecules, bonded_molecule, conformer, train
-from benchmarks.workloads.training import Workload, endless, training
+from benchmarks.workloads.training import Workload, endless, placed, training
 
 ATOM_FEATURES = 11
 EDGE_FEATURES = 5
@@ -87,6 +87,7 @@ def relational_attention() -> Workload:
     edge_index = torch.randint(8285, (2, 58_086))
     edge_type = torch.randint(90, (58_086,))
     labels = torch.randint(4, (140,))
+    x, edge_index, edge_type, labels = placed((x, edge_index, edge_type, labels))
     first, second, head = model = nn.ModuleList(
         [RGATConv(16, 16, 90), RGATConv(16, 16, 90), nn.Linear(16, 4)]
     )
@@ -112,11 +113,12 @@ def rescal() -> Workload:
     """Width 64 with FB15k-237's entities and relations, on 8,192 triples and as many with another tail."""
     triples = torch.stack([torch.randint(count, (272_115,)) for count in (14_541, 237, 14_541)])
     labels = torch.cat([torch.ones(8192), torch.zeros(8192)])
+    triples, labels = placed((triples, labels))
     model = Rescal(14_541, 237, 64)
 
     def loss() -> Tensor:
         heads, types, tails = triples[:, torch.randint(272_115, (8192,))]
-        tails = torch.cat([tails, torch.randint(14_541, (8192,))])
+        tails = torch.cat([tails, torch.randint(14_541, (8192,), device=tails.device)])
         return functional.binary_cross_entropy_with_logits(
             model(heads.repeat(2), types.repeat(2), tails), labels
         )

@@ -11,7 +11,7 @@ from torch_geometric.utils import scatter
 
 from benchmarks import graphs
 from benchmarks.workloads import shapes
-from benchmarks.workloads.training import Workload, endless, training
+from benchmarks.workloads.training import Workload, endless, placed, training
 
 
 def mlp(inputs: int, hidden: int, outputs: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
@@ -135,7 +135,7 @@ class GatedNet(nn.Module):
 
 
 def gated(graph: str, width: int, hidden: int) -> Workload:
-    data = graphs.labelled(graph)
+    data = placed(graphs.labelled(graph))
     model = GatedNet(data.x.size(1), width, hidden, int(data.y.max()) + 1)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
     return training(

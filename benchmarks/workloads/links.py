@@ -10,7 +10,7 @@ from torch_geometric.nn import DistMult, GCNConv, KGEModel, LightGCN, TransE
 from torch_geometric.utils import coalesce, negative_sampling
 
 from benchmarks import graphs
-from benchmarks.workloads.training import Workload, endless, training
+from benchmarks.workloads.training import Workload, endless, placed, training
 
 
 class DotDecoder(nn.Module):
@@ -46,14 +46,14 @@ class LinkPredictor(nn.Module):
 
 def link_prediction(decoder: type[nn.Module]) -> Workload:
     """Every edge of an eighth of ogbl-collab, against as many negatives, which are drawn at each step."""
-    data = graphs.labelled("collab-eighth")
+    data = placed(graphs.labelled("collab-eighth"))
     positives = data.edge_index[:, data.edge_index[0] < data.edge_index[1]]
     model = LinkPredictor(data.x.size(1), 128, decoder)
 
     def loss() -> Tensor:
         negatives = negative_sampling(data.edge_index, data.x.size(0), positives.size(1))
         edge_label_index = torch.cat([positives, negatives], dim=-1)
-        edge_label = torch.cat([torch.ones(positives.size(1)), torch.zeros(negatives.size(1))])
+        edge_label = torch.cat([data.x.new_ones(positives.size(1)), data.x.new_zeros(negatives.size(1))])
         out = model(data.x, data.edge_index, edge_label_index)
         return functional.binary_cross_entropy_with_logits(out, edge_label)
 
@@ -70,14 +70,14 @@ def light_gcn() -> Workload:
     """The BPR loss on batches of 8,192, with Gowalla's users and items and a third of its check-ins."""
     users = 29_858
     items = 40_981
-    visits = coalesce(torch.stack([_popular(users, 340_000), users + _popular(items, 340_000)]))
+    visits = placed(coalesce(torch.stack([_popular(users, 340_000), users + _popular(items, 340_000)])))
     edge_index = torch.cat([visits, visits.flip(0)], dim=1)
     batches = endless(DataLoader(range(visits.size(1)), batch_size=8192, shuffle=True))
     model = LightGCN(users + items, embedding_dim=64, num_layers=3)
 
     def loss() -> Tensor:
         positives = visits[:, next(batches)]
-        other_items = torch.randint(users, users + items, (positives.size(1),))
+        other_items = torch.randint(users, users + items, (positives.size(1),), device=visits.device)
         edge_label_index = torch.cat([positives, torch.stack([positives[0], other_items])], dim=1)
         positive_rank, negative_rank = model(edge_index, edge_label_index).chunk(2)
         return model.recommendation_loss(positive_rank, negative_rank, node_id=edge_label_index.unique())
@@ -89,7 +89,7 @@ def knowledge_graph(kind: type[KGEModel]) -> Workload:
     """FB15k-237's entities, relations and triples, in eight batches an epoch."""
     entities = 14_541
     relations = 237
-    triples = [_popular(choices, 272_115) for choices in (entities, relations, entities)]
+    triples = [placed(_popular(choices, 272_115)) for choices in (entities, relations, entities)]
     model = kind(entities, relations, hidden_channels=256)
     batches = endless(model.loader(*triples, batch_size=34_015, shuffle=True))
     return training(model, torch.optim.Adam(model.parameters(), lr=0.01), lambda: model.loss(*next(batches)))

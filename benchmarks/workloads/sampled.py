@@ -12,7 +12,7 @@ from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.nn import GATConv, SAGEConv, to_hetero
 
 from benchmarks import graphs
-from benchmarks.workloads.training import Workload, endless, training
+from benchmarks.workloads.training import Workload, endless, placed, training
 
 GRAPH = "products-like"
 FEATURES = 100
@@ -137,10 +137,10 @@ def typed_with_times() -> Workload:
 def inference() -> Workload:
     """One batch of a hidden layer, when a model is evaluated layer by layer over all nodes and all their edges."""
     data = one_type()
-    x_all = torch.randn(data.num_nodes, HIDDEN)
+    x_all = placed(torch.randn(data.num_nodes, HIDDEN))
     structure = Data(edge_index=data.edge_index, num_nodes=data.num_nodes)
     batches = _batches(NeighborLoader, structure, [-1], seeds=4096)
-    conv = SAGEConv(HIDDEN, HIDDEN).eval()
+    conv = placed(SAGEConv(HIDDEN, HIDDEN).eval())
 
     @torch.no_grad()
     def step() -> float:

@@ -11,7 +11,7 @@ from torch_geometric.nn import HeteroConv, HGTConv, Linear, RGCNConv, SAGEConv, 
 from torch_geometric.transforms import ToUndirected
 
 from benchmarks import graphs
-from benchmarks.workloads.training import Workload, training
+from benchmarks.workloads.training import Workload, placed, training
 
 WIDTH = 64
 TRAINING_SHARE = 0.8
@@ -110,10 +110,10 @@ class HGT(nn.Module):
 
 
 def paper_classification(build: Any, load: Any) -> Workload:
-    data = load()
+    data = placed(load())
     y = data["paper"].y
-    train_mask = torch.rand(len(y)) < TRAINING_SHARE
-    model = build(data, int(y.max()) + 1)
+    train_mask = placed(torch.rand(len(y)) < TRAINING_SHARE)
+    model = placed(build(data, int(y.max()) + 1))
     with torch.no_grad():  # which gives the lazy layers their sizes
         model(data.x_dict, data.edge_index_dict)
 
@@ -146,6 +146,7 @@ def entity_classification(nodes: int, triples: int, relations: int, **decomposit
     edge_type = torch.cat([edge_type, edge_type + relations // 2])
     y = torch.randint(8, (nodes,))
     train_mask = torch.rand(nodes) < TRAINING_SHARE
+    edge_index, edge_type, y, train_mask = placed((edge_index, edge_type, y, train_mask))
     model = RGCN(nodes, relations, 8, **decomposition)
 
     def loss() -> Tensor:

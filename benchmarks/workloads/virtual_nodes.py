@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric.data import Batch
@@ -28,7 +27,7 @@ class VirtualNodeGIN(GIN):
 
     def forward(self, data: Batch) -> Tensor:
         x = self.atoms(data.x)
-        virtual = self.start(torch.zeros(data.num_graphs, dtype=torch.long))
+        virtual = self.start(data.batch.new_zeros(data.num_graphs))
         for at, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
             before = x + virtual[data.batch]
             bonds = [self.bonds[at](data.edge_attr)] if self.bonds else []
