@@ -1,4 +1,4 @@
-"""GPU suite: SpMM, attention and epochs on one card, each beside its target. Exits with 1 if one is missed.
+"""GPU suite: SpMM, attention, epochs and workloads on one card, each beside its target. Exits with 1 if one is missed.
 
 The contenders take turns in one process, since torch's allocator tells their memory apart.
 """
@@ -21,7 +21,7 @@ import torch
 from torch_geometric.utils import to_torch_csr_tensor
 
 import edgefuse
-from benchmarks import graphs, models, results
+from benchmarks import graphs, models, results, workloads
 from edgefuse.cli.training.model import step
 from edgefuse.core import memory
 from edgefuse.graph.generators import Labelled
@@ -35,6 +35,11 @@ _GRAPHS = {
     "attention": ("Computers", "Tolokers", "arxiv-like"),
     "epochs": ("Computers", "Tolokers", "arxiv-like", "proteins-like"),
 }
+_SUITES = [*_GRAPHS, "workloads"]
+_WORKLOADS = (
+    *(name for group in ("links", "edge-mlps", "deep-recipes") for name in workloads.GROUPS[group]),
+    *("gine-256", "schnet-256", "hetero-sage-mag", "rgcn-40"),
+)
 _MODELS = {
     "attention": list(itertools.product(models.ATTENTION, [64])),
     "epochs": list(itertools.product(("gcn", "sage"), (32, 128))),
@@ -144,6 +149,28 @@ def _epochs(suite: str, names: list[str], device: torch.device) -> Iterator[dict
             yield {"suite": suite, "graph": name, "model": kind, "hidden": hidden, **case}
 
 
+def _workloads(names: list[str], device: torch.device) -> Iterator[dict[str, Any]]:
+    results.print_heading("Workload", "Stock", "Ours", "Speed-up")
+    for name in names:
+        edgefuse.unpatch()
+        contenders = {}
+        losses = []
+        for who, context in (("stock", contextlib.nullcontext), ("ours", edgefuse.patch)):
+            train, _ = workloads.build(name, device)
+            contenders[who] = _Contender(train, context)
+            with context():
+                edgefuse.report(reset=True)
+                losses.append(train())
+                for _ in range(_CALLS_A_TURN):
+                    train()
+                report = edgefuse.report()
+        assert math.isclose(*losses, rel_tol=1e-3), f"the first losses of {name} differ: {losses}"
+        seconds = _medians(contenders)
+        times = (f"{each * 1e3:.2f}" for each in seconds.values())
+        results.print_row(name, *times, f"{seconds['stock'] / seconds['ours']:.2f}x")
+        yield {"suite": "workloads", "case": name, "seconds": seconds, "report": str(report)}
+
+
 def _meets_targets(cases: list[dict[str, Any]]) -> bool:
     results.print_heading("Ratio", "Geometric mean", "Least", "Target")
     is_met = True
@@ -153,6 +180,7 @@ def _meets_targets(cases: list[dict[str, Any]]) -> bool:
         ("Attention, stock's memory over ours", "attention", "peaks", "stock", 5),
         ("Epochs over stock", "epochs", "seconds", "stock", 2),
         ("Epochs over stock CSR", "epochs", "seconds", "csr", 1),
+        ("Workloads over stock", "workloads", "seconds", "stock", 1),
     ):
         figures = [case[figure] for case in cases if case["suite"] == suite]
         if ratios := [each[peer] / each["ours"] for each in figures if peer in each]:
@@ -165,7 +193,8 @@ def _meets_targets(cases: list[dict[str, Any]]) -> bool:
 
 def main() -> None:
     parser = results.parser(__doc__, ())
-    parser.add_argument("--suites", nargs="+", default=list(_GRAPHS), choices=list(_GRAPHS))
+    parser.add_argument("--suites", nargs="+", default=_SUITES, choices=_SUITES)
+    parser.add_argument("--cases", nargs="+", default=list(_WORKLOADS), help="the workloads")
     parser.add_argument("--device", default="cuda", help="with cpu, it rehearses on the CPU's kernels")
     options = parser.parse_args()
     try:
@@ -178,8 +207,11 @@ def main() -> None:
     cases: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as os.environ["EDGEFUSE_CACHE_DIR"]:
         for suite in options.suites:
-            names = options.graphs or list(_GRAPHS[suite])
-            cases += _spmm(names, device) if suite == "spmm" else _epochs(suite, names, device)
+            if suite == "workloads":
+                cases += _workloads(options.cases, device)
+            else:
+                names = options.graphs or list(_GRAPHS[suite])
+                cases += _spmm(names, device) if suite == "spmm" else _epochs(suite, names, device)
             results.save(options.json, cases)
             print()
     sys.exit(not _meets_targets(cases))

@@ -50,6 +50,7 @@ def test_equal_to_the_real_package(name):
     assert torch.equal(ours, real)
 
 
+@pytest.mark.cpu_tensors  # whose generator drew them
 def test_answers_recorded_from_torch_cluster():
     nodes, edges = seeded(cluster.random_walk, *CALLS["random_walk"], return_edge_indices=True)
     assert nodes.tolist() == [
@@ -73,6 +74,7 @@ def test_torchscript_and_compile(name):
     assert torch.equal(seeded(torchscript().script(function), *CALLS[name]), expected)
 
 
+@pytest.mark.cpu_tensors  # it moves them itself
 @pytest.mark.parametrize("name", ["knn", "radius_graph", "nearest", "fps", "grid_cluster", "random_walk"])
 def test_results_are_on_the_inputs_device(name):
     function = getattr(cluster, name)

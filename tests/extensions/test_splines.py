@@ -14,7 +14,7 @@ def dense_basis(pseudo, size, is_open, degree):
     """SciPy's B-splines on even knots. A closed spline wraps its last few around."""
     intervals = size - degree * is_open
     knots = np.arange(-degree, intervals + degree + 1.0)
-    values = BSpline(knots, np.eye(intervals + degree), degree)(pseudo.numpy() * intervals)
+    values = BSpline(knots, np.eye(intervals + degree), degree)(pseudo.cpu().numpy() * intervals)
     return (
         torch.zeros(len(pseudo), size)
         .double()
@@ -39,7 +39,7 @@ def test_gradients():
         return spline_weighting(x, weight, *spline_basis(pseudo, SIZES, IS_OPEN, 2))
 
     inputs = [torch.rand(shape).double().requires_grad_() for shape in ((4, 2), (4, 2), (20, 2, 1))]
-    assert torch.autograd.gradcheck(messages, inputs)
+    assert torch.autograd.gradcheck(messages, inputs, nondet_tol=1e-12 if inputs[0].is_cuda else 0)  # atomics
 
 
 def test_no_edges_and_bad_coordinates():

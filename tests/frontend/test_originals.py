@@ -8,6 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from edgefuse.frontend import originals
 
+pytestmark = pytest.mark.cpu_tensors  # the mode that places tensors would apply a wrapper once more
+
 
 class CallsOriginal(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -205,6 +205,7 @@ def test_no_edges_by_features_tensor_either_way(name, monkeypatch):
     assert only_entry().made_real == {}
 
 
+@pytest.mark.cpu_tensors  # the line would be that of the mode that places tensors
 def test_the_report_names_an_unknown_op_and_its_line(monkeypatch):
     message = PARTLY_REAL["unknown op"]
     assert LargestTensor(monkeypatch).during(lambda: fused(message, *inputs(), "sum")) == E * W

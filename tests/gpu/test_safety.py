@@ -18,7 +18,7 @@ from tests.support import only_entry, oracle, outputs_and_gradients, random_edge
 EDGES = random_edges(30, 30, 200)
 LAYERS = [GCNConv, SAGEConv, GATConv, ResGatedGraphConv]
 FAULTS = {
-    "disagreed with the reference": ("step += ", "step += 1 + "),  # which skips edges
+    "disagreed with the reference": ("in range(0, ", "in range(1, "),  # which skips edges
     "did not compile": ("tl.store", "tl.no_such_op"),
 }
 
@@ -116,12 +116,10 @@ def test_the_demo_trains_on_the_device_with_stocks_losses(model, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", LAYERS)
-def test_by_default_a_devices_tensors_run_stock(kind, unforced, monkeypatch):
-    monkeypatch.setattr("edgefuse.runtime.gpu.DEFAULT_ON", frozenset())
-    monkeypatch.setattr("edgefuse.pyg.break_even.MIN_STEPS_ON_GPU", 0)
+def test_the_reference_back_end_launches_no_kernel(kind, unforced, monkeypatch):
+    monkeypatch.setenv("EDGEFUSE_BACKEND", "reference")
     monkeypatch.delattr(triton_compiler, "launch")
     layer, x = kind(8, 8).to(EDGES.device), torch.randn(30, 8)
     stock = layer(x, EDGES)
     with edgefuse.patch():
         torch.testing.assert_close(layer(x, EDGES), stock)
-    assert not only_entry().accelerated and "EDGEFUSE_BACKEND=triton" in str(only_entry())

@@ -66,5 +66,6 @@ def test_the_content_check_sees_a_change_a_swap_and_a_sign(dtype, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("count", [0, 5, 1 << 14, 40_001])
 def test_the_content_checks_kernel_gives_torchs_sums(dtype, count):
-    words = torch.randint(-(1 << 62), 1 << 62, (count + 1,)).to(dtype)[1:]
-    assert torch.equal(block_sums._by_kernel(words), block_sums._by_torch(words))
+    pair = torch.randint(-(1 << 62), 1 << 62, (2, count + 1)).to(dtype)[:, 1:]
+    for words in (list(pair), list(pair[1:])):
+        assert torch.equal(block_sums._by_kernel(words), torch.stack([*map(block_sums._by_torch, words)]))

@@ -21,20 +21,27 @@ _BLOCK_WORDS = 1 << 14
 _WORDS_AT_ONCE = 1 << 24  # bounds the size of torch's temporary products
 _WORDS_A_STEP = 1 << 12  # of the kernel
 _KERNEL = f"""\
-def block_sums(count, words, factors, sums):
+def block_sums(count, one, other, factors, sums):
+    words = one if tl.program_id(1) == 0 else other
     first = tl.program_id(0).to(tl.int64) * {_BLOCK_WORDS}
     total = tl.full([{_WORDS_A_STEP}], 0, tl.int64)
     for step in tl.static_range(0, {_BLOCK_WORDS}, {_WORDS_A_STEP}):
         at = step + tl.arange(0, {_WORDS_A_STEP})
         word = tl.load(words + first + at, mask=first + at < count, other=0)
         total += word.to(tl.int64) * tl.load(factors + at)
-    tl.store(sums + tl.program_id(0), tl.sum(total, 0))
+    tl.store(sums + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), tl.sum(total, 0))
 """
 _SOURCES = {
     getattr(torch, f"int{bits}"): Source(
         "block_sums",
         _KERNEL,
-        (("count", "i64"), ("words", f"*i{bits}"), ("factors", "*i64"), ("sums", "*i64")),
+        (
+            ("count", "i64"),
+            ("one", f"*i{bits}"),
+            ("other", f"*i{bits}"),
+            ("factors", "*i64"),
+            ("sums", "*i64"),
+        ),
         16,
     )
     for bits in (16, 32, 64)
@@ -66,36 +73,44 @@ def _by_torch(words: Tensor) -> Tensor:
     return torch.cat([*sums, (words[whole:] * factors[: len(words) - whole]).sum(0, keepdim=True)])
 
 
-def _by_kernel(words: Tensor) -> Tensor:
-    """The same sums in one launch, which reads a third of the bytes."""
-    blocks = words.numel() // _BLOCK_WORDS + 1
-    sums = words.new_empty(blocks, dtype=torch.int64)
-    arguments = (words.contiguous(), _factors(words.device), sums)
-    triton_compiler.launch(_SOURCES[words.dtype], (blocks, 1), words.numel(), *arguments)
+def _by_kernel(words: Sequence[Tensor]) -> Tensor:
+    """The same sums in one launch, which reads a third of the bytes. They have a row for each of one or two vectors."""
+    one = words[0].contiguous()
+    other = words[-1].contiguous() if len(words) > 1 else one
+    count = one.numel()
+    blocks = count // _BLOCK_WORDS + 1
+    sums = one.new_empty((len(words), blocks), dtype=torch.int64)
+    triton_compiler.launch(
+        _SOURCES[one.dtype], (blocks, len(words)), count, one, other, _factors(one.device), sums
+    )
     return sums
 
 
 @functools.cache
 @cacheable()
 def _is_kernel_right(dtype: torch.dtype, device: torch.device) -> bool:
-    sample = _factors(device).repeat(2).to(dtype)[1:]
+    samples = _factors(device).repeat(4)[2:].to(dtype).chunk(2)
     try:
-        return torch.equal(_by_kernel(sample), _by_torch(sample))
+        return torch.equal(_by_kernel(samples), torch.stack([*map(_by_torch, samples)]))
     except torch.OutOfMemoryError:
         raise
     except Exception:  # Triton's errors have no base class
         return False
 
 
+def _has_kernel(words: Tensor) -> bool:
+    device = words.device
+    may_launch = is_gpu(device) and settings.backend() != "reference" and not triton_compiler.obstacle(device)
+    return may_launch and words.dtype in _SOURCES and _is_kernel_right(words.dtype, device)
+
+
 def block_sums(vectors: Sequence[Tensor]) -> list[np.ndarray]:
     """Those of each vector. It waits once for their device."""
-    device = vectors[0].device
-    is_one_gpu = is_gpu(device) and all(each.device == device for each in vectors)
-    may_launch = is_one_gpu and settings.backend() != "reference" and not triton_compiler.obstacle(device)
-    sums = []
-    for words in map(_as_words, vectors):
-        has_kernel = may_launch and words.dtype in _SOURCES and _is_kernel_right(words.dtype, device)
-        sums.append(_by_kernel(words) if has_kernel else _by_torch(words))
-    on_host = (torch.cat(sums) if len(sums) > 1 else sums[0]).cpu().numpy()
+    words = [*map(_as_words, vectors)]
+    are_alike = len(words) <= 2 and len({(each.shape, each.dtype, each.device) for each in words}) == 1
+    if are_alike and _has_kernel(words[0]):  # as the two ends of the edges are
+        return list(_by_kernel(words).cpu().numpy())
+    sums = [_by_kernel([each])[0] if _has_kernel(each) else _by_torch(each) for each in words]
+    on_host = torch.cat(sums).cpu().numpy()
     ends = itertools.accumulate((each.numel() for each in sums), initial=0)
     return [on_host[start:end] for start, end in itertools.pairwise(ends)]

@@ -1,4 +1,4 @@
-"""A graph's edges and layouts on a GPU, built there with torch's ops. Validation and each layout synchronise once."""
+"""A graph's edges and layouts on a GPU, built there with torch's ops. Each step waits for it once or twice."""
 
 from __future__ import annotations
 
@@ -82,25 +82,45 @@ class Resident:
         pointers = torch.searchsorted(keys, nodes * num_columns)
         del keys
         degrees = pointers.diff()
+        longest, moved = torch.stack(
+            [degrees.amax() if num_rows else pointers[0], (ids[1:] < ids[:-1]).sum()]
+        ).tolist()
+        dtype = columns.dtype
+        in_order = (columns[ids], ids.to(dtype)) if moved else (columns, None)
+        if longest > self._min_piece_edges:
+            walk, join, slots = self._tables_with_hubs(pointers, degrees)
+        else:
+            walk = torch.stack([nodes[:-1], pointers[:-1], degrees, torch.full_like(degrees, -1)], 1)
+            join = walk[:0]
+            slots = 0
+        walk = walk.to(dtype)
+        return Pieces(
+            walk[walk[:, 2].argsort(descending=True, stable=True)], join.to(dtype), slots, *in_order
+        )
+
+    def _tables_with_hubs(self, pointers: Tensor, degrees: Tensor) -> tuple[Tensor, Tensor, int]:
+        """`walk` in the order of the rows, `join`, and the number of slots."""
         # With the square root, neither a hub's pieces nor their number can keep the rest waiting.
         lengths = degrees.double().sqrt().ceil().long().clamp(min=self._min_piece_edges)
         parts = ((degrees + lengths - 1) // lengths).clamp(min=1)
-        slots = parts * (parts > 1)
-        totals = (parts.sum(), (parts > 1).sum(), slots.sum(), (ids[1:] < ids[:-1]).sum())
-        count, cut, all_slots, moved = torch.stack(totals).tolist()  # in one transfer
+        is_cut = parts > 1
+        slots = parts * is_cut
+        cut, all_slots = torch.stack([is_cut.sum(), slots.sum()]).tolist()  # in one transfer
+        count = len(degrees) - cut + all_slots
 
-        row = torch.repeat_interleave(nodes[:-1], parts, output_size=count)
+        row = torch.repeat_interleave(parts, output_size=count)
         nth = torch.arange(count, device=self.device) - (parts.cumsum(0) - parts)[row]
-        start = pointers[row] + nth * lengths[row]
+        full_length = lengths[row]
+        start = pointers[row] + nth * full_length
         first_slots = slots.cumsum(0) - slots
-        length = torch.minimum(lengths[row], pointers[row + 1] - start)
-        walk = torch.stack([row, start, length, torch.where(parts[row] > 1, first_slots[row] + nth, -1)], 1)
+        length = torch.minimum(full_length, pointers[1:][row] - start)
+        walk = torch.stack([row, start, length, torch.where(is_cut[row], first_slots[row] + nth, -1)], 1)
         hubs = parts.argsort(descending=True, stable=True)[:cut]
-        join = torch.stack([hubs, first_slots[hubs], parts[hubs], torch.full_like(hubs, -1)], 1)
-        walk = walk[length.argsort(descending=True, stable=True)]
-        dtype = columns.dtype
-        in_order = (columns[ids], ids.to(dtype)) if moved else (columns, None)
-        return Pieces(walk.to(dtype), join.to(dtype), all_slots, *in_order)
+        return (
+            walk,
+            torch.stack([hubs, first_slots[hubs], parts[hubs], torch.full_like(hubs, -1)], 1),
+            all_slots,
+        )
 
     def values(self, kind: str, dtype: str) -> Owned:
         """The "divisors", "scales" or "ranks" that `Topology` describes."""

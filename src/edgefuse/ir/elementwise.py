@@ -30,6 +30,7 @@ class Op:
     # one for each. It also serves as ATen's NAME_backward, unless that has other arguments and `backward` gives it.
     gradient: Formula | None = None
     backward: Formula | None = None
+    cuda_backward: Formula | None = None  # where CUDA's NAME_backward takes the other branch at a NaN
     aliases: Sequence[str] = ()  # further ATen ops with the same formula
     is_predicate: bool = False  # it yields bools, which are 0 or 1 here
     rounds_numbers: bool = False  # torch rounds them in half precision, so such calls are left to it
@@ -108,9 +109,13 @@ def _elu(x: Expr, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
     return if_less(0, x, x * scale, expm1(x * input_scale) * (alpha * scale))
 
 
-def _elu_backward(g: Expr, alpha: float, scale: float, input_scale: float, is_result: bool, x: Expr) -> Expr:
+def _elu_backward(
+    g: Expr, alpha: float, scale: float, input_scale: float, is_result: bool, x: Expr, on_cuda: bool = False
+) -> Expr:
     slope = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
-    return if_less(0, x, g * scale, g * input_scale * slope)
+    above = g * scale
+    below = g * input_scale * slope
+    return if_at_most(x, 0, below, above) if on_cuda else if_less(0, x, above, below)
 
 
 def _leaky_relu(x: Expr, slope: Operand = 0.01) -> Expr:
@@ -157,6 +162,10 @@ def _softshrink(x: Expr, limit: float = 0.5) -> Expr:
 
 def _shrink_gradient(g: Expr, x: Expr, limit: float = 0.5) -> Expr:
     return if_less(limit, absolute(x), g, 0)
+
+
+def _shrink_on_cuda(g: Expr, x: Expr, limit: float = 0.5) -> Expr:
+    return if_at_most(absolute(x), limit, 0, g)
 
 
 # Triton's interpreter has no libdevice, and it must run the very source that a GPU does. So these three are formulas.
@@ -259,10 +268,11 @@ _ROWS = (
     Op("threshold", lambda x, limit, value: if_at_most(x, limit, value, x),
        backward=lambda g, x, limit: if_at_most(x, limit, 0, g)),
     Op("hardtanh", lambda x, low=-1, high=1: clamp(x, low, high),
-       backward=lambda g, x, low, high: if_less(low, x, if_less(x, high, g, 0), 0)),
+       backward=lambda g, x, low, high: if_less(low, x, if_less(x, high, g, 0), 0),
+       cuda_backward=lambda g, x, low, high: if_at_most(x, low, 0, if_at_most(high, x, 0, g))),
     Op("leaky_relu", _leaky_relu, backward=lambda g, x, slope, is_result: if_less(0, x, g, g * slope),
        aliases=["_prelu_kernel"]),
-    Op("elu", _elu, backward=_elu_backward),
+    Op("elu", _elu, backward=_elu_backward, cuda_backward=functools.partial(_elu_backward, on_cuda=True)),
     Op("celu", lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha)),
     Op("silu", lambda x: x / (1 + exp(-x)), lambda g, x: g * sigmoid(x) * (1 + x * (1 - sigmoid(x)))),
     Op("softplus", lambda x, beta=1, threshold=20: if_less(threshold, x * beta, x, log1p(exp(x * beta)) / beta),
@@ -273,8 +283,9 @@ _ROWS = (
     Op("hardsigmoid", _hardsigmoid, lambda g, x: if_less(absolute(x), 3, g / 6, 0)),
     # Its gradient at the two kinks differs between releases of torch, so that is left to torch.
     Op("hardswish", lambda x: x * _hardsigmoid(x)),
-    Op("hardshrink", lambda x, limit=0.5: if_at_most(absolute(x), limit, 0, x), _shrink_gradient, rounds_numbers=True),
-    Op("softshrink", _softshrink, _shrink_gradient, rounds_numbers=True),
+    Op("hardshrink", lambda x, limit=0.5: if_at_most(absolute(x), limit, 0, x), _shrink_gradient,
+       cuda_backward=_shrink_on_cuda, rounds_numbers=True),
+    Op("softshrink", _softshrink, _shrink_gradient, cuda_backward=_shrink_on_cuda, rounds_numbers=True),
 
     # Predicates.
     Op("eq", lambda a, b: if_equal(a, b, 1, 0), is_predicate=True),
@@ -294,11 +305,13 @@ _ROWS = (
 OPS = {name: op for op in _ROWS for name in (op.name, *op.aliases)}
 
 
-def for_aten(name: str) -> Op | None:
+def for_aten(name: str, on_cuda: bool = False) -> Op | None:
     """The row whose formula computes the ATen op of this name, which may be a backward op or work in place."""
     name = name.removesuffix("_")
     if op := OPS.get(name):
         return op if op.formula else Op(name, functools.partial(apply, name))
     forward = OPS.get(name.removesuffix("_backward"))
-    formula = forward and forward.name + "_backward" == name and (forward.backward or forward.gradient)
-    return replace(forward, name=name, formula=formula) if forward and formula else None
+    if forward is None or forward.name + "_backward" != name:
+        return None
+    formula = (on_cuda and forward.cuda_backward) or forward.backward or forward.gradient
+    return replace(forward, name=name, formula=formula) if formula else None

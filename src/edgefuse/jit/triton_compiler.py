@@ -42,15 +42,29 @@ def is_interpreted() -> bool:
     return not isinstance(_triton(), str) and type(_triton().language.sum).__name__ == "InterpretedFunction"
 
 
+@functools.cache
+def _driver() -> Any:
+    """Triton's driver, or the reason why it does not start."""
+    if torch.version.hip:
+        return "the kernels are for NVIDIA's GPUs"
+    try:
+        driver = _triton().runtime.driver.active
+        driver.get_current_target()
+    except Exception as error:  # Triton's errors have no base class, and it runs a C compiler here
+        return f"Triton cannot reach the GPU ({type(error).__name__}: {str(error).strip()[-300:]})"
+    return driver
+
+
 def obstacle(device: torch.device) -> str | None:
     """Why no kernel can run on this device now."""
     if isinstance(_triton(), str):
         return _triton()
     if device.type != "cuda":
         return None if is_interpreted() else "Triton runs the CPU's tensors only with TRITON_INTERPRET=1"
-    if torch.version.hip:
-        return "the kernels are for NVIDIA's GPUs"
-    if torch.cuda.current_stream(device).cuda_stream != _DEFAULT_STREAM:
+    if isinstance(driver := _driver(), str):
+        return driver
+    gpu = torch.cuda.current_device() if device.index is None else device.index
+    if driver.get_current_stream(gpu) != _DEFAULT_STREAM:  # many times faster than torch's own way
         return "prepared graphs belong to the default stream, and this is another or a CUDA graph's capture"
     return None
 
@@ -95,9 +109,11 @@ def launch(source: Source, grid: tuple[int, int], count: int, *tensors: torch.Te
     # Triton's own look-up of the binary would take longer than many a kernel.
     addresses = [each.data_ptr() for each in tensors]
     gpu = tensors[0].get_device()
-    with torch.cuda.device(gpu):
-        binary = _binary(source, tuple(map(is_aligned, addresses)), gpu)
-        binary[(*grid, 1)](count, *addresses, stream=_DEFAULT_STREAM)
+    if gpu != torch.cuda.current_device():
+        with torch.cuda.device(gpu):
+            return launch(source, grid, count, *tensors)
+    binary = _binary(source, tuple([each % _VECTOR_BYTES == 0 for each in addresses]), gpu)
+    binary[(*grid, 1)](count, *addresses, stream=_DEFAULT_STREAM)
 
 
 def ahead_of_time(source: Source, capability: int = 90) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from edgefuse.ir.break_even import (
     MIN_STAGED_EDGES,
     MIN_STAGED_MULTIPLY_ADDS,
     MIN_STEPS_ON_GPU,
+    NEW_GRAPH_ON_GPU,
     PLAIN_SUM,
     PROJECTED_MESSAGE,
     BreakEven,
@@ -59,10 +60,9 @@ def is_plainly_tiny(layer: Any, x: Any, graph: Any) -> bool:
     limit = ANY_MESSAGE if path is None else path.break_even
     width = path.edge_width(layer) if path and path.edge_width else max(shape[1], outputs_of(layer))
     return (
-        limit.steps(ends[1], width) < limit.min_steps
-        and (kind not in STAGED_PATHS or ends[1] < MIN_STAGED_EDGES)
-        and graph.is_cpu
-        and _may_choose(graph)
+        _has_few_steps(limit, ends[1], width, graph.is_cpu)
+        and (kind not in STAGED_PATHS or ends[1] < MIN_STAGED_EDGES or not graph.is_cpu)
+        and may_choose(graph)
     )
 
 
@@ -128,14 +128,20 @@ def is_tiny_gather(layer: Any, x: Tensor, index: Tensor, edges_in_graph: int | N
         return (
             is_projected
             and _has_few_steps(PROJECTED_MESSAGE, edges, width, index.is_cpu)
-            and _may_choose(index)
+            and may_choose(index)
         )
     is_small = _has_few_steps(ANY_MESSAGE, edges, x.shape[1:].numel(), index.is_cpu)
-    return (is_small or edges < _MIN_EDGES_A_NODE * len(x)) and _may_choose(index)
+    return (is_small or edges < _MIN_EDGES_A_NODE * len(x)) and may_choose(index)
 
 
 def _has_few_steps(limit: BreakEven, edges: int, width: int, is_cpu: bool) -> bool:
-    return limit.steps(edges, width) < (limit.min_steps if is_cpu else MIN_STEPS_ON_GPU)
+    if is_cpu:
+        return limit.steps(edges, width) < limit.min_steps
+    return is_small_on_gpu(limit, edges, width, is_new=False)
+
+
+def is_small_on_gpu(limit: BreakEven, edges: int, width: int, is_new: bool) -> bool:
+    return limit.steps_on_gpu(edges, width) < MIN_STEPS_ON_GPU * (NEW_GRAPH_ON_GPU if is_new else 1)
 
 
 def _is_below(limit: BreakEven, graph: Any, width: int) -> bool:
@@ -143,10 +149,10 @@ def _is_below(limit: BreakEven, graph: Any, width: int) -> bool:
     small = _has_few_steps(limit, edges_in(graph), width, is_cpu)
     if torch.compiler.is_compiling():
         small = symbolic_shapes.guard_or_false(small)  # the size may depend on data
-    return type(small) is bool and small and _may_choose(graph)  # a tracer's sizes are not numbers
+    return type(small) is bool and small and may_choose(graph)  # a tracer's sizes are not numbers
 
 
-def _may_choose(graph: Any) -> bool:
+def may_choose(graph: Any) -> bool:
     return settings.backend() == "auto" and executor_for(graph).may_run_stock
 
 

@@ -18,7 +18,8 @@ from edgefuse.frontend.lazy.entry import to_plain
 from edgefuse.frontend.lazy.kernels import DeferringExecutor
 from edgefuse.frontend.lazy.ownership import as_lazy, for_reading, owned_if_large
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred
-from edgefuse.pyg import break_even, checkpoints, layers, own_code, preconditions  # noqa: F401
+from edgefuse.graph.devices import is_gpu
+from edgefuse.pyg import break_even, checkpoints, gpu_sizes, layers, own_code, preconditions  # noqa: F401
 from edgefuse.pyg.break_even import is_edge_index, is_sparse_matrix
 from edgefuse.pyg.callers import caller_for, demand_of
 from edgefuse.pyg.preconditions import Unsupported
@@ -110,6 +111,12 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
         if reason := checkpoints.refusal() or (checkpoints.first_ran_lazy(self) and checkpoints.LAZY):
             caller_for(self).fell_back(reason)
             return stock(self, *args, **kwargs)
+        if (
+            isinstance(graph, Tensor)
+            and is_gpu(graph.device)
+            and (reason := gpu_sizes.reason_for_stock(self, graph, _input_width(args, kwargs)))
+        ):
+            return _run_tiny(stock, self, graph, args, kwargs, reason)
         return _call_layer(
             stock, self, _Size(is_tiny, suits_stages, break_even.edges_in(graph)), args, kwargs
         )
@@ -118,9 +125,14 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _run_tiny(
-    stock: Callable[..., Any], layer: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    stock: Callable[..., Any],
+    layer: Any,
+    graph: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    reason: str = break_even.TINY,
 ) -> Any:
-    caller_for(layer).fell_back(break_even.TINY)
+    caller_for(layer).fell_back(reason)
     is_known = type(layer) in FAST_PATHS or type(layer) in STAGED_PATHS
     if not is_known and type(graph) is Tensor and graph.layout is torch.strided:
         return stock(layer, *args, **kwargs)
@@ -264,8 +276,11 @@ def _graph_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _width_of(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     """For the size rule, as far as it can be seen."""
+    return break_even.width_of(layer, _input_width(args, kwargs))
+
+
+def _input_width(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     x = args[0] if args else kwargs.get("x")
     x = x[0] if type(x) is tuple and x else x
     shape = x.shape if (type(x) is Tensor or type(x) is Lazy) and not x.is_nested else ()
-    width = shape[1] if len(shape) == 2 else x.numel() // (shape[-2] or 1) if len(shape) > 2 else 0  # type: ignore[union-attr]
-    return break_even.width_of(layer, width)
+    return shape[1] if len(shape) == 2 else x.numel() // (shape[-2] or 1) if len(shape) > 2 else 0  # type: ignore[union-attr]

@@ -18,6 +18,7 @@ class FastPath:
     break_even: BreakEven
     may_defer: bool
     edge_width: Callable[[Any], int] | None
+    projects_first: bool
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,18 @@ def fast_path(
     break_even: BreakEven = ANY_MESSAGE,
     may_defer: bool = False,
     edge_width: Callable[[Any], int] | None = None,
+    projects_first: bool = False,
 ) -> Callable[[_Run], _Run]:
     """Registers a function that takes a layer of exactly this class, and then the arguments of its `forward`.
 
     It may raise `Unsupported` to let the layer's own code run, but only before it has had an effect that stock's
     code would not have. With `may_defer`, its features may be lazy tensors, so that only the rows that the program
     reads are computed. Where stock's edge tensors are not as wide as the layer's input or output, `edge_width`
-    gives their width for the size rule.
+    gives their width for the size rule. With `projects_first`, they are as wide as its output.
     """
 
     def register(run: _Run) -> _Run:
-        FAST_PATHS[kind] = FastPath(run, break_even, may_defer, edge_width)
+        FAST_PATHS[kind] = FastPath(run, break_even, may_defer, edge_width, projects_first)
         return run
 
     return register

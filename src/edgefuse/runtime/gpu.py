@@ -13,14 +13,9 @@ from edgefuse.ir.program import Task
 from edgefuse.jit import triton_compiler
 from edgefuse.tuning import tuner
 
-# The kinds of device on which the kernels have passed `scripts/test-triton --cuda` and beaten stock.
-DEFAULT_ON: frozenset[str] = frozenset()
-
 
 def refusal(device: torch.device) -> str | None:
     """Why the current caller must do without them. Forced, the back end raises instead."""
-    if device.type not in DEFAULT_ON and settings.backend() != "triton":
-        return "Triton's kernels have never run on a GPU, so only EDGEFUSE_BACKEND=triton turns them on"
     caller = decisions.current()
     reason = (
         triton_compiler.obstacle(device)

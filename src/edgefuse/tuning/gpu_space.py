@@ -1,5 +1,6 @@
 """The search space of GPU schedules, and the rule that picks the first. It has the same methods as `space.Space`."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,14 +19,17 @@ from edgefuse.tuning.space import BaseSpace, T
 _THREADS_PER_WARP = 32
 _ELEMENTS_PER_THREAD = 4  # one 128-bit load of float32
 _MAX_BLOCK_ELEMENTS = 1 << 14  # beyond this, registers spill
-_MIN_TIMED_WORK = 1 << 24  # features times edges; a shorter kernel is lost in the time of its launch
+# Features times edges. A shorter kernel takes under half a millisecond, and would not repay another compile.
+_MIN_TIMED_WORK = 1 << 30
+_SHORT_ROW_EDGES = 12
 
 
 @dataclass(frozen=True)
 class GpuSpace(BaseSpace):
     schedule_type: ClassVar[type] = Schedule
-    max_challengers: ClassVar[int] = 5  # Triton takes about a second to compile each
-    min_budget_seconds: ClassVar[float] = math.inf  # so only their number limits them
+    max_challengers: ClassVar[int] = 5
+    min_budget_seconds: ClassVar[float] = 2.0  # Triton takes about a second to compile each
+    compiles_in_bind: ClassVar[bool] = True  # which knows the strides
     revision: ClassVar[int] = 1  # as in `Space`
 
     device: torch.device
@@ -36,7 +40,7 @@ class GpuSpace(BaseSpace):
         rows, columns = sizes if task.program.domain is Domain.SOURCE else sizes[::-1]
         return cls(task, rows, columns, topology.num_edges, device)
 
-    @property
+    @functools.cached_property
     def is_small(self) -> bool:
         return self.edges * self.task.width * self.task.head_count < _MIN_TIMED_WORK
 
@@ -75,12 +79,21 @@ class GpuSpace(BaseSpace):
         return Schedule(block, min(panel, 512), min(power_of_two(schedule.warps), 16), unroll)
 
     def rule(self) -> Schedule:
-        """A vector for each thread, and as many edges in flight as short rows and the registers allow."""
+        """A vector for each thread, and as many edges in flight as short rows and the registers allow.
+
+        Where a row is not whole vectors, or has heads, Triton spreads it over a program's warps. One is then faster.
+        """
         heads, features = panel_shape(self.task)
-        warps = max(4, heads * features // (8 * _ELEMENTS_PER_THREAD * _THREADS_PER_WARP))
+        is_spread = (
+            self.task.program.domain is not Domain.EDGE
+            and self.edges > self.rows
+            and (heads > 1 or (features > _ELEMENTS_PER_THREAD and self.task.width % _ELEMENTS_PER_THREAD))
+        )
+        warps = max(1 if is_spread else 4, heads * features // (8 * _ELEMENTS_PER_THREAD * _THREADS_PER_WARP))
         block = warps * _THREADS_PER_WARP * min(_ELEMENTS_PER_THREAD, features) // (heads * features)
         is_long = len(walk(*self.task.program.on_edges)) > 12
-        unroll = 2 if is_long or self.edges < 4 * self.rows else 4
+        has_short_rows = self.edges < _SHORT_ROW_EDGES * self.rows
+        unroll = 1 if self.edges <= self.rows else 2 if not is_spread and (is_long or has_short_rows) else 4
         if (
             triton_compiler.is_interpreted()
         ):  # whose time grows with the number of programs, and with idle lanes
@@ -90,10 +103,10 @@ class GpuSpace(BaseSpace):
 
     def challengers(self, best: Schedule) -> list[Schedule]:
         neighbours = [
-            replace(best, unroll=best.unroll * 2),
-            replace(best, block=best.block * 2),
-            replace(best, block=best.block // 2, warps=best.warps // 2),
             replace(best, block=best.block * 2, panel=max(best.panel // 2, min(best.panel, 32))),
             replace(best, unroll=best.unroll // 2),
+            replace(best, block=best.block // 2, warps=best.warps // 2),
+            replace(best, unroll=best.unroll * 2),
+            replace(best, block=best.block * 2),
         ]
         return [each for each in dict.fromkeys(map(self.fit, neighbours)) if each != best]

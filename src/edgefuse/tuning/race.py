@@ -11,6 +11,7 @@ import functools
 import itertools
 import math
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Mapping
@@ -112,7 +113,7 @@ class Race:
                 self._publish("racing")
             elif heat := self._heat or self._next_heat(topology, wanted, has_order):
                 return self._take_turn(heat, tensors)
-        except (CompileError, MemoryError) as error:  # on a GPU only `bind` compiles, as it knows the strides
+        except (CompileError, MemoryError) as error:
             settings.debug(settings.DECISIONS, f"tuning stops, as a schedule cannot be built: {error}")
             self._deferred = None
             self._settle()
@@ -129,7 +130,10 @@ class Race:
 
     def _take_turn(self, heat: Heat, tensors: Mapping[str, Tensor]) -> Tensor:
         runner = heat.challenger if heat.is_challengers_turn else self._best
+        started = time.perf_counter()
         bound = runner.bind(tensors)
+        if self._space.compiles_in_bind:
+            self._spent_seconds += time.perf_counter() - started
         out, seconds = self._space.timed(lambda: runner.run(bound, self._threads))
         heat.record(seconds)
         if heat.is_decided or self._calls_left < 1:

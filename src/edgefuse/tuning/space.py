@@ -65,6 +65,7 @@ class Space(BaseSpace):
     schedule_type: ClassVar[type] = Schedule
     max_challengers: ClassVar[int] = 12
     min_budget_seconds: ClassVar[float] = 0.1  # for about five compiles, which a step's races share
+    compiles_in_bind: ClassVar[bool] = False
     # Raise this when a schedule comes to walk the edges in another way, so that stored races are run again.
     revision: ClassVar[int] = 1
 

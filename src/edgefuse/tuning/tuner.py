@@ -37,7 +37,7 @@ def _may_be_batch(topology: Topology) -> bool:
 
 def run_on_gpu(task: Task, topology: Topology, tensors: Mapping[str, Tensor], device: torch.device) -> Tensor:
     """Raises CompileError."""
-    space = GpuSpace.of(task, topology, device)
+    space = topology.memo.once((task, device), lambda: GpuSpace.of(task, topology, device))
     return _run(task, (task, device), lambda: space, space.is_small, topology, tensors, 0)
 
 

@@ -143,7 +143,6 @@ class _Kernel:
         self.code.line(
             f"longest = tl.load(table + tl.program_id(0).to(tl.int64) * {self.code.block[0] * 4} + 2)"
         )
-        self.code.line("step = longest * 0")
         return self.scope({Domain.TARGET: "row"}, "valid"), reductions.start(self.code, self.program)
 
     def end_rows(self, row: Scope, reduction: reductions.Sum) -> None:
@@ -188,7 +187,7 @@ def walk_pieces(variant: Variant) -> Source:
     for node in walk(*k.program.on_edges):
         if node.domain in (Domain.TARGET, Domain.SHARED):
             row.value(node)
-    with code.repeat("step < longest"):
+    with code.steps("longest", variant.schedule.unroll):
         edges = []
         for ahead in range(unroll):  # all the indices, then all the rows, so that their latencies overlap
             live = code.let(f"step + {ahead} < length")
@@ -202,7 +201,6 @@ def walk_pieces(variant: Variant) -> Source:
                 scope.value(read)
         for scope, live in edges:
             reduction.include(scope, live)
-        code.line(f"step += {unroll}")
     for at, (value, wide) in enumerate(zip(reduction.state, reductions.state_widths(k.program), strict=True)):
         k.store(f"partial{at}", "slot", "valid & (slot >= 0)", wide, value, k.task.arithmetic)
     k.end_rows(row, reduction)
@@ -216,7 +214,7 @@ def join_pieces(variant: Variant) -> Source:
     code = k.code
     widths = reductions.state_widths(k.program)
     row, reduction = k.begin_rows()
-    with code.repeat("step < longest"):
+    with code.steps("longest", variant.schedule.unroll):
         pieces = []
         for ahead in range(variant.schedule.unroll):
             live = code.let(f"step + {ahead} < length")
@@ -226,6 +224,5 @@ def join_pieces(variant: Variant) -> Source:
             pieces.append((state, live))
         for state, live in pieces:
             reduction.merge(state, live)
-        code.line(f"step += {variant.schedule.unroll}")
     k.end_rows(row, reduction)
     return k.source("join_pieces", ("table",))

@@ -1,5 +1,6 @@
 """Allocates a task's results and launches its Triton kernels on one graph, for `runner.py` and `self_test.py`."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -18,27 +19,40 @@ def run(
     variant: Variant, graph: Resident, reverse: bool, inputs: Sequence[Tensor], side_outputs: Sequence[Tensor]
 ) -> Tensor:
     """The caller has checked the tensors' shapes against the graph, and they lie in memory as the variant says."""
-    task = variant.task
-    program = task.program
-
-    def empty(rows: int, wide: bool, dtype: str) -> Tensor:
-        shape = (rows, *task.row_shape(wide, dtype))
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=graph.device)
-
-    def launch(generator: Callable[[Variant], Source], count: int, *tensors: Tensor) -> None:
-        if count and out.numel():
-            grid = (-(-count // variant.block[0]), variant.panels[0] * variant.panels[1])
-            triton_compiler.launch(generator(variant), grid, count, *tensors, *inputs)
-
-    if program.domain is Domain.EDGE:
-        out = empty(len(graph.sources), program.wide, task.result)
-        launch(kernels.keep_edges, len(out), graph.sources, graph.targets, out)
+    (row, dtype), *partial_rows = _rows_of_results(variant)
+    device = graph.device
+    if variant.task.program.domain is Domain.EDGE:
+        out = torch.empty((graph.sources.shape[0], *row), dtype=dtype, device=device)
+        if out.numel():
+            _launch(kernels.keep_edges, variant, graph.sources, graph.targets, out, *inputs)
         return out
     pieces = graph.pieces(reverse)
-    out = empty(graph.sizes[not reverse], program.wide, task.result)
-    partials = [empty(pieces.slots, wide, task.arithmetic) for wide in state_widths(program)]
-    results = (out, *side_outputs, *partials)
+    out = torch.empty((graph.sizes[not reverse], *row), dtype=dtype, device=device)
+    if not out.numel():
+        return out
+    partials = [torch.empty((pieces.slots, *row), dtype=dtype, device=device) for row, dtype in partial_rows]
+    tensors = (out, *side_outputs, *partials, *inputs)
     ids = pieces.columns if pieces.ids is None else pieces.ids
-    launch(kernels.walk_pieces, len(pieces.walk), pieces.walk, pieces.columns, ids, *results)
-    launch(kernels.join_pieces, len(pieces.join), pieces.join, *results)
+    _launch(kernels.walk_pieces, variant, pieces.walk, pieces.columns, ids, *tensors)
+    if pieces.slots:
+        _launch(kernels.join_pieces, variant, pieces.join, *tensors)
     return out
+
+
+@functools.cache
+def _rows_of_results(variant: Variant) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and type of a row of the result, and then of each part of a piece's state."""
+    task = variant.task
+    kinds = [(task.program.wide, task.result)]
+    kinds += [(wide, task.arithmetic) for wide in state_widths(task.program)]
+    return [(task.row_shape(wide, dtype), getattr(torch, dtype)) for wide, dtype in kinds]
+
+
+def _launch(
+    generator: Callable[[Variant], Source], variant: Variant, items: Tensor, *tensors: Tensor
+) -> None:
+    """`items` is the kernel's first tensor, which has a row for each edge or piece."""
+    count = items.shape[0]
+    heads, features = variant.panels
+    grid = (-(-count // variant.block[0]), heads * features)
+    triton_compiler.launch(generator(variant), grid, count, items, *tensors)

@@ -30,8 +30,9 @@ class Code:
         return name
 
     @contextmanager
-    def repeat(self, condition: str) -> Iterator[None]:
-        self.line(f"while {condition}:")
+    def steps(self, stop: str, stride: int) -> Iterator[None]:
+        """A loop over `step`. In a `while`, Triton 3.6 would pass each edge's scalars through shared memory."""
+        self.line(f"for step in range(0, {stop}, {stride}):")
         self._depth += 1
         yield
         self._depth -= 1

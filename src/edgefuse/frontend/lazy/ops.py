@@ -52,7 +52,7 @@ def _tensor_of(row_set: RowSet, view: View, dtype: torch.dtype) -> Tensor:
 
 def apply(row_set: RowSet, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The op's result, lazy if it has a row for each edge. Raises NoRule if no rule covers the call."""
-    if row := for_aten(name):
+    if row := for_aten(name, on_cuda=name.endswith("_backward") and args[0].is_cuda):
         return _elementwise(row_set, op, row, name.endswith("_"), args, kwargs)
     if name in _RULES:
         return _RULES[name](row_set, *args, **kwargs)

@@ -26,7 +26,7 @@ from edgefuse.runtime.executors import executor_for, is_finite
 from edgefuse.runtime.torch_state import holds_plain_values
 
 
-@fast_path(GATConv, ATTENTION, may_defer=True)
+@fast_path(GATConv, ATTENTION, may_defer=True, projects_first=True)
 def gat(
     layer: Any,
     x: Any,

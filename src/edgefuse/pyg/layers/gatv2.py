@@ -20,7 +20,7 @@ from edgefuse.pyg.preconditions import Unsupported, bipartite_features
 from edgefuse.pyg.registry import Outcome, fast_path
 
 
-@fast_path(GATv2Conv, ATTENTION, may_defer=True)
+@fast_path(GATv2Conv, ATTENTION, may_defer=True, projects_first=True)
 def gatv2(
     layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None
 ) -> Outcome:

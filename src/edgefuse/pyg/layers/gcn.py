@@ -14,7 +14,7 @@ from edgefuse.pyg.preconditions import check_features, info_of, reductions
 from edgefuse.pyg.registry import Outcome, fast_path
 
 
-@fast_path(GCNConv, NORMALISED_SUM, may_defer=True)
+@fast_path(GCNConv, NORMALISED_SUM, may_defer=True, projects_first=True)
 def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome:
     check_features(x, layer.node_dim)
     names = reductions(layer)

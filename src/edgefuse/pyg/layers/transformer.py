@@ -21,7 +21,7 @@ from edgefuse.pyg.preconditions import Unsupported, bipartite_features, is_plain
 from edgefuse.pyg.registry import Outcome, fast_path
 
 
-@fast_path(TransformerConv, ATTENTION, may_defer=True)
+@fast_path(TransformerConv, ATTENTION, may_defer=True, projects_first=True)
 def transformer(
     layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None
 ) -> Outcome:

@@ -1,0 +1,170 @@
+"""What only a real GPU has: its mixed precision, streams, CUDA graphs, and a thread of its own for backward."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+from torch_geometric.data import Data
+from torch_geometric.loader import NeighborLoader
+from torch_geometric.nn import (
+    GATConv,
+    GATv2Conv,
+    GCN2Conv,
+    GCNConv,
+    GINConv,
+    GINEConv,
+    GraphConv,
+    ResGatedGraphConv,
+    SAGEConv,
+    TransformerConv,
+)
+
+import edgefuse
+from tests.gpu import devices
+from tests.support import only_entry, outputs_and_gradients, random_edges
+
+NODES, WIDTH = 300, 16
+EDGES = random_edges(NODES, NODES, 4000)
+LAYERS = {
+    "GCNConv": lambda: GCNConv(WIDTH, 32),
+    "SAGEConv": lambda: SAGEConv(WIDTH, 8),
+    "SAGEConv, max": lambda: SAGEConv(WIDTH, 8, "max"),
+    "GraphConv": lambda: GraphConv(WIDTH, 8),
+    "GINConv": lambda: GINConv(torch.nn.Linear(WIDTH, 8)),
+    "GATConv": lambda: GATConv(WIDTH, 8, heads=2),
+    "GATv2Conv": lambda: GATv2Conv(WIDTH, 8, heads=2),
+    "TransformerConv": lambda: TransformerConv(WIDTH, 8, heads=2),
+    "ResGatedGraphConv": lambda: ResGatedGraphConv(WIDTH, 8),
+}
+each_layer = pytest.mark.parametrize("name", LAYERS)
+
+
+@pytest.fixture(autouse=True)
+def _at_any_size(device, unforced, monkeypatch):
+    if device != "cuda":
+        pytest.skip("needs a GPU")
+    monkeypatch.setattr("edgefuse.pyg.break_even.MIN_STEPS_ON_GPU", 0)
+
+
+def layer_and_input(name, dtype=torch.float64):
+    return LAYERS[name]().to("cuda", dtype), torch.randn(NODES, WIDTH, dtype=dtype, requires_grad=True)
+
+
+def assert_as_accurate_under_autocast(layer, arguments, dtype):
+    def run(module, convert, enabled):
+        given = [convert(a).detach().requires_grad_() if a.is_floating_point() else a for a in arguments]
+        with torch.autocast("cuda", dtype, enabled):
+            out = module(*given)
+        leaves = [each for each in (*given, *module.parameters()) if each.requires_grad]
+        return [out, *torch.autograd.grad(out, leaves, torch.linspace(-1, 2, out.numel()).view_as(out))]
+
+    exact = run(copy.deepcopy(layer).double(), torch.Tensor.double, False)
+    stock = run(layer, torch.Tensor.clone, True)
+    with edgefuse.patch():
+        ours = run(layer, torch.Tensor.clone, True)
+    assert only_entry().accelerated
+    for mine, theirs, truth in zip(ours, stock, exact, strict=True):
+        assert mine.dtype == theirs.dtype
+        ulp = torch.finfo(dtype).eps * truth.norm()
+        assert (mine - truth).norm() <= 2 * (theirs - truth).norm() + ulp
+
+
+@pytest.mark.parametrize("given", ["float32", "half"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", [*LAYERS, "GCN2Conv", "GINEConv"])
+def test_autocast_gives_stocks_types_and_accuracy(name, dtype, given):
+    x, first, attributes = (
+        torch.randn(rows, WIDTH).to(dtype if given == "half" else torch.float32)
+        for rows in (NODES, NODES, EDGES.shape[1])
+    )
+    if name == "GCN2Conv":
+        layer, arguments = GCN2Conv(WIDTH, 0.1, 0.5, 1), (x, first, EDGES)
+    elif name == "GINEConv":
+        layer, arguments = GINEConv(torch.nn.Linear(WIDTH, 8)), (x, EDGES, attributes)
+    else:
+        layer, arguments = LAYERS[name](), (x, EDGES)
+    assert_as_accurate_under_autocast(layer.cuda(), arguments, dtype)
+
+
+@each_layer
+def test_backward_s_kernels_are_reported_from_its_own_thread(name):
+    layer, x = layer_and_input(name)
+    with edgefuse.patch():
+        out = layer(x, EDGES)
+        in_forward = len(only_entry().kernels)
+        out.sum().backward()
+    assert len(only_entry().kernels) > in_forward > 0
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@each_layer
+def test_a_checkpoint(name, reentrant):
+    layer, x = layer_and_input(name)
+
+    def gradient():
+        x.grad = None
+        checkpoint(layer, x, EDGES, use_reentrant=reentrant).square().sum().backward()
+        return x.grad
+
+    stock = gradient()
+    with edgefuse.patch():
+        torch.testing.assert_close(gradient(), stock)
+
+
+@each_layer
+def test_another_stream_runs_stock(name):
+    layer, x = layer_and_input(name)
+    stock = outputs_and_gradients(layer, (x, EDGES))
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with edgefuse.patch(), torch.cuda.stream(stream):
+        torch.testing.assert_close(outputs_and_gradients(layer, (x, EDGES)), stock)
+    assert "stream" in str(only_entry())
+
+
+@pytest.mark.parametrize("name", ["SAGEConv", "GINConv", "TransformerConv", "ResGatedGraphConv"])
+def test_a_cuda_graph_replays_with_new_features_and_edges(name):
+    layer, x = layer_and_input(name)
+    edge_index, graph = EDGES.clone(), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        with edgefuse.patch():
+            layer(x, edge_index)
+            with torch.cuda.graph(graph):
+                out = layer(x, edge_index)
+        x.normal_()
+        edge_index.copy_(EDGES.flip(0))
+        graph.replay()
+        torch.testing.assert_close(out, layer(x, edge_index))
+
+
+@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GATConv"])
+def test_torch_compile_runs_stock(name):
+    layer, x = layer_and_input(name)
+    stock = outputs_and_gradients(layer, (x, EDGES))
+    layer.compile(backend="aot_eager")
+    with edgefuse.patch():
+        out = layer(x, EDGES)
+    torch.compiler.reset()
+    torch.testing.assert_close(out, stock[0])
+
+
+@each_layer
+def test_edges_refilled_behind_a_busy_device_are_seen(name):
+    layer, x = layer_and_input(name)
+    edge_index, other = EDGES.clone(), EDGES.flip(0).cpu().pin_memory()
+    stock = layer(x, EDGES.flip(0))
+    with edgefuse.patch():
+        for _ in range(3):
+            layer(x, edge_index)
+        torch.cuda._sleep(20_000_000)
+        edge_index.data.copy_(other, non_blocking=True)  # which counts as no write
+        torch.testing.assert_close(layer(x, edge_index), stock)
+
+
+def test_a_loader_gathers_features_that_are_on_the_card():
+    data = Data(x=torch.randn(NODES, WIDTH), edge_index=EDGES.cpu())
+    with edgefuse.patch(), devices.Placing("cpu"):  # where PyG's loader expects its own tensors
+        batch = next(iter(NeighborLoader(data, [-1], batch_size=20)))
+    assert torch.equal(batch.x, data.x[batch.n_id])
+    assert torch.equal(batch.n_id.cpu()[batch.edge_index.cpu()], data.edge_index[:, batch.e_id.cpu()])
