@@ -28,7 +28,8 @@ from edgefuse.graph.generators import Labelled
 from edgefuse.machine.probe import own_device
 
 _TURNS = 5
-_CALLS_A_TURN = 3  # after one that is not timed
+_CALLS_A_TURN = 3  # at least, after as many that are not timed
+_SECONDS_A_TURN = 0.05  # at least
 _SPMM_WIDTHS = (32, 47, 128)
 _GRAPHS = {
     "spmm": (*graphs.MATRICES, "reddit-like"),
@@ -64,8 +65,8 @@ def _medians(contenders: dict[str, _Contender]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _, (name, (call, context)) in itertools.product(range(_TURNS), contenders.items()):
         with context():
-            call()
-            times[name] += [_seconds(call) for _ in range(_CALLS_A_TURN)]
+            once = min(_seconds(call) for _ in range(_CALLS_A_TURN))
+            times[name] += [_seconds(call) for _ in range(max(_CALLS_A_TURN, int(_SECONDS_A_TURN / once)))]
     return {name: statistics.median(taken) for name, taken in times.items()}
 
 

@@ -1,5 +1,7 @@
 """Patched layers against stock PyG, on the same device."""
 
+import contextlib
+
 import pytest
 import torch
 import torch_geometric.typing
@@ -17,10 +19,21 @@ def _without_torch_scatter(monkeypatch):
     monkeypatch.setattr(torch_geometric.typing, "WITH_TORCH_SCATTER", False)
 
 
+@contextlib.contextmanager
+def _deterministic(is_so):
+    torch.use_deterministic_algorithms(is_so, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", catalogue.CASES)
 def test_each_layer_equals_stock_and_runs_as_on_the_cpu(name):
-    stock, ours, report, _ = catalogue.measure(name)
+    # PDNConv's stock code writes repeated loops' weights to one place, and on a GPU any of them may win.
+    with _deterministic(name == "PDNConv" and EDGES.is_cuda):
+        stock, ours, report, _ = catalogue.measure(name)
     torch.testing.assert_close(ours, stock)
     assert catalogue.path_taken(report) == catalogue.expected_path(name)
     assert all(kernel.threads == 0 for layer in report.layers for kernel in layer.kernels)

@@ -1,6 +1,7 @@
 """What only a real GPU has: its mixed precision, streams, CUDA graphs, and a thread of its own for backward."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -19,8 +20,12 @@ from torch_geometric.nn import (
     SAGEConv,
     TransformerConv,
 )
+from torch_geometric.transforms import ToSparseTensor
+from torch_geometric.utils import coalesce, remove_self_loops
 
 import edgefuse
+import edgefuse.extensions.sparse
+from edgefuse.core import step_clock
 from tests.gpu import devices
 from tests.support import only_entry, outputs_and_gradients, random_edges
 
@@ -168,3 +173,40 @@ def test_a_loader_gathers_features_that_are_on_the_card():
         batch = next(iter(NeighborLoader(data, [-1], batch_size=20)))
     assert torch.equal(batch.x, data.x[batch.n_id])
     assert torch.equal(batch.n_id.cpu()[batch.edge_index.cpu()], data.edge_index[:, batch.e_id.cpu()])
+
+
+@pytest.mark.parametrize("least_work", [0, 1 << 40], ids=["kernels", "plain torch"])
+@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "SAGEConv, max", "GATConv"])
+def test_a_sparse_tensor_gives_what_its_edge_index_does(name, least_work, monkeypatch):
+    monkeypatch.setattr(sys.modules["edgefuse.extensions.sparse.matmul"], "_MIN_TUNED_WORK", least_work)
+    layer, x = layer_and_input(name)
+    edge_index = coalesce(remove_self_loops(EDGES)[0])
+    stock = outputs_and_gradients(layer, (x, edge_index), [x])
+    with edgefuse.patch():
+        import torch_sparse  # noqa: F401
+
+        with devices.Placing("cpu"):
+            data = ToSparseTensor()(Data(edge_index=edge_index.cpu(), num_nodes=NODES))
+        assert not isinstance(data.adj_t, torch.Tensor)
+        torch.testing.assert_close(outputs_and_gradients(layer, (x, data.adj_t.to("cuda")), [x]), stock)
+
+
+@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv"])
+def test_an_ogb_script_s_matrix_gives_the_cpu_s_result(name):
+    """Its repeated edges are counted, although torch's own matrix would merge them."""
+    layer, x = layer_and_input(name)
+    with edgefuse.patch():
+        with devices.Placing("cpu"):
+            data = ToSparseTensor()(Data(x=x.detach().cpu(), edge_index=EDGES.cpu()))
+            data.adj_t = data.adj_t.to_symmetric()
+            expected = copy.deepcopy(layer).cpu()(data.x, data.adj_t)
+        data = data.to("cuda")
+        torch.testing.assert_close(layer(data.x, data.adj_t).cpu(), expected)
+
+
+def test_no_thread_samples_the_program():
+    layer, x = layer_and_input("GCNConv")
+    with edgefuse.patch():
+        layer(x, EDGES)
+        assert not step_clock._clock._has_sampler
+        assert edgefuse.report().step is None

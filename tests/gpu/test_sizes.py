@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric.nn import GATConv, GCNConv, SAGEConv
 
 import edgefuse
-from edgefuse.pyg import break_even, gpu_sizes
+from edgefuse.pyg import break_even, gpu_sizes, layers  # noqa: F401, as it fills the registry
 from edgefuse.pyg.registry import FAST_PATHS
 from tests.support import only_entry, random_edges
 

@@ -1,10 +1,9 @@
 """`report()`: a snapshot of the decision log, as data and as text."""
 
-import sys
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from edgefuse.core import decisions, step_clock
+from edgefuse.core import decisions, process, step_clock
 from edgefuse.core.units import as_time, count_of, printable
 
 _MAX_LINES = 5
@@ -116,10 +115,7 @@ def _calls(count: int) -> str:
 
 
 def _step() -> StepReport | None:
-    cuda = sys.modules.get("torch.cuda")
-    if (
-        cuda and cuda.is_initialized()
-    ):  # the host does not wait for a GPU's kernels, so its clock would mislead
+    if process.uses_gpu():  # the host does not wait for a GPU's kernels, so its clock would mislead
         return None
     times = step_clock.times()
     outside = max(times.seconds - times.in_kernels - times.left_out, 0)

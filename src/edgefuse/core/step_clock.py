@@ -78,7 +78,7 @@ class _Clock:
     def start(self) -> None:
         self._sampled_at = perf_counter()
         self.started = Times(self._sampled_at, kernel_seconds, _left_out_seconds)
-        if not self._has_sampler:
+        if not (self._has_sampler or process.uses_gpu()):
             with contextlib.suppress(RuntimeError):  # the interpreter is ending, or can start no thread
                 _thread.start_new_thread(self._sample_until_stopped, ())  # which `threading` does not list
                 self._has_sampler = True
@@ -107,6 +107,8 @@ class _Clock:
         jitter = uneven_factors()
         try:
             while self is _clock and (self.started or perf_counter() - self._stopped_at < _LINGER_SECONDS):
+                if process.uses_gpu():  # no share is reported then, and the program's speed is its Python's
+                    return
                 interval = self._counted_seconds / _INTERVALS_IN_RUN
                 interval = min(max(interval, _MIN_INTERVAL_SECONDS), _MAX_INTERVAL_SECONDS)
                 sleep(interval * next(jitter))

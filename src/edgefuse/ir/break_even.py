@@ -10,7 +10,7 @@ class BreakEven:
 
     row_overhead: int
     min_steps: int
-    gpu_factor: float = 1  # on the steps of a GPU, whose limit is that of a plain sum
+    gpu_factor: float = 1  # on a GPU it breaks even at so many times fewer steps than a plain sum
 
     def steps(self, rows: int, width: int) -> int:
         return rows * (width + self.row_overhead)
@@ -36,13 +36,13 @@ class SizeRange:
 MIN_STAGED_EDGES = 512  # with fewer, compiling is not repaid
 
 # For a layer the rows are edges, and the fixed cost is that of a graph that is new at each step.
-NORMALISED_SUM = BreakEven(160, 1_600_000, 1.5)
-MANY_HOPS = BreakEven(96, 600_000, 2)  # of normalised sums, which share that cost
+NORMALISED_SUM = BreakEven(160, 1_600_000, 1.8)
+MANY_HOPS = BreakEven(96, 600_000, 3.5)  # of normalised sums, which share that cost
 PLAIN_SUM = BreakEven(8, 2_000_000)
-ATTENTION = BreakEven(160, 1_350_000, 2.3)
-ANY_MESSAGE = BreakEven(32, 2_500_000, 0.7)
+ATTENTION = BreakEven(160, 1_350_000, 2)
+ANY_MESSAGE = BreakEven(32, 2_500_000, 0.3)
 EDGE_MATRICES = BreakEven(16, 4_000_000)  # whose elements are the width
-PROJECTED_MESSAGE = BreakEven(32, 750_000, 0.7)  # of a layer that only its wide input took past that limit
+PROJECTED_MESSAGE = BreakEven(32, 750_000, 0.3)  # of a layer that only its wide input took past that limit
 # For replayed stages it is the Python around each.
 STAGED_SUM = SizeRange(BreakEven(16, 1_000_000), max_nodes=1 << 16, max_edges_a_node=8)
 STAGED_FILTERS = SizeRange(BreakEven(16, 400_000))
@@ -59,9 +59,8 @@ STAGE_AFTER_LAYER = BreakEven(0, 1 << 21)
 # So many edges count as one more row, since only a lazy result can spare the rows that nothing reads.
 EDGES_A_ROW_OF_RESULT = 256
 
-# On a GPU the fixed cost is that of a known graph: our Python, and a wait for the device. These are from an H200.
-MIN_STEPS_ON_GPU = 130_000_000
-NEW_GRAPH_ON_GPU = 2.5  # times that, to pay for preparing the graph too
+# On a GPU the fixed cost is that of a known graph: our Python, and a wait for the device. It is from an H200.
+MIN_STEPS_ON_GPU = 120_000_000
 _ROW_OVERHEAD_ON_GPU = 64
 
 MULTIPLY_ADDS_AN_EDGE_FEATURE = 8  # that take about as long

@@ -17,7 +17,6 @@ from edgefuse.ir.break_even import (
     MIN_STAGED_EDGES,
     MIN_STAGED_MULTIPLY_ADDS,
     MIN_STEPS_ON_GPU,
-    NEW_GRAPH_ON_GPU,
     PLAIN_SUM,
     PROJECTED_MESSAGE,
     BreakEven,
@@ -141,7 +140,9 @@ def _has_few_steps(limit: BreakEven, edges: int, width: int, is_cpu: bool) -> bo
 
 
 def is_small_on_gpu(limit: BreakEven, edges: int, width: int, is_new: bool) -> bool:
-    return limit.steps_on_gpu(edges, width) < MIN_STEPS_ON_GPU * (NEW_GRAPH_ON_GPU if is_new else 1)
+    """Preparing a new graph takes as long as stock's plain sum at the limit, or other layers at 1.5 times theirs."""
+    preparing = min(limit.gpu_factor, 1.5) if is_new else 0
+    return limit.steps_on_gpu(edges, width) < MIN_STEPS_ON_GPU * (1 + preparing)
 
 
 def _is_below(limit: BreakEven, graph: Any, width: int) -> bool:

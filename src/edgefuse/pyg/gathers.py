@@ -41,6 +41,7 @@ def _is_long(index: object) -> bool:
     """The first test, which spares small calls all the others."""
     return (
         type(index) is Tensor
+        and index.is_cpu
         and not torch.jit.is_tracing()
         and type(count := index.numel()) is int
         and count >= stages.MIN_ROWS

@@ -1,6 +1,6 @@
 """Whether a layer's call on a GPU is large enough to gain, where the CPU's rule on shapes does not settle it.
 
-Products are torch's there, so only the width of stock's messages counts. And preparing a graph takes several times as
+Products are torch's there, so only the width of stock's messages counts. And preparing a graph takes about as
 long as a call on a known one, so a graph of middling size runs stock until it has shown that it recurs.
 """
 

@@ -63,7 +63,7 @@ def _wrapper(kind: Any) -> Callable[..., Any]:
 
 
 def _is_large_input(module: Any, x: Any, in_layer: bool) -> bool:
-    if type(x) is not Tensor or torch.jit.is_tracing():
+    if type(x) is not Tensor or not x.is_cpu or torch.jit.is_tracing():
         return False
     if (not in_layer and has_history(x)) or x.dim() != 2 or x.is_nested:
         return False

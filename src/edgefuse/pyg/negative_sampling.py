@@ -18,6 +18,7 @@ from torch_geometric import EdgeIndex, utils
 
 from edgefuse.core import decisions, watch
 from edgefuse.core.errors import CompileError
+from edgefuse.graph.devices import is_gpu
 from edgefuse.graph.indices import as_array, plain_index
 from edgefuse.graph.sampling import negatives
 from edgefuse.graph.sampling.key_set import MAX_KEYS, KeySet
@@ -44,7 +45,7 @@ def negative_sampling(stock: Stock, /, *args: Any, **kwargs: Any) -> Tensor:
         caller.fell_back(str(refusal))
     else:
         caller.ran("stock's own pairs, from Python's generator")
-        return out
+        return out.to((args[0] if args else kwargs["edge_index"]).device)
     return stock(*args, **kwargs)
 
 
@@ -100,11 +101,14 @@ def _request(
 
 
 def _plain_edges(edge_index: Any) -> Tensor:
+    """On the CPU. For a GPU's edges too, stock draws from Python's generator."""
     edges = plain_index(edge_index) if type(edge_index) is EdgeIndex else edge_index
-    if not (holds_plain_values(edges) and edges.is_cpu and edges.dtype == torch.int64 and not edges.is_neg()):
-        raise Unsupported("edge_index is not a plain int64 tensor on the CPU")
+    is_plain = holds_plain_values(edges) and edges.dtype == torch.int64 and not edges.is_neg()
+    if not (is_plain and (edges.is_cpu or is_gpu(edges.device))):
+        raise Unsupported("edge_index is not a plain int64 tensor on the CPU or CUDA")
     if edges.dim() != 2 or edges.shape[0] != 2 or not edges.numel():
         raise Unsupported("edge_index is empty, or does not have two rows")
+    edges = edges.cpu()
     return edges if edges.stride(1) == 1 else edges.contiguous()
 
 

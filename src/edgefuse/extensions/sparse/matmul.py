@@ -163,6 +163,8 @@ def _prefers_tuned_kernels(src: SparseBase, weight: Tensor | None, x: Tensor, re
         return is_sum and src.nnz() * x.shape[1] >= _MIN_TUNED_WORK
     if not (x.is_cpu or uses_triton(x.device)):
         return False
+    if not x.is_cpu and src.nnz() * x.shape[1] < _MIN_TUNED_WORK and settings.backend() == "auto":
+        return False
     has_exact_ranks = src.nnz() < 1 << 24 or int(src.storage.rowcount().max()) < 1 << 24  # counted in float32
     return is_sum or (has_exact_ranks and is_finite(x) and (weight is None or is_finite(weight)))
 

@@ -103,7 +103,7 @@ def by_key_pays(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
     x_dict = args[0] if args else kwargs.get("x_dict")
     largest = 0
     for x in x_dict.values() if type(x_dict) is dict else ():
-        if type(x) is Tensor and x.numel() > largest:
+        if type(x) is Tensor and x.is_cpu and x.numel() > largest:
             largest = x.numel()
     return _pays(largest, _MIN_ELEMENTS_BY_KEY)
 
@@ -134,6 +134,8 @@ def are_tiny(arguments: Sequence[Any]) -> bool:
     elements = 0
     for values in arguments:
         for value in values.values() if type(values) is dict else ():
+            if type(value) is Tensor and not value.is_cpu:  # products by type are for the CPU
+                return True
             elements += _ELEMENTS_AN_ENTRY + (
                 value.numel() if type(value) is Tensor else _MIN_JOINED_ELEMENTS // 4
             )
