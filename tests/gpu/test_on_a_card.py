@@ -1,6 +1,7 @@
 """What only a real GPU has: its mixed precision, streams, CUDA graphs, and a thread of its own for backward."""
 
 import copy
+import random
 import sys
 
 import pytest
@@ -16,12 +17,13 @@ from torch_geometric.nn import (
     GINConv,
     GINEConv,
     GraphConv,
+    LGConv,
     ResGatedGraphConv,
     SAGEConv,
     TransformerConv,
 )
 from torch_geometric.transforms import ToSparseTensor
-from torch_geometric.utils import coalesce, remove_self_loops
+from torch_geometric.utils import coalesce, negative_sampling, remove_self_loops
 
 import edgefuse
 import edgefuse.extensions.sparse
@@ -204,9 +206,43 @@ def test_an_ogb_script_s_matrix_gives_the_cpu_s_result(name):
         torch.testing.assert_close(layer(data.x, data.adj_t).cpu(), expected)
 
 
+def test_deterministic_mode_refuses_none_of_our_ops():
+    x = torch.randn(NODES, WIDTH, requires_grad=True)
+    runs = []
+    torch.use_deterministic_algorithms(True)
+    try:
+        with edgefuse.patch():
+            for _ in range(2):
+                out = LGConv()(x, EDGES.clone())
+                runs.append([out, *torch.autograd.grad(out.square().sum(), x)])
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(layer.accelerated for layer in edgefuse.report().layers)
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
 def test_no_thread_samples_the_program():
     layer, x = layer_and_input("GCNConv")
     with edgefuse.patch():
         layer(x, EDGES)
         assert not step_clock._clock._has_sampler
         assert edgefuse.report().step is None
+
+
+@pytest.mark.parametrize("method", ["sparse", "dense"])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_neg_samples": 7}, {"force_undirected": True}, {"num_nodes": (300, 400)}], ids=str
+)
+def test_negative_pairs_and_the_generator_s_state_are_stocks(method, options):
+    def drawn():
+        random.seed(0)
+        return negative_sampling(edge_index=EDGES, method=method, **options), random.random()
+
+    with torch.overrides._pop_mode_temporarily():  # under the mode that places tensors, stock would draw
+        stock, stocks_next = drawn()
+        with edgefuse.patch():
+            ours, next_draw = drawn()
+    assert only_entry().accelerated
+    assert ours.is_cuda
+    assert torch.equal(ours, stock)
+    assert next_draw == stocks_next

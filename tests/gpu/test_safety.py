@@ -67,6 +67,16 @@ def test_a_missing_triton_is_named(unforced, monkeypatch):
     assert "Triton does not load" in str(edgefuse.report())
 
 
+def test_an_old_triton_is_named_and_not_tried(unforced, monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.2.0")
+    monkeypatch.setattr(triton_compiler, "_triton", triton_compiler._triton.__wrapped__)
+    monkeypatch.setattr("edgefuse.pyg.break_even.MIN_STEPS_ON_GPU", 0)
+    monkeypatch.delattr(triton_compiler, "launch")
+    with edgefuse.patch():
+        GCNConv(8, 8).to(EDGES.device)(torch.randn(30, 8), EDGES)
+    assert "need Triton 3.4" in str(only_entry())
+
+
 def test_a_kernel_is_checked_once(monkeypatch):
     monkeypatch.setattr(self_test, "_failures", {})
     for count in (200, 300):

@@ -1,3 +1,6 @@
+import itertools
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -38,6 +41,19 @@ def test_the_race_ends_with_the_same_bits_and_its_choice_is_stored(monkeypatch):
     edgefuse.report(reset=True)
     spmm(Graph(EDGES, 40), x)
     assert [(each.origin, each.schedule) for each in only_entry().kernels] == [("stored", raced.schedule)]
+
+
+def test_compiling_a_challenger_counts_against_the_budget(monkeypatch):
+    monkeypatch.setattr(gpu_space, "_MIN_TIMED_WORK", 0)
+    monkeypatch.setattr(gpu_space.GpuSpace, "timed", lambda self, call: (call(), 1e-3))
+    monkeypatch.setattr(
+        "edgefuse.tuning.race.time", SimpleNamespace(perf_counter=itertools.count(0, 3).__next__)
+    )
+    graph, x = Graph(EDGES, 40), torch.randn(40, 64)
+    for _ in range(30):
+        spmm(graph, x)
+    (raced,) = only_entry().kernels
+    assert (raced.origin, len(raced.beat)) == ("tuned", 1)
 
 
 def test_a_hub_is_cut_and_rows_are_grouped_by_length():

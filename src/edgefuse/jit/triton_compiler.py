@@ -30,11 +30,14 @@ class Source(NamedTuple):
 
 @functools.cache
 def _triton() -> Any:
-    """The module, or the reason why it does not load."""
+    """The module, or the reason why it cannot be used."""
     try:
-        return importlib.import_module("triton")
+        triton = importlib.import_module("triton")
     except (ImportError, OSError) as error:
         return f"Triton does not load ({error}); install the triton extra"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 4):
+        return f"the kernels need Triton 3.4, which comes with torch 2.8, and this is {triton.__version__}"
+    return triton
 
 
 def is_interpreted() -> bool:
