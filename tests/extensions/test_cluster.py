@@ -70,7 +70,8 @@ def test_answers_recorded_from_torch_cluster():
 def test_torchscript_and_compile(name):
     function = getattr(cluster, name)
     expected = seeded(function, *CALLS[name])
-    assert torch.equal(seeded(torch.compile(function, backend="eager"), *CALLS[name]), expected)
+    with devices.unplaced():
+        assert torch.equal(seeded(torch.compile(function, backend="eager"), *CALLS[name]), expected)
     assert torch.equal(seeded(torchscript().script(function), *CALLS[name]), expected)
 
 

@@ -12,7 +12,17 @@ import edgefuse
 from edgefuse import Graph, propagate
 from edgefuse.frontend.lazy import snapshots
 from edgefuse.jit import compiler
-from tests.support import NAN, REDUCTIONS, LargestTensor, column, edges, expect, only_entry, random_edges
+from tests.support import (
+    BACKEND,
+    NAN,
+    REDUCTIONS,
+    LargestTensor,
+    column,
+    edges,
+    expect,
+    only_entry,
+    random_edges,
+)
 
 S, T, E, W = 30, 20, 900, 12
 EDGES = random_edges(S, T, E)
@@ -201,6 +211,8 @@ def test_second_derivatives(name, reduce):
 @pytest.mark.parametrize("name", FUSED | UNDER_A_SUM)
 def test_no_edges_by_features_tensor_either_way(name, monkeypatch):
     tensors = inputs()
+    if BACKEND == "triton":  # whose kernels first run on samples of their own
+        orders(fused, MESSAGES[name], tensors, "sum")
     assert LargestTensor(monkeypatch).during(lambda: orders(fused, MESSAGES[name], tensors, "sum")) <= 3 * E
     assert only_entry().made_real == {}
 

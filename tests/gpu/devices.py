@@ -55,6 +55,12 @@ class Placing(DeviceContext):
         return function(*args, **kwargs)
 
 
+def unplaced():
+    """Without `Placing`. Our samplers step aside under any mode, and torch.compile would trace this one."""
+    is_placing = isinstance(torch.overrides._get_current_function_mode(), Placing)
+    return torch.overrides._pop_mode_temporarily() if is_placing else contextlib.nullcontext()
+
+
 def _behind(tensor):
     if not tensor.is_meta:
         return tensor

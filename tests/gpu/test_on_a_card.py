@@ -238,7 +238,7 @@ def test_negative_pairs_and_the_generator_s_state_are_stocks(method, options):
         random.seed(0)
         return negative_sampling(edge_index=EDGES, method=method, **options), random.random()
 
-    with torch.overrides._pop_mode_temporarily():  # under the mode that places tensors, stock would draw
+    with devices.unplaced():
         stock, stocks_next = drawn()
         with edgefuse.patch():
             ours, next_draw = drawn()

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 from torch_geometric.nn import GATConv, GCNConv, SAGEConv
 
 import edgefuse
-from edgefuse.pyg import break_even, gpu_sizes, layers  # noqa: F401, as it fills the registry
+from edgefuse.pyg import break_even, layers  # noqa: F401, as it fills the registry
 from edgefuse.pyg.registry import FAST_PATHS
 from tests.support import only_entry, random_edges
 
@@ -35,26 +34,12 @@ def test_a_wide_input_counts_only_where_stock_gathers_it(kind, wanted, limit_at)
     limit_at(kind, 500, 0.25)
     layer, x = kind(500, 4).to(EDGES.device), torch.randn(30, 500)
     with edgefuse.patch():
-        assert [is_accelerated(layer, x, EDGES) for _ in range(5)] == [wanted] * 5
+        assert is_accelerated(layer, x, EDGES) == wanted
 
 
-def test_a_graph_of_middling_size_must_recur(limit_at):
-    limit_at(GCNConv, 8, 0.9)
-    layer, x, graph = GCNConv(8, 8).to(EDGES.device), torch.randn(30, 8), EDGES.clone()
+@pytest.mark.parametrize(("kind", "wanted"), [(GCNConv, [True, True]), (SAGEConv, [False, True])])
+def test_messages_with_no_gradient_count_half(kind, wanted, limit_at):
+    limit_at(kind, 8, 0.9)
+    layer, x = kind(8, 8).to(EDGES.device), torch.randn(30, 8)
     with edgefuse.patch():
-        assert not any(is_accelerated(layer, x, EDGES.clone()) for _ in range(6))
-        assert only_entry().fallbacks == {gpu_sizes.NEW: 1}
-        assert [is_accelerated(layer, x, graph) for _ in range(5)] == [False, False, False, True, True]
-
-
-@pytest.mark.parametrize("earlier_calls", range(4))
-def test_a_checkpoint_recomputes_as_it_first_ran(earlier_calls, limit_at):
-    limit_at(GCNConv, 8, 0.9)
-    layer, graph = GCNConv(8, 8).to(EDGES.device).double(), EDGES.clone()
-    x = torch.randn(30, 8).double().requires_grad_()
-    stock = torch.autograd.grad(layer(x, graph).square().sum(), x)
-    with edgefuse.patch():
-        for _ in range(earlier_calls):
-            layer(x, graph)
-        out = checkpoint(layer, x, graph, use_reentrant=False)
-        torch.testing.assert_close(torch.autograd.grad(out.square().sum(), x), stock)
+        assert [is_accelerated(layer, x.requires_grad_(each), EDGES) for each in (False, True)] == wanted

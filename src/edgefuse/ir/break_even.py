@@ -36,13 +36,13 @@ class SizeRange:
 MIN_STAGED_EDGES = 512  # with fewer, compiling is not repaid
 
 # For a layer the rows are edges, and the fixed cost is that of a graph that is new at each step.
-NORMALISED_SUM = BreakEven(160, 1_600_000, 1.8)
-MANY_HOPS = BreakEven(96, 600_000, 3.5)  # of normalised sums, which share that cost
+NORMALISED_SUM = BreakEven(160, 1_600_000, 1.4)
+MANY_HOPS = BreakEven(96, 600_000, 4)  # of normalised sums, which share that cost
 PLAIN_SUM = BreakEven(8, 2_000_000)
-ATTENTION = BreakEven(160, 1_350_000, 2)
-ANY_MESSAGE = BreakEven(32, 2_500_000, 0.3)
+ATTENTION = BreakEven(160, 1_350_000, 1.8)
+ANY_MESSAGE = BreakEven(32, 2_500_000, 0.45)
 EDGE_MATRICES = BreakEven(16, 4_000_000)  # whose elements are the width
-PROJECTED_MESSAGE = BreakEven(32, 750_000, 0.3)  # of a layer that only its wide input took past that limit
+PROJECTED_MESSAGE = BreakEven(32, 750_000, 0.45)  # of a layer that only its wide input took past that limit
 # For replayed stages it is the Python around each.
 STAGED_SUM = SizeRange(BreakEven(16, 1_000_000), max_nodes=1 << 16, max_edges_a_node=8)
 STAGED_FILTERS = SizeRange(BreakEven(16, 400_000))
@@ -59,8 +59,8 @@ STAGE_AFTER_LAYER = BreakEven(0, 1 << 21)
 # So many edges count as one more row, since only a lazy result can spare the rows that nothing reads.
 EDGES_A_ROW_OF_RESULT = 256
 
-# On a GPU the fixed cost is that of a known graph: our Python, and a wait for the device. It is from an H200.
-MIN_STEPS_ON_GPU = 120_000_000
+# On a GPU too the fixed cost is that of a new graph, and most of it is Python. These were measured on an H200.
+MIN_STEPS_ON_GPU = 220_000_000
 _ROW_OVERHEAD_ON_GPU = 64
 
 MULTIPLY_ADDS_AN_EDGE_FEATURE = 8  # that take about as long

@@ -8,6 +8,7 @@ from torch import Tensor, strided
 from torch.fx.experimental import symbolic_shapes
 
 from edgefuse.core import settings
+from edgefuse.core.trees import tensors_in
 from edgefuse.frontend.lazy import deferral
 from edgefuse.frontend.lazy.tensor import Lazy
 from edgefuse.graph.matrices import is_sparse_tensor
@@ -61,7 +62,7 @@ def is_plainly_tiny(layer: Any, x: Any, graph: Any) -> bool:
     return (
         _has_few_steps(limit, ends[1], width, graph.is_cpu)
         and (kind not in STAGED_PATHS or ends[1] < MIN_STAGED_EDGES or not graph.is_cpu)
-        and may_choose(graph)
+        and _may_choose(graph)
     )
 
 
@@ -127,22 +128,29 @@ def is_tiny_gather(layer: Any, x: Tensor, index: Tensor, edges_in_graph: int | N
         return (
             is_projected
             and _has_few_steps(PROJECTED_MESSAGE, edges, width, index.is_cpu)
-            and may_choose(index)
+            and _may_choose(index)
         )
     is_small = _has_few_steps(ANY_MESSAGE, edges, x.shape[1:].numel(), index.is_cpu)
-    return (is_small or edges < _MIN_EDGES_A_NODE * len(x)) and may_choose(index)
+    return (is_small or edges < _MIN_EDGES_A_NODE * len(x)) and _may_choose(index)
 
 
 def _has_few_steps(limit: BreakEven, edges: int, width: int, is_cpu: bool) -> bool:
     if is_cpu:
         return limit.steps(edges, width) < limit.min_steps
-    return is_small_on_gpu(limit, edges, width, is_new=False)
+    return limit.steps_on_gpu(edges, width) < MIN_STEPS_ON_GPU
 
 
-def is_small_on_gpu(limit: BreakEven, edges: int, width: int, is_new: bool) -> bool:
-    """Preparing a new graph takes as long as stock's plain sum at the limit, or other layers at 1.5 times theirs."""
-    preparing = min(limit.gpu_factor, 1.5) if is_new else 0
-    return limit.steps_on_gpu(edges, width) < MIN_STEPS_ON_GPU * (1 + preparing)
+def is_tiny_on_gpu(layer: Any, x: Any, edge_index: Tensor, inputs: int) -> bool:
+    """A second look, after `is_tiny`. Products are torch's there, so only the width of stock's messages counts."""
+    path = FAST_PATHS.get(type(layer))
+    if path is None or path.edge_width or edge_index.layout is not strided:
+        return False
+    edges = edge_index.shape[1]
+    if path.projects_first:
+        return _is_below(path.break_even, edge_index, outputs_of(layer))
+    has_backward = any(each.requires_grad for each in tensors_in(x))  # which is half of stock's time
+    is_small = _has_few_steps(path.break_even, edges if has_backward else edges // 2, inputs, is_cpu=False)
+    return is_small and _may_choose(edge_index)
 
 
 def _is_below(limit: BreakEven, graph: Any, width: int) -> bool:
@@ -150,10 +158,10 @@ def _is_below(limit: BreakEven, graph: Any, width: int) -> bool:
     small = _has_few_steps(limit, edges_in(graph), width, is_cpu)
     if torch.compiler.is_compiling():
         small = symbolic_shapes.guard_or_false(small)  # the size may depend on data
-    return type(small) is bool and small and may_choose(graph)  # a tracer's sizes are not numbers
+    return type(small) is bool and small and _may_choose(graph)  # a tracer's sizes are not numbers
 
 
-def may_choose(graph: Any) -> bool:
+def _may_choose(graph: Any) -> bool:
     return settings.backend() == "auto" and executor_for(graph).may_run_stock
 
 

@@ -19,7 +19,7 @@ from edgefuse.frontend.lazy.kernels import DeferringExecutor
 from edgefuse.frontend.lazy.ownership import as_lazy, for_reading, owned_if_large
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred
 from edgefuse.graph.devices import is_gpu
-from edgefuse.pyg import break_even, checkpoints, gpu_sizes, layers, own_code, preconditions  # noqa: F401
+from edgefuse.pyg import break_even, checkpoints, layers, own_code, preconditions  # noqa: F401
 from edgefuse.pyg.break_even import is_edge_index, is_sparse_matrix
 from edgefuse.pyg.callers import caller_for, demand_of
 from edgefuse.pyg.preconditions import Unsupported
@@ -103,6 +103,9 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
         width = _width_of(self, args, kwargs)
         pays = typed_sizes.layer_pays(self, args, kwargs)
         is_tiny = break_even.is_tiny(type(self), graph, width) if pays is None else not pays
+        if not is_tiny and isinstance(graph, Tensor) and is_gpu(graph.device):
+            x = args[0] if args else kwargs.get("x")
+            is_tiny = break_even.is_tiny_on_gpu(self, x, graph, _input_width(args, kwargs))
         suits_stages = type(self) in STAGED_PATHS and _suits_stages(self, graph, width, args, kwargs)
         if is_tiny and not suits_stages:
             return _run_tiny(stock, self, graph, args, kwargs)
@@ -111,12 +114,6 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
         if reason := checkpoints.refusal() or (checkpoints.first_ran_lazy(self) and checkpoints.LAZY):
             caller_for(self).fell_back(reason)
             return stock(self, *args, **kwargs)
-        if (
-            isinstance(graph, Tensor)
-            and is_gpu(graph.device)
-            and (reason := gpu_sizes.reason_for_stock(self, graph, _input_width(args, kwargs)))
-        ):
-            return _run_tiny(stock, self, graph, args, kwargs, reason)
         return _call_layer(
             stock, self, _Size(is_tiny, suits_stages, break_even.edges_in(graph)), args, kwargs
         )
@@ -125,14 +122,9 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _run_tiny(
-    stock: Callable[..., Any],
-    layer: Any,
-    graph: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    reason: str = break_even.TINY,
+    stock: Callable[..., Any], layer: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    caller_for(layer).fell_back(reason)
+    caller_for(layer).fell_back(break_even.TINY)
     is_known = type(layer) in FAST_PATHS or type(layer) in STAGED_PATHS
     if not is_known and type(graph) is Tensor and graph.layout is torch.strided:
         return stock(layer, *args, **kwargs)
