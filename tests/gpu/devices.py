@@ -56,7 +56,7 @@ class Placing(DeviceContext):
 
 
 def unplaced():
-    """Without `Placing`. Our samplers step aside under any mode, and torch.compile would trace this one."""
+    """Without `Placing`. Under any mode our samplers step aside, and torch.compile may call `max` for `numel`."""
     is_placing = isinstance(torch.overrides._get_current_function_mode(), Placing)
     return torch.overrides._pop_mode_temporarily() if is_placing else contextlib.nullcontext()
 
