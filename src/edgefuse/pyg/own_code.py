@@ -11,8 +11,9 @@ from torch import Tensor
 from torch_geometric.index import ptr2index
 
 from edgefuse.core.decisions import Caller
-from edgefuse.frontend.lazy.edge_sets import EdgeSets, plain_index
+from edgefuse.frontend.lazy.edge_sets import EdgeSets
 from edgefuse.frontend.lazy.entry import can_gather, consider_stages, gather
+from edgefuse.graph.indices import plain_index
 from edgefuse.graph.matrices import is_sparse_tensor
 from edgefuse.pyg import break_even, preconditions
 from edgefuse.pyg.preconditions import Unsupported

@@ -15,7 +15,7 @@ from edgefuse.core.call_sites import call_site
 from edgefuse.core.decisions import Caller
 from edgefuse.graph.cache import graphs
 from edgefuse.graph.content import location
-from edgefuse.graph.indices import as_indices
+from edgefuse.graph.indices import as_indices, plain_index
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Domain, Expr, FeatureSum
@@ -199,11 +199,6 @@ def _range(sources: Any, targets: Any) -> list[int]:
         torch.stack(bounds) if isinstance(sources, Tensor) else np.stack(bounds)
     ).tolist()
     return [min(first, second), *(node + 1 for node in highest)]
-
-
-def plain_index(index: Any) -> Tensor:
-    """The tensor inside PyG's `Index` or `EdgeIndex`."""
-    return index.as_tensor() if hasattr(index, "as_tensor") else index
 
 
 def _index_content(index: object) -> Hashable:

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from edgefuse.core import decisions, internals
 from edgefuse.frontend.lazy import barriers, batch_features, deferral, ends
-from edgefuse.frontend.lazy.edge_sets import RowSet, plain_index, user_line
+from edgefuse.frontend.lazy.edge_sets import RowSet, user_line
 from edgefuse.frontend.lazy.rows import is_few, note_partial_read
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred, is_pending, spans_cell
 from edgefuse.graph import subsets
+from edgefuse.graph.indices import plain_index
 from edgefuse.graph.row_index import RowIndex, row_index
 from edgefuse.ir.expressions import Domain
 from edgefuse.runtime.gradients import Ties
