@@ -54,6 +54,26 @@ def test_a_layer_with_a_matrix_on_each_edge_is_sized_by_those(machine):
         assert ("patch" in advised(layer, *inputs)[0]) == is_advised
 
 
+class Bilinear(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.relations = nn.Parameter(torch.randn(20, 32, 32))
+
+    def forward(self, x, types):
+        return torch.bmm(x[:, None], self.relations[types])
+
+
+@pytest.mark.parametrize("rows", [1000, 8000])
+def test_a_product_with_gathered_matrices_is_advised_where_the_patch_takes_it(rows, machine, monkeypatch):
+    monkeypatch.delenv("EDGEFUSE_BACKEND")
+    machine.seconds = lambda case: 1e-5
+    model, inputs = Bilinear(), (torch.randn(rows, 32), torch.randint(20, (rows,)))
+    is_advised = "patch" in advised(model, *inputs)[0]
+    with edgefuse.patch():
+        model(*inputs).sum().backward()
+    assert is_advised == any(layer.accelerated for layer in edgefuse.report().layers) == (rows == 8000)
+
+
 def test_a_layer_that_fell_back_is_named_with_the_cause(machine, graph):
     machine.seconds, model = lambda case: 1e-5, GraphSAGE(64, 64, 2)
     model.convs[1].register_message_forward_hook(lambda *_: None)

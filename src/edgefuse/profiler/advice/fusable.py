@@ -1,6 +1,7 @@
 """Sorts the ops of a stock step by what the patch would do with them, for `patch.py`. It mirrors the rules on sizes."""
 
 import functools
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from edgefuse.runtime.stages import MIN_ROWS
 
 Ops = list[tuple[Site, Totals]]
 EDGE_KINDS = (Kind.GATHER, Kind.SCATTER, Kind.TORCH_SPARSE)
+MIN_SHARE_OF_EDGES = 0.7  # for an op's rows to be the edges, which may yet get self loops
 _RELATIONAL_LAYERS = ("RGCNConv", "FastRGCNConv")
 _TYPED_LAYERS = (*_RELATIONAL_LAYERS, "HGTConv")
 _MIN_BUNDLED_LAYERS = 4
@@ -52,6 +54,7 @@ class Fusable:
     layers: list[Layer] = field(default_factory=list)
     gathers: dict[str, Size] = field(default_factory=dict)  # outside layers, by the module or the line
     staged: Ops = field(default_factory=list)  # the ops outside layers that would join a stage
+    by_type: Ops = field(default_factory=list)  # those on gathered matrices, which products by type replace
     unchanged: Ops = field(default_factory=list)
 
     @property
@@ -146,6 +149,26 @@ def _lazy_gather(ops: Ops) -> Size | None:
     return size if is_worth_copying and limit.steps(size.edges, size.width) >= limit.min_steps else None
 
 
+def touches_matrices(totals: Totals, rows: int, elements: int) -> bool:
+    """Whether the op moves a matrix of so many elements for each of about so many rows."""
+    return 0 < 4 * MIN_SHARE_OF_EDGES * rows * elements <= (totals.read + totals.written) / totals.calls
+
+
+def _gathered_matrices(ops: Ops) -> Size | None:
+    """The size of a gather such as `weight[types]`, whose width is a matrix's elements, if `bmm` reads it."""
+    forward = [(site, totals) for site, totals in ops if site.phase != "backward"]
+    size = _size_of([(site, totals) for site, totals in forward if totals.example.kind is Kind.GATHER])
+    limit = break_even.STAGE_FROM_TABLE
+    if size is None or size.edges < MIN_ROWS or limit.steps(size.edges, size.width) < limit.min_steps:
+        return None
+    products = [totals.example for site, totals in forward if site.op == "bmm" and totals.example.shape]
+    is_read = any(
+        work.dtype == "float32" and min(work.shape) > 1 and math.prod(work.shape) == size.edges * size.width
+        for work in products
+    )
+    return size if is_read else None
+
+
 def _takes_whole_rows(work: Work) -> bool:
     return bool(work.shape) and work.shape[2] in work.widths and work.dtype in ("float32", "bfloat16")
 
@@ -186,6 +209,9 @@ def fusable_in(step: Step, is_sampled: bool) -> Fusable:
     outside: Ops = []
     for scope, ops in by_scope.items():
         if not scope.is_message_passing:
+            if size := _gathered_matrices(ops):
+                found.by_type += [op for op in ops if touches_matrices(op[1], size.edges, size.width)]
+                ops = [op for op in ops if not touches_matrices(op[1], size.edges, size.width)]
             outside += ops
             if size := _lazy_gather(ops):
                 found.gathers[scope.name] = size

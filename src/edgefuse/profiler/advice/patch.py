@@ -31,7 +31,8 @@ def advise(evidence: Evidence) -> list[Advice]:
     if is_patched or not evidence.bench.has_kernels or not importlib.util.find_spec("torch_geometric"):
         return []
     fusable = fusable_in(step, evidence.run.is_sampled)
-    modules = [*(layer.name for layer in fusable.layers), *fusable.gathers]
+    by_type = (site.scope.name for site, _ in fusable.by_type)
+    modules = [*(layer.name for layer in fusable.layers), *dict.fromkeys((*fusable.gathers, *by_type))]
     names = [*modules, *(loader.name for loader in evidence.run.loaders if loader.is_accelerable)]
     if not names:
         return []
@@ -56,7 +57,7 @@ def advise(evidence: Evidence) -> list[Advice]:
 
 
 def _seconds_to_start(evidence: Evidence, fusable: Fusable) -> float:
-    ops = [*fusable.staged, *(op for layer in fusable.layers for op in layer.ops)]
+    ops = [*fusable.staged, *fusable.by_type, *(op for layer in fusable.layers for op in layer.ops)]
     kinds = {(site.op, site.phase) for site, totals in ops if totals.example.kind is not Kind.VIEW}
     calls = _CALLS_TO_START + _CALLS_FOR_EACH_KIND_OF_OP * len(kinds)
     calls += _CALLS_FOR_SAMPLING * evidence.run.is_sampled

@@ -10,7 +10,14 @@ from edgefuse.ir.break_even import MAX_SHARE_OF_ROWS
 from edgefuse.machine import workloads
 from edgefuse.ops import dropout
 from edgefuse.profiler.advice.evidence import Evidence
-from edgefuse.profiler.advice.fusable import EDGE_KINDS, Fusable, Layer, Size
+from edgefuse.profiler.advice.fusable import (
+    EDGE_KINDS,
+    MIN_SHARE_OF_EDGES,
+    Fusable,
+    Layer,
+    Size,
+    touches_matrices,
+)
 from edgefuse.profiler.recording.steps import Site, Totals
 from edgefuse.profiler.recording.work import Kind, Work
 
@@ -53,7 +60,6 @@ _PRODUCT_SHAPE = (1 << 14, 128, 128)
 _MIN_BYTES_A_ROW = 128  # a stage reads a vector and writes one, however narrow the row
 _FEATURES_A_SCORE = 32  # that take as long as the softmax of an edge
 _DROPOUT_ELEMENTS = 1 << 20
-_MIN_SHARE_OF_EDGES = 0.7  # for an op's rows to be the edges, which may yet get self loops
 _MAX_SPARSE_DENSITY = 0.1  # at which skipping a product's zeros gains nothing
 _ONLY_REARRANGE = ("cat", "stack", "select_backward", "slice_backward")  # and so are free in the IR
 
@@ -81,6 +87,10 @@ class PatchedStep:
                 self._add(site, totals, layer)
         for site, totals in fusable.staged:
             self._add(site, totals, None)
+        for _, totals in fusable.by_type:
+            self.work[Cost.LAZY_OPS] += totals.calls * self._roofs.call_seconds
+            if totals.example.kind is Kind.PRODUCT:
+                self.work[Cost.EDGE_PRODUCTS] += totals.flops * self._a_flop
         self.unchanged_seconds = self._between_ops() + self._optimiser_seconds()
         for site, totals in fusable.unchanged:
             if site.op == "bernoulli_" and totals.written / totals.calls >= 4 * dropout.MIN_ELEMENTS:
@@ -122,7 +132,7 @@ class PatchedStep:
             elements = totals.flops or totals.written / 4
             self.work[Cost.GATHERS] += elements * self._share_of_edges * self._an_element
             return
-        if layer and _touches_edge_matrices(totals, layer):
+        if layer and touches_matrices(totals, layer.size.edges, layer.matrix_elements):
             self._add_mixture(site, totals, layer)
             return
         graph = self._graph_of(work, layer)
@@ -157,7 +167,7 @@ class PatchedStep:
         """The graph on whose edges an op works, or None if it works on nodes."""
         sizes = [layer.size] if layer else [size for size in self._fusable.sizes if size.edges > size.nodes]
         return next(
-            (size for size in sizes if work.rows > max(size.nodes, _MIN_SHARE_OF_EDGES * size.edges)), None
+            (size for size in sizes if work.rows > max(size.nodes, MIN_SHARE_OF_EDGES * size.edges)), None
         )
 
     def _shares_that_are_read(self) -> tuple[float, float]:
@@ -201,11 +211,6 @@ class PatchedStep:
         degree = max(degree, _MIN_PROXY_DEGREE)
         case = workloads.sparse_sum(self._evidence.bench, nodes, degree, width)
         return self._evidence.least_seconds(case) / (nodes * degree * width)
-
-
-def _touches_edge_matrices(totals: Totals, layer: Layer) -> bool:
-    least_bytes = 4 * _MIN_SHARE_OF_EDGES * layer.size.edges * layer.matrix_elements
-    return 0 < least_bytes <= (totals.read + totals.written) / totals.calls
 
 
 def _share_left_on_edges(product: Work, graph: Size) -> float:
