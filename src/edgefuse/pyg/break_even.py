@@ -150,7 +150,7 @@ def is_tiny_on_gpu(layer: Any, x: Any, edge_index: Tensor, inputs: int) -> bool:
         return _is_below(path.break_even, edge_index, outputs_of(layer))
     has_backward = any(each.requires_grad for each in tensors_in(x))  # which is half of stock's time
     is_small = _has_few_steps(path.break_even, edges if has_backward else edges // 2, inputs, is_cpu=False)
-    return is_small and _may_choose(edge_index)
+    return is_small is True and _may_choose(edge_index)  # a tracer's sizes are not numbers
 
 
 def _is_below(limit: BreakEven, graph: Any, width: int) -> bool:
