@@ -66,6 +66,7 @@ class Bilinear(nn.Module):
 @pytest.mark.parametrize("rows", [1000, 8000])
 def test_a_product_with_gathered_matrices_is_advised_where_the_patch_takes_it(rows, machine, monkeypatch):
     monkeypatch.delenv("EDGEFUSE_BACKEND")
+    torch.compiler.reset()  # after an earlier test's compile, no lazy tensor would be handed out
     machine.seconds = lambda case: 1e-5
     model, inputs = Bilinear(), (torch.randn(rows, 32), torch.randint(20, (rows,)))
     is_advised = "patch" in advised(model, *inputs)[0]

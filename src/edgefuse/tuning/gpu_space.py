@@ -84,19 +84,20 @@ class GpuSpace(BaseSpace):
         Where a row is not whole vectors, or has heads, Triton spreads it over a program's warps. One is then faster.
         """
         heads, features = panel_shape(self.task)
-        is_spread = (
-            self.task.program.domain is not Domain.EDGE
-            and self.edges > self.rows
-            and (heads > 1 or (features > _ELEMENTS_PER_THREAD and self.task.width % _ELEMENTS_PER_THREAD))
-        )
+        walks_rows = self.task.program.domain is not Domain.EDGE and self.edges > self.rows
+        is_ragged = features > _ELEMENTS_PER_THREAD and self.task.width % _ELEMENTS_PER_THREAD != 0
+        is_spread = walks_rows and (heads > 1 or is_ragged)
         warps = max(1 if is_spread else 4, heads * features // (8 * _ELEMENTS_PER_THREAD * _THREADS_PER_WARP))
         block = warps * _THREADS_PER_WARP * min(_ELEMENTS_PER_THREAD, features) // (heads * features)
         is_long = len(walk(*self.task.program.on_edges)) > 12
         has_short_rows = self.edges < _SHORT_ROW_EDGES * self.rows
-        unroll = 1 if self.edges <= self.rows else 2 if not is_spread and (is_long or has_short_rows) else 4
-        if (
-            triton_compiler.is_interpreted()
-        ):  # whose time grows with the number of programs, and with idle lanes
+        if not walks_rows:
+            unroll = 1
+        elif is_spread or not (is_long or has_short_rows):
+            unroll = 4
+        else:
+            unroll = 2
+        if triton_compiler.is_interpreted():  # whose time grows with programs and with idle lanes
             block = 256
             unroll = 2
         return self.fit(Schedule(block, heads * features, warps, unroll))

@@ -30,7 +30,7 @@ def run(
     out = torch.empty((graph.sizes[not reverse], *row), dtype=dtype, device=device)
     if not out.numel():
         return out
-    partials = [torch.empty((pieces.slots, *row), dtype=dtype, device=device) for row, dtype in partial_rows]
+    partials = [torch.empty((pieces.slots, *part), dtype=kind, device=device) for part, kind in partial_rows]
     tensors = (out, *side_outputs, *partials, *inputs)
     ids = pieces.columns if pieces.ids is None else pieces.ids
     _launch(kernels.walk_pieces, variant, pieces.walk, pieces.columns, ids, *tensors)
