@@ -115,7 +115,7 @@ def launch(source: Source, grid: tuple[int, int], count: int, *tensors: torch.Te
     if gpu != torch.cuda.current_device():
         with torch.cuda.device(gpu):
             return launch(source, grid, count, *tensors)
-    binary = _binary(source, tuple([each % _VECTOR_BYTES == 0 for each in addresses]), gpu)
+    binary = _binary(source, tuple(map(is_aligned, addresses)), gpu)
     binary[(*grid, 1)](count, *addresses, stream=_DEFAULT_STREAM)
 
 
