@@ -6,10 +6,11 @@ import warnings
 
 import pytest
 import torch
-from torch.optim import Adam, AdamW
+from torch.optim import Adam, AdamW, SparseAdam
 
 import edgefuse
-from edgefuse.pyg import adam as ours
+from edgefuse.pyg.optimisers import adam as ours
+from edgefuse.pyg.optimisers import checks, sparse_adam
 from tests.support import INF, NAN, only_entry
 
 pytestmark = pytest.mark.cpu_tensors
@@ -30,7 +31,14 @@ def gradient(like, step):
     return values
 
 
-def train(make_optimiser, make_parameters):
+def sparse_gradient(like, step):
+    """Of rows in no order, some of them twice and some not at all."""
+    rows = torch.randint(len(like), (len(like),))
+    values = gradient(like.detach()[rows], step)
+    return torch.sparse_coo_tensor(rows[None], values, like.shape, check_invariants=True)
+
+
+def train(make_optimiser, make_parameters, gradient):
     torch.manual_seed(0)
     tensors = make_parameters()
     optimiser = make_optimiser(tensors)
@@ -45,14 +53,16 @@ def train(make_optimiser, make_parameters):
         assert optimiser.step(lambda: 7) == 7
         schedule.step()
     state = [value for each in optimiser.state_dict()["state"].values() for value in each.values()]
-    return [*seen, *state, *(each.grad for each in tensors)], [each._version for each in tensors + state]
+    state = list(map(torch.as_tensor, state))
+    gradients = [each.grad._values() if each.grad.is_sparse else each.grad for each in tensors]
+    return [*seen, *state, *gradients], [each._version for each in tensors + state]
 
 
-def like_stock(make_optimiser, make_parameters=parameters):
+def like_stock(make_optimiser, make_parameters=parameters, gradient=gradient):
     """Returns the entry in the report."""
-    expected, versions = train(make_optimiser, make_parameters)
+    expected, versions = train(make_optimiser, make_parameters, gradient)
     with edgefuse.patch():
-        found, found_versions = train(make_optimiser, make_parameters)
+        found, found_versions = train(make_optimiser, make_parameters, gradient)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     assert all(
         torch.equal(a.signbit() | a.isnan(), b.signbit() | b.isnan())
@@ -153,7 +163,7 @@ def test_autograd_notices_the_step():
 def test_a_build_that_rounds_otherwise_runs_stock(monkeypatch):
     factors = ours._factors
     monkeypatch.setattr(ours, "_factors", lambda *given: factors(*given)._replace(epsilon=1.0001e-3))
-    monkeypatch.setattr(ours, "_roots_from_mkl", functools.cache(ours._roots_from_mkl.__wrapped__))
+    monkeypatch.setattr(checks, "roots_from_mkl", functools.cache(checks.roots_from_mkl.__wrapped__))
     assert like_stock(Adam).fallbacks == {"this build of torch rounds in another way": 4}
 
 
@@ -187,3 +197,52 @@ def test_the_compiler_gets_stocks_graph():
         torch.compile(optimiser.step, backend=record)()
     assert graphs[0] == graphs[1] != []
     assert not edgefuse.report().layers
+
+
+def like_stock_sparse(
+    shapes=((20_000, 1), (900, 47), (300, 128), (40, 1100)), dtype=torch.float32, **options
+):
+    def tables():
+        return [torch.randn(shape, dtype=dtype).requires_grad_() for shape in shapes]
+
+    return like_stock(functools.partial(SparseAdam, **options), tables, sparse_gradient)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("options", [{}, {"lr": 1, "betas": (0.0, 0.5), "eps": 1e-30}], ids=str)
+def test_sparse_adam_gives_stocks_bits_state_and_versions(options, threads):
+    torch.set_num_threads(threads)
+    entry = like_stock_sparse(**options)
+    assert (entry.kind, entry.calls, entry.fallbacks) == ("SparseAdam", 15, {})
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"maximize": True}, "maximize is set"),
+        ({"dtype": torch.float64}, "not plain, contiguous float32"),
+        ({"shapes": [(50, 8)]}, "so small"),
+        ({"shapes": [(300, 8, 8)]}, "whole rows"),
+    ],
+    ids=str,
+)
+def test_sparse_adam_leaves_the_rest_to_stock(options, reason):
+    entry = like_stock_sparse(**options)
+    assert not entry.accelerated
+    assert reason in str(entry.fallbacks)
+
+
+def test_sparse_adam_does_not_trust_a_gradient_that_claims_to_be_coalesced():
+    def with_repeats(like, step):
+        return sparse_gradient(like, step)._coalesced_(True)
+
+    torch.set_num_threads(1)  # stock's threads would race for a row that is listed twice
+    entry = like_stock(SparseAdam, lambda: parameters([(900, 47)]), with_repeats)
+    assert entry.fallbacks == {"its gradient is not a valid sparse tensor": 4}
+
+
+def test_sparse_adam_runs_stock_on_a_build_that_rounds_otherwise(monkeypatch):
+    factors = sparse_adam.Factors
+    monkeypatch.setattr(sparse_adam, "Factors", lambda *given: factors(*given)._replace(epsilon=1.0001e-3))
+    monkeypatch.setattr(checks, "roots_from_mkl", functools.cache(checks.roots_from_mkl.__wrapped__))
+    assert like_stock_sparse().fallbacks == {"this build of torch rounds in another way": 15}

@@ -14,7 +14,6 @@ from torch_geometric.nn.conv import gcn_conv
 
 from edgefuse.core import compat, overrides, stand_ins, step_clock
 from edgefuse.pyg import (
-    adam,
     compilers,
     dropout,
     gathers,
@@ -29,6 +28,7 @@ from edgefuse.pyg import (
 from edgefuse.pyg.blocks import staged
 from edgefuse.pyg.loaders import hgt
 from edgefuse.pyg.loaders import installation as sampling
+from edgefuse.pyg.optimisers import adam, sparse_adam
 from edgefuse.pyg.registry import FAST_PATHS, STAGED_PATHS
 from edgefuse.pyg.stand_ins import availability, clusters, geometry, segments, sparse_tensors, workers
 from edgefuse.pyg.typed import installation as typed
@@ -96,6 +96,7 @@ def install() -> ExitStack:
     undo.callback(rebind, {wrapper: function for function, wrapper in swaps.items()})
 
     adam.install(undo)
+    sparse_adam.install(undo)
     availability.install(undo)
     clusters.install(undo)
     compilers.install(undo)

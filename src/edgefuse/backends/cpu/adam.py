@@ -19,7 +19,7 @@ from edgefuse.core import watch
 from edgefuse.jit import threads
 from edgefuse.jit.calls import Arguments, Array, Builder, Value, run, threads_if
 
-_BLOCK = 512
+BLOCK = 512
 _MIN_PARALLEL_BLOCKS = 32
 _MKL_MODE = 0x2 | 0x100 | 0x140000  # torch's: VML_HA, VML_ERRMODE_IGNORE and VML_FTZDAZ_OFF
 
@@ -59,18 +59,25 @@ def mkl_square_root() -> int:
     return 0
 
 
+def each_vector(k: Builder, count: Value, body: Callable[[Value, int], None]) -> None:
+    """Calls `body` with a position and its lanes, which are 0 for each single element at the end."""
+    lanes = native_lanes(k.target, "float32")
+    with k.loop(0, count & -lanes, lanes) as at:
+        body(at, lanes)
+    with k.loop(count & -lanes, count) as at:
+        body(at, 0)
+
+
+def take_roots(k: Builder, count: Value, squares: Array, roots: Array) -> None:
+    """By MKL, whose address is the argument "square_root"."""
+    k.call(k.integer("square_root"), count, squares, roots, k.constant(_MKL_MODE))
+
+
 def _update_block(k: Builder, tensors: list[Array], count: Value, numbers: Array, with_mkl: bool) -> None:
     parameter, _, mean, mean_square = tensors
     factors = {name: numbers[at] for at, name in enumerate(Factors._fields)}
-    squares = k.local("float32", _BLOCK)
-    roots = k.local("float32", _BLOCK)
-
-    def each_vector(body: Callable[[Value, int], None]) -> None:
-        lanes = native_lanes(k.target, "float32")
-        with k.loop(0, count & -lanes, lanes) as at:
-            body(at, lanes)
-        with k.loop(count & -lanes, count) as at:
-            body(at, 0)
+    squares = k.local("float32", BLOCK)
+    roots = k.local("float32", BLOCK)
 
     def update_moments(at: Value, lanes: int) -> None:
         value, slope, old_mean, old_square = ((each + at).load(lanes, lanes) for each in tensors)
@@ -86,7 +93,7 @@ def _update_block(k: Builder, tensors: list[Array], count: Value, numbers: Array
 
     def update_parameter(at: Value, lanes: int) -> None:
         for each in tensors if lanes else ():  # memory would otherwise idle during the divisions
-            (each + at + 2 * _BLOCK).prefetch()
+            (each + at + 2 * BLOCK).prefetch()
         value, new_mean, square = ((each + at).load(lanes, lanes) for each in (parameter, mean, mean_square))
         root = (
             square.differs(0).select((roots + at).load(lanes, lanes), square) if with_mkl else square.sqrt()
@@ -94,10 +101,10 @@ def _update_block(k: Builder, tensors: list[Array], count: Value, numbers: Array
         change = new_mean * factors["step_size"] / (root / factors["root_correction"] + factors["epsilon"])
         (parameter + at).store(value * factors["shrink"] + change, lanes)
 
-    each_vector(update_moments)
+    each_vector(k, count, update_moments)
     if with_mkl:
-        k.call(k.integer("square_root"), count, squares, roots, k.constant(_MKL_MODE))
-    each_vector(update_parameter)
+        take_roots(k, count, squares, roots)
+    each_vector(k, count, update_parameter)
 
 
 def _adam(k: Builder, args: Arguments, with_mkl: bool) -> None:
@@ -114,13 +121,13 @@ def _adam(k: Builder, args: Arguments, with_mkl: bool) -> None:
             numbers = args.factors + which * len(Factors._fields)
             with k.when(chunk.equals(0)):
                 step[0] = step[0] + 1
-            stop = (end.value * _BLOCK).at_most(count)
-            with k.loop((first.value > 0).select(first.value * _BLOCK, 0), stop, _BLOCK) as at:
+            stop = (end.value * BLOCK).at_most(count)
+            with k.loop((first.value > 0).select(first.value * BLOCK, 0), stop, BLOCK) as at:
                 _update_block(
-                    k, [each + at for each in tensors], (stop - at).at_most(_BLOCK), numbers, with_mkl
+                    k, [each + at for each in tensors], (stop - at).at_most(BLOCK), numbers, with_mkl
                 )
             for bound in (first, end):
-                bound.value = bound.value - (count + _BLOCK - 1) // _BLOCK
+                bound.value = bound.value - (count + BLOCK - 1) // BLOCK
 
 
 @watch.point("adam")
@@ -133,7 +140,7 @@ def apply(tensors: Tensors, factors: Sequence[Factors], with_mkl: bool) -> None:
     table = np.array([*map(Tensor.data_ptr, itertools.chain(*tensors)), *counts], np.int64)
     numbers = np.fromiter(itertools.chain(*factors), np.float32)
     assert len(table) == 6 * len(factors)
-    blocks = sum([-(-count // _BLOCK) for count in counts])
+    blocks = sum([-(-count // BLOCK) for count in counts])
     sizes = {"parameters": len(counts), "blocks": blocks, "square_root": mkl_square_root()}
     run(
         _adam,

@@ -13,6 +13,7 @@ from torch import Tensor
 from edgefuse.core import decisions, internals
 from edgefuse.frontend.lazy import barriers, batch_features, deferral, ends
 from edgefuse.frontend.lazy.edge_sets import RowSet, user_line
+from edgefuse.frontend.lazy.ownership import owned_result
 from edgefuse.frontend.lazy.rows import is_few, note_partial_read
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred, is_pending, spans_cell
 from edgefuse.graph import subsets
@@ -23,6 +24,7 @@ from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
 
 _MIN_READS_A_ROW = 2  # for a gather from a real tensor with no gradient, since that tensor must be copied
+_MAX_ROWS_AN_ID = 32  # of an embedding whose distinct ids must be found, which takes a pass over its rows
 _REDUCTIONS = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}  # a mean is divided afterwards
 
 
@@ -176,10 +178,22 @@ def embedding(
     weight: Tensor, index: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Tensor | None:
     """Only for a vector of ids. A batch of sequences belongs to another kind of model, which is left as it is."""
-    is_plain = padding == -1 and not (by_frequency or sparse) and isinstance(index, Tensor)
-    if not (is_plain and (weight.dim(), index.dim()) == (2, 1)):
+    are_options = (type(padding), type(by_frequency), type(sparse)) == (int, bool, bool)
+    if not (are_options and isinstance(index, Tensor) and (weight.dim(), index.dim()) == (2, 1)):
         return None
-    return select(weight, 0, index)
+    has_options = padding != -1 or by_frequency or sparse  # which change only the gradient
+    if not (has_options and weight.requires_grad and torch.is_grad_enabled()):
+        return select(weight, 0, index)
+    if by_frequency or len(weight) > _MAX_ROWS_AN_ID * len(index):
+        return None
+    if not (_gains(weight, 0, len(index)) and _is_index(index) and deferral.can_hand_out(weight)):
+        return None
+    if (ids := row_index(index, len(weight))) is None:
+        return None
+    # Torch looks each distinct id up once, and so its backward leaves the padding out, or makes a sparse tensor.
+    distinct = subsets.union([ids])
+    box = [torch.ops.aten.embedding(weight, distinct.tensor(), padding, False, sparse)]
+    return select(owned_result(box), 0, subsets.places_in(distinct, ids).tensor())
 
 
 def _can_receive(into: object, messages: Tensor, dim: int) -> bool:

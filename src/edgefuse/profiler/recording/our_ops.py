@@ -172,10 +172,17 @@ def _dropout_mask(out: object, count: int, *_: object) -> NamedWork:
 
 
 def _adam(_: object, tensors: Tensors, *__: object) -> NamedWork:
-    count = sum(map(Tensor.numel, tensors.parameters))
+    return "Adam step", _adam_work(sum(map(Tensor.numel, tensors.parameters)))
+
+
+def _sparse_adam(_: object, tables: object, rows: object, gradient: Tensor, *__: object) -> NamedWork:
+    return "SparseAdam step", _adam_work(gradient.numel())
+
+
+def _adam_work(count: int) -> Work:
     work = _work(Kind.OTHER, Cost(_OPERATIONS_PER_ADAM_UPDATE * count, 7 * 4 * count, 3 * 4 * count))
     work.working_set = work.read  # it writes in place
-    return "Adam step", work
+    return work
 
 
 def _content_check(_: object, tensor: Tensor) -> NamedWork:
@@ -249,6 +256,7 @@ POINTS: dict[str, Callable[..., NamedWork]] = {
     **{name: functools.partial(_scatter, name) for name in ("scatter", "segment", "spread")},
     "draw": _dropout_mask,
     "adam": _adam,
+    "sparse adam": _sparse_adam,
     "negatives": _negatives,
     "check": _content_check,
     "arrange": _weight_permutation,

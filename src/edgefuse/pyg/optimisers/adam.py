@@ -1,4 +1,4 @@
-"""Runs the step of Adam and AdamW on our kernel while PyG is patched, with stock's bits. `installation.py` installs it.
+"""Runs the step of Adam and AdamW on our kernel.
 
 The wrapper takes the place of torch's loop over the parameters. All around it stays torch's own: hooks, the closure,
 the making of the state, and the choice of `foreach` or `fused`, which never reach that loop.
@@ -8,8 +8,7 @@ import functools
 import importlib
 import itertools
 import operator
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,22 +17,16 @@ from torch import Tensor
 
 from edgefuse.backends.cpu import adam
 from edgefuse.backends.cpu.adam import Factors, Tensors
-from edgefuse.core import decisions, internals, overrides, watch
-from edgefuse.core.errors import CompileError
+from edgefuse.core import decisions, internals, overrides
 from edgefuse.pyg import bypass, layer_calls, replacements
-
-Stock = Callable[..., None]
-Options = dict[str, Any]
+from edgefuse.pyg.optimisers import checks
+from edgefuse.pyg.optimisers.checks import Options, Stock
 
 # Each module's loop. AdamW has its own only in older releases of torch.
 _LOOPS = {"torch.optim.adam": "_single_tensor_adam", "torch.optim.adamw": "_single_tensor_adamw"}
 _NUMBERS = ("lr", "beta1", "beta2", "eps", "weight_decay")
-_COVERED = frozenset([*_NUMBERS, "decoupled_weight_decay", "has_complex"])  # any other option must be off
+_IGNORED = ("decoupled_weight_decay", "has_complex")
 _TENSOR_METHODS = ("add", "add_", "addcdiv_", "addcmul_", "lerp_", "mul_", "sqrt")
-_MIN_LONE_ELEMENTS = 1 << 14
-_MAX_NUMBER = 1e20  # torch raises an error where a step size overflows float32
-_MAX_STEP = 1 << 24  # float32 counts no further
-_kind_of = operator.attrgetter("dtype", "is_cpu", "layout", "is_nested")
 _shape_of = operator.attrgetter("shape")
 
 
@@ -64,7 +57,7 @@ def _step(stock: Stock, lists: Sequence[list[Any]], options: Options) -> None:
         reason := _tiny(lists)
         or bypass.obstacle()
         or _refusal(lists, options)
-        or _mismatch(stock, tuple(options))
+        or checks.mismatch(_matches, stock, tuple(options))
     ):
         caller.fell_back(reason)
         return stock(*lists, **options)
@@ -74,7 +67,7 @@ def _step(stock: Stock, lists: Sequence[list[Any]], options: Options) -> None:
             caller.fell_back(why_not)
             _apply_stock(stock, run, options)
         else:
-            _apply(stock, run, options, _roots_from_mkl(stock, tuple(options)) is True)
+            _apply(stock, run, options, checks.roots_from_mkl(_matches, stock, tuple(options)) is True)
             caller.ran("one pass over each parameter, with stock's bits")
     return None
 
@@ -94,61 +87,28 @@ def _is_decoupled(stock: Stock, options: Options) -> bool:
 
 
 def _tiny(lists: Sequence[list[Any]]) -> str:
-    is_tiny = lists and len(lists[0]) == 1 and lists[0][0].numel() < _MIN_LONE_ELEMENTS
+    is_tiny = lists and len(lists[0]) == 1 and lists[0][0].numel() < checks.MIN_ELEMENTS
     return "its only parameter is so small that stock is faster" if is_tiny else ""
 
 
 def _refusal(lists: Sequence[list[Any]], options: Options) -> str:
-    for name, value in options.items():
-        if name not in _COVERED and value is not None and value is not False:
-            return f"{name} is set"
-    for name in _NUMBERS:
-        value = options.get(name)
-        if not (isinstance(value, (int, float)) and 0 <= value < (1 if "beta" in name else _MAX_NUMBER)):
-            return f"{name} is a tensor, or out of range"
     if list(map(type, lists)) != [list] * 6 or len({len(lists[at]) for at in (0, 1, 2, 3, 5)}) > 1:
         return "it was not given a gradient and a state for each parameter"
-    if torch.is_grad_enabled():
-        return "autograd is recording"
-    if not vars(Tensor).keys().isdisjoint(_TENSOR_METHODS):
-        return "a method of Tensor that it calls was replaced"
-    if sys.float_info.min / 2 == 0:  # which holds for some threads only, so the bits depend on who does what
-        return "subnormal numbers are flushed to zero"
-    return ""
+    return checks.refusal(options, _NUMBERS, _IGNORED, _TENSOR_METHODS)
 
 
 def _unfit(tensors: Tensors) -> str:
-    """Why the kernel cannot take all of these at once, or "". Each test maps over all, as a loop would cost more."""
+    """Why the kernel cannot take all of these at once, or ""."""
     every = [*itertools.chain(*tensors)]
-    if not (
-        {Tensor, torch.nn.Parameter}.issuperset(map(type, every))
-        and set(map(_kind_of, every)) == {(torch.float32, True, torch.strided, False)}
-        and all(map(Tensor.is_contiguous, every))
-        and not any([*map(Tensor.is_neg, every), *map(Tensor.is_inference, every)])
-    ):
-        return "a tensor is not plain, contiguous float32 on the CPU"
+    if reason := checks.unfit(every):
+        return reason
     count = len(tensors.parameters)
     shapes = list(map(_shape_of, every))
     if shapes != shapes[:count] * 4 + [()] * count:
         return "a gradient or a state has another shape than its parameter"
-    if not all(0 <= step < _MAX_STEP and step % 1 == 0 for step in set(map(Tensor.item, tensors.steps))):
-        return "a count of steps is out of range"
-    return "" if _are_apart(every) else "its tensors overlap, or have no memory"
-
-
-def _are_apart(tensors: list[Tensor]) -> bool:
-    """They are not if a parameter is listed twice, or is a view of another."""
-    try:
-        spans = sorted(zip(map(Tensor.data_ptr, tensors), map(Tensor.numel, tensors), strict=True))
-    except RuntimeError:  # such as a wrapper that has escaped from `torch.func`
-        return False
-    end = 1
-    for start, count in spans:
-        if count:
-            if start < end:
-                return False
-            end = start + 4 * count
-    return True
+    steps = set(map(Tensor.item, tensors.steps))
+    are_counts = all(0 <= step < checks.MAX_STEP and step % 1 == 0 for step in steps)
+    return "" if are_counts else "a count of steps is out of range"
 
 
 def _factors(options: Options, is_decoupled: bool, step: float) -> Factors:
@@ -181,22 +141,7 @@ def _apply_stock(stock: Stock, tensors: Tensors, options: Options) -> None:
     stock(*tensors[:-1], [], tensors.steps, **options)
 
 
-def _mismatch(stock: Stock, names: tuple[str, ...]) -> str:
-    try:
-        return "this build of torch rounds in another way" if _roots_from_mkl(stock, names) is None else ""
-    except CompileError as error:
-        return f"compiling failed: {error}"
-
-
-@functools.cache
-@watch.point("compile")
-def _roots_from_mkl(stock: Stock, names: tuple[str, ...]) -> bool | None:
-    """Whether it is with MKL's square roots that our kernel gives stock's bits. None if it never does."""
-    choices = (True, False) if adam.mkl_square_root() else (False,)
-    return next((with_mkl for with_mkl in choices if _matches(stock, names, with_mkl)), None)
-
-
-def _matches(stock: Stock, names: tuple[str, ...], with_mkl: bool) -> bool:
+def _matches(with_mkl: bool, stock: Stock, names: tuple[str, ...]) -> bool:
     """Builds of torch differ in which products they fuse with a sum, and may treat a vector's tail differently."""
     generator = torch.Generator(device="cpu").manual_seed(0)
     for beta1, decay, is_decoupled in ((0.9, 0, False), (0.3, 0.3, False), (0.6, 0.3, True)):
@@ -210,9 +155,8 @@ def _matches(stock: Stock, names: tuple[str, ...], with_mkl: bool) -> bool:
             ours, expected = (_probe_tensors(values) for _ in range(2))
             _apply(stock, ours, options, with_mkl)
             _apply_stock(stock, expected, options)
-        for mine, theirs in zip(itertools.chain(*ours), itertools.chain(*expected), strict=True):
-            if not torch.equal(mine, theirs) or mine._version != theirs._version:
-                return False
+        if not checks.are_identical(itertools.chain(*ours), itertools.chain(*expected)):
+            return False
     return True
 
 
