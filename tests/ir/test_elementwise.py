@@ -17,7 +17,7 @@ from tests.support import BACKEND, BACKENDS, INF, NAN, only_entry
 
 SPECIAL = [-INF, -1e30, -90.0, -3.0, -1.0, -0.5, -0.0, 0.0, 0.5, 1.0, 3.0, 20.0, 90.0, 1e30, INF, NAN]
 NUMBERS = ("number", "float")
-NOT_TORCHS = {"if_less", "if_equal"}
+NOT_TORCHS = {"if_less", "if_equal", "unsigned_pow"}
 
 
 def overload_on_tensors(name):
@@ -59,6 +59,8 @@ WRITTEN_OUT = {
     "threshold": partial(F.threshold, threshold=0.5, value=-2),
     "pow": lambda x: x**2,
     **{f"pow {power}": partial(torch.pow, exponent=power) for power in (0, 1, 3, 4, 0.5, -0.5, -1, -2, 2.5)},
+    **{f"pow {power}": partial(torch.pow, exponent=power) for power in (0.3, -1.7, 9, -10)},
+    "pow by a tensor": lambda x: x ** (x * -0.5).detach(),
     "lerp by a number": lambda x: torch.lerp(x, x * -0.5, 0.75),
     "selu": F.selu,
     "gelu tanh": partial(F.gelu, approximate="tanh"),

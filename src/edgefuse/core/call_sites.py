@@ -18,7 +18,8 @@ from edgefuse.core.garbage import collector_paused
 MODULE_CALLERS = {
     "_call_impl": ("torch.nn.modules.module", "self"),
     "_call_layer": ("edgefuse.pyg.layer_calls", "layer"),
-    "_our_product": ("edgefuse.pyg.linears", "module"),
+    "_our_product": ("edgefuse.pyg.dense_modules", "module"),
+    "_replayed": ("edgefuse.pyg.dense_modules", "module"),
     "_call_linear": ("edgefuse.pyg.typed.linears", "module"),
     "_call_hetero_conv": ("edgefuse.pyg.typed.hetero_conv", "module"),
     "_call_rewritten": ("edgefuse.pyg.typed.to_hetero", "module"),

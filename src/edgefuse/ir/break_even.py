@@ -50,6 +50,8 @@ STAGED_TOWERS = SizeRange(BreakEven(16, 100_000))
 # Where our products outrun torch's, so many multiply-adds pay for it too. They are counted from this share of a limit.
 MIN_STAGED_MULTIPLY_ADDS = 48_000_000
 MIN_SHARE_FOR_PRODUCTS = 0.15
+MAX_STAGED_WEIGHT_ELEMENTS = 1 << 18  # a larger weight does not stay in cache beside a block of rows
+_MIN_ROWS_TO_REPAY_PACKING = 8192  # of a module's weights, where torch's products are as fast as ours
 # For a stage it is the Python behind each lazy op.
 STAGE = BreakEven(0, 1 << 19)
 STAGE_AFTER_GATHER = BreakEven(16, 1 << 19)  # from a lazy tensor, or along a layer's edges
@@ -66,6 +68,16 @@ _ROW_OVERHEAD_ON_GPU = 64
 MULTIPLY_ADDS_AN_EDGE_FEATURE = 8  # that take about as long
 _FEATURES_A_CUT_EDGE = 128  # that take as long to sum as cutting out and transposing the edge
 MAX_SHARE_OF_ROWS = 0.6  # up to which it pays to pick rows out, and to compute only those
+
+
+def replaying_pays(rows: int, weights: list[tuple[int, int]], outruns_torch: bool) -> bool:
+    """For a module whose products have these outputs and inputs. It spares their results, or has faster products."""
+    sizes = [outputs * inputs for outputs, inputs in weights]
+    if max(sizes) > MAX_STAGED_WEIGHT_ELEMENTS:
+        return False
+    results = STAGE_AFTER_LAYER.steps(rows, sum(outputs for outputs, _ in weights))
+    spares_memory = rows >= _MIN_ROWS_TO_REPAY_PACKING and results >= STAGE_AFTER_LAYER.min_steps
+    return spares_memory or (outruns_torch and rows * sum(sizes) >= MIN_STAGED_MULTIPLY_ADDS)
 
 
 def skipping_zeros_pays(density: float, widths: list[int], multiplier_bytes: int) -> bool:

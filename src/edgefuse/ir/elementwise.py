@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from edgefuse.core import compat
-from edgefuse.ir.expressions import ONE, Apply, Expr, Operand, apply, if_equal, if_less
+from edgefuse.ir.expressions import ONE, Apply, Const, Expr, Operand, Round, apply, if_equal, if_less
 from edgefuse.jit import functions
 
 Formula = Callable[..., Any]
@@ -79,15 +79,35 @@ def clamp(x: Expr, min: Operand | None = None, max: Operand | None = None) -> Ex
 
 
 _MAX_EXPONENT = 8
+_WHOLE_FROM = 2.0**23  # in float32
+
+
+def _is_whole(size: Expr) -> Expr:
+    """1 or 0, for a float32 that is not negative."""
+    nearest = Round(size + _WHOLE_FROM, "float32") - _WHOLE_FROM
+    return if_less(size, _WHOLE_FROM, if_equal(nearest, size, 1, 0), 1)
+
+
+def _any_power(x: Expr, exponent: Operand) -> Expr | None:
+    """With the special cases of C's `pow`. Torch keeps float64, for which `unsigned_pow` has no wider type."""
+    exponent = exponent if isinstance(exponent, Expr) else Const(float(exponent))
+    if "float64" in (x.arithmetic, exponent.arithmetic):
+        return None
+    size = if_equal(exponent, 0, 1, if_equal(absolute(x), 1, 1, apply("unsigned_pow", absolute(x), exponent)))
+    is_even = _is_whole(absolute(exponent) * 0.5)
+    of_fraction = if_equal(x, 0, size, if_equal(x, -math.inf, size, math.nan))
+    of_negative = if_equal(_is_whole(absolute(exponent)), 1, if_equal(is_even, 1, size, -size), of_fraction)
+    signed = if_less(x, 0, of_negative, if_less(1 / x, 0, of_negative, size))  # the reciprocal finds a -0
+    return if_equal(exponent, exponent, signed, if_equal(x, 1, 1, math.nan))
 
 
 def _power(x: Operand, exponent: Operand) -> Expr | None:
-    """For constant multiples of a half, which products and one root give."""
-    if not isinstance(x, Expr) or isinstance(exponent, Expr) or not abs(exponent) <= _MAX_EXPONENT:
+    """Products and one root give a small constant multiple of a half."""
+    if not isinstance(x, Expr):
         return None
+    if isinstance(exponent, Expr) or not abs(exponent) <= _MAX_EXPONENT or exponent % 0.5:
+        return _any_power(x, exponent)
     whole, rest = divmod(abs(exponent), 1)
-    if rest not in (0, 0.5):
-        return None
     if exponent == 0:
         return if_equal(x, x, 1, 1)
     factors = [x * x] * 2 if whole == 4 else [x] * int(whole)
@@ -247,6 +267,9 @@ _ROWS = (
        lowest=_unbounded),
     Op("cos", gradient=lambda g, x: -g * sin(x), cpu=functions.cos, triton="tl.cos({0})", instructions=80,
        lowest=_unbounded),
+    # exp(log(x) * y) in float64, since the product's rounding would cost a float32 several digits.
+    Op("unsigned_pow", cpu=functions.unsigned_pow, triton="tl.exp(tl.log({0}) * {1})",
+       exact_triton="tl.exp(tl.log({0}.to(tl.float64)) * {1}).to(tl.float32)", reference=torch.pow, instructions=130),
 
     # Arithmetic.
     Op("rsub", lambda a, b, alpha=1: b - a * alpha),

@@ -98,6 +98,10 @@ def log1p(x: Value) -> Value:
     return rounded.equals(1.0).select(x, x.equals(math.inf).select(x, corrected))
 
 
+def unsigned_pow(x: Value, exponent: Value) -> Value:
+    return exp(log(x.to("float64")) * exponent.to("float64")).to(x.dtype)
+
+
 # -ln(erfc(x)) / x as a polynomial, fitted by weighted least squares from 0 to a limit. Beyond that, erf rounds to 1.
 _ERF_LIMITS = {"float32": 4.0, "float64": 6.0}
 # fmt: off

@@ -1,6 +1,6 @@
 """Keeps lazy tensors that exist already from `torch.compile` and `torch.export`, which cannot trace one.
 
-They also get Linear modules that have no wrapper of ours.
+They also get dense modules that have no wrapper of ours.
 """
 
 import functools
@@ -15,7 +15,7 @@ from edgefuse.core.trees import map_tensors
 from edgefuse.frontend.lazy import batch_features
 from edgefuse.frontend.lazy.barriers import to_plain
 from edgefuse.frontend.lazy.tensor import Lazy
-from edgefuse.pyg import linears
+from edgefuse.pyg import dense_modules
 
 
 @functools.cache  # so that patching again gives the same function
@@ -24,7 +24,7 @@ def _wrapper(stock: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             batch_features.make_plain()
-            linears.withdraw()
+            dense_modules.withdraw()
             args, kwargs = map_tensors(to_plain, (args, kwargs), Lazy)
         return stock(*args, **kwargs)
 

@@ -15,12 +15,12 @@ from torch_geometric.nn.conv import gcn_conv
 from edgefuse.core import compat, overrides, stand_ins, step_clock
 from edgefuse.pyg import (
     compilers,
+    dense_modules,
     dropout,
     gathers,
     graph_functions,
     interception,
     layer_calls,
-    linears,
     negative_sampling,
     preconditions,
     replacements,
@@ -103,7 +103,7 @@ def install() -> ExitStack:
     dropout.install(undo)
     gathers.install(undo)
     geometry.install(undo)
-    linears.install(undo)
+    dense_modules.install(undo)
     sampling.install(undo)
     hgt.install(undo)
     typed.install(undo)

@@ -33,7 +33,7 @@ _ON_THE_WAY = (
 _IN_GCN_NORM = ((gcn_conv, "scatter"), (gcn_conv, "add_remaining_self_loops"))
 
 gathers_over_stock: set[Any] = set()  # our own wrappers of PyG's and torch's gathers, which replace nothing
-calls_over_stock: set[Any] = set()  # the same for the `__call__` of Linear and the typed modules
+calls_over_stock: set[Any] = set()  # the same for the `__call__` of the dense and the typed modules
 
 
 def is_stock_code(function: Any) -> bool:
@@ -103,12 +103,14 @@ def is_linear_stock(kind: type) -> bool:
 
 @compat.constant_when_compiled
 def _is_way_to_linear_stock(kind: Any) -> bool:
+    return is_call_stock(kind) and sys.modules[kind.__module__].F is functional
+
+
+def is_call_stock(kind: Any) -> bool:
+    """Whether calling a module of this class leads straight to its hooks and its forward."""
     is_ours = any(kind.__call__ is ours for ours in calls_over_stock)
-    call = torch.nn.Module.__call__ if is_ours else kind.__call__
-    return (
-        is_stock_code(call)
-        and is_stock_code(kind._call_impl)
-        and sys.modules[kind.__module__].F is functional
+    return is_stock_code(torch.nn.Module.__call__ if is_ours else kind.__call__) and is_stock_code(
+        kind._call_impl
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from edgefuse.core import compat, internals
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.frontend.lazy import backing, barriers, gathered_weights, indexing
+from edgefuse.frontend.lazy import backing, barriers, decompositions, gathered_weights, indexing
 from edgefuse.frontend.lazy.edge_sets import blame
 from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, materialise, spans_cell
 from edgefuse.frontend.originals import original
@@ -49,7 +49,10 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return out
     if (out := _indexed(name, args, kwargs)) is not None:
         return out
-    if name == "bilinear" and hooks is None and (out := _bilinear(args, kwargs)) is not None:
+    if (
+        name in decompositions.RULES
+        and (out := decompositions.apply(_as_program, name, args, kwargs)) is not None
+    ):
         return out
     if hooks is None or _takes_lazy_tensors(hooks[0]):
         if name in _BATCHED_PRODUCTS and torch.is_grad_enabled():
@@ -72,23 +75,8 @@ def _narrows_rows(name: str, out: Lazy) -> bool:
     return is_dot and out.dim() > 1 and out.numel() == out.cell.row_set.count != len(out)
 
 
-def _bilinear(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """`F.bilinear` with one result for each row, as a Linear and a dot product."""
-    names = ("input1", "input2", "weight", "bias")
-    left, right, weight, bias = map((dict(zip(names, args, strict=False)) | kwargs).get, names)
-    if not (isinstance(left, Lazy) and isinstance(right, Tensor) and isinstance(weight, Tensor)):
-        return None
-    are_float32 = all(each is None or each.dtype == torch.float32 for each in (left, right, weight, bias))
-    if not (are_float32 and is_deferred(left)) or torch.is_autocast_enabled("cpu"):
-        return None
-    are_rows = left.dim() == right.dim() == 2 and len(left) == len(right)
-    if not are_rows or weight.shape != (1, left.shape[1], right.shape[1]):
-        return None
-    if bias is not None and bias.shape != (1,):
-        return None
-    products = call(torch.mul, (call(torch.mm, (left, weight[0]), {}), right), {})
-    out = products.sum(1, keepdim=True)
-    return out if bias is None else call(torch.add, (out, bias), {})
+def _as_program(function: Any, *args: Any) -> Tensor:
+    return call(function, args, {})
 
 
 def _indexed(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:

@@ -9,6 +9,7 @@ from edgefuse.frontend.lazy.operands import operand, result, total_tensor
 from edgefuse.frontend.lazy.rows import on_support
 from edgefuse.frontend.lazy.tensor import Lazy, expr_of, materialise
 from edgefuse.frontend.views import NoRule
+from edgefuse.ir.break_even import MAX_STAGED_WEIGHT_ELEMENTS
 from edgefuse.ir.expressions import Expr, walk
 from edgefuse.ir.primitives import Data
 from edgefuse.jit.target import host
@@ -17,14 +18,13 @@ from edgefuse.runtime.launch import DTYPES
 from edgefuse.runtime.torch_state import holds_plain_values
 
 _CAUSE = "a matrix product between elementwise steps"
-_MAX_WEIGHT_ELEMENTS = 1 << 18  # a larger weight does not stay in cache beside a block of rows
 
 
 def _check_gain(row_set: RowSet, dtype: torch.dtype, elements: int, *factors: Expr) -> None:
     """In half precision torch may have faster instructions than a stage, which only saving a gather makes up for."""
     if not row_set.may_stage:
         return
-    if elements <= _MAX_WEIGHT_ELEMENTS and (dtype == torch.float32 or host().emulates_bfloat16):
+    if elements <= MAX_STAGED_WEIGHT_ELEMENTS and (dtype == torch.float32 or host().emulates_bfloat16):
         return
     if not any(isinstance(expr, Data) and expr.index is not None for expr in walk(*factors)):
         raise NoRule

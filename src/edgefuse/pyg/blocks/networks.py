@@ -1,4 +1,4 @@
-"""Reads a layer's network of Linears, batch norms and activations as steps, and runs those in stages.
+"""Reads a layer's network of Linears, norms and activations as steps, and runs those in stages.
 
 A batch norm that trains ends a stage, since it must first see all rows. All other steps join the stage before them.
 """
@@ -14,8 +14,8 @@ from torch_geometric.nn import MLP, BatchNorm
 from torch_geometric.nn.models.schnet import ShiftedSoftplus
 
 from edgefuse.ir import elementwise
-from edgefuse.ir.expressions import Domain, Expr, if_less
-from edgefuse.ir.primitives import ColumnSum
+from edgefuse.ir.expressions import Domain, Expr, FeatureSum, if_less
+from edgefuse.ir.primitives import ColumnSum, Repeat
 from edgefuse.ir.stage_graph import ANY_COUNT, Arguments, StageGraph
 from edgefuse.pyg.preconditions import is_plain_linear, is_untouched
 from edgefuse.pyg.replacements import is_torch_function
@@ -39,9 +39,9 @@ _ACTIVATIONS = {
 class Form(NamedTuple):
     """All that a graph needs to know of a step."""
 
-    op: str  # "linear", "norm", "own" or an activation
+    op: str  # "linear", "norm", "layer_norm", "own" or an activation
     width: int  # of its result
-    setting: Any = None  # whether it has a bias, or an activation's number
+    setting: Any = None  # whether it has a bias, an activation's number, or a layer norm's epsilon
 
 
 class Step(NamedTuple):
@@ -86,9 +86,8 @@ def _read_modules(modules: list[Any], width: int) -> Network:
     for at, module in enumerate(modules):
         if _does_nothing(module):
             continue
-        if (
-            step := linear_step(module, width) or _norm_step(module, width) or _activation(module, width)
-        ) is None:
+        readers = (linear_step, _activation, _norm_step, _layer_norm_step)
+        if (step := next(filter(None, (read(module, width) for read in readers)), None)) is None:
             return Network(steps, modules[at:])
         steps.append(step)
         width = step.form.width
@@ -131,6 +130,17 @@ def _norm_step(module: Any, width: int) -> Step | None:
     return Step(Form("norm", width), affine, module)
 
 
+def _layer_norm_step(module: Any, width: int) -> Step | None:
+    if type(module) is not nn.LayerNorm or module.normalized_shape != (width,) or not is_untouched(module):
+        return None
+    if not all(is_torch_function(owner.layer_norm, "layer_norm") for owner in (functional, torch)):
+        return None
+    affine = [module.weight, module.bias]
+    if width < 2 or type(module.eps) is not float or not all(is_float32(each, width) for each in affine):
+        return None
+    return Step(Form("layer_norm", width, module.eps), affine)
+
+
 def _activation(module: Any, width: int) -> Step | None:
     owner, op = _ACTIVATIONS.get(type(module), (None, ""))
     if owner is None or not is_untouched(module):
@@ -154,6 +164,11 @@ def apply_forms(x: Expr, forms: Sequence[Form], arguments: Arguments) -> list[Ex
         elif op == "norm":
             centre, scale, shift = (arguments.leaf(Domain.SHARED, width) for _ in range(3))
             x = (x - centre) * scale + shift
+        elif op == "layer_norm":
+            centred = x - Repeat(FeatureSum(x) / width, width)
+            spread = elementwise.sqrt(FeatureSum(centred * centred) / width + setting)
+            weight, bias = (arguments.leaf(Domain.SHARED, width) for _ in range(2))
+            x = centred * Repeat(1 / spread, width) * weight + bias
         elif op == "leaky_relu":
             x = if_less(0, x, x, x * setting)
         elif op == "softplus":  # The clamp keeps an infinity out of the branch that is not taken.

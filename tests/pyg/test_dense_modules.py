@@ -23,6 +23,7 @@ pytestmark = [
 ]
 ROWS, FEATURES, WIDTH = 1030, 701, 47
 KINDS = [nn.Linear, torch_geometric.nn.Linear]
+WRAPPED = [*KINDS, nn.Sequential, torch_geometric.nn.MLP, nn.GRUCell]
 
 
 @pytest.fixture(autouse=True)
@@ -174,11 +175,11 @@ def test_a_wrapper_that_someone_kept_runs_stock_after_the_patch():
 
 def test_the_compiler_never_meets_the_wrapper():
     with edgefuse.patch():
-        assert all("__call__" in vars(kind) for kind in KINDS)
+        assert all("__call__" in vars(kind) for kind in WRAPPED)
         torch.compile(nn.Linear(2, 2), backend="eager")(torch.ones(2))
-        assert not any("__call__" in vars(kind) for kind in KINDS)
+        assert not any("__call__" in vars(kind) for kind in WRAPPED)
     with edgefuse.patch():
-        assert not any("__call__" in vars(kind) for kind in KINDS)
+        assert not any("__call__" in vars(kind) for kind in WRAPPED)
 
 
 def test_the_profile_names_the_module():

@@ -1,0 +1,100 @@
+"""Functions whose own ops, or whose backward, would store a lazy tensor, written in ops that stay lazy.
+
+They run above autograd, which then differentiates the parts. Each takes the function's own arguments, and returns
+None where torch should run the call.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from edgefuse.frontend.lazy.tensor import is_deferred, is_pending, is_permuted
+from edgefuse.runtime.torch_state import active_transform, saved_tensor_hooks
+
+# Calls a function of torch's on these arguments, as if the program had.
+Call = Callable[..., Tensor]
+
+_DOT_WITH_EACH_HEAD = re.compile(r"(\w)(\w)(\w),\2\3->\1\2")
+
+
+def apply(call: Call, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """A checkpoint must save the same tensors twice, perhaps once unpatched."""
+    if saved_tensor_hooks() is not None or active_transform() or torch.is_autocast_enabled("cpu"):
+        return None
+    try:
+        _SIGNATURES[name].bind(call, *args, **kwargs)
+    except TypeError:  # so that torch raises its own
+        return None
+    return RULES[name](call, *args, **kwargs)
+
+
+def _are_float32(lazy: Any, *others: Any) -> bool:
+    """And the first is a lazy tensor that stages compute, with its rows in order."""
+    are_tensors = all(isinstance(each, Tensor) and each.dtype == torch.float32 for each in (lazy, *others))
+    return are_tensors and is_deferred(lazy) and is_pending(lazy) and not is_permuted(lazy)
+
+
+def _bilinear(call: Call, input1: Any, input2: Any, weight: Any, bias: Any = None) -> Tensor | None:
+    """With one result for each row, it is a Linear and a dot product."""
+    if not _are_float32(input1, input2, weight, *([] if bias is None else [bias])):
+        return None
+    are_rows = input1.dim() == input2.dim() == 2 and len(input1) == len(input2)
+    if not are_rows or weight.shape != (1, input1.shape[1], input2.shape[1]):
+        return None
+    if bias is not None and bias.shape != (1,):
+        return None
+    out = call(torch.mul, call(torch.mm, input1, weight[0]), input2).sum(1, keepdim=True)
+    return out if bias is None else call(torch.add, out, bias)
+
+
+def _einsum(call: Call, equation: Any, *operands: Any) -> Tensor | None:
+    """Each head's dot product with its own vector, as attention scores are."""
+    operands = (
+        tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
+    )
+    found = type(equation) is str and _DOT_WITH_EACH_HEAD.fullmatch(equation.replace(" ", ""))
+    if not (found and len(set(found.groups())) == 3 and len(operands) == 2 and _are_float32(*operands)):
+        return None
+    rows, vectors = operands
+    if rows.dim() != 3 or rows.shape[1:] != vectors.shape or min(rows.shape) < 2:
+        return None
+    scores = call(torch.mul, rows, vectors).sum(2)
+    return scores.t().contiguous().t()  # as torch lays them out, which decides dropout's mask
+
+
+def _glu(call: Call, input: Any, dim: Any = -1) -> Tensor | None:
+    if not (_are_float32(input) and input.dim() == 2 and dim in (1, -1) and input.shape[1] % 2 == 0):
+        return None
+    values, gates = input.chunk(2, 1)
+    return values * gates.sigmoid()
+
+
+def _log_sigmoid(call: Call, input: Any) -> Tensor | None:
+    return functional.softplus(input, beta=-1) if _are_float32(input) else None
+
+
+def _pad(call: Call, input: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Tensor | None:
+    """With zeros, before and after a matrix's columns."""
+    is_plain = mode == "constant" and type(value) in (int, float, type(None)) and not value
+    if not (is_plain and _are_float32(input) and input.dim() == 2 and isinstance(pad, list | tuple)):
+        return None
+    if len(pad) != 2 or not all(type(columns) is int and columns >= 0 for columns in pad):
+        return None
+    zero = input.new_zeros(())
+    parts = (zero.expand(len(input), pad[0]), input, zero.expand(len(input), pad[1]))
+    return torch.cat([part for part in parts if part.shape[1]], 1)
+
+
+RULES: dict[str, Callable[..., Tensor | None]] = {
+    "bilinear": _bilinear,
+    "einsum": _einsum,
+    "glu": _glu,
+    "log_sigmoid": _log_sigmoid,
+    "pad": _pad,
+}
+_SIGNATURES = {name: inspect.signature(rule) for name, rule in RULES.items()}

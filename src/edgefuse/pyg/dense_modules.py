@@ -1,0 +1,163 @@
+"""Runs torch's dense modules on our kernels: a Linear on a bag of words anywhere, and more in a layer's own code.
+
+There a Sequential, an MLP or a GRUCell replays as stages, and a lone Linear gets our product where that is the faster.
+The wrappers are on `__call__`, where TorchScript does not look. Any other call runs torch's own ops, bit for bit.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch_geometric.nn
+from torch import Tensor
+
+from edgefuse.core import decisions, overrides
+from edgefuse.frontend.lazy import deferral
+from edgefuse.frontend.lazy.ownership import for_reading
+from edgefuse.frontend.lazy.tensor import Lazy
+from edgefuse.ir.break_even import replaying_pays
+from edgefuse.pyg import bypass, own_code, preconditions, replacements
+from edgefuse.pyg.blocks import gru, networks
+from edgefuse.runtime import matmul, stages
+from edgefuse.runtime.torch_state import has_history, saved_tensor_hooks
+
+_WIDTH_ATTRIBUTES = {torch.nn.Linear: "in_features", torch_geometric.nn.Linear: "in_channels"}
+_MIN_MULTIPLY_ADDS = 1 << 25  # beside which it costs little to look at a dense input
+_MIN_MULTIPLY_ADDS_IN_LAYER = 1 << 24
+_caller = decisions.Caller("Linear", "Linear")
+_hooks = ExitStack()
+_active = False  # a wrapper of ours that someone has kept runs stock
+
+
+def install(undo: ExitStack) -> None:
+    global _active
+    if deferral.uses_compiler():
+        return
+    _active = True
+    wrappers = {kind: _linear_wrapper(kind) for kind in _WIDTH_ATTRIBUTES}
+    wrappers |= {kind: _replaying_wrapper(kind) for kind in _REPLAYED}
+    for kind, wrapper in wrappers.items():
+        if "__call__" not in vars(kind):  # anyone else's is left to do what it does
+            overrides.override(_hooks, kind, "__call__", wrapper)
+    undo.callback(withdraw)
+
+
+def withdraw() -> None:
+    """Also before `torch.compile`, which would otherwise compile the wrapper for each module that it left eager."""
+    global _active
+    _active = False
+    _hooks.close()
+
+
+@functools.cache
+def _linear_wrapper(kind: Any) -> Callable[..., Any]:
+    width = _WIDTH_ATTRIBUTES[kind]
+
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(self) is kind and _active and not torch.compiler.is_compiling():
+            in_layer = type(own_code.innermost.get()) is own_code.LayerCall
+            may_gain = in_layer or (self.__dict__.get(width) or 0) >= matmul.MIN_SPARSE_FEATURES
+            if may_gain and len(args) == 1 and not kwargs and _is_large_input(self, args[0], in_layer):
+                out = _our_product(self, args[0])
+                if out is not None:
+                    return out
+        return super(kind, self).__call__(*args, **kwargs)
+
+    replacements.calls_over_stock.add(__call__)
+    return __call__
+
+
+def _is_large_input(module: Any, x: Any, in_layer: bool) -> bool:
+    if type(x) is not Tensor or not x.is_cpu or torch.jit.is_tracing():
+        return False
+    if (not in_layer and has_history(x)) or x.dim() != 2 or x.is_nested:
+        return False
+    weight = getattr(module, "weight", None)
+    least = _MIN_MULTIPLY_ADDS_IN_LAYER if in_layer else _MIN_MULTIPLY_ADDS
+    return type(weight) is torch.nn.Parameter and x.shape[0] * weight.numel() >= least
+
+
+@torch.compiler.disable
+def _our_product(module: Any, x: Tensor) -> Tensor | None:
+    """None if torch should compute it. A checkpoint must save the same tensors twice, perhaps once unpatched."""
+    if bypass.obstacle() or saved_tensor_hooks() is not None:
+        return None
+    is_words = matmul.is_bag_of_words(x)
+    if not (is_words or _is_faster_in_layer(x)):
+        return None
+    if preconditions.has_global_hooks() or not preconditions.is_plain_linear(module):
+        return None
+    if not is_words:
+        return matmul.project([x], [([module.weight], module.bias)])[0]
+    out = matmul.project_words(x, module.weight, module.bias)
+    if out is not None:
+        _caller.ran("our product, as its input is mostly zeros")
+    return out
+
+
+def _is_faster_in_layer(x: Tensor) -> bool:
+    call = own_code.current()
+    is_plain = matmul.is_plain_float32(x) and not torch.is_autocast_enabled("cpu")
+    return call is not None and call.is_lazy and is_plain and matmul.outruns_torch()
+
+
+@functools.cache
+def _replaying_wrapper(kind: Any) -> Callable[..., Any]:
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        may_gain = type(self) is kind and _active and not torch.compiler.is_compiling()
+        in_layer = may_gain and type(own_code.innermost.get()) is own_code.LayerCall
+        if in_layer and args and not kwargs and (out := _replayed(self, args)) is not None:
+            return out
+        return super(kind, self).__call__(*args, **kwargs)
+
+    replacements.calls_over_stock.add(__call__)
+    return __call__
+
+
+@torch.compiler.disable
+def _replayed(module: Any, args: tuple[Any, ...]) -> Tensor | None:
+    """None if torch should run it."""
+    x = args[0]
+    if type(x) not in (Tensor, Lazy) or torch.jit.is_tracing() or x.is_nested or x.dim() != 2:
+        return None
+    call = own_code.current()
+    if x.shape[0] < stages.MIN_ROWS or call is None or not call.is_lazy or torch.is_autocast_enabled("cpu"):
+        return None
+    return _REPLAYED[type(module)](module, *args)
+
+
+def _may_replay(module: Any, x: Tensor, weights: list[Any]) -> bool:
+    are_matrices = all(isinstance(weight, Tensor) and weight.dim() == 2 for weight in weights)
+    if not (
+        are_matrices and replaying_pays(len(x), [each.shape for each in weights], matmul.outruns_torch())
+    ):
+        return False
+    is_unwatched = not (bypass.obstacle() or preconditions.has_global_hooks())
+    return is_unwatched and deferral.can_stage(x) and replacements.is_call_stock(type(module))
+
+
+def _replay_network(module: Any, x: Tensor, *others: object) -> Tensor | None:
+    """A lazy input stays lazy. It must begin with a Linear, for which stock too saves its input."""
+    if others or type(x) is Lazy or not networks.is_float32(x, *x.shape):
+        return None
+    network = networks.read_network(module, x.shape[1])
+    steps = network.steps
+    if len(steps) < 2 or steps[0].form.op != "linear":
+        return None
+    weights = [step.tensors[0] for step in steps if step.form.op == "linear"]
+    return networks.run_network(x, network) if _may_replay(module, x, weights) else None
+
+
+def _replay_gru(module: Any, x: Tensor, *others: Any) -> Tensor | None:
+    if len(others) != 1 or not _may_replay(module, x, [module.weight_ih, module.weight_hh]):
+        return None
+    return gru.run_cell(module, for_reading(x), for_reading(others[0]))
+
+
+_REPLAYED: dict[type, Callable[..., Tensor | None]] = {
+    torch.nn.Sequential: _replay_network,
+    torch_geometric.nn.MLP: _replay_network,
+    torch.nn.GRUCell: _replay_gru,
+}
