@@ -104,6 +104,15 @@ def ours_stock_and_exact(results):
         return zip(ours, stock, exact, strict=True), edgefuse.report().layers
 
 
+@contextlib.contextmanager
+def deterministic(is_on=True, warn_only=False):
+    torch.use_deterministic_algorithms(is_on, warn_only=warn_only)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def outputs_and_gradients(module, arguments, leaves=()):
     """`arguments` is a tuple, or a function that builds one from the leaves."""
     module = copy.deepcopy(module)

@@ -19,6 +19,7 @@ from benchmarks.workloads import (
     edge_mlps,
     links,
     molecules,
+    other_models,
     sampled,
     training,
     typed,
@@ -35,6 +36,7 @@ GROUPS = {
     "molecules": molecules.CASES,
     "virtual-nodes": virtual_nodes.CASES,
     "edge-matrices": edge_matrices.CASES,
+    "other-models": other_models.CASES,
 }
 
 

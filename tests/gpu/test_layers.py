@@ -1,7 +1,5 @@
 """Patched layers against stock PyG, on the same device."""
 
-import contextlib
-
 import pytest
 import torch
 import torch_geometric.typing
@@ -9,7 +7,7 @@ from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, SAGEConv, Transforme
 
 import edgefuse
 from tests.pyg import catalogue
-from tests.support import assert_like_stock, column, edges, expect, random_edges
+from tests.support import assert_like_stock, column, deterministic, edges, expect, random_edges
 
 EDGES = random_edges(30, 30, 200)
 
@@ -19,20 +17,11 @@ def _without_torch_scatter(monkeypatch):
     monkeypatch.setattr(torch_geometric.typing, "WITH_TORCH_SCATTER", False)
 
 
-@contextlib.contextmanager
-def _deterministic(is_so):
-    torch.use_deterministic_algorithms(is_so, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", catalogue.CASES)
 def test_each_layer_equals_stock_and_runs_as_on_the_cpu(name):
     # PDNConv's stock code writes repeated loops' weights to one place, and on a GPU any of them may win.
-    with _deterministic(name == "PDNConv" and EDGES.is_cuda):
+    with deterministic(name == "PDNConv" and EDGES.is_cuda, warn_only=True):
         stock, ours, report, _ = catalogue.measure(name)
     torch.testing.assert_close(ours, stock)
     assert catalogue.path_taken(report) == catalogue.expected_path(name)

@@ -29,7 +29,7 @@ import edgefuse
 import edgefuse.extensions.sparse
 from edgefuse.core import step_clock
 from tests.gpu import devices
-from tests.support import only_entry, outputs_and_gradients, random_edges
+from tests.support import deterministic, only_entry, outputs_and_gradients, random_edges
 
 NODES, WIDTH = 300, 16
 EDGES = random_edges(NODES, NODES, 4000)
@@ -209,14 +209,10 @@ def test_an_ogb_script_s_matrix_gives_the_cpu_s_result(name):
 def test_deterministic_mode_refuses_none_of_our_ops():
     x = torch.randn(NODES, WIDTH, requires_grad=True)
     runs = []
-    torch.use_deterministic_algorithms(True)
-    try:
-        with edgefuse.patch():
-            for _ in range(2):
-                out = LGConv()(x, EDGES.clone())
-                runs.append([out, *torch.autograd.grad(out.square().sum(), x)])
-    finally:
-        torch.use_deterministic_algorithms(False)
+    with deterministic(), edgefuse.patch():
+        for _ in range(2):
+            out = LGConv()(x, EDGES.clone())
+            runs.append([out, *torch.autograd.grad(out.square().sum(), x)])
     assert all(layer.accelerated for layer in edgefuse.report().layers)
     torch.testing.assert_close(*runs, rtol=0, atol=0)
 

@@ -83,8 +83,7 @@ def test_the_shortcut_for_tiny_calls_takes_none_that_a_path_would(monkeypatch):
         x, edge_index = torch.empty(edges // 4 + 2, width), torch.empty(2, edges, dtype=torch.int64)
         if break_even.is_plainly_tiny(layer, x, edge_index):
             taken += 1
-            widest = max(width, break_even.outputs_of(layer))
-            assert type(layer) is not RGCNConv and break_even.is_tiny(type(layer), edge_index, widest)
+            assert type(layer) is not RGCNConv and break_even.is_tiny(layer, x, edge_index)
             assert type(layer) is not GINConv or edges < MIN_STAGED_EDGES
     assert taken > 100
 

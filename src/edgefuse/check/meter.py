@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from edgefuse.check.records import Run
-from edgefuse.core import memory, step_clock
+from edgefuse.core import memory, process, step_clock
 
 
 def _now() -> float:
-    cuda = sys.modules.get("torch.cuda")
-    if cuda and cuda.is_initialized():
-        cuda.synchronize()
+    if process.uses_gpu():
+        sys.modules["torch.cuda"].synchronize()
     return time.perf_counter()
 
 

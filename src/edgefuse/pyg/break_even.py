@@ -41,10 +41,19 @@ def edges_in(graph: Any) -> Any:
     return None if graph is None else graph.nnz()  # torch-sparse's
 
 
-def is_tiny(kind: type, graph: Any, width: int) -> bool:
-    path = FAST_PATHS.get(kind)
+def is_tiny(layer: Any, x: Any, graph: Any) -> bool:
+    if graph is None:
+        return False
+    path = FAST_PATHS.get(type(layer))
     limit = ANY_MESSAGE if path is None else path.break_even
-    return graph is not None and _is_below(limit, graph, width)
+    is_on_gpu = isinstance(graph, Tensor) and not graph.is_cpu and graph.layout is strided
+    if not is_on_gpu or path is None or path.edge_width:
+        return _is_below(limit, graph, width_of(layer, x))
+    # Products are torch's there, so only the width of stock's messages counts.
+    if path.projects_first:
+        return _is_below(limit, graph, outputs_of(layer))
+    has_backward = any(each.requires_grad for each in tensors_in(x))  # which is half of stock's time
+    return _is_below(limit, graph, _input_width(x), parts=1 if has_backward else 2)
 
 
 def is_plainly_tiny(layer: Any, x: Any, graph: Any) -> bool:
@@ -66,7 +75,7 @@ def is_plainly_tiny(layer: Any, x: Any, graph: Any) -> bool:
     )
 
 
-def suits_stages(layer: Any, x: Any, graph: Any, width: int) -> bool:
+def suits_stages(layer: Any, x: Any, graph: Any) -> bool:
     """Whether to try the staged path that this kind of layer has."""
     if type(x) not in (Tensor, torch.nn.Parameter, Lazy) or type(graph) is not Tensor:
         return False
@@ -74,7 +83,7 @@ def suits_stages(layer: Any, x: Any, graph: Any, width: int) -> bool:
         return False
     nodes = x.shape[0]
     edges = graph.shape[1]
-    if not (type(nodes) is type(edges) is int and _stages_pay(layer, nodes, edges, width)):
+    if not (type(nodes) is type(edges) is int and _stages_pay(layer, nodes, edges, width_of(layer, x))):
         return False
     is_plain = x.dtype is torch.float32 and graph.dtype is torch.int64 and graph.is_cpu
     return (
@@ -105,12 +114,19 @@ def outputs_of(layer: Any) -> int:
     return outputs * heads if type(outputs) is int and type(heads) is int else 0
 
 
-def width_of(layer: Any, inputs: int) -> int:
-    """What the size rule counts for an input of this width. By default it is the wider of that and the output."""
+def width_of(layer: Any, x: Any) -> int:
+    """What the size rule counts for this input. By default it is the wider of that and the output."""
     if edge_width := _edge_width(layer):
         return edge_width(layer)
     outputs = outputs_of(layer)
-    return max(inputs, outputs) if outputs else inputs
+    return max(_input_width(x), outputs) if outputs else _input_width(x)
+
+
+def _input_width(x: Any) -> int:
+    """As far as it can be seen."""
+    x = x[0] if type(x) is tuple and x else x
+    shape = x.shape if (type(x) is Tensor or type(x) is Lazy) and not x.is_nested else ()
+    return shape[1] if len(shape) == 2 else x.numel() // (shape[-2] or 1) if len(shape) > 2 else 0
 
 
 def _edge_width(layer: Any) -> Callable[[Any], int] | None:
@@ -140,22 +156,10 @@ def _has_few_steps(limit: BreakEven, edges: int, width: int, is_cpu: bool) -> bo
     return limit.steps_on_gpu(edges, width) < MIN_STEPS_ON_GPU
 
 
-def is_tiny_on_gpu(layer: Any, x: Any, edge_index: Tensor, inputs: int) -> bool:
-    """A second look, after `is_tiny`. Products are torch's there, so only the width of stock's messages counts."""
-    path = FAST_PATHS.get(type(layer))
-    if path is None or path.edge_width or edge_index.layout is not strided:
-        return False
-    edges = edge_index.shape[1]
-    if path.projects_first:
-        return _is_below(path.break_even, edge_index, outputs_of(layer))
-    has_backward = any(each.requires_grad for each in tensors_in(x))  # which is half of stock's time
-    is_small = _has_few_steps(path.break_even, edges if has_backward else edges // 2, inputs, is_cpu=False)
-    return is_small is True and _may_choose(edge_index)  # a tracer's sizes are not numbers
-
-
-def _is_below(limit: BreakEven, graph: Any, width: int) -> bool:
+def _is_below(limit: BreakEven, graph: Any, width: int, parts: int = 1) -> bool:
+    """For one of so many `parts` of its edges."""
     is_cpu = graph.is_cpu if isinstance(graph, Tensor) else not graph.is_cuda()
-    small = _has_few_steps(limit, edges_in(graph), width, is_cpu)
+    small = _has_few_steps(limit, edges_in(graph) // parts, width, is_cpu)
     if torch.compiler.is_compiling():
         small = symbolic_shapes.guard_or_false(small)  # the size may depend on data
     return type(small) is bool and small and _may_choose(graph)  # a tracer's sizes are not numbers

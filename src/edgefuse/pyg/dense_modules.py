@@ -125,17 +125,14 @@ def _replayed(module: Any, args: tuple[Any, ...]) -> Tensor | None:
     call = own_code.current()
     if x.shape[0] < stages.MIN_ROWS or call is None or not call.is_lazy or torch.is_autocast_enabled("cpu"):
         return None
-    return _REPLAYED[type(module)](module, *args)
+    if bypass.obstacle() or preconditions.has_global_hooks() or not deferral.can_stage(x):
+        return None
+    return _REPLAYED[type(module)](module, *args) if replacements.is_call_stock(type(module)) else None
 
 
-def _may_replay(module: Any, x: Tensor, weights: list[Any]) -> bool:
+def _pays(x: Tensor, weights: list[Any]) -> bool:
     are_matrices = all(isinstance(weight, Tensor) and weight.dim() == 2 for weight in weights)
-    if not (
-        are_matrices and replaying_pays(len(x), [each.shape for each in weights], matmul.outruns_torch())
-    ):
-        return False
-    is_unwatched = not (bypass.obstacle() or preconditions.has_global_hooks())
-    return is_unwatched and deferral.can_stage(x) and replacements.is_call_stock(type(module))
+    return are_matrices and replaying_pays(len(x), [each.shape for each in weights], matmul.outruns_torch())
 
 
 def _replay_network(module: Any, x: Tensor, *others: object) -> Tensor | None:
@@ -147,11 +144,11 @@ def _replay_network(module: Any, x: Tensor, *others: object) -> Tensor | None:
     if len(steps) < 2 or steps[0].form.op != "linear":
         return None
     weights = [step.tensors[0] for step in steps if step.form.op == "linear"]
-    return networks.run_network(x, network) if _may_replay(module, x, weights) else None
+    return networks.run_network(x, network) if _pays(x, weights) else None
 
 
 def _replay_gru(module: Any, x: Tensor, *others: Any) -> Tensor | None:
-    if len(others) != 1 or not _may_replay(module, x, [module.weight_ih, module.weight_hh]):
+    if len(others) != 1 or not _pays(x, [module.weight_ih, module.weight_hh]):
         return None
     return gru.run_cell(module, for_reading(x), for_reading(others[0]))
 

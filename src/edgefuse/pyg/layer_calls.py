@@ -18,7 +18,6 @@ from edgefuse.frontend.lazy.entry import to_plain
 from edgefuse.frontend.lazy.kernels import DeferringExecutor
 from edgefuse.frontend.lazy.ownership import as_lazy, for_reading, owned_if_large
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred
-from edgefuse.graph.devices import is_gpu
 from edgefuse.pyg import break_even, checkpoints, layers, own_code, preconditions  # noqa: F401
 from edgefuse.pyg.break_even import is_edge_index, is_sparse_matrix
 from edgefuse.pyg.callers import caller_for, demand_of
@@ -84,11 +83,7 @@ def _untraceable(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> s
         return "a torch.func transform is active"
     if reason := _cpu_obstacle():
         return reason
-    return (
-        break_even.TINY
-        if break_even.is_tiny(type(layer), edge_index, _width_of(layer, args, kwargs))
-        else None
-    )
+    return break_even.TINY if break_even.is_tiny(layer, _features_in(args, kwargs), edge_index) else None
 
 
 def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -97,16 +92,16 @@ def layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
             return stock(self, *args, **kwargs)
         if torch.compiler.is_compiling():
             return _trace_layer(stock, self, args, kwargs)
-        if len(args) > 1 and break_even.is_plainly_tiny(self, args[0], args[1]):
-            return _run_tiny(stock, self, args[1], args, kwargs)
+        if len(args) > 1:
+            # A layer such as GCN2Conv takes two matrices of features first.
+            is_third = len(args) > 2 and type(args[1]) is Tensor and args[1].dtype is torch.float32
+            graph = args[2] if is_third else args[1]
+            if break_even.is_plainly_tiny(self, args[0], graph):
+                return _run_tiny(stock, self, graph, args, kwargs)
         graph = _graph_in(args, kwargs)
-        width = _width_of(self, args, kwargs)
         pays = typed_sizes.layer_pays(self, args, kwargs)
-        is_tiny = break_even.is_tiny(type(self), graph, width) if pays is None else not pays
-        if not is_tiny and isinstance(graph, Tensor) and is_gpu(graph.device):
-            x = args[0] if args else kwargs.get("x")
-            is_tiny = break_even.is_tiny_on_gpu(self, x, graph, _input_width(args, kwargs))
-        suits_stages = type(self) in STAGED_PATHS and _suits_stages(self, graph, width, args, kwargs)
+        is_tiny = break_even.is_tiny(self, _features_in(args, kwargs), graph) if pays is None else not pays
+        suits_stages = type(self) in STAGED_PATHS and _suits_stages(self, graph, args, kwargs)
         if is_tiny and not suits_stages:
             return _run_tiny(stock, self, graph, args, kwargs)
         if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):
@@ -131,10 +126,9 @@ def _run_tiny(
     return own_code.run_stock(stock, layer, *args, **kwargs)
 
 
-def _suits_stages(layer: Any, graph: Any, width: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    x = args[0] if args else kwargs.get("x")
+def _suits_stages(layer: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     is_second = graph is (args[1] if len(args) > 1 else kwargs.get("edge_index"))
-    return is_second and break_even.suits_stages(layer, x, graph, width)
+    return is_second and break_even.suits_stages(layer, _features_in(args, kwargs), graph)
 
 
 @torch.compiler.disable
@@ -219,7 +213,7 @@ def _keeps_inputs_to_itself(layer: Any) -> bool:
 def _defers(layer: Any, demand: Demand, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if demand.is_first_call and _can_defer(layer, args):
         targets = len(tensors_in(args[:1])[-1])
-        is_large = deferral.is_large_after_layer(targets, _width_of(layer, args, kwargs))
+        is_large = deferral.is_large_after_layer(targets, break_even.width_of(layer, args[0]))
         if is_large and looks_sampled(_graph_in(args, kwargs), targets):
             demand.expect_sampled_batches()
     return demand.begin_call() and _can_defer(layer, args)
@@ -266,13 +260,5 @@ def _graph_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return dense if dense is not None else next(filter(is_sparse_matrix, (*named, *args[1:])), None)
 
 
-def _width_of(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """For the size rule, as far as it can be seen."""
-    return break_even.width_of(layer, _input_width(args, kwargs))
-
-
-def _input_width(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    x = args[0] if args else kwargs.get("x")
-    x = x[0] if type(x) is tuple and x else x
-    shape = x.shape if (type(x) is Tensor or type(x) is Lazy) and not x.is_nested else ()
-    return shape[1] if len(shape) == 2 else x.numel() // (shape[-2] or 1) if len(shape) > 2 else 0  # type: ignore[union-attr]
+def _features_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs.get("x")
