@@ -166,6 +166,22 @@ def test_the_result_may_be_changed_in_place_and_the_input_may_not(replays):
     assert len(replays) == 2
 
 
+def test_the_state_of_a_frozen_cell_may_be_changed_before_backward(replays):
+    inputs = []
+    layer, x, edge_index = case(MODULES["a GRUCell"], change=lambda x: inputs.append(x + 0) or inputs[-1])
+    layer.requires_grad_(False)
+
+    def gradient():
+        out = layer(x, edge_index)
+        inputs[-1].zero_()
+        return torch.autograd.grad(out.sum(), x)
+
+    expected = gradient()
+    with edgefuse.patch():
+        torch.testing.assert_close(gradient(), expected)
+    assert replays
+
+
 def _doubled(module, arguments, out):
     return out * 2 if type(out) is torch.Tensor else out
 

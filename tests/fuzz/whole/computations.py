@@ -36,6 +36,7 @@ UNARY = (
     ),
     *("functional.dropout({a} * 2, 0.3, inplace=True)", "({a} + torch.rand({a}.shape).to({a}.dtype))"),
     *("{a}.detach()", "{a}.clone()", "{a}.contiguous()", "{a}.pow(2)", "({a} * (1 + step))"),
+    *("({a}.abs() + 0.5).pow(0.3)", "({a}.sigmoid() ** (1 + {a}.tanh()))"),
     *("Reversed.apply({a})", "Tripled.apply({a} + 1)", "({a}.double() * 1.1).to({a}.dtype)"),
 )
 OVER_FEATURES = (
@@ -43,6 +44,7 @@ OVER_FEATURES = (
     *("{a}.norm(dim=-1, keepdim=True)", "{a}.norm(p=1, dim=-1)[..., None]", "{a}.amax(-1, keepdim=True)"),
     *("functional.normalize({a}, dim=-1)", "functional.normalize({a}, p=1.0, dim=-1)"),
     *("{a}.mean(-1, keepdim=True).repeat(1, 4)", "{a}.repeat(1, 2)"),
+    *("functional.glu({a})", "functional.pad({a}, (1, 2))"),
     *("{a}.softmax(-1)", "{a}.log_softmax(-1)", "({a} - {a}.mean(-2, keepdim=True))"),
 )
 BINARY = (
@@ -175,6 +177,8 @@ def linear(writer, a):
             "({a} @ {w}[:, 0])[..., None]",
         ]
         return f"({writer.choice(forms).format(a=a, w=writer.table(a.width, width))} / {a.width**0.5:.1f})"
+    if writer.chance(0.1) and not (a.dim or a.width % 2):
+        return f"torch.einsum('ehd,hd->eh', {a}.unflatten(1, (2, -1)), {writer.table(2, a.width // 2)})"
     if writer.chance(0.1):
         return f"{writer.module(f'nn.Bilinear({a.width}, {a.width}, 1)')}({a}, {writer.like(a.shape)})"
     return f"{writer.module(f'nn.Linear({a.width}, {width}, bias={writer.chance(0.8)})')}({a})"
@@ -236,16 +240,20 @@ def normalise(writer, a):
     return f"{writer.module(constructor)}({a})"
 
 
-def mlp(writer, a):
+def _network(writer, a, width):
     hidden = writer.choice(WIDTHS)
-    width = writer.choice([a.width, writer.width])
     layers = [f"nn.Linear({a.width}, {hidden})"]
     layers += [_norm(writer, hidden)] * writer.chance(0.3)
     layers += [f"nn.{writer.choice(ACTIVATIONS)}"]
     layers += ["nn.Dropout(0.3)"] * writer.chance(0.4)
     layers += [f"nn.Linear({hidden}, {width})"]
     layers += [_norm(writer, width)] * writer.chance(0.4)
-    module = writer.module(f"nn.Sequential({', '.join(layers)})")
+    return f"nn.Sequential({', '.join(layers)})"
+
+
+def mlp(writer, a):
+    width = writer.choice([a.width, writer.width])
+    module = writer.module(_network(writer, a, width))
     return f"({a} + {module}({a}))" if width == a.width and writer.chance(0.5) else f"{module}({a})"
 
 
@@ -255,8 +263,9 @@ def convolve(writer, a):
         raise Refused
     count = writer.choice([writer.edges, writer.nodes // 2])  # with few edges, few rows need few others
     ends = ", ".join(f"{writer.index(a.rows, count)}.long()" for _ in range(2))
-    kind = writer.choice(["GCNConv", "SAGEConv", "GATConv"])
-    layer = writer.module(f"{kind}({a.width}, {writer.width})")
+    layers = [f"{kind}({a.width}, {writer.width})" for kind in ("GCNConv", "SAGEConv", "GATConv")] * 2
+    layers += [f"GatedGraphConv({a.width}, 2)", f"Updating({_network(writer, a, writer.width)})"]
+    layer = writer.module(writer.choice(layers))
     return f"{layer}({a}, torch.stack([{ends}]))"
 
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import edgefuse
 from edgefuse.frontend.lazy.demand import Demand
+from edgefuse.pyg import dense_modules
 from tests.fuzz.programs import NUDGES, TOLERANCES
 from tests.fuzz.whole.prelude import Run, Seen, saving_copies
 from tests.support import stages_at_any_size
@@ -97,7 +98,8 @@ def check(source, dtype, patch=edgefuse.patch):
     try:
         # Every other program defers its layers at once, since few have the steps that it takes to begin.
         deferring = mock.patch.object(Demand, "begin_call", lambda _: True)
-        with stages_at_any_size(), deferring if len(source) % 2 else contextlib.nullcontext():
+        replaying = mock.patch.object(dense_modules, "replaying_pays", lambda *_: True)
+        with stages_at_any_size(), replaying, deferring if len(source) % 2 else contextlib.nullcontext():
             ours = _observe(code, Run(dtype), patch)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == _FILE]

@@ -15,7 +15,16 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-from torch_geometric.nn import GATConv, GCNConv, SAGEConv, global_add_pool, global_max_pool, global_mean_pool
+from torch_geometric.nn import (
+    GATConv,
+    GatedGraphConv,
+    GCNConv,
+    MessagePassing,
+    SAGEConv,
+    global_add_pool,
+    global_max_pool,
+    global_mean_pool,
+)
 from torch_geometric.utils import negative_sampling, scatter, softmax
 
 import edgefuse
@@ -23,10 +32,12 @@ import edgefuse
 __all__ = [
     "GATConv",
     "GCNConv",
+    "GatedGraphConv",
     "Product",
     "Reversed",
     "SAGEConv",
     "Tripled",
+    "Updating",
     "at_pointer",
     "checkpoint",
     "copy",
@@ -114,6 +125,17 @@ class Tripled(torch.autograd.Function):
     @staticmethod
     def backward(context, gradient):
         return 3 * gradient
+
+
+class Updating(MessagePassing):
+    """Calls a network on plain tensors and on lazy ones."""
+
+    def __init__(self, network):
+        super().__init__("mean")
+        self.network = network
+
+    def forward(self, x, edge_index):
+        return self.network(x) + self.network(self.propagate(edge_index, x=x))
 
 
 @dataclass(frozen=True)

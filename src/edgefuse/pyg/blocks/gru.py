@@ -28,8 +28,10 @@ def _graph(inputs: int, width: int, has_bias: bool) -> StageGraph:
     reset = sigmoid(of_x[0] + of_state[0])
     update = sigmoid(of_x[1] + of_state[1])
     candidate = tanh(of_x[2] + of_state[2] * reset)
-    out = (state - candidate) * update + candidate
-    return StageGraph(arguments.count, (out,), (reset, update, candidate, of_state[2]), is_public=True)
+    difference = state - candidate
+    # As in stock, only the weights' gradients read the two inputs again.
+    kept = (reset, update, candidate, of_state[2], difference)
+    return StageGraph(arguments.count, (difference * update + candidate,), kept, is_public=True)
 
 
 def run_cell(cell: Any, x: Tensor, state: Tensor) -> Tensor | None:
