@@ -85,6 +85,13 @@ def _add_forces(writer):
     writer.emit(f"loss = loss + ({force}.tanh() * ramp({force})).sum()")
 
 
+def _scale_gradients(writer):
+    """In place, as clipping does. It shows any two that share their memory."""
+    writer.emit(
+        f"[each.grad.mul_(0.5) for each in {_parameters(writer, writer.all('x'))} if each.grad is not None]"
+    )
+
+
 def _optimise(writer):
     kind = writer.choice(OPTIMISERS)
     lasting = {text.split(" = ")[0] for section, text in writer.statements if section == SETUP}
@@ -117,6 +124,8 @@ def _train(writer, disturbance_rate):
         if writer.chance(0.5):
             _attempt(_define_loss, writer)
         _attempt(_backward, writer)
+    if writer.chance(0.5):
+        _attempt(_scale_gradients, writer)
     if writer.chance(0.5):
         _attempt(_optimise, writer)
     _attempt(_log_loss, writer)

@@ -76,6 +76,15 @@ def lazy_gradient(row_set: RowSet, gradient: Any) -> Any:
     return Lazy(Cell(row_set, rows, rows.width, gradient.dtype), gradient.shape)
 
 
+def lent_by(owner: object, gradient: Tensor) -> Tensor:
+    """For a gradient in memory that `owner` may give to others too, and holds on to it for as long as it lives.
+
+    Autograd makes a gradient a parameter's `grad` as it is, unless someone else refers to that very tensor.
+    """
+    vars(owner).setdefault("lent", []).append(gradient)
+    return gradient
+
+
 def make_gradient_lazy(tensor: Tensor, row_set: RowSet) -> None:
     """Then the ops of its backward are lazy too, even if the gradient comes from real tensors."""
     if tensor.grad_fn is not None:
@@ -136,5 +145,8 @@ class _Barrier(torch.autograd.Function):
                     and gradient.numel() < gradient.cell.row_set.count * gradient.cell.width
                 ):
                     gradient = gradient.clone()  # so that only its own columns are computed
-                return materialise(gradient) if isinstance(gradient, Lazy) else gradient, None
+                if not isinstance(gradient, Lazy):
+                    return gradient, None
+                real = materialise(gradient)
+                return lent_by(gradient.cell, real), None
         return to_plain(gradient), None

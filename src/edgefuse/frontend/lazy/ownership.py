@@ -90,7 +90,11 @@ class _Own(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _Read.apply(gradient) if isinstance(gradient, Lazy) else gradient
+        if not isinstance(gradient, Lazy):
+            return gradient
+        real = _Read.apply(gradient)  # which the layer may pass on to a tensor that it added
+        is_shared = gradient.cell.is_stored() and not torch.is_grad_enabled()  # or autograd copies it anyway
+        return barriers.lent_by(gradient.cell.store(), real) if is_shared else real
 
 
 class _Copy(torch.autograd.Function):
