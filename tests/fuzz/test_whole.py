@@ -27,6 +27,18 @@ rows = softmax(functional.normalize(x[:, 1:], dim=-1), index(3, 3, 6), num_nodes
 torch.zeros(6, 3).index_add_(0, ends, rows[index(4, 6, 300), 1::2]).square().mean().backward()
 see(x.grad)
 """,
+    "a copy of a batch whose rows are not evenly spaced": """
+x = tensor(1, 6, 3).requires_grad_()
+rows = x[index(2, 6, 6)].tanh()
+see((rows[::3].unsqueeze(1) - rows.reshape(-1, 3, 3)).tanh(), rows.view(2, 3, 3).transpose(0, 1).clone())
+see(rows[:2][index(3, 2, 6), :-1][index(4, 6, 2)])
+""",
+    "the parts of a composite op under autocast and inference mode": """
+rows = tensor(1, 6, 8)[index(2, 6, 90)]
+with torch.inference_mode(), torch.autocast('cpu'):
+    see(module(3, nn.GRUCell(8, 8))(rows.bfloat16(), rows), torch.tensordot(rows, tensor(4, 8, 5), 1))
+    see(functional.linear(rows, tensor(5, 5, 8)), torch.cdist(rows, rows), torch.inner(rows, tensor(6, 5, 8)))
+""",
     "a view that autograd has given up": """
 x = tensor(1, 600, 600).requires_grad_()
 view = Reversed.apply(x)

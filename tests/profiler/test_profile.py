@@ -325,3 +325,13 @@ def test_adams_step_and_negative_sampling_are_attributed():
     ops = {op.op: op for op in profile.ops}
     assert (ops["edgefuse Adam step"].module, ops["edgefuse Adam step"].bytes) == ("Adam", 7 * weight.nbytes)
     assert "edgefuse sampling negative edges" in ops
+
+
+def test_autocast_still_reaches_the_parts_of_an_op_in_inference_mode():
+    rows, weight = torch.randn(2, 8, 8)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        expected = torch.inner(rows, weight)
+        with edgefuse.profile():
+            found = torch.inner(rows, weight)
+    assert expected.dtype == torch.bfloat16
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -91,9 +91,23 @@ def is_composite(op: Any) -> bool:
 
 
 def run_parts(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Torch's own parts. `decompose` may pick others, written in Python, that round differently."""
-    with flags_honoured():
+    """Torch's own parts, inside `__torch_dispatch__`. `decompose` may pick others that round differently.
+
+    Autocast is off in there. If it was on at the call, and has no rule for the op, it must still cast the parts.
+    """
+    with torch.overrides.enable_reentrant_dispatch():
+        autocast = _autocast_keys_without(op) - internals.excluded_keys()
+    with internals.with_keys(internals.included_keys(), internals.excluded_keys() - _flag_keys() - autocast):
         return op._op_dk(internals.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@functools.cache
+def _autocast_keys_without(op: Any) -> Any:
+    keys = internals.DispatchKeySet(internals.DispatchKey.Undefined)
+    for name in ("AutocastCPU", "AutocastCUDA"):
+        if not internals.has_kernel_for(op.name(), name):
+            keys |= internals.DispatchKeySet(getattr(internals.DispatchKey, name))
+    return keys
 
 
 def flags_honoured() -> Any:

@@ -282,6 +282,11 @@ def binary(writer, a):
     return writer.choice(BINARY).format(a=a, b=writer.like(shape))
 
 
+def offsets(writer, a):
+    """Two new tensors get the same gradient."""
+    return f"({a} + {' + '.join(str(writer.table(a.rows, a.width)) for _ in range(2))})"
+
+
 def unary(writer, a):
     return writer.choice(UNARY).format(a=a)
 
@@ -305,6 +310,7 @@ def any_computation(writer, a):
         over_features,
         view,
         look_up,
+        offsets,
     ]
     if a.rows == writer.edges != writer.nodes:
         return writer.choice(anywhere + [reduce] * 7 + [writer.choice([masked, gather])])(writer, a)

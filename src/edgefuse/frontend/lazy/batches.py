@@ -55,7 +55,13 @@ def apply(
         is_shared = len(batch) == 2 and leading[:1] == batch[:1] and groups.can_group(row_set, tensor)
         if is_shared and batch[1] > 1 and len(leading) == 2 and (leading[1] == 1 or not tensor.stride(1)):
             return groups.for_each_member(row_set, tensor[:, 0])
-        return tensor.expand(*batch, *features).reshape(row_set.count, *features)
+        whole = tensor.expand(*batch, *features)
+        if name != "clone":
+            return whole.reshape(row_set.count, *features)
+        try:  # as `reshape` would clone it, and so come back here
+            return whole.view(row_set.count, *features)
+        except RuntimeError:
+            raise NoRule from None
 
     flat = list(map_tensors(flattened, tuple(args)))
     if (at := _DIMS_AT.get(name)) is not None:
