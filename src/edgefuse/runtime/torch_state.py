@@ -90,15 +90,17 @@ def is_composite(op: Any) -> bool:
     return op.namespace == "aten" and has("CompositeImplicitAutograd") and not has("CPU")
 
 
-def run_parts(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Torch's own parts, inside `__torch_dispatch__`. `decompose` may pick others that round differently.
+def composite_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch's own parts. `decompose` may pick others, written in Python, that round differently."""
+    return op._op_dk(internals.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
-    Autocast is off in there. If it was on at the call, and has no rule for the op, it must still cast the parts.
-    """
+
+def run_parts(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For `__torch_dispatch__`, where autocast is off. If it has no rule for the op, it must still cast the parts."""
     with torch.overrides.enable_reentrant_dispatch():
         autocast = _autocast_keys_without(op) - internals.excluded_keys()
     with internals.with_keys(internals.included_keys(), internals.excluded_keys() - _flag_keys() - autocast):
-        return op._op_dk(internals.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return composite_kernel(op, *args, **kwargs)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from edgefuse.frontend.lazy.cells import alias_of
 from edgefuse.frontend.lazy.edge_sets import blame
 from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, materialise
 from edgefuse.runtime import stages
-from edgefuse.runtime.torch_state import active_transform, run_parts
+from edgefuse.runtime.torch_state import active_transform, composite_kernel
 
 PICKS = {"__getitem__", "unbind", "split"}
 _MAX_LAZY_PICKS = 8  # from one tensor. More are taken for a loop over its rows
@@ -72,7 +72,7 @@ def _before_setting_data(tensor: Tensor, value: Tensor) -> Any:
     with internals.without_subclass_functions():
         if isinstance(value, Lazy) and not isinstance(tensor, Lazy):
             back(value, "data")
-        return run_parts(internals.can_set_data, (tensor, value), {})
+        return composite_kernel(internals.can_set_data, tensor, value)
 
 
 # `weight.data = lazy` takes the lazy tensor's storage, and of all its steps only this check is dispatched. The key
