@@ -37,6 +37,7 @@ SUMS = [
     "torch.cat([z[i] + a + b, z[j]], 1)",
     "a[i] + b[i]",
     "functional.embedding(i, a, 0) + functional.embedding(i, b, 0)",
+    "functional.embedding(i, a, sparse=True) * 2 + functional.embedding(i, b, sparse=True) * 2",
     "z[i] + u + v",
     "(z[i] * z[j]) @ p + (z[i] * z[j]) @ q",
     "functional.linear(z[i] * z[j], p, u) + functional.linear(z[i] * z[j], q, v)",
@@ -80,7 +81,7 @@ def gradients(text, after_backward):
         for factor, leaf in enumerate(leaves.values(), 2):
             if after_backward == "scaling" and leaf.grad is not None:
                 leaf.grad.div_(factor)
-    return [leaf.grad for leaf in leaves.values()]
+    return [leaf.grad if leaf.grad is None else leaf.grad.to_dense() for leaf in leaves.values()]
 
 
 @pytest.mark.parametrize("after_backward", ["accumulating", "scaling", "hooks"])

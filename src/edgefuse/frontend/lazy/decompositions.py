@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from edgefuse.frontend.lazy.tensor import is_deferred, is_pending, is_permuted
 from edgefuse.runtime.torch_state import active_transform, saved_tensor_hooks
@@ -75,7 +74,7 @@ def _glu(call: Call, input: Any, dim: Any = -1) -> Tensor | None:
 
 
 def _log_sigmoid(call: Call, input: Any) -> Tensor | None:
-    return functional.softplus(input, beta=-1) if _are_float32(input) else None
+    return torch.ops.aten.softplus(input, -1) if _are_float32(input) else None
 
 
 def _pad(call: Call, input: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Tensor | None:

@@ -13,7 +13,6 @@ from torch import Tensor
 from edgefuse.core import decisions, internals
 from edgefuse.frontend.lazy import barriers, batch_features, deferral, ends
 from edgefuse.frontend.lazy.edge_sets import RowSet, user_line
-from edgefuse.frontend.lazy.ownership import owned_result
 from edgefuse.frontend.lazy.rows import is_few, note_partial_read
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred, is_pending, spans_cell
 from edgefuse.graph import subsets
@@ -192,8 +191,8 @@ def embedding(
         return None
     # Torch looks each distinct id up once, and so its backward leaves the padding out, or makes a sparse tensor.
     distinct = subsets.union([ids])
-    box = [torch.ops.aten.embedding(weight, distinct.tensor(), padding, False, sparse)]
-    return select(owned_result(box), 0, subsets.places_in(distinct, ids).tensor())
+    rows = torch.ops.aten.embedding(weight, distinct.tensor(), padding, False, sparse)
+    return select(rows, 0, subsets.places_in(distinct, ids).tensor())
 
 
 def _can_receive(into: object, messages: Tensor, dim: int) -> bool:
