@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional
 from torch_geometric.nn import GCNConv, GraphConv, SAGEConv
 
-from edgefuse.pyg import adam, registry
+from edgefuse.pyg import registry
+from edgefuse.pyg.optimisers import adam
 from edgefuse.runtime import stages
 
 FAULT = sys.argv[1]
