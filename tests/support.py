@@ -113,6 +113,19 @@ def deterministic(is_on=True, warn_only=False):
         torch.use_deterministic_algorithms(False)
 
 
+def doubling_hook(module, arguments, out):
+    return out * 2
+
+
+@contextlib.contextmanager
+def doubling(owner, name):
+    """Replaces that function by one whose result is twice as large."""
+    stock = getattr(owner, name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, lambda *arguments, **options: stock(*arguments, **options) * 2)
+        yield
+
+
 def outputs_and_gradients(module, arguments, leaves=()):
     """`arguments` is a tuple, or a function that builds one from the leaves."""
     module = copy.deepcopy(module)

@@ -1,6 +1,5 @@
 """A Linear module on a bag of words, wherever the program calls it, and on any matrix in a layer's own code."""
 
-import contextlib
 import pickle
 
 import pytest
@@ -15,7 +14,16 @@ import edgefuse
 from edgefuse.backends.cpu import products
 from edgefuse.runtime import matmul
 from tests import machines
-from tests.support import INF, NAN, assert_like_stock, only_entry, outputs_and_gradients, random_edges
+from tests.support import (
+    INF,
+    NAN,
+    assert_like_stock,
+    doubling,
+    doubling_hook,
+    only_entry,
+    outputs_and_gradients,
+    random_edges,
+)
 
 pytestmark = [
     pytest.mark.cpu_kernels,
@@ -92,25 +100,13 @@ def test_other_inputs_keep_torchs_bits(name):
     assert not edgefuse.report().layers
 
 
-def _doubled(module, arguments, out):
-    return out * 2
-
-
-@contextlib.contextmanager
-def _replaced(owner, name):
-    stock = getattr(owner, name)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, name, lambda *arguments: stock(*arguments) * 2)
-        yield
-
-
 CHANGES = {
-    "a hook": lambda layer: layer.register_forward_hook(_doubled),
-    "a global hook": lambda _: nn.modules.module.register_module_forward_hook(_doubled),
-    "F.linear": lambda _: _replaced(functional, "linear"),
-    "its forward": lambda layer: _replaced(layer, "forward"),
-    "the class's forward": lambda _: _replaced(nn.Linear, "forward"),
-    "the call of all modules": lambda _: _replaced(nn.Module, "__call__"),
+    "a hook": lambda layer: layer.register_forward_hook(doubling_hook),
+    "a global hook": lambda _: nn.modules.module.register_module_forward_hook(doubling_hook),
+    "F.linear": lambda _: doubling(functional, "linear"),
+    "its forward": lambda layer: doubling(layer, "forward"),
+    "the class's forward": lambda _: doubling(nn.Linear, "forward"),
+    "the call of all modules": lambda _: doubling(nn.Module, "__call__"),
 }
 
 
@@ -240,7 +236,7 @@ def test_a_dense_product_otherwise_stays_torch_s(reason, our_products, monkeypat
     layer, (x, edge_index) = Updating(), nodes_and_edges()
     monkeypatch.setattr(matmul, "outruns_torch", lambda: reason != "torch is as fast")
     if reason == "a hook":
-        layer.update_nodes.register_forward_hook(_doubled)
+        layer.update_nodes.register_forward_hook(doubling_hook)
     with edgefuse.patch():
         layer.update_nodes(x.repeat(1, 2)) if reason == "outside a layer" else layer(x, edge_index)
     assert not our_products

@@ -1,6 +1,5 @@
 """A Sequential, an MLP or a GRUCell that a layer's own code calls on its nodes."""
 
-import contextlib
 import copy
 
 import pytest
@@ -15,7 +14,14 @@ from edgefuse.ir.break_even import replaying_pays
 from edgefuse.pyg import dense_modules
 from edgefuse.runtime import stage_graphs
 from tests import machines
-from tests.support import NAN, ours_stock_and_exact, outputs_and_gradients, random_edges
+from tests.support import (
+    NAN,
+    doubling,
+    doubling_hook,
+    ours_stock_and_exact,
+    outputs_and_gradients,
+    random_edges,
+)
 
 pytestmark = [pytest.mark.cpu_kernels, pytest.mark.cpu_tensors]
 
@@ -182,26 +188,14 @@ def test_the_state_of_a_frozen_cell_may_be_changed_before_backward(replays):
     assert replays
 
 
-def _doubled(module, arguments, out):
-    return out * 2 if type(out) is torch.Tensor else out
-
-
-@contextlib.contextmanager
-def _replaced(owner, name):
-    stock = getattr(owner, name)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, name, lambda *arguments, **options: stock(*arguments, **options) * 2)
-        yield
-
-
 CHANGES = {
-    "a hook": lambda module: module.register_forward_hook(_doubled),
-    "a hook inside": lambda module: [*module.modules()][-1].register_forward_hook(_doubled),
-    "a global hook": lambda _: nn.modules.module.register_module_forward_hook(_doubled),
-    "its forward": lambda module: _replaced(module, "forward"),
-    "the class's forward": lambda module: _replaced(type(module), "forward"),
-    "the call of all modules": lambda _: _replaced(nn.Module, "__call__"),
-    "F.layer_norm": lambda _: _replaced(functional, "layer_norm"),
+    "a hook": lambda module: module.register_forward_hook(doubling_hook),
+    "a hook inside": lambda module: [*module.modules()][-1].register_forward_hook(doubling_hook),
+    "a global hook": lambda _: nn.modules.module.register_module_forward_hook(doubling_hook),
+    "its forward": lambda module: doubling(module, "forward"),
+    "the class's forward": lambda module: doubling(type(module), "forward"),
+    "the call of all modules": lambda _: doubling(nn.Module, "__call__"),
+    "F.layer_norm": lambda _: doubling(functional, "layer_norm"),
     "autocast": lambda _: torch.autocast("cpu", torch.bfloat16),
 }
 

@@ -98,9 +98,13 @@ def _our_product(module: Any, x: Tensor) -> Tensor | None:
 
 
 def _is_faster_in_layer(x: Tensor) -> bool:
+    return _is_in_plain_layer() and matmul.is_plain_float32(x) and matmul.outruns_torch()
+
+
+def _is_in_plain_layer() -> bool:
+    """In one that has passed the size rule, and without autocast."""
     call = own_code.current()
-    is_plain = matmul.is_plain_float32(x) and not torch.is_autocast_enabled("cpu")
-    return call is not None and call.is_lazy and is_plain and matmul.outruns_torch()
+    return call is not None and call.is_lazy and not torch.is_autocast_enabled("cpu")
 
 
 @functools.cache
@@ -118,12 +122,12 @@ def _replaying_wrapper(kind: Any) -> Callable[..., Any]:
 
 @torch.compiler.disable
 def _replayed(module: Any, args: tuple[Any, ...]) -> Tensor | None:
-    """None if torch should run it."""
+    """None if torch should run it. A network keeps a lazy input lazy, while a GRUCell would store it anyway."""
     x = args[0]
-    if type(x) not in (Tensor, Lazy) or torch.jit.is_tracing() or x.is_nested or x.dim() != 2:
+    is_taken = type(x) is Tensor or (type(x) is Lazy and type(module) is torch.nn.GRUCell)
+    if not is_taken or torch.jit.is_tracing() or x.is_nested or x.dim() != 2:
         return None
-    call = own_code.current()
-    if x.shape[0] < stages.MIN_ROWS or call is None or not call.is_lazy or torch.is_autocast_enabled("cpu"):
+    if x.shape[0] < stages.MIN_ROWS or not _is_in_plain_layer():
         return None
     if bypass.obstacle() or preconditions.has_global_hooks() or not deferral.can_stage(x):
         return None
@@ -136,8 +140,8 @@ def _pays(x: Tensor, weights: list[Any]) -> bool:
 
 
 def _replay_network(module: Any, x: Tensor, *others: object) -> Tensor | None:
-    """A lazy input stays lazy. It must begin with a Linear, for which stock too saves its input."""
-    if others or type(x) is Lazy or not networks.is_float32(x, *x.shape):
+    """It must begin with a Linear, for which stock too saves its input."""
+    if others or not networks.is_float32(x, *x.shape):
         return None
     network = networks.read_network(module, x.shape[1])
     steps = network.steps

@@ -59,18 +59,26 @@ def mkl_square_root() -> int:
     return 0
 
 
-def each_vector(k: Builder, count: Value, body: Callable[[Value, int], None]) -> None:
-    """Calls `body` with a position and its lanes, which are 0 for each single element at the end."""
-    lanes = native_lanes(k.target, "float32")
-    with k.loop(0, count & -lanes, lanes) as at:
-        body(at, lanes)
-    with k.loop(count & -lanes, count) as at:
-        body(at, 0)
+# Takes a position and its lanes, which are 0 for each single element at the end.
+Pass = Callable[[Value, int], None]
 
 
-def take_roots(k: Builder, count: Value, squares: Array, roots: Array) -> None:
-    """By MKL, whose address is the argument "square_root"."""
-    k.call(k.integer("square_root"), count, squares, roots, k.constant(_MKL_MODE))
+def around_roots(
+    k: Builder, count: Value, before: Pass, squares: Array, roots: Array, after: Pass, with_mkl: bool
+) -> None:
+    """Two passes over a block. Between them MKL takes its roots, by the function at the argument "square_root"."""
+
+    def each_vector(body: Pass) -> None:
+        lanes = native_lanes(k.target, "float32")
+        with k.loop(0, count & -lanes, lanes) as at:
+            body(at, lanes)
+        with k.loop(count & -lanes, count) as at:
+            body(at, 0)
+
+    each_vector(before)
+    if with_mkl:
+        k.call(k.integer("square_root"), count, squares, roots, k.constant(_MKL_MODE))
+    each_vector(after)
 
 
 def _update_block(k: Builder, tensors: list[Array], count: Value, numbers: Array, with_mkl: bool) -> None:
@@ -101,10 +109,7 @@ def _update_block(k: Builder, tensors: list[Array], count: Value, numbers: Array
         change = new_mean * factors["step_size"] / (root / factors["root_correction"] + factors["epsilon"])
         (parameter + at).store(value * factors["shrink"] + change, lanes)
 
-    each_vector(k, count, update_moments)
-    if with_mkl:
-        take_roots(k, count, squares, roots)
-    each_vector(k, count, update_parameter)
+    around_roots(k, count, update_moments, squares, roots, update_parameter, with_mkl)
 
 
 def _adam(k: Builder, args: Arguments, with_mkl: bool) -> None:

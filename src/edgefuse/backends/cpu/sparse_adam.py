@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from edgefuse.backends.cpu.adam import BLOCK, each_vector, mkl_square_root, take_roots
+from edgefuse.backends.cpu.adam import BLOCK, around_roots, mkl_square_root
 from edgefuse.core import watch
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.jit.calls import Arguments, Array, Builder, Value, run, threads_if
@@ -48,22 +48,14 @@ def _update_block(
         root = (roots + at).load(lanes, lanes) if with_mkl else (mean_square + at).load(lanes, lanes).sqrt()
         (parameter + at).store(value + new_mean / (root + factors["epsilon"]) * factors["step_size"], lanes)
 
-    each_vector(k, count, update_moments)
-    if with_mkl:
-        take_roots(k, count, mean_square, roots)
-    each_vector(k, count, update_parameter)
+    around_roots(k, count, update_moments, mean_square, roots, update_parameter, with_mkl)
 
 
 def _sparse_adam(k: Builder, args: Arguments, with_mkl: bool) -> None:
     count = args.count
     width = args.width
-    chunks = k.integer("chunks")
     tables = (args.parameter, args.mean, args.mean_square)
-    with (
-        k.claim(chunks) as chunk,
-        k.loop(count * chunk // chunks, count * (chunk + 1) // chunks) as at,
-        k.loop(0, width, BLOCK) as column,
-    ):
+    with k.share(count) as at, k.loop(0, width, BLOCK) as column:
         rows = [table + args.rows[at] * width + column for table in tables]
         coming = [
             table + args.rows[(at + _ROWS_AHEAD).at_most(count - 1)] * width + column for table in tables
