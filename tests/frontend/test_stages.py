@@ -102,7 +102,7 @@ def test_results_equal_stock_with_the_same_bits_on_any_number_of_threads(
     name, small_stages, stage_rows, monkeypatch
 ):
     monkeypatch.setattr(matmul, "MIN_MULTIPLY_ADDS", 0)  # so that the nodes' products are ours too
-    monkeypatch.setattr(matmul, "_MIN_ROWS", 1)
+    monkeypatch.setattr(matmul, "MIN_ROWS", 1)
     stock = run(name)
     exact = run(name, dtype=torch.float64)
     with edgefuse.patch():

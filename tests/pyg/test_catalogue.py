@@ -53,7 +53,7 @@ def test_each_small_layer_equals_stock_on_the_expected_path(name):
 @pytest.mark.slow
 def test_each_layer_in_float32_through_our_matrix_product(name, monkeypatch):
     monkeypatch.setattr(matmul, "MIN_MULTIPLY_ADDS", 0)
-    monkeypatch.setattr(matmul, "_MIN_ROWS", 1)
+    monkeypatch.setattr(matmul, "MIN_ROWS", 1)
     case, x = catalogue.Case(name), torch.randn(catalogue.N, catalogue.W, requires_grad=True)
     stock = outputs_and_gradients(case, (x,), [x])
     with edgefuse.patch():

@@ -1,4 +1,4 @@
-"""A Linear module on a bag of words, wherever the program calls it, and on any matrix in a layer's own code."""
+"""A Linear module on a bag of words, wherever the program calls it, and on any matrix in a graph model."""
 
 import pickle
 
@@ -214,6 +214,26 @@ def test_a_layer_s_update_of_its_nodes_is_ours(kind, our_products):
     x, edge_index = nodes_and_edges()
     assert_like_stock(Updating(kind), (x, edge_index), [x], rtol=1e-4, atol=1e-4)
     assert our_products == [ROWS] * 4  # forward and backward, twice
+
+
+@pytest.mark.cpu_tensors
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_linear_after_a_layer_is_ours(kind, our_products):
+    layer = torch_geometric.nn.Sequential(
+        "x, edges", [(torch_geometric.nn.LGConv(), "x, edges -> x"), nn.Tanh(), kind(96, 400)]
+    )
+    x, edge_index = nodes_and_edges()
+    assert_like_stock(layer, (x, edge_index), [x], rtol=1e-4, atol=1e-3)
+    assert our_products == [ROWS] * 4  # forward and backward, twice
+
+
+@pytest.mark.cpu_tensors
+def test_a_large_linear_after_other_ops_keeps_torchs_bits(our_products):
+    layer, x = nn.Linear(96, 400), nodes_and_edges()[0].tanh()
+    with edgefuse.patch():
+        ours = layer(x)
+    assert torch.equal(ours, layer(x))
+    assert not our_products
 
 
 @pytest.mark.cpu_tensors

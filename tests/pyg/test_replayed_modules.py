@@ -1,4 +1,4 @@
-"""A Sequential, an MLP or a GRUCell that a layer's own code calls on its nodes."""
+"""A Sequential, an MLP or a GRUCell that a layer's own code calls on its nodes, or that follows a graph op."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-from torch_geometric.nn import MLP, GatedGraphConv, MessagePassing
+from torch_geometric.nn import MLP, GatedGraphConv, LGConv, MessagePassing
 
 import edgefuse
 from edgefuse.ir.break_even import replaying_pays
@@ -211,13 +211,49 @@ def test_whatever_the_program_put_on_the_way_runs(name, change):
     torch.testing.assert_close(ours, stock, **({"rtol": 0, "atol": 0.03} if change == "autocast" else {}))
 
 
+def called(module, x):
+    return module(x, x) if type(module) is nn.GRUCell else module(x)
+
+
+def after_many_ops(x, edge_index):
+    x = LGConv()(x, edge_index)
+    for _ in range(40):
+        x = x.neg()
+    return x
+
+
+AFTER_GRAPH_OPS = {
+    "a fast path": lambda x, edge_index: x + functional.dropout(LGConv()(x, edge_index).relu()),
+    "a layer's own code": lambda x, edge_index: Updating(nn.Identity())(x, edge_index).tanh(),
+}
+ELSEWHERE = {
+    "a leaf": lambda x, _: x,
+    "a transformer's ops": lambda x, _: functional.dropout(functional.layer_norm(x, (WIDTH,)) + x),
+    "no history": lambda x, edge_index: LGConv()(x, edge_index).detach(),
+    "long after a layer": after_many_ops,
+}
+
+
+@each_module
+@pytest.mark.parametrize("before", AFTER_GRAPH_OPS)
+def test_it_replays_on_what_follows_from_a_graph_op(name, before, replays):
+    def results(dtype):
+        layer, x, edge_index = case(MODULES[name], dtype)
+        out = called(layer.module, AFTER_GRAPH_OPS[before](x, edge_index))
+        return [out, *torch.autograd.grad(out.sin().sum(), [x, *layer.parameters()])]
+
+    assert_as_exact_as_stock(results)
+    assert len(replays) == 1
+
+
 @each_kind
-def test_outside_a_layer_it_keeps_torchs_bits(name, replays):
-    layer, x, _ = case(MODULES[name])
-    arguments = (x, x) if name == "a GRUCell" else (x,)
-    stock = layer.module(*arguments)
+@pytest.mark.parametrize("before", ELSEWHERE)
+def test_elsewhere_it_keeps_torchs_bits(name, before, replays):
+    layer, x, edge_index = case(MODULES[name])
     with edgefuse.patch():
-        assert torch.equal(layer.module(*arguments), stock)
+        x = ELSEWHERE[before](x, edge_index)
+        ours = called(layer.module, x)
+    assert torch.equal(ours, called(layer.module, x))
     assert not replays
 
 

@@ -1,6 +1,7 @@
-"""Runs torch's dense modules on our kernels: a Linear on a bag of words anywhere, and more in a layer's own code.
+"""Runs torch's dense modules on our kernels: a Linear on a bag of words anywhere, and more in a graph model.
 
-There a Sequential, an MLP or a GRUCell replays as stages, and a lone Linear gets our product where that is the faster.
+That means in a layer's own code, or on a tensor that follows from a graph op. There a Sequential, an MLP or a GRUCell
+replays as stages, and a lone Linear gets our product where that is the faster.
 The wrappers are on `__call__`, where TorchScript does not look. Any other call runs torch's own ops, bit for bit.
 """
 
@@ -21,6 +22,7 @@ from edgefuse.ir.break_even import replaying_pays
 from edgefuse.pyg import bypass, own_code, preconditions, replacements
 from edgefuse.pyg.blocks import gru, networks
 from edgefuse.runtime import matmul, stages
+from edgefuse.runtime.provenance import follows_graph_op
 from edgefuse.runtime.torch_state import has_history, saved_tensor_hooks
 
 _WIDTH_ATTRIBUTES = {torch.nn.Linear: "in_features", torch_geometric.nn.Linear: "in_channels"}
@@ -57,9 +59,8 @@ def _linear_wrapper(kind: Any) -> Callable[..., Any]:
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(self) is kind and _active and not torch.compiler.is_compiling():
-            in_layer = type(own_code.innermost.get()) is own_code.LayerCall
-            may_gain = in_layer or (self.__dict__.get(width) or 0) >= matmul.MIN_SPARSE_FEATURES
-            if may_gain and len(args) == 1 and not kwargs and _is_large_input(self, args[0], in_layer):
+            may_gain = _may_be_in_model() or (self.__dict__.get(width) or 0) >= matmul.MIN_SPARSE_FEATURES
+            if may_gain and len(args) == 1 and not kwargs and _is_large_input(self, args[0]):
                 out = _our_product(self, args[0])
                 if out is not None:
                     return out
@@ -69,12 +70,29 @@ def _linear_wrapper(kind: Any) -> Callable[..., Any]:
     return __call__
 
 
-def _is_large_input(module: Any, x: Any, in_layer: bool) -> bool:
-    if type(x) is not Tensor or not x.is_cpu or torch.jit.is_tracing():
+def _may_be_in_model() -> bool:
+    """The first test of `_is_in_model`, which spares most small calls the others."""
+    call = own_code.innermost.get()
+    return torch.is_grad_enabled() if call is None else type(call) is own_code.LayerCall
+
+
+def _is_in_model(x: Tensor) -> bool:
+    """In a layer that has passed the size rule, or after a graph op. Autocast's products stay torch's."""
+    if not _may_be_in_model() or torch.is_autocast_enabled("cpu"):
         return False
-    if (not in_layer and has_history(x)) or x.dim() != 2 or x.is_nested:
+    if own_code.innermost.get() is None:
+        return follows_graph_op(x)
+    call = own_code.current()
+    return call is not None and call.is_lazy
+
+
+def _is_large_input(module: Any, x: Any) -> bool:
+    if type(x) is not Tensor or not x.is_cpu or torch.jit.is_tracing() or x.dim() != 2 or x.is_nested:
+        return False
+    if x.shape[0] < matmul.MIN_ROWS:
         return False
     weight = getattr(module, "weight", None)
+    in_layer = type(own_code.innermost.get()) is own_code.LayerCall
     least = _MIN_MULTIPLY_ADDS_IN_LAYER if in_layer else _MIN_MULTIPLY_ADDS
     return type(weight) is torch.nn.Parameter and x.shape[0] * weight.numel() >= least
 
@@ -84,8 +102,9 @@ def _our_product(module: Any, x: Tensor) -> Tensor | None:
     """None if torch should compute it. A checkpoint must save the same tensors twice, perhaps once unpatched."""
     if bypass.obstacle() or saved_tensor_hooks() is not None:
         return None
-    is_words = matmul.is_bag_of_words(x)
-    if not (is_words or _is_faster_in_layer(x)):
+    may_be_words = type(own_code.innermost.get()) is own_code.LayerCall or not has_history(x)
+    is_words = may_be_words and matmul.is_bag_of_words(x)
+    if not (is_words or (matmul.outruns_torch() and matmul.is_plain_float32(x) and _is_in_model(x))):
         return None
     if preconditions.has_global_hooks() or not preconditions.is_plain_linear(module):
         return None
@@ -97,37 +116,33 @@ def _our_product(module: Any, x: Tensor) -> Tensor | None:
     return out
 
 
-def _is_faster_in_layer(x: Tensor) -> bool:
-    return _is_in_plain_layer() and matmul.is_plain_float32(x) and matmul.outruns_torch()
-
-
-def _is_in_plain_layer() -> bool:
-    """In one that has passed the size rule, and without autocast."""
-    call = own_code.current()
-    return call is not None and call.is_lazy and not torch.is_autocast_enabled("cpu")
-
-
 @functools.cache
 def _replaying_wrapper(kind: Any) -> Callable[..., Any]:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         may_gain = type(self) is kind and _active and not torch.compiler.is_compiling()
-        in_layer = may_gain and type(own_code.innermost.get()) is own_code.LayerCall
-        if in_layer and args and not kwargs and (out := _replayed(self, args)) is not None:
-            return out
+        if may_gain and args and not kwargs and _may_be_in_model() and _has_many_rows(self, args[0]):
+            out = _replayed(self, args)
+            if out is not None:
+                return out
         return super(kind, self).__call__(*args, **kwargs)
 
     replacements.calls_over_stock.add(__call__)
     return __call__
 
 
-@torch.compiler.disable
-def _replayed(module: Any, args: tuple[Any, ...]) -> Tensor | None:
-    """None if torch should run it. A network keeps a lazy input lazy, while a GRUCell would store it anyway."""
-    x = args[0]
+def _has_many_rows(module: Any, x: Any) -> bool:
+    """A network keeps a lazy input lazy, while a GRUCell would store it anyway."""
     is_taken = type(x) is Tensor or (type(x) is Lazy and type(module) is torch.nn.GRUCell)
     if not is_taken or torch.jit.is_tracing() or x.is_nested or x.dim() != 2:
-        return None
-    if x.shape[0] < stages.MIN_ROWS or not _is_in_plain_layer():
+        return False
+    return bool(x.shape[0] >= stages.MIN_ROWS)
+
+
+@torch.compiler.disable
+def _replayed(module: Any, args: tuple[Any, ...]) -> Tensor | None:
+    """None if torch should run it."""
+    x = args[0]
+    if not _is_in_model(x):
         return None
     if bypass.obstacle() or preconditions.has_global_hooks() or not deferral.can_stage(x):
         return None

@@ -1,4 +1,4 @@
-"""The hooks by which a gather from a real tensor starts a lazy one, anywhere. `installation.py` installs them.
+"""The hooks by which a gather from a real tensor, or its max by an index, starts a lazy one. See `installation.py`.
 
 None of them changes what `Tensor.__getitem__` or `Tensor.index_select` is, since tensor subclasses, modes and compilers
 know an op by that object.
@@ -27,6 +27,7 @@ from edgefuse.runtime.torch_state import holds_plain_values
 
 _COMPILED_TENSOR: Any = Tensor.__base__
 _PLAIN = (Tensor, torch.nn.Parameter)
+_MIN_SCATTERED_ELEMENTS = 1 << 16
 
 
 def _may_start(x: object) -> bool:
@@ -37,14 +38,14 @@ def _may_start(x: object) -> bool:
     return call.is_lazy if call else decisions.current() is None
 
 
-def _is_long(index: object) -> bool:
+def _is_long(index: object, least: int = stages.MIN_ROWS) -> bool:
     """The first test, which spares small calls all the others."""
     return (
         type(index) is Tensor
         and index.is_cpu
         and not torch.jit.is_tracing()
         and type(count := index.numel()) is int
-        and count >= stages.MIN_ROWS
+        and count >= least
     )
 
 
@@ -58,14 +59,18 @@ def _subscript(x: Tensor, key: Any) -> Any:
 
 
 @functools.cache  # so that patching again does not make torch.compile start over
-def _wrapper(stock: Callable[..., Any], lazily: Callable[..., Tensor | None]) -> Callable[..., Any]:
+def _wrapper(
+    stock: Callable[..., Any], lazily: Callable[..., Tensor | None], least: int = stages.MIN_ROWS
+) -> Callable[..., Any]:
+    """`lazily` is asked only about a call with an index of at least so many elements."""
     untraced = torch.compiler.disable(lazily)
+    is_long = functools.partial(_is_long, least=least)
 
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or type(innermost.get()) is StockCall:
             return stock(*args, **kwargs)
-        if args and any(map(_is_long, (*args[1:], *kwargs.values()))):
+        if args and any(map(is_long, (*args[1:], *kwargs.values()))):
             with contextlib.suppress(TypeError):  # stock raises its own error for such arguments
                 if _may_start(args[0]) and (rows := untraced(*args, **kwargs)) is not None:
                     return rows
@@ -105,6 +110,13 @@ _METHODS = {
     (Tensor, "index_select"): _InstanceMethod(
         _COMPILED_TENSOR.index_select, _wrapper(_COMPILED_TENSOR.index_select, indexing.index_select)
     ),
+    **{
+        (Tensor, name): _InstanceMethod(
+            stock := getattr(_COMPILED_TENSOR, name),
+            _wrapper(stock, functools.partial(indexing.extreme_of_real, name), _MIN_SCATTERED_ELEMENTS),
+        )
+        for name in ("scatter_reduce", "scatter_reduce_")
+    },
     **{
         place: _releasing(*place)
         for place in ((Tensor, "resize_"), (Tensor, "resize_as_"), (torch.UntypedStorage, "resize_"))

@@ -16,6 +16,7 @@ from edgefuse.ir.expressions import Domain, Input
 from edgefuse.ir.program import MASS, Program, Task
 from edgefuse.runtime import launch
 from edgefuse.runtime.gradients import SOFTMAX_RESULT, Backward, Ties, saved_inputs, side_outputs
+from edgefuse.runtime.provenance import on_graph
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 
@@ -59,6 +60,7 @@ def run_in_backward(
     return execute(program, topology, tensors, dtype, snapshot=False)
 
 
+@on_graph
 class _Execute(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -29,7 +29,7 @@ from edgefuse.runtime.torch_state import (
 MIN_MULTIPLY_ADDS = 1 << 21  # below which torch's call is cheaper than ours
 MIN_SPARSE_FEATURES = 128  # for an input to be treated as a bag of words
 _MAX_DENSITY_OF_WORDS = 1 / 8  # up to which skipping zeros beats torch's product with a large weight
-_MIN_ROWS = 512
+MIN_ROWS = 512
 _LARGE_WEIGHT_ELEMENTS = 1 << 17  # a larger one leaves the cache while it is packed
 _MIN_ROWS_FOR_LARGE_WEIGHT = 8192  # fewer do not repay that, unless `outruns_torch`
 _SAMPLED_ROWS = 32
@@ -165,10 +165,7 @@ def is_plain_float32(tensor: Tensor) -> bool:
 
 def _suits(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> bool:
     """Also the last check of shapes before generated code."""
-    if (
-        any(x.dim() != 2 or x.shape[0] != inputs[0].shape[0] for x in inputs)
-        or inputs[0].shape[0] < _MIN_ROWS
-    ):
+    if any(x.dim() != 2 or x.shape[0] != inputs[0].shape[0] for x in inputs) or inputs[0].shape[0] < MIN_ROWS:
         return False
     elements = 0
     has_large_weight = False
@@ -206,7 +203,7 @@ def outruns_torch() -> bool:
 
 def _density(x: Tensor) -> float | None:
     """The share of nonzeros in a sample of its rows, if it could be a program's input features."""
-    if x.shape[0] < _MIN_ROWS or x.shape[1] < MIN_SPARSE_FEATURES or has_history(x):
+    if x.shape[0] < MIN_ROWS or x.shape[1] < MIN_SPARSE_FEATURES or has_history(x):
         return None
     sample = as_array(x[:: x.shape[0] // _SAMPLED_ROWS]) != 0
     return np.count_nonzero(sample) / sample.size

@@ -16,6 +16,7 @@ from edgefuse.ir.primitives import ColumnSum, Data, MatMul, Scatter
 from edgefuse.ir.stage_graph import Leaf, StageGraph, Weight, gradient, is_extreme
 from edgefuse.passes.stage_graphs import END_SLOTS
 from edgefuse.runtime import cpu
+from edgefuse.runtime.provenance import on_graph
 from edgefuse.runtime.replay import Extent, leaves_of, replay, sizes_of
 from edgefuse.runtime.torch_state import active_transform
 
@@ -84,6 +85,7 @@ def _shaped(value: Expr, out: Tensor, count: int) -> Tensor:
     return out.expand(count, -1) if value.domain is Domain.SHARED else out
 
 
+@on_graph
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: StageGraph, extent: Extent, *tensors: Any) -> tuple[Tensor, ...]:

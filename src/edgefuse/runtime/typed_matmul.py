@@ -19,6 +19,7 @@ from edgefuse.graph.relations import Relations
 from edgefuse.runtime import pooled
 from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.matmul import has_fast_kernels, is_plain_float32
+from edgefuse.runtime.provenance import on_graph
 from edgefuse.runtime.torch_state import active_transform, has_finite_sum, without_autocast
 
 Formula = Callable[[Relations, Tensor, Tensor], Tensor]  # takes x and the weight
@@ -113,6 +114,7 @@ def for_backward(x: Tensor, weight: Tensor) -> Tensor:
     return pooled.clone(x) if weight.requires_grad and torch.is_grad_enabled() else x
 
 
+@on_graph
 class _TypedProduct(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -139,7 +139,7 @@ class TestRelationsFromOneType:
     @pytest.fixture(autouse=True)
     def _large(self, monkeypatch):
         monkeypatch.setattr(terms, "PLAIN_SUM", BreakEven(0, 0))
-        monkeypatch.setattr(matmul, "_MIN_ROWS", 32)
+        monkeypatch.setattr(matmul, "MIN_ROWS", 32)
         monkeypatch.setattr(matmul, "MIN_MULTIPLY_ADDS", 0)
         self.model = HeteroConv(
             {

@@ -30,6 +30,7 @@ from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Domain, Expr
 from edgefuse.ir.primitives import Data
 from edgefuse.runtime.gradients import Ties
+from edgefuse.runtime.provenance import on_graph
 from edgefuse.runtime.torch_state import active_transform, has_finite_sum, holds_plain_values
 
 End = Domain | RowIndex  # one end of a graph's edges, or any index for rows that stages compute
@@ -117,6 +118,7 @@ class _Gather(torch.autograd.Function):
         return reduce(ctx.row_set, gradient, ctx.end, ctx.rows), None, None, None
 
 
+@on_graph
 class _Reduce(torch.autograd.Function):
     """`ties` is given for a max or min that backward will visit."""
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from edgefuse.core import decisions, internals
 from edgefuse.frontend.lazy import barriers, batch_features, deferral, ends
 from edgefuse.frontend.lazy.edge_sets import RowSet, user_line
+from edgefuse.frontend.lazy.ownership import lazy_copy
 from edgefuse.frontend.lazy.rows import is_few, note_partial_read
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred, is_pending, spans_cell
 from edgefuse.graph import subsets
@@ -24,6 +25,7 @@ from edgefuse.runtime.torch_state import active_transform, holds_plain_values, s
 
 _MIN_READS_A_ROW = 2  # for a gather from a real tensor with no gradient, since that tensor must be copied
 _MAX_ROWS_AN_ID = 32  # of an embedding whose distinct ids must be found, which takes a pass over its rows
+_SCATTER_PARAMETERS = ("input", "dim", "index", "src", "reduce")
 _REDUCTIONS = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}  # a mean is divided afterwards
 
 
@@ -221,7 +223,7 @@ def _end_for(row_set: RowSet, index: Tensor, shape: torch.Size, dim: int) -> Dom
 
 def scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """`scatter_add`, `index_add` or `scatter_reduce` of lazy messages. Stock's backward would store a gather."""
-    given = dict(zip(("input", "dim", "index", "src", "reduce"), args, strict=False)) | kwargs
+    given = dict(zip(_SCATTER_PARAMETERS, args, strict=False)) | kwargs
     into, dim, index = (given.pop(key, None) for key in ("input", "dim", "index"))
     messages = given.pop("source" if "source" in given else "src", None)
     if not (is_pending(messages) and type(dim) is int and -messages.dim() <= dim < messages.dim()):
@@ -251,6 +253,24 @@ def scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | 
         reduced = reduced / counts.view(-1, *[1] * (reduced.dim() - 1))
     reduced = reduced.view(into.shape) if dim else reduced
     return into.add_(reduced) if name.endswith("_") else into + reduced
+
+
+def extreme_of_real(name: str, *args: Any, **kwargs: Any) -> Tensor | None:
+    """`scatter_reduce` to a max or min of a real tensor. Stock's backward makes several tensors of that one's size."""
+    given = dict(zip(_SCATTER_PARAMETERS, args, strict=False)) | kwargs
+    is_extreme = given.get("reduce") in ("amax", "amin") and given.get("include_self") is False
+    if not is_extreme or len(given) != len(args) + len(kwargs):
+        return None
+    src = given.get("src")
+    if not (type(src) is Tensor and src.requires_grad and torch.is_grad_enabled()):
+        return None
+    if not (holds_plain_values(src) and src.dim() >= 2 and src.is_contiguous()):
+        return None
+    is_large = deferral.is_large(len(src), src.shape[1:].numel(), is_gathered=True)
+    if not (is_large and given.get("dim") in (0, -src.dim()) and deferral.can_hand_out(src)):
+        return None
+    with internals.without_subclass_functions():
+        return scatter(name, (), given | {"src": lazy_copy(src)})
 
 
 def accumulate(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:

@@ -25,6 +25,7 @@ from edgefuse.ir.program import Program, Task
 from edgefuse.runtime import autograd, launch, matmul
 from edgefuse.runtime.eager import Executor
 from edgefuse.runtime.gradients import Ties
+from edgefuse.runtime.provenance import on_graph
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 _ON_NODES = (Domain.SOURCE, Domain.TARGET)
@@ -90,6 +91,7 @@ def _stays_lazy(read: Input, tensor: Tensor) -> bool:
     return is_on_nodes and isinstance(tensor, Lazy) and is_deferred(tensor) and spans_cell(tensor)
 
 
+@on_graph
 class _Deferred(torch.autograd.Function):
     @staticmethod
     def forward(

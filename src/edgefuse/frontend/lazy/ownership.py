@@ -20,6 +20,7 @@ from edgefuse.frontend.lazy.demand import Demand
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.rows import restricted
 from edgefuse.frontend.lazy.tensor import Lazy, from_expr, from_rows, is_deferred, is_pending, readable
+from edgefuse.runtime.provenance import on_graph
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 
@@ -83,6 +84,7 @@ def for_reading(tensor: Any) -> Any:
     return _Read.apply(tensor)
 
 
+@on_graph
 class _Own(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
