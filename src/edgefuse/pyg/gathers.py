@@ -27,7 +27,7 @@ from edgefuse.runtime.torch_state import holds_plain_values
 
 _COMPILED_TENSOR: Any = Tensor.__base__
 _PLAIN = (Tensor, torch.nn.Parameter)
-_MIN_SCATTERED_ELEMENTS = 1 << 16
+_MIN_SCATTERED_COLUMNS = 64
 
 
 def _may_start(x: object) -> bool:
@@ -38,14 +38,14 @@ def _may_start(x: object) -> bool:
     return call.is_lazy if call else decisions.current() is None
 
 
-def _is_long(index: object, least: int = stages.MIN_ROWS) -> bool:
+def _is_long(index: object, columns: int = 1) -> bool:
     """The first test, which spares small calls all the others."""
     return (
         type(index) is Tensor
         and index.is_cpu
         and not torch.jit.is_tracing()
         and type(count := index.numel()) is int
-        and count >= least
+        and count >= columns * stages.MIN_ROWS
     )
 
 
@@ -60,11 +60,11 @@ def _subscript(x: Tensor, key: Any) -> Any:
 
 @functools.cache  # so that patching again does not make torch.compile start over
 def _wrapper(
-    stock: Callable[..., Any], lazily: Callable[..., Tensor | None], least: int = stages.MIN_ROWS
+    stock: Callable[..., Any], lazily: Callable[..., Tensor | None], columns: int = 1
 ) -> Callable[..., Any]:
-    """`lazily` is asked only about a call with an index of at least so many elements."""
+    """`lazily` is asked only about a call whose index would fill a stage's fewest rows with so many columns."""
     untraced = torch.compiler.disable(lazily)
-    is_long = functools.partial(_is_long, least=least)
+    is_long = _is_long if columns == 1 else functools.partial(_is_long, columns=columns)
 
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -106,17 +106,18 @@ def _releasing(kind: type, name: str) -> _InstanceMethod:
     return _InstanceMethod(stock, resize, _PLAIN if kind is Tensor else (kind,))
 
 
+def _fusing_extremes(name: str) -> _InstanceMethod:
+    stock = getattr(_COMPILED_TENSOR, name)
+    lazily = functools.partial(indexing.extreme_of_real, name)
+    return _InstanceMethod(stock, _wrapper(stock, lazily, _MIN_SCATTERED_COLUMNS))
+
+
 _METHODS = {
     (Tensor, "index_select"): _InstanceMethod(
         _COMPILED_TENSOR.index_select, _wrapper(_COMPILED_TENSOR.index_select, indexing.index_select)
     ),
-    **{
-        (Tensor, name): _InstanceMethod(
-            stock := getattr(_COMPILED_TENSOR, name),
-            _wrapper(stock, functools.partial(indexing.extreme_of_real, name), _MIN_SCATTERED_ELEMENTS),
-        )
-        for name in ("scatter_reduce", "scatter_reduce_")
-    },
+    (Tensor, "scatter_reduce"): _fusing_extremes("scatter_reduce"),
+    (Tensor, "scatter_reduce_"): _fusing_extremes("scatter_reduce_"),
     **{
         place: _releasing(*place)
         for place in ((Tensor, "resize_"), (Tensor, "resize_as_"), (torch.UntypedStorage, "resize_"))
