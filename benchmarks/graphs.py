@@ -54,12 +54,12 @@ def labelled(name: str) -> Labelled:
     path = _WORK / f"{name}-{'-'.join(map(str, GENERATED[name]))}.npz"
     if not path.exists():
         _WORK.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial.npz")
+        partial = path.with_suffix(f".{os.getpid()}.npz")  # contenders start together, and each may get here
         np.savez(
             partial,
             **{field: tensor.numpy() for field, tensor in vars(communities(*GENERATED[name])).items()},
         )
-        partial.rename(path)
+        partial.replace(path)
     with np.load(path) as arrays:
         return Labelled(**{field: torch.from_numpy(arrays[field]).clone() for field in arrays})
 
