@@ -1,6 +1,7 @@
 """Layers that users write, on lazy tensors."""
 
 import copy
+import gc
 import pickle
 from types import SimpleNamespace
 
@@ -10,11 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex
 from torch_geometric.explain import Explainer, GNNExplainer
-from torch_geometric.nn import APPNP, GAT, HeteroConv, LEConv, MessagePassing, SGConv, to_hetero
+from torch_geometric.nn import APPNP, GAT, EdgeConv, HeteroConv, LEConv, MessagePassing, SGConv, to_hetero
 from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.utils import add_self_loops, softmax
 
 import edgefuse
+from edgefuse.backends.cpu import recycling
 from edgefuse.frontend.lazy.tensor import Lazy
 from edgefuse.pyg import graph_functions
 from tests.support import (
@@ -309,3 +311,19 @@ def test_a_large_scatter_starts_from_zeros_in_our_own_memory(monkeypatch):
     x = torch.randn(50, 16, requires_grad=True)
     assert_like_stock(LEConv(16, 16), (x, random_edges(50, 50, 300)), [x], rtol=1e-4, atol=1e-4)
     assert (50, 16) in shapes
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.cpu_tensors
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_layer_keeps_the_pool_of_its_stages_until_it_goes_or_the_patch_does(is_deleted, small_stages):
+    conv = EdgeConv(nn.Sequential(nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, 16)))
+    with edgefuse.patch():
+        conv(torch.randn(50, 16), random_edges(50, 50, 300)).sum().backward()
+        gc.collect()
+        assert recycling._pool() is not None
+        if is_deleted:
+            del conv
+            gc.collect()
+            assert recycling._pool() is None
+    assert recycling._pool() is None

@@ -12,6 +12,7 @@ import torch_geometric.utils
 from torch_geometric.nn import Aggregation, MessagePassing
 from torch_geometric.nn.conv import gcn_conv
 
+from edgefuse.backends.cpu import recycling
 from edgefuse.core import compat, overrides, stand_ins, step_clock
 from edgefuse.pyg import (
     compilers,
@@ -25,7 +26,6 @@ from edgefuse.pyg import (
     preconditions,
     replacements,
 )
-from edgefuse.pyg.blocks import staged
 from edgefuse.pyg.loaders import hgt
 from edgefuse.pyg.loaders import installation as sampling
 from edgefuse.pyg.optimisers import adam, sparse_adam
@@ -109,7 +109,7 @@ def install() -> ExitStack:
     typed.install(undo)
     workers.offer_stand_ins(undo)
     sparse_tensors.install(undo)
-    undo.callback(staged.release_memory)
+    undo.callback(recycling.release)
     layer_calls.active = True
     undo.callback(setattr, layer_calls, "active", False)
     step_clock.set_patched(True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch_geometric.index import ptr2index
 
+from edgefuse.backends.cpu import recycling
 from edgefuse.core.decisions import Caller
 from edgefuse.frontend.lazy.edge_sets import EdgeSets
 from edgefuse.frontend.lazy.entry import can_gather, consider_stages, gather
@@ -67,6 +68,8 @@ class LayerCall:
         if end is None or len(x) < end.edges.needed[end.side]:
             return None
         consider_stages(end.edges, x)
+        if end.edges.may_stage:
+            recycling.keep_while_alive(self.layer)
         return gather(end.edges, x, end.side)
 
 

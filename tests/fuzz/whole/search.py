@@ -47,7 +47,8 @@ def compare(seed, patch=edgefuse.patch):
     """Says how the program ran. On a difference it raises AssertionError, whose text is a script that shows it."""
     try:
         program = generate(seed)
-    except (IndexError, RuntimeError):  # a shape followed from a random draw, which came out otherwise in a replay
+    except (IndexError, RuntimeError):
+        # A shape followed from a random draw, which came out otherwise in a replay.
         return "stock raises"
     try:
         return check(program.source(), program.dtype, patch)

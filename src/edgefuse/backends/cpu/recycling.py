@@ -30,6 +30,7 @@ class _Spare(NamedTuple):
 # A deque's methods are atomic, so a finaliser may run on any thread and in the middle of `empty`.
 _pool: weakref.ref[deque[_Spare]] = weakref.ref(deque())
 _requests = itertools.count()
+_kept: dict[int, tuple[weakref.ref[object], deque[_Spare]]] = {}  # by its owners' identities
 
 
 def pool() -> deque[_Spare]:
@@ -39,6 +40,16 @@ def pool() -> deque[_Spare]:
         spares = deque(maxlen=_MAX_SPARE_BUFFERS)
         _pool = weakref.ref(spares)
     return spares
+
+
+def keep_while_alive(owner: object) -> None:
+    """Then the memory of one step serves the next, until the owner goes or `release` is called."""
+    if (key := id(owner)) not in _kept:
+        _kept[key] = weakref.ref(owner, lambda _: _kept.pop(key, None)), pool()
+
+
+def release() -> None:
+    _kept.clear()
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, min_bytes: int = memory.MIN_RECYCLED_BYTES) -> Tensor:

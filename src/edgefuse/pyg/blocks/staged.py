@@ -1,29 +1,20 @@
 """What the staged paths share: the checks of a call, its edges, and the sum that GINConv and GINEConv begin with."""
 
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import recycling
-from edgefuse.core.decisions import Caller, Cause
+from edgefuse.core.decisions import Cause
 from edgefuse.core.errors import CompileError
 from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.frontend.lazy.tensor import is_deferred
 from edgefuse.graph.edge_ends import EdgeEnds, edge_ends
 from edgefuse.pyg.blocks.networks import Form, Network, Step, is_float32, read_network, run_network
-from edgefuse.pyg.callers import caller_for
 from edgefuse.pyg.preconditions import Unsupported, only_reduction
 from edgefuse.pyg.registry import Outcome
 from edgefuse.runtime.replay import plain_address
-
-# Each batch has other sizes, and the memory of one serves the next for as long as a layer lives.
-_pools: weakref.WeakKeyDictionary[Caller, object] = weakref.WeakKeyDictionary()
-
-
-def release_memory() -> None:
-    _pools.clear()
 
 
 def check_rows(tensor: Any, name: str, rows: int) -> int:
@@ -47,7 +38,7 @@ def ends_of(layer: Any, edge_index: Tensor, x: Tensor) -> EdgeEnds:
         raise Unsupported(f"compiling failed: {error}", Cause.COMPILE_FAILURE) from None
     if ends is None:
         raise Unsupported("edge_index holds a node that x lacks")
-    _pools[caller_for(layer)] = recycling.pool()
+    recycling.keep_while_alive(layer)
     return ends
 
 
