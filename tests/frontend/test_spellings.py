@@ -49,6 +49,26 @@ SPELLINGS = [
     "zeros.index_put_([b], z[a].tanh(), True)",
     "zeros.scatter_reduce(0, spread, z[a].tanh(), 'mean', include_self=False)",
     "zeros.scatter_reduce_(0, spread, z[a].tanh(), 'sum', include_self=False)",
+    "zeros.scatter_add(0, b[:, None].repeat(1, 20), z[a].tanh())",
+    "zeros.index_reduce(0, b, z[a].tanh(), 'mean', include_self=False)",
+    "zeros.index_reduce_(0, b, z[a].tanh(), 'amax', include_self=False)",
+    "z.gather(0, spread) * z[a]",
+    "torch.gather(z * 2, -2, index=b[:, None].repeat(1, 20)).tanh()",
+    "torch.take_along_dim(z, b[:, None], 0).tanh()",
+    "clouds.gather(1, near.view(2, -1, 1).expand(-1, -1, 20)).tanh()",
+    "clouds[which, near].tanh().sum(2)",
+    "(clouds[which, near, :] - clouds[:, :, None]).tanh().mean(-2)",
+    "(clouds[which, near] * clouds.unsqueeze(2).expand(-1, -1, 5, -1)).sum(2, keepdim=True)",
+    "(torch.cat([clouds[which, near], clouds[:, :, None].repeat(1, 1, 5, 1)], -1) @ w.view(40, 10)).amax(2)",
+    "(clouds[which, near] @ w).relu().max(2)[0]",
+    "torch.min(z[negatives].tanh(), dim=1, keepdim=True).values",
+    "z[negatives].relu().amin(1)",
+    "z[negatives].sum(0)",
+    "((z[negatives] @ w / 4).softmax(1) * z[negatives]).sum(1)",
+    "torch.einsum('bk,bkd->bd', (z[negatives] @ w[0] / 4).softmax(-1), z[negatives])",
+    "torch.einsum('bnkf,bnkf->bnf', clouds[which, near].softmax(2), clouds[which, near].tanh())",
+    "z[firsts, :5].unsqueeze(1) @ z[negatives]",
+    "torch.bmm(z[firsts, :5].unsqueeze(1), z[negatives])",
 ]
 # These only look like one of those.
 LOOK_ALIKES = [
@@ -72,8 +92,24 @@ LOOK_ALIKES = [
     "zeros.index_put((torch.arange(60),), z[a[:60]])",
     "(zeros + 1).scatter_reduce(0, spread, z[a], 'mean', include_self=False)",
     "zeros.scatter_reduce(0, spread, z[a], 'mean')",
-    "z[negatives].sum(0)",
     "z[negatives].sum((1, 2))",
+    "z[negatives].sum((0, 1))",
+    "z[negatives].transpose(0, 1).max(1).values",
+    "z[negatives][:, 1:].amax(1)",
+    "torch.max(z[negatives], z[firsts][:, None])",
+    "z[negatives].softmax(1, torch.float64).to(z.dtype)",
+    "z.gather(0, (spread + torch.arange(20)) % 60)",
+    "z.gather(0, spread[:, :10])",
+    "z[a].gather(1, spread % 20)",
+    "torch.take_along_dim(z, b)",
+    "clouds[which, near - 30]",
+    "clouds[which, near, 3]",
+    "zeros.scatter_add(0, (spread + torch.arange(20)) % 60, z[a])",
+    "zeros.index_reduce(0, b, z[a], 'amax')",
+    "(zeros + 1).index_reduce(0, b, z[a].tanh(), 'prod')",
+    "torch.einsum('bk,bkd->db', z[firsts, :5], z[negatives])",
+    "torch.einsum('bk,bkd->bd', z[firsts, :1], z[negatives])",
+    "z[firsts, :10].view(-1, 2, 5) @ z[negatives]",
 ]
 MISTAKES = [
     "z[a, :, :]",
@@ -85,6 +121,18 @@ MISTAKES = [
     "functional.bilinear(z[a], z[b, 1:], w[None])",
     "torch.bmm(z[negatives], z[firsts[1:]].unsqueeze(2))",
     "zeros.index_put((b.clamp(min=60),), z[a], accumulate=True)",
+    "z.gather(0, spread - 1)",
+    "z.gather(0, spread + 2)",
+    "z.gather(0, b)",
+    "clouds[which, near + 1]",
+    "clouds[which + 1, near]",
+    "clouds[torch.arange(3).view(3, 1, 1), near]",
+    "zeros.index_reduce(0, b, z[a], 'sum', include_self=False)",
+    "z[negatives].max(3)",
+    "z[negatives].sum((1, -2))",
+    "z[firsts, :4].unsqueeze(1) @ z[negatives]",
+    "torch.einsum('bk,bkd->bd', z[firsts, :4], z[negatives])",
+    "torch.einsum('bk,bkd->bx', z[firsts, :5], z[negatives])",
 ]
 
 
@@ -94,6 +142,8 @@ def names(dtype=torch.float32):
     a, b = torch.randint(NODES - 1, (2, EDGES))  # the last node has no edge
     indices = {"a": a, "b": b, "spread": b[:, None].expand(-1, WIDTH)}
     indices |= {"firsts": a[::MEMBERS], "negatives": b.view(-1, MEMBERS)}
+    indices |= {"clouds": z.view(2, 30, WIDTH), "which": torch.arange(2).view(2, 1, 1)}
+    indices |= {"near": b[:300].view(2, 30, MEMBERS) % 30}
     return {"torch": torch, "functional": functional, "z": z, "w": w, "zeros": torch.zeros_like(z), **indices}
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from edgefuse.core import decisions, internals
 from edgefuse.core.errors import CompileError
 from edgefuse.core.overrides import override
-from edgefuse.frontend.lazy import deferral, demand, indexing, tables
+from edgefuse.frontend.lazy import deferral, demand, indexing, scatters, tables
 from edgefuse.jit import subscripts
 from edgefuse.pyg import own_code, replacements
 from edgefuse.pyg.own_code import PLAIN_STOCK, StockCall, innermost
@@ -28,6 +28,7 @@ from edgefuse.runtime.torch_state import holds_plain_values
 _COMPILED_TENSOR: Any = Tensor.__base__
 _PLAIN = (Tensor, torch.nn.Parameter)
 _MIN_SCATTERED_COLUMNS = 64
+_GATHERS = ("index_select", "gather", "take_along_dim")  # each a function, a method and a rule in `indexing`
 
 
 def _may_start(x: object) -> bool:
@@ -80,6 +81,39 @@ def _wrapper(
     return wrapper
 
 
+class _Function:
+    """Takes the place of a function of torch's, and equals it.
+
+    Torch tells a tensor subclass of a call by the original, so a table of handlers that names this one must find that.
+    """
+
+    __wrapped__: Any
+
+    def __init__(self, stock: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, stock)
+        self._wrapper = wrapper
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> Any:
+        return self.__wrapped__.__reduce__()
+
+
+@functools.cache
+def _function(name: str) -> _Function:
+    stock = getattr(internals.compiled_functions, name)
+    function = _Function(stock, _wrapper(stock, getattr(indexing, name)))
+    replacements.gathers_over_stock.add(function)
+    return function
+
+
 class _InstanceMethod:
     """Takes the place of a method for plain tensors. On the class, and on subclasses, it is still torch's."""
 
@@ -106,16 +140,19 @@ def _releasing(kind: type, name: str) -> _InstanceMethod:
     return _InstanceMethod(stock, resize, _PLAIN if kind is Tensor else (kind,))
 
 
+def _gathering(name: str) -> _InstanceMethod:
+    stock = getattr(_COMPILED_TENSOR, name)
+    return _InstanceMethod(stock, _wrapper(stock, getattr(indexing, name)))
+
+
 def _fusing_extremes(name: str) -> _InstanceMethod:
     stock = getattr(_COMPILED_TENSOR, name)
-    lazily = functools.partial(indexing.extreme_of_real, name)
+    lazily = functools.partial(scatters.extreme_of_real, name)
     return _InstanceMethod(stock, _wrapper(stock, lazily, _MIN_SCATTERED_COLUMNS))
 
 
-_METHODS = {
-    (Tensor, "index_select"): _InstanceMethod(
-        _COMPILED_TENSOR.index_select, _wrapper(_COMPILED_TENSOR.index_select, indexing.index_select)
-    ),
+_METHODS: dict[tuple[type, str], _InstanceMethod] = {
+    **{(Tensor, name): _gathering(name) for name in _GATHERS},
     (Tensor, "scatter_reduce"): _fusing_extremes("scatter_reduce"),
     (Tensor, "scatter_reduce_"): _fusing_extremes("scatter_reduce_"),
     **{
@@ -137,11 +174,11 @@ def install(undo: ExitStack) -> None:
             override(undo, owner, name, method)
     undo.callback(tables.release_all)
     undo.callback(demand.forget_all)
-    for name, lazily in (("embedding", indexing.embedding), ("index_select", indexing.index_select)):
-        stock = getattr(internals.compiled_functions, name)
-        for module, known_as in _places_of(stock, name):
-            internals.register_script_builtin(_wrapper(stock, lazily), f"aten::{name}")
-            override(undo, module, known_as, _wrapper(stock, lazily))
+    for name in ("embedding", *_GATHERS):
+        function = _function(name)
+        for module, known_as in _places_of(function.__wrapped__, name):
+            internals.register_script_builtin(function, f"aten::{name}")
+            override(undo, module, known_as, function)
     deferral.is_patched = True
     undo.callback(setattr, deferral, "is_patched", False)
 

@@ -28,6 +28,9 @@ from edgefuse.ir.primitives import Data
 from edgefuse.runtime.launch import DTYPES
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
+_BROADCASTS = ("ExpandBackward0", "RepeatBackward0")
+_HAS_BARRIER = "edgefuse: it makes its gradient real"  # a key in such a node's metadata
+
 _barrier_numbers = itertools.count()  # which fall behind the numbers that autograd gives to all nodes
 _anchors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -40,6 +43,18 @@ def to_plain(tensor: Any) -> Any:
 def barrier(tensor: Tensor) -> Tensor:
     """Goes between a real tensor and lazy ones, so that the code that made it gets a real gradient."""
     return _run_last(_Barrier.apply(tensor, False))
+
+
+def put_behind_broadcast(tensor: Tensor) -> bool:
+    """If `expand` or `repeat` made it, the barrier goes before that op. Its backward then sums a lazy gradient."""
+    node: Any = tensor.grad_fn
+    if node is None or node.name() not in _BROADCASTS or tensor._backward_hooks or tensor.retains_grad:
+        return False
+    if _HAS_BARRIER not in node.metadata:
+        node.metadata[_HAS_BARRIER] = True
+        node.register_hook(lambda gradients, _: (_plain_gradient(gradients[0]),))
+        _run_last(tensor)
+    return True
 
 
 def _run_last(tensor: Tensor) -> Tensor:
@@ -138,15 +153,16 @@ class _Barrier(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        if is_deferred(gradient) and isinstance(gradient, Lazy) and not torch.is_grad_enabled():
-            with internals.without_subclass_functions():
-                if (
-                    is_pending(gradient)
-                    and gradient.numel() < gradient.cell.row_set.count * gradient.cell.width
-                ):
-                    gradient = gradient.clone()  # so that only its own columns are computed
-                if not isinstance(gradient, Lazy):
-                    return gradient, None
-                real = materialise(gradient)
-                return lent_by(gradient.cell, real), None
-        return to_plain(gradient), None
+        return _plain_gradient(gradient), None
+
+
+def _plain_gradient(gradient: Tensor) -> Tensor:
+    if not (is_deferred(gradient) and isinstance(gradient, Lazy)) or torch.is_grad_enabled():
+        return to_plain(gradient)
+    with internals.without_subclass_functions():
+        if is_pending(gradient) and gradient.numel() < gradient.cell.row_set.count * gradient.cell.width:
+            gradient = gradient.clone()  # so that only its own columns are computed
+        if not isinstance(gradient, Lazy):
+            return gradient
+        real = materialise(gradient)
+        return lent_by(gradient.cell, real)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from edgefuse.frontend.lazy import gathered_weights, groups, products
+from edgefuse.frontend.lazy import gathered_weights, products
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.views import NoRule
 
@@ -41,7 +41,7 @@ def _on_members(row_set: RowSet, left: Tensor, right: Tensor) -> Tensor:
     """The dot products of each group's members with one vector, and the two products that are their gradients."""
     batch, height, depth = left.shape
     width = right.shape[2]
-    if not groups.can_group(row_set, left):
+    if not row_set.may_stage:
         raise NoRule
     if batch * height == row_set.count and width == 1:
         out = (left * right.mT).sum(2)

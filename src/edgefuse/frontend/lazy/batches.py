@@ -9,11 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.frontend.lazy import groups, ops
 from edgefuse.frontend.lazy.edge_sets import RowSet
+from edgefuse.frontend.lazy.groups import Grouping
+from edgefuse.frontend.lazy.tensor import is_permuted
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.elementwise import for_aten
 
@@ -39,10 +42,7 @@ def apply(
         each.dim() > rank for each in tensors
     ):
         raise NoRule
-    if any(
-        each.stride() != tuple(sorted(each.stride(), reverse=True)) and 0 not in each.stride()
-        for each in tensors
-    ):
+    if any(map(is_permuted, tensors)):
         raise NoRule
 
     def flattened(tensor: Tensor) -> Tensor:
@@ -52,10 +52,11 @@ def apply(
         leading = tensor.shape[: tensor.dim() - len(features)]
         if leading != batch and (name == "cat" or not _broadcasts(leading, batch)):
             raise NoRule
-        is_shared = len(batch) == 2 and leading[:1] == batch[:1] and groups.can_group(row_set, tensor)
-        if is_shared and batch[1] > 1 and len(leading) == 2 and (leading[1] == 1 or not tensor.stride(1)):
-            return groups.for_each_member(row_set, tensor[:, 0])
         whole = tensor.expand(*batch, *features)
+        grouping = Grouping.over(batch, [dim for dim in range(len(batch)) if not whole.stride(dim)])
+        if groups.can_group(row_set, tensor, grouping):
+            shared = whole[tuple(map(slice, grouping.shape))].reshape(grouping.groups, *features)
+            return groups.for_each_member(row_set, shared, grouping)
         if name != "clone":
             return whole.reshape(row_set.count, *features)
         try:  # as `reshape` would clone it, and so come back here
@@ -67,12 +68,14 @@ def apply(
     if (at := _DIMS_AT.get(name)) is not None:
         dims = args[at] if at < len(args) else None
         listed = [dims] if isinstance(dims, int) else dims
-        is_over_members = name in ("sum", "mean") and listed in ([1], [-2]) and len(batch) == 2
-        if is_over_members and groups.can_group(row_set, lead) and not kwargs.get("dtype"):
-            out = groups.reduced(row_set, flat[0], len(lead), name == "mean")
-            return out.unsqueeze(1) if args[2:] and args[2] else out
-        if not listed or any(not -rank <= dim < rank or dim % rank < len(batch) for dim in listed):
+        if not listed or any(not -rank <= dim < rank for dim in listed):
             raise NoRule
+        if any(dim % rank < len(batch) for dim in listed):
+            if name not in ("sum", "mean") or kwargs.get("dtype"):
+                raise NoRule
+            return _sum_over_rows(
+                row_set, name, lead.shape, flat[0], [dim % rank for dim in listed], *args[2:]
+            )
         from_end = [dim % rank - rank for dim in listed]
         flat[at] = from_end[0] if isinstance(dims, int) else from_end
     if name.endswith("_") and not (args[0].is_contiguous() and args[0].shape[: len(batch)] == batch):
@@ -83,6 +86,27 @@ def apply(
     if name == "native_layer_norm_backward":
         return None if out[0] is None else out[0].view(args[1].shape), *out[1:]
     return map_tensors(lambda each: each.view(*batch, *each.shape[1:]), out)
+
+
+def _sum_over_rows(
+    row_set: RowSet, name: str, shape: torch.Size, rows: Tensor, dims: list[int], keepdim: bool = False
+) -> Tensor:
+    """The "sum" or "mean" of `rows`, seen as having that `shape`, over some of their dimensions and any features."""
+    leading = len(shape) - rows.dim() + 1
+    grouping = Grouping.over(shape[:leading], dims)
+    features = [dim - len(shape) for dim in dims if dim >= leading]
+    if len(set(dims)) < len(dims):
+        raise NoRule
+    if grouping.groups == 1:
+        out = ops.apply(row_set, None, name, [rows, [0, *features]], {})
+    elif groups.can_group(row_set, rows, grouping) and grouping.members <= groups.MAX_SUMMED_MEMBERS:
+        rows = ops.apply(row_set, None, name, [rows, features], {}) if features else rows
+        out = groups.reduced(row_set, rows, grouping, name == "mean")
+    else:
+        raise NoRule
+    return out.view(
+        [1 if dim in dims else size for dim, size in enumerate(shape) if keepdim or dim not in dims]
+    )
 
 
 def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:

@@ -1,5 +1,6 @@
 """Calls on lazy tensors as Python makes them, above autograd: scatters, and meetings with real tensors."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Sequence
@@ -10,9 +11,17 @@ from torch import Tensor
 
 from edgefuse.core import compat, internals
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.frontend.lazy import backing, barriers, decompositions, gathered_weights, indexing
+from edgefuse.frontend.lazy import (
+    backing,
+    barriers,
+    batches,
+    decompositions,
+    gathered_weights,
+    indexing,
+    scatters,
+)
 from edgefuse.frontend.lazy.edge_sets import blame
-from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, materialise, spans_cell
+from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, is_pending, materialise, spans_cell
 from edgefuse.frontend.originals import original
 from edgefuse.runtime.torch_state import (
     Op,
@@ -22,7 +31,6 @@ from edgefuse.runtime.torch_state import (
     saved_tensor_hooks,
 )
 
-_SCATTERS = {"scatter_add", "index_add", "scatter_reduce"}
 # These reach for the memory itself, and never come to dispatch.
 _RAW = {
     *("data", "data_ptr", "numpy", "tolist", "storage", "untyped_storage", "share_memory_", "is_shared"),
@@ -71,6 +79,8 @@ def _narrows_rows(name: str, out: Lazy) -> bool:
     """Whether it is a product on each row, or a dot product on each member of a group."""
     if name in _PRODUCTS and out.dim() in (1, 2) and spans_cell(out):
         return True
+    if name in _PRODUCTS and out.dim() > 2 and out.shape[:-1].numel() == out.cell.row_set.count:
+        return is_pending(out) and out.is_contiguous() and out.shape[-1] == out.cell.width
     is_dot = (name == "sum" or name in _BATCHED_PRODUCTS) and out.cell.width == 1
     return is_dot and out.dim() > 1 and out.numel() == out.cell.row_set.count != len(out)
 
@@ -80,16 +90,19 @@ def _as_program(function: Any, *args: Any) -> Tensor:
 
 
 def _indexed(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    if name.removesuffix("_") in _SCATTERS and not active_transform():
-        return indexing.scatter(name, args, kwargs)
+    if name.removesuffix("_") in scatters.NAMES and not active_transform():
+        return scatters.scatter(name, args, kwargs)
     if name.removesuffix("_") == "index_put" and not active_transform():
-        return indexing.accumulate(name, args, kwargs)
+        return scatters.accumulate(name, args, kwargs)
     if name == "__getitem__" and is_deferred(args[0]):
         return (indexing.first_rows if type(args[1]) is slice else indexing.subscript)(*args)
     if name == "narrow" and args and is_deferred(args[0]):
         return indexing.narrow(*args, **kwargs)
     if name == "index_select" and args and is_deferred(args[0]):
         return indexing.index_select(*args, **kwargs)
+    if name in ("gather", "take_along_dim") and args and is_deferred(args[0]):
+        with contextlib.suppress(TypeError):  # torch raises its own error for such arguments
+            return getattr(indexing, name)(*args, **kwargs)
     return None
 
 
@@ -128,7 +141,7 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
     writes = (
         name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
     )
-    count = lazy.cell.row_set.count
+    count = max(tensor.cell.row_set.count for tensor in tensors if isinstance(tensor, Lazy))
     may_wait = any(is_deferred(tensor) for tensor in tensors)
     if may_wait and active_transform():
         return function(*args, **kwargs)
@@ -140,7 +153,10 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
             and (may_wait or tensor.shape[:1] == (count,))
             and not is_written
         )
-        return barriers.barrier(tensor) if needs and holds_plain_values(tensor) else tensor
+        if not (needs and holds_plain_values(tensor)):
+            return tensor
+        is_shared = may_wait and batches.leading_dims(tensor, count) > 1
+        return tensor if is_shared and barriers.put_behind_broadcast(tensor) else barriers.barrier(tensor)
 
     args, kwargs = map_tensors(guarded, (args, kwargs))
     return function(*args, **kwargs)

@@ -4,6 +4,7 @@ They run above autograd, which then differentiates the parts. Each takes the fun
 None where torch should run the call.
 """
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -12,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgefuse.frontend.lazy import members
+from edgefuse.frontend.lazy.members import Call
 from edgefuse.frontend.lazy.tensor import is_deferred, is_pending, is_permuted
 from edgefuse.runtime.torch_state import active_transform, saved_tensor_hooks
-
-# Calls a function of torch's on these arguments, as if the program had.
-Call = Callable[..., Tensor]
 
 _DOT_WITH_EACH_HEAD = re.compile(r"(\w)(\w)(\w),\2\3->\1\2")
 
@@ -51,12 +51,23 @@ def _bilinear(call: Call, input1: Any, input2: Any, weight: Any, bias: Any = Non
     return out if bias is None else call(torch.add, out, bias)
 
 
+def _bmm(call: Call, input: Any, mat2: Any) -> Tensor | None:
+    return members.weighted_sum(call, input, mat2) if isinstance(mat2, Tensor) and mat2.dim() == 3 else None
+
+
 def _einsum(call: Call, equation: Any, *operands: Any) -> Tensor | None:
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        operands = tuple(operands[0])
+    if type(equation) is not str:
+        return None
+    equation = equation.replace(" ", "")
+    out = members.einsum(call, equation, *operands)
+    return _dot_with_each_head(call, equation, *operands) if out is None else out
+
+
+def _dot_with_each_head(call: Call, equation: str, *operands: Any) -> Tensor | None:
     """Each head's dot product with its own vector, as attention scores are."""
-    operands = (
-        tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
-    )
-    found = type(equation) is str and _DOT_WITH_EACH_HEAD.fullmatch(equation.replace(" ", ""))
+    found = _DOT_WITH_EACH_HEAD.fullmatch(equation)
     if not (found and len(set(found.groups())) == 3 and len(operands) == 2 and _are_float32(*operands)):
         return None
     rows, vectors = operands
@@ -95,5 +106,14 @@ RULES: dict[str, Callable[..., Tensor | None]] = {
     "glu": _glu,
     "log_sigmoid": _log_sigmoid,
     "pad": _pad,
+    "sum": functools.partial(members.reduce, "sum"),
+    "mean": functools.partial(members.reduce, "mean"),
+    "amax": functools.partial(members.reduce, "max"),
+    "amin": functools.partial(members.reduce, "min"),
+    "max": functools.partial(members.extreme, "max"),
+    "min": functools.partial(members.extreme, "min"),
+    "softmax": members.softmax,
+    **dict.fromkeys(("matmul", "__matmul__"), members.weighted_sum),
+    "bmm": _bmm,
 }
 _SIGNATURES = {name: inspect.signature(rule) for name, rule in RULES.items()}

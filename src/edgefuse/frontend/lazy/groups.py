@@ -1,9 +1,12 @@
 """Lazy tensors of [groups, members, features], such as a node's negatives or a fixed number of its neighbours.
 
-Each member has a row. A broadcast over a group's members is then a gather, and a sum over them is a scatter.
+Each member has a row. A broadcast over a group's members is then a gather, and a sum over them is a scatter. Groups
+and members may each span several dimensions, in any order, as in [batch, nodes, neighbours, features].
 """
 
 import functools
+import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,30 +21,49 @@ from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Domain
 from edgefuse.ir.primitives import Data
 
+MAX_SUMMED_MEMBERS = 4096  # a scatter adds them one by one, and so loses more digits than torch's `sum`
+
+
+class Grouping(NamedTuple):
+    rows: tuple[int, ...]  # the dimensions that the rows span
+    shape: tuple[int, ...]  # the same, with 1 for those of the members
+
+    @classmethod
+    def over(cls, rows: tuple[int, ...], member_dims: list[int]) -> "Grouping":
+        return cls(tuple(rows), tuple(1 if dim in member_dims else size for dim, size in enumerate(rows)))
+
+    @property
+    def groups(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def members(self) -> int:
+        return math.prod(self.rows) // self.groups
+
 
 @functools.lru_cache(maxsize=4)
-def _group_of_each(groups: int, members: int) -> RowIndex:
-    return subsets.index_of(np.arange(groups).repeat(members))
+def group_of_each(grouping: Grouping) -> RowIndex:
+    numbers = np.arange(grouping.groups).reshape(grouping.shape)
+    return subsets.index_of(np.broadcast_to(numbers, grouping.rows).flatten())
 
 
-def can_group(row_set: RowSet, tensor: Tensor) -> bool:
-    return row_set.may_stage and tensor.dim() == 3 and tensor.dtype == torch.float32 and len(tensor) > 1
+def can_group(row_set: RowSet, tensor: Tensor, grouping: Grouping) -> bool:
+    return row_set.may_stage and tensor.dtype == torch.float32 and min(grouping.groups, grouping.members) > 1
 
 
-def for_each_member(row_set: RowSet, shared: Tensor) -> Tensor:
+def for_each_member(row_set: RowSet, shared: Tensor, grouping: Grouping) -> Tensor:
     """A [groups, features] tensor, with each row repeated so that it has those of `row_set`."""
     table = stored_matrix(row_set.with_count(len(shared)), shared)
     row_set.is_staged = True
-    rows = Data(table, Domain.SOURCE, _group_of_each(len(table), row_set.count // len(table)))
+    rows = Data(table, Domain.SOURCE, group_of_each(grouping))
     return from_expr(row_set, rows, shared.shape[1:], shared.dtype)
 
 
-def reduced(row_set: RowSet, rows: Tensor, groups: int, is_mean: bool) -> Tensor:
+def reduced(row_set: RowSet, rows: Tensor, grouping: Grouping, is_mean: bool) -> Tensor:
     """The sum or mean of each group's rows, as [groups, features]. As any scatter, it waits only in backward."""
-    members = row_set.count // groups
     expr = expr_of(row_set, rows)
     row_set.is_staged = True
-    total = totals.scattered(expr, _group_of_each(groups, members), groups)
-    out = total_tensor(row_set, total / members if is_mean else total, groups)
+    total = totals.scattered(expr, group_of_each(grouping), grouping.groups)
+    out = total_tensor(row_set, total / grouping.members if is_mean else total, grouping.groups)
     del total  # so that the result need not be copied
     return materialise(out) if row_set.is_in_forward() else out

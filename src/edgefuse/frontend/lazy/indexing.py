@@ -1,45 +1,28 @@
-"""Gathers and scatters along any index, in any function. `boundary.py` and the patch's hooks on real tensors call it.
+"""Gathers along any index, in any function. `boundary.py` and the patch's hooks on real tensors call it.
 
 Each returns None where torch should run the call, as it must for a bad index, to raise its own error.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from edgefuse.core import decisions, internals
 from edgefuse.frontend.lazy import barriers, batch_features, deferral, ends
 from edgefuse.frontend.lazy.edge_sets import RowSet, user_line
-from edgefuse.frontend.lazy.ownership import lazy_copy
+from edgefuse.frontend.lazy.index_forms import is_index, is_within, over_batch, unrepeated
 from edgefuse.frontend.lazy.rows import is_few, note_partial_read
-from edgefuse.frontend.lazy.tensor import Lazy, is_deferred, is_pending, spans_cell
+from edgefuse.frontend.lazy.tensor import Lazy, is_deferred, is_permuted, spans_cell
 from edgefuse.graph import subsets
 from edgefuse.graph.indices import plain_index
-from edgefuse.graph.row_index import RowIndex, row_index
-from edgefuse.ir.expressions import Domain
-from edgefuse.runtime.gradients import Ties
-from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
+from edgefuse.graph.row_index import row_index
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 _MIN_READS_A_ROW = 2  # for a gather from a real tensor with no gradient, since that tensor must be copied
 _MAX_ROWS_AN_ID = 32  # of an embedding whose distinct ids must be found, which takes a pass over its rows
-_SCATTER_PARAMETERS = ("input", "dim", "index", "src", "reduce")
-_REDUCTIONS = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}  # a mean is divided afterwards
-
-
-def _is_index(index: object, dtypes: Sequence[torch.dtype] = (torch.int64, torch.int32)) -> bool:
-    return isinstance(index, Tensor) and holds_plain_values(index) and index.is_cpu and index.dtype in dtypes
-
-
-def _over_batch(index: Tensor, batch: int, rows: int) -> RowIndex | None:
-    """The index into the rows of all members of a batch, laid end to end."""
-    found = row_index(index, rows)
-    if found is None or batch == 1:
-        return found
-    starts = torch.arange(batch, device="cpu")[:, None] * rows
-    return row_index((starts + index).view(-1), batch * rows)
 
 
 def _is_large(x: Tensor, dim: int, count: int) -> bool:
@@ -77,7 +60,7 @@ def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
     if dim == 0 and (features := batch_features.gather(x, index)) is not None:
         return features
     if not (
-        _gains(x, dim, index.numel()) and x.numel() and _is_index(index := plain_index(index)) and index.dim()
+        _gains(x, dim, index.numel()) and x.numel() and is_index(index := plain_index(index)) and index.dim()
     ):
         return None
     if not ((is_deferred(x) or holds_plain_values(x)) and x.is_contiguous() and deferral.can_stage(x)):
@@ -91,7 +74,7 @@ def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
             caller.fell_back(reason)
         return None
     batch = math.prod(x.shape[:dim])
-    picks = _over_batch(index.reshape(-1), batch, x.shape[dim])
+    picks = over_batch(index.reshape(-1), batch, x.shape[dim])
     if picks is None:
         return None
     row_set = RowSet.staged(picks.count, caller)
@@ -143,9 +126,11 @@ def _is_whole(part: slice) -> bool:
 
 
 def subscript(x: Tensor, key: object) -> Tensor | None:
-    """x[key], where the key has one index or mask. Whole slices may go before it, and any slices after it."""
+    """x[key], where the key has one index or mask, with whole slices before it and any after it; or two indices."""
     parts = _one_part_a_dim(key, x.dim()) or []
     others = [at for at, part in enumerate(parts) if type(part) is not slice]
+    if others == [0, 1] and all(map(_is_whole, parts[2:])):
+        return _select_by_pairs(x, *parts[:2])
     if len(others) != 1 or not isinstance(index := parts[dim := others[0]], Tensor):
         return None
     if dim == x.dim() - 1 or not all(map(_is_whole, parts[:dim])):
@@ -160,8 +145,65 @@ def subscript(x: Tensor, key: object) -> Tensor | None:
     if index.dtype == torch.bool:
         if not (index.shape == x.shape[dim : dim + 1] and _gains(x, dim, len(index))):
             return None
-        return select(x, dim, index.nonzero().view(-1)) if _is_index(index, [torch.bool]) else None
+        return select(x, dim, index.nonzero().view(-1)) if is_index(index, [torch.bool]) else None
     return select(x, dim, index)
+
+
+def _picks_neighbours(x: Tensor, dim: int, count: int) -> bool:
+    """Whether to take so many rows from all those up to `dim`. A few, as a transformer keeps of tokens, run stock."""
+    if not (x.numel() and x.is_contiguous() and deferral.can_stage(x)):
+        return False
+    rows = math.prod(x.shape[: dim + 1])
+    width = math.prod(x.shape[dim + 1 :])
+    if not deferral.is_large(count, width, is_gathered=True):
+        return False
+    return is_deferred(x) or (count >= _MIN_READS_A_ROW * rows and deferral.is_large_from_table(count, width))
+
+
+def _select_by_pairs(x: Tensor, members: Any, ids: Any) -> Tensor | None:
+    """x[members, ids], as point clouds pick the neighbours in each cloud of a batch."""
+    if not (x.dim() > 2 and all(is_index(each) and not is_permuted(each) for each in (members, ids))):
+        return None
+    try:
+        shape = np.broadcast_shapes(members.shape, ids.shape)
+    except ValueError:
+        return None
+    if not (
+        _picks_neighbours(x, 1, math.prod(shape))
+        and is_within(members, len(x))
+        and is_within(ids, x.shape[1])
+    ):
+        return None
+    return select(x.flatten(0, 1), 0, (members.long() * x.shape[1] + ids).contiguous())
+
+
+def gather(input: Tensor, dim: Any, index: Any, *, sparse_grad: Any = False) -> Tensor | None:
+    """`torch.gather` of whole rows, which an index picks that is the same for all their features."""
+    rank = input.dim()
+    if not (type(dim) is int and -rank <= dim < rank and (dim := dim % rank) < rank - 1):
+        return None
+    if sparse_grad is not False or not is_index(index, [torch.int64]) or index.dim() != rank:
+        return None
+    if (index.shape[:dim], index.shape[dim + 1 :]) != (input.shape[:dim], input.shape[dim + 1 :]):
+        return None
+    if not _picks_neighbours(input, dim, index.shape[: dim + 1].numel()):
+        return None
+    ids = unrepeated(index, dim)
+    picks = None if ids is None else over_batch(ids, math.prod(input.shape[:dim]), input.shape[dim])
+    if picks is None:
+        return None
+    return select(input.flatten(0, dim), 0, picks.tensor().view(index.shape[: dim + 1]))
+
+
+def take_along_dim(input: Tensor, indices: Any, dim: Any = None) -> Tensor | None:
+    """As `gather`, with an index that is broadcast."""
+    rank = input.dim()
+    if not (type(dim) is int and -rank <= dim < rank and is_index(indices) and indices.dim() == rank):
+        return None
+    shape = [*input.shape]
+    shape[dim] = indices.shape[dim]
+    fits = all(size in (1, wanted) for size, wanted in zip(indices.shape, shape, strict=True))
+    return gather(input, dim, indices.expand(shape)) if fits else None
 
 
 def index_select(x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -187,7 +229,7 @@ def embedding(
         return select(weight, 0, index)
     if by_frequency or len(weight) > _MAX_ROWS_AN_ID * len(index):
         return None
-    if not (_gains(weight, 0, len(index)) and _is_index(index) and deferral.can_hand_out(weight)):
+    if not (_gains(weight, 0, len(index)) and is_index(index) and deferral.can_hand_out(weight)):
         return None
     if (ids := row_index(index, len(weight))) is None:
         return None
@@ -195,89 +237,3 @@ def embedding(
     distinct = subsets.union([ids])
     rows = torch.ops.aten.embedding(weight, distinct.tensor(), padding, False, sparse)
     return select(rows, 0, subsets.places_in(distinct, ids).tensor())
-
-
-def _can_receive(into: object, messages: Tensor, dim: int) -> bool:
-    if not (isinstance(into, Tensor) and (holds_plain_values(into) or is_deferred(into))):
-        return False
-    if (into.dim(), into.dtype, into.device) != (messages.dim(), messages.dtype, messages.device):
-        return False
-    return into.dtype != torch.bool and all(
-        into.shape[at] == messages.shape[at] for at in range(into.dim()) if at != dim
-    )
-
-
-def _end_for(row_set: RowSet, index: Tensor, shape: torch.Size, dim: int) -> Domain | RowIndex | None:
-    """For a scatter into a tensor of this shape. The index may be expanded over the other dimensions."""
-    end = row_set.end_of(index) if dim == 0 and row_set.has_same_hooks() else None
-    if end is not None:
-        return end if shape[0] >= row_set.index_of(end).needed else None
-    if not (row_set.may_stage and saved_tensor_hooks() is None and _is_index(index := plain_index(index))):
-        return None
-    if index.dim() > 1:
-        if any(at != dim and index.shape[at] > 1 and index.stride(at) for at in range(index.dim())):
-            return None
-        index = index[tuple(slice(None) if at == dim else 0 for at in range(index.dim()))]
-    return _over_batch(index, math.prod(shape[:dim]), shape[dim])
-
-
-def scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """`scatter_add`, `index_add` or `scatter_reduce` of lazy messages. Stock's backward would store a gather."""
-    given = dict(zip(_SCATTER_PARAMETERS, args, strict=False)) | kwargs
-    into, dim, index = (given.pop(key, None) for key in ("input", "dim", "index"))
-    messages = given.pop("source" if "source" in given else "src", None)
-    if not (is_pending(messages) and type(dim) is int and -messages.dim() <= dim < messages.dim()):
-        return None
-    dim %= messages.dim()
-    row_set = messages.cell.row_set
-    if not _can_receive(into, messages, dim) or math.prod(messages.shape[: dim + 1]) != row_set.count:
-        return None
-    index_shape = messages.shape[dim : dim + 1] if name.startswith("index") else messages.shape
-    if not (isinstance(index, Tensor) and index.shape == index_shape and index.device == row_set.device):
-        return None
-    if given in ({}, {"reduce": "sum"}) and ("reduce" in given) == ("reduce" in name):
-        how = "sum"
-    elif given in [{"reduce": each, "include_self": False} for each in _REDUCTIONS]:
-        if into.requires_grad or not into.numel() or any(into.aminmax()):  # quicker than `into.any()`
-            return None
-        how = _REDUCTIONS[given["reduce"]]
-    else:
-        return None
-    is_refused = index.dtype != torch.int64 and row_set.end_of(index) is None  # as some releases of torch do
-    if is_refused or not messages.numel() or (end := _end_for(row_set, index, into.shape, dim)) is None:
-        return None
-    rows = math.prod(into.shape[: dim + 1])
-    reduced = ends.reduce(row_set, messages.flatten(0, dim), end, rows, how, Ties.SHARE_WITH_ZERO)
-    if given.get("reduce") == "mean":
-        counts = torch.bincount(ends.index_tensor(row_set, end), minlength=rows).clamp_(min=1)
-        reduced = reduced / counts.view(-1, *[1] * (reduced.dim() - 1))
-    reduced = reduced.view(into.shape) if dim else reduced
-    return into.add_(reduced) if name.endswith("_") else into + reduced
-
-
-def extreme_of_real(name: str, *args: Any, **kwargs: Any) -> Tensor | None:
-    """`scatter_reduce` to a max or min of a real tensor. Stock's backward makes several tensors of that one's size."""
-    given = dict(zip(_SCATTER_PARAMETERS, args, strict=False)) | kwargs
-    is_extreme = given.get("reduce") in ("amax", "amin") and given.get("include_self") is False
-    if not is_extreme or len(given) != len(args) + len(kwargs):
-        return None
-    src = given.get("src")
-    if not (type(src) is Tensor and src.requires_grad and torch.is_grad_enabled()):
-        return None
-    if not (holds_plain_values(src) and src.dim() >= 2 and src.is_contiguous()):
-        return None
-    is_large = deferral.is_large(len(src), src.shape[1:].numel(), is_gathered=True)
-    if not (is_large and given.get("dim") in (0, -src.dim()) and deferral.can_hand_out(src)):
-        return None
-    with internals.without_subclass_functions():
-        return scatter(name, (), given | {"src": lazy_copy(src)})
-
-
-def accumulate(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """`index_put` that adds lazy messages along one index, which is `index_add`."""
-    given = dict(zip(("input", "indices", "values", "accumulate"), args, strict=False)) | kwargs
-    indices = given.get("indices")
-    if len(given) != 4 or given.get("accumulate") is not True or not isinstance(indices, tuple | list):
-        return None
-    along = (given.get("input"), 0, indices[0], given.get("values")) if len(indices) == 1 else None
-    return along and scatter(name.replace("put", "add"), along, {})

@@ -122,10 +122,10 @@ def _gives_permuted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> boo
     """Torch hands its operands' order in memory on to the result. Dropout draws in that order."""
     if not any(isinstance(arg, Tensor) and is_permuted(arg) for arg in args):
         return False
-    return is_permuted(op(*(_miniature(arg) if isinstance(arg, Tensor) else arg for arg in args), **kwargs))
+    return is_permuted(op(*(miniature(arg) if isinstance(arg, Tensor) else arg for arg in args), **kwargs))
 
 
-def _miniature(tensor: Tensor) -> Tensor:
+def miniature(tensor: Tensor) -> Tensor:
     """At most two long in each dimension, with strides in the same order."""
     steps = sorted({0, *tensor.stride()})
     strides = [1 << steps.index(step) >> 1 for step in tensor.stride()]

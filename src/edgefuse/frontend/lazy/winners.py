@@ -4,6 +4,7 @@ Backward reads that record and never compares messages itself. It would compute 
 expression, whose last bit may differ, and one bit loses a winner.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +20,7 @@ from edgefuse.ir import derivatives
 from edgefuse.ir.expressions import Domain, Expr, if_equal
 from edgefuse.ir.primitives import Columns, Data, Mask, Reduce, Scatter
 from edgefuse.ir.program import BITS
-from edgefuse.passes.columns import take
+from edgefuse.passes.columns import column, take
 from edgefuse.runtime.launch import DTYPES
 
 
@@ -70,6 +71,16 @@ def find_in_stage(
     )
     won = if_equal(Columns(expr, 0, expr.width), Data(best, Domain.SOURCE, index), 1, 0)
     return best, ties, won
+
+
+def find_first(
+    row_set: RowSet, expr: Expr, index: RowIndex, rows: int, how: str, places: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The extremes, and for each that is no NaN the least of the `places`, [messages, 1], of the rows that gave it."""
+    best, _, won = find_in_stage(row_set, expr, index, rows, how)
+    candidates = if_equal(won, 1, column(Data(places, Domain.EDGE), 0, expr.width), math.inf)
+    least = Scatter(row_set.count, (candidates,), (index,), rows, "min")
+    return best, Cell(row_set.with_count(rows), least, least.width, torch.float32).store()[:, : expr.width]
 
 
 def as_expr(record: Tensor, heads: int, width: int) -> Expr:
