@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import edgefuse
@@ -195,3 +196,36 @@ def test_a_batched_gather_is_no_view_and_so_may_be_written_after_a_checkpoint(sm
         assert type(rows) is Lazy
         rows.mul_(2)
     assert torch.equal(rows, 2 * batch[:, given["a"] % 30])
+
+
+@pytest.mark.parametrize("how", ["max", "min", "amax", "amin"])
+@pytest.mark.parametrize("odd", [0, torch.inf, -torch.inf, torch.nan])
+def test_ties_and_odd_values_among_a_groups_members_win_as_in_stock(how, odd, small_stages):
+    def extremes():
+        given = names()
+        table = given["z"].detach().round().index_fill(0, torch.arange(0, NODES, 2), odd).requires_grad_()
+        out = getattr(table[given["negatives"]], how)(1)
+        values, *indices = out if isinstance(out, tuple) else [out]
+        return values, indices, torch.autograd.grad(values, table, torch.randn(values.shape))
+
+    stock = extremes()
+    with edgefuse.patch():
+        torch.testing.assert_close(extremes(), stock, equal_nan=True)
+
+
+class Recording(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.last = function
+        return function(*args, **kwargs or {})
+
+
+def test_torchs_gather_stays_the_function_that_a_mode_or_an_earlier_import_knows(small_stages):
+    given = names()
+    arguments = (given["z"], 0, given["spread"])
+    imported = torch.gather
+    with edgefuse.patch():
+        assert type(imported(*arguments)) is Lazy
+        with Recording() as mode:
+            watched = torch.gather(*arguments)
+        assert mode.last is torch.gather is imported
+    assert type(watched) is type(imported(*arguments)) is torch.Tensor

@@ -192,7 +192,7 @@ storage_address = _resolve("torch:_C._data_address", SHARED_TABLES)
 # The way from `F.dropout` to its C++ code.
 dropout_home = _resolve("torch:_VF", DROPOUT)
 compiled_functions = _resolve("torch:_C._VariableFunctions", DROPOUT, STAGES)
-register_script_builtin = _resolve("torch.jit._builtins:_register_builtin", DROPOUT, STAGES)
+register_script_builtin = _resolve("torch.jit._builtins:_register_builtin", DROPOUT)
 
 # It has an entry once the program has called `torch.compile`.
 _expect("torch._dynamo.eval_frame:", "cached_backends", STAGES)

@@ -1,15 +1,14 @@
 """The hooks by which a gather from a real tensor, or its max by an index, starts a lazy one. See `installation.py`.
 
-None of them changes what `Tensor.__getitem__` or `Tensor.index_select` is, since tensor subclasses, modes and compilers
+None of them changes what `Tensor.__getitem__` or `torch.gather` is, since tensor subclasses, modes and compilers
 know an op by that object.
 """
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import MethodType, ModuleType
+from types import MethodType
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from edgefuse.core import decisions, internals
 from edgefuse.core.errors import CompileError
 from edgefuse.core.overrides import override
 from edgefuse.frontend.lazy import deferral, demand, indexing, scatters, tables
-from edgefuse.jit import subscripts
+from edgefuse.jit import builtin_calls, subscripts
 from edgefuse.pyg import own_code, replacements
 from edgefuse.pyg.own_code import PLAIN_STOCK, StockCall, innermost
 from edgefuse.runtime import cpu, stages
@@ -81,37 +80,17 @@ def _wrapper(
     return wrapper
 
 
-class _Function:
-    """Takes the place of a function of torch's, and equals it.
-
-    Torch tells a tensor subclass of a call by the original, so a table of handlers that names this one must find that.
-    """
-
-    __wrapped__: Any
-
-    def __init__(self, stock: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, stock)
-        self._wrapper = wrapper
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(*args, **kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self.__wrapped__
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
-
-    def __reduce__(self) -> Any:
-        return self.__wrapped__.__reduce__()
-
-
 @functools.cache
-def _function(name: str) -> _Function:
-    stock = getattr(internals.compiled_functions, name)
-    function = _Function(stock, _wrapper(stock, getattr(indexing, name)))
-    replacements.gathers_over_stock.add(function)
-    return function
+def _handler(name: str) -> Callable[..., Any]:
+    """For the calls of `torch.NAME`."""
+    stock = getattr(internals.compiled_functions, name).__call__
+
+    def call_torch(*args: Any, **kwargs: Any) -> Any:
+        """A mode is put aside while it handles a call, so the call that it makes in turn would not notice it."""
+        is_watched = internals.function_modes() and type(args[0] if args else None) in _PLAIN
+        return own_code.run_stock(stock, *args, **kwargs) if is_watched else stock(*args, **kwargs)
+
+    return torch.compiler.disable(_wrapper(call_torch, getattr(indexing, name)))
 
 
 class _InstanceMethod:
@@ -169,26 +148,12 @@ def install(undo: ExitStack) -> None:
     with contextlib.suppress(CompileError):
         for kind in _PLAIN:
             undo.callback(subscripts.route(kind, _COMPILED_TENSOR, route))
+        for name in ("embedding", *_GATHERS):
+            undo.callback(builtin_calls.route(getattr(internals.compiled_functions, name), _handler(name)))
     for (owner, name), method in _METHODS.items():
         if name not in vars(owner):  # or the program has replaced it
             override(undo, owner, name, method)
     undo.callback(tables.release_all)
     undo.callback(demand.forget_all)
-    for name in ("embedding", *_GATHERS):
-        function = _function(name)
-        for module, known_as in _places_of(function.__wrapped__, name):
-            internals.register_script_builtin(function, f"aten::{name}")
-            override(undo, module, known_as, function)
     deferral.is_patched = True
     undo.callback(setattr, deferral, "is_patched", False)
-
-
-def _places_of(stock: Callable[..., Any], name: str) -> list[tuple[ModuleType, str]]:
-    """Where a call of `torch.NAME` finds torch's own function. PyG 2.7 puts a wrapper in front of `index_select`."""
-    current = getattr(torch, name)
-    if current is stock:
-        return [(torch, name)]
-    home = inspect.getmodule(current)
-    if home is None or not home.__name__.startswith("torch_geometric."):
-        return []
-    return [(home, known_as) for known_as, value in vars(home).items() if value is stock]

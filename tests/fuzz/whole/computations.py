@@ -99,6 +99,8 @@ def gather(writer, a):
             f"{a}[torch.stack([{rows}, {rows}.flip(0)])]",
             f"{a}[{rows}.view(-1, 2)].sum(1)",
             f"{a}.gather(0, {rows}.long()[:, None].expand(-1, {a.width}))",
+            f"torch.gather({a}, 0, {rows}.long()[:, None].repeat(1, {a.width}))",
+            f"torch.take_along_dim({a}, {rows}.long()[:, None], 0)",
             f"Product.apply({a}, {rows})",
         ]
     return writer.choice(forms)
@@ -158,6 +160,7 @@ def reduce(writer, a):
             f"{zeros}.scatter_add_({a.dim}, {spread}, {a})",
             f"{start or zeros}.scatter_reduce({a.dim}, {spread}, {a}, 'amax', include_self={writer.chance(0.5)})",
             f"{zeros}.scatter_reduce({a.dim}, {spread}, {a}, '{writer.choice(['sum', 'mean'])}', include_self=False)",
+            f"{zeros}.index_reduce({a.dim}, {rows}, {a}, '{writer.choice(['amin', 'mean'])}', include_self=False)",
             f"{start or zeros}.index_put(({rows},), {a}, accumulate=True)",
             f"scatter({a}, {rows}, {a.dim}, {count}, '{how}')",
             f"scatter({a}, {rows}, dim=-2, reduce='{how}')",
@@ -215,10 +218,45 @@ def in_groups(writer, a):
         f"({shared}.unsqueeze(1) - {members}).tanh().flatten(0, 1)",
         f"torch.bmm({members}, {shared}.unsqueeze(2)).squeeze(2)",
         f"torch.einsum('bd,bkd->bk', {shared}, {members})",
-        f"{members}.{writer.choice(['sum', 'mean'])}(1)",
+        f"{members}.{writer.choice(['sum', 'mean', 'amax', 'amin'])}(1)",
+        f"{members}.{writer.choice(['max', 'min'])}(1).values",
+        f"({members}.softmax(1) * {members}).sum(1)",
+        f"torch.einsum('bk,bkd->bd', {members}.sum(2).softmax(1), {members})",
+        f"({members}[:, None, :, 0].contiguous() @ {members}).squeeze(1)",
+        f"({members} * {shared}[:, None].{writer.choice(['expand(-1, 3, -1)', 'repeat(1, 3, 1)'])}).flatten(0, 1)",
         f"({members} - {members}.mean(-2, keepdim=True)).flatten(0, 1)",
     ]
     return writer.choice(forms)
+
+
+def among_neighbours(writer, a):
+    """Each point of a batch of clouds has three neighbours in its own cloud."""
+    if not a.dim and a.rows % 2:
+        raise Refused
+    clouds = str(a) if a.dim else f"{a}.reshape(2, -1, {a.width})"
+    batch, points = a.shape[:2] if a.dim else (2, a.rows // 2)
+    near = f"{writer.index(points, batch * points * 3)}.long().view({batch}, -1, 3)"
+    spread = f"{near}.flatten(1)[..., None].expand(-1, -1, {a.width})"
+    picked = writer.choice(
+        [
+            f"{clouds}[torch.arange({batch}).view(-1, 1, 1), {near}]",
+            f"{clouds}.gather(1, {spread}).unflatten(1, (-1, 3))",
+        ]
+    )
+    centre = f"{clouds}[:, :, None]{writer.choice(['', '.expand(-1, -1, 3, -1)', '.repeat(1, 1, 3, 1)'])}"
+    pairs = writer.choice(BINARY[:6]).format(a=picked, b=centre)
+    if writer.chance(0.5):
+        pairs = f"{writer.module(f'nn.Linear({a.width}, {writer.width})')}({pairs})"
+    ends = [
+        "sum(2)",
+        "mean(-2)",
+        "amax(2)",
+        "max(2)[0]",
+        "softmax(2).square().sum(2)",
+        "sum((0, 2))",
+        "mean(1)",
+    ]
+    return f"{writer.choice(UNARY).format(a=pairs)}.{writer.choice(ends)}"
 
 
 def _norm(writer, width):
@@ -305,6 +343,7 @@ def any_computation(writer, a):
         *[linear, mlp] * 2,
         typed_linear,
         in_groups,
+        among_neighbours,
         normalise,
         concatenate,
         over_features,
