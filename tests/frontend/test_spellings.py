@@ -70,6 +70,18 @@ SPELLINGS = [
     "torch.einsum('bnkf,bnkf->bnf', clouds[which, near].softmax(2), clouds[which, near].tanh())",
     "z[firsts, :5].unsqueeze(1) @ z[negatives]",
     "torch.bmm(z[firsts, :5].unsqueeze(1), z[negatives])",
+    "torch.mul(*z[ends]).sum(1)",
+    "(lambda both: both[0].tanh() * both[-1] + both[0])(z[ends])",
+    "(lambda both: torch.cat([both[:700], both[700:, 3:]], 1) @ torch.ones_like(z[:37]))(z[ends.flatten()])",
+    "torch.sub(*z[ends.flatten()].chunk(2)).norm(dim=1)",
+    "z[ends][1].tanh()",
+    "z[ends].diff(dim=0).tanh()",
+    "z[ends].prod(0)",
+    "z[ends].mean(0, keepdim=True).tanh()",
+    "z[pairs].prod(1).sum(1)",
+    "(lambda both: both[:, 0] * both[:, 1].tanh())(z[pairs])",
+    "z[pairs].view(-1, 40).tanh() @ w.view(40, 10)",
+    "z[negatives].flatten(1) @ w.view(100, 4)",
 ]
 # These only look like one of those.
 LOOK_ALIKES = [
@@ -95,6 +107,17 @@ LOOK_ALIKES = [
     "zeros.scatter_reduce(0, spread, z[a], 'mean')",
     "z[negatives].sum((1, 2))",
     "z[negatives].sum((0, 1))",
+    "z[negatives].prod(1)",
+    "z[ends.t()][:, 0].tanh()",
+    "z[ends][:, :, 3].tanh()",
+    "z[ends][0, 5:-5:2].tanh()",
+    "z[a][1::2] * z[a][::2]",
+    "z[a].view(-1)[10:-10].view(-1, 20).tanh()",
+    "z[a][100:].t() @ z[b][:600]",
+    "(lambda both: both[0].tanh() * both)(z[ends])",
+    "(lambda both: both[:, :1] * both)(z[pairs])",
+    "(lambda both: (both[0] * 2, both[0].mul_(3), both[1].add_(both[0]))[0] * both[1])(z[ends])",
+    "(lambda both: (both[0], both.mul_(3))[0].tanh())(z[ends])",
     "z[negatives].transpose(0, 1).max(1).values",
     "z[negatives][:, 1:].amax(1)",
     "torch.max(z[negatives], z[firsts][:, None])",
@@ -144,6 +167,7 @@ def names(dtype=torch.float32):
     indices = {"a": a, "b": b, "spread": b[:, None].expand(-1, WIDTH)}
     indices |= {"firsts": a[::MEMBERS], "negatives": b.view(-1, MEMBERS)}
     indices |= {"clouds": z.view(2, 30, WIDTH), "which": torch.arange(2).view(2, 1, 1)}
+    indices |= {"ends": torch.stack([a, b]), "pairs": torch.stack([a, b], 1)}
     indices |= {"near": b[:300].view(2, 30, MEMBERS) % 30}
     return {"torch": torch, "functional": functional, "z": z, "w": w, "zeros": torch.zeros_like(z), **indices}
 

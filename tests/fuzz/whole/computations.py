@@ -130,12 +130,38 @@ def look_up(writer, a):
     return f"({a} {writer.choice('+-*')} {table}({writer.index(writer.nodes, a.rows)}))"
 
 
+def _in_pieces(writer, a):
+    """One gather for both ends, which the program then takes apart."""
+    indices = ", ".join(f"{writer.index(a.rows, writer.edges)}.long()" for _ in range(2))
+    dim = writer.choice([0, 0, 1])
+    join = writer.choice(["stack", "stack", "cat"]) if dim == 0 else "stack"
+    both = f"{a}[torch.{join}([{indices}], {dim})]"
+    if writer.chance(0.5):  # so that the program may write to it, or use it whole too
+        both = writer.define("v", both)
+    if join == "cat":
+        ends = writer.choice(["*both.chunk(2)", "both[:len(both) // 2], both[len(both) // 2:]"])
+    elif writer.chance(0.4):
+        forms = [
+            f"prod({dim})",
+            f"sum({dim})",
+            f"diff(dim={dim}).squeeze({dim})",
+            f"flatten({dim}, {dim + 1})",
+        ]
+        return f"{both}.{writer.choice(forms)}"
+    else:
+        ends = writer.choice([f"*both.unbind({dim})", f"both.select({dim}, 0), both.select({dim}, -1)"])
+    form = writer.choice([*BINARY, "torch.cat([{a}, {b}], -1)"]).format(a="one", b="other")
+    return f"(lambda both: (lambda one, other: {form})({ends}))({both})"
+
+
 def both_ends(writer, a):
     """A link decoder's input, or an edge MLP's."""
     if writer.chance(0.15) and a.rows == writer.nodes:
         known = f"index({next(writer.serial)}, {a.rows}, 2, 12)"
         pairs = writer.define("i", f"negative_sampling({known}, {a.rows}, 9)", STEP)
         ends = [_rows(a, f"{pairs}[{end}]") for end in range(2)]
+    elif writer.chance(0.25) and not a.dim:
+        return _in_pieces(writer, a)
     else:
         ends = [gather(writer, a), gather(writer, a)]
     form = writer.choice([*BINARY, *["torch.cat([{a}, {b}], -1)"] * 6])
@@ -220,6 +246,7 @@ def in_groups(writer, a):
         f"torch.einsum('bd,bkd->bk', {shared}, {members})",
         f"{members}.{writer.choice(['sum', 'mean', 'amax', 'amin'])}(1)",
         f"{members}.{writer.choice(['max', 'min'])}(1).values",
+        f"{members}.flatten(1).tanh()",
         f"({members}.softmax(1) * {members}).sum(1)",
         f"torch.einsum('bk,bkd->bd', {members}.sum(2).softmax(1), {members})",
         f"({members}[:, None, :, 0].contiguous() @ {members}).squeeze(1)",

@@ -112,6 +112,7 @@ RULES: dict[str, Callable[..., Tensor | None]] = {
     "amin": functools.partial(members.reduce, "min"),
     "max": functools.partial(members.extreme, "max"),
     "min": functools.partial(members.extreme, "min"),
+    "prod": members.product,
     "softmax": members.softmax,
     **dict.fromkeys(("matmul", "__matmul__"), members.weighted_sum),
     "bmm": _bmm,

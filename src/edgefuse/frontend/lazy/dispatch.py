@@ -13,7 +13,7 @@ from torch import Tensor
 from edgefuse.backends.cpu import memory
 from edgefuse.core import internals, watch
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.frontend.lazy import barriers, batches, cells, deferral, ops
+from edgefuse.frontend.lazy import barriers, batches, cells, deferral, ops, pieces
 from edgefuse.frontend.lazy.edge_sets import RowSet, blame
 from edgefuse.frontend.lazy.tensor import (
     Lazy,
@@ -76,7 +76,10 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return op(like, *args[1:], **kwargs)
     if is_composite(op):
         return run_parts(op, args, kwargs)
-    operands = first if isinstance(first, list | tuple) else args
+    given = args
+    if any(map(pieces.is_gather, _operands(args))) and _only_reads(op):
+        args = map_tensors(pieces.with_own_rows, args, Lazy)
+    operands = _operands(args)
     pending = [each for each in operands if is_pending(each)]
     has_rows = pending and all(tensor.dim() for tensor in pending)
     if has_rows and "out" not in kwargs and not any(map(_has_no_strides, operands)):
@@ -85,14 +88,24 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         is_forward = row_set.is_in_forward()
         if (is_forward or _may_take_lazy_gradients(node)) and _gains(name, args, pending):
             try:
-                out = _apply(lead, op, name, args, kwargs)
+                out = _joined(name, args, node) if name in pieces.JOINS and not is_forward else None
+                out = _apply(lead, op, name, args, kwargs) if out is None else out
             except NoRule:
                 pass
             else:
                 if not is_forward and torch.is_grad_enabled():
                     _keep_gradients_real(row_set, operands)
                 return out
-    return _on_real_tensors(op, args, kwargs)
+    return _on_real_tensors(op, given, kwargs)
+
+
+def _operands(args: Sequence[Any]) -> Sequence[Any]:
+    return args[0] if args and isinstance(args[0], list | tuple) else args
+
+
+def _joined(name: str, args: Sequence[Any], node: Any) -> Tensor | None:
+    with cells.lock:
+        return pieces.joined(name, args) if pieces.follows_gather(node) else None
 
 
 def _is_split_gradient(whole: Lazy, node: Any) -> bool:

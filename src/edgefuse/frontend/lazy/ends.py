@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend.lazy import evaluation, linear, totals, winners
+from edgefuse.frontend.lazy import evaluation, linear, pieces, totals, winners
 from edgefuse.frontend.lazy.barriers import anchor_of, barrier, lazy_gradient
 from edgefuse.frontend.lazy.cells import copy_of, lock
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
@@ -137,7 +137,8 @@ class _Reduce(torch.autograd.Function):
             may_wait = row_set.may_stage and is_pending(messages) and not row_set.is_in_forward()
             read_at_once = not (row_set.may_stage and (may_wait or ties))
             try:
-                expr = expr_of(row_set, messages, read_at_once=read_at_once)
+                expr = pieces.interleaved(row_set, messages) if may_wait and how == "sum" else None
+                expr = expr or expr_of(row_set, messages, read_at_once=read_at_once)
             except NoRule:
                 assert isinstance(messages, Lazy)
                 real = materialise(messages, lambda: "a view that mixes edges")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend.lazy import batches, cells, deferral, ends, groups, winners
+from edgefuse.frontend.lazy import batches, cells, deferral, ends, groups, pieces, winners
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.groups import Grouping
 from edgefuse.frontend.lazy.operands import across
@@ -66,10 +66,25 @@ def reduce(how: str, call: Call, input: Any, dim: Any = None, keepdim: Any = Fal
     dim = dim[0] if isinstance(dim, list | tuple) and len(dim) == 1 else dim
     if (grouping := _grouping(input, dim, keepdim)) is None:
         return None
+    if how in ("sum", "mean") and grouping.members == 2 and pieces.is_gather(input):
+        total = _of_both(call, torch.add, input, dim, keepdim)
+        return total / 2 if how == "mean" else total
     index = groups.group_of_each(grouping)
     scatter = "sum" if how == "mean" else how
     out = ends.reduce(input.cell.row_set, _rows(input, grouping), index, grouping.groups, scatter)
     return _shaped(out / grouping.members if how == "mean" else out, input, dim, keepdim)
+
+
+def _of_both(call: Call, function: Any, x: Tensor, dim: int, keepdim: bool) -> Tensor:
+    return call(function, *(x.split(1, dim) if keepdim else x.unbind(dim)))
+
+
+def product(call: Call, input: Any, dim: Any = None, keepdim: Any = False) -> Tensor | None:
+    """Of two gathered rows, such as both ends of an edge. Torch's gradient divides by them, so they must be finite."""
+    grouping = _grouping(input, dim, keepdim) if pieces.is_gather(input) else None
+    if not (grouping and grouping.members == 2 and has_finite_sum(input.cell.expr.values)):
+        return None
+    return _of_both(call, torch.mul, input, dim, keepdim)
 
 
 def extreme(how: str, call: Call, input: Any, dim: Any = None, keepdim: Any = False) -> Any:

@@ -13,7 +13,8 @@ from edgefuse.frontend.lazy.linear import (
     has_linear_product,
     is_cheaper_on_nodes,
 )
-from edgefuse.frontend.lazy.rows import total_of
+from edgefuse.frontend.lazy.rows import is_few, total_of
+from edgefuse.graph import subsets
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Apply, Domain, Expr, Round
 from edgefuse.ir.primitives import Concat, Data, KernelResult, MatMul, Outer, Scatter, concat
@@ -30,6 +31,13 @@ def scattered(expr: Expr, index: RowIndex, rows: int, factor: Expr | None = None
             return functools.reduce(operator.add, (scattered(term, index, rows) for term in expr.operands))
         if total := gathered_weights.summed(expr, index, rows):
             return total
+    if (
+        factor is None
+        and (placed := _placed_pieces(expr))
+        and not is_few(sum(at.count for _, at in placed), index.count)
+    ):
+        sums = (scattered(piece, subsets.composed(index, at), rows) for piece, at in placed)
+        return functools.reduce(lambda one, other: merged(one, other) or one + other, sums)
     if is_cheaper_on_nodes(index, rows) and has_linear_product(expr):
         match expr:
             case MatMul((operand,), weight):
@@ -50,6 +58,18 @@ def scattered(expr: Expr, index: RowIndex, rows: int, factor: Expr | None = None
     if factor is not None:
         expr = expr * column(factor, 0, expr.width)
     return total_of(Scatter(index.count, (expr,), (index,), rows))
+
+
+def _placed_pieces(expr: Expr) -> list[tuple[Expr, RowIndex]]:
+    """The terms and their rows, if it only puts some values on subsets of its rows and adds them up."""
+    match expr.materialised or expr:
+        case Scatter(_, operands, indices, _, "sum") if all(each.is_increasing for each in indices):
+            return list(zip(operands, indices, strict=True))
+        case Apply("add", (one, other)) if (first := _placed_pieces(one)) and (
+            second := _placed_pieces(other)
+        ):
+            return first + second
+    return []
 
 
 def merged(one: Expr, other: Expr) -> Expr | None:
