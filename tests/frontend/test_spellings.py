@@ -81,7 +81,7 @@ SPELLINGS = [
     "z[pairs].prod(1).sum(1)",
     "(lambda both: both[:, 0] * both[:, 1].tanh())(z[pairs])",
     "z[pairs].view(-1, 40).tanh() @ w.view(40, 10)",
-    "z[negatives].flatten(1) @ w.view(100, 4)",
+    "functional.dropout(z[negatives].flatten(1)) @ w.view(100, 4)",
 ]
 # These only look like one of those.
 LOOK_ALIKES = [

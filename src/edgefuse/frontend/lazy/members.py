@@ -15,6 +15,7 @@ from torch import Tensor
 from edgefuse.core import internals
 from edgefuse.frontend.lazy import batches, cells, deferral, ends, groups, pieces, winners
 from edgefuse.frontend.lazy.edge_sets import RowSet
+from edgefuse.frontend.lazy.evaluation import NARROW
 from edgefuse.frontend.lazy.groups import Grouping
 from edgefuse.frontend.lazy.operands import across
 from edgefuse.frontend.lazy.ops import miniature
@@ -89,7 +90,7 @@ def product(call: Call, input: Any, dim: Any = None, keepdim: Any = False) -> Te
 
 def extreme(how: str, call: Call, input: Any, dim: Any = None, keepdim: Any = False) -> Any:
     """`max` or `min` with its indices. The first of several ties wins, and gets the whole gradient."""
-    if (grouping := _grouping(input, dim, keepdim)) is None:
+    if (grouping := _grouping(input, dim, keepdim)) is None or input.cell.width <= NARROW:
         return None
     row_set = input.cell.row_set
     rows = _rows(input, grouping)
@@ -133,7 +134,7 @@ class _Pick(torch.autograd.Function):
 def softmax(
     call: Call, input: Any, dim: Any = None, dtype: Any = None, *, _stacklevel: Any = 3
 ) -> Tensor | None:
-    if dtype is not None or _grouping(input, dim) is None:
+    if dtype is not None or _grouping(input, dim) is None or input.cell.width <= NARROW:
         return None
     weights = call(torch.sub, input, call(torch.amax, input.detach(), dim, True)).exp()
     return call(torch.div, weights, call(torch.sum, weights, dim, True))

@@ -18,6 +18,7 @@ from torch import Tensor
 from edgefuse.frontend.lazy import cells
 from edgefuse.frontend.lazy.cells import Cell
 from edgefuse.frontend.lazy.edge_sets import RowSet
+from edgefuse.frontend.lazy.evaluation import NARROW
 from edgefuse.frontend.lazy.rows import spread
 from edgefuse.frontend.lazy.tensor import Lazy, columns_of, expr_of, is_deferred, is_pending
 from edgefuse.frontend.views import NoRule
@@ -34,10 +35,10 @@ _RESHAPES = ("UnsafeViewBackward0", "ViewBackward0")
 
 
 def is_gather(tensor: Any) -> bool:
-    """Whether it is a lazy gather to which nothing has been done yet, or a view of one."""
+    """Whether it is a lazy gather of wide rows to which nothing has been done yet, or a view of one."""
     if type(tensor) is not Lazy or type(leaf := tensor.cell.expr) is not Data or leaf.index is None:
         return False
-    return tensor.cell.row_set.is_staged and tensor.dtype == torch.float32 and leaf.width > 1
+    return tensor.cell.row_set.is_staged and tensor.dtype == torch.float32 and leaf.width > NARROW
 
 
 @functools.lru_cache(maxsize=_MAX_SIDE_BY_SIDE)
