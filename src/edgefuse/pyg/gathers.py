@@ -27,7 +27,6 @@ from edgefuse.runtime.torch_state import holds_plain_values
 _COMPILED_TENSOR: Any = Tensor.__base__
 _PLAIN = (Tensor, torch.nn.Parameter)
 _MIN_SCATTERED_COLUMNS = 64
-_GATHERS = ("index_select", "gather", "take_along_dim")  # each a function, a method and a rule in `indexing`
 
 
 def _may_start(x: object) -> bool:
@@ -119,21 +118,19 @@ def _releasing(kind: type, name: str) -> _InstanceMethod:
     return _InstanceMethod(stock, resize, _PLAIN if kind is Tensor else (kind,))
 
 
-def _gathering(name: str) -> _InstanceMethod:
+def _fusing(name: str, lazily: Callable[..., Tensor | None], columns: int = 1) -> _InstanceMethod:
     stock = getattr(_COMPILED_TENSOR, name)
-    return _InstanceMethod(stock, _wrapper(stock, getattr(indexing, name)))
-
-
-def _fusing_extremes(name: str) -> _InstanceMethod:
-    stock = getattr(_COMPILED_TENSOR, name)
-    lazily = functools.partial(scatters.extreme_of_real, name)
-    return _InstanceMethod(stock, _wrapper(stock, lazily, _MIN_SCATTERED_COLUMNS))
+    return _InstanceMethod(stock, _wrapper(stock, lazily, columns))
 
 
 _METHODS: dict[tuple[type, str], _InstanceMethod] = {
-    **{(Tensor, name): _gathering(name) for name in _GATHERS},
-    (Tensor, "scatter_reduce"): _fusing_extremes("scatter_reduce"),
-    (Tensor, "scatter_reduce_"): _fusing_extremes("scatter_reduce_"),
+    **{(Tensor, name): _fusing(name, getattr(indexing, name)) for name in indexing.GATHERS},
+    **{
+        (Tensor, name): _fusing(
+            name, functools.partial(scatters.extreme_of_real, name), _MIN_SCATTERED_COLUMNS
+        )
+        for name in ("scatter_reduce", "scatter_reduce_")
+    },
     **{
         place: _releasing(*place)
         for place in ((Tensor, "resize_"), (Tensor, "resize_as_"), (torch.UntypedStorage, "resize_"))
@@ -148,7 +145,7 @@ def install(undo: ExitStack) -> None:
     with contextlib.suppress(CompileError):
         for kind in _PLAIN:
             undo.callback(subscripts.route(kind, _COMPILED_TENSOR, route))
-        for name in ("embedding", *_GATHERS):
+        for name in ("embedding", *indexing.GATHERS):
             undo.callback(builtin_calls.route(getattr(internals.compiled_functions, name), _handler(name)))
     for (owner, name), method in _METHODS.items():
         if name not in vars(owner):  # or the program has replaced it

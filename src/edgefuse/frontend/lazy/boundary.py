@@ -98,9 +98,7 @@ def _indexed(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor |
         return (indexing.first_rows if type(args[1]) is slice else indexing.subscript)(*args)
     if name == "narrow" and args and is_deferred(args[0]):
         return indexing.narrow(*args, **kwargs)
-    if name == "index_select" and args and is_deferred(args[0]):
-        return indexing.index_select(*args, **kwargs)
-    if name in ("gather", "take_along_dim") and args and is_deferred(args[0]):
+    if name in indexing.GATHERS and args and is_deferred(args[0]):
         with contextlib.suppress(TypeError):  # torch raises its own error for such arguments
             return getattr(indexing, name)(*args, **kwargs)
     return None

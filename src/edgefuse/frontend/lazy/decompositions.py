@@ -15,7 +15,7 @@ from torch import Tensor
 
 from edgefuse.frontend.lazy import members
 from edgefuse.frontend.lazy.members import Call
-from edgefuse.frontend.lazy.tensor import is_deferred, is_pending, is_permuted
+from edgefuse.frontend.lazy.tensor import awaits_stage, is_permuted
 from edgefuse.runtime.torch_state import active_transform, saved_tensor_hooks
 
 _DOT_WITH_EACH_HEAD = re.compile(r"(\w)(\w)(\w),\2\3->\1\2")
@@ -35,7 +35,7 @@ def apply(call: Call, name: str, args: Sequence[Any], kwargs: dict[str, Any]) ->
 def _are_float32(lazy: Any, *others: Any) -> bool:
     """And the first is a lazy tensor that stages compute, with its rows in order."""
     are_tensors = all(isinstance(each, Tensor) and each.dtype == torch.float32 for each in (lazy, *others))
-    return are_tensors and is_deferred(lazy) and is_pending(lazy) and not is_permuted(lazy)
+    return are_tensors and awaits_stage(lazy) and not is_permuted(lazy)
 
 
 def _bilinear(call: Call, input1: Any, input2: Any, weight: Any, bias: Any = None) -> Tensor | None:

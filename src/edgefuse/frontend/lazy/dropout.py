@@ -9,7 +9,7 @@ from edgefuse.frontend.lazy.batches import leading_dims
 from edgefuse.frontend.lazy.evaluation import NARROW
 from edgefuse.frontend.lazy.operands import rounded
 from edgefuse.frontend.lazy.rows import waiting_kernels
-from edgefuse.frontend.lazy.tensor import Lazy, from_expr, is_deferred, is_pending
+from edgefuse.frontend.lazy.tensor import Lazy, awaits_stage, from_expr
 from edgefuse.ir.expressions import ZERO, if_equal
 from edgefuse.ir.primitives import Mask
 from edgefuse.runtime.torch_state import unwatched
@@ -18,7 +18,7 @@ _MIN_ELEMENTS_TO_SKIP = 1 << 23  # fewer are drawn in about the time of the jump
 
 
 def can_drop(x: Tensor) -> bool:
-    if not (isinstance(x, Lazy) and is_deferred(x) and is_pending(x)):
+    if not awaits_stage(x):
         return False
     if x.cell.width <= NARROW and not x.cell.row_set.is_staged:  # an edge kernel reads such a mask as floats
         return False

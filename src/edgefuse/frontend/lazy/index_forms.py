@@ -27,11 +27,14 @@ def unrepeated(index: Tensor, dim: int) -> Tensor | None:
     return first.reshape(index.shape[: dim + 1])
 
 
-def over_batch(index: Tensor, batch: int, rows: int) -> RowIndex | None:
+def end_to_end(index: Tensor, batch: int, rows: int) -> Tensor:
     """The index into the rows of all members of a batch, laid end to end. They share a vector, or each have one."""
+    starts = torch.arange(batch, device="cpu")[:, None] * rows
+    return (starts + index.reshape(-1, index.shape[-1])).reshape(-1)
+
+
+def over_batch(index: Tensor, batch: int, rows: int) -> RowIndex | None:
+    """`end_to_end`, validated. It is None if an entry lies outside its own member."""
     if batch == 1:
         return row_index(index.reshape(-1), rows)
-    if not is_within(index, rows):
-        return None
-    starts = torch.arange(batch, device="cpu")[:, None] * rows
-    return row_index((starts + index.reshape(-1, index.shape[-1])).reshape(-1), batch * rows)
+    return row_index(end_to_end(index, batch, rows), batch * rows) if is_within(index, rows) else None

@@ -13,7 +13,7 @@ from torch import Tensor
 from edgefuse.core import decisions, internals
 from edgefuse.frontend.lazy import barriers, batch_features, deferral, ends
 from edgefuse.frontend.lazy.edge_sets import RowSet, user_line
-from edgefuse.frontend.lazy.index_forms import is_index, is_within, over_batch, unrepeated
+from edgefuse.frontend.lazy.index_forms import end_to_end, is_index, is_within, over_batch, unrepeated
 from edgefuse.frontend.lazy.rows import is_few, note_partial_read
 from edgefuse.frontend.lazy.tensor import Lazy, is_deferred, is_permuted, spans_cell
 from edgefuse.graph import subsets
@@ -21,12 +21,21 @@ from edgefuse.graph.indices import plain_index
 from edgefuse.graph.row_index import row_index
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
+GATHERS = (
+    "index_select",
+    "gather",
+    "take_along_dim",
+)  # functions and methods of torch's, each with a rule here
 _MIN_READS_A_ROW = 2  # for a gather from a real tensor with no gradient, since that tensor must be copied
 _MAX_ROWS_AN_ID = 32  # of an embedding whose distinct ids must be found, which takes a pass over its rows
 
 
 def _is_large(x: Tensor, dim: int, count: int) -> bool:
-    rows = math.prod(x.shape[:dim]) * count
+    return _are_many(x, dim, math.prod(x.shape[:dim]) * count)
+
+
+def _are_many(x: Tensor, dim: int, rows: int) -> bool:
+    """For so many rows in all, each with the features after `dim`."""
     width = math.prod(x.shape[dim + 1 :])
     repays_copy = is_deferred(x) or deferral.is_large_from_table(rows, width)
     return repays_copy and deferral.is_large(rows, width, is_gathered=True)
@@ -154,10 +163,7 @@ def _picks_neighbours(x: Tensor, dim: int, count: int) -> bool:
     if not (x.numel() and x.is_contiguous() and deferral.can_stage(x)):
         return False
     rows = math.prod(x.shape[: dim + 1])
-    width = math.prod(x.shape[dim + 1 :])
-    if not deferral.is_large(count, width, is_gathered=True):
-        return False
-    return is_deferred(x) or (count >= _MIN_READS_A_ROW * rows and deferral.is_large_from_table(count, width))
+    return _are_many(x, dim, count) and (is_deferred(x) or count >= _MIN_READS_A_ROW * rows)
 
 
 def _select_by_pairs(x: Tensor, members: Any, ids: Any) -> Tensor | None:
@@ -189,10 +195,10 @@ def gather(input: Tensor, dim: Any, index: Any, *, sparse_grad: Any = False) -> 
     if not _picks_neighbours(input, dim, index.shape[: dim + 1].numel()):
         return None
     ids = unrepeated(index, dim)
-    picks = None if ids is None else over_batch(ids, math.prod(input.shape[:dim]), input.shape[dim])
-    if picks is None:
+    if ids is None or not is_within(ids, input.shape[dim]):
         return None
-    return select(input.flatten(0, dim), 0, picks.tensor().view(index.shape[: dim + 1]))
+    picks = end_to_end(ids, math.prod(input.shape[:dim]), input.shape[dim])
+    return select(input.flatten(0, dim), 0, picks.view(ids.shape))
 
 
 def take_along_dim(input: Tensor, indices: Any, dim: Any = None) -> Tensor | None:

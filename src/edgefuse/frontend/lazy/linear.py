@@ -39,7 +39,7 @@ def is_cheaper_on_nodes(index: RowIndex | None, nodes: int) -> bool:
     return index is None or index.count >= _MIN_READS_A_NODE * nodes
 
 
-def _is_finite(table: Tensor) -> bool:
+def is_finite_table(table: Tensor) -> bool:
     """Nobody changes a table, so the answer is kept for backward."""
     if "is_finite" not in vars(table):
         vars(table)["is_finite"] = is_finite(table)
@@ -55,7 +55,7 @@ def as_gathers(expr: Expr, sign: int = 1) -> list[_Gathered] | None:
         case Data(rows, Domain.SOURCE | Domain.TARGET, index) as table:
             return (
                 [_Gathered(sign, table)]
-                if is_cheaper_on_nodes(index, len(rows)) and _is_finite(rows)
+                if is_cheaper_on_nodes(index, len(rows)) and is_finite_table(rows)
                 else None
             )
         case Apply(op, operands) if op in SIGNS:

@@ -13,13 +13,19 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend.lazy import batches, cells, deferral, ends, groups, pieces, winners
+from edgefuse.frontend.lazy import batches, cells, deferral, ends, groups, linear, pieces, winners
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.evaluation import NARROW
 from edgefuse.frontend.lazy.groups import Grouping
 from edgefuse.frontend.lazy.operands import across
 from edgefuse.frontend.lazy.ops import miniature
-from edgefuse.frontend.lazy.tensor import Lazy, expr_of, from_expr, is_deferred, is_pending, is_permuted
+from edgefuse.frontend.lazy.tensor import (
+    Lazy,
+    awaits_stage,
+    expr_of,
+    from_expr,
+    is_permuted,
+)
 from edgefuse.ir.expressions import Domain, if_equal
 from edgefuse.ir.primitives import Data
 from edgefuse.runtime.provenance import on_graph
@@ -30,7 +36,7 @@ Call = Callable[..., Tensor]  # calls a function of torch's on these arguments, 
 
 def _row_dims(x: Any) -> int:
     """How many dimensions the rows of a lazy float32 tensor span, if they lie in order and have features; or 0."""
-    if not (is_deferred(x) and is_pending(x) and x.dtype == torch.float32 and x.numel()):
+    if not (awaits_stage(x) and x.dtype == torch.float32 and x.numel()):
         return 0
     cell = x.cell
     dims = batches.leading_dims(x, cell.row_set.count)
@@ -83,7 +89,7 @@ def _of_both(call: Call, function: Any, x: Tensor, dim: int, keepdim: bool) -> T
 def product(call: Call, input: Any, dim: Any = None, keepdim: Any = False) -> Tensor | None:
     """Of two gathered rows, such as both ends of an edge. Torch's gradient divides by them, so they must be finite."""
     grouping = _grouping(input, dim, keepdim) if pieces.is_gather(input) else None
-    if not (grouping and grouping.members == 2 and has_finite_sum(input.cell.expr.values)):
+    if not (grouping and grouping.members == 2 and linear.is_finite_table(input.cell.expr.values)):
         return None
     return _of_both(call, torch.mul, input, dim, keepdim)
 

@@ -20,7 +20,7 @@ from edgefuse.frontend.lazy.cells import Cell
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.evaluation import NARROW
 from edgefuse.frontend.lazy.rows import spread
-from edgefuse.frontend.lazy.tensor import Lazy, columns_of, expr_of, is_deferred, is_pending
+from edgefuse.frontend.lazy.tensor import Lazy, awaits_stage, columns_of, expr_of
 from edgefuse.frontend.views import NoRule
 from edgefuse.graph import subsets
 from edgefuse.graph.memo import recently_used
@@ -119,7 +119,7 @@ def joined(name: str, args: Sequence[Any]) -> Tensor | None:
 
 
 def _has_rows(gradient: Tensor) -> bool:
-    if not (isinstance(gradient, Lazy) and is_deferred(gradient) and is_pending(gradient)):
+    if not awaits_stage(gradient):
         return False
     count = gradient.cell.row_set.count
     has_rows = gradient.shape[:1] == (count,) or gradient.shape[:2] == (1, count)
@@ -128,7 +128,7 @@ def _has_rows(gradient: Tensor) -> bool:
 
 def interleaved(row_set: RowSet, gradient: Tensor) -> Expr | None:
     """The gradient of a gather as a value on its rows, if it was computed with several of them side by side."""
-    if not (isinstance(gradient, Lazy) and is_deferred(gradient) and is_pending(gradient)):
+    if not awaits_stage(gradient):
         return None
     cell = gradient.cell
     width = gradient.shape[1:].numel()

@@ -7,7 +7,7 @@ backward graph, and hooks, custom functions and second derivatives work as they 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
 import torch
@@ -190,6 +190,11 @@ def is_pending(tensor: object) -> bool:
 def is_deferred(tensor: object) -> bool:
     """Whether it is a lazy tensor that stages can compute. Only such a one leaves a layer."""
     return type(tensor) is Lazy and tensor.cell.row_set.may_stage
+
+
+def awaits_stage(tensor: object) -> TypeGuard[Lazy]:
+    """Whether stages can compute it, and it has not escaped."""
+    return is_deferred(tensor) and is_pending(tensor)
 
 
 def is_permuted(tensor: Tensor) -> bool:
