@@ -107,6 +107,7 @@ SHARED_TABLES = Feature("each sampled batch copies its features", needs=STAGES)
 DROPOUT = Feature("dropout is torch's own", needs=KERNELS)
 ADAM = Feature("Adam's step is torch's own", needs=PATCH)
 HOOKS = Feature("layers run stock under checkpoints and saved-tensor hooks")
+PRUNING = Feature("`autograd.grad` also computes gradients that were not asked for")
 RECYCLING = Feature("the memory of results is not used again")
 SEGMENTS = Feature("PyG's segment needs torch-scatter beyond the first dimension")
 CLUSTER_DATA = Feature("ClusterData needs pyg-lib or torch-sparse")
@@ -166,7 +167,9 @@ DispatchKeySet = _resolve("torch:_C.DispatchKeySet", *_DISPATCHING)
 _expect("torch:ops.aten.add.Tensor", "_schema _op_dk", *_DISPATCHING)
 
 # Autograd.
-current_autograd_node = _resolve("torch:_C._current_autograd_node", LAZY, PROFILING)
+current_autograd_node = _resolve("torch:_C._current_autograd_node", LAZY, PROFILING, PRUNING)
+is_whole_backward = _resolve("torch.autograd:_is_checkpoint_valid", PRUNING)  # one with no list of inputs
+will_execute_node = _resolve("torch:_C._will_engine_execute_node", PRUNING)
 current_graph_task_id = _resolve("torch:_C._current_graph_task_id", STAGES)
 _expect("torch.autograd.function:BackwardCFunction", "_set_sequence_nr", STAGES)
 _expect("torch:Tensor", "_use_count", STAGES)

@@ -17,7 +17,7 @@ from edgefuse.ir.program import MASS, Program, Task
 from edgefuse.runtime import launch
 from edgefuse.runtime.gradients import SOFTMAX_RESULT, Backward, Ties, saved_inputs, side_outputs
 from edgefuse.runtime.provenance import on_graph
-from edgefuse.runtime.torch_state import active_transform, holds_plain_values
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values, wanted_gradients
 
 
 def execute(
@@ -115,8 +115,9 @@ def _save(ctx: Any, task: Task, topology: Topology, ties: Ties, kept: dict[str, 
 
 
 def _backward(ctx: Any, *gradients: Tensor) -> list[Tensor | None]:
+    wanted = wanted_gradients(ctx)[-len(ctx.backward_pass.task.program.inputs) :]
+    if not any(wanted):
+        return [None] * len(wanted)
     tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
     with decisions.calling(ctx.caller):
-        return ctx.backward_pass(
-            tensors, ctx.needs_input_grad[-len(ctx.backward_pass.task.program.inputs) :], *gradients
-        )
+        return ctx.backward_pass(tensors, wanted, *gradients)

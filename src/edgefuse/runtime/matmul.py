@@ -23,6 +23,7 @@ from edgefuse.runtime.torch_state import (
     has_finite_sum,
     has_history,
     holds_plain_values,
+    wanted_gradients,
     without_autocast,
 )
 
@@ -278,8 +279,10 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        wanted = wanted_gradients(ctx)[1:]
+        if not any(wanted):
+            return None, *[None] * len(wanted)
         saved = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[1:]
         count = ctx.options.inputs
         given = {start: each for start, each in zip(ctx.starts, gradients, strict=True) if each is not None}
         ours = not (torch.is_grad_enabled() or active_transform()) and all(

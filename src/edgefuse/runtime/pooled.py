@@ -9,7 +9,12 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import memory
-from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
+from edgefuse.runtime.torch_state import (
+    active_transform,
+    holds_plain_values,
+    saved_tensor_hooks,
+    wanted_gradients,
+)
 
 _TORCH_LINEAR = torch.ops.aten.linear.default  # the program may have replaced `F.linear`
 
@@ -103,7 +108,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        wanted = ctx.needs_input_grad
+        wanted = wanted_gradients(ctx)
         return (
             linear(gradient, weight.t()) if wanted[0] else None,
             gradient.t() @ x if wanted[1] else None,

@@ -18,7 +18,7 @@ from edgefuse.passes.stage_graphs import END_SLOTS
 from edgefuse.runtime import cpu
 from edgefuse.runtime.provenance import on_graph
 from edgefuse.runtime.replay import Extent, leaves_of, replay, sizes_of
-from edgefuse.runtime.torch_state import active_transform
+from edgefuse.runtime.torch_state import active_transform, wanted_gradients
 
 
 def run(graph: StageGraph, extent: Extent, *tensors: Any) -> Sequence[Tensor]:
@@ -90,7 +90,7 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: StageGraph, extent: Extent, *tensors: Any) -> tuple[Tensor, ...]:
         outs = _compute(graph, graph.outputs, extent, tensors)
-        reads = gradient(graph, _wanted(ctx, graph), (True,) * len(outs)).reads
+        reads = gradient(graph, ctx.needs_input_grad[2 : 2 + graph.arity], (True,) * len(outs)).reads
         ctx.save_for_backward(*[each if at in reads else None for at, each in enumerate((*tensors, *outs))])
         ctx.set_materialize_grads(False)
         ctx.graph = graph
@@ -100,7 +100,8 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         graph = ctx.graph
-        derived = gradient(graph, _wanted(ctx, graph), tuple([each is not None for each in gradients]))
+        wanted = wanted_gradients(ctx)[2 : 2 + graph.arity]
+        derived = gradient(graph, wanted, tuple([each is not None for each in gradients]))
         found: list[Any] = [None] * graph.arity
         if derived.terms:
             singles = [
@@ -111,7 +112,3 @@ class _Replayed(torch.autograd.Function):
             for position, at in derived.terms:
                 found[position] = results[at] if found[position] is None else found[position] + results[at]
         return None, None, *found
-
-
-def _wanted(ctx: Any, graph: StageGraph) -> tuple[bool, ...]:
-    return ctx.needs_input_grad[2 : 2 + graph.arity]

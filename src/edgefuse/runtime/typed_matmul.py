@@ -20,7 +20,7 @@ from edgefuse.runtime import pooled
 from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.matmul import has_fast_kernels, is_plain_float32
 from edgefuse.runtime.provenance import on_graph
-from edgefuse.runtime.torch_state import active_transform, has_finite_sum, without_autocast
+from edgefuse.runtime.torch_state import active_transform, has_finite_sum, wanted_gradients, without_autocast
 
 Formula = Callable[[Relations, Tensor, Tensor], Tensor]  # takes x and the weight
 
@@ -138,15 +138,18 @@ class _TypedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        if gradient is None:
+        wanted = wanted_gradients(ctx)[2:]
+        if gradient is None or not any(wanted):
             return (None,) * 6
         saved = ctx.saved_tensors
         with without_autocast():
-            found = _on_kernels(ctx, gradient, *saved) or _by_formula(ctx, gradient, saved)
-        return None, None, *found, gradient if ctx.needs_input_grad[5] else None
+            found = _on_kernels(ctx, wanted, gradient, *saved) or _by_formula(ctx, wanted, gradient, saved)
+        return None, None, *found, gradient if wanted[3] else None
 
 
-def _on_kernels(ctx: Any, gradient: Tensor, x: Any, weight: Any) -> list[Tensor | None] | None:
+def _on_kernels(
+    ctx: Any, wanted: tuple[bool, ...], gradient: Tensor, x: Any, weight: Any
+) -> list[Tensor | None] | None:
     """The gradients of x, the weight and the bias, if the kernels may compute them."""
     given = [each for each in (gradient, x, weight) if each is not None]  # a hook may have replaced them
     if torch.is_grad_enabled() or active_transform() or not all(map(is_plain_float32, given)):
@@ -155,7 +158,7 @@ def _on_kernels(ctx: Any, gradient: Tensor, x: Any, weight: Any) -> list[Tensor 
         return None
     relations = ctx.relations
     blocks = ctx.shapes[1][1]
-    wants_x, wants_weight, wants_bias = ctx.needs_input_grad[2:5]
+    wants_x, wants_weight, wants_bias = wanted[:3]
     found: list[Tensor | None] = [None] * 3
     try:
         if wants_x:
@@ -174,9 +177,10 @@ def _on_kernels(ctx: Any, gradient: Tensor, x: Any, weight: Any) -> list[Tensor 
     return found
 
 
-def _by_formula(ctx: Any, gradient: Tensor, saved: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+def _by_formula(
+    ctx: Any, wanted: tuple[bool, ...], gradient: Tensor, saved: tuple[Tensor | None, ...]
+) -> list[Tensor | None]:
     is_recorded = torch.is_grad_enabled()
-    wanted = ctx.needs_input_grad[2:4]
     found: list[Tensor | None] = [None] * 3
     with torch.enable_grad():
         factors = list(map(_factor, saved, ctx.shapes, wanted))
@@ -188,7 +192,7 @@ def _by_formula(ctx: Any, gradient: Tensor, saved: tuple[Tensor | None, ...]) ->
             )
             for at, each in zip(asked, gradients, strict=True):
                 found[at] = each
-    if ctx.needs_input_grad[4]:
+    if wanted[2]:
         edges = EdgeTensors.of(ctx.relations)
         zeros = torch.zeros(ctx.shapes[1][0], gradient.shape[1], dtype=gradient.dtype, device="cpu")
         found[2] = zeros.index_add(0, edges.types, gradient.index_select(0, edges.targets))

@@ -17,7 +17,7 @@ from edgefuse.extensions.sparse.indexing import check_index, ptr2ind
 from edgefuse.extensions.sparse.storage import SparseStorage
 from edgefuse.graph.indices import as_array, check_nodes, checked_pointers, out_of_range
 from edgefuse.jit.launch import CHUNKS_PER_THREAD, thread_count
-from edgefuse.runtime.torch_state import holds_plain_values
+from edgefuse.runtime.torch_state import holds_plain_values, wanted_gradients
 
 DTYPES = (torch.float32, torch.float64)
 
@@ -110,7 +110,9 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rowptr, col, weight, x = operands = ctx.saved_tensors
-        of_weight, of_x, _ = ctx.needs_input_grad
+        of_weight, of_x, _ = wanted_gradients(ctx)
+        if not (of_weight or of_x):
+            return None, None, None
         # Autograd misses a change through `.data`.
         has_types = x.dtype == gradient.dtype and (weight is None or weight.dtype == x.dtype)
         if not has_types or x.shape[1:] != gradient.shape[1:]:

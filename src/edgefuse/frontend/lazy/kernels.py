@@ -26,7 +26,7 @@ from edgefuse.runtime import autograd, launch, matmul
 from edgefuse.runtime.eager import Executor
 from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.provenance import on_graph
-from edgefuse.runtime.torch_state import active_transform, holds_plain_values
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values, wanted_gradients
 
 _ON_NODES = (Domain.SOURCE, Domain.TARGET)
 
@@ -110,9 +110,11 @@ class _Deferred(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = wanted_gradients(ctx)[4:]
+        if not any(wanted):
+            return None, None, None, None, *[None] * len(wanted)
         holder, *inputs = ctx.saved_tensors
         call = vars(holder)["call"]
-        wanted = ctx.needs_input_grad[4:]
         if (
             torch.is_grad_enabled()
             or active_transform()
