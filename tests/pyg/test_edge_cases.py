@@ -263,7 +263,6 @@ def test_copies_hold_nothing_of_ours():
     expect(layer(x, edges()), [3, 3])
 
 
-@pytest.mark.steps_aside("explainer")
 def test_an_explainers_mask():
     layer, graph, mask = sage(), edges("1>2 0>2"), torch.nn.Parameter(torch.tensor([0.25, 1]))
     set_masks(layer, mask, graph, apply_sigmoid=False)

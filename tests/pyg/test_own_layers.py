@@ -230,6 +230,44 @@ def test_an_explainer_finds_stocks_mask():
             ).edge_mask
         )
     torch.testing.assert_close(*masks)
+    convs = [entry for entry in edgefuse.report().layers if entry.kind.startswith("GATConv")]
+    assert [(entry.fallbacks, entry.made_real) for entry in convs] == [({}, {})] * 2
+
+
+def test_an_explainer_with_its_own_explain_message_gets_real_messages():
+    layer, seen = Doubles(), []
+
+    def explain_message(self, inputs):
+        seen.append(type(inputs))
+        return inputs
+
+    layer.explain_message = explain_message.__get__(layer)
+    layer.explain = True
+    with edgefuse.patch():
+        layer(features(), EDGES)
+    assert seen == [torch.Tensor]
+    assert not only_entry().accelerated
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.cpu_tensors
+def test_a_score_after_an_activation_has_no_gradient_of_edges_by_features(small_stages):
+    class Scored(MessagePassing):
+        def __init__(self):
+            super().__init__(node_dim=0)
+            self.vector = nn.Parameter(torch.randn(1, 2, W))
+
+        def forward(self, x, edge_index):
+            return self.propagate(edge_index, x=x.view(N, 2, W))
+
+        def message(self, x_i, x_j, index):
+            hidden = (x_i + x_j).tanh()
+            hidden.grad_fn.register_prehook(lambda gradients: seen.append(type(gradients[0])))
+            return softmax((hidden * self.vector).sum(-1), index).unsqueeze(-1) * x_j
+
+    seen, x = [], torch.randn(N, 2 * W, requires_grad=True)
+    assert_like_stock(Scored(), (x, EDGES), [x], rtol=1e-4, atol=1e-4)
+    assert seen == [torch.Tensor, Lazy, Lazy]
 
 
 class Model(nn.Module):

@@ -105,13 +105,15 @@ def check_kernels(caller: Caller, arguments: Any) -> None:
 
 def check_edges_unwatched(layer: Any) -> None:
     """Whoever looks at the messages gets real tensors."""
-    if layer.explain:
-        raise Unsupported("an explainer is masking its edges", Cause.EXPLAINER)
+    if layer.explain and not is_stock_method(layer, "explain_message"):
+        raise Unsupported("an explainer has replaced its explain_message method", Cause.EXPLAINER)
     if any(vars(layer)[name] for name in internals.LAYER_HOOKS):
         raise Unsupported("it has message-passing hooks", Cause.HOOKS)
 
 
 def check_layer(layer: Any) -> None:
+    if layer.explain:
+        raise Unsupported("an explainer is masking its edges", Cause.EXPLAINER)
     for method in LAYER_METHODS:
         if not is_stock_method(layer, method):
             raise Unsupported(f"its {method} method was replaced")

@@ -68,15 +68,22 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             out = gathered_weights.deferring_gradients(make, tensors_in((args, kwargs)))
         else:
             out = _call(function, name, args, kwargs)
-        if is_deferred(out) and out.cell.row_set.is_staged and _narrows_rows(name, out):
+        if is_deferred(out) and (_sums_features(name, out) or _narrows_rows(name, out)):
             barriers.make_gradient_lazy(out, out.cell.row_set)  # or that of the wide operand would be stored
         return out
     with _saving_real_tensors(*hooks):
         return _call(function, name, args, kwargs)
 
 
+def _sums_features(name: str, out: Lazy) -> bool:
+    """As `(x * att).sum(-1)` does. A real gradient, times the real `att`, would be as large as x."""
+    return name in ("sum", "mean") and spans_cell(out)
+
+
 def _narrows_rows(name: str, out: Lazy) -> bool:
-    """Whether it is a product on each row, or a dot product on each member of a group."""
+    """Whether it is a stage's product on each row, or its dot product on each member of a group."""
+    if not out.cell.row_set.is_staged:
+        return False
     if name in _PRODUCTS and out.dim() in (1, 2) and spans_cell(out):
         return True
     if name in _PRODUCTS and out.dim() > 2 and out.shape[:-1].numel() == out.cell.row_set.count:

@@ -9,7 +9,7 @@ from torch import Tensor
 from edgefuse.backends import bit_masks
 from edgefuse.core import decisions
 from edgefuse.frontend.lazy.edge_sets import EdgeSet
-from edgefuse.ir.expressions import ONE, ZERO, Const, Domain, Expr, Input, inputs_of
+from edgefuse.ir.expressions import ONE, ZERO, Const, Domain, Expr, FeatureSum, Input, inputs_of
 from edgefuse.ir.primitives import Columns, Concat, Data, Gather, Mask, MatMul, Reduce
 from edgefuse.ir.program import Program
 from edgefuse.passes.columns import overlaid, take
@@ -55,7 +55,16 @@ def evaluate(edges: EdgeSet, expr: Expr, dtype: torch.dtype) -> Tensor:
         cause = "an expression too long for one kernel"
         stored = whole if isinstance(whole, Data) else _materialise(edges, whole, cause)
         return evaluate(edges, take(stored, np.arange(expr.start, expr.start + expr.width)), dtype)
+    if isinstance(expr, FeatureSum) and (heads := _finer_heads(expr)):
+        by_head = evaluate(edges, FeatureSum(expr.operand, heads), arithmetic(expr))
+        return by_head.unflatten(1, (expr.heads, -1)).sum(2).to(getattr(torch, expr.dtype)).to(dtype)
     return LazyKernel(edges, Gather(expr), dtype).result()
+
+
+def _finer_heads(total: FeatureSum) -> int:
+    """The heads of what it sums, if each of its own spans several, as in the gradient of one weight for all; or 0."""
+    heads = Region(Gather(total.operand)).heads
+    return heads if total.heads < heads < total.operand.width and heads % total.heads == 0 else 0
 
 
 def reduce(edges: EdgeSet, expr: Expr, end: Domain, how: str, dtype: torch.dtype) -> Tensor:
