@@ -9,10 +9,11 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+from torch_geometric.data import Batch, Data, HeteroData
 
 import edgefuse
 from edgefuse.backends.cpu import products
-from edgefuse.runtime import matmul
+from edgefuse.runtime import matmul, provenance
 from tests import machines
 from tests.support import (
     INF,
@@ -225,6 +226,50 @@ def test_a_linear_after_a_layer_is_ours(kind, our_products):
     x, edge_index = nodes_and_edges()
     assert_like_stock(layer, (x, edge_index), [x], rtol=1e-4, atol=1e-3)
     assert our_products == [ROWS] * 4  # forward and backward, twice
+
+
+def typed(x):
+    graph = HeteroData()
+    graph["paper"].x = x
+    return graph
+
+
+FEATURES_OF_GRAPHS = {
+    "x": lambda x: Data(x=x).x,
+    "edge_attr, by its key": lambda x: Data(edge_attr=x)["edge_attr"],
+    "pos of a batch": lambda x: Batch.from_data_list([Data(pos=part) for part in x.chunk(2)]).pos,
+    "x_dict": lambda x: typed(x).x_dict["paper"],
+    "x after dropout": lambda x: functional.dropout(Data(x=x).x, 0.1),
+}
+
+
+@pytest.mark.cpu_tensors
+@pytest.mark.parametrize("name", FEATURES_OF_GRAPHS)
+def test_an_encoder_of_a_graph_s_features_is_ours_from_its_first_call(name, our_products):
+    encoder, x = nn.Linear(96, 400), torch.randn(ROWS, 96)
+
+    def results():
+        return outputs_and_gradients(encoder, lambda: (FEATURES_OF_GRAPHS[name](x),))
+
+    stock = results()
+    with edgefuse.patch():
+        first = results()
+        with torch.no_grad():
+            torch.manual_seed(1)
+            assert torch.equal(encoder(FEATURES_OF_GRAPHS[name](x)), first[0])
+    torch.testing.assert_close(first, stock, rtol=1e-4, atol=1e-3)
+    assert our_products == [ROWS] * 2
+
+
+def test_features_are_marked_only_while_they_and_the_patch_last():
+    graphs = [Data(x=torch.randn(ROWS, 96)) for _ in range(2)]
+    with edgefuse.patch():
+        assert {id(graph.x) for graph in graphs} == provenance.features.keys()
+        assert b"edgefuse" not in pickle.dumps(graphs)
+        del graphs[1]
+        assert len(provenance.features) == 1
+    assert graphs[0].x is not None
+    assert not provenance.features
 
 
 @pytest.mark.cpu_tensors

@@ -318,3 +318,18 @@ def test_a_frozen_projection_needs_no_gradient(ran):
     weights = torch.randn(4, 9), torch.randn(4, 9, requires_grad=True)
     outputs = project([torch.randn(ROWS, 9)], [([weight], None) for weight in weights])
     assert ([out.requires_grad for out in outputs], len(ran)) == ([False, True], 1)
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.cpu_tensors
+@pytest.mark.parametrize(
+    ("order", "kernels"), [((0, 1, 2), 3), ((1, 0, 2), 0)], ids=["contiguous", "permuted"]
+)
+def test_a_batch_of_matrices_is_one_product(order, kernels, ran):
+    x, weight, bias = torch.randn(5, 211, 20).permute(order), torch.randn(9, 20), torch.randn(9)
+    ours = results(lambda *tensors: linear(*tensors).relu_(), x, weight, bias)
+    exact = results(
+        lambda *tensors: torch.nn.functional.linear(*tensors).relu(), x, weight, bias, dtype=torch.float64
+    )
+    torch.testing.assert_close(ours, exact, check_dtype=False, rtol=1e-4, atol=1e-4)
+    assert len(ran) == kernels

@@ -80,6 +80,12 @@ def replaying_pays(rows: int, weights: list[tuple[int, int]], outruns_torch: boo
     return spares_memory or (outruns_torch and rows * sum(sizes) >= MIN_STAGED_MULTIPLY_ADDS)
 
 
+def encoding_lazily_pays(weights: list[tuple[int, int]]) -> bool:
+    """For a module on edge features. Backward repeats its products, so their results must be wider than its input."""
+    stay_in_cache = all(outputs * inputs <= MAX_STAGED_WEIGHT_ELEMENTS for outputs, inputs in weights)
+    return stay_in_cache and sum(outputs for outputs, _ in weights) >= 2 * weights[0][1]
+
+
 def skipping_zeros_pays(density: float, widths: list[int], multiplier_bytes: int) -> bool:
     """For the products of one input with weights of these widths, by measured cycles for each of its elements."""
     waited = sum(max(width, 32) for width in widths)  # fewer than 32 sums wait for their own additions

@@ -1,7 +1,7 @@
 """Runs torch's dense modules on our kernels: a Linear on a bag of words anywhere, and more in a graph model.
 
-That means in a layer's own code, or on a tensor that follows from a graph op. There a Sequential, an MLP or a GRUCell
-replays as stages, and a lone Linear gets our product where that is the faster.
+That means in a layer's own code, on a graph's features, or on a tensor that follows from a graph op. There a
+Sequential, an MLP or a GRUCell replays as stages, and a lone Linear gets our product where that is the faster.
 The wrappers are on `__call__`, where TorchScript does not look. Any other call runs torch's own ops, bit for bit.
 """
 
@@ -19,10 +19,9 @@ from edgefuse.frontend.lazy import deferral
 from edgefuse.frontend.lazy.ownership import for_reading
 from edgefuse.frontend.lazy.tensor import Lazy
 from edgefuse.ir.break_even import replaying_pays
-from edgefuse.pyg import bypass, own_code, preconditions, replacements
+from edgefuse.pyg import bypass, edge_encoders, graph_features, own_code, preconditions, replacements
 from edgefuse.pyg.blocks import gru, networks
-from edgefuse.runtime import matmul, stages
-from edgefuse.runtime.provenance import follows_graph_op
+from edgefuse.runtime import matmul, provenance, stages
 from edgefuse.runtime.torch_state import has_history, saved_tensor_hooks
 
 _WIDTH_ATTRIBUTES = {torch.nn.Linear: "in_features", torch_geometric.nn.Linear: "in_channels"}
@@ -43,6 +42,7 @@ def install(undo: ExitStack) -> None:
     for kind, wrapper in wrappers.items():
         if "__call__" not in vars(kind):  # anyone else's is left to do what it does
             overrides.override(_hooks, kind, "__call__", wrapper)
+    graph_features.install(_hooks)
     undo.callback(withdraw)
 
 
@@ -58,9 +58,9 @@ def _linear_wrapper(kind: Any) -> Callable[..., Any]:
     width = _WIDTH_ATTRIBUTES[kind]
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(self) is kind and _active and not torch.compiler.is_compiling():
-            may_gain = _may_be_in_model() or (self.__dict__.get(width) or 0) >= matmul.MIN_SPARSE_FEATURES
-            if may_gain and len(args) == 1 and not kwargs and _is_large_input(self, args[0]):
+        if type(self) is kind and _active and not torch.compiler.is_compiling() and len(args) == 1:
+            is_wide = (self.__dict__.get(width) or 0) >= matmul.MIN_SPARSE_FEATURES
+            if (is_wide or _may_be_in_model(args[0])) and not kwargs and _is_large_input(self, args[0]):
                 out = _our_product(self, args[0])
                 if out is not None:
                     return out
@@ -70,18 +70,20 @@ def _linear_wrapper(kind: Any) -> Callable[..., Any]:
     return __call__
 
 
-def _may_be_in_model() -> bool:
+def _may_be_in_model(x: object) -> bool:
     """The first test of `_is_in_model`, which spares most small calls the others."""
     call = own_code.innermost.get()
-    return torch.is_grad_enabled() if call is None else type(call) is own_code.LayerCall
+    if call is None:
+        return torch.is_grad_enabled() or id(x) in provenance.features
+    return type(call) is own_code.LayerCall
 
 
 def _is_in_model(x: Tensor) -> bool:
-    """In a layer that has passed the size rule, or after a graph op. Autocast's products stay torch's."""
-    if not _may_be_in_model() or torch.is_autocast_enabled("cpu"):
+    """In a layer that has passed the size rule, or on a graph model's tensor. Autocast's products stay torch's."""
+    if not _may_be_in_model(x) or torch.is_autocast_enabled("cpu"):
         return False
     if own_code.innermost.get() is None:
-        return follows_graph_op(x)
+        return provenance.is_in_graph_model(x)
     call = own_code.current()
     return call is not None and call.is_lazy
 
@@ -104,23 +106,30 @@ def _our_product(module: Any, x: Tensor) -> Tensor | None:
         return None
     may_be_words = type(own_code.innermost.get()) is own_code.LayerCall or not has_history(x)
     is_words = may_be_words and matmul.is_bag_of_words(x)
-    if not (is_words or (matmul.outruns_torch() and matmul.is_plain_float32(x) and _is_in_model(x))):
+    if not (is_words or (matmul.is_plain_float32(x) and _is_in_model(x))):
         return None
     if preconditions.has_global_hooks() or not preconditions.is_plain_linear(module):
         return None
     if not is_words:
-        return matmul.project([x], [([module.weight], module.bias)])[0]
+        return _dense_product(module, x)
     out = matmul.project_words(x, module.weight, module.bias)
     if out is not None:
         _caller.ran("our product, as its input is mostly zeros")
     return out
 
 
+def _dense_product(linear: Any, x: Tensor) -> Tensor | None:
+    fits = networks.linear_step(linear, x.shape[1]) is not None
+    if fits and (lazy := edge_encoders.lazy_input(x, [linear.weight])) is not None:
+        return linear.forward(lazy)
+    return matmul.project([x], [([linear.weight], linear.bias)])[0] if matmul.outruns_torch() else None
+
+
 @functools.cache
 def _replaying_wrapper(kind: Any) -> Callable[..., Any]:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         may_gain = type(self) is kind and _active and not torch.compiler.is_compiling()
-        if may_gain and args and not kwargs and _may_be_in_model() and _has_many_rows(self, args[0]):
+        if may_gain and args and not kwargs and _may_be_in_model(args[0]) and _has_many_rows(self, args[0]):
             out = _replayed(self, args)
             if out is not None:
                 return out
@@ -163,6 +172,8 @@ def _replay_network(module: Any, x: Tensor, *others: object) -> Tensor | None:
     if len(steps) < 2 or steps[0].form.op != "linear":
         return None
     weights = [step.tensors[0] for step in steps if step.form.op == "linear"]
+    if (lazy := edge_encoders.lazy_input(x, weights)) is not None:
+        return module.forward(lazy)
     return networks.run_network(x, network) if _pays(x, weights) else None
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from edgefuse.core import internals
 from edgefuse.ops.dropout import dropout
+from edgefuse.runtime import provenance
 
 _NAMES = ("dropout", "dropout_")
 _active = False  # a wrapper of ours that someone else has wrapped stays, and then runs stock
@@ -25,11 +26,13 @@ def _wrapper(name: str) -> Callable[..., Tensor]:
 
     def wrapper(*args: Any, **kwargs: Any) -> Tensor:
         is_training = len(args) == 3 and not kwargs and args[2] is True and args[1]
-        if is_training and not torch.compiler.is_compiling() and _active:
-            out = dropout(args[0], args[1], inplace=name == "dropout_")
-            if out is not None:
-                return out
-        return stock(*args, **kwargs)
+        if not (is_training and not torch.compiler.is_compiling() and _active):
+            return stock(*args, **kwargs)
+        out = dropout(args[0], args[1], inplace=name == "dropout_")
+        out = stock(*args) if out is None else out
+        if id(args[0]) in provenance.features:
+            provenance.mark_features(out)
+        return out
 
     internals.register_script_builtin(wrapper, f"aten::{name}")  # what TorchScript compiles it to
     return wrapper

@@ -48,6 +48,12 @@ class LayerCall:
         self._graph = graph
         self._ends = None
 
+    def has_edges(self, count: int) -> bool:
+        """Whether the layer was given so many edges, or has gathered along so many, as it may with self loops."""
+        return count == self.edge_count or any(
+            count == each.count for each in self.edge_sets.by_contents.values()
+        )
+
     def lazy_rows(self, x: Tensor, index: Tensor) -> Tensor | None:
         """x[index] if it can be lazy. A bad index gives None, and so stock's error."""
         if not (self.is_lazy and x.dim() and self.layer.node_dim in (0, -x.dim())):

@@ -18,6 +18,7 @@ from edgefuse.graph.indices import as_array
 from edgefuse.ir.break_even import skipping_zeros_pays
 from edgefuse.jit.target import host
 from edgefuse.runtime import pooled
+from edgefuse.runtime.provenance import on_graph
 from edgefuse.runtime.torch_state import (
     active_transform,
     has_finite_sum,
@@ -54,6 +55,8 @@ def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequ
             return _project_rounded(inputs, projections)
         if any(map(pooled.gains, inputs)):
             return _project_in_bfloat16(inputs, projections)
+    if inputs[0].dim() > 2 and (rows := _as_rows(inputs)) and _suits(rows, projections):
+        return [out.unflatten(0, inputs[0].shape[:-1]) for out in project(rows, projections)]
     if _suits(inputs, projections):
         flat = [tensor for weights, bias in projections for tensor in (*weights, bias)]
         try:
@@ -61,6 +64,13 @@ def project(inputs: Sequence[Tensor], projections: Sequence[Projection]) -> Sequ
         except CompileError:
             pass  # the sparse kernel warns of it
     return project_with_torch(inputs, projections)
+
+
+def _as_rows(batches: Sequence[Tensor]) -> list[Tensor] | None:
+    """Views of [..., nodes, features] as matrices, if they are all contiguous and have the same rows."""
+    rows = batches[0].shape[:-1]
+    fit = all(holds_plain_values(x) and x.shape[:-1] == rows and x.is_contiguous() for x in batches)
+    return [x.flatten(0, -2) for x in batches] if fit else None
 
 
 def project_apart(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor] | None:
@@ -246,6 +256,7 @@ def _input_gradient(gradients: list[Tensor], weights: list[Tensor], residual: fl
     return total + residual * gradients[0] if residual else total
 
 
+@on_graph
 class _Project(torch.autograd.Function):
     """Takes the inputs, then each projection's weights and bias."""
 

@@ -7,6 +7,7 @@ kernel that only reads can be given that storage.
 import functools
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ from torch import Tensor
 
 from edgefuse.backends.cpu import recycling
 from edgefuse.core import internals
+from edgefuse.core.decisions import Caller
 from edgefuse.frontend.lazy import barriers, deferral
 from edgefuse.frontend.lazy.cells import has_own_storage
 from edgefuse.frontend.lazy.demand import Demand
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.rows import restricted
+from edgefuse.frontend.lazy.snapshots import shared_copy
 from edgefuse.frontend.lazy.tensor import Lazy, from_expr, from_rows, is_deferred, is_pending, readable
 from edgefuse.runtime.provenance import on_graph
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
@@ -59,7 +62,20 @@ def owned_if_large(box: list[Any], demand: Demand | None = None, edges: int = 0)
 
 def lazy_copy(tensor: Tensor) -> Tensor:
     """A lazy tensor with the values that a real matrix has now, and its gradient."""
-    return _Copy.apply(barriers.barrier(tensor) if tensor.requires_grad else tensor)
+    return _Copy.apply(_behind_barrier(tensor), _recycled_copy, None)
+
+
+def lazy_edge_data(tensor: Tensor, caller: Caller) -> Tensor:
+    """As `lazy_copy`, for code that only reads it. Layers that get the same values share one copy."""
+    return _Copy.apply(_behind_barrier(tensor), shared_copy, caller)
+
+
+def _behind_barrier(tensor: Tensor) -> Tensor:
+    return barriers.barrier(tensor) if tensor.requires_grad else tensor
+
+
+def _recycled_copy(tensor: Tensor) -> Tensor:
+    return recycling.temporary(tuple(tensor.shape), tensor.dtype).copy_(tensor)
 
 
 def as_lazy(x: Tensor) -> Tensor:
@@ -101,14 +117,14 @@ class _Own(torch.autograd.Function):
 
 class _Copy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, copy: Callable[[Tensor], Tensor], caller: Caller | None) -> Tensor:
         with torch.inference_mode(False):
-            copy = recycling.temporary(tuple(tensor.shape), tensor.dtype).copy_(tensor.detach())
-        return from_rows(copy)
+            values = copy(tensor.detach())
+        return from_rows(values, caller)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, None, None
 
 
 class _FirstRows(torch.autograd.Function):

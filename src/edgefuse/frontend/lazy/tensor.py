@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
+from edgefuse.core.decisions import Caller
 from edgefuse.frontend.lazy import rows
 from edgefuse.frontend.lazy.cells import Cell, alias_of
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet, blame
@@ -112,12 +113,13 @@ def _is_long_sum(row_set: RowSet, expr: Expr) -> bool:
     return sum(term.width >= expr.width for term in terms) > _MAX_TERMS
 
 
-def from_rows(tensor: Tensor) -> Lazy:
+def from_rows(tensor: Tensor, caller: Caller | None = None) -> Lazy:
     """A lazy tensor in the memory of a contiguous one, which nobody may change from now on."""
     width = tensor.shape[1:].numel()
     with torch.inference_mode(False):  # a new tensor has neither the history nor the mode of the given one
         values = alias_of(tensor.detach().view(len(tensor), width))
-    return from_expr(RowSet.staged(len(tensor)), Data(values, Domain.EDGE), tensor.shape[1:], tensor.dtype)
+    row_set = RowSet.staged(len(tensor), caller)
+    return from_expr(row_set, Data(values, Domain.EDGE), tensor.shape[1:], tensor.dtype)
 
 
 def spans_cell(tensor: Lazy) -> bool:

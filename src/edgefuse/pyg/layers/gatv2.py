@@ -37,7 +37,8 @@ def gatv2(
     value = split_heads(layer, projected[0])
     tensors = {"value": value, "query": split_heads(layer, projected[-1]), "vector": layer.att[0]}
     if edges.edge_attr is not None:
-        tensors["edge"] = split_heads(layer, layer.lin_edge(edges.edge_attr.view(len(edges.edge_attr), -1)))
+        on_edges = edges.edge_attr.view(len(edges.edge_attr), -1)
+        tensors["edge"] = split_heads(layer, applied(layer.lin_edge, on_edges))
     dtype = promoted(*tensors.values())
     tensors["slope"] = for_each_head(layer.negative_slope, value)
     attended = fused_attention(layer, edges, tensors, dtype, returns_weights)

@@ -16,7 +16,7 @@ from edgefuse.pyg.blocks.attention import (
     method_of,
     split_heads,
 )
-from edgefuse.pyg.blocks.projections import both_ends
+from edgefuse.pyg.blocks.projections import applied, both_ends
 from edgefuse.pyg.preconditions import Unsupported, bipartite_features, is_plain_linear
 from edgefuse.pyg.registry import Outcome, fast_path
 
@@ -41,7 +41,7 @@ def transformer(
         name: split_heads(layer, projected[at - 3]) for at, name in enumerate(("query", "key", "value"))
     }
     if edge_attr is not None:
-        tensors["edge"] = layer.lin_edge(edge_attr).view(-1, layer.heads, layer.out_channels)
+        tensors["edge"] = applied(layer.lin_edge, edge_attr).view(-1, layer.heads, layer.out_channels)
     dtype = promoted(*tensors.values())
     tensors["scale"] = for_each_head(1 / math.sqrt(layer.out_channels), tensors["query"])
     attended = fused_attention(layer, edges, tensors, dtype, returns_weights)
