@@ -15,10 +15,12 @@ from torch import Tensor
 
 from edgefuse.frontend.lazy import members
 from edgefuse.frontend.lazy.members import Call
-from edgefuse.frontend.lazy.tensor import awaits_stage, is_permuted
+from edgefuse.frontend.lazy.tensor import Lazy, awaits_stage, is_permuted, spans_cell
+from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT
 from edgefuse.runtime.torch_state import active_transform, saved_tensor_hooks
 
 _DOT_WITH_EACH_HEAD = re.compile(r"(\w)(\w)(\w),\2\3->\1\2")
+_MAX_HEADS = 16  # each is a product of its own, with the Python that one takes
 
 
 def apply(call: Call, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
@@ -84,6 +86,23 @@ def _glu(call: Call, input: Any, dim: Any = -1) -> Tensor | None:
     return values * gates.sigmoid()
 
 
+def _linear(call: Call, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
+    """On each of a row's heads, or of its vectors in space. With few results, it costs less to store the input."""
+    if not (isinstance(input, Lazy) and input.dim() == 3 and spans_cell(input)):
+        return None
+    if not (
+        _are_float32(input, weight, *([] if bias is None else [bias])) and weight.shape[1:] == input.shape[2:]
+    ):
+        return None
+    if not (2 <= input.shape[1] <= _MAX_HEADS and len(weight) > MAX_UNROLLED_PRODUCT):
+        return None
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return None
+    matrix = weight.t()
+    out = torch.stack([call(torch.mm, head, matrix) for head in input.unbind(1)], 1)
+    return out if bias is None else call(torch.add, out, bias)
+
+
 def _log_sigmoid(call: Call, input: Any) -> Tensor | None:
     return torch.ops.aten.softplus(input, -1) if _are_float32(input) else None
 
@@ -104,6 +123,7 @@ RULES: dict[str, Callable[..., Tensor | None]] = {
     "bilinear": _bilinear,
     "einsum": _einsum,
     "glu": _glu,
+    "linear": _linear,
     "log_sigmoid": _log_sigmoid,
     "pad": _pad,
     "sum": functools.partial(members.reduce, "sum"),
