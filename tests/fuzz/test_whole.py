@@ -20,6 +20,12 @@ def test_random_whole_programs_equal_stock():
 
 
 FOUND = {
+    "autocast inside a kernel of torch's that gets a lazy tensor": """
+x = tensor(1, 6, 8).requires_grad_()
+matrix = torch.sparse_coo_tensor(index(2, 40, 2, 90), tensor(3, 90), (40, 40))
+with torch.autocast('cpu'):
+    see(torch.sparse.mm(matrix, x[index(4, 6, 40)]), torch.sparse.mm(matrix, x[index(4, 6, 40)].bfloat16()))
+""",
     "every other column of a sum's gradient": """
 x = tensor(1, 6, 8).requires_grad_()
 ends = index(2, 6, 300)

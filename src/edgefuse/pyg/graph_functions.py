@@ -33,7 +33,7 @@ Stock = Callable[..., Any]
 
 
 def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = "sum") -> Tensor:
-    """PyG's `spmm` or torch-sparse's, which have one signature."""
+    """PyG's `spmm` or torch-sparse's, which have one signature, or torch's own product."""
     layer = own_code.current()
     caller = layer.caller if layer else decisions.named(name)
     how = "sum" if reduce == "add" else reduce
@@ -61,7 +61,7 @@ def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = 
         else:
             caller.ran("called directly")
         return out
-    return stock(src, other, reduce)
+    return own_code.run_stock(stock, src, other, reduce)  # which may call `torch.sparse.mm`
 
 
 def softmax(

@@ -25,6 +25,7 @@ from edgefuse.pyg import (
     negative_sampling,
     preconditions,
     replacements,
+    torch_products,
 )
 from edgefuse.pyg.loaders import hgt
 from edgefuse.pyg.loaders import installation as sampling
@@ -102,6 +103,7 @@ def install() -> ExitStack:
     compilers.install(undo)
     dropout.install(undo)
     gathers.install(undo)
+    torch_products.install(undo)
     geometry.install(undo)
     dense_modules.install(undo)
     sampling.install(undo)

@@ -117,11 +117,15 @@ def composite_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def run_parts(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with _casting_parts(op):
+        return composite_kernel(op, *args, **kwargs)
+
+
+def _casting_parts(op: Any) -> Any:
     """For `__torch_dispatch__`, where autocast is off. If it has no rule for the op, it must still cast the parts."""
     with torch.overrides.enable_reentrant_dispatch():
         autocast = _autocast_keys_without(op) - internals.excluded_keys()
-    with internals.with_keys(internals.included_keys(), internals.excluded_keys() - _flag_keys() - autocast):
-        return composite_kernel(op, *args, **kwargs)
+    return internals.with_keys(internals.included_keys(), internals.excluded_keys() - _flag_keys() - autocast)
 
 
 @functools.cache
@@ -133,8 +137,13 @@ def _autocast_keys_without(op: Any) -> Any:
     return keys
 
 
-def flags_honoured() -> Any:
-    """Inside `__torch_dispatch__`, torch's kernels would ignore the conjugate and negative flags that they set."""
+def as_outside_dispatch(op: Any) -> Any:
+    """Inside `__torch_dispatch__`, torch's kernels would ignore the conjugate and negative flags that they set.
+
+    That of `torch.sparse.mm` would also miss autocast, which acts on the `addmm` that it calls.
+    """
+    if op.name() == "aten::_sparse_addmm":
+        return _casting_parts(op)
     return internals.with_keys(internals.included_keys(), internals.excluded_keys() - _flag_keys())
 
 

@@ -208,6 +208,8 @@ def linear(writer, a):
         return f"({writer.choice(forms).format(a=a, w=writer.table(a.width, width))} / {a.width**0.5:.1f})"
     if writer.chance(0.1) and not (a.dim or a.width % 2):
         return f"torch.einsum('ehd,hd->eh', {a}.unflatten(1, (2, -1)), {writer.table(2, a.width // 2)})"
+    if writer.chance(0.2) and not (a.dim or a.width % 2):
+        return f"{writer.module(f'nn.Linear({a.width // 2}, {width})')}({a}.unflatten(1, (2, -1))).flatten(1)"
     if writer.chance(0.1):
         return f"{writer.module(f'nn.Bilinear({a.width}, {a.width}, 1)')}({a}, {writer.like(a.shape)})"
     return f"{writer.module(f'nn.Linear({a.width}, {width}, bias={writer.chance(0.8)})')}({a})"
@@ -328,6 +330,13 @@ def convolve(writer, a):
         raise Refused
     count = writer.choice([writer.edges, writer.nodes // 2])  # with few edges, few rows need few others
     ends = ", ".join(f"{writer.index(a.rows, count)}.long()" for _ in range(2))
+    if writer.chance(0.1):
+        edges = f"torch.stack([{ends}]), {writer.like((count, 1))}.view(-1).detach()"
+        return f"torch.sparse.mm(torch.sparse_coo_tensor({edges}, ({a.rows}, {a.rows})), {a})"
+    if writer.chance(0.2):
+        edge_attr = writer.like((count, 3))
+        layer = writer.module(f"Filtering({_network(writer, edge_attr, a.width)})")
+        return f"{layer}({a}, torch.stack([{ends}]), {edge_attr}, {writer.chance(0.3)})"
     layers = [f"{kind}({a.width}, {writer.width})" for kind in ("GCNConv", "SAGEConv", "GATConv")] * 2
     layers += [f"GatedGraphConv({a.width}, 2)", f"Updating({_network(writer, a, writer.width)})"]
     layer = writer.module(writer.choice(layers))

@@ -30,6 +30,7 @@ from torch_geometric.utils import negative_sampling, scatter, softmax
 import edgefuse
 
 __all__ = [
+    "Filtering",
     "GATConv",
     "GCNConv",
     "GatedGraphConv",
@@ -136,6 +137,22 @@ class Updating(MessagePassing):
 
     def forward(self, x, edge_index):
         return self.network(x) + self.network(self.propagate(edge_index, x=x))
+
+
+class Filtering(MessagePassing):
+    """Encodes its edge features, and returns them too if it is asked to."""
+
+    def __init__(self, encoder):
+        super().__init__("mean")
+        self.encoder = encoder
+
+    def forward(self, x, edge_index, edge_attr, returns_edges):
+        filters = self.encoder(edge_attr)
+        out = self.propagate(edge_index, x=x, filters=filters)
+        return filters + out[edge_index[0]] if returns_edges else out
+
+    def message(self, x_j, filters):
+        return x_j * filters
 
 
 @dataclass(frozen=True)

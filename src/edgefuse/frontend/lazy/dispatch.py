@@ -35,7 +35,7 @@ from edgefuse.runtime import pooled
 from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.torch_state import (
     active_transform,
-    flags_honoured,
+    as_outside_dispatch,
     holds_plain_values,
     is_composite,
     run_parts,
@@ -209,7 +209,7 @@ def _real_gradient(gradient: Tensor) -> Tensor:
 def _on_real_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if _only_reads(op) and any(map(is_deferred, tensors_in(args))):
         lent = map_tensors(lambda tensor: readable(tensor, lambda: blame(op)), (args, kwargs), Lazy)
-        with flags_honoured():
+        with as_outside_dispatch(op):
             out = op(*lent[0], **lent[1])
         if not _may_alias(tensors_in(out), tensors_in(lent)):
             return out
@@ -223,7 +223,7 @@ def _on_real_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         return stand_ins[id(tensor)][1]
 
     real_args, real_kwargs = map_tensors(stand_in, (args, kwargs), Lazy)
-    with flags_honoured():
+    with as_outside_dispatch(op):
         out = op(*real_args, **real_kwargs)
     if not op._schema.is_mutable:
         return out

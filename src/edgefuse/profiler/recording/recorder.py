@@ -17,7 +17,7 @@ from edgefuse.profiler.recording.scopes import UNKNOWN, Scope, ScopeFinder
 from edgefuse.profiler.recording.steps import Site, Step, Totals
 from edgefuse.profiler.recording.work import COUNTING_ERRORS, Kind, Work
 from edgefuse.profiler.timeline.stretches import MAX_KEPT
-from edgefuse.runtime.torch_state import flags_honoured, run_parts
+from edgefuse.runtime.torch_state import as_outside_dispatch, run_parts
 
 _now = time.perf_counter
 _MAX_ORIGINS = 200_000
@@ -84,7 +84,7 @@ class Recorder(internals.TorchDispatchMode):
             with self:
                 return run_parts(func, args, kwargs)
         self.account_for_gap(entered)
-        with flags_honoured():
+        with as_outside_dispatch(func):
             started = _now()
             out = func(*args, **kwargs)
             _await_device(out)

@@ -8,6 +8,7 @@ import torch_geometric.typing
 from torch import Tensor
 from torch_geometric import EdgeIndex
 
+from edgefuse.core import internals
 from edgefuse.core.decisions import Cause
 from edgefuse.graph.matrices import Matrix, as_matrix, is_sparse_tensor
 from edgefuse.ops.arguments import checked_weight
@@ -72,10 +73,15 @@ def _sparse_matrix(adj_t: Any, x: FeatureInfo) -> Matrix:
     return matrix
 
 
+def _sums_duplicates(reduce: str) -> bool:
+    """Then an uncoalesced matrix need not be sorted at every call."""
+    return reduce == "sum" and not internals.UNCOALESCED.obstacle
+
+
 def for_product(adj_t: Any, x: FeatureInfo, reduce: str, factors: tuple[Tensor, ...] = ()) -> Edges:
     """`spmm(adj_t, x, reduce)`. `factors` are whatever else enters x before the product."""
-    if isinstance(adj_t, Tensor) and adj_t.layout == torch.sparse_coo:
-        adj_t = adj_t.coalesce()  # stock's conversion to CSR adds up duplicates
+    if isinstance(adj_t, Tensor) and adj_t.layout == torch.sparse_coo and not _sums_duplicates(reduce):
+        adj_t = adj_t.coalesce()  # as stock's conversion to CSR does
     matrix = _sparse_matrix(adj_t, x)
     if isinstance(adj_t, Tensor) and (adj_t.dtype != x.dtype or torch.is_autocast_enabled("cpu")):
         raise Unsupported("torch's sparse product decides what mixed precision means")
