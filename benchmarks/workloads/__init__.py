@@ -20,6 +20,7 @@ from benchmarks.workloads import (
     links,
     molecules,
     other_models,
+    research_code,
     sampled,
     training,
     typed,
@@ -37,6 +38,7 @@ GROUPS = {
     "virtual-nodes": virtual_nodes.CASES,
     "edge-matrices": edge_matrices.CASES,
     "other-models": other_models.CASES,
+    "research-code": research_code.CASES,
 }
 
 
