@@ -9,6 +9,7 @@ from torch_geometric.utils import add_self_loops
 import edgefuse
 from edgefuse.frontend.lazy import deferral
 from edgefuse.frontend.lazy.tensor import Lazy
+from edgefuse.ir import break_even
 from tests.support import doubling_hook, only_entry, ours_stock_and_exact, outputs_and_gradients, random_edges
 
 pytestmark = [pytest.mark.cpu_kernels, pytest.mark.cpu_tensors, pytest.mark.usefixtures("small_stages")]
@@ -19,6 +20,9 @@ GRAPH = random_edges(NODES, NODES, EDGES)
 ENCODERS = {
     "a Linear": lambda: nn.Linear(FEATURES, WIDTH),
     "a filter network": lambda: nn.Sequential(nn.Linear(FEATURES, 8), nn.SiLU(), nn.Linear(8, WIDTH)),
+    "one that no stage graph has": lambda: nn.Sequential(
+        nn.Linear(FEATURES, 8), nn.Softplus(), nn.Linear(8, WIDTH)
+    ),
     "PyG's MLP": lambda: MLP([FEATURES, 8, WIDTH], act="tanh", norm=None),
 }
 
@@ -73,6 +77,17 @@ def test_the_encoded_features_are_never_stored_and_the_gradients_are_stocks(name
 
     (entry,) = assert_as_exact_as_stock(results)
     assert (entry.method, entry.made_real) == ("its own code, with its messages fused", {})
+
+
+def test_a_time_encoder_is_lazy_under_the_usual_size_rule(monkeypatch):
+    for rule in ("STAGE", "STAGE_FROM_TABLE"):
+        monkeypatch.setattr(deferral, rule, getattr(break_even, rule))
+    layer, x = Filtered(nn.Linear(1, WIDTH)), torch.randn(NODES, WIDTH)
+    arguments = (x, GRAPH.repeat(1, 4), torch.rand(4 * EDGES, 1))
+    with edgefuse.patch():
+        ours = layer(*arguments)
+    assert type(layer.filters) is Lazy
+    torch.testing.assert_close(ours, layer(*arguments))
 
 
 def test_forces_come_through_the_encoder():

@@ -27,6 +27,7 @@ from edgefuse.runtime.torch_state import has_history, saved_tensor_hooks
 _WIDTH_ATTRIBUTES = {torch.nn.Linear: "in_features", torch_geometric.nn.Linear: "in_channels"}
 _MIN_MULTIPLY_ADDS = 1 << 25  # beside which it costs little to look at a dense input
 _MIN_MULTIPLY_ADDS_IN_LAYER = 1 << 24
+_MIN_DEPTH = 8  # a product of fewer takes as long, in writing its result
 _caller = decisions.Caller("Linear", "Linear")
 _hooks = ExitStack()
 _active = False  # a wrapper of ours that someone has kept runs stock
@@ -96,7 +97,9 @@ def _is_large_input(module: Any, x: Any) -> bool:
     weight = getattr(module, "weight", None)
     in_layer = type(own_code.innermost.get()) is own_code.LayerCall
     least = _MIN_MULTIPLY_ADDS_IN_LAYER if in_layer else _MIN_MULTIPLY_ADDS
-    return type(weight) is torch.nn.Parameter and x.shape[0] * weight.numel() >= least
+    if type(weight) is not torch.nn.Parameter or weight.dim() != 2:
+        return False
+    return x.shape[0] * weight.shape[0] * max(weight.shape[1], _MIN_DEPTH) >= least
 
 
 @torch.compiler.disable
@@ -169,12 +172,13 @@ def _replay_network(module: Any, x: Tensor, *others: object) -> Tensor | None:
         return None
     network = networks.read_network(module, x.shape[1])
     steps = network.steps
-    if len(steps) < 2 or steps[0].form.op != "linear":
+    if not steps or steps[0].form.op != "linear":
         return None
     weights = [step.tensors[0] for step in steps if step.form.op == "linear"]
-    if (lazy := edge_encoders.lazy_input(x, weights)) is not None:
+    later = [each.weight for each in network.rest if preconditions.is_plain_linear(each)]
+    if (lazy := edge_encoders.lazy_input(x, weights + later)) is not None:
         return module.forward(lazy)
-    return networks.run_network(x, network) if _pays(x, weights) else None
+    return networks.run_network(x, network) if len(steps) > 1 and _pays(x, weights) else None
 
 
 def _replay_gru(module: Any, x: Tensor, *others: Any) -> Tensor | None:

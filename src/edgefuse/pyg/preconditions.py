@@ -106,7 +106,7 @@ def check_kernels(caller: Caller, arguments: Any) -> None:
 def check_edges_unwatched(layer: Any) -> None:
     """Whoever looks at the messages gets real tensors."""
     if layer.explain and not is_stock_method(layer, "explain_message"):
-        raise Unsupported("an explainer has replaced its explain_message method", Cause.EXPLAINER)
+        raise Unsupported("an explainer watches its messages through a replaced method", Cause.EXPLAINER)
     if any(vars(layer)[name] for name in internals.LAYER_HOOKS):
         raise Unsupported("it has message-passing hooks", Cause.HOOKS)
 

@@ -136,6 +136,8 @@ def _in_pieces(writer, a):
     dim = writer.choice([0, 0, 1])
     join = writer.choice(["stack", "stack", "cat"]) if dim == 0 else "stack"
     both = f"{a}[torch.{join}([{indices}], {dim})]"
+    if dim and writer.chance(0.4):
+        both = f"{a}[torch.stack([{indices}]).t()]"
     if writer.chance(0.5):  # so that the program may write to it, or use it whole too
         both = writer.define("v", both)
     if join == "cat":

@@ -23,6 +23,7 @@ from edgefuse.frontend.lazy import (
 from edgefuse.frontend.lazy.edge_sets import blame
 from edgefuse.frontend.lazy.tensor import Lazy, adopt, is_deferred, is_pending, materialise, spans_cell
 from edgefuse.frontend.originals import original
+from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT
 from edgefuse.runtime.torch_state import (
     Op,
     OpPacket,
@@ -76,8 +77,9 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _sums_features(name: str, out: Lazy) -> bool:
-    """As `(x * att).sum(-1)` does. A real gradient, times the real `att`, would be as large as x."""
-    return name in ("sum", "mean") and spans_cell(out)
+    """As `(x * att).sum(-1)` and a Linear to a score do. A real gradient times a real weight would be as large as x."""
+    is_sum = name in ("sum", "mean") or (name in _PRODUCTS and out.cell.width <= MAX_UNROLLED_PRODUCT)
+    return is_sum and spans_cell(out)
 
 
 def _narrows_rows(name: str, out: Lazy) -> bool:

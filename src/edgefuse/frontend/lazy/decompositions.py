@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.frontend.lazy import members
+from edgefuse.core import internals
+from edgefuse.frontend.lazy import members, pieces
 from edgefuse.frontend.lazy.members import Call
-from edgefuse.frontend.lazy.tensor import Lazy, awaits_stage, is_permuted, spans_cell
+from edgefuse.frontend.lazy.tensor import Lazy, awaits_stage, is_permuted, layout_of, spans_cell
 from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT
 from edgefuse.runtime.torch_state import active_transform, saved_tensor_hooks
 
@@ -119,11 +120,26 @@ def _pad(call: Call, input: Any, pad: Any, mode: Any = "constant", value: Any = 
     return torch.cat([part for part in parts if part.shape[1]], 1)
 
 
+def _side_by_side(method: str, call: Call, input: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    """For a method that would copy `z[edge_index.t()]`, whose ends lie one after the other in memory."""
+    if not (pieces.is_gather(input) and input.dim() == 3 and 2 <= input.shape[1] <= pieces.MAX_PIECES):
+        return None
+    ends = input.transpose(0, 1)
+    if input.is_contiguous() or not ends.is_contiguous():
+        return None
+    layout = layout_of(input)
+    result = getattr(layout, method)(*args, **kwargs)
+    if result is layout or result._base is layout._base:  # it copies nothing
+        return None
+    return internals.unsafe_view(torch.stack(ends.unbind(), 1), result.shape)
+
+
 RULES: dict[str, Callable[..., Tensor | None]] = {
     "bilinear": _bilinear,
     "einsum": _einsum,
     "glu": _glu,
     "linear": _linear,
+    **{name: functools.partial(_side_by_side, name) for name in ("contiguous", "flatten", "reshape")},
     "log_sigmoid": _log_sigmoid,
     "pad": _pad,
     "sum": functools.partial(members.reduce, "sum"),

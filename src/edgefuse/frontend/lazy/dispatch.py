@@ -153,7 +153,8 @@ def _gains(name: str, args: Sequence[Any], pending: list[Lazy]) -> bool:
     """Small tensors that are stored already have nothing to save, so laziness ends with them, unless they grow."""
     if not any(tensor.cell.row_set.is_staged for tensor in pending):
         return True
-    width = args[1].shape[-1] if name in ("mm", "bmm") and args[1].dim() else 0
+    is_product = name in ("mm", "addmm", "bmm") and isinstance(args[-1], Tensor)
+    width = args[-1].shape[-1] if is_product and args[-1].dim() else 0
     if name == "bmm":
         width *= args[0].shape[1:2].numel()
     is_worth = name == "slice_backward" or any(

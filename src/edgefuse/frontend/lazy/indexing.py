@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import decisions, internals
-from edgefuse.frontend.lazy import barriers, batch_features, deferral, ends
+from edgefuse.frontend.lazy import barriers, batch_features, deferral, ends, pieces
 from edgefuse.frontend.lazy.edge_sets import RowSet, user_line
 from edgefuse.frontend.lazy.index_forms import end_to_end, is_index, is_within, over_batch, unrepeated
 from edgefuse.frontend.lazy.rows import is_few, note_partial_read
@@ -74,8 +74,8 @@ def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
         return None
     if not ((is_deferred(x) or holds_plain_values(x)) and x.is_contiguous() and deferral.can_stage(x)):
         return None
-    if index.dim() > 1 and not index.is_contiguous():  # torch would hand its order in memory on to the result
-        return None
+    if index.dim() > 1 and not index.is_contiguous():  # torch hands its order in memory on to the result
+        return _select_by_columns(x, index) if dim == 0 else None
     layer = decisions.current()
     caller = layer or decisions.named(f"gather at {user_line()}")
     if not deferral.can_hand_out(x):
@@ -96,6 +96,14 @@ def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
         return rows
     # To autograd it must be no view, as it forbids writing to one that a custom function returns.
     return internals.unsafe_view(rows, (*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]))
+
+
+def _select_by_columns(x: Tensor, index: Tensor) -> Tensor | None:
+    """x[edge_index.t()], which lies in memory as x[edge_index] does."""
+    if not (index.dim() == 2 and index.shape[1] <= pieces.MAX_PIECES and index.t().is_contiguous()):
+        return None
+    rows = select(x, 0, index.t())
+    return None if rows is None else internals.unsafe_view(rows.transpose(0, 1), (*index.shape, *x.shape[1:]))
 
 
 def first_rows(x: Lazy, key: slice) -> Tensor | None:

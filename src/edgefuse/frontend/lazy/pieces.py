@@ -29,9 +29,9 @@ from edgefuse.ir.expressions import Expr
 from edgefuse.ir.primitives import Data, Scatter, concat
 
 JOINS = ("select_backward", "slice_backward", "stack", "cat")  # the backward of the ops that take pieces
-_MAX_PIECES = 4  # a smaller share of the rows is a step of a loop, which should not be lazy
+MAX_PIECES = 4  # a smaller share of the rows is a step of a loop, which should not be lazy
 _MAX_SIDE_BY_SIDE = 32
-_RESHAPES = ("UnsafeViewBackward0", "ViewBackward0")
+_RESHAPES = ("UnsafeViewBackward0", "ViewBackward0", "TransposeBackward0")
 
 
 def is_gather(tensor: Any) -> bool:
@@ -64,7 +64,7 @@ def _as_gather(view: Any) -> Any:
     last = offset + sum((shape[dim] - 1) * strides[dim] for dim in range(len(shape)) if dim != at)
     side_by_side = last // cell.width + 1
     is_matrix = len(shape) == 2 and side_by_side <= _MAX_SIDE_BY_SIDE
-    is_large = count > 1 and count * side_by_side * _MAX_PIECES >= cell.row_set.count
+    is_large = count > 1 and count * side_by_side * MAX_PIECES >= cell.row_set.count
     if not (is_large and (side_by_side == 1 or is_matrix)):
         return view
     step = strides[at] // cell.width
@@ -109,7 +109,7 @@ def joined(name: str, args: Sequence[Any]) -> Tensor | None:
     terms = []
     for gradient in gradients:
         row_set = gradient.cell.row_set
-        if gradient.numel() != row_set.count * width or row_set.count * _MAX_PIECES < count:
+        if gradient.numel() != row_set.count * width or row_set.count * MAX_PIECES < count:
             return None
         rows = expr_of(row_set, gradient if len(gradient) == row_set.count else gradient[0])
         terms.append(spread(rows, _run(row, row_set.count), count))
