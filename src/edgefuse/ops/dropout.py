@@ -16,6 +16,7 @@ from edgefuse.core.errors import CompileError
 from edgefuse.frontend.lazy import dropout as lazy_dropout
 from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.launch import DTYPES
+from edgefuse.runtime.pruning import none_for_none
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
 
 MIN_ELEMENTS = 1 << 14
@@ -134,6 +135,7 @@ def _mismatch() -> str | None:
     return None
 
 
+@none_for_none
 class _Masked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mask: Tensor, factor: float, inplace: bool) -> Tensor:

@@ -17,7 +17,8 @@ from edgefuse.ir.program import MASS, Program, Task
 from edgefuse.runtime import launch
 from edgefuse.runtime.gradients import SOFTMAX_RESULT, Backward, Ties, saved_inputs, side_outputs
 from edgefuse.runtime.provenance import on_graph
-from edgefuse.runtime.torch_state import active_transform, holds_plain_values, wanted_gradients
+from edgefuse.runtime.pruning import none_for_none, wanted_gradients
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 
 def execute(
@@ -61,6 +62,7 @@ def run_in_backward(
 
 
 @on_graph
+@none_for_none
 class _Execute(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -88,6 +90,7 @@ class _Execute(torch.autograd.Function):
         return None, None, None, None, *_backward(ctx, gradient)
 
 
+@none_for_none
 class _Softmax(torch.autograd.Function):
     """The mass is a second result only so that derivatives of the gradient can pass through it."""
 

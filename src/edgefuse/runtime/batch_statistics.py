@@ -14,6 +14,7 @@ from edgefuse.core import settings
 from edgefuse.core.errors import CompileError
 from edgefuse.jit import calls
 from edgefuse.jit.calls import Arguments, Builder
+from edgefuse.runtime.pruning import none_for_none
 from edgefuse.runtime.replay import plain_address
 from edgefuse.runtime.torch_state import active_transform
 
@@ -104,6 +105,7 @@ def _ran_kernel(
     return True
 
 
+@none_for_none
 class _Normalisation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:

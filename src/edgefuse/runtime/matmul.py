@@ -19,12 +19,12 @@ from edgefuse.ir.break_even import skipping_zeros_pays
 from edgefuse.jit.target import host
 from edgefuse.runtime import pooled
 from edgefuse.runtime.provenance import on_graph
+from edgefuse.runtime.pruning import wanted_gradients
 from edgefuse.runtime.torch_state import (
     active_transform,
     has_finite_sum,
     has_history,
     holds_plain_values,
-    wanted_gradients,
     without_autocast,
 )
 

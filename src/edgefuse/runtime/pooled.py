@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import memory
+from edgefuse.runtime.pruning import none_for_none, wanted_gradients
 from edgefuse.runtime.torch_state import (
     active_transform,
     holds_plain_values,
     saved_tensor_hooks,
-    wanted_gradients,
 )
 
 _TORCH_LINEAR = torch.ops.aten.linear.default  # the program may have replaced `F.linear`
@@ -58,6 +58,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _TORCH_LINEAR(x, weight, bias)
 
 
+@none_for_none
 class _Cast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -69,6 +70,7 @@ class _Cast(torch.autograd.Function):
         return cast(gradient, ctx.dtype), None
 
 
+@none_for_none
 class _Add(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, offset: Tensor) -> Tensor:
@@ -80,6 +82,7 @@ class _Add(torch.autograd.Function):
         return gradient, gradient.sum_to_size(ctx.shape) if ctx.needs_input_grad[1] else None
 
 
+@none_for_none
 class _Relu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -96,6 +99,7 @@ class _Relu(torch.autograd.Function):
         return torch.ops.aten.threshold_backward(gradient, out, 0, grad_input=into)
 
 
+@none_for_none
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -17,8 +17,9 @@ from edgefuse.ir.stage_graph import Leaf, StageGraph, Weight, gradient, is_extre
 from edgefuse.passes.stage_graphs import END_SLOTS
 from edgefuse.runtime import cpu
 from edgefuse.runtime.provenance import on_graph
+from edgefuse.runtime.pruning import wanted_gradients
 from edgefuse.runtime.replay import Extent, leaves_of, replay, sizes_of
-from edgefuse.runtime.torch_state import active_transform, wanted_gradients
+from edgefuse.runtime.torch_state import active_transform
 
 
 def run(graph: StageGraph, extent: Extent, *tensors: Any) -> Sequence[Tensor]:

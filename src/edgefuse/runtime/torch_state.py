@@ -73,27 +73,6 @@ def has_history(tensor: Tensor) -> bool:
         return True
 
 
-def wanted_gradients(ctx: Any) -> tuple[bool, ...]:
-    """In backward, `ctx.needs_input_grad` less the inputs that lead to nothing that this pass was asked for.
-
-    Torch's own ops leave those out, as the weights' gradients in `autograd.grad(energy, positions)`.
-    """
-    needed: tuple[bool, ...] = ctx.needs_input_grad
-    if internals.PRUNING.obstacle or internals.is_whole_backward():
-        return needed
-    if internals.current_autograd_node() is not ctx:  # the engine can tell only of its own graph
-        return needed
-    nodes = (node for node, _ in ctx.next_functions if node is not None)
-    return tuple([is_needed and _is_asked_for(next(nodes)) for is_needed in needed])
-
-
-def _is_asked_for(node: Any) -> bool:
-    try:
-        return bool(internals.will_execute_node(node))
-    except RuntimeError:  # for a leaf among the inputs of `autograd.grad`
-        return True
-
-
 def has_finite_sum(tensor: Tensor) -> bool:
     """A quick test that all values are finite. It also says no when finite values overflow in their sum."""
     return math.isfinite(tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32)))

@@ -20,7 +20,8 @@ from edgefuse.runtime import pooled
 from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.matmul import has_fast_kernels, is_plain_float32
 from edgefuse.runtime.provenance import on_graph
-from edgefuse.runtime.torch_state import active_transform, has_finite_sum, wanted_gradients, without_autocast
+from edgefuse.runtime.pruning import wanted_gradients
+from edgefuse.runtime.torch_state import active_transform, has_finite_sum, without_autocast
 
 Formula = Callable[[Relations, Tensor, Tensor], Tensor]  # takes x and the weight
 

@@ -17,7 +17,8 @@ from edgefuse.extensions.sparse.indexing import check_index, ptr2ind
 from edgefuse.extensions.sparse.storage import SparseStorage
 from edgefuse.graph.indices import as_array, check_nodes, checked_pointers, out_of_range
 from edgefuse.jit.launch import CHUNKS_PER_THREAD, thread_count
-from edgefuse.runtime.torch_state import holds_plain_values, wanted_gradients
+from edgefuse.runtime.pruning import wanted_gradients
+from edgefuse.runtime.torch_state import holds_plain_values
 
 DTYPES = (torch.float32, torch.float64)
 

@@ -26,6 +26,7 @@ from edgefuse.frontend.views import NoRule
 from edgefuse.ir.expressions import Domain
 from edgefuse.ir.primitives import Data
 from edgefuse.runtime.launch import DTYPES
+from edgefuse.runtime.pruning import none_for_none
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 _BROADCASTS = ("ExpandBackward0", "RepeatBackward0")
@@ -108,6 +109,7 @@ def make_gradient_lazy(tensor: Tensor, row_set: RowSet) -> None:
         )
 
 
+@none_for_none
 class _ToPlain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Lazy) -> Tensor:
@@ -133,6 +135,7 @@ class _ToPlain(torch.autograd.Function):
         return gradient
 
 
+@none_for_none
 class InMemory(torch.autograd.Function):
     """Materialises a lazy tensor for `op`, and gives that memory itself, so that writes to it are kept."""
 

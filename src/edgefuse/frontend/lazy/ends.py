@@ -31,6 +31,7 @@ from edgefuse.ir.expressions import Domain, Expr
 from edgefuse.ir.primitives import Data
 from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.provenance import on_graph
+from edgefuse.runtime.pruning import none_for_none
 from edgefuse.runtime.torch_state import active_transform, has_finite_sum, holds_plain_values
 
 End = Domain | RowIndex  # one end of a graph's edges, or any index for rows that stages compute
@@ -96,6 +97,7 @@ def _gathered(row_set: RowSet, x: Tensor, end: End) -> Expr:
     return Data(shared_copy(table) if row_set.is_in_forward() else copy_of(table), domain, index)
 
 
+@none_for_none
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, values: Tensor | None, row_set: RowSet, end: End) -> Tensor:
@@ -119,6 +121,7 @@ class _Gather(torch.autograd.Function):
 
 
 @on_graph
+@none_for_none
 class _Reduce(torch.autograd.Function):
     """`ties` is given for a max or min that backward will visit."""
 

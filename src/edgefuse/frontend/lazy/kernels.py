@@ -26,7 +26,8 @@ from edgefuse.runtime import autograd, launch, matmul
 from edgefuse.runtime.eager import Executor
 from edgefuse.runtime.gradients import Ties
 from edgefuse.runtime.provenance import on_graph
-from edgefuse.runtime.torch_state import active_transform, holds_plain_values, wanted_gradients
+from edgefuse.runtime.pruning import none_for_none, wanted_gradients
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 _ON_NODES = (Domain.SOURCE, Domain.TARGET)
 
@@ -92,6 +93,7 @@ def _stays_lazy(read: Input, tensor: Tensor) -> bool:
 
 
 @on_graph
+@none_for_none
 class _Deferred(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -29,6 +29,7 @@ from edgefuse.frontend.lazy.tensor import (
 from edgefuse.ir.expressions import Domain, if_equal
 from edgefuse.ir.primitives import Data
 from edgefuse.runtime.provenance import on_graph
+from edgefuse.runtime.pruning import none_for_none
 from edgefuse.runtime.torch_state import has_finite_sum
 
 Call = Callable[..., Tensor]  # calls a function of torch's on these arguments, as if the program had
@@ -119,6 +120,7 @@ def extreme(how: str, call: Call, input: Any, dim: Any = None, keepdim: Any = Fa
 
 
 @on_graph
+@none_for_none
 class _Pick(torch.autograd.Function):
     """Gives `best`, which are the elements of `rows` that `won` marks."""
 

@@ -24,6 +24,7 @@ from edgefuse.frontend.lazy.rows import restricted
 from edgefuse.frontend.lazy.snapshots import shared_copy
 from edgefuse.frontend.lazy.tensor import Lazy, from_expr, from_rows, is_deferred, is_pending, readable
 from edgefuse.runtime.provenance import on_graph
+from edgefuse.runtime.pruning import none_for_none
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 
@@ -101,6 +102,7 @@ def for_reading(tensor: Any) -> Any:
 
 
 @on_graph
+@none_for_none
 class _Own(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
@@ -115,6 +117,7 @@ class _Own(torch.autograd.Function):
         return barriers.lent_by(gradient.cell.store(), real) if is_shared else real
 
 
+@none_for_none
 class _Copy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, copy: Callable[[Tensor], Tensor], caller: Caller | None) -> Tensor:
@@ -127,6 +130,7 @@ class _Copy(torch.autograd.Function):
         return gradient, None, None
 
 
+@none_for_none
 class _FirstRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Lazy) -> Tensor:
@@ -141,6 +145,7 @@ class _FirstRows(torch.autograd.Function):
         return gradient
 
 
+@none_for_none
 class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Lazy) -> Tensor:

@@ -1,16 +1,17 @@
-"""A backward pass that is asked for some gradients computes those alone, as torch's own ops do."""
+"""As with torch's own ops, backward computes no gradient that was not asked for, or that nothing flows into."""
 
 from collections import Counter
 
 import pytest
 import torch
 from torch import nn
-from torch_geometric.nn import GATConv, GCNConv, GINConv, RGCNConv, SAGEConv
+from torch.nn import functional
+from torch_geometric.nn import EdgeConv, GATConv, GCNConv, GINConv, RGCNConv, SAGEConv
 
 import edgefuse
 from edgefuse.backends.cpu import products, typed_products
 from edgefuse.runtime import launch, matmul
-from edgefuse.runtime.torch_state import wanted_gradients
+from edgefuse.runtime.pruning import wanted_gradients
 from tests.support import random_edges
 
 NODES, EDGES, WIDTH = 1600, 30_000, 32
@@ -107,3 +108,35 @@ def test_the_gradient_of_a_layer_s_result_does_not_need_its_weights(name):
                 weight.zero_()
         loss.backward(inputs=out)
     assert torch.equal(out.grad, 2 * out)
+
+
+class Blocking(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None
+
+
+def normalised(inputs):
+    return nn.Sequential(nn.Linear(inputs, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 64))
+
+
+MORE_LAYERS = {
+    "edge-conv": lambda: (EdgeConv(normalised(2 * WIDTH)), ()),
+    "gin with a norm": lambda: (GINConv(normalised(WIDTH)), ()),
+}
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("name", LAYERS | MORE_LAYERS)
+def test_parameters_behind_a_gradient_of_none_get_none(name, small_stages):
+    (layer, others), (x, edge_index) = (LAYERS | MORE_LAYERS)[name](), nodes_and_edges()
+    with edgefuse.patch():
+        for _ in range(2):  # the second step computes only the rows that are read
+            out = functional.dropout(layer(x, edge_index, *others))
+            Blocking.apply(out[edge_index[0, :100]].tanh()).sum().backward()
+    assert edgefuse.report().layers[0].accelerated
+    assert [each.grad for each in (x, *layer.parameters()) if each.grad is not None] == []
