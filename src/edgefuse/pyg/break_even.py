@@ -103,7 +103,8 @@ def _stages_pay(layer: Any, nodes: int, edges: int, width: int) -> bool:
 
 
 def is_tiny_product(matrix: Any, x: Any) -> bool:
-    has_sizes = (is_sparse_matrix(matrix) or is_edge_index(matrix)) and isinstance(x, Tensor) and x.dim() >= 2
+    is_dense = type(x) in (Tensor, torch.nn.Parameter, Lazy) and x.dim() >= 2
+    has_sizes = is_dense and (is_sparse_matrix(matrix) or is_edge_index(matrix))
     return has_sizes and _is_below(PLAIN_SUM, matrix, x.numel() // (x.shape[-2] or 1))
 
 

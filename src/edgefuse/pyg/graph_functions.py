@@ -61,7 +61,9 @@ def sparse_product(name: str, stock: Stock, src: Any, other: Any, reduce: str = 
         else:
             caller.ran("called directly")
         return out
-    return own_code.run_stock(stock, src, other, reduce)  # which may call `torch.sparse.mm`
+    if isinstance(src, Tensor) and src.layout is not torch.strided:
+        return own_code.run_stock(stock, src, other, reduce)  # or its `torch.sparse.mm` would come back here
+    return stock(src, other, reduce)
 
 
 def softmax(
