@@ -11,7 +11,18 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex
 from torch_geometric.explain import Explainer, GNNExplainer
-from torch_geometric.nn import APPNP, GAT, EdgeConv, HeteroConv, LEConv, MessagePassing, SGConv, to_hetero
+from torch_geometric.explain.algorithm.utils import set_masks
+from torch_geometric.nn import (
+    APPNP,
+    GAT,
+    EdgeConv,
+    GATConv,
+    HeteroConv,
+    LEConv,
+    MessagePassing,
+    SGConv,
+    to_hetero,
+)
 from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.utils import add_self_loops, softmax
 
@@ -232,6 +243,18 @@ def test_an_explainer_finds_stocks_mask():
     torch.testing.assert_close(*masks)
     convs = [entry for entry in edgefuse.report().layers if entry.kind.startswith("GATConv")]
     assert [(entry.fallbacks, entry.made_real) for entry in convs] == [({}, {})] * 2
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.cpu_tensors
+@pytest.mark.parametrize(("count", "is_fused"), [(13_000, False), (30_000, True)])
+def test_an_explained_layer_needs_as_many_edges_as_one_without_a_fast_path(count, is_fused, monkeypatch):
+    monkeypatch.delenv("EDGEFUSE_BACKEND")
+    layer, edge_index = GATConv(64, 8, heads=8), random_edges(1000, 1000, count)
+    set_masks(layer, torch.randn(count), edge_index)
+    with edgefuse.patch():
+        layer(torch.randn(1000, 64), edge_index)
+    assert only_entry().accelerated == is_fused
 
 
 def test_an_explainer_with_its_own_explain_message_gets_real_messages():

@@ -139,7 +139,8 @@ def is_tiny_gather(layer: Any, x: Tensor, index: Tensor, edges_in_graph: int | N
     """A layer may project a wide input first, or cut a large graph into many small ones, as RGCNConv does."""
     edges = index.numel()
     is_whole = edges_in_graph is not None and edges >= _MIN_SHARE_OF_GRAPH * edges_in_graph
-    if is_whole and not _edge_width(layer):
+    # An explained layer has passed the lower limit of its fast path, which it cannot take.
+    if is_whole and not (_edge_width(layer) or layer.explain):
         width = x.shape[1:].numel()
         is_projected = width == outputs_of(layer)
         return (
