@@ -107,23 +107,24 @@ def _our_product(module: Any, x: Tensor) -> Tensor | None:
     """None if torch should compute it. A checkpoint must save the same tensors twice, perhaps once unpatched."""
     if bypass.obstacle() or saved_tensor_hooks() is not None:
         return None
-    may_be_words = type(own_code.innermost.get()) is own_code.LayerCall or not has_history(x)
-    is_words = may_be_words and matmul.is_bag_of_words(x)
-    if not (is_words or (matmul.is_plain_float32(x) and _is_in_model(x))):
+    in_layer = type(own_code.innermost.get()) is own_code.LayerCall
+    is_words = (in_layer or not has_history(x)) and matmul.is_bag_of_words(x)
+    may_gain = in_layer or matmul.outruns_torch()
+    if not (is_words or (may_gain and matmul.is_plain_float32(x) and _is_in_model(x))):
         return None
     if preconditions.has_global_hooks() or not preconditions.is_plain_linear(module):
         return None
     if not is_words:
-        return _dense_product(module, x)
+        return _dense_product(module, x, in_layer)
     out = matmul.project_words(x, module.weight, module.bias)
     if out is not None:
         _caller.ran("our product, as its input is mostly zeros")
     return out
 
 
-def _dense_product(linear: Any, x: Tensor) -> Tensor | None:
-    fits = networks.linear_step(linear, x.shape[1]) is not None
-    if fits and (lazy := edge_encoders.lazy_input(x, [linear.weight])) is not None:
+def _dense_product(linear: Any, x: Tensor, in_layer: bool) -> Tensor | None:
+    may_encode = in_layer and networks.linear_step(linear, x.shape[1]) is not None
+    if may_encode and (lazy := edge_encoders.lazy_input(x, [linear.weight])) is not None:
         return linear.forward(lazy)
     return matmul.project([x], [([linear.weight], linear.bias)])[0] if matmul.outruns_torch() else None
 

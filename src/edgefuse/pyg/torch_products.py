@@ -55,10 +55,9 @@ def _may_gain(matrix: Any, x: Any) -> bool:
         return False
     if not (matrix.is_cpu and x.dtype in (torch.float32, torch.float64)) or matrix.requires_grad:
         return False
+    # With CSR, only torch's backward is slow enough to repay preparing a matrix that is used once.
     if matrix.layout == torch.sparse_csr and not (x.requires_grad and torch.is_grad_enabled()):
-        return (
-            False  # only torch's backward is slow enough to repay the preparing of a matrix that is used once
-        )
+        return False
     if torch.jit.is_tracing() or break_even.is_tiny_product(matrix, x):
         return False
     return not (own_code.is_stock() or bypass.obstacle()) and saved_tensor_hooks() is None

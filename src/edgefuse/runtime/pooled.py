@@ -10,11 +10,7 @@ from torch import Tensor
 
 from edgefuse.backends.cpu import memory
 from edgefuse.runtime.pruning import none_for_none, wanted_gradients
-from edgefuse.runtime.torch_state import (
-    active_transform,
-    holds_plain_values,
-    saved_tensor_hooks,
-)
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
 
 _TORCH_LINEAR = torch.ops.aten.linear.default  # the program may have replaced `F.linear`
 

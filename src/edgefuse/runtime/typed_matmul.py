@@ -20,7 +20,7 @@ from edgefuse.runtime import pooled
 from edgefuse.runtime.executors import executor_for
 from edgefuse.runtime.matmul import has_fast_kernels, is_plain_float32
 from edgefuse.runtime.provenance import on_graph
-from edgefuse.runtime.pruning import wanted_gradients
+from edgefuse.runtime.pruning import none_for_none, wanted_gradients
 from edgefuse.runtime.torch_state import active_transform, has_finite_sum, without_autocast
 
 Formula = Callable[[Relations, Tensor, Tensor], Tensor]  # takes x and the weight
@@ -116,6 +116,7 @@ def for_backward(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @on_graph
+@none_for_none
 class _TypedProduct(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -131,16 +132,15 @@ class _TypedProduct(torch.autograd.Function):
         ctx.formula = formula
         ctx.shapes = (x.shape, weight.shape)
         ctx.is_transposed = weight.stride(3) > weight.stride(2)
-        ctx.set_materialize_grads(False)
         wants_x, wants_weight = ctx.needs_input_grad[2:4]
         # Only what torch would save, so that the same tensors may be changed in place.
         ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None)
         return typed_products.multiply(relations.pairs, x, weight, bias, offset)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         wanted = wanted_gradients(ctx)[2:]
-        if gradient is None or not any(wanted):
+        if not any(wanted):
             return (None,) * 6
         saved = ctx.saved_tensors
         with without_autocast():

@@ -5,7 +5,6 @@ None where torch should run the call.
 """
 
 import functools
-import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,10 +28,11 @@ def apply(call: Call, name: str, args: Sequence[Any], kwargs: dict[str, Any]) ->
     if saved_tensor_hooks() is not None or active_transform() or torch.is_autocast_enabled("cpu"):
         return None
     try:
-        _SIGNATURES[name].bind(call, *args, **kwargs)
-    except TypeError:  # so that torch raises its own
-        return None
-    return RULES[name](call, *args, **kwargs)
+        return RULES[name](call, *args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise
+        return None  # the arguments do not fit the rule, so torch runs the call or raises its own error
 
 
 def _are_float32(lazy: Any, *others: Any) -> bool:
@@ -153,4 +153,3 @@ RULES: dict[str, Callable[..., Tensor | None]] = {
     **dict.fromkeys(("matmul", "__matmul__"), members.weighted_sum),
     "bmm": _bmm,
 }
-_SIGNATURES = {name: inspect.signature(rule) for name, rule in RULES.items()}

@@ -21,11 +21,8 @@ from edgefuse.graph.indices import plain_index
 from edgefuse.graph.row_index import row_index
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
-GATHERS = (
-    "index_select",
-    "gather",
-    "take_along_dim",
-)  # functions and methods of torch's, each with a rule here
+# Functions and methods of torch's, each with a rule here.
+GATHERS = ("index_select", "gather", "take_along_dim")
 _MIN_READS_A_ROW = 2  # for a gather from a real tensor with no gradient, since that tensor must be copied
 _MAX_ROWS_AN_ID = 32  # of an embedding whose distinct ids must be found, which takes a pass over its rows
 

@@ -67,8 +67,9 @@ def lazy_copy(tensor: Tensor) -> Tensor:
 
 
 def lazy_edge_data(tensor: Tensor, caller: Caller) -> Tensor:
-    """As `lazy_copy`, for code that only reads it. Layers that get the same values share one copy."""
-    return _Copy.apply(_behind_barrier(tensor), shared_copy, caller)
+    """As `lazy_copy`, for code that only reads it. Layers that get the same values share one copy until backward."""
+    copy = shared_copy if torch.is_grad_enabled() else _recycled_copy
+    return _Copy.apply(_behind_barrier(tensor), copy, caller)
 
 
 def _behind_barrier(tensor: Tensor) -> Tensor:
