@@ -1,4 +1,6 @@
-"""`torch.sparse.mm` and `torch.spmm`, as hand-written GCNs call them."""
+"""Torch's products of a sparse matrix, as hand-written GCNs call them."""
+
+import sys
 
 import pytest
 import torch
@@ -17,6 +19,17 @@ LAYOUTS = {
     "uncoalesced": lambda matrix: matrix,
     "coalesced": lambda matrix: matrix.coalesce(),
     "csr": lambda matrix: matrix.to_sparse_csr(),
+    "csc": lambda matrix: matrix.to_sparse_csc(),
+    "transposed": lambda matrix: matrix.t().coalesce().t(),
+}
+SPELLINGS = {
+    "torch.sparse.mm": lambda matrix, x: torch.sparse.mm(matrix, x),
+    "torch.spmm": lambda matrix, x: torch.spmm(matrix, x),
+    "torch.mm": lambda matrix, x: torch.mm(matrix, x),
+    "torch.matmul": lambda matrix, x: torch.matmul(matrix, x),
+    "Tensor.mm": lambda matrix, x: matrix.mm(x),
+    "Tensor.matmul": lambda matrix, x: torch.Tensor.matmul(matrix, x),
+    "@": lambda matrix, x: matrix @ x,
 }
 
 
@@ -33,16 +46,66 @@ def derivatives(product, matrix, x):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ["torch.sparse.mm", "torch.spmm"])
+@pytest.mark.parametrize("name", SPELLINGS)
 def test_the_result_and_two_derivatives_are_those_of_the_dense_product(name, layout):
-    product, (matrix, x) = eval(name), operands(layout)
+    product, (matrix, x) = SPELLINGS[name], operands(layout)
     with edgefuse.patch():
-        assert product is eval(name)
         ours = derivatives(product, matrix, x)
     torch.testing.assert_close(ours, derivatives(torch.mm, matrix.to_dense(), x))
-    assert (only_entry().name, only_entry().accelerated) == (name, True)
+    reported = name if name == "torch.sparse.mm" else "sparse @ dense"
+    assert (only_entry().name, only_entry().accelerated) == (reported, True)
     product(matrix, x)
     assert only_entry().calls == 1
+
+
+def test_a_dense_product_calls_the_same_objects_and_no_python():
+    x = torch.randn(3, 3)
+    before = torch.mm, torch.Tensor.mm, torch.Tensor.__matmul__, x @ x
+    out = torch.empty(3, 3)
+    calls = []
+    with edgefuse.patch():
+        assert (torch.mm, torch.Tensor.mm, torch.Tensor.__matmul__) == before[:3]
+        tracer = sys.gettrace()
+        sys.settrace(lambda frame, *_: calls.append(frame.f_code.co_name))
+        try:
+            ours = x @ x, x.mm(x), x.matmul(other=x), torch.mm(input=x, mat2=x), torch.matmul(x, x, out=out)
+        finally:
+            sys.settrace(tracer)
+        with pytest.raises(TypeError, match="needs an argument"):
+            torch.Tensor.mm()
+        with pytest.raises(TypeError, match="must be Tensor"):
+            torch.mm(1, x)
+        with pytest.raises(TypeError, match="unsupported operand"):
+            x.to_sparse() @ "text"
+    assert not calls
+    assert all(torch.equal(each, before[3]) for each in ours)
+
+
+@pytest.mark.parametrize("layout", ["uncoalesced", "coalesced", "csr"])
+def test_a_matrix_that_is_learned_gets_stocks_sparse_gradient(layout):
+    given, x = operands(layout)
+
+    def gradients():
+        matrix = given.clone().requires_grad_()
+        return torch.autograd.grad(torch.sparse.mm(matrix, x).sin().sum(), (matrix, x))
+
+    with edgefuse.patch():
+        ours = gradients()
+    assert only_entry().accelerated
+    stock = gradients()
+    assert (ours[0].layout, ours[0]._nnz()) == (stock[0].layout, stock[0]._nnz())
+    torch.testing.assert_close(ours, stock)
+
+
+def test_learned_edge_weights_get_the_gradient_of_the_dense_product():
+    indices, (_, x) = random_edges(ROWS, COLUMNS, ENTRIES), operands()
+    weights = torch.randn(ENTRIES, dtype=x.dtype, requires_grad=True)
+    with edgefuse.patch():
+        out = torch.sparse.mm(torch.sparse_coo_tensor(indices, weights.exp(), (ROWS, COLUMNS)), x)
+        ours = torch.autograd.grad(out.sin().sum(), (weights, x))
+    assert only_entry().accelerated
+    dense = x.new_zeros(ROWS, COLUMNS).index_put(tuple(indices), weights.exp(), accumulate=True)
+    torch.testing.assert_close(ours, torch.autograd.grad((dense @ x).sin().sum(), (weights, x)))
 
 
 def test_values_that_change_in_place_and_infinities_count_as_in_stock():
@@ -72,7 +135,9 @@ def counted(matrix, x):
 
 
 LEFT_TO_TORCH = {
-    "a matrix that is learned": lambda matrix, x: torch.sparse.mm(matrix.detach().requires_grad_(), x),
+    "a matrix that gets a dense gradient": lambda matrix, x: matrix.detach().requires_grad_() @ x,
+    "a vector": lambda matrix, x: matrix @ x[:, 0],
+    "a sparse matrix on the right": lambda matrix, x: x.t() @ matrix.t(),
     "csr without backward": lambda matrix, x: torch.sparse.mm(matrix.to_sparse_csr(), x.detach()),
     "a reduction": lambda matrix, x: torch.sparse.mm(matrix.to_sparse_csr(), x, "mean"),
     "two sparse matrices": lambda matrix, x: torch.sparse.mm(matrix, x.to_sparse()).to_dense(),

@@ -82,7 +82,7 @@ def _wrapper(
 @functools.cache
 def _handler(name: str) -> Callable[..., Any]:
     """For the calls of `torch.NAME`."""
-    stock = getattr(internals.compiled_functions, name).__call__
+    stock = builtin_calls.unrouted(getattr(internals.compiled_functions, name))
 
     def call_torch(*args: Any, **kwargs: Any) -> Any:
         """A mode is put aside while it handles a call, so the call that it makes in turn would not notice it."""

@@ -1,6 +1,7 @@
-"""Sends `torch.sparse.mm` and `torch.spmm` to our kernels, as hand-written GCNs call them. See `installation.py`.
+"""Sends torch's products of a sparse matrix to our kernels, as hand-written GCNs call them. See `installation.py`.
 
-The functions stay the objects that they are, for the reason that `jit/builtin_calls.py` gives.
+The functions stay the objects that they are, for the reason that `jit/builtin_calls.py` gives. A dense tensor is an
+object of another C++ class than a sparse one, so its products reach no Python code here.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgefuse.core import internals
 from edgefuse.core.errors import CompileError, GraphError
 from edgefuse.frontend.lazy.tensor import is_deferred
 from edgefuse.jit import builtin_calls
@@ -19,24 +21,34 @@ from edgefuse.pyg import break_even, bypass, graph_functions, own_code
 from edgefuse.runtime import cpu
 from edgefuse.runtime.torch_state import saved_tensor_hooks
 
-_FUNCTIONS = {"torch.sparse.mm": torch.sparse.mm, "torch.spmm": torch.spmm}
+# These give a sparse matrix a dense gradient, at its zeros too. That of `torch.sparse.mm` has the matrix's pattern.
+_GENERAL = (torch.spmm, torch.mm, torch.matmul, Tensor.mm, Tensor.matmul, Tensor.__matmul__)
+_FUNCTIONS = (torch.sparse.mm, *_GENERAL)
+_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
 def install(undo: ExitStack) -> None:
-    if cpu.compile_error():
+    if internals.SPARSE_PRODUCTS.obstacle or cpu.compile_error() or (not_dense := _not_dense()) is None:
         return
     with contextlib.suppress(CompileError):
-        for name, function in _FUNCTIONS.items():
-            undo.callback(builtin_calls.route(function, _handler(name)))
+        for function in _FUNCTIONS:
+            undo.callback(builtin_calls.route(function, _handler(function), only=not_dense))
+
+
+def _not_dense() -> builtin_calls.Unusual | None:
+    dense = torch.empty(0, device="cpu")
+    return builtin_calls.Unusual.unlike(dense, dense._cdata) if type(dense) is Tensor else None
 
 
 @functools.cache
-def _handler(name: str) -> Callable[..., Any]:
-    stock = _FUNCTIONS[name].__call__
+def _handler(function: Callable[..., Any]) -> Callable[..., Any]:
+    stock = builtin_calls.unrouted(function)
+    is_general = function in _GENERAL
+    name = "sparse @ dense" if is_general else "torch.sparse.mm"
 
     @torch.compiler.disable
     def product(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 2 and not kwargs and _may_gain(*args):
+        if len(args) == 2 and not kwargs and _may_gain(is_general, *args):
             try:
                 return graph_functions.sparse_product(name, lambda matrix, x, _: stock(matrix, x), *args)
             except GraphError:
@@ -47,13 +59,14 @@ def _handler(name: str) -> Callable[..., Any]:
     return product
 
 
-def _may_gain(matrix: Any, x: Any) -> bool:
-    """A matrix that needs a gradient is left to torch, whose own has a layout and a pattern to match."""
-    if type(matrix) is not Tensor or matrix.layout not in (torch.sparse_coo, torch.sparse_csr):
+def _may_gain(is_general: bool, matrix: Any, x: Any) -> bool:
+    if type(matrix) is not Tensor or matrix.layout not in _LAYOUTS:
         return False
     if not (type(x) in (Tensor, torch.nn.Parameter) or is_deferred(x)) or x.layout is not torch.strided:
         return False
-    if not (matrix.is_cpu and x.dtype in (torch.float32, torch.float64)) or matrix.requires_grad:
+    if not (matrix.is_cpu and x.dim() == 2 and x.dtype in (torch.float32, torch.float64)):
+        return False
+    if matrix.requires_grad and (is_general or matrix.layout == torch.sparse_csc):
         return False
     # With CSR, only torch's backward is slow enough to repay preparing a matrix that is used once.
     if matrix.layout == torch.sparse_csr and not (x.requires_grad and torch.is_grad_enabled()):
