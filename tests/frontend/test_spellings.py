@@ -19,6 +19,20 @@ NODES, EDGES, WIDTH, MEMBERS = 60, 700, 20, 5
 SPELLINGS = [
     "z[a, :] * z[b, ...]",
     "z[a, :10] * z[b, 10:]",
+    "z[a - 60, :] * w[b % 20 - 1]",
+    "clouds[:, a % 30 - 15].tanh()",
+    "(z[a] - z[b]).square().mean()",
+    "torch.sum(z[a].view(-1, 2, 10).tanh() * 3)",
+    "functional.mse_loss(z[a], z[b])",
+    "functional.l1_loss(z[a] * z[b], w[0].repeat(700, 1), reduction='sum')",
+    "functional.huber_loss(z[a], z[b], delta=0.7, reduction='none')",
+    "torch.nn.SmoothL1Loss(beta=2)(z[a].detach(), z[b])",
+    "(z[a] - z[b]).var(1)",
+    "z[a] / (z[a] * z[b]).std(-1, unbiased=False, keepdim=True)",
+    "(z[a] * z[b]).logsumexp(-1)",
+    "z[a] - torch.logsumexp(z[b], dim=1, keepdim=True)",
+    "w[:2].view(1, 40).mm(torch.cat([z[a], z[b]], 1).t())",
+    "(w[:5] @ (z[a] * z[b]).T).mul_(2)",
     "z[a, 1::2] * z[..., b, :10]",
     "z.view(2, 30, 20)[:, a % 30, :].tanh()",
     "z.view(60, 2, 10)[a, :, 1:].tanh()",
@@ -106,7 +120,19 @@ LOOK_ALIKES = [
     "z[a].sum(1).repeat(1)",
     "z[a, b % 20]",
     "z[1:, a % 20]",
-    "z[a - 60, :]",
+    "functional.mse_loss(z[a], z[b].double()).to(z.dtype)",
+    "functional.smooth_l1_loss(z[a], z[b], beta=0)",
+    "functional.dropout(functional.mse_loss(z[b].t().contiguous().t(), z[a], reduction='none'))",
+    "torch.ops.aten.mse_loss(z[a], z[b], 2)",
+    "z[a].mean(dtype=torch.float64).to(z.dtype)",
+    "z[a].sum(None, True)",
+    "z[a].var()",
+    "z[a].std(0)",
+    "z[a].view(-1, 2, 10).var(-1)",
+    "z[a].logsumexp((0, 1))",
+    "w @ z[a].t()",
+    "w[0] @ z[a].t()",
+    "w[:3] @ z[a][:20]",
     "z[a, 20:]",
     "z.t()[a % 20, :5]",
     "functional.bilinear(z[a], z[b], w.view(2, 20, 10).repeat(1, 1, 2))",
@@ -154,6 +180,11 @@ LOOK_ALIKES = [
 MISTAKES = [
     "z[a, :, :]",
     "z[a.clamp(min=60), :]",
+    "z[a - 61]",
+    "z.index_select(0, a - 1)",
+    "functional.mse_loss(z[a], z[b], reduction='all')",
+    "functional.huber_loss(z[a], z[b], delta=0)",
+    "w[:2, 1:] @ z[a].t()",
     "z[a, ::-1]",
     "functional.linear(z[a].view(-1, 2, 10), w)",
     "z[ends.t()].reshape(-1, 41)",
@@ -254,6 +285,31 @@ def test_ties_and_odd_values_among_a_groups_members_win_as_in_stock(how, odd, sm
     stock = extremes()
     with edgefuse.patch():
         torch.testing.assert_close(extremes(), stock, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(
+            f"functional.{loss}_loss(z[a], z[b], reduction='none')"
+            for loss in ("mse", "l1", "huber", "smooth_l1")
+        ),
+        *(f"z[a].{name}(1)" for name in ("var", "std", "logsumexp")),
+    ],
+)
+def test_infinities_and_nans_go_through_a_loss_as_in_stock(text, small_stages):
+    def outcome():
+        given = names()
+        z = given["z"].detach().round()
+        z[:5, 0] = torch.tensor([torch.inf, -torch.inf, torch.nan, 1e15, 100])
+        z[5:7] = torch.tensor([[-torch.inf], [1]])
+        given["b"] = given["b"].clamp(min=7)
+        out = eval(text, given | {"z": z.requires_grad_()})
+        return out, torch.autograd.grad(out, z, torch.ones(out.shape))[0][:7]
+
+    stock = outcome()
+    with edgefuse.patch():
+        torch.testing.assert_close(outcome(), stock, equal_nan=True)
 
 
 class Recording(TorchFunctionMode):

@@ -43,6 +43,7 @@ _METADATA = {"__get__", "__set__", "dim", "size", "__len__", "numel", "new_zeros
 # A real tensor that is given to these may come back itself or as a view, and takes no values from the others.
 _CONFORMING = {"expand_as", "view_as", "reshape_as", "type_as", "to", "broadcast_tensors"}
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm", "mv", "einsum"}
+_REDUCTIONS = {"sum", "mean", "var", "std", "logsumexp"}
 _BATCHED_PRODUCTS = {"bmm", "matmul", "__matmul__", "__rmatmul__", "einsum"}
 _AUTOGRAD = {"grad", "backward"}  # these must get the very tensors that they were given
 _HOOKS_THAT_TAKE_LAZY_TENSORS = ("torch.utils.checkpoint", __name__, compat.__name__)
@@ -78,7 +79,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _sums_features(name: str, out: Lazy) -> bool:
     """As `(x * att).sum(-1)` and a Linear to a score do. A real gradient times a real weight would be as large as x."""
-    is_sum = name in ("sum", "mean") or (name in _PRODUCTS and out.cell.width <= MAX_UNROLLED_PRODUCT)
+    is_sum = name in _REDUCTIONS or (name in _PRODUCTS and out.cell.width <= MAX_UNROLLED_PRODUCT)
     return is_sum and spans_cell(out)
 
 

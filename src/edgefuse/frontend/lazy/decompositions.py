@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend.lazy import members, pieces
+from edgefuse.frontend.lazy import means, members, pieces
 from edgefuse.frontend.lazy.members import Call
 from edgefuse.frontend.lazy.tensor import Lazy, awaits_stage, is_permuted, layout_of, spans_cell
 from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT
-from edgefuse.runtime.torch_state import active_transform, saved_tensor_hooks
+from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
 
 _DOT_WITH_EACH_HEAD = re.compile(r"(\w)(\w)(\w),\2\3->\1\2")
 _MAX_HEADS = 16  # each is a product of its own, with the Python that one takes
@@ -108,6 +108,24 @@ def _log_sigmoid(call: Call, input: Any) -> Tensor | None:
     return torch.ops.aten.softplus(input, -1) if _are_float32(input) else None
 
 
+def _matmul(call: Call, input: Any, other: Any) -> Tensor | None:
+    out = members.weighted_sum(call, input, other)
+    return _with_columns(call, input, other) if out is None else out
+
+
+def _with_columns(call: Call, input: Any, mat2: Any) -> Tensor | None:
+    """`weight @ rows.t()`, as code writes a Linear that keeps a column for each edge."""
+    if not (awaits_stage(mat2) and mat2.dim() == 2 and holds_plain_values(input) and input.dim() == 2):
+        return None
+    rows = mat2.t()
+    if not (_are_float32(rows, input) and spans_cell(rows) and not rows.cell.is_stored()):
+        return None
+    if not 0 < len(input) < input.shape[1] == rows.shape[1]:
+        return None
+    out = call(torch.mm, rows, input.t())
+    return internals.unsafe_view(out.t().contiguous(), (len(input), len(rows)))
+
+
 def _pad(call: Call, input: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Tensor | None:
     """With zeros, before and after a matrix's columns."""
     is_plain = mode == "constant" and type(value) in (int, float, type(None)) and not value
@@ -134,6 +152,12 @@ def _side_by_side(method: str, call: Call, input: Any, *args: Any, **kwargs: Any
     return internals.unsafe_view(torch.stack(ends.unbind(), 1), result.shape)
 
 
+def _total(how: str, call: Call, input: Any, dim: Any = None, keepdim: Any = False) -> Tensor | None:
+    if dim is None and keepdim is False:
+        return means.total(how, call, input)
+    return members.reduce(how, call, input, dim, keepdim)
+
+
 RULES: dict[str, Callable[..., Tensor | None]] = {
     "bilinear": _bilinear,
     "einsum": _einsum,
@@ -142,14 +166,15 @@ RULES: dict[str, Callable[..., Tensor | None]] = {
     **{name: functools.partial(_side_by_side, name) for name in ("contiguous", "flatten", "reshape")},
     "log_sigmoid": _log_sigmoid,
     "pad": _pad,
-    "sum": functools.partial(members.reduce, "sum"),
-    "mean": functools.partial(members.reduce, "mean"),
+    **means.LOSSES,
+    **{name: functools.partial(_total, name) for name in ("sum", "mean")},
     "amax": functools.partial(members.reduce, "max"),
     "amin": functools.partial(members.reduce, "min"),
     "max": functools.partial(members.extreme, "max"),
     "min": functools.partial(members.extreme, "min"),
     "prod": members.product,
     "softmax": members.softmax,
-    **dict.fromkeys(("matmul", "__matmul__"), members.weighted_sum),
+    **dict.fromkeys(("matmul", "__matmul__"), _matmul),
+    "mm": _with_columns,
     "bmm": _bmm,
 }

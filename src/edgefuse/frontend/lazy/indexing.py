@@ -59,8 +59,8 @@ def _gains(x: Tensor, dim: int, count: int) -> bool:
     return has_backward or is_deferred(x) or count >= _MIN_READS_A_ROW * x.shape[dim]
 
 
-def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
-    """The rows along `dim` that `index` lists, in its shape."""
+def select(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Tensor | None:
+    """The rows along `dim` that `index` lists, in its shape. If it `wraps`, a negative entry counts from the end."""
     if not (x.dim() >= 2 and -x.dim() <= dim < x.dim() and (dim := dim % x.dim()) < x.dim() - 1):
         return None
     if dim == 0 and (features := batch_features.gather(x, index)) is not None:
@@ -81,6 +81,9 @@ def select(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
         return None
     batch = math.prod(x.shape[:dim])
     picks = over_batch(index.reshape(-1), batch, x.shape[dim])
+    if picks is None and wraps:
+        from_start = torch.where(index < 0, index + x.shape[dim], index)
+        picks = over_batch(from_start.reshape(-1), batch, x.shape[dim])
     if picks is None:
         return None
     row_set = RowSet.staged(picks.count, caller)
@@ -160,7 +163,7 @@ def subscript(x: Tensor, key: object) -> Tensor | None:
         if not (index.shape == x.shape[dim : dim + 1] and _gains(x, dim, len(index))):
             return None
         return select(x, dim, index.nonzero().view(-1)) if is_index(index, [torch.bool]) else None
-    return select(x, dim, index)
+    return select(x, dim, index, wraps=True)
 
 
 def _picks_neighbours(x: Tensor, dim: int, count: int) -> bool:

@@ -1,7 +1,8 @@
 """Softmax and the negative log likelihood on lazy tensors, with their backward ops. The rules are as in `norms.py`."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from edgefuse.frontend.lazy.operands import (
 )
 from edgefuse.frontend.lazy.tensor import expr_of
 from edgefuse.frontend.views import NoRule
-from edgefuse.ir.elementwise import exp, log
+from edgefuse.ir.elementwise import absolute, exp, log
 from edgefuse.ir.expressions import Domain, Expr, FeatureSum, if_equal
 from edgefuse.ir.primitives import Data, FeatureMax
 
@@ -46,6 +47,16 @@ def _softmax_backward(
     if is_logarithm:
         return result(row_set, flowing - exp(rows) * across(FeatureSum(flowing), rows), dtype)
     return result(row_set, rows * (flowing - across(FeatureSum(flowing * rows), rows)), dtype)
+
+
+def _log_sum_exp(row_set: RowSet, x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+    if dims not in ([1], [-1]) or x.dtype != torch.float32:
+        raise NoRule
+    rows = staged_matrix(row_set, x)
+    largest = FeatureMax(rows)
+    shift = if_equal(absolute(largest), math.inf, 0, largest)
+    out = log(FeatureSum(exp(rows - across(shift, rows)))) + shift
+    return result(row_set, out, x.dtype, [1] * keepdim)
 
 
 def _at_labels(
@@ -107,6 +118,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "_log_softmax": functools.partial(_softmax, True),
     "_softmax_backward_data": functools.partial(_softmax_backward, False),
     "_log_softmax_backward_data": functools.partial(_softmax_backward, True),
+    "logsumexp": _log_sum_exp,
     "nll_loss_forward": _nll_loss,
     "nll_loss_backward": _nll_loss_backward,
 }
