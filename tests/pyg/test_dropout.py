@@ -67,6 +67,13 @@ def test_every_way_to_end_a_block_of_the_generator(size, drawn_before):
 
 
 @needs_twister
+@pytest.mark.parametrize("order", [(0, 2, 1), (1, 2, 0), (2, 1, 0)])
+def test_a_transposed_tensor_gets_the_mask_in_the_order_of_its_memory(order):
+    compare(lambda x: dropout(x).mul_(2), torch.randn(20, 30, 40).permute(order))
+    assert (only_entry().calls, only_entry().fallbacks) == (1, {})
+
+
+@needs_twister
 def test_an_element_that_its_second_word_decides():
     torch.manual_seed(0)
     state, fraction = torch.get_rng_state(), torch.rand(40, dtype=torch.float64)[37].item()
@@ -97,7 +104,7 @@ def test_backward_keeps_one_bit_an_element_and_takes_batched_gradients():
 @pytest.mark.parametrize(
     ("function", "x", "reason"),
     [
-        (dropout, torch.randn(200, 200).t(), "not contiguous"),
+        (dropout, torch.randn(200, 400)[:, ::2], "not contiguous"),
         (
             lambda x: checkpoint(lambda x: dropout(x).sin(), x, use_reentrant=False),
             torch.randn(SIZE),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.backends.cpu import masks
-from edgefuse.core import call_sites, decisions, settings
+from edgefuse.core import call_sites, decisions, internals, settings
 from edgefuse.core.errors import CompileError
 from edgefuse.frontend.lazy import dropout as lazy_dropout
 from edgefuse.runtime.executors import executor_for
@@ -42,6 +42,8 @@ def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
         or (x.numel() < MIN_ELEMENTS and not is_lazy)
     ):
         return None
+    if not (is_lazy or inplace or x.is_contiguous()) and (order := _order_in_memory(x)):
+        return _permuted_dropout(x, p, order)
     if reason := _fallback_reason(x, inplace):
         _caller.fell_back(reason)
         return None
@@ -61,6 +63,18 @@ def dropout(x: Tensor, p: float, inplace: bool) -> Tensor | None:
         return None
     _caller.ran("torch's own mask, kept as one bit an element")
     return x if inplace else out
+
+
+def _order_in_memory(x: Tensor) -> list[int] | None:
+    """The dimensions of a tensor that is a contiguous one transposed, in which order torch draws its mask."""
+    order = sorted(range(x.dim()), key=x.stride, reverse=True)
+    is_transposed = min(x.shape) > 1 and x.detach().permute(order).is_contiguous()
+    return order if is_transposed and not internals.STAGES.obstacle else None
+
+
+def _permuted_dropout(x: Tensor, p: float, order: list[int]) -> Tensor | None:
+    out = dropout(x.permute(order), p, inplace=False)
+    return None if out is None else internals.unsafe_view(out.movedim(list(range(x.dim())), order), x.shape)
 
 
 @functools.lru_cache(64)
@@ -122,15 +136,15 @@ def _lines_that_call_get(code: CodeType) -> set[int | None]:
 def _mismatch() -> str | None:
     """Builds of torch differ in how they draw. This compares ours with this one, on a generator of its own."""
     generator = torch.Generator(device="cpu").manual_seed(1)
-    for count, keep in ((1001, 0.7), (4 * MIN_ELEMENTS + 5, 0.4)):
+    for count, keep in ((1001, 0.7), (7 * (MIN_ELEMENTS + 1), 0.4)):
         ones = torch.ones(count, dtype=torch.float32, device="cpu")
         try:
             mask, after = masks.draw(count, keep, generator.get_state())
             ours = masks.scale(ones, mask, 1.0)
         except (CompileError, ValueError) as error:
             return f"its kernel cannot run: {error}"
-        stock = ones.bernoulli_(keep, generator=generator)
-        if not (torch.equal(ours, stock) and torch.equal(after, generator.get_state())):
+        ones.view(7, -1).t().bernoulli_(keep, generator=generator)
+        if not (torch.equal(ours, ones) and torch.equal(after, generator.get_state())):
             return "this build of torch draws its masks in another way"
     return None
 
