@@ -63,7 +63,7 @@ def traced(z):
 
 def row_by_row(z):
     z = z * 2
-    rows = [z[at : at + 2] for at in range(20)] + [z[torch.tensor([at, -1])] for at in range(20)]
+    rows = [z[at : at + 2] for at in range(20)] + [z[torch.tensor([at - 1])] for at in range(20)]
     assert type(rows[19]) is type(rows[-1]) is torch.Tensor
     rows[19].mul_(3)
     return torch.cat([*rows, z])

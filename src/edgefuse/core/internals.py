@@ -113,7 +113,7 @@ SEGMENTS = Feature("PyG's segment needs torch-scatter beyond the first dimension
 CLUSTER_DATA = Feature("ClusterData needs pyg-lib or torch-sparse")
 EDGE_INDEX_SPMM = Feature("EdgeIndex's product by torch-sparse needs the real package")
 UNCOALESCED = Feature("a sparse COO matrix must be coalesced before it is read")
-SPARSE_PRODUCTS = Feature("torch's sparse products are its own", needs=PATCH)
+FILTERS = Feature("small gathers and dense products take a few microseconds longer")
 SAMPLING = Feature("neighbour loaders need pyg-lib", needs=PATCH)
 BATCHING = Feature("DataLoader makes its batches graph by graph", needs=PATCH)
 FREEZING = Feature("a model cannot be frozen", needs=KERNELS)
@@ -131,7 +131,7 @@ _expect("torch.autograd.forward_ad:", "_current_level", KERNELS)
 _expect("torch:Tensor", "_version", PATCH, LAZY, REMATERIALISING, SHARDING)
 _expect("torch:Tensor", "_base", PATCH, DROPOUT, SHARDING)
 _expect("torch:Tensor", "_nnz", PATCH)
-_expect("torch:Tensor", "_cdata", SPARSE_PRODUCTS)
+_expect("torch:Tensor", "_cdata", FILTERS)
 _expect("torch:Tensor", "_indices _values", PATCH, UNCOALESCED, PROFILING)
 
 # Modes.

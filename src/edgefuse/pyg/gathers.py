@@ -19,8 +19,8 @@ from edgefuse.core.errors import CompileError
 from edgefuse.core.overrides import override
 from edgefuse.frontend.lazy import deferral, demand, indexing, scatters, tables
 from edgefuse.jit import builtin_calls, subscripts
-from edgefuse.pyg import own_code, replacements
-from edgefuse.pyg.own_code import PLAIN_STOCK, StockCall, innermost
+from edgefuse.pyg import own_code, replacements, tensor_filters
+from edgefuse.pyg.own_code import StockCall, innermost
 from edgefuse.runtime import cpu, stages
 from edgefuse.runtime.torch_state import holds_plain_values
 
@@ -141,12 +141,13 @@ _METHODS: dict[tuple[type, str], _InstanceMethod] = {
 def install(undo: ExitStack) -> None:
     if internals.STAGES.obstacle or cpu.compile_error():
         return
-    route = subscripts.Route(Tensor, _subscript, innermost, off=PLAIN_STOCK)
+    is_long = tensor_filters.at_least(stages.MIN_ROWS)
     with contextlib.suppress(CompileError):
         for kind in _PLAIN:
-            undo.callback(subscripts.route(kind, _COMPILED_TENSOR, route))
+            undo.callback(subscripts.route(kind, _COMPILED_TENSOR, _subscript, is_long))
         for name in ("embedding", *indexing.GATHERS):
-            undo.callback(builtin_calls.route(getattr(internals.compiled_functions, name), _handler(name)))
+            function = getattr(internals.compiled_functions, name)
+            undo.callback(builtin_calls.route(function, _handler(name), is_long, first=1))
     for (owner, name), method in _METHODS.items():
         if name not in vars(owner):  # or the program has replaced it
             override(undo, owner, name, method)

@@ -1,7 +1,7 @@
 """Sends torch's products of a sparse matrix to our kernels, as hand-written GCNs call them. See `installation.py`.
 
-The functions stay the objects that they are, for the reason that `jit/builtin_calls.py` gives. A dense tensor is an
-object of another C++ class than a sparse one, so its products reach no Python code here.
+The functions stay the objects that they are, for the reason that `jit/builtin_calls.py` gives. A product of
+dense tensors runs no Python here.
 """
 
 import contextlib
@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.core import internals
 from edgefuse.core.errors import CompileError, GraphError
 from edgefuse.frontend.lazy.tensor import is_deferred
 from edgefuse.jit import builtin_calls
-from edgefuse.pyg import break_even, bypass, graph_functions, own_code
+from edgefuse.pyg import break_even, bypass, graph_functions, own_code, tensor_filters
 from edgefuse.runtime import cpu
 from edgefuse.runtime.torch_state import saved_tensor_hooks
 
@@ -28,16 +27,12 @@ _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
 def install(undo: ExitStack) -> None:
-    if internals.SPARSE_PRODUCTS.obstacle or cpu.compile_error() or (not_dense := _not_dense()) is None:
+    if cpu.compile_error():
         return
+    not_dense = tensor_filters.not_dense()
     with contextlib.suppress(CompileError):
         for function in _FUNCTIONS:
-            undo.callback(builtin_calls.route(function, _handler(function), only=not_dense))
-
-
-def _not_dense() -> builtin_calls.Unusual | None:
-    dense = torch.empty(0, device="cpu")
-    return builtin_calls.Unusual.unlike(dense, dense._cdata) if type(dense) is Tensor else None
+            undo.callback(builtin_calls.route(function, _handler(function), not_dense))
 
 
 @functools.cache
