@@ -59,6 +59,11 @@ def _gains(x: Tensor, dim: int, count: int) -> bool:
     return has_backward or is_deferred(x) or count >= _MIN_READS_A_ROW * x.shape[dim]
 
 
+def _repays_packing(x: Tensor, dim: int, count: int) -> bool:
+    """For a view, such as the keys in `qkv.chunk(3, -1)`. Torch hands its other dimensions' order on to the result."""
+    return count >= x.shape[dim] and _is_large(x, dim, count) and not is_permuted(x.detach().select(dim, 0))
+
+
 def select(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Tensor | None:
     """The rows along `dim` that `index` lists, in its shape. If it `wraps`, a negative entry counts from the end."""
     if not (x.dim() >= 2 and -x.dim() <= dim < x.dim() and (dim := dim % x.dim()) < x.dim() - 1):
@@ -69,7 +74,9 @@ def select(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Tensor | 
         _gains(x, dim, index.numel()) and x.numel() and is_index(index := plain_index(index)) and index.dim()
     ):
         return None
-    if not ((is_deferred(x) or holds_plain_values(x)) and x.is_contiguous() and deferral.can_stage(x)):
+    if not ((is_deferred(x) or holds_plain_values(x)) and deferral.can_stage(x)):
+        return None
+    if not (x.is_contiguous() or _repays_packing(x, dim, index.numel())):
         return None
     if index.dim() > 1 and not index.is_contiguous():  # torch hands its order in memory on to the result
         return _select_by_columns(x, index) if dim == 0 else None
@@ -87,7 +94,7 @@ def select(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Tensor | 
     if picks is None:
         return None
     row_set = RowSet.staged(picks.count, caller)
-    rows = ends.gather(row_set, x.flatten(0, dim), picks)
+    rows = ends.gather(row_set, x.contiguous().flatten(0, dim), picks)
     if not _is_large(x, dim, index.numel()):
         rows = barriers.to_plain(rows)
     if layer is None:
@@ -153,12 +160,9 @@ def subscript(x: Tensor, key: object) -> Tensor | None:
     if dim == x.dim() - 1 or not all(map(_is_whole, parts[:dim])):
         return None
     if not all(map(_is_whole, parts[dim + 1 :])):
-        if not (x.is_contiguous() and deferral.can_hand_out(x)):
+        if not ((is_deferred(x) or holds_plain_values(x)) and deferral.can_hand_out(x)):
             return None
         x = x[(slice(None),) * (dim + 1) + tuple(parts[dim + 1 :])]
-        if not _is_large(x, dim, index.numel()) or index.numel() < x.shape[dim]:
-            return None
-        x = x.contiguous()
     if index.dtype == torch.bool:
         if not (index.shape == x.shape[dim : dim + 1] and _gains(x, dim, len(index))):
             return None
@@ -168,7 +172,7 @@ def subscript(x: Tensor, key: object) -> Tensor | None:
 
 def _picks_neighbours(x: Tensor, dim: int, count: int) -> bool:
     """Whether to take so many rows from all those up to `dim`. A few, as a transformer keeps of tokens, run stock."""
-    if not (x.numel() and x.is_contiguous() and deferral.can_stage(x)):
+    if not (x.numel() and not is_permuted(x) and deferral.can_stage(x)):
         return False
     rows = math.prod(x.shape[: dim + 1])
     return _are_many(x, dim, count) and (is_deferred(x) or count >= _MIN_READS_A_ROW * rows)
