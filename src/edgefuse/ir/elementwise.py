@@ -33,7 +33,7 @@ class Op:
     cuda_backward: Formula | None = None  # where CUDA's NAME_backward takes the other branch at a NaN
     aliases: Sequence[str] = ()  # further ATen ops with the same formula
     is_predicate: bool = False  # it yields bools, which are 0 or 1 here
-    rounds_numbers: bool = False  # torch rounds them in half precision, so such calls are left to it
+    dtypes: Sequence[torch.dtype] = ()  # if any are given, a call in another type is left to torch
 
     # A primitive also has these.
     cpu: Callable[..., Any] | None = None  # on the vectors of `jit`
@@ -123,6 +123,15 @@ def _lerp(start: Expr, end: Expr, weight: Operand) -> Expr:
     if isinstance(weight, Expr):
         return if_less(absolute(weight), 0.5, from_start, from_end)
     return from_start if abs(weight) < 0.5 else from_end
+
+
+def _nan_to_num(
+    x: Expr, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Expr:
+    largest = torch.finfo(torch.float32).max
+    finite = if_equal(x, -math.inf, -largest if neginf is None else neginf, x)
+    finite = if_equal(x, math.inf, largest if posinf is None else posinf, finite)
+    return if_equal(x, x, finite, 0 if nan is None else nan)
 
 
 def _elu(x: Expr, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Expr:
@@ -220,6 +229,8 @@ def _lowest_of_choice(a: float, b: float, then: float, otherwise: float) -> floa
     return min(then, otherwise)
 
 
+_FULL_PRECISION = (torch.float32, torch.float64)  # for an op whose numbers torch rounds to the tensor's type
+
 # fmt: off
 _ROWS = (
     # Primitives.
@@ -279,6 +290,7 @@ _ROWS = (
     Op("reciprocal", lambda x: 1 / x),
     Op("rsqrt", lambda x: 1 / sqrt(x)),
     Op("pow", _power),
+    Op("nan_to_num", _nan_to_num, dtypes=[torch.float32]),
     Op("sign", lambda x: if_less(0, x, 1, if_less(x, 0, -1, 0)), aliases=["sgn"]),
     Op("where", lambda condition, a, b: if_equal(condition, 0, b, a)),
     Op("masked_fill", lambda x, mask, value: if_equal(mask, 0, x, value)),
@@ -307,8 +319,8 @@ _ROWS = (
     # Its gradient at the two kinks differs between releases of torch, so that is left to torch.
     Op("hardswish", lambda x: x * _hardsigmoid(x)),
     Op("hardshrink", lambda x, limit=0.5: if_at_most(absolute(x), limit, 0, x), _shrink_gradient,
-       cuda_backward=_shrink_on_cuda, rounds_numbers=True),
-    Op("softshrink", _softshrink, _shrink_gradient, cuda_backward=_shrink_on_cuda, rounds_numbers=True),
+       cuda_backward=_shrink_on_cuda, dtypes=_FULL_PRECISION),
+    Op("softshrink", _softshrink, _shrink_gradient, cuda_backward=_shrink_on_cuda, dtypes=_FULL_PRECISION),
 
     # Predicates.
     Op("eq", lambda a, b: if_equal(a, b, 1, 0), is_predicate=True),

@@ -19,7 +19,7 @@ entry:
   %found = alloca ptr
   br label %search
 search:
-  %position = phi i64 [%first, %entry], [%next, %class], [%next, %field]
+  %position = phi i64 [%first, %entry], [%next, %other], [%next, %field]
   %has.more = icmp slt i64 %position, %count
   br i1 %has.more, label %class, label %no
 class:
@@ -29,7 +29,10 @@ class:
   %class.at = getelementptr i8, ptr %item, i64 $class_offset
   %item.class = load ptr, ptr %class.at
   %is.holder = icmp eq ptr %item.class, inttoptr (i64 $holder to ptr)
-  br i1 %is.holder, label %holder, label %search
+  br i1 %is.holder, label %holder, label %other
+other:
+  %is.listed = icmp eq ptr %item.class, inttoptr (i64 $always to ptr)
+  br i1 %is.listed, label %context, label %search
 holder:
   br i1 $has_field, label %field, label %context
 field:
@@ -67,6 +70,7 @@ class Filter(NamedTuple):
     usual: range
     variable: ContextVar[Any]
     off: Hashable  # while the variable holds this very object, no call gets through
+    always: type | None = None  # an argument of exactly this class lets it through too
 
     def text(self) -> str:
         """LLVM IR for `i1 @wanted(items, first, count)`. The caller keeps the filter alive."""
@@ -74,6 +78,7 @@ class Filter(NamedTuple):
             c_functions("PyContextVar_Get", "Py_DecRef") | (self.field or Field(0, 0))._asdict(),
             class_offset=CLASS_OFFSET,
             holder=id(self.holder),
+            always=id(self.always),
             has_field=int(self.field is not None),
             usual_start=self.usual.start,
             usual_count=len(self.usual),

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,8 +51,9 @@ def _is_long(index: object, columns: int = 1) -> bool:
 
 @torch.compiler.disable
 def _subscript(x: Tensor, key: Any) -> Any:
-    is_long = type(innermost.get()) is not StockCall and (
-        any(map(_is_long, key)) if type(key) is tuple else _is_long(key)
+    parts = key if type(key) is tuple else (key,)
+    is_long = type(innermost.get()) is not StockCall and any(
+        _is_long(part) or (indexing.is_array_index(part) and not torch.jit.is_tracing()) for part in parts
     )
     rows = indexing.subscript(x, key) if is_long and _may_start(x) else None
     return _COMPILED_TENSOR.__getitem__(x, key) if rows is None else rows
@@ -142,9 +144,10 @@ def install(undo: ExitStack) -> None:
     if internals.STAGES.obstacle or cpu.compile_error():
         return
     is_long = tensor_filters.at_least(stages.MIN_ROWS)
+    or_array = is_long._replace(always=np.ndarray)
     with contextlib.suppress(CompileError):
         for kind in _PLAIN:
-            undo.callback(subscripts.route(kind, _COMPILED_TENSOR, _subscript, is_long))
+            undo.callback(subscripts.route(kind, _COMPILED_TENSOR, _subscript, or_array))
         for name in ("embedding", *indexing.GATHERS):
             function = getattr(internals.compiled_functions, name)
             undo.callback(builtin_calls.route(function, _handler(name), is_long, first=1))

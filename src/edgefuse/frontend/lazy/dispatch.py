@@ -20,6 +20,7 @@ from edgefuse.frontend.lazy.tensor import (
     adopt,
     expr_of,
     from_expr,
+    from_rows,
     is_deferred,
     is_pending,
     layout_of,
@@ -91,12 +92,21 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 out = _joined(name, args, node) if name in pieces.JOINS and not is_forward else None
                 out = _apply(lead, op, name, args, kwargs) if out is None else out
             except NoRule:
-                pass
+                if is_forward and row_set.is_staged and torch.Tag.pointwise in op.tags and _only_reads(op):
+                    return _lazy_again(row_set, _on_real_tensors(op, given, kwargs))
             else:
                 if not is_forward and torch.is_grad_enabled():
                     _keep_gradients_real(row_set, operands)
                 return out
     return _on_real_tensors(op, given, kwargs)
+
+
+def _lazy_again(row_set: RowSet, out: Any) -> Any:
+    """For the result of an elementwise op that has no rule, such as `acos`, so that the ops after it fuse."""
+    is_plain = type(out) is Tensor and out.dtype == torch.float32 and out.is_contiguous()
+    if not (is_plain and out.shape[:1] == (row_set.count,) and out.numel() and cells.has_own_storage(out)):
+        return out
+    return from_rows(out, row_set.caller) if deferral.can_hand_out(out) else out
 
 
 def _operands(args: Sequence[Any]) -> Sequence[Any]:
@@ -153,16 +163,22 @@ def _gains(name: str, args: Sequence[Any], pending: list[Lazy]) -> bool:
     """Small tensors that are stored already have nothing to save, so laziness ends with them, unless they grow."""
     if not any(tensor.cell.row_set.is_staged for tensor in pending):
         return True
-    is_product = name in ("mm", "addmm", "bmm") and isinstance(args[-1], Tensor)
-    width = args[-1].shape[-1] if is_product and args[-1].dim() else 0
-    if name == "bmm":
-        width *= args[0].shape[1:2].numel()
+    width = _grown_width(name, args, pending[0])
     is_worth = name == "slice_backward" or any(
         deferral.is_large(tensor.cell.row_set.count, max(_broadcast_width(tensor), width))
         or not tensor.cell.is_stored()
         for tensor in pending
     )
     return is_worth and not active_transform()
+
+
+def _grown_width(name: str, args: Sequence[Any], lazy: Lazy) -> int:
+    """That of a product, or of a column that is broadcast, as distances are over a radial basis. Otherwise 0."""
+    shapes = [each.shape for each in args if isinstance(each, Tensor) and each.dim()]
+    if name in ("mm", "addmm", "bmm") and shapes:
+        return int(shapes[-1][-1] * (shapes[0][1:2].numel() if name == "bmm" else 1))
+    is_column = lazy.dim() > 1 and lazy.shape[-1] == 1
+    return max((shape[-1] for shape in shapes), default=0) if is_column else 0
 
 
 def _broadcast_width(tensor: Lazy) -> int:

@@ -19,6 +19,7 @@ from edgefuse.frontend.lazy.tensor import Lazy, is_deferred, is_permuted, spans_
 from edgefuse.graph import subsets
 from edgefuse.graph.indices import plain_index
 from edgefuse.graph.row_index import row_index
+from edgefuse.runtime import stages
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 # Functions and methods of torch's, each with a rule here.
@@ -145,6 +146,14 @@ def _one_part_a_dim(key: object, dims: int) -> list[Any] | None:
     return None if missing < 0 else [*before, *[slice(None)] * missing, *after]
 
 
+def is_array_index(part: object) -> bool:
+    """Whether it is a long NumPy vector that torch would take as an index or a mask, without a warning."""
+    if type(part) is not np.ndarray or part.ndim != 1 or len(part) < stages.MIN_ROWS:
+        return False
+    is_regular = part.flags.writeable and part.strides[0] > 0 and part.strides[0] % part.itemsize == 0
+    return is_regular and part.dtype in (np.int64, np.int32, np.bool_)
+
+
 def _is_whole(part: slice) -> bool:
     return part.start is None and part.stop is None and part.step is None
 
@@ -152,6 +161,7 @@ def _is_whole(part: slice) -> bool:
 def subscript(x: Tensor, key: object) -> Tensor | None:
     """x[key], where the key has one index or mask, with whole slices before it and any after it; or two indices."""
     parts = _one_part_a_dim(key, x.dim()) or []
+    parts = [torch.from_numpy(part) if is_array_index(part) else part for part in parts]
     others = [at for at, part in enumerate(parts) if type(part) is not slice]
     if others == [0, 1] and all(map(_is_whole, parts[2:])):
         return _select_by_pairs(x, *parts[:2])

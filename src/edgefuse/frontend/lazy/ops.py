@@ -52,6 +52,8 @@ def _tensor_of(row_set: RowSet, view: View, dtype: torch.dtype) -> Tensor:
 
 def apply(row_set: RowSet, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The op's result, lazy if it has a row for each edge. Raises NoRule if no rule covers the call."""
+    if name == "mul" and all(getattr(arg, "dtype", None) == torch.bool for arg in args):  # as in `isfinite`
+        name = "logical_and"
     if row := for_aten(name, on_cuda=name.endswith("_backward") and args[0].is_cuda):
         return _elementwise(row_set, op, row, name.endswith("_"), args, kwargs)
     if name in _RULES:
@@ -80,7 +82,7 @@ def _elementwise(
     except (ValueError, RuntimeError):
         raise NoRule from None  # so that the real op raises it
     has_covered_type = dtype == torch.bool if row.is_predicate else dtype in DTYPES
-    if row.rounds_numbers and dtype.itemsize < 4:
+    if row.dtypes and dtype not in row.dtypes:
         raise NoRule
     if not has_covered_type or 0 in shape or shape[0] != row_set.count:
         raise NoRule
