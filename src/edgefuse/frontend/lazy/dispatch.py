@@ -30,6 +30,7 @@ from edgefuse.frontend.lazy.tensor import (
     view_like,
 )
 from edgefuse.frontend.views import NoRule
+from edgefuse.ir.elementwise import for_aten
 from edgefuse.ir.expressions import ZERO
 from edgefuse.passes.columns import column
 from edgefuse.runtime import pooled
@@ -92,7 +93,7 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 out = _joined(name, args, node) if name in pieces.JOINS and not is_forward else None
                 out = _apply(lead, op, name, args, kwargs) if out is None else out
             except NoRule:
-                if is_forward and row_set.is_staged and torch.Tag.pointwise in op.tags and _only_reads(op):
+                if is_forward and row_set.is_staged and _is_elementwise_without_rule(op):
                     return _lazy_again(row_set, _on_real_tensors(op, given, kwargs))
             else:
                 if not is_forward and torch.is_grad_enabled():
@@ -101,8 +102,14 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return _on_real_tensors(op, given, kwargs)
 
 
+@functools.cache
+def _is_elementwise_without_rule(op: Any) -> bool:
+    name = op.overloadpacket.__name__
+    return torch.Tag.pointwise in op.tags and _only_reads(op) and not (for_aten(name) or name == "clone")
+
+
 def _lazy_again(row_set: RowSet, out: Any) -> Any:
-    """For the result of an elementwise op that has no rule, such as `acos`, so that the ops after it fuse."""
+    """For the result of an op such as `acos`, so that the ops after it fuse."""
     is_plain = type(out) is Tensor and out.dtype == torch.float32 and out.is_contiguous()
     if not (is_plain and out.shape[:1] == (row_set.count,) and out.numel() and cells.has_own_storage(out)):
         return out
