@@ -18,6 +18,7 @@ from edgefuse.frontend.lazy.edge_sets import RowSet, blame
 from edgefuse.frontend.lazy.tensor import (
     Lazy,
     adopt,
+    awaits_stage,
     expr_of,
     from_expr,
     from_rows,
@@ -48,6 +49,7 @@ _VIEWS = {
     *("t", "transpose", "permute", "slice", "select", "split", "split_with_sizes", "unbind"),
 }
 _VIEWS_IN_PLACE = {"squeeze_", "unsqueeze_", "t_", "transpose_"}
+_SPLITS = ("CatBackward0", "StackBackward0")
 _FACTORIES = {"new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided"}
 _LOOK_ALIKES = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like"}
 
@@ -68,7 +70,8 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         is_writable = name == "detach" and not torch.is_inference_mode_enabled()
         with torch.inference_mode(first.is_inference() and not is_writable):
             views = map_tensors(lambda like: view_like(first.cell, like), layouts)
-        return _with_own_cell(views) if name == "slice" and _is_split_gradient(first, node) else views
+        is_part = name in ("slice", "select") and _is_split_gradient(first, node)
+        return _with_own_cell(views, first) if is_part else views
     if isinstance(first, Lazy) and name == "empty_like" and _is_in_formula(first, node, kwargs):
         return from_expr(first.cell.row_set, column(ZERO, 0, first.cell.width), first.shape[1:], first.dtype)
     if isinstance(first, Lazy) and (name in _FACTORIES or (name in _LOOK_ALIKES and first.is_contiguous())):
@@ -126,17 +129,19 @@ def _joined(name: str, args: Sequence[Any], node: Any) -> Tensor | None:
 
 
 def _is_split_gradient(whole: Lazy, node: Any) -> bool:
-    """Whether backward is handing each part of a concatenation its columns, which nothing will write to."""
-    is_final = node is not None and node.name() == "CatBackward0" and not torch.is_grad_enabled()
-    return is_final and is_deferred(whole) and spans_cell(whole) and not whole.cell.is_stored()
+    """Whether backward is handing each part of a concatenation its gradient, which nothing will write to."""
+    is_final = node is not None and node.name() in _SPLITS and not torch.is_grad_enabled()
+    return is_final and awaits_stage(whole) and not whole.cell.is_stored()
 
 
-def _with_own_cell(columns: Lazy) -> Lazy:
-    """Should they have to be stored, the other columns are then not computed with them."""
-    row_set = columns.cell.row_set
+def _with_own_cell(part: Lazy, whole: Lazy) -> Lazy:
+    """Should it have to be stored, the other parts are then not computed with it."""
+    row_set = part.cell.row_set
     with cells.lock, contextlib.suppress(NoRule):
-        return from_expr(row_set, expr_of(row_set, columns), columns.shape[1:], columns.dtype)
-    return columns
+        if spans_cell(whole) and part.shape[:1] == whole.shape[:1] and part.dim() == whole.dim():
+            return from_expr(row_set, expr_of(row_set, part), part.shape[1:], part.dtype)
+        return pieces.run_of_rows(part)
+    return part
 
 
 def _is_large_result(like: Tensor, shape: Sequence[int], options: dict[str, Any]) -> bool:

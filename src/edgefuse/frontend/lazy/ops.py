@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.frontend import row_rules, rules
-from edgefuse.frontend.lazy import batched_products, linear, losses, norms, products, totals
+from edgefuse.frontend.lazy import batched_products, joined_rows, linear, losses, norms, products, totals
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.operands import column_sums, operand, result, rounded, staged_matrix, total_tensor
 from edgefuse.frontend.lazy.rows import spread, total_of
@@ -230,7 +230,9 @@ def _norm(
 def _cat(row_set: RowSet, tensors: Sequence[Tensor], dim: int = 0, stack: bool = False) -> Tensor:
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
     rank = tensors[0].dim() + stack
-    if dtype not in DTYPES or not -rank < dim < rank or dim == 0 or len(tensors) > _MAX_PARTS:
+    if dim in (0, -rank):
+        return joined_rows.join(tensors, stack)
+    if dtype not in DTYPES or not -rank < dim < rank or len(tensors) > _MAX_PARTS:
         raise NoRule
     if any(tensor.dim() + stack != rank for tensor in tensors):
         raise NoRule

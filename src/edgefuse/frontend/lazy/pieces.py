@@ -19,8 +19,8 @@ from edgefuse.frontend.lazy import cells
 from edgefuse.frontend.lazy.cells import Cell
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.evaluation import NARROW
-from edgefuse.frontend.lazy.rows import spread
-from edgefuse.frontend.lazy.tensor import Lazy, awaits_stage, columns_of, expr_of
+from edgefuse.frontend.lazy.rows import restricted, spread
+from edgefuse.frontend.lazy.tensor import Lazy, awaits_stage, columns_of, expr_of, from_expr
 from edgefuse.frontend.views import NoRule
 from edgefuse.graph import subsets
 from edgefuse.graph.memo import recently_used
@@ -78,6 +78,18 @@ def _as_gather(view: Any) -> Any:
     rows = recently_used(vars(leaf).setdefault("pieces", {}), (first, count, step, side_by_side), gathers)
     strides[at] = rows.width
     return Lazy(Cell(cell.row_set.with_count(count), rows, rows.width, cell.dtype), shape, strides, offset)
+
+
+def run_of_rows(view: Lazy) -> Lazy:
+    """A view of neighbouring wide rows as a tensor that may only be read, and computes no others. Raises NoRule."""
+    cell = view.cell
+    first, offset = divmod(int(view.storage_offset()), cell.width)
+    if offset or not view.is_contiguous() or view.shape[1:].numel() != cell.width or cell.width <= NARROW:
+        raise NoRule
+    if not 2 <= len(view) < cell.row_set.count:
+        raise NoRule
+    rows = restricted(cell.row_set, cell.current(), _run(first, len(view)))
+    return from_expr(cell.row_set.with_count(len(view)), rows, view.shape[1:], view.dtype)
 
 
 def follows_gather(node: Any) -> bool:
