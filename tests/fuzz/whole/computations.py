@@ -37,6 +37,7 @@ UNARY = (
     *("functional.dropout({a} * 2, 0.3, inplace=True)", "({a} + torch.rand({a}.shape).to({a}.dtype))"),
     *("{a}.detach()", "{a}.clone()", "{a}.contiguous()", "{a}.pow(2)", "({a} * (1 + step))"),
     *("({a}.abs() + 0.5).pow(0.3)", "({a}.sigmoid() ** (1 + {a}.tanh()))"),
+    *("{a}.atan()", "({a} + {a}.detach().sign().log()).nan_to_num(1, 2, 3)"),
     *("Reversed.apply({a})", "Tripled.apply({a} + 1)", "({a}.double() * 1.1).to({a}.dtype)"),
 )
 OVER_FEATURES = (
@@ -44,6 +45,7 @@ OVER_FEATURES = (
     *("{a}.norm(dim=-1, keepdim=True)", "{a}.norm(p=1, dim=-1)[..., None]", "{a}.amax(-1, keepdim=True)"),
     *("functional.normalize({a}, dim=-1)", "functional.normalize({a}, p=1.0, dim=-1)"),
     *("{a}.mean(-1, keepdim=True).repeat(1, 4)", "{a}.repeat(1, 2)"),
+    *("{a}.var(-1, keepdim=True)", "({a} / ({a}.std(-1, keepdim=True) + 1))", "{a}.logsumexp(-1)[..., None]"),
     *("functional.glu({a})", "functional.pad({a}, (1, 2))"),
     *("{a}.softmax(-1)", "{a}.log_softmax(-1)", "({a} - {a}.mean(-2, keepdim=True))"),
 )
@@ -53,6 +55,7 @@ BINARY = (
     *("torch.where({b} > 0.1, {a}, 0.5)", "functional.cosine_similarity({a}, {b}, dim=-1).unsqueeze(-1)"),
     *("torch.einsum('...i,...i->...', {a}, {b})[..., None]", "({a}[..., None, :] @ {b}[..., None])[..., 0]"),
     "functional.pairwise_distance({a}, {b}, keepdim=True)",
+    *("functional.smooth_l1_loss({a}, {b}, reduction='none')", "({a} * functional.mse_loss({a}, {b}))"),
     "torch.einsum('...hi,...hi->...h', {a}.unflatten(-1, (2, -1)), {b}.unflatten(-1, (2, -1)))",
 )
 VIEWS = (
@@ -156,8 +159,25 @@ def _in_pieces(writer, a):
     return f"(lambda both: (lambda one, other: {form})({ends}))({both})"
 
 
+def _in_halves(writer, a):
+    """The same ops on two sets of pairs, such as positive and negative links, whose rows are then joined."""
+    form = writer.choice([*BINARY[:9], "torch.cat([{a}, {b}], -1)"])
+    form = writer.choice(["{}", "{}.relu()", writer.module(f"nn.Linear({a.width}, 16)") + "({})"]).format(
+        form
+    )
+    tables = [writer.choice([a, a, writer.like(a.shape)]) for _ in range(4)]
+    ends = [
+        f"{table}[{writer.index(a.rows, writer.edges)}[{half}::2]]"
+        for table, half in zip(tables, "0011", strict=True)
+    ]
+    halves = f"[{form.format(a=ends[0], b=ends[1])}, {form.format(a=ends[2], b=ends[3])}]"
+    return writer.choice([*[f"torch.cat({halves})"] * 3, f"torch.stack({halves})"])
+
+
 def both_ends(writer, a):
     """A link decoder's input, or an edge MLP's."""
+    if writer.chance(0.12) and not a.dim:
+        return _in_halves(writer, a)
     if writer.chance(0.15) and a.rows == writer.nodes:
         known = f"index({next(writer.serial)}, {a.rows}, 2, 12)"
         pairs = writer.define("i", f"negative_sampling({known}, {a.rows}, 9)", STEP)
@@ -333,8 +353,9 @@ def convolve(writer, a):
     count = writer.choice([writer.edges, writer.nodes // 2])  # with few edges, few rows need few others
     ends = ", ".join(f"{writer.index(a.rows, count)}.long()" for _ in range(2))
     if writer.chance(0.1):
-        edges = f"torch.stack([{ends}]), {writer.like((count, 1))}.view(-1).detach()"
-        return f"torch.sparse.mm(torch.sparse_coo_tensor({edges}, ({a.rows}, {a.rows})), {a})"
+        edges = f"torch.stack([{ends}]), {writer.like((count, 1))}.view(-1){writer.choice(['', '.detach()'])}"
+        matrix = f"torch.sparse_coo_tensor({edges}, ({a.rows}, {a.rows}))"
+        return writer.choice([f"torch.sparse.mm({matrix}, {a})", f"({matrix} @ {a})"])
     if writer.chance(0.2):
         edge_attr = writer.like((count, 3))
         layer = writer.module(f"Filtering({_network(writer, edge_attr, a.width)})")
@@ -403,6 +424,7 @@ def loss(writer, a):
         f"({a}.tanh() * ramp({a})).sum()",
         f"{a}.square().mean()",
         f"{a}.sum()",
+        f"functional.huber_loss({a}, ramp({a}).to({a}.dtype))",
     ]
     if a.dim or writer.chance(0.5):
         return writer.choice(forms)
