@@ -92,3 +92,23 @@ def test_the_columns_of_a_layer_s_result_are_never_copied_leaf_by_leaf(name, mon
 def test_a_small_table_is_shuffled_in_place_of_its_gathered_rows():
     with edgefuse.patch():
         assert is_pending(after_gathers(FINE["every other"])[1])
+
+
+@pytest.mark.parametrize(("heads", "run"), [(2, 2), (3, 4), (5, 8), (9, 16), (3, 48), (4, 12)])
+def test_a_weight_for_each_head_reaches_all_its_features(heads, run):
+    def attention():
+        torch.manual_seed(0)
+        x = torch.randn(20, heads, run, requires_grad=True)
+        gates = torch.randn(20, heads, 1, requires_grad=True)
+        sources, targets = random_edges(20, 20, ROWS)
+        weights = (x[sources] * x[targets]).mean(-1, keepdim=True).sigmoid()
+        messages = weights * x[sources] + gates[targets]
+        projected = weights.expand_as(messages).flatten(1) @ torch.randn(heads * run, 6)
+        outs = [x.index_add(0, targets, each) for each in (messages, messages.tanh() / weights)]
+        outs += [projected, messages.flatten(1)[:, 1:]]
+        return outs, torch.autograd.grad(outs, (x, gates), [torch.randn(each.shape) for each in outs])
+
+    stock = attention()
+    with edgefuse.patch():
+        torch.testing.assert_close(attention(), stock, rtol=1e-4, atol=1e-4)
+    assert edgefuse.report().layers[0].accelerated

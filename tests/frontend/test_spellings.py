@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import edgefuse
 from edgefuse.frontend.lazy.tensor import Lazy
-from tests.support import ours_stock_and_exact
+from tests.support import only_entry, ours_stock_and_exact
 
 pytestmark = [pytest.mark.cpu_kernels, pytest.mark.cpu_tensors]
 
@@ -363,3 +363,10 @@ def test_torchs_gather_stays_the_function_that_a_mode_or_an_earlier_import_knows
             watched = torch.gather(*arguments)
         assert mode.last is torch.gather is imported
     assert type(watched) is type(imported(*arguments)) is torch.Tensor
+
+
+def test_the_report_names_the_line_that_called_index_select(small_stages):
+    given = names()
+    with edgefuse.patch():
+        torch.index_select(given["z"], 0, given["a"])
+    assert only_entry().name.startswith(f"gather at {__file__}:")

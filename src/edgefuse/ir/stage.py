@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from edgefuse.ir.expressions import Expr, Input
 
+LANES = 16  # of a sweep's vectors on every CPU, so that a sum over features has the same bits on all
+
 
 def padded_width(width: int) -> int:
     """The length of a row of scratch or of partial sums: whole cache lines."""
@@ -40,6 +42,9 @@ class Place:
 
     buffer: Buffer
     column: int = 0
+    heads: int = (
+        0  # if given, a row has one element for each, which a sweep repeats over that head's features
+    )
 
     def shifted(self, columns: int) -> "Place":
         return Place(self.buffer, self.column + columns)
@@ -71,7 +76,7 @@ class Write:
 class Sweep:
     """One pass over a block, for elementwise values of one width and the scalars that they use.
 
-    A read on the SOURCE domain looks its rows up in a table.
+    A read on the SOURCE domain looks its rows up in a table. A wide one that states its width has so many heads.
     """
 
     width: int

@@ -86,7 +86,7 @@ def unrouted(function: Any) -> Callable[..., Any]:
 
 
 def route(function: object, handler: Callable[..., Any], only: Filter, first: int = 0) -> Callable[[], None]:
-    """The filter reads the arguments from `first` on. Returns what undoes it. Other kinds of function are left alone."""
+    """The filter reads the arguments from `first` on. Returns what undoes it. Any other callable is left alone."""
     is_method = type(function) is MethodDescriptorType
     own = _vectorcall_of(_METHOD_WITH_KEYWORDS) if is_method else None
     if not (is_method or type(function) is BuiltinFunctionType) or _vectorcall_of(function) != own:

@@ -7,7 +7,7 @@ work between them is grouped into sweeps, one for each level of that dependence 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from edgefuse.ir.cost import instructions
 from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Input, Round, walk
@@ -24,6 +24,7 @@ from edgefuse.ir.primitives import (
 )
 from edgefuse.ir.program import BITS
 from edgefuse.ir.stage import (
+    LANES,
     Action,
     Buffer,
     OuterProduct,
@@ -72,10 +73,12 @@ def schedule(results: Sequence[Result], leaves: Mapping[Input, Buffer], first_sl
 
 
 def _by_heads(expr: Expr, uses: Counter[Expr]) -> Expr | None:
-    """Spells out work on heads, since a sweep knows only whole rows and scalars."""
+    """Spells out work on heads, where a sweep could not do it on whole vectors."""
     match expr:
         case Repeat(operand, width) if operand.width > 1:
             run = width // operand.width
+            if run % LANES == 0 or LANES % run == 0:
+                return None
             return concat(Repeat(Columns(operand, head, 1), run) for head in range(operand.width))
         case FeatureSum(operand, heads) | FeatureMax(operand, heads):
             run = operand.width // heads
@@ -86,6 +89,10 @@ def _by_heads(expr: Expr, uses: Counter[Expr]) -> Expr | None:
                 reduced = concat(type(expr)(part) for part in parts)
             return Round(reduced, expr.rounded_to) if expr.rounded_to not in (None, "float32") else reduced
     return None
+
+
+def _repeats_heads(expr: Expr) -> TypeGuard[Repeat]:
+    return isinstance(expr, Repeat) and expr.operand.width > 1
 
 
 def _scratch(space: Space, width: int, slot: int = -1) -> Place:
@@ -118,7 +125,7 @@ class _Scheduler:
 
     def _dense(self, expr: Expr, is_reread: bool = False) -> Place:
         """Where a product can read it: in float32, with a row for each of the block's."""
-        place = self._places.get(expr)
+        place = None if _repeats_heads(expr) else self._places.get(expr)
         is_dense = (
             place is not None and place.buffer.dtype == "float32" and place.buffer.space is not Space.WHOLE
         )
@@ -130,9 +137,15 @@ class _Scheduler:
             self._add(Action.STORE, expr, self._copies[expr])
         return self._copies[expr]
 
+    def _readable(self, expr: Expr) -> Place:
+        """Where a sweep can read any of its columns."""
+        is_there = expr in self._places and expr.dtype != BITS and not _repeats_heads(expr)
+        return self._places[expr] if is_there else self._dense(expr)
+
     def _visit(self, expr: Expr) -> None:
         level = max((self._levels[operand] for operand in expr.operands), default=0)
-        self._levels[expr] = level + isinstance(expr, MatMul | FeatureSum | FeatureMax | Concat | Columns)
+        reads_memory = isinstance(expr, MatMul | FeatureSum | FeatureMax | Concat | Columns)
+        self._levels[expr] = level + (reads_memory or _repeats_heads(expr))
         match expr:
             case MatMul((operand,), weight):
                 self._places[expr] = _scratch(Space.BLOCK, expr.width)
@@ -148,10 +161,9 @@ class _Scheduler:
                     self._add(Action.STORE, part, place)
                     place = place.shifted(part.width)
             case Columns(operand, start):
-                is_readable = operand in self._places and operand.dtype != BITS
-                self._places[expr] = (self._places[operand] if is_readable else self._dense(operand)).shifted(
-                    start
-                )
+                self._places[expr] = self._readable(operand).shifted(start)
+            case Repeat(operand) if operand.width > 1:
+                self._places[expr] = replace(self._readable(operand), heads=operand.width)
 
     def _add_result(self, result: Result, slot: int) -> Buffer:
         match expr := result.value:
@@ -174,7 +186,9 @@ class _Scheduler:
     def _add_scatter(self, task: _Task) -> None:
         """A cheap message is computed in the scatter, from tensors and from scalars. Any other waits in the chunk."""
         message = task.value
-        scalars = {expr for expr in walk(message) if not expr.wide and not _is_trivial(expr)}
+        scalars = {
+            expr for expr in walk(message) if _repeats_heads(expr) or not (expr.wide or _is_trivial(expr))
+        }
         wide = [
             expr
             for expr in walk(message, without=scalars)
@@ -187,14 +201,16 @@ class _Scheduler:
         )  # each scatter would read its operands again
         used = [message, *(operand for expr in walk(message, without=scalars) for operand in expr.operands)]
         waiting = [expr for expr in used if expr in scalars] if is_cheap else [message]
-        for expr in waiting:
-            if expr not in self._chunks:
-                self._chunks[expr] = _scratch(
-                    Space.CHUNK, expr.width, self._first_chunk_slot + len(self._chunks)
-                )
-                self._add(Action.STORE, expr, self._chunks[expr])
-        places = self._places | {expr: self._chunks[expr] for expr in waiting}
+        places = self._places | {expr: self._in_chunk(expr) for expr in waiting}
         self._scatters.append(_sweep(message.width, [task], places))
+
+    def _in_chunk(self, expr: Expr) -> Place:
+        if _repeats_heads(expr) and not _repeats_heads(expr.operand):
+            return replace(self._in_chunk(expr.operand), heads=expr.operand.width)
+        if expr not in self._chunks:
+            self._chunks[expr] = _scratch(Space.CHUNK, expr.width, self._first_chunk_slot + len(self._chunks))
+            self._add(Action.STORE, expr, self._chunks[expr])
+        return self._chunks[expr]
 
     def stage(self) -> Stage:
         homes: dict[Expr, _Key] = {}  # the sweep that first computes each value
@@ -241,7 +257,8 @@ def _sweep(width: int, tasks: list[_Task], places: Mapping[Expr, Place]) -> Step
                 str(len(reads)),
                 domain if buffer.index is None else Domain.SOURCE,
                 expr.wide,
-                dtype=buffer.dtype,
+                places[expr].heads,
+                buffer.dtype,
             )
             reads[read] = places[expr]
             lowered[expr] = read

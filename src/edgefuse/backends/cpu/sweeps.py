@@ -18,14 +18,13 @@ from edgefuse.backends.cpu.stores import LINE_BYTES
 from edgefuse.ir.elementwise import expansion
 from edgefuse.ir.expressions import Apply, Const, Domain, Expr, Input, Round, walk
 from edgefuse.ir.program import BITS, WORD_BITS
-from edgefuse.ir.stage import Action, OuterProduct, Product, Sweep, Write, padded_width
+from edgefuse.ir.stage import LANES, Action, OuterProduct, Product, Sweep, Write, padded_width
 
 if TYPE_CHECKING:
     from edgefuse.jit.builder import Builder, Variable
     from edgefuse.jit.values import Array, Value
 
 SCATTER_ROWS = 768  # that a scatter takes at a time
-_LANES = 16  # on every CPU, so that a sum over features has the same bits on all
 _PREFETCH_BYTES = 4096
 _MAX_ROWS_AHEAD = 32
 _MIN_OWNED_ROWS = 16  # that lie next to each other, unless a row is whole cache lines
@@ -69,6 +68,14 @@ def _load(k: Builder, row: Array, read: Input, column: Value | int, lanes: int, 
     word = row[column // WORD_BITS]
     is_set = word.unpacked(lanes) if lanes else (word & 1) > 0
     return is_set.select(k.constant(1.0, "float32"), 0.0)
+
+
+def _load_heads(row: Array, run: int, column: Value | int, lanes: int, count: int) -> Value:
+    """From a row with one element for each `run` features."""
+    first = row + column // run
+    if run >= lanes:
+        return first[0].to("float32").broadcast(lanes)
+    return first.load(lanes // run, count // run).to("float32").pick([lane // run for lane in range(lanes)])
 
 
 def _beats(action: Action, value: Value, best: Value) -> Value:
@@ -135,21 +142,21 @@ def _each_row(k: Builder, ahead: int) -> Iterator[tuple[Value, Value]]:
 
 def _each_vector(k: Builder, width: int, ops: int, body: Callable[[Value | int, int], None]) -> None:
     """Calls `body` with each vector's first column and its number of features. Short bodies are unrolled."""
-    whole = width - width % _LANES
+    whole = width - width % LANES
     vectors = max(1, min(4, _MAX_UNROLLED_OPS // ops))
-    looped = whole - whole % (vectors * _LANES) if whole >= 2 * vectors * _LANES else 0
+    looped = whole - whole % (vectors * LANES) if whole >= 2 * vectors * LANES else 0
     if looped:
-        with k.loop(0, looped, vectors * _LANES) as column:
+        with k.loop(0, looped, vectors * LANES) as column:
             for vector in range(vectors):
-                body(column + vector * _LANES, _LANES)
-    for start in range(looped, width, _LANES):
-        body(start, min(_LANES, width - start))
+                body(column + vector * LANES, LANES)
+    for start in range(looped, width, LANES):
+        body(start, min(LANES, width - start))
 
 
 def sweep(k: Builder, spec: Sweep) -> None:
     """For each row, computes the scalars and then walks along the features."""
     width = spec.width
-    lanes = 0 if width == 1 else min(_LANES, lanes_for(width))
+    lanes = 0 if width == 1 else min(LANES, lanes_for(width))
     nodes = walk(*(write.value for write in spec.writes))
     ahead = max(2, min(_MAX_ROWS_AHEAD, _PREFETCH_BYTES // (4 * width)))
     scatters = spec.writes[0].action in _SCATTERS
@@ -171,7 +178,7 @@ def sweep(k: Builder, spec: Sweep) -> None:
         return row_of(place, write.dtype, None if is_one_row else row, scatters)
 
     if scatters:  # few cache lines then hold rows of two owners
-        shift = max(_MIN_OWNED_ROWS if width % _LANES else 1, LINE_BYTES // width).bit_length() - 1
+        shift = max(_MIN_OWNED_ROWS if width % LANES else 1, LINE_BYTES // width).bit_length() - 1
         rows = _each_owned_row(k, k.array(f"{len(spec.reads)} index", "int32"), shift, ahead)
     else:
         rows = _each_row(k, ahead)
@@ -181,7 +188,7 @@ def sweep(k: Builder, spec: Sweep) -> None:
         coming = [
             read_at(place, read, later)
             for place, read in enumerate(spec.reads)
-            if read in spec.uncached and read.wide and read.dtype != BITS
+            if read in spec.uncached and read.wide and not read.width and read.dtype != BITS
         ]
         coming += [
             write_at(place, write, later)
@@ -205,7 +212,11 @@ def sweep(k: Builder, spec: Sweep) -> None:
             for array in coming:
                 (array + column).prefetch()
             known = scalars | {
-                read: _load(k, at, read, column, lanes, count) for read, at in reads.items() if read.wide
+                read: _load_heads(at, width // read.width, column, lanes, count)
+                if read.width
+                else _load(k, at, read, column, lanes, count)
+                for read, at in reads.items()
+                if read.wide
             }
             for write, out, total in zip(spec.writes, outs, totals, strict=True):
                 value = _value(k, write.value, known).broadcast(lanes)

@@ -22,7 +22,7 @@ from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.evaluation import evaluate
 from edgefuse.graph.content import is_owned
 from edgefuse.graph.row_index import RowIndex
-from edgefuse.ir.expressions import Domain, Expr, walk
+from edgefuse.ir.expressions import Domain, Expr, FeatureSum, walk
 from edgefuse.ir.primitives import Data, KernelResult, MatMul, RowTotal, Scatter
 from edgefuse.runtime import stages
 from edgefuse.runtime.launch import DTYPES
@@ -236,6 +236,11 @@ def _is_ready(nodes: list[Expr]) -> bool:
     return not any(_is_waiting(expr) or expr.arithmetic == "float64" for expr in nodes)
 
 
+def _is_score(expr: Expr, nodes: list[Expr]) -> bool:
+    """Whether it is a scalar, or one for each head of a dot product among its `nodes`."""
+    return expr.width == 1 or any(type(node) is FeatureSum and node.heads == expr.width for node in nodes)
+
+
 def _worth_storing(count: int, roots: dict[Expr, torch.dtype]) -> dict[Expr, torch.dtype]:
     """The values of live tensors that share costly work with this stage, if they are likely to be read."""
     in_stage = set(walk(*roots))
@@ -264,9 +269,9 @@ def _worth_storing(count: int, roots: dict[Expr, torch.dtype]) -> dict[Expr, tor
         del _new_cells[serial]
         leaves = [leaf for node in nodes if isinstance(leaf := node.materialised or node, Data)]
         tensors = sum(leaf.width == expr.width and leaf.domain is Domain.EDGE for leaf in leaves)
-        # Backward reads these, and they take no more room than stock gives them: scalars, and products on nodes.
+        # Backward reads these, and they take no more room than stock gives them: scores, and products on nodes.
         is_on_nodes = cell.is_part or all(leaf.index is None for leaf in leaves)
-        is_saved = expr.width == 1 or (has_product and is_on_nodes)
+        is_saved = _is_score(expr, nodes) or (has_product and is_on_nodes)
         if is_saved and now == _FORWARD and expr.depth > 1:
             chosen[expr] = cell.dtype
         elif has_product or tensors >= _MIN_TENSORS_TO_STORE:

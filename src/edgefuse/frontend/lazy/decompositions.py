@@ -117,7 +117,7 @@ def _with_columns(call: Call, input: Any, mat2: Any) -> Tensor | None:
     """`weight @ rows.t()`, as code writes a Linear that keeps a column for each edge."""
     if not (awaits_stage(mat2) and mat2.dim() == 2 and holds_plain_values(input) and input.dim() == 2):
         return None
-    rows = mat2.t()
+    rows: Any = mat2.t()
     if not (_are_float32(rows, input) and spans_cell(rows) and not rows.cell.is_stored()):
         return None
     if not 0 < len(input) < input.shape[1] == rows.shape[1]:

@@ -1,6 +1,7 @@
 """The rows that lazy tensors have, such as a graph's edges, and how an index is recognised as one end of those."""
 
 import os
+import sys
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -227,5 +228,6 @@ def blame(op: object) -> str:
 
 
 def user_line() -> str:
-    site = call_site(_NOT_THE_USERS)
+    wrappers = sys.modules.get("torch_geometric.hash_tensor")  # which has replaced `torch.index_select`
+    site = call_site((*_NOT_THE_USERS, str(wrappers.__file__)) if wrappers else _NOT_THE_USERS)
     return "" if site is None else f"{site.file}:{site.line}"
