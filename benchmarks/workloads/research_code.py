@@ -1,4 +1,4 @@
-"""Programs beyond the textbook: an explainer, a GCN on torch's sparse product, and layers that encode edge features."""
+"""Programs beyond the textbook: an explainer, models written without PyG's layers, and layers that encode edge features."""
 
 import math
 
@@ -9,7 +9,7 @@ from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GCN, MessagePassing, TransformerConv, global_add_pool
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
-from torch_geometric.utils import scatter
+from torch_geometric.utils import scatter, softmax
 
 from benchmarks import graphs
 from benchmarks.workloads import shapes
@@ -49,6 +49,50 @@ def sparse_gcn() -> Workload:
     model = SparseGCN(data.x.size(1), 64)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
     return training(model, optimiser, lambda: functional.cross_entropy(model(data.x, adjacency), data.y))
+
+
+def learned_edges() -> Workload:
+    """The same model with a learned weight on each edge, as in structure learning."""
+    data = placed(graphs.labelled(GRAPH))
+    nodes = len(data.x)
+    edge_index, weights = gcn_norm(data.edge_index, None, nodes)
+    model = SparseGCN(data.x.size(1), 64)
+    model.gates = nn.Parameter(torch.zeros(len(weights)))
+
+    def loss() -> Tensor:
+        adjacency = torch.sparse_coo_tensor(edge_index, weights * model.gates.sigmoid(), (nodes, nodes))
+        return functional.cross_entropy(model(data.x, adjacency), data.y)
+
+    return training(model, torch.optim.Adam(model.parameters(), lr=0.01), loss)
+
+
+class EdgeAttention(nn.Module):
+    def __init__(self, features: int, heads: int, width: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(features, 3 * heads * width)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        src, dst = edge_index
+        query, key, value = self.qkv(x).view(len(x), 3, self.heads, -1).unbind(1)
+        scores = (query[dst] * key[src]).sum(-1) / math.sqrt(query.size(-1))
+        weights = softmax(scores, dst, num_nodes=len(x))
+        return scatter(weights.unsqueeze(-1) * value[src], dst, 0, len(x)).flatten(1)
+
+
+def own_attention() -> Workload:
+    """Two layers of four heads of 16, written with plain indexing as in graph transformers."""
+    data = placed(graphs.labelled(GRAPH))
+    layers = [EdgeAttention(inputs, 4, 16) for inputs in (data.x.size(1), 64)]
+    model = nn.ModuleList([*layers, nn.Linear(64, CLASSES)])
+
+    def loss() -> Tensor:
+        x = data.x
+        for layer in layers:
+            x = layer(x, data.edge_index).relu()
+        return functional.cross_entropy(model[-1](x), data.y)
+
+    return training(model, torch.optim.Adam(model.parameters(), lr=0.001), loss)
 
 
 def edge_transformer() -> Workload:
@@ -131,6 +175,8 @@ def painn() -> Workload:
 CASES = {
     "explainer": explainer,
     "sparse-gcn": sparse_gcn,
+    "learned-edges": learned_edges,
+    "own-attention": own_attention,
     "edge-transformer": edge_transformer,
     "painn": painn,
 }

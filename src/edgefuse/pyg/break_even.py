@@ -102,10 +102,10 @@ def _stages_pay(layer: Any, nodes: int, edges: int, width: int) -> bool:
     return nodes * weights >= MIN_STAGED_MULTIPLY_ADDS and matmul.outruns_torch()
 
 
-def is_tiny_product(matrix: Any, x: Any) -> bool:
+def is_tiny_product(matrix: Any, x: Any, parts: int = 1) -> bool:
     is_dense = type(x) in (Tensor, torch.nn.Parameter, Lazy) and x.dim() >= 2
     has_sizes = is_dense and (is_sparse_matrix(matrix) or is_edge_index(matrix))
-    return has_sizes and _is_below(PLAIN_SUM, matrix, x.numel() // (x.shape[-2] or 1))
+    return has_sizes and _is_below(PLAIN_SUM, matrix, x.numel() // (x.shape[-2] or 1), parts)
 
 
 def outputs_of(layer: Any) -> int:

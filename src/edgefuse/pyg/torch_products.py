@@ -63,9 +63,10 @@ def _may_gain(is_general: bool, matrix: Any, x: Any) -> bool:
         return False
     if matrix.requires_grad and (is_general or matrix.layout == torch.sparse_csc):
         return False
+    has_backward = (x.requires_grad or matrix.requires_grad) and torch.is_grad_enabled()
     # With CSR, only torch's backward is slow enough to repay preparing a matrix that is used once.
-    if matrix.layout == torch.sparse_csr and not (x.requires_grad and torch.is_grad_enabled()):
+    if matrix.layout == torch.sparse_csr and not has_backward:
         return False
-    if torch.jit.is_tracing() or break_even.is_tiny_product(matrix, x):
+    if torch.jit.is_tracing() or break_even.is_tiny_product(matrix, x, parts=1 if has_backward else 2):
         return False
     return not (own_code.is_stock() or bypass.obstacle()) and saved_tensor_hooks() is None
