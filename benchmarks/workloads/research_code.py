@@ -1,4 +1,4 @@
-"""Programs beyond the textbook: an explainer, models written without PyG's layers, and layers that encode edge features."""
+"""Programs beyond the textbook: an explainer, models without PyG's layers, and layers that encode edge features."""
 
 import math
 
