@@ -69,7 +69,9 @@ class Write:
     action: Action
     value: Expr
     dtype: str
-    is_uncached: bool  # it goes to a tensor, whose lines must first be fetched
+    is_uncached: (
+        bool  # it goes to a tensor, or to a chunk that other cores have read, whose lines must be fetched
+    )
 
 
 @dataclass(frozen=True)

@@ -364,9 +364,9 @@ class Array:
     def acquire(self) -> Value:
         return Value(self.code, self.code.load_atomic(self.address, "acquire", 8, typ=I64))
 
-    def prefetch(self, level: int = 1) -> None:
-        """Asks for this line to be brought into the cache of that level."""
-        read = I32(0)
+    def prefetch(self, level: int = 1, for_writing: bool = False) -> None:
+        """Asks for this line to be brought into the cache of that level. For writing, other cores give it up."""
+        access = I32(int(for_writing))
         locality = I32(4 - level)
         data = I32(1)
-        intrinsic(self.code, "llvm.prefetch.p0", ir.VoidType(), self.address, read, locality, data)
+        intrinsic(self.code, "llvm.prefetch.p0", ir.VoidType(), self.address, access, locality, data)

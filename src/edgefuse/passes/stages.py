@@ -273,7 +273,7 @@ def _sweep(width: int, tasks: list[_Task], places: Mapping[Expr, Place]) -> Step
             action,
             lower(value),
             into.buffer.dtype,
-            action is Action.STORE and into.buffer.space is Space.ROWS,
+            action is Action.STORE and into.buffer.space in (Space.ROWS, Space.CHUNK),
         )
         for action, value, into in tasks
     )

@@ -185,12 +185,12 @@ def sweep(k: Builder, spec: Sweep) -> None:
     with rows as (row, later):
         reads = {read: read_at(place, read, row) for place, read in enumerate(spec.reads)}
         outs = [write_at(place, write, row) for place, write in enumerate(spec.writes, len(reads))]
-        coming = [
+        to_read = [
             read_at(place, read, later)
             for place, read in enumerate(spec.reads)
             if read in spec.uncached and read.wide and not read.width and read.dtype != BITS
         ]
-        coming += [
+        to_write = [
             write_at(place, write, later)
             for place, write in enumerate(spec.writes, len(reads))
             if scatters or (write.is_uncached and width > 1)
@@ -209,8 +209,10 @@ def sweep(k: Builder, spec: Sweep) -> None:
         ]
 
         def vector(column: Value | int, count: int) -> None:
-            for array in coming:
+            for array in to_read:
                 (array + column).prefetch()
+            for array in to_write:
+                (array + column).prefetch(for_writing=True)
             known = scalars | {
                 read: _load_heads(at, width // read.width, column, lanes, count)
                 if read.width
