@@ -136,7 +136,7 @@ LOOK_ALIKES = [
     "z[a].sum(1).repeat(1)",
     "z[a, b % 20]",
     "z[1:, a % 20]",
-    "functional.mse_loss(z[a], z[b].double()).to(z.dtype)",
+    "functional.l1_loss(z[a], z[b].double()).to(z.dtype)",
     "functional.smooth_l1_loss(z[a], z[b], beta=0)",
     "functional.dropout(functional.mse_loss(z[b].t().contiguous().t(), z[a], reduction='none'))",
     "torch.ops.aten.mse_loss(z[a], z[b], 2)",
