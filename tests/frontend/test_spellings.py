@@ -347,6 +347,16 @@ def test_infinities_and_nans_go_through_a_loss_as_in_stock(text, small_stages):
         torch.testing.assert_close(outcome(), stock, equal_nan=True)
 
 
+def test_a_constant_row_has_no_deviation_and_so_no_gradient(small_stages):
+    given = names()
+    z = given["z"].detach()[:, :1].repeat(1, WIDTH).requires_grad_()
+    with edgefuse.patch():
+        out = z[given["a"]].std(1)
+        assert type(out) is Lazy
+        out.sum().backward()
+    assert not out.any() and not z.grad.any()
+
+
 class Recording(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         self.last = function

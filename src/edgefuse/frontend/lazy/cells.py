@@ -28,6 +28,7 @@ from edgefuse.runtime import stages
 from edgefuse.runtime.launch import DTYPES
 
 _MIN_TENSORS_TO_STORE = 3  # that a value without a product reads, as the sum of a residual stream comes to
+_MAX_HEADS = 16
 _MAX_REMEMBERED_FORMS = 4096
 _MIN_ROWS_A_MESSAGE_TO_WAIT = 8
 _FORWARD = -1
@@ -238,7 +239,9 @@ def _is_ready(nodes: list[Expr]) -> bool:
 
 def _is_score(expr: Expr, nodes: list[Expr]) -> bool:
     """Whether it is a scalar, or one for each head of a dot product among its `nodes`."""
-    return expr.width == 1 or any(type(node) is FeatureSum and node.heads == expr.width for node in nodes)
+    if not 1 < expr.width <= _MAX_HEADS:
+        return expr.width == 1
+    return any(type(node) is FeatureSum and node.heads == expr.width for node in nodes)
 
 
 def _worth_storing(count: int, roots: dict[Expr, torch.dtype]) -> dict[Expr, torch.dtype]:

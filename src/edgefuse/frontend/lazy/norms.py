@@ -1,8 +1,9 @@
-"""Layer norm and batch norm on lazy tensors, with their backward ops.
+"""Layer norm and batch norm on lazy tensors, with their backward ops, and the variance of each row.
 
 Only stages can compute these, so each rule first asks for them. A rule takes the row set, then the ATen op's arguments.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from edgefuse.frontend.lazy.tensor import Lazy, expr_of, is_pending
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.elementwise import sqrt
 from edgefuse.ir.expressions import Expr, FeatureSum, walk
-from edgefuse.ir.primitives import ColumnSum, MatMul
+from edgefuse.ir.primitives import ColumnSum, FeatureMax, MatMul
 
 
 def _row_mean(expr: Expr) -> Expr:
@@ -49,6 +50,26 @@ def _store_if_costly(tensor: Tensor) -> None:
     if any(isinstance(expr, MatMul) for expr in walk(tensor.cell.current())):
         tensor.cell.row_set.note_materialised("batch norm, which reads its rows twice", tensor.cell.width)
         tensor.cell.store()
+
+
+def _variance(
+    takes_root: bool,
+    row_set: RowSet,
+    x: Tensor,
+    dims: Any = None,
+    *,
+    correction: Any = None,
+    keepdim: bool = False,
+) -> Tensor:
+    correction = 1 if correction is None else correction
+    if dims not in ([1], [-1]) or type(correction) not in (int, float) or x.shape[-1:] <= (correction,):
+        raise NoRule
+    rows = staged_matrix(row_set, x)
+    # A constant row must give exactly zero, where torch's backward of `std` has a special case.
+    shifted = rows - across(FeatureMax(rows), rows)
+    centred = shifted - across(_row_mean(shifted), rows)
+    variance = FeatureSum(centred * centred) / (rows.width - correction)
+    return result(row_set, sqrt(variance) if takes_root else variance, x.dtype, [1] * keepdim)
 
 
 def _layer_norm(row_set: RowSet, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
@@ -166,6 +187,8 @@ def _batch_norm_backward(
 
 
 RULES: dict[str, Callable[..., Any]] = {
+    "var": functools.partial(_variance, False),
+    "std": functools.partial(_variance, True),
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
     "native_batch_norm": _batch_norm,

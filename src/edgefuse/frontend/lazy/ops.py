@@ -16,7 +16,7 @@ from torch import Tensor
 from edgefuse.frontend import row_rules, rules
 from edgefuse.frontend.lazy import batched_products, joined_rows, linear, losses, norms, products, totals
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
-from edgefuse.frontend.lazy.operands import column_sums, operand, result, rounded, staged_matrix, total_tensor
+from edgefuse.frontend.lazy.operands import column_sums, operand, result, rounded, total_tensor
 from edgefuse.frontend.lazy.rows import spread, total_of
 from edgefuse.frontend.lazy.tensor import Lazy, columns_of, expr_of, from_expr, is_permuted, spans_cell
 from edgefuse.frontend.views import Builder, NoRule, View
@@ -187,24 +187,6 @@ def _sum(
     return (total if name == "sum" else total / math.prod(tensor.shape[dim] for dim in dims)).to(dtype)
 
 
-def _spread(
-    name: str,
-    row_set: RowSet,
-    tensor: Tensor,
-    dims: Any = None,
-    *,
-    correction: Any = None,
-    keepdim: bool = False,
-) -> Tensor:
-    """`name` is "var" or "std", over each row's features. Torch warns if those leave no degree of freedom."""
-    if dims not in ([1], [-1]) or not isinstance(correction, int | float | None):
-        raise NoRule
-    if staged_matrix(row_set, tensor).width <= (1 if correction is None else correction):
-        raise NoRule
-    view = rules.RULES[name](_LazyBuilder(row_set), _view_of(row_set, tensor), dims, correction, keepdim)
-    return _tensor_of(row_set, view, tensor.dtype)
-
-
 def _norm(
     row_set: RowSet,
     tensor: Tensor,
@@ -302,8 +284,6 @@ _RULES: dict[str, Callable[..., Any]] = {
     "_to_copy": _copy,
     "sum": functools.partial(_sum, "sum"),
     "mean": functools.partial(_sum, "mean"),
-    "var": functools.partial(_spread, "var"),
-    "std": functools.partial(_spread, "std"),
     "linalg_vector_norm": _norm,
     "norm": _norm,
     "_prelu_kernel_backward": _prelu_backward,
