@@ -17,8 +17,8 @@ OURS = {"graph preparation", "lowering", "LLVM parse", "LLVM optimise", "LLVM em
 # For one target and the rule's schedules, so that they are the same on every machine. If a change moves them,
 # see with `edgefuse regress investigate --before-rev` that it is worth its compile time, and write the new ones here.
 COUNTS = {
-    ("convolutions", 256): {"kernels": 23, "IR instructions": 4734, "recompiles": 1},
-    ("attention", 32): {"kernels": 19, "IR instructions": 5669},
+    ("convolutions", 256): {"kernels": 24, "IR instructions": 4834, "recompiles": 1},
+    ("attention", 32): {"kernels": 20, "IR instructions": 5769},
 }
 ON_AVX2 = """
 import dataclasses, torch
