@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 import venv
 from pathlib import Path
 
@@ -111,9 +112,14 @@ def test_workers_that_a_workload_leaves_are_ended(regress, fork):
     assert regress("record", "out.json", fork, *QUICK).exit_code == 0
     pids = Path("pids").read_text().split()
     assert len(pids) == 9
+    deadline = time.monotonic() + 10
     for pid in pids:
         with contextlib.suppress(psutil.NoSuchProcess):
-            assert psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+            worker = psutil.Process(int(pid))
+            # A killed process runs until the system has freed its memory. One that was missed is asleep.
+            while worker.status() == psutil.STATUS_RUNNING and time.monotonic() < deadline:
+                time.sleep(0.01)
+            assert worker.status() == psutil.STATUS_ZOMBIE
 
 
 def two_interpreters(slower, tied=()):
