@@ -42,9 +42,8 @@ class Place:
 
     buffer: Buffer
     column: int = 0
-    heads: int = (
-        0  # if given, a row has one element for each, which a sweep repeats over that head's features
-    )
+    # If given, a row has one element for each, which a sweep repeats over that head's features.
+    heads: int = 0
 
     def shifted(self, columns: int) -> "Place":
         return Place(self.buffer, self.column + columns)
@@ -69,9 +68,8 @@ class Write:
     action: Action
     value: Expr
     dtype: str
-    is_uncached: (
-        bool  # it goes to a tensor, or to a chunk that other cores have read, whose lines must be fetched
-    )
+    # It goes to a tensor, or to a chunk that other cores have read, whose lines must first be fetched.
+    is_uncached: bool
 
 
 @dataclass(frozen=True)

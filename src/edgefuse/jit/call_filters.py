@@ -9,8 +9,8 @@ from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
-CLASS_OFFSET = object.__basicsize__ - POINTER_BYTES
+_POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
+CLASS_OFFSET = object.__basicsize__ - _POINTER_BYTES
 
 _MAX_FIELDS = 24  # of a C++ object, that are searched
 _WANTED = string.Template("""
@@ -94,7 +94,7 @@ def c_functions(*names: str) -> dict[str, Any]:
 
 def words_of(instance: object) -> Any:
     """Its memory, which may be written to."""
-    return (ctypes.c_void_p * (type(instance).__basicsize__ // POINTER_BYTES)).from_address(id(instance))
+    return (ctypes.c_void_p * (type(instance).__basicsize__ // _POINTER_BYTES)).from_address(id(instance))
 
 
 def word_at(address: int) -> int:
@@ -104,8 +104,8 @@ def word_at(address: int) -> int:
 def find_field(example: object, address: int, value: int) -> Field | None:
     """For an example that points to the C++ object at `address`: the first word there that holds `value`."""
     pointers = list(words_of(example))
-    offsets = range(0, _MAX_FIELDS * POINTER_BYTES, POINTER_BYTES)
+    offsets = range(0, _MAX_FIELDS * _POINTER_BYTES, _POINTER_BYTES)
     offset = next((each for each in offsets if word_at(address + each) == value), None)
     if offset is None or address not in pointers:
         return None
-    return Field(pointers.index(address) * POINTER_BYTES, offset)
+    return Field(pointers.index(address) * _POINTER_BYTES, offset)

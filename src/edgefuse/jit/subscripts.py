@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from edgefuse.jit import residency
-from edgefuse.jit.call_filters import CLASS_OFFSET, POINTER_BYTES, Filter, c_functions
+from edgefuse.jit.call_filters import CLASS_OFFSET, Filter, c_functions, words_of
 from edgefuse.jit.compiler import function_from_text
 
 _MP_SUBSCRIPT = 5  # the slot's number in Python's stable ABI
@@ -70,7 +70,7 @@ def _router(stock: int, handler: Callable[[Any, Any], Any], only: Filter) -> int
 def route(owner: type, base: type, handler: Callable[[Any, Any], Any], only: Filter) -> Callable[[], None]:
     """For instances of exactly `owner`, if it has the subscript of its compiled `base`. Returns what undoes it."""
     stock = _get_slot(base, _MP_SUBSCRIPT)
-    words = (ctypes.c_void_p * (type.__basicsize__ // POINTER_BYTES)).from_address(id(owner))
+    words = words_of(owner)
     places = [at for at, word in enumerate(words) if word == stock]
     if _get_slot(owner, _MP_SUBSCRIPT) != stock or len(places) != 1:
         return lambda: None

@@ -23,7 +23,6 @@ from edgefuse.runtime.torch_state import saved_tensor_hooks
 # These give a sparse matrix a dense gradient, at its zeros too. That of `torch.sparse.mm` has the matrix's pattern.
 _GENERAL = (torch.spmm, torch.mm, torch.matmul, Tensor.mm, Tensor.matmul, Tensor.__matmul__)
 _FUNCTIONS = (torch.sparse.mm, *_GENERAL)
-_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
 def install(undo: ExitStack) -> None:
@@ -55,7 +54,7 @@ def _handler(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _may_gain(is_general: bool, matrix: Any, x: Any) -> bool:
-    if type(matrix) is not Tensor or matrix.layout not in _LAYOUTS:
+    if type(matrix) is not Tensor or not break_even.is_sparse_matrix(matrix):
         return False
     if not (type(x) in (Tensor, torch.nn.Parameter) or is_deferred(x)) or x.layout is not torch.strided:
         return False

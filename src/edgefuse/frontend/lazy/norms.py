@@ -62,7 +62,9 @@ def _variance(
     keepdim: bool = False,
 ) -> Tensor:
     correction = 1 if correction is None else correction
-    if dims not in ([1], [-1]) or type(correction) not in (int, float) or x.shape[-1:] <= (correction,):
+    if dims not in ([1], [-1]) or type(correction) not in (int, float):
+        raise NoRule
+    if x.shape[-1] <= correction:  # torch warns that no degree of freedom is left
         raise NoRule
     rows = staged_matrix(row_set, x)
     # A constant row must give exactly zero, where torch's backward of `std` has a special case.
