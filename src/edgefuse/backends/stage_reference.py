@@ -17,6 +17,7 @@ from edgefuse.ir.primitives import (
     Outer,
     Repeat,
     Scatter,
+    Shuffle,
 )
 
 
@@ -50,6 +51,8 @@ def _value(node: Expr, operands: list[Tensor], count: int) -> Tensor:
             return operands[0].repeat_interleave(width // operand.width, 1)
         case Columns(_, start, width):
             return operands[0][:, start : start + width]
+        case Shuffle(_, columns):
+            return operands[0][:, list(columns)]
         case Concat():
             rows = max(map(len, operands))
             return torch.cat([part.expand(rows, -1) for part in operands], 1)

@@ -133,6 +133,17 @@ class Columns(Expr):
 
 
 @dataclass(eq=False)
+class Shuffle(Expr):
+    """Features in any order, each any number of times, as in every other column. Only a stage computes one."""
+
+    operand: Expr
+    columns: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self._infer((self.operand,), len(self.columns), len(self.columns) > 1)
+
+
+@dataclass(eq=False)
 class Concat(Expr):
     """The operands side by side."""
 

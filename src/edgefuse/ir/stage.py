@@ -102,8 +102,20 @@ class OuterProduct:
 
 
 @dataclass(frozen=True)
+class Permutation:
+    """Copies these columns of a block, side by side. Its places are the block and the result."""
+
+    source_width: int
+    columns: tuple[int, ...]
+
+    @property
+    def width(self) -> int:
+        return len(self.columns)
+
+
+@dataclass(frozen=True)
 class Step:
-    kernel: Sweep | Product | OuterProduct
+    kernel: Sweep | Product | OuterProduct | Permutation
     places: tuple[Place, ...]  # for a sweep: one for each read, and then one for each write
 
 

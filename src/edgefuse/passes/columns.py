@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from edgefuse.ir.expressions import ZERO, Apply, Const, Domain, Expr, FeatureSum, Origin, Round, if_less, walk
-from edgefuse.ir.primitives import Columns, Concat, Data, FeatureMax, Mask, MatMul, Repeat, concat
+from edgefuse.ir.primitives import Columns, Concat, Data, FeatureMax, Mask, MatMul, Repeat, Shuffle, concat
+from edgefuse.ir.stage import LANES
 
 MAX_TREE_SIZE = 400  # of one edge kernel. Past that, compiling and recomputing cost more than storing
 MAX_UNROLLED_PRODUCT = 4  # rows or columns of a matrix, up to which a product with it is written out
 _MIN_WIDTH_TO_SLICE = 16  # fewer columns cost little to copy
 _MIN_COLUMNS_A_SLICE = 8
 _MAX_SLICES = 16
+_MAX_PERMUTES = 1024  # of one shuffle, whose code is unrolled
+_MIN_READS_TO_SHUFFLE_LEAVES = 64  # of each of their rows. Torch takes so much longer over a row than a stage
 
 
 def take(expr: Expr, columns: np.ndarray) -> Expr:
@@ -48,14 +51,19 @@ def take(expr: Expr, columns: np.ndarray) -> Expr:
             return replace(expr, operand=take(operand, summands), heads=width)
         case Columns(operand, start):
             return _slices(operand, columns + start)
+        case Shuffle(operand, order) if span and _is_slice(chosen := np.array(order[span])):
+            return take(operand, chosen)
     return _slices(expr, columns)
 
 
 def take_in_stage(expr: Expr, columns: np.ndarray, rows: int) -> Expr | None:
     """As `take`, for a value with so many rows. It is None if storing the value first would cost less.
 
-    Long runs become slices, which copy nothing. A finer shuffle, such as of every other column, copies each leaf.
+    Long runs become slices, which copy nothing. A finer shuffle, such as of every other column, is a step of its own.
     """
+    expr = expr.materialised or expr
+    if isinstance(expr, Shuffle) and not (len(columns) == expr.width and _is_slice(columns)):
+        return take_in_stage(expr.operand, np.array(expr.columns)[columns], rows)
     if _is_slice(columns):
         return take(expr, columns)
     if (repeats := run_length(columns)) > 1:
@@ -65,10 +73,19 @@ def take_in_stage(expr: Expr, columns: np.ndarray, rows: int) -> Expr | None:
     if len(columns) < _MIN_WIDTH_TO_SLICE:
         return take(expr, columns)
     if len(runs) > _MAX_SLICES or len(columns) < _MIN_COLUMNS_A_SLICE * len(runs):
-        return take(expr, columns) if _rows_to_shuffle(expr) < rows else None
+        leaf_rows = _rows_to_shuffle(expr)
+        shuffled = shuffle(expr, columns) if leaf_rows * _MIN_READS_TO_SHUFFLE_LEAVES > rows else None
+        return shuffled or (take(expr, columns) if leaf_rows < rows else None)
     slices = {(run[0], len(run)): run for run in runs}
     taken = {key: take(expr, run) for key, run in slices.items()}
     return concat(taken[run[0], len(run)] for run in runs)
+
+
+def shuffle(expr: Expr, columns: np.ndarray) -> Shuffle | None:
+    """These columns by a step of a stage, or None if its kernel would take too long to compile."""
+    order = tuple(columns.tolist())
+    permutes = len({(at // LANES, each // LANES) for at, each in enumerate(order)})
+    return Shuffle(expr, order) if permutes <= _MAX_PERMUTES else None
 
 
 def _rows_to_shuffle(expr: Expr) -> float:

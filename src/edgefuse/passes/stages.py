@@ -1,6 +1,6 @@
 """Schedules the values that some results need, on one set of rows, as the steps of a stage.
 
-A product, a reduction over features, a concatenation and a slice need their operands in memory. All the elementwise
+A product, a reduction over features, a concatenation, a slice and a shuffle need their operands in memory. All the elementwise
 work between them is grouped into sweeps, one for each level of that dependence and each width.
 """
 
@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeGuard
 
+import numpy as np
+
 from edgefuse.ir.cost import instructions
-from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Input, Round, walk
+from edgefuse.ir.expressions import ZERO, Apply, Const, Domain, Expr, FeatureSum, Input, Round, walk
 from edgefuse.ir.primitives import (
     Columns,
     ColumnSum,
@@ -20,6 +22,7 @@ from edgefuse.ir.primitives import (
     Outer,
     Repeat,
     Scatter,
+    Shuffle,
     concat,
 )
 from edgefuse.ir.program import BITS
@@ -28,6 +31,7 @@ from edgefuse.ir.stage import (
     Action,
     Buffer,
     OuterProduct,
+    Permutation,
     Place,
     Product,
     Space,
@@ -37,6 +41,7 @@ from edgefuse.ir.stage import (
     Write,
     padded_width,
 )
+from edgefuse.passes.columns import shuffle
 from edgefuse.passes.traversal import transform_all
 
 _INLINE = (Apply, Round, Repeat, Const)  # what a sweep computes in registers
@@ -79,16 +84,29 @@ def _by_heads(expr: Expr, uses: Counter[Expr]) -> Expr | None:
             run = width // operand.width
             if run % LANES == 0 or LANES % run == 0:
                 return None
+            if run < LANES and (spread := shuffle(operand, np.arange(width) // run)):
+                return spread
             return concat(Repeat(Columns(operand, head, 1), run) for head in range(operand.width))
         case FeatureSum(operand, heads) | FeatureMax(operand, heads):
             run = operand.width // heads
             parts = [Columns(operand, head * run, run) for head in range(heads)] if heads > 1 else [operand]
             if run == 1:
                 reduced = operand + 0 if isinstance(expr, FeatureSum) else operand
+            elif isinstance(expr, FeatureSum) and (terms := _across_heads(operand, heads)):
+                reduced = sum(terms, ZERO)
             else:
                 reduced = concat(type(expr)(part) for part in parts)
             return Round(reduced, expr.rounded_to) if expr.rounded_to not in (None, "float32") else reduced
     return None
+
+
+def _across_heads(expr: Expr, heads: int) -> list[Expr] | None:
+    """The first feature of every head, the second, and so on. It is None unless the heads are many and short."""
+    run = expr.width // heads
+    if run >= min(heads + 1, LANES):
+        return None
+    transposed = shuffle(expr, np.arange(expr.width).reshape(heads, run).T.ravel())
+    return transposed and [Columns(transposed, at * heads, heads) for at in range(run)]
 
 
 def _repeats_heads(expr: Expr) -> TypeGuard[Repeat]:
@@ -109,7 +127,7 @@ class _Scheduler:
         self._places: dict[Expr, Place] = {leaf: Place(buffer) for leaf, buffer in leaves.items()}
         self._levels: dict[Expr, int] = {}
         self._groups: defaultdict[_Key, list[_Task]] = defaultdict(list)
-        self._products: defaultdict[int, list[Step]] = defaultdict(list)
+        self._between_sweeps: defaultdict[int, list[Step]] = defaultdict(list)
         self._copies: dict[Expr, Place] = {}
         self._chunks: dict[Expr, Place] = {}
         self._scatters: list[Step] = []
@@ -144,13 +162,17 @@ class _Scheduler:
 
     def _visit(self, expr: Expr) -> None:
         level = max((self._levels[operand] for operand in expr.operands), default=0)
-        reads_memory = isinstance(expr, MatMul | FeatureSum | FeatureMax | Concat | Columns)
+        reads_memory = isinstance(expr, MatMul | FeatureSum | FeatureMax | Concat | Columns | Shuffle)
         self._levels[expr] = level + (reads_memory or _repeats_heads(expr))
         match expr:
             case MatMul((operand,), weight):
                 self._places[expr] = _scratch(Space.BLOCK, expr.width)
                 places = (self._dense(operand), self._places[weight], self._places[expr])
-                self._products[level].append(Step(Product(operand.width, expr.width), places))
+                self._between_sweeps[level].append(Step(Product(operand.width, expr.width), places))
+            case Shuffle(operand, columns):
+                self._places[expr] = _scratch(Space.BLOCK, expr.width)
+                step = Step(Permutation(operand.width, columns), (self._dense(operand), self._places[expr]))
+                self._between_sweeps[level].append(step)
             case FeatureSum(operand) | FeatureMax(operand):
                 self._places[expr] = _scratch(Space.BLOCK, 1)
                 action = Action.FEATURE_SUM if isinstance(expr, FeatureSum) else Action.FEATURE_MAX
@@ -173,7 +195,7 @@ class _Scheduler:
             case Outer(factors=(left, right)):
                 buffer = Buffer(Space.SEGMENT, left.width * padded_width(right.width), slot=slot)
                 places = (self._dense(left), self._dense(right, is_reread=True), Place(buffer))
-                self._products[self._levels[expr]].append(Step(OuterProduct(left.width, right.width), places))
+                self._between_sweeps[self._levels[expr]].append(Step(OuterProduct(left.width, right.width), places))
             case Scatter(operands=messages, indices=indices, how=how):
                 buffer = Buffer(Space.WHOLE, expr.width, slot=slot)
                 for message, index in zip(messages, indices, strict=True):
@@ -222,7 +244,7 @@ class _Scheduler:
             for key in (key for key in order if key.level == level):
                 earlier = {expr: place for expr, place in self._copies.items() if homes.get(expr, key) < key}
                 steps.append(_sweep(key.width, self._groups[key], self._places | earlier))
-            steps += self._products[level]
+            steps += self._between_sweeps[level]
         chunks = tuple(place.buffer for place in self._chunks.values())
         return Stage(tuple(steps), tuple(self._scatters), tuple(self._results), chunks)
 

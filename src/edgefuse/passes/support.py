@@ -5,7 +5,7 @@ from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.bounds import Bounds, stays_finite
 from edgefuse.ir.break_even import MAX_SHARE_OF_ROWS
 from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Round
-from edgefuse.ir.primitives import Columns, Concat, Data, MatMul, Repeat, Scatter
+from edgefuse.ir.primitives import Columns, Concat, Data, MatMul, Repeat, Scatter, Shuffle
 
 _Indices = frozenset[RowIndex] | None  # that pick all rows which may not be zero; None if any row may
 
@@ -45,7 +45,9 @@ class _Search:
                 return frozenset()
             case Data(values, Domain.SHARED):  # torch's formulas give `where` their zeros as tensors
                 return None if values.any() else frozenset()
-            case Round() | Repeat() | Columns() | Concat() | FeatureSum() | Apply("add" | "sub" | "neg"):
+            case Round() | Repeat() | Columns() | Shuffle() | Concat() | FeatureSum():
+                return self.joint(expr.operands)
+            case Apply("add" | "sub" | "neg"):
                 return self.joint(expr.operands)
             case _ if not expr.may_have_zero_rows:
                 return None

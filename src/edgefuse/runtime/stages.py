@@ -30,7 +30,8 @@ from edgefuse.runtime.torch_state import unwatched
 MIN_ROWS = 1024  # with fewer, compiling a stage is not repaid
 _MAX_RUNNERS = 512
 _LEAVES = (Data, Mask, Const)
-_SETTINGS = ("op", "value", "heads", "start", "width", "how", "squares")  # neither operands nor sizes
+# The fields of a value that are neither operands nor sizes.
+_SETTINGS = ("op", "value", "heads", "start", "width", "columns", "how", "squares")
 
 _runners: dict[Hashable, StageRunner] = {}
 

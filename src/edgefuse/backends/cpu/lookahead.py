@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from edgefuse.backends.cpu.stores import LINE_BYTES
-from edgefuse.ir.stage import Buffer, Space, Step, Sweep, padded_width
+from edgefuse.ir.stage import Buffer, OuterProduct, Product, Space, Step, padded_width
 from edgefuse.jit.target import host
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def streams_for(steps: Sequence[Step], row_bytes: dict[Buffer, int]) -> dict[int
     steps_a_row = {
         at: step.kernel.depth * padded_width(step.kernel.width) / sums_in_tile
         for at, step in enumerate(steps)
-        if not isinstance(step.kernel, Sweep)
+        if isinstance(step.kernel, Product | OuterProduct)
     }
     shares: dict[int, list[Buffer]] = {at: [] for at in steps_a_row}
     tensors = (

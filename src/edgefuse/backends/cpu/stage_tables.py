@@ -6,14 +6,14 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
-from edgefuse.backends.cpu import lookahead, sweeps
-from edgefuse.ir.stage import Buffer, Place, Product, Space, Step, Sweep
+from edgefuse.backends.cpu import lookahead, shuffles, sweeps
+from edgefuse.ir.stage import Buffer, OuterProduct, Permutation, Place, Product, Space, Step, Sweep
 from edgefuse.jit.compiler import compiled
 
 if TYPE_CHECKING:
@@ -23,6 +23,12 @@ if TYPE_CHECKING:
 BLOCK_ROWS_FOR_PRODUCTS = 96  # this fixes the order of an outer product's sum
 _BLOCK_ROWS = (192, 96, 48, 24, 12)
 _MAX_BLOCK_BYTES = 24 << 10  # of scratch, for it to stay in the first cache
+_GENERATORS: dict[type, Callable[..., None]] = {
+    Sweep: sweeps.sweep,
+    Product: sweeps.product,
+    OuterProduct: sweeps.outer_product,
+    Permutation: shuffles.permutation,
+}
 
 
 class Variable(enum.IntEnum):
@@ -128,7 +134,7 @@ def _lay_out_blocks(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
 def scratch_for(steps: Sequence[Step], others: Sequence[Step]) -> Scratch:
     """The `others` use it only for their arguments."""
     starts, row_bytes = _lay_out_blocks(steps)
-    if any(not isinstance(step.kernel, Sweep) for step in steps):
+    if any(isinstance(step.kernel, Product | OuterProduct) for step in steps):
         block_rows = BLOCK_ROWS_FOR_PRODUCTS
     else:
         block_rows = next(
@@ -174,12 +180,10 @@ def table_of(steps: Sequence[Step], scratch: Scratch) -> np.ndarray:
             "width": _number(spec.width),
         }
         names = [str(at) for at in range(len(step.places))]
+        kernel = compiled(_GENERATORS[type(spec)], spec)
         if isinstance(spec, Product):
-            kernel = compiled(sweeps.product, spec)
             names = ["x0", "packed", "out"]
             given |= {"first": _number(0), "last": given["count"]}
-        else:
-            kernel = compiled(sweeps.sweep if isinstance(spec, Sweep) else sweeps.outer_product, spec)
         if position in streams:
             given |= _ahead(streams[position])
         for name, place in zip(names, step.places, strict=True):

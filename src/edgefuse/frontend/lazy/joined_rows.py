@@ -18,9 +18,9 @@ from edgefuse.frontend.views import NoRule
 from edgefuse.graph import subsets
 from edgefuse.graph.content import location
 from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Round
-from edgefuse.ir.primitives import Columns, Concat, Data, MatMul, Repeat
+from edgefuse.ir.primitives import Columns, Concat, Data, MatMul, Repeat, Shuffle
 
-_ON_EACH_ROW = (Apply, Columns, Concat, Const, FeatureSum, MatMul, Repeat, Round)
+_ON_EACH_ROW = (Apply, Columns, Concat, Const, FeatureSum, MatMul, Repeat, Round, Shuffle)
 
 
 def join(parts: Sequence[Any], stack: bool) -> Tensor:
