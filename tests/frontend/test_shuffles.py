@@ -84,14 +84,71 @@ def test_the_columns_of_a_layer_s_result_are_never_copied_leaf_by_leaf(name, mon
     monkeypatch.setattr(columns, "_columns_of", lambda x, at: copied.append(len(x)) or copy(x, at))
     with edgefuse.patch():
         x, out = after_layers((IN_LONG_RUNS | FINE)[name])
-        assert is_pending(out) == (name in IN_LONG_RUNS)
+        assert is_pending(out)
         out.sin().sum().backward()
     assert x.grad.any() and ROWS not in copied
 
 
-def test_a_small_table_is_shuffled_in_place_of_its_gathered_rows():
+@pytest.mark.parametrize(("nodes", "is_copied"), [(3, True), (20, False)])
+def test_only_a_table_that_is_read_very_often_is_shuffled_in_place_of_its_rows(nodes, is_copied, monkeypatch):
+    copied, copy = [], columns._columns_of
+    monkeypatch.setattr(columns, "_columns_of", lambda x, at: copied.append(len(x)) or copy(x, at))
+    table, index = torch.randn(nodes, WIDTH), torch.arange(ROWS) % nodes
     with edgefuse.patch():
-        assert is_pending(after_gathers(FINE["every other"])[1])
+        out = table[index][:, ::2] * 2
+        assert is_pending(out)
+    assert torch.equal(out, table[index, ::2] * 2)
+    assert bool(copied) == is_copied
+
+
+def test_a_message_that_repeats_an_edge_feature_is_staged_so_that_none_is_copied(monkeypatch):
+    monkeypatch.setattr(columns, "_columns_of", None)
+    harmonics = torch.randn(ROWS, 1, 9)
+
+    def combine(_, x_j):
+        return (x_j[:, :, None] * harmonics).flatten(1)
+
+    stock = step(in_messages, combine)
+    with edgefuse.patch():
+        torch.testing.assert_close(step(in_messages, combine), stock, rtol=1e-4, atol=1e-4)
+
+
+def test_a_shuffle_that_would_compile_slowly_is_left_to_torch():
+    table, index = torch.randn(ROWS, 4096), torch.arange(ROWS).flip(0)
+    with edgefuse.patch():
+        out = table[index].view(ROWS, 64, 64).mT.reshape(ROWS, -1)
+        assert not is_pending(out)
+    assert torch.equal(out, table[index].view(ROWS, 64, 64).mT.flatten(1))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "u.mT.relu()",
+        "u.mT * v.mT.contiguous()",
+        "v.mT.contiguous() * u.mT",
+        "u.mT * u.sum(2)[:, None]",
+        "u.mT[:, None] + torch.arange(16.0)",
+        "u.view(240, 2, 8, 3).permute(0, 3, 1, 2)[..., :1, :] - 1",
+        "torch.where(u.mT > 0, torch.tensor(2.0), v.mT)",
+        "functional.linear(u.mT, torch.ones(5, 16))",
+    ],
+)
+def test_a_result_lies_in_memory_as_stocks_so_dropout_draws_the_same_mask(text):
+    def outcome():
+        torch.manual_seed(0)
+        table = torch.randn(20, 16, 3, requires_grad=True)
+        u, v = (table[index] for index in random_edges(20, 20, ROWS))
+        out = eval(text)
+        facts = is_pending(out), out.stride()
+        out = functional.dropout(out)
+        return *facts, out, torch.autograd.grad(out, table, torch.randn(out.shape))
+
+    _, *stock = outcome()
+    with edgefuse.patch():
+        is_lazy, *ours = outcome()
+    assert is_lazy
+    torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("heads", "run"), [(2, 2), (3, 4), (5, 8), (9, 16), (3, 48), (4, 12)])

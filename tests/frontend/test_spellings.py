@@ -18,6 +18,21 @@ NODES, EDGES, WIDTH, MEMBERS = 60, 700, 20, 5
 
 SPELLINGS = [
     "z[a, :] * z[b, ...]",
+    "torch.linalg.vector_norm(torch.stack([z[a] - z[b].cos(), z[a] * z[b]], 2), dim=(1, 2))",
+    "torch.einsum('eu,ej->euj', z[a], z[b, :9])",
+    "(lambda v: v * v.norm(dim=-1, keepdim=True).sigmoid())(z[a, :18].view(-1, 6, 3))",
+    "torch.cross(z[a, :18].view(-1, 6, 3), z[b][:, None, :3], dim=-1)",
+    "torch.linalg.cross(z[a, :18].view(-1, 3, 6), z[b, 2:].view(-1, 3, 6), dim=1)",
+    "z[a].roll(3, 1) * z[b].view(-1, 4, 5).flip(1, 2).roll((1, -2), (1, 2)).flatten(1)",
+    "z[a].view(-1, 5, 4) @ z[b, :16].view(-1, 4, 4)",
+    "z[b, :4].view(-1, 2, 2).mT @ z[a].view(-1, 2, 10)",
+    "z[a].view(-1, 2, 10) @ z[b].view(-1, 2, 10).mT",
+    "z[a][:, :, None] @ z[b][:, None, :3]",
+    "(z[a] - z[b]).abs().amax(1)",
+    "(z[a] * z[b]).view(-1, 10, 2).amin(2)",
+    "torch.stack([z[a], z[b], z[a] * z[b]], -1).max(-1)[0]",
+    "(z[a] * z[b]).view(-1, 2, 10).softmax(-1) + z[a].view(-1, 2, 10).softmax(1)",
+    "functional.layer_norm((z[a] * z[b]).view(-1, 2, 10), (10,), w[0, :10], w[1, :10])",
     "z[a, :10] * z[b, 10:]",
     "(lambda q, k: q[a] * k.index_select(0, b))(*z.chunk(2, -1))",
     "(lambda q, k: q[a] * k[b])(*z[torch.arange(60)].view(60, 2, 2, 5).unbind(1))",
@@ -120,6 +135,13 @@ SPELLINGS = [
 ]
 # These only look like one of those.
 LOOK_ALIKES = [
+    "z[a].roll(3) + z[b].roll(1, 0).flip(0, 1)",
+    "z[a].roll((1, 2), (1, 1))",
+    "z[a].view(-1, 4, 5).mT.flip(1)",
+    "z[a].view(-1, 4, 5).amax((0, 2))",
+    "torch.linalg.cross(z[a, :18].view(-1, 6, 3), w[:6, :3][None])",
+    "functional.layer_norm(z[a].view(-1, 2, 10), (2, 10))",
+    "z[a] * ((z[a] > 0).sum(1, keepdim=True) // 3 + (z[b] > 0).sum())",
     "z[a, 3]",
     "z[a, None]",
     "torch.einsum('ehh,hh->eh', z[a, :16].view(-1, 4, 4), w[0, :16].view(4, 4))",
@@ -209,6 +231,13 @@ LOOK_ALIKES = [
     "z[firsts, :10].view(-1, 2, 5) @ z[negatives]",
 ]
 MISTAKES = [
+    "z[a].flip(1, -1)",
+    "z[a].amax((1, 1))",
+    "z[a].roll((1, 2), 1)",
+    "torch.linalg.cross(z[a], z[b])",
+    "torch.linalg.cross(z[a, :18].view(-1, 6, 3), z[b, :6].view(-1, 2, 3))",
+    "z[a].view(-1, 4, 5).softmax(3)",
+    "functional.layer_norm(z[a].view(-1, 2, 10), (10,), w[0])",
     "z[a, :, :]",
     "z[a.clamp(min=60), :]",
     "z[a - 61]",
@@ -309,11 +338,16 @@ def test_a_batched_gather_is_no_view_and_so_may_be_written_after_a_checkpoint(sm
 
 @pytest.mark.parametrize("how", ["max", "min", "amax", "amin"])
 @pytest.mark.parametrize("odd", [0, torch.inf, -torch.inf, torch.nan])
-def test_ties_and_odd_values_among_a_groups_members_win_as_in_stock(how, odd, small_stages):
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((-1, MEMBERS, WIDTH), 1), ((EDGES, 10, 2), -1), ((EDGES, 2, 10), 1)]
+)
+def test_ties_and_odd_values_among_members_or_heads_win_as_in_stock(how, odd, shape, dim, small_stages):
     def extremes():
         given = names()
         table = given["z"].detach().round().index_fill(0, torch.arange(0, NODES, 2), odd).requires_grad_()
-        out = getattr(table[given["negatives"]], how)(1)
+        if shape[0] == EDGES:
+            table = table.detach().t().reshape(table.shape).requires_grad_()
+        out = getattr(table[given["b"] if shape[0] == EDGES else given["negatives"]].view(shape), how)(dim)
         values, *indices = out if isinstance(out, tuple) else [out]
         return values, indices, torch.autograd.grad(values, table, torch.randn(values.shape))
 

@@ -13,9 +13,9 @@ from edgefuse.ir.stage import LANES
 
 MAX_TREE_SIZE = 400  # of one edge kernel. Past that, compiling and recomputing cost more than storing
 MAX_UNROLLED_PRODUCT = 4  # rows or columns of a matrix, up to which a product with it is written out
-_MIN_WIDTH_TO_SLICE = 16  # fewer columns cost little to copy
 _MIN_COLUMNS_A_SLICE = 8
 _MAX_SLICES = 16
+_MIN_WIDTH_FOR_STAGE = 16  # fewer columns cost little to copy
 _MAX_PERMUTES = 1024  # of one shuffle, whose code is unrolled
 _MIN_READS_TO_SHUFFLE_LEAVES = 64  # of each of their rows. Torch takes so much longer over a row than a stage
 
@@ -69,16 +69,27 @@ def take_in_stage(expr: Expr, columns: np.ndarray, rows: int) -> Expr | None:
     if (repeats := run_length(columns)) > 1:
         distinct = take_in_stage(expr, columns[::repeats], rows)
         return distinct and Repeat(distinct, len(columns))
-    runs = _runs(columns)
-    if len(columns) < _MIN_WIDTH_TO_SLICE:
-        return take(expr, columns)
-    if len(runs) > _MAX_SLICES or len(columns) < _MIN_COLUMNS_A_SLICE * len(runs):
-        leaf_rows = _rows_to_shuffle(expr)
+    if _is_fine(columns):
+        leaf_rows = _rows_of_leaves(expr) if _is_easy_to_take(expr) else math.inf
         shuffled = shuffle(expr, columns) if leaf_rows * _MIN_READS_TO_SHUFFLE_LEAVES > rows else None
         return shuffled or (take(expr, columns) if leaf_rows < rows else None)
+    runs = _runs(columns)
     slices = {(run[0], len(run)): run for run in runs}
     taken = {key: take(expr, run) for key, run in slices.items()}
     return concat(taken[run[0], len(run)] for run in runs)
+
+
+def needs_stage(expr: Expr, columns: np.ndarray, rows: int) -> bool:
+    """Whether `take` would copy more rows for these columns than the value has. A stage copies none."""
+    distinct = columns[:: run_length(columns)]
+    is_fine = len(distinct) >= _MIN_WIDTH_FOR_STAGE and _is_fine(distinct)
+    return is_fine and _rows_of_leaves(expr) >= rows
+
+
+def _is_fine(columns: np.ndarray) -> bool:
+    """Whether they are too many runs, or too short ones, to be read as slices."""
+    runs = 1 + np.count_nonzero(np.diff(columns) != 1)
+    return bool(runs > _MAX_SLICES or len(columns) < _MIN_COLUMNS_A_SLICE * runs)
 
 
 def shuffle(expr: Expr, columns: np.ndarray) -> Shuffle | None:
@@ -88,18 +99,17 @@ def shuffle(expr: Expr, columns: np.ndarray) -> Shuffle | None:
     return Shuffle(expr, order) if permutes <= _MAX_PERMUTES else None
 
 
-def _rows_to_shuffle(expr: Expr) -> float:
-    """Those of its leaves, or infinity if it has a part that `take` shuffles slowly."""
-    total = 0
-    for each in walk(expr):
-        match node := each.materialised or each:
-            case Data(values):
-                total += len(values)
-            case Concat(parts) if sum(not is_zero(part) for part in parts) == 1:
-                pass
-            case _ if not isinstance(node, Apply | Const | MatMul | Repeat | Round):
-                return math.inf
-    return total
+def _rows_of_leaves(expr: Expr) -> int:
+    return sum(len(leaf.values) for each in walk(expr) if isinstance(leaf := each.materialised or each, Data))
+
+
+def _is_easy_to_take(expr: Expr) -> bool:
+    """Whether it has no part that `take` shuffles slowly."""
+    return all(
+        isinstance(node, Apply | Const | Data | MatMul | Repeat | Round)
+        or (isinstance(node, Concat) and sum(not is_zero(part) for part in node.operands) == 1)
+        for node in (each.materialised or each for each in walk(expr))
+    )
 
 
 def _is_slice(columns: np.ndarray) -> bool:

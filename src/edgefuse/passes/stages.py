@@ -1,9 +1,10 @@
 """Schedules the values that some results need, on one set of rows, as the steps of a stage.
 
-A product, a reduction over features, a concatenation, a slice and a shuffle need their operands in memory. All the elementwise
-work between them is grouped into sweeps, one for each level of that dependence and each width.
+A product, a reduction over features, a concatenation, a slice and a shuffle need their operands in memory. All the
+elementwise work between them is grouped into sweeps, one for each level of that dependence and each width.
 """
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import NamedTuple, TypeGuard
 import numpy as np
 
 from edgefuse.ir.cost import instructions
+from edgefuse.ir.elementwise import clamp
 from edgefuse.ir.expressions import ZERO, Apply, Const, Domain, Expr, FeatureSum, Input, Round, walk
 from edgefuse.ir.primitives import (
     Columns,
@@ -92,8 +94,8 @@ def _by_heads(expr: Expr, uses: Counter[Expr]) -> Expr | None:
             parts = [Columns(operand, head * run, run) for head in range(heads)] if heads > 1 else [operand]
             if run == 1:
                 reduced = operand + 0 if isinstance(expr, FeatureSum) else operand
-            elif isinstance(expr, FeatureSum) and (terms := _across_heads(operand, heads)):
-                reduced = sum(terms, ZERO)
+            elif terms := _across_heads(operand, heads):
+                reduced = sum(terms, ZERO) if isinstance(expr, FeatureSum) else functools.reduce(clamp, terms)
             else:
                 reduced = concat(type(expr)(part) for part in parts)
             return Round(reduced, expr.rounded_to) if expr.rounded_to not in (None, "float32") else reduced
@@ -106,7 +108,7 @@ def _across_heads(expr: Expr, heads: int) -> list[Expr] | None:
     if run >= min(heads + 1, LANES):
         return None
     transposed = shuffle(expr, np.arange(expr.width).reshape(heads, run).T.ravel())
-    return transposed and [Columns(transposed, at * heads, heads) for at in range(run)]
+    return None if transposed is None else [Columns(transposed, at * heads, heads) for at in range(run)]
 
 
 def _repeats_heads(expr: Expr) -> TypeGuard[Repeat]:
@@ -195,7 +197,9 @@ class _Scheduler:
             case Outer(factors=(left, right)):
                 buffer = Buffer(Space.SEGMENT, left.width * padded_width(right.width), slot=slot)
                 places = (self._dense(left), self._dense(right, is_reread=True), Place(buffer))
-                self._between_sweeps[self._levels[expr]].append(Step(OuterProduct(left.width, right.width), places))
+                self._between_sweeps[self._levels[expr]].append(
+                    Step(OuterProduct(left.width, right.width), places)
+                )
             case Scatter(operands=messages, indices=indices, how=how):
                 buffer = Buffer(Space.WHOLE, expr.width, slot=slot)
                 for message, index in zip(messages, indices, strict=True):

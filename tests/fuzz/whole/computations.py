@@ -280,6 +280,39 @@ def in_groups(writer, a):
     return writer.choice(forms)
 
 
+def within_rows(writer, a):
+    """Each row is several vectors, as heads are, or channels with x, y and z last."""
+    last = writer.choice([2, 3, 4])
+    if a.dim or a.width % last or a.width == last:
+        raise Refused
+    u, v = (f"{each}.reshape({a.rows}, -1, {last})" for each in (a, writer.like(a.shape)))
+    if writer.chance(0.3):
+        u = f"torch.stack([{', '.join(str(writer.like(a.shape)) for _ in range(last - 1))}, {a}], -1)"
+        v = f"{a}[..., None]"
+    dim = writer.choice([1, 2, -1, -2])
+    small = f"{writer.like((a.rows, last * last))}.reshape(-1, {last}, {last})"
+    forms = [
+        f"({u} * {v}).sum({dim}, keepdim=True)",
+        f"({u} * {v}.norm(dim={dim}, keepdim=True))",
+        f"({a}[:, :, None] * {writer.like((a.rows, last))}[:, None])",
+        f"{u}.{writer.choice(['amax', 'amin'])}({dim})",
+        f"{u}.relu().{writer.choice(['max', 'min'])}({dim})[0]",
+        f"({u} * {u}.max({dim}, keepdim=True).indices)",
+        f"({u} / (1 + ({v} > 0.1).sum({dim}, keepdim=True)))",
+        f"({u}.softmax({dim}) * {v})",
+        f"({u}.roll({writer.choice([1, -2])}, {dim}) - {v}.flip({dim}))",
+        f"torch.linalg.cross({u}, {v}.expand_as({u}))",
+        f"({u} @ {small})",
+        f"({small} @ {u}.mT)",
+        f"({u}.mT @ {u})",
+        f"torch.einsum('eij,ecj->eci', {small}, {u})",
+        f"{writer.module(f'nn.LayerNorm({last})')}({u} + 3 * torch.arange({last}))",
+        f"{writer.module(f'nn.Linear({a.width // last}, {writer.width})')}({u}.mT).mT",
+        writer.choice(BINARY[:10]).format(a=f"{u}.mT", b=writer.choice([f"{v}.mT", f"{v}.mT.contiguous()"])),
+    ]
+    return f"{writer.choice([*UNARY, *['{a}'] * 20]).format(a=writer.choice(forms))}.flatten(1)"
+
+
 def among_neighbours(writer, a):
     """Each point of a batch of clouds has three neighbours in its own cloud."""
     if not a.dim and a.rows % 2:
@@ -402,6 +435,7 @@ def any_computation(writer, a):
         *[linear, mlp] * 2,
         typed_linear,
         in_groups,
+        within_rows,
         among_neighbours,
         normalise,
         concatenate,

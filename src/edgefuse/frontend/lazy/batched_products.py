@@ -1,9 +1,11 @@
 """`bmm` on lazy tensors, to which `einsum` and `matmul` come too: a small product for each row or head."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
-from edgefuse.frontend.lazy import gathered_weights, products
+from edgefuse.frontend.lazy import gathered_weights, products, within_rows
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.views import NoRule
 
@@ -21,9 +23,11 @@ def product(row_set: RowSet, left: Tensor, right: Tensor, *other: object) -> Ten
         return _elementwise(row_set, left, right)
     if batch != row_set.count:
         return _on_members(row_set, left, right)
-    if depth == 1:
-        return gathered_weights.outer_products(row_set, left.squeeze(2), right.squeeze(1))
-    return gathered_weights.product(left, right)
+    with contextlib.suppress(NoRule):
+        if depth == 1:
+            return gathered_weights.outer_products(row_set, left.squeeze(2), right.squeeze(1))
+        return gathered_weights.product(left, right)
+    return within_rows.small_product(row_set, left, right)
 
 
 def _elementwise(row_set: RowSet, left: Tensor, right: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ None where torch should run the call.
 """
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,14 +12,10 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend.lazy import means, members, pieces
+from edgefuse.frontend.lazy import heads, means, members, pieces
 from edgefuse.frontend.lazy.members import Call
-from edgefuse.frontend.lazy.tensor import Lazy, awaits_stage, is_permuted, layout_of, spans_cell
-from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT
+from edgefuse.frontend.lazy.tensor import are_float32, awaits_stage, layout_of, spans_cell
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
-
-_DOT_WITH_EACH_HEAD = re.compile(r"(\w)(\w)(\w),\2\3->\1\2")
-_MAX_HEADS = 16  # each is a product of its own, with the Python that one takes
 
 
 def apply(call: Call, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
@@ -35,15 +30,9 @@ def apply(call: Call, name: str, args: Sequence[Any], kwargs: dict[str, Any]) ->
         return None  # the arguments do not fit the rule, so torch runs the call or raises its own error
 
 
-def _are_float32(lazy: Any, *others: Any) -> bool:
-    """And the first is a lazy tensor that stages compute, with its rows in order."""
-    are_tensors = all(isinstance(each, Tensor) and each.dtype == torch.float32 for each in (lazy, *others))
-    return are_tensors and awaits_stage(lazy) and not is_permuted(lazy)
-
-
 def _bilinear(call: Call, input1: Any, input2: Any, weight: Any, bias: Any = None) -> Tensor | None:
     """With one result for each row, it is a Linear and a dot product."""
-    if not _are_float32(input1, input2, weight, *([] if bias is None else [bias])):
+    if not are_float32(input1, input2, weight, *([] if bias is None else [bias])):
         return None
     are_rows = input1.dim() == input2.dim() == 2 and len(input1) == len(input2)
     if not are_rows or weight.shape != (1, input1.shape[1], input2.shape[1]):
@@ -65,47 +54,32 @@ def _einsum(call: Call, equation: Any, *operands: Any) -> Tensor | None:
         return None
     equation = equation.replace(" ", "")
     out = members.einsum(call, equation, *operands)
-    return _dot_with_each_head(call, equation, *operands) if out is None else out
+    return heads.dot_with_each_head(call, equation, *operands) if out is None else out
 
 
-def _dot_with_each_head(call: Call, equation: str, *operands: Any) -> Tensor | None:
-    """Each head's dot product with its own vector, as attention scores are."""
-    found = _DOT_WITH_EACH_HEAD.fullmatch(equation)
-    if not (found and len(set(found.groups())) == 3 and len(operands) == 2 and _are_float32(*operands)):
-        return None
-    rows, vectors = operands
-    if rows.dim() != 3 or rows.shape[1:] != vectors.shape or min(rows.shape) < 2:
-        return None
-    scores = call(torch.mul, rows, vectors).sum(2)
-    return scores.t().contiguous().t()  # as torch lays them out, which decides dropout's mask
+def _extreme(how: str, call: Call, input: Any, dim: Any = None, keepdim: Any = False) -> Any:
+    return members.extreme(how, call, input, dim, keepdim) or heads.extreme(how, call, input, dim, keepdim)
 
 
 def _glu(call: Call, input: Any, dim: Any = -1) -> Tensor | None:
-    if not (_are_float32(input) and input.dim() == 2 and dim in (1, -1) and input.shape[1] % 2 == 0):
+    if not (are_float32(input) and input.dim() == 2 and dim in (1, -1) and input.shape[1] % 2 == 0):
         return None
     values, gates = input.chunk(2, 1)
     return values * gates.sigmoid()
 
 
-def _linear(call: Call, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
-    """On each of a row's heads, or of its vectors in space. With few results, it costs less to store the input."""
-    if not (isinstance(input, Lazy) and input.dim() == 3 and spans_cell(input)):
+def _softmax(
+    call: Call, input: Any, dim: Any = None, dtype: Any = None, *, _stacklevel: Any = 3
+) -> Tensor | None:
+    """Over the members of a group, or along one of the two dimensions of a row."""
+    if dtype is not None or not (heads.is_within_rows(input, dim) or members.are_wide_members(input, dim)):
         return None
-    if not (
-        _are_float32(input, weight, *([] if bias is None else [bias])) and weight.shape[1:] == input.shape[2:]
-    ):
-        return None
-    if not (2 <= input.shape[1] <= _MAX_HEADS and len(weight) > MAX_UNROLLED_PRODUCT):
-        return None
-    if bias is not None and bias.shape != weight.shape[:1]:
-        return None
-    matrix = weight.t()
-    out = torch.stack([call(torch.mm, head, matrix) for head in input.unbind(1)], 1)
-    return out if bias is None else call(torch.add, out, bias)
+    weights = call(torch.sub, input, call(torch.amax, input.detach(), dim, True)).exp()
+    return call(torch.div, weights, call(torch.sum, weights, dim, True))
 
 
 def _log_sigmoid(call: Call, input: Any) -> Tensor | None:
-    return torch.ops.aten.softplus(input, -1) if _are_float32(input) else None
+    return torch.ops.aten.softplus(input, -1) if are_float32(input) else None
 
 
 def _matmul(call: Call, input: Any, other: Any) -> Tensor | None:
@@ -118,7 +92,7 @@ def _with_columns(call: Call, input: Any, mat2: Any) -> Tensor | None:
     if not (awaits_stage(mat2) and mat2.dim() == 2 and holds_plain_values(input) and input.dim() == 2):
         return None
     rows: Any = mat2.t()
-    if not (_are_float32(rows, input) and spans_cell(rows) and not rows.cell.is_stored()):
+    if not (are_float32(rows, input) and spans_cell(rows) and not rows.cell.is_stored()):
         return None
     if not 0 < len(input) < input.shape[1] == rows.shape[1]:
         return None
@@ -129,7 +103,7 @@ def _with_columns(call: Call, input: Any, mat2: Any) -> Tensor | None:
 def _pad(call: Call, input: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Tensor | None:
     """With zeros, before and after a matrix's columns."""
     is_plain = mode == "constant" and type(value) in (int, float, type(None)) and not value
-    if not (is_plain and _are_float32(input) and input.dim() == 2 and isinstance(pad, list | tuple)):
+    if not (is_plain and are_float32(input) and input.dim() == 2 and isinstance(pad, list | tuple)):
         return None
     if len(pad) != 2 or not all(type(columns) is int and columns >= 0 for columns in pad):
         return None
@@ -162,7 +136,7 @@ RULES: dict[str, Callable[..., Tensor | None]] = {
     "bilinear": _bilinear,
     "einsum": _einsum,
     "glu": _glu,
-    "linear": _linear,
+    "linear": heads.linear,
     **{name: functools.partial(_side_by_side, name) for name in ("contiguous", "flatten", "reshape")},
     "log_sigmoid": _log_sigmoid,
     "pad": _pad,
@@ -170,10 +144,10 @@ RULES: dict[str, Callable[..., Tensor | None]] = {
     **{name: functools.partial(_total, name) for name in ("sum", "mean")},
     "amax": functools.partial(members.reduce, "max"),
     "amin": functools.partial(members.reduce, "min"),
-    "max": functools.partial(members.extreme, "max"),
-    "min": functools.partial(members.extreme, "min"),
+    **{name: functools.partial(_extreme, name) for name in ("max", "min")},
     "prod": members.product,
-    "softmax": members.softmax,
+    "softmax": _softmax,
+    "layer_norm": heads.layer_norm,
     **dict.fromkeys(("matmul", "__matmul__"), _matmul),
     "mm": _with_columns,
     "bmm": _bmm,

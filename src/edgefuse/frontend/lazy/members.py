@@ -139,13 +139,9 @@ class _Pick(torch.autograd.Function):
         return torch.where(won, ends.gather(ctx.row_set, gradient, ctx.index), 0), *[None] * 4
 
 
-def softmax(
-    call: Call, input: Any, dim: Any = None, dtype: Any = None, *, _stacklevel: Any = 3
-) -> Tensor | None:
-    if dtype is not None or _grouping(input, dim) is None or input.cell.width <= NARROW:
-        return None
-    weights = call(torch.sub, input, call(torch.amax, input.detach(), dim, True)).exp()
-    return call(torch.div, weights, call(torch.sum, weights, dim, True))
+def are_wide_members(input: Any, dim: Any) -> bool:
+    """Whether `dim` runs over the members of groups, each of which is a wide row."""
+    return _grouping(input, dim) is not None and input.cell.width > NARROW
 
 
 def weighted_sum(call: Call, input: Any, other: Any) -> Tensor | None:

@@ -14,12 +14,22 @@ import torch
 from torch import Tensor
 
 from edgefuse.frontend import row_rules, rules
-from edgefuse.frontend.lazy import batched_products, joined_rows, linear, losses, norms, products, totals
+from edgefuse.frontend.lazy import (
+    batched_products,
+    joined_rows,
+    linear,
+    losses,
+    norms,
+    products,
+    totals,
+    within_rows,
+)
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.operands import column_sums, operand, result, rounded, total_tensor
 from edgefuse.frontend.lazy.rows import spread, total_of
 from edgefuse.frontend.lazy.tensor import Lazy, columns_of, expr_of, from_expr, is_permuted, spans_cell
-from edgefuse.frontend.views import Builder, NoRule, View
+from edgefuse.frontend.lazy.within_rows import LazyBuilder
+from edgefuse.frontend.views import NoRule
 from edgefuse.graph import subsets
 from edgefuse.ir.elementwise import Op, for_aten
 from edgefuse.ir.expressions import ONE, ZERO, Domain, Expr, if_less
@@ -30,24 +40,6 @@ from edgefuse.runtime.launch import DTYPES
 _MAX_PARTS = 32  # of a concatenation
 _NEVER_REFUSED = {"add", "sub", "mul", "div", "neg", "relu", "threshold_backward"}
 _PLAIN = (Tensor, float)
-
-
-class _LazyBuilder(Builder):
-    """Nothing on edges is stored, so a choice of columns goes down to the leaves."""
-
-    def __init__(self, row_set: RowSet) -> None:
-        self._row_set = row_set
-
-    def select(self, expr: Expr, columns: np.ndarray) -> Expr:
-        return columns_of(self._row_set, expr, columns)
-
-
-def _view_of(row_set: RowSet, tensor: Tensor) -> View:
-    return View.of(expr_of(row_set, tensor), (1, *tensor.shape[1:]), len(tensor))
-
-
-def _tensor_of(row_set: RowSet, view: View, dtype: torch.dtype) -> Tensor:
-    return result(row_set, _LazyBuilder(row_set).value(view), dtype, view.columns.shape[1:])
 
 
 def apply(row_set: RowSet, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -68,7 +60,7 @@ def _elementwise(
     try:
         shapes = {tensor.shape for tensor in tensors}
         shape = tuple(tensors[0].shape) if len(shapes) == 1 else np.broadcast_shapes(*shapes)
-        samples = [_sample(a.dtype, min(a.dim(), 1)) if isinstance(a, Tensor) else a for a in args]
+        samples = _samples(args)
         is_float32 = not row.is_predicate and all(tensor.dtype == torch.float32 for tensor in tensors)
         if (
             is_float32
@@ -86,31 +78,52 @@ def _elementwise(
         raise NoRule
     if not has_covered_type or 0 in shape or shape[0] != row_set.count:
         raise NoRule
-    if (
-        not _fills_cell(args[0], shape)
-        if in_place
-        else row_set.is_in_forward() and _gives_permuted(op, args, kwargs)
-    ):
+    if in_place and not _fills_cell(args[0], shape):
         raise NoRule
+    may_be_permuted = not in_place and row_set.is_in_forward() and any(map(is_permuted, tensors))
+    if may_be_permuted and (strides := _permuted_strides(op, args, kwargs, shape)):
+        if not (row_set.may_stage and strides[0] == math.prod(shape[1:])):
+            raise NoRule
+        order = [0, *sorted(range(1, len(shape)), key=strides.__getitem__, reverse=True)]
+        args = [
+            arg.expand(shape).permute(order) if isinstance(arg, Tensor) and arg.dim() else arg for arg in args
+        ]
+        shape_in_memory = tuple(shape[dim] for dim in order)
+        return Lazy(_formula(row_set, row, args, kwargs, shape_in_memory, dtype).cell, shape, strides)
+    out = _formula(row_set, row, args, kwargs, shape, dtype)
+    if not in_place:
+        return out
+    args[0].cell.assign(row_set, out.cell.expr)  # its views see this; values that were built from it do not
+    return args[0]
+
+
+def _formula(
+    row_set: RowSet,
+    row: Op,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+) -> Lazy:
     operands = [operand(row_set, arg, shape) if isinstance(arg, Tensor) else arg for arg in args]
-    if row.is_predicate and len(args) == 2 and (common := torch.result_type(*samples)) in DTYPES:
+    if row.is_predicate and len(args) == 2 and (common := torch.result_type(*_samples(args))) in DTYPES:
         operands = [  # torch compares in the operands' common type
             rounded(each, common)
             if isinstance(each, Expr)
             else torch.tensor(each, dtype=common, device="cpu").item()
             for each in operands
         ]
-    is_plain_sum = row.name == "add" and len(tensors) == len(args) == 2 and not kwargs
+    is_plain_sum = row.name == "add" and len(args) == 2 and isinstance(args[1], Tensor) and not kwargs
     is_gradient_sum = is_plain_sum and dtype == torch.float32 and not row_set.is_in_forward()
     expr = (totals.merged(*operands) or sum_by_parts(*operands)) if is_gradient_sum else None
     expr = expr or (row.formula and row.formula(*operands, **kwargs))
     if expr is None:
         raise NoRule
-    out = result(row_set, expr, dtype, shape[1:])
-    if not in_place:
-        return out
-    args[0].cell.assign(row_set, out.cell.expr)  # its views see this; values that were built from it do not
-    return args[0]
+    return result(row_set, expr, dtype, shape[1:])
+
+
+def _samples(args: Sequence[Any]) -> list[Any]:
+    return [_sample(arg.dtype, min(arg.dim(), 1)) if isinstance(arg, Tensor) else arg for arg in args]
 
 
 @functools.cache
@@ -120,11 +133,15 @@ def _sample(dtype: torch.dtype, dims: int) -> Tensor:
         return torch.ones([1] * dims, dtype=dtype, device="cpu")
 
 
-def _gives_permuted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Torch hands its operands' order in memory on to the result. Dropout draws in that order."""
-    if not any(isinstance(arg, Tensor) and is_permuted(arg) for arg in args):
-        return False
-    return is_permuted(op(*(miniature(arg) if isinstance(arg, Tensor) else arg for arg in args), **kwargs))
+def _permuted_strides(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], shape: Sequence[int]
+) -> list[int] | None:
+    """Those of the result, if torch hands its operands' order in memory on to it. Dropout draws in that order."""
+    out = op(*(miniature(arg) if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
+    if not is_permuted(out):
+        return None
+    steps = out.stride()
+    return [math.prod(size for size, step in zip(shape, steps, strict=True) if step < own) for own in steps]
 
 
 def miniature(tensor: Tensor) -> Tensor:
@@ -165,15 +182,18 @@ def _sum(
     name: str, row_set: RowSet, tensor: Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
     """`name` is "sum" or "mean"."""
-    dtype = dtype or tensor.dtype
     rank = tensor.dim()
-    if dtype not in DTYPES or any(not -rank <= dim < rank for dim in dims or ()):
+    if any(not -rank <= dim < rank for dim in dims or ()):
         raise NoRule
     dims = sorted({dim % rank for dim in dims or range(rank)})
+    # The backward of `amax` counts each row's ties so.
+    is_count = (name, tensor.dtype, dtype) == ("sum", torch.bool, None) and row_set.is_staged and dims[0] != 0
+    dtype = torch.int64 if is_count else dtype or tensor.dtype
+    if not (is_count or dtype in DTYPES):
+        raise NoRule
     if dims[0] != 0:
-        return _tensor_of(
-            row_set, rules.RULES[name](_LazyBuilder(row_set), _view_of(row_set, tensor), dims, keepdim), dtype
-        )
+        build = LazyBuilder(row_set)
+        return build.tensor_of(rules.RULES[name](build, build.view_of(tensor), dims, keepdim), dtype)
     expr = expr_of(row_set, tensor)
     if not row_set.stages(expr):
         assert isinstance(row_set, EdgeSet)
@@ -203,10 +223,9 @@ def _norm(
         return column_sums(row_set, (expr_of(row_set, tensor), True))[0].sum().sqrt().to(tensor.dtype)
     if not is_over_features:
         raise NoRule
-    norm = rules.RULES["linalg_vector_norm"](
-        _LazyBuilder(row_set), _view_of(row_set, tensor), order, dims, keepdim
-    )
-    return _tensor_of(row_set, norm, tensor.dtype)
+    build = LazyBuilder(row_set)
+    norm = rules.RULES["linalg_vector_norm"](build, build.view_of(tensor), order, dims, keepdim)
+    return build.tensor_of(norm, tensor.dtype)
 
 
 def _cat(row_set: RowSet, tensors: Sequence[Tensor], dim: int = 0, stack: bool = False) -> Tensor:
@@ -223,13 +242,12 @@ def _cat(row_set: RowSet, tensors: Sequence[Tensor], dim: int = 0, stack: bool =
     if rank == 2 and not stack and all(tensor.dtype == dtype for tensor in tensors):
         parts = concat(expr_of(row_set, tensor) for tensor in tensors)
         return from_expr(row_set, parts, (parts.width,), dtype)
+    build = LazyBuilder(row_set)
     try:
-        joined = row_rules.concatenate(
-            _LazyBuilder(row_set), [_view_of(row_set, tensor) for tensor in tensors], dim, stack
-        )
+        joined = row_rules.concatenate(build, list(map(build.view_of, tensors)), dim, stack)
     except ValueError:
         raise NoRule from None  # so that the real op raises it
-    return from_expr(row_set, _LazyBuilder(row_set).value(joined), joined.columns.shape[1:], dtype)
+    return from_expr(row_set, build.value(joined), joined.columns.shape[1:], dtype)
 
 
 def _embed(row_set: RowSet, gradient: Tensor, sizes: Sequence[int], dim: int, where: Any) -> Tensor:
@@ -300,6 +318,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "mv": products.vector_product,
     "bmm": batched_products.product,
     "addmm": products.add_product,
+    **within_rows.RULES,
     **norms.RULES,
     **losses.RULES,
 }

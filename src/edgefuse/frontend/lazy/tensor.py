@@ -23,7 +23,7 @@ from edgefuse.frontend.lazy.snapshots import edge_leaf
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.expressions import Apply, Domain, Expr, walk
 from edgefuse.ir.primitives import Data, KernelResult
-from edgefuse.passes.columns import MAX_TREE_SIZE, take, take_in_stage
+from edgefuse.passes.columns import MAX_TREE_SIZE, needs_stage, take, take_in_stage
 from edgefuse.runtime.launch import DTYPES
 
 _MAX_DEPTH = 48  # lowering recurses, by several Python frames a level
@@ -205,6 +205,12 @@ def is_permuted(tensor: Tensor) -> bool:
     return steps != sorted(steps, reverse=True)
 
 
+def are_float32(lazy: Any, *others: Any) -> bool:
+    """And the first is a lazy tensor that stages compute, with its rows in order."""
+    are_tensors = all(isinstance(each, Tensor) and each.dtype == torch.float32 for each in (lazy, *others))
+    return are_tensors and awaits_stage(lazy) and not is_permuted(lazy)
+
+
 def expr_of(
     row_set: RowSet,
     tensor: Tensor,
@@ -230,16 +236,20 @@ def expr_of(
     real = readable(tensor) if isinstance(tensor, Lazy) else tensor
     copy = edge_leaf(row_set, real, edges_at, read_at_once)
     columns = _columns_in(copy.expr, shape, copy.strides, 0, row_shape)
-    sliced = take_in_stage(copy.expr, columns, row_set.count) if row_set.is_staged else None
-    return sliced or take(copy.expr, columns)
+    return _chosen(row_set, copy.expr, columns) or take(copy.expr, columns)
 
 
 def columns_of(row_set: RowSet, expr: Expr, columns: np.ndarray) -> Expr:
     """Raises NoRule if torch's own op on the stored value would be faster."""
-    chosen = take_in_stage(expr, columns, row_set.count) if row_set.is_staged else take(expr, columns)
-    if chosen is None:
+    if (chosen := _chosen(row_set, expr, columns)) is None:
         raise NoRule
     return chosen
+
+
+def _chosen(row_set: RowSet, expr: Expr, columns: np.ndarray) -> Expr | None:
+    if row_set.may_stage and not row_set.is_staged and row_set.is_in_forward():
+        row_set.is_staged = needs_stage(expr, columns, row_set.count)
+    return take_in_stage(expr, columns, row_set.count) if row_set.is_staged else take(expr, columns)
 
 
 def _columns_in(
