@@ -17,6 +17,7 @@ from benchmarks.workloads import (
     deep_recipes,
     edge_matrices,
     edge_mlps,
+    geometric,
     links,
     molecules,
     other_models,
@@ -39,6 +40,7 @@ GROUPS = {
     "edge-matrices": edge_matrices.CASES,
     "other-models": other_models.CASES,
     "research-code": research_code.CASES,
+    "geometric": geometric.CASES,
 }
 
 

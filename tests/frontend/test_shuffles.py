@@ -139,7 +139,7 @@ def test_a_result_lies_in_memory_as_stocks_so_dropout_draws_the_same_mask(text):
         torch.manual_seed(0)
         table = torch.randn(20, 16, 3, requires_grad=True)
         u, v = (table[index] for index in random_edges(20, 20, ROWS))
-        out = eval(text)
+        out = eval(text, globals(), {"u": u, "v": v})
         facts = is_pending(out), out.stride()
         out = functional.dropout(out)
         return *facts, out, torch.autograd.grad(out, table, torch.randn(out.shape))

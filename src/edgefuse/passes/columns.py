@@ -9,12 +9,10 @@ from torch import Tensor
 
 from edgefuse.ir.expressions import ZERO, Apply, Const, Domain, Expr, FeatureSum, Origin, Round, if_less, walk
 from edgefuse.ir.primitives import Columns, Concat, Data, FeatureMax, Mask, MatMul, Repeat, Shuffle, concat
-from edgefuse.ir.stage import LANES
+from edgefuse.passes.column_patterns import pattern_of
 
 MAX_TREE_SIZE = 400  # of one edge kernel. Past that, compiling and recomputing cost more than storing
 MAX_UNROLLED_PRODUCT = 4  # rows or columns of a matrix, up to which a product with it is written out
-_MIN_COLUMNS_A_SLICE = 8
-_MAX_SLICES = 16
 _MIN_WIDTH_FOR_STAGE = 16  # fewer columns cost little to copy
 _MAX_PERMUTES = 1024  # of one shuffle, whose code is unrolled
 _MIN_READS_TO_SHUFFLE_LEAVES = 64  # of each of their rows. Torch takes so much longer over a row than a stage
@@ -24,11 +22,12 @@ def take(expr: Expr, columns: np.ndarray) -> Expr:
     """The given columns of `expr`, in that order."""
     expr = expr.materialised or expr
     width = len(columns)
-    span = slice(int(columns[0]), int(columns[-1]) + 1) if _is_slice(columns) else None
+    pattern = pattern_of(columns)
+    span = pattern.span
     if span and width == expr.width:
         return expr
-    if not span and (run := run_length(columns)) > 1:
-        return Repeat(take(expr, columns[::run]), width)
+    if pattern.repeats > 1:
+        return Repeat(take(expr, columns[:: pattern.repeats]), width)
     match expr:
         case Data(values, domain, index):
             return Data(values[:, span] if span else _columns_of(values, columns), domain, index)
@@ -51,7 +50,7 @@ def take(expr: Expr, columns: np.ndarray) -> Expr:
             return replace(expr, operand=take(operand, summands), heads=width)
         case Columns(operand, start):
             return _slices(operand, columns + start)
-        case Shuffle(operand, order) if span and _is_slice(chosen := np.array(order[span])):
+        case Shuffle(operand, order) if span and pattern_of(chosen := np.array(order[span])).span:
             return take(operand, chosen)
     return _slices(expr, columns)
 
@@ -62,14 +61,15 @@ def take_in_stage(expr: Expr, columns: np.ndarray, rows: int) -> Expr | None:
     Long runs become slices, which copy nothing. A finer shuffle, such as of every other column, is a step of its own.
     """
     expr = expr.materialised or expr
-    if isinstance(expr, Shuffle) and not (len(columns) == expr.width and _is_slice(columns)):
+    pattern = pattern_of(columns)
+    if isinstance(expr, Shuffle) and pattern.span != slice(0, expr.width):
         return take_in_stage(expr.operand, np.array(expr.columns)[columns], rows)
-    if _is_slice(columns):
+    if pattern.span:
         return take(expr, columns)
-    if (repeats := run_length(columns)) > 1:
-        distinct = take_in_stage(expr, columns[::repeats], rows)
+    if pattern.repeats > 1:
+        distinct = take_in_stage(expr, columns[:: pattern.repeats], rows)
         return distinct and Repeat(distinct, len(columns))
-    if _is_fine(columns):
+    if pattern.is_fine:
         leaf_rows = _rows_of_leaves(expr) if _is_easy_to_take(expr) else math.inf
         shuffled = shuffle(expr, columns) if leaf_rows * _MIN_READS_TO_SHUFFLE_LEAVES > rows else None
         return shuffled or (take(expr, columns) if leaf_rows < rows else None)
@@ -81,22 +81,15 @@ def take_in_stage(expr: Expr, columns: np.ndarray, rows: int) -> Expr | None:
 
 def needs_stage(expr: Expr, columns: np.ndarray, rows: int) -> bool:
     """Whether `take` would copy more rows for these columns than the value has. A stage copies none."""
-    distinct = columns[:: run_length(columns)]
-    is_fine = len(distinct) >= _MIN_WIDTH_FOR_STAGE and _is_fine(distinct)
+    distinct = columns[:: pattern_of(columns).repeats]
+    is_fine = len(distinct) >= _MIN_WIDTH_FOR_STAGE and pattern_of(distinct).is_fine
     return is_fine and _rows_of_leaves(expr) >= rows
-
-
-def _is_fine(columns: np.ndarray) -> bool:
-    """Whether they are too many runs, or too short ones, to be read as slices."""
-    runs = 1 + np.count_nonzero(np.diff(columns) != 1)
-    return bool(runs > _MAX_SLICES or len(columns) < _MIN_COLUMNS_A_SLICE * runs)
 
 
 def shuffle(expr: Expr, columns: np.ndarray) -> Shuffle | None:
     """These columns by a step of a stage, or None if its kernel would take too long to compile."""
-    order = tuple(columns.tolist())
-    permutes = len({(at // LANES, each // LANES) for at, each in enumerate(order)})
-    return Shuffle(expr, order) if permutes <= _MAX_PERMUTES else None
+    pattern = pattern_of(columns)
+    return Shuffle(expr, pattern.columns) if pattern.permutes <= _MAX_PERMUTES else None
 
 
 def _rows_of_leaves(expr: Expr) -> int:
@@ -112,12 +105,6 @@ def _is_easy_to_take(expr: Expr) -> bool:
     )
 
 
-def _is_slice(columns: np.ndarray) -> bool:
-    """Whether they are neighbours, in their order."""
-    listed = columns.tolist()
-    return listed == list(range(listed[0], listed[0] + len(listed)))
-
-
 def _runs(columns: np.ndarray) -> list[np.ndarray]:
     return np.split(columns, np.flatnonzero(np.diff(columns) != 1) + 1)
 
@@ -125,15 +112,6 @@ def _runs(columns: np.ndarray) -> list[np.ndarray]:
 def _slices(expr: Expr, columns: np.ndarray) -> Expr:
     """For a value that is computed whole, and then read in parts. Only a stage can do that."""
     return concat(Columns(expr, int(run[0]), len(run)) for run in _runs(columns))
-
-
-def run_length(columns: np.ndarray) -> int:
-    """How many times running each column is listed, if that is the same for all; otherwise 1."""
-    run = int(np.argmax(columns != columns[0])) or len(columns)
-    is_regular = (
-        run > 1 and len(columns) % run == 0 and (columns.reshape(-1, run) == columns[::run, None]).all()
-    )
-    return run if is_regular else 1
 
 
 def column(expr: Expr, index: int, width: int = 1) -> Expr:

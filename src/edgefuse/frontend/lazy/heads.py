@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgefuse.frontend.lazy import deferral
 from edgefuse.frontend.lazy.members import Call
 from edgefuse.frontend.lazy.tensor import Lazy, are_float32, is_permuted, spans_cell
 from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT
@@ -18,8 +19,10 @@ _MAX_HEADS = 16  # each is a product of its own, with the Python that one takes
 
 
 def _has_heads(input: Any) -> bool:
-    """Whether each row of a lazy tensor is several vectors."""
-    return are_float32(input) and input.dim() == 3 and spans_cell(input) and min(input.shape) > 1
+    """Whether each row of a lazy tensor is several vectors, and there are enough rows to repay several ops."""
+    if not (are_float32(input) and input.dim() == 3 and spans_cell(input) and min(input.shape) > 1):
+        return False
+    return deferral.is_large_from_table(len(input), input.cell.width)
 
 
 def is_within_rows(input: Any, dim: Any) -> bool:

@@ -6,6 +6,7 @@ backward graph, and hooks, custom functions and second derivatives work as they 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeGuard
 
@@ -256,11 +257,16 @@ def _columns_in(
     whole: Expr, shape: Sequence[int], strides: Sequence[int], offset: int, row_shape: Sequence[int]
 ) -> np.ndarray:
     """Those that a view of one row reads, when it is broadcast to `row_shape`."""
-    columns = np.full((), offset)
+    if offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) >= whole.width:
+        raise NoRule
+    return _strided(tuple(shape), tuple(strides), tuple(row_shape)) + offset
+
+
+@functools.lru_cache(maxsize=512)
+def _strided(shape: tuple[int, ...], strides: tuple[int, ...], row_shape: tuple[int, ...]) -> np.ndarray:
+    columns = np.full((), 0)
     for size, stride in zip(shape, strides, strict=True):
         columns = np.add.outer(columns, np.arange(size) * stride)
-    if columns.max() >= whole.width:
-        raise NoRule
     return np.broadcast_to(columns, row_shape).flatten()
 
 

@@ -15,7 +15,7 @@ from edgefuse.graph.topology import Topology
 from edgefuse.ir.expressions import Domain, Expr, Input, Origin, Rows, walk
 from edgefuse.ir.primitives import Argument, Columns, Concat, MatMul, Repeat, concat
 from edgefuse.ir.program import EdgeKernel, Program, interned
-from edgefuse.passes.columns import run_length
+from edgefuse.passes.column_patterns import pattern_of
 from edgefuse.passes.weights import constant, constant_values
 
 _MAX_PRODUCT_INPUTS = 8  # that a product reads where they lie
@@ -37,7 +37,7 @@ class PlanBuilder(Builder):
 
     def select(self, expr: Expr, columns: np.ndarray) -> Expr:
         """Values are stored, so this slices them. It costs a step only if the slices must lie side by side."""
-        if (run := run_length(columns)) > 1:
+        if (run := pattern_of(columns).repeats) > 1:
             return Repeat(self.select(expr, columns[::run]), len(columns))
         joined = concat(slices(expr, columns))
         values = constant_values(joined) if isinstance(joined, Concat) else None
