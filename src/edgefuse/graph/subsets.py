@@ -36,6 +36,11 @@ def prefix(count: int) -> RowIndex:
     return _prefixes.get(count) or _prefixes.setdefault(count, index_of(np.arange(count)))
 
 
+@functools.lru_cache(maxsize=32)
+def run(first: int, count: int, step: int = 1) -> RowIndex:
+    return index_of(np.arange(count) * step + first)
+
+
 def widened(index: RowIndex, max_rows: float) -> RowIndex:
     """A prefix that covers it, if it picks from few of the first rows in no order; otherwise the index itself.
 

@@ -206,6 +206,7 @@ def reduce(writer, a):
             f"torch.index_add({start or zeros}, {a.dim}, {rows}, {a}, alpha=-0.5)",
             f"{start or zeros}.scatter_add({a.dim}, {spread}, {a})",
             f"{zeros}.scatter_add_({a.dim}, {spread}, {a})",
+            f"{start or zeros}.scatter_reduce({a.dim}, {spread}, {a}, 'sum', include_self=True)",
             f"{start or zeros}.scatter_reduce({a.dim}, {spread}, {a}, 'amax', include_self={writer.chance(0.5)})",
             f"{zeros}.scatter_reduce({a.dim}, {spread}, {a}, '{writer.choice(['sum', 'mean'])}', include_self=False)",
             f"{zeros}.index_reduce({a.dim}, {rows}, {a}, '{writer.choice(['amin', 'mean'])}', include_self=False)",
@@ -407,6 +408,37 @@ def concatenate(writer, a):
     return f"torch.cat([{', '.join(map(str, parts))}], -1)"
 
 
+def stacked(writer, a):
+    """Unlike parts along the rows, which are then reduced, taken apart or scattered."""
+    parts = [a, *(unary(writer, writer.like(a.shape)) for _ in range(writer.choice([1, 1, 2])))]
+    writer.random.shuffle(parts)
+    listed = f"[{', '.join(map(str, parts))}]"
+    stack, joined = f"torch.stack({listed})", f"torch.cat({listed})"
+    if writer.chance(0.3) and not a.dim:  # so that the program may write to it, or use it whole too
+        joined = writer.define("v", joined)
+        stack = f"{joined}.view({len(parts)}, {a.rows}, {a.width})"
+    ends = [
+        "sum(0)",
+        "mean(dim=0)",
+        "norm(dim=0)",
+        "norm(1, 0)",
+        "amax(0)",
+        "sum(0, True)[0]",
+        "select(0, 1).tanh()",
+    ]
+    if a.dim or writer.chance(0.5):
+        return f"{stack}.{writer.choice(ends)}"
+    rows = len(parts) * a.rows
+    scaled = writer.choice([joined, f"({joined} * {writer.like((rows, 1))})", f"{joined}.tanh()"])
+    how = writer.choice(["sum", "sum", "mean", "max"])
+    return f"scatter({scaled}, {writer.index(writer.nodes, rows)}.long(), 0, {writer.nodes}, '{how}')"
+
+
+def filled(writer, a):
+    mask = writer.choice(["x < 0.1", _mask(writer, a.shape[0]), f"{writer.like(a.shape)} > 0"])
+    return f"(lambda x: x.__setitem__({mask}, {writer.choice([0, -1.5])}) or x)({a} * 2)"
+
+
 def binary(writer, a):
     shape = writer.choice([*[a.shape] * 4, (a.rows, 1), (1, a.width)])
     return writer.choice(BINARY).format(a=a, b=writer.like(shape))
@@ -439,6 +471,8 @@ def any_computation(writer, a):
         among_neighbours,
         normalise,
         concatenate,
+        stacked,
+        filled,
         over_features,
         view,
         look_up,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend.lazy import heads, means, members, pieces
+from edgefuse.frontend.lazy import heads, joined_rows, means, members, pieces
 from edgefuse.frontend.lazy.members import Call
 from edgefuse.frontend.lazy.tensor import are_float32, awaits_stage, layout_of, spans_cell
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
@@ -112,6 +112,17 @@ def _pad(call: Call, input: Any, pad: Any, mode: Any = "constant", value: Any = 
     return torch.cat([part for part in parts if part.shape[1]], 1)
 
 
+def _set_masked(call: Call, input: Any, mask: Any, value: Any) -> Tensor | None:
+    """`x[mask] = number`, with a mask of the elements or of the rows."""
+    if not (are_float32(input) and spans_cell(input) and type(value) in (int, float)):
+        return None
+    if not (isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.is_cpu and mask.dim()):
+        return None
+    if mask.shape != input.shape[: mask.dim()] or input.cell.is_stored():
+        return None
+    return call(Tensor.masked_fill_, input, mask[(..., *[None] * (input.dim() - mask.dim()))], value)
+
+
 def _side_by_side(method: str, call: Call, input: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     """For a method that would copy `z[edge_index.t()]`, whose ends lie one after the other in memory."""
     if not (pieces.is_gather(input) and input.dim() == 3 and 2 <= input.shape[1] <= pieces.MAX_PIECES):
@@ -129,7 +140,25 @@ def _side_by_side(method: str, call: Call, input: Any, *args: Any, **kwargs: Any
 def _total(how: str, call: Call, input: Any, dim: Any = None, keepdim: Any = False) -> Tensor | None:
     if dim is None and keepdim is False:
         return means.total(how, call, input)
-    return members.reduce(how, call, input, dim, keepdim)
+    return _reduction(how, call, input, dim, keepdim)
+
+
+def _reduction(name: str, call: Call, input: Any, dim: Any = None, keepdim: Any = False) -> Tensor | None:
+    out = joined_rows.reduce_stack(name, call, input, dim, keepdim)
+    return members.reduce(name.removeprefix("a"), call, input, dim, keepdim) if out is None else out
+
+
+def _norm(
+    call: Call,
+    input: Any,
+    p: Any = "fro",
+    dim: Any = None,
+    keepdim: Any = False,
+    out: Any = None,
+    dtype: Any = None,
+) -> Tensor | None:
+    is_plain = out is None and dtype is None and type(p) in (str, int, float) and p in ("fro", 1, 2)
+    return joined_rows.reduce_stack("norm", call, input, dim, keepdim, p) if is_plain else None
 
 
 RULES: dict[str, Callable[..., Tensor | None]] = {
@@ -142,8 +171,9 @@ RULES: dict[str, Callable[..., Tensor | None]] = {
     "pad": _pad,
     **means.LOSSES,
     **{name: functools.partial(_total, name) for name in ("sum", "mean")},
-    "amax": functools.partial(members.reduce, "max"),
-    "amin": functools.partial(members.reduce, "min"),
+    **{name: functools.partial(_reduction, name) for name in ("amax", "amin")},
+    "norm": _norm,
+    "__setitem__": _set_masked,
     **{name: functools.partial(_extreme, name) for name in ("max", "min")},
     "prod": members.product,
     "softmax": _softmax,

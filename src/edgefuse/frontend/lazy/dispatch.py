@@ -13,8 +13,9 @@ from torch import Tensor
 from edgefuse.backends.cpu import memory
 from edgefuse.core import internals, watch
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.frontend.lazy import barriers, batches, cells, deferral, ops, pieces
+from edgefuse.frontend.lazy import barriers, batches, cells, deferral, joined_rows, ops, pieces
 from edgefuse.frontend.lazy.edge_sets import RowSet, blame
+from edgefuse.frontend.lazy.row_blocks import blocks_of
 from edgefuse.frontend.lazy.tensor import (
     Lazy,
     adopt,
@@ -82,7 +83,7 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if is_composite(op):
         return run_parts(op, args, kwargs)
     given = args
-    if any(map(pieces.is_gather, _operands(args))) and _only_reads(op):
+    if any(map(pieces.may_be_piece, _operands(args))) and _only_reads(op):
         args = map_tensors(pieces.with_own_rows, args, Lazy)
     operands = _operands(args)
     pending = [each for each in operands if is_pending(each)]
@@ -138,6 +139,8 @@ def _with_own_cell(part: Lazy, whole: Lazy) -> Lazy:
     """Should it have to be stored, the other parts are then not computed with it."""
     row_set = part.cell.row_set
     with cells.lock, contextlib.suppress(NoRule):
+        if blocks_of(part.cell.expr):
+            return pieces.with_own_rows(part)
         if spans_cell(whole) and part.shape[:1] == whole.shape[:1] and part.dim() == whole.dim():
             return from_expr(row_set, expr_of(row_set, part), part.shape[1:], part.dtype)
         return pieces.run_of_rows(part)
@@ -207,6 +210,11 @@ def _apply(lead: Lazy, op: Any, name: str, args: Sequence[Any], kwargs: dict[str
                 row_set, op, name, [each.t() for each in args], kwargs
             )  # two gradients of one weight
             return args[0] if name == "add_" else out.t()
+        if name in ("cat", "stack") and (args[1] if len(args) > 1 else 0) in (
+            0,
+            -lead.dim() - (name == "stack"),
+        ):
+            return joined_rows.join(row_set, args[0], stack=name == "stack")
         if batches.leading_dims(lead, row_set.count) > 1 and name not in ("mm", "addmm", "bmm"):
             return batches.apply(row_set, lead, op, name, args, kwargs)
         return ops.apply(row_set, op, name, args, kwargs)

@@ -1,8 +1,10 @@
-"""`cat` and `stack` along the rows, of lazy tensors that apply the same ops to different gathers.
+"""`cat` and `stack` of lazy tensors along the rows.
 
-`torch.cat([z[a] * z[b], z[a] * z[c]])`, for positive and negative links, is `z[cat(a, a)] * z[cat(b, c)]`.
+Parts that apply the same ops to different gathers become one value: `torch.cat([z[a] * z[b], z[a] * z[c]])`, for
+positive and negative links, is `z[cat(a, a)] * z[cat(b, c)]`. Any others stay apart, as `row_blocks.py` holds them.
 """
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -11,35 +13,85 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.frontend.lazy.batches import leading_dims
+from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.evaluation import NARROW
+from edgefuse.frontend.lazy.members import Call
 from edgefuse.frontend.lazy.pieces import MAX_PIECES
-from edgefuse.frontend.lazy.tensor import Lazy, awaits_stage, from_expr, spans_cell
+from edgefuse.frontend.lazy.row_blocks import Block, Blocks, blocks_of
+from edgefuse.frontend.lazy.tensor import Lazy, awaits_stage, expr_of, from_expr, is_permuted, spans_cell
 from edgefuse.frontend.views import NoRule
 from edgefuse.graph import subsets
 from edgefuse.graph.content import location
 from edgefuse.ir.expressions import Apply, Const, Domain, Expr, FeatureSum, Round
-from edgefuse.ir.primitives import Columns, Concat, Data, MatMul, Repeat, Shuffle
+from edgefuse.ir.primitives import Columns, Concat, Data, KernelResult, MatMul, Repeat, Shuffle
+from edgefuse.runtime.torch_state import holds_plain_values
 
+_MAX_PARTS = 8
 _ON_EACH_ROW = (Apply, Columns, Concat, Const, FeatureSum, MatMul, Repeat, Round, Shuffle)
 
 
-def join(parts: Sequence[Any], stack: bool) -> Tensor:
-    """Raises NoRule unless they are wide, and differ only in the rows that they read."""
-    if not (2 <= len(parts) <= MAX_PIECES and all(map(_can_join, parts))):
-        raise NoRule
+def join(row_set: RowSet, parts: Sequence[Any], stack: bool) -> Tensor:
+    """Raises NoRule unless they are few and wide, and some have not been computed."""
     first = parts[0]
-    if any(each.shape[not stack :] != first.shape[not stack :] for each in parts):
+    fit = all(each.dim() >= 2 and each.shape[not stack :] == first.shape[not stack :] for each in parts)
+    if not (fit and 2 <= len(parts) <= _MAX_PARTS and all(map(_is_plain, parts))):
         raise NoRule
-    count = sum(map(len, parts))
-    expr = _joined(tuple(each.cell.current() for each in parts), {})
-    out = from_expr(first.cell.row_set.with_count(count), expr, first.shape[1:], first.dtype)
-    return Lazy(out.cell, (len(parts), *first.shape)) if stack else out
+    lazy = [each for each in parts if awaits_stage(each)]
+    if all(each.cell.is_stored() for each in lazy):
+        raise NoRule
+    if torch.is_grad_enabled() and not row_set.is_in_forward():  # a real part would have no barrier
+        raise NoRule
+    width = lazy[0].numel() // lazy[0].cell.row_set.count
+    if width <= NARROW:
+        raise NoRule
+    blocks: list[Block] = []
+    count = 0
+    for part in parts:
+        own = part.cell.row_set if awaits_stage(part) else row_set.with_count(part.numel() // width)
+        blocks.append(Block(count, own.with_count(own.count), _value_of(own, part, width)))
+        count += own.count
+    values = tuple(block.value for block in blocks)
+    expr: Expr = KernelResult(Blocks(tuple(blocks)), width, max(value.depth for value in values))
+    if len(lazy) == len(parts) <= MAX_PIECES and all(map(spans_cell, lazy)) and row_set.is_in_forward():
+        with contextlib.suppress(NoRule):
+            expr = _joined(values, {})
+    cell = from_expr(row_set.with_count(count), expr, (width,), torch.float32).cell
+    return Lazy(cell, (len(parts), *first.shape) if stack else (sum(map(len, parts)), *first.shape[1:]))
 
 
-def _can_join(part: Any) -> bool:
-    if not (awaits_stage(part) and spans_cell(part) and part.dtype == torch.float32):
-        return False
-    return part.cell.width > NARROW and part.cell.row_set.is_in_forward()
+def _is_plain(part: Tensor) -> bool:
+    """Torch would hand another order in memory on to the result."""
+    is_readable = awaits_stage(part) or (holds_plain_values(part) and part.is_cpu)
+    return is_readable and part.dtype == torch.float32 and part.numel() > 0 and not is_permuted(part)
+
+
+def _value_of(row_set: RowSet, part: Tensor, width: int) -> Expr:
+    dims = leading_dims(part, row_set.count)
+    if row_set.count < 2 or not dims or part.shape[dims:].numel() != width:
+        raise NoRule
+    try:
+        rows = part.view(row_set.count, *part.shape[dims:])
+    except RuntimeError:
+        raise NoRule from None
+    row_set.is_staged = True
+    return expr_of(row_set, rows)
+
+
+def reduce_stack(name: str, call: Call, input: Any, dim: Any, keepdim: Any, *before: Any) -> Tensor | None:
+    """That function of torch's over a stack's first dimension, which moves inside the rows. `before` precede `dim`."""
+    blocks = blocks_of(input.cell.expr) if awaits_stage(input) else ()
+    if not (
+        blocks and input.dim() > 2 and type(dim) is int and dim in (0, -input.dim()) and keepdim is False
+    ):
+        return None
+    sizes = {block.row_set.count * block.value.width for block in blocks}
+    if not (len(input) == len(blocks) and sizes == {input.shape[1:].numel()} and input.is_contiguous()):
+        return None
+    parts = input.unbind()
+    if not (dim := leading_dims(parts[0], blocks[0].row_set.count)):
+        return None
+    return call(getattr(torch, name), torch.cat([part.unsqueeze(dim) for part in parts], dim), *before, dim)
 
 
 def _joined(values: tuple[Expr, ...], done: dict[tuple[Expr, ...], Expr]) -> Expr:

@@ -16,7 +16,6 @@ from torch import Tensor
 from edgefuse.frontend import row_rules, rules
 from edgefuse.frontend.lazy import (
     batched_products,
-    joined_rows,
     linear,
     losses,
     norms,
@@ -231,9 +230,7 @@ def _norm(
 def _cat(row_set: RowSet, tensors: Sequence[Tensor], dim: int = 0, stack: bool = False) -> Tensor:
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
     rank = tensors[0].dim() + stack
-    if dim in (0, -rank):
-        return joined_rows.join(tensors, stack)
-    if dtype not in DTYPES or not -rank < dim < rank or len(tensors) > _MAX_PARTS:
+    if dtype not in DTYPES or not 0 < abs(dim) < rank or len(tensors) > _MAX_PARTS:
         raise NoRule
     if any(tensor.dim() + stack != rank for tensor in tensors):
         raise NoRule

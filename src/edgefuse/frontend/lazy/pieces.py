@@ -19,12 +19,12 @@ from edgefuse.frontend.lazy import cells
 from edgefuse.frontend.lazy.cells import Cell
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.evaluation import NARROW
+from edgefuse.frontend.lazy.row_blocks import blocks_of
 from edgefuse.frontend.lazy.rows import restricted, spread
-from edgefuse.frontend.lazy.tensor import Lazy, awaits_stage, columns_of, expr_of, from_expr
+from edgefuse.frontend.lazy.tensor import Lazy, awaits_stage, columns_of, end_of, expr_of, from_expr
 from edgefuse.frontend.views import NoRule
 from edgefuse.graph import subsets
 from edgefuse.graph.memo import recently_used
-from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Expr
 from edgefuse.ir.primitives import Data, Scatter, concat
 
@@ -41,15 +41,25 @@ def is_gather(tensor: Any) -> bool:
     return tensor.cell.row_set.is_staged and tensor.dtype == torch.float32 and leaf.width > NARROW
 
 
-@functools.lru_cache(maxsize=_MAX_SIDE_BY_SIDE)
-def _run(first: int, count: int, step: int = 1) -> RowIndex:
-    return subsets.index_of(np.arange(count) * step + first)
+def may_be_piece(tensor: Any) -> bool:
+    return is_gather(tensor) or (type(tensor) is Lazy and bool(blocks_of(tensor.cell.expr)))
 
 
 def with_own_rows(view: Any) -> Any:
-    """A piece of a gather as a tensor that may only be read. Anything else passes through."""
+    """A piece of a gather, or a block of joined rows, as a tensor that may only be read. Others pass through."""
     with cells.lock:
-        return _as_gather(view) if is_gather(view) and view.dim() >= 2 and view.numel() else view
+        if not (may_be_piece(view) and view.dim() >= 2 and view.numel()):
+            return view
+        return _as_gather(view) if is_gather(view) else _in_block(view)
+
+
+def _in_block(view: Lazy) -> Lazy:
+    width = view.cell.width
+    for block in blocks_of(view.cell.expr):
+        offset = int(view.storage_offset()) - block.start * width
+        if offset >= 0 and end_of(view) <= (block.start + block.row_set.count) * width:
+            return Lazy(block.cell(), view.shape, view.stride(), offset)
+    return view
 
 
 def _as_gather(view: Any) -> Any:
@@ -88,7 +98,7 @@ def run_of_rows(view: Lazy) -> Lazy:
         raise NoRule
     if not 2 <= len(view) < cell.row_set.count:
         raise NoRule
-    rows = restricted(cell.row_set, cell.current(), _run(first, len(view)))
+    rows = restricted(cell.row_set, cell.current(), subsets.run(first, len(view)))
     return from_expr(cell.row_set.with_count(len(view)), rows, view.shape[1:], view.dtype)
 
 
@@ -124,7 +134,7 @@ def joined(name: str, args: Sequence[Any]) -> Tensor | None:
         if gradient.numel() != row_set.count * width or row_set.count * MAX_PIECES < count:
             return None
         rows = expr_of(row_set, gradient if len(gradient) == row_set.count else gradient[0])
-        terms.append(spread(rows, _run(row, row_set.count), count))
+        terms.append(spread(rows, subsets.run(row, row_set.count), count))
         row += row_set.count
     total = functools.reduce(operator.add, terms)
     return Lazy(Cell(first.row_set.with_count(count), total, width, torch.float32), shape)
@@ -155,5 +165,5 @@ def interleaved(row_set: RowSet, gradient: Tensor) -> Expr | None:
         parts = [columns_of(cell.row_set, whole, each) for each in np.arange(cell.width).reshape(step, width)]
     except NoRule:
         return None
-    runs = tuple(_run(place, cell.row_set.count, step) for place in range(step))
+    runs = tuple(subsets.run(place, cell.row_set.count, step) for place in range(step))
     return Scatter(cell.row_set.count, tuple(parts), runs, row_set.count)

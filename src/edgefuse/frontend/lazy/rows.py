@@ -11,6 +11,7 @@ from torch import Tensor
 from edgefuse.frontend.lazy import cells
 from edgefuse.frontend.lazy.cells import Cell
 from edgefuse.frontend.lazy.edge_sets import RowSet
+from edgefuse.frontend.lazy.row_blocks import blocks_of
 from edgefuse.graph import subsets
 from edgefuse.graph.memo import recently_used
 from edgefuse.graph.row_index import RowIndex
@@ -176,6 +177,8 @@ class _Restriction:
     def _rebuilt(self, expr: Expr) -> Expr | None:
         """None for a value that can only be computed whole."""
         subset = self._subset
+        if blocks := blocks_of(expr):
+            return next((block.value for block in blocks if block.place is subset), None)
         if isinstance(expr, KernelResult):
             return Data(expr.call.rows(subset), Domain.EDGE)
         if isinstance(expr, RowTotal):

@@ -64,6 +64,14 @@ def scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | 
         return None
     if name.startswith("index_reduce") and given.get("reduce") == "sum":  # which it does not offer
         return None
+    if "reduce" in name and given.get("include_self") is True:
+        del given["include_self"]
+    if (
+        name.startswith("index_add")
+        and type(given.get("alpha")) in (int, float)
+        and messages.is_floating_point()
+    ):
+        messages = messages * given.pop("alpha")
     if given in ({}, {"reduce": "sum"}) and ("reduce" in given) == ("reduce" in name):
         how = "sum"
     elif given in [{"reduce": each, "include_self": False} for each in _REDUCTIONS]:

@@ -166,13 +166,13 @@ def readable(tensor: Lazy, cause: Callable[[], str] | None = None) -> Tensor:
     cell = tensor.cell
     if isinstance(cell.expr, Tensor) or not (cell.row_set.may_stage and cell.dtype in DTYPES):
         return materialise(tensor, cause)
-    if cell.first_rows is not None and _end_of(tensor) <= cell.first_rows.count * cell.width:
+    if cell.first_rows is not None and end_of(tensor) <= cell.first_rows.count * cell.width:
         return placed_in(rows.computed(cell.row_set, cell.current(), cell.first_rows, cell.dtype), tensor)
     _note(cell, cause)
     return placed_in(cell.store(), tensor)
 
 
-def _end_of(tensor: Lazy) -> int:
+def end_of(tensor: Lazy) -> int:
     """One more than the place of its last element in the cell."""
     spans = (max(size - 1, 0) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return int(tensor.storage_offset()) + sum(spans) + 1

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from edgefuse.frontend.lazy import gathered_weights
 from edgefuse.frontend.lazy.cells import deferred
+from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.linear import (
     SIGNS,
     as_gathers,
@@ -13,7 +14,8 @@ from edgefuse.frontend.lazy.linear import (
     has_linear_product,
     is_cheaper_on_nodes,
 )
-from edgefuse.frontend.lazy.rows import is_few, total_of
+from edgefuse.frontend.lazy.row_blocks import blocks_of
+from edgefuse.frontend.lazy.rows import is_few, restricted, total_of, waiting_kernels
 from edgefuse.graph import subsets
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Apply, Domain, Expr, Round
@@ -31,11 +33,8 @@ def scattered(expr: Expr, index: RowIndex, rows: int, factor: Expr | None = None
             return functools.reduce(operator.add, (scattered(term, index, rows) for term in expr.operands))
         if total := gathered_weights.summed(expr, index, rows):
             return total
-    if (
-        factor is None
-        and (placed := _placed_pieces(expr))
-        and not is_few(sum(at.count for _, at in placed), index.count)
-    ):
+    placed = (_placed_pieces(expr) or _by_blocks(expr, index.count)) if factor is None else []
+    if placed and not is_few(sum(at.count for _, at in placed), index.count):
         sums = (scattered(piece, subsets.composed(index, at), rows) for piece, at in placed)
         return functools.reduce(lambda one, other: merged(one, other) or one + other, sums)
     if is_cheaper_on_nodes(index, rows) and has_linear_product(expr):
@@ -58,6 +57,13 @@ def scattered(expr: Expr, index: RowIndex, rows: int, factor: Expr | None = None
     if factor is not None:
         expr = expr * column(factor, 0, expr.width)
     return total_of(Scatter(index.count, (expr,), (index,), rows))
+
+
+def _by_blocks(expr: Expr, count: int) -> list[tuple[Expr, RowIndex]]:
+    """The value on each block, with that one's rows, if it reads joined rows and waits for nothing else."""
+    waiting = waiting_kernels(expr)
+    places = [block.place for block in blocks_of(waiting[0])] if len(waiting) == 1 else []
+    return [(restricted(RowSet.staged(count), expr, at), at) for at in places]
 
 
 def _placed_pieces(expr: Expr) -> list[tuple[Expr, RowIndex]]:
