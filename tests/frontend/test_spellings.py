@@ -28,9 +28,12 @@ SPELLINGS = [
     "z[b, :4].view(-1, 2, 2).mT @ z[a].view(-1, 2, 10)",
     "z[a].view(-1, 2, 10) @ z[b].view(-1, 2, 10).mT",
     "z[a][:, :, None] @ z[b][:, None, :3]",
-    "(z[a] - z[b]).abs().amax(1)",
-    "(z[a] * z[b]).view(-1, 10, 2).amin(2)",
-    "torch.stack([z[a], z[b], z[a] * z[b]], -1).max(-1)[0]",
+    "z[a].view(-1, 10, 2).amin(2) * z[b].amax(1, True)",
+    "torch.stack([z[a].tanh(), z[b] * z[a], z[b] @ w]).mean(0)",
+    "torch.stack([z[firsts][:, None] - z[negatives], z[negatives].cos()]).norm(dim=0).sum(2)",
+    "zeros.index_add(0, torch.cat([b, torch.arange(60)]), torch.cat([z[a] * z[b], z]).tanh(), alpha=0.5)",
+    "zeros.scatter_reduce(0, spread, z[a].tanh(), 'sum', include_self=True)",
+    "(lambda x: x.__setitem__(x < 0.1, -1) or x.__setitem__(a % 3 == 0, 0.5) or x)(z[a] * z[b])",
     "(z[a] * z[b]).view(-1, 2, 10).softmax(-1) + z[a].view(-1, 2, 10).softmax(1)",
     "functional.layer_norm((z[a] * z[b]).view(-1, 2, 10), (10,), w[0, :10], w[1, :10])",
     "z[a, :10] * z[b, 10:]",
@@ -135,6 +138,17 @@ SPELLINGS = [
 ]
 # These only look like one of those.
 LOOK_ALIKES = [
+    "torch.stack([z[a], z[b], z[a] * z[b]], -1).max(-1)[0]",
+    "torch.stack([z[a].tanh(), z[b] * 2])[1] * z[a]",
+    "((z[a] * z[b]) @ w).view(-1, 5, 4).amax(1)",
+    "((z[a] * z[b]) @ w)[:, 2:5].amin(1)[a < 9]",
+    "torch.stack([z[a].tanh(), z[b] * z[a]]).amax(0)",
+    "torch.stack([z[a].tanh(), z[b] * z[a]]).sum(0, True)",
+    "torch.stack([z[a].tanh(), z[b] * z[a]]).view(4, 350, 20).sum(0)",
+    "torch.cat([z[a].tanh(), z[b] * z[a]])[650:800] * 2",
+    "(lambda x: (x[:700].mul_(2), x.view(2, 700, 20).sum(0))[1])(torch.cat([z[a].tanh(), z[b] * 3]))",
+    "(lambda x: (torch.stack([x, z[b].tanh()]), x.mul_(2))[0].mean(0))(z[a] * 3)",
+    "(lambda x: x.__setitem__(a % 3, 0.5) or x)(z[a] * z[b])",
     "z[a].roll(3) + z[b].roll(1, 0).flip(0, 1)",
     "z[a].roll((1, 2), (1, 1))",
     "z[a].view(-1, 4, 5).mT.flip(1)",
@@ -231,6 +245,8 @@ LOOK_ALIKES = [
     "z[firsts, :10].view(-1, 2, 5) @ z[negatives]",
 ]
 MISTAKES = [
+    "torch.stack([z[a] * 2, z[b][:, 1:] + 1])",
+    "(z[a] * 2).__setitem__(torch.ones(20, dtype=torch.bool), 0)",
     "z[a].flip(1, -1)",
     "z[a].amax((1, 1))",
     "z[a].roll((1, 2), 1)",
@@ -354,6 +370,19 @@ def test_ties_and_odd_values_among_members_or_heads_win_as_in_stock(how, odd, sh
     stock = extremes()
     with edgefuse.patch():
         torch.testing.assert_close(extremes(), stock, equal_nan=True)
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_the_winners_among_a_products_heads_are_found_however_it_is_sliced(dim, small_stages):
+    """A few columns of a product are dot products, which round otherwise than the whole does."""
+    given = names()
+    with edgefuse.patch():
+        values, one_hot = (eval("((z[a] * z[b]) @ w).view(-1, 5, 4)", given) for _ in range(2))
+        best, places = values.max(dim, keepdim=True)
+        winners = (one_hot == one_hot.amax(dim, True)).sum(dim)
+        assert torch.equal(winners, torch.ones_like(winners))
+        assert torch.equal(places, values.argmax(dim, keepdim=True))
+        assert torch.equal(best, values.gather(dim, places))
 
 
 @pytest.mark.parametrize(

@@ -299,6 +299,7 @@ def within_rows(writer, a):
         f"{u}.{writer.choice(['amax', 'amin'])}({dim})",
         f"{u}.relu().{writer.choice(['max', 'min'])}({dim})[0]",
         f"({u} * {u}.max({dim}, keepdim=True).indices)",
+        f"(lambda x: x * (x == {writer.choice(['x.amax({}, True)', 'x.min({}, True)[0]']).format(dim)}))({u})",
         f"({u} / (1 + ({v} > 0.1).sum({dim}, keepdim=True)))",
         f"({u}.softmax({dim}) * {v})",
         f"({u}.roll({writer.choice([1, -2])}, {dim}) - {v}.flip({dim}))",

@@ -72,9 +72,13 @@ def _softmax(
     call: Call, input: Any, dim: Any = None, dtype: Any = None, *, _stacklevel: Any = 3
 ) -> Tensor | None:
     """Over the members of a group, or along one of the two dimensions of a row."""
-    if dtype is not None or not (heads.is_within_rows(input, dim) or members.are_wide_members(input, dim)):
+    if dtype is not None:
         return None
-    weights = call(torch.sub, input, call(torch.amax, input.detach(), dim, True)).exp()
+    if members.are_wide_members(input, dim):
+        peak: Tensor | None = call(torch.amax, input.detach(), dim, True)
+    elif (peak := heads.largest(input, dim)) is None:
+        return None
+    weights = call(torch.sub, input, peak).exp()
     return call(torch.div, weights, call(torch.sum, weights, dim, True))
 
 

@@ -3,15 +3,17 @@
 The heads may as well be the components of vectors in space, or a model's layers.
 """
 
+import contextlib
 import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from edgefuse.frontend.lazy import deferral
+from edgefuse.frontend.lazy import cells, deferral, within_rows
 from edgefuse.frontend.lazy.members import Call
 from edgefuse.frontend.lazy.tensor import Lazy, are_float32, is_permuted, spans_cell
+from edgefuse.frontend.views import NoRule
 from edgefuse.passes.columns import MAX_UNROLLED_PRODUCT
 
 _DOT_WITH_EACH_HEAD = re.compile(r"(\w)(\w)(\w),\2\3->\1\2")
@@ -25,7 +27,7 @@ def _has_heads(input: Any) -> bool:
     return deferral.is_large_from_table(len(input), input.cell.width)
 
 
-def is_within_rows(input: Any, dim: Any) -> bool:
+def _is_within_rows(input: Any, dim: Any) -> bool:
     return _has_heads(input) and type(dim) is int and dim in (1, 2, -1, -2)
 
 
@@ -73,14 +75,23 @@ def layer_norm(
     return out if bias is None else call(torch.add, out, bias)
 
 
+def largest(input: Any, dim: Any) -> Tensor | None:
+    """For softmax to subtract."""
+    with cells.lock, contextlib.suppress(NoRule):
+        return within_rows.largest(input, dim) if _is_within_rows(input, dim) else None
+    return None
+
+
 def extreme(how: str, call: Call, input: Any, dim: Any = None, keepdim: Any = False) -> Any:
     """`max` or `min` with its indices, as jumping knowledge takes it. The first of several ties gets the gradient."""
-    if not (is_within_rows(input, dim) and type(keepdim) is bool and input.shape[dim] <= _MAX_HEADS):
+    if not (_is_within_rows(input, dim) and type(keepdim) is bool and input.shape[dim] <= _MAX_HEADS):
         return None
-    values = input.detach()
     count = input.shape[dim]
     places = torch.arange(count, dtype=torch.float32, device=input.device).view(count, *[1] * (2 - dim % 3))
-    wins = torch.logical_or(values == getattr(values, f"a{how}")(dim, True), values.isnan())
-    first = torch.where(wins, places, count).amin(dim, True)
+    try:
+        with cells.lock:
+            first = within_rows.first_extreme(how, input, places, dim)
+    except NoRule:
+        return None
     best = call(torch.sum, call(torch.where, first == places, input, 0.0), dim, keepdim)
     return getattr(torch.return_types, how)((best, (first > places).sum(dim, keepdim)))

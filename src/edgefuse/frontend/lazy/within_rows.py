@@ -4,6 +4,7 @@ A rule takes the row set, and then the op's arguments. It rearranges the columns
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,11 +15,12 @@ import torch
 from torch import Tensor
 
 from edgefuse.frontend import rules
-from edgefuse.frontend.lazy.edge_sets import RowSet
-from edgefuse.frontend.lazy.operands import result
-from edgefuse.frontend.lazy.tensor import columns_of, expr_of, is_permuted
+from edgefuse.frontend.lazy.edge_sets import RowSet, blame
+from edgefuse.frontend.lazy.operands import operand, result
+from edgefuse.frontend.lazy.tensor import Lazy, columns_of, expr_of, is_permuted, readable
 from edgefuse.frontend.views import Builder, NoRule, View
-from edgefuse.ir.expressions import Expr
+from edgefuse.ir.expressions import Expr, if_equal
+from edgefuse.ir.primitives import Data
 
 _MAX_SIDE = 5  # of the small matrix in a product. Larger ones take more Python than they save
 _MAX_TERMS = 4096  # of all the sums in one row's product
@@ -80,11 +82,37 @@ def _cross(row_set: RowSet, one: Tensor, other: Tensor, *, dim: int = -1) -> Ten
     return build.tensor_of(build.map(lambda a1, a2, b1, b2: a1 * b2 - a2 * b1, *turned))
 
 
-def _extreme(
-    name: str, row_set: RowSet, x: Tensor, dims: Sequence[int] = (), keepdim: bool = False
-) -> Tensor:
+def _stored_view(build: LazyBuilder, x: Lazy, name: str) -> View:
+    """The winners of a max are found by comparing, and a part that is computed again may round otherwise."""
+    if not isinstance(x.cell.current(), Data):
+        readable(x, lambda: blame(name))
+    return build.view_of(x)
+
+
+def _extreme(name: str, row_set: RowSet, x: Lazy, dims: Sequence[int] = (), keepdim: bool = False) -> Tensor:
     build = _in_stage(row_set, dims, x)
-    return build.tensor_of(rules.RULES[name](build, build.view_of(x), dims, keepdim))
+    return build.tensor_of(rules.RULES[name](build, _stored_view(build, x, name), dims, keepdim))
+
+
+def largest(x: Lazy, dim: int) -> Tensor:
+    """`x.amax(dim, keepdim=True)` up to rounding, and without a gradient."""
+    build = _in_stage(x.cell.row_set, [dim], x)
+    return build.tensor_of(rules.RULES["amax"](build, build.view_of(x), dim, True))
+
+
+def first_extreme(how: str, x: Lazy, places: Tensor, dim: int) -> Tensor:
+    """The least of the `places` along `dim` at which `x` has a NaN, or else its "max" or "min"."""
+    row_set = x.cell.row_set
+    build = _in_stage(row_set, [dim], x)
+    view = _stored_view(build, x, how)
+    numbers = replace(view, expr=operand(row_set, places, tuple(x.shape)))
+    candidates = build.map(
+        lambda value, best, place: if_equal(value, best, place, if_equal(value, value, math.inf, place)),
+        view,
+        rules.RULES[f"a{how}"](build, view, dim, True),
+        numbers,
+    )
+    return build.tensor_of(rules.RULES["amin"](build, candidates, dim, True))
 
 
 def small_product(row_set: RowSet, left: Tensor, right: Tensor) -> Tensor:
