@@ -51,5 +51,5 @@ class Blocks:
 
 
 def blocks_of(expr: object) -> tuple[Block, ...]:
-    """None for any other value, or once it is stored."""
+    """They are empty for any other value, and once it is stored."""
     return expr.call.blocks if type(expr) is KernelResult and type(expr.call) is Blocks else ()
