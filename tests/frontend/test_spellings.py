@@ -381,6 +381,7 @@ def test_the_winners_among_a_products_heads_are_found_however_it_is_sliced(dim, 
         best, places = values.max(dim, keepdim=True)
         winners = (one_hot == one_hot.amax(dim, True)).sum(dim)
         assert torch.equal(winners, torch.ones_like(winners))
+        assert type(places) is type(winners) is torch.Tensor
         assert torch.equal(places, values.argmax(dim, keepdim=True))
         assert torch.equal(best, values.gather(dim, places))
 

@@ -210,14 +210,17 @@ def _apply(lead: Lazy, op: Any, name: str, args: Sequence[Any], kwargs: dict[str
                 row_set, op, name, [each.t() for each in args], kwargs
             )  # two gradients of one weight
             return args[0] if name == "add_" else out.t()
-        if name in ("cat", "stack") and (args[1] if len(args) > 1 else 0) in (
-            0,
-            -lead.dim() - (name == "stack"),
-        ):
+        if _joins_rows(name, args, lead):
             return joined_rows.join(row_set, args[0], stack=name == "stack")
         if batches.leading_dims(lead, row_set.count) > 1 and name not in ("mm", "addmm", "bmm"):
             return batches.apply(row_set, lead, op, name, args, kwargs)
         return ops.apply(row_set, op, name, args, kwargs)
+
+
+def _joins_rows(name: str, args: Sequence[Any], part: Lazy) -> bool:
+    if name not in ("cat", "stack"):
+        return False
+    return len(args) < 2 or args[1] in (0, -part.dim() - (name == "stack"))
 
 
 def _are_transposed(args: Sequence[Any]) -> bool:

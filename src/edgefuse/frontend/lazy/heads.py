@@ -93,5 +93,6 @@ def extreme(how: str, call: Call, input: Any, dim: Any = None, keepdim: Any = Fa
             first = within_rows.first_extreme(how, input, places, dim)
     except NoRule:
         return None
+    indices = (first if keepdim else first.squeeze(dim)).long()
     best = call(torch.sum, call(torch.where, first == places, input, 0.0), dim, keepdim)
-    return getattr(torch.return_types, how)((best, (first > places).sum(dim, keepdim)))
+    return getattr(torch.return_types, how)((best, indices))

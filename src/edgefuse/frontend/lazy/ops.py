@@ -13,16 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgefuse.core import internals
 from edgefuse.frontend import row_rules, rules
-from edgefuse.frontend.lazy import (
-    batched_products,
-    linear,
-    losses,
-    norms,
-    products,
-    totals,
-    within_rows,
-)
+from edgefuse.frontend.lazy import batched_products, linear, losses, norms, products, totals, within_rows
 from edgefuse.frontend.lazy.edge_sets import EdgeSet, RowSet
 from edgefuse.frontend.lazy.operands import column_sums, operand, result, rounded, total_tensor
 from edgefuse.frontend.lazy.rows import spread, total_of
@@ -38,6 +31,7 @@ from edgefuse.runtime.launch import DTYPES
 
 _MAX_PARTS = 32  # of a concatenation
 _NEVER_REFUSED = {"add", "sub", "mul", "div", "neg", "relu", "threshold_backward"}
+_COUNTS_TIES = ("AmaxBackward0", "AminBackward0")
 _PLAIN = (Tensor, float)
 
 
@@ -185,8 +179,10 @@ def _sum(
     if any(not -rank <= dim < rank for dim in dims or ()):
         raise NoRule
     dims = sorted({dim % rank for dim in dims or range(rank)})
-    # The backward of `amax` counts each row's ties so.
-    is_count = (name, tensor.dtype, dtype) == ("sum", torch.bool, None) and row_set.is_staged and dims[0] != 0
+    # The backward of `amax` counts each row's ties so. No lazy integers reach the program.
+    node = internals.current_autograd_node()
+    is_count = tensor.dtype == torch.bool and node is not None and node.name() in _COUNTS_TIES
+    is_count = is_count and row_set.is_staged and dims[0] != 0
     dtype = torch.int64 if is_count else dtype or tensor.dtype
     if not (is_count or dtype in DTYPES):
         raise NoRule
