@@ -48,12 +48,10 @@ def restricted(row_set: RowSet, expr: Expr, subset: RowIndex) -> Expr:
 
 def waiting_kernels(expr: Expr) -> list[Expr]:
     """Those on the value's own rows, which a total's operands are not."""
-    totals = {each for each in walk(expr) if isinstance(each, RowTotal)}
-    return [
-        each
-        for each in walk(expr, without=totals)
-        if isinstance(each, KernelResult) and not each.materialised
-    ]
+    nodes = walk(expr)
+    if totals := {each for each in nodes if isinstance(each, RowTotal)}:
+        nodes = walk(expr, without=totals)
+    return [each for each in nodes if isinstance(each, KernelResult) and not each.materialised]
 
 
 def computed(row_set: RowSet, expr: Expr, subset: RowIndex, dtype: torch.dtype) -> Tensor:
