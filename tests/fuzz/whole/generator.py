@@ -1,8 +1,9 @@
 """Puts a program together: a training step that runs up to three times, and then a look at all that is left."""
 
 import contextlib
+import functools
 
-from tests.fuzz.whole import computations
+from tests.fuzz.whole import computations, point_clouds
 from tests.fuzz.whole.disturbances import any_disturbance, write_operand
 from tests.fuzz.whole.prelude import Run
 from tests.fuzz.whole.writer import ENDING, NAME, SETUP, Program, Refused, Writer
@@ -16,6 +17,7 @@ OPTIMISERS = (
         "AdamW({}, lr=0.01, eps=1e-3, fused=True)",
     ),
 )
+POINT_CLOUDS_EVERY = 8  # seeds
 MAX_EXPRESSION_LENGTH = 100  # beyond which it is not built on
 
 
@@ -148,17 +150,34 @@ def _look(writer):
             writer.emit(f"see({text})", ENDING)
 
 
+def _disturb(writer, rate):
+    if writer.chance(rate):
+        _attempt(write_operand, writer)
+    while writer.chance(rate):
+        _attempt(any_disturbance, writer)
+
+
+def _on_point_clouds(writer, disturbance_rate):
+    name = _attempt(point_clouds.group, writer)
+    for _ in range(writer.random.randint(1, 6)):
+        if name in writer.names:
+            name = _attempt(functools.partial(point_clouds.layer, name=name), writer) or name
+            _disturb(writer, disturbance_rate / 2)
+    if name in writer.names:
+        _attempt(functools.partial(point_clouds.pool, name=name), writer)
+
+
 def generate(seed):
     writer = Writer(seed)
     writer.emit("kept = []", SETUP)
     writer.table(writer.nodes, writer.width, writer.choice([None] * 5 + [2]))
     disturbance_rate = writer.choice([0, 0.2, 0.4, 0.4, 0.6])
-    for _ in range(writer.random.randint(2, 7)):
-        _attempt(_compute, writer)
-        if writer.chance(disturbance_rate):
-            _attempt(write_operand, writer)
-        while writer.chance(disturbance_rate):
-            _attempt(any_disturbance, writer)
+    if seed % POINT_CLOUDS_EVERY == 0:
+        _on_point_clouds(writer, disturbance_rate)
+    else:
+        for _ in range(writer.random.randint(2, 7)):
+            _attempt(_compute, writer)
+            _disturb(writer, disturbance_rate)
     if writer.chance(0.85):
         _train(writer, disturbance_rate)
     _look(writer)

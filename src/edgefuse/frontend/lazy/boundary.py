@@ -15,6 +15,7 @@ from edgefuse.frontend.lazy import (
     backing,
     barriers,
     batches,
+    channels,
     decompositions,
     gathered_weights,
     indexing,
@@ -60,6 +61,11 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (out := _indexed(name, args, kwargs)) is not None:
         return out
     if (
+        name in channels.RULES
+        and (out := channels.apply(_as_program, function, name, args, kwargs)) is not None
+    ):
+        return out
+    if (
         name in decompositions.RULES
         and (out := decompositions.apply(_as_program, name, args, kwargs)) is not None
     ):
@@ -95,8 +101,8 @@ def _narrows_rows(name: str, out: Lazy) -> bool:
     return is_dot and out.dim() > 1 and out.numel() == out.cell.row_set.count != len(out)
 
 
-def _as_program(function: Any, *args: Any) -> Tensor:
-    return call(function, args, {})
+def _as_program(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return call(function, args, kwargs)
 
 
 def _indexed(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:

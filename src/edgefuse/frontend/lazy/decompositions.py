@@ -22,12 +22,17 @@ def apply(call: Call, name: str, args: Sequence[Any], kwargs: dict[str, Any]) ->
     """A checkpoint must save the same tensors twice, perhaps once unpatched."""
     if saved_tensor_hooks() is not None or active_transform() or torch.is_autocast_enabled("cpu"):
         return None
+    return if_arguments_fit(RULES[name], call, *args, **kwargs)
+
+
+def if_arguments_fit(rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """None if they do not, so that torch runs the call or raises its own error."""
     try:
-        return RULES[name](call, *args, **kwargs)
+        return rule(*args, **kwargs)
     except TypeError as error:
         if error.__traceback__ is None or error.__traceback__.tb_next is not None:
             raise
-        return None  # the arguments do not fit the rule, so torch runs the call or raises its own error
+        return None
 
 
 def _bilinear(call: Call, input1: Any, input2: Any, weight: Any, bias: Any = None) -> Tensor | None:

@@ -13,8 +13,9 @@ from torch import Tensor
 from edgefuse.backends.cpu import memory
 from edgefuse.core import internals, watch
 from edgefuse.core.trees import map_tensors, tensors_in
-from edgefuse.frontend.lazy import barriers, batches, cells, deferral, joined_rows, ops, pieces
+from edgefuse.frontend.lazy import barriers, batches, cells, channel_ops, deferral, joined_rows, ops, pieces
 from edgefuse.frontend.lazy.edge_sets import RowSet, blame
+from edgefuse.frontend.lazy.reordered import is_deferred_copy
 from edgefuse.frontend.lazy.row_blocks import blocks_of
 from edgefuse.frontend.lazy.tensor import (
     Lazy,
@@ -71,6 +72,8 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         is_writable = name == "detach" and not torch.is_inference_mode_enabled()
         with torch.inference_mode(first.is_inference() and not is_writable):
             views = map_tensors(lambda like: view_like(first.cell, like), layouts)
+        if name in ("permute", "transpose"):
+            return channel_ops.with_channels_last(views, node)
         is_part = name in ("slice", "select") and _is_split_gradient(first, node)
         return _with_own_cell(views, first) if is_part else views
     if isinstance(first, Lazy) and name == "empty_like" and _is_in_formula(first, node, kwargs):
@@ -82,6 +85,8 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return op(like, *args[1:], **kwargs)
     if is_composite(op):
         return run_parts(op, args, kwargs)
+    if (out := _on_channels(op, name, args, kwargs, node)) is not None:
+        return out
     given = args
     if any(map(pieces.may_be_piece, _operands(args))) and _only_reads(op):
         args = map_tensors(pieces.with_own_rows, args, Lazy)
@@ -104,6 +109,20 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                     _keep_gradients_real(row_set, operands)
                 return out
     return _on_real_tensors(op, given, kwargs)
+
+
+def _on_channels(op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], node: Any) -> Tensor | None:
+    """For operands with their channels first. Without a rule, it makes the copies that were deferred."""
+    operands = _operands(args)
+    lead = next(filter(channel_ops.is_channels_first, operands), None)
+    if lead is not None and not (active_transform() or any(map(_has_no_strides, operands))):
+        is_final = _may_take_lazy_gradients(node) and not torch.is_grad_enabled()
+        if lead.cell.row_set.is_in_forward() or is_final:
+            with contextlib.suppress(NoRule):
+                return channel_ops.apply(lead, op, name, args, kwargs)
+    for copy in filter(is_deferred_copy, operands):
+        materialise(copy, lambda: blame(op))
+    return None
 
 
 @functools.cache

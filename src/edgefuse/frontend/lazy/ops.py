@@ -74,7 +74,7 @@ def _elementwise(
     if in_place and not _fills_cell(args[0], shape):
         raise NoRule
     may_be_permuted = not in_place and row_set.is_in_forward() and any(map(is_permuted, tensors))
-    if may_be_permuted and (strides := _permuted_strides(op, args, kwargs, shape)):
+    if may_be_permuted and (strides := permuted_strides(op, args, kwargs, shape)):
         if not (row_set.may_stage and strides[0] == math.prod(shape[1:])):
             raise NoRule
         order = [0, *sorted(range(1, len(shape)), key=strides.__getitem__, reverse=True)]
@@ -126,7 +126,7 @@ def _sample(dtype: torch.dtype, dims: int) -> Tensor:
         return torch.ones([1] * dims, dtype=dtype, device="cpu")
 
 
-def _permuted_strides(
+def permuted_strides(
     op: Any, args: Sequence[Any], kwargs: dict[str, Any], shape: Sequence[int]
 ) -> list[int] | None:
     """Those of the result, if torch hands its operands' order in memory on to it. Dropout draws in that order."""
