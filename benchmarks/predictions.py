@@ -24,7 +24,7 @@ from benchmarks.workloads import CASES, GROUPS, sampled
 # The costs in `profiler/advice/patch*.py` were fitted to every other case of each group, and the rest were held out.
 # No factor was fitted to the edge matrices, but their rules were written with those cases in view.
 # The ranges' upper ends, and the costs of products, attention and starting a sampler, were set with all in view.
-_NEVER_FITTED = ("edge-matrices", "other-models", "research-code", "geometric")
+_NEVER_FITTED = ("edge-matrices", "other-models", "research-code", "geometric", "point-clouds")
 FITTED = frozenset(
     name for title, group in GROUPS.items() if title not in _NEVER_FITTED for name in list(group)[::2]
 )

@@ -21,6 +21,7 @@ from benchmarks.workloads import (
     links,
     molecules,
     other_models,
+    point_clouds,
     research_code,
     sampled,
     training,
@@ -41,6 +42,7 @@ GROUPS = {
     "other-models": other_models.CASES,
     "research-code": research_code.CASES,
     "geometric": geometric.CASES,
+    "point-clouds": point_clouds.CASES,
 }
 
 

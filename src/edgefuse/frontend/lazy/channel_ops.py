@@ -11,7 +11,7 @@ from torch import Tensor
 
 from edgefuse.frontend.lazy import cells, ops, reordered
 from edgefuse.frontend.lazy.reordered import as_rows, from_rows_in, is_deferred_copy, rows_order
-from edgefuse.frontend.lazy.tensor import Lazy, is_permuted, materialise
+from edgefuse.frontend.lazy.tensor import Lazy, is_pending, is_permuted, materialise
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.elementwise import for_aten
 
@@ -79,9 +79,10 @@ def _elementwise(
             return as_rows(arg, order)  # type: ignore[arg-type]
         sizes = (1,) * (lead.dim() - arg.dim()) + arg.shape
         fits = len(sizes) == lead.dim() and all(size in (1, lead.shape[at]) for at, size in enumerate(sizes))
-        if not (fits and arg.layout == torch.strided and arg.numel() < lead.numel()):
+        if not fits or (is_pending(arg) and arg.numel() == lead.numel()):
             raise NoRule
-        return arg.view(sizes).permute(order).contiguous()
+        distinct = arg[tuple(slice(None if step else 1) for step in arg.stride())]
+        return distinct[(None,) * (lead.dim() - arg.dim())].permute(order).contiguous()
 
     if in_place and args[0] is not lead:
         raise NoRule

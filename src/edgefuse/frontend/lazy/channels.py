@@ -17,6 +17,7 @@ from edgefuse.frontend.lazy.channel_ops import is_channels_first, strides_of_res
 from edgefuse.frontend.lazy.decompositions import if_arguments_fit
 from edgefuse.frontend.lazy.members import Call
 from edgefuse.frontend.lazy.tensor import Lazy, from_rows
+from edgefuse.ir.break_even import MAX_STAGED_WEIGHT_ELEMENTS
 from edgefuse.runtime.pruning import none_for_none
 from edgefuse.runtime.torch_state import has_finite_sum, holds_plain_values
 
@@ -111,7 +112,7 @@ def _convolution(
         return None
     if weight.shape[1:] != (input.shape[1], *ones) or len(weight) < 2:
         return None
-    if bias is not None and bias.shape != weight.shape[:1]:
+    if weight.numel() > MAX_STAGED_WEIGHT_ELEMENTS or (bias is not None and bias.shape != weight.shape[:1]):
         return None
     rows = _to_rows(input, order)
     out = call(functional.linear, rows.flatten(0, -2), weight.flatten(1), bias)
@@ -148,8 +149,8 @@ def _cat(call: Call, function: Any, order: list[int], tensors: Any, dim: Any = 0
         return None
     if not all(each.numel() and (is_channels_first(each) or holds_plain_values(each)) for each in tensors):
         return None
-    out = call(torch.cat, [_to_rows(each, order) for each in tensors], -1)
-    return _from_rows(out, order, lambda *parts: torch.cat(parts, dim), *tensors)
+    out = call(torch.cat, [_to_rows(each, order).flatten(0, -2) for each in tensors], 1)
+    return _from_rows(out.view(*others.pop(), -1), order, lambda *parts: torch.cat(parts, dim), *tensors)
 
 
 def _reduction(
