@@ -25,6 +25,7 @@ FUSED = {
     "PCT": "functional.adaptive_max_pool1d(mlp1d(near.permute(0, 1, 3, 2).reshape(-1, 20, 6)), 1)",
     "Point Transformer": "mlp1d[1](near.flatten(0, 1).mT.contiguous()).mT.contiguous().tanh().sum(1)",
     "Vision GNN": "conv(torch.cat([first, first - x.mT.unsqueeze(-1)], 1), wide).amax(-1)",
+    "ParticleNet": "conv(torch.cat([x_i := x.mT[..., None].repeat(1, 1, 1, 6), first - x_i], 1), wide).mean(-1)",
     "attentive pooling": "(first * conv(first, w).softmax(-1)).sum(3)",
 }
 LOOK_ALIKES = [
@@ -154,3 +155,9 @@ def test_a_pool_gives_its_gradient_to_the_same_nan_as_stock(small_stages):
     stock = gradient()
     with edgefuse.patch():
         assert torch.equal(gradient(), stock)
+
+
+def test_a_convolution_of_repeated_and_gathered_rows_moves_to_the_points(small_stages):
+    """A product on the edges would be stored for the batch norm."""
+    edges = "(near - own).permute(0, 3, 1, 2).contiguous()"
+    assert assert_equals_stock(f"mlp[:3]({edges}).amax(-1)") == set()

@@ -36,6 +36,9 @@ SPELLINGS = [
     "(lambda x: x.__setitem__(x < 0.1, -1) or x.__setitem__(a % 3 == 0, 0.5) or x)(z[a] * z[b])",
     "(z[a] * z[b]).view(-1, 2, 10).softmax(-1) + z[a].view(-1, 2, 10).softmax(1)",
     "functional.layer_norm((z[a] * z[b]).view(-1, 2, 10), (10,), w[0, :10], w[1, :10])",
+    "(clouds[which, near] - clouds[:, :, None].repeat(1, 1, 5, 1)).tanh().sum(2)",
+    "z.view(2, 20, 30).mT[which, near].tanh().sum(2)",
+    "z.view(2, 20, 30).mT.gather(1, near.view(2, -1, 1).repeat(1, 1, 20)).tanh()",
     "z[a, :10] * z[b, 10:]",
     "(lambda q, k: q[a] * k.index_select(0, b))(*z.chunk(2, -1))",
     "(lambda q, k: q[a] * k[b])(*z[torch.arange(60)].view(60, 2, 2, 5).unbind(1))",
@@ -138,6 +141,10 @@ SPELLINGS = [
 ]
 # These only look like one of those.
 LOOK_ALIKES = [
+    "z[:30, None].repeat(2, 1, 5, 1).sub_(clouds[which, near]).tanh()",
+    "clouds[which, near] * clouds[:, :, None].repeat(1, 1, 5, 1).index_fill(1, torch.tensor(29), 1).cumprod(2)",
+    "clouds[which, near] * torch.ones(2, 30, 5, 20).index_put((torch.tensor(-1),) * 4, torch.tensor(3.0))",
+    "z.view(5, 2, 6, 20).permute(1, 2, 3, 0)[which, near % 6].tanh()",
     "torch.stack([z[a], z[b], z[a] * z[b]], -1).max(-1)[0]",
     "torch.stack([z[a].tanh(), z[b] * 2])[1] * z[a]",
     "((z[a] * z[b]) @ w).view(-1, 5, 4).amax(1)",

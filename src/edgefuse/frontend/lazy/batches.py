@@ -16,7 +16,7 @@ from edgefuse.core.trees import map_tensors, tensors_in
 from edgefuse.frontend.lazy import groups, ops
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.groups import Grouping
-from edgefuse.frontend.lazy.tensor import is_permuted
+from edgefuse.frontend.lazy.tensor import is_pending, is_permuted
 from edgefuse.frontend.views import NoRule
 from edgefuse.ir.elementwise import for_aten
 
@@ -44,6 +44,9 @@ def apply(
         raise NoRule
     if any(map(is_permuted, tensors)):
         raise NoRule
+    is_writable = is_pending(args[0]) and args[0].is_contiguous() and args[0].shape[: len(batch)] == batch
+    if name.endswith("_") and not is_writable:
+        raise NoRule
 
     def flattened(tensor: Tensor) -> Tensor:
         features = tensor.shape[max(0, tensor.dim() - rank + len(batch)) :]
@@ -53,7 +56,10 @@ def apply(
         if leading != batch and (name == "cat" or not _broadcasts(leading, batch)):
             raise NoRule
         whole = tensor.expand(*batch, *features)
-        grouping = Grouping.over(batch, [dim for dim in range(len(batch)) if not whole.stride(dim)])
+        member_dims = [dim for dim in range(len(batch)) if not whole.stride(dim)]
+        if not member_dims and features and groups.is_repeated(whole, len(batch) - 1):
+            member_dims = [len(batch) - 1]
+        grouping = Grouping.over(batch, member_dims)
         if groups.can_group(row_set, tensor, grouping):
             shared = whole[tuple(map(slice, grouping.shape))].reshape(grouping.groups, *features)
             return groups.for_each_member(row_set, shared, grouping)
@@ -78,8 +84,6 @@ def apply(
             )
         from_end = [dim % rank - rank for dim in listed]
         flat[at] = from_end[0] if isinstance(dims, int) else from_end
-    if name.endswith("_") and not (args[0].is_contiguous() and args[0].shape[: len(batch)] == batch):
-        raise NoRule
     out = ops.apply(row_set, op, name, flat, kwargs)
     if name.endswith("_"):
         return args[0]

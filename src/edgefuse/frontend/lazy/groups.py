@@ -20,6 +20,7 @@ from edgefuse.graph import subsets
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Domain
 from edgefuse.ir.primitives import Data
+from edgefuse.runtime.torch_state import holds_plain_values
 
 MAX_SUMMED_MEMBERS = 4096  # a scatter adds them one by one, and so loses more digits than torch's `sum`
 
@@ -49,6 +50,15 @@ def group_of_each(grouping: Grouping) -> RowIndex:
 
 def can_group(row_set: RowSet, tensor: Tensor, grouping: Grouping) -> bool:
     return row_set.may_stage and tensor.dtype == torch.float32 and min(grouping.groups, grouping.members) > 1
+
+
+def is_repeated(tensor: Tensor, dim: int) -> bool:
+    """Whether a real tensor has the same bits all along `dim`, as `repeat` leaves it. Most differ in their first group."""
+    if not (holds_plain_values(tensor) and tensor.dtype == torch.float32 and not tensor.is_neg()):
+        return False
+    bits = tensor.detach().view(torch.int32)
+    first_group = bits[(slice(1),) * dim]
+    return all(torch.equal(each, each.narrow(dim, 0, 1).expand_as(each)) for each in (first_group, bits))
 
 
 def for_each_member(row_set: RowSet, shared: Tensor, grouping: Grouping) -> Tensor:

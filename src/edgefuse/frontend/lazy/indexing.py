@@ -182,8 +182,10 @@ def subscript(x: Tensor, key: object) -> Tensor | None:
 
 def _picks_neighbours(x: Tensor, dim: int, count: int) -> bool:
     """Whether to take so many rows from all those up to `dim`. A few, as a transformer keeps of tokens, run stock."""
-    if not (x.numel() and not is_permuted(x) and deferral.can_stage(x)):
+    if not (x.numel() and deferral.can_stage(x)):
         return False
+    if is_permuted(x) and not (holds_plain_values(x) and x.dim() == dim + 2 and deferral.can_hand_out(x)):
+        return False  # with one dimension of features, torch's result is contiguous however they lie
     rows = math.prod(x.shape[: dim + 1])
     return _are_many(x, dim, count) and (is_deferred(x) or count >= _MIN_READS_A_ROW * rows)
 
