@@ -219,9 +219,11 @@ def test_a_layer_s_update_of_its_nodes_is_ours(kind, our_products):
 
 @pytest.mark.cpu_tensors
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_linear_after_a_layer_is_ours(kind, our_products):
+@pytest.mark.parametrize("batch", [(ROWS,), (2, ROWS // 2)])
+def test_a_linear_after_a_layer_is_ours(kind, batch, our_products):
     layer = torch_geometric.nn.Sequential(
-        "x, edges", [(torch_geometric.nn.LGConv(), "x, edges -> x"), nn.Tanh(), kind(96, 400)]
+        "x, edges",
+        [(torch_geometric.nn.LGConv(), "x, edges -> x"), nn.Tanh(), nn.Unflatten(0, batch), kind(96, 400)],
     )
     x, edge_index = nodes_and_edges()
     assert_like_stock(layer, (x, edge_index), [x], rtol=1e-4, atol=1e-3)

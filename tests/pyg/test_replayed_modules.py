@@ -107,6 +107,20 @@ def test_results_gradients_and_random_draws_are_stocks(name, replays):
     assert len(replays) == 1
 
 
+@pytest.mark.parametrize("name", ["a layer norm", "a module without a step", "PyG's MLP"])
+def test_a_batch_of_matrices_replays_as_one(name, replays):
+    assert_as_exact_as_stock(first_derivatives(MODULES[name], change=lambda x: x.view(2, 5, -1, WIDTH)))
+    assert len(replays) == 1
+
+
+def test_a_batch_norm_takes_dimension_1_of_a_batch_for_its_features(replays):
+    def as_batch(x):
+        return x[:1020].view(-1, WIDTH, WIDTH).repeat(2, 1, 1)
+
+    assert_as_exact_as_stock(first_derivatives(MODULES["a batch norm"], change=as_batch))
+    assert not replays
+
+
 @each_kind
 def test_second_derivatives(name, replays):
     def results(dtype):

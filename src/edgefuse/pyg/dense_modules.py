@@ -89,17 +89,29 @@ def _is_in_model(x: Tensor) -> bool:
     return call is not None and call.is_lazy
 
 
+def _rows(x: Tensor) -> int:
+    """Of a matrix, or of a contiguous batch of them. It is 0 for any other tensor."""
+    if torch.jit.is_tracing() or x.is_nested:
+        return 0
+    if (dims := x.dim()) == 2:
+        return x.shape[0]
+    return x.shape[:-1].numel() if dims > 2 and x.layout is torch.strided and x.is_contiguous() else 0
+
+
+def _as_batch(out: Tensor, x: Tensor) -> Tensor:
+    """For the result on the rows of `x`."""
+    return out if x.dim() == 2 else out.unflatten(0, x.shape[:-1])
+
+
 def _is_large_input(module: Any, x: Any) -> bool:
-    if type(x) is not Tensor or not x.is_cpu or torch.jit.is_tracing() or x.dim() != 2 or x.is_nested:
-        return False
-    if x.shape[0] < matmul.MIN_ROWS:
+    if type(x) is not Tensor or not x.is_cpu or (rows := _rows(x)) < matmul.MIN_ROWS:
         return False
     weight = getattr(module, "weight", None)
     in_layer = type(own_code.innermost.get()) is own_code.LayerCall
     least = _MIN_MULTIPLY_ADDS_IN_LAYER if in_layer else _MIN_MULTIPLY_ADDS
     if type(weight) is not torch.nn.Parameter or weight.dim() != 2:
         return False
-    return x.shape[0] * weight.shape[0] * max(weight.shape[1], _MIN_DEPTH) >= least
+    return rows * weight.shape[0] * max(weight.shape[1], _MIN_DEPTH) >= least
 
 
 @torch.compiler.disable
@@ -108,9 +120,8 @@ def _our_product(module: Any, x: Tensor) -> Tensor | None:
     if bypass.obstacle() or saved_tensor_hooks() is not None:
         return None
     in_layer = type(own_code.innermost.get()) is own_code.LayerCall
-    is_words = (in_layer or not has_history(x)) and matmul.is_bag_of_words(x)
-    may_gain = in_layer or matmul.outruns_torch()
-    if not (is_words or (may_gain and matmul.is_plain_float32(x) and _is_in_model(x))):
+    is_words = x.dim() == 2 and (in_layer or not has_history(x)) and matmul.is_bag_of_words(x)
+    if not (is_words or ((in_layer or matmul.outruns_torch()) and _is_in_model(x))):
         return None
     if preconditions.has_global_hooks() or not preconditions.is_plain_linear(module):
         return None
@@ -123,10 +134,14 @@ def _our_product(module: Any, x: Tensor) -> Tensor | None:
 
 
 def _dense_product(linear: Any, x: Tensor, in_layer: bool) -> Tensor | None:
-    may_encode = in_layer and networks.linear_step(linear, x.shape[1]) is not None
+    if not matmul.is_plain_float32(rows := x.flatten(0, -2)):
+        return None
+    may_encode = in_layer and x.dim() == 2 and networks.linear_step(linear, x.shape[1]) is not None
     if may_encode and (lazy := edge_encoders.lazy_input(x, [linear.weight])) is not None:
         return linear.forward(lazy)
-    return matmul.project([x], [([linear.weight], linear.bias)])[0] if matmul.outruns_torch() else None
+    if not matmul.outruns_torch():
+        return None
+    return _as_batch(matmul.project([rows], [([linear.weight], linear.bias)])[0], x)
 
 
 @functools.cache
@@ -146,9 +161,7 @@ def _replaying_wrapper(kind: Any) -> Callable[..., Any]:
 def _has_many_rows(module: Any, x: Any) -> bool:
     """A network keeps a lazy input lazy, while a GRUCell would store it anyway."""
     is_taken = type(x) is Tensor or (type(x) is Lazy and type(module) is torch.nn.GRUCell)
-    if not is_taken or torch.jit.is_tracing() or x.is_nested or x.dim() != 2:
-        return False
-    return bool(x.shape[0] >= stages.MIN_ROWS)
+    return is_taken and _rows(x) >= stages.MIN_ROWS
 
 
 @torch.compiler.disable
@@ -164,26 +177,33 @@ def _replayed(module: Any, args: tuple[Any, ...]) -> Tensor | None:
 
 def _pays(x: Tensor, weights: list[Any]) -> bool:
     are_matrices = all(isinstance(weight, Tensor) and weight.dim() == 2 for weight in weights)
-    return are_matrices and replaying_pays(len(x), [each.shape for each in weights], matmul.outruns_torch())
+    return are_matrices and replaying_pays(_rows(x), [each.shape for each in weights], matmul.outruns_torch())
 
 
 def _replay_network(module: Any, x: Tensor, *others: object) -> Tensor | None:
     """It must begin with a Linear, for which stock too saves its input."""
     if others or not networks.is_float32(x, *x.shape):
         return None
-    network = networks.read_network(module, x.shape[1])
+    network = networks.read_network(module, x.shape[-1])
     steps = network.steps
     if not steps or steps[0].form.op != "linear":
         return None
+    if x.dim() > 2 and any(
+        step.norm is not None for step in steps
+    ):  # which takes dimension 1 for the features
+        return None
     weights = [step.tensors[0] for step in steps if step.form.op == "linear"]
     later = [each.weight for each in network.rest if preconditions.is_plain_linear(each)]
-    if (lazy := edge_encoders.lazy_input(x, weights + later)) is not None:
+    if x.dim() == 2 and (lazy := edge_encoders.lazy_input(x, weights + later)) is not None:
         return module.forward(lazy)
-    return networks.run_network(x, network) if len(steps) > 1 and _pays(x, weights) else None
+    if len(steps) == 1 or not _pays(x, weights):
+        return None
+    out = _as_batch(networks.run_network(x.flatten(0, -2), networks.Network(steps, [])), x)
+    return functools.reduce(lambda out, later: later(out), network.rest, out)
 
 
 def _replay_gru(module: Any, x: Tensor, *others: Any) -> Tensor | None:
-    if len(others) != 1 or not _pays(x, [module.weight_ih, module.weight_hh]):
+    if len(others) != 1 or x.dim() != 2 or not _pays(x, [module.weight_ih, module.weight_hh]):
         return None
     return gru.run_cell(module, for_reading(x), for_reading(others[0]))
 
