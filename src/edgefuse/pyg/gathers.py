@@ -1,4 +1,4 @@
-"""The hooks by which a gather from a real tensor, or its max by an index, starts a lazy one. See `installation.py`.
+"""The hooks by which a gather from a real tensor, or its reduction by an index, starts a lazy one. See `installation.py`.
 
 None of them changes what `Tensor.__getitem__` or `torch.gather` is, since tensor subclasses, modes and compilers
 know an op by that object.
@@ -129,7 +129,7 @@ _METHODS: dict[tuple[type, str], _InstanceMethod] = {
     **{(Tensor, name): _fusing(name, getattr(indexing, name)) for name in indexing.GATHERS},
     **{
         (Tensor, name): _fusing(
-            name, functools.partial(scatters.extreme_of_real, name), _MIN_SCATTERED_COLUMNS
+            name, functools.partial(scatters.reduction_of_real, name), _MIN_SCATTERED_COLUMNS
         )
         for name in ("scatter_reduce", "scatter_reduce_")
     },

@@ -92,11 +92,11 @@ def scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | 
     return into.add_(reduced) if name.endswith("_") else into + reduced
 
 
-def extreme_of_real(name: str, *args: Any, **kwargs: Any) -> Tensor | None:
-    """`scatter_reduce` to a max or min of a real tensor. Stock's backward makes several tensors of that one's size."""
+def reduction_of_real(name: str, *args: Any, **kwargs: Any) -> Tensor | None:
+    """`scatter_reduce` of a real tensor, without `include_self`. Stock makes several passes over that tensor's size."""
     given = dict(zip(_SCATTER_PARAMETERS, args, strict=False)) | kwargs
-    is_extreme = given.get("reduce") in ("amax", "amin") and given.get("include_self") is False
-    if not is_extreme or len(given) != len(args) + len(kwargs):
+    is_covered = given.get("reduce") in _REDUCTIONS and given.get("include_self") is False
+    if not is_covered or len(given) != len(args) + len(kwargs):
         return None
     src = given.get("src")
     if not (type(src) is Tensor and src.requires_grad and torch.is_grad_enabled()):

@@ -1,4 +1,4 @@
-"""The max or min of a real tensor by `scatter_reduce`, as in `global_max_pool`."""
+"""`scatter_reduce` of a real tensor, as in `global_max_pool`."""
 
 import re
 
@@ -8,7 +8,7 @@ from torch_geometric.nn import global_max_pool
 from torch_geometric.utils import scatter
 
 import edgefuse
-from edgefuse.frontend.lazy import winners
+from edgefuse.frontend.lazy import ends, winners
 from tests.support import INF, NAN
 
 pytestmark = [pytest.mark.cpu_kernels, pytest.mark.cpu_tensors]
@@ -120,3 +120,14 @@ def test_the_compiler_traces_it_whole():
             lambda x, index: scatter(x, index, 0, GROUPS, "max"), backend="eager", fullgraph=True
         )
         torch.testing.assert_close(pool(given["x"], given["index"]), stock, equal_nan=True)
+
+
+@pytest.mark.parametrize("how", ["sum", "mean"])
+def test_a_sum_or_mean_that_leaves_the_zeros_out_runs_in_a_stage(how, fused, monkeypatch):
+    text = f"zeros.scatter_reduce_(0, index[:, None].repeat(1, WIDTH), x, '{how}', include_self=False)"
+    stock = results(text)
+    reductions, reduce = [], ends.reduce
+    monkeypatch.setattr(ends, "reduce", lambda *args: reductions.append(args[4]) or reduce(*args))
+    with edgefuse.patch():
+        torch.testing.assert_close(results(text), stock, equal_nan=True)
+    assert reductions == ["sum"]
