@@ -39,6 +39,12 @@ SPELLINGS = [
     "(clouds[which, near] - clouds[:, :, None].repeat(1, 1, 5, 1)).tanh().sum(2)",
     "z.view(2, 20, 30).mT[which, near].tanh().sum(2)",
     "z.view(2, 20, 30).mT.gather(1, near.view(2, -1, 1).repeat(1, 1, 20)).tanh()",
+    "(z[a] + z.repeat_interleave(degrees, dim=0)).tanh().sum(1)",
+    "torch.repeat_interleave(clouds, degrees[:30].int(), 1).tanh()",
+    "z[a].tanh().repeat_interleave(2, 0).sum(1)",
+    "z[a].view(-1, 2, 10).tanh().repeat_interleave(2, 1).sum(2)",
+    "torch.segment_reduce(z[a].tanh(), 'sum', lengths=degrees)",
+    "torch.segment_reduce(z[a].view(-1, 2, 10) * 2, 'mean', offsets=pointers, initial=0)",
     "z[a, :10] * z[b, 10:]",
     "(lambda q, k: q[a] * k.index_select(0, b))(*z.chunk(2, -1))",
     "(lambda q, k: q[a] * k[b])(*z[torch.arange(60)].view(60, 2, 2, 5).unbind(1))",
@@ -141,6 +147,13 @@ SPELLINGS = [
 ]
 # These only look like one of those.
 LOOK_ALIKES = [
+    "z[a].repeat_interleave(2, 1).tanh()",
+    "z[a].repeat_interleave(torch.tensor([2]), 0).tanh()",
+    "z[a].repeat_interleave(2).tanh()",
+    "torch.segment_reduce(z[a], 'sum', lengths=degrees, initial=1)",
+    "torch.segment_reduce(z[a], 'mean', lengths=degrees).nan_to_num(5)",
+    "torch.segment_reduce(z[a], 'sum', offsets=pointers[1:])",
+    "torch.segment_reduce(z[a], 'max', lengths=degrees[:-1])",
     "z[:30, None].repeat(2, 1, 5, 1).sub_(clouds[which, near]).tanh()",
     "clouds[which, near] * clouds[:, :, None].repeat(1, 1, 5, 1).index_fill(1, torch.tensor(29), 1).cumprod(2)",
     "clouds[which, near] * torch.ones(2, 30, 5, 20).index_put((torch.tensor(-1),) * 4, torch.tensor(3.0))",
@@ -252,6 +265,10 @@ LOOK_ALIKES = [
     "z[firsts, :10].view(-1, 2, 5) @ z[negatives]",
 ]
 MISTAKES = [
+    "z.repeat_interleave(degrees - 1, 0)",
+    "z.repeat_interleave(degrees[1:], 0)",
+    "z.repeat_interleave(degrees, 0, output_size=701)",
+    "torch.segment_reduce(z[a], 'sum', lengths=degrees + 1)",
     "torch.stack([z[a] * 2, z[b][:, 1:] + 1])",
     "(z[a] * 2).__setitem__(torch.ones(20, dtype=torch.bool), 0)",
     "z[a].flip(1, -1)",
@@ -305,6 +322,8 @@ def names(dtype=torch.float32):
     indices |= {"firsts": a[::MEMBERS], "negatives": b.view(-1, MEMBERS)}
     indices |= {"clouds": z.view(2, 30, WIDTH), "which": torch.arange(2).view(2, 1, 1)}
     indices |= {"ends": torch.stack([a, b]), "pairs": torch.stack([a, b], 1)}
+    degrees = b.bincount(minlength=NODES)
+    indices |= {"degrees": degrees, "pointers": functional.pad(degrees.cumsum(0), (1, 0))}
     indices |= {"near": b[:300].view(2, 30, MEMBERS) % 30}
     return {"torch": torch, "functional": functional, "z": z, "w": w, "zeros": torch.zeros_like(z), **indices}
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from edgefuse.core import internals
-from edgefuse.frontend.lazy import heads, joined_rows, means, members, pieces
+from edgefuse.frontend.lazy import heads, joined_rows, means, members, pieces, scatters
 from edgefuse.frontend.lazy.members import Call
 from edgefuse.frontend.lazy.tensor import are_float32, awaits_stage, layout_of, spans_cell
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values, saved_tensor_hooks
@@ -185,6 +185,7 @@ RULES: dict[str, Callable[..., Tensor | None]] = {
     "__setitem__": _set_masked,
     **{name: functools.partial(_extreme, name) for name in ("max", "min")},
     "prod": members.product,
+    "segment_reduce": lambda _, *args, **kwargs: if_arguments_fit(scatters.segment_reduce, *args, **kwargs),
     "softmax": _softmax,
     "layer_norm": heads.layer_norm,
     **dict.fromkeys(("matmul", "__matmul__"), _matmul),

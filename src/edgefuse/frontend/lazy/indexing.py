@@ -23,7 +23,7 @@ from edgefuse.runtime import stages
 from edgefuse.runtime.torch_state import active_transform, holds_plain_values
 
 # Functions and methods of torch's, each with a rule here.
-GATHERS = ("index_select", "gather", "take_along_dim")
+GATHERS = ("index_select", "gather", "take_along_dim", "repeat_interleave")
 _MIN_READS_A_ROW = 2  # for a gather from a real tensor with no gradient, since that tensor must be copied
 _MAX_ROWS_AN_ID = 32  # of an embedding whose distinct ids must be found, which takes a pass over its rows
 
@@ -245,6 +245,24 @@ def index_select(x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     ):
         return None
     return select(x, given["dim"], given["index"]) if given["index"].dim() == 1 else None
+
+
+def repeat_interleave(
+    input: Tensor, repeats: Any, dim: Any = None, *, output_size: Any = None
+) -> Tensor | None:
+    """Each row so many times, as code with row pointers brings a target's row to its edges."""
+    if not (type(dim) is int and input.dim() >= 2 and -input.dim() <= dim < input.dim()):
+        return None
+    if type(repeats) is int and repeats > 0 and dim == 0:  # along features, torch's own views stay lazy
+        repeats = torch.full((input.shape[dim],), repeats, device="cpu")
+    if not (
+        is_index(repeats) and repeats.shape == (input.shape[dim],) and input.numel() and repeats.min() >= 0
+    ):
+        return None
+    count = int(repeats.sum())
+    if output_size not in (None, count) or not _is_large(input, dim % input.dim(), count):
+        return None
+    return select(input, dim, torch.repeat_interleave(repeats))
 
 
 def embedding(

@@ -15,7 +15,7 @@ from edgefuse.frontend.lazy import deferral, ends
 from edgefuse.frontend.lazy.edge_sets import RowSet
 from edgefuse.frontend.lazy.index_forms import is_index, over_batch, unrepeated
 from edgefuse.frontend.lazy.ownership import lazy_copy
-from edgefuse.frontend.lazy.tensor import is_deferred, is_pending
+from edgefuse.frontend.lazy.tensor import awaits_stage, is_deferred, is_pending
 from edgefuse.graph.indices import plain_index
 from edgefuse.graph.row_index import RowIndex
 from edgefuse.ir.expressions import Domain
@@ -90,6 +90,42 @@ def scatter(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | 
         reduced = reduced / counts.view(-1, *[1] * (reduced.dim() - 1))
     reduced = reduced.view(into.shape) if dim else reduced
     return into.add_(reduced) if name.endswith("_") else into + reduced
+
+
+def segment_reduce(
+    data: Any,
+    reduce: Any,
+    *,
+    lengths: Any = None,
+    offsets: Any = None,
+    axis: Any = 0,
+    unsafe: Any = False,
+    initial: Any = None,
+) -> Tensor | None:
+    """The sum or mean of runs of lazy messages, which is a scatter along a sorted index."""
+    if not (awaits_stage(data) and data.dtype == torch.float32 and data.dim() >= 2 and type(unsafe) is bool):
+        return None
+    if not (
+        reduce in ("sum", "mean")
+        and type(axis) is int
+        and axis == 0
+        and (lengths is None) != (offsets is None)
+    ):
+        return None
+    bounds = lengths if offsets is None else offsets
+    is_zero = type(initial) in (int, float) and initial == 0
+    if not (is_index(bounds) and bounds.dim() == 1 and len(bounds) > 1 and (initial is None or is_zero)):
+        return None
+    counts = bounds if offsets is None else bounds.diff()
+    if counts.min() < 0 or counts.sum() != len(data) or (offsets is not None and offsets[0]):
+        return None
+    if reduce == "mean" and initial is None and not counts.all():  # an empty run's mean is then NaN
+        return None
+    zeros = torch.zeros((), dtype=data.dtype, device="cpu").expand(len(counts), *data.shape[1:])
+    total = scatter("index_add", (zeros, 0, torch.repeat_interleave(counts.long()), data), {})
+    if total is None or reduce == "sum":
+        return total
+    return total / counts.clamp(min=1).view(-1, *[1] * (data.dim() - 1))
 
 
 def reduction_of_real(name: str, *args: Any, **kwargs: Any) -> Tensor | None:
