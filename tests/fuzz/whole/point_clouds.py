@@ -8,6 +8,10 @@ GROUPED = (
     "{g}.permute(0, 3, 2, 1)",
     "{g}.tanh().permute(0, 3, 2, 1).contiguous()",
     "torch.cat([{g} - {g}[:, :, :1].detach(), {g}], 3).permute(0, 3, 1, 2).contiguous()",
+    "({g} - {own}).permute(0, 3, 1, 2).contiguous()",
+    "torch.cat([{own}, {g}], 3).permute(0, 3, 2, 1)",
+    "{own}.sub_({g}).permute(0, 3, 1, 2)",
+    "{g}.permute(0, 3, 1, 2).contiguous() * {own}.permute(0, 3, 1, 2).contiguous()",
     "{g}.permute(0, 1, 3, 2).flatten(0, 1)",
     "{g}.flatten(1, 2).transpose(1, 2)",
     "{g}.flatten(0, 1).transpose(1, 2).contiguous()",
@@ -57,8 +61,12 @@ def group(writer):
     """
     shape = (writer.choice([1, 2, 4]), writer.choice([3, 4, 8]), writer.choice([2, 4, 4, 6]))
     table = writer.table(writer.nodes, max(writer.width, 2))
+    centres = writer.define(
+        "x", f"tensor({next(writer.serial)}, *{shape[:2]}, 1, {table.width}).requires_grad_()"
+    )
+    own = f"{centres}.repeat(1, 1, {shape[2]}, 1)"
     rows = f"{table}[index({next(writer.serial)} + 100 * step, {writer.nodes}, *{shape})]"
-    return _define(writer, writer.choice(GROUPED).format(g=rows))
+    return _define(writer, writer.choice(GROUPED).format(g=rows, own=own))
 
 
 def layer(writer, name):
