@@ -161,3 +161,13 @@ def test_a_convolution_of_repeated_and_gathered_rows_moves_to_the_points(small_s
     """A product on the edges would be stored for the batch norm."""
     edges = "(near - own).permute(0, 3, 1, 2).contiguous()"
     assert assert_equals_stock(f"mlp[:3]({edges}).amax(-1)") == set()
+
+
+def test_a_result_that_torch_computed_is_no_view_and_so_may_be_written(small_stages):
+    def outcome():
+        given = names()
+        return functional.conv2d(given["first"], given["w"][:2]).softmax(-1).mul_(2)
+
+    stock = outcome()
+    with edgefuse.patch():
+        torch.testing.assert_close(outcome(), stock)

@@ -141,6 +141,16 @@ def test_batches_and_reversed_flow(name, widths):
 
 
 @both_orders
+def test_a_batchs_result_from_no_grad_may_take_a_learned_offset_in_place(widths):
+    layer, x = build("gcn", widths), features(2, N, widths[0])
+    offset = features(widths[1])
+    with edgefuse.patch(), torch.no_grad():
+        out = layer(x, EDGES)
+    out.add_(offset).sum().backward()
+    assert torch.equal(offset.grad, torch.full_like(offset, 2 * N))
+
+
+@both_orders
 @pytest.mark.parametrize("poison", [NAN, INF])
 @pytest.mark.parametrize("where", ["isolated node", "x", "weight", "parameter"])
 @pytest.mark.parametrize("name", ["gcn raw", "graph"])

@@ -119,7 +119,8 @@ def from_rows_in(order: Sequence[int], rows: Tensor, strides: Sequence[int]) -> 
     shape = [rows.shape[at] for at in back]
     if not (isinstance(rows, Lazy) and rows_order(rows) and rows.is_contiguous() and not _copy_in(rows.cell)):
         real = readable(rows) if isinstance(rows, Lazy) else rows
-        return memory.empty((rows.numel(),), rows.dtype).as_strided(shape, strides).copy_(real.permute(back))
+        out = memory.empty((rows.numel(),), rows.dtype).as_strided(shape, strides)
+        return out.copy_(real.permute(back)).detach()  # so that it is no view
     row_set = rows.cell.row_set
     row_set.is_staged = True
     source = rows.cell.current()

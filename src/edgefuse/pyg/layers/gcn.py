@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch_geometric.nn import GCNConv
 
 from edgefuse.ir.break_even import NORMALISED_SUM
@@ -24,7 +25,10 @@ def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome
         sums = cached_aggregate(adjacency, x, names[0])
         # Backward needs the weight for learned edge weights, where stock's does not and lets it change.
         weight = lin.weight.clone() if sums.requires_grad and not x.requires_grad else lin.weight
-        return Outcome(exact_linear(sums, weight, layer.bias), aggregated_first(x.shape[-1]))
+        out = exact_linear(sums, weight, layer.bias)
+        if x.dim() > 2 and not torch.is_grad_enabled():
+            out = out.detach()  # a batch's product is a view, to which autograd would refuse a later write
+        return Outcome(out, aggregated_first(x.shape[-1]))
     projected = applied(lin, x)
     out = combined_aggregate(layer.aggr_module, adjacency, projected, names, layer.bias)
     return Outcome(out, projected_first(projected.shape[-1]))
