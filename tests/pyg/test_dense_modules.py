@@ -13,6 +13,7 @@ from torch_geometric.data import Batch, Data, HeteroData
 
 import edgefuse
 from edgefuse.backends.cpu import products
+from edgefuse.pyg import dense_modules
 from edgefuse.runtime import matmul, provenance
 from tests import machines
 from tests.support import (
@@ -220,7 +221,8 @@ def test_a_layer_s_update_of_its_nodes_is_ours(kind, our_products):
 @pytest.mark.cpu_tensors
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("batch", [(ROWS,), (2, ROWS // 2)])
-def test_a_linear_after_a_layer_is_ours(kind, batch, our_products):
+def test_a_linear_after_a_layer_is_ours(kind, batch, our_products, monkeypatch):
+    monkeypatch.setattr(dense_modules, "_MIN_BATCH_ELEMENTS", ROWS * 96)
     layer = torch_geometric.nn.Sequential(
         "x, edges",
         [(torch_geometric.nn.LGConv(), "x, edges -> x"), nn.Tanh(), nn.Unflatten(0, batch), kind(96, 400)],
@@ -272,6 +274,16 @@ def test_features_are_marked_only_while_they_and_the_patch_last():
         assert len(provenance.features) == 1
     assert graphs[0].x is not None
     assert not provenance.features
+
+
+@pytest.mark.cpu_tensors
+def test_a_large_batch_of_another_model_keeps_torchs_bits(our_products):
+    model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))
+    x = torch.randn(64, 512, 64, requires_grad=True)
+    stock = outputs_and_gradients(model, (x,), [x])
+    with edgefuse.patch():
+        torch.testing.assert_close(outputs_and_gradients(model, (x,), [x]), stock, rtol=0, atol=0)
+    assert not our_products
 
 
 @pytest.mark.cpu_tensors

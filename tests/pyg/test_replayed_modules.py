@@ -65,6 +65,7 @@ def replays(monkeypatch):
     """The graphs of forward, which at this size would not pay."""
     torch.compiler.reset()  # which an earlier test has used
     monkeypatch.setattr(dense_modules, "replaying_pays", lambda *_: True)
+    monkeypatch.setattr(dense_modules, "_MIN_BATCH_ELEMENTS", 0)
     graphs, run = [], stage_graphs.run
 
     def recording(graph, *arguments):

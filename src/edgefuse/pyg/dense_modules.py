@@ -27,6 +27,7 @@ from edgefuse.runtime.torch_state import has_history, saved_tensor_hooks
 _WIDTH_ATTRIBUTES = {torch.nn.Linear: "in_features", torch_geometric.nn.Linear: "in_channels"}
 _MIN_MULTIPLY_ADDS = 1 << 25  # beside which it costs little to look at a dense input
 _MIN_MULTIPLY_ADDS_IN_LAYER = 1 << 24
+_MIN_BATCH_ELEMENTS = 1 << 21  # with fewer, asking where it came from would slow a transformer
 _MIN_DEPTH = 8  # a product of fewer takes as long, in writing its result
 _caller = decisions.Caller("Linear", "Linear")
 _hooks = ExitStack()
@@ -90,12 +91,13 @@ def _is_in_model(x: Tensor) -> bool:
 
 
 def _rows(x: Tensor) -> int:
-    """Of a matrix, or of a contiguous batch of them. It is 0 for any other tensor."""
+    """Of a matrix, or of a large, contiguous batch of them. It is 0 for any other tensor."""
     if torch.jit.is_tracing() or x.is_nested:
         return 0
     if (dims := x.dim()) == 2:
         return x.shape[0]
-    return x.shape[:-1].numel() if dims > 2 and x.layout is torch.strided and x.is_contiguous() else 0
+    is_large = dims > 2 and x.numel() >= _MIN_BATCH_ELEMENTS
+    return x.shape[:-1].numel() if is_large and x.layout is torch.strided and x.is_contiguous() else 0
 
 
 def _as_batch(out: Tensor, x: Tensor) -> Tensor:
@@ -159,9 +161,15 @@ def _replaying_wrapper(kind: Any) -> Callable[..., Any]:
 
 
 def _has_many_rows(module: Any, x: Any) -> bool:
-    """A network keeps a lazy input lazy, while a GRUCell would store it anyway."""
+    """A network keeps a lazy input lazy, while a GRUCell would store it anyway. A CNN's blocks end here."""
     is_taken = type(x) is Tensor or (type(x) is Lazy and type(module) is torch.nn.GRUCell)
-    return is_taken and _rows(x) >= stages.MIN_ROWS
+    if not is_taken or _rows(x) < stages.MIN_ROWS:
+        return False
+    return (
+        type(module) is not torch.nn.Sequential
+        or type(next(iter(module), None)) in _WIDTH_ATTRIBUTES
+        or x.dim() == 2
+    )
 
 
 @torch.compiler.disable

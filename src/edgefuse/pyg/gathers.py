@@ -1,4 +1,4 @@
-"""The hooks by which a gather from a real tensor, or its reduction by an index, starts a lazy one. See `installation.py`.
+"""The hooks by which a gather from a real tensor, or its scatter, starts a lazy one. See `installation.py`.
 
 None of them changes what `Tensor.__getitem__` or `torch.gather` is, since tensor subclasses, modes and compilers
 know an op by that object.

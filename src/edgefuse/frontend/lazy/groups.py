@@ -53,7 +53,7 @@ def can_group(row_set: RowSet, tensor: Tensor, grouping: Grouping) -> bool:
 
 
 def is_repeated(tensor: Tensor, dim: int) -> bool:
-    """Whether a real tensor has the same bits all along `dim`, as `repeat` leaves it. Most differ in their first group."""
+    """Whether a real tensor has the same bits all along `dim`, as after `repeat`. Most differ in the first group."""
     if not (holds_plain_values(tensor) and tensor.dtype == torch.float32 and not tensor.is_neg()):
         return False
     bits = tensor.detach().view(torch.int32)
