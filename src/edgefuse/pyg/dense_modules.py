@@ -101,8 +101,11 @@ def _rows(x: Tensor) -> int:
 
 
 def _as_batch(out: Tensor, x: Tensor) -> Tensor:
-    """For the result on the rows of `x`."""
-    return out if x.dim() == 2 else out.unflatten(0, x.shape[:-1])
+    """For the result on the rows of `x`. Autograd would refuse a later write to a view that was made without it."""
+    if x.dim() == 2:
+        return out
+    batch = out.unflatten(0, x.shape[:-1])
+    return batch if torch.is_grad_enabled() else batch.detach()
 
 
 def _is_large_input(module: Any, x: Any) -> bool:
@@ -165,11 +168,8 @@ def _has_many_rows(module: Any, x: Any) -> bool:
     is_taken = type(x) is Tensor or (type(x) is Lazy and type(module) is torch.nn.GRUCell)
     if not is_taken or _rows(x) < stages.MIN_ROWS:
         return False
-    return (
-        type(module) is not torch.nn.Sequential
-        or type(next(iter(module), None)) in _WIDTH_ATTRIBUTES
-        or x.dim() == 2
-    )
+    is_sequence = x.dim() > 2 and type(module) is torch.nn.Sequential
+    return not is_sequence or type(next(iter(module), None)) in _WIDTH_ATTRIBUTES
 
 
 @torch.compiler.disable
@@ -196,10 +196,8 @@ def _replay_network(module: Any, x: Tensor, *others: object) -> Tensor | None:
     steps = network.steps
     if not steps or steps[0].form.op != "linear":
         return None
-    if x.dim() > 2 and any(
-        step.norm is not None for step in steps
-    ):  # which takes dimension 1 for the features
-        return None
+    if x.dim() > 2 and any(step.norm is not None for step in steps):
+        return None  # batch norm takes dimension 1 for the features
     weights = [step.tensors[0] for step in steps if step.form.op == "linear"]
     later = [each.weight for each in network.rest if preconditions.is_plain_linear(each)]
     if x.dim() == 2 and (lazy := edge_encoders.lazy_input(x, weights + later)) is not None:
