@@ -22,7 +22,7 @@ from edgefuse.ir.break_even import replaying_pays
 from edgefuse.pyg import bypass, edge_encoders, graph_features, own_code, preconditions, replacements
 from edgefuse.pyg.blocks import gru, networks
 from edgefuse.runtime import matmul, provenance, stages
-from edgefuse.runtime.torch_state import has_history, saved_tensor_hooks
+from edgefuse.runtime.torch_state import has_history, saved_tensor_hooks, writable_later
 
 _WIDTH_ATTRIBUTES = {torch.nn.Linear: "in_features", torch_geometric.nn.Linear: "in_channels"}
 _MIN_MULTIPLY_ADDS = 1 << 25  # beside which it costs little to look at a dense input
@@ -101,11 +101,8 @@ def _rows(x: Tensor) -> int:
 
 
 def _as_batch(out: Tensor, x: Tensor) -> Tensor:
-    """For the result on the rows of `x`. Autograd would refuse a later write to a view that was made without it."""
-    if x.dim() == 2:
-        return out
-    batch = out.unflatten(0, x.shape[:-1])
-    return batch if torch.is_grad_enabled() else batch.detach()
+    """For the result on the rows of `x`."""
+    return out if x.dim() == 2 else writable_later(out.unflatten(0, x.shape[:-1]))
 
 
 def _is_large_input(module: Any, x: Any) -> bool:

@@ -131,3 +131,8 @@ def _flag_keys() -> Any:
     key = internals.DispatchKey
     keys = internals.DispatchKeySet
     return keys(key.Conjugate) | keys(key.Negative) | keys(key.ZeroTensor)
+
+
+def writable_later(view: Tensor) -> Tensor:
+    """For a view of a new result. If it was made without autograd, that would refuse a later write to it."""
+    return view if torch.is_grad_enabled() else view.detach()

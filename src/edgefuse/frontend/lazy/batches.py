@@ -44,8 +44,7 @@ def apply(
         raise NoRule
     if any(map(is_permuted, tensors)):
         raise NoRule
-    is_writable = is_pending(args[0]) and args[0].is_contiguous() and args[0].shape[: len(batch)] == batch
-    if name.endswith("_") and not is_writable:
+    if name.endswith("_") and not _is_writable(args[0], batch):
         raise NoRule
 
     def flattened(tensor: Tensor) -> Tensor:
@@ -53,7 +52,7 @@ def apply(
         if len(features) == tensor.dim() and name != "cat":
             return tensor
         leading = tensor.shape[: tensor.dim() - len(features)]
-        if leading != batch and (name == "cat" or not _broadcasts(leading, batch)):
+        if leading != batch and (name == "cat" or not broadcasts(leading, batch)):
             raise NoRule
         whole = tensor.expand(*batch, *features)
         member_dims = [dim for dim in range(len(batch)) if not whole.stride(dim)]
@@ -92,6 +91,11 @@ def apply(
     return map_tensors(lambda each: each.view(*batch, *each.shape[1:]), out)
 
 
+def _is_writable(tensor: Tensor, batch: torch.Size) -> bool:
+    """A real tensor may be read as a gather, and a write to that would not reach it."""
+    return is_pending(tensor) and tensor.is_contiguous() and tensor.shape[: len(batch)] == batch
+
+
 def _sum_over_rows(
     row_set: RowSet, name: str, shape: torch.Size, rows: Tensor, dims: list[int], keepdim: bool = False
 ) -> Tensor:
@@ -113,7 +117,7 @@ def _sum_over_rows(
     )
 
 
-def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     return bool(
         np.all([size in (1, wanted) for size, wanted in zip(reversed(shape), reversed(to), strict=False)])
     )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgefuse.frontend.lazy import cells, ops, reordered
+from edgefuse.frontend.lazy import batches, cells, ops, reordered
 from edgefuse.frontend.lazy.reordered import as_rows, from_rows_in, is_deferred_copy, rows_order
 from edgefuse.frontend.lazy.tensor import Lazy, is_pending, is_permuted, materialise
 from edgefuse.frontend.views import NoRule
@@ -44,10 +44,8 @@ def apply(lead: Lazy, op: Any, name: str, args: Sequence[Any], kwargs: dict[str,
         raise NoRule
 
 
-def strides_of_result(like: Tensor, op: Any, *args: Any, **kwargs: Any) -> list[int]:
-    """For an op whose result has the shape of `like`."""
-    permuted = ops.permuted_strides(op, args, kwargs, like.shape)
-    return permuted or reordered.dense_strides(like.shape, range(like.dim()))
+def strides_of_result(shape: Sequence[int], op: Any, *args: Any, **kwargs: Any) -> list[int]:
+    return ops.permuted_strides(op, args, kwargs, shape) or reordered.contiguous_strides(shape)
 
 
 def _clone(x: Lazy, order: list[int], memory_format: Any = None) -> Tensor:
@@ -66,7 +64,7 @@ def _sum(order: list[int], x: Lazy, dims: Sequence[int], keepdim: bool = False) 
         raise NoRule
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
     total = as_rows(x, order).sum([order.index(dim) for dim in dims], True)
-    return from_rows_in(order, total, reordered.dense_strides(shape, range(x.dim())))
+    return from_rows_in(order, total, reordered.contiguous_strides(shape))
 
 
 def _elementwise(
@@ -77,8 +75,7 @@ def _elementwise(
             return arg
         if arg.shape == lead.shape and rows_order(arg) == order:
             return as_rows(arg, order)  # type: ignore[arg-type]
-        sizes = (1,) * (lead.dim() - arg.dim()) + arg.shape
-        fits = len(sizes) == lead.dim() and all(size in (1, lead.shape[at]) for at, size in enumerate(sizes))
+        fits = arg.dim() <= lead.dim() and batches.broadcasts(arg.shape, lead.shape)
         if not fits or (is_pending(arg) and arg.numel() == lead.numel()):
             raise NoRule
         distinct = arg[tuple(slice(None if step else 1) for step in arg.stride())]
@@ -89,7 +86,7 @@ def _elementwise(
     rows = [in_order(arg) for arg in args]
     out = op(*rows, **kwargs)
     if not in_place:
-        return from_rows_in(order, out, strides_of_result(lead, op, *args, **kwargs))
+        return from_rows_in(order, out, strides_of_result(lead.shape, op, *args, **kwargs))
     if is_deferred_copy(lead):
         _overwrite(lead, from_rows_in(order, out, lead.stride()))
     return lead

@@ -16,6 +16,7 @@ from edgefuse.frontend.lazy import barriers, cells, deferral, reordered
 from edgefuse.frontend.lazy.channel_ops import is_channels_first, strides_of_result
 from edgefuse.frontend.lazy.decompositions import if_arguments_fit
 from edgefuse.frontend.lazy.members import Call
+from edgefuse.frontend.lazy.reordered import contiguous_strides, inverse
 from edgefuse.frontend.lazy.tensor import Lazy, from_rows
 from edgefuse.ir.break_even import MAX_STAGED_WEIGHT_ELEMENTS
 from edgefuse.runtime.pruning import none_for_none
@@ -39,7 +40,7 @@ class _Permute(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dims: list[int], strides: Sequence[int]) -> Tensor:
-        ctx.back = _inverse(dims)
+        ctx.back = inverse(dims)
         ctx.strides = x.stride()
         ctx.takes_rows = not reordered.is_deferred_copy(x)
         return _permuted(x, dims, strides)
@@ -54,10 +55,6 @@ class _Permute(torch.autograd.Function):
         return out, None, None
 
 
-def _inverse(dims: list[int]) -> list[int]:
-    return [dims.index(dim) for dim in range(len(dims))]
-
-
 def _permuted(x: Tensor, dims: list[int], strides: Sequence[int]) -> Tensor:
     with internals.without_subclass_functions(), cells.lock:
         order = reordered.rows_order(x)
@@ -65,21 +62,18 @@ def _permuted(x: Tensor, dims: list[int], strides: Sequence[int]) -> Tensor:
         return reordered.from_rows_in([dims.index(dim) for dim in order or range(x.dim())], rows, strides)
 
 
-def _contiguous(shape: Sequence[int]) -> list[int]:
-    return reordered.dense_strides(shape, range(len(shape)))
-
-
 def _to_rows(x: Tensor, order: list[int]) -> Tensor:
     if not reordered.is_deferred_copy(x):
         return x.permute(order).contiguous()
-    return _Permute.apply(x, order, _contiguous([x.shape[dim] for dim in order]))
+    return _Permute.apply(x, order, contiguous_strides([x.shape[dim] for dim in order]))
 
 
 def _from_rows(rows: Tensor, order: list[int], op: Any = None, *operands: Any) -> Tensor:
     """In the layout that `op` gives its result, and without one contiguous."""
-    back = _inverse(order)
-    like = torch.empty([rows.shape[dim] for dim in back], device="meta")
-    return _Permute.apply(rows, back, strides_of_result(like, op, *operands) if op else like.stride())
+    back = inverse(order)
+    shape = [rows.shape[dim] for dim in back]
+    strides = strides_of_result(shape, op, *operands) if op else contiguous_strides(shape)
+    return _Permute.apply(rows, back, strides)
 
 
 def _equal(setting: Any, numbers: tuple[int, ...]) -> bool:
@@ -164,7 +158,7 @@ def _reduction(
     out = call(function, _to_rows(input, order), at, True)
 
     def restored(rows: Tensor) -> Tensor:
-        real = barriers.to_plain(rows).permute(_inverse(order))
+        real = barriers.to_plain(rows).permute(inverse(order))
         return (real if keepdim else real.squeeze(order[at])).clone(memory_format=torch.contiguous_format)
 
     return restored(out) if isinstance(out, Tensor) else type(out)(tuple(map(restored, out)))

@@ -82,6 +82,14 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
     return [math.prod(sizes[order.index(dim) + 1 :]) for dim in range(len(shape))]
 
 
+def contiguous_strides(shape: Sequence[int]) -> list[int]:
+    return dense_strides(shape, range(len(shape)))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(dim) for dim in range(len(order))]
+
+
 def _is_dense(shape: Sequence[int], strides: Sequence[int], order: Sequence[int]) -> bool:
     wanted = dense_strides(shape, order)
     return all(size == 1 or one == other for size, one, other in zip(shape, strides, wanted, strict=True))
@@ -115,7 +123,7 @@ def as_rows(tensor: Lazy, order: Sequence[int]) -> Lazy:
 
 def from_rows_in(order: Sequence[int], rows: Tensor, strides: Sequence[int]) -> Tensor:
     """Undoes `as_rows`: an equal tensor with these dense strides, which shares no memory with `rows`."""
-    back = [order.index(dim) for dim in range(len(order))]
+    back = inverse(order)
     shape = [rows.shape[at] for at in back]
     if not (isinstance(rows, Lazy) and rows_order(rows) and rows.is_contiguous() and not _copy_in(rows.cell)):
         real = readable(rows) if isinstance(rows, Lazy) else rows

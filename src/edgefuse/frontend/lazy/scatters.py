@@ -122,10 +122,10 @@ def segment_reduce(
     if reduce == "mean" and initial is None and not counts.all():  # an empty run's mean is then NaN
         return None
     zeros = torch.zeros((), dtype=data.dtype, device="cpu").expand(len(counts), *data.shape[1:])
-    total = scatter("index_add", (zeros, 0, torch.repeat_interleave(counts.long()), data), {})
-    if total is None or reduce == "sum":
-        return total
-    return total / counts.clamp(min=1).view(-1, *[1] * (data.dim() - 1))
+    along = (zeros, 0, torch.repeat_interleave(counts.long()), data)
+    if reduce == "sum":
+        return scatter("index_add", along, {})
+    return scatter("index_reduce", along, {"reduce": "mean", "include_self": False})
 
 
 def reduction_of_real(name: str, *args: Any, **kwargs: Any) -> Tensor | None:

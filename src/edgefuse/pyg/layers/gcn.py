@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch_geometric.nn import GCNConv
 
 from edgefuse.ir.break_even import NORMALISED_SUM
@@ -13,6 +12,7 @@ from edgefuse.pyg.blocks.normalisation import gcn_adjacency
 from edgefuse.pyg.blocks.projections import applied, exact_linear, may_project_late
 from edgefuse.pyg.preconditions import check_features, info_of, reductions
 from edgefuse.pyg.registry import Outcome, fast_path
+from edgefuse.runtime.torch_state import writable_later
 
 
 @fast_path(GCNConv, NORMALISED_SUM, may_defer=True, projects_first=True)
@@ -26,9 +26,7 @@ def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Outcome
         # Backward needs the weight for learned edge weights, where stock's does not and lets it change.
         weight = lin.weight.clone() if sums.requires_grad and not x.requires_grad else lin.weight
         out = exact_linear(sums, weight, layer.bias)
-        if x.dim() > 2 and not torch.is_grad_enabled():
-            out = out.detach()  # a batch's product is a view, to which autograd would refuse a later write
-        return Outcome(out, aggregated_first(x.shape[-1]))
+        return Outcome(writable_later(out) if x.dim() > 2 else out, aggregated_first(x.shape[-1]))
     projected = applied(lin, x)
     out = combined_aggregate(layer.aggr_module, adjacency, projected, names, layer.bias)
     return Outcome(out, projected_first(projected.shape[-1]))
